@@ -1,0 +1,86 @@
+//! One message on a byte stream: its protocol's version, its length, and MessagePack.
+//!
+//! Fields are sent by name, so a protocol can gain optional fields and new requests without a new
+//! version. That is what lets a new service drive the VMMs that an old one started.
+
+use std::io::{self, ErrorKind, Read};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+const MAX_LEN: u32 = 32 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the process has ended")]
+    Closed,
+    #[error("the process did not answer in time")]
+    TimedOut,
+    #[error("the process speaks protocol version {theirs}, and this one {ours}")]
+    Version { theirs: u32, ours: u32 },
+    #[error("malformed message: {0}")]
+    Malformed(String),
+    /// The other side's own words.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Io(io::Error),
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        use ErrorKind::*;
+        match error.kind() {
+            UnexpectedEof | BrokenPipe | ConnectionReset | ConnectionRefused => Self::Closed,
+            WouldBlock | TimedOut => Self::TimedOut,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+pub fn encode(version: u32, message: &impl Serialize) -> Result<Vec<u8>, Error> {
+    let body = rmp_serde::to_vec_named(message).map_err(|e| Error::Malformed(e.to_string()))?;
+    let len = check_len(body.len().try_into().unwrap_or(u32::MAX))?;
+    Ok([&version.to_le_bytes()[..], &len.to_le_bytes(), &body].concat())
+}
+
+/// Reads no byte past the message.
+pub fn read<T: DeserializeOwned>(ours: u32, mut stream: impl Read) -> Result<T, Error> {
+    let mut header = [[0; 4]; 2];
+    stream.read_exact(header.as_flattened_mut())?;
+    let [theirs, len] = header.map(u32::from_le_bytes);
+    if theirs != ours {
+        return Err(Error::Version { theirs, ours });
+    }
+    let mut body = vec![0; check_len(len)? as usize];
+    stream.read_exact(&mut body)?;
+    rmp_serde::from_slice(&body).map_err(|cause| Error::Malformed(cause.to_string()))
+}
+
+fn check_len(len: u32) -> Result<u32, Error> {
+    if len > MAX_LEN {
+        return Err(Error::Malformed(format!("{len} bytes is past the limit")));
+    }
+    Ok(len)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_version_is_refused_by_number() {
+        let frame = encode(2, &"hello").unwrap();
+        assert_eq!(read::<String>(2, &frame[..]).unwrap(), "hello");
+        assert!(matches!(
+            read::<String>(1, &frame[..]),
+            Err(Error::Version { theirs: 2, ours: 1 })
+        ));
+    }
+
+    #[test]
+    fn a_huge_length_is_refused_before_its_body() {
+        let header = [1u32.to_le_bytes(), u32::MAX.to_le_bytes()].concat();
+        assert!(matches!(read::<String>(1, &header[..]), Err(Error::Malformed(_))));
+    }
+}
