@@ -1,0 +1,87 @@
+//! Builds an S3 client from a caller's environment, which need not be this process's.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use aws_config::timeout::TimeoutConfig;
+use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_sdk_s3::Client;
+use aws_sdk_s3::config::{
+    RequestChecksumCalculation, ResponseChecksumValidation, SharedHttpClient,
+};
+use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
+use aws_types::os_shim_internal::Env;
+use aws_types::service_config::ServiceConfigKey;
+
+use crate::{AwsEnv, Error, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Long enough to upload a pack at 1 Mbit/s.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// Returns the client, and the endpoint if it is not Amazon's.
+pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>)> {
+    let timeouts = TimeoutConfig::builder()
+        .connect_timeout(CONNECT_TIMEOUT)
+        .operation_attempt_timeout(ATTEMPT_TIMEOUT);
+    let shared = aws_config::defaults(BehaviorVersion::latest())
+        .env(sdk_env(aws))
+        .http_client(http_client(aws).await?)
+        .timeout_config(timeouts.build())
+        .load()
+        .await;
+
+    let endpoint = custom_endpoint(&shared);
+    let mut config = aws_sdk_s3::config::Builder::from(&shared);
+    if shared.region().is_none() {
+        config = config.region(Region::from_static("us-east-1"));
+    }
+    if endpoint.is_some() {
+        // Other servers seldom have a DNS name for each bucket, or the newer checksums.
+        config = config
+            .force_path_style(true)
+            .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
+            .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
+    }
+    Ok((Client::from_conf(config.build()), endpoint))
+}
+
+/// Off EC2, asking the instance metadata service stalls for seconds. So it is opt-in here.
+fn sdk_env(aws: &AwsEnv) -> Env {
+    let mut variables: HashMap<String, String> =
+        aws.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    let switch = variables.entry("AWS_EC2_METADATA_DISABLED".to_owned()).or_default();
+    *switch = (!switch.eq_ignore_ascii_case("false")).to_string();
+    Env::from(variables)
+}
+
+async fn http_client(aws: &AwsEnv) -> Result<SharedHttpClient> {
+    let mut trust = TrustStore::default();
+    if let Some(path) = aws.get("AWS_CA_BUNDLE") {
+        let pem = tokio::fs::read(path).await.map_err(|cause| Error::Io {
+            action: "read AWS_CA_BUNDLE",
+            object: path.to_owned(),
+            cause,
+        })?;
+        trust = TrustStore::empty().with_pem_certificate(pem);
+    }
+    let context = TlsContext::builder()
+        .with_trust_store(trust)
+        .build()
+        .map_err(|cause| Error::Invalid(format!("cannot set up TLS: {cause}")))?;
+    Ok(aws_smithy_http_client::Builder::new()
+        .tls_provider(tls::Provider::Rustls(CryptoMode::Ring))
+        .tls_context(context)
+        .build_https())
+}
+
+fn custom_endpoint(shared: &SdkConfig) -> Option<String> {
+    let key = ServiceConfigKey::builder()
+        .service_id("S3")
+        .env("AWS_ENDPOINT_URL")
+        .profile("endpoint_url")
+        .build()
+        .ok()?;
+    let for_s3 = shared.service_config().and_then(|config| config.load_config(key));
+    for_s3.or_else(|| shared.endpoint_url().map(str::to_owned))
+}

@@ -1,0 +1,40 @@
+//! Flat, durable objects: all that a store needs from what lies beneath it.
+
+mod aws;
+mod dir;
+mod s3;
+
+use std::ops::Range;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+pub(crate) use self::dir::Dir;
+pub(crate) use self::s3::S3;
+use crate::Result;
+
+/// A write is atomic, and durable once it returns. One that fails may still have happened.
+#[async_trait]
+pub(crate) trait Backend: Send + Sync {
+    /// Equal for two back ends only if they hold the same objects.
+    fn identity(&self) -> String;
+
+    /// Reads the part of `range` that the object has. The range bounds what is allocated.
+    async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes>;
+
+    async fn write(&self, key: &str, bytes: Bytes) -> Result<()>;
+
+    /// Writes unless the key exists, and says whether it did.
+    async fn create(&self, key: &str, bytes: Bytes) -> Result<bool>;
+
+    /// Lists the objects in `folder` whose file names start with `prefix`, in any order.
+    async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>>;
+
+    /// Succeeds if the key is already absent.
+    async fn delete(&self, key: &str) -> Result<()>;
+}
+
+pub(crate) struct Entry {
+    pub file: String,
+    pub size: u64,
+}

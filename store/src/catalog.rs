@@ -1,0 +1,170 @@
+//! Finding, listing and removing snapshots.
+
+use std::collections::BTreeSet;
+
+use futures::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use crate::error::optional;
+use crate::manifest::{self, DecodeError};
+use crate::store::{FORMAT_VERSION, PARALLEL_READS};
+use crate::{ContentHash, Error, Manifest, MapReader, Name, Result, Store, key};
+
+/// Shorter hex words are too likely to be mistyped names.
+const MIN_ID_PREFIX: usize = 4;
+
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    pub name: Name,
+    pub manifest: Manifest,
+}
+
+/// One damaged manifest does not hide the others.
+#[derive(Debug, Default)]
+pub struct Listing {
+    /// Oldest first.
+    pub snapshots: Vec<Snapshot>,
+    pub unreadable: Vec<(Name, Error)>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stats {
+    pub snapshots: usize,
+    pub packs: usize,
+    /// The sizes of all the snapshots' maps, as if each were a plain file.
+    pub logical_bytes: u64,
+    /// Packs, location tables and manifests.
+    pub stored_bytes: u64,
+    /// Packs that no snapshot uses.
+    pub unused_bytes: u64,
+}
+
+impl Store {
+    /// Finds a snapshot by its name, or else by its id or a unique prefix of that.
+    pub async fn find(&self, reference: &Name) -> Result<Snapshot> {
+        let (format, named) = tokio::join!(self.check_format(), self.named(reference));
+        format?;
+        match named? {
+            Some(snapshot) => Ok(snapshot),
+            None => Ok(self.by_id(reference).await?.remove(0)),
+        }
+    }
+
+    pub async fn list(&self) -> Result<Listing> {
+        self.check_format().await?;
+        let entries = self.backend().list(key::NAMES, "").await?;
+        let names: Vec<Name> = entries.into_iter().filter_map(|e| e.file.parse().ok()).collect();
+        let reads = stream::iter(names).map(|name| async { (self.named(&name).await, name) });
+        let mut reads = reads.buffer_unordered(PARALLEL_READS);
+        let mut listing = Listing::default();
+        while let Some((result, name)) = reads.next().await {
+            match result {
+                Ok(snapshot) => listing.snapshots.extend(snapshot),
+                Err(error @ (Error::Damaged { .. } | Error::NewerFormat { .. })) => {
+                    listing.unreadable.push((name, error));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        listing.snapshots.sort_by_key(|s| (s.manifest.created, s.name.clone()));
+        Ok(listing)
+    }
+
+    /// Removes a name, even one whose manifest is damaged, and returns it. The data stays, so
+    /// whoever is reading the snapshot can go on.
+    pub async fn remove(&self, reference: &Name) -> Result<Name> {
+        self.check_format().await?;
+        let (name, id) = match self.named(reference).await {
+            Ok(Some(snapshot)) => (snapshot.name, Some(snapshot.manifest.id())),
+            Err(Error::Damaged { .. }) => (reference.clone(), None),
+            Err(error) => return Err(error),
+            Ok(None) => match &self.by_id(reference).await?[..] {
+                [only] => (only.name.clone(), Some(only.manifest.id())),
+                several => return Err(ambiguous(reference, several)),
+            },
+        };
+        self.backend().delete(&key::manifest(&name)).await?;
+        if let Some(id) = id {
+            self.backend().delete(&key::id_hint(id, &name)).await?;
+        }
+        Ok(name)
+    }
+
+    /// The snapshot that was last published in `family`, if its name still exists.
+    pub(crate) async fn latest(&self, family: ContentHash) -> Result<Option<Snapshot>> {
+        let hint = optional(self.read(&key::latest(family), 0..Name::MAX_LEN as u64).await)?;
+        match hint.and_then(|bytes| str::from_utf8(&bytes).ok()?.parse().ok()) {
+            Some(name) => self.named(&name).await,
+            None => Ok(None),
+        }
+    }
+
+    pub async fn stats(&self) -> Result<Stats> {
+        let listing = self.list().await?;
+        let list = |folder| self.backend().list(folder, "");
+        let (packs, tables, names) =
+            tokio::try_join!(list(key::PACKS), list(key::TABLES), list(key::NAMES))?;
+        let maps = listing.snapshots.iter().flat_map(|snapshot| snapshot.manifest.maps.values());
+        let (mut used, mut logical_bytes) = (BTreeSet::new(), 0);
+        for map in maps.cloned().collect::<Vec<_>>() {
+            logical_bytes += map.bytes();
+            match MapReader::new(self.clone(), map).pack_use().await {
+                Ok(packs) => used.extend(packs.0.into_keys().map(|id| id.to_string())),
+                Err(error) if error.is_damage() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Stats {
+            snapshots: listing.snapshots.len() + listing.unreadable.len(),
+            packs: packs.len(),
+            logical_bytes,
+            stored_bytes: packs.iter().chain(&tables).chain(&names).map(|entry| entry.size).sum(),
+            unused_bytes: packs.iter().filter(|p| !used.contains(&p.file)).map(|p| p.size).sum(),
+        })
+    }
+
+    async fn named(&self, name: &Name) -> Result<Option<Snapshot>> {
+        let key = key::manifest(name);
+        let Some(bytes) = optional(self.read_whole(&key, manifest::MAX_SIZE).await)? else {
+            return Ok(None);
+        };
+        match Manifest::decode(&bytes) {
+            Ok(manifest) => Ok(Some(Snapshot { name: name.clone(), manifest })),
+            Err(DecodeError::Flawed(flaw)) => Err(self.blame(&key)(flaw)),
+            Err(DecodeError::Newer(found)) => {
+                Err(Error::NewerFormat { object: self.object(&key), found, known: FORMAT_VERSION })
+            }
+        }
+    }
+
+    pub(crate) async fn with_id_prefix(&self, prefix: &str) -> Result<Vec<Snapshot>> {
+        let mut found = Vec::new();
+        for hint in self.backend().list(key::IDS, prefix).await? {
+            if let Some((id, name)) = key::parse_id_hint(&hint.file) {
+                found.extend(self.named(&name).await?.filter(|s| s.manifest.id() == id));
+            }
+        }
+        Ok(found)
+    }
+
+    /// The one or more names of the one snapshot whose id starts with `reference`.
+    async fn by_id(&self, reference: &Name) -> Result<Vec<Snapshot>> {
+        let prefix = reference.as_str().to_ascii_lowercase();
+        let is_id = prefix.len() >= MIN_ID_PREFIX && prefix.bytes().all(|b| b.is_ascii_hexdigit());
+        let mut found = if is_id { self.with_id_prefix(&prefix).await? } else { Vec::new() };
+        found.sort_by(|a, b| a.name.cmp(&b.name));
+        match found.first().map(|snapshot| snapshot.manifest.id()) {
+            Some(id) if found.iter().all(|snapshot| snapshot.manifest.id() == id) => Ok(found),
+            Some(_) => Err(ambiguous(reference, &found)),
+            None => Err(Error::UnknownSnapshot {
+                reference: reference.clone(),
+                store: self.config().url.to_string(),
+            }),
+        }
+    }
+}
+
+fn ambiguous(reference: &Name, matches: &[Snapshot]) -> Error {
+    let names: Vec<&str> = matches.iter().map(|snapshot| snapshot.name.as_str()).collect();
+    Error::Ambiguous { reference: reference.clone(), names: names.join(", ") }
+}

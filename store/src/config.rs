@@ -1,0 +1,184 @@
+//! Which store to use, and as whom. These are plain values that pass between processes.
+
+use std::collections::BTreeMap;
+use std::path::{self, Path, PathBuf};
+use std::str::FromStr;
+use std::{env, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StoreConfig {
+    pub url: StoreUrl,
+    pub aws: AwsEnv,
+}
+
+impl StoreConfig {
+    /// Keeps `aws` only where the store needs it.
+    pub fn new(url: StoreUrl, aws: AwsEnv) -> Self {
+        let aws = if matches!(url, StoreUrl::S3 { .. }) { aws } else { AwsEnv::default() };
+        Self { url, aws }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum StoreUrl {
+    /// An absolute path.
+    Dir(PathBuf),
+    /// `prefix` has no slash at either end, and may be empty.
+    S3 { bucket: String, prefix: String },
+}
+
+impl StoreUrl {
+    /// Reads a URL or a path. A relative path is taken from `dir`.
+    pub fn parse_in(text: &str, dir: &Path) -> Result<Self> {
+        let invalid = |why: &str| Error::Invalid(format!("cannot use {text:?} as a store: {why}"));
+        let path = match text.split_once("://") {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("s3") => {
+                return Self::parse_s3(rest).map_err(invalid);
+            }
+            Some((scheme, path)) if scheme.eq_ignore_ascii_case("file") => path,
+            Some(_) => return Err(invalid("give a directory or s3://bucket/prefix")),
+            None => text,
+        };
+        if path.is_empty() {
+            return Err(invalid("the path is empty"));
+        }
+        let path = match (Path::new(path).strip_prefix("~"), env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => dir.join(path),
+        };
+        let path = path::absolute(path).map_err(|cause| invalid(&cause.to_string()))?;
+        Ok(Self::Dir(path.components().collect()))
+    }
+
+    fn parse_s3(rest: &str) -> Result<Self, &'static str> {
+        let mut parts = rest.split('/');
+        let bucket = parts.next().unwrap_or_default();
+        let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
+        if bucket.is_empty() || !bucket.chars().all(allowed) {
+            return Err("s3:// must be followed by a bucket; a server goes in AWS_ENDPOINT_URL");
+        }
+        let parts: Vec<&str> = parts.filter(|part| !part.is_empty()).collect();
+        if parts.iter().any(|part| matches!(*part, "." | "..")) {
+            return Err("a prefix cannot hold . or ..");
+        }
+        Ok(Self::S3 { bucket: bucket.to_owned(), prefix: parts.join("/") })
+    }
+}
+
+impl FromStr for StoreUrl {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse_in(text, Path::new(""))
+    }
+}
+
+impl TryFrom<String> for StoreUrl {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+impl From<StoreUrl> for String {
+    fn from(url: StoreUrl) -> Self {
+        url.to_string()
+    }
+}
+
+impl fmt::Display for StoreUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dir(path) => path.display().fmt(f),
+            Self::S3 { bucket, prefix } if prefix.is_empty() => write!(f, "s3://{bucket}"),
+            Self::S3 { bucket, prefix } => write!(f, "s3://{bucket}/{prefix}"),
+        }
+    }
+}
+
+/// The environment variables that tell the AWS SDK who the caller is. It holds secrets.
+///
+/// Passing these on, and not the credentials they lead to, lets any process refresh those.
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AwsEnv(BTreeMap<String, String>);
+
+impl AwsEnv {
+    /// This process's variables, with paths made absolute so that they hold anywhere.
+    pub fn current() -> Self {
+        let text = env::vars_os().filter_map(|(name, value)| {
+            Some((name.into_string().ok()?, value.into_string().ok()?))
+        });
+        text.map(|(name, value)| {
+            let is_path = name.ends_with("_FILE") || name == "AWS_CA_BUNDLE";
+            match path::absolute(&value) {
+                Ok(path) if is_path && !value.starts_with('~') => {
+                    (name, path.display().to_string())
+                }
+                _ => (name, value),
+            }
+        })
+        .collect()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+}
+
+impl FromIterator<(String, String)> for AwsEnv {
+    /// Keeps `AWS_*`, and `HOME` for the profiles under it. An empty variable counts as unset.
+    fn from_iter<I: IntoIterator<Item = (String, String)>>(variables: I) -> Self {
+        let wanted = |name: &str| name.starts_with("AWS_") || name == "HOME";
+        Self(variables.into_iter().filter(|(name, v)| wanted(name) && !v.is_empty()).collect())
+    }
+}
+
+impl fmt::Debug for AwsEnv {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<String> {
+        StoreUrl::parse_in(text, Path::new("/home")).map(String::from)
+    }
+
+    #[test]
+    fn spellings_of_one_store_are_equal() {
+        for text in ["s3://b/p/q", "S3://b/p/q/", "s3://b//p//q"] {
+            assert_eq!(parse(text).unwrap(), "s3://b/p/q");
+        }
+        for text in ["/home/s", "s", "./s/", "file:///home/s", "/home//s/."] {
+            assert_eq!(parse(text).unwrap(), "/home/s");
+        }
+        assert_eq!(parse("s3://b/").unwrap(), "s3://b");
+    }
+
+    #[test]
+    fn what_is_no_store_is_refused() {
+        for text in ["", "s3://", "s3://host:9000/b", "s3://b/../c", "http://host/b"] {
+            assert!(matches!(parse(text), Err(Error::Invalid(_))), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn secrets_stay_out_of_debug_output() {
+        let pairs = [("AWS_SECRET_ACCESS_KEY", "hunter2"), ("PATH", "/bin"), ("AWS_PROFILE", "")];
+        let aws: AwsEnv = pairs.map(|(k, v)| (k.to_owned(), v.to_owned())).into_iter().collect();
+        assert_eq!(format!("{aws:?}"), r#"{"AWS_SECRET_ACCESS_KEY"}"#);
+    }
+}

@@ -1,0 +1,174 @@
+//! A snapshot in the making. Nothing of it can be seen until its name is written, last of all.
+
+use std::io;
+
+use bytes::Bytes;
+use futures::{Stream, stream};
+
+use crate::error::optional;
+use crate::map::{self, Dedup};
+use crate::packer::Packer;
+use crate::{ContentHash, Error, Manifest, MapReader, MapRoot, Name, PageRun, Progress};
+use crate::{Result, Snapshot, SnapshotId, Store, key};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfTaken {
+    Refuse,
+    Replace,
+}
+
+#[derive(Debug)]
+pub struct Published {
+    pub snapshot: Snapshot,
+    /// What the store grew by.
+    pub stored_bytes: u64,
+}
+
+/// End it with `publish` or `discard`. One that is dropped leaves garbage, and no harm.
+pub struct Draft {
+    store: Store,
+    name: Name,
+    if_taken: IfTaken,
+    packer: Packer,
+    dedup: Dedup,
+}
+
+impl Store {
+    /// Fails at once if the store cannot be used, or the name cannot be had.
+    pub async fn draft(&self, name: Name, if_taken: IfTaken) -> Result<Draft> {
+        self.prepare_to_write().await?;
+        let (packer, dedup) = (Packer::new(self.clone()), Dedup::default());
+        let draft = Draft { store: self.clone(), name, if_taken, packer, dedup };
+        if if_taken == IfTaken::Refuse
+            && optional(self.read(&key::manifest(&draft.name), 0..1).await)?.is_some()
+        {
+            return Err(draft.name_taken());
+        }
+        Ok(draft)
+    }
+
+    /// Copies a snapshot from `source` into this store. Its id stays the same.
+    pub async fn copy_from(
+        &self,
+        source: &Store,
+        snapshot: Snapshot,
+        if_taken: IfTaken,
+        progress: &Progress,
+    ) -> Result<Published> {
+        let Snapshot { name, mut manifest } = snapshot;
+        let mut draft = self.draft(name, if_taken).await?;
+        for relative in [manifest.id()].into_iter().chain(manifest.parent) {
+            draft.learn(relative, None).await;
+        }
+        for root in manifest.maps.values_mut() {
+            let base = MapReader::new(source.clone(), root.clone());
+            match draft.write_map(root.pages(), Some(&base), stream::empty(), progress).await {
+                Ok(copy) => *root = copy,
+                Err(error) => return Err(draft.discard(error).await),
+            }
+        }
+        draft.publish(manifest, None).await
+    }
+}
+
+impl Draft {
+    /// Lets this snapshot share pages with snapshot `id`, where that differs from `base`, a map in
+    /// this store. It only saves space, so a snapshot that has lost its name or a pack is passed
+    /// over, and the result is false.
+    pub async fn learn(&mut self, id: SnapshotId, base: Option<&MapReader>) -> bool {
+        let found = self.store.with_id_prefix(&id.to_string()).await;
+        self.learn_from(found.map(|mut names| names.pop()), base).await
+    }
+
+    /// Like `learn`, for the newest snapshot of a family.
+    pub async fn learn_latest(&mut self, family: ContentHash) -> bool {
+        let found = self.store.latest(family).await;
+        self.learn_from(found, None).await
+    }
+
+    async fn learn_from(
+        &mut self,
+        found: Result<Option<Snapshot>>,
+        base: Option<&MapReader>,
+    ) -> bool {
+        let learned = async {
+            let Some(snapshot) = found? else { return Ok(false) };
+            for root in snapshot.manifest.maps.into_values() {
+                self.dedup.learn(&MapReader::new(self.store.clone(), root), base).await?;
+            }
+            Ok::<bool, Error>(true)
+        };
+        let learned = learned.await;
+        if let Err(error) = &learned {
+            tracing::warn!("{} will share no pages with an earlier snapshot: {error}", self.name);
+        }
+        learned.unwrap_or(false)
+    }
+
+    /// Writes a map of `pages` pages that equals `base`, or zeroes, but for `changes`. Those come
+    /// in ascending order, and the caller adds their size to `progress`.
+    ///
+    /// The data of a base in this store is not read. That of a base elsewhere is copied.
+    pub async fn write_map(
+        &mut self,
+        pages: u32,
+        base: Option<&MapReader>,
+        changes: impl Stream<Item = io::Result<PageRun>> + Send,
+        progress: &Progress,
+    ) -> Result<MapRoot> {
+        let target = (&self.store, &mut self.packer, &mut self.dedup);
+        map::write(target, pages, base, changes, progress).await
+    }
+
+    /// Gives the snapshot its name, and makes it the newest of its `family`.
+    pub async fn publish(
+        self,
+        manifest: Manifest,
+        family: Option<ContentHash>,
+    ) -> Result<Published> {
+        let (backend, key) = (self.store.backend(), key::manifest(&self.name));
+        let hint = key::id_hint(manifest.id(), &self.name);
+        let prepared = async {
+            let bytes = manifest.encode()?;
+            backend.write(&hint, Bytes::new()).await.map(|()| bytes)
+        };
+        let bytes = match prepared.await {
+            Ok(bytes) => bytes,
+            Err(error) => return Err(self.discard(error).await),
+        };
+        let written = match self.if_taken {
+            IfTaken::Refuse => backend.create(&key, bytes.clone()).await,
+            IfTaken::Replace => backend.write(&key, bytes.clone()).await.map(|()| true),
+        };
+        match written {
+            Ok(true) => {}
+            Ok(false) => {
+                let error = self.name_taken();
+                return Err(self.discard(error).await);
+            }
+            // The write may have happened, or happen yet, so the packs must stay either way.
+            Err(error) => match self.store.read(&key, 0..bytes.len() as u64 + 1).await {
+                Ok(found) if found == bytes => {}
+                _ => return Err(error),
+            },
+        }
+        if let Some(family) = family
+            && let Err(error) =
+                backend.write(&key::latest(family), self.name.to_string().into()).await
+        {
+            tracing::warn!("later snapshots will share no pages with {}: {error}", self.name);
+        }
+        let stored_bytes = self.packer.written_bytes() + bytes.len() as u64;
+        Ok(Published { snapshot: Snapshot { name: self.name, manifest }, stored_bytes })
+    }
+
+    /// Deletes what was written, so that a disk which filled up is usable again. Returns `cause`.
+    pub async fn discard<E>(self, cause: E) -> E {
+        self.packer.take_back().await;
+        cause
+    }
+
+    fn name_taken(&self) -> Error {
+        Error::NameTaken { name: self.name.clone(), store: self.store.config().url.to_string() }
+    }
+}

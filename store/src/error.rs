@@ -1,0 +1,72 @@
+use std::io;
+
+use crate::Name;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Each message is one line that includes its cause. An `object` is a full path or URL.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{object} is missing")]
+    Missing { object: String },
+    #[error("{object} is damaged: {flaw}")]
+    Damaged { object: String, flaw: Flaw },
+    #[error("cannot {action} {object}: {cause}")]
+    Io { action: &'static str, object: String, cause: io::Error },
+    #[error("cannot {action} {object}: {cause}")]
+    Unavailable { action: &'static str, object: String, cause: String },
+    #[error("access to {object} was refused: {cause}; check the AWS credentials and region")]
+    Refused { object: String, cause: String },
+    #[error("the bucket {bucket} does not exist; create it, or correct the store's URL")]
+    NoBucket { bucket: String },
+    #[error("{object} has format {found}, and this mvm reads up to {known}; upgrade mvm")]
+    NewerFormat { object: String, found: u32, known: u32 },
+    #[error("a snapshot named {name} already exists in {store}; pick another name, or use --force")]
+    NameTaken { name: Name, store: String },
+    #[error("there is no snapshot {reference} in {store}; see `mvm snapshot list`")]
+    UnknownSnapshot { reference: Name, store: String },
+    #[error("{reference} matches several snapshots ({names}); give a name, or more of the id")]
+    Ambiguous { reference: Name, names: String },
+    #[error("{0}")]
+    Invalid(String),
+    #[error("cannot read the pages to store: {0}")]
+    Source(io::Error),
+    #[error("a background task failed: {0}")]
+    Task(#[from] tokio::task::JoinError),
+}
+
+impl Error {
+    /// Whether the store answered, and what it holds is wrong. Waiting does not cure that.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Missing { .. } | Self::Damaged { .. })
+    }
+}
+
+/// What is wrong with some stored bytes. The caller adds where they came from.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Flaw(String);
+
+impl Flaw {
+    pub(crate) fn new(what: impl Into<String>) -> Self {
+        Self(what.into())
+    }
+
+    pub(crate) fn unless(holds: bool, what: &str) -> Result<(), Self> {
+        if holds { Ok(()) } else { Err(Self::new(what)) }
+    }
+}
+
+impl From<postcard::Error> for Flaw {
+    fn from(cause: postcard::Error) -> Self {
+        Self(format!("it does not parse ({cause})"))
+    }
+}
+
+/// Turns `Err(Missing)` into `Ok(None)`.
+pub(crate) fn optional<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Missing { .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,95 @@
+//! One type for each kind of identifier, so that none can stand in for another.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// Defines an id that is hex in text formats and bare bytes in binary ones.
+macro_rules! id {
+    ($(#[$doc:meta])* $visibility:vis $name:ident, $len:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        $visibility struct $name(pub(crate) [u8; $len]);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&hex::encode(self.0))
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{}({self:.12})", stringify!($name))
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = hex::FromHexError;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                hex::FromHex::from_hex(text).map(Self)
+            }
+        }
+
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                if serializer.is_human_readable() {
+                    serializer.collect_str(self)
+                } else {
+                    self.0.serialize(serializer)
+                }
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                if deserializer.is_human_readable() {
+                    String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+                } else {
+                    Deserialize::deserialize(deserializer).map(Self)
+                }
+            }
+        }
+    };
+}
+
+id!(
+    /// The BLAKE3 of a chunk's stored bytes.
+    pub ChunkId, 32
+);
+id!(
+    /// The hash of a page, or of a range of pages, however they are stored.
+    pub ContentHash, 32
+);
+id!(
+    /// The hash of a snapshot's pages and payload, however they are stored.
+    pub SnapshotId, 32
+);
+id!(
+    /// Names a pack. It is random, so a deleted pack's name never comes back.
+    pub(crate) PackId, 16
+);
+id!(
+    /// Names a location table. It is random, because the table may be rewritten in place.
+    pub(crate) TableId, 16
+);
+
+impl ChunkId {
+    pub(crate) fn of(stored: &[u8]) -> Self {
+        Self(blake3::hash(stored).into())
+    }
+}
+
+impl ContentHash {
+    /// The hash of one page, or of any other run of plain bytes.
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(blake3::hash(bytes).into())
+    }
+}
+
+pub(crate) fn random() -> [u8; 16] {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("getrandom cannot fail on the kernels that mvm supports");
+    bytes
+}

@@ -1,0 +1,171 @@
+//! A map's location table: where each of its chunks lies.
+//!
+//! The table mirrors the map's shape, with one part for each section, so it needs no chunk ids and
+//! no key to be read or rewritten. It is not authenticated, since each chunk is checked by its
+//! hash. Its checksums only put the blame for damage on the right object.
+
+use std::collections::{BTreeSet, HashMap};
+use std::iter;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+use crate::chunk::Chunk;
+use crate::error::Flaw;
+use crate::id::{PackId, TableId};
+use crate::pack::Location;
+use crate::{Result, Store, key};
+
+const MAGIC: &[u8; 8] = b"mvmlocs1";
+const CHECKSUM_LEN: usize = 8;
+const MAX_PART_LEN: u64 = 1 << 20;
+/// Read along with the header. It covers the parts for the first half GiB or so of data.
+const FIRST_READ: u64 = 64 << 10;
+
+/// The locations under one section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Part {
+    pub section: Location,
+    pub leaves: Vec<LeafLocations>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct LeafLocations {
+    pub leaf: Location,
+    /// In the order of the leaf's list of chunks.
+    pub chunks: Vec<Location>,
+}
+
+/// An index into `StoredPart::packs`, an offset and a length.
+type StoredLocation = (u32, u32, u32);
+
+#[derive(Serialize, Deserialize)]
+struct StoredPart {
+    packs: Vec<PackId>,
+    section: StoredLocation,
+    leaves: Vec<(StoredLocation, Vec<StoredLocation>)>,
+}
+
+impl Part {
+    pub fn locations(&self) -> impl Iterator<Item = Location> {
+        let leaves = self.leaves.iter().flat_map(|at| iter::once(&at.leaf).chain(&at.chunks));
+        iter::once(&self.section).chain(leaves).copied()
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let packs: BTreeSet<PackId> = self.locations().map(|at| at.pack).collect();
+        let numbers: HashMap<PackId, u32> = packs.iter().copied().zip(0..).collect();
+        let store = |at: &Location| (numbers[&at.pack], at.offset, at.len);
+        let leaves = self.leaves.iter();
+        let mut bytes = crate::manifest::to_bytes(&StoredPart {
+            packs: packs.into_iter().collect(),
+            section: store(&self.section),
+            leaves: leaves
+                .map(|at| (store(&at.leaf), at.chunks.iter().map(store).collect()))
+                .collect(),
+        });
+        bytes.extend(&blake3::hash(&bytes).as_bytes()[..CHECKSUM_LEN]);
+        bytes
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, Flaw> {
+        let (body, _) = bytes
+            .split_last_chunk::<CHECKSUM_LEN>()
+            .filter(|(body, sum)| blake3::hash(body).as_bytes().starts_with(*sum))
+            .ok_or_else(|| Flaw::new("a part does not match its checksum"))?;
+        let stored: StoredPart = postcard::from_bytes(body)?;
+        let load = |&(pack, offset, len): &StoredLocation| {
+            Flaw::unless((1..=Chunk::MAX_STORED).contains(&(len as usize)), "a length is wrong")?;
+            let pack = stored.packs.get(pack as usize);
+            Ok(Location {
+                pack: *pack.ok_or_else(|| Flaw::new("a pack is unlisted"))?,
+                offset,
+                len,
+            })
+        };
+        let leaves = stored.leaves.iter().map(|(leaf, chunks)| {
+            let chunks = chunks.iter().map(load).collect::<Result<_, Flaw>>()?;
+            Ok(LeafLocations { leaf: load(leaf)?, chunks })
+        });
+        Ok(Self { section: load(&stored.section)?, leaves: leaves.collect::<Result<_, Flaw>>()? })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct TableBuilder {
+    ends: Vec<u64>,
+    parts: Vec<u8>,
+}
+
+impl TableBuilder {
+    pub fn push(&mut self, part: &Part) {
+        self.parts.extend(part.encode());
+        self.ends.push(self.parts.len() as u64);
+    }
+
+    pub fn finish(self) -> Bytes {
+        let mut bytes = MAGIC.to_vec();
+        bytes.extend((self.ends.len() as u64).to_le_bytes());
+        bytes.extend(self.ends.iter().flat_map(|end| end.to_le_bytes()));
+        bytes.extend(self.parts);
+        bytes.into()
+    }
+}
+
+/// One reading of a table, loaded a part at a time. To see a rewritten table, make a new one.
+pub(crate) struct Table {
+    key: String,
+    first_bytes: OnceCell<Bytes>,
+    parts: Vec<OnceCell<Arc<Part>>>,
+}
+
+impl Table {
+    pub fn new(id: TableId, parts: usize) -> Self {
+        let parts = iter::repeat_with(OnceCell::new).take(parts).collect();
+        Self { key: key::table(id), first_bytes: OnceCell::new(), parts }
+    }
+
+    pub async fn part(&self, store: &Store, index: usize) -> Result<Arc<Part>> {
+        let load = async || {
+            let first_read =
+                async || store.read(&self.key, 0..self.header_len() + FIRST_READ).await;
+            let first = self.first_bytes.get_or_try_init(first_read).await?;
+            let range = self.range(first, index).ok_or_else(|| Flaw::new("its header is wrong"));
+            let range = range.map_err(store.blame(&self.key))?;
+            let bytes = match crate::store::slice(first, &range) {
+                Some(bytes) => bytes,
+                None => store.read(&self.key, range).await?,
+            };
+            Part::decode(&bytes).map(Arc::new).map_err(store.blame(&self.key))
+        };
+        self.parts[index].get_or_try_init(load).await.cloned()
+    }
+
+    fn header_len(&self) -> u64 {
+        (MAGIC.len() + 8 + 8 * self.parts.len()) as u64
+    }
+
+    fn range(&self, header: &[u8], index: usize) -> Option<Range<u64>> {
+        let (words, _) = header.strip_prefix(MAGIC)?.as_chunks();
+        let word = |n: usize| words.get(n).copied().map(u64::from_le_bytes);
+        let (start, end) = (if index == 0 { 0 } else { word(index)? }, word(index + 1)?);
+        let sound = word(0)? == self.parts.len() as u64 && end.checked_sub(start)? <= MAX_PART_LEN;
+        sound.then_some(start.checked_add(self.header_len())?..end.checked_add(self.header_len())?)
+    }
+}
+
+/// How far into each pack some locations reach.
+#[derive(Default)]
+pub(crate) struct PackUse(pub HashMap<PackId, u64>);
+
+impl PackUse {
+    pub fn add(&mut self, locations: impl Iterator<Item = Location>) {
+        for location in locations {
+            let end = self.0.entry(location.pack).or_default();
+            *end = location.range().end.max(*end);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What a writer knows to be stored already. There is no global index: it learns from a few maps.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use super::node::Leaf;
+use super::{LeafNo, LeafReader, MapReader};
+use crate::locations::LeafLocations;
+use crate::pack::Location;
+use crate::{ChunkId, ContentHash, Result};
+
+/// 14 GiB of distinct pages, which fill a hash table of 200 MiB. Later pages are still stored,
+/// but not remembered.
+const MAX_PAGES: usize = 7 << 19;
+
+/// A chunk's id and location. A new chunk gets them when it is packed, which is before any leaf
+/// that refers to it is assembled.
+pub(super) type ChunkCell = Arc<OnceLock<(ChunkId, Location)>>;
+
+/// Where one page is, or is about to be.
+#[derive(Clone)]
+pub(super) struct Home {
+    pub chunk: ChunkCell,
+    pub slot: u8,
+}
+
+#[derive(Default)]
+pub(crate) struct Dedup {
+    pub(super) pages: PageIndex,
+    /// The leaves and sections that are stored.
+    pub(super) nodes: HashMap<ChunkId, Location>,
+}
+
+#[derive(Default)]
+pub(super) struct PageIndex(HashMap<ContentHash, Home>);
+
+impl PageIndex {
+    pub fn get(&self, hash: &ContentHash) -> Option<Home> {
+        self.0.get(hash).cloned()
+    }
+
+    pub fn insert(&mut self, hash: ContentHash, home: &Home) {
+        if !self.is_full() {
+            self.0.entry(hash).or_insert_with(|| home.clone());
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.0.len() >= MAX_PAGES
+    }
+}
+
+/// The index, hash and home of each page of a stored leaf.
+pub(super) fn homes(leaf: &Leaf, at: &LeafLocations) -> Vec<(u8, ContentHash, Home)> {
+    let chunks = leaf.chunks.iter().zip(&at.chunks);
+    let cells: Vec<ChunkCell> = chunks.map(|(&id, &at)| Arc::new((id, at).into())).collect();
+    let home = |chunk: u8, slot: u8| Home { chunk: cells[usize::from(chunk)].clone(), slot };
+    leaf.pages.iter().map(|page| (page.index, page.hash, home(page.chunk, page.slot))).collect()
+}
+
+impl Dedup {
+    /// Learns the pages of `map`, but for the leaves that it has in common with `base`. The writer
+    /// loads those as it needs them, so the work here grows with the difference.
+    pub async fn learn(&mut self, map: &MapReader, base: Option<&MapReader>) -> Result<()> {
+        map.store().check_packs(map.pack_use().await?).await?;
+        for (position, section) in map.root().tree.sections.iter().enumerate() {
+            let mut in_base: HashMap<LeafNo, ContentHash> = HashMap::new();
+            if let Some(base) = base
+                && let Some(twin) = base.root().tree.find_section(section.number)
+            {
+                let twin_ref = base.root().tree.sections[twin];
+                if twin_ref == *section {
+                    continue;
+                }
+                let contents = base.leaf_refs(twin).await?.iter().map(|leaf| leaf.content);
+                in_base.extend(twin_ref.leaf_numbers().zip(contents));
+            }
+            if self.pages.is_full() {
+                break;
+            }
+            let differs = |leaf, content| in_base.get(&leaf) != Some(&content);
+            let refs = map.leaf_refs(position).await?;
+            for leaf in map.scan_section(position, differs).await? {
+                self.learn_leaf(&leaf, refs[leaf.rank].chunk).await?;
+            }
+            self.nodes.insert(section.node.chunk, map.part(position).await?.section);
+        }
+        Ok(())
+    }
+
+    async fn learn_leaf(&mut self, leaf: &LeafReader, id: ChunkId) -> Result<()> {
+        let at = &leaf.part().await?.leaves[leaf.rank];
+        self.nodes.insert(id, at.leaf);
+        for (_, hash, home) in homes(&leaf.leaf, at) {
+            self.pages.insert(hash, &home);
+        }
+        Ok(())
+    }
+}

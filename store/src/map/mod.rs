@@ -1,0 +1,84 @@
+//! Page maps: hash trees that say what each page of a region holds, and in which chunk.
+//!
+//! A root lists sections, a section lists leaves, and a leaf lists pages. What is not listed is
+//! zero. Every map is complete by itself; similar ones share their nodes and chunks.
+
+mod assemble;
+mod dedup;
+mod node;
+mod reader;
+mod writer;
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::dedup::Dedup;
+pub use self::node::MapRoot;
+pub(crate) use self::node::Tree;
+pub use self::reader::{LeafReader, MapReader};
+pub(crate) use self::writer::write;
+
+pub const PAGE_SIZE: usize = 4096;
+/// A leaf is rewritten when any of its pages changes, and fetched before any of them can be. This
+/// size keeps both at about 5 KiB.
+pub const LEAF_PAGES: u32 = u128::BITS;
+pub const LEAF_BYTES: u64 = LEAF_PAGES as u64 * PAGE_SIZE as u64;
+const SECTION_LEAVES: u32 = u128::BITS;
+const CHUNK_PAGES: usize = crate::chunk::Chunk::MAX_PLAIN / PAGE_SIZE;
+/// 1 TiB.
+const MAX_PAGES: u32 = 1 << 28;
+
+/// A page's position in its map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PageNo(pub u32);
+
+/// A leaf's position in its map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LeafNo(pub u32);
+
+/// Consecutive pages. `data` is a whole number of them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PageRun {
+    pub first: PageNo,
+    pub data: Bytes,
+}
+
+impl PageNo {
+    pub fn leaf(self) -> LeafNo {
+        LeafNo(self.0 / LEAF_PAGES)
+    }
+
+    pub fn index_in_leaf(self) -> u8 {
+        (self.0 % LEAF_PAGES) as u8
+    }
+
+    pub fn byte_offset(self) -> u64 {
+        u64::from(self.0) * PAGE_SIZE as u64
+    }
+}
+
+impl fmt::Display for PageNo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "page {}", self.0)
+    }
+}
+
+impl LeafNo {
+    pub fn page(self, index: u8) -> PageNo {
+        PageNo(self.0 * LEAF_PAGES + u32::from(index))
+    }
+
+    fn new(section: u32, index: u8) -> Self {
+        Self(section * SECTION_LEAVES + u32::from(index))
+    }
+
+    fn section(self) -> u32 {
+        self.0 / SECTION_LEAVES
+    }
+
+    fn index_in_section(self) -> u8 {
+        (self.0 % SECTION_LEAVES) as u8
+    }
+}

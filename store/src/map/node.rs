@@ -1,0 +1,207 @@
+//! The nodes of a page map as they are stored, and the checks on the way back in.
+
+use std::ops::Range;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{CHUNK_PAGES, LEAF_PAGES, LeafNo, MAX_PAGES, PAGE_SIZE, PageNo, SECTION_LEAVES};
+use crate::chunk::Chunk;
+use crate::error::Flaw;
+use crate::id::TableId;
+use crate::manifest::to_bytes;
+use crate::{ChunkId, ContentHash};
+
+/// All that is needed to read one map from its store.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MapRoot {
+    pub(crate) tree: Tree,
+    pub(crate) table: TableId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Tree {
+    pub(super) pages: u32,
+    /// In ascending order.
+    pub(super) sections: Vec<SectionRef>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct SectionRef {
+    pub number: u32,
+    /// A bit for each leaf that is not all zero. It shows the large holes without any fetch.
+    pub leaves: u128,
+    pub node: NodeRef,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct NodeRef {
+    pub chunk: ChunkId,
+    pub content: ContentHash,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Section {
+    /// One for each bit of `SectionRef::leaves`.
+    pub leaves: Vec<NodeRef>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Leaf {
+    pub chunks: Vec<ChunkId>,
+    /// In ascending order.
+    pub pages: Vec<PageRef>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct PageRef {
+    pub index: u8,
+    pub hash: ContentHash,
+    /// An index into `Leaf::chunks`.
+    pub chunk: u8,
+    /// Which page of that chunk.
+    pub slot: u8,
+}
+
+/// The tag leaves room for nodes that carry their children's keys.
+#[derive(Serialize, Deserialize)]
+enum Stored<N> {
+    Plain(N),
+}
+
+pub(super) trait Node: Serialize + DeserializeOwned {
+    fn content(&self) -> ContentHash;
+
+    fn is_well_formed(&self) -> bool;
+
+    fn encode(&self) -> (NodeRef, Chunk) {
+        let chunk = Chunk::encode(&to_bytes(&Stored::Plain(self)));
+        (NodeRef { chunk: chunk.id(), content: self.content() }, chunk)
+    }
+
+    fn decode(chunk: &Chunk, content: ContentHash) -> Result<Self, Flaw> {
+        let Stored::<Self>::Plain(node) = postcard::from_bytes(&chunk.decode()?)?;
+        Flaw::unless(node.is_well_formed(), "a node of its page map is malformed")?;
+        Flaw::unless(node.content() == content, "a node of its page map has the wrong hash")?;
+        Ok(node)
+    }
+}
+
+impl Node for Section {
+    fn content(&self) -> ContentHash {
+        let mut hasher = blake3::Hasher::new_derive_key("mvm 1 section");
+        for leaf in &self.leaves {
+            hasher.update(&leaf.content.0);
+        }
+        ContentHash(hasher.finalize().into())
+    }
+
+    fn is_well_formed(&self) -> bool {
+        self.leaves.len() <= SECTION_LEAVES as usize
+    }
+}
+
+impl Node for Leaf {
+    fn content(&self) -> ContentHash {
+        let mut hasher = blake3::Hasher::new_derive_key("mvm 1 leaf");
+        for page in &self.pages {
+            hasher.update(&[page.index]).update(&page.hash.0);
+        }
+        ContentHash(hasher.finalize().into())
+    }
+
+    fn is_well_formed(&self) -> bool {
+        self.chunks.len() <= self.pages.len()
+            && self.pages.is_sorted_by(|a, b| a.index < b.index)
+            && self.pages.iter().all(|page| {
+                u32::from(page.index) < LEAF_PAGES
+                    && usize::from(page.chunk) < self.chunks.len()
+                    && usize::from(page.slot) < CHUNK_PAGES
+            })
+    }
+}
+
+impl SectionRef {
+    pub fn leaf_numbers(self) -> impl Iterator<Item = LeafNo> {
+        (0..128)
+            .filter(move |i| self.leaves >> i & 1 == 1)
+            .map(move |i| LeafNo::new(self.number, i))
+    }
+
+    /// The leaf's position in `Section::leaves`.
+    fn rank(&self, leaf: LeafNo) -> Option<usize> {
+        let bit = 1 << leaf.index_in_section();
+        (self.leaves & bit != 0).then(|| (self.leaves & (bit - 1)).count_ones() as usize)
+    }
+}
+
+impl Tree {
+    pub(crate) fn content(&self) -> ContentHash {
+        let mut hasher = blake3::Hasher::new_derive_key("mvm 1 map");
+        hasher.update(&self.pages.to_le_bytes());
+        for section in &self.sections {
+            hasher.update(&section.number.to_le_bytes()).update(&section.leaves.to_le_bytes());
+            hasher.update(&section.node.content.0);
+        }
+        ContentHash(hasher.finalize().into())
+    }
+
+    pub(crate) fn is_well_formed(&self) -> bool {
+        let leaves = u64::from(self.pages.div_ceil(LEAF_PAGES));
+        let end = |section: &SectionRef| {
+            (u64::from(section.number) + 1) * u64::from(SECTION_LEAVES)
+                - u64::from(section.leaves.leading_zeros())
+        };
+        self.pages <= MAX_PAGES
+            && self.sections.is_sorted_by(|a, b| a.number < b.number)
+            && self.sections.iter().all(|section| section.leaves != 0 && end(section) <= leaves)
+    }
+
+    /// The section's position in `sections`.
+    pub(super) fn find_section(&self, number: u32) -> Option<usize> {
+        self.sections.binary_search_by_key(&number, |section| section.number).ok()
+    }
+
+    /// The positions of a leaf's section in the root, and of the leaf in that section.
+    pub(super) fn find_leaf(&self, leaf: LeafNo) -> Option<(usize, usize)> {
+        let section = self.find_section(leaf.section())?;
+        Some((section, self.sections[section].rank(leaf)?))
+    }
+}
+
+impl MapRoot {
+    pub fn pages(&self) -> u32 {
+        self.tree.pages
+    }
+
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.tree.pages) * PAGE_SIZE as u64
+    }
+
+    /// Equal for two maps exactly if all their pages are.
+    pub fn content(&self) -> ContentHash {
+        self.tree.content()
+    }
+
+    /// The leaves that hold anything but zeroes, in order.
+    pub fn leaves(&self) -> impl Iterator<Item = LeafNo> {
+        self.tree.sections.iter().flat_map(|section| section.leaf_numbers())
+    }
+
+    pub fn is_zero(&self, leaf: LeafNo) -> bool {
+        self.tree.find_leaf(leaf).is_none()
+    }
+
+    /// The runs of whole leaves that are zero, in order.
+    pub fn holes(&self) -> Vec<Range<PageNo>> {
+        let mut holes = Vec::new();
+        let mut start = 0;
+        for end in self.leaves().map(|leaf| leaf.page(0).0).chain([self.tree.pages]) {
+            if start < end {
+                holes.push(PageNo(start)..PageNo(end));
+            }
+            start = end + LEAF_PAGES;
+        }
+        holes
+    }
+}

@@ -1,0 +1,267 @@
+//! Reads a map from the top down, loading only the nodes on the way to a page.
+
+use std::collections::HashMap;
+use std::iter;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use super::node::{Leaf, Node, NodeRef, PageRef, Section};
+use super::{LeafNo, MapRoot, PAGE_SIZE, PageNo};
+use crate::chunk::Chunk;
+use crate::error::Flaw;
+use crate::locations::{PackUse, Part, Table};
+use crate::pack::Location;
+use crate::store::PARALLEL_READS;
+use crate::{ChunkId, ContentHash, Error, Result, Store, key};
+
+/// Clones share the nodes that any of them has loaded.
+#[derive(Clone)]
+pub struct MapReader {
+    store: Store,
+    loaded: Arc<Loaded>,
+}
+
+struct Loaded {
+    root: MapRoot,
+    sections: Vec<OnceCell<LoadedSection>>,
+    table: Mutex<Arc<Table>>,
+}
+
+struct LoadedSection {
+    node: Section,
+    leaves: Vec<OnceCell<Arc<Leaf>>>,
+}
+
+/// A chunk's position under its section, which is also its position in the location table.
+#[derive(Clone, Copy)]
+enum Place {
+    Section,
+    Leaf(usize),
+    Data { leaf: usize, chunk: usize },
+}
+
+impl Place {
+    fn in_part(self, part: &Part) -> Option<Location> {
+        match self {
+            Self::Section => Some(part.section),
+            Self::Leaf(leaf) => Some(part.leaves.get(leaf)?.leaf),
+            Self::Data { leaf, chunk } => part.leaves.get(leaf)?.chunks.get(chunk).copied(),
+        }
+    }
+}
+
+impl MapReader {
+    pub fn new(store: Store, root: MapRoot) -> Self {
+        let count = root.tree.sections.len();
+        let table = Mutex::new(Arc::new(Table::new(root.table, count)));
+        Self { store, loaded: Arc::new(Loaded { root, sections: cells(count), table }) }
+    }
+
+    /// A reader that shares this one's nodes, and fetches through another handle on its store.
+    pub fn through(&self, store: Store) -> Self {
+        Self { store, loaded: self.loaded.clone() }
+    }
+
+    pub fn root(&self) -> &MapRoot {
+        &self.loaded.root
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// Gives `None` for a leaf that is all zero.
+    pub async fn leaf(&self, number: LeafNo) -> Result<Option<LeafReader>> {
+        let Some((section, rank)) = self.root().tree.find_leaf(number) else {
+            return Ok(None);
+        };
+        let load = async || Ok::<_, Error>(self.load_leaves(section, &[rank]).await?.remove(0));
+        let leaf = self.section(section).await?.leaves[rank].get_or_try_init(load).await?;
+        Ok(Some(LeafReader { map: self.clone(), number, section, rank, leaf: leaf.clone() }))
+    }
+
+    /// Loads the leaves of a section that `wanted` picks, in few requests, and keeps none.
+    pub(crate) async fn scan_section(
+        &self,
+        section: usize,
+        mut wanted: impl FnMut(LeafNo, ContentHash) -> bool,
+    ) -> Result<Vec<LeafReader>> {
+        let (ranks, numbers): (Vec<usize>, Vec<LeafNo>) = iter::zip(
+            self.root().tree.sections[section].leaf_numbers().enumerate(),
+            self.leaf_refs(section).await?,
+        )
+        .filter_map(|((rank, number), node)| wanted(number, node.content).then_some((rank, number)))
+        .unzip();
+        let leaves = self.load_leaves(section, &ranks).await?;
+        let reader =
+            |((rank, number), leaf)| LeafReader { map: self.clone(), number, section, rank, leaf };
+        Ok(iter::zip(ranks, numbers).zip(leaves).map(reader).collect())
+    }
+
+    pub(crate) fn section_count(&self) -> usize {
+        self.loaded.sections.len()
+    }
+
+    pub(super) async fn leaf_refs(&self, section: usize) -> Result<&[NodeRef]> {
+        Ok(&self.section(section).await?.node.leaves)
+    }
+
+    /// The locations under a section, one entry for each of its leaves.
+    pub(crate) async fn part(&self, section: usize) -> Result<Arc<Part>> {
+        let table = self.loaded.table.lock().clone();
+        let part = table.part(&self.store, section).await?;
+        if part.leaves.len() != self.root().tree.sections[section].leaves.count_ones() as usize {
+            return Err(self.table_mismatch());
+        }
+        Ok(part)
+    }
+
+    /// The packs that hold this map, from its location table alone.
+    pub(crate) async fn pack_use(&self) -> Result<PackUse> {
+        let parts: Vec<_> = (0..self.section_count()).map(|section| self.part(section)).collect();
+        let add = async |mut used: PackUse, part: Arc<Part>| {
+            used.add(part.locations());
+            Ok(used)
+        };
+        stream::iter(parts).buffer_unordered(PARALLEL_READS).try_fold(PackUse::default(), add).await
+    }
+
+    async fn section(&self, section: usize) -> Result<&LoadedSection> {
+        let load = async || {
+            let reference = self.root().tree.sections[section];
+            let chunks = self.chunks(section, &[(Place::Section, reference.node.chunk)]).await?;
+            let node: Section = self.decode(&chunks, reference.node)?;
+            if node.leaves.len() != reference.leaves.count_ones() as usize {
+                return Err(self.malformed(Flaw::new("a section has the wrong number of leaves")));
+            }
+            Ok(LoadedSection { leaves: cells(node.leaves.len()), node })
+        };
+        self.loaded.sections[section].get_or_try_init(load).await
+    }
+
+    async fn load_leaves(&self, section: usize, ranks: &[usize]) -> Result<Vec<Arc<Leaf>>> {
+        let refs = self.leaf_refs(section).await?;
+        let wanted: Vec<_> = ranks.iter().map(|&n| (Place::Leaf(n), refs[n].chunk)).collect();
+        let chunks = self.chunks(section, &wanted).await?;
+        ranks.iter().map(|&rank| self.decode(&chunks, refs[rank]).map(Arc::new)).collect()
+    }
+
+    fn decode<N: Node>(&self, chunks: &HashMap<ChunkId, Chunk>, node: NodeRef) -> Result<N> {
+        N::decode(&chunks[&node.chunk], node.content).map_err(|flaw| self.malformed(flaw))
+    }
+
+    /// Gets every chunk in `wanted`. The table is only read for those that are not cached.
+    async fn chunks(
+        &self,
+        section: usize,
+        wanted: &[(Place, ChunkId)],
+    ) -> Result<HashMap<ChunkId, Chunk>> {
+        let mut missing: HashMap<ChunkId, Place> =
+            wanted.iter().map(|&(at, id)| (id, at)).collect();
+        let mut found = Vec::new();
+        if let Some(cache) = self.store.cache() {
+            found = cache.get(missing.keys().copied().collect()).await;
+            for chunk in &found {
+                missing.remove(&chunk.id());
+            }
+        }
+        if !missing.is_empty() {
+            found.extend(match self.fetch(section, &missing).await {
+                // The chunks may have moved since the table was read, or a reply was garbled.
+                Err(error) if error.is_damage() => {
+                    let table = Table::new(self.root().table, self.section_count());
+                    *self.loaded.table.lock() = Arc::new(table);
+                    self.fetch(section, &missing).await?
+                }
+                other => other?,
+            });
+        }
+        Ok(found.into_iter().map(|chunk| (chunk.id(), chunk)).collect())
+    }
+
+    async fn fetch(&self, section: usize, wanted: &HashMap<ChunkId, Place>) -> Result<Vec<Chunk>> {
+        let part = self.part(section).await?;
+        let located = wanted.iter().map(|(&id, place)| Some((place.in_part(&part)?, id)));
+        let located = located.collect::<Option<_>>().ok_or_else(|| self.table_mismatch())?;
+        self.store.read_chunks(located).await
+    }
+
+    pub(super) fn table_mismatch(&self) -> Error {
+        self.store.blame(&key::table(self.root().table))(Flaw::new("it does not fit its page map"))
+    }
+
+    /// For bytes that match their hash and make no sense, so the fault is their writer's.
+    fn malformed(&self, flaw: Flaw) -> Error {
+        let object = format!("map {:.12} in {}", self.root().content(), self.store.config().url);
+        Error::Damaged { object, flaw }
+    }
+}
+
+fn cells<T>(count: usize) -> Vec<OnceCell<T>> {
+    iter::repeat_with(OnceCell::new).take(count).collect()
+}
+
+/// The pages of one leaf that are not zero.
+#[derive(Clone)]
+pub struct LeafReader {
+    map: MapReader,
+    number: LeafNo,
+    section: usize,
+    pub(super) rank: usize,
+    pub(super) leaf: Arc<Leaf>,
+}
+
+impl LeafReader {
+    pub fn number(&self) -> LeafNo {
+        self.number
+    }
+
+    /// Each page with its hash, and the chunk that holds it.
+    pub fn pages(&self) -> impl Iterator<Item = (PageNo, ContentHash, ChunkId)> {
+        self.leaf
+            .pages
+            .iter()
+            .map(|page| (self.number.page(page.index), page.hash, self.chunk(page)))
+    }
+
+    /// Fetches the chunks that hold a wanted page. Returns, verified and in order, all the
+    /// pages of this leaf that lie in those chunks.
+    pub async fn read(&self, wanted: impl Fn(PageNo) -> bool) -> Result<Vec<(PageNo, Bytes)>> {
+        let pages = self.leaf.pages.iter().filter(|page| wanted(self.number.page(page.index)));
+        let place = |page: &PageRef| Place::Data { leaf: self.rank, chunk: page.chunk.into() };
+        let wanted: Vec<_> = pages.map(|page| (place(page), self.chunk(page))).collect();
+        let chunks = self.map.chunks(self.section, &wanted).await?;
+        self.unpack(&chunks).map_err(|flaw| self.map.malformed(flaw))
+    }
+
+    pub(super) async fn part(&self) -> Result<Arc<Part>> {
+        let part = self.map.part(self.section).await?;
+        if part.leaves[self.rank].chunks.len() != self.leaf.chunks.len() {
+            return Err(self.map.table_mismatch());
+        }
+        Ok(part)
+    }
+
+    fn unpack(&self, chunks: &HashMap<ChunkId, Chunk>) -> Result<Vec<(PageNo, Bytes)>, Flaw> {
+        let plain = chunks.iter().map(|(&id, chunk)| Ok((id, chunk.decode()?)));
+        let plain: HashMap<ChunkId, Bytes> = plain.collect::<Result<_, Flaw>>()?;
+        let mut pages = Vec::new();
+        for page in &self.leaf.pages {
+            if let Some(chunk) = plain.get(&self.chunk(page)) {
+                let bytes = chunk.chunks_exact(PAGE_SIZE).nth(page.slot.into());
+                let bytes = bytes.filter(|bytes| ContentHash::of(bytes) == page.hash);
+                let bytes = bytes.ok_or_else(|| Flaw::new("a page does not match its hash"))?;
+                pages.push((self.number.page(page.index), chunk.slice_ref(bytes)));
+            }
+        }
+        Ok(pages)
+    }
+
+    fn chunk(&self, page: &PageRef) -> ChunkId {
+        self.leaf.chunks[usize::from(page.chunk)]
+    }
+}

@@ -1,0 +1,195 @@
+//! Turns a base map and a stream of changed pages into a new map.
+//!
+//! Leaves flow through four steps, a bounded number at a time: hash (in parallel), deduplicate (in
+//! order), compress (in parallel) and assemble (in order). Packs upload behind the last.
+
+use std::collections::BTreeMap;
+use std::iter::Peekable;
+use std::pin::pin;
+use std::{io, thread, vec};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt, future, stream};
+use tokio::task::spawn_blocking;
+
+use super::assemble::{Assembler, NewLeaf};
+use super::dedup::{ChunkCell, Dedup, Home, PageIndex, homes};
+use super::{CHUNK_PAGES, LEAF_BYTES, LeafNo, MAX_PAGES, MapReader, MapRoot};
+use super::{PAGE_SIZE, PageNo, PageRun};
+use crate::chunk::Chunk;
+use crate::packer::Packer;
+use crate::store::PARALLEL_READS;
+use crate::{ContentHash, Error, Progress, Result, Store};
+
+/// The map that unchanged pages come from.
+#[derive(Clone)]
+enum Base {
+    Zero,
+    /// In the store being written: its chunks are referred to, and never read.
+    Local(MapReader),
+    /// In another store: its pages are copied.
+    Foreign(MapReader),
+}
+
+/// One leaf's changed pages, by their index in it.
+struct Changes {
+    leaf: LeafNo,
+    pages: BTreeMap<u8, Bytes>,
+    /// This leaf's share of the progress bar.
+    weight: u64,
+}
+
+struct Hashed {
+    leaf: LeafNo,
+    weight: u64,
+    inherited: Vec<(u8, ContentHash, Home)>,
+    /// A zero page has no hash.
+    changed: Vec<(u8, Option<ContentHash>, Bytes)>,
+}
+
+/// The pages of a chunk that is yet to be compressed.
+type Unpacked = (ChunkCell, Vec<Bytes>);
+
+pub(crate) async fn write(
+    (store, packer, dedup): (&Store, &mut Packer, &mut Dedup),
+    pages: u32,
+    base: Option<&MapReader>,
+    changes: impl Stream<Item = io::Result<PageRun>> + Send,
+    progress: &Progress,
+) -> Result<MapRoot> {
+    if pages > MAX_PAGES || base.is_some_and(|base| base.root().pages() != pages) {
+        return Err(Error::Invalid(format!("a map cannot have {pages} pages")));
+    }
+    let (base, local, copied) = match base {
+        None => (Base::Zero, None, Vec::new()),
+        Some(map) if map.store().identity() == store.identity() => {
+            (Base::Local(map.clone()), Some(map), Vec::new())
+        }
+        Some(map) => (Base::Foreign(map.clone()), None, map.root().leaves().collect()),
+    };
+    progress.expect(copied.len() as u64 * LEAF_BYTES);
+
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let Dedup { pages: index, nodes } = dedup;
+    let leaves = by_leaf(changes, pages, copied)
+        .map_ok(|changes| tokio::spawn(hash(changes, base.clone())).map_ok_or_else(failed, |r| r))
+        .try_buffered(PARALLEL_READS.max(cores))
+        .map_ok(|hashed| {
+            let (weight, (leaf, unpacked)) = (hashed.weight, deduplicate(hashed, index));
+            spawn_blocking(move || (leaf, compress(unpacked), weight)).err_into()
+        })
+        .try_buffered(2 * cores);
+
+    let mut assembler = Assembler::new(packer, nodes, pages, local);
+    let mut leaves = pin!(leaves);
+    while let Some((leaf, chunks, weight)) = leaves.try_next().await? {
+        assembler.add(leaf, chunks).await?;
+        progress.advance(weight);
+    }
+    assembler.finish(store).await
+}
+
+fn failed<T>(error: tokio::task::JoinError) -> Result<T> {
+    Err(error.into())
+}
+
+/// Regroups runs by leaf, and weaves in the leaves that are `copied` whether they changed or not.
+fn by_leaf(
+    runs: impl Stream<Item = io::Result<PageRun>> + Send,
+    pages: u32,
+    copied: Vec<LeafNo>,
+) -> impl Stream<Item = Result<Changes>> + Send {
+    let mut next_free = 0;
+    let split = move |run: PageRun| {
+        let count = u32::try_from(run.data.len() / PAGE_SIZE).unwrap_or(u32::MAX);
+        let end = run.first.0.saturating_add(count);
+        if run.first.0 < next_free || end > pages || !run.data.len().is_multiple_of(PAGE_SIZE) {
+            return future::err(Error::Invalid(format!("the run at {} is misplaced", run.first)));
+        }
+        next_free = end;
+        let mut data = run.data;
+        let pages = (run.first.0..end).map(move |n| Ok((PageNo(n), data.split_to(PAGE_SIZE))));
+        future::ok(stream::iter(pages))
+    };
+    let changed = runs.map_err(Error::Source).and_then(split).try_flatten();
+    stream::try_unfold((Box::pin(changed.peekable()), copied.into_iter().peekable()), next_leaf)
+}
+
+type Cursor<S> = (std::pin::Pin<Box<stream::Peekable<S>>>, Peekable<vec::IntoIter<LeafNo>>);
+
+async fn next_leaf<S: Stream<Item = Result<(PageNo, Bytes)>>>(
+    (mut changed, mut copied): Cursor<S>,
+) -> Result<Option<(Changes, Cursor<S>)>> {
+    if let Some(failure) = changed.as_mut().next_if(Result::is_err).await {
+        failure?;
+    }
+    let next_changed = changed.as_mut().peek().await.and_then(|page| page.as_ref().ok());
+    let candidates = [next_changed.map(|(page, _)| page.leaf()), copied.peek().copied()];
+    let Some(leaf) = candidates.into_iter().flatten().min() else {
+        return Ok(None);
+    };
+    let mut pages = BTreeMap::new();
+    let in_leaf = |next: &S::Item| next.as_ref().is_ok_and(|(page, _)| page.leaf() == leaf);
+    while let Some(Ok((page, bytes))) = changed.as_mut().next_if(in_leaf).await {
+        pages.insert(page.index_in_leaf(), bytes);
+    }
+    let weight =
+        (pages.len() * PAGE_SIZE) as u64 + copied.next_if_eq(&leaf).map_or(0, |_| LEAF_BYTES);
+    Ok(Some((Changes { leaf, pages, weight }, (changed, copied))))
+}
+
+async fn hash(Changes { leaf, mut pages, weight }: Changes, base: Base) -> Result<Hashed> {
+    let mut inherited = Vec::new();
+    if let Base::Local(map) = &base
+        && let Some(old) = map.leaf(leaf).await?
+    {
+        inherited = homes(&old.leaf, &old.part().await?.leaves[old.rank]);
+    }
+    if let Base::Foreign(map) = &base
+        && let Some(old) = map.leaf(leaf).await?
+    {
+        for (page, bytes) in old.read(|page| !pages.contains_key(&page.index_in_leaf())).await? {
+            pages.entry(page.index_in_leaf()).or_insert(bytes);
+        }
+    }
+    let hash_page = |(index, bytes): (u8, Bytes)| {
+        (index, (bytes[..] != [0; PAGE_SIZE]).then(|| ContentHash::of(&bytes)), bytes)
+    };
+    let changed = spawn_blocking(move || pages.into_iter().map(hash_page).collect()).await?;
+    Ok(Hashed { leaf, weight, inherited, changed })
+}
+
+/// Finds each page a home: where it was, where its equal is, or in a new chunk.
+fn deduplicate(hashed: Hashed, index: &mut PageIndex) -> (NewLeaf, Vec<Unpacked>) {
+    let mut pages = BTreeMap::new();
+    for (page, hash, home) in hashed.inherited {
+        index.insert(hash, &home);
+        pages.insert(page, (hash, home));
+    }
+    let mut unpacked: Vec<Unpacked> = Vec::new();
+    for (page, hash, bytes) in hashed.changed {
+        let Some(hash) = hash else {
+            pages.remove(&page);
+            continue;
+        };
+        if pages.get(&page).is_none_or(|(old, _)| *old != hash) {
+            let home = index.get(&hash).unwrap_or_else(|| append(&mut unpacked, bytes));
+            index.insert(hash, &home);
+            pages.insert(page, (hash, home));
+        }
+    }
+    (NewLeaf { number: hashed.leaf, pages }, unpacked)
+}
+
+fn append(unpacked: &mut Vec<Unpacked>, page: Bytes) -> Home {
+    let (cell, mut pages) =
+        unpacked.pop_if(|(_, pages)| pages.len() < CHUNK_PAGES).unwrap_or_default();
+    let slot = pages.len().try_into().expect("a chunk has few pages");
+    pages.push(page);
+    unpacked.push((cell.clone(), pages));
+    Home { chunk: cell, slot }
+}
+
+fn compress(unpacked: Vec<Unpacked>) -> Vec<(ChunkCell, Chunk)> {
+    unpacked.into_iter().map(|(cell, pages)| (cell, Chunk::encode(&pages.concat()))).collect()
+}

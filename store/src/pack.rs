@@ -1,0 +1,104 @@
+//! A pack: chunks end to end, then an index of them. A hash covers every byte.
+//!
+//! Readers go straight to a chunk's range. The index makes a pack checkable, and its chunks
+//! movable, without any page map.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use crate::ChunkId;
+use crate::chunk::Chunk;
+use crate::error::Flaw;
+use crate::id::{self, PackId};
+
+/// A pack is closed once it has reached this size.
+const TARGET_SIZE: usize = 8 << 20;
+pub(crate) const MAX_SIZE: u64 = 16 << 20;
+
+const MAGIC: &[u8; 8] = b"mvmpack1";
+/// A chunk's id and its length.
+const ENTRY_LEN: usize = 32 + 4;
+
+/// Where a chunk lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Location {
+    pub pack: PackId,
+    pub offset: u32,
+    pub len: u32,
+}
+
+impl Location {
+    pub fn range(self) -> Range<u64> {
+        u64::from(self.offset)..u64::from(self.offset) + u64::from(self.len)
+    }
+}
+
+pub(crate) struct PackBuilder {
+    id: PackId,
+    data: Vec<u8>,
+    index: Vec<u8>,
+}
+
+impl PackBuilder {
+    pub fn new() -> Self {
+        Self { id: PackId(id::random()), data: Vec::new(), index: Vec::new() }
+    }
+
+    pub fn id(&self) -> PackId {
+        self.id
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.data.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.data.len() + self.index.len() >= TARGET_SIZE
+    }
+
+    pub fn push(&mut self, chunk: &Chunk) -> Location {
+        let (offset, len) = (small(self.data.len()), small(chunk.stored().len()));
+        self.data.extend_from_slice(chunk.stored());
+        self.index.extend(chunk.id().0);
+        self.index.extend(len.to_le_bytes());
+        Location { pack: self.id, offset, len }
+    }
+
+    pub fn finish(mut self) -> (PackId, Bytes) {
+        self.data.extend(&self.index);
+        self.data.extend(small(self.index.len() / ENTRY_LEN).to_le_bytes());
+        self.data.extend(blake3::hash(&self.index).as_bytes());
+        self.data.extend(MAGIC);
+        (self.id, self.data.into())
+    }
+}
+
+fn small(size: usize) -> u32 {
+    size.try_into().expect("a pack is closed long before 4 GiB")
+}
+
+/// Checks a whole pack, and returns its chunks.
+pub(crate) fn parse(pack: &Bytes) -> Result<Vec<Chunk>, Flaw> {
+    let (data, index) = split(pack).ok_or_else(|| Flaw::new("its index is cut off or wrong"))?;
+    let mut chunks = Vec::new();
+    let (mut data, mut index) = (data, index);
+    while let Some((id, rest)) = index.split_first_chunk()
+        && let Some((len, rest)) = rest.split_first_chunk()
+    {
+        let stored = data.split_off(..u32::from_le_bytes(*len) as usize);
+        let stored = stored.ok_or_else(|| Flaw::new("a chunk runs past the data"))?;
+        chunks.push(Chunk::verify(ChunkId(*id), pack.slice_ref(stored))?);
+        index = rest;
+    }
+    Flaw::unless(data.is_empty(), "it has data that its index does not list")?;
+    Ok(chunks)
+}
+
+fn split(pack: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (rest, hash) = pack.strip_suffix(MAGIC)?.split_last_chunk::<32>()?;
+    let (rest, count) = rest.split_last_chunk()?;
+    let index_len = u32::from_le_bytes(*count) as usize * ENTRY_LEN;
+    let (data, index) = rest.split_at(rest.len().checked_sub(index_len)?);
+    (blake3::hash(index) == *hash).then_some((data, index))
+}

@@ -1,0 +1,96 @@
+//! Fills packs and uploads them in the background, a few at a time.
+
+use std::collections::HashSet;
+use std::mem;
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use tokio::task::JoinSet;
+
+use crate::chunk::Chunk;
+use crate::id::PackId;
+use crate::pack::{Location, PackBuilder};
+use crate::{Result, Store, key};
+
+/// Bounds the memory that waits for a slow store, at 8 MiB each.
+const PARALLEL_UPLOADS: usize = 4;
+
+/// Writes the new objects of one snapshot, and remembers them so that it can take them back.
+pub(crate) struct Packer {
+    store: Store,
+    open: PackBuilder,
+    uploads: JoinSet<Result<()>>,
+    written: HashSet<String>,
+    written_bytes: u64,
+}
+
+impl Packer {
+    pub fn new(store: Store) -> Self {
+        let (open, uploads) = (PackBuilder::new(), JoinSet::new());
+        Self { store, open, uploads, written: HashSet::new(), written_bytes: 0 }
+    }
+
+    pub fn written_bytes(&self) -> u64 {
+        self.written_bytes
+    }
+
+    /// Whether a pack is one of this packer's own.
+    pub fn has_filled(&self, pack: PackId) -> bool {
+        pack == self.open.id() || self.written.contains(&key::pack(pack))
+    }
+
+    /// The location can be read once `flush` has returned.
+    pub async fn add(&mut self, chunk: &Chunk) -> Result<Location> {
+        let location = self.open.push(chunk);
+        if self.open.is_full() {
+            self.close_pack().await?;
+        }
+        Ok(location)
+    }
+
+    /// Starts to write an object whose key no other writer can have chosen.
+    pub async fn upload(&mut self, key: String, bytes: Bytes) -> Result<()> {
+        self.wait_until_at_most(PARALLEL_UPLOADS - 1).await?;
+        self.written.insert(key.clone());
+        self.written_bytes += bytes.len() as u64;
+        let store = self.store.clone();
+        self.uploads.spawn(async move { store.backend().write(&key, bytes).await });
+        Ok(())
+    }
+
+    /// Makes all that was added durable.
+    pub async fn flush(&mut self) -> Result<()> {
+        if !self.open.is_empty() {
+            self.close_pack().await?;
+        }
+        self.wait_until_at_most(0).await
+    }
+
+    /// Deletes what was written, as far as the store allows. No name may refer to any of it.
+    pub async fn take_back(mut self) {
+        while self.uploads.join_next().await.is_some() {}
+        let (backend, written) = (self.store.backend(), self.written);
+        let deletes = stream::iter(written).map(|key| async move { backend.delete(&key).await });
+        let mut deletes = deletes.buffer_unordered(PARALLEL_UPLOADS);
+        while let Some(result) = deletes.next().await {
+            if let Err(error) = result {
+                tracing::warn!("a failed snapshot left garbage behind: {error}");
+                break;
+            }
+        }
+    }
+
+    async fn close_pack(&mut self) -> Result<()> {
+        let (id, bytes) = mem::replace(&mut self.open, PackBuilder::new()).finish();
+        self.upload(key::pack(id), bytes).await
+    }
+
+    async fn wait_until_at_most(&mut self, uploads: usize) -> Result<()> {
+        while self.uploads.len() > uploads
+            && let Some(finished) = self.uploads.join_next().await
+        {
+            finished??;
+        }
+        Ok(())
+    }
+}

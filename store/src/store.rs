@@ -1,0 +1,211 @@
+//! A handle on one store, and the reads that everything else is built on.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+use crate::backend::{Backend, Dir, S3};
+use crate::cache::DiskCache;
+use crate::chunk::Chunk;
+use crate::error::{Flaw, optional};
+use crate::id::PackId;
+use crate::locations::PackUse;
+use crate::pack::Location;
+use crate::{ChunkId, Error, Result, StoreConfig, StoreUrl, Traffic, key};
+
+pub(crate) const FORMAT_VERSION: u32 = 1;
+/// How many requests one bulk operation keeps in flight.
+pub(crate) const PARALLEL_READS: usize = 16;
+
+/// Opens stores, and keeps their connections and credentials for the next caller.
+pub struct Stores {
+    cache: DiskCache,
+    remote: Mutex<HashMap<StoreConfig, Arc<OnceCell<Arc<S3>>>>>,
+}
+
+impl Stores {
+    /// Each rotation of a caller's credentials makes a new entry, so old ones must go.
+    const MAX_REMOTE: usize = 32;
+
+    /// `cache` is the folder that holds chunks from remote stores.
+    pub fn new(cache: PathBuf) -> Self {
+        Self { cache: DiskCache::new(&cache), remote: Mutex::default() }
+    }
+
+    /// Makes no request. Each handle counts its own traffic.
+    pub async fn open(&self, config: &StoreConfig) -> Result<Store> {
+        let (backend, cache): (Arc<dyn Backend>, _) = match &config.url {
+            StoreUrl::Dir(path) => (Arc::new(Dir::new(path.clone())), None),
+            StoreUrl::S3 { bucket, prefix } => {
+                let slot = self.slot(config);
+                let connect = async || S3::connect(bucket, prefix, &config.aws).await.map(Arc::new);
+                (slot.get_or_try_init(connect).await?.clone(), Some(self.cache.clone()))
+            }
+        };
+        Ok(Store::new(config.clone(), backend, cache))
+    }
+
+    fn slot(&self, config: &StoreConfig) -> Arc<OnceCell<Arc<S3>>> {
+        let mut remote = self.remote.lock();
+        if remote.len() >= Self::MAX_REMOTE && !remote.contains_key(config) {
+            remote.clear();
+        }
+        remote.entry(config.clone()).or_default().clone()
+    }
+}
+
+#[derive(Clone)]
+pub struct Store {
+    config: Arc<StoreConfig>,
+    backend: Arc<dyn Backend>,
+    cache: Option<DiskCache>,
+    traffic: Arc<Traffic>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Format {
+    format: u32,
+}
+
+impl Store {
+    pub(crate) fn new(
+        config: StoreConfig,
+        backend: Arc<dyn Backend>,
+        cache: Option<DiskCache>,
+    ) -> Self {
+        Self { config: Arc::new(config), backend, cache, traffic: Arc::default() }
+    }
+
+    pub fn config(&self) -> &StoreConfig {
+        &self.config
+    }
+
+    /// Equal for two handles only if they reach the same objects, whatever their credentials.
+    pub fn identity(&self) -> String {
+        self.backend.identity()
+    }
+
+    /// What this handle and its clones have read.
+    pub fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    pub(crate) fn cache(&self) -> Option<&DiskCache> {
+        self.cache.as_ref()
+    }
+
+    pub(crate) fn uncached(&self) -> Self {
+        Self { cache: None, ..self.clone() }
+    }
+
+    /// The full path or URL of an object, for messages.
+    pub(crate) fn object(&self, key: &str) -> String {
+        format!("{}/{key}", self.config.url)
+    }
+
+    pub(crate) fn blame(&self, key: &str) -> impl FnOnce(Flaw) -> Error {
+        move |flaw| Error::Damaged { object: self.object(key), flaw }
+    }
+
+    /// Refuses a store of a later format. Says whether anything was ever written to this one.
+    pub(crate) async fn check_format(&self) -> Result<bool> {
+        let Some(bytes) = optional(self.read(key::FORMAT, 0..4096).await)? else {
+            return Ok(false);
+        };
+        let Format { format } = serde_json::from_slice(&bytes)
+            .map_err(|cause| self.blame(key::FORMAT)(Flaw::new(cause.to_string())))?;
+        if format > FORMAT_VERSION {
+            let object = format!("the store {}", self.config.url);
+            return Err(Error::NewerFormat { object, found: format, known: FORMAT_VERSION });
+        }
+        Ok(true)
+    }
+
+    pub(crate) async fn prepare_to_write(&self) -> Result<()> {
+        if !self.check_format().await? {
+            let format = serde_json::json!(Format { format: FORMAT_VERSION });
+            if !self.backend.create(key::FORMAT, format!("{format}\n").into()).await? {
+                self.check_format().await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        let result = self.backend.read(key, range).await;
+        self.traffic.count(result.as_ref().map_or(0, Bytes::len));
+        result
+    }
+
+    pub(crate) async fn read_whole(&self, key: &str, limit: u64) -> Result<Bytes> {
+        let bytes = self.read(key, 0..limit + 1).await?;
+        if bytes.len() as u64 > limit {
+            let flaw = Flaw::new(format!("it is larger than the limit of {} MiB", limit >> 20));
+            return Err(self.blame(key)(flaw));
+        }
+        Ok(bytes)
+    }
+
+    /// Reads and verifies chunks, with one request for each run that lies end to end in a pack.
+    pub(crate) async fn read_chunks(
+        &self,
+        mut wanted: Vec<(Location, ChunkId)>,
+    ) -> Result<Vec<Chunk>> {
+        wanted.sort_unstable();
+        let adjacent =
+            |a: &Location, b: &Location| a.pack == b.pack && a.range().end == b.range().start;
+        let reads: Vec<_> =
+            wanted.chunk_by(|a, b| adjacent(&a.0, &b.0)).map(|run| self.read_run(run)).collect();
+        let chunks = stream::iter(reads).buffer_unordered(PARALLEL_READS).try_concat().await?;
+        if let Some(cache) = &self.cache {
+            cache.put(chunks.clone());
+        }
+        Ok(chunks)
+    }
+
+    async fn read_run(&self, run: &[(Location, ChunkId)]) -> Result<Vec<Chunk>> {
+        let (first, last) = (run[0].0, run[run.len() - 1].0);
+        let (key, start) = (key::pack(first.pack), first.range().start);
+        let bytes = self.read(&key, start..last.range().end).await?;
+        let chunks = run.iter().map(|&(at, id)| {
+            let stored = slice(&bytes, &(at.range().start - start..at.range().end - start));
+            Chunk::verify(id, stored.ok_or_else(cut_off)?)
+        });
+        chunks.collect::<Result<_, Flaw>>().map_err(self.blame(&key))
+    }
+
+    /// Checks that packs exist and are long enough, without reading them.
+    pub(crate) async fn check_packs(&self, used: PackUse) -> Result<()> {
+        let checks: Vec<_> = used.0.into_iter().map(|(id, end)| self.check_pack(id, end)).collect();
+        stream::iter(checks).buffer_unordered(PARALLEL_READS).try_collect().await
+    }
+
+    pub(crate) async fn check_pack(&self, id: PackId, end: u64) -> Result<()> {
+        let key = key::pack(id);
+        if self.read(&key, end - 1..end).await?.is_empty() {
+            return Err(self.blame(&key)(cut_off()));
+        }
+        Ok(())
+    }
+}
+
+fn cut_off() -> Flaw {
+    Flaw::new("it is cut off")
+}
+
+/// `Bytes::slice` for a range that came from a store.
+pub(crate) fn slice(bytes: &Bytes, range: &Range<u64>) -> Option<Bytes> {
+    let range = usize::try_from(range.start).ok()?..usize::try_from(range.end).ok()?;
+    bytes.get(range).map(|part| bytes.slice_ref(part))
+}
