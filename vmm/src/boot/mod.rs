@@ -1,0 +1,99 @@
+//! Direct boot by Linux's 64-bit protocol, with no firmware.
+
+mod acpi;
+mod kernel;
+mod long_mode;
+
+use std::fs::File;
+use std::io::{self, Seek};
+
+use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+use self::kernel::KernelImage;
+use crate::cpu::Vcpu;
+use crate::error::{Context, Error, Result};
+use crate::{BootFiles, MachineConfig, PAGE_SIZE, layout};
+
+/// `panic_warm` lets the VMM tell a panic from a reboot.
+const BASE_CMDLINE: &str = "console=ttyS0 reboot=k,panic_warm panic=-1";
+/// The longest text that can follow the base command line, within Linux's 2048 bytes.
+const MAX_CMDLINE: usize = 2000;
+/// Every 64-bit Linux can reach an initramfs below this.
+const INITRD_LIMIT: u64 = 2 << 30;
+
+/// Checks that a file is a kernel that can be booted.
+pub fn check_kernel(file: &File) -> Result<()> {
+    KernelImage::examine(file).map(drop)
+}
+
+/// Fills `memory`, and points `vcpu` at the kernel's entry.
+pub(crate) fn load(
+    config: MachineConfig,
+    memory: &GuestMemoryMmap,
+    vcpu: &Vcpu,
+    mut files: BootFiles,
+    cmdline: &str,
+) -> Result<()> {
+    if cmdline.len() > MAX_CMDLINE || cmdline.contains('\0') {
+        let problem = format!("a kernel command line has at most {MAX_CMDLINE} bytes, none NUL");
+        return Err(Error::Limit(problem));
+    }
+    let image = KernelImage::examine(&files.kernel)?;
+    let initrd_len = files.initrd.as_ref().map(File::metadata).transpose();
+    let initrd_len = initrd_len.context("examine the initramfs")?.map_or(0, |file| file.len());
+    let initrd_start = place_initrd(config, image.end(), initrd_len)?;
+
+    let (entry, mut hdr) = image.load(memory, &mut files.kernel)?;
+    hdr.type_of_loader = 0xff;
+    hdr.cmd_line_ptr = low(layout::CMDLINE.0);
+    if let Some(initrd) = &mut files.initrd {
+        initrd.rewind().context("read the initramfs")?;
+        let read = memory.read_exact_volatile_from(initrd_start, initrd, low(initrd_len) as usize);
+        read.map_err(io::Error::other).context("read the initramfs")?;
+        (hdr.ramdisk_image, hdr.ramdisk_size) = (low(initrd_start.0), low(initrd_len));
+    }
+
+    let mut params = boot_params { hdr, acpi_rsdp_addr: layout::ACPI.0, ..Default::default() };
+    for entry in memory_map(config) {
+        params.e820_table[usize::from(params.e820_entries)] = entry;
+        params.e820_entries += 1;
+    }
+    write(memory, layout::BOOT_PARAMS, vm_memory::ByteValued::as_slice(&params))?;
+    write(memory, layout::CMDLINE, format!("{BASE_CMDLINE} {cmdline}\0").as_bytes())?;
+    write(memory, layout::ACPI, &acpi::tables(config.cpus()))?;
+    long_mode::enter(memory, &vcpu.fd, entry)
+}
+
+/// As high as it can go, which leaves the kernel room to grow.
+fn place_initrd(config: MachineConfig, kernel_end: u64, len: u64) -> Result<GuestAddress> {
+    let len = len.next_multiple_of(PAGE_SIZE as u64);
+    let needed = kernel_end.saturating_add(len);
+    let what = if len == 0 { "the kernel needs" } else { "the kernel and initramfs need" };
+    if needed > INITRD_LIMIT {
+        return Err(Error::Limit(format!("{what} more than the first 2 GiB, which is the limit")));
+    }
+    if needed > config.memory_bytes() {
+        let (needed_mib, have_mib) = (needed.div_ceil(1 << 20), config.memory_bytes() >> 20);
+        return Err(Error::TooLittleMemory { what, needed_mib, have_mib });
+    }
+    Ok(GuestAddress(config.memory_bytes().min(INITRD_LIMIT) - len))
+}
+
+fn memory_map(config: MachineConfig) -> Vec<boot_e820_entry> {
+    const RAM: u32 = 1;
+    const RESERVED: u32 = 2;
+    let entry = |addr: u64, end: u64, r#type| boot_e820_entry { addr, size: end - addr, r#type };
+    let (firmware, kernel) = (layout::LOW_RAM_END.0, layout::KERNEL.0);
+    let ram = layout::ram_ranges(config.memory_bytes());
+    let ram = ram.map(|(start, len)| entry(start.0.max(kernel), start.0 + len, RAM));
+    [entry(0, firmware, RAM), entry(firmware, kernel, RESERVED)].into_iter().chain(ram).collect()
+}
+
+fn low(value: u64) -> u32 {
+    value.try_into().expect("all boot data lies below 2 GiB")
+}
+
+fn write(memory: &GuestMemoryMmap, address: GuestAddress, bytes: &[u8]) -> Result<()> {
+    memory.write_slice(bytes, address).map_err(io::Error::other).context("write the boot data")
+}

@@ -1,0 +1,15 @@
+//! vCPUs: what they claim to be, their saved state, and the threads that run them.
+
+mod cpuid;
+mod kick;
+mod model;
+mod msr;
+mod run;
+mod threads;
+mod vcpu;
+mod xsave;
+
+pub use self::cpuid::{CpuidLeaf, Register};
+pub use self::model::CpuModel;
+pub(crate) use self::threads::{Frozen, VcpuThreads};
+pub(crate) use self::vcpu::{Vcpu, VcpuState};

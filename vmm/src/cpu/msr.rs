@@ -1,0 +1,87 @@
+//! Reading and writing model-specific registers, none of them in silence.
+//!
+//! KVM's ioctls stop at the first register that they refuse, and report success with a count.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use kvm_bindings::{KVM_MAX_MSR_ENTRIES, Msrs, kvm_msr_entry};
+use kvm_ioctls::{Kvm, VcpuFd};
+
+use crate::error::{Context, Error, Result};
+
+pub(super) const TSC: u32 = 0x10;
+pub(super) const MISC_ENABLE: u32 = 0x1a0;
+pub(super) const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
+pub(super) const TSC_DEADLINE: u32 = 0x6e0;
+
+/// KVM has these, and leaves them out of its list: the MTRRs.
+const UNLISTED: &[RangeInclusive<u32>] =
+    &[0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
+
+/// These belong to features that guests are not offered.
+const UNUSED: &[RangeInclusive<u32>] = &[
+    0x480..=0x493,             // VMX
+    0x6a0..=0x6a8,             // Shadow stacks
+    0x4000_0000..=0x4000_01ff, // Hyper-V
+    0xc001_0200..=0xc001_020b, // AMD's core performance counters
+];
+
+/// The MSRs that `vcpu` lets us both read and write.
+pub(super) fn saveable(kvm: &Kvm, vcpu: &VcpuFd) -> Result<Vec<u32>> {
+    let listed = kvm.get_msr_index_list().context("list KVM's MSRs")?;
+    let candidates: BTreeSet<u32> =
+        listed.as_slice().iter().copied().chain(UNLISTED.iter().cloned().flatten()).collect();
+    let wanted = |index: &u32| !UNUSED.iter().any(|range| range.contains(index));
+    let works = |&index: &u32| get(vcpu, &[index]).and_then(|msr| set(vcpu, &msr)).is_ok();
+    Ok(candidates.into_iter().filter(wanted).filter(works).collect())
+}
+
+pub(super) fn get(vcpu: &VcpuFd, indices: &[u32]) -> Result<Vec<(u32, u64)>> {
+    let mut values = Vec::new();
+    for batch in indices.chunks(KVM_MAX_MSR_ENTRIES - 1) {
+        let mut msrs = entries(batch.iter().map(|&index| (index, 0)));
+        let done = vcpu.get_msrs(&mut msrs).context("read the MSRs")?;
+        if let Some(&index) = batch.get(done) {
+            return Err(Error::Msr { action: "read", index });
+        }
+        values.extend(msrs.as_slice().iter().map(|msr| (msr.index, msr.data)));
+    }
+    Ok(values)
+}
+
+pub(super) fn set(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
+    for batch in values.chunks(KVM_MAX_MSR_ENTRIES - 1) {
+        let done = vcpu.set_msrs(&entries(batch.iter().copied())).context("write the MSRs")?;
+        if let Some(&(index, _)) = batch.get(done) {
+            return Err(Error::Msr { action: "write", index });
+        }
+    }
+    Ok(())
+}
+
+/// Writes saved values back, and returns the MSRs that this host turned out to have. It may lack
+/// one that the guest left at zero.
+pub(super) fn restore(vcpu: &VcpuFd, saved: &[(u32, u64)]) -> Result<Vec<u32>> {
+    let tsc = saved.iter().find(|&&(index, _)| index == TSC).map_or(0, |&(_, value)| value);
+    let mut values = saved.to_vec();
+    // The deadline is measured against the TSC, so it goes last.
+    values.sort_by_key(|&(index, _)| index == TSC_DEADLINE);
+    if let Some((TSC_DEADLINE, deadline @ 0)) = values.last_mut() {
+        // The timer may have fired with its interrupt not yet in the saved APIC. A spurious tick
+        // is harmless, and a lost one stops the guest's timers for good.
+        *deadline = tsc;
+    }
+    let mut done = 0;
+    while let Err(error) = set(vcpu, &values[done..]) {
+        let Error::Msr { index, .. } = error else { return Err(error) };
+        done += values[done..].iter().position(|&msr| msr == (index, 0)).ok_or(error)?;
+        values.remove(done);
+    }
+    Ok(values.into_iter().map(|(index, _)| index).collect())
+}
+
+fn entries(values: impl Iterator<Item = (u32, u64)>) -> Msrs {
+    let entry = |(index, data)| kvm_msr_entry { index, data, ..Default::default() };
+    Msrs::from_entries(&values.map(entry).collect::<Vec<_>>()).expect("batches fit the limit")
+}

@@ -1,0 +1,135 @@
+//! The vCPUs' threads, and the gate that pauses them.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use mvm_wire::ExitRecord;
+use parking_lot::{Condvar, Mutex};
+
+use super::kick::Kick;
+use super::{Vcpu, VcpuState};
+use crate::devices::Devices;
+use crate::error::{Context, Error, Result};
+
+/// A vCPU that waits for a page inside the kernel cannot always be interrupted.
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub(crate) struct VcpuThreads {
+    gate: Arc<Gate>,
+    threads: Vec<VcpuThread>,
+}
+
+struct VcpuThread {
+    /// Locked by the thread for as long as it is past the gate.
+    vcpu: Arc<Mutex<Vcpu>>,
+    kick: Kick,
+    handle: JoinHandle<()>,
+}
+
+struct Gate {
+    state: Mutex<GateState>,
+    changed: Condvar,
+}
+
+/// The user's pause and the captures' holds are counted apart, so none undoes another.
+struct GateState {
+    paused: bool,
+    holds: usize,
+    running: usize,
+}
+
+/// Keeps the vCPUs stopped until it is dropped, so no error can leave a machine frozen.
+pub(crate) struct Frozen<'a>(&'a VcpuThreads);
+
+impl VcpuThreads {
+    /// The vCPUs start out paused. The first to see the machine end reports it on `exits`.
+    pub fn spawn(
+        vcpus: Vec<Vcpu>,
+        devices: &Arc<Devices>,
+        exits: &Sender<ExitRecord>,
+    ) -> Result<Self> {
+        let state = Mutex::new(GateState { paused: true, holds: 0, running: 0 });
+        let gate = Arc::new(Gate { state, changed: Condvar::new() });
+        let spawn = |(id, vcpu): (usize, Vcpu)| {
+            let kick = Kick::new(&vcpu.fd)?;
+            let vcpu = Arc::new(Mutex::new(vcpu));
+            let (gate, own, devices, exits) =
+                (gate.clone(), vcpu.clone(), devices.clone(), exits.clone());
+            let handle = thread::Builder::new()
+                .name(format!("vcpu{id}"))
+                .spawn(move || drop(exits.send(gate.run(&own, kick, &devices))))
+                .context("start a vCPU's thread")?;
+            Ok(VcpuThread { vcpu, kick, handle })
+        };
+        let threads = vcpus.into_iter().enumerate().map(spawn).collect::<Result<_>>()?;
+        Ok(Self { gate, threads })
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.gate.state.lock().paused
+    }
+
+    /// Returns once no vCPU runs. On failure they all go on as before.
+    pub fn pause(&self) -> Result<()> {
+        let _frozen = self.freeze()?;
+        self.gate.update(|state| state.paused = true);
+        Ok(())
+    }
+
+    pub fn resume(&self) {
+        self.gate.update(|state| state.paused = false);
+    }
+
+    pub fn freeze(&self) -> Result<Frozen<'_>> {
+        let frozen = Frozen(self);
+        let mut state = self.gate.state.lock();
+        state.holds += 1;
+        for thread in &self.threads {
+            thread.kick.send(&thread.handle);
+        }
+        self.gate.changed.wait_while_for(&mut state, |state| state.running > 0, PAUSE_TIMEOUT);
+        let stopped = state.running == 0;
+        drop(state);
+        if stopped { Ok(frozen) } else { Err(Error::PauseTimedOut) }
+    }
+}
+
+impl Gate {
+    /// The body of a vCPU's thread.
+    fn run(&self, vcpu: &Mutex<Vcpu>, kick: Kick, devices: &Devices) -> ExitRecord {
+        loop {
+            let mut state = self.state.lock();
+            self.changed.wait_while(&mut state, |state| state.paused || state.holds > 0);
+            state.running += 1;
+            // Kicks are sent under this lock too, so this cannot erase one that is meant for the
+            // run that follows.
+            kick.clear();
+            drop(state);
+
+            if let Some(exit) = vcpu.lock().run(devices) {
+                // It stays counted as running: a machine that has ended must not be captured.
+                return exit;
+            }
+            self.update(|state| state.running -= 1);
+        }
+    }
+
+    fn update(&self, change: impl FnOnce(&mut GateState)) {
+        change(&mut self.state.lock());
+        self.changed.notify_all();
+    }
+}
+
+impl Frozen<'_> {
+    pub fn save(&self) -> Result<Vec<VcpuState>> {
+        self.0.threads.iter().map(|thread| thread.vcpu.lock().save()).collect()
+    }
+}
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        self.0.gate.update(|state| state.holds -= 1);
+    }
+}

@@ -1,0 +1,45 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::PowerEvent;
+
+/// The guest chooses the offset, within the device's range, and the length.
+pub(super) trait Device: Send {
+    fn read(&mut self, offset: u64, data: &mut [u8]);
+
+    fn write(&mut self, offset: u64, data: &[u8]) -> Option<PowerEvent>;
+}
+
+type Shared = Arc<Mutex<dyn Device>>;
+
+/// Routes port or MMIO accesses. It is fixed before the guest runs, so a lookup takes no lock.
+#[derive(Default)]
+pub(crate) struct Bus {
+    devices: Vec<(Range<u64>, Shared)>,
+}
+
+impl Bus {
+    pub(super) fn insert(&mut self, start: u64, len: u64, device: Shared) {
+        self.devices.push((start..start + len, device));
+    }
+
+    /// Where there is no device, a PC reads all ones.
+    pub fn read(&self, address: u64, data: &mut [u8]) {
+        match self.find(address) {
+            Some((offset, device)) => device.lock().read(offset, data),
+            None => data.fill(0xff),
+        }
+    }
+
+    pub fn write(&self, address: u64, data: &[u8]) -> Option<PowerEvent> {
+        let (offset, device) = self.find(address)?;
+        device.lock().write(offset, data)
+    }
+
+    fn find(&self, address: u64) -> Option<(u64, &Mutex<dyn Device>)> {
+        let (range, device) = self.devices.iter().find(|(range, _)| range.contains(&address))?;
+        Some((address - range.start, device))
+    }
+}

@@ -1,0 +1,41 @@
+//! The two ports through which a guest ends its machine. They have no state.
+
+use super::bus::Device;
+
+/// The ACPI sleep type of S5, as the guest finds it in `_S5_`.
+pub(crate) const SOFT_OFF: u8 = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PowerEvent {
+    Reset,
+    Off,
+}
+
+/// The command port of an i8042 keyboard controller, of which only the reset line is wired up.
+pub(super) struct ResetPort;
+
+impl Device for ResetPort {
+    /// The status: nothing to read, and ready for a command.
+    fn read(&mut self, _: u64, data: &mut [u8]) {
+        data.fill(0);
+    }
+
+    fn write(&mut self, _: u64, data: &[u8]) -> Option<PowerEvent> {
+        const PULSE_RESET: u8 = 0xfe;
+        (data == [PULSE_RESET]).then_some(PowerEvent::Reset)
+    }
+}
+
+/// The sleep control and status registers of hardware-reduced ACPI.
+pub(super) struct SleepPort;
+
+impl Device for SleepPort {
+    fn read(&mut self, _: u64, data: &mut [u8]) {
+        data.fill(0);
+    }
+
+    fn write(&mut self, _: u64, data: &[u8]) -> Option<PowerEvent> {
+        const SLEEP_ENABLE: u8 = 1 << 5;
+        (data == [SLEEP_ENABLE | SOFT_OFF << 2]).then_some(PowerEvent::Off)
+    }
+}

@@ -1,0 +1,43 @@
+use std::io;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Each message is one line that includes its cause.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot open /dev/kvm: {0}; `mvm doctor` gives the remedy")]
+    NoKvm(io::Error),
+    #[error("cannot use userfaultfd: {0}; `mvm doctor` gives the remedy")]
+    NoUserfaultfd(io::Error),
+    #[error("cannot {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+    #[error("{0}")]
+    Limit(String),
+    #[error("not a kernel that mvm can boot: {0}")]
+    NotAKernel(String),
+    #[error(
+        "{what} at least {needed_mib} MiB of memory, and the VM has {have_mib}; raise --memory"
+    )]
+    TooLittleMemory { what: &'static str, needed_mib: u64, have_mib: u64 },
+    #[error("KVM refused to {action} MSR {index:#x}")]
+    Msr { action: &'static str, index: u32 },
+    #[error("the saved state is malformed: {0}")]
+    BadState(String),
+    #[error("the saved state has a part from a newer mvm ({kind}, version {version}); upgrade mvm")]
+    NewerState { kind: String, version: u32 },
+    #[error("a vCPU did not stop in time; it is most likely waiting for a page from the store")]
+    PauseTimedOut,
+    #[error(transparent)]
+    Wire(#[from] mvm_wire::Error),
+}
+
+/// Says what a system call was for.
+pub(crate) trait Context<T> {
+    fn context(self, action: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, action: &'static str) -> Result<T> {
+        self.map_err(|cause| Error::System { action, cause: cause.into() })
+    }
+}

@@ -1,0 +1,36 @@
+//! The guest's physical address space, ports and interrupts. Snapshots depend on all of it.
+
+use vm_memory::GuestAddress;
+
+pub const GDT: GuestAddress = GuestAddress(0x500);
+pub const BOOT_PARAMS: GuestAddress = GuestAddress(0x7000);
+pub const BOOT_STACK: GuestAddress = GuestAddress(0x8ff0);
+/// Six pages, which map the first 4 GiB.
+pub const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
+pub const CMDLINE: GuestAddress = GuestAddress(0x2_0000);
+/// From here up to `KERNEL`, a PC has firmware and video memory.
+pub const LOW_RAM_END: GuestAddress = GuestAddress(0x9_fc00);
+/// Where a guest searches for the ACPI root pointer. The tables follow it.
+pub const ACPI: GuestAddress = GuestAddress(0xe_0000);
+/// No part of a kernel may lie below this.
+pub const KERNEL: GuestAddress = GuestAddress(0x10_0000);
+
+/// RAM stops here and goes on at `HOLE_END`. Memory-mapped devices lie between.
+pub const HOLE_START: GuestAddress = GuestAddress(3 << 30);
+pub const IOAPIC: u32 = 0xfec0_0000;
+pub const LAPIC: u32 = 0xfee0_0000;
+/// Three pages that Intel CPUs need for real mode.
+pub const KVM_TSS: usize = 0xfffb_d000;
+pub const HOLE_END: GuestAddress = GuestAddress(4 << 30);
+
+pub const I8042_COMMAND_PORT: u16 = 0x64;
+pub const UART_PORT: u16 = 0x3f8;
+pub const SLEEP_PORT: u16 = 0x600;
+
+pub const UART_IRQ: u32 = 4;
+
+/// The ranges that `bytes` of RAM take up, as a start and a length.
+pub fn ram_ranges(bytes: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
+    let low = bytes.min(HOLE_START.0);
+    [(GuestAddress(0), low), (HOLE_END, bytes - low)].into_iter().filter(|&(_, len)| len > 0)
+}

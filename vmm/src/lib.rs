@@ -1,0 +1,29 @@
+//! One virtual machine on KVM, whose whole state can be saved and restored as plain data.
+//!
+//! This code faces the guest, so it stays small: no async runtime, no store and no credentials.
+//! The `mvm-vmm` program is [`serve`], and [`Setup`] and [`Vmm`] drive it from another process.
+
+mod boot;
+mod chipset;
+mod config;
+mod control;
+mod cpu;
+mod devices;
+mod error;
+mod layout;
+mod machine;
+mod memory;
+mod state;
+mod vm;
+
+#[cfg(test)]
+mod tests;
+
+pub use boot::check_kernel;
+pub use config::MachineConfig;
+pub use control::{BootFiles, Capture, LazyMemory, Setup, VmFiles, Vmm, serve};
+pub use cpu::{CpuModel, CpuidLeaf, Register};
+pub use devices::MAX_CONSOLE_INPUT;
+pub use error::Error;
+pub use memory::{PAGE_SIZE, PageRange, PageSet, check_userfaultfd};
+pub use state::MachineState;

@@ -1,0 +1,102 @@
+//! All of a machine but its memory, as plain data.
+//!
+//! It is stored as a list of parts, each with its own kind and version, so a change to one device
+//! leaves the others' snapshots alone.
+
+use std::collections::VecDeque;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::chipset::ChipsetState;
+use crate::cpu::VcpuState;
+use crate::devices::DevicesState;
+use crate::error::{Error, Result};
+use crate::{CpuModel, MachineConfig};
+
+/// The stored form of one part. Any change to its fields needs a new version.
+pub(crate) trait Saved: Serialize + DeserializeOwned {
+    const KIND: &str;
+    const VERSION: u32;
+}
+
+pub struct MachineState {
+    pub config: MachineConfig,
+    pub cpu: CpuModel,
+    pub(crate) vcpus: Vec<VcpuState>,
+    pub(crate) chipset: ChipsetState,
+    pub(crate) devices: DevicesState,
+}
+
+impl MachineState {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut parts = Parts::default();
+        parts.push(&self.config);
+        parts.push(&self.cpu);
+        self.vcpus.iter().for_each(|vcpu| parts.push(vcpu));
+        parts.push(&self.chipset);
+        self.devices.push_to(&mut parts);
+        to_bytes(&parts)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let mut parts: Parts = from_bytes(bytes)?;
+        let config: MachineConfig = parts.take()?;
+        let state = Self {
+            config,
+            cpu: parts.take()?,
+            vcpus: (0..config.cpus()).map(|_| parts.take()).collect::<Result<_>>()?,
+            chipset: parts.take()?,
+            devices: DevicesState::take_from(&mut parts)?,
+        };
+        // Leaving out a device that a newer mvm saved would break the guest.
+        parts.0.pop_front().map_or(Ok(state), |unknown| Err(unknown.too_new()))
+    }
+
+    /// The MSRs that hold anything but zero. A host that lacks one cannot run this machine.
+    pub fn msrs_in_use(&self) -> impl Iterator<Item = u32> {
+        self.vcpus.iter().flat_map(|vcpu| &vcpu.msrs).filter(|msr| msr.1 != 0).map(|msr| msr.0)
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Parts(pub(crate) VecDeque<Part>);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Part {
+    pub kind: String,
+    pub version: u32,
+    pub data: ByteBuf,
+}
+
+impl Parts {
+    pub fn push<S: Saved>(&mut self, state: &S) {
+        let (kind, data) = (S::KIND.to_owned(), to_bytes(state).into());
+        self.0.push_back(Part { kind, version: S::VERSION, data });
+    }
+
+    /// Removes the first part of a kind.
+    pub fn take<S: Saved>(&mut self) -> Result<S> {
+        let position = self.0.iter().position(|part| part.kind == S::KIND);
+        match position.and_then(|position| self.0.remove(position)) {
+            Some(part) if part.version == S::VERSION => from_bytes(&part.data),
+            Some(part) => Err(part.too_new()),
+            None => Err(Error::BadState(format!("it lacks a {} part", S::KIND))),
+        }
+    }
+}
+
+impl Part {
+    fn too_new(self) -> Error {
+        Error::NewerState { kind: self.kind, version: self.version }
+    }
+}
+
+pub(crate) fn to_bytes(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("saved state is plain data")
+}
+
+pub(crate) fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|cause| Error::BadState(cause.to_string()))
+}

@@ -1,0 +1,43 @@
+//! The KVM VM and the RAM that it points into, which must live equally long.
+
+#![allow(unsafe_code)]
+
+use kvm_bindings::kvm_userspace_memory_region;
+use kvm_ioctls::{Kvm, VmFd};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+
+use crate::error::{Context, Error, Result};
+use crate::layout;
+use crate::memory::Ram;
+
+pub(crate) struct Vm {
+    pub fd: VmFd,
+    pub ram: Ram,
+}
+
+pub(crate) fn open_kvm() -> Result<Kvm> {
+    Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))
+}
+
+impl Vm {
+    pub fn new(ram: Ram) -> Result<Self> {
+        let fd = open_kvm()?.create_vm().context("create a VM")?;
+        // Slots go in before the interrupt controller: after it, each waits milliseconds for an
+        // SRCU grace period.
+        for (slot, region) in (0..).zip(ram.guest().iter()) {
+            let region = kvm_userspace_memory_region {
+                slot,
+                flags: 0,
+                guest_phys_addr: region.start_addr().0,
+                memory_size: region.len(),
+                userspace_addr: region.as_ptr() as u64,
+            };
+            // SAFETY: the regions are disjoint, and stay mapped for as long as `ram` lives. Each
+            // vCPU holds on to this `Vm`, so none can run after that.
+            unsafe { fd.set_user_memory_region(region) }.context("give the VM its memory")?;
+        }
+        fd.set_tss_address(layout::KVM_TSS).context("place the TSS")?;
+        fd.create_irq_chip().context("create the interrupt controller")?;
+        Ok(Self { fd, ram })
+    }
+}
