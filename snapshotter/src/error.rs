@@ -1,0 +1,17 @@
+use mvm_store::Name;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] mvm_store::Error),
+    #[error("cannot capture the VM: {0}")]
+    Capture(#[from] mvm_wire::Error),
+    #[error("cannot use the snapshot {name}: {cause}")]
+    Unusable { name: Name, cause: mvm_vmm::Error },
+    #[error(
+        "the snapshot {name} was taken on another kind of CPU: {}\n\
+         Restore it on a host like the one it came from, or take it again here.",
+        differences.join("; ")
+    )]
+    Incompatible { name: Name, differences: Vec<String> },
+}

@@ -1,0 +1,35 @@
+//! Serves guests' page faults from a store. One handler process serves all the VMs of a host.
+//!
+//! All clones of a snapshot map one *base*, a sparse shared-memory file, privately. The handler
+//! fills it with verified pages and maps them into whichever clone faults. It keeps no state that
+//! its successor needs, so it can be killed at any time. It knows nothing of KVM.
+
+mod base;
+mod bases;
+mod client;
+mod guest;
+mod protocol;
+mod server;
+mod uffd;
+
+pub use client::Handler;
+pub use protocol::{Attachment, Counters, Source, VmStatus};
+pub use server::serve;
+
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] mvm_store::Error),
+    #[error("cannot {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+    #[error(transparent)]
+    Wire(#[from] mvm_wire::Error),
+}
+
+impl Error {
+    fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System { action, cause: cause.into() }
+    }
+}

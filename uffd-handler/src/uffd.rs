@@ -1,0 +1,109 @@
+//! Another process's memory, as far as its userfaultfd reaches it, in terms of pages.
+
+#![allow(unsafe_code)]
+
+use std::error::Error as _;
+use std::ffi::c_void;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::ptr;
+
+use mvm_store::{PAGE_SIZE, PageNo};
+use nix::errno::Errno;
+use userfaultfd::{Event, Uffd};
+
+pub(crate) struct GuestMemory {
+    uffd: Uffd,
+    address: usize,
+    pages: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Fill {
+    /// The page that the base has at the same offset.
+    Base,
+    Zero,
+}
+
+impl GuestMemory {
+    pub fn new(uffd: OwnedFd, address: u64, pages: u32) -> io::Result<Self> {
+        let address = usize::try_from(address).map_err(io::Error::other)?;
+        if address.checked_add(pages as usize * PAGE_SIZE).is_none() {
+            return Err(io::Error::other("the memory's address is out of range"));
+        }
+        // SAFETY: the descriptor is open, and its ownership passes to the `Uffd`.
+        Ok(Self { uffd: unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) }, address, pages })
+    }
+
+    pub fn pages(&self) -> u32 {
+        self.pages
+    }
+
+    /// Gives `None` when no fault is waiting to be read.
+    pub fn next_fault(&self) -> io::Result<Option<PageNo>> {
+        let address = match self.uffd.read_event().map_err(io_error)? {
+            None => return Ok(None),
+            Some(Event::Pagefault { addr, .. }) => addr.addr(),
+            Some(other) => return Err(io::Error::other(format!("unexpected event {other:?}"))),
+        };
+        let page = address.checked_sub(self.address).map(|offset| offset / PAGE_SIZE);
+        let page = page.and_then(|page| u32::try_from(page).ok()).filter(|&page| page < self.pages);
+        page.map(|page| Some(PageNo(page)))
+            .ok_or_else(|| io::Error::other("a fault is out of range"))
+    }
+
+    /// Maps pages without waking anyone. Those that the guest has already are left as they are.
+    pub fn map(&self, pages: Range<PageNo>, fill: Fill) -> io::Result<()> {
+        let (mut next, end) = (pages.start.0, pages.end.0);
+        let mut longest = u32::MAX;
+        while next < end {
+            let (start, len) = self.span(next, longest.min(end - next));
+            let done = match fill {
+                Fill::Base => self.uffd.r#continue(start, len, false),
+                // SAFETY: the range is in the VMM's address space, so no memory of ours changes.
+                Fill::Zero => unsafe { self.uffd.zeropage(start, len, false) }.map(|n| n as u64),
+            };
+            match done.map_err(errno) {
+                Ok(bytes) => next += u32::try_from(bytes / PAGE_SIZE as u64).unwrap_or(1).max(1),
+                Err(Errno::EEXIST) => next += 1,
+                // It stopped partway, and the crate does not say where.
+                Err(Errno::EAGAIN) if longest > 1 => longest = 1,
+                // The guest faults again if it needs the page. After the others, the VMM is gone.
+                Err(Errno::EAGAIN | Errno::ESRCH | Errno::ENOENT) => break,
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets whatever waits for these pages try again. If one is still absent, it faults anew.
+    pub fn wake(&self, pages: Range<PageNo>) -> io::Result<()> {
+        let (start, len) = self.span(pages.start.0, pages.end.0 - pages.start.0);
+        self.uffd.wake(start, len).map_err(io_error)
+    }
+
+    fn span(&self, first: u32, count: u32) -> (*mut c_void, usize) {
+        let start = ptr::without_provenance_mut(self.address + first as usize * PAGE_SIZE);
+        (start, count as usize * PAGE_SIZE)
+    }
+}
+
+impl AsFd for GuestMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.uffd.as_fd()
+    }
+}
+
+/// The crate's `Errno` is that of an older nix.
+fn errno(error: userfaultfd::Error) -> Errno {
+    use userfaultfd::Error::{SystemError, ZeropageFailed};
+    match error {
+        SystemError(errno) | ZeropageFailed(errno) => Errno::from_raw(errno as i32),
+        _ => Errno::EINVAL,
+    }
+}
+
+fn io_error(error: userfaultfd::Error) -> io::Error {
+    io::Error::other(error.source().map_or_else(|| error.to_string(), ToString::to_string))
+}
