@@ -1,0 +1,105 @@
+//! The caller's side: runs one command in the lab, as if it ran here.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, PipeReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use parking_lot::Mutex;
+
+use crate::Error;
+use crate::protocol::{self, Input, Job, Output};
+use crate::qemu::Qemu;
+use crate::terminal::{self, RawMode};
+
+/// The lab boots in seconds, even on a busy machine.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
+/// What a shell reports for a command that SIGPIPE ended.
+const PIPE_CLOSED: u8 = 141;
+
+/// Whether this machine's KVM runs on VT-x or SVM. One that does not, such as PVM, emulates a
+/// guest's kernel mode, and too little of it for Linux.
+pub fn kvm_boots_linux() -> bool {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
+    flags.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm"))
+        && !fs::exists("/sys/module/kvm_pvm").unwrap_or(false)
+}
+
+pub struct Lab {
+    /// The `mvm` program, which also serves inside.
+    pub program: PathBuf,
+    pub memory_bytes: u64,
+    /// Folders, by their real paths, in which the lab's writes reach this machine.
+    pub shares: Vec<PathBuf>,
+}
+
+impl Lab {
+    /// Runs `command` with this process's folder, environment and streams, and returns its status.
+    pub fn run(&self, command: Vec<OsString>) -> Result<u8, Error> {
+        let (port, far_end) = UnixStream::pair().map_err(Error::system("make a socket"))?;
+        let (log, log_writer) = io::pipe().map_err(Error::system("make a pipe"))?;
+        let qemu = Qemu::start(self, far_end, log_writer)?;
+        let log = thread::spawn(move || last_lines(log));
+        let result = converse(port, command);
+        drop(qemu);
+        match result {
+            Err(Error::Wire(_)) => Err(Error::Died(log.join().unwrap_or_default())),
+            other => other,
+        }
+    }
+}
+
+fn converse(port: UnixStream, command: Vec<OsString>) -> Result<u8, Error> {
+    let folder = env::current_dir().map_err(Error::system("find the current folder"))?.into();
+    let job = Job { command, environment: environment(), folder, terminal: terminal::size() };
+    let sender = Mutex::new(port.try_clone().map_err(Error::system("copy a socket"))?);
+
+    port.set_read_timeout(Some(BOOT_TIMEOUT)).map_err(mvm_wire::Error::from)?;
+    let _ready: Output = protocol::receive(&port)?;
+    port.set_read_timeout(None).map_err(mvm_wire::Error::from)?;
+    protocol::send(&sender, &job)?;
+
+    let raw = job.terminal.map(|_| RawMode::enter()).transpose();
+    let _raw = raw.map_err(Error::system("set up the terminal"))?;
+    thread::spawn(move || {
+        protocol::forward(io::stdin(), &sender, Input::Data);
+        protocol::send(&sender, &Input::End)
+    });
+    loop {
+        let written = match protocol::receive(&port)? {
+            Output::Stdout(bytes) => io::stdout().write_all(&bytes).and(io::stdout().flush()),
+            Output::Stderr(bytes) => io::stderr().write_all(&bytes),
+            Output::Exit(status) => return Ok(status),
+            Output::Ready => Ok(()),
+        };
+        match written {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(PIPE_CLOSED),
+            other => other.map_err(Error::system("pass the command's output on"))?,
+        }
+    }
+}
+
+/// The lab is a host of its own, so it must not see this one's VMs and sockets as its own.
+fn environment() -> Vec<(OsString, OsString)> {
+    let own = [("MVM_HOME", "/run/mvm"), ("MVM_IN_LAB", "1")];
+    env::vars_os().chain(own.map(|(name, value)| (name.into(), value.into()))).collect()
+}
+
+/// The end of the log, without the stack dump of the panic that follows any failure.
+fn last_lines(log: PipeReader) -> String {
+    const LINES: usize = 8;
+    let (mut lines, mut panicked) = (VecDeque::new(), false);
+    for line in BufReader::new(log).split(b'\n').map_while(Result::ok) {
+        if !panicked {
+            let line = String::from_utf8_lossy(&line).trim_end().to_owned();
+            panicked = line.contains("Kernel panic");
+            lines.push_back(line);
+            lines.drain(..lines.len().saturating_sub(LINES));
+        }
+    }
+    Vec::from(lines).join("\n")
+}

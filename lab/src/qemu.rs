@@ -1,0 +1,119 @@
+//! Starts QEMU, with an initramfs that exists only in memory.
+
+#![allow(unsafe_code)]
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufWriter, ErrorKind, PipeWriter};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{self, Child, Command};
+
+use mvm_linux::{Initramfs, Kernel};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+
+use crate::{Error, Lab};
+
+const PROGRAM: &str = "qemu-system-x86_64";
+const MODULES: &[&str] =
+    &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "kvm_amd", "tun"];
+
+#[rustfmt::skip]
+const MACHINE: &[&str] = &[
+    "-machine", "q35", "-accel", "tcg", "-nodefaults", "-no-user-config", "-no-reboot",
+    "-display", "none",
+    // With two CPUs, QEMU's SVM now and then hangs a guest or panics the lab.
+    "-smp", "1",
+    // Emulated string instructions are slow, and so is a fifth level of page tables.
+    "-cpu", "max,-erms,-fsrm,-la57",
+    "-append", "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0",
+    "-chardev", "file,id=console,path=/dev/stdout", "-serial", "chardev:console",
+    "-device", "virtio-serial-pci",
+    "-chardev", "socket,id=port,fd=0", "-device", "virtserialport,chardev=port",
+    "-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
+];
+
+/// QEMU, which is killed when this is dropped or when the thread that started it ends.
+pub(crate) struct Qemu {
+    child: Child,
+    _initramfs: File,
+}
+
+impl Qemu {
+    /// `port` leads to the lab's virtio port. Its console and QEMU's errors go to `log`.
+    pub fn start(lab: &Lab, port: UnixStream, log: PipeWriter) -> Result<Self, Error> {
+        let kernel = Kernel::find()?;
+        let initramfs = initramfs(lab, &kernel)?;
+        let mut command = Command::new(PROGRAM);
+        command.args(MACHINE).arg("-m").arg(format!("{}M", lab.memory_bytes >> 20));
+        command.arg("-kernel").arg(&kernel.image);
+        command.arg("-initrd").arg(format!("/proc/{}/fd/{}", process::id(), initramfs.as_raw_fd()));
+        for (index, folder) in lab.shares.iter().enumerate() {
+            command.arg("-virtfs").arg(share_option(index, folder));
+        }
+        let errors = log.try_clone().map_err(Error::system("copy a pipe"))?;
+        command.stdin(OwnedFd::from(port)).stdout(log).stderr(errors).process_group(0);
+        // SAFETY: `prctl` is async-signal-safe, and nothing else is called.
+        unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        Ok(Self { child: command.spawn().map_err(not_started)?, _initramfs: initramfs })
+    }
+}
+
+/// Checks that all the lab's parts are installed, and names them.
+pub fn check() -> Result<String, Error> {
+    let version = Command::new(PROGRAM).arg("--version").output().map_err(not_started)?.stdout;
+    let version = String::from_utf8_lossy(&version);
+    let kernel = Kernel::find()?;
+    kernel.modules(MODULES)?;
+    Initramfs::with_busybox("")?;
+    Ok(format!(
+        "QEMU {}, Linux {}",
+        version.split_whitespace().nth(3).unwrap_or("?"),
+        kernel.release
+    ))
+}
+
+fn not_started(cause: io::Error) -> Error {
+    match cause.kind() {
+        ErrorKind::NotFound => Error::NoQemu,
+        _ => Error::system("start QEMU")(cause),
+    }
+}
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        // Both fail only if it has ended already.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn initramfs(lab: &Lab, kernel: &Kernel) -> Result<File, Error> {
+    let mut archive = Initramfs::with_busybox(include_str!("init.sh"))?;
+    for (index, module) in kernel.modules(MODULES)?.into_iter().enumerate() {
+        archive.add(&format!("modules/{index:02}-{}.ko", module.name), module.bytes);
+    }
+    archive.add("program", lab.program.as_os_str().as_bytes().to_vec());
+    for (index, folder) in lab.shares.iter().enumerate() {
+        archive.add(&format!("shares/share{index}"), folder.as_os_str().as_bytes().to_vec());
+    }
+    let write = || -> io::Result<File> {
+        let file = File::from(memfd_create("initramfs", MFdFlags::MFD_CLOEXEC)?);
+        archive.write_to(BufWriter::new(&file))?;
+        Ok(file)
+    };
+    write().map_err(Error::system("write the lab's initramfs"))
+}
+
+fn share_option(index: usize, folder: &Path) -> OsString {
+    let mut option = format!("local,mount_tag=share{index},security_model=none,path=").into_bytes();
+    // QEMU reads two commas as one that does not end the value.
+    let parts: Vec<&[u8]> = folder.as_os_str().as_bytes().split(|&byte| byte == b',').collect();
+    option.extend(parts.join(&b",,"[..]));
+    OsString::from_vec(option)
+}

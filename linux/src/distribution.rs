@@ -1,0 +1,160 @@
+//! The distribution's kernel package, whether installed or only unpacked.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use crate::Error;
+use crate::compression::decompress;
+
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    pub release: String,
+    /// A bzImage.
+    pub image: PathBuf,
+    modules: PathBuf,
+}
+
+pub struct Module {
+    pub name: String,
+    /// Uncompressed, so that any `insmod` takes it.
+    pub bytes: Vec<u8>,
+}
+
+impl Kernel {
+    /// The newest kernel under `MVM_LINUX`, or else where `scripts/setup` unpacks one, or else
+    /// installed on this machine.
+    pub fn find() -> Result<Self, Error> {
+        let path = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let data = path("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
+        let roots: Vec<PathBuf> = match path("MVM_LINUX") {
+            Some(root) => vec![root],
+            None => {
+                data.map(|data| data.join("mvm/linux")).into_iter().chain(["/".into()]).collect()
+            }
+        };
+        roots.iter().find_map(|root| Self::newest_under(root)).ok_or_else(|| {
+            let places: Vec<String> =
+                roots.iter().map(|r| r.join("boot").display().to_string()).collect();
+            Error::NoKernel(places.join(" or "))
+        })
+    }
+
+    fn newest_under(root: &Path) -> Option<Self> {
+        let kernel = |entry: fs::DirEntry| {
+            let release = entry.file_name().to_str()?.strip_prefix("vmlinuz-")?.to_owned();
+            let folders = ["lib/modules", "usr/lib/modules"].map(|at| root.join(at).join(&release));
+            let modules = folders.into_iter().find(|folder| folder.is_dir())?;
+            File::open(entry.path()).ok().map(|_| Self { release, image: entry.path(), modules })
+        };
+        let version = |kernel: &Self| -> Vec<u64> {
+            kernel.release.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect()
+        };
+        fs::read_dir(root.join("boot")).ok()?.flatten().filter_map(kernel).max_by_key(version)
+    }
+
+    /// The named modules and all that they depend on, in an order that loads. Those that are built
+    /// in are left out.
+    ///
+    /// An unpacked package has no `modules.dep`, so this reads each module's own list.
+    pub fn modules(&self, names: &[&str]) -> Result<Vec<Module>, Error> {
+        let mut files = HashMap::new();
+        index(&self.modules, &mut files).map_err(Error::reading(&self.modules))?;
+        let built_in = fs::read_to_string(self.modules.join("modules.builtin")).unwrap_or_default();
+        let mut done = built_in.lines().filter_map(|line| module_name(Path::new(line))).collect();
+        let mut modules = Vec::new();
+        for name in names {
+            self.load(name, &files, &mut done, &mut modules)?;
+        }
+        Ok(modules)
+    }
+
+    fn load(
+        &self,
+        name: &str,
+        files: &HashMap<String, PathBuf>,
+        done: &mut HashSet<String>,
+        modules: &mut Vec<Module>,
+    ) -> Result<(), Error> {
+        let name = name.replace('-', "_");
+        if !done.insert(name.clone()) {
+            return Ok(());
+        }
+        let Some(path) = files.get(&name) else {
+            return Err(Error::NoModule { release: self.release.clone(), name });
+        };
+        let stored = fs::read(path).map_err(Error::reading(path))?;
+        let bytes = decompress(&stored).map_err(Error::reading(path))?.unwrap_or(stored);
+        for dependency in dependencies(&bytes) {
+            self.load(dependency, files, done, modules)?;
+        }
+        modules.push(Module { name, bytes });
+        Ok(())
+    }
+}
+
+fn index(folder: &Path, files: &mut HashMap<String, PathBuf>) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            index(&entry.path(), files)?;
+        } else if let Some(name) = module_name(&entry.path()) {
+            files.insert(name, entry.path());
+        }
+    }
+    Ok(())
+}
+
+fn module_name(path: &Path) -> Option<String> {
+    Some(path.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
+}
+
+/// A module's `.modinfo` section is a list of `key=value` strings.
+fn dependencies(module: &[u8]) -> impl Iterator<Item = &str> {
+    let list = module.split(|&byte| byte == 0).find_map(|text| text.strip_prefix(b"depends="));
+    let list = list.and_then(|list| str::from_utf8(list).ok()).unwrap_or_default();
+    list.split(',').filter(|name| !name.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn package(files: &[(&str, &[u8])]) -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        for (path, bytes) in files {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, bytes).unwrap();
+        }
+        root
+    }
+
+    #[test]
+    fn the_newest_kernel_that_has_modules_wins() {
+        let root = package(&[
+            ("boot/vmlinuz-6.9.0", b""),
+            ("boot/vmlinuz-6.12.1", b""),
+            ("boot/vmlinuz-7.0.0", b""),
+            ("lib/modules/6.9.0/modules.builtin", b""),
+            ("usr/lib/modules/6.12.1/modules.builtin", b""),
+        ]);
+        assert_eq!(Kernel::newest_under(root.path()).unwrap().release, "6.12.1");
+    }
+
+    #[test]
+    fn modules_follow_their_dependencies_and_built_in_ones_are_left_out() {
+        let packed = zstd::encode_all(&b"\0depends=kvm,virtio\0"[..], 1).unwrap();
+        let root = package(&[
+            ("boot/vmlinuz-6", b""),
+            ("lib/modules/6/modules.builtin", b"kernel/virtio.ko\n"),
+            ("lib/modules/6/kernel/a/kvm-amd.ko.zst", &packed),
+            ("lib/modules/6/kernel/b/kvm.ko", b"\0depends=\0"),
+        ]);
+        let kernel = Kernel::newest_under(root.path()).unwrap();
+        let modules = kernel.modules(&["kvm_amd", "kvm"]).unwrap();
+        assert_eq!(modules.iter().map(|m| &m.name).collect::<Vec<_>>(), ["kvm", "kvm_amd"]);
+        assert!(matches!(kernel.modules(&["9p"]), Err(Error::NoModule { .. })));
+    }
+}

@@ -1,0 +1,34 @@
+//! Linux as files: the distribution's kernel and modules, bzImage unpacking, and initramfs
+//! archives. It runs nothing.
+
+#![forbid(unsafe_code)]
+
+mod compression;
+mod distribution;
+mod initramfs;
+mod unpack;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub use distribution::{Kernel, Module};
+pub use initramfs::Initramfs;
+pub use unpack::cached_elf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("found no readable Linux kernel with its modules in {0}; run scripts/setup")]
+    NoKernel(String),
+    #[error("Linux {release} has no module {name}; run scripts/setup for a kernel that has")]
+    NoModule { release: String, name: String },
+    #[error("found no statically linked busybox; run scripts/setup, or install busybox-static")]
+    NoBusybox,
+}
+
+impl Error {
+    fn reading(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::Read { path: path.to_owned(), cause }
+    }
+}
