@@ -1,0 +1,21 @@
+use std::path::PathBuf;
+
+use clap::Parser;
+
+/// Serves the page faults of a host's restored VMs. `mvm serve` starts it.
+#[derive(Parser)]
+#[command(name = "mvm-uffd-handler", version)]
+struct Args {
+    /// The socket to listen on
+    #[arg(long)]
+    socket: PathBuf,
+    /// The folder for chunks from remote stores
+    #[arg(long)]
+    cache: PathBuf,
+}
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    mvm::log_to_stderr();
+    Ok(mvm_uffd_handler::serve(&args.socket, args.cache)?)
+}

@@ -1,0 +1,153 @@
+//! HTTP over the service's socket.
+
+use std::fmt;
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::{Method, Request, header};
+use hyper_util::rt::TokioIo;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use mvm_service::Home;
+use mvm_service::types::{EVENT_STREAM, ErrorBody, Event, STORE_HEADER};
+use mvm_store::{AwsEnv, StoreUrl};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+
+use crate::daemon;
+
+const LOST: &str = "the service ended before it answered; run the command again";
+
+#[derive(Clone)]
+pub struct Client {
+    pub home: Home,
+    store: String,
+}
+
+/// An error that the service reported.
+#[derive(Debug)]
+pub struct Refusal(pub ErrorBody);
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.message.fmt(f)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
+impl Refusal {
+    pub fn is(error: &anyhow::Error, code: &str) -> bool {
+        error.downcast_ref::<Self>().is_some_and(|refusal| refusal.0.code == code)
+    }
+}
+
+/// A reply's body, as it arrives.
+pub struct Reply(Incoming);
+
+impl Reply {
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        let frame = self.0.frame().await.transpose().map_err(|_| anyhow!(LOST))?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
+    pub async fn bytes(self) -> Result<Bytes> {
+        Ok(self.0.collect().await.map_err(|_| anyhow!(LOST))?.to_bytes())
+    }
+
+    pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
+        parse(&self.bytes().await?)
+    }
+}
+
+impl Client {
+    /// Without a `store`, the service takes the one from the home's configuration.
+    pub fn new(home: Home, store: Option<&StoreUrl>) -> Self {
+        let mut header = form_urlencoded::Serializer::new(String::new());
+        header.extend_pairs(store.map(|url| ("url", url.to_string())));
+        header.extend_pairs(AwsEnv::current().iter());
+        Self { home, store: header.finish() }
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.send(Method::GET, path, Bytes::new()).await?.json().await
+    }
+
+    pub async fn delete<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        self.send(Method::DELETE, path, Bytes::new()).await?.json().await
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        self.send(Method::POST, path, serde_json::to_vec(body)?.into()).await?.json().await
+    }
+
+    /// Like `post`, with a progress bar if the work takes a while and there is a terminal.
+    pub async fn post_long<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+        doing: &str,
+    ) -> Result<T> {
+        let body = serde_json::to_vec(body)?.into();
+        let mut reply = self.request(Method::POST, path, body, EVENT_STREAM).await?;
+        let style =
+            ProgressStyle::with_template("{prefix} {wide_bar} {bytes}/{total_bytes} {elapsed}")?;
+        let bar = ProgressBar::no_length().with_style(style).with_prefix(doing.to_owned());
+        let (bar, mut buffer) = (bar.with_finish(ProgressFinish::AndClear), Vec::new());
+        loop {
+            buffer.extend(reply.next().await?.context(LOST)?);
+            while let Some(end) = buffer.iter().position(|&byte| byte == b'\n') {
+                match parse(buffer.drain(..=end).as_slice())? {
+                    Event::Result(result) => return Ok(result),
+                    Event::Error(error) => return Err(Refusal(error).into()),
+                    Event::Progress { done_bytes, total_bytes } => bar.update(|state| {
+                        state.set_len(total_bytes);
+                        state.set_pos(done_bytes.min(total_bytes));
+                    }),
+                }
+            }
+        }
+    }
+
+    pub async fn send(&self, method: Method, path: &str, body: Bytes) -> Result<Reply> {
+        self.request(method, path, body, "*/*").await
+    }
+
+    async fn request(
+        &self,
+        method: Method,
+        path: &str,
+        body: Bytes,
+        accept: &str,
+    ) -> Result<Reply> {
+        let stream = daemon::connect(&self.home)?;
+        stream.set_nonblocking(true)?;
+        let stream = TokioIo::new(UnixStream::from_std(stream)?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+        tokio::spawn(connection);
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("/v1{path}"))
+            .header(header::HOST, "mvm")
+            .header(header::ACCEPT, accept)
+            .header(STORE_HEADER, &self.store)
+            .body(Full::new(body))?;
+        let response = sender.send_request(request).await.map_err(|_| anyhow!(LOST))?;
+        let (status, reply) = (response.status(), Reply(response.into_body()));
+        if status.is_success() {
+            return Ok(reply);
+        }
+        match reply.json().await {
+            Ok(Event::<()>::Error(error)) => Err(Refusal(error).into()),
+            _ => Err(anyhow!("the service answered {status}")),
+        }
+    }
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).context(
+        "cannot read the service's answer; after an upgrade, run `mvm shutdown --keep-vms`",
+    )
+}

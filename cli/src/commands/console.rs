@@ -1,0 +1,187 @@
+//! `logs`, `console`, and the terminal of a foreground `run`.
+
+use std::future;
+use std::io::{self, IsTerminal};
+use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use hyper::Method;
+use mvm_lab::RawMode;
+use mvm_service::Lines;
+use mvm_service::types::{InputSent, VmState};
+use mvm_store::Name;
+use regex::bytes::Regex;
+use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::time::{sleep, timeout};
+
+use super::{interruption, vm};
+use crate::args::Console;
+use crate::client::{Client, Refusal, Reply};
+use crate::output::{self, Output};
+
+/// Ctrl-]
+const ESCAPE: u8 = 0x1d;
+/// After piped input has ended, this much silence is taken as the end of the answer.
+const QUIET: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Until {
+    VmEnds,
+    InputEnds,
+}
+
+pub async fn logs(client: &Client, out: Output, name: &Name, follow: bool) -> Result<()> {
+    let mut log = open_log(client, name, 0, follow).await?;
+    if out.json {
+        let text = String::from_utf8_lossy(&log.bytes().await?).into_owned();
+        return out.show(&json!({ "name": name, "output": text }), |_| String::new());
+    }
+    while let Some(bytes) = log.next().await? {
+        output::bytes(&bytes)?;
+    }
+    Ok(())
+}
+
+pub async fn run(client: &Client, out: Output, args: Console) -> Result<()> {
+    let name = &args.vm;
+    let input = args.send.map(|text| [text.into_vec(), vec![b'\n']].concat());
+    let mut output = Vec::new();
+    match (input, args.expect) {
+        (input, Some(pattern)) => {
+            let keep_or_print = |bytes: &[u8]| {
+                if out.json {
+                    Ok(io::Write::write_all(&mut output, bytes)?)
+                } else {
+                    output::bytes(bytes)
+                }
+            };
+            ask(client, name, input.unwrap_or_default(), &pattern, args.timeout, keep_or_print)
+                .await?;
+        }
+        (Some(input), None) => drop(send(client, name, input.into()).await?),
+        (None, None) => {
+            let offset = send(client, name, Bytes::new()).await?;
+            tokio::select! {
+                result = attach(client, out, name, offset, Until::InputEnds) => result?,
+                _ = interruption()? => {}
+            }
+        }
+    }
+    out.show(&json!({ "name": name, "output": String::from_utf8_lossy(&output) }), |_| {
+        String::new()
+    })
+}
+
+/// Sends `input`, and gives `sink` what follows, up to the end of the first line that matches.
+pub async fn ask(
+    client: &Client,
+    name: &Name,
+    input: Vec<u8>,
+    pattern: &Regex,
+    limit: Duration,
+    mut sink: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let search = async {
+        let offset = send(client, name, input.into()).await?;
+        let (mut log, mut lines) = (open_log(client, name, offset, true).await?, Lines::default());
+        while let Some(bytes) = log.next().await? {
+            let end = lines.find(&bytes, pattern);
+            sink(&bytes[..end.unwrap_or(bytes.len())])?;
+            if end.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok::<_, anyhow::Error>(false)
+    };
+    if timeout(limit, search).await.unwrap_or(Ok(false))? {
+        return Ok(());
+    }
+    let missed = format!("no line matched {:?}", pattern.as_str());
+    let vm = match vm::get(client, name).await {
+        Err(error) if Refusal::is(&error, "not_found") => {
+            bail!("{missed}: the VM {name} was stopped")
+        }
+        other => other?,
+    };
+    let limit = humantime::format_duration(limit);
+    match (vm.exit_reason, vm.stall_reason) {
+        (Some(reason), _) => bail!("{missed}: the VM {name} has ended: {reason}"),
+        (_, Some(reason)) => bail!("{missed} in {limit}: the VM {name} is stalled, {reason}"),
+        _ if vm.state == VmState::Paused => bail!("{missed} in {limit}: the VM {name} is paused"),
+        _ => bail!("{missed} in {limit}; see `mvm logs {name}`"),
+    }
+}
+
+/// Joins this process's streams to the console. The escape key always ends it.
+pub async fn attach(
+    client: &Client,
+    out: Output,
+    name: &Name,
+    offset: u64,
+    until: Until,
+) -> Result<()> {
+    let mut log = open_log(client, name, offset, true).await?;
+    let raw = io::stdin().is_terminal().then(RawMode::enter).transpose()?;
+    if raw.is_some() {
+        let effect = if until == Until::VmEnds { "stop it" } else { "leave" };
+        output::complain(&format!("attached to {name}; press Ctrl-] to {effect}"));
+    }
+    let mut typing = std::pin::pin!(forward_input(client, name, raw.is_some()));
+    let mut input_open = true;
+    loop {
+        let quiet = async {
+            if input_open || until == Until::VmEnds {
+                future::pending().await
+            } else {
+                sleep(QUIET).await
+            }
+        };
+        tokio::select! {
+            bytes = log.next() => match bytes? {
+                Some(bytes) => out.pass(&bytes)?,
+                None => return Ok(()),
+            },
+            escaped = &mut typing, if input_open => match escaped? {
+                true => return Ok(()),
+                false => input_open = false,
+            },
+            () = quiet => return Ok(()),
+        }
+    }
+}
+
+/// Says whether the input ended with the escape key.
+async fn forward_input(client: &Client, name: &Name, is_terminal: bool) -> Result<bool> {
+    let (mut stdin, mut buffer) = (tokio::io::stdin(), [0; 4096]);
+    while let Ok(len @ 1..) = stdin.read(&mut buffer).await {
+        let escape = buffer[..len].iter().position(|&byte| is_terminal && byte == ESCAPE);
+        let bytes = Bytes::copy_from_slice(&buffer[..escape.unwrap_or(len)]);
+        loop {
+            match send(client, name, bytes.clone()).await {
+                Err(error) if Refusal::is(&error, "console_full") => {
+                    sleep(Duration::from_millis(20)).await
+                }
+                Err(error) if Refusal::is(&error, "vm_ended") => return Ok(false),
+                other => break other.map(drop)?,
+            }
+        }
+        if escape.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Returns the offset in the log of the output that follows.
+async fn send(client: &Client, name: &Name, input: Bytes) -> Result<u64> {
+    let reply = client.send(Method::POST, &format!("/vms/{name}/console"), input).await?;
+    Ok(reply.json::<InputSent>().await?.log_offset)
+}
+
+async fn open_log(client: &Client, name: &Name, offset: u64, follow: bool) -> Result<Reply> {
+    let path = format!("/vms/{name}/console?offset={offset}&follow={follow}");
+    client.send(Method::GET, &path, Bytes::new()).await
+}

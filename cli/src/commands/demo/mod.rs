@@ -1,0 +1,85 @@
+//! `mvm demo`. It works in a home of its own, and removes that afterwards.
+
+mod story;
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use mvm_lab::Lab;
+use mvm_linux::{Initramfs, Kernel};
+use mvm_service::Home;
+use mvm_vmm::CpuModel;
+use tokio::task::spawn_blocking;
+
+use super::{interruption, service, success};
+use crate::client::Client;
+use crate::output::Output;
+
+const KERNEL: &str = "kernel";
+const INITRD: &str = "initrd";
+const LAB_MEMORY: u64 = 2 << 30;
+
+pub async fn run(out: Output, prepared: Option<PathBuf>) -> Result<ExitCode> {
+    let interrupted = interruption()?;
+    let folder = tempfile::Builder::new().prefix("mvm-demo-").tempdir()?;
+    let client = Client::new(Home::at(&folder.path().join("home")), None);
+    let demo = async {
+        if let Some(files) = &prepared {
+            return story::tell(&client, out, files).await.map(success);
+        }
+        prepare(out, folder.path())?;
+        match obstacle() {
+            None => story::tell(&client, out, folder.path()).await.map(success),
+            Some(obstacle) => {
+                out.say(format!("{obstacle}, so the demo runs in the lab."))?;
+                out.say("The lab is an emulated host: expect it to be tens of times slower than a real one.")?;
+                in_lab(out, folder.path()).await
+            }
+        }
+    };
+    let result = tokio::select! {
+        result = demo => result,
+        status = interrupted => Ok(status),
+    };
+    let stopped = service::stop(&client, false).await;
+    result.and_then(|status| stopped.map(|()| status))
+}
+
+/// The kernel is unpacked here, because the lab would take many times as long over it.
+fn prepare(out: Output, folder: &Path) -> Result<()> {
+    let kernel = Kernel::find()?;
+    out.say(format!("The guest is Linux {} with busybox.", kernel.release))?;
+    let write = || -> Result<()> {
+        match mvm_linux::cached_elf(&File::open(&kernel.image)?, folder)? {
+            Some(elf) => fs::rename(elf, folder.join(KERNEL))?,
+            None => drop(fs::copy(&kernel.image, folder.join(KERNEL))?),
+        }
+        let initramfs = Initramfs::with_busybox(include_str!("init.sh"))?;
+        Ok(initramfs.write_to(BufWriter::new(File::create(folder.join(INITRD))?))?)
+    };
+    write().with_context(|| format!("cannot prepare the guest in {}", folder.display()))
+}
+
+fn obstacle() -> Option<&'static str> {
+    if !mvm_lab::kvm_boots_linux() {
+        Some("This host's KVM cannot boot Linux (it has no VT-x or SVM)")
+    } else if CpuModel::of_host().is_err() || mvm_vmm::check_userfaultfd().is_err() {
+        Some("You have no access to KVM or userfaultfd here (see `mvm doctor`)")
+    } else {
+        None
+    }
+}
+
+async fn in_lab(out: Output, files: &Path) -> Result<ExitCode> {
+    let program = env::current_exe()?;
+    let mut command: Vec<OsString> = vec![program.clone().into(), "demo".into()];
+    command.extend(["--prepared".into(), files.into()]);
+    command.extend(out.json.then(|| "--json".into()));
+    let lab = Lab { program, memory_bytes: LAB_MEMORY, shares: Vec::new() };
+    Ok(spawn_blocking(move || lab.run(command)).await??.into())
+}

@@ -1,0 +1,119 @@
+//! Boot, snapshot, three clones, and the proof that each carries on from the snapshot.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use mvm_service::types::{
+    CreateSnapshot, RestoreSnapshot, Restored, RunVm, SnapshotCreated, VmInfo,
+};
+use mvm_store::Name;
+use regex::bytes::Regex;
+use serde::Serialize;
+
+use super::{INITRD, KERNEL};
+use crate::client::Client;
+use crate::commands::{console, millis, snapshot, vm};
+use crate::output::{self, Output};
+use crate::units::{size, time};
+
+const MEMORY: u64 = 256 << 20;
+/// Enough for the lab on a busy machine.
+const STEP_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(Serialize)]
+struct Summary {
+    boot_ms: f64,
+    snapshot: SnapshotCreated,
+    clones: Vec<Clone>,
+}
+
+#[derive(Serialize)]
+struct Clone {
+    name: Name,
+    restore_ms: f64,
+    /// From the restore request until the guest's answer.
+    first_reply_ms: f64,
+    fetched_bytes: u64,
+    reply: String,
+}
+
+pub async fn tell(client: &Client, out: Output, files: &Path) -> Result<()> {
+    let (parent, name): (Name, Name) = ("parent".parse()?, "demo".parse()?);
+    out.say(
+        "\n1. Boot a VM, with a process that keeps a secret and a list of words in its memory.",
+    )?;
+    let request = RunVm {
+        name: Some(parent.clone()),
+        kernel: files.join(KERNEL),
+        initrd: Some(files.join(INITRD)),
+        cmdline: "quiet".to_owned(),
+        memory_bytes: Some(MEMORY),
+        cpus: None,
+        ready_line: Some("^ready$".to_owned()),
+        ready_timeout_ms: Some(millis(STEP_TIMEOUT)),
+    };
+    let began = Instant::now();
+    client.post::<VmInfo>("/vms", &request).await?;
+    let boot_ms = since(began);
+    out.say(format!("   Ready in {}", time(boot_ms)))?;
+    tell_word(client, out, &parent, "hello").await?;
+    let state = tell_word(client, out, &parent, "world").await?;
+
+    out.say("\n2. Snapshot the VM, and stop it.")?;
+    let labels = Default::default();
+    let request =
+        CreateSnapshot { vm: parent, name: name.clone(), stop: true, force: false, labels };
+    let snapshot = client.post_long("/snapshots", &request, "   Saving").await?;
+    out.say(format!("   {}", snapshot::created(&snapshot)))?;
+
+    out.say("\n3. Restore three clones lazily. Each carries on from there, and goes its own way.")?;
+    let mut clones = Vec::new();
+    for (number, word) in (1..).zip(["red", "green", "blue"]) {
+        let request = RestoreSnapshot {
+            name: Some(format!("clone-{number}").parse()?),
+            ..Default::default()
+        };
+        let began = Instant::now();
+        let mut restored: Vec<Restored> =
+            client.post(&format!("/snapshots/{name}/restore"), &request).await?;
+        let Restored { name, restore_ms, .. } = restored.pop().context("no VM was restored")?;
+        let reply = tell_word(client, out, &name, word).await?;
+        let first_reply_ms = since(began);
+        ensure!(reply == format!("{state} {word}"), "{name} did not carry on from {state:?}");
+        let fetched_bytes =
+            vm::get(client, &name).await?.restored.map_or(0, |paging| paging.fetched_bytes);
+        clones.push(Clone { name, restore_ms, first_reply_ms, fetched_bytes, reply });
+    }
+    out.show(&Summary { boot_ms, snapshot, clones }, summarise)
+}
+
+async fn tell_word(client: &Client, out: Output, vm: &Name, word: &str) -> Result<String> {
+    let (input, pattern, mut output) =
+        (format!("{word}\n").into(), Regex::new("^secret ")?, Vec::new());
+    let keep = |bytes: &[u8]| Ok(std::io::Write::write_all(&mut output, bytes)?);
+    console::ask(client, vm, input, &pattern, STEP_TIMEOUT, keep).await?;
+    let reply = String::from_utf8_lossy(&output).lines().last().unwrap_or_default().to_owned();
+    out.say(format!("   {vm:7} is told {word:5}  and says: {reply}"))?;
+    Ok(reply)
+}
+
+fn summarise(Summary { boot_ms, snapshot, clones }: &Summary) -> String {
+    let row = |clone: &Clone| {
+        let share = 100.0 * clone.fetched_bytes as f64 / snapshot.stored_bytes as f64;
+        let fetched = format!("{} ({share:.1}%)", size(clone.fetched_bytes));
+        [clone.name.to_string(), time(clone.restore_ms), time(clone.first_reply_ms), fetched]
+    };
+    format!(
+        "\n{}\n\nThe boot took {}. The store holds {} for {} of memory.\n\
+         Clones share the pages that any of them has fetched.",
+        output::table_under(["VM", "RESTORE", "FIRST REPLY", "FETCHED"], clones.iter().map(row)),
+        time(*boot_ms),
+        size(snapshot.stored_bytes),
+        size(snapshot.memory_bytes),
+    )
+}
+
+fn since(start: Instant) -> f64 {
+    start.elapsed().as_secs_f64() * 1000.0
+}

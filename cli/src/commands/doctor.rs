@@ -1,0 +1,137 @@
+//! What this host can do. It starts no service and changes nothing.
+
+use std::env;
+use std::fs::OpenOptions;
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use mvm_service::{Config, Home};
+use mvm_store::{AwsEnv, StoreConfig, StoreUrl, Stores};
+use mvm_vmm::CpuModel;
+use serde::Serialize;
+
+use super::success_if;
+use crate::output::{self, Output};
+
+#[derive(Serialize)]
+struct Diagnosis {
+    /// Whether VMs can be run, saved and restored.
+    ok: bool,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    status: Status,
+    detail: String,
+    remedy: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// Some uses will not work.
+    Warning,
+    Failed,
+}
+
+impl Check {
+    /// The remedy that an error's own message offers after its cause gives way to `remedy`.
+    fn of(
+        name: &'static str,
+        result: Result<String>,
+        otherwise: Status,
+        remedy: &'static str,
+    ) -> Self {
+        match result {
+            Ok(detail) => Self { name, status: Status::Ok, detail, remedy: None },
+            Err(error) => {
+                let message = error.to_string();
+                let detail =
+                    message.strip_suffix("; `mvm doctor` gives the remedy").unwrap_or(&message);
+                Self { name, status: otherwise, detail: detail.to_owned(), remedy: Some(remedy) }
+            }
+        }
+    }
+}
+
+pub async fn run(out: Output, url: Result<Option<StoreUrl>>) -> Result<ExitCode> {
+    use Status::{Failed, Warning};
+    let uffd =
+        mvm_vmm::check_userfaultfd().map(|()| "can serve KVM's faults on shared memory".to_owned());
+    let checks = vec![
+        Check::of(
+            "programs",
+            programs(),
+            Failed,
+            "keep mvm, mvm-vmm and mvm-uffd-handler in one folder",
+        ),
+        Check::of("kvm", kvm(), Failed, kvm_remedy()),
+        Check::of(
+            "userfaultfd",
+            uffd.map_err(Into::into),
+            Failed,
+            "on Linux 6.1 or later, `sudo setfacl -m u:$USER:rw /dev/userfaultfd`; \
+             from 5.14 on, `sudo sysctl vm.unprivileged_userfaultfd=1`",
+        ),
+        Check::of("linux guests", linux_guests(), Warning, "run Linux guests inside `mvm lab`"),
+        Check::of("lab", mvm_lab::check().map_err(Into::into), Warning, "run scripts/setup"),
+        Check::of(
+            "store",
+            store(url).await,
+            Failed,
+            "correct --store, MVM_STORE, config.toml or AWS_*",
+        ),
+    ];
+    let diagnosis = Diagnosis { ok: checks.iter().all(|check| check.status != Failed), checks };
+    out.show(&diagnosis, |diagnosis| {
+        output::table(diagnosis.checks.iter().flat_map(|check| {
+            let status = format!("{:?}", check.status).to_lowercase();
+            let remedy = check
+                .remedy
+                .map(|remedy| [String::new(), String::new(), format!("remedy: {remedy}")]);
+            [[check.name.to_owned(), status, check.detail.clone()]].into_iter().chain(remedy)
+        }))
+    })?;
+    Ok(success_if(diagnosis.ok))
+}
+
+fn programs() -> Result<String> {
+    let own = env::current_exe()?;
+    for name in ["mvm-vmm", "mvm-uffd-handler"] {
+        ensure!(own.with_file_name(name).is_file(), "{name} is not beside {}", own.display());
+    }
+    Ok(format!("version {}, {}", env!("CARGO_PKG_VERSION"), own.display()))
+}
+
+fn kvm() -> Result<String> {
+    let cpu = CpuModel::of_host()?;
+    let scaling = if CpuModel::host_scales_tsc()? { "with" } else { "without" };
+    Ok(format!("{}, TSC at {} kHz, {scaling} scaling", cpu.vendor(), cpu.tsc_khz))
+}
+
+fn kvm_remedy() -> &'static str {
+    match OpenOptions::new().read(true).write(true).open("/dev/kvm").map_err(|error| error.kind()) {
+        Err(ErrorKind::PermissionDenied) => "`sudo usermod -aG kvm $USER`, and log in again",
+        _ => "turn on virtualization in the firmware or the cloud instance, or use `mvm lab`",
+    }
+}
+
+fn linux_guests() -> Result<String> {
+    ensure!(
+        mvm_lab::kvm_boots_linux(),
+        "there is no VT-x or SVM here, so KVM cannot boot stock Linux"
+    );
+    Ok("KVM has hardware virtualization".to_owned())
+}
+
+async fn store(url: Result<Option<StoreUrl>>) -> Result<String> {
+    let home = Home::from_env()?;
+    let url = url?.unwrap_or(Config::load(&home)?.store);
+    let config = StoreConfig::new(url, AwsEnv::current());
+    let listing = Stores::new(home.chunk_cache()).open(&config).await?.list().await?;
+    Ok(format!("{} can be read; snapshots: {}", config.url, listing.snapshots.len()))
+}

@@ -1,0 +1,108 @@
+mod console;
+mod demo;
+mod doctor;
+mod lab;
+mod service;
+mod snapshot;
+mod store;
+mod vm;
+
+use std::env;
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+use mvm_service::Home;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::args::{Cli, Command};
+use crate::client::Client;
+use crate::output::{self, Output};
+
+pub async fn run(cli: Cli) -> Result<ExitCode> {
+    let out = Output { json: cli.json };
+    let store = || {
+        cli.store
+            .clone()
+            .map(Ok)
+            .or_else(|| from_env("MVM_STORE", str::parse).transpose())
+            .transpose()
+    };
+    let client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, None));
+    let store_client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, store()?.as_ref()));
+    match cli.command {
+        Command::Demo { prepared } => demo::run(out, prepared).await,
+        Command::Doctor => doctor::run(out, store()).await,
+        Command::Lab(args) => lab::run(args),
+        Command::Run(args) => vm::run(&client()?, out, args).await,
+        Command::Stop { vms } => remove_each(&client()?, out, "vms", vms).await,
+        Command::Snapshot(command) => snapshot::run(&store_client()?, out, command).await,
+        Command::Store(command) => store::run(&store_client()?, out, command).await,
+        Command::Serve => service::serve().await.map(success),
+        Command::Shutdown { keep_vms } => {
+            service::shutdown(&client()?, out, keep_vms).await.map(success)
+        }
+        Command::Ps => vm::list(&client()?, out).await.map(success),
+        Command::Inspect { vm } => vm::inspect(&client()?, out, &vm).await.map(success),
+        Command::Pause { vm } => vm::control(&client()?, out, &vm, "pause").await.map(success),
+        Command::Resume { vm } => vm::control(&client()?, out, &vm, "resume").await.map(success),
+        Command::Logs { follow, vm } => {
+            console::logs(&client()?, out, &vm, follow).await.map(success)
+        }
+        Command::Console(args) => console::run(&client()?, out, args).await.map(success),
+    }
+}
+
+fn success((): ()) -> ExitCode {
+    ExitCode::SUCCESS
+}
+
+fn success_if(all_well: bool) -> ExitCode {
+    if all_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// An empty variable counts as unset.
+fn from_env<T, E: std::fmt::Display>(
+    name: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>> {
+    let Some(value) = env::var_os(name).filter(|value| !value.is_empty()) else { return Ok(None) };
+    let value = value.into_string().map_err(|_| anyhow!("{name} is not UTF-8"))?;
+    parse(value.trim()).map(Some).map_err(|problem| anyhow!("{name}: {problem}"))
+}
+
+/// One name that fails does not spare the others.
+async fn remove_each(
+    client: &Client,
+    out: Output,
+    kind: &str,
+    names: Vec<mvm_store::Name>,
+) -> Result<ExitCode> {
+    let mut removed: Vec<mvm_service::types::Removed> = Vec::new();
+    for name in &names {
+        match client.delete(&format!("/{kind}/{name}")).await {
+            Ok(one) => removed.push(one),
+            Err(error) => output::complain(&error),
+        }
+    }
+    out.show(&removed, |removed| output::table(removed.iter().map(|one| [one.name.to_string()])))?;
+    Ok(success_if(removed.len() == names.len()))
+}
+
+/// From this call on, the signals that end a command only complete the future, with the status
+/// that a shell would report. That gives the command the chance to clean up.
+fn interruption() -> Result<impl Future<Output = ExitCode>> {
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        ExitCode::from(tokio::select! {
+            _ = hangup.recv() => 129,
+            _ = interrupt.recv() => 130,
+            _ = terminate.recv() => 143,
+        })
+    })
+}
+
+fn millis(duration: std::time::Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
+}

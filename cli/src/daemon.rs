@@ -1,0 +1,72 @@
+//! Reaches the service, and starts it if there is none.
+
+#![allow(unsafe_code)]
+
+use std::fs::{self, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail};
+use mvm_service::Home;
+use nix::libc;
+
+/// Set for a service that a command starts. It leaves quietly if another got there first.
+pub const ON_DEMAND: &str = "MVM_ON_DEMAND";
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Any number of commands may do this at once: the services that they start race for a lock.
+pub fn connect(home: &Home) -> Result<UnixStream> {
+    let (socket, began) = (home.socket(), Instant::now());
+    let mut started: Option<Child> = None;
+    loop {
+        match mvm_wire::connect(&socket) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {}
+            other => {
+                return other
+                    .with_context(|| format!("cannot reach the service at {}", socket.display()));
+            }
+        }
+        match started.as_mut().map(Child::try_wait).transpose()? {
+            Some(Some(status)) if !status.success() => {
+                let log = fs::read_to_string(home.log()).unwrap_or_default();
+                let cause = log.lines().last().unwrap_or("it left no message");
+                bail!("the service did not start: {}", cause.trim_start_matches("mvm: "));
+            }
+            _ if began.elapsed() > START_TIMEOUT => {
+                bail!("the service does not listen; see {}", home.log().display());
+            }
+            Some(None) => {}
+            // The one that holds the lock may be on its way out, so try again.
+            None | Some(Some(_)) => started = Some(start(home)?),
+        }
+        thread::sleep(
+            (began.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(100)),
+        );
+    }
+}
+
+fn start(home: &Home) -> Result<Child> {
+    home.prepare()?;
+    let log = OpenOptions::new().append(true).create(true).open(home.log());
+    let log = log.with_context(|| format!("cannot open {}", home.log().display()))?;
+    let mut command = Command::new(env::current_exe()?);
+    command.arg("serve").current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+    // It serves later callers too, so it must not keep this one's store or credentials.
+    let callers = |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_");
+    command.env_clear().envs(env::vars_os().filter(|(name, _)| !callers(&name.to_string_lossy())));
+    command.env(ON_DEMAND, "1").envs(home.root().map(|root| ("MVM_HOME", root)));
+    let detach = || {
+        // A pipe or lock that the caller inherited must not stay open for as long as the service
+        // runs. Kernels that can restore a VM all have this call.
+        // SAFETY: it takes no pointer, and closes nothing before the exec.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
+        Ok(nix::unistd::setsid().map(drop)?)
+    };
+    // SAFETY: `detach` makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(detach) }.spawn().context("cannot start the service")
+}

@@ -1,0 +1,43 @@
+//! The `mvm` command. Most of it is a client of the service's REST API.
+
+mod args;
+mod client;
+mod commands;
+mod daemon;
+mod output;
+mod units;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+pub fn main() -> ExitCode {
+    let cli = args::Cli::parse();
+    let mut runtime = match cli.command {
+        args::Command::Serve => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let result = runtime.enable_all().build().map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(commands::run(cli));
+        // A thread may still be waiting for standard input.
+        runtime.shutdown_background();
+        result
+    });
+    result.unwrap_or_else(|error| {
+        if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        output::complain(&error);
+        ExitCode::FAILURE
+    })
+}
+
+/// Only mvm's own messages: the AWS SDK's would repeat them, at length.
+pub fn log_to_stderr() {
+    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
+    let filter = Targets::new().with_target("mvm", LevelFilter::INFO);
+    tracing_subscriber::registry().with(layer.log_internal_errors(false)).with(filter).init();
+}

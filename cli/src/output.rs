@@ -1,0 +1,73 @@
+//! Standard output carries results, and standard error all else.
+//!
+//! Nothing here uses `println!`, which panics on a closed pipe. The error travels up to `main`.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    /// Prints `value` as JSON, or else what `text` makes of it.
+    pub fn show<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
+        let text = if self.json { serde_json::to_string_pretty(value)? } else { text(value) };
+        if text.is_empty() { Ok(()) } else { bytes(format!("{text}\n").as_bytes()) }
+    }
+
+    /// Prints a line of commentary, which gives way to the document under `--json`.
+    pub fn say(self, line: impl Display) -> Result<()> {
+        self.pass(format!("{line}\n").as_bytes())
+    }
+
+    /// Passes a guest's output on, likewise.
+    pub fn pass(self, output: &[u8]) -> Result<()> {
+        if self.json { Ok(io::stderr().write_all(output)?) } else { bytes(output) }
+    }
+}
+
+pub fn bytes(bytes: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(bytes)?;
+    Ok(stdout.flush()?)
+}
+
+pub fn complain(problem: &impl Display) {
+    // There is nowhere left to report a failure to.
+    let _ = writeln!(io::stderr(), "mvm: {problem:#}");
+}
+
+/// Aligns rows in columns. Control characters are escaped, so a cell stays a cell.
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let escape = |cell: String| -> String {
+        let shown =
+            |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+        cell.chars().map(shown).collect()
+    };
+    let rows: Vec<[String; N]> = rows.into_iter().map(|row| row.map(escape)).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|n| rows.iter().map(|row| row[n].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: Vec<String> =
+            row.iter().zip(widths).map(|(cell, w)| format!("{cell:w$}")).collect();
+        cells.join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn table_under<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    table([header.map(str::to_owned)].into_iter().chain(rows))
+}
+
+/// One line for each field that has a value.
+pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
+    table(fields.into_iter().filter_map(|(name, value)| Some([format!("{name}:"), value?])))
+}

@@ -1,0 +1,92 @@
+//! The parts of a request. Each failure to read one is an `Error` like any other.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::http::request::Parts;
+use bytes::Bytes;
+use mvm_store::{AwsEnv, Name, Store, StoreConfig, StoreUrl};
+use serde::de::DeserializeOwned;
+
+use crate::Config;
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::types::STORE_HEADER;
+use crate::vm::Vm;
+
+/// A JSON body, whatever its content type. An empty one is `{}`.
+pub(super) struct Body<T>(pub T);
+
+impl<T: DeserializeOwned> FromRequest<Arc<Host>> for Body<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, host: &Arc<Host>) -> Result<Self> {
+        let bytes = Bytes::from_request(request, host).await;
+        let bytes = bytes.map_err(|refusal| Error::Invalid(refusal.body_text()))?;
+        let parsed = serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes });
+        parsed.map(Self).map_err(|cause| Error::Invalid(format!("bad request body: {cause}")))
+    }
+}
+
+/// When the request arrived, if it is a handler's first argument.
+pub(super) struct Arrival(pub Instant);
+
+impl FromRequestParts<Arc<Host>> for Arrival {
+    type Rejection = Error;
+
+    async fn from_request_parts(_: &mut Parts, _: &Arc<Host>) -> Result<Self> {
+        Ok(Self(Instant::now()))
+    }
+}
+
+/// The name in the path.
+pub(super) struct Named(pub Name);
+
+impl FromRequestParts<Arc<Host>> for Named {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, host: &Arc<Host>) -> Result<Self> {
+        let text = Path::<String>::from_request_parts(parts, host).await;
+        Ok(Self(text.map_err(|refusal| Error::Invalid(refusal.body_text()))?.parse()?))
+    }
+}
+
+/// The VM that the path names.
+pub(super) struct NamedVm(pub Arc<Vm>);
+
+impl FromRequestParts<Arc<Host>> for NamedVm {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, host: &Arc<Host>) -> Result<Self> {
+        host.vms.get(&Named::from_request_parts(parts, host).await?.0).map(Self)
+    }
+}
+
+/// The store and credentials are the caller's, never those of whoever started the service.
+pub(super) struct Caller {
+    pub store: Store,
+    aws: AwsEnv,
+}
+
+impl Caller {
+    /// Another store, with the same credentials.
+    pub async fn open(&self, host: &Host, url: StoreUrl) -> Result<Store> {
+        Ok(host.stores.open(&StoreConfig::new(url, self.aws.clone())).await?)
+    }
+}
+
+impl FromRequestParts<Arc<Host>> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, host: &Arc<Host>) -> Result<Self> {
+        let header = parts.headers.get(STORE_HEADER).map(|value| value.as_bytes());
+        let pairs = form_urlencoded::parse(header.unwrap_or_default());
+        let url = match pairs.clone().find(|(key, _)| key == "url") {
+            Some((_, url)) => url.parse()?,
+            None => Config::load(&host.home)?.store,
+        };
+        let aws: AwsEnv = pairs.into_owned().collect();
+        Ok(Self { store: host.stores.open(&StoreConfig::new(url, aws.clone())).await?, aws })
+    }
+}

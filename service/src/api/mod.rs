@@ -1,0 +1,39 @@
+//! The REST API. `docs/api.md` describes each route.
+
+mod extract;
+mod reply;
+mod service;
+mod snapshots;
+mod vms;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::routing::{get, post};
+
+use crate::host::Host;
+
+const MAX_BODY: usize = 1 << 20;
+
+type Shared = axum::extract::State<Arc<Host>>;
+
+pub(crate) fn router(host: Arc<Host>) -> Router {
+    Router::new()
+        .route("/v1/service", get(service::info))
+        .route("/v1/service/shutdown", post(service::shutdown))
+        .route("/v1/vms", get(vms::list).post(vms::run))
+        .route("/v1/vms/{name}", get(vms::inspect).delete(vms::stop))
+        .route("/v1/vms/{name}/pause", post(vms::pause))
+        .route("/v1/vms/{name}/resume", post(vms::resume))
+        .route("/v1/vms/{name}/console", get(vms::log).post(vms::input))
+        .route("/v1/snapshots", get(snapshots::list).post(snapshots::create))
+        .route("/v1/snapshots/{name}", get(snapshots::inspect).delete(snapshots::remove))
+        .route("/v1/snapshots/{name}/restore", post(snapshots::restore))
+        .route("/v1/snapshots/{name}/copy", post(snapshots::copy))
+        .route("/v1/store", get(snapshots::store_stats))
+        .route("/v1/store/verify", post(snapshots::verify_store))
+        .fallback(reply::no_route)
+        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .with_state(host)
+}

@@ -1,0 +1,29 @@
+use axum::Json;
+use axum::extract::State;
+
+use super::extract::Body;
+use super::{Shared, reply};
+use crate::error::Result;
+use crate::types::{ServiceInfo, Shutdown};
+
+pub(super) async fn info() -> Json<ServiceInfo> {
+    Json(ServiceInfo { version: env!("CARGO_PKG_VERSION").to_owned(), pid: std::process::id() })
+}
+
+pub(super) async fn shutdown(
+    State(host): Shared,
+    Body(request): Body<Shutdown>,
+) -> Result<Json<ServiceInfo>> {
+    reply::finish(async move {
+        host.vms.close();
+        if !request.keep_vms {
+            host.vms.stop_all(&host.vms.all()).await;
+        }
+        if !host.vms.all().iter().any(|vm| vm.is_restored()) {
+            host.pager.stop().await;
+        }
+        host.shutdown.notify_one();
+        Ok(info().await.0)
+    })
+    .await
+}

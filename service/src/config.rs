@@ -1,0 +1,103 @@
+//! `config.toml`: the defaults for what neither a flag nor the environment gives.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::Path;
+use std::time::Duration;
+
+use mvm_store::StoreUrl;
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+use crate::{Home, types};
+
+const MAX_SIZE: u64 = 1 << 20;
+const FAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Config {
+    pub store: StoreUrl,
+    /// How long a restored VM may wait for one page before it is stopped.
+    pub fault_timeout: Duration,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    store: Option<String>,
+    fault_timeout: Option<WrittenDuration>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a duration such as \"30s\"")]
+enum WrittenDuration {
+    Seconds(u64),
+    Text(String),
+}
+
+impl Config {
+    /// The file is read for each request, so a change needs no restart.
+    pub fn load(home: &Home) -> Result<Self> {
+        let path = home.config_file();
+        let mut text = String::new();
+        match File::open(&path).and_then(|file| file.take(MAX_SIZE + 1).read_to_string(&mut text)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            other => drop(other.map_err(Error::file("read", &path))?),
+        }
+        Self::parse(&text, path.parent().unwrap_or(&path), home)
+            .map_err(|problem| Error::Invalid(format!("{}: {problem}", path.display())))
+    }
+
+    fn parse(text: &str, folder: &Path, home: &Home) -> Result<Self, String> {
+        if text.len() as u64 > MAX_SIZE {
+            return Err("it is larger than the limit of 1 MiB".to_owned());
+        }
+        let written: Written = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            format!("line {}: {}", before.matches('\n').count() + 1, error.message())
+        })?;
+        let store = match written.store {
+            Some(url) => {
+                StoreUrl::parse_in(url.trim(), folder).map_err(|error| error.to_string())?
+            }
+            None => StoreUrl::Dir(home.default_store()),
+        };
+        let fault_timeout = match written.fault_timeout {
+            Some(WrittenDuration::Seconds(seconds)) => types::parse_duration(&seconds.to_string()),
+            Some(WrittenDuration::Text(text)) => types::parse_duration(&text),
+            None => Ok(FAULT_TIMEOUT),
+        };
+        Ok(Self { store, fault_timeout: fault_timeout.map_err(|e| format!("fault_timeout: {e}"))? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config, String> {
+        Config::parse(text, Path::new("/home"), &Home::at(Path::new("/home")))
+    }
+
+    #[test]
+    fn every_spelling_of_a_file_gives_the_same_settings() {
+        let expected = Config {
+            store: StoreUrl::Dir("/home/snapshots".into()),
+            fault_timeout: Duration::from_secs(120),
+        };
+        for text in [
+            "store = \"snapshots\"\nfault_timeout = \"2m\"\n",
+            "\u{feff}store = './snapshots/'\r\n\r\nfault_timeout = 120",
+            "# note\nfault_timeout = \"2 MIN\"\nstore = \"file:///home/snapshots\"",
+        ] {
+            assert_eq!(parse(text).unwrap(), expected, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_reported_with_its_place() {
+        assert!(parse("\nstor = 'x'").unwrap_err().starts_with("line 2: unknown field `stor`"));
+        assert!(parse("fault_timeout = 'soon'").unwrap_err().starts_with("fault_timeout: "));
+        assert!(parse("fault_timeout = 0").unwrap_err().starts_with("fault_timeout: "));
+    }
+}

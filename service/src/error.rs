@@ -1,0 +1,66 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+use mvm_store::Name;
+use tokio::task::JoinError;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Each message includes its cause, and goes to the user as it is.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("there is no VM named {0}; see `mvm ps`")]
+    UnknownVm(Name),
+    #[error("a VM named {0} already exists; pick another name, or free it with `mvm stop {0}`")]
+    VmExists(Name),
+    #[error("the VM {name} has ended: {reason}")]
+    VmEnded { name: Name, reason: String },
+    #[error("the VM {0} is not reading its console, and too much input is waiting")]
+    ConsoleFull(Name),
+    #[error("cannot {action} the VM {name}: {cause}")]
+    Vmm { action: &'static str, name: Name, cause: mvm_wire::Error },
+    /// The VMM's own refusal, or the reason that it ended.
+    #[error("cannot start the VM: {0}")]
+    Launch(String),
+    #[error("the guest did not get ready: {why}{console}")]
+    NotReady { why: String, console: String },
+    #[error("{0}")]
+    Handler(String),
+    #[error("cannot {action} {}: {cause}", path.display())]
+    File { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("cannot {action}: {cause}")]
+    System { action: &'static str, cause: io::Error },
+    #[error("a service is already running for {}", .0.display())]
+    AlreadyRunning(PathBuf),
+    #[error("the service is shutting down")]
+    ShuttingDown,
+    #[error(transparent)]
+    Machine(#[from] mvm_vmm::Error),
+    #[error(transparent)]
+    Store(#[from] mvm_store::Error),
+    #[error(transparent)]
+    Snapshot(mvm_snapshotter::Error),
+    #[error("a background task failed: {0}")]
+    Task(#[from] JoinError),
+}
+
+impl From<mvm_snapshotter::Error> for Error {
+    fn from(error: mvm_snapshotter::Error) -> Self {
+        match error {
+            mvm_snapshotter::Error::Store(error) => Self::Store(error),
+            other => Self::Snapshot(other),
+        }
+    }
+}
+
+impl Error {
+    pub(crate) fn file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::File { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn system(action: &'static str) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::System { action, cause }
+    }
+}

@@ -1,0 +1,104 @@
+use std::env;
+use std::fs::{self, DirBuilder, Permissions};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{self, Path, PathBuf};
+
+use crate::error::{Error, Result};
+
+/// Where one host keeps its files. Two homes on one machine behave as two hosts.
+#[derive(Clone, Debug)]
+pub struct Home {
+    /// `MVM_HOME`, if that is what the rest came from.
+    root: Option<PathBuf>,
+    config: PathBuf,
+    state: PathBuf,
+    cache: PathBuf,
+    data: PathBuf,
+}
+
+impl Home {
+    /// `MVM_HOME`, or else the XDG directories.
+    pub fn from_env() -> Result<Self> {
+        let variable =
+            |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        if let Some(root) = variable("MVM_HOME") {
+            return Ok(Self::at(&path::absolute(&root).map_err(Error::file("find", &root))?));
+        }
+        let xdg = |name, default: &str| {
+            let base = variable(name).filter(|path| path.is_absolute());
+            let base = base.or_else(|| Some(env::home_dir()?.join(default)));
+            let base = base.ok_or_else(|| Error::Invalid("set MVM_HOME or HOME".to_owned()))?;
+            Ok::<_, Error>(base.join("mvm"))
+        };
+        Ok(Self {
+            root: None,
+            config: xdg("XDG_CONFIG_HOME", ".config")?,
+            state: xdg("XDG_STATE_HOME", ".local/state")?,
+            cache: xdg("XDG_CACHE_HOME", ".cache")?,
+            data: xdg("XDG_DATA_HOME", ".local/share")?,
+        })
+    }
+
+    /// The home with everything under one absolute path.
+    pub fn at(root: &Path) -> Self {
+        let (config, state, data) = (root.to_owned(), root.to_owned(), root.to_owned());
+        Self { root: Some(root.to_owned()), config, state, cache: root.join("cache"), data }
+    }
+
+    /// The value of `MVM_HOME` that names this home, if it has one.
+    pub fn root(&self) -> Option<&Path> {
+        self.root.as_deref()
+    }
+
+    /// Makes the folder for sockets and VM records, which no other user may enter: the sockets
+    /// control the VMs, and the records hold the store's credentials.
+    pub fn prepare(&self) -> Result<()> {
+        let (run, vms) = (self.run(), self.vms());
+        let make = DirBuilder::new().recursive(true).mode(0o700).create(&vms);
+        make.map_err(Error::file("create", &vms))?;
+        fs::set_permissions(&run, Permissions::from_mode(0o700))
+            .map_err(Error::file("protect", &run))
+    }
+
+    /// Not under `XDG_RUNTIME_DIR`, which goes away at logout while VMs run on.
+    pub fn run(&self) -> PathBuf {
+        self.state.join("run")
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.run().join("mvm.sock")
+    }
+
+    /// The messages of the handler, and of a service that was started on demand.
+    pub fn log(&self) -> PathBuf {
+        self.run().join("service.log")
+    }
+
+    pub fn config_file(&self) -> PathBuf {
+        self.config.join("config.toml")
+    }
+
+    pub(crate) fn default_store(&self) -> PathBuf {
+        self.data.join("store")
+    }
+
+    pub(crate) fn lock(&self) -> PathBuf {
+        self.run().join("mvm.lock")
+    }
+
+    pub(crate) fn handler_socket(&self) -> PathBuf {
+        self.run().join("handler.sock")
+    }
+
+    pub(crate) fn vms(&self) -> PathBuf {
+        self.run().join("vms")
+    }
+
+    pub fn chunk_cache(&self) -> PathBuf {
+        self.cache.join("chunks")
+    }
+
+    pub(crate) fn kernel_cache(&self) -> PathBuf {
+        self.cache.join("kernels")
+    }
+}

@@ -1,0 +1,22 @@
+//! The one service of a host: its REST API, and the supervisor of its VMs and page handler.
+//!
+//! It holds nothing that a VM needs in order to run. All that it knows is in files under the
+//! [`Home`], so it can be killed or upgraded, and its successor adopts the VMs.
+
+mod api;
+mod config;
+mod error;
+mod home;
+mod host;
+mod launch;
+mod pager;
+mod server;
+mod snapshots;
+pub mod types;
+mod vm;
+
+pub use config::Config;
+pub use error::Error;
+pub use home::Home;
+pub use server::serve;
+pub use vm::Lines;

@@ -1,0 +1,134 @@
+//! A VM's folder, which is all that the next service needs in order to adopt it.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use mvm_store::{ContentHash, Name, SnapshotId};
+use mvm_uffd_handler::{Attachment, Source};
+use mvm_vmm::{LazyMemory, MachineConfig, VmFiles};
+use mvm_wire::{ExitRecord, Process};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+/// A later service must be able to read this, so new fields need defaults.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Record {
+    pub pid: u32,
+    pub created: SystemTime,
+    pub config: MachineConfig,
+    /// For a booted VM: a hint that is equal among VMs that booted alike.
+    pub family: Option<ContentHash>,
+    pub origin: Option<Origin>,
+    /// Its latest snapshot, or else the one that it was restored from.
+    pub parent: Option<SnapshotId>,
+}
+
+/// What a VM was restored from. It stays readable whatever becomes of the name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub name: Name,
+    pub id: SnapshotId,
+    pub source: Source,
+    pub fault_timeout: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct VmDir(pub PathBuf);
+
+impl VmDir {
+    pub fn socket(&self) -> PathBuf {
+        self.0.join("control.sock")
+    }
+
+    pub fn console_log(&self) -> PathBuf {
+        self.0.join("console.log")
+    }
+
+    fn vmm_log(&self) -> PathBuf {
+        self.0.join("vmm.log")
+    }
+
+    fn exit_file(&self) -> PathBuf {
+        self.0.join("exit")
+    }
+
+    fn record_file(&self) -> PathBuf {
+        self.0.join("record.json")
+    }
+
+    /// Makes the folder, and returns the files for a new VMM and for its standard error.
+    pub fn create(&self) -> Result<(VmFiles, File)> {
+        fs::create_dir_all(&self.0).map_err(Error::file("create", &self.0))?;
+        let socket = self.socket();
+        let control = mvm_wire::bind(&socket).map_err(Error::file("listen on", &socket))?;
+        let (console, exit) = (append(&self.console_log())?, append(&self.exit_file())?);
+        Ok((VmFiles { control, console, exit }, append(&self.vmm_log())?))
+    }
+
+    pub fn remove(&self) {
+        // The record goes first, so that a crash leaves what adoption clears away.
+        let _ = fs::remove_file(self.record_file());
+        match fs::remove_dir_all(&self.0) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                tracing::warn!("cannot remove {}: {error}", self.0.display());
+            }
+            _ => {}
+        }
+    }
+
+    /// Not synced: a record matters only while its VM runs, which a crash of the host ends.
+    pub fn write_record(&self, record: &Record) -> Result<()> {
+        let path = self.record_file();
+        let write = || {
+            let staged = path.with_extension("new");
+            fs::write(&staged, serde_json::to_vec(record)?)?;
+            fs::rename(staged, &path)
+        };
+        write().map_err(Error::file("write", &path))
+    }
+
+    pub fn read_record(&self) -> io::Result<Record> {
+        Ok(serde_json::from_slice(&fs::read(self.record_file())?)?)
+    }
+
+    pub fn attachment(&self, pid: u32, origin: &Origin, memory: LazyMemory) -> Result<Attachment> {
+        let LazyMemory { address, uffd, base } = memory;
+        Ok(Attachment {
+            pid,
+            source: origin.source.clone(),
+            address,
+            fault_timeout: origin.fault_timeout,
+            uffd,
+            base,
+            process: Process::open(pid).map_err(Error::system("open the VMM's process"))?,
+            exit: append(&self.exit_file())?,
+        })
+    }
+
+    pub fn note_exit(&self, record: &ExitRecord) {
+        // Without it the reason is less exact, and nothing else changes.
+        let _ = append(&self.exit_file()).map(|file| record.append_to(&file));
+    }
+
+    /// Why the VM ended. `how` is what its parent saw, for when no one left a reason.
+    pub fn exit_record(&self, how: Option<String>) -> ExitRecord {
+        let read = |path| fs::read_to_string(path).unwrap_or_default();
+        ExitRecord::first_in(&read(self.exit_file())).unwrap_or_else(|| {
+            let how = how.unwrap_or_else(|| "was killed, or the host restarted".to_owned());
+            let log = read(self.vmm_log());
+            let words: Vec<&str> = log.lines().filter(|line| !line.is_empty()).take(2).collect();
+            let words =
+                if words.is_empty() { String::new() } else { format!(" ({})", words.join(" ")) };
+            let record = ExitRecord::failure(format!("its VMM {how}{words}"));
+            self.note_exit(&record);
+            record
+        })
+    }
+}
+
+fn append(path: &Path) -> Result<File> {
+    OpenOptions::new().append(true).create(true).open(path).map_err(Error::file("open", path))
+}
