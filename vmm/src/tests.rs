@@ -1,1 +1,196 @@
+//! Whole machines on this host's KVM, with the witness as the guest.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+use std::sync::mpsc::{self, Receiver};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use mvm_wire::ExitRecord;
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::devices::Console;
+use crate::machine::{Host, Machine};
+use crate::memory::Ram;
+use crate::state::{Part, Parts, from_bytes, to_bytes};
+use crate::{BootFiles, CpuModel, Error, MachineConfig, MachineState};
+
+const MEMORY: usize = 24 << 20;
+const TSC: u32 = 0x10;
+
+struct Guest {
+    machine: Machine,
+    log: File,
+    exits: Receiver<ExitRecord>,
+}
+
+impl Guest {
+    fn build(make: impl FnOnce(Host) -> Result<Machine, Error>) -> Result<Self, Error> {
+        let (log, (sender, exits)) = (tempfile::tempfile().unwrap(), mpsc::channel());
+        let console = Console::new(log.try_clone().unwrap()).unwrap();
+        Ok(Self { machine: make(Host { console, exits: sender })?, log, exits })
+    }
+
+    fn boot() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let (script, path) = ("../fixtures/kernels/witness/build", folder.path().join("witness"));
+        assert!(Command::new(script).arg(&path).status().unwrap().success());
+        let files = BootFiles { kernel: File::open(path).unwrap(), initrd: None };
+        let (config, cpu) =
+            (MachineConfig::new(MEMORY as u64, 2).unwrap(), CpuModel::of_host().unwrap());
+        let boot = |host| Machine::boot(config, cpu, files, "witness.heap=4 witness.hot=1", host);
+        let guest = Self::build(boot).unwrap();
+        guest.machine.vcpus.resume();
+        guest.wait_for("READY\n");
+        guest
+    }
+
+    /// Leaves the machine paused.
+    fn save(&self) -> MachineState {
+        self.machine.vcpus.pause().unwrap();
+        let state = self.machine.save(&self.machine.vcpus.freeze().unwrap()).unwrap();
+        MachineState::decode(&state.encode()).unwrap()
+    }
+
+    /// A paused machine with `state`, and a copy of this one's memory.
+    fn restore(&self, state: MachineState) -> Result<Self, Error> {
+        let (ram, mut bytes) = (Ram::zeroed(state.config).unwrap(), vec![0; MEMORY]);
+        self.machine.ram().guest().read_slice(&mut bytes, GuestAddress(0)).unwrap();
+        ram.guest().write_slice(&bytes, GuestAddress(0)).unwrap();
+        Self::build(|host| Machine::restore(state, ram, host))
+    }
+
+    fn output(&self) -> String {
+        let mut bytes = vec![0; self.log.metadata().unwrap().len().try_into().unwrap()];
+        self.log.read_exact_at(&mut bytes, 0).unwrap();
+        String::from_utf8(bytes).unwrap()
+    }
+
+    fn send(&self, input: &str) {
+        assert!(self.machine.devices.console_input(input.as_bytes()));
+    }
+
+    fn wait_for(&self, text: &str) {
+        self.wait_until(|output| output.contains(text));
+    }
+
+    fn wait_until(&self, condition: impl Fn(&str) -> bool) {
+        let began = Instant::now();
+        while !condition(&self.output()) {
+            assert!(began.elapsed() < Duration::from_secs(120), "stuck after {:?}", self.output());
+            sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+fn answers(count: u32) -> String {
+    (1..=count).fold("READY\n".to_owned(), |text, n| text + &format!("OK {n}\n"))
+}
+
+#[test]
+fn a_restored_machine_saves_the_same_state_but_for_its_clocks() {
+    let guest = Guest::boot();
+    let mut state = guest.save();
+    // The witness uses no vector register, so give XMM0 a value, and mark SSE as in use.
+    state.vcpus[0].xsave[40..44].copy_from_slice(&[1, 2, 3, 4]);
+    state.vcpus[0].xsave[128] |= 0b11;
+    let mut first = MachineState::decode(&state.encode()).unwrap();
+    let mut second = guest.restore(state).unwrap().save();
+
+    assert_eq!(second.vcpus[0].xsave[40..44], [1, 2, 3, 4]);
+    let tsc = |state: &MachineState| state.vcpus[0].msrs.iter().find(|msr| msr.0 == TSC).unwrap().1;
+    assert!(tsc(&second) >= tsc(&first) && second.chipset.clock_ns >= first.chipset.clock_ns);
+    for state in [&mut first, &mut second] {
+        state.chipset.clock_ns = 0;
+        for vcpu in &mut state.vcpus {
+            vcpu.msrs.retain(|msr| msr.0 != TSC);
+            vcpu.msrs.sort_unstable();
+        }
+    }
+    assert_eq!(first.vcpus[0].msrs, second.vcpus[0].msrs);
+    assert!(first.encode() == second.encode());
+}
+
+#[test]
+fn no_port_access_is_lost_or_repeated_across_snapshots() {
+    let mut guest = Guest::boot();
+    guest.send(&"p".repeat(3000));
+    let mut output = String::new();
+    for _ in 0..25 {
+        let state = guest.save();
+        output += &guest.output();
+        guest = guest.restore(state).unwrap();
+        guest.machine.vcpus.resume();
+        guest.wait_until(|more| !more.is_empty() || output.ends_with("OK 3000\n"));
+    }
+    guest.wait_until(|more| output.len() + more.len() >= answers(3000).len());
+    assert_eq!(output + &guest.output(), answers(3000));
+}
+
+#[test]
+fn thousands_of_pauses_lose_nothing_whether_it_works_or_halts() {
+    let guest = Guest::boot();
+    for round in 0..4000 {
+        if round % 40 == 0 && round < 2000 {
+            guest.send("w");
+        }
+        guest.machine.vcpus.pause().unwrap();
+        guest.machine.vcpus.resume();
+        // Lets the vCPU get into KVM_RUN, by a margin that varies.
+        sleep(Duration::from_micros(round % 50));
+    }
+    guest.send("v");
+    guest.wait_for("OK 51\n");
+    assert_eq!(guest.output(), answers(51));
+}
+
+#[test]
+fn a_capture_does_not_undo_a_pause_nor_a_resume_a_capture() {
+    let guest = Guest::boot();
+    let vcpus = &guest.machine.vcpus;
+    vcpus.pause().unwrap();
+    drop(vcpus.freeze().unwrap());
+    assert!(vcpus.is_paused());
+
+    let frozen = vcpus.freeze().unwrap();
+    vcpus.resume();
+    guest.send("q");
+    assert!(guest.exits.recv_timeout(Duration::from_millis(200)).is_err());
+    drop(frozen);
+    assert_eq!(
+        guest.exits.recv().unwrap(),
+        ExitRecord { code: 0, reason: "the guest reset".into() }
+    );
+}
+
+#[test]
+fn an_msr_that_kvm_refuses_is_named_unless_it_was_zero() {
+    // IA32_MTRRCAP, which cannot be written.
+    const READ_ONLY: u32 = 0xfe;
+    let guest = Guest::boot();
+    let with = |value| {
+        let mut state = guest.save();
+        state.vcpus[0].msrs.insert(5, (READ_ONLY, value));
+        guest.restore(state)
+    };
+    assert_eq!(with(1).err().unwrap().to_string(), "KVM refused to write MSR 0xfe");
+    assert_eq!(with(0).unwrap().save().vcpus[0].msrs.len(), guest.save().vcpus[0].msrs.len());
+}
+
+#[test]
+fn state_from_a_newer_mvm_is_refused_by_its_kind() {
+    let saved = Guest::boot().save().encode();
+    let refusal = |change: fn(&mut Parts)| {
+        let mut parts: Parts = from_bytes(&saved).unwrap();
+        change(&mut parts);
+        MachineState::decode(&to_bytes(&parts)).err().unwrap().to_string()
+    };
+    let extra = |parts: &mut Parts| {
+        parts.0.push_back(Part { kind: "gpu".into(), version: 1, data: Default::default() })
+    };
+    assert!(refusal(extra).contains("newer mvm (gpu, version 1)"));
+    assert!(refusal(|parts| parts.0[2].version = 2).contains("newer mvm (vcpu, version 2)"));
+    assert!(refusal(|parts| drop(parts.0.remove(3))).contains("lacks a vcpu part"));
+    assert!((0..saved.len()).step_by(7).all(|len| MachineState::decode(&saved[..len]).is_err()));
+}

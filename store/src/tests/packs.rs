@@ -1,0 +1,70 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::Index;
+
+use super::*;
+use crate::chunk::Chunk;
+use crate::pack::{self, Location, PackBuilder};
+
+/// Both codecs, at every size from empty to full.
+fn contents() -> impl Strategy<Value = Vec<Vec<u8>>> {
+    let repeated = (any::<u8>(), 0..=Chunk::MAX_PLAIN).prop_map(|(byte, len)| vec![byte; len]);
+    let pages = vec(1..100u32, 1..=16).prop_map(|seeds| seeds.into_iter().flat_map(page).collect());
+    vec(prop_oneof![vec(any::<u8>(), 0..300), repeated, pages], 0..12)
+}
+
+fn build(contents: &[Vec<u8>]) -> (Bytes, Vec<(ChunkId, Location)>) {
+    let mut builder = PackBuilder::new();
+    let chunks = contents.iter().map(|plain| Chunk::encode(plain));
+    let placed = chunks.map(|chunk| (chunk.id(), builder.push(&chunk))).collect();
+    (builder.finish().1, placed)
+}
+
+proptest! {
+    #![proptest_config(seeded(500))]
+
+    #[test]
+    fn chunks_come_back_by_their_range_and_by_the_index(contents in contents()) {
+        let (bytes, placed) = build(&contents);
+        let indexed = pack::parse(&bytes).unwrap();
+        assert_eq!(indexed.len(), contents.len());
+        for ((plain, (id, location)), indexed) in contents.iter().zip(placed).zip(indexed) {
+            let stored = crate::store::slice(&bytes, &location.range()).unwrap();
+            assert_eq!(id.0, *blake3::hash(&stored).as_bytes());
+            assert_eq!(Chunk::verify(id, stored).unwrap().decode().unwrap(), plain[..]);
+            assert_eq!(indexed.id(), id);
+        }
+    }
+
+    #[test]
+    fn any_flipped_bit_is_found(contents in contents(), bit in any::<Index>(), in_index in any::<bool>()) {
+        let mut bytes = build(&contents).0.to_vec();
+        let span = if in_index { 44 + 36 * contents.len() } else { bytes.len() };
+        let (bit, len) = (bit.index(span * 8), bytes.len());
+        bytes[len - 1 - bit / 8] ^= 1 << (bit % 8);
+        assert!(pack::parse(&bytes.into()).is_err());
+    }
+
+    #[test]
+    fn a_pack_that_lost_either_end_is_found(contents in contents(), cut in any::<Index>()) {
+        let bytes = build(&contents).0;
+        let cut = cut.index(bytes.len());
+        assert!(pack::parse(&bytes.slice(..cut)).is_err());
+        assert!(pack::parse(&bytes.slice(cut + 1..)).is_err());
+    }
+
+    #[test]
+    fn noise_with_the_right_ending_is_refused(noise in vec(any::<u8>(), 0..200)) {
+        assert!(pack::parse(&[&noise[..], b"mvmpack1"].concat().into()).is_err());
+    }
+}
+
+#[tokio::test]
+async fn packs_close_at_8_mib() {
+    let (store, memory) = new_store();
+    save(&store, "s", 5000, None, &noise(0..5000)).await.unwrap();
+    let size = |key: &String| memory.objects.lock()[key].len() >> 20;
+    let mut sizes: Vec<usize> = memory.keys("packs/").iter().map(size).collect();
+    sizes.sort_unstable();
+    assert_eq!(sizes, [3, 8, 8]);
+}

@@ -1,0 +1,208 @@
+//! Any of mvm's processes may be killed at any moment.
+
+use std::process::Child;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::support::*;
+
+/// A clone in the middle of `v`, with its handler waiting for the store.
+fn caught_mid_fault() -> (Host, Proxy, u64) {
+    let bucket = Bucket::new();
+    Host::on(&bucket).snapshot("s", SMALL);
+    let proxy = Proxy::new(&bucket);
+    let host = Host::on(&proxy.bucket);
+    host.restore("s", "vm");
+    assert_eq!(host.ask("vm", "p"), "OK 2");
+    let handler = host.inspect("vm").number("handler_pid");
+    proxy.hold_after(3 << 20);
+    host.ok("console vm --send v");
+    proxy.wait_until_reached();
+    assert_eq!(host.ok("logs vm"), "OK 2\n");
+    (host, proxy, handler)
+}
+
+/// Reads the log's file, so that waiting starts no service.
+fn wait_for_ok(host: &Host) {
+    let log = || std::fs::read_to_string(host.path("home/run/vms/vm/console.log")).unwrap();
+    wait_until("the guest answers", || log().matches('\n').count() == 2);
+    assert_eq!(log(), "OK 2\nOK 3\n");
+}
+
+#[test]
+fn a_handler_killed_mid_fault_is_replaced() {
+    let (host, proxy, handler) = caught_mid_fault();
+    let before = host.inspect("vm").number("faults");
+    signal(handler, SIGKILL);
+    proxy.release();
+    wait_for_ok(&host);
+    let vm = host.inspect("vm");
+    assert!(vm.number("handler_pid") != handler && vm.number("faults") > before);
+}
+
+#[test]
+fn a_handler_that_is_stopped_shows_as_a_stall_and_is_replaced() {
+    let (host, proxy, handler) = caught_mid_fault();
+    signal(handler, Signal::SIGSTOP);
+    proxy.release();
+    assert_has(
+        host.wait_for_state("vm", "stalled").text("stall_reason"),
+        "handler does not answer",
+    );
+    wait_for_ok(&host);
+    assert!(!is_alive(handler));
+}
+
+#[test]
+fn the_handler_can_be_killed_again_and_again_during_v() {
+    let host = Host::new();
+    host.snapshot("s", STANDARD);
+    host.restore("s", "vm");
+    let mut verifying = host.spawn(&Host::asking("vm", "v"));
+    let mut kills = 0;
+    while verifying.try_wait().unwrap().is_none() && kills < 30 {
+        signal(host.inspect("vm").number("handler_pid"), SIGKILL);
+        kills += 1;
+    }
+    assert_eq!(verifying.wait_with_output().unwrap().stdout, b"OK 2\n");
+    assert!(kills > 0);
+}
+
+#[test]
+fn paging_goes_on_without_the_service() {
+    let (host, proxy, handler) = caught_mid_fault();
+    signal(host.service_pid(), SIGKILL);
+    proxy.release();
+    wait_for_ok(&host);
+    assert_eq!(host.inspect("vm").number("handler_pid"), handler);
+}
+
+#[test]
+fn the_next_command_revives_a_service_and_handler_that_died_together() {
+    let (mut host, proxy, handler) = caught_mid_fault();
+    signal(host.service_pid(), SIGKILL);
+    signal(handler, SIGKILL);
+    proxy.release();
+    // The VM's credentials are those of its restore, whoever starts the new service.
+    host.unset("AWS_SECRET_ACCESS_KEY");
+    assert_eq!(host.names("ps"), ["vm"]);
+    wait_for_ok(&host);
+}
+
+#[test]
+fn a_new_service_manages_the_vms_of_one_that_was_killed() {
+    for with_handler in [false, true] {
+        let host = Host::new();
+        host.snapshot("s", SMALL);
+        host.restore("s", "lazy");
+        for name in ["booted", "paused", "quitter", "victim"] {
+            host.boot(name, SMALL);
+        }
+        host.ok("pause paused");
+        let before = host.json("ps");
+        signal(host.service_pid(), SIGKILL);
+        if with_handler {
+            signal(before[1].number("handler_pid"), SIGKILL);
+        }
+        signal(before[4].number("pid"), SIGKILL);
+
+        let after = host.json("ps");
+        for index in 0..4 {
+            assert_eq!(after[index]["pid"], before[index]["pid"]);
+            assert_eq!(after[index]["state"], before[index]["state"]);
+        }
+        assert_eq!(after[4]["state"], "failed");
+        assert_eq!(host.ask("lazy", "v"), "OK 2");
+        host.ok("resume paused");
+        assert_eq!(host.ask("paused", "v"), "OK 1");
+        host.ok("console quitter --send q");
+        assert_eq!(host.wait_for_state("quitter", "exited")["exit_reason"], "the guest reset");
+        host.ok("snapshot create lazy child");
+        host.ok("stop booted lazy paused quitter victim");
+        assert!((0..4).all(|index| !is_alive(before[index].number("pid"))));
+    }
+}
+
+/// Runs `round` with delays that grow until the work was done before the delay was over.
+fn at_every_point(mut round: impl FnMut(Duration) -> bool) {
+    let mut delay = Duration::ZERO;
+    let mut interrupted = 0;
+    while !round(delay) || interrupted == 0 {
+        interrupted += 1;
+        delay = delay * 9 / 8 + Duration::from_micros(500);
+        assert!(delay < PATIENCE);
+    }
+    println!("interrupted {interrupted} times");
+}
+
+fn succeeded(command: Child) -> bool {
+    command.wait_with_output().unwrap().status.success()
+}
+
+#[test]
+fn a_service_killed_at_any_point_of_a_create_leaves_a_sound_store_and_a_running_vm() {
+    for host in [Host::new(), Host::on(&Bucket::new())] {
+        host.boot("vm", SMALL);
+        let mut count = 0;
+        at_every_point(|delay| {
+            count += 1;
+            assert_eq!(host.ask("vm", "w"), format!("OK {count}"));
+            let service = host.service_pid();
+            let create = host.spawn("snapshot create vm s --force");
+            sleep(delay);
+            signal(service, SIGKILL);
+            // A command that came too late for the old service has started a new one.
+            let finished = succeeded(create) && delay > Duration::from_millis(20);
+            host.ok("store verify --deep");
+            finished
+        });
+        host.restore("s", "clone");
+        assert_eq!(host.ask("clone", "v"), format!("OK {}", count + 1));
+    }
+}
+
+#[test]
+fn a_vmm_killed_at_any_point_of_a_create_leaves_the_name_absent_or_whole() {
+    let host = Host::new();
+    host.snapshot("base", SMALL);
+    at_every_point(|delay| {
+        let pid = host.restore("base", "vm").number("pid");
+        assert_eq!(host.ask("vm", "w"), "OK 2");
+        let create = host.spawn("snapshot create vm s");
+        sleep(delay);
+        signal(pid, SIGKILL);
+        let finished = succeeded(create);
+        assert_eq!(host.names("snapshot list").len(), 1 + usize::from(finished));
+        assert_eq!(host.json("store stats").number("unused_bytes"), 0);
+        host.ok("stop vm");
+        finished
+    });
+    host.restore("s", "clone");
+    assert_eq!(host.ask("clone", "v"), "OK 3");
+}
+
+#[test]
+fn a_service_killed_at_any_point_of_a_restore_leaves_no_stray_process() {
+    let host = Host::new();
+    host.snapshot("s", SMALL);
+    at_every_point(|delay| {
+        let service = host.service_pid();
+        let restore = host.spawn("snapshot restore s --count 4");
+        sleep(delay);
+        signal(service, SIGKILL);
+        let finished = succeeded(restore) && delay > Duration::from_millis(10);
+        for name in host.names("ps") {
+            // One that was cut short has failed, or is about to.
+            let answer = host.output(&Host::asking(&name, "r"));
+            assert!(
+                answer.stdout == b"OK 2\n" || host.inspect(&name)["state"] == "failed",
+                "{answer:?}"
+            );
+            host.ok(&format!("stop {name}"));
+        }
+        let vms = host.path("home/run/vms");
+        wait_until("no VMM is left", || processes_logging_under(&vms).is_empty());
+        assert_eq!(files(&vms), [""; 0].map(std::path::PathBuf::from));
+        finished
+    });
+}

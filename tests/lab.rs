@@ -1,0 +1,94 @@
+//! `mvm lab` and `mvm demo`, each of which boots a lab of its own.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::Stdio;
+
+use crate::support::*;
+
+fn host() -> Host {
+    let mut host = Host::new();
+    let root = std::path::Path::new(&linux().bzimage).ancestors().nth(2).unwrap();
+    host.set("MVM_LINUX", root);
+    host
+}
+
+#[test]
+fn a_command_runs_as_if_here_and_writes_only_to_shared_folders() {
+    let mut host = host();
+    host.set("GREETING", "two  words");
+    fs::create_dir(host.path("out, put")).unwrap();
+    fs::write(host.path("mine"), "before\n").unwrap();
+    let script = r#"
+        test -c /dev/kvm && echo "$GREETING" "$0"
+        cat mine; echo after > mine; echo kept > "out, put/file"
+        cat; echo complaint > /dev/stderr
+        sleep 1000 &
+        exit 42"#;
+    let mut command =
+        host.command(&format!("lab --share 'out, put' -- sh -c '{script}' '$(x); *'"));
+    let mut lab = command.stdin(Stdio::piped()).spawn().unwrap();
+    let input: Vec<u8> = (0..=255).cycle().take(300_000).collect();
+    let (mut stdin, sent) = (lab.stdin.take().unwrap(), input.clone());
+    std::thread::spawn(move || stdin.write_all(&sent));
+    let output = lab.wait_with_output().unwrap();
+
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(42), &b"complaint\n"[..]));
+    assert!(output.stdout == [b"two  words $(x); *\nbefore\n", &input[..]].concat());
+    assert_eq!(fs::read_to_string(host.path("mine")).unwrap(), "before\n");
+    assert_eq!(fs::read_to_string(host.path("out, put/file")).unwrap(), "kept\n");
+    assert_eq!(files(&host.path("")).len(), 2);
+}
+
+#[test]
+fn a_lab_that_panics_is_a_failure() {
+    let error = host().exits(1, "lab -- sh -c 'echo c > /proc/sysrq-trigger'");
+    assert_has(&error, "the lab ended before its command did");
+    assert_has(&error, "Kernel panic");
+}
+
+#[test]
+fn a_lab_dies_with_its_caller() {
+    let host = host();
+    let mut lab = host.spawn("lab -- sh -c 'echo up; sleep 1000'");
+    BufReader::new(lab.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    let processes = fs::read_dir("/proc").unwrap().flatten();
+    let is_child = |status: String| status.contains(&format!("\nPPid:\t{}\n", lab.id()));
+    let mut children = processes
+        .filter(|entry| fs::read_to_string(entry.path().join("status")).is_ok_and(is_child));
+    let qemu = children.next().unwrap().file_name().to_str().unwrap().parse().unwrap();
+    lab.kill().unwrap();
+    lab.wait().unwrap();
+    wait_until("QEMU has ended", || !is_alive(qemu));
+}
+
+#[test]
+fn without_a_command_it_gives_a_shell_on_the_terminal() {
+    let host = host();
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    let end = || terminal.slave.try_clone().unwrap();
+    let mut lab = host.command("lab").stdin(end()).stdout(end()).stderr(end()).spawn().unwrap();
+    drop(terminal.slave);
+    let (mut terminal, mut screen) = (fs::File::from(terminal.master), Vec::new());
+    terminal.read_exact(&mut [0; 1]).unwrap();
+    terminal.write_all(b"tty; no-such-program\r\x04").unwrap();
+    let _until_it_closes = terminal.read_to_end(&mut screen);
+    assert_has(&String::from_utf8_lossy(&screen), "/dev/pts/0");
+    assert_eq!(lab.wait().unwrap().code(), Some(127));
+}
+
+#[test]
+fn the_demo_runs_to_its_end_and_leaves_nothing() {
+    let mut host = host();
+    fs::create_dir(host.path("tmp")).unwrap();
+    host.set("TMPDIR", host.path("tmp"));
+    let story = host.ok("demo");
+    println!("{story}");
+    for part in
+        ["heard hello world red", "heard hello world green", "heard hello world blue", "FETCHED"]
+    {
+        assert_has(&story, part);
+    }
+    assert_eq!(story.contains("runs in the lab"), !mvm_lab::kvm_boots_linux());
+    assert_eq!(files(&host.path("")).len(), 0);
+}

@@ -1,0 +1,65 @@
+//! The test guests, built from source once for each run. Tests in the lab use the same files.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use mvm_linux::{Initramfs, Kernel};
+
+use super::lab::is_inside;
+
+pub struct Linux {
+    pub bzimage: String,
+    pub elf: String,
+    /// Holds the keeper, as `/init`.
+    pub initrd: String,
+}
+
+pub fn witness() -> &'static str {
+    static PATH: LazyLock<String> = LazyLock::new(|| {
+        build(
+            "witness.elf",
+            |target| run(Command::new(source("kernels/witness/build")).arg(target)),
+        )
+    });
+    &PATH
+}
+
+pub fn linux() -> &'static Linux {
+    static LINUX: LazyLock<Linux> = LazyLock::new(|| {
+        let bzimage = Kernel::find().unwrap().image;
+        let elf = build("vmlinux", |target| {
+            let unpacked =
+                mvm_linux::cached_elf(&File::open(&bzimage).unwrap(), target.parent().unwrap());
+            fs::rename(unpacked.unwrap().unwrap(), target).unwrap();
+        });
+        let initrd = build("keeper.cpio", |target| {
+            let flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-static", "-pthread", "-o"];
+            run(Command::new("gcc").args(flags).arg(target).arg(source("keeper/keeper.c")));
+            let mut archive = Initramfs::default();
+            archive.add("init", fs::read(target).unwrap());
+            archive.write_to(File::create(target).unwrap()).unwrap();
+        });
+        Linux { bzimage: bzimage.display().to_string(), elf, initrd }
+    });
+    &LINUX
+}
+
+fn build(name: &str, make: impl FnOnce(&Path)) -> String {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    if !is_inside() {
+        let scratch = tempfile::tempdir_in(folder).unwrap();
+        make(&scratch.path().join(name));
+        fs::rename(scratch.path().join(name), folder.join(name)).unwrap();
+    }
+    folder.join(name).display().to_string()
+}
+
+fn source(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(path)
+}
+
+fn run(command: &mut Command) {
+    assert!(command.status().unwrap().success(), "{command:?} failed");
+}

@@ -1,0 +1,208 @@
+//! A home of its own, and the `mvm` commands that run in it.
+
+use std::ffi::OsString;
+use std::io::{Read, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+use std::{env, fs, thread};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Bucket, Fields, PATIENCE, witness};
+
+pub const MVM: &str = env!("CARGO_BIN_EXE_mvm");
+
+/// The witness's sizes, in MiB.
+#[derive(Clone, Copy)]
+pub struct Workload {
+    pub memory: u64,
+    pub heap: u64,
+    pub hot: u64,
+}
+
+pub const STANDARD: Workload = Workload { memory: 512, heap: 256, hot: 32 };
+/// Enough for two packs.
+pub const SMALL: Workload = Workload { memory: 96, heap: 40, hot: 4 };
+
+pub struct Host {
+    folder: TempDir,
+    pub program: PathBuf,
+    pub environment: Vec<(OsString, OsString)>,
+    pub user: Option<u32>,
+}
+
+impl Host {
+    /// Nothing of the tester's own settings or credentials reaches it.
+    pub fn new() -> Self {
+        let folder = tempfile::Builder::new().prefix("mvm-test-").tempdir().unwrap();
+        let mut host = Self { folder, program: MVM.into(), environment: Vec::new(), user: None };
+        host.set("PATH", env::var_os("PATH").unwrap());
+        host.set("HOME", host.path(""));
+        host.set("MVM_HOME", host.path("home"));
+        host
+    }
+
+    pub fn on(bucket: &Bucket) -> Self {
+        let mut host = Self::new();
+        bucket.environment().into_iter().for_each(|(name, value)| host.set(name, value));
+        host
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
+        self.environment.push((name.into(), value.into()));
+    }
+
+    pub fn unset(&mut self, name: &str) {
+        self.environment.retain(|(own, _)| own != name);
+    }
+
+    /// Commands run in this folder too.
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.folder.path().join(relative)
+    }
+
+    /// `line` is split at spaces, except within single quotes.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(&self.program);
+        for (index, part) in line.split('\'').enumerate() {
+            match index % 2 {
+                0 => command.args(part.split_whitespace()),
+                _ => command.arg(part),
+            };
+        }
+        command.env_clear().envs(self.environment.clone()).current_dir(self.path(""));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    pub fn spawn(&self, line: &str) -> Child {
+        self.command(line).spawn().unwrap()
+    }
+
+    pub fn output(&self, line: &str) -> Output {
+        self.command(line).output().unwrap()
+    }
+
+    /// Returns standard output.
+    #[track_caller]
+    pub fn ok(&self, line: &str) -> String {
+        let output = self.output(line);
+        assert!(output.status.success(), "mvm {line}: {output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("--json {line}"))).unwrap()
+    }
+
+    /// Returns standard error.
+    #[track_caller]
+    pub fn exits(&self, status: i32, line: &str) -> String {
+        let output = self.output(line);
+        assert_eq!(output.status.code(), Some(status), "mvm {line}: {output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    /// Returns the error, which must be one or two lines.
+    #[track_caller]
+    pub fn fails(&self, line: &str) -> String {
+        let error = self.exits(1, line);
+        assert!((1..=2).contains(&error.lines().count()), "mvm {line}: {error}");
+        error
+    }
+
+    #[track_caller]
+    pub fn boot(&self, name: &str, Workload { memory, heap, hot }: Workload) -> Value {
+        self.json(&format!(
+            "run -d --name {name} --kernel '{}' --memory {memory} --ready-line ^READY$ \
+             --ready-timeout {} --cmdline 'witness.heap={heap} witness.hot={hot}'",
+            witness(),
+            PATIENCE.as_secs(),
+        ))
+    }
+
+    /// Makes a snapshot of a witness that has answered one request, and leaves no VM.
+    #[track_caller]
+    pub fn snapshot(&self, name: &str, workload: Workload) -> Value {
+        self.boot("source", workload);
+        assert_eq!(self.ask("source", "r"), "OK 1");
+        self.json(&format!("snapshot create source {name} --stop"))
+    }
+
+    #[track_caller]
+    pub fn restore(&self, snapshot: &str, name: &str) -> Value {
+        self.json(&format!("snapshot restore {snapshot} --name {name}"))
+    }
+
+    pub fn asking(vm: &str, request: &str) -> String {
+        let answer = "^(OK|BAD|check|holding|released)";
+        format!("console {vm} --send {request} --expect {answer} --timeout {}", PATIENCE.as_secs())
+    }
+
+    /// Sends the guest a request, and returns the line that answers it.
+    #[track_caller]
+    pub fn ask(&self, vm: &str, request: &str) -> String {
+        self.ok(&Self::asking(vm, request)).lines().last().unwrap().to_owned()
+    }
+
+    #[track_caller]
+    pub fn inspect(&self, vm: &str) -> Value {
+        self.json(&format!("inspect {vm}"))
+    }
+
+    #[track_caller]
+    pub fn wait_for_state(&self, vm: &str, state: &str) -> Value {
+        let mut seen = Value::Null;
+        super::wait_until(&format!("{vm} is {state}"), || {
+            seen = self.inspect(vm);
+            assert!(seen["state"] == state || seen["exit_code"].is_null(), "it has ended: {seen}");
+            seen["state"] == state
+        });
+        seen
+    }
+
+    /// The names that `ps` or `snapshot list` prints.
+    #[track_caller]
+    pub fn names(&self, line: &str) -> Vec<String> {
+        self.json(line)
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|item| item.text("name").to_owned())
+            .collect()
+    }
+
+    /// Makes a bare HTTP request, and returns the status and the JSON body.
+    pub fn http(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
+        let mut socket = mvm_wire::connect(&self.path("home/run/mvm.sock")).unwrap();
+        let head = format!("{method} {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len());
+        socket.write_all((head + body).as_bytes()).unwrap();
+        let mut reply = String::new();
+        socket.read_to_string(&mut reply).unwrap();
+        let (head, body) = reply.split_once("\r\n\r\n").unwrap();
+        (head[9..12].parse().unwrap(), serde_json::from_str(body).unwrap())
+    }
+
+    pub fn service_pid(&self) -> u64 {
+        self.http("GET", "/v1/service", "").1.number("pid")
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!(
+                "{}",
+                fs::read_to_string(self.path("home/run/service.log")).unwrap_or_default()
+            );
+        }
+        let output = self.output("shutdown");
+        assert!(output.status.success() || thread::panicking(), "{output:?}");
+    }
+}

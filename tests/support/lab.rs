@@ -1,0 +1,42 @@
+//! Runs a test in the lab, by running this same test program there. All such tests share one boot.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::{env, thread};
+
+use super::{MVM, linux, witness};
+
+const END: &str = "-- end of test --";
+
+pub(super) fn is_inside() -> bool {
+    env::var_os("MVM_IN_LAB").is_some()
+}
+
+/// For a test that boots Linux. It runs right here if this host's KVM can.
+pub fn with_linux(test: impl FnOnce()) {
+    if mvm_lab::kvm_boots_linux() { test() } else { in_lab(test) }
+}
+
+/// For a test that needs a machine of its own, as root.
+pub fn in_lab(test: impl FnOnce()) {
+    static LAB: LazyLock<Mutex<Child>> = LazyLock::new(|| Mutex::new(start()));
+    if is_inside() {
+        return test();
+    }
+    let mut lab = LAB.lock().unwrap_or_else(PoisonError::into_inner);
+    writeln!(lab.stdin.as_mut().unwrap(), "{}", thread::current().name().unwrap()).unwrap();
+    let lines = BufReader::new(lab.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
+    let output = lines.take_while(|line| line != END).collect::<Vec<_>>().join("\n");
+    println!("{output}");
+    assert!(output.contains("test result: ok. 1 passed"), "it failed in the lab");
+}
+
+/// The lab ends when this process does, since that closes its input.
+fn start() -> Child {
+    let _built_first = (witness(), linux());
+    let script = r#"while read -r test; do "$0" --exact "$test" --nocapture </dev/null 2>&1; echo "$1"; done"#;
+    let mut command = Command::new(MVM);
+    command.args(["lab", "--", "sh", "-c", script]).arg(env::current_exe().unwrap()).arg(END);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
+}

@@ -1,0 +1,90 @@
+mod fixtures;
+mod host;
+mod lab;
+mod minio;
+mod proxy;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+pub use nix::sys::signal::Signal::{self, SIGKILL};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+pub use self::fixtures::{linux, witness};
+pub use self::host::{Host, MVM, SMALL, STANDARD};
+pub use self::lab::{in_lab, with_linux};
+pub use self::minio::Bucket;
+pub use self::proxy::Proxy;
+
+/// Enough for any step in the lab on a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(240);
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+pub trait Fields {
+    fn number(&self, field: &str) -> u64;
+    fn text(&self, field: &str) -> &str;
+}
+
+impl Fields for Value {
+    #[track_caller]
+    fn number(&self, field: &str) -> u64 {
+        self[field].as_u64().unwrap_or_else(|| panic!("no number {field} in {self}"))
+    }
+
+    #[track_caller]
+    fn text(&self, field: &str) -> &str {
+        self[field].as_str().unwrap_or_else(|| panic!("no text {field} in {self}"))
+    }
+}
+
+/// After SIGKILL, it returns once the process is dead.
+pub fn signal(pid: u64, signal: Signal) {
+    nix::sys::signal::kill(Pid::from_raw(pid.try_into().unwrap()), signal).unwrap();
+    if signal == SIGKILL {
+        wait_until("the process is dead", || !is_alive(pid));
+    }
+}
+
+pub fn is_alive(pid: u64) -> bool {
+    mvm_wire::Process::open(pid.try_into().unwrap()).is_ok_and(|process| !process.has_ended())
+}
+
+/// All files under a folder, largest first.
+pub fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut all: Vec<_> =
+        entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect();
+    all.sort_by_cached_key(|path| std::cmp::Reverse(path.metadata().map_or(0, |file| file.len())));
+    all
+}
+
+pub fn flip_a_bit(path: &Path) {
+    let mut bytes = fs::read(path).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 4;
+    fs::write(path, bytes).unwrap();
+}
+
+/// The processes whose standard error is a file under `folder`. Each of mvm's has one in its home.
+pub fn processes_logging_under(folder: &Path) -> Vec<PathBuf> {
+    let processes = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    processes
+        .filter(|path| path.join("fd/2").read_link().is_ok_and(|log| log.starts_with(folder)))
+        .collect()
+}

@@ -1,0 +1,96 @@
+//! A TCP relay in front of MinIO that can hold replies back, so that a test can act mid-fetch.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+
+use super::{Bucket, wait_until};
+
+pub struct Proxy {
+    /// The same store, reached through this.
+    pub bucket: Bucket,
+    gate: Arc<Gate>,
+}
+
+#[derive(Default)]
+struct Gate {
+    state: Mutex<State>,
+    opened: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// How many more bytes of replies may pass, if there is a limit.
+    allowance: Option<usize>,
+    held: usize,
+    /// Ends the connection that reaches the limit, and then lifts that.
+    cut: bool,
+}
+
+impl Proxy {
+    pub fn new(target: &Bucket) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let bucket = Bucket { address: listener.local_addr().unwrap(), ..target.clone() };
+        let (gate, target) = (Arc::new(Gate::default()), target.address);
+        let shared = gate.clone();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let (server, gate) = (TcpStream::connect(target).unwrap(), shared.clone());
+                thread::spawn(move || gate.relay(&client, &server));
+            }
+        });
+        Self { bucket, gate }
+    }
+
+    pub fn hold_after(&self, bytes: usize) {
+        self.gate.state.lock().unwrap().allowance = Some(bytes);
+    }
+
+    pub fn cut_after(&self, bytes: usize) {
+        *self.gate.state.lock().unwrap() = State { allowance: Some(bytes), held: 0, cut: true };
+    }
+
+    /// Returns once a reply has been held or cut.
+    pub fn wait_until_reached(&self) {
+        wait_until("a reply reaches the limit", || self.gate.state.lock().unwrap().held > 0);
+    }
+
+    pub fn release(&self) {
+        *self.gate.state.lock().unwrap() = State::default();
+        self.gate.opened.notify_all();
+    }
+}
+
+impl Gate {
+    fn relay(&self, mut client: &TcpStream, mut server: &TcpStream) {
+        [client, server].iter().for_each(|socket| socket.set_nodelay(true).unwrap());
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                let _ = io::copy(&mut client, &mut server);
+                server.shutdown(Shutdown::Both)
+            });
+            let mut buffer = [0; 8192];
+            while let Ok(len @ 1..) = server.read(&mut buffer) {
+                if !self.admit(len) || client.write_all(&buffer[..len]).is_err() {
+                    break;
+                }
+            }
+            let _ = client.shutdown(Shutdown::Both);
+        });
+    }
+
+    fn admit(&self, len: usize) -> bool {
+        let mut state = self.state.lock().unwrap();
+        state.allowance = state.allowance.map(|left| left.saturating_sub(len));
+        if state.allowance == Some(0) {
+            state.held += 1;
+            if state.cut {
+                state.allowance = None;
+                return false;
+            }
+            drop(self.opened.wait_while(state, |state| state.allowance.is_some()));
+        }
+        true
+    }
+}
