@@ -2,7 +2,6 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::Path;
 use std::process::Command;
 
 use mvm_store::{AwsEnv, IfTaken, StoreConfig, StoreUrl, Stores};
@@ -62,14 +61,12 @@ fn what_is_past_a_limit_is_refused() {
         ("--memory 8G --initrd 5g", "the first 2 GiB"),
         ("--cpus 0", "1 to 32 vCPUs"),
         ("--cpus 33", "1 to 32 vCPUs"),
-        (&format!("--cmdline {}", "x".repeat(2001)), "at most 2000 bytes"),
+        (&format!("--cmdline {}", "x".repeat(1981)), "at most 1980 bytes"),
     ] {
         assert_has(&host.fails(&format!("run -d --kernel '{}' {flags}", witness())), cause);
     }
-    assert_has(
-        &host.fails(&format!("run -d --kernel '{}' --memory 32", linux().bzimage)),
-        "raise --memory",
-    );
+    let bzimage = &linux().bzimage;
+    assert_has(&host.fails(&format!("run -d --kernel '{bzimage}' --memory 32")), "raise --memory");
     assert_eq!(host.names("ps"), [""; 0]);
 
     host.boot("vm", SMALL);
@@ -224,11 +221,9 @@ fn an_ordinary_user_is_told_what_access_is_missing_and_then_succeeds() {
         const NOBODY: u32 = 65534;
         let mut host = Host::new();
         chown(host.path(""), Some(NOBODY), Some(NOBODY)).unwrap();
-        for name in ["mvm", "mvm-vmm", "mvm-uffd-handler"] {
-            fs::copy(Path::new(MVM).with_file_name(name), host.path(name)).unwrap();
-        }
+        host.install();
         fs::copy(witness(), host.path("kernel")).unwrap();
-        (host.program, host.user) = (host.path("mvm"), Some(NOBODY));
+        host.user = Some(NOBODY);
         let run = "run -d --name vm --kernel kernel --memory 32 --cmdline witness.heap=4 --ready-line READY";
         let sysctl = |value| fs::write("/proc/sys/vm/unprivileged_userfaultfd", value).unwrap();
         let mode = |path, mode| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();

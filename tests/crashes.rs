@@ -69,6 +69,22 @@ fn the_handler_can_be_killed_again_and_again_during_v() {
 }
 
 #[test]
+fn when_no_handler_can_start_only_a_vm_that_needs_one_is_stopped() {
+    let mut host = Host::new();
+    host.install();
+    host.snapshot("s", SMALL);
+    host.ok("snapshot restore s --name vm --count 2 --fault-timeout 5s");
+    assert_eq!([host.ask("vm-1", "p"), host.ask("vm-2", "p")], ["OK 2"; 2]);
+    std::fs::rename(host.path("mvm-uffd-handler"), host.path("aside")).unwrap();
+    signal(host.inspect("vm-1").number("handler_pid"), SIGKILL);
+
+    assert_has(&host.fails(&Host::asking("vm-1", "v")), "no handler can serve its memory");
+    assert_has(&host.fails("snapshot restore s"), "mvm-uffd-handler: No such file");
+    std::fs::rename(host.path("aside"), host.path("mvm-uffd-handler")).unwrap();
+    assert_eq!(host.ask("vm-2", "v"), "OK 3");
+}
+
+#[test]
 fn paging_goes_on_without_the_service() {
     let (host, proxy, handler) = caught_mid_fault();
     signal(host.service_pid(), SIGKILL);

@@ -89,10 +89,14 @@ fn a_bzimage_boots_from_the_cache_and_without_one() {
 #[test]
 fn a_kvm_that_cannot_boot_linux_says_so() {
     let host = Host::new();
-    let output = host.output(&run(&linux().elf, "--memory 256"));
-    assert_eq!(output.status.success(), mvm_lab::kvm_boots_linux(), "{output:?}");
-    assert_eq!(
-        String::from_utf8_lossy(&output.stderr).contains("mvm lab"),
-        !output.status.success()
-    );
+    let warning = host.exits(0, &format!("run -d --kernel '{}'", linux().bzimage));
+    assert_eq!(warning.contains("use `mvm lab`"), !mvm_lab::kvm_boots_linux(), "{warning}");
+
+    // Such a KVM gives up at an `int3` in kernel mode. Any other finds no handler for it.
+    let mut elf = fs::read(witness()).unwrap();
+    let entry = usize::from_le_bytes(elf[24..32].try_into().unwrap());
+    elf[entry - 0x20_0000] = 0xcc;
+    fs::write(host.path("int3"), elf).unwrap();
+    let cause = if mvm_lab::kvm_boots_linux() { "triple fault" } else { "cannot boot stock Linux" };
+    assert_has(&host.fails("run --kernel int3"), cause);
 }

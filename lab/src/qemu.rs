@@ -30,7 +30,8 @@ const MACHINE: &[&str] = &[
     // With two CPUs, QEMU's SVM now and then hangs a guest or panics the lab.
     "-smp", "1",
     // Emulated string instructions are slow, and so is a fifth level of page tables.
-    "-cpu", "max,-erms,-fsrm,-la57",
+    // QEMU 7.2 does not let KVM intercept XSETBV, so a guest would find XSAVE broken.
+    "-cpu", "max,-erms,-fsrm,-la57,-xsave",
     "-append", "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0",
     "-chardev", "file,id=console,path=/dev/stdout", "-serial", "chardev:console",
     "-device", "virtio-serial-pci",

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub use distribution::{Kernel, Module};
 pub use initramfs::Initramfs;
-pub use unpack::cached_elf;
+pub use unpack::{cached_elf, is_bzimage};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -26,13 +26,18 @@ pub fn cached_elf(kernel: &File, cache: &Path) -> io::Result<Option<PathBuf>> {
     Ok(Some(path))
 }
 
+pub fn is_bzimage(kernel: &File) -> bool {
+    let mut magic = [0; 4];
+    kernel.read_exact_at(&mut magic, 0x202).is_ok() && magic == *b"HdrS"
+}
+
 /// The offsets are those of the x86 boot protocol's setup header.
 fn payload(kernel: &File) -> Option<Vec<u8>> {
     let mut header = [0; 0x250];
     kernel.read_exact_at(&mut header, 0).ok()?;
     let word = |offset: usize| header[offset..].first_chunk().copied().map(u32::from_le_bytes);
     let (setup_sectors, offset, len) = (header[0x1f1], word(0x248)?, word(0x24c)?);
-    if !header[0x202..].starts_with(b"HdrS") || len > MAX_PAYLOAD {
+    if !is_bzimage(kernel) || len > MAX_PAYLOAD {
         return None;
     }
     let mut payload = vec![0; len as usize];

@@ -57,11 +57,10 @@ impl Config {
             format!("line {}: {}", before.matches('\n').count() + 1, error.message())
         })?;
         let store = match written.store {
-            Some(url) => {
-                StoreUrl::parse_in(url.trim(), folder).map_err(|error| error.to_string())?
-            }
-            None => StoreUrl::Dir(home.default_store()),
+            Some(url) => StoreUrl::parse_in(url.trim(), folder),
+            None => home.default_store(),
         };
+        let store = store.map_err(|error| error.to_string())?;
         let fault_timeout = match written.fault_timeout {
             Some(WrittenDuration::Seconds(seconds)) => types::parse_duration(&seconds.to_string()),
             Some(WrittenDuration::Text(text)) => types::parse_duration(&text),

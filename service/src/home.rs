@@ -3,6 +3,8 @@ use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 
+use mvm_store::StoreUrl;
+
 use crate::error::{Error, Result};
 
 /// Where one host keeps its files. Two homes on one machine behave as two hosts.
@@ -78,8 +80,8 @@ impl Home {
         self.config.join("config.toml")
     }
 
-    pub(crate) fn default_store(&self) -> PathBuf {
-        self.data.join("store")
+    pub(crate) fn default_store(&self) -> Result<StoreUrl, mvm_store::Error> {
+        StoreUrl::parse_in("store", &self.data)
     }
 
     pub(crate) fn lock(&self) -> PathBuf {

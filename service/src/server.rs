@@ -41,6 +41,8 @@ pub async fn serve(home: Home) -> Result<()> {
     let warm = host.clone();
     tokio::spawn(async move { warm.cpu().await.map(drop) });
     crate::vm::adopt_all(&host).await?;
+    let supervisor = host.clone();
+    tokio::spawn(async move { supervisor.pager.supervise().await });
     tracing::info!("serving on {}", socket.display());
 
     let (drain, draining) = tokio::sync::oneshot::channel::<()>();
@@ -51,7 +53,6 @@ pub async fn serve(home: Home) -> Result<()> {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
         () = host.shutdown.notified() => {}
-        never = host.pager.supervise() => match never {},
     }
     drop(drain);
     let _ = tokio::time::timeout(DRAIN_TIMEOUT, server).await;

@@ -10,19 +10,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 use crate::ChunkId;
 use crate::chunk::Chunk;
 
+/// At most 256 MiB.
+const MAX_BACKLOG: usize = 4096;
+
 #[derive(Clone)]
 pub(crate) struct DiskCache {
     root: Arc<Path>,
+    /// A permit for each chunk that may be waiting for the disk.
+    backlog: Arc<Semaphore>,
 }
 
 impl DiskCache {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.into() }
+        Self { root: root.into(), backlog: Arc::new(Semaphore::new(MAX_BACKLOG)) }
     }
 
     /// Returns those of the chunks that it has.
@@ -32,10 +38,14 @@ impl DiskCache {
         found.await.unwrap_or_default()
     }
 
-    /// Returns at once, so that a fault does not wait for the disk.
+    /// Returns at once, so that a fault does not wait for the disk. If that falls far behind, the
+    /// chunks are not cached.
     pub fn put(&self, chunks: Vec<Chunk>) {
+        let count = chunks.len().try_into().unwrap_or(u32::MAX);
+        let Ok(room) = self.backlog.clone().try_acquire_many_owned(count) else { return };
         let cache = self.clone();
         spawn_blocking(move || {
+            let _room = room;
             if let Err(error) = chunks.iter().try_for_each(|chunk| cache.write(chunk)) {
                 tracing::debug!("cannot write to the cache {}: {error}", cache.root.display());
             }

@@ -52,6 +52,7 @@ impl StoreUrl {
             _ => dir.join(path),
         };
         let path = path::absolute(path).map_err(|cause| invalid(&cause.to_string()))?;
+        path.to_str().ok_or_else(|| invalid("its full path is not UTF-8"))?;
         Ok(Self::Dir(path.components().collect()))
     }
 

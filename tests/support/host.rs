@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::{env, fs, thread};
 
@@ -52,6 +52,19 @@ impl Host {
 
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
         self.environment.push((name.into(), value.into()));
+    }
+
+    /// Switches to copies of the programs, in this host's folder.
+    pub fn install(&mut self) {
+        for name in ["mvm", "mvm-vmm", "mvm-uffd-handler"] {
+            // A file that this process had open for writing could stay busy in another test's
+            // half-started child.
+            let source = Path::new(MVM).with_file_name(name);
+            assert!(
+                Command::new("cp").arg(source).arg(self.path(name)).status().unwrap().success()
+            );
+        }
+        self.program = self.path("mvm");
     }
 
     pub fn unset(&mut self, name: &str) {

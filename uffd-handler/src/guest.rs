@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use mvm_store::{LEAF_PAGES, LeafNo, MapReader, PageNo};
-use mvm_wire::{ExitRecord, Process};
+use mvm_wire::Process;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
@@ -167,16 +167,8 @@ impl Guest {
         self.memory.wake(page..PageNo(page.0 + 1))
     }
 
-    /// A guest must never get a wrong page, so one that cannot get the right page ends here.
-    pub fn stop(&self, reason: &str) {
-        if self.process.has_ended() {
-            return;
-        }
-        tracing::error!("stopping a VM: {reason}");
-        let recorded = ExitRecord::failure(reason).append_to(&self.exit);
-        if let Err(error) = recorded.and(self.process.kill()) {
-            tracing::error!("while stopping a VM: {error}");
-        }
+    fn stop(&self, reason: &str) {
+        crate::attachment::stop(&self.process, &self.exit, reason);
     }
 }
 

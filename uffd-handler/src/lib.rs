@@ -4,6 +4,7 @@
 //! fills it with verified pages and maps them into whichever clone faults. It keeps no state that
 //! its successor needs, so it can be killed at any time. It knows nothing of KVM.
 
+mod attachment;
 mod base;
 mod bases;
 mod client;
@@ -12,8 +13,9 @@ mod protocol;
 mod server;
 mod uffd;
 
+pub use attachment::Attachment;
 pub use client::Handler;
-pub use protocol::{Attachment, Counters, Source, VmStatus};
+pub use protocol::{Counters, Source, VmStatus};
 pub use server::serve;
 
 use std::io;

@@ -1,12 +1,9 @@
 //! What the service asks of the handler: one request on each connection.
 
-use std::fs::File;
 use std::ops::Add;
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use mvm_store::{MapRoot, StoreConfig, Traffic};
-use mvm_wire::Process;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const VERSION: u32 = 1;
@@ -15,7 +12,7 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) enum Request {
     /// Answered with `Opening`, until that is `Done`.
     OpenBase { source: Source, eager: bool },
-    /// Comes with the descriptors of an [`Attachment`]. A VM that is being served is left alone.
+    /// Comes with the descriptors of an [`crate::Attachment`]. A VM that is being served is left alone.
     Attach(Terms),
     /// Answered with each VM's `VmStatus`, by its pid.
     Status,
@@ -46,21 +43,6 @@ pub(crate) struct Terms {
 pub struct Source {
     pub store: StoreConfig,
     pub map: MapRoot,
-}
-
-/// All that a handler, or its successor, needs to serve one VM.
-pub struct Attachment {
-    pub pid: u32,
-    pub source: Source,
-    /// Where the memory starts in the VMM.
-    pub address: u64,
-    /// How long one page may take before the VM is stopped.
-    pub fault_timeout: Duration,
-    pub uffd: OwnedFd,
-    pub base: File,
-    pub process: Process,
-    /// Takes the reason, if the handler has to stop the VM.
-    pub exit: File,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

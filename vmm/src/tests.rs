@@ -92,13 +92,16 @@ fn answers(count: u32) -> String {
 fn a_restored_machine_saves_the_same_state_but_for_its_clocks() {
     let guest = Guest::boot();
     let mut state = guest.save();
-    // The witness uses no vector register, so give XMM0 a value, and mark SSE as in use.
+    // The witness uses no vector register. So give both halves of YMM0 a value, and mark them as
+    // in use in the XSAVE header.
     state.vcpus[0].xsave[40..44].copy_from_slice(&[1, 2, 3, 4]);
-    state.vcpus[0].xsave[128] |= 0b11;
+    state.vcpus[0].xsave[144..148].copy_from_slice(&[5, 6, 7, 8]);
+    state.vcpus[0].xsave[128] |= 0b111;
     let mut first = MachineState::decode(&state.encode()).unwrap();
     let mut second = guest.restore(state).unwrap().save();
 
     assert_eq!(second.vcpus[0].xsave[40..44], [1, 2, 3, 4]);
+    assert_eq!(second.vcpus[0].xsave[144..148], [5, 6, 7, 8]);
     let tsc = |state: &MachineState| state.vcpus[0].msrs.iter().find(|msr| msr.0 == TSC).unwrap().1;
     assert!(tsc(&second) >= tsc(&first) && second.chipset.clock_ns >= first.chipset.clock_ns);
     for state in [&mut first, &mut second] {

@@ -1,4 +1,5 @@
-use std::path;
+use std::fs::File;
+use std::path::{self, Path};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
@@ -24,13 +25,13 @@ pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
         ready_timeout_ms: args.ready_timeout.map(millis),
     };
     if args.detach {
-        let vm: VmInfo = client.post("/vms", &request).await?;
+        let vm = boot(client, &request).await?;
         return out.show(&vm, |vm| vm.name.to_string()).map(success);
     }
 
     // A VM in the foreground ends with its command, however that ends.
     let interrupted = interruption()?;
-    let name = client.post::<VmInfo>("/vms", &request).await?.name;
+    let name = boot(client, &request).await?.name;
     let result = tokio::select! {
         result = watch(client, out, &name) => result,
         status = interrupted => Ok(status),
@@ -39,6 +40,18 @@ pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
         Err(error) if !Refusal::is(&error, "not_found") => result.and(Err(error)),
         _ => result,
     }
+}
+
+/// Linux on a KVM without VT-x or SVM is silent for a minute before it fails. It is not refused,
+/// because a kernel that was built for such a KVM does boot.
+async fn boot(client: &Client, request: &RunVm) -> Result<VmInfo> {
+    let is_linux = |path: &Path| {
+        path.is_file() && File::open(path).is_ok_and(|file| mvm_linux::is_bzimage(&file))
+    };
+    if is_linux(&request.kernel) && !mvm_lab::kvm_boots_linux() {
+        output::complain(&"warning: this host's KVM cannot boot stock Linux; use `mvm lab`");
+    }
+    client.post("/vms", request).await
 }
 
 async fn watch(client: &Client, out: Output, name: &Name) -> Result<ExitCode> {

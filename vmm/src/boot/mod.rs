@@ -15,10 +15,11 @@ use crate::cpu::Vcpu;
 use crate::error::{Context, Error, Result};
 use crate::{BootFiles, MachineConfig, PAGE_SIZE, layout};
 
-/// `panic_warm` lets the VMM tell a panic from a reboot.
-const BASE_CMDLINE: &str = "console=ttyS0 reboot=k,panic_warm panic=-1";
+/// `panic_warm` lets the VMM tell a panic from a reboot. Without `pci=off`, Linux spends thousands
+/// of exits on searching for a bus that is not there.
+const BASE_CMDLINE: &str = "console=ttyS0 reboot=k,panic_warm panic=-1 pci=off";
 /// The longest text that can follow the base command line, within Linux's 2048 bytes.
-const MAX_CMDLINE: usize = 2000;
+const MAX_CMDLINE: usize = 1980;
 /// Every 64-bit Linux can reach an initramfs below this.
 const INITRD_LIMIT: u64 = 2 << 30;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kvm_bindings::{kvm_debugregs, kvm_lapic_state, kvm_mp_state, kvm_regs, kvm_sregs};
 use kvm_bindings::{kvm_vcpu_events, kvm_xcrs};
-use kvm_ioctls::VcpuFd;
+use kvm_ioctls::{Cap, VcpuFd};
 use serde::{Deserialize, Serialize};
 
 use super::{CpuModel, cpuid, msr, xsave};
@@ -25,7 +25,8 @@ pub(crate) struct VcpuState {
     regs: kvm_regs,
     sregs: kvm_sregs,
     pub xsave: Vec<u32>,
-    xcrs: kvm_xcrs,
+    /// A host without XSAVE has none.
+    xcrs: Option<kvm_xcrs>,
     debug_regs: kvm_debugregs,
     pub lapic: kvm_lapic_state,
     pub msrs: Vec<(u32, u64)>,
@@ -64,7 +65,13 @@ impl Vcpu {
             regs: fd.get_regs().context("save the registers")?,
             sregs: fd.get_sregs().context("save the system registers")?,
             xsave: xsave::get(&self.vm.fd, fd)?,
-            xcrs: fd.get_xcrs().context("save the extended control registers")?,
+            xcrs: self
+                .vm
+                .fd
+                .check_extension(Cap::Xcrs)
+                .then(|| fd.get_xcrs())
+                .transpose()
+                .context("save XCR0")?,
             debug_regs: fd.get_debug_regs().context("save the debug registers")?,
             lapic: fd.get_lapic().context("save the local APIC")?,
             msrs: msr::get(fd, &self.msrs)?,
@@ -82,7 +89,7 @@ impl Vcpu {
         fd.set_regs(&state.regs).context("restore the registers")?;
         fd.set_sregs(&state.sregs).context("restore the system registers")?;
         xsave::set(&self.vm.fd, fd, &state.xsave)?;
-        fd.set_xcrs(&state.xcrs).context("restore the extended control registers")?;
+        state.xcrs.iter().try_for_each(|xcrs| fd.set_xcrs(xcrs)).context("restore XCR0")?;
         fd.set_debug_regs(&state.debug_regs).context("restore the debug registers")?;
         fd.set_lapic(&state.lapic).context("restore the local APIC")?;
         self.msrs = msr::restore(fd, &state.msrs)?;

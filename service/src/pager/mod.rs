@@ -1,19 +1,17 @@
 //! Keeps a page handler running, and every restored VM attached to it.
 
+mod process;
+
 use std::collections::HashMap;
-use std::convert::Infallible;
-use std::fs::{File, OpenOptions};
-use std::io::{self, BufRead, BufReader};
-use std::os::unix::process::CommandExt;
+use std::fs::File;
+use std::io;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mvm_store::Progress;
 use mvm_uffd_handler::{Attachment, Counters, Handler, Source, VmStatus};
 use mvm_wire::Error as WireError;
-use mvm_wire::{ExitRecord, Process};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -35,8 +33,14 @@ pub(crate) struct Pager {
     home: Home,
     handler: Handler,
     /// Locked while a handler is started and given the VMs.
-    running: tokio::sync::Mutex<Option<Arc<Watched>>>,
+    slot: tokio::sync::Mutex<Slot>,
     vms: Mutex<Vec<Weak<Paged>>>,
+}
+
+#[derive(Default)]
+struct Slot {
+    handler: Option<Arc<Watched>>,
+    closed: bool,
 }
 
 /// A VM that every new handler is given, for as long as this lives.
@@ -65,7 +69,7 @@ impl Report {
 impl Pager {
     pub fn new(program: PathBuf, home: Home) -> Self {
         let handler = Handler::new(home.handler_socket());
-        Self { program, home, handler, running: Default::default(), vms: Mutex::default() }
+        Self { program, home, handler, slot: Default::default(), vms: Mutex::default() }
     }
 
     /// With `eager`, it returns once the base is full, and reports there on the way.
@@ -110,43 +114,61 @@ impl Pager {
         }
     }
 
-    /// Replaces the handler whenever it dies or falls silent.
-    pub async fn supervise(&self) -> Infallible {
-        let mut last_failure = String::new();
+    /// Replaces the handler whenever it dies or falls silent, until `stop`.
+    pub async fn supervise(&self) {
+        let mut failing_since = None;
         loop {
             match self.ensure().await {
                 Ok(running) => {
-                    let silence = async {
-                        while self.status(SILENCE_LIMIT).await.is_ok() {
-                            sleep(HEARTBEAT).await;
-                        }
-                    };
-                    tokio::select! {
-                        () = running.ended() => {}
-                        () = silence => running.kill().await,
-                    }
-                    let how = running.process().reap().unwrap_or_else(|| "has ended".to_owned());
-                    tracing::warn!("the page handler (pid {}) {how}", running.pid);
+                    failing_since = None;
+                    self.watch(&running).await;
                 }
+                Err(Error::ShuttingDown) => return,
                 Err(error) => {
-                    if last_failure != error.to_string() {
-                        last_failure = error.to_string();
-                        tracing::error!("{last_failure}");
-                    }
+                    let since = failing_since.get_or_insert_with(|| {
+                        tracing::error!("{error}");
+                        Instant::now()
+                    });
+                    self.stop_overdue(since.elapsed(), &error);
                     sleep(HEARTBEAT).await;
                 }
             }
         }
     }
 
-    /// Kills the handler, and sees to it that no other is started.
+    /// Kills the handler, and lets no other start.
     pub async fn stop(&self) {
-        let mut running = self.running.lock().await;
-        if let Some(handler) = running.take() {
+        let mut slot = self.slot.lock().await;
+        slot.closed = true;
+        if let Some(handler) = slot.handler.take() {
             handler.kill().await;
-            handler.process().reap();
         }
-        std::mem::forget(running);
+    }
+
+    /// Returns when the handler is gone.
+    async fn watch(&self, running: &Watched) {
+        let silence = async {
+            while self.status(SILENCE_LIMIT).await.is_ok() {
+                sleep(HEARTBEAT).await;
+            }
+        };
+        tokio::select! {
+            () = running.ended() => {}
+            () = silence => running.kill().await,
+        }
+        let how = running.process().reap().unwrap_or_else(|| "has ended".to_owned());
+        if !self.slot.lock().await.closed {
+            tracing::warn!("the page handler (pid {}) {how}", running.pid);
+        }
+    }
+
+    /// With no handler to do it, this keeps the deadline of each VM that waits for a page.
+    fn stop_overdue(&self, outage: Duration, cause: &Error) {
+        for vm in self.live_vms() {
+            if vm.attachment.is_waiting() && outage > vm.attachment.fault_timeout {
+                vm.attachment.stop(&format!("no handler can serve its memory: {cause}"));
+            }
+        }
     }
 
     async fn status(&self, limit: Duration) -> Result<HashMap<u32, VmStatus>, WireError> {
@@ -181,15 +203,19 @@ impl Pager {
 
     /// The live handler, which is found or started if need be, and has been given every VM.
     async fn ensure(&self) -> Result<Arc<Watched>> {
-        let mut slot = self.running.lock().await;
+        let mut slot = self.slot.lock().await;
+        if slot.closed {
+            return Err(Error::ShuttingDown);
+        }
+        if let Some(running) = slot.handler.clone().filter(|own| !own.process().has_ended()) {
+            return Ok(running);
+        }
         for _ in 0..ATTEMPTS {
-            if let Some(running) = slot.as_ref().filter(|running| !running.process().has_ended()) {
-                return Ok(running.clone());
-            }
-            let running = Arc::new(self.find_or_start().await?);
+            let running = process::find_or_start(&self.program, &self.home).await?;
+            let running = running.ok_or_else(|| self.failure("does not start"))?;
             let (handler, vms) = (self.handler.clone(), self.live_vms());
             match spawn_blocking(move || hand_over(&handler, &vms)).await? {
-                Ok(()) => *slot = Some(running),
+                Ok(()) => return Ok(slot.handler.insert(Arc::new(running)).clone()),
                 Err(error) => {
                     tracing::warn!("replacing the page handler (pid {}): {error}", running.pid);
                     running.kill().await;
@@ -197,42 +223,7 @@ impl Pager {
                 }
             }
         }
-        slot.clone()
-            .filter(|running| !running.process().has_ended())
-            .ok_or_else(|| self.failure("keeps failing"))
-    }
-
-    /// A handler outlives its service, so there may be one already.
-    async fn find_or_start(&self) -> Result<Watched> {
-        for attempt in 0..20 {
-            if let Ok(pid) = self.handler.pid()
-                && let Ok(process) = Process::open(pid)
-                && !process.has_ended()
-            {
-                return Watched::new(pid, process);
-            }
-            // One that is still starting, or still dying, holds the lock and does not listen.
-            sleep(Duration::from_millis(5) * attempt).await;
-            let command = self.command()?;
-            spawn_blocking(move || start(command))
-                .await?
-                .map_err(Error::file("start", &self.program))?;
-        }
-        Err(self.failure("does not start"))
-    }
-
-    fn command(&self) -> Result<Command> {
-        let path = self.home.log();
-        let log = OpenOptions::new().append(true).create(true).open(&path);
-        let mut command = Command::new(&self.program);
-        command.arg("--socket").arg(self.home.handler_socket());
-        command.arg("--cache").arg(self.home.chunk_cache());
-        command
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(log.map_err(Error::file("open", &path))?);
-        command.current_dir("/").process_group(0);
-        Ok(command)
+        Err(self.failure("keeps failing"))
     }
 
     fn live_vms(&self) -> Vec<Arc<Paged>> {
@@ -253,25 +244,13 @@ impl Paged {
     }
 }
 
-/// Returns once the handler listens, or has exited.
-fn start(mut command: Command) -> io::Result<()> {
-    let mut child = command.spawn()?;
-    let stdout = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
-    if BufReader::new(stdout).read_line(&mut String::new())? == 0 {
-        child.wait()?;
-    }
-    Ok(())
-}
-
 /// A VM that the handler refuses would wait for ever at its next fault, so it is stopped.
 fn hand_over(handler: &Handler, vms: &[Arc<Paged>]) -> Result<(), WireError> {
     handler.status(SILENCE_LIMIT)?;
     for vm in vms {
         match vm.attach_to(handler) {
             Err(WireError::Refused(reason)) => {
-                let record =
-                    ExitRecord::failure(format!("no handler can serve its memory: {reason}"));
-                record.append_to(&vm.attachment.exit).and(vm.attachment.process.kill())?;
+                vm.attachment.stop(&format!("no handler can serve its memory: {reason}"));
             }
             other => other?,
         }
