@@ -1,4 +1,4 @@
-//! Finding, listing and removing snapshots.
+//! Finding, listing and removing snapshots or images.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::error::optional;
 use crate::manifest::{self, DecodeError};
 use crate::store::{FORMAT_VERSION, PARALLEL_READS};
-use crate::{ContentHash, Error, Manifest, MapReader, Name, Result, Store, key};
+use crate::{
+    ContentHash, Error, Manifest, MapReader, MapRoot, Name, Namespace, Result, Store, key,
+};
 
 /// Shorter hex words are too likely to be mistyped names.
 const MIN_ID_PREFIX: usize = 4;
@@ -27,15 +29,26 @@ pub struct Listing {
     pub unreadable: Vec<(Name, Error)>,
 }
 
+impl Listing {
+    pub(crate) fn count(&self) -> usize {
+        self.snapshots.len() + self.unreadable.len()
+    }
+
+    fn maps(&self) -> Vec<MapRoot> {
+        self.snapshots.iter().flat_map(|one| one.manifest.maps.values().cloned()).collect()
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Stats {
     pub snapshots: usize,
+    pub images: usize,
     pub packs: usize,
     /// The sizes of all the snapshots' maps, as if each were a plain file.
     pub logical_bytes: u64,
     /// Packs, location tables and manifests.
     pub stored_bytes: u64,
-    /// Packs that no snapshot uses.
+    /// Packs that no snapshot or image uses.
     pub unused_bytes: u64,
 }
 
@@ -52,7 +65,7 @@ impl Store {
 
     pub async fn list(&self) -> Result<Listing> {
         self.check_format().await?;
-        let entries = self.backend().list(key::NAMES, "").await?;
+        let entries = self.backend().list(key::names(self.space()), "").await?;
         let names: Vec<Name> = entries.into_iter().filter_map(|e| e.file.parse().ok()).collect();
         let reads = stream::iter(names).map(|name| async { (self.named(&name).await, name) });
         let mut reads = reads.buffer_unordered(PARALLEL_READS);
@@ -80,51 +93,62 @@ impl Store {
             Err(error) => return Err(error),
             Ok(None) => match &self.by_id(reference).await?[..] {
                 [only] => (only.name.clone(), Some(only.manifest.id())),
-                several => return Err(ambiguous(reference, several)),
+                several => return Err(self.ambiguous(reference, several)),
             },
         };
-        self.backend().delete(&key::manifest(&name)).await?;
+        self.backend().delete(&key::manifest(self.space(), &name)).await?;
         if let Some(id) = id {
-            self.backend().delete(&key::id_hint(id, &name)).await?;
+            self.backend().delete(&key::id_hint(self.space(), id, &name)).await?;
         }
         Ok(name)
     }
 
     /// The snapshot that was last published in `family`, if its name still exists.
     pub(crate) async fn latest(&self, family: ContentHash) -> Result<Option<Snapshot>> {
-        let hint = optional(self.read(&key::latest(family), 0..Name::MAX_LEN as u64).await)?;
+        let key = key::latest(self.space(), family);
+        let hint = optional(self.read(&key, 0..Name::MAX_LEN as u64).await)?;
         match hint.and_then(|bytes| str::from_utf8(&bytes).ok()?.parse().ok()) {
             Some(name) => self.named(&name).await,
             None => Ok(None),
         }
     }
 
+    /// The listings of snapshots and of images, whichever this handle is for.
+    pub(crate) async fn list_both(&self) -> Result<(Listing, Listing)> {
+        let (snapshots, images) = (self.within(Namespace::Snapshots), self.images());
+        tokio::try_join!(snapshots.list(), images.list())
+    }
+
     pub async fn stats(&self) -> Result<Stats> {
-        let listing = self.list().await?;
+        let (snapshots, images) = self.list_both().await?;
         let list = |folder| self.backend().list(folder, "");
-        let (packs, tables, names) =
-            tokio::try_join!(list(key::PACKS), list(key::TABLES), list(key::NAMES))?;
-        let maps = listing.snapshots.iter().flat_map(|snapshot| snapshot.manifest.maps.values());
-        let (mut used, mut logical_bytes) = (BTreeSet::new(), 0);
-        for map in maps.cloned().collect::<Vec<_>>() {
-            logical_bytes += map.bytes();
+        let (packs, tables, names, image_names) = tokio::try_join!(
+            list(key::PACKS),
+            list(key::TABLES),
+            list(key::names(Namespace::Snapshots)),
+            list(key::names(Namespace::Images)),
+        )?;
+        let mut used = BTreeSet::new();
+        for map in [snapshots.maps(), images.maps()].concat() {
             match MapReader::new(self.clone(), map).pack_use().await {
                 Ok(packs) => used.extend(packs.0.into_keys().map(|id| id.to_string())),
                 Err(error) if error.is_damage() => {}
                 Err(error) => return Err(error),
             }
         }
+        let objects = [&packs, &tables, &names, &image_names].into_iter().flatten();
         Ok(Stats {
-            snapshots: listing.snapshots.len() + listing.unreadable.len(),
+            snapshots: snapshots.count(),
+            images: images.count(),
             packs: packs.len(),
-            logical_bytes,
-            stored_bytes: packs.iter().chain(&tables).chain(&names).map(|entry| entry.size).sum(),
+            logical_bytes: snapshots.maps().iter().map(MapRoot::bytes).sum(),
+            stored_bytes: objects.map(|entry| entry.size).sum(),
             unused_bytes: packs.iter().filter(|p| !used.contains(&p.file)).map(|p| p.size).sum(),
         })
     }
 
     async fn named(&self, name: &Name) -> Result<Option<Snapshot>> {
-        let key = key::manifest(name);
+        let key = key::manifest(self.space(), name);
         let Some(bytes) = optional(self.read_whole(&key, manifest::MAX_SIZE).await)? else {
             return Ok(None);
         };
@@ -139,7 +163,7 @@ impl Store {
 
     pub(crate) async fn with_id_prefix(&self, prefix: &str) -> Result<Vec<Snapshot>> {
         let mut found = Vec::new();
-        for hint in self.backend().list(key::IDS, prefix).await? {
+        for hint in self.backend().list(key::ids(self.space()), prefix).await? {
             if let Some((id, name)) = key::parse_id_hint(&hint.file) {
                 found.extend(self.named(&name).await?.filter(|s| s.manifest.id() == id));
             }
@@ -155,16 +179,18 @@ impl Store {
         found.sort_by(|a, b| a.name.cmp(&b.name));
         match found.first().map(|snapshot| snapshot.manifest.id()) {
             Some(id) if found.iter().all(|snapshot| snapshot.manifest.id() == id) => Ok(found),
-            Some(_) => Err(ambiguous(reference, &found)),
+            Some(_) => Err(self.ambiguous(reference, &found)),
             None => Err(Error::UnknownSnapshot {
+                space: self.space(),
                 reference: reference.clone(),
                 store: self.config().url.to_string(),
             }),
         }
     }
-}
 
-fn ambiguous(reference: &Name, matches: &[Snapshot]) -> Error {
-    let names: Vec<&str> = matches.iter().map(|snapshot| snapshot.name.as_str()).collect();
-    Error::Ambiguous { reference: reference.clone(), names: names.join(", ") }
+    fn ambiguous(&self, reference: &Name, matches: &[Snapshot]) -> Error {
+        let names: Vec<&str> = matches.iter().map(|snapshot| snapshot.name.as_str()).collect();
+        let (space, reference) = (self.space(), reference.clone());
+        Error::Ambiguous { space, reference, names: names.join(", ") }
+    }
 }

@@ -37,10 +37,10 @@ impl Store {
     /// Fails at once if the store cannot be used, or the name cannot be had.
     pub async fn draft(&self, name: Name, if_taken: IfTaken) -> Result<Draft> {
         self.prepare_to_write().await?;
-        let (packer, dedup) = (Packer::new(self.clone()), Dedup::default());
+        let (packer, dedup) = (Packer::new(self.clone()), Dedup::new(self.space()));
         let draft = Draft { store: self.clone(), name, if_taken, packer, dedup };
         if if_taken == IfTaken::Refuse
-            && optional(self.read(&key::manifest(&draft.name), 0..1).await)?.is_some()
+            && optional(self.read(&key::manifest(self.space(), &draft.name), 0..1).await)?.is_some()
         {
             return Err(draft.name_taken());
         }
@@ -86,6 +86,20 @@ impl Draft {
         self.learn_from(found, None).await
     }
 
+    /// Like `learn`, for any one map in this store, be it a snapshot's or an image's.
+    pub async fn learn_map(&mut self, map: &MapReader) -> bool {
+        let learned = if map.store().identity() == self.store.identity() {
+            self.dedup.learn(map, None).await
+        } else {
+            Err(Error::Invalid(format!("it is in another store, {}", map.store().config().url)))
+        };
+        if let Err(error) = &learned {
+            let (name, map) = (&self.name, map.root().content());
+            tracing::warn!("{name} will share no pages with map {map:.12}: {error}");
+        }
+        learned.is_ok()
+    }
+
     async fn learn_from(
         &mut self,
         found: Result<Option<Snapshot>>,
@@ -100,7 +114,8 @@ impl Draft {
         };
         let learned = learned.await;
         if let Err(error) = &learned {
-            tracing::warn!("{} will share no pages with an earlier snapshot: {error}", self.name);
+            let (name, space) = (&self.name, self.store.space());
+            tracing::warn!("{name} will share no pages with an earlier {space}: {error}");
         }
         learned.unwrap_or(false)
     }
@@ -126,8 +141,9 @@ impl Draft {
         manifest: Manifest,
         family: Option<ContentHash>,
     ) -> Result<Published> {
-        let (backend, key) = (self.store.backend(), key::manifest(&self.name));
-        let hint = key::id_hint(manifest.id(), &self.name);
+        let (backend, space) = (self.store.backend(), self.store.space());
+        let key = key::manifest(space, &self.name);
+        let hint = key::id_hint(space, manifest.id(), &self.name);
         let prepared = async {
             let bytes = manifest.encode()?;
             backend.write(&hint, Bytes::new()).await.map(|()| bytes)
@@ -154,9 +170,9 @@ impl Draft {
         }
         if let Some(family) = family
             && let Err(error) =
-                backend.write(&key::latest(family), self.name.to_string().into()).await
+                backend.write(&key::latest(space, family), self.name.to_string().into()).await
         {
-            tracing::warn!("later snapshots will share no pages with {}: {error}", self.name);
+            tracing::warn!("later {space}s will share no pages with {}: {error}", self.name);
         }
         let stored_bytes = self.packer.written_bytes() + bytes.len() as u64;
         Ok(Published { snapshot: Snapshot { name: self.name, manifest }, stored_bytes })
@@ -169,6 +185,7 @@ impl Draft {
     }
 
     fn name_taken(&self) -> Error {
-        Error::NameTaken { name: self.name.clone(), store: self.store.config().url.to_string() }
+        let (space, store) = (self.store.space(), self.store.config().url.to_string());
+        Error::NameTaken { space, name: self.name.clone(), store }
     }
 }

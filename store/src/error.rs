@@ -1,6 +1,6 @@
 use std::io;
 
-use crate::Name;
+use crate::{Name, Namespace};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -21,12 +21,15 @@ pub enum Error {
     NoBucket { bucket: String },
     #[error("{object} has format {found}, and this mvm reads up to {known}; upgrade mvm")]
     NewerFormat { object: String, found: u32, known: u32 },
-    #[error("a snapshot named {name} already exists in {store}; pick another name, or use --force")]
-    NameTaken { name: Name, store: String },
-    #[error("there is no snapshot {reference} in {store}; see `mvm snapshot list`")]
-    UnknownSnapshot { reference: Name, store: String },
-    #[error("{reference} matches several snapshots ({names}); give a name, or more of the id")]
-    Ambiguous { reference: Name, names: String },
+    #[error(
+        "{} {space} named {name} already exists in {store}; pick another name, or use --force",
+        space.article()
+    )]
+    NameTaken { space: Namespace, name: Name, store: String },
+    #[error("there is no {space} {reference} in {store}; see `mvm {space} list`")]
+    UnknownSnapshot { space: Namespace, reference: Name, store: String },
+    #[error("{reference} matches several {space}s ({names}); give a name, or more of the id")]
+    Ambiguous { space: Namespace, reference: Name, names: String },
     #[error("{0}")]
     Invalid(String),
     #[error("cannot read the pages to store: {0}")]

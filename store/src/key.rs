@@ -1,13 +1,25 @@
 //! Where each kind of object lies, relative to the store's root.
 
 use crate::id::{PackId, TableId};
-use crate::{ContentHash, Name, SnapshotId};
+use crate::{ContentHash, Name, Namespace, SnapshotId};
 
 pub(crate) const FORMAT: &str = "mvm-store.json";
 pub(crate) const PACKS: &str = "packs";
 pub(crate) const TABLES: &str = "locations";
-pub(crate) const NAMES: &str = "names";
-pub(crate) const IDS: &str = "ids";
+
+pub(crate) fn names(space: Namespace) -> &'static str {
+    match space {
+        Namespace::Snapshots => "names",
+        Namespace::Images => "images",
+    }
+}
+
+pub(crate) fn ids(space: Namespace) -> &'static str {
+    match space {
+        Namespace::Snapshots => "ids",
+        Namespace::Images => "image-ids",
+    }
+}
 
 pub(crate) fn pack(id: PackId) -> String {
     format!("{PACKS}/{id}")
@@ -17,13 +29,13 @@ pub(crate) fn table(id: TableId) -> String {
     format!("{TABLES}/{id}")
 }
 
-pub(crate) fn manifest(name: &Name) -> String {
-    format!("{NAMES}/{name}")
+pub(crate) fn manifest(space: Namespace, name: &Name) -> String {
+    format!("{}/{name}", names(space))
 }
 
 /// An empty object that says which name to try for an id. The manifest has the last word.
-pub(crate) fn id_hint(id: SnapshotId, name: &Name) -> String {
-    format!("{IDS}/{id}.{name}")
+pub(crate) fn id_hint(space: Namespace, id: SnapshotId, name: &Name) -> String {
+    format!("{}/{id}.{name}", ids(space))
 }
 
 pub(crate) fn parse_id_hint(file: &str) -> Option<(SnapshotId, Name)> {
@@ -32,6 +44,9 @@ pub(crate) fn parse_id_hint(file: &str) -> Option<(SnapshotId, Name)> {
 }
 
 /// Holds the name of the newest snapshot in a family of similar ones.
-pub(crate) fn latest(family: ContentHash) -> String {
-    format!("latest/{family}")
+pub(crate) fn latest(space: Namespace, family: ContentHash) -> String {
+    match space {
+        Namespace::Snapshots => format!("latest/{family}"),
+        Namespace::Images => format!("image-latest/{family}"),
+    }
 }

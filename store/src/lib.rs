@@ -1,8 +1,8 @@
 //! Content-addressed pages in a directory or an S3 bucket.
 //!
-//! A snapshot here is a name, an opaque payload and a few page maps. This crate knows nothing of
-//! VMs. It hands out no byte before checking its hash, and `docs/format.md` describes what it
-//! writes.
+//! A snapshot here is a name, an opaque payload and a few page maps. An image is the same, under
+//! a separate set of names. This crate knows nothing of VMs. It hands out no byte before checking
+//! its hash, and `docs/format.md` describes what it writes.
 
 #![forbid(unsafe_code)]
 
@@ -20,6 +20,7 @@ mod manifest;
 mod map;
 mod meter;
 mod name;
+mod namespace;
 mod pack;
 mod packer;
 mod store;
@@ -39,5 +40,6 @@ pub use map::{
 };
 pub use meter::{Progress, Traffic};
 pub use name::Name;
+pub use namespace::Namespace;
 pub use store::{Store, Stores};
 pub use verify::{Depth, Problem, Report};

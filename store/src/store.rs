@@ -18,7 +18,7 @@ use crate::error::{Flaw, optional};
 use crate::id::PackId;
 use crate::locations::PackUse;
 use crate::pack::Location;
-use crate::{ChunkId, Error, Result, StoreConfig, StoreUrl, Traffic, key};
+use crate::{ChunkId, Error, Namespace, Result, StoreConfig, StoreUrl, Traffic, key};
 
 pub(crate) const FORMAT_VERSION: u32 = 1;
 /// How many requests one bulk operation keeps in flight.
@@ -67,6 +67,7 @@ pub struct Store {
     backend: Arc<dyn Backend>,
     cache: Option<DiskCache>,
     traffic: Arc<Traffic>,
+    space: Namespace,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,7 +81,21 @@ impl Store {
         backend: Arc<dyn Backend>,
         cache: Option<DiskCache>,
     ) -> Self {
-        Self { config: Arc::new(config), backend, cache, traffic: Arc::default() }
+        let space = Namespace::Snapshots;
+        Self { config: Arc::new(config), backend, cache, traffic: Arc::default(), space }
+    }
+
+    /// A handle whose names, ids and families are those of images. It shares this one's counters.
+    pub fn images(&self) -> Self {
+        self.within(Namespace::Images)
+    }
+
+    pub(crate) fn within(&self, space: Namespace) -> Self {
+        Self { space, ..self.clone() }
+    }
+
+    pub(crate) fn space(&self) -> Namespace {
+        self.space
     }
 
     pub fn config(&self) -> &StoreConfig {

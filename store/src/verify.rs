@@ -1,4 +1,4 @@
-//! Checks a store without trusting any cache, and says which snapshots each problem affects.
+//! Checks a store without trusting any cache, and says which names each problem affects.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -10,7 +10,7 @@ use crate::error::optional;
 use crate::id::PackId;
 use crate::locations::{LeafLocations, PackUse};
 use crate::store::PARALLEL_READS;
-use crate::{ContentHash, Error, MapReader, Name, Progress, Result, Store, key, pack};
+use crate::{ContentHash, Error, MapReader, Name, Namespace, Progress, Result, Store, key, pack};
 
 const PARALLEL_PACKS: usize = 4;
 
@@ -18,13 +18,14 @@ const PARALLEL_PACKS: usize = 4;
 pub enum Depth {
     /// Manifests and location tables are sound, and the packs they use exist.
     Structure,
-    /// Also every byte of every pack, and every page of every snapshot, matches its hash.
+    /// Also every byte of every pack, and every page of every map, matches its hash.
     Deep,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
     pub snapshots: usize,
+    pub images: usize,
     pub packs: usize,
     pub read_bytes: u64,
     pub problems: Vec<Problem>,
@@ -37,14 +38,18 @@ pub struct Problem {
     pub message: String,
     /// The snapshots that use it.
     pub snapshots: BTreeSet<Name>,
+    /// The images that use it.
+    pub images: BTreeSet<Name>,
 }
+
+type Users = BTreeSet<(Namespace, Name)>;
 
 #[derive(Default)]
 struct Problems(BTreeMap<String, Problem>);
 
 impl Problems {
     /// Records damage. Any other error means that the check could not be made, and ends it.
-    fn note<T>(&mut self, result: Result<T>, users: &BTreeSet<Name>) -> Result<Option<T>> {
+    fn note<T>(&mut self, result: Result<T>, users: &Users) -> Result<Option<T>> {
         let error = match result {
             Ok(value) => return Ok(Some(value)),
             Err(error) => error,
@@ -59,8 +64,14 @@ impl Problems {
             object: object.clone(),
             message: error.to_string(),
             snapshots: BTreeSet::new(),
+            images: BTreeSet::new(),
         });
-        problem.snapshots.extend(users.iter().cloned());
+        for (space, name) in users.iter().cloned() {
+            match space {
+                Namespace::Snapshots => problem.snapshots.insert(name),
+                Namespace::Images => problem.images.insert(name),
+            };
+        }
         Ok(None)
     }
 }
@@ -69,17 +80,22 @@ impl Store {
     pub async fn verify(&self, depth: Depth, progress: &Progress) -> Result<Report> {
         let store = self.uncached();
         let before = store.traffic().bytes();
-        let listing = store.list().await?;
-        let snapshots = listing.snapshots.len() + listing.unreadable.len();
-        let mut problems = Problems::default();
-        for (name, error) in listing.unreadable {
-            problems.note::<()>(Err(error), &[name].into())?;
+        let listings = store.list_both().await?;
+        let (snapshots, images) = (listings.0.count(), listings.1.count());
+        let (mut problems, mut readable) = (Problems::default(), Vec::new());
+        for (space, listing) in
+            [(Namespace::Snapshots, listings.0), (Namespace::Images, listings.1)]
+        {
+            for (name, error) in listing.unreadable {
+                problems.note::<()>(Err(error), &[(space, name)].into())?;
+            }
+            readable.extend(listing.snapshots.into_iter().map(|snapshot| (space, snapshot)));
         }
 
         let mut maps = Vec::new();
-        let mut used: HashMap<PackId, (u64, BTreeSet<Name>)> = HashMap::new();
-        for snapshot in listing.snapshots {
-            let user = BTreeSet::from([snapshot.name]);
+        let mut used: HashMap<PackId, (u64, Users)> = HashMap::new();
+        for (space, snapshot) in readable {
+            let user = Users::from([(space, snapshot.name)]);
             for root in snapshot.manifest.maps.into_values() {
                 let packs = MapReader::new(store.clone(), root.clone()).pack_use().await;
                 let Some(PackUse(packs)) = problems.note(packs, &user)? else { continue };
@@ -122,7 +138,7 @@ impl Store {
 
         let read_bytes = store.traffic().bytes() - before;
         let problems = problems.0.into_values().collect();
-        Ok(Report { snapshots, packs: sizes.len(), read_bytes, problems })
+        Ok(Report { snapshots, images, packs: sizes.len(), read_bytes, problems })
     }
 }
 

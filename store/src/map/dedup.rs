@@ -7,11 +7,14 @@ use super::node::Leaf;
 use super::{LeafNo, LeafReader, MapReader};
 use crate::locations::LeafLocations;
 use crate::pack::Location;
-use crate::{ChunkId, ContentHash, Result};
+use crate::{ChunkId, ContentHash, Namespace, Result};
 
 /// 14 GiB of distinct pages, which fill a hash table of 200 MiB. Later pages are still stored,
 /// but not remembered.
 const MAX_PAGES: usize = 7 << 19;
+/// How many of its own new pages an image remembers: 896 MiB, in a table of 12 MiB. Disks repeat
+/// themselves less than RAM does, and an import's memory must not follow the size of its source.
+const MAX_NEW_IMAGE_PAGES: usize = 7 << 15;
 
 /// A chunk's id and location. A new chunk gets them when it is packed, which is before any leaf
 /// that refers to it is assembled.
@@ -24,29 +27,38 @@ pub(super) struct Home {
     pub slot: u8,
 }
 
-#[derive(Default)]
 pub(crate) struct Dedup {
     pub(super) pages: PageIndex,
     /// The leaves and sections that are stored.
     pub(super) nodes: HashMap<ChunkId, Location>,
 }
 
-#[derive(Default)]
-pub(super) struct PageIndex(HashMap<ContentHash, Home>);
+pub(super) struct PageIndex {
+    homes: HashMap<ContentHash, Home>,
+    room_for_new: usize,
+}
 
 impl PageIndex {
     pub fn get(&self, hash: &ContentHash) -> Option<Home> {
-        self.0.get(hash).cloned()
+        self.homes.get(hash).cloned()
     }
 
     pub fn insert(&mut self, hash: ContentHash, home: &Home) {
         if !self.is_full() {
-            self.0.entry(hash).or_insert_with(|| home.clone());
+            self.homes.entry(hash).or_insert_with(|| home.clone());
+        }
+    }
+
+    /// Like `insert`, for a page that this writer stores.
+    pub fn insert_new(&mut self, hash: ContentHash, home: &Home) {
+        if let Some(room) = self.room_for_new.checked_sub(1) {
+            self.room_for_new = room;
+            self.insert(hash, home);
         }
     }
 
     fn is_full(&self) -> bool {
-        self.0.len() >= MAX_PAGES
+        self.homes.len() >= MAX_PAGES
     }
 }
 
@@ -59,10 +71,18 @@ pub(super) fn homes(leaf: &Leaf, at: &LeafLocations) -> Vec<(u8, ContentHash, Ho
 }
 
 impl Dedup {
+    pub fn new(space: Namespace) -> Self {
+        let room_for_new = match space {
+            Namespace::Snapshots => MAX_PAGES,
+            Namespace::Images => MAX_NEW_IMAGE_PAGES,
+        };
+        Self { pages: PageIndex { homes: HashMap::new(), room_for_new }, nodes: HashMap::new() }
+    }
+
     /// Learns the pages of `map`, but for the leaves that it has in common with `base`. The writer
     /// loads those as it needs them, so the work here grows with the difference.
     pub async fn learn(&mut self, map: &MapReader, base: Option<&MapReader>) -> Result<()> {
-        map.store().check_packs(map.pack_use().await?).await?;
+        map.check_packs().await?;
         for (position, section) in map.root().tree.sections.iter().enumerate() {
             let mut in_base: HashMap<LeafNo, ContentHash> = HashMap::new();
             if let Some(base) = base

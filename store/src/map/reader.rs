@@ -120,6 +120,11 @@ impl MapReader {
         Ok(part)
     }
 
+    /// Checks that the packs of this map exist and are long enough, without reading them.
+    pub async fn check_packs(&self) -> Result<()> {
+        self.store.check_packs(self.pack_use().await?).await
+    }
+
     /// The packs that hold this map, from its location table alone.
     pub(crate) async fn pack_use(&self) -> Result<PackUse> {
         let parts: Vec<_> = (0..self.section_count()).map(|section| self.part(section)).collect();

@@ -173,8 +173,11 @@ fn deduplicate(hashed: Hashed, index: &mut PageIndex) -> (NewLeaf, Vec<Unpacked>
             continue;
         };
         if pages.get(&page).is_none_or(|(old, _)| *old != hash) {
-            let home = index.get(&hash).unwrap_or_else(|| append(&mut unpacked, bytes));
-            index.insert(hash, &home);
+            let home = index.get(&hash).unwrap_or_else(|| {
+                let home = append(&mut unpacked, bytes);
+                index.insert_new(hash, &home);
+                home
+            });
             pages.insert(page, (hash, home));
         }
     }

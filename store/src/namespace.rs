@@ -1,0 +1,27 @@
+use std::fmt;
+
+/// A set of names. Snapshots and images have one each, and share all that lies below a manifest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Namespace {
+    Snapshots,
+    Images,
+}
+
+impl Namespace {
+    pub(crate) fn article(self) -> &'static str {
+        match self {
+            Self::Snapshots => "a",
+            Self::Images => "an",
+        }
+    }
+}
+
+/// What one member is called, in messages and on the command line.
+impl fmt::Display for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Snapshots => "snapshot",
+            Self::Images => "image",
+        })
+    }
+}
