@@ -1,0 +1,100 @@
+//! Where a tar's file data waits until the disk is written.
+
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind, Read, Seek};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::data::front;
+use crate::disk::{MAX_BYTES, too_large};
+use crate::work::Work;
+
+const BUFFER: usize = 128 << 10;
+
+pub(super) trait Input: Read {
+    /// Passes over `len` bytes, and returns the file and the offset at which they can be read.
+    fn keep(&mut self, len: u64) -> io::Result<(Arc<File>, u64)>;
+}
+
+/// An uncompressed tar on the host.
+pub(super) struct InPlace<'a> {
+    reader: BufReader<Arc<File>>,
+    size: u64,
+    work: &'a Work,
+}
+
+impl<'a> InPlace<'a> {
+    pub fn new(file: File, size: u64, work: &'a Work) -> Self {
+        Self { reader: BufReader::new(Arc::new(file)), size, work }
+    }
+}
+
+impl Read for InPlace<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.work.go_on()?;
+        self.reader.read(buffer)
+    }
+}
+
+impl Input for InPlace<'_> {
+    fn keep(&mut self, len: u64) -> io::Result<(Arc<File>, u64)> {
+        let start = self.reader.stream_position()?;
+        if len > self.size.saturating_sub(start) {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        self.reader.seek_relative(len.cast_signed())?;
+        Ok((self.reader.get_ref().clone(), start))
+    }
+}
+
+/// An unnamed temporary file, for the data of tars that can be read only once.
+pub(crate) struct Spool {
+    file: Arc<File>,
+    len: u64,
+    buffer: Vec<u8>,
+    work: Work,
+}
+
+impl Spool {
+    pub fn new(work: &Work) -> Result<Self> {
+        Ok(Self::in_file(work.scratch_file()?, work))
+    }
+
+    pub fn in_file(file: File, work: &Work) -> Self {
+        Self { file: Arc::new(file), len: 0, buffer: vec![0; BUFFER], work: work.clone() }
+    }
+
+    pub(super) fn input(&mut self, tar: impl Read) -> impl Input {
+        Spooling { reader: BufReader::with_capacity(BUFFER, tar), spool: self }
+    }
+}
+
+struct Spooling<'a, R> {
+    reader: BufReader<R>,
+    spool: &'a mut Spool,
+}
+
+impl<R: Read> Read for Spooling<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.reader.read(buffer)
+    }
+}
+
+impl<R: Read> Input for Spooling<'_, R> {
+    fn keep(&mut self, len: u64) -> io::Result<(Arc<File>, u64)> {
+        let spool = &mut *self.spool;
+        let (start, end) = (spool.len, spool.len.saturating_add(len));
+        if end > MAX_BYTES {
+            return Err(too_large());
+        }
+        while spool.len < end {
+            let part = front(&mut spool.buffer, end - spool.len);
+            self.reader.read_exact(part)?;
+            let written = spool.file.write_all_at(part, spool.len);
+            written.map_err(|cause| spool.work.scratch_failed(cause))?;
+            spool.len += part.len() as u64;
+        }
+        Ok((spool.file.clone(), start))
+    }
+}

@@ -1,0 +1,95 @@
+//! A file's bytes, held as places in a file on the host and never in memory.
+
+use std::fs::{File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::fs::{Mode, OFlags, SeekFrom, seek};
+use rustix::io::Errno;
+
+use crate::error::flaw;
+
+#[derive(Clone)]
+pub(crate) struct Data {
+    pub file: Arc<File>,
+    pub size: u64,
+    /// In ascending order, and apart. What lies between them is zero.
+    pub extents: Vec<Extent>,
+}
+
+/// The `len` bytes at offset `at` of the data, which lie at offset `from` of the host's file.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub at: u64,
+    pub len: u64,
+    pub from: u64,
+}
+
+/// Opens a regular file. It does not wait if it meets a FIFO.
+pub(crate) fn open(path: &Path) -> io::Result<(File, Metadata)> {
+    let regular = |metadata: Metadata| {
+        metadata.is_file().then_some(metadata).ok_or_else(|| flaw("it is not a regular file"))
+    };
+    // Merely to open some devices has effects.
+    regular(path.metadata()?)?;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    let metadata = regular(file.metadata()?)?;
+    Ok((file, metadata))
+}
+
+impl Data {
+    /// The first `size` bytes of a file, less its holes.
+    pub fn of(file: File, size: u64) -> io::Result<Self> {
+        let (mut extents, mut end) = (Vec::new(), 0);
+        while end < size {
+            let found = seek(&file, SeekFrom::Data(end))
+                .and_then(|at| Ok((at, seek(&file, SeekFrom::Hole(at))?)));
+            let (at, hole) = match found {
+                Ok((at, hole)) if end <= at && at < hole => (at.min(size), hole.min(size)),
+                Err(Errno::NXIO) => break,
+                // This file system cannot tell where its holes are.
+                _ => (end, size),
+            };
+            extents.push(Extent { at, len: hole - at, from: at });
+            end = hole;
+        }
+        Ok(Self { file: Arc::new(file), size, extents })
+    }
+
+    pub fn into_reader(self) -> impl Read + Send {
+        Reader { data: self, position: 0 }
+    }
+}
+
+struct Reader {
+    data: Data,
+    position: u64,
+}
+
+impl Read for Reader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let (Data { file, size, extents }, position) = (&self.data, self.position);
+        let count = match extents.get(extents.partition_point(|e| e.at + e.len <= position)) {
+            Some(extent) if extent.at <= position => {
+                let skip = position - extent.at;
+                file.read_at(front(buffer, extent.len - skip), extent.from + skip)?
+            }
+            next => {
+                let hole = front(buffer, next.map_or(*size, |extent| extent.at) - position);
+                hole.fill(0);
+                hole.len()
+            }
+        };
+        self.position += count as u64;
+        Ok(count)
+    }
+}
+
+/// At most `limit` bytes from the start of a buffer.
+pub(crate) fn front(buffer: &mut [u8], limit: u64) -> &mut [u8] {
+    let len = buffer.len().min(limit.try_into().unwrap_or(usize::MAX));
+    &mut buffer[..len]
+}

@@ -1,0 +1,69 @@
+//! The bytes of a disk, as a stream of pages for the store.
+
+mod erofs;
+mod layout;
+mod pages;
+
+use std::io;
+
+use mvm_store::PAGE_SIZE;
+
+use self::layout::Layout;
+pub(crate) use self::pages::Pages;
+use crate::data::Data;
+use crate::error::flaw;
+use crate::tree::Tree;
+
+pub(crate) const MAX_BYTES: u64 = 256 << 30;
+/// The size of a page, and of a block of the file system.
+const BLOCK: u64 = PAGE_SIZE as u64;
+
+pub(crate) struct Disk {
+    pages: u32,
+    content: Content,
+}
+
+enum Content {
+    Raw(Data),
+    Erofs(Tree, Layout),
+}
+
+impl Disk {
+    pub fn raw(data: Data) -> io::Result<Self> {
+        if data.size == 0 {
+            return Err(flaw("it is empty"));
+        }
+        Ok(Self { pages: page_count(data.size)?, content: Content::Raw(data) })
+    }
+
+    pub fn erofs(tree: Tree) -> io::Result<Self> {
+        if tree.folder(Tree::ROOT).is_none_or(|root| root.entries.is_empty()) {
+            return Err(flaw("it holds no files"));
+        }
+        let layout = Layout::plan(&tree)?;
+        Ok(Self { pages: page_count(layout.size)?, content: Content::Erofs(tree, layout) })
+    }
+
+    pub fn pages(&self) -> u32 {
+        self.pages
+    }
+
+    pub fn write(self, mut pages: Pages) -> io::Result<()> {
+        match &self.content {
+            Content::Raw(data) => {
+                pages.expect(data.extents.iter().map(|e| e.len.next_multiple_of(BLOCK)).sum());
+                pages.copy(0, data)?;
+            }
+            Content::Erofs(tree, layout) => layout.write(tree, &mut pages)?,
+        }
+        pages.finish()
+    }
+}
+
+fn page_count(bytes: u64) -> io::Result<u32> {
+    u32::try_from(bytes.div_ceil(BLOCK)).ok().filter(|_| bytes <= MAX_BYTES).ok_or_else(too_large)
+}
+
+pub(crate) fn too_large() -> io::Error {
+    flaw(format!("the image is larger than the limit of {} GiB", MAX_BYTES >> 30))
+}

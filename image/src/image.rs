@@ -1,0 +1,99 @@
+//! An image as the store holds it.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use mvm_store::{Manifest, MapRoot, Name, Snapshot, SnapshotId};
+use serde::{Deserialize, Serialize};
+
+use crate::error::one_line;
+use crate::{Error, Result};
+
+const DISK: &str = "disk";
+const SOURCE: &str = "source";
+const VERSION: &str = "version";
+/// The most that the store lets a label hold.
+const MAX_LABEL: usize = 1024;
+
+/// How to run an image. Its JSON is part of the image's id.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    /// Each is `K=V`.
+    pub env: Vec<String>,
+    pub working_dir: Option<String>,
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Image {
+    pub name: Name,
+    pub id: SnapshotId,
+    pub created: SystemTime,
+    /// The reference or path that it was imported from, for people.
+    pub source: String,
+    pub disk: MapRoot,
+    /// A raw disk has none.
+    pub config: Option<Config>,
+}
+
+impl TryFrom<Snapshot> for Image {
+    type Error = Error;
+
+    fn try_from(Snapshot { name, mut manifest }: Snapshot) -> Result<Self> {
+        let unusable = |flaw: &str| mvm_store::Error::Invalid(format!("the image {name} {flaw}"));
+        let id = manifest.id();
+        let disk = manifest.maps.remove(DISK).ok_or_else(|| unusable("has no disk"))?;
+        let config = (!manifest.payload.is_empty())
+            .then(|| serde_json::from_slice(&manifest.payload))
+            .transpose()
+            .map_err(|_| unusable("has a run configuration that does not parse"))?;
+        let source = manifest.labels.get(SOURCE).unwrap_or_default().to_owned();
+        Ok(Self { name, id, created: manifest.created, source, disk, config })
+    }
+}
+
+/// Words that each identify one state of a source. An archive has two: its file's and its image's.
+#[derive(Clone, Default)]
+pub(crate) struct Versions(Vec<String>);
+
+impl Versions {
+    /// Rises when the same source gives another disk, so that older imports are made again.
+    const LAYOUT: u32 = 1;
+
+    pub fn of(manifest: &Manifest) -> Self {
+        let label = manifest.labels.get(VERSION).unwrap_or_default();
+        Self(label.split_whitespace().map(str::to_owned).collect())
+    }
+
+    pub fn with(mut self, kind: &str, state: impl std::fmt::Display) -> Self {
+        self.0.push(format!("{}/{kind}/{state}", Self::LAYOUT));
+        self
+    }
+
+    pub fn meets(&self, other: &Self) -> bool {
+        self.0.iter().any(|version| other.0.contains(version))
+    }
+}
+
+pub(crate) fn manifest(
+    disk: MapRoot,
+    config: Option<&Config>,
+    source: &str,
+    versions: &Versions,
+) -> Result<Manifest> {
+    let payload = config.map(serde_json::to_vec).transpose();
+    let payload = payload.map_err(|cause| Error::invalid(source, cause))?.unwrap_or_default();
+    let mut source = one_line(source);
+    source.truncate(source.floor_char_boundary(MAX_LABEL));
+    let labels = [(SOURCE.to_owned(), source), (VERSION.to_owned(), versions.0.join(" "))];
+    Ok(Manifest {
+        created: SystemTime::now(),
+        parent: None,
+        labels: BTreeMap::from(labels).try_into()?,
+        maps: [(DISK.to_owned(), disk)].into(),
+        payload: payload.into(),
+    })
+}

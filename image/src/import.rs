@@ -1,0 +1,161 @@
+//! One import, from deciding whether it is needed to publishing the image's name.
+
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::Arc;
+
+use futures::stream;
+use mvm_store::{Draft, IfTaken, MapReader, MapRoot, Name, Progress, Snapshot, Store};
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+
+use crate::disk::{Disk, Pages};
+use crate::image::{self, Versions};
+use crate::source::{Loaded, Opened};
+use crate::work::Work;
+use crate::{Config, Error, Image, Result, Source};
+
+/// How many runs of up to 512 KiB may wait for the store.
+const QUEUED_RUNS: usize = 8;
+
+pub struct Target<'a> {
+    pub store: &'a Store,
+    pub name: Name,
+    pub if_taken: IfTaken,
+    /// A folder for unnamed temporary files. It is made if it is missing.
+    pub scratch: &'a Path,
+    pub progress: Arc<Progress>,
+}
+
+#[derive(Debug)]
+pub struct Imported {
+    pub image: Image,
+    /// What the store grew by. It is 0 if the image was up to date.
+    pub stored_bytes: u64,
+}
+
+/// Imports a source, unless the name already holds this version of it. On failure the store is as
+/// it was.
+pub async fn import(source: Source, mut target: Target<'_>) -> Result<Imported> {
+    let (work, _stop) = Work::start(target.scratch, target.progress.clone());
+    let previous = previous(&target).await?;
+    let held = previous.as_ref().map(|(_, versions)| versions.clone()).unwrap_or_default();
+    let previous = previous.map(|(image, _)| image);
+    let whole = match &previous {
+        Some(image) => is_whole(target.store, &image.disk).await?,
+        None => false,
+    };
+
+    let described = source.to_string();
+    let current = if whole { held.clone() } else { Versions::default() };
+    let opened = work.run(move |work| source.open(&current, work)).await?;
+    if opened.versions.meets(&held) {
+        if whole && let Some(image) = previous {
+            return Ok(Imported { image, stored_bytes: 0 });
+        }
+        // Mending an image takes nothing from anyone.
+        target.if_taken = IfTaken::Replace;
+    }
+    let relative = previous.filter(|_| whole);
+    let relative = relative.map(|image| MapReader::new(target.store.clone(), image.disk));
+    store(opened, &described, Vec::from_iter(relative), &work, target).await
+}
+
+/// Imports a whole root file system from an uncompressed tar, which is read to its end. The image
+/// shares pages with `relative`.
+pub async fn import_tar(
+    tar: impl Read + Send + 'static,
+    config: Config,
+    source: String,
+    relative: Option<MapReader>,
+    target: Target<'_>,
+) -> Result<Imported> {
+    let (work, _stop) = Work::start(target.scratch, target.progress.clone());
+    let previous = previous(&target).await?;
+    let previous = previous.map(|(image, _)| MapReader::new(target.store.clone(), image.disk));
+    let relatives = relative.into_iter().chain(previous).collect();
+    store(Opened::stream(tar, config, source.clone()), &source, relatives, &work, target).await
+}
+
+/// What the name holds now, if that is of any use.
+async fn previous(target: &Target<'_>) -> Result<Option<(Image, Versions)>> {
+    use mvm_store::Error::{Ambiguous, Damaged, UnknownSnapshot};
+    match target.store.images().find(&target.name).await {
+        // A name can also be the start of another image's id.
+        Ok(found) if found.name == target.name => {
+            let versions = Versions::of(&found.manifest);
+            Ok(Image::try_from(found).ok().map(|image| (image, versions)))
+        }
+        Ok(_) | Err(UnknownSnapshot { .. } | Ambiguous { .. } | Damaged { .. }) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+async fn is_whole(store: &Store, disk: &MapRoot) -> Result<bool> {
+    match MapReader::new(store.clone(), disk.clone()).check_packs().await {
+        Ok(()) => Ok(true),
+        Err(error) if error.is_damage() => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub(crate) async fn store(
+    Opened { versions, load }: Opened,
+    source: &str,
+    relatives: Vec<MapReader>,
+    work: &Work,
+    target: Target<'_>,
+) -> Result<Imported> {
+    let images = target.store.images();
+    let mut draft = images.draft(target.name, target.if_taken).await?;
+    let written = async {
+        let Loaded { disk, config, family } = work.run(load).await?;
+        let mut learned = false;
+        for relative in &relatives {
+            learned |= draft.learn_map(relative).await;
+        }
+        if let Some(family) = family {
+            learned |= draft.learn_latest(family).await;
+        }
+        if !learned && let Some(newest) = newest(&images).await {
+            draft.learn_map(&newest).await;
+        }
+        let disk = write(&mut draft, disk, source, &target.progress).await?;
+        Ok((image::manifest(disk, config.as_ref(), source, &versions)?, family))
+    };
+    let (manifest, family) = match written.await {
+        Ok(written) => written,
+        Err(error) => return Err(draft.discard(error).await),
+    };
+    let published = draft.publish(manifest, family).await?;
+    Ok(Imported { image: published.snapshot.try_into()?, stored_bytes: published.stored_bytes })
+}
+
+/// It only serves to save space, so a failure to find it is none of the import's.
+async fn newest(images: &Store) -> Option<MapReader> {
+    let newest: Snapshot = images.list().await.ok()?.snapshots.pop()?;
+    Some(MapReader::new(images.clone(), Image::try_from(newest).ok()?.disk))
+}
+
+async fn write(
+    draft: &mut Draft,
+    disk: Disk,
+    source: &str,
+    progress: &Arc<Progress>,
+) -> Result<MapRoot> {
+    let (sender, mut receiver) = mpsc::channel(QUEUED_RUNS);
+    let (count, pages) = (disk.pages(), Pages::new(sender.clone(), progress.clone()));
+    let producer = spawn_blocking(move || {
+        if let Err(error) = disk.write(pages) {
+            // If nobody listens, the store has failed first and has the better story.
+            let _ = sender.blocking_send(Err::<_, io::Error>(error));
+        }
+    });
+    let runs = stream::poll_fn(move |context| receiver.poll_recv(context));
+    let written = draft.write_map(count, None, runs, progress).await;
+    producer.await?;
+    written.map_err(|error| match error {
+        mvm_store::Error::Source(cause) => Error::reading(source)(cause),
+        other => other.into(),
+    })
+}

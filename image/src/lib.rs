@@ -1,0 +1,28 @@
+//! Turns container images, root file systems and raw disks into disks in the store.
+//!
+//! Layers are applied to a tree in memory, without root, and the tree is written as EROFS. The same
+//! files give the same bytes on any host. This crate knows nothing of VMs, and trusts no source.
+//! `docs/images.md` describes what is kept, the limits and the layout.
+
+#![forbid(unsafe_code)]
+
+mod archive;
+mod data;
+mod disk;
+mod error;
+mod folder;
+mod image;
+mod import;
+mod oci;
+mod source;
+mod tree;
+mod work;
+
+#[cfg(test)]
+mod tests;
+
+pub use error::{Blame, Error, Result};
+pub use image::{Config, Image};
+pub use import::{Imported, Target, import, import_tar};
+pub use oci::{Credentials, Reference};
+pub use source::Source;

@@ -1,0 +1,95 @@
+//! A registry's credentials, from where `docker login` keeps them.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::{env, fmt, fs};
+
+use docker_credential::{CredentialRetrievalError as Failure, DockerCredential};
+use serde::{Deserialize, Serialize};
+
+use super::json::without_bom;
+use super::reference::{DOCKER_HUB, Reference};
+use crate::error::one_line;
+use crate::{Error, Result};
+
+/// The name under which Docker files its credentials for Docker Hub.
+const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
+/// The user name with which Azure's registry, their main issuer, takes an identity token.
+const TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credentials {
+    pub username: String,
+    pub password: String,
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
+    }
+}
+
+impl Reference {
+    /// Looks in this process's `$DOCKER_CONFIG` or `~/.docker`, and runs the credential helper that
+    /// is named there, if any. It blocks.
+    pub fn docker_credentials(&self) -> Result<Option<Credentials>> {
+        let named = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
+        match named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".docker"))) {
+            Some(folder) => self.credentials_in(&folder.join("config.json")),
+            None => Ok(None),
+        }
+    }
+
+    pub(crate) fn credentials_in(&self, config: &Path) -> Result<Option<Credentials>> {
+        let failed = |cause| Error::Credentials { config: config.to_owned(), cause };
+        let bytes = match fs::read(config) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+            read => read.map_err(|cause| failed(cause.to_string()))?,
+        };
+        let json = without_bom(&bytes).trim_ascii();
+        if json.is_empty() {
+            return Ok(None);
+        }
+        let mut json: serde_json::Value = serde_json::from_slice(json)
+            .map_err(|cause| failed(format!("it does not parse: {cause}")))?;
+        drop_blanks(&mut json);
+        let server = if self.registry == DOCKER_HUB { DOCKER_HUB_KEY } else { &self.registry };
+        let server = filed_as(&json, server).unwrap_or(server);
+        match docker_credential::get_credential_from_reader(json.to_string().as_bytes(), server) {
+            Ok(DockerCredential::UsernamePassword(username, password)) => {
+                Ok((!password.is_empty()).then_some(Credentials { username, password }))
+            }
+            Ok(DockerCredential::IdentityToken(password)) => {
+                Ok(Some(Credentials { username: TOKEN_USER.to_owned(), password }))
+            }
+            Err(Failure::NoCredentialConfigured) => Ok(None),
+            Err(Failure::HelperFailure { stdout, .. })
+                if stdout.contains("credentials not found") =>
+            {
+                Ok(None)
+            }
+            Err(Failure::HelperFailure { helper, stdout, stderr }) => {
+                Err(failed(one_line(format!("{helper} failed: {stdout} {stderr}"))))
+            }
+            Err(Failure::HelperCommunicationError) => {
+                Err(failed("the credential helper that it names cannot be run".to_owned()))
+            }
+            Err(cause) => Err(failed(cause.to_string().to_lowercase())),
+        }
+    }
+}
+
+/// Docker takes an empty or null field for an absent one. The parser's limit bounds the depth.
+fn drop_blanks(json: &mut serde_json::Value) {
+    if let Some(fields) = json.as_object_mut() {
+        fields.retain(|_, value| !value.is_null() && value != "");
+        fields.values_mut().for_each(drop_blanks);
+    }
+}
+
+/// Other tools file Docker Hub under other names.
+fn filed_as(json: &serde_json::Value, server: &str) -> Option<&'static str> {
+    let has = |name: &&str| json["auths"].get(name).or(json["credHelpers"].get(name)).is_some();
+    let names = [DOCKER_HUB_KEY, "index.docker.io", DOCKER_HUB];
+    names.into_iter().find(has).filter(|_| server == DOCKER_HUB_KEY)
+}

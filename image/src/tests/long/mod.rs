@@ -1,0 +1,4 @@
+//! Tests that need a server, or take long.
+
+mod memory;
+mod registry;

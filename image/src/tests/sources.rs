@@ -1,0 +1,236 @@
+//! Each kind of source, and how an image is picked from it.
+
+use std::fs::{self, File};
+use std::io::Cursor;
+use std::os::unix::fs::FileExt;
+
+use mvm_store::{Depth, IfTaken, Progress};
+use serde_json::{Value, json};
+
+use super::support::*;
+use crate::{Blame, Config, Credentials, Reference, Source};
+
+fn layers() -> [Vec<u8>; 3] {
+    let base = tar([file("bin/app", noise("app", 300_000)), file("etc/old", "1")]);
+    // An archive holds a repeated layer once.
+    [base.clone(), base, tar([file("etc/.wh.old", ""), file("etc/new", "2")])]
+}
+
+fn marked(layout: &Layout, mark: &str) -> Value {
+    layout.image(&[tar([file(mark, "")])], Compression::Gzip, config())
+}
+
+#[test]
+fn every_form_of_an_image_gives_one_id_in_any_store() {
+    let bench = Bench::new();
+    for compression in Compression::ALL {
+        bench.layout(&format!("{compression:?}"), &layers(), compression);
+    }
+    bench.skopeo_copy("oci:Gzip:v1 oci-archive:oci.tar:v1");
+    bench.skopeo_copy("oci:Gzip:v1 docker-archive:saved.tar:app:v1");
+    bench.skopeo_copy("--dest-compress-format zstd oci:None:v1 oci:recompressed:v1");
+    bench.shell("gzip -k saved.tar; mkdir saved; tar -xf saved.tar -C saved; ln -s Gzip link");
+
+    let image = bench.import("Gzip");
+    assert_eq!(names(&bench.list(&image)), ["bin", "bin/app", "etc", "etc/new"]);
+    let layouts = ["None", "Zstd", "recompressed", "Gzip:v1", "./Gzip/", "link"];
+    let archives = ["oci.tar", "oci.tar:v1", "saved.tar", "saved.tar.gz", "saved.tar:app:v1"];
+    for source in layouts.into_iter().chain(archives).chain(["saved"]) {
+        assert_eq!(Bench::new().import(bench.path(source)).id, image.id, "{source}");
+    }
+}
+
+#[test]
+fn the_id_depends_on_the_files_and_not_on_their_order_spelling_or_layers() {
+    let bench = Bench::new();
+    let large = noise("large", MIB);
+    let one = tar([folder("d"), file("d/a", &large), hard_link("z", "d/a"), file("m", "1")]);
+    let other = tar([file("/m", "1"), file("./z", &large), hard_link("d//a", "z"), folder("d/")]);
+    let layered = [tar([file("m", "0"), file("x", "")]), tar([file(".wh.x", "")]), one.clone()];
+
+    let id = bench.import(bench.write("one.tar", &one)).id;
+    for compression in Compression::ALL {
+        let path = bench.write(&format!("{compression:?}"), compression.apply(&other));
+        assert_eq!(bench.import(path).id, id);
+    }
+    assert_eq!(bench.import(bench.layout("oci", &layered, Compression::None)).id, id);
+    let streamed = bench.import_stream(Cursor::new(one), Config::default(), None).unwrap();
+    assert_eq!(streamed.image.id, id);
+    let changed = tar([folder("d"), file("d/a", &large), file("z", &large), file("m", "1")]);
+    assert_ne!(bench.import(bench.write("changed.tar", changed)).id, id);
+}
+
+#[test]
+fn the_run_configuration_is_kept_and_counts_towards_the_id() {
+    let bench = Bench::new();
+    let (mut layout, mut with_run) = (Layout::new(bench.path("oci")), config());
+    with_run["config"] = json!({
+        "Entrypoint": ["python3", "-u"], "Cmd": ["app.py"], "Env": ["A=b=c", "EMPTY="],
+        "WorkingDir": "/srv", "User": "app:70000", "Labels": null,
+    });
+    layout.tag("run", layout.image(&layers(), Compression::None, with_run.clone()));
+    with_run["config"] = json!({"Entrypoint": null, "Cmd": null, "WorkingDir": "", "User": ""});
+    layout.tag("bare", layout.image(&layers(), Compression::None, with_run));
+
+    let (run, bare) = (bench.import("oci:run"), bench.import("oci:bare"));
+    let expected = Config {
+        entrypoint: vec!["python3".into(), "-u".into()],
+        cmd: vec!["app.py".into()],
+        env: vec!["A=b=c".into(), "EMPTY=".into()],
+        working_dir: Some("/srv".into()),
+        user: Some("app:70000".into()),
+    };
+    assert_eq!((run.config, bare.config), (Some(expected), Some(Config::default())));
+    assert_eq!(run.disk.content(), bare.disk.content());
+    assert_ne!(run.id, bare.id);
+}
+
+#[test]
+fn an_index_yields_its_plainest_amd64_image() {
+    let bench = Bench::new();
+    let mut layout = Layout::new(bench.path("oci"));
+    let platforms = ["unknown/unknown", "linux/arm64", "windows/amd64", "linux/amd64/v3"];
+    let mut listed = platforms.map(|name| for_platform(marked(&layout, "other"), name)).to_vec();
+    listed.push(for_platform(marked(&layout, "plain"), "linux/amd64"));
+    layout.tag("flat", layout.index(&listed));
+    layout.tag("nested", layout.index(&[layout.index(&listed)]));
+    for descriptor in listed {
+        layout.tag("spread", descriptor);
+    }
+    for source in ["oci:flat", "oci:nested", "oci:spread"] {
+        assert_eq!(names(&bench.list(&bench.import(source))), ["plain"], "{source}");
+    }
+}
+
+#[test]
+fn one_of_several_images_must_be_named() {
+    let bench = Bench::new();
+    let mut layout = Layout::new(bench.path("oci"));
+    layout.tag("one", marked(&layout, "1"));
+    layout.tag("two", marked(&layout, "2"));
+    assert_eq!(names(&bench.list(&bench.import("oci:two"))), ["2"]);
+    let refuse = |name| bench.refuse(Source::Path(bench.path(name)));
+    assert_fails(&refuse("oci"), Blame::Input, "name one as PATH:TAG, from: one, two");
+    assert_fails(&refuse("oci:three"), Blame::Input, "the tags are: one, two");
+}
+
+#[test]
+fn a_root_file_system_may_hold_names_that_mean_something_in_images() {
+    let bench = Bench::new();
+    let entries = [file(".wh.a", ""), file("index.json", "{}"), file("manifest.json", "{}")];
+    let image = bench.import(bench.write("root.tar", tar(entries)));
+    assert_eq!(names(&bench.list(&image)), [".wh.a", "index.json", "manifest.json"]);
+}
+
+#[test]
+fn a_layer_may_be_empty_or_lack_its_end_marker() {
+    let bench = Bench::new();
+    let unpadded = tar([file("a", "12345")])[..512 + 5].to_vec();
+    let image = bench.import(bench.layout("oci", &[tar([]), unpadded, vec![]], Compression::Gzip));
+    assert_eq!(bench.list(&image)["a"].content, b"12345");
+}
+
+#[test]
+fn a_raw_disk_is_stored_as_it_is_and_its_holes_cost_nothing() {
+    let bench = Bench::new();
+    let raw = File::create(bench.path("raw")).unwrap();
+    raw.write_all_at(&noise("start", 10_000), 0).unwrap();
+    raw.write_all_at(&noise("end", 700), 20 << 20).unwrap();
+    let imported = bench.try_import(Source::Disk(bench.path("raw"))).unwrap();
+    let mut expected = fs::read(bench.path("raw")).unwrap();
+    expected.resize(expected.len().next_multiple_of(4096), 0);
+    assert!(fs::read(bench.export(&imported.image)).unwrap() == expected);
+    assert!(imported.stored_bytes < 20_000, "{}", imported.stored_bytes);
+    assert_eq!(imported.image.config, None);
+}
+
+#[test]
+fn a_source_is_imported_again_only_when_it_has_changed() {
+    let bench = Bench::new();
+    let write_all = |content: &str| {
+        bench.write("folder/a", content);
+        bench.write("raw", content);
+        bench.write("root.tar", Compression::Gzip.apply(&tar([file(content, "")])));
+        bench.layout("oci", &[tar([file("a", content)])], Compression::Gzip);
+    };
+    let import_all = || {
+        let paths = ["folder", "root.tar", "oci"].map(|name| Source::Path(bench.path(name)));
+        let sources = paths.into_iter().chain([Source::Disk(bench.path("raw"))]);
+        sources.map(|source| bench.try_import(source).unwrap()).collect::<Vec<_>>()
+    };
+    write_all("first");
+    let (first, objects) = (import_all(), bench.objects());
+    for (again, first) in import_all().iter().zip(&first) {
+        assert_eq!((again.image.id, again.stored_bytes), (first.image.id, 0));
+    }
+    assert_eq!(bench.objects(), objects);
+    write_all("second and longer");
+    for (changed, first) in import_all().iter().zip(&first) {
+        assert_eq!(changed.image.name, first.image.name);
+        assert_ne!(changed.image.id, first.image.id, "{}", first.image.source);
+    }
+}
+
+#[test]
+fn a_taken_name_is_refused_unless_its_image_only_needs_mending() {
+    let bench = Bench::new();
+    let import = |content: &str| {
+        let path = bench.layout("oci", &[tar([file("a", content)])], Compression::Gzip);
+        bench.import_as(Source::Path(path), "app", IfTaken::Refuse)
+    };
+    let id = import("1").unwrap().image.id;
+    assert_fails(&import("2").unwrap_err(), Blame::Store, "an image named app already exists");
+
+    bench.shell("rm store/packs/*");
+    assert_eq!(import("1").unwrap().image.id, id);
+    let report = bench.runtime.block_on(bench.store.verify(Depth::Deep, &Progress::default()));
+    assert!(report.unwrap().problems.is_empty());
+}
+
+#[test]
+fn a_path_is_told_from_a_reference() {
+    let bench = Bench::new();
+    bench.layout("oci", &layers(), Compression::None);
+    bench.write("python/app.py", "");
+    let texts = ["oci", "oci:v1", "python", "python:3", "absent"];
+    assert_eq!(
+        texts.map(|text| Source::is_path(&bench.path(text))),
+        [true, true, true, false, false]
+    );
+}
+
+#[test]
+fn default_names_are_readable_and_differ_between_sources() {
+    let name = |path: &str| Source::Path(path.into()).default_name().to_string();
+    assert!(name("/a/my app").starts_with("my-app-"));
+    assert_eq!(name("/a/app"), name("/a/./app/"));
+    assert_ne!(name("/a/app"), name("/b/app"));
+    assert!(name("/").starts_with("image-") && name("/é").starts_with("image-"));
+    assert_eq!(name(&"x".repeat(200)).len(), 64);
+}
+
+#[test]
+fn credentials_come_from_dockers_configuration() {
+    let bench = Bench::new();
+    let find = |reference: &str, config: &str| {
+        reference.parse::<Reference>().unwrap().credentials_in(&bench.write("config.json", config))
+    };
+    // This is `user:pass:word`.
+    let filed =
+        |host: &str| json!({"auths": {host: {"auth": "dXNlcjpwYXNzOndvcmQ="}}, "credsStore": ""});
+    let expected = Credentials { username: "user".into(), password: "pass:word".into() };
+    for (reference, host) in [
+        ("python", "https://index.docker.io/v1/"),
+        ("python", "docker.io"),
+        ("registry.example:5000/app", "registry.example:5000"),
+        ("registry.example/app", "https://registry.example"),
+    ] {
+        assert_eq!(find(reference, &filed(host).to_string()).unwrap(), Some(expected.clone()));
+        assert_eq!(find("other.example/app", &filed(host).to_string()).unwrap(), None);
+    }
+    assert!(!format!("{expected:?}").contains("pass:word"));
+    assert_eq!(find("python", "").unwrap(), None);
+    assert_fails(&find("python", "{").unwrap_err(), Blame::Input, "does not parse");
+    let helper = find("python", r#"{"credsStore": "not-installed"}"#).unwrap_err();
+    assert_fails(&helper, Blame::Input, "cannot be run");
+}
