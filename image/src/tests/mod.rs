@@ -2,6 +2,7 @@
 //! oracles. None of these tests needs root.
 
 mod bad_input;
+mod credentials;
 mod layers;
 mod long;
 mod metadata;

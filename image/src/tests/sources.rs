@@ -8,7 +8,7 @@ use mvm_store::{Depth, IfTaken, Progress};
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::{Blame, Config, Credentials, Reference, Source};
+use crate::{Blame, Config, Source};
 
 fn layers() -> [Vec<u8>; 3] {
     let base = tar([file("bin/app", noise("app", 300_000)), file("etc/old", "1")]);
@@ -207,30 +207,4 @@ fn default_names_are_readable_and_differ_between_sources() {
     assert_ne!(name("/a/app"), name("/b/app"));
     assert!(name("/").starts_with("image-") && name("/é").starts_with("image-"));
     assert_eq!(name(&"x".repeat(200)).len(), 64);
-}
-
-#[test]
-fn credentials_come_from_dockers_configuration() {
-    let bench = Bench::new();
-    let find = |reference: &str, config: &str| {
-        reference.parse::<Reference>().unwrap().credentials_in(&bench.write("config.json", config))
-    };
-    // This is `user:pass:word`.
-    let filed =
-        |host: &str| json!({"auths": {host: {"auth": "dXNlcjpwYXNzOndvcmQ="}}, "credsStore": ""});
-    let expected = Credentials { username: "user".into(), password: "pass:word".into() };
-    for (reference, host) in [
-        ("python", "https://index.docker.io/v1/"),
-        ("python", "docker.io"),
-        ("registry.example:5000/app", "registry.example:5000"),
-        ("registry.example/app", "https://registry.example"),
-    ] {
-        assert_eq!(find(reference, &filed(host).to_string()).unwrap(), Some(expected.clone()));
-        assert_eq!(find("other.example/app", &filed(host).to_string()).unwrap(), None);
-    }
-    assert!(!format!("{expected:?}").contains("pass:word"));
-    assert_eq!(find("python", "").unwrap(), None);
-    assert_fails(&find("python", "{").unwrap_err(), Blame::Input, "does not parse");
-    let helper = find("python", r#"{"credsStore": "not-installed"}"#).unwrap_err();
-    assert_fails(&helper, Blame::Input, "cannot be run");
 }

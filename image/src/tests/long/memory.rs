@@ -1,5 +1,4 @@
 use std::io::{self, Write};
-use std::process::Command;
 use std::{env, fs, thread};
 
 use crate::Config;
@@ -15,9 +14,7 @@ fn memory_does_not_grow_with_an_images_data() {
         return import(size.parse().unwrap());
     }
     let peak_kib = |size: &str| -> u64 {
-        let mut child = Command::new(env::current_exe().unwrap());
-        child.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
-        let output = run(child.env(SIZE, size));
+        let output = run(this_test().env(SIZE, size));
         let (_, rest) = output.split_once("VmHWM:").unwrap();
         rest.split_whitespace().next().unwrap().parse().unwrap()
     };

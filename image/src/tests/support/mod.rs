@@ -5,6 +5,7 @@ mod listing;
 mod tar;
 
 use std::process::Command;
+use std::{env, thread};
 
 pub use self::bench::{Bench, assert_fails};
 pub use self::layout::{Compression, Layout, config, for_platform};
@@ -33,6 +34,13 @@ impl Dice {
         self.0.fill(&mut bytes);
         usize::from_le_bytes(bytes) % limit
     }
+}
+
+/// Runs the calling test again, in a process of its own.
+pub fn this_test() -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
+    command
 }
 
 /// Runs a program that must succeed, and returns its output.
