@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::{Stream, stream};
 
 use crate::error::optional;
-use crate::map::{self, Dedup};
+use crate::map::{self, Audit, Dedup};
 use crate::packer::Packer;
 use crate::{ContentHash, Error, Manifest, MapReader, MapRoot, Name, PageRun, Progress};
 use crate::{Result, Snapshot, SnapshotId, Store, key};
@@ -48,6 +48,8 @@ impl Store {
     }
 
     /// Copies a snapshot from `source` into this store. Its id stays the same.
+    ///
+    /// What the copy shares with snapshots here is read back, so replacing a damaged one repairs it.
     pub async fn copy_from(
         &self,
         source: &Store,
@@ -55,23 +57,38 @@ impl Store {
         if_taken: IfTaken,
         progress: &Progress,
     ) -> Result<Published> {
-        let Snapshot { name, mut manifest } = snapshot;
-        let mut draft = self.draft(name, if_taken).await?;
+        let Snapshot { name, manifest } = snapshot;
+        let mut draft = self.draft(name.clone(), if_taken).await?;
+        draft.verify_reused();
         for relative in [manifest.id()].into_iter().chain(manifest.parent) {
             draft.learn(relative, None).await;
         }
-        for root in manifest.maps.values_mut() {
-            let base = MapReader::new(source.clone(), root.clone());
-            match draft.write_map(root.pages(), Some(&base), stream::empty(), progress).await {
-                Ok(copy) => *root = copy,
-                Err(error) => return Err(draft.discard(error).await),
-            }
+        let mut copy = draft.copy_maps(source, manifest.clone(), progress).await;
+        if copy.is_ok() && draft.dedup.audit.as_ref().is_some_and(|audit| audit.found_damage()) {
+            // That copy is sound, but may use the rest of a damaged pack. One that shares nothing
+            // lets the pack be deleted, and is not named by `verify`.
+            draft.discard(()).await;
+            draft = self.draft(name, if_taken).await?;
+            copy = draft.copy_maps(source, manifest, progress).await;
         }
-        draft.publish(manifest, None).await
+        match copy {
+            Ok(manifest) => draft.publish(manifest, None).await,
+            Err(error) => Err(draft.discard(error).await),
+        }
     }
 }
 
 impl Draft {
+    /// For a caller that is about to give up its own copy of the pages. From now on, `write_map`
+    /// reads back each older chunk or node that would stand in for pages that it is given, and
+    /// stores those afresh if it is damaged.
+    ///
+    /// A base's other pages are still not read. If they lie in a chunk that was found damaged,
+    /// `write_map` fails with that damage.
+    pub fn verify_reused(&mut self) {
+        self.dedup.audit.get_or_insert_with(|| Audit::new(self.store.clone()));
+    }
+
     /// Lets this snapshot share pages with snapshot `id`, where that differs from `base`, a map in
     /// this store. It only saves space, so a snapshot that has lost its name or a pack is passed
     /// over, and the result is false.
@@ -123,7 +140,8 @@ impl Draft {
     /// Writes a map of `pages` pages that equals `base`, or zeroes, but for `changes`. Those come
     /// in ascending order, and the caller adds their size to `progress`.
     ///
-    /// The data of a base in this store is not read. That of a base elsewhere is copied.
+    /// The data of a base in this store is not read, but for what `verify_reused` asks. That of a
+    /// base elsewhere is copied.
     pub async fn write_map(
         &mut self,
         pages: u32,
@@ -182,6 +200,19 @@ impl Draft {
     pub async fn discard<E>(self, cause: E) -> E {
         self.packer.take_back().await;
         cause
+    }
+
+    async fn copy_maps(
+        &mut self,
+        source: &Store,
+        mut manifest: Manifest,
+        progress: &Progress,
+    ) -> Result<Manifest> {
+        for root in manifest.maps.values_mut() {
+            let base = MapReader::new(source.clone(), root.clone());
+            *root = self.write_map(root.pages(), Some(&base), stream::empty(), progress).await?;
+        }
+        Ok(manifest)
     }
 
     fn name_taken(&self) -> Error {

@@ -96,20 +96,29 @@ impl Part {
 
 #[derive(Default)]
 pub(crate) struct TableBuilder {
-    ends: Vec<u64>,
+    ends: Vec<usize>,
     parts: Vec<u8>,
 }
 
 impl TableBuilder {
     pub fn push(&mut self, part: &Part) {
         self.parts.extend(part.encode());
-        self.ends.push(self.parts.len() as u64);
+        self.ends.push(self.parts.len());
+    }
+
+    /// Every location in the parts so far.
+    pub fn locations(&self) -> impl Iterator<Item = Location> {
+        let starts = iter::once(&0).chain(&self.ends);
+        starts.zip(&self.ends).flat_map(|(&start, &end)| {
+            let part = Part::decode(&self.parts[start..end]).expect("`push` encoded it");
+            part.locations().collect::<Vec<_>>()
+        })
     }
 
     pub fn finish(self) -> Bytes {
         let mut bytes = MAGIC.to_vec();
         bytes.extend((self.ends.len() as u64).to_le_bytes());
-        bytes.extend(self.ends.iter().flat_map(|end| end.to_le_bytes()));
+        bytes.extend(self.ends.iter().flat_map(|&end| (end as u64).to_le_bytes()));
         bytes.extend(self.parts);
         bytes.into()
     }

@@ -178,10 +178,7 @@ impl Store {
         mut wanted: Vec<(Location, ChunkId)>,
     ) -> Result<Vec<Chunk>> {
         wanted.sort_unstable();
-        let adjacent =
-            |a: &Location, b: &Location| a.pack == b.pack && a.range().end == b.range().start;
-        let reads: Vec<_> =
-            wanted.chunk_by(|a, b| adjacent(&a.0, &b.0)).map(|run| self.read_run(run)).collect();
+        let reads: Vec<_> = runs(&wanted).map(|run| self.read_run(run)).collect();
         let chunks = stream::iter(reads).buffer_unordered(PARALLEL_READS).try_concat().await?;
         if let Some(cache) = &self.cache {
             cache.put(chunks.clone());
@@ -190,14 +187,27 @@ impl Store {
     }
 
     async fn read_run(&self, run: &[(Location, ChunkId)]) -> Result<Vec<Chunk>> {
+        self.read_each(run).await?.into_iter().collect()
+    }
+
+    /// Reads one of `runs`. Damage is reported for each chunk that it affects.
+    pub(crate) async fn read_each(
+        &self,
+        run: &[(Location, ChunkId)],
+    ) -> Result<Vec<Result<Chunk>>> {
         let (first, last) = (run[0].0, run[run.len() - 1].0);
         let (key, start) = (key::pack(first.pack), first.range().start);
-        let bytes = self.read(&key, start..last.range().end).await?;
+        let bytes = optional(self.read(&key, start..last.range().end).await)?;
         let chunks = run.iter().map(|&(at, id)| {
-            let stored = slice(&bytes, &(at.range().start - start..at.range().end - start));
-            Chunk::verify(id, stored.ok_or_else(cut_off)?)
+            let bytes =
+                bytes.as_ref().ok_or_else(|| Error::Missing { object: self.object(&key) })?;
+            let stored = slice(bytes, &(at.range().start - start..at.range().end - start));
+            stored
+                .ok_or_else(cut_off)
+                .and_then(|it| Chunk::verify(id, it))
+                .map_err(self.blame(&key))
         });
-        chunks.collect::<Result<_, Flaw>>().map_err(self.blame(&key))
+        Ok(chunks.collect())
     }
 
     /// Checks that packs exist and are long enough, without reading them.
@@ -213,6 +223,11 @@ impl Store {
         }
         Ok(())
     }
+}
+
+/// Splits sorted chunks into the runs that lie end to end in a pack.
+pub(crate) fn runs(chunks: &[(Location, ChunkId)]) -> impl Iterator<Item = &[(Location, ChunkId)]> {
+    chunks.chunk_by(|(a, _), (b, _)| a.pack == b.pack && a.range().end == b.range().start)
 }
 
 fn cut_off() -> Flaw {

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
+use std::sync::Arc;
 
 use super::dedup::{ChunkCell, Home};
 use super::node::{Leaf, Node, NodeRef, PageRef, Section, SectionRef};
-use super::{LeafNo, MapReader, MapRoot, Tree};
+use super::{Audit, LeafNo, MapReader, MapRoot, Tree};
 use crate::chunk::Chunk;
 use crate::id::{self, TableId};
 use crate::locations::{LeafLocations, PackUse, Part, TableBuilder};
@@ -22,6 +23,7 @@ pub(super) struct NewLeaf {
 pub(super) struct Assembler<'a> {
     packer: &'a mut Packer,
     stored_nodes: &'a mut HashMap<ChunkId, Location>,
+    audit: Option<&'a Arc<Audit>>,
     base: Option<&'a MapReader>,
     /// How many of the base's sections are dealt with.
     base_done: usize,
@@ -36,12 +38,14 @@ impl<'a> Assembler<'a> {
     pub fn new(
         packer: &'a mut Packer,
         stored_nodes: &'a mut HashMap<ChunkId, Location>,
+        audit: Option<&'a Arc<Audit>>,
         pages: u32,
         base: Option<&'a MapReader>,
     ) -> Self {
         Self {
             packer,
             stored_nodes,
+            audit,
             base,
             base_done: 0,
             pending: Vec::new(),
@@ -68,6 +72,10 @@ impl<'a> Assembler<'a> {
     pub async fn finish(mut self, store: &Store) -> Result<MapRoot> {
         self.close_section().await?;
         self.keep_base_sections(u32::MAX).await?;
+        // Pages that the caller did not supply cannot be moved out of a damaged chunk.
+        if let Some(audit) = self.audit.filter(|audit| audit.found_damage()) {
+            audit.refuse_damaged(self.table.locations())?;
+        }
         // The caller may be about to give up its only good copy of the pages in older packs.
         self.used.0.retain(|&pack, _| !self.packer.has_filled(pack));
         tokio::try_join!(store.check_packs(self.used), self.packer.flush())?;
@@ -112,18 +120,25 @@ impl<'a> Assembler<'a> {
             return Ok(());
         };
         let mut leaves = self.take_base_section(number).await?;
+        let mut built = Vec::new();
         for new in mem::take(&mut self.pending) {
             leaves.remove(&new.number);
             if !new.pages.is_empty() {
                 let (leaf, chunks) = new.build();
-                let (node, leaf) = self.store_node(leaf.encode()).await?;
-                leaves.insert(new.number, (node, LeafLocations { leaf, chunks }));
+                built.push((new.number, leaf.encode(), chunks));
             }
+        }
+        self.forget_if_damaged(built.iter().map(|(_, (node, _), _)| node.chunk).collect()).await?;
+        for (number, encoded, chunks) in built {
+            let (node, leaf) = self.store_node(encoded).await?;
+            leaves.insert(number, (node, LeafLocations { leaf, chunks }));
         }
         if !leaves.is_empty() {
             let mask = leaves.keys().fold(0, |mask, leaf| mask | 1 << leaf.index_in_section());
             let (refs, leaves) = leaves.into_values().unzip();
-            let (node, section) = self.store_node(Section { leaves: refs }.encode()).await?;
+            let encoded = Section { leaves: refs }.encode();
+            self.forget_if_damaged(vec![encoded.0.chunk]).await?;
+            let (node, section) = self.store_node(encoded).await?;
             self.push_section(SectionRef { number, leaves: mask, node }, &Part { section, leaves });
         }
         Ok(())
@@ -133,6 +148,20 @@ impl<'a> Assembler<'a> {
         self.tree.sections.push(section);
         self.table.push(part);
         self.used.add(part.locations());
+    }
+
+    /// With an audit, reads back the older copies of `nodes`, so that bad ones are stored again.
+    async fn forget_if_damaged(&mut self, nodes: Vec<ChunkId>) -> Result<()> {
+        let Some(audit) = self.audit else { return Ok(()) };
+        let stored = nodes.into_iter().filter_map(|id| Some((*self.stored_nodes.get(&id)?, id)));
+        let older: Vec<_> = stored.filter(|(at, _)| !self.packer.has_filled(at.pack)).collect();
+        audit.check(older.clone()).await?;
+        for (at, id) in older {
+            if audit.is_damaged(at) {
+                self.stored_nodes.remove(&id);
+            }
+        }
+        Ok(())
     }
 
     async fn store_node(&mut self, (node, chunk): (NodeRef, Chunk)) -> Result<(NodeRef, Location)> {

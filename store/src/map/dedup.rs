@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use super::node::Leaf;
-use super::{LeafNo, LeafReader, MapReader};
+use super::{Audit, LeafNo, LeafReader, MapReader};
 use crate::locations::LeafLocations;
 use crate::pack::Location;
 use crate::{ChunkId, ContentHash, Namespace, Result};
@@ -25,12 +25,23 @@ pub(super) type ChunkCell = Arc<OnceLock<(ChunkId, Location)>>;
 pub(super) struct Home {
     pub chunk: ChunkCell,
     pub slot: u8,
+    /// Whether the chunk is this writer's own.
+    pub is_new: bool,
+}
+
+impl Home {
+    /// The chunk, if an earlier writer stored it.
+    pub fn older_chunk(&self) -> Option<(Location, ChunkId)> {
+        self.chunk.get().filter(|_| !self.is_new).map(|&(id, at)| (at, id))
+    }
 }
 
 pub(crate) struct Dedup {
     pub(super) pages: PageIndex,
     /// The leaves and sections that are stored.
     pub(super) nodes: HashMap<ChunkId, Location>,
+    /// Without one, all of that is taken on trust.
+    pub audit: Option<Arc<Audit>>,
 }
 
 pub(super) struct PageIndex {
@@ -66,7 +77,11 @@ impl PageIndex {
 pub(super) fn homes(leaf: &Leaf, at: &LeafLocations) -> Vec<(u8, ContentHash, Home)> {
     let chunks = leaf.chunks.iter().zip(&at.chunks);
     let cells: Vec<ChunkCell> = chunks.map(|(&id, &at)| Arc::new((id, at).into())).collect();
-    let home = |chunk: u8, slot: u8| Home { chunk: cells[usize::from(chunk)].clone(), slot };
+    let home = |chunk: u8, slot: u8| Home {
+        chunk: cells[usize::from(chunk)].clone(),
+        slot,
+        is_new: false,
+    };
     leaf.pages.iter().map(|page| (page.index, page.hash, home(page.chunk, page.slot))).collect()
 }
 
@@ -76,7 +91,11 @@ impl Dedup {
             Namespace::Snapshots => MAX_PAGES,
             Namespace::Images => MAX_NEW_IMAGE_PAGES,
         };
-        Self { pages: PageIndex { homes: HashMap::new(), room_for_new }, nodes: HashMap::new() }
+        Self {
+            pages: PageIndex { homes: HashMap::new(), room_for_new },
+            nodes: HashMap::new(),
+            audit: None,
+        }
     }
 
     /// Learns the pages of `map`, but for the leaves that it has in common with `base`. The writer

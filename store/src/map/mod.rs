@@ -4,6 +4,7 @@
 //! zero. Every map is complete by itself; similar ones share their nodes and chunks.
 
 mod assemble;
+mod audit;
 mod dedup;
 mod node;
 mod reader;
@@ -14,6 +15,7 @@ use std::fmt;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::audit::Audit;
 pub(crate) use self::dedup::Dedup;
 pub use self::node::MapRoot;
 pub(crate) use self::node::Tree;

@@ -2,10 +2,12 @@
 //!
 //! Leaves flow through four steps, a bounded number at a time: hash (in parallel), deduplicate (in
 //! order), compress (in parallel) and assemble (in order). Packs upload behind the last.
+//! With an audit, the chunks that deduplication chose are read back (in parallel) after it.
 
 use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::pin::pin;
+use std::sync::Arc;
 use std::{io, thread, vec};
 
 use bytes::Bytes;
@@ -14,12 +16,13 @@ use tokio::task::spawn_blocking;
 
 use super::assemble::{Assembler, NewLeaf};
 use super::dedup::{ChunkCell, Dedup, Home, PageIndex, homes};
-use super::{CHUNK_PAGES, LEAF_BYTES, LeafNo, MAX_PAGES, MapReader, MapRoot};
+use super::{Audit, CHUNK_PAGES, LEAF_BYTES, LeafNo, MAX_PAGES, MapReader, MapRoot};
 use super::{PAGE_SIZE, PageNo, PageRun};
 use crate::chunk::Chunk;
+use crate::pack::Location;
 use crate::packer::Packer;
 use crate::store::PARALLEL_READS;
-use crate::{ContentHash, Error, Progress, Result, Store};
+use crate::{ChunkId, ContentHash, Error, Progress, Result, Store};
 
 /// The map that unchanged pages come from.
 #[derive(Clone)]
@@ -50,6 +53,15 @@ struct Hashed {
 /// The pages of a chunk that is yet to be compressed.
 type Unpacked = (ChunkCell, Vec<Bytes>);
 
+/// A leaf whose pages all have a home.
+struct Placed {
+    leaf: NewLeaf,
+    weight: u64,
+    unpacked: Vec<Unpacked>,
+    /// The changed pages whose home is an earlier writer's chunk.
+    reused: Vec<(u8, (Location, ChunkId), Bytes)>,
+}
+
 pub(crate) async fn write(
     (store, packer, dedup): (&Store, &mut Packer, &mut Dedup),
     pages: u32,
@@ -70,17 +82,20 @@ pub(crate) async fn write(
     progress.expect(copied.len() as u64 * LEAF_BYTES);
 
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let Dedup { pages: index, nodes } = dedup;
+    let Dedup { pages: index, nodes, audit } = dedup;
+    let audit = audit.as_ref();
     let leaves = by_leaf(changes, pages, copied)
         .map_ok(|changes| tokio::spawn(hash(changes, base.clone())).map_ok_or_else(failed, |r| r))
         .try_buffered(PARALLEL_READS.max(cores))
-        .map_ok(|hashed| {
-            let (weight, (leaf, unpacked)) = (hashed.weight, deduplicate(hashed, index));
+        .map_ok(|hashed| read_back(deduplicate(hashed, index), audit))
+        .try_buffered(if audit.is_some() { PARALLEL_READS } else { 1 })
+        .map_ok(|placed| {
+            let Placed { leaf, weight, unpacked, .. } = avoid_damage(placed, audit);
             spawn_blocking(move || (leaf, compress(unpacked), weight)).err_into()
         })
         .try_buffered(2 * cores);
 
-    let mut assembler = Assembler::new(packer, nodes, pages, local);
+    let mut assembler = Assembler::new(packer, nodes, audit, pages, local);
     let mut leaves = pin!(leaves);
     while let Some((leaf, chunks, weight)) = leaves.try_next().await? {
         assembler.add(leaf, chunks).await?;
@@ -160,13 +175,13 @@ async fn hash(Changes { leaf, mut pages, weight }: Changes, base: Base) -> Resul
 }
 
 /// Finds each page a home: where it was, where its equal is, or in a new chunk.
-fn deduplicate(hashed: Hashed, index: &mut PageIndex) -> (NewLeaf, Vec<Unpacked>) {
+fn deduplicate(hashed: Hashed, index: &mut PageIndex) -> Placed {
     let mut pages = BTreeMap::new();
     for (page, hash, home) in hashed.inherited {
         index.insert(hash, &home);
         pages.insert(page, (hash, home));
     }
-    let mut unpacked: Vec<Unpacked> = Vec::new();
+    let (mut unpacked, mut reused) = (Vec::new(), Vec::new());
     for (page, hash, bytes) in hashed.changed {
         let Some(hash) = hash else {
             pages.remove(&page);
@@ -174,14 +189,41 @@ fn deduplicate(hashed: Hashed, index: &mut PageIndex) -> (NewLeaf, Vec<Unpacked>
         };
         if pages.get(&page).is_none_or(|(old, _)| *old != hash) {
             let home = index.get(&hash).unwrap_or_else(|| {
-                let home = append(&mut unpacked, bytes);
+                let home = append(&mut unpacked, bytes.clone());
                 index.insert_new(hash, &home);
                 home
             });
             pages.insert(page, (hash, home));
         }
+        reused.extend(pages[&page].1.older_chunk().map(|chunk| (page, chunk, bytes)));
     }
-    (NewLeaf { number: hashed.leaf, pages }, unpacked)
+    Placed { leaf: NewLeaf { number: hashed.leaf, pages }, weight: hashed.weight, unpacked, reused }
+}
+
+fn read_back(
+    placed: Placed,
+    audit: Option<&Arc<Audit>>,
+) -> impl Future<Output = Result<Placed>> + use<> {
+    let chunks = placed.reused.iter().map(|&(_, chunk, _)| chunk);
+    let check = audit.map(|audit| tokio::spawn(audit.check(chunks.collect())));
+    async move {
+        if let Some(check) = check {
+            check.await??;
+        }
+        Ok(placed)
+    }
+}
+
+/// Moves the changed pages whose home is damaged into new chunks.
+fn avoid_damage(mut placed: Placed, audit: Option<&Arc<Audit>>) -> Placed {
+    for (page, (at, _), bytes) in placed.reused.drain(..) {
+        if audit.is_some_and(|audit| audit.is_damaged(at))
+            && let Some((_, home)) = placed.leaf.pages.get_mut(&page)
+        {
+            *home = append(&mut placed.unpacked, bytes);
+        }
+    }
+    placed
 }
 
 fn append(unpacked: &mut Vec<Unpacked>, page: Bytes) -> Home {
@@ -190,7 +232,7 @@ fn append(unpacked: &mut Vec<Unpacked>, page: Bytes) -> Home {
     let slot = pages.len().try_into().expect("a chunk has few pages");
     pages.push(page);
     unpacked.push((cell.clone(), pages));
-    Home { chunk: cell, slot }
+    Home { chunk: cell, slot, is_new: true }
 }
 
 fn compress(unpacked: Vec<Unpacked>) -> Vec<(ChunkCell, Chunk)> {

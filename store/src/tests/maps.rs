@@ -23,14 +23,17 @@ proptest! {
 
     #[test]
     fn each_generation_reads_back_as_a_plain_array_would(
-        generations in vec((changes(), 0..2usize, any::<bool>()), 1..5),
+        generations in vec((changes(), 0..2usize, any::<[bool; 2]>()), 1..5),
     ) {
         block_on(async {
             let stores = [new_store().0, new_store().0];
             let (mut model, mut base, mut history) = (Pages::new(), None, Vec::<(SnapshotId, _, _, _)>::new());
-            for (number, (changes, which, learn)) in generations.into_iter().enumerate() {
+            for (number, (changes, which, [learn, verify])) in generations.into_iter().enumerate() {
                 let store = &stores[which];
                 let mut draft = store.draft(name(&format!("g{number}")), IfTaken::Refuse).await.unwrap();
+                if verify {
+                    draft.verify_reused();
+                }
                 if learn && let Some((id, ..)) = history.first() {
                     draft.learn(*id, None).await;
                 }

@@ -4,6 +4,7 @@ mod catalog;
 mod images;
 mod maps;
 mod packs;
+mod reuse;
 
 use std::collections::BTreeMap;
 use std::io;

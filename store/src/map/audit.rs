@@ -1,0 +1,74 @@
+//! Reads back the older chunks that a writer means to use in place of data that it holds.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use crate::pack::Location;
+use crate::store::{PARALLEL_READS, runs};
+use crate::{ChunkId, Error, Result, Store};
+
+pub(crate) struct Audit {
+    store: Store,
+    requests: Semaphore,
+    claimed: Mutex<HashSet<(Location, ChunkId)>>,
+    damaged: Mutex<HashMap<Location, Error>>,
+}
+
+impl Audit {
+    pub fn new(store: Store) -> Arc<Self> {
+        let requests = Semaphore::new(PARALLEL_READS);
+        Arc::new(Self { store, requests, claimed: Mutex::default(), damaged: Mutex::default() })
+    }
+
+    /// Checks those of `chunks` that no earlier call was given, in the store and not in a cache.
+    /// So `is_damaged` holds for all of them once this call and the earlier ones have ended.
+    pub(super) fn check(
+        self: &Arc<Self>,
+        mut chunks: Vec<(Location, ChunkId)>,
+    ) -> impl Future<Output = Result<()>> + Send + use<> {
+        chunks.retain(|&chunk| self.claimed.lock().insert(chunk));
+        chunks.sort_unstable();
+        let audit = self.clone();
+        async move {
+            let checks: Vec<_> = runs(&chunks).map(|run| audit.check_run(run)).collect();
+            try_join_all(checks).await.map(drop)
+        }
+    }
+
+    async fn check_run(&self, run: &[(Location, ChunkId)]) -> Result<()> {
+        let _turn = self.requests.acquire().await;
+        for (&(at, _), chunk) in run.iter().zip(self.store.read_each(run).await?) {
+            if let Err(error) = chunk {
+                let mut damaged = self.damaged.lock();
+                if damaged.is_empty() {
+                    tracing::warn!("pages that the store should have are stored again: {error}");
+                }
+                damaged.insert(at, error);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_damaged(&self, at: Location) -> bool {
+        self.damaged.lock().contains_key(&at)
+    }
+
+    pub fn found_damage(&self) -> bool {
+        !self.damaged.lock().is_empty()
+    }
+
+    /// Fails if one of `used` was found damaged.
+    pub(super) fn refuse_damaged(&self, mut used: impl Iterator<Item = Location>) -> Result<()> {
+        let mut damaged = self.damaged.lock();
+        let Some((at, error)) = used.find_map(|at| damaged.remove_entry(&at)) else {
+            return Ok(());
+        };
+        // The verdict leaves with the error, so another map must come to it anew.
+        self.claimed.lock().retain(|&(claimed, _)| claimed != at);
+        Err(error)
+    }
+}

@@ -1,0 +1,112 @@
+use super::*;
+use crate::cache::DiskCache;
+
+const SIZE: u32 = 20_000;
+
+async fn careful_draft(store: &Store) -> Draft {
+    let mut draft = store.draft(name("new"), IfTaken::Replace).await.unwrap();
+    draft.verify_reused();
+    draft
+}
+
+/// A data chunk, a leaf and the section of the snapshot's first section.
+async fn targets(map: &MapReader) -> [crate::pack::Location; 3] {
+    let part = map.part(0).await.unwrap();
+    [part.leaves[1].chunks[2], part.leaves[1].leaf, part.section]
+}
+
+fn damage(memory: &Memory, at: crate::pack::Location) {
+    memory.flip(&key::pack(at.pack), (at.offset as usize + 9) * 8);
+}
+
+#[tokio::test]
+async fn supplied_pages_are_stored_afresh_if_what_was_learned_or_inherited_is_damaged() {
+    for (target, inherit) in (0..3).flat_map(|target| [(target, false), (target, true)]) {
+        let (store, memory) = new_store();
+        let pages = noise(0..400);
+        let old = save(&store, "old", SIZE, None, &pages).await.unwrap();
+        let map = reader(&store, &old.snapshot);
+        let mut draft = careful_draft(&store).await;
+        // The nodes are loaded while they are still sound, as a running VM's are.
+        if inherit {
+            read_all(&map).await.unwrap();
+        } else {
+            assert!(draft.learn_map(&map).await);
+        }
+        damage(&memory, targets(&map).await[target]);
+
+        let new = publish(draft, SIZE, inherit.then_some(&map), &pages).await.unwrap();
+        assert!(read_all(&reader(&store, &new.snapshot)).await.unwrap() == expected(&pages));
+        assert!(new.stored_bytes < old.stored_bytes / 10);
+    }
+}
+
+#[tokio::test]
+async fn a_good_copy_in_the_disk_cache_hides_no_damage() {
+    let (store, memory) = new_store();
+    let (folder, pages) = (tempfile::tempdir().unwrap(), noise(0..400));
+    let cache = DiskCache::new(folder.path());
+    let cached = Store::new(store.config().clone(), memory.clone(), Some(cache.clone()));
+    let map = reader(&cached, &save(&store, "old", SIZE, None, &pages).await.unwrap().snapshot);
+    read_all(&map).await.unwrap();
+    let leaf = map.leaf(LeafNo(1)).await.unwrap().unwrap();
+    let (.., chunk) = leaf.pages().nth(32).unwrap();
+    while cache.get(vec![chunk]).await.is_empty() {}
+    damage(&memory, targets(&map).await[0]);
+
+    let new = publish(careful_draft(&cached).await, SIZE, Some(&map), &pages).await.unwrap();
+    assert!(read_all(&reader(&store, &new.snapshot)).await.unwrap() == expected(&pages));
+}
+
+#[tokio::test]
+async fn reused_chunks_are_read_once_in_few_requests() {
+    let (store, _) = new_store();
+    let old = save(&store, "old", SIZE, None, &noise(0..1024)).await.unwrap();
+    let mut draft = careful_draft(&store).await;
+    assert!(draft.learn_map(&reader(&store, &old.snapshot)).await);
+    let thrice: Pages = (0..3072).map(|number| (number, 2 * (number % 1024) + 1)).collect();
+    let (requests, bytes) = (store.traffic().requests(), store.traffic().bytes());
+    publish(draft, SIZE, None, &thrice).await.unwrap();
+    // One for each of eight leaves' data, one for their nodes, and one for the pack's length.
+    assert_eq!(store.traffic().requests() - requests, 10);
+    assert!((4 << 20..old.stored_bytes).contains(&(store.traffic().bytes() - bytes)));
+}
+
+#[tokio::test]
+async fn a_bases_other_pages_are_not_read_and_known_damage_to_them_fails_the_map() {
+    let (store, memory) = new_store();
+    let old = save(&store, "old", SIZE, None, &noise(0..1024)).await.unwrap();
+    let map = reader(&store, &old.snapshot);
+    let chunk = targets(&map).await[0];
+    damage(&memory, chunk);
+    let before = store.traffic().bytes();
+    publish(careful_draft(&store).await, SIZE, Some(&map), &noise(130..131)).await.unwrap();
+    assert!(store.traffic().bytes() - before < 96 << 10);
+
+    let failed = publish(careful_draft(&store).await, SIZE, Some(&map), &noise(160..161)).await;
+    let error = failed.unwrap_err();
+    assert!(error.is_damage() && error.to_string().contains(&key::pack(chunk.pack)), "{error}");
+}
+
+#[tokio::test]
+async fn copying_over_a_damaged_snapshot_repairs_it() {
+    for target in 0..3 {
+        let ((source, _), (store, memory)) = (new_store(), new_store());
+        let pages = noise(0..400);
+        let snapshot = save(&source, "s", SIZE, None, &pages).await.unwrap().snapshot;
+        let copy = async || {
+            let (source, store, snapshot) = (source.clone(), store.clone(), snapshot.clone());
+            let task = tokio::spawn(async move {
+                store.copy_from(&source, snapshot, IfTaken::Replace, &Progress::default()).await
+            });
+            task.await.unwrap().unwrap()
+        };
+        let (first, second) = (copy().await, copy().await);
+        assert!(second.stored_bytes < first.stored_bytes / 100);
+        damage(&memory, targets(&reader(&store, &second.snapshot)).await[target]);
+
+        let repaired = copy().await.snapshot;
+        assert!(read_all(&reader(&store, &repaired)).await.unwrap() == expected(&pages));
+        assert!(problems(&store, Depth::Deep).await.iter().all(|it| it.snapshots.is_empty()));
+    }
+}
