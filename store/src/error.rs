@@ -1,6 +1,6 @@
 use std::io;
 
-use crate::{Name, Namespace};
+use crate::{Name, Namespace, key};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -42,6 +42,11 @@ impl Error {
     /// Whether the store answered, and what it holds is wrong. Waiting does not cure that.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Missing { .. } | Self::Damaged { .. })
+    }
+
+    pub(crate) fn store_is_gone(action: &'static str, object: String) -> Self {
+        let cause = format!("the store's {} is gone; is it unmounted or moved?", key::FORMAT);
+        Self::Unavailable { action, object, cause }
     }
 }
 

@@ -29,6 +29,11 @@ pub(crate) fn table(id: TableId) -> String {
     format!("{TABLES}/{id}")
 }
 
+/// Whether it is a pack or a table, which are only asked for because something refers to them.
+pub(crate) fn is_map_data(key: &str) -> bool {
+    matches!(key.split_once('/'), Some((PACKS | TABLES, _)))
+}
+
 pub(crate) fn manifest(space: Namespace, name: &Name) -> String {
     format!("{}/{name}", names(space))
 }

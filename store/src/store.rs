@@ -157,7 +157,21 @@ impl Store {
         Ok(())
     }
 
+    /// A pack or table is only `Missing` from a store that is itself there.
     pub(crate) async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        match self.request(key, range.clone()).await {
+            Err(Error::Missing { object }) if key::is_map_data(key) => {
+                if optional(self.request(key::FORMAT, 0..1).await)?.is_none() {
+                    return Err(Error::store_is_gone("read", object));
+                }
+                // The store may have come back between the two requests.
+                self.request(key, range).await
+            }
+            other => other,
+        }
+    }
+
+    async fn request(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         let result = self.backend.read(key, range).await;
         self.traffic.count(result.as_ref().map_or(0, Bytes::len));
         result

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use tempfile::NamedTempFile;
 
 use super::{Backend, Entry};
-use crate::{Error, Result};
+use crate::{Error, Result, key};
 
 /// Files are written here and then moved into place.
 const STAGING: &str = "tmp";
@@ -38,6 +38,9 @@ impl Dir {
                 let object = path.display().to_string();
                 match (action, cause.kind()) {
                     ("read", ErrorKind::NotFound) => Error::Missing { object },
+                    ("write", ErrorKind::NotFound) if is_gone(&root, &path) => {
+                        Error::store_is_gone(action, object)
+                    }
                     _ => Error::Io { action, object, cause },
                 }
             })
@@ -112,6 +115,9 @@ impl Backend for Dir {
 
 /// Makes a durable temporary file of `bytes`, and the folder that it is to be moved into.
 fn stage(root: &Path, target: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+    if is_gone(root, target) {
+        return Err(ErrorKind::NotFound.into());
+    }
     // Snapshots hold all of a guest's secrets, so a root that mvm makes is private. Below it
     // the umask rules, which lets an operator prepare a root that a group shares.
     make_dir(root, 0o700)?;
@@ -123,6 +129,13 @@ fn stage(root: &Path, target: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> 
     file.as_file_mut().write_all(bytes)?;
     file.as_file().sync_all()?;
     Ok(file)
+}
+
+/// Only the format file starts a store. Any other write without it would leave part of a snapshot
+/// in the place of a store that is unmounted or moved.
+fn is_gone(root: &Path, target: &Path) -> bool {
+    let format = root.join(key::FORMAT);
+    target != format && matches!(format.try_exists(), Ok(false))
 }
 
 fn make_dir(path: &Path, mode: u32) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! Tests of whole maps and snapshots, on a back end in memory that can fail on cue.
 
 mod catalog;
+mod dirs;
 mod images;
 mod maps;
 mod packs;
