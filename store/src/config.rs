@@ -42,6 +42,11 @@ impl StoreUrl {
             }
             Some((scheme, path)) if scheme.eq_ignore_ascii_case("file") => path,
             Some(_) => return Err(invalid("give a directory or s3://bucket/prefix")),
+            None if is_mistyped_url(text) => {
+                return Err(invalid(
+                    "write s3://bucket/prefix, or put ./ before a directory of that name",
+                ));
+            }
             None => text,
         };
         if path.is_empty() {
@@ -69,6 +74,13 @@ impl StoreUrl {
         }
         Ok(Self::S3 { bucket: bucket.to_owned(), prefix: parts.join("/") })
     }
+}
+
+/// For text without `://`: whether it starts with a scheme all the same.
+fn is_mistyped_url(text: &str) -> bool {
+    let schemes = ["s3", "file", "http", "https"];
+    text.split_once(':')
+        .is_some_and(|(start, _)| schemes.iter().any(|s| start.eq_ignore_ascii_case(s)))
 }
 
 impl FromStr for StoreUrl {
@@ -174,6 +186,15 @@ mod tests {
         for text in ["", "s3://", "s3://host:9000/b", "s3://b/../c", "http://host/b"] {
             assert!(matches!(parse(text), Err(Error::Invalid(_))), "{text:?}");
         }
+    }
+
+    #[test]
+    fn a_url_that_lacks_a_slash_is_not_taken_for_a_directory() {
+        for text in ["s3:/b/p", "s3:b", "S3:b", "s3:", "file:/s", "https:/host/b"] {
+            assert!(parse(text).unwrap_err().to_string().contains("write s3://"), "{text:?}");
+        }
+        assert_eq!(parse("./s3:b").unwrap(), "/home/s3:b");
+        assert_eq!(parse("at-12:30").unwrap(), "/home/at-12:30");
     }
 
     #[test]
