@@ -1,6 +1,5 @@
 //! Builds an S3 client from a caller's environment, which need not be this process's.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use aws_config::timeout::TimeoutConfig;
@@ -10,9 +9,10 @@ use aws_sdk_s3::config::{
     RequestChecksumCalculation, ResponseChecksumValidation, SharedHttpClient,
 };
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
-use aws_types::os_shim_internal::Env;
 use aws_types::service_config::ServiceConfigKey;
 
+use super::credentials::Checked;
+use super::settings;
 use crate::{AwsEnv, Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,7 +25,7 @@ pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>)> {
         .connect_timeout(CONNECT_TIMEOUT)
         .operation_attempt_timeout(ATTEMPT_TIMEOUT);
     let shared = aws_config::defaults(BehaviorVersion::latest())
-        .env(sdk_env(aws))
+        .env(settings::sdk_env(aws).await?)
         .http_client(http_client(aws).await?)
         .timeout_config(timeouts.build())
         .load()
@@ -33,6 +33,9 @@ pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>)> {
 
     let endpoint = custom_endpoint(&shared);
     let mut config = aws_sdk_s3::config::Builder::from(&shared);
+    if let Some(chain) = shared.credentials_provider() {
+        config = config.credentials_provider(Checked::new(chain));
+    }
     if shared.region().is_none() {
         config = config.region(Region::from_static("us-east-1"));
     }
@@ -46,24 +49,10 @@ pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>)> {
     Ok((Client::from_conf(config.build()), endpoint))
 }
 
-/// Off EC2, asking the instance metadata service stalls for seconds. So it is opt-in here.
-fn sdk_env(aws: &AwsEnv) -> Env {
-    let mut variables: HashMap<String, String> =
-        aws.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-    let switch = variables.entry("AWS_EC2_METADATA_DISABLED".to_owned()).or_default();
-    *switch = (!switch.eq_ignore_ascii_case("false")).to_string();
-    Env::from(variables)
-}
-
 async fn http_client(aws: &AwsEnv) -> Result<SharedHttpClient> {
     let mut trust = TrustStore::default();
     if let Some(path) = aws.get("AWS_CA_BUNDLE") {
-        let pem = tokio::fs::read(path).await.map_err(|cause| Error::Io {
-            action: "read AWS_CA_BUNDLE",
-            object: path.to_owned(),
-            cause,
-        })?;
-        trust = TrustStore::empty().with_pem_certificate(pem);
+        trust = TrustStore::empty().with_pem_certificate(settings::ca_bundle(path).await?);
     }
     let context = TlsContext::builder()
         .with_trust_store(trust)

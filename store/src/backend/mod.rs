@@ -1,8 +1,10 @@
 //! Flat, durable objects: all that a store needs from what lies beneath it.
 
 mod aws;
+mod credentials;
 mod dir;
 mod s3;
+mod settings;
 
 use std::ops::Range;
 

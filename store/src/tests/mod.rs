@@ -6,6 +6,7 @@ mod images;
 mod maps;
 mod packs;
 mod reuse;
+mod s3;
 
 use std::collections::BTreeMap;
 use std::io;
