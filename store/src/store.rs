@@ -9,7 +9,6 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::OnceCell;
 
 use crate::backend::{Backend, Dir, S3};
 use crate::cache::DiskCache;
@@ -27,8 +26,10 @@ pub(crate) const PARALLEL_READS: usize = 16;
 /// Opens stores, and keeps their connections and credentials for the next caller.
 pub struct Stores {
     cache: DiskCache,
-    remote: Mutex<HashMap<StoreConfig, Arc<OnceCell<Arc<S3>>>>>,
+    remote: Mutex<HashMap<StoreConfig, Slot>>,
 }
+
+type Slot = Arc<tokio::sync::Mutex<Option<Arc<S3>>>>;
 
 impl Stores {
     /// Each rotation of a caller's credentials makes a new entry, so old ones must go.
@@ -39,20 +40,27 @@ impl Stores {
         Self { cache: DiskCache::new(&cache), remote: Mutex::default() }
     }
 
-    /// Makes no request. Each handle counts its own traffic.
+    /// Makes no request, and goes by the caller's AWS files as they are now. Each handle counts its
+    /// own traffic.
     pub async fn open(&self, config: &StoreConfig) -> Result<Store> {
         let (backend, cache): (Arc<dyn Backend>, _) = match &config.url {
             StoreUrl::Dir(path) => (Arc::new(Dir::new(path.clone())), None),
             StoreUrl::S3 { bucket, prefix } => {
                 let slot = self.slot(config);
-                let connect = async || S3::connect(bucket, prefix, &config.aws).await.map(Arc::new);
-                (slot.get_or_try_init(connect).await?.clone(), Some(self.cache.clone()))
+                let mut slot = slot.lock().await;
+                // Older handles keep the old client, whose keys may well be good still.
+                let s3 = match &*slot {
+                    Some(s3) if s3.is_current().await? => s3.clone(),
+                    _ => Arc::new(S3::connect(bucket, prefix, &config.aws).await?),
+                };
+                *slot = Some(s3.clone());
+                (s3, Some(self.cache.clone()))
             }
         };
         Ok(Store::new(config.clone(), backend, cache))
     }
 
-    fn slot(&self, config: &StoreConfig) -> Arc<OnceCell<Arc<S3>>> {
+    fn slot(&self, config: &StoreConfig) -> Slot {
         let mut remote = self.remote.lock();
         if remote.len() >= Self::MAX_REMOTE && !remote.contains_key(config) {
             remote.clear();

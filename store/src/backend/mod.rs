@@ -3,6 +3,7 @@
 mod aws;
 mod credentials;
 mod dir;
+mod files;
 mod s3;
 mod settings;
 

@@ -3,7 +3,8 @@
 use std::error::Error as StdError;
 use std::iter;
 use std::ops::Range;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use aws_sdk_s3::Client;
@@ -11,8 +12,10 @@ use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::operation::get_object::GetObjectOutput;
 use aws_sdk_s3::operation::put_object::builders::PutObjectFluentBuilder;
 use bytes::{Bytes, BytesMut};
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
+use super::files::Stamp;
 use super::{Backend, Entry, aws};
 use crate::{AwsEnv, Error, Result};
 
@@ -21,7 +24,114 @@ const ATTEMPTS: u32 = 3;
 /// How long a read waits for its headers, and then for each piece of its body.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// How often refusals make a new client though no file changed. A `credential_process` or a
+/// container endpoint may have new keys all the same.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Outlives its clients: one that fails is replaced if newer settings may cure that.
 pub(crate) struct S3 {
+    env: AwsEnv,
+    current: Mutex<Arc<Connection>>,
+    /// Lets requests that fail together share one new client.
+    renewing: tokio::sync::Mutex<()>,
+}
+
+impl S3 {
+    pub async fn connect(bucket: &str, prefix: &str, env: &AwsEnv) -> Result<Self> {
+        let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
+        let current = Mutex::new(Arc::new(Connection::new(bucket.to_owned(), prefix, env).await?));
+        Ok(Self { env: env.clone(), current, renewing: tokio::sync::Mutex::default() })
+    }
+
+    /// Whether the caller's AWS files are as they were when the client was built.
+    pub async fn is_current(&self) -> Result<bool> {
+        let now = Stamp::take(&self.env).await?;
+        Ok(self.connection().stamp.holds(&now))
+    }
+
+    fn connection(&self) -> Arc<Connection> {
+        self.current.lock().clone()
+    }
+
+    /// Runs `request`, and once more if its failure leads to a new client.
+    async fn attempt<T, F>(&self, request: impl Fn(Arc<Connection>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let used = self.connection();
+        match request(used.clone()).await {
+            Err(error @ (Error::Refused { .. } | Error::Unavailable { .. })) => {
+                match self.renew(&used, matches!(error, Error::Refused { .. })).await {
+                    Ok(Some(renewed)) => request(renewed).await,
+                    Ok(None) => Err(error),
+                    Err(cause) => {
+                        tracing::warn!("cannot reload the settings for {}: {cause}", used.url(""));
+                        Err(error)
+                    }
+                }
+            }
+            other => other,
+        }
+    }
+
+    async fn renew(
+        &self,
+        failed: &Arc<Connection>,
+        refused: bool,
+    ) -> Result<Option<Arc<Connection>>> {
+        let _turn = self.renewing.lock().await;
+        let current = self.connection();
+        if !Arc::ptr_eq(&current, failed) {
+            return Ok(Some(current));
+        }
+        let is_due = refused && failed.made.elapsed() >= RENEWAL_INTERVAL;
+        if !is_due && self.is_current().await? {
+            return Ok(None);
+        }
+        let new = Connection::new(failed.bucket.clone(), failed.prefix.clone(), &self.env).await?;
+        if new.identity() != failed.identity() {
+            return Err(Error::Invalid("they now lead to another server".to_owned()));
+        }
+        let new = Arc::new(new);
+        *self.current.lock() = new.clone();
+        Ok(Some(new))
+    }
+}
+
+#[async_trait]
+impl Backend for S3 {
+    fn identity(&self) -> String {
+        self.connection().identity()
+    }
+
+    async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        let range = &range;
+        self.attempt(|it| async move { it.read(key, range.clone()).await }).await
+    }
+
+    async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
+        let bytes = &bytes;
+        self.attempt(|it| async move { it.write(key, bytes.clone()).await }).await
+    }
+
+    async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
+        let bytes = &bytes;
+        self.attempt(|it| async move { it.create(key, bytes.clone()).await }).await
+    }
+
+    async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>> {
+        self.attempt(|it| async move { it.list(folder, prefix).await }).await
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.attempt(|it| async move { it.delete(key).await }).await
+    }
+}
+
+/// A client, with the settings that held when it was made.
+struct Connection {
+    made: Instant,
+    stamp: Stamp,
     client: Client,
     endpoint: Option<String>,
     bucket: String,
@@ -29,11 +139,11 @@ pub(crate) struct S3 {
     prefix: String,
 }
 
-impl S3 {
-    pub async fn connect(bucket: &str, prefix: &str, env: &AwsEnv) -> Result<Self> {
+impl Connection {
+    async fn new(bucket: String, prefix: String, env: &AwsEnv) -> Result<Self> {
+        let stamp = Stamp::take(env).await?;
         let (client, endpoint) = aws::client(env).await?;
-        let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
-        Ok(Self { client, endpoint, bucket: bucket.to_owned(), prefix })
+        Ok(Self { made: Instant::now(), stamp, client, endpoint, bucket, prefix })
     }
 
     fn full_key(&self, key: &str) -> String {
@@ -76,7 +186,7 @@ impl S3 {
 }
 
 #[async_trait]
-impl Backend for S3 {
+impl Backend for Connection {
     fn identity(&self) -> String {
         let endpoint = self.endpoint.as_deref().unwrap_or_default();
         format!("{} {}", endpoint.trim_end_matches('/'), self.url(""))

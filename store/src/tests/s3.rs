@@ -123,3 +123,75 @@ async fn bad_settings_in_a_profile_are_refused_by_name() {
         }
     }
 }
+
+fn profile(key: &str) -> String {
+    format!("[default]\naws_access_key_id={key}\naws_secret_access_key=s\n")
+}
+
+#[tokio::test]
+async fn opening_sees_at_once_that_a_file_was_changed_or_deleted() {
+    for (file, variables) in [
+        (".aws/credentials", &[][..]),
+        (".aws/config", &[]),
+        ("keys", &[("AWS_SHARED_CREDENTIALS_FILE", "~/keys")]),
+        ("keys", &[("AWS_CONFIG_FILE", "~/keys")]),
+    ] {
+        let bench = Bench::new().await;
+        let path = bench.write(file, &profile("first"));
+        let (mut old, backend) = (bench.open(variables).await.unwrap(), Store::backend);
+        // While nothing changes, handles come to share one client.
+        loop {
+            let next = bench.open(variables).await.unwrap();
+            if std::ptr::addr_eq(backend(&next), backend(&old)) {
+                break;
+            }
+            old = next;
+        }
+        old.check_format().await.unwrap();
+
+        bench.write(file, &profile("other"));
+        assert!(bench.request(variables).await.unwrap_err().contains("InvalidAccessKeyId"));
+        bench.write(file, &profile("first"));
+        bench.request(variables).await.unwrap();
+        fs::remove_file(path).unwrap();
+        assert!(bench.request(variables).await.unwrap_err().contains("no credentials"));
+        old.check_format().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn opening_sees_at_once_that_the_ca_bundle_was_changed() {
+    let bench = Bench::new().await;
+    let path = bench.write("ca.pem", include_str!("ca.pem"));
+    let variables = [KEYS[0], KEYS[1], ("AWS_CA_BUNDLE", path.to_str().unwrap())];
+    bench.request(&variables).await.unwrap();
+    bench.write("ca.pem", "");
+    assert!(bench.request(&variables).await.unwrap_err().contains("no certificate"));
+}
+
+#[tokio::test]
+async fn a_handle_that_is_refused_picks_up_rotated_keys() {
+    let bench = Bench::new().await;
+    bench.write(".aws/credentials", &profile("first"));
+    let store = bench.open(&[]).await.unwrap();
+    store.check_format().await.unwrap();
+
+    *bench.accepted.lock() = "other";
+    assert!(matches!(store.check_format().await, Err(Error::Refused { .. })));
+    bench.write(".aws/credentials", &profile("other"));
+    store.check_format().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_handle_that_is_refused_asks_its_credential_process_again() {
+    let bench = Bench::new().await;
+    let json = |key| format!(r#"{{"Version":1,"AccessKeyId":"{key}","SecretAccessKey":"s"}}"#);
+    let path = bench.write("keys", &json("first"));
+    bench.write(".aws/config", &format!("[default]\ncredential_process=cat {}\n", path.display()));
+    let store = bench.open(&[]).await.unwrap();
+    *bench.accepted.lock() = "other";
+    assert!(matches!(store.check_format().await, Err(Error::Refused { .. })));
+    bench.write("keys", &json("other"));
+    let accepted = async { while store.check_format().await.is_err() {} };
+    tokio::time::timeout(std::time::Duration::from_secs(30), accepted).await.unwrap();
+}
