@@ -34,7 +34,7 @@ pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>)> {
     let endpoint = custom_endpoint(&shared);
     let mut config = aws_sdk_s3::config::Builder::from(&shared);
     if let Some(chain) = shared.credentials_provider() {
-        config = config.credentials_provider(Checked::new(chain));
+        config = config.credentials_provider(Checked::new(chain, aws));
     }
     if shared.region().is_none() {
         config = config.region(Region::from_static("us-east-1"));

@@ -281,7 +281,7 @@ fn chain<'a>(
 }
 
 /// The SDK's outer messages say little ("dispatch failure"), and its innermost says what happened.
-fn root_cause(error: &(dyn StdError + 'static)) -> String {
+pub(super) fn root_cause(error: &(dyn StdError + 'static)) -> String {
     let cause = chain(error).last().unwrap_or(error).to_string();
-    cause.lines().next().unwrap_or_default().to_owned()
+    cause.split_whitespace().collect::<Vec<_>>().join(" ")
 }

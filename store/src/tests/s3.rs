@@ -195,3 +195,35 @@ async fn a_handle_that_is_refused_asks_its_credential_process_again() {
     let accepted = async { while store.check_format().await.is_err() {} };
     tokio::time::timeout(std::time::Duration::from_secs(30), accepted).await.unwrap();
 }
+
+#[tokio::test]
+async fn missing_credentials_are_explained_in_full_every_time() {
+    for (variables, name) in [(&[][..], "default"), (&[("AWS_PROFILE", "typo")], "typo")] {
+        let bench = Bench::new().await;
+        bench.write(".aws/credentials", &profile("first").replace("default", "work"));
+        let expected = format!(
+            "access to s3://b/p/mvm-store.json was refused: there are no credentials in \
+             AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, nor for the profile \"{name}\" in \
+             {0}/.aws/credentials or {0}/.aws/config; check the AWS credentials and region",
+            bench.home.path().display()
+        );
+        let store = bench.open(variables).await.unwrap();
+        for _ in 0..10 {
+            assert_eq!(store.check_format().await.unwrap_err().to_string(), expected);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_file_that_does_not_parse_is_explained_in_full_every_time() {
+    let bench = Bench::new().await;
+    bench.write(".aws/credentials", "[default\n");
+    let store = bench.open(&[]).await.unwrap();
+    for _ in 0..10 {
+        let error = store.check_format().await.unwrap_err().to_string();
+        assert!(
+            error.contains(".aws/credentials or") && error.contains("could not parse"),
+            "{error}"
+        );
+    }
+}
