@@ -1,28 +1,36 @@
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
-use mvm_store::PageNo;
-use mvm_wire::{ExitRecord, Process};
+use mvm_store::{MapRoot, StoreConfig};
+use mvm_wire::{ExitRecord, Fd, Process};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::{Deserialize, Serialize};
 
-use crate::Source;
-use crate::uffd::GuestMemory;
+use crate::uffd::{Faults, Span};
 
 /// All that a handler, or its successor, needs to serve one VM.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Attachment {
     pub pid: u32,
-    pub source: Source,
-    /// Where the memory starts in the VMM.
-    pub address: u64,
+    pub store: StoreConfig,
+    pub regions: Vec<Region>,
     /// How long one page may take before the VM is stopped.
     pub fault_timeout: Duration,
-    pub uffd: OwnedFd,
-    pub base: File,
+    pub uffd: Fd,
     pub process: Process,
     /// Takes the reason, if the handler has to stop the VM.
-    pub exit: File,
+    pub exit: Fd,
+}
+
+/// A range of the VMM's address space that reads as a page map: its RAM, or one of its disks.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Region {
+    /// What messages call it.
+    pub name: String,
+    pub map: MapRoot,
+    pub address: u64,
+    pub base: Fd,
 }
 
 impl Attachment {
@@ -31,28 +39,28 @@ impl Attachment {
     pub fn is_waiting(&self) -> bool {
         let unread =
             poll(&mut [PollFd::new(self.uffd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO);
-        let pages = self.source.map.pages();
-        let wake = || -> io::Result<()> {
-            GuestMemory::new(self.uffd.try_clone()?, self.address, pages)?
-                .wake(PageNo(0)..PageNo(pages))
-        };
         // If that fails, the next call tries again.
-        let _ = wake();
+        let _ = self.open().and_then(|(_, spans)| spans.iter().try_for_each(Span::wake_all));
         unread == Ok(1)
     }
 
+    /// A guest must never get a wrong page, so one that cannot get the right page ends here.
     pub fn stop(&self, reason: &str) {
-        stop(&self.process, &self.exit, reason);
+        if self.process.has_ended() {
+            return;
+        }
+        tracing::error!("stopping a VM: {reason}");
+        let noted = ExitRecord::failure(reason).append_to(&self.exit);
+        if let Err(error) = noted.and(self.process.kill()) {
+            tracing::error!("while stopping a VM: {error}");
+        }
     }
-}
 
-/// A guest must never get a wrong page, so one that cannot get the right page ends here.
-pub(crate) fn stop(process: &Process, exit: &File, reason: &str) {
-    if process.has_ended() {
-        return;
-    }
-    tracing::error!("stopping a VM: {reason}");
-    if let Err(error) = ExitRecord::failure(reason).append_to(exit).and(process.kill()) {
-        tracing::error!("while stopping a VM: {error}");
+    /// The userfaultfd, and the span of each region in it.
+    pub(crate) fn open(&self) -> io::Result<(Faults, Vec<Span>)> {
+        let faults = Faults::new(self.uffd.clone().into_owned()?);
+        let span = |region: &Region| faults.span(region.address, region.map.pages());
+        let spans = self.regions.iter().map(span).collect::<io::Result<_>>()?;
+        Ok((faults, spans))
     }
 }

@@ -1,4 +1,4 @@
-//! One snapshot's memory on this host, shared by all its clones.
+//! One page map on this host, be it RAM or a disk, shared by all the VMs that use it.
 //!
 //! The masks here say what the base holds; the file does not. Any mapping that is not registered
 //! with userfaultfd, even a dying VMM's, turns a hole in the file into a page of zeroes. Clones

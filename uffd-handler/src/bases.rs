@@ -1,4 +1,4 @@
-//! The bases that this handler holds, one for each snapshot in use.
+//! The bases that this handler holds, one for each page map in use.
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;

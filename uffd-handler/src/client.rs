@@ -1,15 +1,13 @@
 use std::collections::HashMap;
-use std::fs::File;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mvm_store::Progress;
-use mvm_wire::{Channel, Error};
+use mvm_store::{MapRoot, Progress, StoreConfig};
+use mvm_wire::{Channel, Error, Fd};
 use nix::sys::socket::{getsockopt, sockopt};
 
-use crate::protocol::{Opening, Request, Terms, VERSION};
-use crate::{Attachment, Counters, Source, VmStatus};
+use crate::protocol::{Opening, Request, VERSION};
+use crate::{Attachment, Counters, VmStatus};
 
 /// Whichever handler listens on a socket. Every call blocks.
 #[derive(Clone, Debug)]
@@ -28,19 +26,20 @@ impl Handler {
         Ok(peer.map_err(std::io::Error::from)?.pid().unsigned_abs())
     }
 
-    /// Finds or makes the base for `source`. With `eager`, it returns once the base is full, and
+    /// Finds or makes the base for each map. With `eager`, it returns once they are full, and
     /// reports there on the way.
-    pub fn open_base(
+    pub fn open_bases(
         &self,
-        source: Source,
+        store: StoreConfig,
+        maps: Vec<MapRoot>,
         eager: Option<&Progress>,
-    ) -> Result<(File, Counters), Error> {
+    ) -> Result<(Vec<Fd>, Counters), Error> {
         let channel = self.connect()?;
-        channel.send(&Request::OpenBase { source, eager: eager.is_some() }, &[])?;
+        channel.send(&Request::OpenBases { store, maps, eager: eager.is_some() })?;
         loop {
             match channel.answer()? {
-                (Opening::Done(counters), mut fds) => return Ok((fds.take()?, counters)),
-                (Opening::Loading { done, total }, _) => {
+                Opening::Done(bases, counters) => return Ok((bases, counters)),
+                Opening::Loading { done, total } => {
                     eager.iter().for_each(|bar| bar.set(done, total))
                 }
             }
@@ -54,14 +53,11 @@ impl Handler {
         counters: Counters,
         timeout: Duration,
     ) -> Result<(), Error> {
-        let &Attachment { pid, address, fault_timeout, .. } = vm;
-        let terms = Terms { pid, source: vm.source.clone(), address, fault_timeout, counters };
-        let fds = [vm.uffd.as_fd(), vm.base.as_fd(), vm.process.as_fd(), vm.exit.as_fd()];
-        self.connect()?.with_timeout(timeout)?.call(&Request::Attach(terms), &fds).map(|((), _)| ())
+        self.connect()?.with_timeout(timeout)?.call(&Request::Attach { vm: vm.clone(), counters })
     }
 
     pub fn status(&self, timeout: Duration) -> Result<HashMap<u32, VmStatus>, Error> {
-        Ok(self.connect()?.with_timeout(timeout)?.call(&Request::Status, &[])?.0)
+        self.connect()?.with_timeout(timeout)?.call(&Request::Status)
     }
 
     fn connect(&self) -> Result<Channel, Error> {

@@ -4,29 +4,24 @@
 //! task of its own. So no fault queues behind another's fetch, whether of this VM or a neighbour.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io;
-use std::iter;
-use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
+use std::{io, mem};
 
-use mvm_store::{LEAF_PAGES, LeafNo, MapReader, PageNo};
-use mvm_wire::Process;
+use mvm_store::{PageNo, Store};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::base::{Base, bit};
-use crate::uffd::{Fill, GuestMemory};
-use crate::{Counters, Error, VmStatus};
+use crate::bases::Bases;
+use crate::uffd::Faults;
+use crate::window::Window;
+use crate::{Attachment, Counters, Error, VmStatus};
 
-/// A fault also maps what the base has in the 2 MiB around it: a page costs fifty times less so.
-const WINDOW_LEAVES: u32 = 4;
 /// A VM that has waited this long for a page shows as stalled.
 const STALL_AFTER: Duration = Duration::from_secs(1);
 /// Damage that is found this many times running is in the store, and was not in transit.
@@ -35,23 +30,21 @@ const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Guest {
-    pub memory: GuestMemory,
-    pub base: Arc<Base>,
-    pub reader: MapReader,
-    pub process: Process,
-    pub exit: File,
-    pub fault_timeout: Duration,
+    pub vm: Attachment,
+    store: Store,
+    faults: Faults,
+    /// One for each of the attachment's regions.
+    windows: Vec<Window>,
     /// What the VM had cost before it came to this handler.
-    pub earlier: Counters,
-    pub activity: Activity,
+    earlier: Counters,
+    fault_count: AtomicU64,
+    waits: Mutex<HashMap<Place, Wait>>,
 }
 
-#[derive(Default)]
-pub(crate) struct Activity {
-    faults: AtomicU64,
-    /// The pages that were mapped. It only spares system calls: the kernel may drop a mapping.
-    mapped: Mutex<HashMap<LeafNo, u128>>,
-    waits: Mutex<HashMap<PageNo, Wait>>,
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Place {
+    region: usize,
+    page: PageNo,
 }
 
 struct Wait {
@@ -60,82 +53,119 @@ struct Wait {
 }
 
 impl Guest {
+    pub fn new(
+        vm: Attachment,
+        store: Store,
+        bases: &Bases,
+        earlier: Counters,
+    ) -> Result<Self, Error> {
+        let (faults, spans) = vm.open().map_err(Error::system("reach the VM's memory"))?;
+        let mut windows = Vec::new();
+        for (region, span) in vm.regions.iter().zip(spans) {
+            let file = region.base.clone().into_owned().map_err(Error::system("open a base"))?;
+            let base = bases.of_clone(&store, &region.map, &file)?;
+            let reader = base.reader(store.clone(), region.map.clone());
+            windows.push(Window::new(span, base, reader));
+        }
+        let (fault_count, waits) = Default::default();
+        Ok(Self { vm, store, faults, windows, earlier, fault_count, waits })
+    }
+
     /// Returns when the VM has ended.
     pub fn serve(self: &Arc<Self>, runtime: &Handle) {
         if let Err(cause) = self.read_faults(runtime) {
-            self.stop(&format!("its page faults cannot be served: {cause}"));
+            self.vm.stop(&format!("its page faults cannot be served: {cause}"));
         }
     }
 
     pub fn status(&self) -> VmStatus {
-        let mut counters = Counters::from(self.reader.store().traffic());
-        counters.faults = self.activity.faults.load(Relaxed);
-        let waits = self.activity.waits.lock();
+        let mut counters = Counters::from(self.store.traffic());
+        counters.faults = self.fault_count.load(Relaxed);
+        let waits = self.waits.lock();
         let longest = waits.iter().min_by_key(|(_, wait)| wait.since);
-        let stall = longest.filter(|(_, wait)| wait.since.elapsed() > STALL_AFTER);
-        let stall = stall.map(|(page, wait)| format!("waiting for {page}: {}", wait.cause()));
+        counters.waited = longest.map_or(Duration::ZERO, |(_, wait)| wait.since.elapsed());
+        let stall = longest.filter(|_| counters.waited > STALL_AFTER).map(|(&place, wait)| {
+            format!("waiting for {}: {}", self.describe(place), wait.cause())
+        });
         VmStatus { counters: self.earlier + counters, stall }
     }
 
     fn read_faults(self: &Arc<Self>, runtime: &Handle) -> io::Result<()> {
         // An earlier handler may have read faults and died before it answered them.
-        self.memory.wake(PageNo(0)..PageNo(self.memory.pages()))?;
+        self.windows.iter().try_for_each(|window| window.span.wake_all())?;
+        let mut waited = self.earlier.waited;
         loop {
-            let mut watched = [self.memory.as_fd(), self.process.as_fd()]
+            let mut watched = [self.faults.as_fd(), self.vm.process.as_fd()]
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             match poll(&mut watched, PollTimeout::NONE) {
                 Ok(_) if watched[1].any() == Some(true) => return Ok(()),
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
-            while let Some(page) = self.memory.next_fault()? {
-                self.activity.faults.fetch_add(1, Relaxed);
-                if self.base.known(page.leaf()).has(page) {
-                    self.answer(page)?;
-                } else if self.begin_wait(page) {
-                    runtime.spawn(self.clone().fetch_and_answer(page));
+            while let Some(address) = self.faults.next()? {
+                self.fault_count.fetch_add(1, Relaxed);
+                let place = self.locate(address)?;
+                let window = &self.windows[place.region];
+                let since = Instant::now() - mem::take(&mut waited);
+                if window.base.known(place.page.leaf()).has(place.page) {
+                    window.answer(place.page)?;
+                } else if self.begin_wait(place, since) {
+                    runtime.spawn(self.clone().fetch_and_answer(place, since));
                 }
             }
         }
     }
 
+    fn locate(&self, address: usize) -> io::Result<Place> {
+        let in_window = |(region, window): (usize, &Window)| {
+            Some(Place { region, page: window.span.page_at(address)? })
+        };
+        let place = self.windows.iter().enumerate().find_map(in_window);
+        place.ok_or_else(|| io::Error::other("a fault is out of range"))
+    }
+
+    fn describe(&self, Place { region, page }: Place) -> String {
+        format!("{page} of its {}", self.vm.regions[region].name)
+    }
+
     /// Says whether the page still needs a task. One that is under way wakes all who wait.
-    fn begin_wait(&self, page: PageNo) -> bool {
-        let mut waits = self.activity.waits.lock();
-        let is_new = !waits.contains_key(&page);
-        waits.entry(page).or_insert(Wait { since: Instant::now(), last_error: None });
+    fn begin_wait(&self, place: Place, since: Instant) -> bool {
+        let mut waits = self.waits.lock();
+        let is_new = !waits.contains_key(&place);
+        waits.entry(place).or_insert(Wait { since, last_error: None });
         is_new
     }
 
-    async fn fetch_and_answer(self: Arc<Self>, page: PageNo) {
-        let fetched = timeout(self.fault_timeout, self.fetch(page)).await;
-        let wait = self.activity.waits.lock().remove(&page);
+    async fn fetch_and_answer(self: Arc<Self>, place: Place, since: Instant) {
+        let fetched = timeout_at(since + self.vm.fault_timeout, self.fetch(place)).await;
+        let wait = self.waits.lock().remove(&place);
         let cause = match fetched {
-            Ok(Ok(())) => match self.answer(page) {
+            Ok(Ok(())) => match self.windows[place.region].answer(place.page) {
                 Ok(()) => return,
                 Err(cause) => cause.to_string(),
             },
             Ok(Err(error)) => error.to_string(),
             Err(_) => {
                 let cause = wait.as_ref().map_or("", Wait::cause);
-                format!("{cause}, for {} s", self.fault_timeout.as_secs_f32())
+                format!("{cause}, for {} s", self.vm.fault_timeout.as_secs_f32())
             }
         };
-        self.stop(&format!("cannot load {page} of its memory: {cause}"));
+        self.vm.stop(&format!("cannot load {}: {cause}", self.describe(place)));
     }
 
     /// Keeps trying while the store is merely out of reach.
-    async fn fetch(&self, page: PageNo) -> Result<(), Error> {
+    async fn fetch(&self, place: Place) -> Result<(), Error> {
+        let window = &self.windows[place.region];
         let (mut damaged, mut delay) = (0, FIRST_RETRY);
-        while let Err(error) = self.base.load(&self.reader, page).await {
+        while let Err(error) = window.base.load(&window.reader, place.page).await {
             damaged = match &error {
                 Error::Store(error) if error.is_damage() => damaged + 1,
                 _ => 0,
             };
-            if damaged == DAMAGE_ATTEMPTS || self.process.has_ended() {
+            if damaged == DAMAGE_ATTEMPTS || self.vm.process.has_ended() {
                 return Err(error);
             }
-            if let Some(wait) = self.activity.waits.lock().get_mut(&page) {
+            if let Some(wait) = self.waits.lock().get_mut(&place) {
                 wait.last_error = Some(error.to_string());
             }
             sleep(delay).await;
@@ -143,64 +173,10 @@ impl Guest {
         }
         Ok(())
     }
-
-    /// Maps `page`, which must be known, with its known neighbours, and wakes whoever waits for it.
-    fn answer(&self, page: PageNo) -> io::Result<()> {
-        let mut mapped = self.activity.mapped.lock();
-        let first = page.leaf().0 / WINDOW_LEAVES * WINDOW_LEAVES;
-        for leaf in (first..first + WINDOW_LEAVES).map(LeafNo) {
-            let mut known = self.base.known(leaf);
-            let done = mapped.entry(leaf).or_default();
-            if leaf == page.leaf() {
-                *done &= !bit(page);
-            } else {
-                // A neighbour that is all zero may be plain memory, outside the userfaultfd.
-                known.zero = 0;
-            }
-            for (mask, fill) in [(known.verified, Fill::Base), (known.zero, Fill::Zero)] {
-                for run in runs(leaf, mask & !*done) {
-                    self.memory.map(run.start..run.end.min(PageNo(self.memory.pages())), fill)?;
-                }
-                *done |= mask;
-            }
-        }
-        self.memory.wake(page..PageNo(page.0 + 1))
-    }
-
-    fn stop(&self, reason: &str) {
-        crate::attachment::stop(&self.process, &self.exit, reason);
-    }
 }
 
 impl Wait {
     fn cause(&self) -> &str {
         self.last_error.as_deref().unwrap_or("the store has not answered")
-    }
-}
-
-/// The runs of set bits in a leaf's mask.
-fn runs(leaf: LeafNo, mut mask: u128) -> impl Iterator<Item = Range<PageNo>> {
-    let origin = leaf.page(0).0;
-    iter::from_fn(move || {
-        let start = Some(mask.trailing_zeros()).filter(|&start| start < LEAF_PAGES)?;
-        let end = start + (mask >> start).trailing_ones();
-        mask &= u128::MAX.unbounded_shl(end);
-        Some(PageNo(origin + start)..PageNo(origin + end))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn spans(mask: u128) -> Vec<(u32, u32)> {
-        runs(LeafNo(1), mask).map(|run| (run.start.0, run.end.0)).collect()
-    }
-
-    #[test]
-    fn runs_reach_both_ends_of_a_leaf() {
-        assert_eq!(spans(0), []);
-        assert_eq!(spans(u128::MAX), [(128, 256)]);
-        assert_eq!(spans(0b1101 | 1 << 127), [(128, 129), (130, 132), (255, 256)]);
     }
 }

@@ -1,6 +1,6 @@
 //! Serves guests' page faults from a store. One handler process serves all the VMs of a host.
 //!
-//! All clones of a snapshot map one *base*, a sparse shared-memory file, privately. The handler
+//! All VMs that use one page map share its *base*, a sparse shared-memory file. The handler
 //! fills it with verified pages and maps them into whichever clone faults. It keeps no state that
 //! its successor needs, so it can be killed at any time. It knows nothing of KVM.
 
@@ -12,10 +12,11 @@ mod guest;
 mod protocol;
 mod server;
 mod uffd;
+mod window;
 
-pub use attachment::Attachment;
+pub use attachment::{Attachment, Region};
 pub use client::Handler;
-pub use protocol::{Counters, Source, VmStatus};
+pub use protocol::{Counters, VmStatus};
 pub use server::serve;
 
 use std::io;

@@ -4,16 +4,19 @@ use std::ops::Add;
 use std::time::Duration;
 
 use mvm_store::{MapRoot, StoreConfig, Traffic};
+use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
+
+use crate::Attachment;
 
 pub(crate) const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Answered with `Opening`, until that is `Done`.
-    OpenBase { source: Source, eager: bool },
-    /// Comes with the descriptors of an [`crate::Attachment`]. A VM that is being served is left alone.
-    Attach(Terms),
+    OpenBases { store: StoreConfig, maps: Vec<MapRoot>, eager: bool },
+    /// `counters` is what the VM has cost so far. A VM that is being served is left alone.
+    Attach { vm: Attachment, counters: Counters },
     /// Answered with each VM's `VmStatus`, by its pid.
     Status,
 }
@@ -24,25 +27,8 @@ pub(crate) enum Opening {
         done: u64,
         total: u64,
     },
-    /// Comes with a read-only descriptor of the base.
-    Done(Counters),
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Terms {
-    pub pid: u32,
-    pub source: Source,
-    pub address: u64,
-    pub fault_timeout: Duration,
-    /// What the VM had cost before this handler.
-    pub counters: Counters,
-}
-
-/// Where a VM's memory comes from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Source {
-    pub store: StoreConfig,
-    pub map: MapRoot,
+    /// A read-only descriptor of each base.
+    Done(Vec<Fd>, Counters),
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -51,11 +37,17 @@ pub struct Counters {
     /// Read from the store on this VM's behalf. The disk cache and the base cost nothing.
     pub fetched_bytes: u64,
     pub store_requests: u64,
+    /// For how long its oldest fault has been waiting. The next handler keeps to that deadline.
+    pub waited: Duration,
 }
 
 impl From<&Traffic> for Counters {
     fn from(traffic: &Traffic) -> Self {
-        Self { faults: 0, fetched_bytes: traffic.bytes(), store_requests: traffic.requests() }
+        Self {
+            fetched_bytes: traffic.bytes(),
+            store_requests: traffic.requests(),
+            ..Self::default()
+        }
     }
 }
 
@@ -67,6 +59,7 @@ impl Add for Counters {
             faults: self.faults + other.faults,
             fetched_bytes: self.fetched_bytes + other.fetched_bytes,
             store_requests: self.store_requests + other.store_requests,
+            waited: other.waited,
         }
     }
 }

@@ -3,24 +3,22 @@
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
 use std::io::{self, Write};
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use mvm_store::{Progress, Stores};
-use mvm_wire::{Channel, Fds};
+use mvm_store::{MapRoot, Progress, StoreConfig, Stores};
+use mvm_wire::{Channel, Fd};
 use parking_lot::Mutex;
 use tokio::runtime::{Handle, Runtime};
 use tokio::time::timeout;
 
 use crate::bases::Bases;
-use crate::guest::{Activity, Guest};
-use crate::protocol::{Opening, Request, Terms, VERSION};
-use crate::uffd::GuestMemory;
-use crate::{Error, Source, VmStatus};
+use crate::guest::Guest;
+use crate::protocol::{Opening, Request, VERSION};
+use crate::{Attachment, Counters, Error, VmStatus};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -80,48 +78,43 @@ fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> Result<(), Error
 impl Server {
     fn answer(self: &Arc<Self>, channel: &Channel) -> Result<(), Error> {
         match channel.receive()? {
-            (Request::OpenBase { source, eager }, _) => {
-                self.runtime.block_on(self.open_base(channel, source, eager))
+            Request::OpenBases { store, maps, eager } => {
+                self.runtime.block_on(self.open_bases(channel, &store, maps, eager))
             }
-            (Request::Attach(terms), fds) => Ok(channel.reply(&self.attach(terms, fds)?, &[])?),
-            (Request::Status, _) => Ok(channel.reply(&self.status(), &[])?),
+            Request::Attach { vm, counters } => Ok(channel.reply(&self.attach(vm, counters)?)?),
+            Request::Status => Ok(channel.reply(&self.status())?),
         }
     }
 
-    async fn open_base(&self, channel: &Channel, source: Source, eager: bool) -> Result<(), Error> {
-        let store = self.stores.open(&source.store).await?;
-        let base = self.bases.open(&store, &source.map)?;
-        if eager {
-            let (reader, progress) = (base.reader(store.clone(), source.map), Progress::default());
+    async fn open_bases(
+        &self,
+        channel: &Channel,
+        store: &StoreConfig,
+        maps: Vec<MapRoot>,
+        eager: bool,
+    ) -> Result<(), Error> {
+        let (store, progress) = (self.stores.open(store).await?, Progress::default());
+        // They are all held until the reply, so that none is swept while another loads.
+        let bases = maps.iter().map(|map| self.bases.open(&store, map));
+        let bases: Vec<_> = bases.collect::<Result<_, _>>()?;
+        for (base, map) in bases.iter().zip(maps).filter(|_| eager) {
+            let reader = base.reader(store.clone(), map);
             let mut loading = pin!(base.load_all(&reader, &progress));
             while timeout(PROGRESS_INTERVAL, &mut loading).await.ok().transpose()?.is_none() {
-                channel.reply(
-                    &Opening::Loading { done: progress.done(), total: progress.total() },
-                    &[],
-                )?;
+                channel
+                    .reply(&Opening::Loading { done: progress.done(), total: progress.total() })?;
             }
         }
-        Ok(channel.reply(&Opening::Done(store.traffic().into()), &[base.read_only()?.as_fd()])?)
+        let files = bases.iter().map(|base| base.read_only().map(Fd::new));
+        Ok(channel
+            .reply(&Opening::Done(files.collect::<Result<_, _>>()?, store.traffic().into()))?)
     }
 
-    fn attach(self: &Arc<Self>, terms: Terms, mut fds: Fds) -> Result<(), Error> {
-        let Terms { pid, source, address, fault_timeout, counters } = terms;
-        let store = self.runtime.block_on(self.stores.open(&source.store))?;
-        let memory = GuestMemory::new(fds.take()?, address, source.map.pages());
-        let base = self.bases.of_clone(&store, &source.map, &fds.take()?)?;
-        let guest = Arc::new(Guest {
-            memory: memory.map_err(Error::system("reach the VM's memory"))?,
-            reader: base.reader(store, source.map),
-            base,
-            process: fds.take()?,
-            exit: fds.take()?,
-            fault_timeout,
-            earlier: counters,
-            activity: Activity::default(),
-        });
-
+    fn attach(self: &Arc<Self>, vm: Attachment, counters: Counters) -> Result<(), Error> {
+        let (pid, store) = (vm.pid, self.runtime.block_on(self.stores.open(&vm.store))?);
+        let guest = Arc::new(Guest::new(vm, store, &self.bases, counters)?);
         let mut guests = self.guests.lock();
-        if guests.get(&pid).is_some_and(|served| !served.process.has_ended()) {
+        if guests.get(&pid).is_some_and(|served| !served.vm.process.has_ended()) {
             return Ok(());
         }
         let (server, served) = (self.clone(), guest.clone());

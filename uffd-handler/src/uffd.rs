@@ -8,13 +8,18 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::ptr;
+use std::sync::Arc;
 
 use mvm_store::{PAGE_SIZE, PageNo};
 use nix::errno::Errno;
 use userfaultfd::{Event, Uffd};
 
-pub(crate) struct GuestMemory {
-    uffd: Uffd,
+/// One VMM's userfaultfd.
+pub(crate) struct Faults(Arc<Uffd>);
+
+/// One range that is registered with it.
+pub(crate) struct Span {
+    uffd: Arc<Uffd>,
     address: usize,
     pages: u32,
 }
@@ -26,39 +31,42 @@ pub(crate) enum Fill {
     Zero,
 }
 
-impl GuestMemory {
-    pub fn new(uffd: OwnedFd, address: u64, pages: u32) -> io::Result<Self> {
+impl Faults {
+    pub fn new(uffd: OwnedFd) -> Self {
+        // SAFETY: the descriptor is open, and its ownership passes to the `Uffd`.
+        Self(Arc::new(unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) }))
+    }
+
+    pub fn span(&self, address: u64, pages: u32) -> io::Result<Span> {
         let address = usize::try_from(address).map_err(io::Error::other)?;
         if address.checked_add(pages as usize * PAGE_SIZE).is_none() {
             return Err(io::Error::other("the memory's address is out of range"));
         }
-        // SAFETY: the descriptor is open, and its ownership passes to the `Uffd`.
-        Ok(Self { uffd: unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) }, address, pages })
+        Ok(Span { uffd: self.0.clone(), address, pages })
     }
 
-    pub fn pages(&self) -> u32 {
-        self.pages
+    /// The address of a fault, or `None` when none is waiting to be read.
+    pub fn next(&self) -> io::Result<Option<usize>> {
+        match self.0.read_event().map_err(io_error)? {
+            None => Ok(None),
+            Some(Event::Pagefault { addr, .. }) => Ok(Some(addr.addr())),
+            Some(other) => Err(io::Error::other(format!("unexpected event {other:?}"))),
+        }
     }
+}
 
-    /// Gives `None` when no fault is waiting to be read.
-    pub fn next_fault(&self) -> io::Result<Option<PageNo>> {
-        let address = match self.uffd.read_event().map_err(io_error)? {
-            None => return Ok(None),
-            Some(Event::Pagefault { addr, .. }) => addr.addr(),
-            Some(other) => return Err(io::Error::other(format!("unexpected event {other:?}"))),
-        };
-        let page = address.checked_sub(self.address).map(|offset| offset / PAGE_SIZE);
-        let page = page.and_then(|page| u32::try_from(page).ok()).filter(|&page| page < self.pages);
-        page.map(|page| Some(PageNo(page)))
-            .ok_or_else(|| io::Error::other("a fault is out of range"))
+impl Span {
+    pub fn page_at(&self, address: usize) -> Option<PageNo> {
+        let page = u32::try_from(address.checked_sub(self.address)? / PAGE_SIZE).ok()?;
+        (page < self.pages).then_some(PageNo(page))
     }
 
     /// Maps pages without waking anyone. Those that the guest has already are left as they are.
     pub fn map(&self, pages: Range<PageNo>, fill: Fill) -> io::Result<()> {
-        let (mut next, end) = (pages.start.0, pages.end.0);
+        let (mut next, end) = (pages.start.0, pages.end.0.min(self.pages));
         let mut longest = u32::MAX;
         while next < end {
-            let (start, len) = self.span(next, longest.min(end - next));
+            let (start, len) = self.range(next, longest.min(end - next));
             let done = match fill {
                 Fill::Base => self.uffd.r#continue(start, len, false),
                 // SAFETY: the range is in the VMM's address space, so no memory of ours changes.
@@ -79,19 +87,23 @@ impl GuestMemory {
 
     /// Lets whatever waits for these pages try again. If one is still absent, it faults anew.
     pub fn wake(&self, pages: Range<PageNo>) -> io::Result<()> {
-        let (start, len) = self.span(pages.start.0, pages.end.0 - pages.start.0);
+        let (start, len) = self.range(pages.start.0, pages.end.0 - pages.start.0);
         self.uffd.wake(start, len).map_err(io_error)
     }
 
-    fn span(&self, first: u32, count: u32) -> (*mut c_void, usize) {
+    pub fn wake_all(&self) -> io::Result<()> {
+        self.wake(PageNo(0)..PageNo(self.pages))
+    }
+
+    fn range(&self, first: u32, count: u32) -> (*mut c_void, usize) {
         let start = ptr::without_provenance_mut(self.address + first as usize * PAGE_SIZE);
         (start, count as usize * PAGE_SIZE)
     }
 }
 
-impl AsFd for GuestMemory {
+impl AsFd for Faults {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.uffd.as_fd()
+        self.0.as_fd()
     }
 }
 

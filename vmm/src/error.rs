@@ -25,8 +25,8 @@ pub enum Error {
     BadState(String),
     #[error("the saved state has a part from a newer mvm ({kind}, version {version}); upgrade mvm")]
     NewerState { kind: String, version: u32 },
-    #[error("a vCPU did not stop in time; it is most likely waiting for a page from the store")]
-    PauseTimedOut,
+    #[error("{0} did not stop in time; it is most likely waiting for a page from the store")]
+    DidNotStop(&'static str),
     #[error(transparent)]
     Wire(#[from] mvm_wire::Error),
 }

@@ -17,6 +17,11 @@ pub const KERNEL: GuestAddress = GuestAddress(0x10_0000);
 
 /// RAM stops here and goes on at `HOLE_END`. Memory-mapped devices lie between.
 pub const HOLE_START: GuestAddress = GuestAddress(3 << 30);
+/// The virtio devices' registers, a slot each.
+const SLOTS: u32 = 0xd000_0000;
+pub const SLOT_SIZE: u32 = 0x1000;
+pub const GENERATION: u32 = 0xd010_0000;
+// The agent's mailbox follows, at `mvm_wire::mailbox::ADDRESS`.
 pub const IOAPIC: u32 = 0xfec0_0000;
 pub const LAPIC: u32 = 0xfee0_0000;
 /// Three pages that Intel CPUs need for real mode.
@@ -28,6 +33,30 @@ pub const UART_PORT: u16 = 0x3f8;
 pub const SLEEP_PORT: u16 = 0x600;
 
 pub const UART_IRQ: u32 = 4;
+const FIRST_SLOT_IRQ: u32 = 5;
+pub const GENERATION_IRQ: u32 = 23;
+
+/// A virtio device's place. Linux names the disks in this order.
+#[derive(Clone, Copy)]
+pub struct Slot(pub u32);
+
+impl Slot {
+    pub const RNG: Self = Self(0);
+    pub const VSOCK: Self = Self(1);
+    pub const NET: Self = Self(2);
+
+    pub fn disks() -> impl Iterator<Item = Self> {
+        (3..GENERATION_IRQ - FIRST_SLOT_IRQ).map(Self)
+    }
+
+    pub fn address(self) -> u32 {
+        SLOTS + self.0 * SLOT_SIZE
+    }
+
+    pub fn irq(self) -> u32 {
+        FIRST_SLOT_IRQ + self.0
+    }
+}
 
 /// The ranges that `bytes` of RAM take up, as a start and a length.
 pub fn ram_ranges(bytes: u64) -> impl Iterator<Item = (GuestAddress, u64)> {

@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::thread;
 
 use mvm_wire::ExitRecord;
 
+use crate::boot::{self, BootFiles};
 use crate::chipset::ChipsetState;
 use crate::cpu::{Frozen, Vcpu, VcpuThreads};
-use crate::devices::{Console, Devices, DevicesState};
-use crate::error::Result;
+use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
+use crate::error::{Context, Result};
 use crate::memory::Ram;
 use crate::vm::Vm;
-use crate::{BootFiles, CpuModel, MachineConfig, MachineState, boot};
+use crate::{CpuModel, MachineConfig, MachineState};
 
 /// What a machine is connected to on this host. None of it is part of a snapshot.
 pub(crate) struct Host {
-    pub console: Console,
+    pub backends: Backends,
     pub exits: Sender<ExitRecord>,
 }
 
@@ -46,9 +48,16 @@ impl Blank {
 
     fn finish(self, devices: DevicesState, host: Host) -> Result<Machine> {
         let Self { config, cpu, vm, vcpus } = self;
-        let devices = Arc::new(Devices::new(&vm, devices, host.console.clone())?);
+        let console = host.backends.console.clone();
+        let devices = Arc::new(Devices::new(&vm, devices, host.backends)?);
         let vcpus = VcpuThreads::spawn(vcpus, &devices, &host.exits)?;
-        Ok(Machine { config, cpu, vm, vcpus, devices, console: host.console })
+        let served = devices.clone();
+        let serve = move || {
+            let failure = |cause| ExitRecord::failure(format!("its devices failed: {cause}"));
+            served.serve().or_else(|cause| host.exits.send(failure(cause)))
+        };
+        thread::Builder::new().name("events".to_owned()).spawn(serve).context("start a thread")?;
+        Ok(Machine { config, cpu, vm, vcpus, devices, console })
     }
 }
 
@@ -57,13 +66,14 @@ impl Machine {
         config: MachineConfig,
         cpu: CpuModel,
         files: BootFiles,
-        cmdline: &str,
+        has_agent: bool,
         host: Host,
     ) -> Result<Self> {
         let blank = Blank::new(config, cpu, Ram::zeroed(config)?)?;
         blank.vcpus.iter().try_for_each(Vcpu::power_on)?;
-        boot::load(config, blank.vm.ram.guest(), &blank.vcpus[0], files, cmdline)?;
-        blank.finish(DevicesState::default(), host)
+        let disks = &host.backends.disks;
+        boot::load(config, blank.vm.ram.guest(), &blank.vcpus[0], files, disks.len())?;
+        blank.finish(DevicesState::at_power_on(disks, has_agent), host)
     }
 
     pub fn restore(state: MachineState, ram: Ram, host: Host) -> Result<Self> {
@@ -72,18 +82,34 @@ impl Machine {
             vcpu.restore(saved)?;
         }
         state.chipset.restore(&blank.vm.fd)?;
-        blank.finish(state.devices, host)
+        let machine = blank.finish(state.devices, host)?;
+        machine.devices.announce_generation().map(|()| machine)
     }
 
     pub fn ram(&self) -> &Ram {
         &self.vm.ram
     }
 
-    /// The state belongs with the memory as it is for as long as `frozen` lives.
-    pub fn save(&self, frozen: &Frozen<'_>) -> Result<MachineState> {
+    pub fn freeze(&self) -> Result<Still<'_>> {
+        let vcpus = self.vcpus.freeze()?;
+        Ok(Still { machine: self, devices: self.devices.freeze()?, vcpus })
+    }
+}
+
+/// A machine in which nothing changes until this is dropped: its state, memory and disks all belong
+/// to one instant.
+pub(crate) struct Still<'a> {
+    machine: &'a Machine,
+    pub devices: FrozenDevices<'a>,
+    vcpus: Frozen<'a>,
+}
+
+impl Still<'_> {
+    pub fn save(&self) -> Result<MachineState> {
+        let Machine { config, cpu, vm, .. } = self.machine;
         let (devices, (vcpus, chipset)) =
-            self.devices.save_with(|| (frozen.save(), ChipsetState::save(&self.vm.fd)));
-        let (config, cpu) = (self.config, self.cpu.clone());
+            self.devices.save_with(|| (self.vcpus.save(), ChipsetState::save(&vm.fd)));
+        let (config, cpu) = (*config, cpu.clone());
         Ok(MachineState { config, cpu, vcpus: vcpus?, chipset: chipset?, devices })
     }
 }

@@ -13,7 +13,7 @@ use crate::chipset::ChipsetState;
 use crate::cpu::VcpuState;
 use crate::devices::DevicesState;
 use crate::error::{Error, Result};
-use crate::{CpuModel, MachineConfig};
+use crate::{CpuModel, DiskShape, MachineConfig};
 
 /// The stored form of one part. Any change to its fields needs a new version.
 pub(crate) trait Saved: Serialize + DeserializeOwned {
@@ -54,6 +54,14 @@ impl MachineState {
         parts.0.pop_front().map_or(Ok(state), |unknown| Err(unknown.too_new()))
     }
 
+    pub fn disks(&self) -> Vec<DiskShape> {
+        self.devices.disks()
+    }
+
+    pub fn has_agent(&self) -> bool {
+        self.devices.has_agent()
+    }
+
     /// The MSRs that hold anything but zero. A host that lacks one cannot run this machine.
     pub fn msrs_in_use(&self) -> impl Iterator<Item = u32> {
         self.vcpus.iter().flat_map(|vcpu| &vcpu.msrs).filter(|msr| msr.1 != 0).map(|msr| msr.0)
@@ -84,6 +92,11 @@ impl Parts {
             Some(part) => Err(part.too_new()),
             None => Err(Error::BadState(format!("it lacks a {} part", S::KIND))),
         }
+    }
+
+    pub fn take_all<S: Saved>(&mut self) -> Result<Vec<S>> {
+        let count = self.0.iter().filter(|part| part.kind == S::KIND).count();
+        (0..count).map(|_| self.take()).collect()
     }
 }
 

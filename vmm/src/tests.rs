@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 use mvm_wire::ExitRecord;
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::devices::Console;
+use crate::boot::BootFiles;
+use crate::devices::{Backends, Console};
 use crate::machine::{Host, Machine};
 use crate::memory::Ram;
 use crate::state::{Part, Parts, from_bytes, to_bytes};
-use crate::{BootFiles, CpuModel, Error, MachineConfig, MachineState};
+use crate::{CpuModel, Error, MachineConfig, MachineState};
 
 const MEMORY: usize = 24 << 20;
 const TSC: u32 = 0x10;
@@ -29,17 +30,23 @@ impl Guest {
     fn build(make: impl FnOnce(Host) -> Result<Machine, Error>) -> Result<Self, Error> {
         let (log, (sender, exits)) = (tempfile::tempfile().unwrap(), mpsc::channel());
         let console = Console::new(log.try_clone().unwrap()).unwrap();
-        Ok(Self { machine: make(Host { console, exits: sender })?, log, exits })
+        let (disks, mac, uplink, metadata) = Default::default();
+        let backends = Backends { console, disks, mac, uplink, metadata };
+        Ok(Self { machine: make(Host { backends, exits: sender })?, log, exits })
     }
 
     fn boot() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let (script, path) = ("../fixtures/kernels/witness/build", folder.path().join("witness"));
         assert!(Command::new(script).arg(&path).status().unwrap().success());
-        let files = BootFiles { kernel: File::open(path).unwrap(), initrd: None };
+        let files = BootFiles {
+            kernel: File::open(path).unwrap(),
+            initrd: None,
+            cmdline: "witness.heap=4 witness.hot=1".to_owned(),
+        };
         let (config, cpu) =
             (MachineConfig::new(MEMORY as u64, 2).unwrap(), CpuModel::of_host().unwrap());
-        let boot = |host| Machine::boot(config, cpu, files, "witness.heap=4 witness.hot=1", host);
+        let boot = |host| Machine::boot(config, cpu, files, false, host);
         let guest = Self::build(boot).unwrap();
         guest.machine.vcpus.resume();
         guest.wait_for("READY\n");
@@ -49,7 +56,7 @@ impl Guest {
     /// Leaves the machine paused.
     fn save(&self) -> MachineState {
         self.machine.vcpus.pause().unwrap();
-        let state = self.machine.save(&self.machine.vcpus.freeze().unwrap()).unwrap();
+        let state = self.machine.freeze().unwrap().save().unwrap();
         MachineState::decode(&state.encode()).unwrap()
     }
 
@@ -154,16 +161,17 @@ fn a_capture_does_not_undo_a_pause_nor_a_resume_a_capture() {
     let vcpus = &guest.machine.vcpus;
     vcpus.pause().unwrap();
     drop(vcpus.freeze().unwrap());
-    assert!(vcpus.is_paused());
+    assert_eq!(vcpus.activity(), crate::Activity::Paused);
 
     let frozen = vcpus.freeze().unwrap();
     vcpus.resume();
+    assert_eq!(vcpus.activity(), crate::Activity::Frozen);
     guest.send("q");
     assert!(guest.exits.recv_timeout(Duration::from_millis(200)).is_err());
     drop(frozen);
     assert_eq!(
         guest.exits.recv().unwrap(),
-        ExitRecord { code: 0, reason: "the guest reset".into() }
+        ExitRecord { status: Some(0), reason: "the guest reset".into() }
     );
 }
 

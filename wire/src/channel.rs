@@ -1,8 +1,7 @@
-use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -12,27 +11,17 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, frame};
+use crate::fd::in_transit;
+use crate::{Error, Fd, frame};
 
-const MAX_FDS: usize = 16;
+const MAX_FDS: usize = 64;
 const FD_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
 
-/// Requests and replies over a Unix socket, each with any descriptors that belong to it.
+/// Requests and replies over a Unix socket, each with the [`Fd`]s that it holds.
 #[derive(Debug)]
 pub struct Channel {
     stream: UnixStream,
     version: u32,
-}
-
-/// The descriptors that came with a message, in the order they were sent.
-#[derive(Debug, Default)]
-pub struct Fds(VecDeque<OwnedFd>);
-
-impl Fds {
-    pub fn take<T: From<OwnedFd>>(&mut self) -> Result<T, Error> {
-        let fd = self.0.pop_front();
-        fd.map(T::from).ok_or_else(|| Error::Malformed("a descriptor is missing".to_owned()))
-    }
 }
 
 impl Channel {
@@ -55,11 +44,12 @@ impl Channel {
         self.stream
     }
 
-    pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Result<(), Error> {
-        let frame = frame::encode(self.version, message)?;
+    pub fn send(&self, message: &impl Serialize) -> Result<(), Error> {
+        let (frame, fds) = in_transit(Vec::new(), || frame::encode(self.version, message));
+        let (frame, fds) = (frame?, Vec::from_iter(fds.iter().map(Fd::as_fd)));
         let mut space = [MaybeUninit::uninit(); FD_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(&fds)) {
             return Err(Error::Malformed("too many descriptors".to_owned()));
         }
         let data = [IoSlice::new(&frame)];
@@ -68,33 +58,29 @@ impl Channel {
         Ok((&self.stream).write_all(&frame[sent..])?)
     }
 
-    pub fn receive<T: DeserializeOwned>(&self) -> Result<(T, Fds), Error> {
-        let mut reader = FdReader { socket: self.stream.as_fd(), fds: Fds::default() };
-        Ok((frame::read(self.version, &mut reader)?, reader.fds))
+    pub fn receive<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        let mut reader = FdReader { socket: self.stream.as_fd(), fds: Vec::new() };
+        let body = frame::read_body(self.version, &mut reader)?;
+        in_transit(reader.fds, || frame::decode(&body)).0
     }
 
     /// Answers a request with a value.
-    pub fn reply(&self, value: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Result<(), Error> {
-        self.send(&Ok::<_, String>(value), fds)
+    pub fn reply(&self, value: &impl Serialize) -> Result<(), Error> {
+        self.send(&Ok::<_, String>(value))
     }
 
     /// Answers a request with a failure, which the caller gets as `Error::Refused`.
     pub fn refuse(&self, error: &impl Display) -> Result<(), Error> {
-        self.send(&Err::<(), _>(error.to_string()), &[])
+        self.send(&Err::<(), _>(error.to_string()))
     }
 
     /// Waits for what `reply` or `refuse` sent.
-    pub fn answer<T: DeserializeOwned>(&self) -> Result<(T, Fds), Error> {
-        let (answer, fds): (Result<T, String>, _) = self.receive()?;
-        Ok((answer.map_err(Error::Refused)?, fds))
+    pub fn answer<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        self.receive::<Result<T, String>>()?.map_err(Error::Refused)
     }
 
-    pub fn call<T: DeserializeOwned>(
-        &self,
-        request: &impl Serialize,
-        fds: &[BorrowedFd<'_>],
-    ) -> Result<(T, Fds), Error> {
-        self.send(request, fds)?;
+    pub fn call<T: DeserializeOwned>(&self, request: &impl Serialize) -> Result<T, Error> {
+        self.send(request)?;
         self.answer()
     }
 }
@@ -102,7 +88,7 @@ impl Channel {
 /// Reads bytes, and keeps the descriptors that arrive with them.
 struct FdReader<'a> {
     socket: BorrowedFd<'a>,
-    fds: Fds,
+    fds: Vec<Fd>,
 }
 
 impl Read for FdReader<'_> {
@@ -113,7 +99,7 @@ impl Read for FdReader<'_> {
         let received = net::recvmsg(self.socket, data, &mut control, RecvFlags::CMSG_CLOEXEC)?;
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(fds) = message {
-                self.fds.0.extend(fds.take(MAX_FDS - self.fds.0.len()));
+                self.fds.extend(fds.take(MAX_FDS - self.fds.len()).map(Fd::new));
             }
         }
         Ok(received.bytes)
@@ -139,15 +125,13 @@ mod tests {
         let sender = thread::spawn(move || {
             let file = tempfile::tempfile().unwrap();
             file.write_all_at(b"12345", 0).unwrap();
-            a.send(&"first", &[]).unwrap();
-            a.send(&"x".repeat(4 << 20), &[file.as_fd()]).unwrap();
+            a.send(&0).unwrap();
+            a.send(&("x".repeat(4 << 20), [None, Some(Fd::new(file))])).unwrap();
         });
-        let (first, mut fds) = b.receive::<String>().unwrap();
-        assert_eq!(first, "first");
-        assert!(fds.take::<File>().is_err());
-        let (second, mut fds) = b.receive::<String>().unwrap();
-        assert_eq!(second.len(), 4 << 20);
-        assert_eq!(fds.take::<File>().unwrap().metadata().unwrap().len(), 5);
+        assert!(matches!(b.receive::<Fd>(), Err(Error::Malformed(_))));
+        let (text, [none, file]): (String, [Option<Fd>; 2]) = b.receive().unwrap();
+        assert!(text.len() == 4 << 20 && none.is_none());
+        assert_eq!(file.unwrap().into_owned::<File>().unwrap().metadata().unwrap().len(), 5);
         sender.join().unwrap();
         assert!(matches!(b.receive::<String>(), Err(Error::Closed)));
     }

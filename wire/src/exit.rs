@@ -1,5 +1,5 @@
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
+use std::os::fd::AsFd;
 
 /// Why a VM ended.
 ///
@@ -7,22 +7,29 @@ use std::io::{self, Write};
 /// survives even if no service is running to hear it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExitRecord {
-    /// 0 if the guest ended in good order.
-    pub code: u8,
+    /// The status that the guest ended with, or `None` if it did not end in good order.
+    pub status: Option<u8>,
     pub reason: String,
 }
 
 impl ExitRecord {
     pub fn failure(reason: impl Into<String>) -> Self {
-        Self { code: 1, reason: reason.into() }
+        Self { status: None, reason: reason.into() }
     }
 
-    pub fn append_to(&self, mut file: &File) -> io::Result<()> {
-        file.write_all(format!("{} {}\n", self.code, self.reason.replace('\n', " ")).as_bytes())
+    pub fn code(&self) -> u8 {
+        self.status.unwrap_or(1)
+    }
+
+    /// One write, so that lines from several processes do not mix.
+    pub fn append_to(&self, file: impl AsFd) -> io::Result<()> {
+        let status = self.status.map_or("-".to_owned(), |status| status.to_string());
+        let line = format!("{status} {}\n", self.reason.replace('\n', " "));
+        Ok(rustix::io::write(file, line.as_bytes()).map(drop)?)
     }
 
     pub fn first_in(text: &str) -> Option<Self> {
-        let (code, reason) = text.lines().next()?.split_once(' ')?;
-        Some(Self { code: code.parse().ok()?, reason: reason.to_owned() })
+        let (status, reason) = text.lines().next()?.split_once(' ')?;
+        Some(Self { status: status.parse().ok(), reason: reason.to_owned() })
     }
 }

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAX_LEN: u32 = 32 << 20;
+const MAX_DEPTH: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -38,6 +39,12 @@ impl From<io::Error> for Error {
     }
 }
 
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
+}
+
 pub fn encode(version: u32, message: &impl Serialize) -> Result<Vec<u8>, Error> {
     let body = rmp_serde::to_vec_named(message).map_err(|e| Error::Malformed(e.to_string()))?;
     let len = check_len(body.len().try_into().unwrap_or(u32::MAX))?;
@@ -45,7 +52,11 @@ pub fn encode(version: u32, message: &impl Serialize) -> Result<Vec<u8>, Error> 
 }
 
 /// Reads no byte past the message.
-pub fn read<T: DeserializeOwned>(ours: u32, mut stream: impl Read) -> Result<T, Error> {
+pub fn read<T: DeserializeOwned>(ours: u32, stream: impl Read) -> Result<T, Error> {
+    decode(&read_body(ours, stream)?)
+}
+
+pub(crate) fn read_body(ours: u32, mut stream: impl Read) -> Result<Vec<u8>, Error> {
     let mut header = [[0; 4]; 2];
     stream.read_exact(header.as_flattened_mut())?;
     let [theirs, len] = header.map(u32::from_le_bytes);
@@ -54,7 +65,14 @@ pub fn read<T: DeserializeOwned>(ours: u32, mut stream: impl Read) -> Result<T, 
     }
     let mut body = vec![0; check_len(len)? as usize];
     stream.read_exact(&mut body)?;
-    rmp_serde::from_slice(&body).map_err(|cause| Error::Malformed(cause.to_string()))
+    Ok(body)
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
+    let mut decoder = rmp_serde::Deserializer::from_read_ref(body);
+    // Skipping an unknown field recurses, and a guest may have written it.
+    decoder.set_max_depth(MAX_DEPTH);
+    T::deserialize(&mut decoder).map_err(|cause| Error::Malformed(cause.to_string()))
 }
 
 fn check_len(len: u32) -> Result<u32, Error> {

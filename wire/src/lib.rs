@@ -6,12 +6,15 @@
 
 mod channel;
 mod exit;
+mod fd;
 pub mod frame;
+pub mod mailbox;
 mod process;
 mod socket;
 
-pub use channel::{Channel, Fds};
+pub use channel::Channel;
 pub use exit::ExitRecord;
+pub use fd::Fd;
 pub use frame::Error;
 pub use process::{Process, abort_on_panic, raise_descriptor_limit};
 pub use socket::{bind, connect};

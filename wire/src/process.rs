@@ -1,21 +1,24 @@
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
+use serde::{Deserialize, Serialize};
+
+use crate::Fd;
 
 /// A handle on one process, which never comes to mean another as a pid can. Its descriptor
 /// becomes readable when the process ends.
-#[derive(Debug)]
-pub struct Process(OwnedFd);
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process(Fd);
 
 impl Process {
     pub fn open(pid: u32) -> io::Result<Self> {
         let pid = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(Errno::SRCH)?;
-        Ok(Self(process::pidfd_open(pid, PidfdFlags::empty())?))
+        Ok(Self(Fd::new(process::pidfd_open(pid, PidfdFlags::empty())?)))
     }
 
     /// Succeeds too if the process has already ended.
@@ -44,12 +47,6 @@ impl Process {
             Some(signal) => Some(format!("was killed by {}", signal.ok()?)),
             None => Some(format!("exited with status {}", status.exit_status()?)),
         }
-    }
-}
-
-impl From<OwnedFd> for Process {
-    fn from(pidfd: OwnedFd) -> Self {
-        Self(pidfd)
     }
 }
 

@@ -13,7 +13,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 use self::kernel::KernelImage;
 use crate::cpu::Vcpu;
 use crate::error::{Context, Error, Result};
-use crate::{BootFiles, MachineConfig, PAGE_SIZE, layout};
+use crate::{MachineConfig, PAGE_SIZE, layout};
 
 /// `panic_warm` lets the VMM tell a panic from a reboot. Without `pci=off`, Linux spends thousands
 /// of exits on searching for a bus that is not there.
@@ -22,6 +22,12 @@ const BASE_CMDLINE: &str = "console=ttyS0 reboot=k,panic_warm panic=-1 pci=off";
 const MAX_CMDLINE: usize = 1980;
 /// Every 64-bit Linux can reach an initramfs below this.
 const INITRD_LIMIT: u64 = 2 << 30;
+
+pub(crate) struct BootFiles {
+    pub kernel: File,
+    pub initrd: Option<File>,
+    pub cmdline: String,
+}
 
 /// Checks that a file is a kernel that can be booted.
 pub fn check_kernel(file: &File) -> Result<()> {
@@ -34,8 +40,9 @@ pub(crate) fn load(
     memory: &GuestMemoryMmap,
     vcpu: &Vcpu,
     mut files: BootFiles,
-    cmdline: &str,
+    disks: usize,
 ) -> Result<()> {
+    let cmdline = &files.cmdline;
     if cmdline.len() > MAX_CMDLINE || cmdline.contains('\0') {
         let problem = format!("a kernel command line has at most {MAX_CMDLINE} bytes, none NUL");
         return Err(Error::Limit(problem));
@@ -62,7 +69,7 @@ pub(crate) fn load(
     }
     write(memory, layout::BOOT_PARAMS, vm_memory::ByteValued::as_slice(&params))?;
     write(memory, layout::CMDLINE, format!("{BASE_CMDLINE} {cmdline}\0").as_bytes())?;
-    write(memory, layout::ACPI, &acpi::tables(config.cpus()))?;
+    write(memory, layout::ACPI, &acpi::tables(config.cpus(), disks))?;
     long_mode::enter(memory, &vcpu.fd, entry)
 }
 

@@ -1,36 +1,21 @@
 //! The service's side of the protocol. Every call blocks.
 
-use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mvm_wire::{Channel, Error, Fds};
+use mvm_wire::{Channel, Error, Fd};
 use serde::de::DeserializeOwned;
 
-use super::{BootFiles, Captured, Order, Request, Start, VERSION, VmFiles};
-use crate::{CpuModel, MachineConfig, PageRange, PageSet};
+use super::{Activity, Captured, Order, Request, Start, VERSION};
+use crate::{DiskChanges, LazyMemory, PageSet};
 
-/// Longer than the VMM waits for its vCPUs to stop, so that its own error arrives.
+/// Longer than the VMM waits for its vCPUs and devices to stop, so that its own error arrives.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A VMM that has no machine yet. Dropping this before `start` ends the process.
 pub struct Setup(Channel);
-
-/// What a page handler needs to serve a VM.
-pub struct LazyMemory {
-    /// Where the memory starts in the VMM.
-    pub address: u64,
-    pub uffd: OwnedFd,
-    pub base: File,
-}
-
-impl LazyMemory {
-    fn new((address, mut fds): (u64, Fds)) -> Result<Self, Error> {
-        Ok(Self { address, uffd: fds.take()?, base: fds.take()? })
-    }
-}
 
 impl Setup {
     /// `stream` is the other end of the VMM's standard input.
@@ -38,48 +23,17 @@ impl Setup {
         Self(Channel::new(stream, VERSION))
     }
 
-    /// Any failure of the boot is reported by `start`.
-    pub fn boot(
-        &self,
-        files: &VmFiles,
-        config: MachineConfig,
-        cpu: CpuModel,
-        boot: &BootFiles,
-        cmdline: String,
-    ) -> Result<(), Error> {
-        let sources = [&boot.kernel].into_iter().chain(&boot.initrd).map(File::as_fd);
-        self.order(&Order::Boot { config, cpu, cmdline }, files, sources)
-    }
-
     /// Hand the result to a page handler, then call `start`.
-    pub fn restore(
-        &self,
-        files: &VmFiles,
-        state: Vec<u8>,
-        base: &File,
-        holes: Vec<PageRange>,
-    ) -> Result<LazyMemory, Error> {
-        self.order(&Order::Restore { state: state.into(), holes }, files, [base.as_fd()])?;
-        LazyMemory::new(self.0.answer()?)
+    pub fn order(&self, order: &Order) -> Result<Option<LazyMemory>, Error> {
+        self.0.call(order)
     }
 
     /// Waits until the machine is built, and runs it. There is no timeout: the VMM may be waiting
     /// for a page, and then the handler's deadline applies.
     pub fn start(&self) -> Result<(), Error> {
         // A VMM that has failed takes no more, and its answer says why.
-        let _ = self.0.send(&Start, &[]);
-        self.0.answer().map(|((), _)| ())
-    }
-
-    fn order<'a>(
-        &self,
-        order: &Order,
-        files: &'a VmFiles,
-        more: impl IntoIterator<Item = BorrowedFd<'a>>,
-    ) -> Result<(), Error> {
-        let mut fds = vec![files.control.as_fd(), files.console.as_fd(), files.exit.as_fd()];
-        fds.extend(more);
-        self.0.send(order, &fds)
+        let _ = self.0.send(&Start);
+        self.0.answer()
     }
 }
 
@@ -98,6 +52,8 @@ pub struct Capture {
     pub pages: PageSet,
     /// Their bytes, in ascending order.
     pub stream: UnixStream,
+    /// One for each writable disk, in order.
+    pub disks: Vec<DiskChanges>,
 }
 
 impl Vmm {
@@ -109,8 +65,8 @@ impl Vmm {
         Self { timeout, ..self }
     }
 
-    pub fn is_paused(&self) -> Result<bool, Error> {
-        self.ask(&Request::IsPaused)
+    pub fn activity(&self) -> Result<Activity, Error> {
+        self.ask(&Request::Activity)
     }
 
     pub fn pause(&self) -> Result<(), Error> {
@@ -129,24 +85,36 @@ impl Vmm {
     /// An eventfd that is signalled after each write to the console's file. Watch it
     /// edge-triggered and never read it, so that any number of followers can share it.
     pub fn console_bell(&self) -> Result<OwnedFd, Error> {
-        self.connect()?.call::<()>(&Request::ConsoleBell, &[])?.1.take()
+        Ok(self.ask::<Fd>(&Request::ConsoleBell)?.into_owned()?)
     }
 
-    pub fn lazy_memory(&self) -> Result<LazyMemory, Error> {
-        LazyMemory::new(self.connect()?.call(&Request::LazyMemory, &[])?)
+    pub fn lazy_memory(&self) -> Result<Option<LazyMemory>, Error> {
+        self.ask(&Request::LazyMemory)
+    }
+
+    /// Joins a stream socket to a vsock port in the guest, which gets `greeting` first. That waits
+    /// while the guest has no driver. If nothing listens there, the VMM closes the socket.
+    pub fn connect(&self, socket: Fd, port: u32, greeting: Vec<u8>) -> Result<(), Error> {
+        self.ask(&Request::Connect { socket, port, greeting: greeting.into() })
+    }
+
+    /// Does the same from now on with each connection to a TCP listener.
+    pub fn forward(&self, listener: Fd, port: u32, greeting: Vec<u8>) -> Result<(), Error> {
+        self.ask(&Request::Forward { listener, port, greeting: greeting.into() })
     }
 
     pub fn capture(&self) -> Result<Capture, Error> {
-        let channel = self.connect()?;
-        let (Captured { state, pages }, _) = channel.call(&Request::Capture, &[])?;
-        Ok(Capture { state: state.into_vec(), pages, stream: channel.into_stream() })
+        let channel = self.channel()?;
+        let Captured { state, pages, writable_disks } = channel.call(&Request::Capture)?;
+        let disks = (0..writable_disks).map(|_| channel.receive()).collect::<Result<_, _>>()?;
+        Ok(Capture { state: state.into_vec(), pages, stream: channel.into_stream(), disks })
     }
 
     fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Error> {
-        Ok(self.connect()?.call(request, &[])?.0)
+        self.channel()?.call(request)
     }
 
-    fn connect(&self) -> Result<Channel, Error> {
+    fn channel(&self) -> Result<Channel, Error> {
         Channel::new(mvm_wire::connect(&self.socket)?, VERSION).with_timeout(self.timeout)
     }
 }

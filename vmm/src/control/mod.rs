@@ -9,39 +9,66 @@
 mod client;
 mod server;
 
-use std::fs::File;
-use std::os::unix::net::UnixListener;
-
+use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-pub use self::client::{Capture, LazyMemory, Setup, Vmm};
+pub use self::client::{Capture, Setup, Vmm};
 pub use self::server::serve;
-use crate::{CpuModel, MachineConfig, PageRange, PageSet};
+use crate::{CpuModel, DiskFiles, MachineConfig, PageRange, PageSet, Uplink};
 
 const VERSION: u32 = 1;
 
-/// Sent with every `Order`, in this order.
-pub struct VmFiles {
-    pub control: UnixListener,
-    /// The guest's serial output is appended to it.
-    pub console: File,
-    /// An [`mvm_wire::ExitRecord`] is appended to it.
-    pub exit: File,
-}
-
-pub struct BootFiles {
-    pub kernel: File,
-    pub initrd: Option<File>,
-}
-
+/// Answered like `Request::LazyMemory` as soon as the bases are mapped, since restoring a vCPU can
+/// fault.
 #[derive(Serialize, Deserialize)]
-enum Order {
-    /// Comes with [`BootFiles`].
-    Boot { config: MachineConfig, cpu: CpuModel, cmdline: String },
-    /// Comes with the base. Answered like `Request::LazyMemory` as soon as the memory is mapped,
-    /// since restoring a vCPU can fault.
-    Restore { state: ByteBuf, holes: Vec<PageRange> },
+pub struct Order {
+    pub source: Source,
+    pub files: VmFiles,
+    pub disks: Vec<DiskFiles>,
+    pub mac: [u8; 6],
+    pub uplink: Option<Uplink>,
+    /// For the agent. It is kept in the VMM's memory, and nowhere else on the host.
+    #[serde(with = "serde_bytes")]
+    pub metadata: Vec<u8>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Source {
+    Boot {
+        config: MachineConfig,
+        cpu: CpuModel,
+        kernel: Fd,
+        initrd: Option<Fd>,
+        cmdline: String,
+        has_agent: bool,
+    },
+    Restore {
+        /// An encoded [`crate::MachineState`].
+        #[serde(with = "serde_bytes")]
+        state: Vec<u8>,
+        base: Fd,
+        /// Ranges of the base that are known to be zero.
+        holes: Vec<PageRange>,
+    },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct VmFiles {
+    /// A listening Unix socket.
+    pub control: Fd,
+    /// The guest's serial output is appended to it.
+    pub console: Fd,
+    /// An [`mvm_wire::ExitRecord`] is appended to it.
+    pub exit: Fd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Activity {
+    Running,
+    Paused,
+    /// It will run again when a capture lets go of it.
+    Frozen,
 }
 
 /// Answered once the machine runs, or with why it could not be built.
@@ -50,16 +77,26 @@ struct Start;
 
 #[derive(Serialize, Deserialize)]
 enum Request {
-    IsPaused,
+    Activity,
     Pause,
     Resume,
     ConsoleInput(ByteBuf),
     /// Answered with an eventfd that is signalled after each write to the console's file.
     ConsoleBell,
-    /// Answered with the memory's address, its userfaultfd and its base.
+    /// Answered with an `Option<LazyMemory>`.
     LazyMemory,
-    /// Answered with `Captured`, and then those pages' bytes. The machine stays frozen until the
-    /// caller closes the connection, or dies.
+    Connect {
+        socket: Fd,
+        port: u32,
+        greeting: ByteBuf,
+    },
+    Forward {
+        listener: Fd,
+        port: u32,
+        greeting: ByteBuf,
+    },
+    /// Answered with `Captured`, a `DiskChanges` for each writable disk, and then the bytes of the
+    /// memory's pages. The machine stays frozen until the caller closes the connection, or dies.
     Capture,
 }
 
@@ -67,4 +104,5 @@ enum Request {
 struct Captured {
     state: ByteBuf,
     pages: PageSet,
+    writable_disks: usize,
 }

@@ -1,21 +1,28 @@
 //! The `mvm-vmm` program.
 
 use std::io::{self, Read};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use mvm_wire::{Channel, ExitRecord, Fds};
+use mvm_wire::{Channel, ExitRecord, Fd};
 
-use super::{BootFiles, Captured, Order, Request, Start, VERSION, VmFiles};
-use crate::MachineState;
-use crate::devices::Console;
-use crate::error::{Context, Error, Result};
+use super::{Captured, Order, Request, Source, Start, VERSION};
+use crate::boot::BootFiles;
+use crate::devices::{Backends, Console, Forward};
+use crate::disk::Disk;
+use crate::error::{Context, Result};
 use crate::machine::{Host, Machine};
-use crate::memory::Ram;
+use crate::memory::{LazyMapper, Ram};
+use crate::{LazyMemory, MachineState};
+
+struct Server {
+    machine: Machine,
+    lazy: Option<LazyMemory>,
+}
 
 /// Builds the machine that standard input orders, and runs it to its end.
 pub fn serve() -> ExitCode {
@@ -29,92 +36,110 @@ pub fn serve() -> ExitCode {
 fn run() -> Result<ExitCode> {
     let stdin = io::stdin().as_fd().try_clone_to_owned().context("use standard input")?;
     let setup = Channel::new(stdin.into(), VERSION);
-    let (order, mut fds) = setup.receive().inspect_err(|_| {
+    let order: Order = setup.receive().inspect_err(|_| {
         eprintln!("mvm-vmm is started by `mvm serve`, and has no use by itself");
     })?;
-    let files = VmFiles { control: fds.take()?, console: fds.take()?, exit: fds.take()? };
-    let (exits, exit) = mpsc::channel();
-    let host = Host { console: Console::new(files.console)?, exits: exits.clone() };
-    let machine = Arc::new(build(&setup, order, fds, host).inspect_err(|e| drop(setup.refuse(e)))?);
-    let (Start, _) = setup.receive()?;
-    machine.vcpus.resume();
+    let (files, (exits, exit)) = (order.files.clone(), mpsc::channel());
+    let server =
+        Arc::new(build(&setup, order, exits.clone()).inspect_err(|e| drop(setup.refuse(e)))?);
+    let listener = owned(files.control)?;
+    let Start = setup.receive()?;
+    server.machine.vcpus.resume();
     // The VM is on record by now, so it goes on even if its service has just died.
-    let _ = setup.reply(&(), &[]);
-    spawn("control", move || accept(&files.control, &machine, &exits))?;
+    let _ = setup.reply(&());
+    spawn("control", move || server.accept(&listener, &exits))?;
 
     let record = exit.recv().unwrap_or_else(|_| ExitRecord::failure("the VMM lost its threads"));
     record.append_to(&files.exit).context("record why the VM ended")?;
-    Ok(record.code.into())
+    Ok(record.code().into())
 }
 
-fn build(setup: &Channel, order: Order, mut fds: Fds, host: Host) -> Result<Machine> {
-    match order {
-        Order::Boot { config, cpu, cmdline } => {
-            let files = BootFiles { kernel: fds.take()?, initrd: fds.take().ok() };
-            Machine::boot(config, cpu, files, &cmdline, host)
-        }
-        Order::Restore { state, holes } => {
-            let state = MachineState::decode(&state)?;
-            let ram = Ram::lazy(state.config, fds.take()?, &holes)?;
-            send_lazy_memory(setup, &ram)?;
-            Machine::restore(state, ram, host)
-        }
-    }
-}
-
-/// Each request gets a thread, so that a long capture holds no other up.
-fn accept(listener: &UnixListener, machine: &Arc<Machine>, exits: &Sender<ExitRecord>) {
-    let failure = loop {
-        let (channel, machine) = match listener.accept() {
-            Ok((stream, _)) => (Channel::new(stream, VERSION), machine.clone()),
-            Err(cause) => break cause,
-        };
-        if let Err(error) = spawn("request", move || answer(&machine, channel)) {
-            eprintln!("mvm-vmm: {error}");
-        }
+fn build(setup: &Channel, order: Order, exits: Sender<ExitRecord>) -> Result<Server> {
+    let Order { source, files, disks, mac, uplink, metadata } = order;
+    // Maps the disks after whatever `mapper` has, and passes them all on to the page handler.
+    let connect = |mut mapper: LazyMapper| -> Result<_> {
+        let disks = disks.into_iter().map(|disk| Disk::open(disk, &mut mapper));
+        let (disks, console) =
+            (disks.collect::<Result<_>>()?, Console::new(owned(files.console)?)?);
+        let lazy = mapper.finish()?;
+        setup.reply(&lazy)?;
+        Ok((Host { backends: Backends { console, disks, mac, uplink, metadata }, exits }, lazy))
     };
-    let _ = exits.send(ExitRecord::failure(format!("the VMM's control socket failed: {failure}")));
-}
-
-fn answer(machine: &Machine, channel: Channel) {
-    if let Err(error) = try_answer(machine, &channel) {
-        // If the caller has gone, there is no one to tell.
-        let _ = channel.refuse(&error);
-    }
-}
-
-fn try_answer(machine: &Machine, channel: &Channel) -> Result<()> {
-    match channel.receive()?.0 {
-        Request::IsPaused => return Ok(channel.reply(&machine.vcpus.is_paused(), &[])?),
-        Request::ConsoleBell => return Ok(channel.reply(&(), &[machine.console.bell()])?),
-        Request::LazyMemory => return send_lazy_memory(channel, machine.ram()),
-        Request::Capture => return capture(machine, channel),
-        Request::Pause => machine.vcpus.pause()?,
-        Request::Resume => machine.vcpus.resume(),
-        Request::ConsoleInput(bytes) => {
-            return Ok(channel.reply(&machine.devices.console_input(&bytes), &[])?);
+    let mut mapper = LazyMapper::default();
+    match source {
+        Source::Boot { config, cpu, kernel, initrd, cmdline, has_agent } => {
+            let (kernel, initrd) = (owned(kernel)?, initrd.map(owned).transpose()?);
+            let (files, (host, lazy)) = (BootFiles { kernel, initrd, cmdline }, connect(mapper)?);
+            Ok(Server { machine: Machine::boot(config, cpu, files, has_agent, host)?, lazy })
+        }
+        Source::Restore { state, base, holes } => {
+            let state = MachineState::decode(&state)?;
+            let region = mapper.map(base, state.config.memory_bytes())?;
+            let (ram, (host, lazy)) = (Ram::lazy(state.config, region, &holes)?, connect(mapper)?);
+            Ok(Server { machine: Machine::restore(state, ram, host)?, lazy })
         }
     }
-    Ok(channel.reply(&(), &[])?)
 }
 
-fn send_lazy_memory(channel: &Channel, ram: &Ram) -> Result<()> {
-    let lazy =
-        ram.lazy_parts().ok_or_else(|| Error::Limit("the VM was not restored".to_owned()))?;
-    Ok(channel.reply(&ram.host_address(), &[lazy.uffd.as_fd(), lazy.base.as_fd()])?)
-}
-
-fn capture(machine: &Machine, channel: &Channel) -> Result<()> {
-    let frozen = machine.vcpus.freeze()?;
-    let state = machine.save(&frozen)?.encode().into();
-    let captured = Captured { state, pages: machine.ram().private_pages()? };
-    channel.reply(&captured, &[])?;
-    // From here on the stream is raw, so a failure must cut it short and never add a message.
-    let mut stream = channel.stream();
-    if machine.ram().send(&captured.pages, stream).is_ok() {
-        let _ = stream.read_to_end(&mut Vec::new());
+impl Server {
+    /// Each request gets a thread, so that a long capture holds no other up.
+    fn accept(self: Arc<Self>, listener: &UnixListener, exits: &Sender<ExitRecord>) {
+        let failure = loop {
+            let (channel, server) = match listener.accept() {
+                Ok((stream, _)) => (Channel::new(stream, VERSION), self.clone()),
+                Err(cause) => break cause,
+            };
+            // If the caller has gone, there is no one to tell.
+            let answer = move || {
+                let _ = server.answer(&channel).or_else(|error| channel.refuse(&error));
+            };
+            if let Err(error) = spawn("request", answer) {
+                eprintln!("mvm-vmm: {error}");
+            }
+        };
+        let _ =
+            exits.send(ExitRecord::failure(format!("the VMM's control socket failed: {failure}")));
     }
-    Ok(())
+
+    fn answer(&self, channel: &Channel) -> Result<()> {
+        let Machine { vcpus, devices, console, .. } = &self.machine;
+        let replied = match channel.receive()? {
+            Request::Activity => channel.reply(&vcpus.activity()),
+            Request::Pause => channel.reply(&vcpus.pause()?),
+            Request::Resume => channel.reply(&vcpus.resume()),
+            Request::ConsoleInput(bytes) => channel.reply(&devices.console_input(&bytes)),
+            Request::ConsoleBell => channel.reply(&console.bell()),
+            Request::LazyMemory => channel.reply(&self.lazy),
+            Request::Connect { socket, port, greeting } => {
+                channel.reply(&devices.connect(owned(socket)?, port, greeting.into_vec())?)
+            }
+            Request::Forward { listener, port, greeting } => {
+                let (listener, greeting) = (owned(listener)?, greeting.into_vec());
+                channel.reply(&devices.forward(Forward { listener, port, greeting })?)
+            }
+            Request::Capture => return self.capture(channel),
+        };
+        Ok(replied?)
+    }
+
+    fn capture(&self, channel: &Channel) -> Result<()> {
+        let (still, ram) = (self.machine.freeze()?, self.machine.ram());
+        let (state, disks) = (still.save()?.encode().into(), still.devices.disk_changes()?);
+        let captured = Captured { state, pages: ram.private_pages()?, writable_disks: disks.len() };
+        channel.reply(&captured)?;
+        // From here on a failure must cut the stream short, and never add a message to it.
+        let mut stream = channel.stream();
+        if disks.iter().all(|disk| channel.send(disk).is_ok())
+            && ram.send(&captured.pages, stream).is_ok()
+        {
+            let _ = stream.read_to_end(&mut Vec::new());
+        }
+        Ok(())
+    }
+}
+
+fn owned<T: From<OwnedFd>>(fd: Fd) -> Result<T> {
+    fd.into_owned().context("copy a descriptor")
 }
 
 fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {

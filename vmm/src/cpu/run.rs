@@ -62,12 +62,16 @@ impl Vcpu {
         const RESET_FLAG: GuestAddress = GuestAddress(0x472);
         const WARM: u16 = 0x1234;
         let reason = match event {
+            PowerEvent::Exit(status) => {
+                let reason = format!("its command exited with status {status}");
+                return ExitRecord { status: Some(status), reason };
+            }
             PowerEvent::Off => "the guest powered off",
             PowerEvent::Reset if self.vm.ram.guest().read_obj(RESET_FLAG).ok() == Some(WARM) => {
                 return ExitRecord::failure("the guest's kernel panicked");
             }
             PowerEvent::Reset => "the guest reset",
         };
-        ExitRecord { code: 0, reason: reason.to_owned() }
+        ExitRecord { status: Some(0), reason: reason.to_owned() }
     }
 }

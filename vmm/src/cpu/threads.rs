@@ -10,6 +10,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::kick::Kick;
 use super::{Vcpu, VcpuState};
+use crate::Activity;
 use crate::devices::Devices;
 use crate::error::{Context, Error, Result};
 
@@ -67,8 +68,12 @@ impl VcpuThreads {
         Ok(Self { gate, threads })
     }
 
-    pub fn is_paused(&self) -> bool {
-        self.gate.state.lock().paused
+    pub fn activity(&self) -> Activity {
+        match *self.gate.state.lock() {
+            GateState { paused: true, .. } => Activity::Paused,
+            GateState { holds: 1.., .. } => Activity::Frozen,
+            _ => Activity::Running,
+        }
     }
 
     /// Returns once no vCPU runs. On failure they all go on as before.
@@ -92,7 +97,7 @@ impl VcpuThreads {
         self.gate.changed.wait_while_for(&mut state, |state| state.running > 0, PAUSE_TIMEOUT);
         let stopped = state.running == 0;
         drop(state);
-        if stopped { Ok(frozen) } else { Err(Error::PauseTimedOut) }
+        if stopped { Ok(frozen) } else { Err(Error::DidNotStop("a vCPU")) }
     }
 }
 

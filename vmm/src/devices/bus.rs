@@ -12,6 +12,13 @@ pub(super) trait Device: Send {
     fn write(&mut self, offset: u64, data: &[u8]) -> Option<PowerEvent>;
 }
 
+/// Reads a device that is an array of bytes, with zeroes past its end.
+pub(super) fn read_from(bytes: &[u8], offset: u64, data: &mut [u8]) {
+    let source = bytes.iter().skip(offset.try_into().unwrap_or(usize::MAX));
+    data.fill(0);
+    data.iter_mut().zip(source).for_each(|(to, from)| *to = *from);
+}
+
 type Shared = Arc<Mutex<dyn Device>>;
 
 /// Routes port or MMIO accesses. It is fixed before the guest runs, so a lookup takes no lock.

@@ -5,62 +5,169 @@
 
 mod bus;
 mod console;
+mod events;
+mod generation;
+mod mailbox;
 mod power;
+mod state;
 mod uart;
+mod virtio;
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use acpi_tables::AmlSink;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-use self::bus::Bus;
+use self::bus::{Bus, Device};
 pub(crate) use self::console::Console;
+pub use self::console::MAX_LOG;
+use self::events::{Events, Source};
+use self::generation::Generation;
+use self::mailbox::{Mailbox, MailboxState};
 pub(crate) use self::power::{PowerEvent, SOFT_OFF};
 use self::power::{ResetPort, SleepPort};
+pub(crate) use self::state::DevicesState;
 pub use self::uart::MAX_CONSOLE_INPUT;
-use self::uart::{Uart, UartState};
-use crate::error::{Context, Result};
-use crate::layout;
-use crate::state::Parts;
+use self::uart::Uart;
+use self::virtio::block::{Block, BlockState};
+use self::virtio::mmio::{self, Mmio};
+pub use self::virtio::net::{Allow, Egress, Uplink};
+use self::virtio::net::{Net, NetState};
+use self::virtio::rng::{Rng, RngState};
+pub(crate) use self::virtio::vsock::Forward;
+use self::virtio::vsock::Vsock;
+use crate::disk::{Disk, DiskChanges, MAX_DISKS};
+use crate::error::{Context, Error, Result};
+use crate::layout::{self, Slot};
 use crate::vm::Vm;
+
+/// A device may be waiting for a page from the store.
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Shared<D> = Arc<Mutex<Mmio<D>>>;
+
+/// What the devices are connected to on this host.
+pub(crate) struct Backends {
+    pub console: Console,
+    pub disks: Vec<Disk>,
+    pub mac: [u8; 6],
+    pub uplink: Option<Uplink>,
+    pub metadata: Vec<u8>,
+}
 
 pub(crate) struct Devices {
     pub ports: Bus,
     pub mmio: Bus,
+    events: Arc<Events>,
+    generation_irq: IrqLine,
+    has_mailbox: bool,
     uart: Arc<Mutex<Uart>>,
+    rng: Shared<Rng>,
+    vsock: Shared<Vsock>,
+    net: Shared<Net>,
+    blocks: Vec<Shared<Block>>,
 }
 
-/// The default is the state at power-on.
-#[derive(Default)]
-pub(crate) struct DevicesState {
-    uart: UartState,
+/// Keeps every device from touching memory or a disk until it is dropped.
+pub(crate) struct FrozenDevices<'a> {
+    devices: &'a Devices,
+    blocks: Vec<MutexGuard<'a, Mmio<Block>>>,
+    rng: MutexGuard<'a, Mmio<Rng>>,
+    vsock: MutexGuard<'a, Mmio<Vsock>>,
+    net: MutexGuard<'a, Mmio<Net>>,
 }
 
-impl DevicesState {
-    pub fn push_to(&self, parts: &mut Parts) {
-        parts.push(&self.uart);
-    }
-
-    pub fn take_from(parts: &mut Parts) -> Result<Self> {
-        Ok(Self { uart: parts.take()? })
-    }
+fn shared<T>(device: T) -> Arc<Mutex<T>> {
+    Arc::new(Mutex::new(device))
 }
 
 impl Devices {
     /// Raises the interrupts that were pending, so the interrupt controllers must be ready.
-    pub fn new(vm: &Arc<Vm>, state: DevicesState, console: Console) -> Result<Self> {
-        let irq = IrqLine { vm: vm.clone(), number: layout::UART_IRQ };
-        let uart = Arc::new(Mutex::new(Uart::new(state.uart, irq, console)?));
+    pub fn new(vm: &Arc<Vm>, state: DevicesState, backends: Backends) -> Result<Self> {
+        if backends.disks.len() > MAX_DISKS {
+            return Err(Error::Limit(format!("a VM has at most {MAX_DISKS} disks")));
+        }
+        if !backends.disks.iter().map(Disk::shape).eq(state.disks()) {
+            return Err(Error::BadState("its disks do not fit".to_owned()));
+        }
+        let irq = |number| IrqLine { vm: vm.clone(), number };
+        let events = Arc::new(Events::new().context("create an epoll")?);
+        let generation = Generation::new()?;
+
+        let uart = shared(Uart::new(state.uart, irq(layout::UART_IRQ), backends.console)?);
         let mut ports = Bus::default();
         ports.insert(layout::UART_PORT.into(), Uart::PORTS.into(), uart.clone());
-        ports.insert(layout::I8042_COMMAND_PORT.into(), 1, Arc::new(Mutex::new(ResetPort)));
-        ports.insert(layout::SLEEP_PORT.into(), 1, Arc::new(Mutex::new(SleepPort)));
-        Ok(Self { ports, mmio: Bus::default(), uart })
+        ports.insert(layout::I8042_COMMAND_PORT.into(), 1, shared(ResetPort));
+        ports.insert(layout::SLEEP_PORT.into(), 1, shared(SleepPort));
+
+        let mut mmio = Bus::default();
+        mmio.insert(layout::GENERATION.into(), generation.0.len() as u64, shared(generation));
+        let has_mailbox = state.mailbox.is_some();
+        if has_mailbox {
+            use mvm_wire::mailbox::{ADDRESS, SIZE};
+            mmio.insert(
+                ADDRESS.into(),
+                SIZE as u64,
+                shared(Mailbox::new(generation, &backends.metadata)),
+            );
+        }
+        let mut plug = |slot: Slot, device: Arc<Mutex<dyn Device>>| {
+            mmio.insert(slot.address().into(), layout::SLOT_SIZE.into(), device);
+        };
+        let rng = shared(Mmio::new(vm, Slot::RNG, Rng, state.rng.0)?);
+        plug(Slot::RNG, rng.clone());
+        let vsock = Vsock::new(&state.vsock, events.clone());
+        let vsock = shared(Mmio::new(vm, Slot::VSOCK, vsock, state.vsock.transport)?);
+        plug(Slot::VSOCK, vsock.clone());
+        let net = Net::new(backends.mac, backends.uplink, &events)?;
+        let net = shared(Mmio::new(vm, Slot::NET, net, state.net.0)?);
+        plug(Slot::NET, net.clone());
+        let mut blocks = Vec::new();
+        for ((slot, disk), saved) in Slot::disks().zip(backends.disks).zip(state.blocks) {
+            let block = Block::attach(vm, slot, disk, saved.transport)?;
+            plug(slot, block.clone());
+            blocks.push(block);
+        }
+        let generation_irq = irq(layout::GENERATION_IRQ);
+        Ok(Self { ports, mmio, events, generation_irq, has_mailbox, uart, rng, vsock, net, blocks })
     }
 
     /// Writes the devices' entries in the ACPI namespace.
-    pub fn describe(sink: &mut dyn AmlSink) {
+    pub fn describe(disks: usize, sink: &mut dyn AmlSink) {
         Uart::describe(sink);
+        Generation::describe(sink);
+        for slot in [Slot::RNG, Slot::VSOCK, Slot::NET].into_iter().chain(Slot::disks().take(disks))
+        {
+            mmio::describe(slot, sink);
+        }
+    }
+
+    /// Tells a restored guest that it is a clone.
+    pub fn announce_generation(&self) -> Result<()> {
+        self.generation_irq.pulse()
+    }
+
+    /// The body of the event thread. It starts with whatever a snapshot caught in the queues, which
+    /// is not done sooner because reading them may wait for the store.
+    pub fn serve(&self) -> io::Result<()> {
+        self.vsock.lock().work();
+        self.net.lock().work();
+        self.rng.lock().work();
+        self.blocks.iter().for_each(|block| block.lock().work());
+        loop {
+            for source in self.events.wait()? {
+                match source {
+                    Source::Network => self.net.lock().work(),
+                    Source::Listener => self.with_vsock(Vsock::accept),
+                    Source::Connection(port) => {
+                        self.with_vsock(|vsock| vsock.on_socket_event(port))
+                    }
+                }
+            }
+        }
     }
 
     /// Says whether there was room.
@@ -68,11 +175,65 @@ impl Devices {
         self.uart.lock().input(bytes)
     }
 
-    /// Saves the devices, and keeps them from raising an interrupt until `rest` has saved what
-    /// receives those. The vCPUs must be stopped.
+    pub fn connect(&self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> Result<()> {
+        self.with_vsock(|vsock| vsock.connect(socket, port, greeting)).context("reach the guest")
+    }
+
+    pub fn forward(&self, forward: Forward) -> Result<()> {
+        self.with_vsock(|vsock| vsock.forward(forward)).context("forward a port")
+    }
+
+    /// Waits for the disks' requests in flight. The vCPUs must be stopped.
+    pub fn freeze(&self) -> Result<FrozenDevices<'_>> {
+        let deadline = Instant::now() + FREEZE_TIMEOUT;
+        let freeze = || {
+            Some(FrozenDevices {
+                devices: self,
+                blocks: self
+                    .blocks
+                    .iter()
+                    .map(|block| Block::drain(block, deadline))
+                    .collect::<Option<_>>()?,
+                rng: self.rng.try_lock_until(deadline)?,
+                vsock: self.vsock.try_lock_until(deadline)?,
+                net: self.net.try_lock_until(deadline)?,
+            })
+        };
+        freeze().ok_or(Error::DidNotStop("a device"))
+    }
+
+    fn with_vsock<T>(&self, change: impl FnOnce(&mut Vsock) -> T) -> T {
+        let mut vsock = self.vsock.lock();
+        let result = change(&mut vsock.device);
+        vsock.work();
+        result
+    }
+}
+
+impl FrozenDevices<'_> {
+    /// Saves the devices. Console input cannot raise an interrupt until `rest` has saved what
+    /// receives those.
     pub fn save_with<T>(&self, rest: impl FnOnce() -> T) -> (DevicesState, T) {
-        let uart = self.uart.lock();
-        (DevicesState { uart: uart.save() }, rest())
+        let uart = self.devices.uart.lock();
+        let block = |mmio: &MutexGuard<Mmio<Block>>| BlockState {
+            shape: mmio.device.disk.shape(),
+            transport: mmio.save(),
+        };
+        let state = DevicesState {
+            uart: uart.save(),
+            rng: RngState(self.rng.save()),
+            vsock: self.vsock.device.save(self.vsock.save()),
+            net: NetState(self.net.save()),
+            blocks: self.blocks.iter().map(block).collect(),
+            mailbox: self.devices.has_mailbox.then_some(MailboxState),
+        };
+        (state, rest())
+    }
+
+    /// One for each writable disk, in order.
+    pub fn disk_changes(&self) -> Result<Vec<DiskChanges>> {
+        let changes = self.blocks.iter().filter_map(|mmio| mmio.device.disk.changes().transpose());
+        changes.collect::<io::Result<_>>().context("examine a disk")
     }
 }
 

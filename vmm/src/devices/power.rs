@@ -9,6 +9,8 @@ pub(crate) const SOFT_OFF: u8 = 5;
 pub(crate) enum PowerEvent {
     Reset,
     Off,
+    /// The agent reports the status of the guest's command.
+    Exit(u8),
 }
 
 /// The command port of an i8042 keyboard controller, of which only the reset line is wired up.

@@ -23,21 +23,24 @@ pub(super) struct Mapping {
     whole: MmapRegion,
 }
 
+/// Writes go to private copies, so `file` may be read-only. Without one, the memory is zeroed.
+pub(super) fn map(file: Option<File>, bytes: u64) -> io::Result<MmapRegion> {
+    let flags = if file.is_some() { FLAGS } else { FLAGS | MapFlags::MAP_ANONYMOUS };
+    let file = file.map(|file| FileOffset::new(file, 0));
+    MmapRegion::build(file, size(bytes)?, PROT.bits(), flags.bits()).map_err(io::Error::other)
+}
+
+fn size(bytes: u64) -> io::Result<usize> {
+    bytes.try_into().map_err(io::Error::other)
+}
+
 impl Mapping {
     pub fn anonymous(bytes: u64) -> Result<Self> {
-        Self::new(None, bytes, FLAGS | MapFlags::MAP_ANONYMOUS).context("map the guest's memory")
+        map(None, bytes).and_then(Self::new).context("map the guest's memory")
     }
 
-    /// Writes go to private copies, so `file` may be read-only.
-    pub fn over(file: &File, bytes: u64) -> Result<Self> {
-        let map = || Self::new(Some(FileOffset::new(file.try_clone()?, 0)), bytes, FLAGS);
-        map().context("map the snapshot's memory")
-    }
-
-    fn new(file: Option<FileOffset>, bytes: u64, flags: MapFlags) -> io::Result<Self> {
-        let size = |bytes: u64| usize::try_from(bytes).map_err(io::Error::other);
-        let (prot, flags) = (PROT.bits(), flags.bits());
-        let whole = MmapRegion::build(file, size(bytes)?, prot, flags).map_err(io::Error::other)?;
+    pub fn new(whole: MmapRegion) -> io::Result<Self> {
+        let (bytes, prot, flags) = (whole.size() as u64, whole.prot(), whole.flags());
         let (mut regions, mut offset) = (Vec::new(), 0);
         for (start, len) in layout::ram_ranges(bytes) {
             let (address, len) = (whole.as_ptr().wrapping_add(offset), size(len)?);

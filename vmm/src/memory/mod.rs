@@ -1,5 +1,6 @@
 //! The guest's RAM: one private mapping, either anonymous or over a snapshot's shared base.
 
+mod lazy;
 mod mapping;
 mod pages;
 mod uffd;
@@ -8,66 +9,47 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
-use userfaultfd::Uffd;
-use vm_memory::GuestMemoryMmap;
+use vm_memory::{GuestMemoryMmap, MmapRegion};
 
+pub(crate) use self::lazy::LazyMapper;
+pub use self::lazy::{LazyMemory, LazyRegion};
 use self::mapping::Mapping;
 pub use self::pages::{PAGE_SIZE, PageRange, PageSet};
 pub use self::uffd::check_userfaultfd;
 use crate::MachineConfig;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 
 pub(crate) struct Ram {
     mapping: Mapping,
     pages: u32,
     /// Opened early, so that capture needs no `/proc`.
     pagemap: File,
-    lazy: Option<Lazy>,
-}
-
-/// What a page handler needs. The VMM keeps both for the next handler, and because the kernel
-/// would fill the base's holes with zeroes once the last copy of `uffd` was closed.
-pub(crate) struct Lazy {
-    pub uffd: Uffd,
-    pub base: File,
 }
 
 impl Ram {
     pub fn zeroed(config: MachineConfig) -> Result<Self> {
-        Self::new(config, Mapping::anonymous(config.memory_bytes())?, None)
+        Self::new(config, Mapping::anonymous(config.memory_bytes())?)
     }
 
-    /// RAM that reads as `base`, but only where a handler has mapped a page in.
+    /// RAM in a region from a [`LazyMapper`].
     ///
     /// `holes` are known to be zero. They get plain memory, so a guest that allocates there does
     /// not wait for the handler.
-    pub fn lazy(config: MachineConfig, base: File, holes: &[PageRange]) -> Result<Self> {
-        if base.metadata().context("examine the base")?.len() != config.memory_bytes() {
-            return Err(Error::BadState("the memory image has the wrong size".to_owned()));
-        }
-        let mut mapping = Mapping::over(&base, config.memory_bytes())?;
-        let uffd = uffd::register(&mapping)?;
+    pub fn lazy(config: MachineConfig, region: MmapRegion, holes: &[PageRange]) -> Result<Self> {
+        let mut mapping = Mapping::new(region).context("map the snapshot's memory")?;
         for &hole in holes {
             mapping.make_anonymous(hole)?;
         }
-        Self::new(config, mapping, Some(Lazy { uffd, base }))
+        Self::new(config, mapping)
     }
 
-    fn new(config: MachineConfig, mapping: Mapping, lazy: Option<Lazy>) -> Result<Self> {
+    fn new(config: MachineConfig, mapping: Mapping) -> Result<Self> {
         let pagemap = File::open("/proc/self/pagemap").context("open /proc/self/pagemap")?;
-        Ok(Self { mapping, pages: config.pages(), pagemap, lazy })
+        Ok(Self { mapping, pages: config.pages(), pagemap })
     }
 
     pub fn guest(&self) -> &GuestMemoryMmap {
         self.mapping.guest()
-    }
-
-    pub fn host_address(&self) -> u64 {
-        self.mapping.address().addr() as u64
-    }
-
-    pub fn lazy_parts(&self) -> Option<&Lazy> {
-        self.lazy.as_ref()
     }
 
     /// The pages that may differ from the base, or from zero where there is none.
@@ -81,7 +63,7 @@ impl Ram {
 
         let mut set = PageSet::new(self.pages);
         let mut entries = vec![[0; 8]; BATCH as usize];
-        let origin = self.host_address() / PAGE_SIZE as u64;
+        let origin = (self.mapping.address().addr() / PAGE_SIZE) as u64;
         for first in (0..self.pages).step_by(BATCH as usize) {
             let entries = &mut entries[..BATCH.min(self.pages - first) as usize];
             self.pagemap

@@ -1,4 +1,4 @@
-//! Pages are numbered through the RAM from 0, without regard to the hole below 4 GiB.
+//! Pages are numbered from 0 through a disk, or through the RAM without the hole below 4 GiB.
 
 use std::iter;
 
@@ -26,12 +26,16 @@ impl PageRange {
 pub struct PageSet(#[serde(with = "serde_bytes")] Vec<u8>);
 
 impl PageSet {
-    pub(super) fn new(pages: u32) -> Self {
+    pub(crate) fn new(pages: u32) -> Self {
         Self(vec![0; pages.div_ceil(8) as usize])
     }
 
-    pub(super) fn insert(&mut self, page: u32) {
+    pub(crate) fn insert(&mut self, page: u32) {
         self.0[page as usize / 8] |= 1 << (page % 8);
+    }
+
+    pub(crate) fn contains(&self, page: u32) -> bool {
+        self.0[page as usize / 8] >> (page % 8) & 1 == 1
     }
 
     pub fn bytes(&self) -> u64 {

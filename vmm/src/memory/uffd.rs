@@ -9,8 +9,8 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use nix::errno::Errno;
 use nix::libc;
 use userfaultfd::{FeatureFlags, RegisterMode, Uffd, UffdBuilder};
+use vm_memory::MmapRegion;
 
-use super::mapping::Mapping;
 use crate::error::{Context, Error, Result};
 
 /// UFFD_FEATURE_MINOR_SHMEM, from Linux 5.14, which the crate has no name for.
@@ -24,15 +24,13 @@ pub fn check_userfaultfd() -> Result<()> {
 
 /// Registers for minor faults as well as missing ones. Anyone who touches a hole in the base turns
 /// it into a page of zeroes, so a page that the file has must still wait for the handler's word.
-pub(super) fn register(mapping: &Mapping) -> Result<Uffd> {
-    let uffd = open()?;
+pub(super) fn register(uffd: &Uffd, region: &MmapRegion) -> Result<()> {
     let mode = RegisterMode::MISSING | RegisterMode::MINOR;
-    let registered = uffd.register_with_mode(mapping.address(), mapping.len(), mode);
-    registered.map_err(io_error).context("register the memory with userfaultfd")?;
-    Ok(uffd)
+    let registered = uffd.register_with_mode(region.as_ptr().cast(), region.size(), mode);
+    registered.map(drop).map_err(io_error).context("register memory with userfaultfd")
 }
 
-fn open() -> Result<Uffd> {
+pub(super) fn open() -> Result<Uffd> {
     // KVM faults from kernel mode.
     let mut builder = UffdBuilder::new();
     builder.user_mode_only(false).close_on_exec(true).non_blocking(true);

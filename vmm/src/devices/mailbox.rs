@@ -1,0 +1,39 @@
+//! The range through which the agent learns which VM it is in, and ends it.
+//!
+//! Metadata comes this way because a socket would leave copies in the guest's kernel, where the
+//! agent could not wipe them before a snapshot. It works without a service, too.
+
+use serde::{Deserialize, Serialize};
+
+use super::PowerEvent;
+use super::bus::{Device, read_from};
+use super::generation::Generation;
+use crate::state::Saved;
+
+pub(super) struct Mailbox(Vec<u8>);
+
+/// Says that the guest runs the agent. What a clone reads there is its own.
+#[derive(Serialize, Deserialize)]
+pub(super) struct MailboxState;
+
+impl Saved for MailboxState {
+    const KIND: &str = "mailbox";
+    const VERSION: u32 = 1;
+}
+
+impl Mailbox {
+    pub fn new(generation: Generation, metadata: &[u8]) -> Self {
+        Self([&generation.0[..], &metadata.len().to_le_bytes(), metadata].concat())
+    }
+}
+
+impl Device for Mailbox {
+    fn read(&mut self, offset: u64, data: &mut [u8]) {
+        read_from(&self.0, offset, data);
+    }
+
+    fn write(&mut self, offset: u64, data: &[u8]) -> Option<PowerEvent> {
+        let (0, &[status]) = (offset, data) else { return None };
+        Some(PowerEvent::Exit(status))
+    }
+}

@@ -1,0 +1,100 @@
+//! Carries out one block request.
+
+use std::io;
+use std::ops::Range;
+
+use virtio_bindings::virtio_blk::*;
+use vm_memory::GuestMemoryMmap;
+
+use super::{Broken, Chain, SECTOR};
+use crate::disk::Disk;
+
+/// A request's type, four spare bytes and its sector. A discard's range has the same size.
+const HEADER: usize = 16;
+/// How much of a request is in the VMM's memory at a time.
+const STEP: usize = 256 << 10;
+
+enum Failure {
+    Disk,
+    Unsupported,
+    Broken,
+}
+
+impl From<io::Error> for Failure {
+    fn from(_: io::Error) -> Self {
+        Self::Disk
+    }
+}
+
+impl From<Broken> for Failure {
+    fn from(Broken: Broken) -> Self {
+        Self::Broken
+    }
+}
+
+/// Returns how much it wrote to the chain, whose last byte is the status.
+pub(super) fn serve(disk: &Disk, memory: &GuestMemoryMmap, chain: &Chain) -> Result<usize, Broken> {
+    let room = chain.writable.len().checked_sub(1).ok_or(Broken)?;
+    let (status, written) = match execute(disk, memory, chain, room) {
+        Ok(written) => (VIRTIO_BLK_S_OK, written),
+        Err(Failure::Disk) => (VIRTIO_BLK_S_IOERR, 0),
+        Err(Failure::Unsupported) => (VIRTIO_BLK_S_UNSUPP, 0),
+        Err(Failure::Broken) => return Err(Broken),
+    };
+    chain.writable.write(memory, room, &status.to_le_bytes()[..1])?;
+    Ok(written + 1)
+}
+
+fn execute(
+    disk: &Disk,
+    memory: &GuestMemoryMmap,
+    chain: &Chain,
+    room: usize,
+) -> Result<usize, Failure> {
+    let words = |at: usize| {
+        let mut words = [[0; 8]; 2];
+        chain.readable.read(memory, at, words.as_flattened_mut())?;
+        Ok::<_, Broken>(words.map(u64::from_le_bytes))
+    };
+    let [kind, sector] = words(0)?;
+    let (mut buffer, offset) = (Vec::new(), sector.saturating_mul(SECTOR));
+    match (kind & 0xffff_ffff) as u32 {
+        VIRTIO_BLK_T_IN => {
+            for step in steps(disk, offset, room)? {
+                buffer.resize(step.len(), 0);
+                disk.read(offset + step.start as u64, &mut buffer)?;
+                chain.writable.write(memory, step.start, &buffer)?;
+            }
+            return Ok(room);
+        }
+        VIRTIO_BLK_T_OUT => {
+            for step in steps(disk, offset, chain.readable.len() - HEADER)? {
+                buffer.resize(step.len(), 0);
+                chain.readable.read(memory, HEADER + step.start, &mut buffer)?;
+                disk.write(offset + step.start as u64, &buffer)?;
+            }
+        }
+        VIRTIO_BLK_T_FLUSH => disk.flush()?,
+        VIRTIO_BLK_T_DISCARD => match words(HEADER)? {
+            // The upper half holds flags, and none is defined for a discard.
+            [sector, count @ ..=0xffff_ffff] if chain.readable.len() == 2 * HEADER => {
+                disk.discard(sector.saturating_mul(SECTOR), count * SECTOR)?;
+            }
+            _ => return Err(Failure::Unsupported),
+        },
+        _ => return Err(Failure::Unsupported),
+    }
+    Ok(0)
+}
+
+/// Cuts a transfer into steps, if it is whole sectors on the disk.
+fn steps(
+    disk: &Disk,
+    offset: u64,
+    len: usize,
+) -> Result<impl Iterator<Item = Range<usize>>, Failure> {
+    if !(len as u64).is_multiple_of(SECTOR) || offset.saturating_add(len as u64) > disk.bytes() {
+        return Err(Failure::Disk);
+    }
+    Ok((0..len).step_by(STEP).map(move |start| start..len.min(start + STEP)))
+}

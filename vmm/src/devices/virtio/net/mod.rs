@@ -1,0 +1,120 @@
+//! virtio-net. Every machine has one, so that a clone can be on a network that its parent was not.
+//!
+//! No offload is offered, so a frame is the same whatever it is attached to.
+
+mod egress;
+mod link;
+
+use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
+use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF};
+
+pub use self::egress::{Allow, Egress};
+pub use self::link::Uplink;
+use self::link::{Link, MAX_FRAME};
+use super::mmio::TransportState;
+use super::{Broken, Ring, VirtioDevice};
+use crate::devices::events::{Events, Source};
+use crate::error::{Context, Result};
+use crate::state::Saved;
+
+/// `struct virtio_net_hdr`. Its last field counts the chains that a frame lies in.
+const HEADER: usize = 12;
+
+pub(in crate::devices) struct Net {
+    mac: [u8; 6],
+    /// Without one, what the guest sends is lost.
+    link: Option<Link>,
+    /// A frame that waits for the guest's buffers.
+    held: Option<Vec<u8>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(in crate::devices) struct NetState(pub TransportState);
+
+impl Saved for NetState {
+    const KIND: &str = "virtio-net";
+    const VERSION: u32 = 1;
+}
+
+impl Net {
+    /// A driver reads `mac` only when it starts.
+    pub fn new(mac: [u8; 6], uplink: Option<Uplink>, events: &Events) -> Result<Self> {
+        if let Some(uplink) = &uplink {
+            events.watch(uplink, Source::Network).context("watch the network")?;
+        }
+        let link = uplink.map(Link::new).transpose().context("attach the network")?;
+        Ok(Self { mac, link, held: None })
+    }
+
+    fn transmit(&mut self, ring: &mut Ring) -> Result<(), Broken> {
+        while self.link.as_mut().is_none_or(Link::flush)
+            && let Some(chain) = ring.take()?
+        {
+            let packet = chain.readable.to_vec(ring.memory, HEADER + MAX_FRAME)?;
+            let frame = packet.get(HEADER..).ok_or(Broken)?;
+            self.link.iter_mut().for_each(|link| link.send(frame));
+            ring.finish(&[(chain.head, 0)])?;
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, ring: &mut Ring, may_merge: bool) -> Result<(), Broken> {
+        while let Some(frame) = self.held.take().or_else(|| self.link.as_mut()?.receive()) {
+            if !deliver(ring, &frame, may_merge)? {
+                self.held = Some(frame);
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Says whether the frame is dealt with. One that can never fit is dropped.
+fn deliver(ring: &mut Ring, frame: &[u8], may_merge: bool) -> Result<bool, Broken> {
+    // Linux's smallest buffers hold an ordinary frame each, so the largest frame needs 43.
+    let most_chains = if may_merge { 64 } else { 1 };
+    let (mut chains, mut room) = (Vec::new(), 0);
+    while room < HEADER + frame.len() {
+        let is_hopeless = chains.len() == most_chains;
+        let next = if is_hopeless { None } else { ring.take()? };
+        let Some(chain) = next else {
+            ring.put_back(chains.len());
+            return Ok(is_hopeless);
+        };
+        room += chain.writable.len();
+        chains.push(chain);
+    }
+    let packet = [&[0; HEADER - 2], &chains.len().to_le_bytes()[..2], frame].concat();
+    let (mut rest, mut filled) = (&packet[..], Vec::new());
+    for chain in chains {
+        let (part, later) = rest.split_at(rest.len().min(chain.writable.len()));
+        chain.writable.write(ring.memory, 0, part)?;
+        filled.push((chain.head, part.len()));
+        rest = later;
+    }
+    ring.finish(&filled).map(|()| true)
+}
+
+impl VirtioDevice for Net {
+    const ID: u32 = VIRTIO_ID_NET;
+    /// To the guest, and from it.
+    const QUEUES: usize = 2;
+
+    fn features(&self) -> u64 {
+        1 << VIRTIO_NET_F_MAC | 1 << VIRTIO_NET_F_MRG_RXBUF
+    }
+
+    fn config(&self) -> Vec<u8> {
+        self.mac.to_vec()
+    }
+
+    fn work(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Broken> {
+        self.transmit(&mut rings[1])?;
+        self.receive(&mut rings[0], features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0)
+    }
+
+    fn reset(&mut self) {
+        self.held = None;
+    }
+}

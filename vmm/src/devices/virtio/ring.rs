@@ -1,0 +1,144 @@
+//! A virtqueue as a device sees it: chains of buffers to take, and to give back.
+//!
+//! A chain is copied out of guest memory and checked once, so a guest that changes its descriptors
+//! afterwards changes nothing here.
+
+use std::ops::Range;
+
+use virtio_queue::{Queue, QueueOwnedT, QueueT};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+
+const MAX_DESCRIPTORS: usize = 1024;
+
+/// The driver has broken the protocol. Its device does nothing more until it is reset.
+#[derive(Debug)]
+pub(in crate::devices) struct Broken;
+
+impl From<virtio_queue::Error> for Broken {
+    fn from(_: virtio_queue::Error) -> Self {
+        Self
+    }
+}
+
+impl From<vm_memory::GuestMemoryError> for Broken {
+    fn from(_: vm_memory::GuestMemoryError) -> Self {
+        Self
+    }
+}
+
+pub(in crate::devices) struct Ring<'a> {
+    queue: &'a mut Queue,
+    pub memory: &'a GuestMemoryMmap,
+    /// How many chains were given back at most in one step.
+    longest_batch: usize,
+}
+
+pub(in crate::devices) struct Chain {
+    pub head: u16,
+    pub readable: Buffers,
+    pub writable: Buffers,
+}
+
+/// Pieces of guest memory, seen end to end.
+#[derive(Default)]
+pub(in crate::devices) struct Buffers {
+    pieces: Vec<(GuestAddress, usize)>,
+    len: usize,
+}
+
+impl<'a> Ring<'a> {
+    pub fn new(queue: &'a mut Queue, memory: &'a GuestMemoryMmap) -> Self {
+        Self { queue, memory, longest_batch: 0 }
+    }
+
+    /// When there is no chain, the driver is asked to notify of the next.
+    pub fn take(&mut self) -> Result<Option<Chain>, Broken> {
+        let mut descriptors = self.queue.iter(self.memory)?.next();
+        if descriptors.is_none() && self.queue.enable_notification(self.memory)? {
+            descriptors = Some(self.queue.iter(self.memory)?.next().ok_or(Broken)?);
+        }
+        let Some(descriptors) = descriptors else { return Ok(None) };
+        let (readable, writable) = Default::default();
+        let mut chain = Chain { head: descriptors.head_index(), readable, writable };
+        // The iterator just stops at a descriptor that is out of range, and in a loop.
+        let mut unfinished = true;
+        for descriptor in descriptors.take(MAX_DESCRIPTORS) {
+            let (address, len) = (descriptor.addr(), descriptor.len() as usize);
+            if len > 0 && !self.memory.check_range(address, len) {
+                return Err(Broken);
+            }
+            let side =
+                if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
+            side.pieces.push((address, len));
+            side.len += len;
+            unfinished = descriptor.has_next();
+        }
+        if unfinished { Err(Broken) } else { Ok(Some(chain)) }
+    }
+
+    /// Undoes the last `count` calls of `take` that gave a chain.
+    pub fn put_back(&mut self, count: usize) {
+        (0..count).for_each(|_| self.queue.go_to_previous_position());
+    }
+
+    /// Gives chains to the driver, each with how much was written to it. It sees all or none.
+    pub fn finish(&mut self, chains: &[(u16, usize)]) -> Result<(), Broken> {
+        let Some((&(last, last_len), others)) = chains.split_last() else { return Ok(()) };
+        let small = |len: usize| u32::try_from(len).map_err(|_| Broken);
+        // The crate publishes each entry as it adds it, so those before the last go in by hand.
+        for &(head, len) in others {
+            let slot = u64::from(self.queue.next_used() % self.queue.size());
+            let address = GuestAddress(self.queue.used_ring().saturating_add(4 + 8 * slot));
+            self.memory.write_obj([head.into(), small(len)?], address)?;
+            self.queue.set_next_used(self.queue.next_used().wrapping_add(1));
+        }
+        self.longest_batch = self.longest_batch.max(chains.len());
+        Ok(self.queue.add_used(self.memory, last, small(last_len)?)?)
+    }
+
+    pub(super) fn wants_interrupt(&mut self) -> bool {
+        match self.longest_batch {
+            0 => false,
+            // The crate has not counted the entries that went in by hand.
+            longest => self.queue.needs_notification(self.memory).unwrap_or(true) || longest > 1,
+        }
+    }
+}
+
+impl Buffers {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn read(&self, memory: &GuestMemoryMmap, at: usize, to: &mut [u8]) -> Result<(), Broken> {
+        self.walk(at, to.len(), |address, part| memory.read_slice(&mut to[part], address))
+    }
+
+    pub fn write(&self, memory: &GuestMemoryMmap, at: usize, from: &[u8]) -> Result<(), Broken> {
+        self.walk(at, from.len(), |address, part| memory.write_slice(&from[part], address))
+    }
+
+    /// All of them, unless they hold more than `limit` bytes.
+    pub fn to_vec(&self, memory: &GuestMemoryMmap, limit: usize) -> Result<Vec<u8>, Broken> {
+        let mut bytes = vec![0; self.len.min(limit)];
+        self.read(memory, 0, &mut bytes)?;
+        if self.len > limit { Err(Broken) } else { Ok(bytes) }
+    }
+
+    fn walk(
+        &self,
+        mut skip: usize,
+        len: usize,
+        mut copy: impl FnMut(GuestAddress, Range<usize>) -> Result<(), vm_memory::GuestMemoryError>,
+    ) -> Result<(), Broken> {
+        let mut done = 0;
+        for &(address, size) in &self.pieces {
+            let count = size.saturating_sub(skip).min(len - done);
+            if count > 0 {
+                copy(GuestAddress(address.0 + skip as u64), done..done + count)?;
+            }
+            (skip, done) = (skip.saturating_sub(size), done + count);
+        }
+        if done == len { Ok(()) } else { Err(Broken) }
+    }
+}

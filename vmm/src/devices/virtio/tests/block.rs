@@ -1,0 +1,103 @@
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use mvm_wire::Fd;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use virtio_bindings::virtio_blk::*;
+
+use super::*;
+use crate::DiskFiles;
+use crate::disk::Disk;
+use crate::memory::LazyMapper;
+
+const PAGES: u32 = 256;
+const BYTES: u64 = 1 << 20;
+
+fn overlay() -> File {
+    let file = tempfile::tempfile().unwrap();
+    file.set_len(BYTES).map(|()| file).unwrap()
+}
+
+pub fn empty_disk() -> Disk {
+    Disk::new(PAGES, None, Some(overlay()))
+}
+
+fn header(kind: u32, sector: u64) -> Vec<u8> {
+    [u64::from(kind), sector].as_bytes().to_vec()
+}
+
+fn status(driver: &mut Driver, kind: u32, sector: u64, data: &[u8]) -> u32 {
+    driver.submit(0, &[ToDevice(&header(kind, sector)), ToDevice(data), FromDevice(1)]);
+    driver.take(0).1[0].into()
+}
+
+#[test]
+fn each_request_gets_its_status_however_its_descriptors_are_cut() {
+    let mut driver = Driver::start(DISK, 0, vec![empty_disk()], None);
+    let write = [header(VIRTIO_BLK_T_OUT, 7), vec![9; 5120]].concat();
+    driver.submit(
+        0,
+        &[ToDevice(&write[..3]), ToDevice(&write[3..100]), ToDevice(&write[100..]), FromDevice(1)],
+    );
+    assert_eq!(driver.take(0).1, [0]);
+    assert_eq!(status(&mut driver, VIRTIO_BLK_T_DISCARD, 0, [8u64, 8].as_bytes()), VIRTIO_BLK_S_OK);
+    assert_eq!(status(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), VIRTIO_BLK_S_OK);
+    driver.submit(0, &[ToDevice(&header(VIRTIO_BLK_T_IN, 6)), FromDevice(1), FromDevice(6144)]);
+    let (_, bytes, written) = driver.take(0);
+    assert!(
+        written == 6145
+            && bytes == [&[0; 512][..], &[9; 512], &[0; 4096], &[9; 512], &[0; 513]].concat()
+    );
+
+    for (sector, len) in [(BYTES / 512 - 1, 1024), (u64::MAX, 512), (0, 511)] {
+        assert_eq!(
+            status(&mut driver, VIRTIO_BLK_T_OUT, sector, &vec![1; len]),
+            VIRTIO_BLK_S_IOERR
+        );
+    }
+    assert_eq!(status(&mut driver, 99, 0, &[]), VIRTIO_BLK_S_UNSUPP);
+
+    let read_only = Disk::new(PAGES, Some(vm_memory::MmapRegion::new(1 << 20).unwrap()), None);
+    let mut driver = Driver::start(DISK, 0, vec![read_only], None);
+    assert_eq!(status(&mut driver, VIRTIO_BLK_T_OUT, 0, &[1; 512]), VIRTIO_BLK_S_IOERR);
+}
+
+#[test]
+fn a_flush_that_the_host_cannot_honour_fails() {
+    let unsyncable = File::options().write(true).open("/dev/null").unwrap();
+    let mut driver = Driver::start(DISK, 0, vec![Disk::new(PAGES, None, Some(unsyncable))], None);
+    assert_eq!(status(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), VIRTIO_BLK_S_IOERR);
+}
+
+#[test]
+fn a_slow_read_holds_up_no_other_request_and_a_capture_waits_for_a_deep_queue_of_them() {
+    let base = File::from(memfd_create("base", MFdFlags::MFD_CLOEXEC).unwrap());
+    base.write_all_at(&vec![7; 1 << 20], 0).unwrap();
+    let (files, mut mapper) = (
+        DiskFiles { pages: PAGES, base: Some(Fd::new(base)), overlay: Some(Fd::new(overlay())) },
+        LazyMapper::default(),
+    );
+    // Nothing serves the base, so each read of it waits until the userfaultfd is closed.
+    let mut driver = Driver::start(DISK, 0, vec![Disk::open(files, &mut mapper).unwrap()], None);
+    let read = |driver: &mut Driver, page: u64| {
+        driver.submit(0, &[ToDevice(&header(VIRTIO_BLK_T_IN, 8 * page)), FromDevice(4097)])
+    };
+    read(&mut driver, 1);
+    assert_eq!(status(&mut driver, VIRTIO_BLK_T_OUT, 0, &[1; 4096]), VIRTIO_BLK_S_OK);
+    (2..=100).for_each(|page| _ = read(&mut driver, page));
+
+    let (sender, answered_at_freeze) = mpsc::channel();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let _frozen = driver.devices.freeze().unwrap();
+            sender.send(driver.waiting(0))
+        });
+        assert!(answered_at_freeze.recv_timeout(Duration::from_millis(200)).is_err());
+        drop(mapper);
+    });
+    assert_eq!(answered_at_freeze.recv(), Ok(100));
+    assert!((0..100).all(|_| driver.take(0).1 == [&[7; 4096][..], &[0]].concat()));
+}

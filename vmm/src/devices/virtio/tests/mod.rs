@@ -1,0 +1,146 @@
+//! The devices under a mock driver. Linux drives them in the end-to-end tests.
+
+mod block;
+mod driver;
+mod net;
+mod vsock;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_NEEDS_RESET;
+use virtio_bindings::virtio_mmio::*;
+use vm_memory::{Bytes, GuestAddress};
+use zerocopy::IntoBytes;
+
+use self::driver::Part::{FromDevice, ToDevice};
+use self::driver::*;
+use crate::layout::{self, Slot};
+
+/// Whether an interrupt has been raised on a line of the first 8259.
+fn is_raised(driver: &Driver, irq: u32) -> bool {
+    const REQUEST_REGISTER: usize = 9;
+    let mut chip = kvm_bindings::kvm_irqchip::default();
+    driver.vm.fd.get_irqchip(&mut chip).unwrap();
+    chip.as_bytes()[REQUEST_REGISTER] >> irq & 1 == 1
+}
+
+#[test]
+fn a_clone_serves_what_was_pending_and_raises_what_was_unacknowledged() {
+    let mut parent = Driver::start(Slot::RNG, 0, Vec::new(), None);
+    assert!(!is_raised(&parent.restore(Vec::new(), None), Slot::RNG.irq()));
+    parent.submit(0, &[FromDevice(16)]);
+    parent.take(0);
+    assert!(is_raised(&parent.restore(Vec::new(), None), Slot::RNG.irq()));
+
+    parent.set(VIRTIO_MMIO_INTERRUPT_ACK, 1);
+    parent.offer(0, &[FromDevice(16)]);
+    let [first, second] = [(); 2].map(|()| parent.restore(Vec::new(), None).take(0));
+    assert!(first.2 == 16 && first.1 != [0; 16]);
+    // The parent's own thread may have been quick enough to serve it for both.
+    assert!(first != second || parent.waiting(0) == 1);
+}
+
+#[test]
+fn every_machine_has_a_generation_of_its_own() {
+    let parent = Driver::start(Slot::RNG, 0, Vec::new(), None);
+    let generation = |driver: &Driver| {
+        let mut id = [0; 16];
+        driver.devices.mmio.read(layout::GENERATION.into(), &mut id);
+        id
+    };
+    assert_eq!(generation(&parent), generation(&parent));
+    assert_ne!(generation(&parent), generation(&parent.restore(Vec::new(), None)));
+}
+
+#[test]
+fn a_malformed_chain_stops_its_device_until_a_reset() {
+    let mut driver = Driver::start(Slot::RNG, 0, Vec::new(), None);
+    let [table, available, _] = rings(0).map(u64::from);
+    let cases: [&dyn Fn(&mut Driver); 5] = [
+        &|driver| _ = driver.offer_raw(0, &[(MEMORY - 8, 16, true)]),
+        &|driver| _ = driver.offer_raw(0, &[(u64::MAX - 4, 16, true)]),
+        // A loop, a head past the table, and more chains than the ring holds.
+        &|driver| {
+            driver.offer(0, &[FromDevice(1), FromDevice(1)]);
+            driver.memory().write_obj(0u16, GuestAddress(table + 14)).unwrap();
+        },
+        &|driver| driver.memory().write_obj([1, SIZE], GuestAddress(available + 2)).unwrap(),
+        &|driver| driver.memory().write_obj(SIZE + 1, GuestAddress(available + 2)).unwrap(),
+    ];
+    for (index, spoil) in cases.into_iter().enumerate() {
+        spoil(&mut driver);
+        driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 0);
+        assert_ne!(driver.get(VIRTIO_MMIO_STATUS) & VIRTIO_CONFIG_S_NEEDS_RESET, 0, "{index}");
+        assert_eq!(driver.get(VIRTIO_MMIO_INTERRUPT_STATUS), VIRTIO_MMIO_INT_CONFIG);
+        driver.initialise(0);
+        driver.submit(0, &[FromDevice(8)]);
+        assert_eq!(driver.take(0).2, 8);
+        driver.initialise(0);
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Mischief {
+    Chain(u32, Vec<(u64, u32, bool)>),
+    Request(u32, Vec<u8>, u32),
+    Register(u32, u32),
+    Scribble(u64, u64),
+}
+
+fn mischief() -> impl Strategy<Value = Mischief> {
+    let address =
+        prop_oneof![4 => 1 << 20..2u64 << 20, 1 => MEMORY - 64..MEMORY + 64, 1 => any::<u64>()];
+    let len = prop_oneof![4 => 0..100u32, 2 => 0..200_000u32, 1 => any::<u32>()];
+    let byte = prop_oneof![3 => 0..12u8, 1 => any::<u8>()];
+    let value = prop_oneof![0..20u32, any::<u32>()];
+    prop_oneof![
+        (0..3u32, vec((address, len, any::<bool>()), 1..4))
+            .prop_map(|(queue, chain)| Mischief::Chain(queue, chain)),
+        (0..2u32, vec(byte, 0..80), 0..2000u32)
+            .prop_map(|(queue, bytes, room)| Mischief::Request(queue, bytes, room)),
+        (0..0x48u32, value).prop_map(|(register, value)| Mischief::Register(4 * register, value)),
+        (0x1000..0xd000u64, any::<u64>())
+            .prop_map(|(address, value)| Mischief::Scribble(address, value)),
+    ]
+}
+
+#[test]
+fn no_device_panics_or_hangs_whatever_its_driver_does() {
+    let config = Config {
+        cases: 1500,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    for slot in [Slot::RNG, Slot::VSOCK, Slot::NET, DISK] {
+        let (uplink, _far_end) = net::stream_uplink();
+        let driver = parking_lot::Mutex::new(Driver::start(
+            slot,
+            0,
+            vec![block::empty_disk()],
+            Some(uplink),
+        ));
+        proptest!(config.clone(), |(steps in vec(mischief(), 1..12))| {
+            let mut driver = driver.lock();
+            driver.initialise(0);
+            let (_ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+            driver.devices.connect(theirs.into(), 1, b"hello".to_vec()).unwrap();
+            for step in steps {
+                match step {
+                    Mischief::Chain(queue, chain) => _ = driver.offer_raw(queue, &chain),
+                    Mischief::Request(queue, bytes, room) => _ = driver.offer(queue, &[ToDevice(&bytes), FromDevice(room)]),
+                    Mischief::Register(register, value) => driver.set(register, value),
+                    Mischief::Scribble(at, value) => driver.memory().write_obj(value, GuestAddress(at)).unwrap(),
+                }
+                driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 0);
+            }
+            // A worker that had panicked would never answer its request.
+            assert!(driver.devices.freeze().is_ok());
+            // Connections that the guest has not heard of outlive a reset.
+            driver.initialise(0);
+            driver.submit(0, &[FromDevice(64)]);
+            drop(driver.devices.freeze());
+        });
+    }
+}

@@ -1,0 +1,62 @@
+use std::io::{Read, Write};
+use std::net::Ipv4Addr;
+use std::os::unix::net::UnixStream;
+
+use mvm_wire::Fd;
+use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
+
+use super::*;
+use crate::{Egress, Uplink};
+
+pub fn stream_uplink() -> (Uplink, UnixStream) {
+    let ((ours, theirs), address) = (UnixStream::pair().unwrap(), Ipv4Addr::LOCALHOST);
+    let egress = Egress {
+        gateway: address,
+        resolver: address,
+        host_addresses: Vec::new(),
+        allowed: Vec::new(),
+    };
+    (Uplink::Stream { socket: Fd::new(theirs), egress }, ours)
+}
+
+fn framed(frame: &[u8]) -> Vec<u8> {
+    [&frame.len().to_be_bytes()[4..], frame].concat()
+}
+
+#[test]
+fn a_large_frame_waits_for_enough_buffers_and_arrives_whole() {
+    let (uplink, mut network) = stream_uplink();
+    let mut driver =
+        Driver::start(Slot::NET, 1 << VIRTIO_NET_F_MRG_RXBUF, Vec::new(), Some(uplink));
+    let frame: Vec<u8> = (0..=255).cycle().take(4000).collect();
+    network.write_all(&framed(&frame)).unwrap();
+    (0..2).for_each(|_| _ = driver.submit(0, &[FromDevice(1500)]));
+    assert_eq!(driver.waiting(0), 0);
+    driver.submit(0, &[FromDevice(1500)]);
+    assert_eq!(driver.waiting(0), 3);
+    let received: Vec<u8> = (0..3)
+        .map(|_| driver.take(0))
+        .flat_map(|(_, bytes, len)| bytes.into_iter().take(len))
+        .collect();
+    assert!(received[10..12] == [3, 0] && received[12..] == frame);
+}
+
+#[test]
+fn frames_that_a_full_link_held_back_go_out_in_order_from_the_parent_and_from_a_clone() {
+    let (uplink, mut network) = stream_uplink();
+    let mut parent = Driver::start(Slot::NET, 0, Vec::new(), Some(uplink));
+    let arp = |number: u8| [&[0; 12][..], &[8, 6], &[number; 9000]].concat();
+    (0..100).for_each(|number| _ = parent.submit(1, &[ToDevice(&[0; 12]), ToDevice(&arp(number))]));
+    let taken = u8::try_from(parent.waiting(1)).unwrap();
+    assert!(taken < 100, "the link was not filled");
+
+    let (uplink, mut other_network) = stream_uplink();
+    let _clone = parent.restore(Vec::new(), Some(uplink));
+    for (network, first) in [(&mut other_network, taken), (&mut network, 0)] {
+        for number in first..100 {
+            let mut bytes = vec![0; 4 + 9014];
+            network.read_exact(&mut bytes).unwrap();
+            assert!(bytes == framed(&arp(number)));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+
+use zerocopy::FromBytes;
+
+use super::super::vsock::packet::*;
+use super::*;
+
+fn start() -> Driver {
+    Driver::start(Slot::VSOCK, 0, Vec::new(), None)
+}
+
+fn connect(driver: &Driver, greeting: &[u8]) -> UnixStream {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    driver.devices.connect(theirs.into(), 7, greeting.to_vec()).unwrap();
+    ours
+}
+
+fn receive(driver: &mut Driver) -> (Header, Vec<u8>) {
+    driver.submit(0, &[FromDevice(44), FromDevice(4096)]);
+    let (_, bytes, len) = driver.take(0);
+    let (header, data) = Header::read_from_prefix(&bytes[..len]).unwrap();
+    (header, data.to_vec())
+}
+
+/// Answers on the connection of `request`, as a guest with a buffer of 10 bytes.
+fn send(driver: &mut Driver, request: &Header, operation: u16, consumed: u32, data: &[u8]) {
+    let header = Header {
+        source_cid: request.target_cid,
+        target_cid: request.source_cid,
+        source_port: request.target_port,
+        target_port: request.source_port,
+        len: u32::try_from(data.len()).unwrap().into(),
+        operation: operation.into(),
+        flags: 3.into(),
+        buffer_size: 10.into(),
+        consumed: consumed.into(),
+        ..*request
+    };
+    driver.submit(1, &[ToDevice(header.as_bytes()), ToDevice(data)]);
+}
+
+#[test]
+fn a_stream_keeps_to_its_credit_and_each_direction_ends_by_itself() {
+    let mut driver = start();
+    let mut host = connect(&driver, b"hello ");
+    host.write_all(b"wide world").and(host.shutdown(Shutdown::Write)).unwrap();
+    let (request, _) = receive(&mut driver);
+    assert_eq!((request.operation.get(), request.target_port.get()), (REQUEST, 7));
+    send(&mut driver, &request, RESPONSE, 0, b"");
+    assert_eq!([receive(&mut driver).1, receive(&mut driver).1], [&b"hello "[..], b"wide"]);
+    send(&mut driver, &request, CREDIT_REQUEST, 0, b"");
+    assert_eq!(receive(&mut driver).0.operation, CREDIT_UPDATE);
+    send(&mut driver, &request, CREDIT_UPDATE, 10, b"");
+    assert_eq!(receive(&mut driver).1, b" world");
+    assert_eq!(receive(&mut driver).0.operation, SHUTDOWN);
+
+    // More than the socket holds, and then a close that must not cut it short.
+    (0..4).for_each(|_| send(&mut driver, &request, DATA, 16, &[5; 64 << 10]));
+    send(&mut driver, &request, RESET, 16, b"");
+    let mut answer = Vec::new();
+    host.read_to_end(&mut answer).unwrap();
+    assert!(answer == [5; 256 << 10]);
+}
+
+#[test]
+fn a_guest_that_ignores_its_credit_or_calls_the_host_is_reset() {
+    let mut driver = start();
+    let _unread = connect(&driver, b"");
+    let (request, _) = receive(&mut driver);
+    send(&mut driver, &request, RESPONSE, 0, b"");
+    (0..40).for_each(|_| send(&mut driver, &request, DATA, 0, &[5; 64 << 10]));
+    assert_eq!(receive(&mut driver).0.operation, RESET);
+
+    send(&mut driver, &Header { source_port: 22.into(), ..request }, REQUEST, 0, b"");
+    let (reset, _) = receive(&mut driver);
+    assert_eq!((reset.operation.get(), reset.source_port.get()), (RESET, 22));
+}
+
+#[test]
+fn a_clone_resets_its_parents_connections_before_it_opens_one_on_a_new_port() {
+    let mut parent = start();
+    let mut host = connect(&parent, b"");
+    let (old, _) = receive(&mut parent);
+    send(&mut parent, &old, RESPONSE, 0, b"");
+
+    // The guest has no buffer for the reset yet, so it must survive a second snapshot.
+    let mut clone = parent.restore(Vec::new(), None).restore(Vec::new(), None);
+    let _new = connect(&clone, b"");
+    let [(reset, _), (request, _)] = [(); 2].map(|()| receive(&mut clone));
+    assert_eq!((reset.operation.get(), reset.source_port), (RESET, old.source_port));
+    assert!(request.operation == REQUEST && request.source_port > old.source_port);
+
+    host.write_all(b"still").unwrap();
+    assert_eq!(receive(&mut parent).1, b"still");
+}

@@ -1,0 +1,169 @@
+//! One connection between a socket on the host and a port in the guest.
+
+use std::collections::VecDeque;
+use std::num::Wrapping;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sys::socket::{self, MsgFlags, Shutdown};
+
+use super::packet::*;
+
+/// How much the guest may send before the host's socket has taken any of it.
+const BUFFER_SIZE: u32 = 256 << 10;
+/// The guest is told of freed room once there is this much.
+const CREDIT_STEP: u32 = 32 << 10;
+
+pub(super) struct Connection {
+    socket: OwnedFd,
+    pub ports: Ports,
+    pub phase: Phase,
+    /// Goes to the guest ahead of the socket's bytes.
+    greeting: Vec<u8>,
+    /// From the guest, waiting for room in the socket.
+    backlog: VecDeque<u8>,
+    /// False from a read that found nothing until the next event.
+    may_read: bool,
+    host_has_ended: bool,
+    /// The flags of the guest's shutdowns.
+    guest_shutdown: u32,
+    credit: Credit,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// The guest does not know of it yet.
+    New,
+    Requested,
+    Open,
+    /// Nothing more passes in either direction.
+    Over,
+}
+
+#[derive(Default)]
+struct Credit {
+    sent: Wrapping<u32>,
+    guest_consumed: Wrapping<u32>,
+    guest_buffer: u32,
+    consumed: Wrapping<u32>,
+    reported: Wrapping<u32>,
+    was_asked_for: bool,
+}
+
+impl Connection {
+    pub fn new(socket: OwnedFd, ports: Ports, greeting: Vec<u8>) -> Self {
+        Self {
+            socket,
+            ports,
+            phase: Phase::New,
+            greeting,
+            backlog: VecDeque::new(),
+            may_read: true,
+            host_has_ended: false,
+            guest_shutdown: 0,
+            credit: Credit::default(),
+        }
+    }
+
+    pub fn on_socket_event(&mut self) {
+        self.may_read = true;
+        self.flush();
+    }
+
+    pub fn on_packet(&mut self, header: &Header, data: &[u8]) {
+        self.credit.guest_buffer = header.buffer_size.get();
+        self.credit.guest_consumed = Wrapping(header.consumed.get());
+        let fits = self.backlog.len() + data.len() <= BUFFER_SIZE as usize;
+        match (self.phase, header.operation.get()) {
+            (Phase::Requested, RESPONSE) => self.phase = Phase::Open,
+            (Phase::Open, DATA) if fits => self.backlog.extend(data),
+            (Phase::Open, SHUTDOWN) => self.guest_shutdown |= header.flags.get(),
+            // What it sent before is still owed to the host.
+            (Phase::Open, RESET) => self.guest_shutdown |= NO_RECEIVE | NO_SEND,
+            (Phase::Open, CREDIT_UPDATE) => {}
+            (Phase::Open, CREDIT_REQUEST) => self.credit.was_asked_for = true,
+            _ => self.phase = Phase::Over,
+        }
+        self.flush();
+    }
+
+    /// The next packet for the guest, whose data is put at the start of `room`.
+    pub fn next_packet(&mut self, room: &mut [u8]) -> Option<Header> {
+        let (operation, len, flags) = match self.phase {
+            Phase::New => {
+                self.phase = Phase::Requested;
+                (REQUEST, 0, 0)
+            }
+            Phase::Requested => return None,
+            Phase::Over => (RESET, 0, 0),
+            Phase::Open => match self.read(room) {
+                Ok(0) => {
+                    self.host_has_ended = true;
+                    (SHUTDOWN, 0, NO_SEND)
+                }
+                Ok(len) => (DATA, u32::try_from(len).ok()?, 0),
+                Err(Errno::EAGAIN) if self.credit.is_due() => (CREDIT_UPDATE, 0, 0),
+                Err(Errno::EAGAIN) => return None,
+                Err(_) => (RESET, 0, 0),
+            },
+        };
+        self.credit.sent += len;
+        (self.credit.reported, self.credit.was_asked_for) = (self.credit.consumed, false);
+        Some(Header {
+            len: len.into(),
+            flags: flags.into(),
+            buffer_size: BUFFER_SIZE.into(),
+            consumed: self.credit.consumed.0.into(),
+            ..Header::to_guest(self.ports, operation)
+        })
+    }
+
+    fn read(&mut self, room: &mut [u8]) -> nix::Result<usize> {
+        let len = room.len().min(self.credit.available() as usize);
+        if len == 0 || self.host_has_ended || self.guest_shutdown & NO_RECEIVE != 0 {
+            return Err(Errno::EAGAIN);
+        }
+        if !self.greeting.is_empty() {
+            let len = len.min(self.greeting.len());
+            room[..len].copy_from_slice(self.greeting.drain(..len).as_slice());
+            return Ok(len);
+        }
+        if !self.may_read {
+            return Err(Errno::EAGAIN);
+        }
+        let read = socket::recv(self.socket.as_raw_fd(), &mut room[..len], MsgFlags::MSG_DONTWAIT);
+        self.may_read = read != Err(Errno::EAGAIN);
+        read
+    }
+
+    fn flush(&mut self) {
+        let socket = self.socket.as_raw_fd();
+        while !self.backlog.is_empty() {
+            let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+            match socket::send(socket, self.backlog.as_slices().0, flags) {
+                Ok(len) => {
+                    self.backlog.drain(..len);
+                    self.credit.consumed += u32::try_from(len).expect("the backlog is bounded");
+                }
+                Err(Errno::EAGAIN) => return,
+                Err(_) => return self.phase = Phase::Over,
+            }
+        }
+        if self.guest_shutdown & NO_SEND != 0 {
+            let passed_on = socket::shutdown(socket, Shutdown::Write).is_ok();
+            if !passed_on || self.guest_shutdown & NO_RECEIVE != 0 {
+                self.phase = Phase::Over;
+            }
+        }
+    }
+}
+
+impl Credit {
+    fn available(&self) -> u32 {
+        self.guest_buffer.saturating_sub((self.sent - self.guest_consumed).0)
+    }
+
+    fn is_due(&self) -> bool {
+        self.was_asked_for || (self.consumed - self.reported).0 >= CREDIT_STEP
+    }
+}

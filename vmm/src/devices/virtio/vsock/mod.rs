@@ -1,0 +1,225 @@
+//! virtio-vsock, for stream connections that the host opens.
+//!
+//! No connection survives into a clone. The saved state lists them, and a restored device resets
+//! each before it sends anything else. So a new connection works at once, which it would not after
+//! a reset of the whole transport, and ports are never reused.
+
+mod connection;
+pub(super) mod packet;
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::io::{self, ErrorKind};
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
+use zerocopy::{FromBytes, IntoBytes};
+
+use self::connection::{Connection, Phase};
+use self::packet::{GUEST_CID, Header, Ports, RESET};
+use super::mmio::TransportState;
+use super::{Broken, Ring, VirtioDevice};
+use crate::devices::events::{Events, Source};
+use crate::state::Saved;
+
+/// Further connections to a forwarded port wait in its listener's backlog.
+const MAX_FORWARDED: usize = 1024;
+/// The guest's packets wait while this many resets do.
+const MAX_RESETS: usize = 4 * MAX_FORWARDED;
+const HEADER: usize = size_of::<Header>();
+const MAX_PACKET: usize = HEADER + (64 << 10);
+const FIRST_PORT: u32 = 1024;
+
+pub(in crate::devices) struct Vsock {
+    events: Arc<Events>,
+    /// By their ports on the host.
+    connections: HashMap<u32, Connection>,
+    /// Those that may have a packet for the guest. They take turns, from `turn` upwards.
+    busy: BTreeSet<u32>,
+    turn: u32,
+    resets: VecDeque<Ports>,
+    last_port: u32,
+    forwards: Vec<Forward>,
+    buffer: Vec<u8>,
+}
+
+/// Each connection to `listener` becomes one to `port` in the guest, which gets `greeting` first.
+pub(crate) struct Forward {
+    pub listener: TcpListener,
+    pub port: u32,
+    pub greeting: Vec<u8>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(in crate::devices) struct VsockState {
+    pub transport: TransportState,
+    last_port: u32,
+    connections: VecDeque<Ports>,
+}
+
+impl Saved for VsockState {
+    const KIND: &str = "virtio-vsock";
+    const VERSION: u32 = 1;
+}
+
+impl Vsock {
+    pub fn new(state: &VsockState, events: Arc<Events>) -> Self {
+        Self {
+            events,
+            connections: HashMap::new(),
+            busy: BTreeSet::new(),
+            turn: 0,
+            resets: state.connections.clone(),
+            last_port: state.last_port,
+            forwards: Vec::new(),
+            buffer: Vec::new(),
+        }
+    }
+
+    pub fn save(&self, transport: TransportState) -> VsockState {
+        let known = self.connections.values().filter(|one| one.phase != Phase::New);
+        let connections = self.resets.iter().copied().chain(known.map(|one| one.ports)).collect();
+        VsockState { transport, last_port: self.last_port, connections }
+    }
+
+    /// If the guest refuses, `socket` is closed.
+    pub fn connect(&mut self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> io::Result<()> {
+        loop {
+            // The highest number means any port.
+            self.last_port = (self.last_port.saturating_add(1) % u32::MAX).max(FIRST_PORT);
+            if !self.connections.contains_key(&self.last_port) {
+                break;
+            }
+        }
+        let own = self.last_port;
+        self.events.watch(&socket, Source::Connection(own))?;
+        self.connections.insert(own, Connection::new(socket, (own, port), greeting));
+        self.busy.insert(own);
+        Ok(())
+    }
+
+    pub fn forward(&mut self, forward: Forward) -> io::Result<()> {
+        forward.listener.set_nonblocking(true)?;
+        self.events.watch(&forward.listener, Source::Listener)?;
+        self.forwards.push(forward);
+        Ok(())
+    }
+
+    pub fn on_socket_event(&mut self, port: u32) {
+        if let Some(connection) = self.connections.get_mut(&port) {
+            connection.on_socket_event();
+            self.busy.insert(port);
+        }
+    }
+
+    pub fn accept(&mut self) {
+        for index in 0..self.forwards.len() {
+            while self.connections.len() < MAX_FORWARDED {
+                let Forward { listener, port, greeting } = &self.forwards[index];
+                match listener.accept() {
+                    Ok((socket, _)) => {
+                        // On failure the socket is closed, which is all that can be done.
+                        let _ = socket.set_nodelay(true);
+                        let _ = self.connect(socket.into(), *port, greeting.clone());
+                    }
+                    Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                    Err(_) => break,
+                }
+            }
+        }
+    }
+
+    fn receive(&mut self, ring: &mut Ring) -> Result<(), Broken> {
+        while self.resets.len() < MAX_RESETS
+            && let Some(chain) = ring.take()?
+        {
+            let packet = chain.readable.to_vec(ring.memory, MAX_PACKET)?;
+            let (header, rest) = Header::read_from_prefix(&packet).map_err(|_| Broken)?;
+            let data = rest.get(..header.len.get() as usize).ok_or(Broken)?;
+            let ports = (header.target_port.get(), header.source_port.get());
+            match self.connections.get_mut(&ports.0) {
+                Some(connection) if connection.ports == ports && header.is_stream_to_host() => {
+                    connection.on_packet(&header, data);
+                    self.busy.insert(ports.0);
+                }
+                _ if header.operation == RESET => {}
+                _ => self.resets.push_back(ports),
+            }
+            ring.finish(&[(chain.head, 0)])?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, ring: &mut Ring) -> Result<(), Broken> {
+        while !(self.resets.is_empty() && self.busy.is_empty())
+            && let Some(chain) = ring.take()?
+        {
+            let room = chain.writable.len().min(MAX_PACKET).checked_sub(HEADER).ok_or(Broken)?;
+            self.buffer.resize(room, 0);
+            let Some(header) = self.next_packet() else {
+                ring.put_back(1);
+                break;
+            };
+            let data = &self.buffer[..header.len.get() as usize];
+            chain.writable.write(ring.memory, 0, header.as_bytes())?;
+            chain.writable.write(ring.memory, HEADER, data)?;
+            ring.finish(&[(chain.head, HEADER + data.len())])?;
+        }
+        Ok(())
+    }
+
+    /// Its data is left in `buffer`.
+    fn next_packet(&mut self) -> Option<Header> {
+        if let Some(ports) = self.resets.pop_front() {
+            return Some(Header::to_guest(ports, RESET));
+        }
+        loop {
+            let port = *self.busy.range(self.turn..).next().or(self.busy.first())?;
+            self.turn = port + 1;
+            let connection = self.connections.get_mut(&port);
+            let Some(header) = connection.and_then(|one| one.next_packet(&mut self.buffer)) else {
+                self.busy.remove(&port);
+                continue;
+            };
+            if header.operation == RESET {
+                self.connections.remove(&port);
+                if self.connections.len() == MAX_FORWARDED - 1 {
+                    self.accept();
+                }
+            }
+            return Some(header);
+        }
+    }
+}
+
+impl VirtioDevice for Vsock {
+    const ID: u32 = VIRTIO_ID_VSOCK;
+    /// To the guest, from it, and for events, of which there are none.
+    const QUEUES: usize = 3;
+
+    fn features(&self) -> u64 {
+        0
+    }
+
+    fn config(&self) -> Vec<u8> {
+        GUEST_CID.to_le_bytes().to_vec()
+    }
+
+    fn work(&mut self, rings: &mut [Ring], _: u64) -> Result<(), Broken> {
+        loop {
+            self.receive(&mut rings[1])?;
+            let was_held_up = self.resets.len() >= MAX_RESETS;
+            self.send(&mut rings[0])?;
+            if !was_held_up || self.resets.len() >= MAX_RESETS {
+                return Ok(());
+            }
+        }
+    }
+
+    fn reset(&mut self) {
+        self.resets.clear();
+        self.connections.retain(|_, connection| connection.phase == Phase::New);
+    }
+}
