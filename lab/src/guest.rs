@@ -72,6 +72,10 @@ fn open_port() -> io::Result<File> {
 }
 
 fn spawn(job: &Job) -> io::Result<Streams> {
+    if !fs::exists(&job.folder)? {
+        let folder = job.folder.display();
+        return Err(io::Error::other(format!("the current folder, {folder}, is not there")));
+    }
     // `setsid` makes the terminal the command's own, so that Ctrl-C and job control work.
     let prefix = job.terminal.iter().flat_map(|_| ["setsid".into(), "--ctty".into()]);
     let mut words = prefix.chain(job.command.iter().cloned());

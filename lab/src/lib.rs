@@ -15,7 +15,7 @@ use std::io;
 pub use guest::serve_inside;
 pub use host::{Lab, kvm_boots_linux};
 pub use qemu::check;
-pub use terminal::RawMode;
+pub use terminal::{RawMode, size as terminal_size};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -21,7 +21,7 @@ use crate::{Error, Lab};
 
 const PROGRAM: &str = "qemu-system-x86_64";
 const MODULES: &[&str] =
-    &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "kvm_amd", "tun"];
+    &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "kvm_amd", "tun", "veth"];
 
 #[rustfmt::skip]
 const MACHINE: &[&str] = &[
@@ -96,9 +96,7 @@ impl Drop for Qemu {
 
 fn initramfs(lab: &Lab, kernel: &Kernel) -> Result<File, Error> {
     let mut archive = Initramfs::with_busybox(include_str!("init.sh"))?;
-    for (index, module) in kernel.modules(MODULES)?.into_iter().enumerate() {
-        archive.add(&format!("modules/{index:02}-{}.ko", module.name), module.bytes);
-    }
+    archive.add_modules("modules", kernel.modules(MODULES)?);
     archive.add("program", lab.program.as_os_str().as_bytes().to_vec());
     for (index, folder) in lab.shares.iter().enumerate() {
         archive.add(&format!("shares/share{index}"), folder.as_os_str().as_bytes().to_vec());

@@ -3,7 +3,7 @@ use std::io::{self, IsTerminal};
 use nix::sys::termios::{self, SetArg, Termios};
 
 /// The caller's terminal size, if it is both typing at one and reading from it.
-pub(crate) fn size() -> Option<(u16, u16)> {
+pub fn size() -> Option<(u16, u16)> {
     let size = rustix::termios::tcgetwinsize(io::stdout()).ok()?;
     io::stdin().is_terminal().then_some((size.ws_row, size.ws_col))
 }

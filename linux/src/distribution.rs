@@ -41,13 +41,17 @@ impl Kernel {
         })
     }
 
+    /// The package that a kernel file belongs to, if it lies in `boot/` and its modules are there.
+    pub fn at(image: &Path) -> Option<Self> {
+        let release = image.file_name()?.to_str()?.strip_prefix("vmlinuz-")?.to_owned();
+        let root = image.parent()?.parent()?;
+        let folders = ["lib/modules", "usr/lib/modules"].map(|at| root.join(at).join(&release));
+        let modules = folders.into_iter().find(|folder| folder.is_dir())?;
+        File::open(image).ok().map(|_| Self { release, image: image.to_owned(), modules })
+    }
+
     fn newest_under(root: &Path) -> Option<Self> {
-        let kernel = |entry: fs::DirEntry| {
-            let release = entry.file_name().to_str()?.strip_prefix("vmlinuz-")?.to_owned();
-            let folders = ["lib/modules", "usr/lib/modules"].map(|at| root.join(at).join(&release));
-            let modules = folders.into_iter().find(|folder| folder.is_dir())?;
-            File::open(entry.path()).ok().map(|_| Self { release, image: entry.path(), modules })
-        };
+        let kernel = |entry: fs::DirEntry| Self::at(&entry.path());
         let version = |kernel: &Self| -> Vec<u64> {
             kernel.release.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse).collect()
         };
@@ -59,12 +63,21 @@ impl Kernel {
     ///
     /// An unpacked package has no `modules.dep`, so this reads each module's own list.
     pub fn modules(&self, names: &[&str]) -> Result<Vec<Module>, Error> {
+        self.collect(names, true)
+    }
+
+    /// Like `modules`, for those among them that this kernel has.
+    pub(crate) fn available_modules(&self, names: &[&str]) -> Result<Vec<Module>, Error> {
+        self.collect(names, false)
+    }
+
+    fn collect(&self, names: &[&str], all: bool) -> Result<Vec<Module>, Error> {
         let mut files = HashMap::new();
         index(&self.modules, &mut files).map_err(Error::reading(&self.modules))?;
         let built_in = fs::read_to_string(self.modules.join("modules.builtin")).unwrap_or_default();
         let mut done = built_in.lines().filter_map(|line| module_name(Path::new(line))).collect();
         let mut modules = Vec::new();
-        for name in names {
+        for name in names.iter().filter(|&&name| all || files.contains_key(name)) {
             self.load(name, &files, &mut done, &mut modules)?;
         }
         Ok(modules)

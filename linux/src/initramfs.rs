@@ -4,7 +4,7 @@ use std::{env, fs};
 
 use cpio::newc::{self, Builder, ModeFileType};
 
-use crate::Error;
+use crate::{Error, Module};
 
 /// An uncompressed archive for the kernel to unpack as its first root. The same files always give
 /// the same bytes.
@@ -29,6 +29,13 @@ impl Initramfs {
             self.entries.insert(path[..end].to_owned(), None);
         }
         self.entries.insert(path.to_owned(), Some(bytes));
+    }
+
+    /// Their names in `folder` sort in the order given.
+    pub fn add_modules(&mut self, folder: &str, modules: Vec<Module>) {
+        for (index, module) in modules.into_iter().enumerate() {
+            self.add(&format!("{folder}/{index:02}-{}.ko", module.name), module.bytes);
+        }
     }
 
     pub fn write_to(&self, mut target: impl Write) -> io::Result<()> {

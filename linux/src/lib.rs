@@ -3,8 +3,10 @@
 
 #![forbid(unsafe_code)]
 
+mod cache;
 mod compression;
 mod distribution;
+mod guest;
 mod initramfs;
 mod unpack;
 
@@ -12,6 +14,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use distribution::{Kernel, Module};
+pub use guest::guest_initramfs;
 pub use initramfs::Initramfs;
 pub use unpack::{cached_elf, is_bzimage};
 

@@ -1,10 +1,11 @@
 //! Takes the ELF kernel out of a bzImage, once, so that no guest spends its boot on that.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use crate::cache;
 use crate::compression::decompress;
 
 const MAX_PAYLOAD: u32 = 256 << 20;
@@ -14,15 +15,12 @@ const MAX_PAYLOAD: u32 = 256 << 20;
 pub fn cached_elf(kernel: &File, cache: &Path) -> io::Result<Option<PathBuf>> {
     let Some(payload) = payload(kernel) else { return Ok(None) };
     let path = cache.join(blake3::hash(&payload).to_hex().as_str());
-    if is_intact(&path).unwrap_or(false) {
+    if cache::check(&path).is_some() {
         return Ok(Some(path));
     }
     let Some(elf) = decompress(&payload)? else { return Ok(None) };
-    fs::create_dir_all(cache)?;
-    let mut file = tempfile::NamedTempFile::new_in(cache)?;
-    file.write_all(&elf)?;
-    file.write_all(blake3::hash(&elf).as_bytes())?;
-    file.persist(&path)?;
+    // An ELF loader never looks at the hash that follows.
+    cache::write(&path, &elf)?;
     Ok(Some(path))
 }
 
@@ -45,17 +43,11 @@ fn payload(kernel: &File) -> Option<Vec<u8>> {
     kernel.read_exact_at(&mut payload, start).ok().map(|()| payload)
 }
 
-/// A cached file ends in the hash of the rest, which an ELF loader never looks at.
-fn is_intact(path: &Path) -> io::Result<bool> {
-    let file = File::open(path)?;
-    let len = file.metadata()?.len().saturating_sub(blake3::OUT_LEN as u64);
-    let mut recorded = [0; blake3::OUT_LEN];
-    file.read_exact_at(&mut recorded, len)?;
-    Ok(blake3::Hasher::new().update_reader(file.take(len))?.finalize() == recorded)
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+    use std::io::Read;
+
     use super::*;
 
     const ELF: &[u8] = b"\x7fELF and so on";

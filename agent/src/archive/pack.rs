@@ -1,0 +1,144 @@
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::{self, File, Metadata};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::sys::stat::{major, minor};
+use tar::{Builder, EntryType, Header};
+
+use super::ITEM;
+use crate::Context;
+use crate::stream::MAX_DATA;
+
+struct Packer<'a, W: Write> {
+    tar: Builder<BufWriter<W>>,
+    /// Keeps what only an image needs: device nodes, FIFOs and extended attributes.
+    everything: bool,
+    omitted: &'a [PathBuf],
+    /// The first name of each file that has several.
+    linked: HashMap<(u64, u64), PathBuf>,
+}
+
+/// Packs a file, or a folder with its files, folders and links. Only `source` itself is followed
+/// if it is a link.
+pub fn pack(source: &Path, target: impl Write) -> io::Result<()> {
+    let metadata = source.metadata().context(format_args!("read {}", source.display()))?;
+    if !metadata.is_dir() && !metadata.is_file() {
+        return Err(io::Error::other(format!(
+            "{} is neither a file nor a folder",
+            source.display()
+        )));
+    }
+    Packer::new(target, false, &[]).run(source, Path::new(ITEM), &metadata)
+}
+
+/// Packs a whole root, but for those of the `omitted` paths in it that are empty.
+pub(crate) fn pack_root(root: &Path, omitted: &[PathBuf], target: impl Write) -> io::Result<()> {
+    Packer::new(target, true, omitted).run(root, Path::new("."), &root.metadata()?)
+}
+
+impl<'a, W: Write> Packer<'a, W> {
+    fn new(target: W, everything: bool, omitted: &'a [PathBuf]) -> Self {
+        let tar = Builder::new(BufWriter::with_capacity(MAX_DATA, target));
+        Self { tar, everything, omitted, linked: HashMap::new() }
+    }
+
+    fn run(mut self, source: &Path, name: &Path, metadata: &Metadata) -> io::Result<()> {
+        let mut pending = vec![(source.to_owned(), name.to_owned(), metadata.clone())];
+        while let Some((path, name, metadata)) = pending.pop() {
+            let shown = if self.everything {
+                Path::new("/").join(&name).components().collect()
+            } else {
+                path.clone()
+            };
+            let children = self
+                .add(&path, &name, &metadata)
+                .context(format_args!("copy {}", shown.display()))?;
+            for (child, metadata) in children.into_iter().rev() {
+                pending.push((path.join(&child), name.join(&child), metadata));
+            }
+        }
+        self.tar.into_inner()?.flush()
+    }
+
+    /// Returns a folder's entries, in order.
+    fn add(
+        &mut self,
+        path: &Path,
+        name: &Path,
+        metadata: &Metadata,
+    ) -> io::Result<Vec<(PathBuf, Metadata)>> {
+        let kind = metadata.file_type();
+        let is_special = kind.is_char_device() || kind.is_block_device() || kind.is_fifo();
+        if kind.is_socket() || is_special && !self.everything || self.is_omitted(path) {
+            return Ok(Vec::new());
+        }
+        let mut header = Header::new_gnu();
+        header.set_metadata(metadata);
+        header.set_size(0);
+        if !kind.is_dir() && metadata.nlink() > 1 {
+            match self.linked.entry((metadata.dev(), metadata.ino())) {
+                Entry::Vacant(first) => drop(first.insert(name.to_owned())),
+                Entry::Occupied(first) => {
+                    header.set_entry_type(EntryType::Link);
+                    return self
+                        .tar
+                        .append_link(&mut header, name, first.get())
+                        .map(|()| Vec::new());
+                }
+            }
+        }
+        if self.everything {
+            self.add_attributes(path)?;
+        }
+        if kind.is_symlink() {
+            self.tar.append_link(&mut header, name, fs::read_link(path)?)?;
+        } else if kind.is_file() {
+            header.set_size(metadata.len());
+            let mut content = File::open(path)?.take(metadata.len());
+            self.tar.append_data(&mut header, name, &mut content)?;
+            if content.limit() > 0 {
+                return Err(io::Error::other("it is shorter than its size says"));
+            }
+        } else {
+            header
+                .set_device_major(major(metadata.rdev()).try_into().map_err(io::Error::other)?)?;
+            header
+                .set_device_minor(minor(metadata.rdev()).try_into().map_err(io::Error::other)?)?;
+            self.tar.append_data(&mut header, name, io::empty())?;
+        }
+        if kind.is_dir() { entries(path) } else { Ok(Vec::new()) }
+    }
+
+    fn is_omitted(&self, path: &Path) -> bool {
+        let is_empty = || match entries(path) {
+            Ok(entries) => entries.iter().all(|(name, _)| self.is_omitted(&path.join(name))),
+            Err(_) => path.metadata().is_ok_and(|file| file.len() == 0),
+        };
+        self.omitted.iter().any(|omitted| omitted == path) && is_empty()
+    }
+
+    fn add_attributes(&mut self, path: &Path) -> io::Result<()> {
+        let mut records = Vec::new();
+        for name in xattr::list(path)? {
+            let key = name
+                .to_str()
+                .ok_or_else(|| io::Error::other("an attribute's name is not UTF-8"))?;
+            records.extend(
+                xattr::get(path, &name)?.map(|value| (format!("SCHILY.xattr.{key}"), value)),
+            );
+        }
+        self.tar.append_pax_extensions(records.iter().map(|(key, value)| (&key[..], &value[..])))
+    }
+}
+
+fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
+    let entry = |entry: io::Result<fs::DirEntry>| {
+        entry.and_then(|entry| Ok((PathBuf::from(entry.file_name()), entry.metadata()?)))
+    };
+    let mut entries: Vec<_> = fs::read_dir(folder)?.map(entry).collect::<io::Result<_>>()?;
+    entries.sort_by(|a, b| a.0.cmp(&b.0));
+    Ok(entries)
+}

@@ -1,0 +1,76 @@
+//! The agent's life: load the modules, then answer each connection on a thread, and reap.
+
+mod children;
+mod forward;
+mod hooks;
+mod identity;
+mod mailbox;
+mod metadata;
+mod network;
+mod root;
+mod server;
+mod session;
+mod spawn;
+mod sys;
+mod users;
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::process::{self, ExitCode};
+use std::{io, thread};
+
+use nix::kmod::{ModuleInitFlags, finit_module};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, VsockAddr};
+
+use crate::Context;
+use crate::protocol::{MODULES, PORT};
+
+/// Returns only on failure, at which the kernel panics and the VM ends.
+pub fn init() -> ExitCode {
+    if process::id() != 1 {
+        eprintln!("mvm-agent is the first process of a guest, and has no use on a host");
+    } else {
+        mvm_wire::abort_on_panic();
+        let Err(error) = serve();
+        eprintln!("mvm-agent: {error}");
+    }
+    ExitCode::FAILURE
+}
+
+fn serve() -> io::Result<std::convert::Infallible> {
+    // What container runtimes give.
+    setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20).context("raise the descriptor limit")?;
+    root::mount_devices()?;
+    load_modules()?;
+    mailbox::open()?;
+    let listener =
+        socket::socket(AddressFamily::Vsock, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
+    let listener = listener.context("open a vsock; the kernel needs virtio-vsock")?;
+    socket::bind(listener.as_raw_fd(), &VsockAddr::new(u32::MAX, PORT)).context("bind a vsock")?;
+    socket::listen(&listener, Backlog::MAXCONN).context("listen on a vsock")?;
+
+    thread::Builder::new().spawn(children::reap).context("start a thread")?;
+    loop {
+        // A vsock stream takes the same calls as a Unix one.
+        let served = socket::accept4(&listener, SockFlag::SOCK_CLOEXEC)
+            .map_err(io::Error::from)
+            .and_then(|stream| thread::Builder::new().spawn(|| server::answer(stream.into())));
+        if let Err(error) = served {
+            eprintln!("mvm-agent: cannot take a connection: {error}");
+        }
+    }
+}
+
+/// Deletes each as it goes, since the initramfs takes up RAM.
+fn load_modules() -> io::Result<()> {
+    let entries = fs::read_dir(MODULES).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.sort();
+    for path in paths {
+        finit_module(File::open(&path)?, c"", ModuleInitFlags::empty())
+            .context(format_args!("load {}", path.display()))?;
+        fs::remove_file(path)?;
+    }
+    Ok(())
+}

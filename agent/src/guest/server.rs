@@ -1,0 +1,212 @@
+//! Answers one request.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use mvm_wire::Channel;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::termios::{self, OutputFlags, SetArg};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::mailbox::{self, Generation};
+use super::metadata::Metadata;
+use super::root::{self, MountPoints};
+use super::session::{self, InClones};
+use super::{forward, hooks, identity, network};
+use crate::protocol::{Boot, Command, Exec, Identity, Probe, Request, Step, VERSION};
+use crate::stream::{self, Frame};
+use crate::{Context, archive};
+
+static GUEST: OnceLock<Guest> = OnceLock::new();
+
+/// What the guest booted as, which its clones inherit.
+struct Guest {
+    main: Command,
+    image_config: String,
+    mount_points: MountPoints,
+    metadata: Metadata,
+    /// Locked while it changes, and from before a snapshot until after it.
+    instance: Mutex<Option<Instance>>,
+    identified: Condvar,
+}
+
+/// The identity that the guest last assumed.
+struct Instance {
+    generation: Generation,
+    is_networked: bool,
+    hook_timeout: Duration,
+}
+
+pub(super) fn answer(stream: UnixStream) {
+    let host = Channel::new(stream, VERSION);
+    let answered =
+        host.receive().map_err(io::Error::from).and_then(|request| match (request, GUEST.get()) {
+            (Request::Boot(boot), None) => {
+                let guest = Guest::boot(boot)?;
+                GUEST.get_or_init(|| guest);
+                Ok(host.reply(&())?)
+            }
+            (request, Some(guest)) => guest.answer(request, &host),
+            (_, None) => Err(io::Error::other("the guest is still starting")),
+        });
+    // If the host has gone, there is no one to tell.
+    let _ = answered.or_else(|error| host.refuse(&error));
+    // Other threads may still hold the connection.
+    let _ = host.stream().shutdown(Shutdown::Both);
+}
+
+fn has_ended(connection: &UnixStream) -> bool {
+    let hang_up = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
+    poll(&mut [PollFd::new(connection.as_fd(), hang_up)], PollTimeout::ZERO) == Ok(1)
+}
+
+impl Guest {
+    fn boot(Boot { mounts, main, image_config }: Boot) -> io::Result<Self> {
+        let mount_points = root::enter(&mounts)?;
+        network::start_loopback()?;
+        let main = Command { arguments: main.arguments.clone(), ..Command::default() }.over(&main);
+        main.folder.iter().try_for_each(fs::create_dir_all).context("create the working folder")?;
+        // The kernel's errors, such as a kill for lack of memory, were hidden while it booted.
+        fs::write("/proc/sys/kernel/printk", "4").context("set the kernel's log level")?;
+        // The log is to hold what was printed, with no carriage return added.
+        let mut console = termios::tcgetattr(io::stdout())?;
+        console.output_flags.remove(OutputFlags::OPOST);
+        termios::tcsetattr(io::stdout(), SetArg::TCSANOW, &console)?;
+        let (metadata, instance, identified) =
+            (Metadata::create()?, Mutex::default(), Condvar::new());
+        Ok(Self { main, image_config, mount_points, metadata, instance, identified })
+    }
+
+    fn answer(&self, request: Request, host: &Channel) -> io::Result<()> {
+        let mut stream = host.stream();
+        // A clone must not carry out a request that was waiting in its parent.
+        let begin = || {
+            drop(self.instance());
+            if has_ended(host.stream()) {
+                Err(io::ErrorKind::BrokenPipe.into())
+            } else {
+                host.stream().try_clone()
+            }
+        };
+        let output = || stream::Writer(host.stream(), Frame::Output);
+        let outcome = match request {
+            Request::Boot(_) => return Err(io::Error::other("the guest has booted already")),
+            Request::Identify(identity) => return self.identify(&identity, host),
+            Request::Start => return self.start(host),
+            Request::Seal => return self.seal(host),
+            Request::Probe(Probe::Port(port)) => {
+                return Ok(host.reply(&forward::connect(port).map(drop)?)?);
+            }
+            Request::Probe(Probe::Command(script)) => {
+                return Ok(host.reply(&hooks::probe(script, &self.main)?)?);
+            }
+            // The other end is a stranger, who would make nothing of a refusal.
+            Request::Connect { port } => {
+                let _ = forward::splice(stream, port);
+                return Ok(());
+            }
+            Request::Exec(Exec { command, terminal, timeout }) => {
+                session::run(
+                    begin()?,
+                    &command.over(&self.main),
+                    terminal,
+                    timeout,
+                    InClones::IsKilled,
+                );
+                return Ok(());
+            }
+            Request::Attach { terminal } => {
+                let status = session::run(begin()?, &self.main, terminal, None, InClones::GoesOn);
+                // The VM must not end before the host has read all of the output.
+                let _ = stream
+                    .shutdown(Shutdown::Write)
+                    .and_then(|()| io::copy(&mut stream, &mut io::sink()));
+                mailbox::exit(status);
+                return Ok(());
+            }
+            Request::CopyOut { path } => {
+                begin().and_then(|_| archive::pack(&self.resolve(&path), output()))
+            }
+            Request::CopyIn { path, name } => archive::unpack(
+                stream::Reader::new(begin()?),
+                &self.resolve(&path),
+                name.as_deref(),
+            ),
+            Request::Export => {
+                host.reply(&self.image_config)?;
+                self.mount_points
+                    .with_bare_root(|root, made| archive::pack_root(root, made, output()))
+            }
+        };
+        Frame::outcome(outcome).write_to(stream)
+    }
+
+    /// Waits while the guest has no identity of its own, and while it is being saved.
+    fn instance(&self) -> MutexGuard<'_, Option<Instance>> {
+        let mut instance = self.instance.lock();
+        self.identified.wait_while(&mut instance, |instance| {
+            instance.as_ref().is_none_or(|own| own.generation != mailbox::generation())
+        });
+        instance
+    }
+
+    fn identify(&self, identity: &Identity, host: &Channel) -> io::Result<()> {
+        let mut instance = self.instance.lock();
+        identity::assume(
+            identity,
+            instance.as_ref().is_some_and(|parent| parent.is_networked),
+            host,
+        )?;
+        self.metadata.fill()?;
+        if instance.is_some() {
+            hooks::run("post-restore", &self.main, identity.hook_timeout)?;
+        }
+        let (is_networked, hook_timeout) = (identity.network.is_some(), identity.hook_timeout);
+        *instance =
+            Some(Instance { generation: mailbox::generation(), is_networked, hook_timeout });
+        self.identified.notify_all();
+        Ok(host.reply(&Step::Done)?)
+    }
+
+    fn start(&self, host: &Channel) -> io::Result<()> {
+        let console = || io::stdout().as_fd().try_clone_to_owned();
+        let child =
+            self.main.spawn([File::open("/dev/null")?.into(), console()?, console()?], false)?;
+        // The command has begun, so it is waited for even if the host has gone.
+        let _ = host.reply(&());
+        mailbox::exit(child.wait());
+        Ok(())
+    }
+
+    fn seal(&self, host: &Channel) -> io::Result<()> {
+        let instance = self.instance();
+        let own = instance.as_ref().filter(|_| !has_ended(host.stream()));
+        let Some(&Instance { generation, hook_timeout, .. }) = own else { return Ok(()) };
+        let sealed = hooks::run("pre-snapshot", &self.main, hook_timeout)
+            .and_then(|()| self.metadata.wipe());
+        if sealed.is_ok() {
+            let _ = host.reply(&()).and_then(|()| host.receive::<()>());
+            if mailbox::generation() != generation {
+                // This is a clone, and `identify` is next.
+                return Ok(());
+            }
+        }
+        // A hook that failed may have stopped half of what it was to.
+        let undone = self
+            .metadata
+            .fill()
+            .and_then(|()| hooks::run("post-snapshot", &self.main, hook_timeout));
+        Ok(host.reply(&sealed.and(undone)?)?)
+    }
+
+    /// A relative path starts at the main command's folder.
+    fn resolve(&self, path: &Path) -> PathBuf {
+        self.main.folder.clone().unwrap_or_default().join(path)
+    }
+}

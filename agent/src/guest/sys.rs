@@ -1,0 +1,46 @@
+//! The system calls that nix has no safe form of.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::pty::Winsize;
+
+use crate::protocol::WindowSize;
+
+pub(super) fn resize(terminal: impl AsFd, size: WindowSize) -> io::Result<()> {
+    nix::ioctl_write_ptr_bad!(set_size, libc::TIOCSWINSZ, Winsize);
+    let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: the argument has the type that the request takes.
+    Ok(unsafe { set_size(terminal.as_fd().as_raw_fd(), &size) }.map(drop)?)
+}
+
+/// Mixes `entropy` into the kernel's pool, and has every generator take a new key from that.
+pub(super) fn reseed(random: impl AsFd, entropy: &[u8]) -> io::Result<()> {
+    #[repr(C)]
+    struct PoolInfo {
+        bits: libc::c_int,
+        len: libc::c_int,
+        bytes: [u8; 32],
+    }
+    nix::ioctl_write_ptr_bad!(add_entropy, nix::request_code_write!(b'R', 3, 8), PoolInfo);
+    nix::ioctl_none!(reseed_generators, b'R', 7);
+
+    let bytes = *entropy.first_chunk().ok_or_else(|| io::Error::other("too little entropy"))?;
+    let fd = random.as_fd().as_raw_fd();
+    // SAFETY: `PoolInfo` is `struct rand_pool_info`, followed by as many bytes as it says.
+    unsafe { add_entropy(fd, &PoolInfo { bits: 256, len: 32, bytes }) }?;
+    // SAFETY: the request takes no argument.
+    Ok(unsafe { reseed_generators(fd) }.map(drop)?)
+}
+
+/// While it is held, others who open the file wait. It cannot be had while one has it open.
+pub(super) fn set_lease(file: impl AsFd, held: bool) -> io::Result<()> {
+    let kind = if held { libc::F_WRLCK } else { libc::F_UNLCK };
+    // SAFETY: the call takes no pointer.
+    Ok(Errno::result(unsafe { libc::fcntl(file.as_fd().as_raw_fd(), libc::F_SETLEASE, kind) })
+        .map(drop)?)
+}

@@ -1,0 +1,26 @@
+//! Files that are slow to make. Each ends in the hash of the rest, so damage only costs time.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+/// The length of the content, if the file is there and intact.
+pub(crate) fn check(path: &Path) -> Option<u64> {
+    let file = File::open(path).ok()?;
+    let len = file.metadata().ok()?.len().checked_sub(blake3::OUT_LEN as u64)?;
+    let mut recorded = [0; blake3::OUT_LEN];
+    file.read_exact_at(&mut recorded, len).ok()?;
+    (blake3::Hasher::new().update_reader(file.take(len)).ok()?.finalize() == recorded)
+        .then_some(len)
+}
+
+pub(crate) fn write(path: &Path, content: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(content)?;
+    file.write_all(blake3::hash(content).as_bytes())?;
+    file.persist(path)?;
+    Ok(())
+}
