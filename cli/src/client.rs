@@ -1,16 +1,19 @@
 //! HTTP over the service's socket.
 
 use std::fmt;
+use std::io::{self, Read};
+use std::os::unix::net;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::{Method, Request, header};
+use hyper::header::HeaderName;
+use hyper::{Method, Request, Response, header};
 use hyper_util::rt::TokioIo;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use mvm_service::Home;
-use mvm_service::types::{EVENT_STREAM, ErrorBody, Event, STORE_HEADER};
+use mvm_service::types::{EVENT_STREAM, ErrorBody, Event, STORE_HEADER, STREAM_PROTOCOL};
 use mvm_store::{AwsEnv, StoreUrl};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,7 +21,10 @@ use tokio::net::UnixStream;
 
 use crate::daemon;
 
-const LOST: &str = "the service ended before it answered; run the command again";
+/// The connection broke, so the call may or may not have been carried out.
+#[derive(Debug, thiserror::Error)]
+#[error("the service ended before it answered; run the command again")]
+pub struct Lost;
 
 #[derive(Clone)]
 pub struct Client {
@@ -44,17 +50,20 @@ impl Refusal {
     }
 }
 
+/// The reading end of an upgraded connection: what came with the reply's head, and then the rest.
+pub type Frames = io::Chain<io::Cursor<Bytes>, net::UnixStream>;
+
 /// A reply's body, as it arrives.
 pub struct Reply(Incoming);
 
 impl Reply {
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        let frame = self.0.frame().await.transpose().map_err(|_| anyhow!(LOST))?;
+        let frame = self.0.frame().await.transpose().map_err(|_| Lost)?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 
     pub async fn bytes(self) -> Result<Bytes> {
-        Ok(self.0.collect().await.map_err(|_| anyhow!(LOST))?.to_bytes())
+        Ok(self.0.collect().await.map_err(|_| Lost)?.to_bytes())
     }
 
     pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
@@ -91,13 +100,17 @@ impl Client {
         doing: &str,
     ) -> Result<T> {
         let body = serde_json::to_vec(body)?.into();
-        let mut reply = self.request(Method::POST, path, body, EVENT_STREAM).await?;
+        let mut reply = Reply(
+            self.request(Method::POST, path, body, &[(header::ACCEPT, EVENT_STREAM)])
+                .await?
+                .into_body(),
+        );
         let style =
             ProgressStyle::with_template("{prefix} {wide_bar} {bytes}/{total_bytes} {elapsed}")?;
         let bar = ProgressBar::no_length().with_style(style).with_prefix(doing.to_owned());
         let (bar, mut buffer) = (bar.with_finish(ProgressFinish::AndClear), Vec::new());
         loop {
-            buffer.extend(reply.next().await?.context(LOST)?);
+            buffer.extend(reply.next().await?.ok_or(Lost)?);
             while let Some(end) = buffer.iter().position(|&byte| byte == b'\n') {
                 match parse(buffer.drain(..=end).as_slice())? {
                     Event::Result(result) => return Ok(result),
@@ -112,7 +125,23 @@ impl Client {
     }
 
     pub async fn send(&self, method: Method, path: &str, body: Bytes) -> Result<Reply> {
-        self.request(method, path, body, "*/*").await
+        Ok(Reply(self.request(method, path, body, &[]).await?.into_body()))
+    }
+
+    /// Makes a call whose connection goes on as a stream of frames. Returns its two blocking ends.
+    pub async fn upgrade(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<(Frames, net::UnixStream)> {
+        let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, STREAM_PROTOCOL)];
+        let response =
+            self.request(Method::POST, path, serde_json::to_vec(body)?.into(), &headers).await?;
+        let upgraded = hyper::upgrade::on(response).await.map_err(|_| Lost)?;
+        let parts = upgraded.downcast::<TokioIo<UnixStream>>().map_err(|_| Lost)?;
+        let stream = parts.io.into_inner().into_std()?;
+        stream.set_nonblocking(false)?;
+        Ok((io::Cursor::new(parts.read_buf).chain(stream.try_clone()?), stream))
     }
 
     async fn request(
@@ -120,26 +149,24 @@ impl Client {
         method: Method,
         path: &str,
         body: Bytes,
-        accept: &str,
-    ) -> Result<Reply> {
+        headers: &[(HeaderName, &str)],
+    ) -> Result<Response<Incoming>> {
         let stream = daemon::connect(&self.home)?;
         stream.set_nonblocking(true)?;
         let stream = TokioIo::new(UnixStream::from_std(stream)?);
         let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-        tokio::spawn(connection);
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("/v1{path}"))
-            .header(header::HOST, "mvm")
-            .header(header::ACCEPT, accept)
-            .header(STORE_HEADER, &self.store)
-            .body(Full::new(body))?;
-        let response = sender.send_request(request).await.map_err(|_| anyhow!(LOST))?;
-        let (status, reply) = (response.status(), Reply(response.into_body()));
-        if status.is_success() {
-            return Ok(reply);
+        tokio::spawn(connection.with_upgrades());
+        let request = Request::builder().method(method).uri(format!("/v1{path}"));
+        let request = request.header(header::HOST, "mvm").header(STORE_HEADER, &self.store);
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(name, *value));
+        let response =
+            sender.send_request(request.body(Full::new(body))?).await.map_err(|_| Lost)?;
+        let status = response.status();
+        if status.is_success() || status.is_informational() {
+            return Ok(response);
         }
-        match reply.json().await {
+        match Reply(response.into_body()).json().await {
             Ok(Event::<()>::Error(error)) => Err(Refusal(error).into()),
             _ => Err(anyhow!("the service answered {status}")),
         }

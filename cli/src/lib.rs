@@ -7,7 +7,7 @@ mod daemon;
 mod output;
 mod units;
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -27,7 +27,7 @@ pub fn main() -> ExitCode {
         result
     });
     result.unwrap_or_else(|error| {
-        if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == ErrorKind::BrokenPipe) {
+        if output::is_closed(&error) {
             return ExitCode::SUCCESS;
         }
         output::complain(&error);

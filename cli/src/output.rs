@@ -37,6 +37,11 @@ pub fn bytes(bytes: &[u8]) -> Result<()> {
     Ok(stdout.flush()?)
 }
 
+/// Whether the reader of the output has gone.
+pub fn is_closed(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 pub fn complain(problem: &impl Display) {
     // There is nowhere left to report a failure to.
     let _ = writeln!(io::stderr(), "mvm: {problem:#}");

@@ -108,6 +108,10 @@ pub(crate) async fn store(
 ) -> Result<Imported> {
     let images = target.store.images();
     let mut draft = images.draft(target.name, target.if_taken).await?;
+    if target.if_taken == IfTaken::Replace {
+        // Importing again is how a damaged image is mended.
+        draft.verify_reused();
+    }
     let written = async {
         let Loaded { disk, config, family } = work.run(load).await?;
         let mut learned = false;

@@ -29,9 +29,9 @@ struct Written {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a duration such as \"30s\"")]
+#[serde(untagged, expecting = "fault_timeout takes a duration such as \"30s\"")]
 enum WrittenDuration {
-    Seconds(u64),
+    Seconds(f64),
     Text(String),
 }
 

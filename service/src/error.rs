@@ -1,4 +1,5 @@
 use std::io;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use mvm_store::Name;
@@ -17,6 +18,17 @@ pub enum Error {
     VmExists(Name),
     #[error("the VM {name} has ended: {reason}")]
     VmEnded { name: Name, reason: String },
+    #[error("the VM {0} is paused; run `mvm resume {0}` first")]
+    Paused(Name),
+    #[error("the VM {0} runs no image, so it has no agent; use `mvm console`")]
+    NoAgent(Name),
+    /// The agent's own words, made printable.
+    #[error("{0}")]
+    Guest(String),
+    #[error("cannot listen on {address}: {cause}; pick another port, or 0 for a free one")]
+    Port { address: SocketAddr, cause: io::Error },
+    #[error("{name} is not installed; run scripts/setup, or install {package}")]
+    NoTool { name: &'static str, package: &'static str },
     #[error("the VM {0} is not reading its console, and too much input is waiting")]
     ConsoleFull(Name),
     #[error("cannot {action} the VM {name}: {cause}")]
@@ -41,6 +53,10 @@ pub enum Error {
     #[error(transparent)]
     Store(#[from] mvm_store::Error),
     #[error(transparent)]
+    Linux(#[from] mvm_linux::Error),
+    #[error(transparent)]
+    Image(mvm_image::Error),
+    #[error(transparent)]
     Snapshot(mvm_snapshotter::Error),
     #[error("a background task failed: {0}")]
     Task(#[from] JoinError),
@@ -51,6 +67,15 @@ impl From<mvm_snapshotter::Error> for Error {
         match error {
             mvm_snapshotter::Error::Store(error) => Self::Store(error),
             other => Self::Snapshot(other),
+        }
+    }
+}
+
+impl From<mvm_image::Error> for Error {
+    fn from(error: mvm_image::Error) -> Self {
+        match error {
+            mvm_image::Error::Store(error) => Self::Store(error),
+            other => Self::Image(other),
         }
     }
 }

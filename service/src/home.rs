@@ -100,6 +100,11 @@ impl Home {
         self.cache.join("chunks")
     }
 
+    /// For files that have no name, and are gone once they are closed.
+    pub(crate) fn scratch(&self) -> PathBuf {
+        self.run().join("tmp")
+    }
+
     pub(crate) fn kernel_cache(&self) -> PathBuf {
         self.cache.join("kernels")
     }

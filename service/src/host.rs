@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use mvm_snapshotter::HostCpu;
 use mvm_store::Stores;
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::{Notify, OnceCell, RwLock};
 use tokio::task::spawn_blocking;
 
 use crate::Home;
@@ -15,27 +15,35 @@ use crate::vm::Registry;
 
 pub(crate) struct Host {
     pub home: Home,
-    pub vmm_program: PathBuf,
+    /// This program. It is looked up at the start, since the path changes with an upgrade.
+    own: PathBuf,
     pub stores: Stores,
     pub vms: Arc<Registry>,
     pub pager: Pager,
     pub shutdown: Notify,
+    /// Shared by all who write to a store. The service leaves only when they are done.
+    pub writes: RwLock<()>,
     cpu: OnceCell<HostCpu>,
 }
 
 impl Host {
     pub fn new(home: Home) -> Result<Self> {
-        // Looked up now, because the path changes once an upgrade has replaced this program.
         let own = std::env::current_exe().map_err(Error::system("find mvm's programs"))?;
         Ok(Self {
-            vmm_program: own.with_file_name("mvm-vmm"),
             stores: Stores::new(home.chunk_cache()),
             vms: Arc::new(Registry::new(home.vms())),
             pager: Pager::new(own.with_file_name("mvm-uffd-handler"), home.clone()),
             shutdown: Notify::new(),
             cpu: OnceCell::new(),
+            writes: RwLock::new(()),
             home,
+            own,
         })
+    }
+
+    /// One of the programs that are installed beside this one.
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.own.with_file_name(name)
     }
 
     /// A failure is not remembered, so granting access to KVM needs no restart.

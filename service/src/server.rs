@@ -54,6 +54,12 @@ pub async fn serve(home: Home) -> Result<()> {
         _ = terminate.recv() => {}
         () = host.shutdown.notified() => {}
     }
+    // A second signal does not wait.
+    tokio::select! {
+        _ = host.writes.write() => {}
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
     drop(drain);
     let _ = tokio::time::timeout(DRAIN_TIMEOUT, server).await;
     tracing::info!("leaving, with {} VMs on record", host.vms.all().len());

@@ -2,13 +2,16 @@
 
 use std::time::Instant;
 
+use futures::future::OptionFuture;
 use mvm_snapshotter::{Contents, Lineage, Request, RestorePlan};
-use mvm_store::{IfTaken, MapReader, MapRoot, Name, Progress, Snapshot, Store};
+use mvm_store::{IfTaken, MapRoot, Name, Progress, Snapshot, Store};
+use mvm_vmm::Activity;
 
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::types::{self, CreateSnapshot, SnapshotCopied, SnapshotCreated};
 use crate::types::{SnapshotDetails, SnapshotInfo};
+use crate::vm::{Record, disk_infos};
 
 pub(crate) async fn create(
     host: &Host,
@@ -16,22 +19,37 @@ pub(crate) async fn create(
     request: CreateSnapshot,
     progress: &Progress,
 ) -> Result<SnapshotCreated> {
-    let started = Instant::now();
+    let (started, _writing) = (Instant::now(), host.writes.read().await);
     let vm = host.vms.get(&request.vm)?;
-    let record = vm.record();
-    let mut lineage = Lineage { base: None, parent: record.parent, family: record.family };
-    if let Some(origin) = record.origin {
-        let source = host.stores.open(&origin.source.store).await?;
-        // In the same store the caller's credentials serve, and they may be the fresher.
-        let source = if source.identity() == store.identity() { store.clone() } else { source };
-        lineage.base = Some((origin.id, MapReader::new(source, origin.source.map)));
-    }
+    let Record { layout, store: source, origin, parent, family, .. } = vm.record();
+    let source = match source {
+        Some(config) => Some(host.stores.open(&config).await?),
+        None => None,
+    };
+    // In the same store the caller's credentials serve, and they may be the fresher.
+    let source = source.filter(|own| own.identity() != store.identity()).unwrap_or(store.clone());
+    let (memory_bytes, has_agent) = (layout.config.memory_bytes(), layout.has_agent);
+    let lineage =
+        Lineage { layout, source, origin: origin.map(|origin| origin.snapshot_id), parent, family };
     let CreateSnapshot { name, stop, force, labels, .. } = request;
     let request = Request { name, labels, if_taken: if_taken(force), hold: stop };
-    let machine = (&vm.vmm()?, record.config);
-    let captured = match mvm_snapshotter::capture(machine, lineage, &store, request, progress).await
-    {
-        Err(mvm_snapshotter::Error::Capture(cause)) => {
+
+    // The agent can only do its part while the guest runs.
+    let is_woken = has_agent && vm.call("reach", |vmm| vmm.activity()).await? == Activity::Paused;
+    let before = async {
+        if is_woken {
+            vm.call("resume", |vmm| vmm.resume()).await?;
+        }
+        let unseal = if has_agent { Some(vm.seal().await?) } else { None };
+        Ok(async { OptionFuture::from(unseal).await.unwrap_or(Ok(())) })
+    };
+    let captured =
+        mvm_snapshotter::capture(&vm.vmm()?, lineage, &store, request, progress, before).await;
+    if is_woken && let Err(error) = vm.call("pause", |vmm| vmm.pause()).await {
+        tracing::warn!("{error}");
+    }
+    let captured = match captured {
+        Err(Error::Snapshot(mvm_snapshotter::Error::Capture(cause))) => {
             return Err(vm.explain("capture", cause).await);
         }
         other => other?,
@@ -41,8 +59,8 @@ pub(crate) async fn create(
     let id = manifest.id();
     if stop {
         host.vms.stop(&vm).await;
-    } else {
-        vm.note_snapshot(id);
+    } else if let Err(error) = vm.update(|record| record.parent = Some(id)) {
+        tracing::warn!("{error}");
     }
     drop(captured.hold);
     Ok(SnapshotCreated {
@@ -50,7 +68,7 @@ pub(crate) async fn create(
         id,
         pause_ms: types::millis(captured.pause),
         total_ms: types::millis(started.elapsed()),
-        memory_bytes: record.config.memory_bytes(),
+        memory_bytes,
         stored_bytes: captured.published.stored_bytes,
     })
 }
@@ -79,10 +97,11 @@ pub(crate) async fn copy(
 }
 
 pub(crate) async fn details(host: &Host, snapshot: Snapshot) -> Result<SnapshotDetails> {
-    let state = Contents::of(&snapshot)?.state;
+    let Contents { state, layout } = Contents::of(&snapshot)?;
     let plan = host.cpu().await.and_then(|cpu| Ok(RestorePlan::new(&snapshot, cpu)?));
     Ok(SnapshotDetails {
         cpus: state.config.cpus(),
+        disks: disk_infos(&layout),
         cpu_vendor: state.cpu.vendor(),
         tsc_khz: state.cpu.tsc_khz,
         incompatibility: plan
@@ -98,11 +117,11 @@ pub(crate) fn info(Snapshot { name, manifest }: Snapshot) -> SnapshotInfo {
         id: manifest.id(),
         created: types::timestamp(manifest.created),
         parent: manifest.parent,
-        memory_bytes: mvm_snapshotter::memory(&manifest).map_or(0, MapRoot::bytes),
+        memory_bytes: mvm_snapshotter::memory(&manifest.maps).map_or(0, MapRoot::bytes),
         labels: manifest.labels,
     }
 }
 
-fn if_taken(force: bool) -> IfTaken {
+pub(crate) fn if_taken(force: bool) -> IfTaken {
     if force { IfTaken::Replace } else { IfTaken::Refuse }
 }

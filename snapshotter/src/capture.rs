@@ -1,23 +1,20 @@
 //! Takes a snapshot of a running VMM.
 
-use std::io;
+use std::collections::BTreeMap;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant, SystemTime};
 
-use bytes::BytesMut;
-use futures::{Stream, stream};
-use mvm_store::{ContentHash, Draft, IfTaken, LEAF_PAGES, Labels, Manifest, MapReader, Name};
-use mvm_store::{PageNo, PageRun, Progress, Published, SnapshotId, Store};
-use mvm_vmm::{Capture, MachineConfig, PageSet, Vmm};
-use tokio::io::AsyncReadExt;
-use tokio::sync::mpsc;
+use futures::stream;
+use mvm_store::{ContentHash, Draft, IfTaken, Labels, Manifest, MapReader, MapRoot, Name};
+use mvm_store::{Progress, Published, SnapshotId, Store};
+use mvm_vmm::{Capture, Vmm};
+use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
-use crate::{Error, MEMORY};
+use crate::layout::{MEMORY, disk_name};
+use crate::{Error, Layout, transfer};
 
-/// How many runs of up to 512 KiB may wait for the store. A VM that has written less than this
-/// goes on without waiting for the store at all.
-const QUEUED_RUNS: usize = 128;
+type Maps = BTreeMap<String, MapRoot>;
 
 pub struct Request {
     pub name: Name,
@@ -27,11 +24,14 @@ pub struct Request {
     pub hold: bool,
 }
 
-/// Where a VM's memory came from, which decides what need not be read or stored again.
+/// Where a VM came from, which decides what need not be read or stored again.
 pub struct Lineage {
-    /// The snapshot that the VM was restored from, which holds all that it has not written.
-    pub base: Option<(SnapshotId, MapReader)>,
-    /// The VM's latest snapshot, or else its base.
+    pub layout: Layout,
+    /// Holds the layout's maps, and so all that the VM has not written.
+    pub source: Store,
+    /// The snapshot that the VM was restored from.
+    pub origin: Option<SnapshotId>,
+    /// The VM's latest snapshot, or else its origin.
     pub parent: Option<SnapshotId>,
     /// Equal for VMs that booted alike, and so are likely to have pages in common.
     pub family: Option<ContentHash>,
@@ -45,89 +45,146 @@ pub struct Captured {
     pub hold: Option<UnixStream>,
 }
 
+/// What was read out of a frozen machine.
+struct Saved {
+    state: Vec<u8>,
+    pause: Duration,
+    hold: Option<UnixStream>,
+}
+
 /// On failure the VM goes on as it was, and the store has no new name.
-pub async fn capture(
-    (vmm, config): (&Vmm, MachineConfig),
+///
+/// `before` is awaited just before the freeze. What it gives is awaited as soon as the VM runs
+/// again, unless that is held. A failure of either is the snapshot's.
+pub async fn capture<E: From<Error>>(
+    vmm: &Vmm,
     lineage: Lineage,
     store: &Store,
     request: Request,
     progress: &Progress,
-) -> Result<Captured, Error> {
-    // All that can fail or be slow without the VM's help happens before the VM is frozen.
-    let mut draft = store.draft(request.name, request.if_taken).await?;
-    learn(&mut draft, &lineage, store).await;
-
-    let started = Instant::now();
-    let vmm = vmm.clone();
-    let frozen = spawn_blocking(move || vmm.capture()).await.map_err(mvm_store::Error::from)?;
-    let Capture { state, pages, stream } = frozen?;
-    let hold = request.hold.then(|| stream.try_clone()).transpose().map_err(mvm_wire::Error::Io)?;
-    progress.expect(pages.bytes());
-
-    let (sender, receiver) = mpsc::channel(QUEUED_RUNS);
-    let base = lineage.base.as_ref().map(|(_, map)| map);
-    let (thawed, memory) = tokio::join!(
-        receive(stream, &pages, sender),
-        draft.write_map(config.pages(), base, drain(receiver), progress),
-    );
-    let memory = match memory {
-        Ok(memory) => memory,
-        Err(error) => {
-            drop(hold);
-            return Err(draft.discard(error).await.into());
-        }
+    before: impl Future<Output = Result<impl Future<Output = Result<(), E>>, E>>,
+) -> Result<Captured, E> {
+    if let Some((_, map)) = lineage.layout.maps().pop() {
+        // A draft would begin a new store where one that this VM needs is only away for now.
+        MapReader::new(lineage.source.clone(), map).check_packs().await.map_err(Error::from)?;
+    }
+    let mut draft = store.draft(request.name, request.if_taken).await.map_err(Error::from)?;
+    if request.hold {
+        // The only good copy of the pages is about to go.
+        draft.verify_reused();
+    }
+    let mut maps = Maps::new();
+    let written = async {
+        // All that can fail or be slow without the VM's help happens before the VM is frozen.
+        prepare(&mut draft, &lineage, store, &mut maps, progress).await.map_err(Error::from)?;
+        let (after, (thaw, thawed)) = (before.await?, oneshot::channel());
+        let save = async {
+            Ok(save(vmm, &lineage, request.hold, thaw, (&mut draft, &mut maps), progress).await?)
+        };
+        let after =
+            async { if thawed.await.is_ok() && !request.hold { after.await } else { Ok(()) } };
+        tokio::try_join!(save, after)
     };
-    let manifest = Manifest {
-        created: SystemTime::now(),
-        parent: lineage.parent,
-        labels: request.labels,
-        maps: [(MEMORY.to_owned(), memory)].into(),
-        payload: state.into(),
+    let Saved { state, pause, hold } = match written.await {
+        Ok((saved, ())) => saved,
+        Err(error) => return Err(draft.discard(error).await),
     };
-    let published = draft.publish(manifest, lineage.family).await?;
-    let pause = if hold.is_some() { started.elapsed() } else { thawed - started };
+    let (created, parent, labels) = (SystemTime::now(), lineage.parent, request.labels);
+    let manifest = Manifest { created, parent, labels, maps, payload: state.into() };
+    let publishing = Instant::now();
+    let published = draft.publish(manifest, lineage.family).await.map_err(Error::from)?;
+    let pause = if hold.is_some() { pause + publishing.elapsed() } else { pause };
     Ok(Captured { published, pause, hold })
 }
 
-async fn learn(draft: &mut Draft, lineage: &Lineage, store: &Store) {
-    let base = lineage.base.as_ref().filter(|(_, map)| map.store().identity() == store.identity());
+impl Lineage {
+    fn reader(&self, map: &Option<MapRoot>) -> Option<MapReader> {
+        map.clone().map(|map| MapReader::new(self.source.clone(), map))
+    }
+}
+
+/// Learns what the store has already, and puts the read-only disks in `maps`.
+async fn prepare(
+    draft: &mut Draft,
+    lineage: &Lineage,
+    store: &Store,
+    maps: &mut Maps,
+    progress: &Progress,
+) -> Result<(), mvm_store::Error> {
+    let is_local = lineage.source.identity() == store.identity();
+    let base = lineage.reader(&lineage.layout.memory).filter(|_| is_local);
     let mut learned = false;
-    if let Some(parent) = lineage.parent
-        && base.is_none_or(|&(id, _)| id != parent)
-    {
-        learned = draft.learn(parent, base.map(|(_, map)| map)).await;
+    if let Some(parent) = lineage.parent.filter(|&id| !is_local || lineage.origin != Some(id)) {
+        learned = draft.learn(parent, base.as_ref()).await;
     }
     if !learned && let Some(family) = lineage.family {
         draft.learn_latest(family).await;
     }
+
+    for (index, (shape, base)) in lineage.layout.disks.iter().enumerate() {
+        let Some(base) = lineage.reader(base) else { continue };
+        // Much of a guest's memory is its cache of these.
+        if is_local && !draft.learn_map(&base).await {
+            base.check_packs().await?;
+        }
+        if shape.read_only {
+            let root = match is_local {
+                true => base.root().clone(),
+                false => {
+                    draft.write_map(shape.pages, Some(&base), stream::empty(), progress).await?
+                }
+            };
+            maps.insert(disk_name(index), root);
+        }
+    }
+    Ok(())
 }
 
-/// Reads the pages from the VMM, then lets it go by closing the stream, and says when that was.
-async fn receive(
-    stream: UnixStream,
-    pages: &PageSet,
-    runs: mpsc::Sender<io::Result<PageRun>>,
-) -> Instant {
-    let read_all = async {
-        stream.set_nonblocking(true)?;
-        let mut stream = tokio::net::UnixStream::from_std(stream)?;
-        for range in pages.runs(LEAF_PAGES) {
-            let mut data = BytesMut::zeroed(range.bytes());
-            stream.read_exact(&mut data).await.map_err(|_| io::Error::other("the VM has ended"))?;
-            let run = PageRun { first: PageNo(range.first), data: data.freeze() };
-            if runs.send(Ok(run)).await.is_err() {
-                break;
-            }
+/// Freezes the machine, and writes the maps of what can change. The disks go first, so that the
+/// memory's pages can be found among theirs.
+async fn save(
+    vmm: &Vmm,
+    lineage: &Lineage,
+    hold: bool,
+    thaw: oneshot::Sender<()>,
+    (draft, maps): (&mut Draft, &mut Maps),
+    progress: &Progress,
+) -> Result<Saved, Error> {
+    let (layout, vmm, started) = (&lineage.layout, vmm.clone(), Instant::now());
+    let frozen = spawn_blocking(move || vmm.capture()).await.map_err(mvm_store::Error::from)?;
+    let Capture { state, pages, stream, disks } = frozen?;
+    let hold = hold.then(|| stream.try_clone()).transpose().map_err(mvm_wire::Error::Io)?;
+    progress.expect(pages.bytes());
+
+    let writable: Vec<_> =
+        layout.disks.iter().enumerate().filter(|(_, disk)| !disk.0.read_only).collect();
+    if writable.len() != disks.len() {
+        return Err(mvm_wire::Error::Malformed("it has other disks".to_owned()).into());
+    }
+    let (mut reads, mut writes) = (Vec::new(), Vec::new());
+    for ((index, (shape, base)), changes) in writable.into_iter().zip(disks) {
+        let (runs, queued) = transfer::channel();
+        reads.push(runs.of_disk(changes, base.as_ref(), progress));
+        writes.push((disk_name(index), shape.pages, lineage.reader(base), queued));
+    }
+    let (memory, queued) = transfer::channel();
+    writes.push((MEMORY.to_owned(), layout.config.pages(), lineage.reader(&layout.memory), queued));
+
+    // A failed read ends the writing with it, so no map is made of a part.
+    let read = async {
+        for disk in reads {
+            disk.await.map_err(mvm_store::Error::Source)?;
+        }
+        memory.of_memory(stream, &pages).await.map_err(mvm_store::Error::Source)?;
+        let _ = thaw.send(());
+        Ok::<_, mvm_store::Error>(started.elapsed())
+    };
+    let write = async {
+        for (name, pages, base, queued) in writes {
+            maps.insert(name, draft.write_map(pages, base.as_ref(), queued, progress).await?);
         }
         Ok(())
     };
-    if let Err(error) = read_all.await {
-        // The writer must not take a cut-off stream for a whole one.
-        let _ = runs.send(Err(error)).await;
-    }
-    Instant::now()
-}
-
-fn drain<T>(mut receiver: mpsc::Receiver<T>) -> impl Stream<Item = T> {
-    stream::poll_fn(move |context| receiver.poll_recv(context))
+    let (pause, ()) = tokio::try_join!(biased; read, write)?;
+    Ok(Saved { state, pause: if hold.is_some() { started.elapsed() } else { pause }, hold })
 }

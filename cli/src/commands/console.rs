@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{interruption, vm};
 use crate::args::Console;
-use crate::client::{Client, Refusal, Reply};
+use crate::client::{Client, Lost, Refusal, Reply};
 use crate::output::{self, Output};
 
 /// Ctrl-]
@@ -55,7 +55,10 @@ pub async fn run(client: &Client, out: Output, args: Console) -> Result<()> {
                 if out.json {
                     Ok(io::Write::write_all(&mut output, bytes)?)
                 } else {
-                    output::bytes(bytes)
+                    // Whether a line matches does not depend on anyone's reading it.
+                    output::bytes(bytes).or_else(|error| {
+                        if output::is_closed(&error) { Ok(()) } else { Err(error) }
+                    })
                 }
             };
             ask(client, name, input.unwrap_or_default(), &pattern, args.timeout, keep_or_print)
@@ -120,7 +123,7 @@ pub async fn attach(
     client: &Client,
     out: Output,
     name: &Name,
-    offset: u64,
+    mut offset: u64,
     until: Until,
 ) -> Result<()> {
     let mut log = open_log(client, name, offset, true).await?;
@@ -140,9 +143,11 @@ pub async fn attach(
             }
         };
         tokio::select! {
-            bytes = log.next() => match bytes? {
-                Some(bytes) => out.pass(&bytes)?,
-                None => return Ok(()),
+            bytes = log.next() => match bytes {
+                Ok(Some(bytes)) => out.pass(&bytes).map(|()| offset += bytes.len() as u64)?,
+                Ok(None) => return Ok(()),
+                // The VM outlives the service, and the next one takes it over.
+                Err(_) => log = reopen_log(client, name, offset).await?,
             },
             escaped = &mut typing, if input_open => match escaped? {
                 true => return Ok(()),
@@ -184,4 +189,13 @@ async fn send(client: &Client, name: &Name, input: Bytes) -> Result<u64> {
 async fn open_log(client: &Client, name: &Name, offset: u64, follow: bool) -> Result<Reply> {
     let path = format!("/vms/{name}/console?offset={offset}&follow={follow}");
     client.send(Method::GET, &path, Bytes::new()).await
+}
+
+async fn reopen_log(client: &Client, name: &Name, offset: u64) -> Result<Reply> {
+    loop {
+        match open_log(client, name, offset, true).await {
+            Err(error) if error.is::<Lost>() => {}
+            other => return other,
+        }
+    }
 }

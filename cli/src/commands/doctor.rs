@@ -5,13 +5,13 @@ use std::fs::OpenOptions;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mvm_service::{Config, Home};
 use mvm_store::{AwsEnv, StoreConfig, StoreUrl, Stores};
 use mvm_vmm::CpuModel;
 use serde::Serialize;
 
-use super::success_if;
+use super::verdict;
 use crate::output::{self, Output};
 
 #[derive(Serialize)]
@@ -67,7 +67,7 @@ pub async fn run(out: Output, url: Result<Option<StoreUrl>>) -> Result<ExitCode>
             "programs",
             programs(),
             Failed,
-            "keep mvm, mvm-vmm and mvm-uffd-handler in one folder",
+            "keep mvm, mvm-vmm, mvm-uffd-handler and mvm-agent in one folder",
         ),
         Check::of("kvm", kvm(), Failed, kvm_remedy()),
         Check::of(
@@ -78,6 +78,8 @@ pub async fn run(out: Output, url: Result<Option<StoreUrl>>) -> Result<ExitCode>
              from 5.14 on, `sudo sysctl vm.unprivileged_userfaultfd=1`",
         ),
         Check::of("linux guests", linux_guests(), Warning, "run Linux guests inside `mvm lab`"),
+        Check::of("images", images(), Warning, "run scripts/setup"),
+        Check::of("--net out", tool("passt"), Warning, "run scripts/setup, or install passt"),
         Check::of("lab", mvm_lab::check().map_err(Into::into), Warning, "run scripts/setup"),
         Check::of(
             "store",
@@ -87,7 +89,7 @@ pub async fn run(out: Output, url: Result<Option<StoreUrl>>) -> Result<ExitCode>
         ),
     ];
     let diagnosis = Diagnosis { ok: checks.iter().all(|check| check.status != Failed), checks };
-    out.show(&diagnosis, |diagnosis| {
+    let shown = out.show(&diagnosis, |diagnosis| {
         output::table(diagnosis.checks.iter().flat_map(|check| {
             let status = format!("{:?}", check.status).to_lowercase();
             let remedy = check
@@ -95,13 +97,13 @@ pub async fn run(out: Output, url: Result<Option<StoreUrl>>) -> Result<ExitCode>
                 .map(|remedy| [String::new(), String::new(), format!("remedy: {remedy}")]);
             [[check.name.to_owned(), status, check.detail.clone()]].into_iter().chain(remedy)
         }))
-    })?;
-    Ok(success_if(diagnosis.ok))
+    });
+    verdict(shown, diagnosis.ok)
 }
 
 fn programs() -> Result<String> {
     let own = env::current_exe()?;
-    for name in ["mvm-vmm", "mvm-uffd-handler"] {
+    for name in ["mvm-vmm", "mvm-uffd-handler", "mvm-agent"] {
         ensure!(own.with_file_name(name).is_file(), "{name} is not beside {}", own.display());
     }
     Ok(format!("version {}, {}", env!("CARGO_PKG_VERSION"), own.display()))
@@ -126,6 +128,15 @@ fn linux_guests() -> Result<String> {
         "there is no VT-x or SVM here, so KVM cannot boot stock Linux"
     );
     Ok("KVM has hardware virtualization".to_owned())
+}
+
+fn images() -> Result<String> {
+    Ok(format!("Linux {}, {}", mvm_linux::Kernel::find()?.release, tool("mke2fs")?))
+}
+
+fn tool(name: &str) -> Result<String> {
+    let path = mvm_service::find_tool(name).with_context(|| format!("{name} is not installed"))?;
+    Ok(path.display().to_string())
 }
 
 async fn store(url: Result<Option<StoreUrl>>) -> Result<String> {

@@ -1,7 +1,12 @@
 mod console;
+mod copy;
 mod demo;
 mod doctor;
+mod exec;
+mod image;
+mod instance;
 mod lab;
+mod run;
 mod service;
 mod snapshot;
 mod store;
@@ -33,7 +38,12 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Demo { prepared } => demo::run(out, prepared).await,
         Command::Doctor => doctor::run(out, store()).await,
         Command::Lab(args) => lab::run(args),
-        Command::Run(args) => vm::run(&client()?, out, args).await,
+        Command::Run(args) => run::run(&store_client()?, out, *args).await,
+        Command::Exec(args) => exec::run(&client()?, out, args).await,
+        Command::Cp { source, target } => copy::run(&client()?, out, &source, &target).await,
+        Command::Image(command) => image::run(&store_client()?, out, command).await,
+        Command::Wait { vm } => vm::wait(&client()?, out, &vm).await.map(success),
+        Command::Update { vm, ttl } => vm::update(&client()?, out, &vm, ttl.0).await.map(success),
         Command::Stop { vms } => remove_each(&client()?, out, "vms", vms).await,
         Command::Snapshot(command) => snapshot::run(&store_client()?, out, command).await,
         Command::Store(command) => store::run(&store_client()?, out, command).await,
@@ -54,10 +64,6 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
 
 fn success((): ()) -> ExitCode {
     ExitCode::SUCCESS
-}
-
-fn success_if(all_well: bool) -> ExitCode {
-    if all_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 /// An empty variable counts as unset.
@@ -84,8 +90,14 @@ async fn remove_each(
             Err(error) => output::complain(&error),
         }
     }
-    out.show(&removed, |removed| output::table(removed.iter().map(|one| [one.name.to_string()])))?;
-    Ok(success_if(removed.len() == names.len()))
+    let shown = out
+        .show(&removed, |removed| output::table(removed.iter().map(|one| [one.name.to_string()])));
+    verdict(shown, removed.len() == names.len())
+}
+
+/// A reader that leaves early must not turn a failure into a success.
+fn verdict(shown: Result<()>, all_well: bool) -> Result<ExitCode> {
+    if all_well { shown.map(success) } else { Ok(ExitCode::FAILURE) }
 }
 
 /// From this call on, the signals that end a command only complete the future, with the status

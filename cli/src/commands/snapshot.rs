@@ -2,13 +2,13 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use mvm_service::types::{self, CopySnapshot, CreateSnapshot, RestoreSnapshot, Restored};
+use mvm_service::types::{CopySnapshot, CreateSnapshot, RestoreSnapshot, Restored};
 use mvm_service::types::{
     SnapshotCopied, SnapshotCreated, SnapshotDetails, SnapshotInfo, SnapshotList,
 };
 use mvm_store::{Labels, Name};
 
-use super::{from_env, millis, remove_each};
+use super::remove_each;
 use crate::args::{Restore, Snapshot};
 use crate::client::Client;
 use crate::output::{self, Output};
@@ -21,7 +21,7 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
             let request = CreateSnapshot { vm, name, stop, force, labels };
             out.show(&client.post_long("/snapshots", &request, "Saving").await?, created)?;
         }
-        Snapshot::Restore(args) => restore(client, out, args).await?,
+        Snapshot::Restore(args) => restore(client, out, *args).await?,
         Snapshot::List { filters } => list(client, out, &filters).await?,
         Snapshot::Inspect { name } => inspect(client, out, &name).await?,
         Snapshot::Rm { names } => return remove_each(client, out, "snapshots", names).await,
@@ -51,13 +51,8 @@ fn copied(copy: &SnapshotCopied) -> String {
 }
 
 async fn restore(client: &Client, out: Output, args: Restore) -> Result<()> {
-    let fault_timeout = match args.fault_timeout {
-        Some(flag) => Some(flag),
-        None => from_env("MVM_FAULT_TIMEOUT", types::parse_duration)?,
-    };
-    let Restore { snapshot, name, count, eager, .. } = args;
-    let request =
-        RestoreSnapshot { name, count, eager, fault_timeout_ms: fault_timeout.map(millis) };
+    let Restore { snapshot, count, eager, instance } = args;
+    let request = RestoreSnapshot { instance: instance.into_request()?, count, eager };
     let path = format!("/snapshots/{snapshot}/restore");
     let vms: Vec<Restored> = client.post_long(&path, &request, "Loading").await?;
     // Only the names, so that `vm=$(mvm snapshot restore ...)` works.
@@ -97,6 +92,7 @@ async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("Parent", info.parent.map(|id| id.to_string())),
             ("Labels", Some(labels(&info.labels)).filter(|labels| !labels.is_empty())),
             ("Memory", Some(size(info.memory_bytes))),
+            ("Disks", super::vm::disks(&details.disks)),
             (
                 "vCPUs",
                 Some(format!(

@@ -4,7 +4,7 @@ use anyhow::Result;
 use mvm_service::types::{StoreStats, VerifyStore};
 use mvm_store::{Name, Problem, Report};
 
-use super::{success, success_if};
+use super::{success, verdict};
 use crate::args::Store;
 use crate::client::Client;
 use crate::output::{self, Output};
@@ -16,9 +16,7 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
         Store::Verify { deep } => {
             let report: Report =
                 client.post_long("/store/verify", &VerifyStore { deep }, "Verifying").await?;
-            // A reader that leaves early must not turn a damaged store into a success.
-            let shown = out.show(&report, verdict);
-            if report.problems.is_empty() { shown.map(success) } else { Ok(success_if(false)) }
+            verdict(out.show(&report, findings), report.problems.is_empty())
         }
     }
 }
@@ -28,23 +26,31 @@ fn stats(StoreStats { store, stats }: &StoreStats) -> String {
         ("Store", Some(store.to_string())),
         (
             "Snapshots",
-            Some(format!("{}, with {} of memory", stats.snapshots, size(stats.logical_bytes))),
+            Some(format!(
+                "{}, with {} of memory and disks",
+                stats.snapshots,
+                size(stats.logical_bytes)
+            )),
         ),
+        ("Images", Some(stats.images.to_string())),
         ("Stored", Some(format!("{}, in {} packs", size(stats.stored_bytes), stats.packs))),
         ("Unused", Some(size(stats.unused_bytes))),
     ])
 }
 
-fn verdict(report: &Report) -> String {
+fn findings(report: &Report) -> String {
     let describe = |problem: &Problem| {
-        let names: Vec<&str> = problem.snapshots.iter().map(Name::as_str).collect();
-        let users = if names.is_empty() { "no snapshot".to_owned() } else { names.join(", ") };
+        let images = problem.images.iter().map(|name| format!("the image {name}"));
+        let names: Vec<String> =
+            problem.snapshots.iter().map(Name::to_string).chain(images).collect();
+        let users = if names.is_empty() { "nothing".to_owned() } else { names.join(", ") };
         format!("{}\n  used by: {users}\n", problem.message)
     };
     format!(
-        "{}Snapshots: {}, packs: {}, read: {}, problems: {}",
+        "{}Snapshots: {}, images: {}, packs: {}, read: {}, problems: {}",
         report.problems.iter().map(describe).collect::<String>(),
         report.snapshots,
+        report.images,
         report.packs,
         size(report.read_bytes),
         report.problems.len(),

@@ -1,74 +1,43 @@
-use std::fs::File;
-use std::path::{self, Path};
-use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Result, bail};
-use mvm_service::types::{Removed, RunVm, VmInfo, VmState};
+use anyhow::Result;
+use hyper::Method;
+use mvm_service::types::{DiskInfo, UpdateVm, VmInfo};
 use mvm_store::Name;
 
-use super::console::{self, Until};
-use super::{interruption, millis, success};
-use crate::args::Run;
-use crate::client::{Client, Refusal};
+use super::millis;
+use crate::client::{Client, Lost};
 use crate::output::{self, Output};
 use crate::units::size;
 
-pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
-    let request = RunVm {
-        name: args.name,
-        kernel: path::absolute(args.kernel)?,
-        initrd: args.initrd.map(path::absolute).transpose()?,
-        cmdline: args.cmdline.unwrap_or_default(),
-        memory_bytes: args.memory,
-        cpus: args.cpus,
-        ready_line: args.ready_line.map(|pattern| pattern.to_string()),
-        ready_timeout_ms: args.ready_timeout.map(millis),
-    };
-    if args.detach {
-        let vm = boot(client, &request).await?;
-        return out.show(&vm, |vm| vm.name.to_string()).map(success);
-    }
-
-    // A VM in the foreground ends with its command, however that ends.
-    let interrupted = interruption()?;
-    let name = boot(client, &request).await?.name;
-    let result = tokio::select! {
-        result = watch(client, out, &name) => result,
-        status = interrupted => Ok(status),
-    };
-    match client.delete::<Removed>(&format!("/vms/{name}")).await {
-        Err(error) if !Refusal::is(&error, "not_found") => result.and(Err(error)),
-        _ => result,
-    }
-}
-
-/// Linux on a KVM without VT-x or SVM is silent for a minute before it fails. It is not refused,
-/// because a kernel that was built for such a KVM does boot.
-async fn boot(client: &Client, request: &RunVm) -> Result<VmInfo> {
-    let is_linux = |path: &Path| {
-        path.is_file() && File::open(path).is_ok_and(|file| mvm_linux::is_bzimage(&file))
-    };
-    if is_linux(&request.kernel) && !mvm_lab::kvm_boots_linux() {
-        output::complain(&"warning: this host's KVM cannot boot stock Linux; use `mvm lab`");
-    }
-    client.post("/vms", request).await
-}
-
-async fn watch(client: &Client, out: Output, name: &Name) -> Result<ExitCode> {
-    console::attach(client, out, name, 0, Until::VmEnds).await?;
-    let vm = match get(client, name).await {
-        Err(error) if Refusal::is(&error, "not_found") => bail!("the VM {name} was stopped"),
-        other => other?,
-    };
-    out.show(&vm, |_| String::new())?;
-    if let (VmState::Failed, Some(reason)) = (vm.state, &vm.exit_reason) {
-        output::complain(&format!("the VM {name} failed: {reason}"));
-    }
-    Ok(vm.exit_code.unwrap_or(0).into())
-}
-
 pub async fn get(client: &Client, name: &Name) -> Result<VmInfo> {
     client.get(&format!("/vms/{name}")).await
+}
+
+/// Waits until the VM has ended, through any restart of the service.
+pub async fn ended(client: &Client, name: &Name) -> Result<VmInfo> {
+    loop {
+        match client.post(&format!("/vms/{name}/wait"), &()).await {
+            Err(error) if error.is::<Lost>() => {}
+            other => return other,
+        }
+    }
+}
+
+pub async fn wait(client: &Client, out: Output, name: &Name) -> Result<()> {
+    out.show(&ended(client, name).await?, |vm| vm.exit_code.unwrap_or_default().to_string())
+}
+
+pub async fn update(
+    client: &Client,
+    out: Output,
+    name: &Name,
+    ttl: Option<Duration>,
+) -> Result<()> {
+    let body = serde_json::to_vec(&UpdateVm { ttl_ms: ttl.map(millis) })?;
+    let vm: VmInfo =
+        client.send(Method::PATCH, &format!("/vms/{name}"), body.into()).await?.json().await?;
+    out.show(&vm, |vm| vm.name.to_string())
 }
 
 pub async fn list(client: &Client, out: Output) -> Result<()> {
@@ -79,18 +48,23 @@ pub async fn list(client: &Client, out: Output) -> Result<()> {
             vm.pid.to_string(),
             vm.cpus.to_string(),
             size(vm.memory_bytes),
-            vm.restored.as_ref().map_or("-".to_owned(), |paging| paging.snapshot.to_string()),
+            vm.origin
+                .as_ref()
+                .map(|origin| &origin.snapshot)
+                .or(vm.image.as_ref())
+                .map_or("-".to_owned(), Name::to_string),
+            ports(vm).unwrap_or("-".to_owned()),
             vm.exit_reason.clone().or(vm.stall_reason.clone()).unwrap_or_default(),
         ]
     };
-    let header = ["NAME", "STATE", "PID", "CPUS", "MEMORY", "SNAPSHOT", "REASON"];
+    let header = ["NAME", "STATE", "PID", "CPUS", "MEMORY", "FROM", "PORTS", "REASON"];
     let vms: Vec<VmInfo> = client.get("/vms").await?;
     out.show(&vms, |vms| output::table_under(header, vms.iter().map(row)))
 }
 
 pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
     out.show(&get(client, name).await?, |vm| {
-        let paging = vm.restored.as_ref();
+        let paging = vm.paging.as_ref();
         output::fields([
             ("Name", Some(vm.name.to_string())),
             ("State", Some(state(vm))),
@@ -100,7 +74,14 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("Created", Some(vm.created.clone())),
             ("vCPUs", Some(vm.cpus.to_string())),
             ("Memory", Some(size(vm.memory_bytes))),
-            ("Snapshot", paging.map(|p| format!("{} ({:.12})", p.snapshot, p.snapshot_id))),
+            ("Disks", disks(&vm.disks)),
+            ("Ports", ports(vm)),
+            ("Expires", vm.expires.clone()),
+            ("Image", vm.image.as_ref().map(Name::to_string)),
+            (
+                "Snapshot",
+                vm.origin.as_ref().map(|o| format!("{} ({:.12})", o.snapshot, o.snapshot_id)),
+            ),
             ("Handler pid", paging.and_then(|p| p.handler_pid).map(|pid| pid.to_string())),
             ("Faults", paging.map(|p| p.faults.to_string())),
             (
@@ -119,4 +100,14 @@ pub async fn control(client: &Client, out: Output, name: &Name, action: &str) ->
 
 fn state(vm: &VmInfo) -> String {
     format!("{:?}", vm.state).to_lowercase()
+}
+
+fn ports(vm: &VmInfo) -> Option<String> {
+    vm.ports.iter().map(ToString::to_string).reduce(|list, port| list + ", " + &port)
+}
+
+pub fn disks(disks: &[DiskInfo]) -> Option<String> {
+    let describe =
+        |disk: &DiskInfo| size(disk.size_bytes) + if disk.read_only { " read-only" } else { "" };
+    disks.iter().map(describe).reduce(|list, disk| list + ", " + &disk)
 }

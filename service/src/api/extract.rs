@@ -4,15 +4,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::http::HeaderMap;
+use axum::http::header::UPGRADE;
 use axum::http::request::Parts;
 use bytes::Bytes;
+use hyper::upgrade::OnUpgrade;
 use mvm_store::{AwsEnv, Name, Store, StoreConfig, StoreUrl};
 use serde::de::DeserializeOwned;
 
 use crate::Config;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::types::STORE_HEADER;
+use crate::types::{STORE_HEADER, STREAM_PROTOCOL};
 use crate::vm::Vm;
 
 /// A JSON body, whatever its content type. An empty one is `{}`.
@@ -70,6 +73,17 @@ pub(super) struct Caller {
 }
 
 impl Caller {
+    pub async fn of(headers: &HeaderMap, host: &Host) -> Result<Self> {
+        let header = headers.get(STORE_HEADER).map(|value| value.as_bytes());
+        let pairs = form_urlencoded::parse(header.unwrap_or_default());
+        let url = match pairs.clone().find(|(key, _)| key == "url") {
+            Some((_, url)) => url.parse()?,
+            None => Config::load(&host.home)?.store,
+        };
+        let aws: AwsEnv = pairs.into_owned().collect();
+        Ok(Self { store: host.stores.open(&StoreConfig::new(url, aws.clone())).await?, aws })
+    }
+
     /// Another store, with the same credentials.
     pub async fn open(&self, host: &Host, url: StoreUrl) -> Result<Store> {
         Ok(host.stores.open(&StoreConfig::new(url, self.aws.clone())).await?)
@@ -80,13 +94,20 @@ impl FromRequestParts<Arc<Host>> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, host: &Arc<Host>) -> Result<Self> {
-        let header = parts.headers.get(STORE_HEADER).map(|value| value.as_bytes());
-        let pairs = form_urlencoded::parse(header.unwrap_or_default());
-        let url = match pairs.clone().find(|(key, _)| key == "url") {
-            Some((_, url)) => url.parse()?,
-            None => Config::load(&host.home)?.store,
-        };
-        let aws: AwsEnv = pairs.into_owned().collect();
-        Ok(Self { store: host.stores.open(&StoreConfig::new(url, aws.clone())).await?, aws })
+        Self::of(&parts.headers, host).await
+    }
+}
+
+/// The caller's connection, if it has asked to turn that into a stream of frames.
+pub(super) struct Upgrade(pub Option<OnUpgrade>);
+
+impl FromRequestParts<Arc<Host>> for Upgrade {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Host>) -> Result<Self> {
+        let wanted = parts.headers.get(UPGRADE).map(|value| value.as_bytes());
+        let is_asked =
+            wanted.is_some_and(|name| name.eq_ignore_ascii_case(STREAM_PROTOCOL.as_bytes()));
+        Ok(Self(parts.extensions.remove().filter(|_| is_asked)))
     }
 }

@@ -1,6 +1,8 @@
 //! The REST API. `docs/api.md` describes each route.
 
 mod extract;
+mod guest;
+mod images;
 mod reply;
 mod service;
 mod snapshots;
@@ -23,10 +25,18 @@ pub(crate) fn router(host: Arc<Host>) -> Router {
         .route("/v1/service", get(service::info))
         .route("/v1/service/shutdown", post(service::shutdown))
         .route("/v1/vms", get(vms::list).post(vms::run))
-        .route("/v1/vms/{name}", get(vms::inspect).delete(vms::stop))
+        .route("/v1/vms/{name}", get(vms::inspect).patch(vms::update).delete(vms::stop))
         .route("/v1/vms/{name}/pause", post(vms::pause))
         .route("/v1/vms/{name}/resume", post(vms::resume))
         .route("/v1/vms/{name}/console", get(vms::log).post(vms::input))
+        .route("/v1/vms/{name}/wait", post(vms::wait))
+        .route("/v1/vms/{name}/exec", post(guest::exec))
+        .route("/v1/vms/{name}/attach", post(guest::attach))
+        .route("/v1/vms/{name}/copy-in", post(guest::copy_in))
+        .route("/v1/vms/{name}/copy-out", post(guest::copy_out))
+        .route("/v1/vms/{name}/commit", post(images::commit))
+        .route("/v1/images", get(images::list).post(images::import))
+        .route("/v1/images/{name}", get(images::inspect).delete(images::remove))
         .route("/v1/snapshots", get(snapshots::list).post(snapshots::create))
         .route("/v1/snapshots/{name}", get(snapshots::inspect).delete(snapshots::remove))
         .route("/v1/snapshots/{name}/restore", post(snapshots::restore))

@@ -9,6 +9,7 @@ use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use futures::stream;
+use mvm_image::Blame;
 use mvm_store::{Error as StoreError, Progress};
 use serde::Serialize;
 use tokio::time::timeout;
@@ -77,6 +78,16 @@ impl Error {
                 (StatusCode::CONFLICT, "name_taken")
             }
             Self::VmEnded { .. } => (StatusCode::CONFLICT, "vm_ended"),
+            Self::Paused(_) => (StatusCode::CONFLICT, "vm_paused"),
+            Self::NoAgent(_) => (StatusCode::CONFLICT, "no_agent"),
+            Self::Port { .. } => (StatusCode::CONFLICT, "port_unavailable"),
+            Self::Guest(_) => (StatusCode::UNPROCESSABLE_ENTITY, "guest_failed"),
+            Self::Image(error) if error.blame() == Blame::Input => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "bad_image")
+            }
+            Self::Image(error) if error.blame() == Blame::Registry => {
+                (StatusCode::BAD_GATEWAY, "registry_failed")
+            }
             Self::ConsoleFull(_) => (StatusCode::TOO_MANY_REQUESTS, "console_full"),
             Self::Snapshot(_) | Self::Store(StoreError::NewerFormat { .. }) => {
                 (StatusCode::CONFLICT, "incompatible")

@@ -19,9 +19,10 @@ pub(super) async fn shutdown(
         if !request.keep_vms {
             host.vms.stop_all(&host.vms.all()).await;
         }
-        if !host.vms.all().iter().any(|vm| vm.is_restored()) {
+        if !host.vms.all().iter().any(|vm| vm.is_paged()) {
             host.pager.stop().await;
         }
+        drop(host.writes.write().await);
         host.shutdown.notify_one();
         Ok(info().await.0)
     })

@@ -65,7 +65,7 @@ pub(super) async fn copy(
     Body(request): Body<CopySnapshot>,
 ) -> Response {
     reply::with_progress(&headers, async move |progress| {
-        let target = caller.open(&host, request.to).await?;
+        let (target, _writing) = (caller.open(&host, request.to).await?, host.writes.read().await);
         snapshots::copy(&caller.store, &target, &name, request.force, &progress).await
     })
     .await

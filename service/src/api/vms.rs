@@ -1,26 +1,57 @@
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use axum::Json;
 use axum::extract::rejection::{BytesRejection, QueryRejection};
 use axum::extract::{Query, State};
+use axum::http::HeaderMap;
 use bytes::Bytes;
 use futures::future::join_all;
 use mvm_vmm::MAX_CONSOLE_INPUT;
+use tokio::sync::oneshot;
 
-use super::extract::{Body, NamedVm};
+use super::extract::{Body, Caller, NamedVm};
 use super::{Shared, reply};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::launch;
-use crate::types::{InputSent, LogQuery, Removed, RunVm, VmInfo};
+use crate::types::{self, InputSent, LogQuery, Removed, RunVm, UpdateVm, VmInfo};
 use crate::vm::Vm;
 
 pub(super) async fn list(State(host): Shared) -> Json<Vec<VmInfo>> {
     Json(describe(&host, &host.vms.all()).await)
 }
 
-pub(super) async fn run(State(host): Shared, Body(request): Body<RunVm>) -> Result<Json<VmInfo>> {
-    reply::finish(async move { Ok(launch::run(&host, request).await?.info(None).await) }).await
+pub(super) async fn run(
+    State(host): Shared,
+    headers: HeaderMap,
+    Body(request): Body<RunVm>,
+) -> Result<Json<VmInfo>> {
+    // This future is dropped when the caller goes away, who would never learn of the VM.
+    let (_present, gone) = oneshot::channel::<()>();
+    reply::finish(async move {
+        let store = async { Ok(Caller::of(&headers, &host).await?.store) };
+        let vm = launch::run(&host, store, request, async { drop(gone.await) }).await?;
+        Ok(describe(&host, &[vm]).await.remove(0))
+    })
+    .await
+}
+
+pub(super) async fn wait(host: Shared, vm: NamedVm) -> Json<VmInfo> {
+    vm.0.ended().await;
+    inspect(host, vm).await
+}
+
+pub(super) async fn update(
+    host: Shared,
+    vm: NamedVm,
+    Body(request): Body<UpdateVm>,
+) -> Result<Json<VmInfo>> {
+    let expires = types::duration("ttl_ms", request.ttl_ms)?.map(|ttl| SystemTime::now() + ttl);
+    let written = vm.0.update(|record| record.expires = expires);
+    host.vms.watch_expiry(&vm.0);
+    written?;
+    Ok(inspect(host, vm).await)
 }
 
 pub(super) async fn inspect(State(host): Shared, NamedVm(vm): NamedVm) -> Json<VmInfo> {
@@ -66,6 +97,6 @@ pub(super) async fn input(
 
 async fn describe(host: &Host, vms: &[Arc<Vm>]) -> Vec<VmInfo> {
     let report =
-        if vms.iter().any(|vm| vm.is_restored()) { Some(host.pager.report().await) } else { None };
+        if vms.iter().any(|vm| vm.is_paged()) { Some(host.pager.report().await) } else { None };
     join_all(vms.iter().map(|vm| vm.info(report.as_ref()))).await
 }

@@ -1,90 +1,194 @@
-use std::fs::{File, OpenOptions};
-use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
-use mvm_store::ContentHash;
-use mvm_vmm::{BootFiles, MachineConfig};
+use mvm_agent::protocol::{Boot, Command, Mount, Probe};
+use mvm_image::Image;
+use mvm_linux::Kernel;
+use mvm_snapshotter::Layout;
+use mvm_store::{ContentHash, MapRoot, PAGE_SIZE, Store};
+use mvm_vmm::{DiskShape, MAX_DISK_BYTES, MAX_DISKS, MachineConfig, Source};
 use regex::bytes::Regex;
 use tokio::task::spawn_blocking;
 
-use super::vmm::NewVmm;
+use super::boot_files::{self, Initrd};
+use super::instance::Settings;
+use super::ready::{self, Check, Startup};
+use super::vmm::{self, Blueprint};
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::types::RunVm;
-use crate::vm::{Record, Vm};
+use crate::types::{Process, RunVm};
+use crate::vm::Vm;
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
-const READY_TIMEOUT: Duration = Duration::from_secs(60);
+const DEFAULT_DISK: u64 = 10 << 30;
+const MIN_DISK: u64 = 16 << 20;
+/// The image and the writable layer over it come first.
+const MAX_ADDED_DISKS: usize = MAX_DISKS - 2;
+/// The console is the application's log, and the kernel's self-tests only slow a boot down.
+const IMAGE_CMDLINE: &str = "loglevel=3 cryptomgr.notests";
 
-/// Boots a VM, and waits until it is ready.
-pub(crate) async fn run(host: &Host, request: RunVm) -> Result<Arc<Vm>> {
-    let memory = request.memory_bytes.unwrap_or(DEFAULT_MEMORY);
-    let config = MachineConfig::new(memory, request.cpus.unwrap_or(1))?;
-    let ready = request.ready_line.as_deref().map(Regex::new).transpose();
-    let ready = ready.map_err(|error| Error::Invalid(format!("bad ready line: {error}")))?;
-    let reservation = match request.name {
+/// Boots a VM, and waits until it is ready. `store` is opened only if the VM needs one.
+pub(crate) async fn run(
+    host: &Host,
+    store: impl Future<Output = Result<Store>>,
+    request: RunVm,
+    abandoned: impl Future<Output = ()>,
+) -> Result<Arc<Vm>> {
+    let config = MachineConfig::new(
+        request.memory_bytes.unwrap_or(DEFAULT_MEMORY),
+        request.cpus.unwrap_or(1),
+    )?;
+    check(&request).map_err(Error::Invalid)?;
+    let has_agent = request.image.is_some();
+    let settings = Settings::new(request.instance.clone(), 1, has_agent, &host.home)?;
+    let mut startup = Startup { check: ready_check(&request)?, ..Startup::default() };
+    let reservation = match request.instance.name.clone() {
         Some(name) => host.vms.reserve(name)?,
         None => host.vms.reserve_like("vm")?,
     };
+
+    let store = if has_agent || !request.disks.is_empty() { Some(store.await?) } else { None };
+    let mut layout = Layout { config, memory: None, disks: Vec::new(), has_agent };
+    let (mut image, mut disk_bases, mut spent) = Default::default();
+    if let Some(store) = &store {
+        (image, layout.disks) = find_disks(store, &request).await?;
+        (disk_bases, spent) = vmm::open_bases(host, store, &layout, None).await?;
+    }
+    let mut cmdline = request.cmdline.clone();
+    if let Some(image) = &image {
+        let boot = agent_boot(image, &request)?;
+        startup.starts_command = !request.attach && !boot.main.arguments.is_empty();
+        (startup.boot, cmdline) = (Some(boot), format!("{IMAGE_CMDLINE} {cmdline}"));
+    }
+
+    let initrd = request
+        .initrd
+        .map(Initrd::File)
+        .or(has_agent.then(|| Initrd::Agent(host.program("mvm-agent"))));
+    let kernel = request.kernel.map_or_else(|| Kernel::find().map(|kernel| kernel.image), Ok)?;
     let cache = host.home.kernel_cache();
-    let open = move || open_boot_files(&request.kernel, request.initrd.as_deref(), &cache);
-    let (boot, family) = spawn_blocking(open).await??;
+    let mut files = spawn_blocking(move || boot_files::open(&kernel, initrd, &cache)).await??;
+    files.sample.extend(image.iter().flat_map(|image| image.id.to_string().into_bytes()));
     let cpu = host.cpu().await?.model.clone();
-
-    let vmm = NewVmm::spawn(host, reservation).await?;
-    vmm.step(move |setup, files| setup.boot(files, config, cpu, &boot, request.cmdline)).await?;
-    let record = Record { family: Some(family), ..vmm.record(config) };
-    let vm = vmm.start(record, Arc::default(), None).await?;
-
-    let limit = request.ready_timeout_ms.map_or(READY_TIMEOUT, Duration::from_millis);
-    if let Some(pattern) = ready
-        && let Err(error) = vm.wait_for_line(&pattern, limit).await
-    {
-        host.vms.stop(&vm).await;
-        return Err(error);
-    }
-    Ok(vm)
-}
-
-/// Also gives the VM's family. That is only a hint, so the files' starts and sizes will do.
-fn open_boot_files(
-    kernel: &Path,
-    initrd: Option<&Path>,
-    cache: &Path,
-) -> Result<(BootFiles, ContentHash)> {
-    let mut file = open_regular("use the kernel", kernel)?;
-    mvm_vmm::check_kernel(&file)
-        .map_err(|why| Error::Invalid(format!("{} is {why}", kernel.display())))?;
-    let initrd = initrd.map(|path| open_regular("use the initramfs", path)).transpose()?;
-
-    let mut sample = Vec::new();
-    for file in [&file].into_iter().chain(&initrd) {
-        let read = file.take(4096).read_to_end(&mut sample).and_then(|_| file.metadata());
-        sample.extend(read.map_err(Error::system("read the boot files"))?.len().to_le_bytes());
-    }
-    match mvm_linux::cached_elf(&file, cache).and_then(|elf| elf.map(File::open).transpose()) {
-        Ok(Some(elf)) if mvm_vmm::check_kernel(&elf).is_ok() => file = elf,
-        Ok(_) => {}
-        Err(error) => tracing::warn!("{} must unpack itself: {error}", kernel.display()),
-    }
-    Ok((BootFiles { kernel: file, initrd }, ContentHash::of(&sample)))
-}
-
-fn open_regular(action: &'static str, path: &Path) -> Result<File> {
-    let open = || {
-        if path.is_relative() {
-            return Err(io::Error::other("the path must be absolute"));
-        }
-        // Opening a FIFO would otherwise wait for a writer.
-        let file = OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)?;
-        if file.metadata()?.is_file() {
-            Ok(file)
-        } else {
-            Err(io::Error::other("it is not a regular file"))
-        }
+    let blueprint = Blueprint {
+        source: Source::Boot {
+            config,
+            cpu,
+            kernel: files.kernel,
+            initrd: files.initrd,
+            cmdline,
+            has_agent,
+        },
+        layout,
+        store: store.map(|store| store.config().clone()),
+        disk_bases,
+        image: image.map(|image| image.name),
+        family: Some(ContentHash::of(&files.sample)),
+        origin: None,
     };
-    open().map_err(Error::file(action, path))
+    let (vm, pending) = vmm::start(host, reservation, &blueprint, &settings, spent).await?;
+    drop(blueprint);
+    ready::finish(host, &vm, &settings, (pending, startup), abandoned).await.map(|()| vm)
+}
+
+fn check(request: &RunVm) -> Result<(), String> {
+    let mounts = || request.disks.iter().filter_map(|disk| disk.mount.as_deref());
+    let probes =
+        usize::from(request.ready_port.is_some()) + usize::from(request.ready_cmd.is_some());
+    let checks = probes + usize::from(request.ready_line.is_some());
+    let needs_agent = request.process != Process::default()
+        || request.entrypoint.is_some()
+        || request.disk_bytes.is_some()
+        || request.attach
+        || probes > 0
+        || mounts().next().is_some();
+    let is_mount_point = |path: &Path| path.is_absolute() && path.file_name().is_some();
+    Err(if request.image.is_none() && request.kernel.is_none() {
+        "give an image, or a kernel".to_owned()
+    } else if request.image.is_none() && needs_agent {
+        "a command and its settings, --disk-size, a mount point, --ready-port and --ready-cmd all need an image".to_owned()
+    } else if request.image.is_some() && request.initrd.is_some() {
+        "an image boots with mvm's own initramfs, and takes no --initrd".to_owned()
+    } else if checks > 1 {
+        "give only one of --ready-line, --ready-port and --ready-cmd".to_owned()
+    } else if checks > 0 && request.attach {
+        "a readiness check for an image needs -d".to_owned()
+    } else if request.ready_port == Some(0) {
+        "a guest has no port 0".to_owned()
+    } else if !(MIN_DISK..=MAX_DISK_BYTES).contains(&request.disk_bytes.unwrap_or(DEFAULT_DISK)) {
+        format!(
+            "the disk size must lie between {} MiB and {} GiB",
+            MIN_DISK >> 20,
+            MAX_DISK_BYTES >> 30
+        )
+    } else if request.disks.len() > MAX_ADDED_DISKS {
+        format!("at most {MAX_ADDED_DISKS} disks can be added")
+    } else if let Some(path) = mounts().find(|path| !is_mount_point(path)) {
+        format!("a disk cannot be mounted on {path:?}; give an absolute path other than /")
+    } else {
+        return Ok(());
+    })
+}
+
+fn ready_check(request: &RunVm) -> Result<Option<Check>> {
+    let line = request.ready_line.as_deref().map(Regex::new).transpose();
+    let line = line.map_err(|error| Error::Invalid(format!("bad ready line: {error}")))?;
+    let probe =
+        request.ready_port.map(Probe::Port).or(request.ready_cmd.clone().map(Probe::Command));
+    Ok(line.map(Check::Line).or(probe.map(Check::Probe)))
+}
+
+async fn find_disks(
+    store: &Store,
+    request: &RunVm,
+) -> Result<(Option<Image>, Vec<(DiskShape, Option<MapRoot>)>)> {
+    let stored = |image: &Image, read_only| {
+        (DiskShape { pages: image.disk.pages(), read_only }, Some(image.disk.clone()))
+    };
+    let (mut root, mut disks) = (None, Vec::new());
+    if let Some(name) = &request.image {
+        let image = crate::images::find(store, name).await?;
+        let pages = request.disk_bytes.unwrap_or(DEFAULT_DISK).div_ceil(PAGE_SIZE as u64);
+        let layer = DiskShape { pages: pages.try_into().unwrap_or(u32::MAX), read_only: false };
+        disks.extend([stored(&image, true), (layer, None)]);
+        root = Some(image);
+    }
+    for disk in &request.disks {
+        disks.push(stored(&crate::images::find(store, &disk.image).await?, disk.read_only));
+    }
+    Ok((root, disks))
+}
+
+/// The request overrides the image as it does with Docker.
+fn agent_boot(image: &Image, request: &RunVm) -> Result<Boot> {
+    let Some(config) = &image.config else {
+        return Err(Error::Invalid(format!(
+            "{} is a raw disk, and no image to run; use it with --disk",
+            image.name
+        )));
+    };
+    let Process { command, env, workdir, user } = &request.process;
+    let cmd =
+        if command.is_empty() && request.entrypoint.is_none() { &config.cmd } else { command };
+    let arguments = [&request.entrypoint.as_ref().unwrap_or(&config.entrypoint)[..], cmd].concat();
+    if arguments.is_empty() && request.attach {
+        return Err(Error::Invalid(format!(
+            "the image {} has no command; give one after --, or use -d",
+            image.name
+        )));
+    }
+    let own = config.env.iter().filter_map(|pair| pair.split_once('='));
+    let own = own.map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let folder = Path::new("/").join(config.working_dir.as_deref().unwrap_or_default());
+    let main = Command {
+        arguments,
+        environment: own.chain(env.clone()).collect(),
+        folder: Some(workdir.as_ref().map_or(folder.clone(), |given| folder.join(given))),
+        user: user.clone().or(config.user.clone()),
+    };
+    let mounts = request
+        .disks
+        .iter()
+        .map(|disk| Mount { path: disk.mount.clone(), read_only: disk.read_only });
+    Ok(Boot { mounts: mounts.collect(), main, image_config: serde_json::json!(config).to_string() })
 }

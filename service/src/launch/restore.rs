@@ -1,19 +1,19 @@
-use std::fs::File;
+use std::future;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures::{StreamExt, stream};
 use mvm_snapshotter::RestorePlan;
 use mvm_store::{Name, Progress, Store};
-use mvm_uffd_handler::{Counters, Source};
-use parking_lot::Mutex;
+use mvm_vmm::Source;
 
-use super::vmm::NewVmm;
-use crate::Config;
+use super::instance::Settings;
+use super::ready::{self, Startup};
+use super::vmm::{self, Blueprint};
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::types::{self, MAX_COUNT, RestoreSnapshot, Restored};
-use crate::vm::{Origin, Record, Reservation, Vm};
+use crate::types::{self, MAX_COUNT, Origin, RestoreSnapshot, Restored};
+use crate::vm::Vm;
 
 const PARALLEL_RESTORES: usize = 8;
 
@@ -26,69 +26,55 @@ pub(crate) async fn restore(
     arrival: Instant,
     progress: Arc<Progress>,
 ) -> Result<Vec<Restored>> {
-    if !(1..=MAX_COUNT).contains(&request.count.unwrap_or(1)) {
+    let count = request.count.unwrap_or(1);
+    if !(1..=MAX_COUNT).contains(&count) {
         return Err(Error::Invalid(format!("the count must lie between 1 and {MAX_COUNT}")));
     }
-    let fault_timeout = match request.fault_timeout_ms {
-        Some(millis) => Duration::from_millis(millis),
-        None => Config::load(&host.home)?.fault_timeout,
-    };
     let (snapshot, cpu) = tokio::join!(store.find(reference), host.cpu());
     let snapshot = snapshot?;
-    let plan = RestorePlan::new(&snapshot, cpu?)?;
-    let reserve = |number: u32| match (&request.name, request.count) {
+    let RestorePlan { layout, state, holes } = RestorePlan::new(&snapshot, cpu?)?;
+    let settings = &Settings::new(request.instance, count, layout.has_agent, &host.home)?;
+    let reserve = |number: u32| match (&settings.instance.name, request.count) {
         (Some(name), None) => host.vms.reserve(name.clone()),
         (Some(name), Some(_)) => host.vms.reserve(format!("{name}-{number}").parse()?),
         (None, _) => host.vms.reserve_like(snapshot.name.as_str()),
     };
-    let reservations: Vec<_> =
-        (1..=request.count.unwrap_or(1)).map(reserve).collect::<Result<_>>()?;
+    let reservations: Vec<_> = (1..=count).map(reserve).collect::<Result<_>>()?;
 
-    let source = Source { store: store.config().clone(), map: plan.memory.clone() };
-    let (base, opening) = host.pager.open_base(&source, request.eager.then_some(progress)).await?;
-    let origin = Origin { id: snapshot.manifest.id(), name: snapshot.name, source, fault_timeout };
-    // What the request has read so far is put down to its first VM.
-    let mut spent = opening + store.traffic().into();
-    let (plan, origin, base) = (&plan, &origin, &Arc::new(base));
+    let (bases, mut spent) =
+        vmm::open_bases(host, &store, &layout, request.eager.then_some(progress)).await?;
+    let mut bases = bases.into_iter();
+    let base =
+        bases.next().ok_or_else(|| Error::Handler("the page handler gave no base".to_owned()))?;
+    let blueprint = &Blueprint {
+        source: Source::Restore { state: state.to_vec(), base, holes },
+        layout,
+        store: Some(store.config().clone()),
+        disk_bases: bases.collect(),
+        image: None,
+        family: None,
+        origin: Some(Origin { snapshot_id: snapshot.manifest.id(), snapshot: snapshot.name }),
+    };
     let clones = stream::iter(reservations).map(|reservation| {
-        let counters = std::mem::take(&mut spent);
+        // What the request has read so far is put down to its first VM.
+        let spent = std::mem::take(&mut spent);
         async move {
-            let vm = start_clone(host, reservation, plan, origin, base.clone(), counters).await?;
-            Ok((vm, arrival.elapsed()))
+            let (vm, pending) = vmm::start(host, reservation, blueprint, settings, spent).await?;
+            let restore_ms = types::millis(arrival.elapsed());
+            ready::finish(host, &vm, settings, (pending, Startup::default()), future::pending())
+                .await?;
+            let (ready_ms, record) = (types::millis(arrival.elapsed()), vm.record());
+            let (name, pid, ports) = (vm.name.clone(), record.pid, record.ports);
+            Ok((vm, Restored { name, pid, ports, restore_ms, ready_ms }))
         }
     });
-    let results: Vec<Result<(Arc<Vm>, Duration)>> =
+    let results: Vec<Result<(Arc<Vm>, Restored)>> =
         clones.buffered(PARALLEL_RESTORES).collect().await;
 
     let started: Vec<Arc<Vm>> = results.iter().flatten().map(|(vm, _)| vm.clone()).collect();
-    let describe = |(vm, took): (Arc<Vm>, Duration)| Restored {
-        name: vm.name.clone(),
-        pid: vm.record().pid,
-        ports: Vec::new(),
-        restore_ms: types::millis(took),
-    };
-    let restored: Result<Vec<Restored>> = results.into_iter().map(|r| r.map(describe)).collect();
+    let restored: Result<Vec<Restored>> = results.into_iter().map(|result| Ok(result?.1)).collect();
     if restored.is_err() {
         host.vms.stop_all(&started).await;
     }
     restored
-}
-
-async fn start_clone(
-    host: &Host,
-    reservation: Reservation,
-    plan: &RestorePlan,
-    origin: &Origin,
-    base: Arc<File>,
-    counters: Counters,
-) -> Result<Arc<Vm>> {
-    let vmm = NewVmm::spawn(host, reservation).await?;
-    let (state, holes) = (plan.state.to_vec(), plan.holes.clone());
-    let memory = vmm.step(move |setup, files| setup.restore(files, state, &base, holes)).await?;
-    let attachment = vmm.attachment(origin, memory)?;
-    let counters = Arc::new(Mutex::new(counters));
-    let paged = host.pager.attach(attachment, counters.clone()).await?;
-    let (origin, parent) = (Some(origin.clone()), Some(origin.id));
-    let record = Record { origin, parent, ..vmm.record(plan.config) };
-    vmm.start(record, counters, Some(paged)).await
 }

@@ -7,30 +7,103 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use mvm_uffd_handler::{Attachment, Counters};
-use mvm_vmm::{LazyMemory, MachineConfig, Setup, VmFiles};
-use mvm_wire::Process;
+use mvm_snapshotter::Layout;
+use mvm_store::{ContentHash, Name, Progress, Store, StoreConfig};
+use mvm_uffd_handler::Counters;
+use mvm_vmm::{DiskFiles, Order, Setup, Source, VmFiles};
+use mvm_wire::{Fd, Process};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
+use super::instance::{Pending, Settings, random_mac};
+use super::{disks, network};
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::pager::Paged;
-use crate::vm::{Live, Origin, Record, Reservation, Vm, Watched};
+use crate::types::Origin;
+use crate::vm::{Record, Reservation, Vm, VmDir, Watched};
 
-/// Dropping it ends the process and frees the name.
-pub(super) struct NewVmm {
-    child: Child,
-    link: Arc<(Setup, VmFiles)>,
-    reservation: Reservation,
+/// A machine, of which any number of VMs can be started.
+pub(super) struct Blueprint {
+    pub source: Source,
+    pub layout: Layout,
+    pub store: Option<StoreConfig>,
+    /// One for each disk that has a map.
+    pub disk_bases: Vec<Fd>,
+    pub image: Option<Name>,
+    pub family: Option<ContentHash>,
+    pub origin: Option<Origin>,
 }
 
-struct Child {
+/// Has the page handler open a base for each of the layout's maps. Also returns what the request
+/// has cost so far.
+pub(super) async fn open_bases(
+    host: &Host,
+    store: &Store,
+    layout: &Layout,
+    eager: Option<Arc<Progress>>,
+) -> Result<(Vec<Fd>, Counters)> {
+    let maps = layout.maps().into_iter().map(|(_, map)| map).collect();
+    let (bases, opening) = host.pager.open_bases(store.config().clone(), maps, eager).await?;
+    Ok((bases, opening + store.traffic().into()))
+}
+
+/// Returns once the vCPUs run. `spent` is put down to this VM.
+pub(super) async fn start(
+    host: &Host,
+    reservation: Reservation,
+    blueprint: &Blueprint,
+    settings: &Settings,
+    spent: Counters,
+) -> Result<(Arc<Vm>, Pending)> {
+    let (dir, listeners, mac) = (reservation.dir.clone(), settings.listen()?, random_mac()?);
+    let (mut vmm, files, disks) = NewVmm::spawn(host, &dir, blueprint).await?;
+    let (uplink, network) =
+        network::connect(&settings.instance, mac, &dir.network_log()).await?.unzip();
+    let (source, metadata) = (blueprint.source.clone(), settings.metadata.clone());
+    let order = Order { source, files, disks, mac, uplink, metadata };
+    let memory = vmm.step(move |setup| setup.order(&order)).await?;
+
+    let created = SystemTime::now();
+    let record = Record {
+        pid: vmm.process.pid,
+        created,
+        layout: blueprint.layout.clone(),
+        store: blueprint.store.clone(),
+        image: blueprint.image.clone(),
+        family: blueprint.family,
+        origin: blueprint.origin.clone(),
+        parent: blueprint.origin.as_ref().map(|origin| origin.snapshot_id),
+        ports: listeners.iter().map(|&(port, _)| port).collect(),
+        expires: settings.ttl.map(|ttl| created + ttl),
+        fault_timeout: settings.fault_timeout,
+        hook_timeout: settings.hook_timeout,
+        is_starting: blueprint.layout.has_agent,
+    };
+    let counters = Arc::new(Mutex::new(spent));
+    let paged = match dir.attachment(&record, memory)? {
+        Some(attachment) => Some(host.pager.attach(attachment, counters.clone()).await?),
+        None => None,
+    };
+    // The record is written before the VMM is told to start, so no running VM lacks one.
+    dir.write_record(&record)?;
+    vmm.step(Setup::start).await?;
+    let vm = Vm::new(reservation.name.clone(), dir, record, counters, Some(vmm.process.clone()));
+    let vm = reservation.fill(vm)?;
+    vmm.keep = true;
+    vm.keep_while_live(paged);
+    host.vms.watch_expiry(&vm);
+    Ok((vm, Pending { network, listeners }))
+}
+
+/// Dropping it ends the process, unless that is to be kept.
+struct NewVmm {
     process: Arc<Watched>,
+    setup: Arc<Setup>,
+    dir: VmDir,
     keep: bool,
 }
 
-impl Drop for Child {
+impl Drop for NewVmm {
     fn drop(&mut self) {
         if !self.keep {
             let process = self.process.clone();
@@ -43,66 +116,44 @@ impl Drop for Child {
 }
 
 impl NewVmm {
-    pub async fn spawn(host: &Host, reservation: Reservation) -> Result<Self> {
-        let (dir, program) = (reservation.dir.clone(), host.vmm_program.clone());
+    /// Also makes the VM's folder, with the files for its order.
+    async fn spawn(
+        host: &Host,
+        dir: &VmDir,
+        blueprint: &Blueprint,
+    ) -> Result<(Self, VmFiles, Vec<DiskFiles>)> {
+        let (own_dir, program) = (dir.clone(), host.program("mvm-vmm"));
+        let (layout, bases) = (blueprint.layout.clone(), blueprint.disk_bases.clone());
         let spawn = move || {
-            let (files, log) = dir.create()?;
+            let (files, log) = own_dir.create()?;
+            let disks = disks::create(&own_dir, &layout, bases.into_iter())?;
             let start = || {
                 let (ours, theirs) = UnixStream::pair()?;
                 let mut command = Command::new(&program);
                 command.env_clear().current_dir("/").process_group(0);
                 command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(log);
                 let pid = command.spawn()?.id();
-                Ok((pid, Process::open(pid)?, Arc::new((Setup::new(ours), files))))
+                Ok((pid, Process::open(pid)?, Setup::new(ours), files, disks))
             };
             start().map_err(Error::file("start", &program))
         };
-        let (pid, process, link) = spawn_blocking(spawn).await??;
-        Ok(Self {
-            child: Child { process: Arc::new(Watched::new(pid, process)?), keep: false },
-            link,
-            reservation,
-        })
+        let (pid, process, setup, files, disks) = spawn_blocking(spawn).await??;
+        let (process, setup) = (Arc::new(Watched::new(pid, process)?), Arc::new(setup));
+        Ok((Self { process, setup, dir: dir.clone(), keep: false }, files, disks))
     }
 
-    pub async fn step<T: Send + 'static>(
+    async fn step<T: Send + 'static>(
         &self,
-        step: impl FnOnce(&Setup, &VmFiles) -> Result<T, mvm_wire::Error> + Send + 'static,
+        step: impl FnOnce(&Setup) -> Result<T, mvm_wire::Error> + Send + 'static,
     ) -> Result<T> {
-        let link = self.link.clone();
-        match spawn_blocking(move || step(&link.0, &link.1)).await? {
+        let setup = self.setup.clone();
+        match spawn_blocking(move || step(&setup)).await? {
             Ok(value) => Ok(value),
             Err(mvm_wire::Error::Closed) => {
-                self.child.process.ended().await;
-                let how = self.child.process.process().reap();
-                Err(Error::Launch(self.reservation.dir.exit_record(how).reason))
+                self.process.ended().await;
+                Err(Error::Launch(self.dir.exit_record(self.process.process().reap()).reason))
             }
             Err(other) => Err(Error::Launch(other.to_string())),
         }
-    }
-
-    pub fn attachment(&self, origin: &Origin, memory: LazyMemory) -> Result<Attachment> {
-        self.reservation.dir.attachment(self.child.process.pid, origin, memory)
-    }
-
-    pub fn record(&self, config: MachineConfig) -> Record {
-        let (pid, created) = (self.child.process.pid, SystemTime::now());
-        Record { pid, created, config, family: None, origin: None, parent: None }
-    }
-
-    /// The record is written before the VMM is told to start, so no running VM lacks one.
-    pub async fn start(
-        mut self,
-        record: Record,
-        counters: Arc<Mutex<Counters>>,
-        paged: Option<Arc<Paged>>,
-    ) -> Result<Arc<Vm>> {
-        self.reservation.dir.write_record(&record)?;
-        self.step(|setup, _| setup.start()).await?;
-        let (name, dir) = (self.reservation.name.clone(), self.reservation.dir.clone());
-        let live = Live { process: self.child.process.clone(), paged };
-        let vm = self.reservation.fill(Vm::new(name, dir, record, counters, Some(live)))?;
-        self.child.keep = true;
-        Ok(vm)
     }
 }

@@ -3,15 +3,14 @@
 mod process;
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use mvm_store::Progress;
-use mvm_uffd_handler::{Attachment, Counters, Handler, Source, VmStatus};
-use mvm_wire::Error as WireError;
+use mvm_store::{MapRoot, Progress, StoreConfig};
+use mvm_uffd_handler::{Attachment, Counters, Handler, VmStatus};
+use mvm_wire::{Error as WireError, Fd};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -72,14 +71,15 @@ impl Pager {
         Self { program, home, handler, slot: Default::default(), vms: Mutex::default() }
     }
 
-    /// With `eager`, it returns once the base is full, and reports there on the way.
-    pub async fn open_base(
+    /// With `eager`, it returns once the bases are full, and reports there on the way.
+    pub async fn open_bases(
         &self,
-        source: &Source,
+        store: StoreConfig,
+        maps: Vec<MapRoot>,
         eager: Option<Arc<Progress>>,
-    ) -> Result<(File, Counters)> {
-        let source = source.clone();
-        self.call(move |handler| handler.open_base(source.clone(), eager.as_deref())).await
+    ) -> Result<(Vec<Fd>, Counters)> {
+        self.call(move |handler| handler.open_bases(store.clone(), maps.clone(), eager.as_deref()))
+            .await
     }
 
     /// Has the VM served, by this handler and all that follow it.
@@ -94,11 +94,20 @@ impl Pager {
         Ok(paged)
     }
 
-    /// Like `attach`, but leaves it to `supervise`, which must not have begun.
+    /// Has the VM served by every handler that starts from now on.
     pub fn enrol(&self, attachment: Attachment, counters: Arc<Mutex<Counters>>) -> Arc<Paged> {
         let paged = Arc::new(Paged { attachment, counters });
         self.vms.lock().push(Arc::downgrade(&paged));
         paged
+    }
+
+    /// Gives an enrolled VM to the handler that runs. If that fails, `supervise` takes it from there.
+    pub async fn hand_over(&self, vm: Arc<Paged>) {
+        if let Err(error) =
+            self.call(move |handler| hand_over(handler, std::slice::from_ref(&vm))).await
+        {
+            tracing::warn!("{error}");
+        }
     }
 
     /// Also brings each VM's counters up to date.

@@ -1,56 +1,78 @@
 //! Takes over the VMs that an earlier service left.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
 use mvm_store::Name;
-use mvm_vmm::Vmm;
-use mvm_wire::{ExitRecord, Process};
-use tokio::task::spawn_blocking;
+use mvm_wire::Process;
+use tokio::time::timeout;
 
-use super::{Live, Record, Vm, VmDir, Watched};
+use super::{Record, Vm, VmDir, Watched};
 use crate::error::{Error, Result};
 use crate::host::Host;
 
-/// No request is answered until every VMM has, or has had this long.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+/// No request is answered until every VM is with the page handler again, or has had this long.
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) async fn adopt_all(host: &Host) -> Result<()> {
+pub(crate) async fn adopt_all(host: &Arc<Host>) -> Result<()> {
     let folder = host.home.vms();
     let entries = fs::read_dir(&folder).map_err(Error::file("list", &folder))?;
     let names = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     join_all(names.map(|name| adopt(host, name))).await.into_iter().collect()
 }
 
-async fn adopt(host: &Host, name: Name) -> Result<()> {
+async fn adopt(host: &Arc<Host>, name: Name) -> Result<()> {
     let reservation = host.vms.reserve(name.clone())?;
     let dir = reservation.dir.clone();
-    // Without a record, the VMM was never told to start, and has exited by itself.
-    let Ok(record) = dir.read_record() else { return Ok(()) };
-    let counters = Arc::default();
-    let mut live = None;
-    if let Some(process) = find_process(&dir, &record) {
-        let process = Arc::new(Watched::new(record.pid, process)?);
-        let mut paged = None;
-        if let Some(origin) = &record.origin {
-            let vmm = Vmm::new(dir.socket()).with_timeout(ANSWER_TIMEOUT);
-            let memory = spawn_blocking(move || vmm.lazy_memory()).await?;
-            let memory =
-                memory.map_err(|cause| Error::Vmm { action: "adopt", name: name.clone(), cause });
-            match memory.and_then(|memory| dir.attachment(record.pid, origin, memory)) {
-                Ok(attachment) => paged = Some(host.pager.enrol(attachment, Arc::clone(&counters))),
-                // No later handler could serve it, and it would hang at a fault without a word.
-                Err(error) => {
-                    dir.note_exit(&ExitRecord::failure(error.to_string()));
-                    process.kill().await;
-                }
+    let record = match dir.read_record() {
+        Ok(record) => record,
+        Err(error)
+            if error.kind() != ErrorKind::NotFound && mvm_wire::connect(&dir.socket()).is_ok() =>
+        {
+            tracing::error!(
+                "leaving the VM {name} alone, since its record cannot be read: {error}"
+            );
+            reservation.abandon();
+            return Ok(());
+        }
+        // Without a record, the VMM was never told to start, and has exited by itself.
+        Err(_) => return Ok(()),
+    };
+    let process = find_process(&dir, &record).map(|process| Watched::new(record.pid, process));
+    let process = process.transpose()?.map(Arc::new);
+    let vm = reservation.fill(Vm::new(name, dir, record.clone(), Arc::default(), process))?;
+    host.vms.watch_expiry(&vm);
+    if record.is_starting {
+        vm.kill("the service ended while it was starting").await;
+    } else if record.store.is_some() {
+        // A VMM that is slow to answer is waited for behind the scenes.
+        let _ = timeout(ATTACH_TIMEOUT, tokio::spawn(attach(host.clone(), vm))).await;
+    }
+    Ok(())
+}
+
+async fn attach(host: Arc<Host>, vm: Arc<Vm>) {
+    let attachment = loop {
+        match vm.call("adopt", |vmm| vmm.lazy_memory()).await {
+            Err(Error::Vmm { cause: mvm_wire::Error::TimedOut, .. }) => {}
+            other => break other.and_then(|memory| vm.dir.attachment(&vm.record(), memory)),
+        }
+    };
+    match attachment {
+        Ok(attachment) => {
+            let paged =
+                attachment.map(|attachment| host.pager.enrol(attachment, vm.counters.clone()));
+            vm.keep_while_live(paged.clone());
+            if let Some(paged) = paged {
+                host.pager.hand_over(paged).await;
             }
         }
-        live = Some(Live { process, paged });
+        // No later handler could serve it, and it would hang at a fault without a word.
+        Err(error) => vm.kill(&error.to_string()).await,
     }
-    reservation.fill(Vm::new(name, dir, record, counters, live)).map(drop)
 }
 
 /// The pid alone may be another process's by now. But only the VMM holds its control socket, so

@@ -5,13 +5,12 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, stream};
+use mvm_vmm::MAX_LOG;
 use regex::bytes::Regex;
 use tokio::io::unix::AsyncFd;
-use tokio::time::timeout;
 
 use super::Vm;
 use super::watched::watch_readable;
@@ -31,6 +30,8 @@ impl Reader {
     async fn next(mut self) -> Result<Option<(Bytes, Self)>> {
         let mut buffer = vec![0; READ_SIZE];
         loop {
+            let end = self.log.metadata().map_err(Error::system("examine the log"))?.len();
+            self.offset = self.offset.max(end.saturating_sub(MAX_LOG));
             let len = self
                 .log
                 .read_at(&mut buffer, self.offset)
@@ -78,27 +79,15 @@ impl Vm {
         taken.then_some(offset).ok_or_else(|| Error::ConsoleFull(self.name.clone()))
     }
 
-    pub async fn wait_for_line(self: &Arc<Self>, pattern: &Regex, limit: Duration) -> Result<()> {
-        let search = async {
-            let (mut log, mut lines) = (pin!(self.log(0, true).await?), Lines::default());
-            while let Some(bytes) = log.try_next().await? {
-                if lines.find(&bytes, pattern).is_some() {
-                    return Ok(true);
-                }
+    /// Says whether a line matched before the VM ended.
+    pub async fn wait_for_line(self: &Arc<Self>, pattern: &Regex) -> Result<bool> {
+        let (mut log, mut lines) = (pin!(self.log(0, true).await?), Lines::default());
+        while let Some(bytes) = log.try_next().await? {
+            if lines.find(&bytes, pattern).is_some() {
+                return Ok(true);
             }
-            Ok::<_, Error>(false)
-        };
-        let why = match timeout(limit, search).await {
-            Ok(Ok(true)) => return Ok(()),
-            Ok(Err(error)) => return Err(error),
-            Ok(Ok(false)) => self.ended().await.reason,
-            Err(_) => format!(
-                "no line matched {:?} in {}",
-                pattern.as_str(),
-                humantime::format_duration(limit)
-            ),
-        };
-        Err(Error::NotReady { why, console: self.last_lines().await? })
+        }
+        Ok(false)
     }
 
     fn log_len(&self) -> Result<u64> {
@@ -107,7 +96,7 @@ impl Vm {
     }
 
     /// The end of the log, to go under an error message.
-    async fn last_lines(self: &Arc<Self>) -> Result<String> {
+    pub async fn last_lines(self: &Arc<Self>) -> Result<String> {
         const LINES: usize = 10;
         let log = self.log(self.log_len()?.saturating_sub(READ_SIZE as u64), false).await?;
         let text = log.map_ok(Vec::from).try_concat().await?;

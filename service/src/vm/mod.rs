@@ -1,6 +1,7 @@
 //! The VMs of this host, as the service knows them.
 
 mod adopt;
+mod agent;
 mod console;
 mod record;
 mod registry;
@@ -9,22 +10,23 @@ mod watched;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mvm_store::{Name, SnapshotId};
+use mvm_store::Name;
 use mvm_uffd_handler::Counters;
-use mvm_vmm::Vmm;
+use mvm_vmm::{Activity, Vmm};
 use mvm_wire::ExitRecord;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
 
 pub(crate) use self::adopt::adopt_all;
+pub(crate) use self::agent::greeting;
 pub use self::console::Lines;
-pub(crate) use self::record::{Origin, Record, VmDir};
+pub(crate) use self::record::{Record, VmDir, disk_infos};
 pub(crate) use self::registry::{Registry, Reservation};
 pub(crate) use self::watched::Watched;
 use crate::error::{Error, Result};
-use crate::pager::{Paged, Report};
+use crate::pager::Report;
 use crate::types::{self, PagingInfo, VmInfo, VmState};
 
 /// How long `ps` waits for a VMM before it shows it as stalled.
@@ -40,51 +42,54 @@ pub(crate) struct Vm {
     /// `None` if the VMM had ended before this service began.
     process: Option<Arc<Watched>>,
     exit: watch::Receiver<Option<ExitRecord>>,
-}
-
-/// A VMM that is running.
-pub(crate) struct Live {
-    pub process: Arc<Watched>,
-    pub paged: Option<Arc<Paged>>,
+    /// Holds the task that stops the VM when its time is over.
+    expiry: Mutex<JoinSet<()>>,
 }
 
 impl Vm {
-    /// Watches the VMM until it ends, and then lets go of its memory.
     pub fn new(
         name: Name,
         dir: VmDir,
         record: Record,
         counters: Arc<Mutex<Counters>>,
-        live: Option<Live>,
+        process: Option<Arc<Watched>>,
     ) -> Arc<Self> {
-        let (sender, exit) = watch::channel(live.is_none().then(|| dir.exit_record(None)));
-        let process = live.as_ref().map(|live| live.process.clone());
-        if let Some(Live { process, paged }) = live {
+        let (sender, exit) = watch::channel(process.is_none().then(|| dir.exit_record(None)));
+        if let Some(process) = process.clone() {
             let dir = dir.clone();
             tokio::spawn(async move {
                 process.ended().await;
-                drop(paged);
                 sender.send_replace(Some(dir.exit_record(process.process().reap())));
             });
         }
-        Arc::new(Self { name, dir, record: Mutex::new(record), counters, process, exit })
+        let (record, expiry) = (Mutex::new(record), Mutex::default());
+        Arc::new(Self { name, dir, record, counters, process, exit, expiry })
+    }
+
+    /// Drops `resource` when the VMM has ended.
+    pub fn keep_while_live(&self, resource: impl Send + 'static) {
+        if let Some(process) = self.process.clone() {
+            tokio::spawn(async move {
+                process.ended().await;
+                drop(resource);
+            });
+        }
     }
 
     pub fn record(&self) -> Record {
         self.record.lock().clone()
     }
 
-    /// The next snapshot names this one as its parent, and shares pages with it.
-    pub fn note_snapshot(&self, id: SnapshotId) {
+    /// The change holds for this service even if it cannot be written down for the next.
+    pub fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut record = self.record.lock();
-        record.parent = Some(id);
-        if let Err(error) = self.dir.write_record(&record) {
-            tracing::warn!("{error}");
-        }
+        change(&mut record);
+        self.dir.write_record(&record)
     }
 
-    pub fn is_restored(&self) -> bool {
-        self.record.lock().origin.is_some()
+    /// Whether it needs the page handler.
+    pub fn is_paged(&self) -> bool {
+        self.record.lock().store.is_some()
     }
 
     pub async fn ended(&self) -> ExitRecord {
@@ -124,36 +129,42 @@ impl Vm {
         Error::Vmm { action, name, cause }
     }
 
-    /// `report` is needed for a restored VM.
+    /// `report` is needed for a paged VM.
     pub async fn info(&self, report: Option<&Report>) -> VmInfo {
-        let paused = self.call("reach", |vmm| vmm.with_timeout(STATUS_TIMEOUT).is_paused()).await;
+        let activity = self.call("reach", |vmm| vmm.with_timeout(STATUS_TIMEOUT).activity()).await;
         let (record, exit) = (self.record(), self.exit.borrow().clone());
-        let report = report.filter(|_| record.origin.is_some() && exit.is_none());
-        let (state, stall_reason) = match (&exit, paused, report.and_then(|r| r.stall(record.pid)))
-        {
-            (Some(exit), ..) if exit.code == 0 => (VmState::Exited, None),
-            (Some(_), ..) => (VmState::Failed, None),
-            (None, Err(error), _) => (VmState::Stalled, Some(error.to_string())),
-            (None, Ok(true), _) => (VmState::Paused, None),
-            (None, Ok(false), Some(stall)) => (VmState::Stalled, Some(stall)),
-            (None, Ok(false), None) => (VmState::Running, None),
-        };
-        let Counters { faults, fetched_bytes, store_requests } = *self.counters.lock();
+        let report = report.filter(|_| record.store.is_some() && exit.is_none());
+        let (state, stall_reason) =
+            match (&exit, activity, report.and_then(|r| r.stall(record.pid))) {
+                (Some(exit), ..) if exit.status.is_some() => (VmState::Exited, None),
+                (Some(_), ..) => (VmState::Failed, None),
+                (None, Err(error), _) => (VmState::Stalled, Some(error.to_string())),
+                (None, Ok(Activity::Paused), _) => (VmState::Paused, None),
+                (None, Ok(_), Some(stall)) => (VmState::Stalled, Some(stall)),
+                (None, Ok(Activity::Frozen), None) => {
+                    (VmState::Stalled, Some("a snapshot is reading it out".to_owned()))
+                }
+                (None, Ok(Activity::Running), None) => (VmState::Running, None),
+            };
+        let Counters { faults, fetched_bytes, store_requests, .. } = *self.counters.lock();
+        let handler_pid = report.and_then(|report| report.handler_pid);
         VmInfo {
             name: self.name.clone(),
             state,
             pid: record.pid,
-            ports: Vec::new(),
-            cpus: record.config.cpus(),
-            memory_bytes: record.config.memory_bytes(),
+            ports: if exit.is_none() { record.ports } else { Vec::new() },
+            cpus: record.layout.config.cpus(),
+            memory_bytes: record.layout.config.memory_bytes(),
+            disks: disk_infos(&record.layout),
             created: types::timestamp(record.created),
+            expires: record.expires.map(types::timestamp),
+            image: record.image,
             stall_reason,
-            exit_code: exit.as_ref().map(|exit| exit.code),
+            exit_code: exit.as_ref().map(ExitRecord::code),
             exit_reason: exit.map(|exit| exit.reason),
-            restored: record.origin.map(|origin| PagingInfo {
-                snapshot: origin.name,
-                snapshot_id: origin.id,
-                handler_pid: report.and_then(|report| report.handler_pid),
+            origin: record.origin,
+            paging: record.store.map(|_| PagingInfo {
+                handler_pid,
                 faults,
                 fetched_bytes,
                 store_requests,
@@ -162,9 +173,9 @@ impl Vm {
     }
 
     /// Its writes are discarded anyway, so there is nothing to wind down.
-    async fn kill(&self) {
+    async fn kill(&self, reason: &str) {
         if let Some(process) = &self.process {
-            self.dir.note_exit(&ExitRecord::failure("it was stopped"));
+            self.dir.note_exit(&ExitRecord::failure(reason));
             process.kill().await;
             self.ended().await;
         }

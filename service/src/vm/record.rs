@@ -5,34 +5,45 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use mvm_store::{ContentHash, Name, SnapshotId};
-use mvm_uffd_handler::{Attachment, Source};
-use mvm_vmm::{LazyMemory, MachineConfig, VmFiles};
-use mvm_wire::{ExitRecord, Process};
+use mvm_snapshotter::Layout;
+use mvm_store::{ContentHash, Name, SnapshotId, StoreConfig};
+use mvm_uffd_handler::{Attachment, Region};
+use mvm_vmm::{LazyMemory, VmFiles};
+use mvm_wire::{ExitRecord, Fd, Process};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::types::{DiskInfo, Origin, Port};
 
 /// A later service must be able to read this, so new fields need defaults.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub pid: u32,
     pub created: SystemTime,
-    pub config: MachineConfig,
+    /// Its maps stay readable whatever becomes of the names that they were found under.
+    pub layout: Layout,
+    /// Holds the layout's maps, if it has any.
+    pub store: Option<StoreConfig>,
+    pub image: Option<Name>,
     /// For a booted VM: a hint that is equal among VMs that booted alike.
     pub family: Option<ContentHash>,
     pub origin: Option<Origin>,
     /// Its latest snapshot, or else the one that it was restored from.
     pub parent: Option<SnapshotId>,
+    pub ports: Vec<Port>,
+    pub expires: Option<SystemTime>,
+    pub fault_timeout: Duration,
+    pub hook_timeout: Duration,
+    /// Its agent has not been given all that it needs, which no later service could make up for.
+    pub is_starting: bool,
 }
 
-/// What a VM was restored from. It stays readable whatever becomes of the name.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Origin {
-    pub name: Name,
-    pub id: SnapshotId,
-    pub source: Source,
-    pub fault_timeout: Duration,
+pub(crate) fn disk_infos(layout: &Layout) -> Vec<DiskInfo> {
+    let info = |(shape, _): &(mvm_vmm::DiskShape, _)| DiskInfo {
+        size_bytes: shape.bytes(),
+        read_only: shape.read_only,
+    };
+    layout.disks.iter().map(info).collect()
 }
 
 #[derive(Clone, Debug)]
@@ -45,6 +56,14 @@ impl VmDir {
 
     pub fn console_log(&self) -> PathBuf {
         self.0.join("console.log")
+    }
+
+    pub fn overlay(&self, disk: usize) -> PathBuf {
+        self.0.join(format!("disk{disk}"))
+    }
+
+    pub fn network_log(&self) -> PathBuf {
+        self.0.join("passt.log")
     }
 
     fn vmm_log(&self) -> PathBuf {
@@ -65,6 +84,7 @@ impl VmDir {
         let socket = self.socket();
         let control = mvm_wire::bind(&socket).map_err(Error::file("listen on", &socket))?;
         let (console, exit) = (append(&self.console_log())?, append(&self.exit_file())?);
+        let (control, console, exit) = (Fd::new(control), Fd::new(console), Fd::new(exit));
         Ok((VmFiles { control, console, exit }, append(&self.vmm_log())?))
     }
 
@@ -94,18 +114,28 @@ impl VmDir {
         Ok(serde_json::from_slice(&fs::read(self.record_file())?)?)
     }
 
-    pub fn attachment(&self, pid: u32, origin: &Origin, memory: LazyMemory) -> Result<Attachment> {
-        let LazyMemory { address, uffd, base } = memory;
-        Ok(Attachment {
-            pid,
-            source: origin.source.clone(),
-            address,
-            fault_timeout: origin.fault_timeout,
-            uffd,
-            base,
-            process: Process::open(pid).map_err(Error::system("open the VMM's process"))?,
-            exit: append(&self.exit_file())?,
-        })
+    pub fn attachment(
+        &self,
+        record: &Record,
+        memory: Option<LazyMemory>,
+    ) -> Result<Option<Attachment>> {
+        let (Some(store), Some(memory)) = (record.store.clone(), memory) else { return Ok(None) };
+        let regions = record.layout.maps().into_iter().zip(memory.regions);
+        let regions = regions.map(|((name, map), at)| Region {
+            name,
+            map,
+            address: at.address,
+            base: at.base,
+        });
+        Ok(Some(Attachment {
+            pid: record.pid,
+            store,
+            regions: regions.collect(),
+            fault_timeout: record.fault_timeout,
+            uffd: memory.uffd,
+            process: Process::open(record.pid).map_err(Error::system("open the VMM's process"))?,
+            exit: Fd::new(append(&self.exit_file())?),
+        }))
     }
 
     pub fn note_exit(&self, record: &ExitRecord) {

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use futures::future::join_all;
 use mvm_store::Name;
 use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
 
 use super::{Vm, VmDir};
 use crate::error::{Error, Result};
@@ -73,7 +76,7 @@ impl Registry {
 
     /// Ends a VM, removes its files and frees its name.
     pub async fn stop(self: &Arc<Self>, vm: &Arc<Vm>) {
-        vm.kill().await;
+        vm.kill("it was stopped").await;
         let mut state = self.state.lock();
         // By now the name may be another VM's.
         let slot = state.names.get_mut(&vm.name);
@@ -82,6 +85,21 @@ impl Registry {
         if removed.is_some() {
             drop(self.reservation(vm.name.clone()));
         }
+    }
+
+    /// Stops the VM at the time in its record. Call it again when that changes.
+    pub fn watch_expiry(self: &Arc<Self>, vm: &Arc<Vm>) {
+        let mut timer = vm.expiry.lock();
+        *timer = JoinSet::new();
+        let Some(expires) = vm.record.lock().expires else { return };
+        let (registry, vm) = (self.clone(), Arc::downgrade(vm));
+        timer.spawn(async move {
+            sleep(expires.duration_since(SystemTime::now()).unwrap_or_default()).await;
+            let Some(vm) = vm.upgrade() else { return };
+            tracing::info!("stopping the VM {}, whose time to live is over", vm.name);
+            // This task ends with the VM, and the removal must not.
+            tokio::spawn(async move { registry.stop(&vm).await });
+        });
     }
 
     /// Lets no more VMs start.
@@ -100,6 +118,11 @@ impl Registry {
 }
 
 impl Reservation {
+    /// Keeps the name taken and the folder as it is, with no VM to show for them.
+    pub fn abandon(mut self) {
+        self.filled = true;
+    }
+
     pub fn fill(mut self, vm: Arc<Vm>) -> Result<Arc<Vm>> {
         let mut state = self.registry.state.lock();
         if state.closed {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use mvm_service::types::{
-    CreateSnapshot, RestoreSnapshot, Restored, RunVm, SnapshotCreated, VmInfo,
+    CreateSnapshot, Instance, RestoreSnapshot, Restored, RunVm, SnapshotCreated, VmInfo,
 };
 use mvm_store::Name;
 use regex::bytes::Regex;
@@ -44,14 +44,13 @@ pub async fn tell(client: &Client, out: Output, files: &Path) -> Result<()> {
         "\n1. Boot a VM, with a process that keeps a secret and a list of words in its memory.",
     )?;
     let request = RunVm {
-        name: Some(parent.clone()),
-        kernel: files.join(KERNEL),
+        instance: Instance { ready_timeout_ms: Some(millis(STEP_TIMEOUT)), ..named(&parent) },
+        kernel: Some(files.join(KERNEL)),
         initrd: Some(files.join(INITRD)),
         cmdline: "quiet".to_owned(),
         memory_bytes: Some(MEMORY),
-        cpus: None,
         ready_line: Some("^ready$".to_owned()),
-        ready_timeout_ms: Some(millis(STEP_TIMEOUT)),
+        ..RunVm::default()
     };
     let began = Instant::now();
     client.post::<VmInfo>("/vms", &request).await?;
@@ -71,7 +70,7 @@ pub async fn tell(client: &Client, out: Output, files: &Path) -> Result<()> {
     let mut clones = Vec::new();
     for (number, word) in (1..).zip(["red", "green", "blue"]) {
         let request = RestoreSnapshot {
-            name: Some(format!("clone-{number}").parse()?),
+            instance: named(&format!("clone-{number}").parse()?),
             ..Default::default()
         };
         let began = Instant::now();
@@ -82,7 +81,7 @@ pub async fn tell(client: &Client, out: Output, files: &Path) -> Result<()> {
         let first_reply_ms = since(began);
         ensure!(reply == format!("{state} {word}"), "{name} did not carry on from {state:?}");
         let fetched_bytes =
-            vm::get(client, &name).await?.restored.map_or(0, |paging| paging.fetched_bytes);
+            vm::get(client, &name).await?.paging.map_or(0, |paging| paging.fetched_bytes);
         clones.push(Clone { name, restore_ms, first_reply_ms, fetched_bytes, reply });
     }
     out.show(&Summary { boot_ms, snapshot, clones }, summarise)
@@ -112,6 +111,10 @@ fn summarise(Summary { boot_ms, snapshot, clones }: &Summary) -> String {
         size(snapshot.stored_bytes),
         size(snapshot.memory_bytes),
     )
+}
+
+fn named(name: &Name) -> Instance {
+    Instance { name: Some(name.clone()), ..Instance::default() }
 }
 
 fn since(start: Instant) -> f64 {

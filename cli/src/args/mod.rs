@@ -1,0 +1,133 @@
+//! The command line. The comments here are the `--help` text.
+
+mod guest;
+mod launch;
+mod stored;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use mvm_service::types::parse_duration;
+use mvm_store::{Name, StoreUrl};
+
+pub use self::guest::*;
+pub use self::launch::*;
+pub use self::stored::*;
+use crate::units::parse_memory;
+
+/// Snapshot and restore for microVMs
+#[derive(Parser)]
+#[command(name = "mvm", version)]
+pub struct Cli {
+    /// A directory or s3://bucket/prefix [default: MVM_STORE, config.toml, a directory in the home]
+    #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
+    pub store: Option<StoreUrl>,
+    /// Print one JSON document
+    #[arg(long, global = true, help_heading = "Global options")]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Boot Linux, snapshot it, restore three clones, and show the timings
+    Demo {
+        /// A folder with the guest's files, from the demo that started the lab
+        #[arg(long, hide = true)]
+        prepared: Option<PathBuf>,
+    },
+    /// Say what this host can do, and the remedy for what it cannot
+    Doctor,
+    /// Boot a VM from an image, or from a kernel
+    Run(Box<Run>),
+    /// Run a command in a VM
+    Exec(Exec),
+    /// Copy a file or a folder into or out of a VM
+    Cp {
+        /// PATH or VM:PATH; FOLDER/. stands for what the folder holds
+        source: OsString,
+        /// VM:PATH or PATH
+        target: OsString,
+    },
+    /// List the VMs
+    Ps,
+    /// Show one VM
+    Inspect { vm: Name },
+    /// Print a VM's console output
+    Logs {
+        /// Keep printing until the VM ends
+        #[arg(short, long)]
+        follow: bool,
+        vm: Name,
+    },
+    /// Attach to a VM's serial console, or send it a line and wait for the answer
+    Console(Console),
+    /// Stop a VM's vCPUs
+    Pause { vm: Name },
+    /// Let a paused VM go on
+    Resume { vm: Name },
+    /// Wait until a VM has ended, and print its exit code
+    Wait { vm: Name },
+    /// Change a VM's time to live
+    Update {
+        vm: Name,
+        /// Stop it this long from now, or never with `none`
+        #[arg(long, value_name = "TIME", value_parser = parse_ttl)]
+        ttl: Ttl,
+    },
+    /// End VMs, discard their writes and free their names
+    Stop {
+        #[arg(required = true, value_name = "VM")]
+        vms: Vec<Name>,
+    },
+    /// Create, restore and manage snapshots
+    #[command(subcommand)]
+    Snapshot(Snapshot),
+    /// Import and manage images
+    #[command(subcommand)]
+    Image(Image),
+    /// Measure and check the store
+    #[command(subcommand)]
+    Store(Store),
+    /// Run the service in the foreground; other commands start it on demand
+    Serve,
+    /// Stop the service, its page handler and its VMs
+    Shutdown {
+        /// Leave the VMs running, for the next service to adopt
+        #[arg(long)]
+        keep_vms: bool,
+    },
+    /// Run a shell or a command on an emulated host with a full KVM
+    Lab(Lab),
+}
+
+#[derive(Args)]
+pub struct Lab {
+    /// The lab's RAM, which also holds all that is written in it
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory, default_value = "4G")]
+    pub memory: u64,
+    /// Let the lab write to this folder; may be repeated
+    #[arg(long = "share", value_name = "DIR")]
+    pub shares: Vec<PathBuf>,
+    /// Serve as the lab's first process
+    #[arg(long, hide = true)]
+    pub inside: bool,
+    /// The command [default: a shell]
+    #[arg(trailing_var_arg = true, value_name = "CMD")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Clone)]
+pub struct Ttl(pub Option<Duration>);
+
+fn parse_ttl(text: &str) -> Result<Ttl, String> {
+    (!text.trim().eq_ignore_ascii_case("none")).then(|| parse_duration(text)).transpose().map(Ttl)
+}
+
+fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}

@@ -1,0 +1,173 @@
+//! `exec`, and the streams of a foreground `run`.
+
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::pin::pin;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::mpsc::{self, SyncSender};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use futures::{StreamExt, stream};
+use mvm_agent::protocol::WindowSize;
+use mvm_agent::stream::{Frame, INPUT_WINDOW, MAX_DATA};
+use mvm_lab::RawMode;
+use mvm_service::types::{self, ExecResult};
+use mvm_store::Name;
+use nix::sys::signal::Signal::{
+    self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH,
+};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::signal::unix::signal;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::{millis, vm};
+use crate::args::Exec;
+use crate::client::{Client, Refusal};
+use crate::output::{self, Output};
+
+const PASSED_ON: [Signal; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
+/// A guest that is stuck acts on no signal, so at this many Ctrl-Cs the command is given up.
+const MAX_INTERRUPTS: u32 = 3;
+/// A stream ends a little before its VM is known to have.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Gives the next frame from the guest.
+pub type Next<'a> = &'a mut dyn FnMut() -> io::Result<Frame>;
+
+pub struct Session<'a> {
+    pub vm: &'a Name,
+    pub route: &'static str,
+    pub input: bool,
+    pub tty: bool,
+}
+
+pub async fn run(client: &Client, out: Output, args: Exec) -> Result<ExitCode> {
+    let session = Session { vm: &args.vm, route: "exec", input: args.interactive, tty: args.tty };
+    let (process, terminal) = (args.process.with(args.command), args.tty.then(window_size));
+    let request = types::Exec { process, terminal, timeout_ms: args.timeout.map(millis) };
+    if !out.json {
+        return Ok(session.run(client, &request, move |next| pass_on(out, next)).await?.into());
+    }
+    let show = move |next: Next| {
+        let result = ExecResult::collect(next)?;
+        let shown = out.show(&result, |_| String::new());
+        if result.exit_code == 0 { shown.map(|()| 0) } else { Ok(result.exit_code) }
+    };
+    Ok(session.run(client, &request, show).await?.into())
+}
+
+/// Prints the command's output as it comes, and returns its status.
+pub fn pass_on(out: Output, next: Next) -> Result<u8> {
+    loop {
+        match next()? {
+            Frame::Output(bytes) => out.pass(&bytes)?,
+            Frame::Error(bytes) => io::stderr().write_all(&bytes)?,
+            Frame::Exit { status, message } => {
+                if !message.is_empty() {
+                    output::complain(&message);
+                }
+                return Ok(status);
+            }
+            _ => {}
+        }
+    }
+}
+
+pub fn window_size() -> WindowSize {
+    let (rows, columns) = mvm_lab::terminal_size().unwrap_or((24, 80));
+    WindowSize { rows, columns }
+}
+
+impl Session<'_> {
+    /// Passes input and signals on, until `consume` has had the last frame and gives the status.
+    pub async fn run(
+        &self,
+        client: &Client,
+        request: &impl Serialize,
+        consume: impl FnOnce(Next) -> Result<u8> + Send + 'static,
+    ) -> Result<u8> {
+        let (mut reader, socket) =
+            client.upgrade(&format!("/vms/{}/{}", self.vm, self.route), request).await?;
+        let mut signals = Vec::new();
+        for number in PASSED_ON {
+            let mut listener = signal((number as i32).into())?;
+            signals.push(
+                stream::poll_fn(move |context| listener.poll_recv(context)).map(move |()| number),
+            );
+        }
+        let mut signals = stream::select_all(signals);
+        let _raw = (self.tty && self.input && io::stdin().is_terminal())
+            .then(RawMode::enter)
+            .transpose()?;
+
+        let (socket, (in_flight, taken)) =
+            (Arc::new(Mutex::new(socket)), mpsc::sync_channel(INPUT_WINDOW));
+        let sender = socket.clone();
+        match (self.input, self.tty) {
+            (true, _) => drop(thread::spawn(move || send_input(&sender, &in_flight))),
+            (false, false) => send(&socket, &Frame::Input(Vec::new())),
+            (false, true) => {}
+        }
+        let mut next = move || {
+            let frame = Frame::read_from(&mut reader)?;
+            let _ = (frame == Frame::InputTaken).then(|| taken.try_recv());
+            Ok(frame)
+        };
+        let (mut consumed, mut interrupts) = (pin!(spawn_blocking(move || consume(&mut next))), 0);
+        while interrupts < MAX_INTERRUPTS {
+            tokio::select! {
+                result = &mut consumed => return explain(client, self.vm, result?).await,
+                Some(number) = signals.next() => {
+                    interrupts += u32::from(number == SIGINT);
+                    let frame = if number == SIGWINCH { Frame::Resize(window_size()) } else { Frame::Signal(number as u8) };
+                    let socket = socket.clone();
+                    spawn_blocking(move || send(&socket, &frame));
+                }
+            }
+        }
+        Ok(128 + SIGINT as u8)
+    }
+}
+
+/// If the stream has ended, its reader will say so.
+fn send(socket: &Mutex<UnixStream>, frame: &Frame) {
+    let _ = frame.write_to(&*socket.lock());
+}
+
+fn send_input(socket: &Mutex<UnixStream>, in_flight: &SyncSender<()>) {
+    let mut buffer = vec![0; MAX_DATA];
+    while in_flight.send(()).is_ok() {
+        let len = match io::stdin().read(&mut buffer) {
+            Ok(len) => len,
+            // The command must not take a part of its input for the whole.
+            Err(error) => {
+                output::complain(&format!("cannot read standard input: {error}"));
+                return send(socket, &Frame::Signal(Signal::SIGKILL as u8));
+            }
+        };
+        send(socket, &Frame::Input(buffer[..len].to_vec()));
+        if len == 0 {
+            return;
+        }
+    }
+}
+
+/// A stream that broke off is reported with what became of its VM.
+pub async fn explain<T>(client: &Client, name: &Name, result: Result<T>) -> Result<T> {
+    let kind = result.as_ref().err().and_then(|error| error.downcast_ref()).map(io::Error::kind);
+    if !matches!(kind, Some(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset)) {
+        return result;
+    }
+    Err(match timeout(EXIT_TIMEOUT, vm::ended(client, name)).await {
+        Ok(Ok(vm)) => anyhow!("the VM {name} has ended: {}", vm.exit_reason.unwrap_or_default()),
+        Ok(Err(error)) if Refusal::is(&error, "not_found") => {
+            anyhow!("the VM {name} has ended: it was stopped")
+        }
+        _ => anyhow!("the connection to the VM {name} broke off; see `mvm logs {name}`"),
+    })
+}

@@ -1,0 +1,111 @@
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::path::{self, Path};
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use mvm_linux::Kernel;
+use mvm_service::types::{AddDisk, Attach, Removed, RunVm, VmInfo, VmState};
+use mvm_store::Name;
+
+use super::console::{self, Until};
+use super::exec::{self, Session};
+use super::{image, interruption, success, vm};
+use crate::args::Run;
+use crate::client::{Client, Refusal};
+use crate::output::{self, Output};
+
+pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
+    let (detach, tty) =
+        (args.detach, args.tty || io::stdin().is_terminal() && io::stdout().is_terminal());
+    let request = request(client, args).await?;
+    let name = match client.post::<VmInfo>("/vms", &request).await? {
+        vm if detach => return out.show(&vm, |vm| vm.name.to_string()).map(success),
+        vm => vm.name,
+    };
+
+    // Up to here, the service removes the VM of a caller that goes away. From here, this does.
+    let interrupted = interruption()?;
+    let result = if request.attach {
+        run_command(client, out, &name, tty).await
+    } else {
+        tokio::select! {
+            result = watch_console(client, out, &name) => result,
+            status = interrupted => Ok(status),
+        }
+    };
+    match client.delete::<Removed>(&format!("/vms/{name}")).await {
+        Err(error) if !Refusal::is(&error, "not_found") => result.and(Err(error)),
+        _ => result,
+    }
+}
+
+async fn request(client: &Client, args: Run) -> Result<RunVm> {
+    let (instance, machine) = (args.instance.into_request()?, args.machine);
+    // The default depends on this command's environment, and not on the service's.
+    let kernel = path::absolute(
+        machine.kernel.map_or_else(|| Kernel::find().map(|kernel| kernel.image), Ok)?,
+    )?;
+    warn_if_it_cannot_boot(&kernel);
+    let image = match &args.image {
+        Some(text) => Some(image::resolve(client, text).await?),
+        None => None,
+    };
+    let mut disks = Vec::new();
+    for disk in machine.disks {
+        let image = image::resolve_disk(client, &disk.source).await?;
+        disks.push(AddDisk { image, mount: disk.mount, read_only: disk.read_only });
+    }
+    Ok(RunVm {
+        instance,
+        attach: image.is_some() && !args.detach,
+        image,
+        kernel: Some(kernel),
+        initrd: machine.initrd.map(path::absolute).transpose()?,
+        cmdline: machine.cmdline.unwrap_or_default(),
+        memory_bytes: machine.memory,
+        cpus: machine.cpus,
+        disk_bytes: machine.disk_size,
+        disks,
+        entrypoint: args
+            .entrypoint
+            .map(|program| Vec::from_iter((!program.is_empty()).then_some(program))),
+        process: args.process.with(args.command),
+        ready_line: args.ready_line.map(|pattern| pattern.to_string()),
+        ready_port: args.ready_port,
+        ready_cmd: args.ready_cmd,
+    })
+}
+
+/// Linux on a KVM without VT-x or SVM is silent for a minute before it fails. It is not refused,
+/// because a kernel that was built for such a KVM does boot.
+fn warn_if_it_cannot_boot(kernel: &Path) {
+    let is_linux =
+        kernel.is_file() && File::open(kernel).is_ok_and(|file| mvm_linux::is_bzimage(&file));
+    if is_linux && !mvm_lab::kvm_boots_linux() {
+        output::complain(&"warning: this host's KVM cannot boot stock Linux; use `mvm lab`");
+    }
+}
+
+async fn run_command(client: &Client, out: Output, name: &Name, tty: bool) -> Result<ExitCode> {
+    let request = Attach { terminal: tty.then(exec::window_size) };
+    let session = Session { vm: name, route: "attach", input: true, tty };
+    let status = session.run(client, &request, move |next| exec::pass_on(out, next)).await?;
+    if out.json {
+        out.show(&vm::ended(client, name).await?, |_| String::new())?;
+    }
+    Ok(status.into())
+}
+
+async fn watch_console(client: &Client, out: Output, name: &Name) -> Result<ExitCode> {
+    console::attach(client, out, name, 0, Until::VmEnds).await?;
+    let vm = match vm::get(client, name).await {
+        Err(error) if Refusal::is(&error, "not_found") => bail!("the VM {name} was stopped"),
+        other => other?,
+    };
+    out.show(&vm, |_| String::new())?;
+    if let (VmState::Failed, Some(reason)) = (vm.state, &vm.exit_reason) {
+        output::complain(&format!("the VM {name} failed: {reason}"));
+    }
+    Ok(vm.exit_code.unwrap_or(0).into())
+}

@@ -1,0 +1,90 @@
+//! The operations on images that are more than one call of the store.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use mvm_agent::protocol::Request;
+use mvm_agent::stream;
+use mvm_image::{Image, Imported, Source, Target};
+use mvm_store::{IfTaken, MapReader, Name, Progress, Store};
+use mvm_wire::Channel;
+
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::snapshots::if_taken;
+use crate::types::{
+    self, CommitImage, ImageImported, ImageInfo, ImageList, ImageSource, ImportImage,
+};
+use crate::vm::Vm;
+
+pub(crate) async fn find(store: &Store, name: &Name) -> Result<Image> {
+    Ok(store.images().find(name).await?.try_into()?)
+}
+
+pub(crate) async fn list(store: &Store) -> Result<ImageList> {
+    let listing = store.images().list().await?;
+    let unreadable = listing.unreadable.iter().map(|(_, error)| error.to_string()).collect();
+    let mut list = ImageList { images: Vec::new(), unreadable };
+    for stored in listing.snapshots {
+        match Image::try_from(stored) {
+            Ok(image) => list.images.push(info(image)),
+            Err(error) => list.unreadable.push(error.to_string()),
+        }
+    }
+    Ok(list)
+}
+
+pub(crate) async fn import(
+    host: &Host,
+    store: &Store,
+    request: ImportImage,
+    progress: Arc<Progress>,
+) -> Result<ImageImported> {
+    let (started, _writing) = (Instant::now(), host.writes.read().await);
+    let source = match request.source {
+        ImageSource::Registry(text) => {
+            Source::Registry { reference: text.parse()?, credentials: request.credentials }
+        }
+        ImageSource::Path(path) => Source::Path(path),
+        ImageSource::Disk(path) => Source::Disk(path),
+    };
+    let (name, if_taken) = match request.name {
+        Some(name) => (name, if_taken(request.force)),
+        None => (source.default_name(), IfTaken::Replace),
+    };
+    let target = Target { store, name, if_taken, scratch: &host.home.scratch(), progress };
+    Ok(imported(mvm_image::import(source, target).await?, started))
+}
+
+/// Makes an image of a VM's files, with the settings of the image that it booted.
+pub(crate) async fn commit(
+    host: &Host,
+    store: &Store,
+    vm: &Vm,
+    request: CommitImage,
+    progress: Arc<Progress>,
+) -> Result<ImageImported> {
+    let (started, _writing) = (Instant::now(), host.writes.read().await);
+    vm.check_agent().await?;
+    let link = vm.link(&Request::Export).await?;
+    let config: String = vm.heard(link.talk(Channel::answer).await).await?;
+    let config = serde_json::from_str(&config)
+        .map_err(|_| Error::Guest("the agent has lost the image's settings".to_owned()))?;
+
+    let record = vm.record();
+    let root = record.layout.disks.into_iter().next().and_then(|(_, map)| map);
+    let root = root.filter(|_| record.store.is_some_and(|own| own.url == store.config().url));
+    let relative = root.map(|map| MapReader::new(store.clone(), map));
+    let (name, if_taken) = (request.name, if_taken(request.force));
+    let target = Target { store, name, if_taken, scratch: &host.home.scratch(), progress };
+    let (tar, source) = (stream::Reader::new(link.stream()?), format!("the VM {}", vm.name));
+    Ok(imported(mvm_image::import_tar(tar, config, source, relative, target).await?, started))
+}
+
+pub(crate) fn info(Image { name, id, created, source, config, .. }: Image) -> ImageInfo {
+    ImageInfo { name, id, created: types::timestamp(created), source, config }
+}
+
+fn imported(Imported { image, stored_bytes }: Imported, started: Instant) -> ImageImported {
+    ImageImported { info: info(image), total_ms: types::millis(started.elapsed()), stored_bytes }
+}

@@ -1,0 +1,73 @@
+//! Opens a kernel and its initramfs.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use mvm_wire::Fd;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::error::{Error, Result};
+
+pub(super) enum Initrd {
+    File(PathBuf),
+    /// One that is assembled around this program.
+    Agent(PathBuf),
+}
+
+pub(super) struct BootFiles {
+    pub kernel: Fd,
+    pub initrd: Option<Fd>,
+    /// Equal for equal files. It only serves as a hint, so their starts and sizes will do.
+    pub sample: Vec<u8>,
+}
+
+pub(super) fn open(kernel: &Path, initrd: Option<Initrd>, cache: &Path) -> Result<BootFiles> {
+    let mut file = open_regular("use the kernel", kernel)?;
+    mvm_vmm::check_kernel(&file)
+        .map_err(|why| Error::Invalid(format!("{} is {why}", kernel.display())))?;
+    let initrd = initrd.map(|initrd| match initrd {
+        Initrd::File(path) => open_regular("use the initramfs", &path),
+        Initrd::Agent(agent) => {
+            let kernel = kernel.canonicalize().map_err(Error::file("find", kernel))?;
+            let bytes =
+                mvm_linux::guest_initramfs(&kernel, &agent, mvm_agent::protocol::MODULES, cache)?;
+            in_memory(&bytes).map_err(Error::system("write the initramfs"))
+        }
+    });
+    let initrd = initrd.transpose()?;
+
+    let mut sample = Vec::new();
+    for file in [&file].into_iter().chain(&initrd) {
+        let read = file.take(4096).read_to_end(&mut sample).and_then(|_| file.metadata());
+        sample.extend(read.map_err(Error::system("read the boot files"))?.len().to_le_bytes());
+    }
+    match mvm_linux::cached_elf(&file, cache).and_then(|elf| elf.map(File::open).transpose()) {
+        Ok(Some(elf)) if mvm_vmm::check_kernel(&elf).is_ok() => file = elf,
+        Ok(_) => {}
+        Err(error) => tracing::warn!("{} must unpack itself: {error}", kernel.display()),
+    }
+    Ok(BootFiles { kernel: Fd::new(file), initrd: initrd.map(Fd::new), sample })
+}
+
+fn in_memory(bytes: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create("initramfs", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(bytes).and(file.rewind()).map(|()| file)
+}
+
+fn open_regular(action: &'static str, path: &Path) -> Result<File> {
+    let open = || {
+        if path.is_relative() {
+            return Err(io::Error::other("the path must be absolute"));
+        }
+        // Opening a FIFO would otherwise wait for a writer.
+        let file = OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)?;
+        if file.metadata()?.is_file() {
+            Ok(file)
+        } else {
+            Err(io::Error::other("it is not a regular file"))
+        }
+    };
+    open().map_err(Error::file(action, path))
+}

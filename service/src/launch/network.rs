@@ -1,0 +1,169 @@
+//! What a VM's network device is plugged into: passt, or an operator's tap.
+
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use etherparse::{ArpEthIpv4Packet, ArpOperation, PacketBuilder};
+use ipnet::Ipv4Net;
+use mvm_agent::protocol::Network;
+use mvm_vmm::{Egress, Uplink};
+use mvm_wire::Fd;
+use nix::errno::Errno;
+use nix::libc;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::process::Command;
+use tokio::time::timeout;
+
+use super::find_tool;
+use crate::error::{Error, Result};
+use crate::types::{Instance, Net};
+
+/// Every VM has a network to itself, so all have the same addresses. The range is the one that is
+/// set aside for such links, and so hides no other host.
+const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
+const GUEST: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(192, 0, 0, 2), 29);
+const RESOLVER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 3);
+const GATEWAY_MAC: &str = "02:00:00:00:00:01";
+/// Large frames save exits. One of this size still fits in four of the guest's pages.
+const MTU: u16 = 15_000;
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) fn check(instance: &Instance) -> Result<()> {
+    let Instance { net, allow, tap, ip, gateway, dns, .. } = instance;
+    let problem = if tap.is_some() && (net.is_some() || !allow.is_empty()) {
+        "--tap takes the place of --net and --allow"
+    } else if *net == Some(Net::None) && !allow.is_empty() {
+        "--allow needs outbound access, which --net none turns off"
+    } else if tap.is_none() && (ip.is_some() || !dns.is_empty()) {
+        "--ip and --dns go with --tap"
+    } else if gateway.is_some_and(|gateway| ip.is_none_or(|ip| !ip.contains(&gateway))) {
+        "--gateway must lie in the network that --ip gives"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Invalid(problem.to_owned()))
+}
+
+/// Gives the VMM's end of the link, and the guest's settings for it.
+pub(super) async fn connect(
+    instance: &Instance,
+    mac: [u8; 6],
+    log: &Path,
+) -> Result<Option<(Uplink, Network)>> {
+    if let Some(name) = &instance.tap {
+        let opened = open_tap(name)
+            .map_err(|cause| Error::Invalid(format!("cannot use the tap {name:?}: {cause}")));
+        let ((tap, mtu), resolvers) = (opened?, instance.dns.clone());
+        let network =
+            Network { mac, mtu, address: instance.ip, gateway: instance.gateway, resolvers };
+        return Ok(Some((Uplink::Tap(Fd::new(tap)), network)));
+    }
+    if instance.net != Some(Net::Out) && instance.allow.is_empty() {
+        return Ok(None);
+    }
+    let interfaces = nix::ifaddrs::getifaddrs().map_err(io::Error::from);
+    let interfaces = interfaces.map_err(Error::system("list the host's addresses"))?;
+    let host_addresses =
+        interfaces.filter_map(|one| Some(one.address?.as_sockaddr_in()?.ip())).collect();
+    let egress = Egress {
+        gateway: GATEWAY,
+        resolver: RESOLVER,
+        host_addresses,
+        allowed: instance.allow.clone(),
+    };
+    let socket = Fd::new(start_passt(mac, log).await?);
+    let network = Network {
+        mac,
+        mtu: MTU,
+        address: Some(GUEST),
+        gateway: Some(GATEWAY),
+        resolvers: vec![RESOLVER],
+    };
+    Ok(Some((Uplink::Stream { socket, egress }, network)))
+}
+
+/// passt ends when the socket closes, so it lives exactly as long as the VMM.
+async fn start_passt(mac: [u8; 6], log: &Path) -> Result<OwnedFd> {
+    let program = find_tool("passt").ok_or(Error::NoTool { name: "passt", package: "passt" })?;
+    let mut command = Command::new(&program);
+    // It copies settings from an interface, and `lo` is there even on a host without a route.
+    command.args(["--foreground", "--fd", "3", "--ipv4-only", "--interface", "lo", "--no-dhcp"]);
+    command.args(["--mac-addr", GATEWAY_MAC, "--netmask", &GUEST.prefix_len().to_string()]);
+    for (flag, address) in
+        [("--address", GUEST.addr()), ("--gateway", GATEWAY), ("--dns-forward", RESOLVER)]
+    {
+        command.arg(flag).arg(address.to_string());
+    }
+    command.arg("--log-file").arg(log).env_clear().current_dir("/").process_group(0);
+    // SAFETY: `dup2` neither allocates nor locks, and nothing that the child needs has that number.
+    unsafe { command.pre_exec(|| Ok(Errno::result(libc::dup2(0, 3)).map(drop)?)) };
+    let mut start = move || {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        ours.set_nonblocking(true)?;
+        UnixStream::from_std(ours)
+    };
+    let mut socket = start().map_err(Error::file("start", &program))?;
+    match timeout(START_TIMEOUT, greet(&mut socket, mac)).await {
+        Ok(Ok(())) => socket.into_std().map(Into::into).map_err(Error::system("pass a socket on")),
+        _ => {
+            let log = fs::read_to_string(log).unwrap_or_default();
+            let words = log.trim().lines().last().unwrap_or("it left no message");
+            Err(Error::Launch(format!("passt did not start: {words}")))
+        }
+    }
+}
+
+/// Asks for the gateway's address as the guest will. An answer shows that passt works.
+async fn greet(socket: &mut UnixStream, mac: [u8; 6]) -> io::Result<()> {
+    let question = ArpEthIpv4Packet {
+        operation: ArpOperation::REQUEST,
+        sender_mac: mac,
+        sender_ipv4: GUEST.addr().octets(),
+        target_mac: [0; 6],
+        target_ipv4: GATEWAY.octets(),
+    };
+    let mut frame = Vec::new();
+    let builder = PacketBuilder::ethernet2(mac, [0xff; 6]).arp(question.into());
+    builder.write(&mut frame).map_err(io::Error::other)?;
+    socket.write_all(&[&frame.len().to_be_bytes()[4..], &frame].concat()).await?;
+    let len = socket.read_u32().await?;
+    tokio::io::copy(&mut socket.take(len.into()), &mut tokio::io::sink()).await.map(drop)
+}
+
+/// Also gives its MTU.
+fn open_tap(name: &str) -> io::Result<(File, u16)> {
+    // For root, the call below would make a new one.
+    if name.len() >= libc::IFNAMSIZ || nix::net::if_::if_nametoindex(name).is_err() {
+        return Err(io::Error::other("there is none of that name; make it with `ip tuntap add`"));
+    }
+    let tap = File::options().read(true).write(true).open("/dev/net/tun")?;
+    let flags = (libc::IFF_TAP | libc::IFF_NO_PI).try_into().map_err(io::Error::other)?;
+    let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags: flags };
+    let mut request = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru };
+    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from.cast_signed());
+    // SAFETY: the request takes an `ifreq`.
+    match Errno::result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, &mut request) }) {
+        Err(Errno::EBUSY) => return Err(io::Error::other("another VM has it")),
+        Err(Errno::EINVAL) => return Err(io::Error::other("it is not a tap with one queue")),
+        other => other?,
+    };
+    // The tap remembers the offloads of its last user, and this guest is offered none.
+    // SAFETY: the request takes a number.
+    Errno::result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, 0) })?;
+    let any_socket = std::os::unix::net::UnixDatagram::unbound()?;
+    // SAFETY: the request takes an `ifreq`, and sets the field that is read.
+    let mtu = unsafe {
+        Errno::result(libc::ioctl(any_socket.as_raw_fd(), libc::SIOCGIFMTU, &mut request))?;
+        request.ifr_ifru.ifru_mtu
+    };
+    Ok((tap, mtu.try_into().unwrap_or(u16::MAX)))
+}

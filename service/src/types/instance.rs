@@ -1,0 +1,112 @@
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+
+use ipnet::Ipv4Net;
+use mvm_store::Name;
+use mvm_vmm::Allow;
+use serde::{Deserialize, Serialize};
+
+/// What belongs to one VM, and to none of its clones. It may hold secrets, so it has no `Debug`
+/// beyond its name.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Instance {
+    pub name: Option<Name>,
+    pub ports: Vec<Port>,
+    pub net: Option<Net>,
+    pub allow: Vec<Allow>,
+    pub tap: Option<String>,
+    pub ip: Option<Ipv4Net>,
+    pub gateway: Option<Ipv4Addr>,
+    pub dns: Vec<Ipv4Addr>,
+    pub metadata_base64: Option<String>,
+    pub ttl_ms: Option<u64>,
+    pub ready_timeout_ms: Option<u64>,
+    pub hook_timeout_ms: Option<u64>,
+    pub fault_timeout_ms: Option<u64>,
+}
+
+impl fmt::Debug for Instance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Instance").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Net {
+    None,
+    Out,
+}
+
+/// A TCP port on the host that leads to one in the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Port {
+    #[serde(default = "loopback")]
+    pub address: IpAddr,
+    /// In a request, 0 picks a free one.
+    pub host: u16,
+    pub guest: u16,
+}
+
+fn loopback() -> IpAddr {
+    Ipv4Addr::LOCALHOST.into()
+}
+
+impl FromStr for Net {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_ascii_lowercase().as_str() {
+            "none" => Ok(Self::None),
+            "out" => Ok(Self::Out),
+            _ => Err("it is either none or out"),
+        }
+    }
+}
+
+impl FromStr for Port {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim().to_ascii_lowercase();
+        if text.ends_with("/udp") {
+            return Err("only TCP ports can be published");
+        }
+        let parse = || {
+            let (outer, guest) = text.strip_suffix("/tcp").unwrap_or(&text).rsplit_once(':')?;
+            let outer: SocketAddr = match outer.strip_prefix("localhost:").unwrap_or(outer).parse()
+            {
+                Ok(port) => (loopback(), port).into(),
+                Err(_) => outer.parse().ok()?,
+            };
+            Some(Self { address: outer.ip(), host: outer.port(), guest: guest.parse().ok()? })
+        };
+        parse().ok_or("write it like 8080:80, 0:80 or 0.0.0.0:8080:80")
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}->{}", SocketAddr::new(self.address, self.host), self.guest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_is_on_loopback_unless_it_says_otherwise() {
+        let parse = |text: &str| text.parse::<Port>().map(|port| port.to_string());
+        for text in ["8080:80", "127.0.0.1:8080:80", "LocalHost:8080:80/TCP"] {
+            assert_eq!(parse(text).unwrap(), "127.0.0.1:8080->80");
+        }
+        assert_eq!(parse("[::]:0:80").unwrap(), "[::]:0->80");
+        for text in ["", "80", ":80", "80:", "65536:80", "53:53/udp", "host:1:2", "1-5:1-5"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! The bodies and headers of the REST API. The CLI's `--json` prints the replies as they are.
+
+mod images;
+mod instance;
+mod snapshots;
+mod vms;
+
+use std::time::Duration;
+
+use mvm_store::Name;
+use serde::{Deserialize, Serialize};
+
+pub use self::images::*;
+pub use self::instance::*;
+pub use self::snapshots::*;
+pub use self::vms::*;
+
+/// The caller's store, form-encoded: `url`, then any `AWS_*` variables and `HOME`.
+pub const STORE_HEADER: &str = "mvm-store";
+/// With this in `Accept`, a long call answers with a line of [`Event`] at a time.
+pub const EVENT_STREAM: &str = "application/x-ndjson";
+/// What a call that carries a command's streams asks for in `Upgrade`.
+pub const STREAM_PROTOCOL: &str = "mvm-stream";
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event<T> {
+    Progress { done_bytes: u64, total_bytes: u64 },
+    Result(T),
+    Error(ErrorBody),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ErrorBody {
+    /// For programs. The message is for people, and may change.
+    pub code: String,
+    pub message: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ServiceInfo {
+    pub version: String,
+    pub pid: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Shutdown {
+    #[serde(default)]
+    pub keep_vms: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Removed {
+    pub name: Name,
+}
+
+/// Reads a duration as people type it: `30s`, `1.5m`, `1h 30m`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+    let text = text.trim().to_ascii_lowercase();
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    match seconds.or_else(|| humantime::parse_duration(&text).ok()) {
+        Some(duration) if (Duration::from_millis(1)..=LONGEST).contains(&duration) => Ok(duration),
+        Some(_) => Err("a duration must lie between a millisecond and a year".to_owned()),
+        None => Err(format!("{text:?} is no duration; write it like 30s or 5m")),
+    }
+}
+
+/// A duration from a request, within the limits of `parse_duration`.
+pub(crate) fn duration(field: &str, millis: Option<u64>) -> Result<Option<Duration>, crate::Error> {
+    let parsed = millis.map(|millis| parse_duration(&format!("{millis}ms"))).transpose();
+    parsed.map_err(|problem| crate::Error::Invalid(format!("{field}: {problem}")))
+}
+
+/// To the microsecond, which keeps the JSON short.
+pub(crate) fn millis(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1000.0
+}
+
+pub(crate) fn timestamp(time: std::time::SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
+}

@@ -1,0 +1,195 @@
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+
+use mvm_agent::protocol::WindowSize;
+use mvm_agent::stream::Frame;
+use mvm_store::{Name, SnapshotId};
+use serde::{Deserialize, Serialize};
+
+use super::{Instance, Port};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RunVm {
+    #[serde(flatten)]
+    pub instance: Instance,
+    pub image: Option<Name>,
+    pub kernel: Option<PathBuf>,
+    pub initrd: Option<PathBuf>,
+    #[serde(default)]
+    pub cmdline: String,
+    pub memory_bytes: Option<u64>,
+    pub cpus: Option<u32>,
+    /// The size of the writable layer over the image.
+    pub disk_bytes: Option<u64>,
+    #[serde(default)]
+    pub disks: Vec<AddDisk>,
+    pub entrypoint: Option<Vec<String>>,
+    #[serde(flatten)]
+    pub process: Process,
+    /// Leaves it to `attach` to start the command.
+    #[serde(default)]
+    pub attach: bool,
+    pub ready_line: Option<String>,
+    pub ready_port: Option<u16>,
+    pub ready_cmd: Option<String>,
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub workdir: Option<PathBuf>,
+    pub user: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AddDisk {
+    pub image: Name,
+    pub mount: Option<PathBuf>,
+    #[serde(default)]
+    pub read_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VmState {
+    Running,
+    Paused,
+    /// Waiting for a page, or not answering.
+    Stalled,
+    Failed,
+    Exited,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VmInfo {
+    pub name: Name,
+    pub state: VmState,
+    pub pid: u32,
+    pub ports: Vec<Port>,
+    pub cpus: u8,
+    pub memory_bytes: u64,
+    pub disks: Vec<DiskInfo>,
+    pub created: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stall_reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_reason: Option<String>,
+    #[serde(flatten)]
+    pub origin: Option<Origin>,
+    #[serde(flatten)]
+    pub paging: Option<PagingInfo>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DiskInfo {
+    pub size_bytes: u64,
+    pub read_only: bool,
+}
+
+/// What a VM was restored from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub snapshot: Name,
+    pub snapshot_id: SnapshotId,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PagingInfo {
+    pub handler_pid: Option<u32>,
+    pub faults: u64,
+    pub fetched_bytes: u64,
+    pub store_requests: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LogQuery {
+    pub offset: u64,
+    pub follow: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct InputSent {
+    /// The length of the log just before the input, which is where the guest's answer starts.
+    pub log_offset: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UpdateVm {
+    /// Counted from now. It must be given, and null lifts the limit.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub ttl_ms: Option<u64>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Exec {
+    #[serde(flatten)]
+    pub process: Process,
+    pub terminal: Option<WindowSize>,
+    pub timeout_ms: Option<u64>,
+}
+
+/// The reply to an `Exec` that asked for no stream.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ExecResult {
+    pub exit_code: u8,
+    pub stdout: String,
+    pub stderr: String,
+    /// Why the command did not start, or was killed.
+    pub error: Option<String>,
+}
+
+impl ExecResult {
+    /// How much output it can hold.
+    const LIMIT: usize = 16 << 20;
+
+    /// Reads frames up to the last. What is not UTF-8 is replaced.
+    pub fn collect(mut next: impl FnMut() -> io::Result<Frame>) -> io::Result<Self> {
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        while stdout.len() + stderr.len() <= Self::LIMIT {
+            match next()? {
+                Frame::Output(bytes) => stdout.extend(bytes),
+                Frame::Error(bytes) => stderr.extend(bytes),
+                Frame::Exit { status, message } => {
+                    let [stdout, stderr] =
+                        [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+                    let error = Some(message).filter(|message| !message.is_empty());
+                    return Ok(Self { exit_code: status, stdout, stderr, error });
+                }
+                _ => {}
+            }
+        }
+        let problem = format!(
+            "the command printed more than the {} MiB that JSON may hold",
+            Self::LIMIT >> 20
+        );
+        Err(io::Error::new(io::ErrorKind::FileTooLarge, problem))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Attach {
+    pub terminal: Option<WindowSize>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CopyFiles {
+    pub path: PathBuf,
+    /// For a copy into the guest: what to call it if `path` is a folder.
+    pub name: Option<PathBuf>,
+}

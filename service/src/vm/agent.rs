@@ -1,0 +1,115 @@
+//! The way to the agent in a VM's guest. Nothing that it says is trusted, not even that it ends.
+
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use mvm_agent::protocol::{PORT, Request, VERSION};
+use mvm_agent::stream::printable;
+use mvm_vmm::Activity;
+use mvm_wire::{Channel, Error as WireError, Fd, frame};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::Vm;
+use crate::error::{Error, Result};
+
+/// How much longer than its hook the agent may take over a snapshot.
+const SEAL_MARGIN: Duration = Duration::from_secs(60);
+
+/// A connection on which a request was sent. Dropping it ends that, and any wait on it.
+pub(crate) struct Link(Arc<Channel>);
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let _ = self.0.stream().shutdown(Shutdown::Both);
+    }
+}
+
+impl Link {
+    pub fn stream(&self) -> Result<UnixStream> {
+        self.0.stream().try_clone().map_err(Error::system("copy a socket"))
+    }
+
+    pub async fn talk<T: Send + 'static>(
+        &self,
+        talk: impl FnOnce(&Channel) -> Result<T, WireError> + Send + 'static,
+    ) -> Result<T, WireError> {
+        // The guest decides how long this takes, so it must not use up the runtime's threads.
+        let (channel, (sender, receiver)) = (self.0.clone(), oneshot::channel());
+        let thread = thread::Builder::new().name("agent".to_owned());
+        thread.spawn(move || drop(sender.send(talk(&channel)))).map_err(WireError::Io)?;
+        receiver.await.unwrap_or(Err(WireError::Closed))
+    }
+}
+
+pub(crate) fn greeting(request: &Request) -> Result<Vec<u8>> {
+    frame::encode(VERSION, request).map_err(|error| Error::Invalid(error.to_string()))
+}
+
+impl Vm {
+    /// Refuses a VM that cannot answer a user's request now.
+    pub async fn check_agent(&self) -> Result<()> {
+        if !self.record.lock().layout.has_agent {
+            return Err(Error::NoAgent(self.name.clone()));
+        }
+        match self.call("reach", |vmm| vmm.activity()).await? {
+            Activity::Paused => Err(Error::Paused(self.name.clone())),
+            _ => Ok(()),
+        }
+    }
+
+    /// Sends the agent `bytes`, and leaves the rest between it and whoever is behind `socket`.
+    pub async fn join(&self, socket: OwnedFd, bytes: Vec<u8>) -> Result<()> {
+        self.call("reach", move |vmm| vmm.connect(Fd::new(socket), PORT, bytes)).await
+    }
+
+    pub async fn forward(&self, listener: Fd, port: u16) -> Result<()> {
+        let greeting = greeting(&Request::Connect { port })?;
+        self.call("publish a port of", move |vmm| vmm.forward(listener, PORT, greeting)).await
+    }
+
+    pub async fn link(&self, request: &Request) -> Result<Link> {
+        let (ours, theirs) = UnixStream::pair().map_err(Error::system("make a socket"))?;
+        self.join(theirs.into(), greeting(request)?).await?;
+        Ok(Link(Arc::new(Channel::new(ours, VERSION))))
+    }
+
+    /// Makes a request that has one answer.
+    pub async fn ask(&self, request: &Request) -> Result<()> {
+        let answer = self.link(request).await?.talk(Channel::answer).await;
+        self.heard(answer).await
+    }
+
+    pub async fn heard<T>(&self, answer: Result<T, WireError>) -> Result<T> {
+        match answer {
+            Ok(value) => Ok(value),
+            Err(WireError::Refused(words)) => Err(Error::Guest(printable(&words))),
+            Err(cause) => Err(match self.explain("reach", cause).await {
+                Error::Vmm { name, cause, .. } => {
+                    let cause = match cause {
+                        WireError::Closed => "it hung up".to_owned(),
+                        other => printable(&other.to_string()),
+                    };
+                    Error::Guest(format!("the agent in the VM {name} has failed: {cause}"))
+                }
+                other => other,
+            }),
+        }
+    }
+
+    /// Has the guest prepare for a snapshot, and gives what undoes that. So does dropping it.
+    pub async fn seal(&self) -> Result<impl Future<Output = Result<()>>> {
+        let limit = 2 * self.record.lock().hook_timeout + SEAL_MARGIN;
+        let step = async move |link: &Link, talk: fn(&Channel) -> Result<(), WireError>| {
+            self.heard(timeout(limit, link.talk(talk)).await.unwrap_or(Err(WireError::TimedOut)))
+                .await
+        };
+        let link = self.link(&Request::Seal).await?;
+        step(&link, Channel::answer).await?;
+        Ok(async move { step(&link, |channel| channel.call(&())).await })
+    }
+}

@@ -1,0 +1,39 @@
+use std::collections::BTreeMap;
+
+use mvm_store::MapRoot;
+use mvm_vmm::{DiskShape, MachineConfig};
+use serde::{Deserialize, Serialize};
+
+/// The name of the page map that holds the RAM.
+pub(crate) const MEMORY: &str = "memory";
+
+/// What a machine is made of, and which page maps its memory and disks started out as. Where there
+/// is none, that was zeroes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Layout {
+    pub config: MachineConfig,
+    pub memory: Option<MapRoot>,
+    pub disks: Vec<(DiskShape, Option<MapRoot>)>,
+    pub has_agent: bool,
+}
+
+impl Layout {
+    /// Each page map with what to call it, in the order of [`mvm_vmm::LazyMemory::regions`].
+    pub fn maps(&self) -> Vec<(String, MapRoot)> {
+        let memory = self.memory.clone().map(|map| (MEMORY.to_owned(), map));
+        let disks = self.disks.iter().zip('a'..);
+        let disks =
+            disks.filter_map(|((_, map), letter)| Some((format!("disk vd{letter}"), map.clone()?)));
+        memory.into_iter().chain(disks).collect()
+    }
+}
+
+/// The name of the page map that holds a disk.
+pub(crate) fn disk_name(index: usize) -> String {
+    format!("disk{index}")
+}
+
+/// The root of the page map that holds a snapshot's RAM.
+pub fn memory(maps: &BTreeMap<String, MapRoot>) -> Option<&MapRoot> {
+    maps.get(MEMORY)
+}
