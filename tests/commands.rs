@@ -100,6 +100,17 @@ fn a_foreground_run_passes_its_streams_on_and_leaves_no_vm() {
 }
 
 #[test]
+fn a_foreground_run_outlives_the_service() {
+    let host = Host::new();
+    let mut run = host.spawn(&foreground());
+    run.stdout.as_mut().unwrap().read_exact(&mut [0; 6]).unwrap();
+    signal(host.service_pid(), SIGKILL);
+    host.ok("console vm --send vq");
+    let output = run.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(0), &b"OK 1\n"[..]));
+}
+
+#[test]
 fn a_closed_pipe_is_no_error() {
     let host = Host::new();
     host.boot("other", SMALL);
@@ -110,6 +121,14 @@ fn a_closed_pipe_is_no_error() {
         assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
     }
     assert_eq!(host.names("ps"), ["other"]);
+    for line in ["console other --send p --expect NEVER --timeout 1s", "stop nobody other"] {
+        let (_, writer) = io::pipe().unwrap();
+        assert_eq!(
+            host.command(line).stdout(writer).output().unwrap().status.code(),
+            Some(1),
+            "{line}"
+        );
+    }
 }
 
 #[test]

@@ -62,7 +62,8 @@ fn the_handler_can_be_killed_again_and_again_during_v() {
     let mut kills = 0;
     while verifying.try_wait().unwrap().is_none() && kills < 30 {
         signal(host.inspect("vm").number("handler_pid"), SIGKILL);
-        kills += 1;
+        // A kill counts only if the guest had not answered by its end.
+        kills += usize::from(host.ok("logs vm").is_empty());
     }
     assert_eq!(verifying.wait_with_output().unwrap().stdout, b"OK 2\n");
     assert!(kills > 0);
@@ -82,6 +83,74 @@ fn when_no_handler_can_start_only_a_vm_that_needs_one_is_stopped() {
     assert_has(&host.fails("snapshot restore s"), "mvm-uffd-handler: No such file");
     std::fs::rename(host.path("aside"), host.path("mvm-uffd-handler")).unwrap();
     assert_eq!(host.ask("vm-2", "v"), "OK 3");
+}
+
+#[test]
+fn a_fault_keeps_its_deadline_however_often_the_handler_is_replaced() {
+    let bucket = Bucket::new();
+    Host::on(&bucket).snapshot("s", SMALL);
+    let proxy = Proxy::new(&bucket);
+    let host = Host::on(&proxy.bucket);
+    host.ok("snapshot restore s --name vm --fault-timeout 8s");
+    assert_eq!(host.ask("vm", "p"), "OK 2");
+    proxy.hold_after(1 << 20);
+    host.ok("console vm --send v");
+    let mut kills = 0;
+    wait_until("the VM is stopped", || {
+        // Each handler lives until it has seen the stall, which is far short of the deadline.
+        let vm = host.inspect("vm");
+        if vm["stall_reason"].as_str().is_some_and(|reason| reason.starts_with("waiting")) {
+            sleep(Duration::from_millis(500));
+            signal(
+                host.inspect("vm")["handler_pid"].as_u64().unwrap_or(vm.number("handler_pid")),
+                SIGKILL,
+            );
+            kills += 1;
+        }
+        vm["state"] == "failed"
+    });
+    assert!(kills > 1);
+    assert_has(host.inspect("vm").text("exit_reason"), "for 8 s");
+}
+
+#[test]
+fn a_vm_is_left_running_if_its_record_is_unreadable_or_its_vmm_is_slow() {
+    let host = Host::new();
+    host.snapshot("s", SMALL);
+    let [garbled, slow] = ["garbled", "slow"].map(|name| host.restore("s", name).number("pid"));
+    host.ok("shutdown --keep-vms");
+    let path = host.path("home/run/vms/garbled/record.json");
+    let record = std::fs::read(&path).unwrap();
+    std::fs::write(&path, "{").unwrap();
+    signal(slow, Signal::SIGSTOP);
+    assert_eq!(host.names("ps"), ["slow"]);
+    signal(slow, Signal::SIGCONT);
+    assert_eq!(host.ask("slow", "v"), "OK 2");
+
+    std::fs::write(&path, record).unwrap();
+    host.ok("shutdown --keep-vms");
+    assert_eq!(
+        (host.inspect("garbled").number("pid"), host.ask("garbled", "v")),
+        (garbled, "OK 2".into())
+    );
+}
+
+#[test]
+fn a_shutdown_that_keeps_the_vms_lets_a_snapshot_finish() {
+    let proxy = Proxy::new(&Bucket::new());
+    let host = Host::on(&proxy.bucket);
+    host.boot("vm", SMALL);
+    proxy.hold_after(0);
+    let create = host.spawn("snapshot create vm s");
+    proxy.wait_until_reached();
+    let mut shutdown = host.spawn("shutdown --keep-vms");
+    wait_until("no VM may start", || {
+        let output = host.output(&format!("run -d --kernel '{}' --memory 32", witness()));
+        String::from_utf8_lossy(&output.stderr).contains("shutting down")
+    });
+    sleep(Duration::from_secs(1));
+    proxy.release();
+    assert!(succeeded(create) && shutdown.wait().unwrap().success());
 }
 
 #[test]

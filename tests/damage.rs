@@ -83,3 +83,29 @@ fn a_damaged_manifest_is_named_and_can_be_removed() {
     host.ok("snapshot rm bad");
     host.ok("store verify --deep");
 }
+
+#[test]
+fn a_vm_is_not_stopped_for_a_snapshot_that_leans_on_damage() {
+    let host = Host::new();
+    host.boot("vm", SMALL);
+    host.ok("snapshot create vm old");
+    flip_a_bit(&files(&host.path("home/store/packs"))[0]);
+    host.ok("snapshot create vm new --stop");
+    host.restore("new", "vm");
+    assert_eq!(host.ask("vm", "v"), "OK 1");
+}
+
+#[test]
+fn a_store_that_is_away_for_a_while_only_stalls_its_vms() {
+    let host = Host::new();
+    host.snapshot("s", SMALL);
+    host.ok("snapshot restore s --name vm --fault-timeout 1h");
+    assert_eq!(host.ask("vm", "p"), "OK 2");
+    fs::rename(host.path("home/store"), host.path("away")).unwrap();
+    let verifying = host.spawn(&Host::asking("vm", "v"));
+    assert_has(host.wait_for_state("vm", "stalled").text("stall_reason"), "unmounted or moved");
+    assert_has(&host.fails("store verify"), "there is no store at");
+    assert_has(&host.fails("snapshot create vm child"), "is gone");
+    fs::rename(host.path("away"), host.path("home/store")).unwrap();
+    assert_eq!(verifying.wait_with_output().unwrap().stdout, b"OK 3\n");
+}

@@ -8,8 +8,7 @@ use crate::support::*;
 
 fn host() -> Host {
     let mut host = Host::new();
-    let root = std::path::Path::new(&linux().bzimage).ancestors().nth(2).unwrap();
-    host.set("MVM_LINUX", root);
+    host.set("MVM_LINUX", &linux().root);
     host
 }
 

@@ -22,13 +22,14 @@ fn two_vcpus_keep_their_timers_registers_and_memory_through_many_restores() {
         let host = Host::new();
         host.ok(&run(&linux().elf, "--cpus 2 --memory 256"));
         assert_eq!(host.ask("vm", "check"), healthy(1, 2));
+        assert_eq!(host.ask("vm", "rest"), "resting");
         let first = host.json("snapshot create vm first").number("stored_bytes");
-        let second = host.json("snapshot create vm s").number("stored_bytes");
+        let second = host.json("snapshot create vm second").number("stored_bytes");
         println!("the first snapshot stored {first} bytes, and the second {second}");
         assert_eq!(host.ask("vm", "check"), healthy(2, 2));
-        host.ok("stop vm");
+        host.ok("snapshot create vm s --stop");
 
-        for count in 2..8 {
+        for count in 3..8 {
             host.restore("s", "vm");
             assert_eq!(host.ask("vm", "check"), healthy(count, 2));
             host.ok("snapshot create vm s --stop --force");

@@ -108,6 +108,10 @@ fn each_command_brings_its_own_credentials() {
     fs::create_dir(host.path(".aws")).unwrap();
     fs::write(host.path(".aws/config"), profile).unwrap();
     host.set("AWS_PROFILE", "ci");
+    let good = fs::read_to_string(host.path(".aws/config")).unwrap();
+    fs::write(host.path(".aws/config"), good.replace(secret, "wrong")).unwrap();
+    assert_has(&host.fails("snapshot list"), "SignatureDoesNotMatch");
+    fs::write(host.path(".aws/config"), good).unwrap();
     host.restore("s", "vm");
     assert_eq!(host.ask("vm", "v"), "OK 2");
 }
@@ -230,7 +234,8 @@ fn a_vm_that_waits_for_a_page_can_be_saved() {
     proxy.wait_until_reached();
     // Older kernels cannot interrupt a vCPU in a fault, so the page may have to come first.
     let create = host.spawn("snapshot create vm child --stop --store local");
-    wait_until("the capture has begun", || host.path("local").exists());
+    let vmm = mvm_vmm::Vmm::new(host.path("home/run/vms/vm/control.sock"));
+    wait_until("the capture has begun", || vmm.activity().unwrap() == mvm_vmm::Activity::Frozen);
     proxy.release();
     assert!(create.wait_with_output().unwrap().status.success());
 

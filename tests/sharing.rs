@@ -9,12 +9,6 @@ use nix::sys::mman::{self, MapFlags, ProtFlags};
 
 use crate::support::*;
 
-fn pss(pid: u64) -> u64 {
-    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-    let line = rollup.lines().find(|line| line.starts_with("Pss:")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
-}
-
 /// The VMM's descriptors of its base, under `/proc`.
 fn base_descriptors(pid: u64) -> Vec<PathBuf> {
     let paths =

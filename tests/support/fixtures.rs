@@ -8,8 +8,11 @@ use std::sync::LazyLock;
 use mvm_linux::{Initramfs, Kernel};
 
 use super::lab::is_inside;
+use super::run;
 
 pub struct Linux {
+    /// What `MVM_LINUX` points to.
+    pub root: PathBuf,
     pub bzimage: String,
     pub elf: String,
     /// Holds the keeper, as `/init`.
@@ -18,10 +21,9 @@ pub struct Linux {
 
 pub fn witness() -> &'static str {
     static PATH: LazyLock<String> = LazyLock::new(|| {
-        build(
-            "witness.elf",
-            |target| run(Command::new(source("kernels/witness/build")).arg(target)),
-        )
+        build("witness.elf", |target| {
+            run(Command::new(source("kernels/witness/build")).arg(target));
+        })
     });
     &PATH
 }
@@ -35,31 +37,34 @@ pub fn linux() -> &'static Linux {
             fs::rename(unpacked.unwrap().unwrap(), target).unwrap();
         });
         let initrd = build("keeper.cpio", |target| {
-            let flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-static", "-pthread", "-o"];
-            run(Command::new("gcc").args(flags).arg(target).arg(source("keeper/keeper.c")));
+            compile("keeper/keeper.c", target);
             let mut archive = Initramfs::default();
             archive.add("init", fs::read(target).unwrap());
             archive.write_to(File::create(target).unwrap()).unwrap();
         });
-        Linux { bzimage: bzimage.display().to_string(), elf, initrd }
+        let root = bzimage.ancestors().nth(2).unwrap().to_owned();
+        Linux { root, bzimage: bzimage.display().to_string(), elf, initrd }
     });
     &LINUX
 }
 
-fn build(name: &str, make: impl FnOnce(&Path)) -> String {
+pub(super) fn compile(path: &str, target: &Path) {
+    let flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-static", "-pthread", "-o"];
+    run(Command::new("gcc").args(flags).arg(target).arg(source(path)));
+}
+
+/// `make` writes a file or a folder.
+pub fn build(name: &str, make: impl FnOnce(&Path)) -> String {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
     if !is_inside() {
         let scratch = tempfile::tempdir_in(folder).unwrap();
         make(&scratch.path().join(name));
+        let _ = fs::remove_dir_all(folder.join(name));
         fs::rename(scratch.path().join(name), folder.join(name)).unwrap();
     }
     folder.join(name).display().to_string()
 }
 
-fn source(path: &str) -> PathBuf {
+pub(super) fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(path)
-}
-
-fn run(command: &mut Command) {
-    assert!(command.status().unwrap().success(), "{command:?} failed");
 }

@@ -56,7 +56,7 @@ impl Host {
 
     /// Switches to copies of the programs, in this host's folder.
     pub fn install(&mut self) {
-        for name in ["mvm", "mvm-vmm", "mvm-uffd-handler"] {
+        for name in ["mvm", "mvm-vmm", "mvm-uffd-handler", "mvm-agent"] {
             // A file that this process had open for writing could stay busy in another test's
             // half-started child.
             let source = Path::new(MVM).with_file_name(name);
@@ -154,7 +154,7 @@ impl Host {
     }
 
     pub fn asking(vm: &str, request: &str) -> String {
-        let answer = "^(OK|BAD|check|holding|released)";
+        let answer = "^(OK|BAD|check|holding|released|resting)";
         format!("console {vm} --send {request} --expect {answer} --timeout {}", PATIENCE.as_secs())
     }
 

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::{env, thread};
 
-use super::{MVM, linux, witness};
+use super::{MVM, busybox_image, linux, witness};
 
 const END: &str = "-- end of test --";
 
@@ -34,7 +34,7 @@ pub fn in_lab(test: impl FnOnce()) {
 
 /// The lab ends when this process does, since that closes its input.
 fn start() -> Child {
-    let _built_first = (witness(), linux());
+    let _built_first = (witness(), linux(), busybox_image());
     let script = r#"while read -r test; do "$0" --exact "$test" --nocapture </dev/null 2>&1; echo "$1"; done"#;
     let mut command = Command::new(MVM);
     command.args(["lab", "--", "sh", "-c", script]).arg(env::current_exe().unwrap()).arg(END);

@@ -1,11 +1,13 @@
 mod fixtures;
 mod host;
+mod images;
 mod lab;
 mod minio;
 mod proxy;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -13,8 +15,9 @@ pub use nix::sys::signal::Signal::{self, SIGKILL};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-pub use self::fixtures::{linux, witness};
+pub use self::fixtures::{build, linux, witness};
 pub use self::host::{Host, MVM, SMALL, STANDARD};
+pub use self::images::{busybox_image, export_map};
 pub use self::lab::{in_lab, with_linux};
 pub use self::minio::Bucket;
 pub use self::proxy::Proxy;
@@ -34,6 +37,31 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 #[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+/// Runs a program that must succeed, and returns its output.
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {output:?}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// Bytes that neither compress nor repeat.
+pub fn noise(seed: &str, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);
+    bytes
+}
+
+pub fn pss(pid: u64) -> u64 {
+    memory_figure(pid, "Pss:")
+}
+
+pub fn memory_figure(pid: u64, label: &str) -> u64 {
+    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+    let line = rollup.lines().find(|line| line.starts_with(label)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
 }
 
 pub trait Fields {

@@ -1,0 +1,7 @@
+//! Linux guests that run an image, under the agent.
+
+mod disks;
+mod exec;
+mod identity;
+mod network;
+mod running;

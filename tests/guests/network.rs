@@ -1,0 +1,208 @@
+//! Published ports, and outbound traffic to servers in namespaces that the tests make.
+
+use std::fs;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
+use std::process::Command;
+use std::sync::mpsc;
+use std::thread;
+
+use nix::sched::{CloneFlags, unshare};
+use serde_json::Value;
+
+use crate::support::*;
+
+const BULK: usize = 20 << 20;
+
+fn exchange(port: &Value, request: &[u8]) -> io::Result<Vec<u8>> {
+    let socket =
+        &TcpStream::connect((port.text("address"), u16::try_from(port.number("host")).unwrap()))?;
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            { socket }.write_all(request).and_then(|()| socket.shutdown(Shutdown::Write))
+        });
+        let mut answer = Vec::new();
+        { socket }.read_to_end(&mut answer).map(|_| answer)
+    })
+}
+
+#[test]
+fn each_clone_answers_on_its_own_ports_from_the_first_connection() {
+    with_linux(|| {
+        let host = Host::with_booted();
+        let parent = host.clone_of("booted --name vm -p 0:80");
+        host.background("vm", "nc -ll -p 7 -e cat");
+        wait_until("it listens", || host.sh("vm", "netstat -ltn").contains(":7 "));
+        let mut open = TcpStream::connect((
+            "127.0.0.1",
+            u16::try_from(parent["ports"][0].number("host")).unwrap(),
+        ))
+        .unwrap();
+        open.write_all(b"GET / HT").unwrap();
+        host.ok("snapshot create vm s");
+        open.write_all(b"TP/1.0\r\n\r\n").unwrap();
+        assert!(io::read_to_string(open).unwrap().ends_with("\r\n\r\nhello\n"));
+
+        assert_has(&host.fails("snapshot restore s --count 2 -p 8080:80"), "cannot share a port");
+        assert_eq!(host.clone_of("s")["ports"], serde_json::json!([]));
+        let clones = host.clone_of("s --count 2 -p 0:80 -p 127.0.0.2:0:7 -p 0:9");
+        signal(host.service_pid(), SIGKILL);
+        for clone in clones.as_array().unwrap() {
+            let [web, echo, closed] = &clone["ports"].as_array().unwrap()[..] else {
+                panic!("{clone}")
+            };
+            assert_eq!([web.text("address"), echo.text("address")], ["127.0.0.1", "127.0.0.2"]);
+            assert!(exchange(web, b"GET / HTTP/1.0\r\n\r\n").unwrap().ends_with(b"hello\n"));
+            let bytes = noise(clone.text("name"), 2 << 20);
+            assert!(exchange(echo, &bytes).unwrap() == bytes);
+            assert_eq!(exchange(closed, b"").unwrap_or_default(), b"");
+            assert_eq!(host.inspect(clone.text("name"))["ports"], clone["ports"]);
+            host.ok(&format!("stop {}", clone.text("name")));
+            assert!(exchange(web, b"").is_err());
+        }
+    });
+}
+
+fn ip(commands: &str) {
+    commands.split("; ").for_each(|command| drop(run(Command::new("ip").args(command.split(' ')))));
+}
+
+/// Moves this thread, and all that it starts, to a host of its own at 203.0.113.1. Its one neighbour
+/// has a public, a private and a link-local address, and resolves every name to the public one.
+///
+/// There, port 1 says hello, port 2 sends `BULK` bytes, and port 3 reports the hash of what it gets.
+fn enter_network(host: &Host) -> mpsc::Receiver<blake3::Hash> {
+    unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).unwrap();
+    fs::write(host.path("resolv.conf"), "nameserver 10.9.0.2\n").unwrap();
+    run(Command::new("mount").arg("--bind").arg(host.path("resolv.conf")).arg("/etc/resolv.conf"));
+    let (own, (report, reports)) = (nix::unistd::gettid(), mpsc::channel());
+    let neighbour = thread::spawn(move || {
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        ip(&format!("link add far type veth peer name near netns {own}; link set far up"));
+        ip(
+            "addr add 203.0.113.2/24 dev far; addr add 10.9.0.2/24 dev far; addr add 169.254.9.2/24 dev far",
+        );
+        serve("0.0.0.0:1", |mut socket| socket.write_all(b"hello"));
+        serve("0.0.0.0:2", |mut socket| socket.write_all(&noise("bulk", BULK)));
+        serve("0.0.0.0:3", move |socket| {
+            let hash = blake3::Hasher::new().update_reader(socket)?.finalize();
+            report.send(hash).map_err(io::Error::other)
+        });
+        let resolver = UdpSocket::bind("10.9.0.2:53").unwrap();
+        thread::spawn(move || resolve(&resolver));
+    });
+    neighbour.join().unwrap();
+    ip("link set lo up; link set near up");
+    ip(
+        "addr add 203.0.113.1/24 dev near; addr add 10.9.0.1/24 dev near; addr add 169.254.9.1/24 dev near",
+    );
+    reports
+}
+
+fn serve(address: &str, answer: impl Fn(TcpStream) -> io::Result<()> + Clone + Send + 'static) {
+    let listener = TcpListener::bind(address).unwrap();
+    thread::spawn(move || {
+        for socket in listener.incoming().flatten() {
+            let answer = answer.clone();
+            thread::spawn(move || answer(socket));
+        }
+    });
+}
+
+fn resolve(socket: &UdpSocket) {
+    const RECORD: &[u8] = b"\xc0\x0c\0\x01\0\x01\0\0\0\x3c\0\x04\xcb\0\x71\x02";
+    let mut query = [0; 512];
+    while let Ok((len, client)) = socket.recv_from(&mut query) {
+        let record = if query[..len].ends_with(b"\0\x01\0\x01") { RECORD } else { b"" };
+        let counts = [0x81, 0x80, 0, 1, 0, u8::from(!record.is_empty()), 0, 0, 0, 0];
+        socket.send_to(&[&query[..2], &counts, &query[12..len], record].concat(), client).unwrap();
+    }
+}
+
+#[test]
+fn outbound_traffic_reaches_only_what_is_public_or_allowed() {
+    in_lab(|| {
+        let host = Host::with_booted();
+        enter_network(&host);
+        serve("0.0.0.0:1", |mut socket| socket.write_all(b"hello"));
+        host.clone_of("booted --name sibling -p 203.0.113.1:8080:80");
+        let targets = "203.0.113.2:1 name.test:1 10.9.0.2:1 169.254.9.2:1 192.0.0.1:1 203.0.113.1:1 203.0.113.1:8080";
+        let script = format!(
+            "for to in {targets}; do \
+                 if printf 'GET / HTTP/1.0\\n\\n' | nc ${{to%:*}} ${{to#*:}} 2>&1 | grep -q hello; then echo $to; fi; \
+             done | xargs"
+        );
+        let mut parent = "booted";
+        for (flags, reached) in [
+            (
+                "--allow 10.9.0.0/24 --allow 169.254.9.2:1 --allow 127.0.0.1:1 --allow 203.0.113.1",
+                targets,
+            ),
+            ("--net out --allow 10.9.0.2:2", "203.0.113.2:1 name.test:1"),
+            ("", ""),
+        ] {
+            // Each is a clone of the one before, and inherits none of its access.
+            host.clone_of(&format!("{parent} --name vm {flags}"));
+            assert_eq!(host.sh("vm", &script), reached, "{flags}");
+            host.ok("snapshot create vm s --stop --force");
+            parent = "s";
+        }
+        wait_until("no passt is left", || {
+            !run(Command::new("busybox").arg("ps")).contains("--dns-forward")
+        });
+    });
+}
+
+#[test]
+fn three_clones_move_20_mib_each_way_at_once() {
+    in_lab(|| {
+        let host = Host::with_booted();
+        let reports = enter_network(&host);
+        let clones = host
+            .names(&format!("snapshot restore booted --count 3 --net out {}", Host::patience()));
+        let script = "nc 203.0.113.2 2 > /bulk < /dev/null; nc 203.0.113.2 3 < /bulk";
+        let moving: Vec<_> = clones
+            .iter()
+            .map(|vm| host.command(&format!("exec {vm} sh -ec")).arg(script).spawn().unwrap())
+            .collect();
+        for clone in moving {
+            let output = clone.wait_with_output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+            assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), blake3::hash(&noise("bulk", BULK)));
+        }
+    });
+}
+
+#[test]
+fn clones_on_an_operators_taps_have_their_own_addresses() {
+    in_lab(|| {
+        let host = Host::with_booted();
+        enter_network(&host);
+        let mut macs = Vec::new();
+        for n in 1..=2 {
+            ip(&format!(
+                "tuntap add tap{n} mode tap; addr add 10.8.{n}.1/24 dev tap{n}; link set tap{n} up mtu 4000"
+            ));
+            let parent = if n == 1 { "booted" } else { "s" };
+            host.clone_of(&format!("{parent} --name vm-{n} --tap tap{n} --ip 10.8.{n}.2/24 --gateway 10.8.{n}.1 --dns 10.9.0.2"));
+            let web = serde_json::json!({"address": format!("10.8.{n}.2"), "host": 80});
+            host.sh(
+                &format!("vm-{n}"),
+                "ln -sf /blob /www/blob; ip route | grep default; grep 10.9.0.2 /etc/resolv.conf",
+            );
+            assert!(
+                exchange(&web, b"GET /blob HTTP/1.0\r\n\r\n")
+                    .unwrap()
+                    .ends_with(&noise("blob", 8 << 20))
+            );
+            macs.push(host.sh(
+                &format!("vm-{n}"),
+                "grep 4000 /sys/class/net/eth0/mtu; cat /sys/class/net/eth0/address",
+            ));
+            host.ok(&format!("snapshot create vm-{n} s --force"));
+        }
+        assert_ne!(macs[0], macs[1]);
+        assert_has(&host.fails("snapshot restore s --tap tap1"), "another VM has it");
+        assert_has(&host.fails("snapshot restore s --tap near"), "it is not a tap");
+    });
+}

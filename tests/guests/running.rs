@@ -1,0 +1,205 @@
+//! `run`, `wait`, `--ttl` and `image`.
+
+use std::fs;
+use std::net::TcpListener;
+use std::process::Command;
+
+use crate::support::*;
+
+fn line(arguments: &str) -> String {
+    format!("run --memory 256 {} {arguments}", Host::patience())
+}
+
+#[test]
+fn a_foreground_run_is_the_images_command() {
+    with_linux(|| {
+        let host = Host::for_images();
+        fs::write(host.path("input"), "typed\n").unwrap();
+        let script =
+            "cat; echo $FROM_ENTRYPOINT $FROM_IMAGE $A $(id -u) $PWD; echo err >&2; exit 5";
+        let mut command = host.command(&line(&format!(
+            "'{}' -e A=1 -u app -w new -- sh -c '{script}'",
+            busybox_image()
+        )));
+        let output = command.stdin(fs::File::open(host.path("input")).unwrap()).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout), "typed\nyes a b 1 1000 /www/new\n");
+        assert_eq!((output.status.code(), &output.stderr[..]), (Some(5), &b"err\n"[..]));
+        assert_eq!(host.names("ps"), [""; 0]);
+    });
+}
+
+#[test]
+fn a_detached_command_logs_to_the_console_and_its_status_is_kept() {
+    with_linux(|| {
+        let host = Host::with_booted();
+        let script = "echo one; sleep 1; touch /up; until test -e /quit; do sleep 0.2; done; echo two >&2; exit 9";
+        host.run_image(&format!("busybox --name vm --ready-cmd 'test -e /up' -- sh -c '{script}'"));
+        let waiting = host.spawn("wait vm");
+        host.sh("vm", "test -e /up; touch /quit");
+        assert_eq!(waiting.wait_with_output().unwrap().stdout, b"9\n");
+        let vm = host.json("wait vm");
+        assert_eq!((vm.text("state"), vm.number("exit_code")), ("exited", 9));
+        assert!(host.ok("logs vm").ends_with("one\ntwo\n"));
+        assert_has(&host.fails("exec vm true"), "its command exited with status 9");
+    });
+}
+
+#[test]
+fn a_guest_that_cannot_start_is_explained_and_removed() {
+    with_linux(|| {
+        let host = Host::with_booted();
+        assert_has(
+            &host.fails(&line("-d busybox --entrypoint absent")),
+            "cannot run \"absent\": No such file",
+        );
+        let error =
+            host.exits(1, &line("-d busybox --ready-port 81 -- sh -c 'echo last words; exit 3'"));
+        assert_has(&error, "did not get ready: its command exited with status 3");
+        assert_has(&error, "\n  | last words");
+        assert_eq!(host.names("ps"), [""; 0]);
+        assert_eq!(files(&host.path("home/run/vms")).len(), 0);
+    });
+}
+
+/// The witness stands in for a kernel that never starts the agent.
+#[test]
+fn mistakes_are_refused_before_a_guest_boots() {
+    let host = Host::for_images();
+    fs::write(host.path("raw"), [1; 5000]).unwrap();
+    host.ok("image import --raw raw raw");
+    host.ok(&format!("image import '{}' busybox", busybox_image()));
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken = taken.local_addr().unwrap();
+    let run = |arguments: &str| {
+        format!("run -d --kernel '{}' --cmdline witness.heap=1 {arguments}", witness())
+    };
+    for (arguments, cause) in [
+        ("./absent", "No such file"),
+        ("raw", "is a raw disk"),
+        (
+            &format!("busybox -p {}:80", taken.port()),
+            &format!("cannot listen on {taken}: Address already in use")[..],
+        ),
+        ("busybox --disk-size 15", "between 16 MiB and 256 GiB"),
+        ("busybox --disk-size 257G", "between 16 MiB and 256 GiB"),
+        ("busybox --disk absent:/data", "No such file"),
+        ("busybox --disk raw:data", "give an absolute path"),
+        (&format!("busybox {}", "--disk raw ".repeat(9)), "at most 8 disks"),
+        ("busybox --tap absent0", "there is none of that name"),
+        ("busybox --net none --allow 10.0.0.0/8", "--allow needs outbound access"),
+        ("busybox --metadata absent", "cannot read the metadata"),
+        ("-p 0:80", "need a VM that runs an image"),
+        ("--ready-port 80", "need an image"),
+    ] {
+        assert_has(&host.fails(&run(arguments)), cause);
+    }
+    for arguments in [
+        "busybox -p 80",
+        "busybox --net in",
+        "busybox --allow 10.0.0",
+        "busybox -e =x",
+        "busybox --ready-port 1 --ready-cmd x",
+    ] {
+        host.exits(2, &run(arguments));
+    }
+    let error = host.exits(1, &run("busybox --ready-timeout 3s"));
+    assert_has(&error, "its agent did not answer in 3s\n  | READY");
+    assert_eq!(host.names("ps"), [""; 0]);
+
+    host.boot("vm", SMALL);
+    assert_has(&host.fails("exec vm true"), "has no agent");
+    assert_has(
+        &host.fails("image import raw busybox --raw"),
+        "an image named busybox already exists",
+    );
+    assert_has(&host.fails("image rm absent"), "no image absent");
+    host.ok("image rm raw");
+    assert!(host.names("image list").iter().all(|name| name != "raw"));
+    host.ok("store verify --deep");
+}
+
+#[test]
+fn a_start_that_its_caller_or_the_service_abandons_leaves_no_running_vm() {
+    let host = Host::for_images();
+    let start = || {
+        let child = host.spawn(&line(&format!(
+            "-d --name vm --kernel '{}' '{}'",
+            witness(),
+            busybox_image()
+        )));
+        wait_until("the VM is listed", || host.names("ps") == ["vm"]);
+        child
+    };
+    let mut caller = start();
+    caller.kill().and_then(|()| caller.wait()).unwrap();
+    wait_until("the VM is gone", || host.names("ps").is_empty());
+
+    let mut caller = start();
+    signal(host.service_pid(), SIGKILL);
+    assert!(!caller.wait().unwrap().success());
+    assert_eq!(host.inspect("vm")["exit_reason"], "the service ended while it was starting");
+}
+
+#[test]
+fn a_vm_is_removed_when_its_time_to_live_is_over() {
+    let host = Host::new();
+    host.snapshot("s", SMALL);
+    let pids = ["renewed", "freed", "adopted"]
+        .map(|name| host.json(&format!("snapshot restore s --name {name} --ttl 1h")).number("pid"));
+    host.ok("update freed --ttl none");
+    assert!(
+        host.inspect("freed")["expires"].is_null()
+            && host.inspect("renewed")["expires"].is_string()
+    );
+    host.ok("update renewed --ttl 100ms");
+    wait_until("it is gone", || !is_alive(pids[0]));
+
+    host.ok("update adopted --ttl 2s");
+    signal(host.service_pid(), SIGKILL);
+    host.ok("snapshot restore s --name brief --ttl 1s");
+    wait_until("they are gone", || host.names("ps") == ["freed"]);
+    assert!(is_alive(pids[1]) && !is_alive(pids[2]));
+}
+
+/// Each file's kind, mode, owner, links, time, target and content, and which share an inode.
+const DESCRIBE: &str = r#"
+    find . | sort | xargs stat -c '%n %F %a %u:%g %t,%T %Y %N'
+    find . -type f | sort | xargs stat -c '%n %s %h'
+    find . -type f | sort | xargs sha256sum
+    find . -type f | sort | xargs stat -c '%i %n' | awk '{ if (!($1 in first)) first[$1] = $2; print $2, first[$1] }'"#;
+
+#[test]
+fn the_tree_in_the_guest_is_what_umoci_unpacks_and_a_commit_keeps_changes_to_it() {
+    in_lab(|| {
+        let host = Host::with_booted();
+        host.clone_of("booted --name vm");
+        run(Command::new("umoci")
+            .args(["unpack", "--image", &format!("{}:v1", busybox_image())])
+            .arg(host.path("bundle")));
+        for folder in ["tree", "bin", "www"] {
+            let script = format!("cd /{folder}; {DESCRIBE}");
+            let expected = run(Command::new("chroot")
+                .arg(host.path("bundle/rootfs"))
+                .args(["/bin/sh", "-ec", &script]));
+            assert_eq!(host.sh("vm", &script), expected.trim_end());
+        }
+        assert_eq!(
+            host.sh("vm", "cd /tree; find . -type f | sort | xargs"),
+            "./first ./opaque/new ./second ./third"
+        );
+
+        host.sh("vm", "cd /tree; echo more >> second; mv opaque moved; rm first; ln third fourth; echo x > $(printf %0200d 0); chown 70000 pipe");
+        let script = format!("cd /tree; {DESCRIBE}");
+        let changed = host.sh("vm", &script);
+        assert_has(&changed, "./third 11 3");
+        assert!(host.json("image commit vm changed").number("stored_bytes") < 1 << 20);
+        host.ok("stop vm");
+        // A commit holds none of the mount points, and keeps the image's settings.
+        host.run_image("changed --name vm --ready-port 80 --disk changed:/mnt:ro");
+        assert_eq!(host.sh("vm", &script), changed);
+        assert_eq!(
+            host.sh("vm", "cd /mnt; echo * etc/*"),
+            "bin blob etc tmp tree www etc/mvm etc/passwd"
+        );
+    });
+}
