@@ -22,17 +22,27 @@ pub struct Module {
     pub bytes: Vec<u8>,
 }
 
+/// Where `scripts/setup` puts what it installs for this user.
+pub fn data_folder() -> Option<PathBuf> {
+    let data = path_in("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
+    Some(data?.join("mvm"))
+}
+
+fn path_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
 impl Kernel {
     /// The newest kernel under `MVM_LINUX`, or else where `scripts/setup` unpacks one, or else
     /// installed on this machine.
     pub fn find() -> Result<Self, Error> {
-        let path = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let data = path("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
-        let roots: Vec<PathBuf> = match path("MVM_LINUX") {
+        let roots: Vec<PathBuf> = match path_in("MVM_LINUX") {
             Some(root) => vec![root],
-            None => {
-                data.map(|data| data.join("mvm/linux")).into_iter().chain(["/".into()]).collect()
-            }
+            None => data_folder()
+                .map(|data| data.join("linux"))
+                .into_iter()
+                .chain(["/".into()])
+                .collect(),
         };
         roots.iter().find_map(|root| Self::newest_under(root)).ok_or_else(|| {
             let places: Vec<String> =

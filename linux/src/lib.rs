@@ -13,7 +13,7 @@ mod unpack;
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use distribution::{Kernel, Module};
+pub use distribution::{Kernel, Module, data_folder};
 pub use guest::guest_initramfs;
 pub use initramfs::Initramfs;
 pub use unpack::{cached_elf, is_bzimage};

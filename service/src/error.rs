@@ -27,8 +27,8 @@ pub enum Error {
     Guest(String),
     #[error("cannot listen on {address}: {cause}; pick another port, or 0 for a free one")]
     Port { address: SocketAddr, cause: io::Error },
-    #[error("{name} is not installed; run scripts/setup, or install {package}")]
-    NoTool { name: &'static str, package: &'static str },
+    #[error("{0} is not installed; run scripts/setup")]
+    NoTool(&'static str),
     #[error("the VM {0} is not reading its console, and too much input is waiting")]
     ConsoleFull(Name),
     #[error("cannot {action} the VM {name}: {cause}")]

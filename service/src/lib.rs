@@ -13,12 +13,13 @@ mod launch;
 mod pager;
 mod server;
 mod snapshots;
+mod tools;
 pub mod types;
 mod vm;
 
 pub use config::Config;
 pub use error::Error;
 pub use home::Home;
-pub use launch::find_tool;
 pub use server::serve;
+pub use tools::{find_mke2fs, find_passt};
 pub use vm::Lines;

@@ -20,6 +20,8 @@ fn the_image_is_paged_in_as_it_is_read_and_its_pages_in_memory_are_not_stored_ag
             (host.inspect("vm").number("fetched_bytes"), host.inspect("vm").number("handler_pid"));
         // Only the VMM writes to the guest's cache here, and KVM's dirty log would miss that.
         host.sh("vm", "dd if=/blob of=/dev/null bs=1M count=4");
+        let halfway = host.inspect("vm").number("fetched_bytes") - before;
+        assert!((4 << 20..7 << 20).contains(&halfway), "{halfway}");
         signal(handler, SIGKILL);
         host.sh("vm", "cat /blob > /dev/null");
         assert!(host.inspect("vm").number("fetched_bytes") > before + (7 << 20));
@@ -87,7 +89,7 @@ fn an_added_disk_is_saved_whole_under_writes_and_its_file_never_changes() {
         let host = Host::with_booted();
         fs::create_dir(host.path("files")).unwrap();
         fs::write(host.path("files/hello"), "hello").unwrap();
-        let tool = |name| Command::new(mvm_service::find_tool(name).unwrap());
+        let tool = |name| Command::new(mvm_service::find_mke2fs().unwrap().with_file_name(name));
         run(tool("mke2fs")
             .args(["-q", "-t", "ext4", "-b", "1024", "-d", "files", "data.img", "32M"])
             .current_dir(host.path("")));
@@ -95,7 +97,7 @@ fn an_added_disk_is_saved_whole_under_writes_and_its_file_never_changes() {
         host.run_image(
             "busybox --name vm --disk-size 16 --disk data.img:/data --disk data.img:/fixed:ro",
         );
-        assert_eq!(host.sh("vm", "cat /data/hello /fixed/hello; ! touch /fixed/x; ! cat /blob /blob /blob > /big; rm /big"), "hellohello");
+        assert_eq!(host.sh("vm", "cat /data/hello /fixed/hello; touch /fixed/x || echo -n ' ro'; cat /blob /blob /blob > /big || echo ' full'; rm /big"), "hellohello ro full");
 
         let writer = "n=0; until test -e /stop; do n=$((n + 1)); seq $n $((n + 3000)) > /data/$n; \
                       test $((n % 3)) = 0 && rm /data/$((n - 1)) && sync; done; touch /stopped";

@@ -31,7 +31,7 @@ fn ten_clones_each_have_their_own_randomness_and_name_and_the_right_time() {
     with_linux(|| {
         let host = Host::with_booted();
         host.clone_of("booted --name parent");
-        host.sh("parent", "! grep -w 'rdrand\\|rdseed' /proc/cpuinfo");
+        host.sh("parent", "! grep -qw 'rdrand\\|rdseed' /proc/cpuinfo");
         host.sh(
             "parent",
             "echo 'head -c 16 /dev/urandom | xxd -p > /tmp/first' > /tmp/post-restore",

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const BULK: usize = 20 << 20;
+const DOWNLOAD: usize = 2 << 20;
 
 fn exchange(port: &Value, request: &[u8]) -> io::Result<Vec<u8>> {
     let socket =
@@ -70,7 +70,7 @@ fn ip(commands: &str) {
 /// Moves this thread, and all that it starts, to a host of its own at 203.0.113.1. Its one neighbour
 /// has a public, a private and a link-local address, and resolves every name to the public one.
 ///
-/// There, port 1 says hello, port 2 sends `BULK` bytes, and port 3 reports the hash of what it gets.
+/// There, port 1 says hello, port 2 sends `DOWNLOAD` bytes, and port 3 reports the hash of what it gets.
 fn enter_network(host: &Host) -> mpsc::Receiver<blake3::Hash> {
     unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).unwrap();
     fs::write(host.path("resolv.conf"), "nameserver 10.9.0.2\n").unwrap();
@@ -83,7 +83,7 @@ fn enter_network(host: &Host) -> mpsc::Receiver<blake3::Hash> {
             "addr add 203.0.113.2/24 dev far; addr add 10.9.0.2/24 dev far; addr add 169.254.9.2/24 dev far",
         );
         serve("0.0.0.0:1", |mut socket| socket.write_all(b"hello"));
-        serve("0.0.0.0:2", |mut socket| socket.write_all(&noise("bulk", BULK)));
+        serve("0.0.0.0:2", |mut socket| socket.write_all(&noise("download", DOWNLOAD)));
         serve("0.0.0.0:3", move |socket| {
             let hash = blake3::Hasher::new().update_reader(socket)?.finalize();
             report.send(hash).map_err(io::Error::other)
@@ -154,13 +154,17 @@ fn outbound_traffic_reaches_only_what_is_public_or_allowed() {
 }
 
 #[test]
-fn three_clones_move_20_mib_each_way_at_once() {
+fn three_clones_move_20_mib_at_once() {
     in_lab(|| {
         let host = Host::with_booted();
         let reports = enter_network(&host);
         let clones = host
             .names(&format!("snapshot restore booted --count 3 --net out {}", Host::patience()));
-        let script = "nc 203.0.113.2 2 > /bulk < /dev/null; nc 203.0.113.2 3 < /bulk";
+        // The download comes after the guest has ended its side, which old versions of passt get wrong.
+        let script = "nc 203.0.113.2 2 < /dev/null | head -c 3000000 > /down; \
+                      nc 203.0.113.2 3 -e cat /blob /down /blob /down";
+        let (blob, download) = (noise("blob", 8 << 20), noise("download", DOWNLOAD));
+        let expected = blake3::hash(&[&blob[..], &download].concat().repeat(2));
         let moving: Vec<_> = clones
             .iter()
             .map(|vm| host.command(&format!("exec {vm} sh -ec")).arg(script).spawn().unwrap())
@@ -168,7 +172,7 @@ fn three_clones_move_20_mib_each_way_at_once() {
         for clone in moving {
             let output = clone.wait_with_output().unwrap();
             assert!(output.status.success(), "{output:?}");
-            assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), blake3::hash(&noise("bulk", BULK)));
+            assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), expected);
         }
     });
 }

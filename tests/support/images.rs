@@ -147,8 +147,9 @@ fn booted_store() -> &'static str {
         if !is_inside() || !Path::new(&path).exists() {
             let host = Host::for_images();
             host.ok(&format!("image import '{}' busybox", busybox_image()));
+            // Clones' randomness must not come from the CPU, and the lab's TSC must count as a clock.
             host.run_image(
-                "busybox --name vm --cpus 2 --ready-port 80 --cmdline 'nordrand clearcpuid=rdseed'",
+                "busybox --name vm --cpus 2 --ready-port 80 --cmdline 'clearcpuid=rdrand,rdseed tsc=reliable'",
             );
             println!("{}", host.ok("snapshot create vm booted --stop"));
             let _ = fs::remove_dir_all(&path);

@@ -5,7 +5,7 @@ use std::fs::OpenOptions;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use mvm_service::{Config, Home};
 use mvm_store::{AwsEnv, StoreConfig, StoreUrl, Stores};
 use mvm_vmm::CpuModel;
@@ -50,8 +50,10 @@ impl Check {
             Ok(detail) => Self { name, status: Status::Ok, detail, remedy: None },
             Err(error) => {
                 let message = error.to_string();
-                let detail =
-                    message.strip_suffix("; `mvm doctor` gives the remedy").unwrap_or(&message);
+                let detail = ["; `mvm doctor` gives the remedy", "; run scripts/setup"]
+                    .iter()
+                    .find_map(|own| message.strip_suffix(own))
+                    .unwrap_or(&message);
                 Self { name, status: otherwise, detail: detail.to_owned(), remedy: Some(remedy) }
             }
         }
@@ -79,7 +81,7 @@ pub async fn run(out: Output, url: Result<Option<StoreUrl>>) -> Result<ExitCode>
         ),
         Check::of("linux guests", linux_guests(), Warning, "run Linux guests inside `mvm lab`"),
         Check::of("images", images(), Warning, "run scripts/setup"),
-        Check::of("--net out", tool("passt"), Warning, "run scripts/setup, or install passt"),
+        Check::of("--net out", passt(), Warning, "run scripts/setup"),
         Check::of("lab", mvm_lab::check().map_err(Into::into), Warning, "run scripts/setup"),
         Check::of(
             "store",
@@ -131,12 +133,15 @@ fn linux_guests() -> Result<String> {
 }
 
 fn images() -> Result<String> {
-    Ok(format!("Linux {}, {}", mvm_linux::Kernel::find()?.release, tool("mke2fs")?))
+    Ok(format!(
+        "Linux {}, {}",
+        mvm_linux::Kernel::find()?.release,
+        mvm_service::find_mke2fs()?.display()
+    ))
 }
 
-fn tool(name: &str) -> Result<String> {
-    let path = mvm_service::find_tool(name).with_context(|| format!("{name} is not installed"))?;
-    Ok(path.display().to_string())
+fn passt() -> Result<String> {
+    Ok(mvm_service::find_passt()?.display().to_string())
 }
 
 async fn store(url: Result<Option<StoreUrl>>) -> Result<String> {

@@ -8,7 +8,6 @@ use mvm_snapshotter::Layout;
 use mvm_vmm::DiskFiles;
 use mvm_wire::Fd;
 
-use super::find_tool;
 use crate::error::{Error, Result};
 use crate::vm::VmDir;
 
@@ -52,8 +51,7 @@ pub(super) fn create(
 }
 
 fn format(path: &Path) -> Result<()> {
-    let program =
-        find_tool("mke2fs").ok_or(Error::NoTool { name: "mke2fs", package: "e2fsprogs" })?;
+    let program = crate::find_mke2fs()?;
     let mut command = Command::new(&program);
     // Without a configuration file it takes its built-in one, whatever the host's says.
     command

@@ -20,9 +20,9 @@ use nix::libc;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::process::Command;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::find_tool;
 use crate::error::{Error, Result};
 use crate::types::{Instance, Net};
 
@@ -92,10 +92,10 @@ pub(super) async fn connect(
 
 /// passt ends when the socket closes, so it lives exactly as long as the VMM.
 async fn start_passt(mac: [u8; 6], log: &Path) -> Result<OwnedFd> {
-    let program = find_tool("passt").ok_or(Error::NoTool { name: "passt", package: "passt" })?;
+    let program = spawn_blocking(crate::find_passt).await??;
     let mut command = Command::new(&program);
     // It copies settings from an interface, and `lo` is there even on a host without a route.
-    command.args(["--foreground", "--fd", "3", "--ipv4-only", "--interface", "lo", "--no-dhcp"]);
+    command.args(["--foreground", "--fd", "0", "--ipv4-only", "--interface", "lo", "--no-dhcp"]);
     command.args(["--mac-addr", GATEWAY_MAC, "--netmask", &GUEST.prefix_len().to_string()]);
     for (flag, address) in
         [("--address", GUEST.addr()), ("--gateway", GATEWAY), ("--dns-forward", RESOLVER)]
@@ -103,8 +103,6 @@ async fn start_passt(mac: [u8; 6], log: &Path) -> Result<OwnedFd> {
         command.arg(flag).arg(address.to_string());
     }
     command.arg("--log-file").arg(log).env_clear().current_dir("/").process_group(0);
-    // SAFETY: `dup2` neither allocates nor locks, and nothing that the child needs has that number.
-    unsafe { command.pre_exec(|| Ok(Errno::result(libc::dup2(0, 3)).map(drop)?)) };
     let mut start = move || {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
