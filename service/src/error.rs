@@ -20,6 +20,8 @@ pub enum Error {
     VmEnded { name: Name, reason: String },
     #[error("the VM {0} is paused; run `mvm resume {0}` first")]
     Paused(Name),
+    #[error("the VM {0} is still booting; wait until `mvm run` has returned")]
+    Booting(Name),
     #[error("the VM {0} runs no image, so it has no agent; use `mvm console`")]
     NoAgent(Name),
     /// The agent's own words, made printable.

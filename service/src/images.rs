@@ -78,7 +78,11 @@ pub(crate) async fn commit(
     let (name, if_taken) = (request.name, if_taken(request.force));
     let target = Target { store, name, if_taken, scratch: &host.home.scratch(), progress };
     let (tar, source) = (stream::Reader::new(link.stream()?), format!("the VM {}", vm.name));
-    Ok(imported(mvm_image::import_tar(tar, config, source, relative, target).await?, started))
+    match mvm_image::import_tar(tar, config, source, relative, target).await {
+        Ok(image) => Ok(imported(image, started)),
+        // The stream is cut off if the VM ends under it.
+        Err(error) => Err(vm.check_agent().await.err().unwrap_or(error.into())),
+    }
 }
 
 pub(crate) fn info(Image { name, id, created, source, config, .. }: Image) -> ImageInfo {

@@ -1,5 +1,6 @@
 //! The operations on snapshots that are more than one call of the store.
 
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use futures::future::OptionFuture;
@@ -37,6 +38,9 @@ pub(crate) async fn create(
     // The agent can only do its part while the guest runs.
     let is_woken = has_agent && vm.call("reach", |vmm| vmm.activity()).await? == Activity::Paused;
     let before = async {
+        if vm.is_booting.load(Ordering::Relaxed) {
+            return Err(Error::Booting(vm.name.clone()));
+        }
         if is_woken {
             vm.call("resume", |vmm| vmm.resume()).await?;
         }

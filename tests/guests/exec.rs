@@ -49,6 +49,17 @@ fn a_command_has_its_own_streams_settings_and_status() {
             .unwrap();
         assert!(echoed.status.success() && echoed.stdout == input);
 
+        let mut reopened = host.command("exec -it -u app vm cat /dev/stdin");
+        fs::write(host.path("input"), "abc").unwrap();
+        assert_eq!(run(reopened.stdin(File::open(host.path("input")).unwrap())), "abcabc");
+        assert_eq!(
+            run(host
+                .command("exec -i -u app vm cat /dev/stdin")
+                .stdin(File::open(host.path("input")).unwrap())),
+            "abc"
+        );
+        host.sh("vm", "printf '#!/bin/sh\\r\\n' > /crlf; chmod +x /crlf");
+
         let show = "sh -c 'echo $(id -u):$(id -g) $PWD $HOME $FROM_IMAGE $A $B > /dev/stdout'";
         assert_eq!(host.ok(&format!("exec vm {show}")), "0:0 /www /root a b\n");
         host.set("B", "mine");
@@ -60,6 +71,7 @@ fn a_command_has_its_own_streams_settings_and_status() {
 
         for (arguments, status, cause) in [
             ("vm absent", 127, "cannot run \"absent\": No such file"),
+            ("vm /crlf", 127, "its first line ends in CRLF"),
             ("vm /blob", 126, "Permission denied"),
             ("-u nobody vm true", 126, "the image has no user \"nobody\""),
             ("-w /absent vm true", 126, "there is no folder /absent"),
@@ -89,6 +101,10 @@ fn a_command_gets_signals_and_a_terminal_and_ends_with_its_caller() {
         std::thread::spawn(move || stdin.write_all(&vec![0; 8 << 20]));
         signal(trapping.id().into(), Signal::SIGTERM);
         assert_eq!(trapping.wait().unwrap().code(), Some(7));
+
+        let unread = started(&host, "--timeout 3s", "echo ready; exec yes");
+        wait_until("its time is up", || host.sh("vm", "pidof yes | wc -w") == "0");
+        assert_eq!(unread.wait_with_output().unwrap().status.code(), Some(124));
 
         let mut doomed = started(&host, "", "echo ready; sleep 1001");
         doomed.kill().and_then(|()| doomed.wait()).unwrap();

@@ -14,13 +14,14 @@ fn clock_error(host: &Host, vm: &str) -> (f64, f64) {
         host.command(&format!("exec -i {vm} probe clock")).stdin(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(clock.stdout.take().unwrap()).lines();
     let now = || UNIX_EPOCH.elapsed().unwrap().as_secs_f64() * 1000.0;
-    let (mut least, mut most) = (f64::MIN, f64::MAX);
+    let (mut least, mut most, mut rounds) = (f64::MIN, f64::MAX, 0);
     wait_until("a round trip is short enough to tell", || {
         let before = now();
         writeln!(clock.stdin.as_mut().unwrap()).unwrap();
         let guest = lines.next().unwrap().unwrap().parse::<f64>().unwrap() / 1000.0;
         (least, most) = (least.max(guest - now()), most.min(guest - before));
-        most - least < 40.0
+        rounds += 1;
+        rounds >= 20 && most - least < 40.0
     });
     clock.wait().unwrap();
     (least, most)
@@ -121,8 +122,21 @@ fn metadata_reaches_one_vm_and_no_log_snapshot_or_clone() {
         let secret = [b"\xef\xbb\xbf\r\n\0", &noise("secret", (64 << 10) - 6)[..]].concat();
         fs::write(host.path("secret"), &secret).unwrap();
         host.clone_of("booted --name vm --metadata secret");
-        // Reading it would leave copies in the guest, so the snapshot comes first.
+        // Reading it would leave copies in the guest. So one process only keeps it open, and another
+        // opens it once it has been replaced for the snapshot.
+        let waiter =
+            "while test $file -ef /dev/fd/3; do sleep 0.05; done; wc -c < $file > /tmp/size";
+        host.sh(
+            "vm",
+            &format!(
+                "file=/run/mvm/metadata; exec 3< $file; ({waiter}) < /dev/null > /dev/null 2>&1 &"
+            ),
+        );
         host.ok("snapshot create vm s");
+        assert_eq!(
+            host.sh("vm", "until test -s /tmp/size; do sleep 0.1; done; cat /tmp/size"),
+            "65536"
+        );
         assert!(host.output("exec -u app vm cat /run/mvm/metadata").stdout == secret);
 
         export_map(&host, "s", "memory", &host.path("memory"));
@@ -170,12 +184,18 @@ fn hooks_run_in_order_and_a_failure_aborts_what_they_are_for() {
         host.ok("stop clone");
 
         for hook in ["pre-snapshot", "post-snapshot"] {
-            host.sh("vm", &format!("rm /tmp/p*; echo 'echo no way; exit 3' > /tmp/{hook}"));
+            host.sh(
+                "vm",
+                &format!(
+                    "rm /tmp/p*; echo 'echo first; echo no way > /dev/stderr; exit 3' > /tmp/{hook}"
+                ),
+            );
             let cause = format!("the {hook} hook failed: it exited with status 3 (no way)");
             assert_has(&host.fails("snapshot create vm failed"), &cause);
             assert_eq!(host.names("snapshot list"), ["booted", "s"]);
         }
         assert_eq!(host.json("store stats").number("unused_bytes"), 0);
+        assert_has(&host.ok("logs vm"), "first\nno way\n");
 
         host.sh("vm", "rm /tmp/p*; echo 'sleep 1000' > /tmp/post-restore");
         host.ok("snapshot create vm slow --stop");

@@ -63,6 +63,36 @@ fn each_clone_answers_on_its_own_ports_from_the_first_connection() {
     });
 }
 
+#[test]
+fn what_a_command_sends_just_before_it_ends_arrives_whole() {
+    with_linux(|| {
+        let (host, server) = (Host::with_booted(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let outbound = format!(
+            "nc 192.0.0.1 {} -e head -c 3000000 /blob",
+            server.local_addr().unwrap().port()
+        );
+        let script = format!("{outbound} & nc -l -p 7 -e head -c 3000000 /blob; wait");
+        let allow = server.local_addr().unwrap();
+        let vm = host.run_image(&format!("busybox --name vm -p 0:7 --allow {allow} --ready-cmd 'netstat -ltn | grep :7' -- sh -c '{script}'"));
+        let client = TcpStream::connect((
+            "127.0.0.1",
+            u16::try_from(vm["ports"][0].number("host")).unwrap(),
+        ));
+        let read_slowly = |mut socket: TcpStream| {
+            let mut bytes = Vec::new();
+            while (&mut socket).take(30_000).read_to_end(&mut bytes).unwrap() > 0 {
+                thread::sleep(std::time::Duration::from_millis(100));
+            }
+            assert!(bytes == noise("blob", 3_000_000), "{} bytes", bytes.len());
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| read_slowly(server.accept().unwrap().0));
+            read_slowly(client.unwrap());
+        });
+        assert_eq!(host.ok("wait vm"), "0\n");
+    });
+}
+
 fn ip(commands: &str) {
     commands.split("; ").for_each(|command| drop(run(Command::new("ip").args(command.split(' ')))));
 }
@@ -160,9 +190,7 @@ fn three_clones_move_20_mib_at_once() {
         let reports = enter_network(&host);
         let clones = host
             .names(&format!("snapshot restore booted --count 3 --net out {}", Host::patience()));
-        // The download comes after the guest has ended its side, which old versions of passt get wrong.
-        let script = "nc 203.0.113.2 2 < /dev/null | head -c 3000000 > /down; \
-                      nc 203.0.113.2 3 -e cat /blob /down /blob /down";
+        let script = "nc 203.0.113.2 2 -e dd of=/down bs=64k; nc 203.0.113.2 3 -e cat /blob /down /blob /down";
         let (blob, download) = (noise("blob", 8 << 20), noise("download", DOWNLOAD));
         let expected = blake3::hash(&[&blob[..], &download].concat().repeat(2));
         let moving: Vec<_> = clones

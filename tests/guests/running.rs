@@ -102,6 +102,7 @@ fn mistakes_are_refused_before_a_guest_boots() {
     ] {
         host.exits(2, &run(arguments));
     }
+    assert_has(&host.exits(2, &run("busybox sh")), "put -- before the command");
     let error = host.exits(1, &run("busybox --ready-timeout 3s"));
     assert_has(&error, "its agent did not answer in 3s\n  | READY");
     assert_eq!(host.names("ps"), [""; 0]);
@@ -131,6 +132,7 @@ fn a_start_that_its_caller_or_the_service_abandons_leaves_no_running_vm() {
         child
     };
     let mut caller = start();
+    assert_has(&host.fails("exec vm true"), "is still booting");
     caller.kill().and_then(|()| caller.wait()).unwrap();
     wait_until("the VM is gone", || host.names("ps").is_empty());
 

@@ -1,9 +1,11 @@
-//! Runs a test in the lab, by running this same test program there. All such tests share one boot.
+//! Runs a test in the lab, by running this same test program there. All such tests share two boots.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::Duration;
 use std::{env, thread};
+
+use parking_lot::Mutex;
 
 use super::{MVM, busybox_image, linux, witness};
 
@@ -20,11 +22,18 @@ pub fn with_linux(test: impl FnOnce()) {
 
 /// For a test that needs a machine of its own, as root.
 pub fn in_lab(test: impl FnOnce()) {
-    static LAB: LazyLock<Mutex<Child>> = LazyLock::new(|| Mutex::new(start()));
+    // A lab has one CPU. Where there are more cores, two keep the memory in bounds.
+    static LABS: [Mutex<Option<Child>>; 2] = [Mutex::new(None), Mutex::new(None)];
     if is_inside() {
         return test();
     }
-    let mut lab = LAB.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut slot = loop {
+        match LABS.iter().find_map(|slot| slot.try_lock()) {
+            Some(slot) => break slot,
+            None => thread::sleep(Duration::from_millis(50)),
+        }
+    };
+    let lab = slot.get_or_insert_with(start);
     writeln!(lab.stdin.as_mut().unwrap(), "{}", thread::current().name().unwrap()).unwrap();
     let lines = BufReader::new(lab.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
     let output = lines.take_while(|line| line != END).collect::<Vec<_>>().join("\n");

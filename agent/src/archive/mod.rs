@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::pack::pack;
 pub(crate) use self::pack::pack_root;
-pub use self::unpack::unpack;
+pub use self::unpack::{Links, unpack};
 
 const ITEM: &str = "item";
 
@@ -33,7 +33,7 @@ mod tests {
     fn copy(source: &Path, target: &Path) -> io::Result<()> {
         let mut archive = Vec::new();
         pack(source, &mut archive)?;
-        unpack(&archive[..], target, name_of(source).as_deref())
+        unpack(&archive[..], target, name_of(source).as_deref(), Links::AreFollowed)
     }
 
     fn names(folder: &Path) -> Vec<String> {
@@ -76,6 +76,52 @@ mod tests {
     }
 
     #[test]
+    fn what_exists_is_written_into_and_a_conflict_changes_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |path: &str| root.path().join(path);
+        ["from/lib", "to/usr"].into_iter().for_each(|path| fs::create_dir_all(at(path)).unwrap());
+        ["from/a", "from/lib/x", "from/z", "private"]
+            .into_iter()
+            .for_each(|path| fs::write(at(path), path).unwrap());
+        fs::set_permissions(at("private"), Permissions::from_mode(0o600)).unwrap();
+        symlink("private", at("link")).unwrap();
+        symlink("a//b/./c", at("from/odd")).unwrap();
+        copy(Path::new("/proc/version"), &at("link")).unwrap();
+        assert_eq!(fs::read(at("private")).unwrap(), fs::read("/proc/version").unwrap());
+        assert!(
+            at("link").is_symlink() && at("private").metadata().unwrap().mode() & 0o777 == 0o600
+        );
+
+        nix::unistd::mkfifo(&at("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| copy(&at("from/a"), &at("pipe")).unwrap());
+            assert_eq!(fs::read_to_string(at("pipe")).unwrap(), "from/a");
+        });
+
+        fs::write(at("to/lib"), "").unwrap();
+        assert!(copy(&at("from/."), &at("to")).is_err());
+        assert_eq!(names(&at("to")), ["lib", "usr"]);
+        fs::remove_file(at("to/lib")).and_then(|()| symlink("usr", at("to/lib"))).unwrap();
+        copy(&at("from/."), &at("to")).unwrap();
+        assert_eq!(names(&at("to/usr")), ["x"]);
+        assert_eq!(fs::read_link(at("to/odd")).unwrap().as_os_str(), "a//b/./c");
+    }
+
+    #[test]
+    fn an_endless_name_is_refused() {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(tar::EntryType::GNULongName);
+        header.set_size(1 << 40);
+        header.set_cksum();
+        let (archive, target) = (
+            io::Read::chain(&header.as_bytes()[..], io::repeat(b'n')),
+            tempfile::tempdir().unwrap(),
+        );
+        let error = unpack(archive, target.path(), None, Links::AreReplaced).unwrap_err();
+        assert!(error.to_string().ends_with("headers are too long"), "{error}");
+    }
+
+    #[test]
     fn an_archive_writes_nothing_outside_its_target_nor_when_it_is_cut_off() {
         let root = tempfile::tempdir().unwrap();
         let (outside, target) = (root.path().join("outside"), root.path().join("target"));
@@ -95,16 +141,34 @@ mod tests {
             }
             tar.into_inner().unwrap()
         };
-        let _ = unpack(&archive(&[("item/../../../outside/a", None)])[..], &target, None);
-        let _ =
-            unpack(&archive(&[("item/l", Some(&outside)), ("item/l/b", None)])[..], &target, None);
+        let _ = unpack(
+            &archive(&[("item/../../../outside/a", None)])[..],
+            &target,
+            None,
+            Links::AreReplaced,
+        );
+        let _ = unpack(
+            &archive(&[("item/l", Some(&outside)), ("item/l/b", None)])[..],
+            &target,
+            None,
+            Links::AreReplaced,
+        );
         assert!(
-            unpack(&archive(&[("item/c", None), ("item/d", None)])[..700], &target, None).is_err()
+            unpack(
+                &archive(&[("item/c", None), ("item/d", None)])[..700],
+                &target,
+                None,
+                Links::AreReplaced
+            )
+            .is_err()
         );
         assert_eq!(names(&target), [""; 0]);
         // A link that one copy leaves must not lead the next astray.
-        unpack(&archive(&[("item/l", Some(&outside))])[..], &target, None).unwrap();
-        assert!(unpack(&archive(&[("item/l/e", None)])[..], &target, None).is_err());
+        unpack(&archive(&[("item/l", Some(&outside))])[..], &target, None, Links::AreReplaced)
+            .unwrap();
+        assert!(
+            unpack(&archive(&[("item/l/e", None)])[..], &target, None, Links::AreReplaced).is_err()
+        );
         assert_eq!(names(&outside), [""; 0]);
     }
 }

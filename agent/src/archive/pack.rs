@@ -12,6 +12,10 @@ use super::ITEM;
 use crate::Context;
 use crate::stream::MAX_DATA;
 
+/// Files in /proc and /sys claim to be this long or empty, whatever they hold.
+const UNSURE_SIZE: u64 = 4096;
+const MAX_UNSIZED: u64 = 16 << 20;
+
 struct Packer<'a, W: Write> {
     tar: Builder<BufWriter<W>>,
     /// Keeps what only an image needs: device nodes, FIFOs and extended attributes.
@@ -94,7 +98,20 @@ impl<'a, W: Write> Packer<'a, W> {
             self.add_attributes(path)?;
         }
         if kind.is_symlink() {
-            self.tar.append_link(&mut header, name, fs::read_link(path)?)?;
+            // `append_link` would tidy a target that fits in the header.
+            let target = fs::read_link(path)?;
+            match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
+                Ok(()) => self.tar.append_data(&mut header, name, io::empty())?,
+                Err(_) => self.tar.append_link(&mut header, name, target)?,
+            }
+        } else if kind.is_file() && metadata.len() <= UNSURE_SIZE {
+            let mut content = Vec::new();
+            if File::open(path)?.take(MAX_UNSIZED).read_to_end(&mut content)? as u64 == MAX_UNSIZED
+            {
+                return Err(io::Error::other("it is far longer than its size says"));
+            }
+            header.set_size(content.len() as u64);
+            self.tar.append_data(&mut header, name, &content[..])?;
         } else if kind.is_file() {
             header.set_size(metadata.len());
             let mut content = File::open(path)?.take(metadata.len());

@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Condvar, Mutex};
@@ -50,11 +49,14 @@ impl Child {
     }
 
     pub fn ends_within(&self, timeout: Duration) -> bool {
-        let timeout = timeout.try_into().unwrap_or(PollTimeout::MAX);
+        let began = Instant::now();
         loop {
-            match poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], timeout) {
-                Err(Errno::EINTR) => {}
-                other => return other == Ok(1),
+            let left = timeout.saturating_sub(began.elapsed());
+            // `poll` counts whole milliseconds.
+            let wait = (left + Duration::from_millis(1)).try_into().unwrap_or(PollTimeout::MAX);
+            let ended = poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], wait) == Ok(1);
+            if ended || left.is_zero() {
+                return ended;
             }
         }
     }

@@ -3,10 +3,18 @@
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, TcpStream};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 use crate::Context;
 use crate::stream::MAX_DATA;
+
+/// How many servers' bytes are still being passed to the host.
+static SENDING: AtomicUsize = AtomicUsize::new(0);
+
+pub(super) fn is_sending() -> bool {
+    SENDING.load(SeqCst) > 0
+}
 
 /// Finds a server that listens on any address, or on either loopback address.
 pub(super) fn connect(port: u16) -> io::Result<TcpStream> {
@@ -28,7 +36,9 @@ pub(super) fn splice(host: &UnixStream, port: u16) -> io::Result<()> {
             copy(host, server).and_then(|()| server.shutdown(Shutdown::Write)).map_err(abort)
         };
         thread::Builder::new().spawn_scoped(scope, inward)?;
+        SENDING.fetch_add(1, SeqCst);
         copy(server, host).and_then(|()| host.shutdown(Shutdown::Write)).unwrap_or_else(abort);
+        SENDING.fetch_sub(1, SeqCst);
         Ok(())
     })
 }

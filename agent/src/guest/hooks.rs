@@ -1,18 +1,21 @@
 //! Commands that the agent runs for its own ends: the image's hooks, and readiness checks.
 
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, PipeReader, Read, Write};
 use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::thread;
 use std::time::Duration;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use parking_lot::Mutex;
 
 use crate::protocol::Command;
 
 const FOLDER: &str = "/etc/mvm/hooks";
 /// The service gives up sooner, unless it is told to be very patient.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long the last words of a failure may take, if something that it left holds its output open.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// Runs a hook as root, if the image has it. What it prints goes to the console.
 pub(super) fn run(name: &str, main: &Command, timeout: Duration) -> io::Result<()> {
@@ -32,28 +35,47 @@ pub(super) fn probe(script: String, main: &Command) -> io::Result<()> {
 }
 
 /// A failure ends with the last line that the command printed.
-fn complete(command: &Command, timeout: Duration, mut log: impl Write) -> io::Result<()> {
-    // Unlike a pipe, this holds up neither the command nor what it leaves running.
-    let mut output = File::from(memfd_create("output", MFdFlags::MFD_CLOEXEC)?);
-    fcntl(&output, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
-    let streams = [File::open("/dev/null")?, output.try_clone()?, output.try_clone()?];
-    let child = command.spawn(streams.map(Into::into), false)?;
-    let failure = if child.ends_within(timeout) {
-        Some(child.wait())
-            .filter(|&status| status != 0)
-            .map(|status| format!("it exited with status {status}"))
-    } else {
-        child.kill();
-        Some(format!("it did not end in {} s", timeout.as_secs_f32()))
+fn complete(
+    command: &Command,
+    timeout: Duration,
+    log: impl Write + Send + 'static,
+) -> io::Result<()> {
+    let ((reader, output), (copying, copied)) = (io::pipe()?, mpsc::channel::<()>());
+    let tail = Arc::new(Mutex::new(Vec::new()));
+    let kept = tail.clone();
+    thread::Builder::new().spawn(move || {
+        copy(reader, log, &kept);
+        drop(copying);
+    })?;
+    let child = command.spawn(
+        [File::open("/dev/null")?.into(), output.try_clone()?.into(), output.into()],
+        false,
+    )?;
+    let failure = match child.ends_within(timeout).then(|| child.wait()) {
+        Some(0) => return Ok(()),
+        Some(status) => format!("it exited with status {status}"),
+        None => {
+            child.kill();
+            format!("it did not end in {} s", timeout.as_secs_f32())
+        }
     };
-
-    let mut printed = Vec::new();
-    output.rewind()?;
-    io::copy(&mut io::Read::take(output, 1 << 20), &mut printed)?;
-    log.write_all(&printed).and(log.flush())?;
-    let Some(failure) = failure else { return Ok(()) };
-    Err(io::Error::other(match String::from_utf8_lossy(&printed).trim_end().lines().last() {
+    let _ = copied.recv_timeout(LAST_WORDS);
+    let tail = String::from_utf8_lossy(&tail.lock()).into_owned();
+    Err(io::Error::other(match tail.trim_end().lines().last() {
         Some(line) => format!("{failure} ({line})"),
         None => failure,
     }))
+}
+
+/// Goes on for as long as anything can write, and keeps the last bytes in `tail`.
+fn copy(mut output: PipeReader, mut log: impl Write, tail: &Mutex<Vec<u8>>) {
+    let mut buffer = [0; 512];
+    while let Ok(len @ 1..) = output.read(&mut buffer) {
+        let mut tail = tail.lock();
+        tail.extend(&buffer[..len]);
+        let excess = tail.len().saturating_sub(buffer.len());
+        tail.drain(..excess);
+        drop(tail);
+        let _ = log.write_all(&buffer[..len]).and(log.flush());
+    }
 }

@@ -13,7 +13,7 @@ use crate::protocol::{Identity, Step};
 
 /// The clock is off by at most half a round trip. The first ones wait for pages, and are slow.
 const GOOD_ROUND_TRIP: Duration = Duration::from_millis(20);
-const MAX_ROUND_TRIPS: usize = 10;
+const MAX_ROUND_TRIPS: usize = 25;
 
 /// `was_networked` says whether the identity that this replaces had a network.
 pub(super) fn assume(identity: &Identity, was_networked: bool, host: &Channel) -> io::Result<()> {

@@ -10,6 +10,7 @@ mod network;
 mod root;
 mod server;
 mod session;
+mod shutdown;
 mod spawn;
 mod sys;
 mod users;

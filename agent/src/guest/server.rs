@@ -18,7 +18,7 @@ use super::mailbox::{self, Generation};
 use super::metadata::Metadata;
 use super::root::{self, MountPoints};
 use super::session::{self, InClones};
-use super::{forward, hooks, identity, network};
+use super::{forward, hooks, identity, network, shutdown};
 use crate::protocol::{Boot, Command, Exec, Identity, Probe, Request, Step, VERSION};
 use crate::stream::{self, Frame};
 use crate::{Context, archive};
@@ -127,7 +127,7 @@ impl Guest {
                 let _ = stream
                     .shutdown(Shutdown::Write)
                     .and_then(|()| io::copy(&mut stream, &mut io::sink()));
-                mailbox::exit(status);
+                shutdown::exit(status);
                 return Ok(());
             }
             Request::CopyOut { path } => {
@@ -137,6 +137,7 @@ impl Guest {
                 stream::Reader::new(begin()?),
                 &self.resolve(&path),
                 name.as_deref(),
+                archive::Links::AreFollowed,
             ),
             Request::Export => {
                 host.reply(&self.image_config)?;
@@ -180,7 +181,7 @@ impl Guest {
             self.main.spawn([File::open("/dev/null")?.into(), console()?, console()?], false)?;
         // The command has begun, so it is waited for even if the host has gone.
         let _ = host.reply(&());
-        mailbox::exit(child.wait());
+        shutdown::exit(child.wait());
         Ok(())
     }
 

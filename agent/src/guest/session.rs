@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
@@ -59,7 +59,8 @@ pub(super) fn run(
         let listener = session.clone();
         let listening = thread::Builder::new().spawn(move || listener.listen(input, in_clones));
         listening.inspect_err(|_| session.child.kill())?;
-        let (status, message) = session.relay(outputs, timeout, in_clones);
+        let (status, message) =
+            session.finish(outputs, timeout, in_clones).inspect_err(|_| session.child.kill())?;
         let _ = session.send(&Frame::Exit { status, message });
         Ok(status)
     };
@@ -131,41 +132,56 @@ impl Session {
     }
 
     fn feed(&self, queued: &Receiver<Vec<u8>>, mut input: File) {
+        let mut line_is_open = false;
         for bytes in queued {
-            if bytes.is_empty() {
-                let _ = self.terminal.as_ref().map(|_| input.write_all(&[END_OF_FILE]));
+            let Some(&last) = bytes.last() else {
+                // On a terminal, the first only ends a line that is open.
+                let end = &[END_OF_FILE; 2][..1 + usize::from(line_is_open)];
+                let _ = self.terminal.as_ref().map(|_| input.write_all(end));
                 return;
-            }
+            };
+            line_is_open = !matches!(last, b'\n' | b'\r');
             // A command may close its input and go on.
             let _ = input.write_all(&bytes);
             let _ = self.send(&Frame::InputTaken);
         }
     }
 
-    /// Passes the output on until the command has ended, and returns its status.
-    fn relay(
+    /// Returns the command's status. The time is kept apart from the output, which a caller that
+    /// does not read would hold up.
+    fn finish(
         &self,
-        mut outputs: Vec<Output>,
+        outputs: Vec<Output>,
         timeout: Option<Duration>,
         in_clones: InClones,
-    ) -> (u8, String) {
-        let (mut deadline, mut buffer) =
-            (timeout.map(|timeout| Instant::now() + timeout), vec![0; MAX_DATA]);
-        let (mut timed_out, mut last_reads) = (false, 0);
-        while last_reads < LAST_READS {
-            let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if wait == Some(Duration::ZERO) {
-                self.child.kill();
-                (timed_out, deadline) = (true, None);
+    ) -> io::Result<(u8, String)> {
+        let expired = thread::scope(|scope| {
+            let expire =
+                |limit| (!self.child.ends_within(limit)).then(|| self.child.kill()).map(|()| limit);
+            let timer = timeout
+                .map(|limit| thread::Builder::new().spawn_scoped(scope, move || expire(limit)))
+                .transpose()?;
+            self.relay(outputs, in_clones);
+            Ok::<_, io::Error>(timer.and_then(|timer| timer.join().ok()?))
+        })?;
+        Ok(match (self.child.wait(), expired.map(|limit| limit.as_secs_f32())) {
+            (_, Some(limit)) => {
+                (TIMED_OUT, format!("the command did not end in {limit} s, and was killed"))
             }
+            (status, None) => (status, String::new()),
+        })
+    }
+
+    /// Passes the output on until the command has ended.
+    fn relay(&self, mut outputs: Vec<Output>, in_clones: InClones) {
+        let (mut buffer, mut last_reads) = (vec![0; MAX_DATA], 0);
+        while last_reads < LAST_READS {
             // The command comes first, so all that it wrote before it ended shows with that.
             let fds = [self.child.as_fd()]
                 .into_iter()
                 .chain(outputs.iter().map(|output| output.0.as_fd()));
             let mut fds: Vec<PollFd> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-            let wait =
-                wait.map_or(PollTimeout::NONE, |wait| wait.try_into().unwrap_or(PollTimeout::MAX));
-            if poll(&mut fds, wait) == Err(Errno::EINTR) {
+            if poll(&mut fds, PollTimeout::NONE) == Err(Errno::EINTR) {
                 continue;
             }
             let ready: Vec<bool> = fds.iter().map(|fd| fd.any() == Some(true)).collect();
@@ -189,13 +205,6 @@ impl Session {
         // What the command left running would die of a closed pipe.
         for (mut file, _) in outputs {
             let _ = thread::Builder::new().spawn(move || io::copy(&mut file, &mut io::sink()));
-        }
-        match (self.child.wait(), timeout.filter(|_| timed_out)) {
-            (_, Some(limit)) => (
-                TIMED_OUT,
-                format!("the command did not end in {} s, and was killed", limit.as_secs_f32()),
-            ),
-            (status, None) => (status, String::new()),
         }
     }
 }

@@ -11,6 +11,7 @@ use std::process;
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::sys::stat::{fstat, stat};
 use nix::unistd::{Gid, Uid, setgid, setgroups, setsid, setuid};
 
 use super::children::Child;
@@ -62,8 +63,13 @@ impl Command {
         if !folder.is_dir() {
             return Err(io::Error::other(format!("there is no folder {}", folder.display())).into());
         }
-        // Otherwise it could not open /dev/stdout.
-        streams[1..].iter().try_for_each(|stream| fchown(stream, Some(user.uid), None))?;
+        // Otherwise it could not open /dev/stdout and its like. /dev/null is everyone's.
+        let null = stat("/dev/null").map_err(io::Error::from)?.st_rdev;
+        for stream in
+            streams.iter().filter(|stream| fstat(stream).is_ok_and(|file| file.st_rdev != null))
+        {
+            fchown(stream, Some(user.uid), None)?;
+        }
 
         let mut command = process::Command::new(program);
         command.args(arguments).current_dir(folder).env_clear();
@@ -89,7 +95,12 @@ impl Command {
         unsafe { command.pre_exec(enter) };
         Child::spawn(command).map_err(|cause| NotStarted {
             status: if cause.kind() == ErrorKind::NotFound { 127 } else { 126 },
-            message: format!("cannot run {program:?}: {cause}"),
+            message: match cause.kind() {
+                ErrorKind::NotFound if program.contains('/') && folder.join(program).is_file() => {
+                    format!("cannot run {program:?}: its interpreter is missing, or its first line ends in CRLF")
+                }
+                _ => format!("cannot run {program:?}: {cause}"),
+            },
         })
     }
 }

@@ -17,6 +17,8 @@ pub struct Run {
     /// A name in the store, a registry reference, an OCI layout or archive, or a root as a folder or a tar
     #[arg(required_unless_present = "kernel")]
     pub image: Option<PathBuf>,
+    #[arg(hide = true, value_name = "CMD", value_parser = |_: &str| Err::<String, _>("put -- before the command"))]
+    misplaced: Option<String>,
     /// The command [default: the image's]
     #[arg(last = true, value_name = "CMD", requires = "image")]
     pub command: Vec<String>,

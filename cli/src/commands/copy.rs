@@ -71,5 +71,5 @@ fn receive(reader: impl Read, target: &Path, name: Option<&Path>) -> io::Result<
     // If the guest has nothing to send, that is no fault of the target.
     let mut reader = io::BufReader::new(Reader::new(reader));
     io::BufRead::fill_buf(&mut reader)?;
-    archive::unpack(reader, target, name)
+    archive::unpack(reader, target, name, archive::Links::AreReplaced)
 }

@@ -38,7 +38,7 @@ impl Disk {
 
     pub fn erofs(tree: Tree) -> io::Result<Self> {
         if tree.folder(Tree::ROOT).is_none_or(|root| root.entries.is_empty()) {
-            return Err(flaw("it holds no files"));
+            return Err(flaw("it holds no files; if it is a raw disk, use --disk or --raw"));
         }
         let layout = Layout::plan(&tree)?;
         Ok(Self { pages: page_count(layout.size)?, content: Content::Erofs(tree, layout) })

@@ -79,6 +79,7 @@ impl Error {
             }
             Self::VmEnded { .. } => (StatusCode::CONFLICT, "vm_ended"),
             Self::Paused(_) => (StatusCode::CONFLICT, "vm_paused"),
+            Self::Booting(_) => (StatusCode::CONFLICT, "vm_booting"),
             Self::NoAgent(_) => (StatusCode::CONFLICT, "no_agent"),
             Self::Port { .. } => (StatusCode::CONFLICT, "port_unavailable"),
             Self::Guest(_) => (StatusCode::UNPROCESSABLE_ENTITY, "guest_failed"),

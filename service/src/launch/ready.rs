@@ -1,6 +1,7 @@
 //! From running vCPUs to a VM that can take a request.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, UNIX_EPOCH};
 
 use mvm_agent::protocol::{Boot, Probe, Request, Step};
@@ -69,6 +70,7 @@ async fn steps(
 ) -> Result<()> {
     if let Some(boot) = startup.boot {
         boot_agent(vm, boot).await?;
+        vm.is_booting.store(false, Ordering::Relaxed);
     }
     if vm.record().layout.has_agent {
         let identity = settings.identity(vm.name.to_string(), pending.network)?;

@@ -4,6 +4,7 @@ use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::Duration;
 
@@ -58,6 +59,7 @@ impl Vm {
         }
         match self.call("reach", |vmm| vmm.activity()).await? {
             Activity::Paused => Err(Error::Paused(self.name.clone())),
+            _ if self.is_booting.load(Ordering::Relaxed) => Err(Error::Booting(self.name.clone())),
             _ => Ok(()),
         }
     }

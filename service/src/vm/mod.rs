@@ -8,6 +8,7 @@ mod registry;
 mod watched;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use mvm_store::Name;
@@ -42,6 +43,8 @@ pub(crate) struct Vm {
     /// `None` if the VMM had ended before this service began.
     process: Option<Arc<Watched>>,
     exit: watch::Receiver<Option<ExitRecord>>,
+    /// From a boot until the agent has mounted the root.
+    pub is_booting: AtomicBool,
     /// Holds the task that stops the VM when its time is over.
     expiry: Mutex<JoinSet<()>>,
 }
@@ -62,8 +65,9 @@ impl Vm {
                 sender.send_replace(Some(dir.exit_record(process.process().reap())));
             });
         }
+        let is_booting = AtomicBool::new(record.is_starting && record.origin.is_none());
         let (record, expiry) = (Mutex::new(record), Mutex::default());
-        Arc::new(Self { name, dir, record, counters, process, exit, expiry })
+        Arc::new(Self { name, dir, record, counters, process, exit, is_booting, expiry })
     }
 
     /// Drops `resource` when the VMM has ended.

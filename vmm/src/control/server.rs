@@ -47,9 +47,13 @@ fn run() -> Result<ExitCode> {
     server.machine.vcpus.resume();
     // The VM is on record by now, so it goes on even if its service has just died.
     let _ = setup.reply(&());
+    let devices = server.machine.devices.clone();
     spawn("control", move || server.accept(&listener, &exits))?;
 
     let record = exit.recv().unwrap_or_else(|_| ExitRecord::failure("the VMM lost its threads"));
+    if record.status.is_some() {
+        devices.flush();
+    }
     record.append_to(&files.exit).context("record why the VM ended")?;
     Ok(record.code().into())
 }

@@ -46,6 +46,7 @@ use crate::vm::Vm;
 
 /// A device may be waiting for a page from the store.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(30);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Shared<D> = Arc<Mutex<Mmio<D>>>;
 
@@ -181,6 +182,19 @@ impl Devices {
 
     pub fn forward(&self, forward: Forward) -> Result<()> {
         self.with_vsock(|vsock| vsock.forward(forward)).context("forward a port")
+    }
+
+    /// Waits until the host's sockets have taken what the guest sent, or have stopped taking it.
+    pub fn flush(&self) {
+        let (mut least, mut moved) = (usize::MAX, Instant::now());
+        while moved.elapsed() < FLUSH_TIMEOUT {
+            match self.vsock.lock().device.backlog() {
+                0 => return,
+                backlog if backlog < least => (least, moved) = (backlog, Instant::now()),
+                _ => {}
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
     }
 
     /// Waits for the disks' requests in flight. The vCPUs must be stopped.

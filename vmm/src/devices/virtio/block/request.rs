@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Once;
 
 use virtio_bindings::virtio_blk::*;
 use vm_memory::GuestMemoryMmap;
@@ -21,7 +22,10 @@ enum Failure {
 }
 
 impl From<io::Error> for Failure {
-    fn from(_: io::Error) -> Self {
+    /// The guest sees only EIO, and could fill the log with more of the same.
+    fn from(cause: io::Error) -> Self {
+        static REPORTED: Once = Once::new();
+        REPORTED.call_once(|| eprintln!("mvm-vmm: a disk request failed: {cause}"));
         Self::Disk
     }
 }

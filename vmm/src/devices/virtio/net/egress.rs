@@ -100,11 +100,13 @@ impl Egress {
         }
         // Linux takes 0.0.0.0 for loopback too.
         let is_host = address == self.gateway || address.is_unspecified();
+        let is_named = |rule: &Allow| rule.network == address.into();
         let address = if is_host { Ipv4Addr::LOCALHOST } else { address };
         let is_public = !RESERVED.iter().any(|network| network.contains(&address))
             && !self.host_addresses.contains(&address);
         let covers = |rule: &Allow| {
-            rule.network.contains(&address) && rule.port.is_none_or(|only| port == Some(only))
+            (rule.network.contains(&address) || is_named(rule))
+                && rule.port.is_none_or(|only| port == Some(only))
         };
         is_public || self.allowed.iter().any(covers)
     }
@@ -191,10 +193,19 @@ mod tests {
 
     #[test]
     fn an_exception_opens_its_range_and_port_and_no_more() {
-        let egress = egress(&["10.1.0.0/16", "172.16.0.5:5432", "127.0.0.1:9000", "0.0.0.0/8"]);
+        let egress = egress(&[
+            "10.1.0.0/16",
+            "172.16.0.5:5432",
+            "127.0.0.1:9000",
+            "0.0.0.0/8",
+            "192.0.0.1:9002",
+        ]);
         let targets = "10.1.2.3:1 10.2.0.0:1 172.16.0.5:5432 172.16.0.5:5433 172.16.0.6:5432 \
-                       192.0.0.1:9000 192.0.0.1:9001 0.0.0.0:9001";
-        assert_eq!(passing(&egress, targets), ["10.1.2.3:1", "172.16.0.5:5432", "192.0.0.1:9000"]);
+                       192.0.0.1:9000 192.0.0.1:9001 0.0.0.0:9001 192.0.0.1:9002";
+        assert_eq!(
+            passing(&egress, targets),
+            ["10.1.2.3:1", "172.16.0.5:5432", "192.0.0.1:9000", "192.0.0.1:9002"]
+        );
     }
 
     #[test]

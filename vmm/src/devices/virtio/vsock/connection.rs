@@ -5,7 +5,8 @@ use std::num::Wrapping;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{self, MsgFlags, Shutdown};
+use nix::libc::linger;
+use nix::sys::socket::{self, MsgFlags, Shutdown, sockopt};
 
 use super::packet::*;
 
@@ -52,6 +53,7 @@ struct Credit {
 
 impl Connection {
     pub fn new(socket: OwnedFd, ports: Ports, greeting: Vec<u8>) -> Self {
+        reset_on_close(&socket, true);
         Self {
             socket,
             ports,
@@ -63,6 +65,10 @@ impl Connection {
             guest_shutdown: 0,
             credit: Credit::default(),
         }
+    }
+
+    pub fn backlog(&self) -> usize {
+        if self.phase == Phase::Over { 0 } else { self.backlog.len() }
     }
 
     pub fn on_socket_event(&mut self) {
@@ -150,12 +156,20 @@ impl Connection {
             }
         }
         if self.guest_shutdown & NO_SEND != 0 {
+            reset_on_close(&self.socket, false);
             let passed_on = socket::shutdown(socket, Shutdown::Write).is_ok();
             if !passed_on || self.guest_shutdown & NO_RECEIVE != 0 {
                 self.phase = Phase::Over;
             }
         }
     }
+}
+
+/// Until the guest has ended its stream, a TCP client must not take the VMM's end for that.
+fn reset_on_close(socket: &OwnedFd, on: bool) {
+    // It works on any socket, and means nothing to a Unix one.
+    let _ =
+        socket::setsockopt(socket, sockopt::Linger, &linger { l_onoff: on.into(), l_linger: 0 });
 }
 
 impl Credit {

@@ -114,6 +114,11 @@ impl Vsock {
         }
     }
 
+    /// How much of what the guest has sent is waiting for the host's sockets.
+    pub fn backlog(&self) -> usize {
+        self.connections.values().map(Connection::backlog).sum()
+    }
+
     pub fn accept(&mut self) {
         for index in 0..self.forwards.len() {
             while self.connections.len() < MAX_FORWARDED {
