@@ -64,7 +64,9 @@ pub async fn capture<E: From<Error>>(
     progress: &Progress,
     before: impl Future<Output = Result<impl Future<Output = Result<(), E>>, E>>,
 ) -> Result<Captured, E> {
-    if let Some((_, map)) = lineage.layout.maps().pop() {
+    if lineage.source.identity() == store.identity()
+        && let Some((_, map)) = lineage.layout.maps().pop()
+    {
         // A draft would begin a new store where one that this VM needs is only away for now.
         MapReader::new(lineage.source.clone(), map).check_packs().await.map_err(Error::from)?;
     }

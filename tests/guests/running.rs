@@ -1,8 +1,9 @@
 //! `run`, `wait`, `--ttl` and `image`.
 
 use std::fs;
+use std::io::Write;
 use std::net::TcpListener;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use crate::support::*;
 
@@ -14,14 +15,17 @@ fn line(arguments: &str) -> String {
 fn a_foreground_run_is_the_images_command() {
     with_linux(|| {
         let host = Host::for_images();
-        fs::write(host.path("input"), "typed\n").unwrap();
         let script =
-            "cat; echo $FROM_ENTRYPOINT $FROM_IMAGE $A $(id -u) $PWD; echo err >&2; exit 5";
+            "head -n 1; echo $FROM_ENTRYPOINT $FROM_IMAGE $A $(id -u) $PWD; echo err >&2; exit 5";
         let mut command = host.command(&line(&format!(
             "'{}' -e A=1 -u app -w new -- sh -c '{script}'",
             busybox_image()
         )));
-        let output = command.stdin(fs::File::open(host.path("input")).unwrap()).output().unwrap();
+        let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+        // It stays open, which must not keep the VM from ending.
+        let mut input = child.stdin.take().unwrap();
+        writeln!(input, "typed").unwrap();
+        let output = child.wait_with_output().unwrap();
         assert_eq!(String::from_utf8_lossy(&output.stdout), "typed\nyes a b 1 1000 /www/new\n");
         assert_eq!((output.status.code(), &output.stderr[..]), (Some(5), &b"err\n"[..]));
         assert_eq!(host.names("ps"), [""; 0]);

@@ -1,6 +1,7 @@
 //! `exec`, and the streams of a foreground `run`.
 
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::pin::pin;
 use std::process::ExitCode;
@@ -44,6 +45,15 @@ pub struct Session<'a> {
     pub route: &'static str,
     pub input: bool,
     pub tty: bool,
+}
+
+/// Ends the stream when it is dropped, though a thread that waits for input still has the socket.
+struct HangUp(UnixStream);
+
+impl Drop for HangUp {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
 }
 
 pub async fn run(client: &Client, out: Output, args: Exec) -> Result<ExitCode> {
@@ -93,6 +103,7 @@ impl Session<'_> {
     ) -> Result<u8> {
         let (mut reader, socket) =
             client.upgrade(&format!("/vms/{}/{}", self.vm, self.route), request).await?;
+        let _hang_up = HangUp(socket.try_clone()?);
         let mut signals = Vec::new();
         for number in PASSED_ON {
             let mut listener = signal((number as i32).into())?;

@@ -91,8 +91,10 @@ async fn run_command(client: &Client, out: Output, name: &Name, tty: bool) -> Re
     let request = Attach { terminal: tty.then(exec::window_size) };
     let session = Session { vm: name, route: "attach", input: true, tty };
     let status = session.run(client, &request, move |next| exec::pass_on(out, next)).await?;
-    if out.json {
-        out.show(&vm::ended(client, name).await?, |_| String::new())?;
+    // The VM goes on until it has delivered what the command sent over the network.
+    tokio::select! {
+        vm = vm::ended(client, name) => out.show(&vm?, |_| String::new())?,
+        _ = interruption()? => {}
     }
     Ok(status.into())
 }
