@@ -77,14 +77,9 @@ impl Problems {
 }
 
 impl Store {
-    /// Fails where there is no store, so that a wrong path does not pass for a sound one.
     pub async fn verify(&self, depth: Depth, progress: &Progress) -> Result<Report> {
         let store = self.uncached();
         let before = store.traffic().bytes();
-        if !store.check_format().await? {
-            let (url, file) = (&self.config().url, key::FORMAT);
-            return Err(Error::Invalid(format!("there is no store at {url}: it has no {file}")));
-        }
         let listings = store.list_both().await?;
         let (snapshots, images) = (listings.0.count(), listings.1.count());
         let (mut problems, mut readable) = (Problems::default(), Vec::new());

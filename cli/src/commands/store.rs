@@ -16,6 +16,11 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
         Store::Verify { deep } => {
             let report: Report =
                 client.post_long("/store/verify", &VerifyStore { deep }, "Verifying").await?;
+            if report.snapshots + report.images + report.packs == 0 {
+                output::complain(
+                    &"warning: the store holds nothing; check its URL, and that it is mounted",
+                );
+            }
             verdict(out.show(&report, findings), report.problems.is_empty())
         }
     }

@@ -38,15 +38,3 @@ async fn a_store_that_is_away_is_unavailable_until_it_is_back() {
         assert!(matches!(read_all(&needs_pack).await, Err(Error::Missing { .. })));
     }
 }
-
-#[tokio::test]
-async fn a_place_without_a_store_does_not_verify() {
-    let folder = tempfile::tempdir().unwrap();
-    for root in [folder.path().to_owned(), folder.path().join("absent")] {
-        let verified = open(&root).await.verify(Depth::Structure, &Progress::default()).await;
-        assert_eq!(
-            verified.unwrap_err().to_string(),
-            format!("there is no store at {}: it has no mvm-store.json", root.display())
-        );
-    }
-}
