@@ -1,0 +1,259 @@
+//! The command line. Doc comments here are the text of `--help`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{ArgGroup, Args, Subcommand};
+use mvm_wire::units::{parse_duration, parse_memory};
+use regex::Regex;
+
+#[derive(Debug, Subcommand)]
+pub enum Bench {
+    /// Time restores until the guest runs, and until its first reply
+    Restore(Restore),
+    /// Time a VM's first snapshot and its later ones, and count the bytes that they store
+    Snapshot(Common),
+    /// Time forks of a running VM, also against the size of its memory
+    Fork(Fork),
+    /// Time takes from a pool until the first reply, with and without warming
+    Pool(Pool),
+    /// Measure the memory of many clones that have each answered a request
+    Density(Density),
+}
+
+#[derive(Debug, Args)]
+pub struct Restore {
+    /// Do not record a working set first
+    #[arg(long)]
+    pub(crate) no_record: bool,
+    /// Also restore with an empty cache from this store, like s3://bucket/prefix
+    ///
+    /// The snapshot is copied there. Its name is removed afterwards, and its data stays.
+    #[arg(long, value_name = "URL", value_parser = parse_s3)]
+    pub(crate) s3: Option<String>,
+    /// Hold each request to S3 back for this long, like 20ms. It needs an http:// AWS_ENDPOINT_URL
+    #[arg(long, value_name = "TIME", requires = "s3", value_parser = parse_delay)]
+    pub(crate) delay: Option<Duration>,
+    #[command(flatten)]
+    pub(crate) common: Common,
+}
+
+#[derive(Debug, Args)]
+pub struct Fork {
+    /// Also fork the witness at these memory sizes, with a heap of half of each
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_memory)]
+    #[arg(default_value = "256,512,1G,2G", conflicts_with = "own")]
+    pub(crate) sizes: Vec<u64>,
+    #[command(flatten)]
+    pub(crate) common: Common,
+}
+
+#[derive(Debug, Args)]
+pub struct Pool {
+    /// Do not record a working set first
+    #[arg(long)]
+    pub(crate) no_record: bool,
+    #[command(flatten)]
+    pub(crate) common: Common,
+}
+
+#[derive(Debug, Args)]
+pub struct Density {
+    /// How many clones to keep at once
+    #[arg(long, value_name = "N", default_value_t = 200, value_parser = count())]
+    pub(crate) count: usize,
+    /// Do not record a working set first
+    #[arg(long)]
+    pub(crate) no_record: bool,
+    #[command(flatten)]
+    pub(crate) common: Common,
+}
+
+#[derive(Debug, Args)]
+pub struct Common {
+    /// How many rounds to keep [default: 15, or 5 for snapshot and 1 for density]
+    #[arg(long, value_name = "N", value_parser = count())]
+    pub(crate) runs: Option<usize>,
+    /// How many calls to make at the same moment. Each gives a sample
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count())]
+    pub(crate) concurrency: usize,
+    /// How long a guest may take to start or to reply
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_duration)]
+    pub(crate) timeout: Duration,
+    /// Write the report as JSON, and its plots as SVG, into this folder
+    #[arg(long, value_name = "DIR")]
+    pub(crate) output: Option<PathBuf>,
+    /// Compare with the `firecracker` and `uffd_on_demand_handler` in DIR or DIR/examples
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["snapshot", "http", "command"])]
+    pub(crate) firecracker: Option<PathBuf>,
+    /// Drop the snapshots' files from the page cache before each sample
+    #[arg(long)]
+    pub(crate) cold_page_cache: bool,
+    #[command(flatten)]
+    pub(crate) guest: GuestArgs,
+    #[command(flatten)]
+    pub(crate) request: RequestArgs,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Guest (by default the built-in witness, which checks its memory)")]
+#[command(group(ArgGroup::new("own").args(["kernel", "snapshot"]).requires("request")))]
+pub(crate) struct GuestArgs {
+    /// The guest's memory
+    #[arg(long, value_name = "SIZE", default_value = "512", value_parser = parse_memory)]
+    pub memory: u64,
+    /// How much of it the witness fills
+    #[arg(long, value_name = "SIZE", default_value = "256", value_parser = parse_memory)]
+    #[arg(conflicts_with = "own")]
+    pub heap: u64,
+    /// How much of that a request touches
+    #[arg(long, value_name = "SIZE", default_value = "32", value_parser = parse_memory)]
+    #[arg(conflicts_with = "own")]
+    pub hot: u64,
+    /// Boot this kernel instead
+    #[arg(long, value_name = "FILE", requires = "ready_line")]
+    pub kernel: Option<PathBuf>,
+    /// The kernel's initramfs
+    #[arg(long, value_name = "FILE", requires = "kernel")]
+    pub initrd: Option<PathBuf>,
+    /// More for the kernel's command line
+    #[arg(long, value_name = "TEXT", requires = "kernel")]
+    pub cmdline: Option<String>,
+    /// The console line with which the kernel's guest says that it is ready
+    #[arg(long, value_name = "REGEX", requires = "kernel")]
+    pub ready_line: Option<Regex>,
+    /// Use a copy of this snapshot from your store instead
+    #[arg(long, value_name = "NAME")]
+    #[arg(conflicts_with_all = ["memory", "initrd", "cmdline", "ready_line"])]
+    pub snapshot: Option<String>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Request (by default the witness's `r`)")]
+#[command(group(ArgGroup::new("request").args(["send", "http", "command"])))]
+pub(crate) struct RequestArgs {
+    /// Type this line on the console
+    #[arg(long, value_name = "TEXT", requires = "expect", allow_hyphen_values = true)]
+    pub send: Option<String>,
+    /// The console line that completes the reply
+    #[arg(long, value_name = "REGEX", requires = "send", conflicts_with_all = ["http", "command"])]
+    pub expect: Option<Regex>,
+    /// Get this page from the guest, like 8000/health
+    #[arg(long, value_name = "PORT/PATH", requires = "own", value_parser = parse_page)]
+    pub http: Option<(u16, String)>,
+    /// Run this command in the guest
+    #[arg(last = true, value_name = "CMD", requires = "own")]
+    pub command: Vec<String>,
+}
+
+impl Bench {
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::Restore(_) => "restore",
+            Self::Snapshot(_) => "snapshot",
+            Self::Fork(_) => "fork",
+            Self::Pool(_) => "pool",
+            Self::Density(_) => "density",
+        }
+    }
+
+    pub(crate) fn common(&self) -> &Common {
+        match self {
+            Self::Restore(Restore { common, .. })
+            | Self::Snapshot(common)
+            | Self::Fork(Fork { common, .. })
+            | Self::Pool(Pool { common, .. })
+            | Self::Density(Density { common, .. }) => common,
+        }
+    }
+
+    pub(crate) fn runs(&self) -> usize {
+        self.common().runs.unwrap_or(match self {
+            Self::Density(_) => 1,
+            Self::Snapshot(_) => 5,
+            _ => 15,
+        })
+    }
+
+    /// Whether a working set is recorded before the first sample.
+    pub(crate) fn records(&self) -> bool {
+        match self {
+            Self::Restore(Restore { no_record, .. })
+            | Self::Pool(Pool { no_record, .. })
+            | Self::Density(Density { no_record, .. }) => !no_record,
+            Self::Snapshot(_) | Self::Fork(_) => false,
+        }
+    }
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    (1..=100_000).into()
+}
+
+fn parse_s3(text: &str) -> Result<String, &'static str> {
+    text.starts_with("s3://").then(|| text.to_owned()).ok_or("write it like s3://bucket/prefix")
+}
+
+/// Unlike other durations, a delay may be zero.
+fn parse_delay(text: &str) -> Result<Duration, String> {
+    if matches!(text, "0" | "0s" | "0ms") { Ok(Duration::ZERO) } else { parse_duration(text) }
+}
+
+fn parse_page(text: &str) -> Result<(u16, String), &'static str> {
+    let (port, path) = text.split_once('/').unwrap_or((text, ""));
+    Ok((port.parse().map_err(|_| "write it like 8000/health")?, format!("/{path}")))
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use clap::{Command, FromArgMatches};
+
+    use super::*;
+
+    pub fn parse(line: &str) -> Result<Bench, clap::Error> {
+        let command = Bench::augment_subcommands(Command::new("bench").no_binary_name(true));
+        Bench::from_arg_matches(&command.try_get_matches_from(line.split(' '))?)
+    }
+
+    #[test]
+    fn each_kind_of_guest_is_taken_with_its_request() {
+        for line in [
+            "restore",
+            "restore --s3 s3://bucket/prefix --delay 0",
+            "snapshot --send v --expect OK --firecracker dir",
+            "fork --kernel k --memory 1G --ready-line up --send x --expect y",
+            "pool --snapshot app --http 8000/health",
+            "density --snapshot app -- python3 -V",
+        ] {
+            parse(line).unwrap();
+        }
+    }
+
+    #[test]
+    fn flags_that_would_be_ignored_are_refused() {
+        for line in [
+            "restore --runs 0",
+            "restore --delay 20ms",
+            "restore --s3 folder",
+            "restore --http 80",
+            "restore --snapshot app",
+            "restore --snapshot app --http 80 --memory 1G",
+            "restore --snapshot app --http 80 --initrd file",
+            "restore --snapshot app --http 80 --expect y",
+            "restore --snapshot app --http 80 -- true",
+            "restore --snapshot app --send x --expect y --firecracker dir",
+            "restore --kernel k --send x --expect y",
+            "fork --snapshot app --http 80 --sizes 1G",
+        ] {
+            assert!(parse(line).is_err(), "{line}");
+        }
+    }
+
+    #[test]
+    fn a_page_is_a_port_and_a_path() {
+        assert_eq!(parse_page("8000/a/b?c"), Ok((8000, "/a/b?c".to_owned())));
+        assert_eq!(parse_page("80"), Ok((80, "/".to_owned())));
+        assert!(parse_page("/health").is_err());
+    }
+}

@@ -1,0 +1,109 @@
+//! Drives a build of Firecracker that the user has, through its API socket and its console.
+
+mod console;
+mod vm;
+
+use std::path::{self, Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+pub use self::vm::Vm;
+use crate::guest::{Kernel, Request};
+use crate::patience::Patience;
+
+const HANDLER: &str = "uffd_on_demand_handler";
+
+pub struct Firecracker {
+    build: PathBuf,
+    executable: PathBuf,
+    scratch: PathBuf,
+    patience: Patience,
+}
+
+/// Where a restored guest's memory comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Backend {
+    File,
+    /// The example handler, which copies a page at each fault.
+    Userfaultfd,
+}
+
+/// The two files of a full snapshot.
+pub struct Snapshot(TempDir);
+
+impl Firecracker {
+    pub fn find(build: &Path, scratch: &Path, patience: Patience) -> Result<Self> {
+        let build = path::absolute(build)?;
+        let executable = find(&build, "firecracker")?;
+        Ok(Self { build, executable, scratch: scratch.to_owned(), patience })
+    }
+
+    /// Only restores need it, so only they miss it.
+    pub fn handler(&self) -> Result<PathBuf> {
+        find(&self.build, HANDLER)
+    }
+
+    pub fn version(&self) -> Result<String> {
+        let output = Command::new(&self.executable).arg("--version").stdin(Stdio::null()).output();
+        let output = output.with_context(|| format!("cannot run {}", self.executable.display()))?;
+        let text = String::from_utf8_lossy(&output.stdout);
+        Ok(text.lines().next().unwrap_or_default().trim_start_matches("Firecracker v").to_owned())
+    }
+
+    /// A process that is listening, and has no guest yet.
+    pub fn spawn(&self) -> Result<Vm> {
+        Vm::spawn(&self.executable, self.folder()?, self.patience.clone())
+    }
+
+    /// Likewise, with the handler for `snapshot` beside it if `backend` needs one.
+    pub fn spawn_for(&self, snapshot: &Snapshot, backend: Backend) -> Result<Vm> {
+        let mut vm = self.spawn()?;
+        if backend == Backend::Userfaultfd {
+            vm.start_handler(&self.handler()?, snapshot)?;
+        }
+        Ok(vm)
+    }
+
+    pub fn empty_snapshot(&self) -> Result<Snapshot> {
+        self.folder().map(Snapshot)
+    }
+
+    /// Snapshots a guest that has answered once.
+    pub fn prepare(&self, kernel: &Kernel, request: &Request) -> Result<Snapshot> {
+        let (mut vm, snapshot) = (self.spawn()?, self.empty_snapshot()?);
+        vm.boot(kernel)?;
+        vm.ask(request)?;
+        vm.snapshot(&snapshot)?;
+        Ok(snapshot)
+    }
+
+    fn folder(&self) -> Result<TempDir> {
+        Ok(TempDir::with_prefix_in("firecracker-", &self.scratch)?)
+    }
+}
+
+impl Snapshot {
+    pub fn folder(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn bytes(&self) -> Result<u64> {
+        Ok(self.state().metadata()?.len() + self.memory().metadata()?.len())
+    }
+
+    fn state(&self) -> PathBuf {
+        self.folder().join("state")
+    }
+
+    fn memory(&self) -> PathBuf {
+        self.folder().join("memory")
+    }
+}
+
+fn find(build: &Path, name: &str) -> Result<PathBuf> {
+    let found = [build.join(name), build.join("examples").join(name)];
+    let found = found.into_iter().find(|path| path.is_file());
+    found.with_context(|| format!("there is no {name} in {} or its examples/", build.display()))
+}

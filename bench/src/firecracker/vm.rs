@@ -1,0 +1,122 @@
+//! One Firecracker process.
+
+use std::io::{self, PipeReader, PipeWriter, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::Snapshot;
+use super::console::Console;
+use crate::guest::{Kernel, Request};
+use crate::http::Connection;
+use crate::patience::Patience;
+use crate::program::Program;
+
+/// As near as it allows to what mvm puts before a guest's own command line.
+const BASE_CMDLINE: &str = "console=ttyS0 reboot=k panic=-1 pci=off";
+/// These are relative to the process's folder, whose path may be too long for a socket's address.
+const API_SOCKET: &str = "api.sock";
+const HANDLER_SOCKET: &str = "handler.sock";
+
+pub struct Vm {
+    // Dropped in this order, so that the guest never runs without its handler.
+    process: Program,
+    handler: Option<Program>,
+    folder: TempDir,
+    api: Connection,
+    input: PipeWriter,
+    console: Console<PipeReader>,
+    patience: Patience,
+}
+
+impl Vm {
+    pub(super) fn spawn(executable: &Path, folder: TempDir, patience: Patience) -> Result<Self> {
+        let ((stdin, input), (output, stdout)) = (io::pipe()?, io::pipe()?);
+        let mut command = Command::new(executable);
+        // Its log would otherwise be mixed into the console.
+        command.args(["--api-sock", API_SOCKET, "--level", "Off"]);
+        command.current_dir(&folder).stdin(stdin).stdout(stdout);
+        let mut process = Program::start(&mut command, folder.path().join("log"))?;
+        let socket = folder.path().join(API_SOCKET);
+        let stream = process.wait_for(&patience, || mvm_wire::connect(&socket).ok())?;
+        let (api, console) = (Connection::new(stream, &[], patience.clone()), Console::new(output));
+        let mut vm = Self { process, handler: None, folder, api, input, console, patience };
+        // It listens before it has finished starting, and none of that is to be timed.
+        vm.call("GET", "/", None)?;
+        Ok(vm)
+    }
+
+    pub(super) fn start_handler(&mut self, executable: &Path, snapshot: &Snapshot) -> Result<()> {
+        let (mut command, folder) = (Command::new(executable), self.folder.path());
+        command.arg(HANDLER_SOCKET).arg(snapshot.memory());
+        command.current_dir(folder).stdin(Stdio::null()).stdout(Stdio::null());
+        let handler =
+            self.handler.insert(Program::start(&mut command, folder.join("handler.log"))?);
+        // It accepts only one connection, so it cannot be tried with another.
+        handler.wait_for(&self.patience, || folder.join(HANDLER_SOCKET).exists().then_some(()))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.child.id()
+    }
+
+    /// Returns once the guest is ready.
+    pub fn boot(&mut self, kernel: &Kernel) -> Result<()> {
+        let machine = json!({"vcpu_count": 1, "mem_size_mib": kernel.memory_bytes >> 20});
+        self.call("PUT", "/machine-config", Some(machine))?;
+        let source = json!({
+            "kernel_image_path": kernel.image.to_string_lossy(),
+            "initrd_path": kernel.initrd.as_deref().map(Path::to_string_lossy),
+            "boot_args": format!("{BASE_CMDLINE} {}", kernel.cmdline),
+        });
+        self.call("PUT", "/boot-source", Some(source))?;
+        self.call("PUT", "/actions", Some(json!({"action_type": "InstanceStart"})))?;
+        self.console.expect(&kernel.ready_line, &self.patience).map(drop)
+    }
+
+    pub fn ask(&mut self, request: &Request) -> Result<String> {
+        let Request::Console { send, expect } = request else {
+            bail!("Firecracker's guest can be asked only with --send and --expect");
+        };
+        let sent = self.input.write_all(format!("{send}\n").as_bytes());
+        sent.context("cannot type on Firecracker's console")?;
+        self.console.expect(expect, &self.patience)
+    }
+
+    /// The guest is paused for all of this, and runs again afterwards.
+    pub fn snapshot(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let files = json!({
+            "snapshot_type": "Full",
+            "snapshot_path": snapshot.state().to_string_lossy(),
+            "mem_file_path": snapshot.memory().to_string_lossy(),
+        });
+        self.call("PATCH", "/vm", Some(json!({"state": "Paused"})))?;
+        self.call("PUT", "/snapshot/create", Some(files))?;
+        self.call("PATCH", "/vm", Some(json!({"state": "Resumed"})))
+    }
+
+    /// Returns once the guest runs.
+    pub fn load(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let (kind, path) = match self.handler {
+            Some(_) => ("Uffd", HANDLER_SOCKET.into()),
+            None => ("File", snapshot.memory()),
+        };
+        let body = json!({
+            "snapshot_path": snapshot.state().to_string_lossy(),
+            "mem_backend": {"backend_type": kind, "backend_path": path.to_string_lossy()},
+            "resume_vm": true,
+        });
+        self.call("PUT", "/snapshot/load", Some(body))
+    }
+
+    fn call(&mut self, method: &str, path: &str, body: Option<Value>) -> Result<()> {
+        let result = self.api.call(method, path, body.as_ref()).and_then(|response| {
+            ensure!(response.is_success(), "{}", String::from_utf8_lossy(&response.body));
+            Ok(())
+        });
+        result.with_context(|| format!("Firecracker's {method} {path}"))
+    }
+}

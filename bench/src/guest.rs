@@ -1,0 +1,193 @@
+//! What is measured: a guest, and the request that it answers.
+
+use std::path::{self, Path, PathBuf};
+use std::{fmt, fs};
+
+use anyhow::{Context, Result, ensure};
+use regex::Regex;
+use serde::{Serialize, Serializer};
+
+use crate::args::{GuestArgs, RequestArgs};
+
+const WITNESS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/witness"));
+/// Where the witness's heap starts, and where it must end.
+const HEAP_START: u64 = 16 << 20;
+const HEAP_LIMIT: u64 = 3 << 30;
+
+pub enum Guest {
+    Kernel(Kernel),
+    /// Its name in the private store.
+    Snapshot(String),
+}
+
+#[derive(Clone)]
+pub struct Kernel {
+    pub image: PathBuf,
+    pub initrd: Option<PathBuf>,
+    pub cmdline: String,
+    pub ready_line: Regex,
+    pub memory_bytes: u64,
+    pub is_witness: bool,
+}
+
+/// It serializes as the REST API takes it.
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Console {
+        send: String,
+        #[serde(serialize_with = "pattern")]
+        expect: Regex,
+    },
+    Http {
+        port: u16,
+        path: String,
+    },
+    Command(Vec<String>),
+}
+
+impl Guest {
+    pub fn kernel(&self) -> Option<&Kernel> {
+        match self {
+            Self::Kernel(kernel) => Some(kernel),
+            Self::Snapshot(_) => None,
+        }
+    }
+
+    pub fn is_witness(&self) -> bool {
+        self.kernel().is_some_and(|kernel| kernel.is_witness)
+    }
+}
+
+impl Kernel {
+    /// The user's kernel, or else the witness, which is written to `folder`.
+    pub fn new(args: &GuestArgs, folder: &Path) -> Result<Self> {
+        let (Some(image), Some(ready_line)) = (&args.kernel, &args.ready_line) else {
+            return Self::witness(folder, args.memory, args.heap, args.hot);
+        };
+        Ok(Self {
+            image: path::absolute(image)?,
+            initrd: args.initrd.as_ref().map(path::absolute).transpose()?,
+            cmdline: args.cmdline.clone().unwrap_or_default(),
+            ready_line: ready_line.clone(),
+            memory_bytes: args.memory,
+            is_witness: false,
+        })
+    }
+
+    pub fn witness(folder: &Path, memory_bytes: u64, heap: u64, hot: u64) -> Result<Self> {
+        let room = memory_bytes.min(HEAP_LIMIT).saturating_sub(HEAP_START);
+        let [memory, room, heap, hot] = [memory_bytes, room, heap, hot].map(|bytes| bytes >> 20);
+        ensure!(
+            (1..=room).contains(&heap),
+            "a witness with {memory} MiB of memory has room for a heap of 1 to {room} MiB, not {heap}"
+        );
+        ensure!(hot <= heap, "--hot is {hot} MiB, which is more than the heap's {heap}");
+        let image = folder.join("witness");
+        fs::write(&image, WITNESS).with_context(|| format!("cannot write {}", image.display()))?;
+        Ok(Self {
+            image,
+            initrd: None,
+            cmdline: format!("witness.heap={heap} witness.hot={hot}"),
+            ready_line: Regex::new("^READY")?,
+            memory_bytes,
+            is_witness: true,
+        })
+    }
+}
+
+impl Request {
+    pub fn new(args: &RequestArgs) -> Result<Self> {
+        Ok(match args {
+            RequestArgs { send: Some(send), expect: Some(expect), .. } => {
+                Self::Console { send: send.clone(), expect: expect.clone() }
+            }
+            RequestArgs { http: Some((port, path)), .. } => {
+                Self::Http { port: *port, path: path.clone() }
+            }
+            RequestArgs { command, .. } if !command.is_empty() => Self::Command(command.clone()),
+            _ => Self::of_witness('r')?,
+        })
+    }
+
+    /// Has the witness rewrite its whole heap.
+    pub fn rewrite() -> Result<Self> {
+        Self::of_witness('w')
+    }
+
+    fn of_witness(command: char) -> Result<Self> {
+        Ok(Self::Console { send: command.into(), expect: Regex::new("^(OK|BAD)")? })
+    }
+}
+
+/// A fast wrong answer is no result.
+pub fn check_witness(output: &str) -> Result<()> {
+    let pages = output.lines().find_map(|line| line.strip_prefix("BAD "));
+    ensure!(pages.is_none(), "the witness found {} wrong pages", pages.unwrap_or_default());
+    Ok(())
+}
+
+fn pattern<S: Serializer>(regex: &Regex, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(regex.as_str())
+}
+
+impl fmt::Display for Guest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Snapshot(name) => write!(f, "snapshot {name}"),
+            Self::Kernel(Kernel { image, cmdline, memory_bytes, .. }) => {
+                // Reports get published, so they name no folder.
+                let name = image.file_name().unwrap_or_default().display();
+                write!(f, "{name} in {} MiB", memory_bytes >> 20)?;
+                if cmdline.is_empty() { Ok(()) } else { write!(f, " ({cmdline})") }
+            }
+        }
+    }
+}
+
+impl fmt::Display for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Console { send, .. } => write!(f, "`{send}` on the console"),
+            Self::Http { port, path } => write!(f, "GET {path} on port {port}"),
+            Self::Command(command) => write!(f, "the command `{}`", command.join(" ")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::args::tests::parse;
+
+    #[test]
+    fn requests_take_the_shape_that_the_service_expects() {
+        let body = |line| json!(Request::new(&parse(line).unwrap().common().request).unwrap());
+        assert_eq!(body("pool"), json!({"console": {"send": "r", "expect": "^(OK|BAD)"}}));
+        assert_eq!(
+            body("pool --snapshot s --http 80/a"),
+            json!({"http": {"port": 80, "path": "/a"}})
+        );
+        assert_eq!(body("pool --snapshot s -- ls -l"), json!({"command": ["ls", "-l"]}));
+    }
+
+    #[test]
+    fn a_heap_must_fit_in_the_witness() {
+        let folder = tempfile::tempdir().unwrap();
+        let fits = |memory: u64, heap: u64, hot: u64| {
+            Kernel::witness(folder.path(), memory << 20, heap << 20, hot << 20).is_ok()
+        };
+        assert!(fits(512, 496, 32) && fits(3072, 2560, 32));
+        assert!(!fits(512, 497, 32) && !fits(8192, 4096, 32) && !fits(8, 4, 1));
+        assert!(!fits(512, 0, 0) && !fits(512, 16, 32));
+    }
+
+    #[test]
+    fn a_bad_answer_fails() {
+        assert!(check_witness("OK 2\n").is_ok());
+        let error = check_witness("noise\r\nBAD 17\r\n").unwrap_err();
+        assert_eq!(error.to_string(), "the witness found 17 wrong pages");
+    }
+}

@@ -1,0 +1,116 @@
+//! The memory that a clone adds to the one base which all of them share.
+//!
+//! Each clone is a sample, so the mean is the whole, less the base, over the count. Memory does not
+//! depend on what ran before, so no round is discarded.
+
+use anyhow::{Context, Result};
+
+use super::starts::Peer;
+use super::{at_once, several};
+use crate::memory::{self, Usage};
+use crate::report::{Case, Measure, Sample, Samples};
+use crate::session::{Session, say};
+
+pub fn run(session: &Session, count: usize) -> Result<Samples> {
+    let snapshot = session.prepare()?;
+    let peer = Peer::prepare(session)?;
+    let mut samples = Samples::default();
+    for _ in 0..session.runs {
+        sample_mvm(session, &snapshot, count, &mut samples)?;
+        peer.iter().try_for_each(|peer| sample_peer(session, peer, count, &mut samples))?;
+    }
+    Ok(samples)
+}
+
+/// A clone costs its VMM's PSS, and an equal part of the service's and the handler's. Shared memory
+/// is left out of each, since that is the base, which is counted once by its allocated size.
+fn sample_mvm(
+    session: &Session,
+    snapshot: &str,
+    count: usize,
+    samples: &mut Samples,
+) -> Result<()> {
+    say(format_args!("Restoring {count} clones"));
+    let service = session.service()?;
+    session.settle()?;
+    let vms = in_batches(count, session.concurrency, |size| {
+        at_once(&mut several(size, || service.connect(&session.store))?, |client| {
+            let vm = client.restore(snapshot, "map")?;
+            session.check(&client.ask(&vm.name, &session.request)?)?;
+            Ok((vm.pid, client.paging(&vm.name)?))
+        })
+    })?;
+    session.settle()?;
+
+    let handler = vms.iter().find_map(|(_, paging)| paging.handler_pid);
+    let handler = handler.context("the service names no page handler")?;
+    let base = memory::bases_of(handler)?;
+    let helpers = [Usage::of(service.pid())?, Usage::of(handler)?];
+    let own = |usage: &Usage| usage.anonymous + usage.files;
+    let helpers_own: u64 = helpers.iter().map(own).sum();
+    let helpers_tables: u64 = helpers.iter().map(|usage| usage.page_tables).sum();
+    let with_part = |bytes: u64, common: u64| bytes as f64 + common as f64 / count as f64;
+    let case = Case::mvm("clone");
+    for (pid, paging) in vms {
+        let usage = Usage::of(pid)?;
+        let mut sample = Sample::new(with_part(own(&usage), helpers_own));
+        sample.count("base_bytes", base);
+        sample.count("service_and_handler_bytes", helpers_own);
+        sample.count("faults", paging.faults);
+        samples.add(&case, Measure::Memory, sample);
+        let tables = Sample::new(with_part(usage.page_tables, helpers_tables));
+        samples.add(&case, Measure::PageTables, tables);
+    }
+    Ok(())
+}
+
+/// A clone costs its anonymous PSS. All that its processes map from files counts as the base: the
+/// memory file, and in Firecracker's favour its executable too.
+fn sample_peer(session: &Session, peer: &Peer, count: usize, samples: &mut Samples) -> Result<()> {
+    say(format_args!("Restoring {count} clones with Firecracker"));
+    session.chill(peer.snapshot.folder())?;
+    let vms = in_batches(count, session.concurrency, |size| {
+        let mut vms = several(size, || peer.firecracker.spawn())?;
+        at_once(&mut vms, |vm| {
+            vm.load(&peer.snapshot)?;
+            session.check(&vm.ask(&session.request)?)
+        })?;
+        Ok(vms)
+    })?;
+    session.settle()?;
+
+    let usages: Vec<Usage> = vms.iter().map(|vm| Usage::of(vm.pid())).collect::<Result<_>>()?;
+    let base: u64 = usages.iter().map(|usage| usage.files + usage.shared_memory).sum();
+    let case = Case::firecracker("file");
+    for usage in usages {
+        let mut sample = Sample::new(usage.anonymous as f64);
+        sample.count("base_bytes", base);
+        samples.add(&case, Measure::Memory, sample);
+        samples.add(&case, Measure::PageTables, Sample::new(usage.page_tables as f64));
+    }
+    Ok(())
+}
+
+/// Collects `count` items, asking `make` for at most `size` at a time.
+fn in_batches<T>(
+    count: usize,
+    size: usize,
+    mut make: impl FnMut(usize) -> Result<Vec<T>>,
+) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    while items.len() < count {
+        items.extend(make(size.min(count - items.len()))?);
+    }
+    Ok(items)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_batch_is_what_remains() {
+        let sizes = in_batches(7, 3, |size| Ok(vec![size; size])).unwrap();
+        assert_eq!(sizes, [3, 3, 3, 3, 3, 3, 1]);
+    }
+}

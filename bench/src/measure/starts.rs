@@ -1,0 +1,121 @@
+//! Times a clone until it runs and until its first reply, in the same way for both systems.
+
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::{at_once, several};
+use crate::firecracker::{Backend, Firecracker, Snapshot};
+use crate::mvm::{Client, Service, Started, Store};
+use crate::report::{Case, Measure, Phase, Sample, Samples, millis};
+use crate::session::{Session, say};
+
+/// One clone's two samples.
+pub struct Start {
+    pub running: Sample,
+    pub reply: Sample,
+}
+
+impl Start {
+    /// Runs `start` and then `ask` on `system`, on one clock.
+    fn time<S, T>(
+        session: &Session,
+        system: &mut S,
+        start: impl FnOnce(&mut S) -> Result<T>,
+        ask: impl FnOnce(&mut S, &T) -> Result<String>,
+    ) -> Result<(T, Self)> {
+        let began = Instant::now();
+        let started = start(system)?;
+        let running = began.elapsed();
+        let output = ask(system, &started)?;
+        let reply = began.elapsed();
+        session.check(&output)?;
+        let phases = [("start", running), ("request", reply - running)]
+            .map(|(name, time)| Phase { name: name.to_owned(), ms: millis(time) });
+        let reply = Sample::new(millis(reply)).with_phases(phases.into());
+        Ok((started, Self { running: Sample::new(millis(running)), reply }))
+    }
+}
+
+pub fn keep(samples: &mut Samples, case: &Case, starts: Vec<Start>) {
+    for Start { running, reply } in starts {
+        samples.add(case, Measure::Running, running);
+        samples.add(case, Measure::Reply, reply);
+    }
+}
+
+/// Connections to mvm, one for each concurrent call.
+pub struct Callers<'a> {
+    session: &'a Session,
+    clients: Vec<Client>,
+}
+
+impl<'a> Callers<'a> {
+    /// Returns once the host has settled.
+    pub fn new(session: &'a Session, service: &Service, store: &Store) -> Result<Self> {
+        let clients = several(session.concurrency, || service.connect(store))?;
+        session.settle()?;
+        Ok(Self { session, clients })
+    }
+
+    /// Each `start`s a clone and asks it. No clone is stopped before all have replied.
+    pub fn time(
+        mut self,
+        start: impl Fn(&mut Client) -> Result<Started> + Sync,
+    ) -> Result<Vec<Start>> {
+        let session = self.session;
+        let ask = |client: &mut Client, vm: &Started| client.ask(&vm.name, &session.request);
+        let clones = at_once(&mut self.clients, |it| Start::time(session, it, &start, ask))?;
+        let finish = |((vm, start), mut client): ((Started, Start), Client)| {
+            let paging = client.paging(&vm.name)?;
+            client.stop(&vm.name)?;
+            let mut running = start.running.with_phases(vm.phases);
+            running.details.extend([("restore_ms", vm.restore_ms), ("ready_ms", vm.ready_ms)]);
+            let mut reply = start.reply;
+            reply.count("faults", paging.faults);
+            reply.count("fetched_bytes", paging.fetched_bytes);
+            reply.count("store_requests", paging.store_requests);
+            Ok(Start { running, reply })
+        };
+        clones.into_iter().zip(self.clients).map(finish).collect()
+    }
+}
+
+/// Firecracker, with its own snapshot of the guest.
+pub struct Peer<'a> {
+    session: &'a Session,
+    pub firecracker: &'a Firecracker,
+    pub snapshot: Snapshot,
+}
+
+impl<'a> Peer<'a> {
+    /// There is none unless the user asked for the comparison.
+    pub fn prepare(session: &'a Session) -> Result<Option<Self>> {
+        let Some((firecracker, kernel)) = session.firecracker.as_ref().zip(session.guest.kernel())
+        else {
+            return Ok(None);
+        };
+        say("Preparing Firecracker's snapshot");
+        let snapshot = firecracker.prepare(kernel, &session.request)?;
+        Ok(Some(Self { session, firecracker, snapshot }))
+    }
+
+    /// Its processes are started before the clock is.
+    pub fn sample(&self, backend: Backend, samples: &mut Samples) -> Result<()> {
+        let Self { session, firecracker, snapshot } = self;
+        let mut vms = several(session.concurrency, || firecracker.spawn_for(snapshot, backend))?;
+        session.chill(snapshot.folder())?;
+        session.settle()?;
+        let starts = at_once(&mut vms, |vm| {
+            let timed =
+                Start::time(session, vm, |vm| vm.load(snapshot), |vm, ()| vm.ask(&session.request));
+            timed.map(|((), start)| start)
+        })?;
+        let case = Case::firecracker(match backend {
+            Backend::File => "file",
+            Backend::Userfaultfd => "uffd",
+        });
+        keep(samples, &case, starts);
+        Ok(())
+    }
+}

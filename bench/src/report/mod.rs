@@ -1,0 +1,63 @@
+//! What a benchmark found, for programs and for people.
+
+mod host;
+mod plot;
+mod samples;
+mod series;
+mod text;
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+pub use self::host::Host;
+pub use self::samples::{Case, Measure, Phase, Sample, Samples, millis};
+use self::series::{Ratio, Series};
+
+/// It serializes as the document of `--json`, and displays as tables.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    kind: &'static str,
+    setup: Setup,
+    host: Host,
+    series: Vec<Series>,
+    ratios: Vec<Ratio>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Setup {
+    pub guest: String,
+    pub request: String,
+    pub runs: usize,
+    pub concurrency: usize,
+    pub recorded_working_set: bool,
+    pub page_cache_is_warm: bool,
+    pub store_is_in_memory: bool,
+    pub s3_delay_ms: Option<f64>,
+}
+
+impl Report {
+    pub(crate) fn new(kind: &'static str, setup: Setup, host: Host, samples: Samples) -> Self {
+        let series = Series::all(samples);
+        Self { kind, setup, host, ratios: Ratio::all(&series), series }
+    }
+
+    /// Writes the document and its plots into `folder`.
+    pub(crate) fn save(&self, folder: &Path) -> Result<()> {
+        let write = |name: String, content: String| {
+            let path = folder.join(name);
+            fs::write(&path, content).with_context(|| format!("cannot write {}", path.display()))
+        };
+        write(format!("{}.json", self.kind), serde_json::to_string_pretty(self)? + "\n")?;
+        let mut plots = plot::all(self)?.into_iter();
+        plots.try_for_each(|(name, svg)| write(format!("{}-{name}.svg", self.kind), svg))
+    }
+}
+
+/// Escapes control characters, which would break a table's row, and which XML cannot hold.
+fn printable(text: &str) -> String {
+    let shown = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(shown).collect()
+}

@@ -1,0 +1,165 @@
+//! Statistics of samples, and the ratios between the two systems.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::samples::{Case, Measure, Phase, Sample, Samples, System, Unit};
+
+#[derive(Debug, Serialize)]
+pub struct Series {
+    pub name: String,
+    #[serde(flatten)]
+    pub case: Case,
+    pub measure: Measure,
+    pub unit: Unit,
+    pub p50: f64,
+    pub p99: f64,
+    pub min: f64,
+    pub max: f64,
+    pub mean: f64,
+    /// The median of each, over the samples that have it. Likewise for the details.
+    pub phases: Vec<Phase>,
+    pub details: BTreeMap<&'static str, f64>,
+    /// In the order in which they were taken.
+    pub samples: Vec<Sample>,
+}
+
+/// The median of one of mvm's series, over that of Firecracker's for the same measure.
+#[derive(Debug, Serialize)]
+pub struct Ratio {
+    pub mvm: String,
+    pub firecracker: String,
+    pub ratio: f64,
+}
+
+/// Values in rising order. There is at least one.
+pub struct Sorted(Vec<f64>);
+
+impl Sorted {
+    fn new(values: impl IntoIterator<Item = f64>) -> Self {
+        let mut values: Vec<f64> = values.into_iter().collect();
+        values.sort_by(f64::total_cmp);
+        Self(values)
+    }
+
+    /// By nearest rank, so it is always a value that was measured.
+    pub fn quantile(&self, part: usize, whole: usize) -> f64 {
+        self.0[(self.0.len() * part).div_ceil(whole).saturating_sub(1)]
+    }
+
+    fn median(&self) -> f64 {
+        self.quantile(1, 2)
+    }
+}
+
+impl Series {
+    /// Those of one measure come together.
+    pub fn all(samples: Samples) -> Vec<Self> {
+        let mut all: Vec<Self> = samples.0.into_iter().map(Self::new).collect();
+        all.sort_by_key(|series| (series.case.memory_bytes.is_some(), series.measure));
+        all
+    }
+
+    fn new((case, measure, samples): (Case, Measure, Vec<Sample>)) -> Self {
+        let sorted = Sorted::new(samples.iter().map(|sample| sample.value));
+        let phases = samples.iter().flat_map(|sample| &sample.phases);
+        let phases = medians(phases.map(|phase| (phase.name.clone(), phase.ms)));
+        Self {
+            name: format!("{case}/{}", measure.words().0),
+            case,
+            measure,
+            unit: measure.unit(),
+            p50: sorted.median(),
+            p99: sorted.quantile(99, 100),
+            min: sorted.quantile(0, 1),
+            max: sorted.quantile(1, 1),
+            mean: sorted.0.iter().sum::<f64>() / samples.len() as f64,
+            phases: phases.map(|(name, ms)| Phase { name, ms }).collect(),
+            details: medians(samples.iter().flat_map(|sample| sample.details.clone())).collect(),
+            samples,
+        }
+    }
+
+    pub fn sorted(&self) -> Sorted {
+        Sorted::new(self.samples.iter().map(|sample| sample.value))
+    }
+}
+
+impl Ratio {
+    pub fn all(series: &[Series]) -> Vec<Self> {
+        // Firecracker runs only at the guest's own size.
+        let of = |system| {
+            series
+                .iter()
+                .filter(move |it| it.case.system == system && it.case.memory_bytes.is_none())
+        };
+        let pairs = of(System::Firecracker)
+            .flat_map(|theirs| of(System::Mvm).map(move |ours| (ours, theirs)))
+            .filter(|(ours, theirs)| ours.measure == theirs.measure && theirs.p50 > 0.0);
+        let ratio = |(ours, theirs): (&Series, &Series)| Self {
+            mvm: ours.name.clone(),
+            firecracker: theirs.name.clone(),
+            ratio: ours.p50 / theirs.p50,
+        };
+        pairs.map(ratio).collect()
+    }
+}
+
+/// The median of each name's values, in the order in which the names first come.
+fn medians<K: PartialEq>(values: impl Iterator<Item = (K, f64)>) -> impl Iterator<Item = (K, f64)> {
+    let mut groups: Vec<(K, Vec<f64>)> = Vec::new();
+    for (name, value) in values {
+        match groups.iter_mut().find(|(known, _)| *known == name) {
+            Some((_, group)) => group.push(value),
+            None => groups.push((name, vec![value])),
+        }
+    }
+    groups.into_iter().map(|(name, group)| (name, Sorted::new(group).median()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn series(samples: impl IntoIterator<Item = Sample>) -> Series {
+        Series::new((Case::mvm("case"), Measure::Reply, samples.into_iter().collect()))
+    }
+
+    #[test]
+    fn percentiles_are_by_nearest_rank() {
+        let figures = |count: u32| {
+            let it = series((1..=count).rev().map(|n| Sample::new(n.into())));
+            [it.min, it.p50, it.p99, it.max, it.mean]
+        };
+        assert_eq!(figures(1), [1.0; 5]);
+        assert_eq!(figures(15), [1.0, 8.0, 15.0, 15.0, 8.0]);
+        assert_eq!(figures(200), [1.0, 100.0, 198.0, 200.0, 100.5]);
+    }
+
+    #[test]
+    fn phases_keep_their_order_and_need_not_be_in_every_sample() {
+        let phases = |list: &[(&str, f64)]| -> Vec<Phase> {
+            list.iter().map(|&(name, ms)| Phase { name: name.to_owned(), ms }).collect()
+        };
+        let lists = [&[("z", 9.0), ("a", 5.0)][..], &[("z", 1.0)], &[("z", 2.0)]];
+        let found = series(lists.map(|list| Sample::new(1.0).with_phases(phases(list))));
+        assert_eq!(found.phases, phases(&[("z", 2.0), ("a", 5.0)]));
+    }
+
+    #[test]
+    fn a_ratio_is_of_medians_of_the_same_measure_and_guest() {
+        let mut samples = Samples::default();
+        for (ours, theirs) in [(1.0, 8.0), (2.0, 7.0), (90.0, 9.0)] {
+            samples.add(&Case::mvm("resident"), Measure::Running, Sample::new(ours));
+            samples.add(&Case::mvm("resident"), Measure::Reply, Sample::new(ours));
+            samples.add(&Case::sized(1 << 30), Measure::Running, Sample::new(ours));
+            samples.add(&Case::firecracker("file"), Measure::Running, Sample::new(theirs));
+        }
+        let [Ratio { mvm, firecracker, ratio }] = &Ratio::all(&Series::all(samples))[..] else {
+            panic!("there is one pair to compare");
+        };
+        assert_eq!([mvm, firecracker], ["mvm/resident/running", "firecracker/file/running"]);
+        assert_eq!(*ratio, 0.25);
+    }
+}

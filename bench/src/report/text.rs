@@ -1,0 +1,127 @@
+//! The report as aligned tables.
+
+use std::{fmt, iter};
+
+use super::samples::Unit;
+use super::{Report, Series, Setup, printable};
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let figures = self.series.iter().map(|series| {
+            let Series { p50, p99, min, max, mean, unit, .. } = *series;
+            let [p50, p99, min, max, mean] = [p50, p99, min, max, mean].map(|n| amount(n, unit));
+            [series.name.clone(), series.samples.len().to_string(), p50, p99, min, max, mean]
+        });
+        let breakdowns = self.series.iter().flat_map(|series| {
+            let phases = series.phases.iter();
+            let phases = phases.map(|it| format!("{} {}", it.name, amount(it.ms, Unit::Ms)));
+            let details = series.details.iter().map(|(name, &value)| detail(name, value));
+            let lists = [phases.collect::<Vec<_>>(), details.collect()].into_iter();
+            lists.filter(|list| !list.is_empty()).map(|list| [series.name.clone(), list.join(", ")])
+        });
+        let ratios = self.ratios.iter();
+        let ratios = ratios.map(|it| [it.mvm.clone(), it.firecracker.clone(), number(it.ratio)]);
+        let tables = [
+            Some(table(self.conditions().map(|(name, value)| [format!("{name}:"), value]).into())),
+            table_under(["SERIES", "SAMPLES", "P50", "P99", "MIN", "MAX", "MEAN"], figures),
+            table_under(["SERIES", "MEDIANS OF ITS PHASES AND DETAILS"], breakdowns),
+            table_under(["MEDIAN OF", "OVER THAT OF", "RATIO"], ratios),
+        ];
+        f.write_str(&tables.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
+    }
+}
+
+impl Report {
+    fn conditions(&self) -> [(&'static str, String); 6] {
+        let Setup { guest, request, runs, concurrency, .. } = &self.setup;
+        let peer = self.host.firecracker_version.as_ref();
+        let peer = peer.map(|version| format!(", Firecracker {version}")).unwrap_or_default();
+        [
+            ("Guest", guest.clone()),
+            ("Request", request.clone()),
+            ("Rounds", format!("{runs}, with {concurrency} at a time")),
+            ("Store", self.setup.storage()),
+            ("Host", self.host.summary()),
+            ("Versions", format!("mvm {}{peer}", self.host.mvm_version)),
+        ]
+    }
+}
+
+impl Setup {
+    pub(super) fn storage(&self) -> String {
+        let parts = [
+            Some(if self.store_is_in_memory { "on tmpfs" } else { "on disk" }.to_owned()),
+            Some(format!("{} page cache", if self.page_cache_is_warm { "warm" } else { "cold" })),
+            self.recorded_working_set.then(|| "recorded working set".to_owned()),
+            self.s3_delay_ms.map(|ms| format!("{ms} ms added to each S3 request")),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// To three digits, or to all that come before the point.
+fn number(value: f64) -> String {
+    let decimals = [100.0, 10.0, 1.0, 0.1, 0.01].iter().filter(|&&limit| value < limit).count();
+    if value == 0.0 { "0".to_owned() } else { format!("{value:.decimals$}") }
+}
+
+pub(super) fn amount(value: f64, unit: Unit) -> String {
+    let (name, scale) = unit.for_people();
+    format!("{} {name}", number(value / scale))
+}
+
+fn detail(name: &str, value: f64) -> String {
+    let (name, value) = match name.rsplit_once('_') {
+        Some((name, "ms")) => (name, amount(value, Unit::Ms)),
+        Some((name, "bytes")) => (name, amount(value, Unit::Bytes)),
+        _ => (name, value.to_string()),
+    };
+    format!("{} {value}", name.replace('_', " "))
+}
+
+fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|n| rows.iter().map(|row| row[n].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String =
+            row.iter().zip(widths).map(|(cell, w)| format!("{cell:w$}  ")).collect();
+        cells.trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Without rows there is no table.
+fn table_under<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> Option<String> {
+    let rows: Vec<_> = iter::once(header.map(str::to_owned)).chain(rows).collect();
+    (rows.len() > 1).then(|| table(rows))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::{Case, Host, Measure, Sample, Samples};
+
+    #[test]
+    fn small_figures_keep_their_digits() {
+        let printed = [0.0, 0.004_56, 0.456, 4.567, 45.67, 4567.8].map(number);
+        assert_eq!(printed, ["0", "0.00456", "0.456", "4.57", "45.7", "4568"]);
+    }
+
+    #[test]
+    fn the_tables_show_figures_details_and_emulation() {
+        let (mut samples, mut sample) = (Samples::default(), Sample::new(75.0));
+        sample.count("fetched_bytes", 8 << 20);
+        sample.count("store_requests", 3);
+        samples.add(&Case::mvm("cold"), Measure::Reply, sample);
+        let host = Host { is_emulated: true, ..Host::default() };
+        let text = Report::new("restore", Setup::default(), host, samples).to_string();
+        assert!(text.contains("\nSERIES          SAMPLES  P50      P99 "), "{text}");
+        assert!(text.contains("\nmvm/cold/reply  1        75.0 ms  75.0 ms "), "{text}");
+        assert!(text.ends_with("\nmvm/cold/reply  fetched 8.00 MiB, store requests 3"), "{text}");
+        assert!(text.contains("EMULATED") && !text.contains("RATIO"), "{text}");
+    }
+}

@@ -1,0 +1,194 @@
+//! What all benchmarks share: the guest, the private store, the two systems, and the rounds.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use tempfile::TempDir;
+
+use crate::firecracker::Firecracker;
+use crate::guest::{self, Guest, Kernel, Request};
+use crate::mvm::{Client, Service, Store};
+use crate::patience::Patience;
+use crate::report::{Host, Report, Samples, Setup};
+use crate::{Bench, Context, scratch};
+
+/// Longer than the service waits before it replaces the spare VMM that a restore used up.
+const SETTLE: Duration = Duration::from_millis(300);
+
+#[derive(Clone)]
+pub struct Limits {
+    /// What the service is told to allow for one step.
+    pub timeout: Duration,
+    pub patience: Patience,
+}
+
+pub struct Session {
+    pub context: Context,
+    pub guest: Guest,
+    pub request: Request,
+    pub store: Store,
+    pub firecracker: Option<Firecracker>,
+    pub limits: Limits,
+    pub runs: usize,
+    pub concurrency: usize,
+    records: bool,
+    is_cold: bool,
+    host: Host,
+    scratch: TempDir,
+}
+
+impl Session {
+    pub fn new(bench: &Bench, context: Context) -> Result<Self> {
+        let args = bench.common();
+        // Each Firecracker takes three descriptors, and there may be hundreds.
+        mvm_wire::raise_descriptor_limit().context("cannot raise the descriptor limit")?;
+        // One call may be several steps, and the service can better say which of them timed out.
+        let patience = Patience::new(args.timeout * 3, context.stop.clone());
+        let scratch = scratch::create()?;
+        let find = |build| Firecracker::find(build, scratch.path(), patience.clone());
+        let firecracker = args.firecracker.as_deref().map(find).transpose()?;
+        let limits = Limits { timeout: args.timeout, patience };
+        let store = Store::local(&store_folder(&scratch))?;
+
+        let service = Service::start(&context.program, scratch.path(), limits.clone())?;
+        let guest = match &args.guest.snapshot {
+            None => Guest::Kernel(Kernel::new(&args.guest, scratch.path())?),
+            Some(name) => {
+                say(format_args!("Copying {name} into a private store"));
+                let callers = Store::new(&context.store, &context.store_environment);
+                Guest::Snapshot(service.connect(&callers)?.copy(name, &store)?)
+            }
+        };
+        let host = Host::describe(
+            context.is_emulated,
+            service.connect(&store)?.version()?,
+            firecracker.as_ref().map(Firecracker::version).transpose()?,
+        );
+        Ok(Self {
+            context,
+            guest,
+            request: Request::new(&args.request)?,
+            store,
+            firecracker,
+            limits,
+            runs: bench.runs(),
+            concurrency: args.concurrency,
+            records: bench.records(),
+            is_cold: args.cold_page_cache,
+            host,
+            scratch,
+        })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    /// A new service, with a new page handler and empty caches.
+    pub fn service(&self) -> Result<Service> {
+        Service::start(&self.context.program, self.folder(), self.limits.clone())
+    }
+
+    /// Starts the guest afresh, and returns the VM's name.
+    pub fn launch(&self, client: &mut Client) -> Result<String> {
+        match &self.guest {
+            Guest::Kernel(kernel) => client.boot(kernel),
+            Guest::Snapshot(name) => Ok(client.restore(name, "map")?.name),
+        }
+    }
+
+    /// Makes the snapshot to restore in the private store, and returns its name. The service that
+    /// does so is not used again, so that nothing it has cached helps a sample.
+    pub fn prepare(&self) -> Result<String> {
+        say("Preparing the snapshot");
+        let service = self.service()?;
+        let mut client = service.connect(&self.store)?;
+        let name = match &self.guest {
+            Guest::Snapshot(name) => name.clone(),
+            Guest::Kernel(kernel) => {
+                // The folder's name is random, so it is free in a shared bucket too.
+                let name = self.folder().file_name().unwrap_or_default().display().to_string();
+                let vm = client.boot(kernel)?;
+                self.check(&client.ask(&vm, &self.request)?)?;
+                client.snapshot(&vm, &name)?;
+                client.stop(&vm)?;
+                name
+            }
+        };
+        if self.records {
+            client.record(&name, &self.request)?;
+        }
+        Ok(name)
+    }
+
+    /// Fails if `output` is the witness's, and says that its memory is wrong.
+    pub fn check(&self, output: &str) -> Result<()> {
+        if self.guest.is_witness() { guest::check_witness(output) } else { Ok(()) }
+    }
+
+    /// Lets the work that the last sample left behind finish.
+    pub fn settle(&self) -> Result<()> {
+        let store = store_folder(&self.scratch);
+        if store.exists() {
+            self.chill(&store)?;
+        }
+        thread::sleep(SETTLE);
+        Ok(())
+    }
+
+    /// Takes `folder` out of the page cache, if that is to be cold.
+    pub fn chill(&self, folder: &Path) -> Result<()> {
+        if self.is_cold {
+            scratch::evict(folder).context("cannot drop a snapshot from the page cache")?;
+        }
+        Ok(())
+    }
+
+    /// Runs `round` once to warm up, and then for each run. A round takes one turn at everything
+    /// that is compared, so that a host whose speed drifts treats all alike.
+    pub fn rounds(
+        &self,
+        samples: &mut Samples,
+        mut round: impl FnMut(&mut Samples) -> Result<()>,
+    ) -> Result<()> {
+        say("Warming up");
+        round(&mut Samples::default())?;
+        (1..=self.runs).try_for_each(|run| {
+            say(format_args!("Round {run} of {}", self.runs));
+            round(samples)
+        })
+    }
+
+    pub fn report(&self, bench: &Bench, samples: Samples) -> Report {
+        let s3_delay = match bench {
+            Bench::Restore(args) if args.s3.is_some() => Some(args.delay.unwrap_or_default()),
+            _ => None,
+        };
+        let store_is_in_memory = scratch::is_in_memory(self.folder());
+        let setup = Setup {
+            guest: self.guest.to_string(),
+            request: self.request.to_string(),
+            runs: self.runs,
+            concurrency: self.concurrency,
+            recorded_working_set: self.records,
+            // Nothing drops a file of a tmpfs from memory.
+            page_cache_is_warm: !self.is_cold || store_is_in_memory,
+            store_is_in_memory,
+            s3_delay_ms: s3_delay.map(crate::report::millis),
+        };
+        Report::new(bench.kind(), setup, self.host.clone(), samples)
+    }
+}
+
+fn store_folder(scratch: &TempDir) -> PathBuf {
+    scratch.path().join("store")
+}
+
+/// Tells the user how it is going. Nobody listening is no reason to stop.
+pub fn say(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
