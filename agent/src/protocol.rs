@@ -43,7 +43,19 @@ pub enum Request {
     CopyIn { path: PathBuf, name: Option<PathBuf> },
     /// Answered with [`Boot::image_config`]. Then it sends a tar of the root as frames.
     Export,
+    /// Answered with the guest's next [`Wish`]. The host sends what came of it, as an [`Outcome`].
+    Wishes,
 }
+
+/// What a guest can ask for itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Wish {
+    Snapshot,
+    Fork,
+}
+
+/// The snapshot's id or the child's name, or else why there is none.
+pub type Outcome = Result<String, String>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Boot {
@@ -99,6 +111,8 @@ pub struct Identity {
     pub host_name: String,
     pub network: Option<Network>,
     pub hook_timeout: Duration,
+    /// The wishes that the host will listen to.
+    pub allowed: Vec<Wish>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

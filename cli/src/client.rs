@@ -92,6 +92,10 @@ impl Client {
         self.send(Method::POST, path, serde_json::to_vec(body)?.into()).await?.json().await
     }
 
+    pub async fn patch<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
+        self.send(Method::PATCH, path, serde_json::to_vec(body)?.into()).await?.json().await
+    }
+
     /// Like `post`, with a progress bar if the work takes a while and there is a terminal.
     pub async fn post_long<T: DeserializeOwned>(
         &self,

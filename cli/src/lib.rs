@@ -5,7 +5,6 @@ mod client;
 mod commands;
 mod daemon;
 mod output;
-mod units;
 
 use std::io;
 use std::process::ExitCode;

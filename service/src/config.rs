@@ -6,19 +6,24 @@ use std::path::Path;
 use std::time::Duration;
 
 use mvm_store::StoreUrl;
+use mvm_wire::units::parse_duration;
 use serde::Deserialize;
 
+use crate::Home;
 use crate::error::{Error, Result};
-use crate::{Home, types};
 
 const MAX_SIZE: u64 = 1 << 20;
 const FAULT_TIMEOUT: Duration = Duration::from_secs(60);
+const SPARE_VMMS: u32 = 2;
+const MAX_SPARE_VMMS: u32 = 256;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Config {
     pub store: StoreUrl,
     /// How long a restored VM may wait for one page before it is stopped.
     pub fault_timeout: Duration,
+    /// How many VMM processes are kept ready for each kind of machine in use.
+    pub spare_vmms: u32,
 }
 
 #[derive(Deserialize)]
@@ -26,6 +31,7 @@ pub struct Config {
 struct Written {
     store: Option<String>,
     fault_timeout: Option<WrittenDuration>,
+    spare_vmms: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -62,11 +68,15 @@ impl Config {
         };
         let store = store.map_err(|error| error.to_string())?;
         let fault_timeout = match written.fault_timeout {
-            Some(WrittenDuration::Seconds(seconds)) => types::parse_duration(&seconds.to_string()),
-            Some(WrittenDuration::Text(text)) => types::parse_duration(&text),
+            Some(WrittenDuration::Seconds(seconds)) => parse_duration(&seconds.to_string()),
+            Some(WrittenDuration::Text(text)) => parse_duration(&text),
             None => Ok(FAULT_TIMEOUT),
         };
-        Ok(Self { store, fault_timeout: fault_timeout.map_err(|e| format!("fault_timeout: {e}"))? })
+        let fault_timeout = fault_timeout.map_err(|problem| format!("fault_timeout: {problem}"))?;
+        match written.spare_vmms.unwrap_or(SPARE_VMMS) {
+            spare_vmms @ ..=MAX_SPARE_VMMS => Ok(Self { store, fault_timeout, spare_vmms }),
+            _ => Err(format!("spare_vmms: the limit is {MAX_SPARE_VMMS}")),
+        }
     }
 }
 
@@ -83,6 +93,7 @@ mod tests {
         let expected = Config {
             store: StoreUrl::Dir("/home/snapshots".into()),
             fault_timeout: Duration::from_secs(120),
+            spare_vmms: SPARE_VMMS,
         };
         for text in [
             "store = \"snapshots\"\nfault_timeout = \"2m\"\n",
@@ -97,6 +108,7 @@ mod tests {
     fn a_mistake_is_reported_with_its_place() {
         assert!(parse("\nstor = 'x'").unwrap_err().starts_with("line 2: unknown field `stor`"));
         assert!(parse("fault_timeout = 'soon'").unwrap_err().starts_with("fault_timeout: "));
+        assert!(parse("spare_vmms = 257").unwrap_err().starts_with("spare_vmms: "));
         assert!(parse("fault_timeout = 0").unwrap_err().starts_with("fault_timeout: "));
     }
 }

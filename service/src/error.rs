@@ -16,6 +16,14 @@ pub enum Error {
     UnknownVm(Name),
     #[error("a VM named {0} already exists; pick another name, or free it with `mvm stop {0}`")]
     VmExists(Name),
+    #[error("there is no pool named {0}; see `mvm pool list`")]
+    UnknownPool(Name),
+    #[error("a pool named {0} already exists; change it with `mvm pool update {0}`")]
+    PoolExists(Name),
+    #[error("the pool {name} cannot be filled: {cause}")]
+    Refill { name: Name, cause: String },
+    #[error("the guest did not answer the request: {0}")]
+    NoAnswer(String),
     #[error("the VM {name} has ended: {reason}")]
     VmEnded { name: Name, reason: String },
     #[error("the VM {0} is paused; run `mvm resume {0}` first")]

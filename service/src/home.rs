@@ -55,9 +55,11 @@ impl Home {
     /// Makes the folder for sockets and VM records, which no other user may enter: the sockets
     /// control the VMs, and the records hold the store's credentials.
     pub fn prepare(&self) -> Result<()> {
-        let (run, vms) = (self.run(), self.vms());
-        let make = DirBuilder::new().recursive(true).mode(0o700).create(&vms);
-        make.map_err(Error::file("create", &vms))?;
+        for folder in [self.vms(), self.backstage(), self.pools()] {
+            let make = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+            make.map_err(Error::file("create", &folder))?;
+        }
+        let run = self.run();
         fs::set_permissions(&run, Permissions::from_mode(0o700))
             .map_err(Error::file("protect", &run))
     }
@@ -94,6 +96,19 @@ impl Home {
 
     pub(crate) fn vms(&self) -> PathBuf {
         self.run().join("vms")
+    }
+
+    /// For the VMs that are no user's yet.
+    pub(crate) fn backstage(&self) -> PathBuf {
+        self.run().join("backstage")
+    }
+
+    pub(crate) fn pools(&self) -> PathBuf {
+        self.run().join("pools")
+    }
+
+    pub(crate) fn learned_cache(&self) -> PathBuf {
+        self.cache.join("working-sets")
     }
 
     pub fn chunk_cache(&self) -> PathBuf {

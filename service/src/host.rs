@@ -10,7 +10,9 @@ use tokio::task::spawn_blocking;
 
 use crate::Home;
 use crate::error::{Error, Result};
+use crate::launch::Spares;
 use crate::pager::Pager;
+use crate::pool::Pools;
 use crate::vm::Registry;
 
 pub(crate) struct Host {
@@ -19,6 +21,10 @@ pub(crate) struct Host {
     own: PathBuf,
     pub stores: Stores,
     pub vms: Arc<Registry>,
+    /// The VMs of pools, and those that are being recorded or are about to replace another.
+    pub backstage: Arc<Registry>,
+    pub spares: Spares,
+    pub pools: Pools,
     pub pager: Pager,
     pub shutdown: Notify,
     /// Shared by all who write to a store. The service leaves only when they are done.
@@ -32,6 +38,9 @@ impl Host {
         Ok(Self {
             stores: Stores::new(home.chunk_cache()),
             vms: Arc::new(Registry::new(home.vms())),
+            backstage: Arc::new(Registry::new(home.backstage())),
+            spares: Spares::default(),
+            pools: Pools::default(),
             pager: Pager::new(own.with_file_name("mvm-uffd-handler"), home.clone()),
             shutdown: Notify::new(),
             cpu: OnceCell::new(),

@@ -71,9 +71,13 @@ pub(crate) async fn commit(
     let config = serde_json::from_str(&config)
         .map_err(|_| Error::Guest("the agent has lost the image's settings".to_owned()))?;
 
-    let record = vm.record();
-    let root = record.layout.disks.into_iter().next().and_then(|(_, map)| map);
-    let root = root.filter(|_| record.store.is_some_and(|own| own.url == store.config().url));
+    let descent = vm.record().descent;
+    let is_local = match &descent.store {
+        Some(own) => host.stores.open(own).await.is_ok_and(|own| own.is_same_as(store)),
+        None => false,
+    };
+    let root =
+        descent.layout.disks.into_iter().next().and_then(|(_, map)| map).filter(|_| is_local);
     let relative = root.map(|map| MapReader::new(store.clone(), map));
     let (name, if_taken) = (request.name, if_taken(request.force));
     let target = Target { store, name, if_taken, scratch: &host.home.scratch(), progress };

@@ -11,11 +11,14 @@ mod host;
 mod images;
 mod launch;
 mod pager;
+mod pool;
 mod server;
 mod snapshots;
+mod stopwatch;
 mod tools;
 pub mod types;
 mod vm;
+mod wishes;
 
 pub use config::Config;
 pub use error::Error;

@@ -41,8 +41,9 @@ pub async fn serve(home: Home) -> Result<()> {
     let warm = host.clone();
     tokio::spawn(async move { warm.cpu().await.map(drop) });
     crate::vm::adopt_all(&host).await?;
-    let supervisor = host.clone();
-    tokio::spawn(async move { supervisor.pager.supervise().await });
+    host.pools.adopt(&host).await?;
+    let own = host.clone();
+    tokio::spawn(async move { tokio::join!(own.pager.supervise(), own.spares.maintain(&own)) });
     tracing::info!("serving on {}", socket.display());
 
     let (drain, draining) = tokio::sync::oneshot::channel::<()>();
@@ -60,6 +61,7 @@ pub async fn serve(home: Home) -> Result<()> {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
     }
+    host.spares.close().await;
     drop(drain);
     let _ = tokio::time::timeout(DRAIN_TIMEOUT, server).await;
     tracing::info!("leaving, with {} VMs on record", host.vms.all().len());

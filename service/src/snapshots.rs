@@ -1,92 +1,126 @@
 //! The operations on snapshots that are more than one call of the store.
 
-use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use futures::future::OptionFuture;
-use mvm_snapshotter::{Contents, Lineage, Request, RestorePlan};
+use mvm_snapshotter::{Contents, Lineage, Prepared, Request, RestorePlan};
 use mvm_store::{IfTaken, MapRoot, Name, Progress, Snapshot, Store};
-use mvm_vmm::Activity;
+use mvm_vmm::Shell;
+use tokio::task::spawn_blocking;
 
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::types::{self, CreateSnapshot, SnapshotCopied, SnapshotCreated};
-use crate::types::{SnapshotDetails, SnapshotInfo};
-use crate::vm::{Record, disk_infos};
+use crate::launch;
+use crate::stopwatch::Stopwatch;
+use crate::types::{self, CreateSnapshot, PullSnapshot, SnapshotCopied, SnapshotCreated};
+use crate::types::{SnapshotDetails, SnapshotInfo, SnapshotPulled, WorkingSetInfo};
+use crate::vm::{Descent, disk_infos};
 
+/// On failure the VM goes on as it was, and the store has no new name.
 pub(crate) async fn create(
     host: &Host,
     store: Store,
     request: CreateSnapshot,
     progress: &Progress,
 ) -> Result<SnapshotCreated> {
-    let (started, _writing) = (Instant::now(), host.writes.read().await);
-    let vm = host.vms.get(&request.vm)?;
-    let Record { layout, store: source, origin, parent, family, .. } = vm.record();
-    let source = match source {
+    let (mut watch, _writing) = (Stopwatch::start(), host.writes.read().await);
+    let CreateSnapshot { vm, name, stop, force, labels } = request;
+    let vm = host.vms.get(&vm)?;
+    let lineage = lineage(host, vm.record().descent, &store).await?;
+    let (memory_bytes, overlays) =
+        (lineage.layout.config.memory_bytes(), launch::overlays(&vm.dir, &lineage.layout)?);
+    let request = Request { name, labels, if_taken: if_taken(force), is_last: stop };
+    let prepared = Prepared::new(lineage, &store, request).await?;
+    let order = prepared.order(overlays);
+    watch.lap("prepare");
+
+    let capture = async {
+        let seal = vm.seal().await?;
+        watch.lap("seal");
+        let captured = vm.call("capture", |vmm| vmm.capture(order)).await?;
+        watch.lap("capture");
+        if !stop {
+            seal.undo().await?;
+        }
+        Ok((captured, seal))
+    };
+    let ((captured, capture), _seal) = vm.awake(capture).await?;
+    watch.lap("unseal");
+    let (pause, captured_bytes, storing) = (captured.pause, captured.pages.bytes(), Instant::now());
+    let published = prepared.store(captured, progress).await?;
+    let pause = pause + if stop { storing.elapsed() } else { Duration::ZERO };
+    watch.lap("store");
+
+    let Snapshot { name, manifest } = published.snapshot;
+    let id = manifest.id();
+    if stop {
+        vm.stop().await;
+    } else if spawn_blocking(move || capture.keep(&id.to_string())).await?.is_ok()
+        && let Err(error) = vm.update(|record| record.descent.parent = Some(id))
+    {
+        tracing::warn!("{error}");
+    }
+    watch.lap("finish");
+    Ok(SnapshotCreated {
+        name,
+        id,
+        pause_ms: types::millis(pause),
+        total_ms: watch.total_ms(),
+        memory_bytes,
+        stored_bytes: published.stored_bytes,
+        captured_bytes,
+        phases: watch.phases,
+    })
+}
+
+async fn lineage(host: &Host, descent: Descent, store: &Store) -> Result<Lineage> {
+    let (origin, Descent { layout, store: own, parent, family, .. }) =
+        (descent.snapshot_id(), descent);
+    let source = match own {
         Some(config) => Some(host.stores.open(&config).await?),
         None => None,
     };
     // In the same store the caller's credentials serve, and they may be the fresher.
-    let source = source.filter(|own| own.identity() != store.identity()).unwrap_or(store.clone());
-    let (memory_bytes, has_agent) = (layout.config.memory_bytes(), layout.has_agent);
-    let lineage =
-        Lineage { layout, source, origin: origin.map(|origin| origin.snapshot_id), parent, family };
-    let CreateSnapshot { name, stop, force, labels, .. } = request;
-    let request = Request { name, labels, if_taken: if_taken(force), hold: stop };
+    let source = source.filter(|own| !own.is_same_as(store)).unwrap_or(store.clone());
+    Ok(Lineage { layout, source, origin, parent, family })
+}
 
-    // The agent can only do its part while the guest runs.
-    let is_woken = has_agent && vm.call("reach", |vmm| vmm.activity()).await? == Activity::Paused;
-    let before = async {
-        if vm.is_booting.load(Ordering::Relaxed) {
-            return Err(Error::Booting(vm.name.clone()));
-        }
-        if is_woken {
-            vm.call("resume", |vmm| vmm.resume()).await?;
-        }
-        let unseal = if has_agent { Some(vm.seal().await?) } else { None };
-        Ok(async { OptionFuture::from(unseal).await.unwrap_or(Ok(())) })
-    };
-    let captured =
-        mvm_snapshotter::capture(&vm.vmm()?, lineage, &store, request, progress, before).await;
-    if is_woken && let Err(error) = vm.call("pause", |vmm| vmm.pause()).await {
-        tracing::warn!("{error}");
-    }
-    let captured = match captured {
-        Err(Error::Snapshot(mvm_snapshotter::Error::Capture(cause))) => {
-            return Err(vm.explain("capture", cause).await);
-        }
+pub(crate) async fn pull(
+    host: &Host,
+    store: &Store,
+    reference: &Name,
+    request: PullSnapshot,
+    progress: &Progress,
+) -> Result<SnapshotPulled> {
+    let (started, snapshot) = (Instant::now(), store.find(reference).await?);
+    let Contents { state, .. } = Contents::of(&snapshot)?;
+    let Snapshot { name, manifest } = snapshot;
+    let has_working_set = match store.pull_working_set(&manifest).await {
+        Err(error) if error.is_damage() && !request.only_working_set => false,
         other => other?,
     };
-
-    let Snapshot { name, manifest } = captured.published.snapshot;
-    let id = manifest.id();
-    if stop {
-        host.vms.stop(&vm).await;
-    } else if let Err(error) = vm.update(|record| record.parent = Some(id)) {
-        tracing::warn!("{error}");
+    if !request.only_working_set {
+        store.pull_maps(&manifest, progress).await?;
+    } else if !has_working_set {
+        return Err(Error::Invalid(format!(
+            "{name} has no working set; make one with `mvm snapshot record`"
+        )));
     }
-    drop(captured.hold);
-    Ok(SnapshotCreated {
-        name,
-        id,
-        pause_ms: types::millis(captured.pause),
-        total_ms: types::millis(started.elapsed()),
-        memory_bytes,
-        stored_bytes: captured.published.stored_bytes,
-    })
+    host.spares.expect(&Shell { config: state.config, cpu: state.cpu });
+    let (fetched_bytes, total_ms) = (store.traffic().bytes(), types::millis(started.elapsed()));
+    Ok(SnapshotPulled { name, id: manifest.id(), has_working_set, fetched_bytes, total_ms })
 }
 
 pub(crate) async fn copy(
+    host: &Host,
     source: &Store,
     target: &Store,
     reference: &Name,
     force: bool,
     progress: &Progress,
 ) -> Result<SnapshotCopied> {
-    let started = Instant::now();
+    let (started, _writing) = (Instant::now(), host.writes.read().await);
     let store = target.config().url.clone();
-    if source.identity() == target.identity() {
+    if source.is_same_as(target) {
         return Err(Error::Invalid(format!("{store} is the store that is being copied from")));
     }
     let snapshot = source.find(reference).await?;
@@ -100,14 +134,29 @@ pub(crate) async fn copy(
     })
 }
 
-pub(crate) async fn details(host: &Host, snapshot: Snapshot) -> Result<SnapshotDetails> {
-    let Contents { state, layout } = Contents::of(&snapshot)?;
-    let plan = host.cpu().await.and_then(|cpu| Ok(RestorePlan::new(&snapshot, cpu)?));
+pub(crate) async fn details(
+    host: &Host,
+    store: &Store,
+    snapshot: Snapshot,
+) -> Result<SnapshotDetails> {
+    let contents = Contents::of(&snapshot)?;
+    let (cpus, disks) = (contents.state.config.cpus(), disk_infos(&contents.layout));
+    let (cpu_vendor, tsc_khz) = (contents.state.cpu.vendor(), contents.state.cpu.tsc_khz);
+    let plan = host.cpu().await.and_then(|cpu| Ok(RestorePlan::new(&snapshot, contents, cpu)?));
+    let working_set = match store.working_set(snapshot.manifest.id()).await {
+        Err(error) if error.is_damage() => None,
+        other => other?,
+    };
     Ok(SnapshotDetails {
-        cpus: state.config.cpus(),
-        disks: disk_infos(&layout),
-        cpu_vendor: state.cpu.vendor(),
-        tsc_khz: state.cpu.tsc_khz,
+        cpus,
+        disks,
+        cpu_vendor,
+        tsc_khz,
+        working_set: working_set.map(|set| WorkingSetInfo {
+            pages: set.trace.touches.len(),
+            written_pages: set.trace.touches.iter().filter(|touch| touch.is_written).count(),
+            stored_bytes: set.stored_bytes(),
+        }),
         incompatibility: plan
             .err()
             .and_then(|error| error.to_string().lines().next().map(str::to_owned)),

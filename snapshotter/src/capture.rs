@@ -1,15 +1,12 @@
-//! Takes a snapshot of a running VMM.
+//! Takes a snapshot of a running VMM, in three steps. The VM stands still only during the second.
 
 use std::collections::BTreeMap;
-use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::SystemTime;
 
 use futures::stream;
 use mvm_store::{ContentHash, Draft, IfTaken, Labels, Manifest, MapReader, MapRoot, Name};
 use mvm_store::{Progress, Published, SnapshotId, Store};
-use mvm_vmm::{Capture, Vmm};
-use tokio::sync::oneshot;
-use tokio::task::spawn_blocking;
+use mvm_vmm::{CaptureOrder, Captured, Overlay};
 
 use crate::layout::{MEMORY, disk_name};
 use crate::{Error, Layout, transfer};
@@ -20,8 +17,8 @@ pub struct Request {
     pub name: Name,
     pub labels: Labels,
     pub if_taken: IfTaken,
-    /// Keeps the VM frozen afterwards, for a caller that is about to stop it.
-    pub hold: bool,
+    /// The VM is about to be stopped, and with it goes the only good copy of its pages.
+    pub is_last: bool,
 }
 
 /// Where a VM came from, which decides what need not be read or stored again.
@@ -37,156 +34,143 @@ pub struct Lineage {
     pub family: Option<ContentHash>,
 }
 
-pub struct Captured {
-    pub published: Published,
-    /// How long the VM stood still.
-    pub pause: Duration,
-    /// With `Request::hold`, the VM is frozen until this is dropped.
-    pub hold: Option<UnixStream>,
-}
-
-/// What was read out of a frozen machine.
-struct Saved {
-    state: Vec<u8>,
-    pause: Duration,
-    hold: Option<UnixStream>,
-}
-
-/// On failure the VM goes on as it was, and the store has no new name.
-///
-/// `before` is awaited just before the freeze. What it gives is awaited as soon as the VM runs
-/// again, unless that is held. A failure of either is the snapshot's.
-pub async fn capture<E: From<Error>>(
-    vmm: &Vmm,
-    lineage: Lineage,
-    store: &Store,
+/// A snapshot that has been found possible. Until `store` succeeds, the store has no new name.
+pub struct Prepared {
+    draft: Draft,
     request: Request,
-    progress: &Progress,
-    before: impl Future<Output = Result<impl Future<Output = Result<(), E>>, E>>,
-) -> Result<Captured, E> {
-    if lineage.source.identity() == store.identity()
-        && let Some((_, map)) = lineage.layout.maps().pop()
-    {
-        // A draft would begin a new store where one that this VM needs is only away for now.
-        MapReader::new(lineage.source.clone(), map).check_packs().await.map_err(Error::from)?;
-    }
-    let mut draft = store.draft(request.name, request.if_taken).await.map_err(Error::from)?;
-    if request.hold {
-        // The only good copy of the pages is about to go.
-        draft.verify_reused();
-    }
-    let mut maps = Maps::new();
-    let written = async {
-        // All that can fail or be slow without the VM's help happens before the VM is frozen.
-        prepare(&mut draft, &lineage, store, &mut maps, progress).await.map_err(Error::from)?;
-        let (after, (thaw, thawed)) = (before.await?, oneshot::channel());
-        let save = async {
-            Ok(save(vmm, &lineage, request.hold, thaw, (&mut draft, &mut maps), progress).await?)
-        };
-        let after =
-            async { if thawed.await.is_ok() && !request.hold { after.await } else { Ok(()) } };
-        tokio::try_join!(save, after)
-    };
-    let Saved { state, pause, hold } = match written.await {
-        Ok((saved, ())) => saved,
-        Err(error) => return Err(draft.discard(error).await),
-    };
-    let (created, parent, labels) = (SystemTime::now(), lineage.parent, request.labels);
-    let manifest = Manifest { created, parent, labels, maps, payload: state.into() };
-    let publishing = Instant::now();
-    let published = draft.publish(manifest, lineage.family).await.map_err(Error::from)?;
-    let pause = if hold.is_some() { pause + publishing.elapsed() } else { pause };
-    Ok(Captured { published, pause, hold })
+    lineage: Lineage,
+    /// The layout's maps are in the store that is being written.
+    is_local: bool,
+    /// The VM's latest snapshot, if that is whole in the store that is being written.
+    latest: Option<(SnapshotId, BTreeMap<String, MapReader>)>,
 }
 
-impl Lineage {
-    fn reader(&self, map: &Option<MapRoot>) -> Option<MapReader> {
-        map.clone().map(|map| MapReader::new(self.source.clone(), map))
-    }
-}
-
-/// Learns what the store has already, and puts the read-only disks in `maps`.
-async fn prepare(
-    draft: &mut Draft,
-    lineage: &Lineage,
-    store: &Store,
-    maps: &mut Maps,
-    progress: &Progress,
-) -> Result<(), mvm_store::Error> {
-    let is_local = lineage.source.identity() == store.identity();
-    let base = lineage.reader(&lineage.layout.memory).filter(|_| is_local);
-    let mut learned = false;
-    if let Some(parent) = lineage.parent.filter(|&id| !is_local || lineage.origin != Some(id)) {
-        learned = draft.learn(parent, base.as_ref()).await;
-    }
-    if !learned && let Some(family) = lineage.family {
-        draft.learn_latest(family).await;
-    }
-
-    for (index, (shape, base)) in lineage.layout.disks.iter().enumerate() {
-        let Some(base) = lineage.reader(base) else { continue };
-        // Much of a guest's memory is its cache of these.
-        if is_local && !draft.learn_map(&base).await {
-            base.check_packs().await?;
+impl Prepared {
+    /// Does all that can fail without the VM's help.
+    pub async fn new(lineage: Lineage, store: &Store, request: Request) -> Result<Self, Error> {
+        let is_local = lineage.source.is_same_as(store);
+        if is_local && let Some((_, map)) = lineage.layout.maps().pop() {
+            // A draft would begin a new store where one that this VM needs is only away for now.
+            MapReader::new(lineage.source.clone(), map).check_packs().await?;
         }
-        if shape.read_only {
-            let root = match is_local {
-                true => base.root().clone(),
-                false => {
-                    draft.write_map(shape.pages, Some(&base), stream::empty(), progress).await?
+        let mut draft = store.draft(request.name.clone(), request.if_taken).await?;
+        let mut latest = None;
+        if request.is_last {
+            // So it takes nothing on trust, as a snapshot that builds on the latest would.
+            draft.verify_reused();
+        } else if let Some(id) = lineage.parent.filter(|&id| lineage.origin != Some(id)) {
+            latest = whole_maps(store, id).await.map(|maps| (id, maps));
+        }
+        Ok(Self { draft, request, lineage, is_local, latest })
+    }
+
+    /// What to ask of the VMM.
+    pub fn order(&self, overlays: Vec<Overlay>) -> CaptureOrder {
+        let since = self.latest.as_ref().map(|(id, _)| id.to_string());
+        CaptureOrder { since, hold: self.request.is_last, overlays }
+    }
+
+    /// Stores what the VMM answered. Have it keep the capture under the new snapshot's id.
+    pub async fn store(
+        mut self,
+        captured: Captured,
+        progress: &Progress,
+    ) -> Result<Published, Error> {
+        let payload = captured.state.clone().into();
+        let maps = match self.write_maps(captured, progress).await {
+            Ok(maps) => maps,
+            Err(error) => return Err(self.draft.discard(error).await),
+        };
+        let (created, parent, labels) =
+            (SystemTime::now(), self.lineage.parent, self.request.labels);
+        let manifest = Manifest { created, parent, labels, maps, payload };
+        Ok(self.draft.publish(manifest, self.lineage.family).await?)
+    }
+
+    /// The disks go first, so that the memory's pages can be found among theirs.
+    async fn write_maps(&mut self, captured: Captured, progress: &Progress) -> Result<Maps, Error> {
+        let Captured { is_incremental, pages, stream, disks, .. } = captured;
+        self.latest.take_if(|_| !is_incremental);
+        let layout = self.lineage.layout.clone();
+        if layout.disks.iter().filter(|(shape, _)| !shape.read_only).count() != disks.len() {
+            return Err(mvm_wire::Error::Malformed("it has other disks".to_owned()).into());
+        }
+        progress.expect(pages.bytes());
+        self.learn(pages.len()).await?;
+
+        let (mut maps, mut disks) = (Maps::new(), disks.into_iter());
+        for (index, (shape, map)) in layout.disks.iter().enumerate() {
+            let name = disk_name(index);
+            let base = self.base(&name, map);
+            let changes = if shape.read_only { None } else { disks.next() };
+            let root = match (changes, &base) {
+                (Some(changes), base) => {
+                    let runs = transfer::disk(changes, base.as_ref().map(MapReader::root));
+                    let (runs, bytes) = runs.map_err(mvm_store::Error::Source)?;
+                    progress.expect(bytes);
+                    self.draft.write_map(shape.pages, base.as_ref(), runs, progress).await?
+                }
+                (None, Some(base)) if self.is_local || self.latest.is_some() => base.root().clone(),
+                (None, base) => {
+                    self.draft
+                        .write_map(shape.pages, base.as_ref(), stream::empty(), progress)
+                        .await?
                 }
             };
-            maps.insert(disk_name(index), root);
+            maps.insert(name, root);
+        }
+        let runs = transfer::memory(stream, &pages).map_err(mvm_store::Error::Source)?;
+        let base = self.base(MEMORY, &layout.memory);
+        let root =
+            self.draft.write_map(layout.config.pages(), base.as_ref(), runs, progress).await?;
+        maps.insert(MEMORY.to_owned(), root);
+        Ok(maps)
+    }
+
+    /// The map that the changes are relative to.
+    fn base(&self, name: &str, original: &Option<MapRoot>) -> Option<MapReader> {
+        match &self.latest {
+            Some((_, maps)) => maps.get(name).cloned(),
+            None => original.clone().map(|map| MapReader::new(self.lineage.source.clone(), map)),
         }
     }
-    Ok(())
-}
 
-/// Freezes the machine, and writes the maps of what can change. The disks go first, so that the
-/// memory's pages can be found among theirs.
-async fn save(
-    vmm: &Vmm,
-    lineage: &Lineage,
-    hold: bool,
-    thaw: oneshot::Sender<()>,
-    (draft, maps): (&mut Draft, &mut Maps),
-    progress: &Progress,
-) -> Result<Saved, Error> {
-    let (layout, vmm, started) = (&lineage.layout, vmm.clone(), Instant::now());
-    let frozen = spawn_blocking(move || vmm.capture()).await.map_err(mvm_store::Error::from)?;
-    let Capture { state, pages, stream, disks } = frozen?;
-    let hold = hold.then(|| stream.try_clone()).transpose().map_err(mvm_wire::Error::Io)?;
-    progress.expect(pages.bytes());
-
-    let writable: Vec<_> =
-        layout.disks.iter().enumerate().filter(|(_, disk)| !disk.0.read_only).collect();
-    if writable.len() != disks.len() {
-        return Err(mvm_wire::Error::Malformed("it has other disks".to_owned()).into());
-    }
-    let (mut reads, mut writes) = (Vec::new(), Vec::new());
-    for ((index, (shape, base)), changes) in writable.into_iter().zip(disks) {
-        let (runs, queued) = transfer::channel();
-        reads.push(runs.of_disk(changes, base.as_ref(), progress));
-        writes.push((disk_name(index), shape.pages, lineage.reader(base), queued));
-    }
-    let (memory, queued) = transfer::channel();
-    writes.push((MEMORY.to_owned(), layout.config.pages(), lineage.reader(&layout.memory), queued));
-
-    // A failed read ends the writing with it, so no map is made of a part.
-    let read = async {
-        for disk in reads {
-            disk.await.map_err(mvm_store::Error::Source)?;
+    /// Learns what the store has already, as far as that is worth it for so many pages.
+    async fn learn(&mut self, changed_pages: u64) -> Result<(), mvm_store::Error> {
+        let Lineage { layout, origin, parent, family, .. } = &self.lineage;
+        if self.latest.is_none() {
+            let base = self.base(MEMORY, &layout.memory).filter(|_| self.is_local);
+            let mut learned = false;
+            if let Some(parent) = parent.filter(|&id| !self.is_local || *origin != Some(id)) {
+                learned = self.draft.learn(parent, base.as_ref()).await;
+            }
+            if !learned && let Some(family) = *family {
+                self.draft.learn_latest(family).await;
+            }
         }
-        memory.of_memory(stream, &pages).await.map_err(mvm_store::Error::Source)?;
-        let _ = thaw.send(());
-        Ok::<_, mvm_store::Error>(started.elapsed())
-    };
-    let write = async {
-        for (name, pages, base, queued) in writes {
-            maps.insert(name, draft.write_map(pages, base.as_ref(), queued, progress).await?);
+        for (index, (_, map)) in layout.disks.iter().enumerate() {
+            let base = self.base(&disk_name(index), map);
+            let Some(base) = base.filter(|_| self.is_local || self.latest.is_some()) else {
+                continue;
+            };
+            // Much of a guest's memory is its cache of these. Learning one reads all its leaves.
+            let is_worth_it =
+                self.latest.is_none() || base.root().leaves().count() as u64 <= changed_pages;
+            if is_worth_it && !self.draft.learn_map(&base).await {
+                base.check_packs().await?;
+            }
         }
         Ok(())
-    };
-    let (pause, ()) = tokio::try_join!(biased; read, write)?;
-    Ok(Saved { state, pause: if hold.is_some() { started.elapsed() } else { pause }, hold })
+    }
+}
+
+/// A snapshot that has lost its name or a pack is no ground to build on.
+async fn whole_maps(store: &Store, id: SnapshotId) -> Option<BTreeMap<String, MapReader>> {
+    let mut maps = BTreeMap::new();
+    for (name, root) in store.with_id(id).await.ok()??.manifest.maps {
+        let map = MapReader::new(store.clone(), root);
+        map.check_packs().await.ok()?;
+        maps.insert(name, map);
+    }
+    Some(maps)
 }

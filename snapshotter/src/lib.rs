@@ -8,13 +8,15 @@ mod capture;
 mod compat;
 mod error;
 mod layout;
+mod record;
 mod restore;
 mod transfer;
 
-pub use capture::{Captured, Lineage, Request, capture};
+pub use capture::{Lineage, Prepared, Request};
 pub use compat::HostCpu;
 pub use error::Error;
 pub use layout::{Layout, memory};
+pub use record::{Recorded, record};
 pub use restore::{Contents, RestorePlan};
 
 const _: () = assert!(mvm_store::PAGE_SIZE == mvm_vmm::PAGE_SIZE);

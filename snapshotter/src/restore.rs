@@ -1,17 +1,11 @@
 //! Reads a manifest as a VM, and plans its restore. Nothing here reads from the store.
 
-use std::cmp::Reverse;
-
 use bytes::Bytes;
 use mvm_store::Snapshot;
-use mvm_vmm::{MachineState, PageRange};
+use mvm_vmm::{CpuModel, MachineState, PageRange};
 
 use crate::layout::{MEMORY, disk_name};
 use crate::{Error, HostCpu, Layout};
-
-/// Each hole costs a system call on the restore path, so only the longest few get one.
-const MAX_HOLES: usize = 32;
-const MIN_HOLE_PAGES: u32 = 512;
 
 /// The machine in a snapshot.
 pub struct Contents {
@@ -42,6 +36,7 @@ impl Contents {
 /// What a VMM and a page handler need to bring a snapshot to life on this host.
 pub struct RestorePlan {
     pub layout: Layout,
+    pub cpu: CpuModel,
     /// An encoded [`MachineState`].
     pub state: Bytes,
     /// Long runs of zeroes, which need no handler.
@@ -49,19 +44,14 @@ pub struct RestorePlan {
 }
 
 impl RestorePlan {
-    pub fn new(snapshot: &Snapshot, host: &HostCpu) -> Result<Self, Error> {
-        let Contents { state, layout } = Contents::of(snapshot)?;
+    pub fn new(snapshot: &Snapshot, contents: Contents, host: &HostCpu) -> Result<Self, Error> {
+        let Contents { state, layout } = contents;
         let differences = host.differences(&state.cpu, state.config, state.msrs_in_use());
         if !differences.is_empty() {
             return Err(Error::Incompatible { name: snapshot.name.clone(), differences });
         }
         let holes = layout.memory.iter().flat_map(|memory| memory.holes());
-        let mut holes: Vec<PageRange> = holes
-            .map(|hole| PageRange { first: hole.start.0, count: hole.end.0 - hole.start.0 })
-            .filter(|hole| hole.count >= MIN_HOLE_PAGES)
-            .collect();
-        holes.sort_by_key(|hole| Reverse(hole.count));
-        holes.truncate(MAX_HOLES);
-        Ok(Self { layout, state: snapshot.manifest.payload.clone(), holes })
+        let holes = PageRange::best_holes(holes.map(|hole| (hole.start.0..hole.end.0).into()));
+        Ok(Self { layout, cpu: state.cpu, state: snapshot.manifest.payload.clone(), holes })
     }
 }

@@ -1,81 +1,74 @@
-//! Reads what a frozen machine has written, as runs of pages for the store.
+//! Reads what a machine has written, as runs of pages for the store.
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::BytesMut;
-use futures::{Stream, stream};
-use mvm_store::{LEAF_PAGES, MapRoot, PageNo, PageRun, Progress};
+use bytes::{BufMut, Bytes, BytesMut};
+use futures::{Stream, StreamExt, stream};
+use mvm_store::{LEAF_PAGES, MapRoot, PageNo, PageRun};
 use mvm_vmm::{DiskChanges, PageRange, PageSet};
+use mvm_wire::Fd;
 use tokio::io::AsyncReadExt;
-use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
-/// How many runs of up to 512 KiB may wait for the store, for each map. A VM that has written less
-/// than this goes on without waiting for the store at all.
-const QUEUED_RUNS: usize = 128;
-/// The VM stands still meanwhile, so a store that takes nothing for this long has failed.
-const STORE_TIMEOUT: Duration = Duration::from_secs(60);
+const PARALLEL_READS: usize = 4;
 
-pub(crate) struct Runs(mpsc::Sender<PageRun>);
-
-pub(crate) fn channel() -> (Runs, impl Stream<Item = io::Result<PageRun>> + Send) {
-    let (sender, mut receiver) = mpsc::channel(QUEUED_RUNS);
-    (
-        Runs(sender),
-        stream::poll_fn(move |context| receiver.poll_recv(context).map(|run| run.map(Ok))),
-    )
+/// `stream` has the pages end to end.
+pub(crate) fn memory(
+    stream: Fd,
+    pages: &PageSet,
+) -> io::Result<impl Stream<Item = io::Result<PageRun>> + Send + use<>> {
+    let stream: UnixStream = stream.into_owned()?;
+    stream.set_nonblocking(true)?;
+    let ranges = pages.runs(LEAF_PAGES).collect::<Vec<_>>().into_iter();
+    let state = (tokio::net::UnixStream::from_std(stream)?, ranges);
+    Ok(stream::try_unfold(state, async |(mut stream, mut ranges)| {
+        let Some(range) = ranges.next() else { return Ok(None) };
+        let mut data = BytesMut::with_capacity(range.bytes()).limit(range.bytes());
+        while data.has_remaining_mut() {
+            if stream.read_buf(&mut data).await? == 0 {
+                return Err(io::Error::other("the process that held the VM's memory has ended"));
+            }
+        }
+        Ok(Some((run(range, data.into_inner().freeze()), (stream, ranges))))
+    }))
 }
 
-impl Runs {
-    /// Closing `stream` lets the machine go on.
-    pub async fn of_memory(self, stream: UnixStream, pages: &PageSet) -> io::Result<()> {
-        stream.set_nonblocking(true)?;
-        let mut stream = tokio::net::UnixStream::from_std(stream)?;
-        for range in pages.runs(LEAF_PAGES) {
-            let mut data = BytesMut::zeroed(range.bytes());
-            stream.read_exact(&mut data).await.map_err(|_| io::Error::other("the VM has ended"))?;
-            self.send(range, data).await?;
-        }
-        Ok(())
+/// Also returns the size of all the runs.
+pub(crate) fn disk(
+    changes: DiskChanges,
+    base: Option<&MapRoot>,
+) -> io::Result<(impl Stream<Item = io::Result<PageRun>> + Send + use<>, u64)> {
+    // A guest may discard a whole disk, and most of that is zero already.
+    let hides_data = |range: &PageRange| {
+        let ends = [range.first, range.first + range.count - 1].map(|page| PageNo(page).leaf());
+        base.is_some_and(|base| ends.into_iter().any(|leaf| !base.is_zero(leaf)))
+    };
+    let discarded = changes.discarded.runs(LEAF_PAGES).filter(hides_data);
+    let mut ranges: Vec<(PageRange, Option<Arc<File>>)> =
+        discarded.map(|range| (range, None)).collect();
+    for layer in changes.layers {
+        let file = Arc::new(layer.file.into_owned()?);
+        ranges.extend(layer.pages.runs(LEAF_PAGES).map(|range| (range, Some(Arc::clone(&file)))));
     }
+    ranges.sort_by_key(|(range, _)| range.first);
+    let bytes = ranges.iter().map(|(range, _)| range.bytes() as u64).sum();
 
-    pub async fn of_disk(
-        self,
-        changes: DiskChanges,
-        base: Option<&MapRoot>,
-        progress: &Progress,
-    ) -> io::Result<()> {
-        // A guest may discard a whole disk, and most of that is zero already.
-        let hides_data = |range: &PageRange| {
-            let ends = [range.first, range.first + range.count - 1].map(|page| PageNo(page).leaf());
-            base.is_some_and(|base| ends.into_iter().any(|leaf| !base.is_zero(leaf)))
-        };
-        let discarded = changes.discarded.runs(LEAF_PAGES).filter(hides_data);
-        let mut ranges: Vec<PageRange> =
-            changes.written.runs(LEAF_PAGES).chain(discarded).collect();
-        ranges.sort_by_key(|range| range.first);
-        progress.expect(ranges.iter().map(|range| range.bytes() as u64).sum());
+    let read = |(range, file): (PageRange, Option<Arc<File>>)| {
+        let task = spawn_blocking(move || {
+            let (mut data, offset) =
+                (BytesMut::zeroed(range.bytes()), PageNo(range.first).byte_offset());
+            file.iter().try_for_each(|file| file.read_exact_at(&mut data, offset))?;
+            Ok(run(range, data.freeze()))
+        });
+        async { task.await? }
+    };
+    Ok((stream::iter(ranges).map(read).buffered(PARALLEL_READS), bytes))
+}
 
-        let overlay: Arc<File> = Arc::new(changes.overlay.into_owned()?);
-        for range in ranges {
-            let overlay = overlay.clone();
-            let read = spawn_blocking(move || {
-                let mut data = BytesMut::zeroed(range.bytes());
-                overlay.read_exact_at(&mut data, PageNo(range.first).byte_offset()).map(|()| data)
-            });
-            self.send(range, read.await??).await?;
-        }
-        Ok(())
-    }
-
-    async fn send(&self, range: PageRange, data: BytesMut) -> io::Result<()> {
-        let run = PageRun { first: PageNo(range.first), data: data.freeze() };
-        let stalled = |_| io::Error::other(format!("the store took none for {STORE_TIMEOUT:?}"));
-        self.0.send_timeout(run, STORE_TIMEOUT).await.map_err(stalled)
-    }
+fn run(range: PageRange, data: Bytes) -> PageRun {
+    PageRun { first: PageNo(range.first), data }
 }

@@ -1,6 +1,6 @@
 //! Chunks on the local disk, in front of a remote store.
 //!
-//! Nothing here is trusted or synced, and no failure here is an error: a read checks the hash,
+//! Nothing here is trusted or synced, and no failure here fails a read: that checks the hash,
 //! and whatever is wrong counts as a miss.
 
 use std::fs::{self, DirBuilder, File};
@@ -13,8 +13,8 @@ use bytes::Bytes;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
-use crate::ChunkId;
 use crate::chunk::Chunk;
+use crate::{ChunkId, Error, Result};
 
 /// At most 256 MiB.
 const MAX_BACKLOG: usize = 4096;
@@ -50,6 +50,15 @@ impl DiskCache {
                 tracing::debug!("cannot write to the cache {}: {error}", cache.root.display());
             }
         });
+    }
+
+    /// Like `put`, for a caller whose purpose is the cache.
+    pub async fn put_now(&self, chunks: Vec<Chunk>) -> Result<()> {
+        let cache = self.clone();
+        let written =
+            spawn_blocking(move || chunks.iter().try_for_each(|chunk| cache.write(chunk)));
+        let object = self.root.display().to_string();
+        written.await?.map_err(|cause| Error::Io { action: "write to the cache", object, cause })
     }
 
     fn read(&self, id: ChunkId) -> Option<Chunk> {

@@ -9,7 +9,8 @@ use crate::error::optional;
 use crate::manifest::{self, DecodeError};
 use crate::store::{FORMAT_VERSION, PARALLEL_READS};
 use crate::{
-    ContentHash, Error, Manifest, MapReader, MapRoot, Name, Namespace, Result, Store, key,
+    ContentHash, Error, Manifest, MapReader, MapRoot, Name, Namespace, Result, SnapshotId, Store,
+    key,
 };
 
 /// Shorter hex words are too likely to be mistyped names.
@@ -46,7 +47,7 @@ pub struct Stats {
     pub packs: usize,
     /// The sizes of all the snapshots' maps, as if each were a plain file.
     pub logical_bytes: u64,
-    /// Packs, location tables and manifests.
+    /// Packs, location tables, working sets and manifests.
     pub stored_bytes: u64,
     /// Packs that no snapshot or image uses.
     pub unused_bytes: u64,
@@ -99,6 +100,9 @@ impl Store {
         self.backend().delete(&key::manifest(self.space(), &name)).await?;
         if let Some(id) = id {
             self.backend().delete(&key::id_hint(self.space(), id, &name)).await?;
+            if self.space() == Namespace::Snapshots && matches!(self.with_id(id).await, Ok(None)) {
+                self.backend().delete(&key::working_set(id)).await?;
+            }
         }
         Ok(name)
     }
@@ -122,21 +126,30 @@ impl Store {
     pub async fn stats(&self) -> Result<Stats> {
         let (snapshots, images) = self.list_both().await?;
         let list = |folder| self.backend().list(folder, "");
-        let (packs, tables, names, image_names) = tokio::try_join!(
+        let (packs, tables, sets, names, image_names) = tokio::try_join!(
             list(key::PACKS),
             list(key::TABLES),
+            list(key::WORKING_SETS),
             list(key::names(Namespace::Snapshots)),
             list(key::names(Namespace::Images)),
         )?;
-        let mut used = BTreeSet::new();
+        let mut uses = Vec::new();
         for map in [snapshots.maps(), images.maps()].concat() {
-            match MapReader::new(self.clone(), map).pack_use().await {
+            uses.push(MapReader::new(self.clone(), map).pack_use().await);
+        }
+        for snapshot in &snapshots.snapshots {
+            let set = self.working_set(snapshot.manifest.id()).await;
+            uses.extend(set.transpose().map(|set| Ok(set?.pack_use())));
+        }
+        let mut used = BTreeSet::new();
+        for packs in uses {
+            match packs {
                 Ok(packs) => used.extend(packs.0.into_keys().map(|id| id.to_string())),
                 Err(error) if error.is_damage() => {}
                 Err(error) => return Err(error),
             }
         }
-        let objects = [&packs, &tables, &names, &image_names].into_iter().flatten();
+        let objects = [&packs, &tables, &sets, &names, &image_names].into_iter().flatten();
         Ok(Stats {
             snapshots: snapshots.count(),
             images: images.count(),
@@ -161,7 +174,12 @@ impl Store {
         }
     }
 
-    pub(crate) async fn with_id_prefix(&self, prefix: &str) -> Result<Vec<Snapshot>> {
+    /// One of the names of a snapshot, if any is left.
+    pub async fn with_id(&self, id: SnapshotId) -> Result<Option<Snapshot>> {
+        Ok(self.with_id_prefix(&id.to_string()).await?.pop())
+    }
+
+    async fn with_id_prefix(&self, prefix: &str) -> Result<Vec<Snapshot>> {
         let mut found = Vec::new();
         for hint in self.backend().list(key::ids(self.space()), prefix).await? {
             if let Some((id, name)) = key::parse_id_hint(&hint.file) {

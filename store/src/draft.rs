@@ -47,7 +47,7 @@ impl Store {
         Ok(draft)
     }
 
-    /// Copies a snapshot from `source` into this store. Its id stays the same.
+    /// Copies a snapshot from `source` into this store, with its working set. Its id stays the same.
     ///
     /// What the copy shares with snapshots here is read back, so replacing a damaged one repairs it.
     pub async fn copy_from(
@@ -69,12 +69,39 @@ impl Store {
             // lets the pack be deleted, and is not named by `verify`.
             draft.discard(()).await;
             draft = self.draft(name, if_taken).await?;
-            copy = draft.copy_maps(source, manifest, progress).await;
+            copy = draft.copy_maps(source, manifest.clone(), progress).await;
         }
-        match copy {
-            Ok(manifest) => draft.publish(manifest, None).await,
-            Err(error) => Err(draft.discard(error).await),
+        let mut published = match copy {
+            Ok(manifest) => draft.publish(manifest, None).await?,
+            Err(error) => return Err(draft.discard(error).await),
+        };
+        match self.copy_working_set(source, &manifest, progress).await {
+            Ok(added) => published.stored_bytes += added,
+            Err(error) => {
+                tracing::warn!(
+                    "the copy of {} has no working set: {error}",
+                    published.snapshot.name
+                );
+            }
         }
+        Ok(published)
+    }
+
+    async fn copy_working_set(
+        &self,
+        source: &Store,
+        manifest: &Manifest,
+        progress: &Progress,
+    ) -> Result<u64> {
+        let Some(set) = source.working_set(manifest.id()).await? else { return Ok(0) };
+        let reader = |content: &ContentHash| {
+            let root = manifest.maps.values().find(|root| root.content() == *content)?;
+            Some(MapReader::new(source.clone(), root.clone()))
+        };
+        let Some(maps) = set.trace.maps.iter().map(reader).collect::<Option<Vec<_>>>() else {
+            return Ok(0);
+        };
+        self.write_working_set(manifest.id(), &maps, set.trace.touches, progress).await
     }
 }
 
@@ -93,8 +120,8 @@ impl Draft {
     /// this store. It only saves space, so a snapshot that has lost its name or a pack is passed
     /// over, and the result is false.
     pub async fn learn(&mut self, id: SnapshotId, base: Option<&MapReader>) -> bool {
-        let found = self.store.with_id_prefix(&id.to_string()).await;
-        self.learn_from(found.map(|mut names| names.pop()), base).await
+        let found = self.store.with_id(id).await;
+        self.learn_from(found, base).await
     }
 
     /// Like `learn`, for the newest snapshot of a family.
@@ -105,7 +132,7 @@ impl Draft {
 
     /// Like `learn`, for any one map in this store, be it a snapshot's or an image's.
     pub async fn learn_map(&mut self, map: &MapReader) -> bool {
-        let learned = if map.store().identity() == self.store.identity() {
+        let learned = if map.store().is_same_as(&self.store) {
             self.dedup.learn(map, None).await
         } else {
             Err(Error::Invalid(format!("it is in another store, {}", map.store().config().url)))

@@ -6,6 +6,7 @@ use crate::{ContentHash, Name, Namespace, SnapshotId};
 pub(crate) const FORMAT: &str = "mvm-store.json";
 pub(crate) const PACKS: &str = "packs";
 pub(crate) const TABLES: &str = "locations";
+pub(crate) const WORKING_SETS: &str = "working-sets";
 
 pub(crate) fn names(space: Namespace) -> &'static str {
     match space {
@@ -27,6 +28,10 @@ pub(crate) fn pack(id: PackId) -> String {
 
 pub(crate) fn table(id: TableId) -> String {
     format!("{TABLES}/{id}")
+}
+
+pub(crate) fn working_set(snapshot: SnapshotId) -> String {
+    format!("{WORKING_SETS}/{snapshot}")
 }
 
 /// Whether it is a pack or a table, which are only asked for because something refers to them.

@@ -23,8 +23,10 @@ mod name;
 mod namespace;
 mod pack;
 mod packer;
+mod pull;
 mod store;
 mod verify;
+mod working_set;
 
 #[cfg(test)]
 mod tests;
@@ -43,3 +45,4 @@ pub use name::Name;
 pub use namespace::Namespace;
 pub use store::{Store, Stores};
 pub use verify::{Depth, Problem, Report};
+pub use working_set::{Piece, Touch, Trace, WorkingSet};

@@ -74,6 +74,8 @@ pub struct Store {
     config: Arc<StoreConfig>,
     backend: Arc<dyn Backend>,
     cache: Option<DiskCache>,
+    /// Whether a read waits until the cache has its chunks.
+    is_patient: bool,
     traffic: Arc<Traffic>,
     space: Namespace,
 }
@@ -90,7 +92,14 @@ impl Store {
         cache: Option<DiskCache>,
     ) -> Self {
         let space = Namespace::Snapshots;
-        Self { config: Arc::new(config), backend, cache, traffic: Arc::default(), space }
+        Self {
+            config: Arc::new(config),
+            backend,
+            cache,
+            is_patient: false,
+            traffic: Arc::default(),
+            space,
+        }
     }
 
     /// A handle whose names, ids and families are those of images. It shares this one's counters.
@@ -115,6 +124,10 @@ impl Store {
         self.backend.identity()
     }
 
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+
     /// What this handle and its clones have read.
     pub fn traffic(&self) -> &Traffic {
         &self.traffic
@@ -130,6 +143,10 @@ impl Store {
 
     pub(crate) fn uncached(&self) -> Self {
         Self { cache: None, ..self.clone() }
+    }
+
+    pub(crate) fn patient(&self) -> Self {
+        Self { is_patient: true, ..self.clone() }
     }
 
     /// The full path or URL of an object, for messages.
@@ -202,8 +219,10 @@ impl Store {
         wanted.sort_unstable();
         let reads: Vec<_> = runs(&wanted).map(|run| self.read_run(run)).collect();
         let chunks = stream::iter(reads).buffer_unordered(PARALLEL_READS).try_concat().await?;
-        if let Some(cache) = &self.cache {
-            cache.put(chunks.clone());
+        match &self.cache {
+            Some(cache) if self.is_patient => cache.put_now(chunks.clone()).await?,
+            Some(cache) => cache.put(chunks.clone()),
+            None => {}
         }
         Ok(chunks)
     }

@@ -2,15 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use crate::error::optional;
 use crate::id::PackId;
 use crate::locations::{LeafLocations, PackUse};
-use crate::store::PARALLEL_READS;
-use crate::{ContentHash, Error, MapReader, Name, Namespace, Progress, Result, Store, key, pack};
+use crate::{
+    ContentHash, Error, LeafReader, MapReader, Name, Namespace, Progress, Result, Store, key, pack,
+};
 
 const PARALLEL_PACKS: usize = 4;
 
@@ -95,6 +96,11 @@ impl Store {
         let mut maps = Vec::new();
         let mut used: HashMap<PackId, (u64, Users)> = HashMap::new();
         for (space, snapshot) in readable {
+            // A working set's loss costs only time, so no snapshot is named for it.
+            let set = store.working_set(snapshot.manifest.id()).await;
+            for set in problems.note(set, &Users::new())?.into_iter().flatten() {
+                problems.note(store.check_packs(set.pack_use()).await, &Users::new())?;
+            }
             let user = Users::from([(space, snapshot.name)]);
             for root in snapshot.manifest.maps.into_values() {
                 let packs = MapReader::new(store.clone(), root.clone()).pack_use().await;
@@ -168,11 +174,7 @@ async fn check_pages(
             let leaf = locations.next().map(|at| (content, at.clone()));
             leaf.filter(|leaf| !sound.contains(leaf)).map(|leaf| checked.push(leaf)).is_some()
         };
-        let leaves = map.scan_section(section, is_new).await?;
-        let reads = stream::iter(leaves).map(|leaf| async move {
-            tokio::spawn(async move { leaf.read(|_| true).await.map(drop) }).await?
-        });
-        reads.buffer_unordered(PARALLEL_READS).try_collect::<()>().await?;
+        LeafReader::read_all(map.scan_section(section, is_new).await?).await?;
         sound.extend(checked);
         progress.advance(map.store().traffic().bytes() - before);
     }

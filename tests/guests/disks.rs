@@ -49,7 +49,8 @@ fn the_root_is_a_private_sparse_disk_that_forgets_deleted_files() {
         let host = Host::with_booted();
         host.clone_of("booted --name vm");
         let used = |vm: &str| {
-            host.path(&format!("home/run/vms/{vm}/disk1")).metadata().unwrap().blocks() * 512
+            let pid = host.inspect(vm).number("pid");
+            open_files(pid, "/overlay-").values().map(|file| file.blocks() * 512).sum::<u64>()
         };
         let gib: f64 = host.sh("vm", "df -k / | awk 'END {print $2 / 1048576}'").parse().unwrap();
         assert!((9.5..10.0).contains(&gib) && used("vm") < 1 << 20);

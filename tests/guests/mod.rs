@@ -1,5 +1,6 @@
 //! Linux guests that run an image, under the agent.
 
+mod copies;
 mod disks;
 mod exec;
 mod identity;

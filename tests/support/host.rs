@@ -158,6 +158,14 @@ impl Host {
         format!("console {vm} --send {request} --expect {answer} --timeout {}", PATIENCE.as_secs())
     }
 
+    #[track_caller]
+    pub fn record(&self, snapshot: &str, request: &str) -> Value {
+        self.json(&format!(
+            "snapshot record {snapshot} --send {request} --expect ^OK --timeout {}",
+            PATIENCE.as_secs()
+        ))
+    }
+
     /// Sends the guest a request, and returns the line that answers it.
     #[track_caller]
     pub fn ask(&self, vm: &str, request: &str) -> String {

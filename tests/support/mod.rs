@@ -5,7 +5,9 @@ mod lab;
 mod minio;
 mod proxy;
 
+use std::collections::HashMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread::sleep;
@@ -62,6 +64,15 @@ pub fn memory_figure(pid: u64, label: &str) -> u64 {
     let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
     let line = rollup.lines().find(|line| line.starts_with(label)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+}
+
+/// The files that a process has open and whose paths hold `part`, by their inodes.
+pub fn open_files(pid: u64, part: &str) -> HashMap<u64, fs::Metadata> {
+    let links =
+        fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().map(|entry| entry.path());
+    let links =
+        links.filter(|link| link.read_link().is_ok_and(|to| to.to_string_lossy().contains(part)));
+    links.filter_map(|link| link.metadata().ok()).map(|file| (file.ino(), file)).collect()
 }
 
 pub trait Fields {

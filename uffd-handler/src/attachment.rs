@@ -1,8 +1,9 @@
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use mvm_store::{MapRoot, StoreConfig};
+use mvm_store::{MapRoot, SnapshotId, StoreConfig};
 use mvm_wire::{ExitRecord, Fd, Process};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,9 @@ pub struct Attachment {
     pub pid: u32,
     pub store: StoreConfig,
     pub regions: Vec<Region>,
+    /// The snapshot that the regions come from, if it is not a booted VM.
+    pub snapshot: Option<SnapshotId>,
+    pub prefetch: Prefetch,
     /// How long one page may take before the VM is stopped.
     pub fault_timeout: Duration,
     pub uffd: Fd,
@@ -31,6 +35,28 @@ pub struct Region {
     pub map: MapRoot,
     pub address: u64,
     pub base: Fd,
+    /// The pages that a fork has from its parent. The base's must never be put there.
+    pub covered: Vec<Range<u32>>,
+}
+
+/// What is done for a VM besides answering its faults.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Prefetch {
+    /// Maps the working set, with copies of the pages that will be written, and reads ahead.
+    #[default]
+    Map,
+    /// Like `Map`, with copies of all of it.
+    Copy,
+    None,
+    /// Maps no page until it is touched, and notes the order.
+    Record,
+}
+
+impl Prefetch {
+    pub fn is_on(self) -> bool {
+        matches!(self, Self::Map | Self::Copy)
+    }
 }
 
 impl Attachment {

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions, Permissions};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::sync::{Arc, Weak};
@@ -14,11 +15,14 @@ use std::sync::{Arc, Weak};
 use futures::{StreamExt, TryStreamExt, stream};
 use mvm_store::{ChunkId, ContentHash, LeafNo, LeafReader, MapReader, MapRoot, PAGE_SIZE};
 use mvm_store::{LEAF_BYTES, PageNo, Progress, Store};
+use mvm_wire::Fd;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::Error;
+use crate::masks::{bit, mask};
 
 const PARALLEL_LEAVES: usize = 16;
 
@@ -26,12 +30,16 @@ type FetchLock = tokio::sync::Mutex<()>;
 
 pub(crate) struct Base {
     file: File,
+    /// The descriptor that clones get, through which none can change what another reads.
+    pub read_only: Fd,
+    pub content: ContentHash,
     map: MapReader,
     /// The file came from an earlier handler, so it may hold good pages that are not marked.
     inherited: bool,
     leaves: Mutex<HashMap<LeafNo, Known>>,
     /// Makes clones that miss the same chunk share one fetch.
     fetches: Mutex<HashMap<(LeafNo, ChunkId), Weak<FetchLock>>>,
+    filled: Notify,
 }
 
 /// What is known of one leaf, with a bit for each page.
@@ -41,16 +49,16 @@ pub(crate) struct Known {
     pub verified: u128,
     /// Zero by the page map. What the file holds there does not matter.
     pub zero: u128,
+    /// The leaf itself was read, so `zero` is complete.
+    is_open: bool,
 }
 
 impl Known {
+    const ZERO: Self = Self { verified: 0, zero: u128::MAX, is_open: true };
+
     pub fn has(self, page: PageNo) -> bool {
         (self.verified | self.zero) & bit(page) != 0
     }
-}
-
-pub(crate) fn bit(page: PageNo) -> u128 {
-    1 << page.index_in_leaf()
 }
 
 impl Base {
@@ -64,26 +72,23 @@ impl Base {
             fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
             Ok(file)
         };
-        Ok(Self::new(create().map_err(Error::system("create a base"))?, map, false))
+        Self::new(create().map_err(Error::system("create a base"))?, map, false)
     }
 
     /// Takes over the base of a VM whose handler has died.
     pub fn inherit(read_only: &File, map: MapReader) -> Result<Self, Error> {
         let file = reopen(read_only, true).map_err(Error::system("take over a base"))?;
-        Ok(Self::new(file, map, true))
+        Self::new(file, map, true)
     }
 
-    fn new(file: File, map: MapReader, inherited: bool) -> Self {
-        Self { file, map, inherited, leaves: Mutex::default(), fetches: Mutex::default() }
+    fn new(file: File, map: MapReader, inherited: bool) -> Result<Self, Error> {
+        let read_only = Fd::new(reopen(&file, false).map_err(Error::system("open a base"))?);
+        let (content, (leaves, fetches, filled)) = (map.root().content(), Default::default());
+        Ok(Self { file, read_only, content, map, inherited, leaves, fetches, filled })
     }
 
     pub fn file(&self) -> &File {
         &self.file
-    }
-
-    /// The descriptor that clones get, through which none can change what another reads.
-    pub fn read_only(&self) -> Result<File, Error> {
-        reopen(&self.file, false).map_err(Error::system("open a base"))
     }
 
     pub fn root(&self) -> &MapRoot {
@@ -99,9 +104,29 @@ impl Base {
     /// Never waits for the store.
     pub fn known(&self, leaf: LeafNo) -> Known {
         if self.root().is_zero(leaf) {
-            return Known { verified: 0, zero: u128::MAX };
+            return Known::ZERO;
         }
         self.leaves.lock().get(&leaf).copied().unwrap_or_default()
+    }
+
+    pub fn has(&self, page: PageNo) -> bool {
+        self.known(page.leaf()).has(page)
+    }
+
+    pub fn lacks(&self, leaf: LeafNo, pages: u128) -> bool {
+        let known = self.known(leaf);
+        pages & !(known.verified | known.zero) != 0
+    }
+
+    /// Returns once someone has made `page` known.
+    pub async fn wait_for(&self, page: PageNo) {
+        loop {
+            let filled = self.filled.notified();
+            if self.has(page) {
+                return;
+            }
+            filled.await;
+        }
     }
 
     /// Makes `page` known, along with the others of its chunk.
@@ -122,17 +147,43 @@ impl Base {
         progress: &Progress,
     ) -> Result<(), Error> {
         let load = |number| {
-            let (base, reader) = (self.clone(), reader.clone());
-            let task = tokio::spawn(async move {
-                let Some(leaf) = base.open_leaf(&reader, number).await? else { return Ok(()) };
-                base.fill(&leaf, |_| true).await
-            });
+            let task = tokio::spawn(self.clone().load_some(reader.clone(), number, u128::MAX));
             async { task.await.map_err(mvm_store::Error::from)? }
         };
         let leaves: Vec<LeafNo> = self.root().leaves().collect();
         progress.expect(leaves.len() as u64 * LEAF_BYTES);
         let loads = stream::iter(leaves).map(load).buffer_unordered(PARALLEL_LEAVES);
         loads.map_ok(|()| progress.advance(LEAF_BYTES)).try_collect().await
+    }
+
+    /// Makes the `wanted` pages of a leaf known, likewise.
+    pub async fn load_some(
+        self: Arc<Self>,
+        reader: MapReader,
+        number: LeafNo,
+        wanted: u128,
+    ) -> Result<(), Error> {
+        if !self.lacks(number, wanted) {
+            return Ok(());
+        }
+        let Some(leaf) = self.open_leaf(&reader, number).await? else { return Ok(()) };
+        self.fill(&leaf, |page| wanted & bit(page) != 0).await
+    }
+
+    /// Takes verified pages of one leaf from a working set. Without `bytes`, they are zero.
+    pub fn install(&self, pages: Range<PageNo>, bytes: Option<&[u8]>) -> Result<(), Error> {
+        let (leaf, new) = (pages.start.leaf(), mask(&pages));
+        if pages.end.0 > self.root().pages() || !self.lacks(leaf, new) {
+            return Ok(());
+        }
+        match bytes {
+            Some(bytes) => {
+                self.write(pages.start, bytes)?;
+                self.note(leaf, |known| known.verified |= new);
+            }
+            None => self.note(leaf, |known| known.zero |= new),
+        }
+        Ok(())
     }
 
     /// Loads a leaf of the page map, and notes what that alone shows.
@@ -142,15 +193,17 @@ impl Base {
         number: LeafNo,
     ) -> Result<Option<LeafReader>, Error> {
         let Some(leaf) = reader.leaf(number).await? else { return Ok(None) };
-        if !self.leaves.lock().contains_key(&number) {
-            let mut known = Known { verified: 0, zero: u128::MAX };
+        if !self.known(number).is_open {
+            let mut known = Known::ZERO;
             for (page, hash, _) in leaf.pages() {
                 known.zero &= !bit(page);
                 if self.inherited && self.holds(page, hash) {
                     known.verified |= bit(page);
                 }
             }
-            self.leaves.lock().entry(number).or_insert(known);
+            self.note(number, |old| {
+                *old = Known { verified: old.verified | known.verified, ..known }
+            });
         }
         Ok(Some(leaf))
     }
@@ -166,14 +219,22 @@ impl Base {
         let mut written = 0;
         for (page, bytes) in leaf.read(|page| wanted(page) && !known.has(page)).await? {
             if !known.has(page) {
-                // If another task gets here too, it writes the same bytes.
-                let write = self.file.write_all_at(&bytes, page.byte_offset());
-                write.map_err(Error::system("write to a base"))?;
+                self.write(page, &bytes)?;
                 written |= bit(page);
             }
         }
-        self.leaves.lock().entry(leaf.number()).or_default().verified |= written;
+        self.note(leaf.number(), |known| known.verified |= written);
         Ok(())
+    }
+
+    /// If another task gets here too, it writes the same bytes.
+    fn write(&self, first: PageNo, bytes: &[u8]) -> Result<(), Error> {
+        self.file.write_all_at(bytes, first.byte_offset()).map_err(Error::system("write to a base"))
+    }
+
+    fn note(&self, leaf: LeafNo, change: impl FnOnce(&mut Known)) {
+        change(self.leaves.lock().entry(leaf).or_default());
+        self.filled.notify_waiters();
     }
 
     fn fetch_lock(&self, leaf: LeafNo, chunk: ChunkId) -> Arc<FetchLock> {

@@ -2,12 +2,12 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use mvm_store::{MapRoot, Progress, StoreConfig};
+use mvm_store::{Progress, SnapshotId, Trace};
 use mvm_wire::{Channel, Error, Fd};
 use nix::sys::socket::{getsockopt, sockopt};
 
 use crate::protocol::{Opening, Request, VERSION};
-use crate::{Attachment, Counters, VmStatus};
+use crate::{Attachment, Counters, OpenBases, VmStatus};
 
 /// Whichever handler listens on a socket. Every call blocks.
 #[derive(Clone, Debug)]
@@ -26,22 +26,18 @@ impl Handler {
         Ok(peer.map_err(std::io::Error::from)?.pid().unsigned_abs())
     }
 
-    /// Finds or makes the base for each map. With `eager`, it returns once they are full, and
-    /// reports there on the way.
+    /// Finds or makes the base for each map.
     pub fn open_bases(
         &self,
-        store: StoreConfig,
-        maps: Vec<MapRoot>,
-        eager: Option<&Progress>,
+        request: OpenBases,
+        progress: &Progress,
     ) -> Result<(Vec<Fd>, Counters), Error> {
         let channel = self.connect()?;
-        channel.send(&Request::OpenBases { store, maps, eager: eager.is_some() })?;
+        channel.send(&Request::OpenBases(request))?;
         loop {
             match channel.answer()? {
                 Opening::Done(bases, counters) => return Ok((bases, counters)),
-                Opening::Loading { done, total } => {
-                    eager.iter().for_each(|bar| bar.set(done, total))
-                }
+                Opening::Loading { done, total } => progress.set(done, total),
             }
         }
     }
@@ -51,9 +47,24 @@ impl Handler {
         &self,
         vm: &Attachment,
         counters: Counters,
+        is_new: bool,
         timeout: Duration,
     ) -> Result<(), Error> {
-        self.connect()?.with_timeout(timeout)?.call(&Request::Attach { vm: vm.clone(), counters })
+        self.connect()?.with_timeout(timeout)?.call(&Request::Attach {
+            vm: Box::new(vm.clone()),
+            counters,
+            is_new,
+        })
+    }
+
+    /// What a VM that is being recorded has touched so far. No page is marked as written or zero.
+    pub fn trace(&self, pid: u32) -> Result<Trace, Error> {
+        self.connect()?.call(&Request::Trace(pid))
+    }
+
+    /// Call it when a snapshot has a new working set.
+    pub fn forget(&self, snapshot: SnapshotId) -> Result<(), Error> {
+        self.connect()?.call(&Request::Forget(snapshot))
     }
 
     pub fn status(&self, timeout: Duration) -> Result<HashMap<u32, VmStatus>, Error> {

@@ -5,12 +5,12 @@
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, mem};
 
-use mvm_store::{PageNo, Store};
+use mvm_store::{ContentHash, PageNo, Store, Trace};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
@@ -18,9 +18,11 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::bases::Bases;
+use crate::masks::by_leaf;
+use crate::prefetch::{Log, Script, Scripts};
 use crate::uffd::Faults;
-use crate::window::Window;
-use crate::{Attachment, Counters, Error, VmStatus};
+use crate::window::{Reach, Window};
+use crate::{Attachment, Counters, Error, Prefetch, VmStatus};
 
 /// A VM that has waited this long for a page shows as stalled.
 const STALL_AFTER: Duration = Duration::from_secs(1);
@@ -28,13 +30,19 @@ const STALL_AFTER: Duration = Duration::from_secs(1);
 const DAMAGE_ATTEMPTS: u32 = 3;
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
+/// How long a fault shares the read of a working set before it makes its own.
+const SHARED_READ: Duration = Duration::from_millis(50);
 
 pub(crate) struct Guest {
     pub vm: Attachment,
     store: Store,
     faults: Faults,
     /// One for each of the attachment's regions.
-    windows: Vec<Window>,
+    pub windows: Vec<Window>,
+    script: OnceLock<Arc<Script>>,
+    is_replaying: AtomicBool,
+    /// While it is recorded, or learned from.
+    log: Mutex<Option<Arc<Log>>>,
     /// What the VM had cost before it came to this handler.
     earlier: Counters,
     fault_count: AtomicU64,
@@ -65,10 +73,53 @@ impl Guest {
             let file = region.base.clone().into_owned().map_err(Error::system("open a base"))?;
             let base = bases.of_clone(&store, &region.map, &file)?;
             let reader = base.reader(store.clone(), region.map.clone());
-            windows.push(Window::new(span, base, reader));
+            windows.push(Window::new(span, base, reader, &region.covered));
         }
-        let (fault_count, waits) = Default::default();
-        Ok(Self { vm, store, faults, windows, earlier, fault_count, waits })
+        let (script, is_replaying, log, fault_count, waits) = Default::default();
+        Ok(Self {
+            vm,
+            store,
+            faults,
+            windows,
+            script,
+            is_replaying,
+            log,
+            earlier,
+            fault_count,
+            waits,
+        })
+    }
+
+    /// Does for a VM that is about to start what its `Prefetch` asks.
+    pub fn prefetch(self: &Arc<Self>, scripts: &Scripts, runtime: &Handle) {
+        let maps: Vec<ContentHash> = self.windows.iter().map(|it| it.base.content).collect();
+        if self.vm.prefetch == Prefetch::Record {
+            *self.log.lock() = Some(Arc::new(Log::new(maps, Trace::MAX_PAGES)));
+            return;
+        }
+        let Some(snapshot) = self.vm.snapshot.filter(|_| self.vm.prefetch.is_on()) else { return };
+        let sources = self.windows.iter().map(|it| (it.base.clone(), it.reader.clone())).collect();
+        let Some(script) = scripts.open(snapshot, sources, runtime) else { return };
+        // A fork is past what a restore does first.
+        if self.vm.regions.iter().all(|region| region.covered.is_empty()) {
+            *self.log.lock() = script.enrol(maps);
+        }
+        self.is_replaying.store(true, Relaxed);
+        let (guest, script) = (self.clone(), self.script.get_or_init(|| script).clone());
+        runtime.spawn(async move {
+            let replayed = script.replay(&guest).await;
+            guest.is_replaying.store(false, Relaxed);
+            match (replayed, guest.log()) {
+                (Ok(false), Some(log)) => script.learn(&log, &guest).await,
+                (Err(error), _) => tracing::warn!("cannot map a working set: {error}"),
+                _ => {}
+            }
+            *guest.log.lock() = None;
+        });
+    }
+
+    pub fn log(&self) -> Option<Arc<Log>> {
+        self.log.lock().clone()
     }
 
     /// Returns when the VM has ended.
@@ -107,13 +158,28 @@ impl Guest {
                 let place = self.locate(address)?;
                 let window = &self.windows[place.region];
                 let since = Instant::now() - mem::take(&mut waited);
-                if window.base.known(place.page.leaf()).has(place.page) {
-                    window.answer(place.page)?;
+                if self.vm.prefetch.is_on() {
+                    read_ahead(window, place.page, runtime);
+                }
+                if window.base.has(place.page) {
+                    self.answer(place)?;
                 } else if self.begin_wait(place, since) {
                     runtime.spawn(self.clone().fetch_and_answer(place, since));
                 }
             }
         }
+    }
+
+    fn answer(&self, Place { region, page }: Place) -> io::Result<()> {
+        let near = if self.vm.prefetch == Prefetch::Record { Reach::Page } else { Reach::Near };
+        let logged = self.log().zip(u8::try_from(region).ok());
+        let reach = match logged {
+            Some((log, map)) if log.note(map, near.around(page)) => near,
+            // Its neighbours may be due to get copies.
+            _ if self.is_replaying.load(Relaxed) => Reach::Page,
+            _ => Reach::Far,
+        };
+        self.windows[region].answer(page, reach)
     }
 
     fn locate(&self, address: usize) -> io::Result<Place> {
@@ -137,10 +203,10 @@ impl Guest {
     }
 
     async fn fetch_and_answer(self: Arc<Self>, place: Place, since: Instant) {
-        let fetched = timeout_at(since + self.vm.fault_timeout, self.fetch(place)).await;
+        let fetched = timeout_at(since + self.vm.fault_timeout, self.obtain(place)).await;
         let wait = self.waits.lock().remove(&place);
         let cause = match fetched {
-            Ok(Ok(())) => match self.windows[place.region].answer(place.page) {
+            Ok(Ok(())) => match self.answer(place) {
                 Ok(()) => return,
                 Err(cause) => cause.to_string(),
             },
@@ -151,6 +217,22 @@ impl Guest {
             }
         };
         self.vm.stop(&format!("cannot load {}: {cause}", self.describe(place)));
+    }
+
+    /// Races a fetch of its own against those that are under way.
+    async fn obtain(&self, place: Place) -> Result<(), Error> {
+        let base = &self.windows[place.region].base;
+        let own = async {
+            if self.script.get().is_some_and(|it| it.is_about_to_bring(base.content, place.page)) {
+                sleep(SHARED_READ).await;
+            }
+            self.fetch(place).await
+        };
+        tokio::select! {
+            biased;
+            result = own => result,
+            () = base.wait_for(place.page) => Ok(()),
+        }
     }
 
     /// Keeps trying while the store is merely out of reach.
@@ -172,6 +254,15 @@ impl Guest {
             delay = SLOWEST_RETRY.min(delay * 2);
         }
         Ok(())
+    }
+}
+
+/// A failure is left for the fault that needs the page.
+fn read_ahead(window: &Window, page: PageNo, runtime: &Handle) {
+    for (leaf, wanted) in by_leaf(window.ahead.lock().on_fault(page)) {
+        if window.base.lacks(leaf, wanted) {
+            runtime.spawn(window.base.clone().load_some(window.reader.clone(), leaf, wanted));
+        }
     }
 }
 

@@ -4,19 +4,22 @@
 //! fills it with verified pages and maps them into whichever clone faults. It keeps no state that
 //! its successor needs, so it can be killed at any time. It knows nothing of KVM.
 
+mod ahead;
 mod attachment;
 mod base;
 mod bases;
 mod client;
 mod guest;
+mod masks;
+mod prefetch;
 mod protocol;
 mod server;
 mod uffd;
 mod window;
 
-pub use attachment::{Attachment, Region};
+pub use attachment::{Attachment, Prefetch, Region};
 pub use client::Handler;
-pub use protocol::{Counters, VmStatus};
+pub use protocol::{Counters, OpenBases, VmStatus};
 pub use server::serve;
 
 use std::io;
@@ -27,6 +30,8 @@ pub enum Error {
     Store(#[from] mvm_store::Error),
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
+    #[error("the page handler was replaced while it recorded; try again")]
+    NotRecording,
     #[error(transparent)]
     Wire(#[from] mvm_wire::Error),
 }

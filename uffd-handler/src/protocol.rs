@@ -3,7 +3,7 @@
 use std::ops::Add;
 use std::time::Duration;
 
-use mvm_store::{MapRoot, StoreConfig, Traffic};
+use mvm_store::{MapRoot, SnapshotId, StoreConfig, Traffic};
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
@@ -14,11 +14,24 @@ pub(crate) const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Answered with `Opening`, until that is `Done`.
-    OpenBases { store: StoreConfig, maps: Vec<MapRoot>, eager: bool },
-    /// `counters` is what the VM has cost so far. A VM that is being served is left alone.
-    Attach { vm: Attachment, counters: Counters },
+    OpenBases(OpenBases),
+    /// `counters` is what the VM has cost so far. A VM that is being served is left alone, and only
+    /// one that `is_new` gets its working set.
+    Attach { vm: Box<Attachment>, counters: Counters, is_new: bool },
+    /// Answered with the `Trace` of the VM with this pid, which is being recorded.
+    Trace(u32),
+    /// Has the next clone of a snapshot look for its working set again.
+    Forget(SnapshotId),
     /// Answered with each VM's `VmStatus`, by its pid.
     Status,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct OpenBases {
+    pub store: StoreConfig,
+    pub maps: Vec<MapRoot>,
+    /// Waits until the bases are full.
+    pub eager: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -25,10 +25,12 @@ pub(crate) struct Span {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Fill {
+pub(crate) enum Fill<'a> {
     /// The page that the base has at the same offset.
     Base,
     Zero,
+    /// A private page. There are bytes for the whole run.
+    Copy(&'a [u8]),
 }
 
 impl Faults {
@@ -71,6 +73,12 @@ impl Span {
                 Fill::Base => self.uffd.r#continue(start, len, false),
                 // SAFETY: the range is in the VMM's address space, so no memory of ours changes.
                 Fill::Zero => unsafe { self.uffd.zeropage(start, len, false) }.map(|n| n as u64),
+                Fill::Copy(bytes) => {
+                    let source = &bytes[(next - pages.start.0) as usize * PAGE_SIZE..][..len];
+                    // SAFETY: as above, and the source has that length.
+                    unsafe { self.uffd.copy(source.as_ptr().cast(), start, len, false) }
+                        .map(|n| n as u64)
+                }
             };
             match done.map_err(errno) {
                 Ok(bytes) => next += u32::try_from(bytes / PAGE_SIZE as u64).unwrap_or(1).max(1),
@@ -109,9 +117,12 @@ impl AsFd for Faults {
 
 /// The crate's `Errno` is that of an older nix.
 fn errno(error: userfaultfd::Error) -> Errno {
-    use userfaultfd::Error::{SystemError, ZeropageFailed};
+    use userfaultfd::Error::{CopyFailed, PartiallyCopied, SystemError, ZeropageFailed};
     match error {
-        SystemError(errno) | ZeropageFailed(errno) => Errno::from_raw(errno as i32),
+        SystemError(errno) | ZeropageFailed(errno) | CopyFailed(errno) => {
+            Errno::from_raw(errno as i32)
+        }
+        PartiallyCopied(_) => Errno::EAGAIN,
         _ => Errno::EINVAL,
     }
 }

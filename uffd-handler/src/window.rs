@@ -1,78 +1,108 @@
 //! Maps a base's pages into one region of one VM.
 
 use std::collections::HashMap;
+use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::{io, iter};
 
-use mvm_store::{LEAF_PAGES, LeafNo, MapReader, PageNo};
+use mvm_store::{LeafNo, MapReader, PAGE_SIZE, PageNo};
 use parking_lot::Mutex;
 
-use crate::base::{Base, bit};
+use crate::ahead::ReadAhead;
+use crate::base::Base;
+use crate::masks::{bit, by_leaf, runs};
 use crate::uffd::{Fill, Span};
 
-/// A fault also maps what the base has in the 2 MiB around it: a page costs fifty times less so.
-const NEIGHBOURING_LEAVES: u32 = 4;
+/// How many pages around a fault are mapped with it, as far as the base has them.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    Page = 1,
+    /// Little enough to learn a working set by, at a quarter of the faults.
+    Near = 4,
+    /// 2 MiB. A page costs fifty times less so.
+    Far = 512,
+}
 
 /// One VM's view of one base.
 pub(crate) struct Window {
     pub span: Span,
     pub base: Arc<Base>,
     pub reader: MapReader,
+    pub ahead: Mutex<ReadAhead>,
+    /// The kernel would put the base's page into a layer's mapping as readily as anywhere else.
+    covered: HashMap<LeafNo, u128>,
     /// The pages that were mapped. It only spares system calls: the kernel may drop a mapping.
     mapped: Mutex<HashMap<LeafNo, u128>>,
 }
 
+impl Reach {
+    pub fn around(self, page: PageNo) -> Range<u32> {
+        let first = page.0 - page.0 % self as u32;
+        first..first + self as u32
+    }
+}
+
 impl Window {
-    pub fn new(span: Span, base: Arc<Base>, reader: MapReader) -> Self {
-        Self { span, base, reader, mapped: Mutex::default() }
+    pub fn new(span: Span, base: Arc<Base>, reader: MapReader, covered: &[Range<u32>]) -> Self {
+        let mut masks: HashMap<LeafNo, u128> = HashMap::new();
+        for (leaf, mask) in covered.iter().cloned().flat_map(by_leaf) {
+            *masks.entry(leaf).or_default() |= mask;
+        }
+        Self {
+            span,
+            base,
+            reader,
+            ahead: Mutex::default(),
+            covered: masks,
+            mapped: Mutex::default(),
+        }
     }
 
-    /// Maps `page`, which must be known, with its known neighbours, and wakes whoever waits for it.
-    pub fn answer(&self, page: PageNo) -> io::Result<()> {
-        let mut mapped = self.mapped.lock();
-        let first = page.leaf().0 / NEIGHBOURING_LEAVES * NEIGHBOURING_LEAVES;
-        for leaf in (first..first + NEIGHBOURING_LEAVES).map(LeafNo) {
-            let mut known = self.base.known(leaf);
-            let done = mapped.entry(leaf).or_default();
-            if leaf == page.leaf() {
-                *done &= !bit(page);
-            } else {
+    /// Maps `page`, which must be known, and wakes whoever waits for it.
+    pub fn answer(&self, page: PageNo, reach: Reach) -> io::Result<()> {
+        self.mapped.lock().entry(page.leaf()).and_modify(|done| *done &= !bit(page));
+        for (leaf, mut wanted) in by_leaf(reach.around(page)) {
+            if leaf != page.leaf() {
                 // A neighbour that is all zero may be plain memory, outside the userfaultfd.
-                known.zero = 0;
+                wanted &= self.base.known(leaf).verified;
             }
-            for (mask, fill) in [(known.verified, Fill::Base), (known.zero, Fill::Zero)] {
-                runs(leaf, mask & !*done).try_for_each(|run| self.span.map(run, fill))?;
-                *done |= mask;
-            }
+            self.map(leaf, wanted)?;
         }
         self.span.wake(page..PageNo(page.0 + 1))
     }
-}
 
-/// The runs of set bits in a leaf's mask.
-fn runs(leaf: LeafNo, mut mask: u128) -> impl Iterator<Item = Range<PageNo>> {
-    let origin = leaf.page(0).0;
-    iter::from_fn(move || {
-        let start = Some(mask.trailing_zeros()).filter(|&start| start < LEAF_PAGES)?;
-        let end = start + (mask >> start).trailing_ones();
-        mask &= u128::MAX.unbounded_shl(end);
-        Some(PageNo(origin + start)..PageNo(origin + end))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn spans(mask: u128) -> Vec<(u32, u32)> {
-        runs(LeafNo(1), mask).map(|run| (run.start.0, run.end.0)).collect()
+    /// Maps those of a leaf's `wanted` pages that are known.
+    pub fn map(&self, leaf: LeafNo, wanted: u128) -> io::Result<()> {
+        let known = self.base.known(leaf);
+        let new = self.claim(leaf, wanted & (known.verified | known.zero));
+        runs(leaf, new & known.verified).try_for_each(|run| self.span.map(run, Fill::Base))?;
+        runs(leaf, new & !known.verified).try_for_each(|run| self.span.map(run, Fill::Zero))
     }
 
-    #[test]
-    fn runs_reach_both_ends_of_a_leaf() {
-        assert_eq!(spans(0), []);
-        assert_eq!(spans(u128::MAX), [(128, 256)]);
-        assert_eq!(spans(0b1101 | 1 << 127), [(128, 129), (130, 132), (255, 256)]);
+    /// Like `map`, but the VM gets its own copies, which it can write to without a fault.
+    pub fn copy(&self, leaf: LeafNo, wanted: u128, buffer: &mut Vec<u8>) -> io::Result<()> {
+        let known = self.base.known(leaf);
+        let new = self.claim(leaf, wanted & (known.verified | known.zero));
+        for (mask, is_zero) in [(new & known.verified, false), (new & !known.verified, true)] {
+            for run in runs(leaf, mask) {
+                buffer.resize((run.end.0 - run.start.0) as usize * PAGE_SIZE, 0);
+                match is_zero {
+                    true => buffer.fill(0),
+                    false => self.base.file().read_exact_at(buffer, run.start.byte_offset())?,
+                }
+                self.span.map(run, Fill::Copy(buffer))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes pages as mapped, and returns those that are yet to be.
+    fn claim(&self, leaf: LeafNo, pages: u128) -> u128 {
+        let mut mapped = self.mapped.lock();
+        let done = mapped.entry(leaf).or_default();
+        let new = pages & !*done & !self.covered.get(&leaf).unwrap_or(&0);
+        *done |= new;
+        new
     }
 }

@@ -4,6 +4,7 @@
 //! The `mvm-vmm` program is [`serve`], and [`Setup`] and [`Vmm`] drive it from another process.
 
 mod boot;
+mod capture;
 mod chipset;
 mod config;
 mod control;
@@ -21,11 +22,14 @@ mod vm;
 mod tests;
 
 pub use boot::check_kernel;
+pub use capture::{CaptureOrder, Captured, Forked};
 pub use config::MachineConfig;
-pub use control::{Activity, Capture, Order, Setup, Source, VmFiles, Vmm, serve};
+pub use control::{Activity, Capture, Order, Setup, Shell, Source, VmFiles, Vmm, serve};
 pub use cpu::{CpuModel, CpuidLeaf, Register};
-pub use devices::{Allow, Egress, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
-pub use disk::{DiskChanges, DiskFiles, DiskShape, MAX_DISK_BYTES, MAX_DISKS};
+pub use devices::{Allow, Egress, Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
+pub use disk::{DiskChanges, DiskFiles, DiskShape, MAX_DISK_BYTES, MAX_DISKS, Overlay};
 pub use error::Error;
-pub use memory::{LazyMemory, LazyRegion, PAGE_SIZE, PageRange, PageSet, check_userfaultfd};
+pub use memory::{
+    Backing, Layer, LazyMemory, LazyRegion, PAGE_SIZE, PageRange, PageSet, check_userfaultfd,
+};
 pub use state::MachineState;

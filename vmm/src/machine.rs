@@ -10,7 +10,7 @@ use crate::boot::{self, BootFiles};
 use crate::chipset::ChipsetState;
 use crate::cpu::{Frozen, Vcpu, VcpuThreads};
 use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::memory::Ram;
 use crate::vm::Vm;
 use crate::{CpuModel, MachineConfig, MachineState};
@@ -31,8 +31,8 @@ pub(crate) struct Machine {
     pub console: Console,
 }
 
-/// A machine up to the point where a boot and a restore differ.
-struct Blank {
+/// A machine up to the point where a boot and a restore differ. It can be made ahead of either.
+pub(crate) struct Blank {
     config: MachineConfig,
     cpu: CpuModel,
     vm: Arc<Vm>,
@@ -40,10 +40,35 @@ struct Blank {
 }
 
 impl Blank {
-    fn new(config: MachineConfig, cpu: CpuModel, ram: Ram) -> Result<Self> {
-        let vm = Arc::new(Vm::new(ram)?);
+    pub fn new(config: MachineConfig, cpu: CpuModel) -> Result<Self> {
+        let vm = Arc::new(Vm::new(Ram::new(config)?)?);
         let vcpus = (0..config.cpus()).map(|id| Vcpu::new(&vm, &cpu, id, config.cpus()));
         Ok(Self { vcpus: vcpus.collect::<Result<_>>()?, config, cpu, vm })
+    }
+
+    pub fn ram(&self) -> &Ram {
+        &self.vm.ram
+    }
+
+    pub fn boot(self, files: BootFiles, has_agent: bool, host: Host) -> Result<Machine> {
+        self.vm.ram.boot()?;
+        self.vcpus.iter().try_for_each(Vcpu::power_on)?;
+        let disks = &host.backends.disks;
+        boot::load(self.config, self.vm.ram.guest(), &self.vcpus[0], files, disks.len())?;
+        self.finish(DevicesState::at_power_on(disks, has_agent), host)
+    }
+
+    /// The RAM must have its content.
+    pub fn restore(mut self, state: MachineState, host: Host) -> Result<Machine> {
+        if state.config != self.config || state.cpu != self.cpu {
+            return Err(Error::BadState("it is of another machine".to_owned()));
+        }
+        for (vcpu, saved) in self.vcpus.iter_mut().zip(&state.vcpus) {
+            vcpu.restore(saved)?;
+        }
+        state.chipset.restore(&self.vm.fd)?;
+        let machine = self.finish(state.devices, host)?;
+        machine.devices.announce_generation().map(|()| machine)
     }
 
     fn finish(self, devices: DevicesState, host: Host) -> Result<Machine> {
@@ -62,30 +87,6 @@ impl Blank {
 }
 
 impl Machine {
-    pub fn boot(
-        config: MachineConfig,
-        cpu: CpuModel,
-        files: BootFiles,
-        has_agent: bool,
-        host: Host,
-    ) -> Result<Self> {
-        let blank = Blank::new(config, cpu, Ram::zeroed(config)?)?;
-        blank.vcpus.iter().try_for_each(Vcpu::power_on)?;
-        let disks = &host.backends.disks;
-        boot::load(config, blank.vm.ram.guest(), &blank.vcpus[0], files, disks.len())?;
-        blank.finish(DevicesState::at_power_on(disks, has_agent), host)
-    }
-
-    pub fn restore(state: MachineState, ram: Ram, host: Host) -> Result<Self> {
-        let mut blank = Blank::new(state.config, state.cpu, ram)?;
-        for (vcpu, saved) in blank.vcpus.iter_mut().zip(&state.vcpus) {
-            vcpu.restore(saved)?;
-        }
-        state.chipset.restore(&blank.vm.fd)?;
-        let machine = blank.finish(state.devices, host)?;
-        machine.devices.announce_generation().map(|()| machine)
-    }
-
     pub fn ram(&self) -> &Ram {
         &self.vm.ram
     }
@@ -100,7 +101,7 @@ impl Machine {
 /// to one instant.
 pub(crate) struct Still<'a> {
     machine: &'a Machine,
-    pub devices: FrozenDevices<'a>,
+    devices: FrozenDevices<'a>,
     vcpus: Frozen<'a>,
 }
 

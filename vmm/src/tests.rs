@@ -12,8 +12,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use crate::boot::BootFiles;
 use crate::devices::{Backends, Console};
-use crate::machine::{Host, Machine};
-use crate::memory::Ram;
+use crate::machine::{Blank, Host, Machine};
 use crate::state::{Part, Parts, from_bytes, to_bytes};
 use crate::{CpuModel, Error, MachineConfig, MachineState};
 
@@ -30,8 +29,7 @@ impl Guest {
     fn build(make: impl FnOnce(Host) -> Result<Machine, Error>) -> Result<Self, Error> {
         let (log, (sender, exits)) = (tempfile::tempfile().unwrap(), mpsc::channel());
         let console = Console::new(log.try_clone().unwrap()).unwrap();
-        let (disks, mac, uplink, metadata) = Default::default();
-        let backends = Backends { console, disks, mac, uplink, metadata };
+        let backends = Backends { console, disks: Vec::new(), links: Default::default() };
         Ok(Self { machine: make(Host { backends, exits: sender })?, log, exits })
     }
 
@@ -46,7 +44,7 @@ impl Guest {
         };
         let (config, cpu) =
             (MachineConfig::new(MEMORY as u64, 2).unwrap(), CpuModel::of_host().unwrap());
-        let boot = |host| Machine::boot(config, cpu, files, false, host);
+        let boot = |host| Blank::new(config, cpu)?.boot(files, false, host);
         let guest = Self::build(boot).unwrap();
         guest.machine.vcpus.resume();
         guest.wait_for("READY\n");
@@ -62,10 +60,11 @@ impl Guest {
 
     /// A paused machine with `state`, and a copy of this one's memory.
     fn restore(&self, state: MachineState) -> Result<Self, Error> {
-        let (ram, mut bytes) = (Ram::zeroed(state.config).unwrap(), vec![0; MEMORY]);
+        let (blank, mut bytes) =
+            (Blank::new(state.config, state.cpu.clone()).unwrap(), vec![0; MEMORY]);
         self.machine.ram().guest().read_slice(&mut bytes, GuestAddress(0)).unwrap();
-        ram.guest().write_slice(&bytes, GuestAddress(0)).unwrap();
-        Self::build(|host| Machine::restore(state, ram, host))
+        blank.ram().guest().write_slice(&bytes, GuestAddress(0)).unwrap();
+        Self::build(|host| blank.restore(state, host))
     }
 
     fn output(&self) -> String {

@@ -14,7 +14,8 @@ use serde::de::DeserializeOwned;
 use crate::fd::in_transit;
 use crate::{Error, Fd, frame};
 
-const MAX_FDS: usize = 64;
+/// The kernel's limit for one message.
+const MAX_FDS: usize = 253;
 const FD_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
 
 /// Requests and replies over a Unix socket, each with the [`Fd`]s that it holds.

@@ -1,4 +1,5 @@
-//! What passes between mvm's processes: versioned messages, descriptors and exit records.
+//! What passes between mvm's processes: versioned messages, descriptors and exit records. Sizes
+//! and times, which several of them read and print, are here too.
 //!
 //! It knows no message's meaning, and is blocking, so that the VMM can use it.
 
@@ -11,6 +12,7 @@ pub mod frame;
 pub mod mailbox;
 mod process;
 mod socket;
+pub mod units;
 
 pub use channel::Channel;
 pub use exit::ExitRecord;

@@ -14,6 +14,7 @@ mod shutdown;
 mod spawn;
 mod sys;
 mod users;
+mod wishes;
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;

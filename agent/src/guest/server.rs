@@ -18,8 +18,8 @@ use super::mailbox::{self, Generation};
 use super::metadata::Metadata;
 use super::root::{self, MountPoints};
 use super::session::{self, InClones};
-use super::{forward, hooks, identity, network, shutdown};
-use crate::protocol::{Boot, Command, Exec, Identity, Probe, Request, Step, VERSION};
+use super::{forward, hooks, identity, network, shutdown, wishes};
+use crate::protocol::{Boot, Command, Exec, Identity, Probe, Request, Step, VERSION, Wish};
 use crate::stream::{self, Frame};
 use crate::{Context, archive};
 
@@ -41,15 +41,21 @@ struct Instance {
     generation: Generation,
     is_networked: bool,
     hook_timeout: Duration,
+    allowed: Vec<Wish>,
 }
 
 pub(super) fn answer(stream: UnixStream) {
     let host = Channel::new(stream, VERSION);
+    let request = host.receive();
+    if let Ok(Request::Wishes) = request {
+        return wishes::offer(host);
+    }
     let answered =
-        host.receive().map_err(io::Error::from).and_then(|request| match (request, GUEST.get()) {
+        request.map_err(io::Error::from).and_then(|request| match (request, GUEST.get()) {
             (Request::Boot(boot), None) => {
                 let guest = Guest::boot(boot)?;
                 GUEST.get_or_init(|| guest);
+                wishes::start(permit)?;
                 Ok(host.reply(&())?)
             }
             (request, Some(guest)) => guest.answer(request, &host),
@@ -61,7 +67,12 @@ pub(super) fn answer(stream: UnixStream) {
     let _ = host.stream().shutdown(Shutdown::Both);
 }
 
-fn has_ended(connection: &UnixStream) -> bool {
+fn permit(wish: Wish) -> Option<Generation> {
+    let instance = GUEST.get()?.instance();
+    instance.as_ref().filter(|own| own.allowed.contains(&wish)).map(|own| own.generation)
+}
+
+pub(super) fn has_ended(connection: &UnixStream) -> bool {
     let hang_up = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
     poll(&mut [PollFd::new(connection.as_fd(), hang_up)], PollTimeout::ZERO) == Ok(1)
 }
@@ -96,7 +107,9 @@ impl Guest {
         };
         let output = || stream::Writer(host.stream(), Frame::Output);
         let outcome = match request {
-            Request::Boot(_) => return Err(io::Error::other("the guest has booted already")),
+            Request::Boot(_) | Request::Wishes => {
+                return Err(io::Error::other("the guest has booted already"));
+            }
             Request::Identify(identity) => return self.identify(&identity, host),
             Request::Start => return self.start(host),
             Request::Seal => return self.seal(host),
@@ -169,8 +182,8 @@ impl Guest {
             hooks::run("post-restore", &self.main, identity.hook_timeout)?;
         }
         let (is_networked, hook_timeout) = (identity.network.is_some(), identity.hook_timeout);
-        *instance =
-            Some(Instance { generation: mailbox::generation(), is_networked, hook_timeout });
+        let (generation, allowed) = (mailbox::generation(), identity.allowed.clone());
+        *instance = Some(Instance { generation, is_networked, hook_timeout, allowed });
         self.identified.notify_all();
         Ok(host.reply(&Step::Done)?)
     }

@@ -3,8 +3,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use mvm_service::types::{self, parse_duration};
+use mvm_service::types;
 use mvm_store::Name;
+use mvm_wire::units::parse_duration;
 use regex::bytes::Regex;
 
 #[derive(Args)]
@@ -65,4 +66,48 @@ pub struct Console {
     /// How long to wait for that line
     #[arg(long, value_name = "TIME", value_parser = parse_duration, default_value = "60s", requires = "expect")]
     pub timeout: Duration,
+}
+
+#[derive(Args)]
+#[group(skip)]
+#[command(next_help_heading = "The request")]
+pub struct GuestRequest {
+    /// Write this text and a newline to the console
+    #[arg(
+        long,
+        value_name = "TEXT",
+        allow_hyphen_values = true,
+        requires = "expect",
+        group = "request"
+    )]
+    send: Option<String>,
+    /// The answer is complete with a line that matches
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true, requires = "send")]
+    expect: Option<Regex>,
+    /// GET this from a server in the guest
+    #[arg(long, value_name = "PORT/PATH", value_parser = parse_target, group = "request")]
+    http: Option<(u16, String)>,
+    /// How long the guest may take to answer [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub timeout: Option<Duration>,
+    /// A command to run in the guest
+    #[arg(last = true, value_name = "CMD", group = "request")]
+    command: Vec<String>,
+}
+
+impl GuestRequest {
+    pub fn into_request(self) -> Option<types::GuestRequest> {
+        match (self.send.zip(self.expect), self.http) {
+            (Some((send, expect)), _) => {
+                Some(types::GuestRequest::Console { send, expect: expect.to_string() })
+            }
+            (_, Some((port, path))) => Some(types::GuestRequest::Http { port, path }),
+            _ => (!self.command.is_empty()).then_some(types::GuestRequest::Command(self.command)),
+        }
+    }
+}
+
+fn parse_target(text: &str) -> Result<(u16, String), &'static str> {
+    let (port, path) = text.trim().split_once('/').unwrap_or((text.trim(), ""));
+    Ok((port.parse().map_err(|_| "write it like 8000/health")?, format!("/{path}")))
 }

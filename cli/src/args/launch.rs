@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use clap::Args;
 use ipnet::Ipv4Net;
-use mvm_service::types::{Net, Port, parse_duration};
+use mvm_service::types::{self, Net, Port};
 use mvm_store::Name;
 use mvm_vmm::Allow;
+use mvm_wire::units::{parse_duration, parse_memory};
 use regex::bytes::Regex;
 
 use super::Process;
-use crate::units::parse_memory;
 
 #[derive(Args)]
 pub struct Run {
@@ -126,6 +126,12 @@ pub struct Instance {
     /// Stop the VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, 60s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub fault_timeout: Option<Duration>,
+    /// Let the guest save itself under this name, by reading /run/mvm/snapshot
+    #[arg(long, value_name = "NAME")]
+    pub guest_snapshot: Option<Name>,
+    /// Let the guest fork itself this many times, by reading /run/mvm/fork
+    #[arg(long, value_name = "N")]
+    pub guest_forks: Option<u32>,
 }
 
 #[derive(Args)]
@@ -137,8 +143,44 @@ pub struct Restore {
     #[arg(long, value_name = "N")]
     pub count: Option<u32>,
     /// Load all of the memory and the disks first, so that the guest waits for no fetch
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["copy_working_set", "no_prefetch"])]
     pub eager: bool,
+    /// Take this VM's place, with its name, ports and other settings; on failure it goes on
+    #[arg(long, value_name = "VM", conflicts_with_all = ["count", "name"])]
+    pub replace: Option<Name>,
+    #[command(flatten)]
+    pub prefetch: Prefetch,
+    #[command(flatten)]
+    pub instance: Instance,
+}
+
+#[derive(Args)]
+#[group(multiple = false)]
+pub struct Prefetch {
+    /// Give each VM its own copy of the working set: a quicker first reply, for more memory
+    #[arg(long)]
+    copy_working_set: bool,
+    /// Fetch each page at its fault: no working set, no learning and no read-ahead
+    #[arg(long)]
+    no_prefetch: bool,
+}
+
+impl From<Prefetch> for types::Prefetch {
+    fn from(flags: Prefetch) -> Self {
+        match flags {
+            Prefetch { copy_working_set: true, .. } => Self::Copy,
+            Prefetch { no_prefetch: true, .. } => Self::None,
+            _ => Self::Map,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Fork {
+    pub vm: Name,
+    /// Start this many children, up to 1000; with --name VM, they are VM-1, VM-2 and so on
+    #[arg(long, value_name = "N")]
+    pub count: Option<u32>,
     #[command(flatten)]
     pub instance: Instance,
 }

@@ -2,6 +2,7 @@
 
 mod guest;
 mod launch;
+mod pool;
 mod stored;
 
 use std::ffi::OsString;
@@ -9,13 +10,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use mvm_service::types::parse_duration;
 use mvm_store::{Name, StoreUrl};
+use mvm_wire::units::{parse_duration, parse_memory};
 
 pub use self::guest::*;
 pub use self::launch::*;
+pub use self::pool::*;
 pub use self::stored::*;
-use crate::units::parse_memory;
 
 /// Snapshot and restore for microVMs
 #[derive(Parser)]
@@ -43,6 +44,8 @@ pub enum Command {
     Doctor,
     /// Boot a VM from an image, or from a kernel
     Run(Box<Run>),
+    /// Clone a running VM, with its memory and disks
+    Fork(Box<Fork>),
     /// Run a command in a VM
     Exec(Exec),
     /// Copy a file or a folder into or out of a VM
@@ -86,12 +89,18 @@ pub enum Command {
     /// Create, restore and manage snapshots
     #[command(subcommand)]
     Snapshot(Snapshot),
+    /// Keep VMs of a snapshot ready, and take them
+    #[command(subcommand)]
+    Pool(Pool),
     /// Import and manage images
     #[command(subcommand)]
     Image(Image),
     /// Measure and check the store
     #[command(subcommand)]
     Store(Store),
+    /// Measure mvm on this host, by itself or beside Firecracker
+    #[command(subcommand)]
+    Bench(Box<mvm_bench::Bench>),
     /// Run the service in the foreground; other commands start it on demand
     Serve,
     /// Stop the service, its page handler and its VMs

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
-use clap::Subcommand;
+use clap::{ArgGroup, Subcommand};
 use mvm_store::{Name, StoreUrl};
 
-use super::{Restore, parse_pair};
+use super::{GuestRequest, Instance, Restore, parse_pair};
 
 /// Where a command takes a snapshot's name, its id or a unique prefix of that serves too.
 #[derive(Subcommand)]
@@ -24,6 +24,23 @@ pub enum Snapshot {
     },
     /// Start VMs from a snapshot, paging them in on demand
     Restore(Box<Restore>),
+    /// Send a throwaway clone a request, and store the pages that it touched for restores to prefetch
+    #[command(group(ArgGroup::new("request").required(true)))]
+    Record {
+        #[arg(id = "snapshot", value_name = "NAME")]
+        name: Name,
+        #[command(flatten)]
+        request: Box<GuestRequest>,
+        #[command(flatten)]
+        instance: Box<Instance>,
+    },
+    /// Fetch a snapshot into this host's cache
+    Pull {
+        name: Name,
+        /// Only its working set
+        #[arg(long)]
+        working_set: bool,
+    },
     /// List the snapshots, oldest first
     List {
         /// Only those with this label; may be repeated

@@ -12,10 +12,13 @@ struct Args {
     /// The folder for chunks from remote stores
     #[arg(long)]
     cache: PathBuf,
+    /// The folder for the working sets that this host has learned
+    #[arg(long)]
+    learned: PathBuf,
 }
 
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     mvm::log_to_stderr();
-    Ok(mvm_uffd_handler::serve(&args.socket, args.cache)?)
+    Ok(mvm_uffd_handler::serve(&args.socket, args.cache, args.learned)?)
 }

@@ -7,12 +7,12 @@ use mvm_service::types::{
     CommitImage, ImageImported, ImageInfo, ImageList, ImageSource, ImportImage,
 };
 use mvm_store::Name;
+use mvm_wire::units::{size, time};
 
 use super::{remove_each, success};
 use crate::args::Image;
 use crate::client::{Client, Refusal};
 use crate::output::{self, Output};
-use crate::units::{size, time};
 
 pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCode> {
     let imported = match command {

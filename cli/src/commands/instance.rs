@@ -1,23 +1,22 @@
-//! The flags that `run` and `snapshot restore` have in common, as the API takes them.
+//! The flags of an instance, as the API takes them.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mvm_service::types;
+use mvm_service::types::{self, Restored};
 use mvm_wire::mailbox::MAX_METADATA;
+use mvm_wire::units::parse_duration;
 
 use super::{from_env, millis};
 use crate::args::Instance;
+use crate::output::{self, Output};
 
 impl Instance {
     pub(super) fn into_request(self) -> Result<types::Instance> {
-        let fault_timeout = match self.fault_timeout {
-            Some(flag) => Some(flag),
-            None => from_env("MVM_FAULT_TIMEOUT", types::parse_duration)?,
-        };
         Ok(types::Instance {
             name: self.name,
             ports: self.ports,
@@ -31,8 +30,25 @@ impl Instance {
             ttl_ms: self.ttl.map(millis),
             ready_timeout_ms: self.ready_timeout.map(millis),
             hook_timeout_ms: self.hook_timeout.map(millis),
-            fault_timeout_ms: fault_timeout.map(millis),
+            fault_timeout_ms: fault_timeout_ms(self.fault_timeout)?,
+            guest_snapshot: self.guest_snapshot,
+            guest_forks: self.guest_forks,
         })
+    }
+}
+
+pub(super) fn fault_timeout_ms(flag: Option<Duration>) -> Result<Option<u64>> {
+    match flag {
+        Some(flag) => Ok(Some(millis(flag))),
+        None => Ok(from_env("MVM_FAULT_TIMEOUT", parse_duration)?.map(millis)),
+    }
+}
+
+/// Only the names, so that `vm=$(mvm ...)` works. Without a count, there is one VM and no array.
+pub(super) fn show_clones(out: Output, vms: &[Restored], count: Option<u32>) -> Result<()> {
+    match vms {
+        [vm] if count.is_none() => out.show(vm, |vm| vm.name.to_string()),
+        _ => out.show(&vms, |vms| output::table(vms.iter().map(|vm| [vm.name.to_string()]))),
     }
 }
 

@@ -1,3 +1,4 @@
+mod bench;
 mod console;
 mod copy;
 mod demo;
@@ -6,6 +7,7 @@ mod exec;
 mod image;
 mod instance;
 mod lab;
+mod pool;
 mod run;
 mod service;
 mod snapshot;
@@ -36,9 +38,12 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
     let store_client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, store()?.as_ref()));
     match cli.command {
         Command::Demo { prepared } => demo::run(out, prepared).await,
+        Command::Bench(bench) => bench::run(out, *bench, store()?).await,
         Command::Doctor => doctor::run(out, store()).await,
         Command::Lab(args) => lab::run(args),
         Command::Run(args) => run::run(&store_client()?, out, *args).await,
+        Command::Fork(args) => vm::fork(&client()?, out, *args).await.map(success),
+        Command::Pool(command) => pool::run(&store_client()?, out, command).await,
         Command::Exec(args) => exec::run(&client()?, out, args).await,
         Command::Cp { source, target } => copy::run(&client()?, out, &source, &target).await,
         Command::Image(command) => image::run(&store_client()?, out, command).await,

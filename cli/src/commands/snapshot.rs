@@ -1,18 +1,22 @@
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use mvm_service::types::{CopySnapshot, CreateSnapshot, RestoreSnapshot, Restored};
+use mvm_service::types::{
+    PullSnapshot, RecordSnapshot, SnapshotPulled, SnapshotRecorded, WorkingSetInfo,
+};
 use mvm_service::types::{
     SnapshotCopied, SnapshotCreated, SnapshotDetails, SnapshotInfo, SnapshotList,
 };
-use mvm_store::{Labels, Name};
+use mvm_store::{Labels, Name, PAGE_SIZE};
+use mvm_wire::units::{size, time};
 
-use super::remove_each;
+use super::instance::show_clones;
+use super::{millis, remove_each};
 use crate::args::{Restore, Snapshot};
 use crate::client::Client;
 use crate::output::{self, Output};
-use crate::units::{size, time};
 
 pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<ExitCode> {
     match command {
@@ -22,6 +26,20 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
             out.show(&client.post_long("/snapshots", &request, "Saving").await?, created)?;
         }
         Snapshot::Restore(args) => restore(client, out, *args).await?,
+        Snapshot::Record { name, request, instance } => {
+            let (timeout_ms, instance) = (request.timeout.map(millis), instance.into_request()?);
+            let request = request.into_request().context("give a request")?;
+            let (path, request) = (
+                format!("/snapshots/{name}/record"),
+                RecordSnapshot { instance, request, timeout_ms },
+            );
+            out.show(&client.post_long(&path, &request, "Recording").await?, recorded)?;
+        }
+        Snapshot::Pull { name, working_set: only_working_set } => {
+            let (path, request) =
+                (format!("/snapshots/{name}/pull"), PullSnapshot { only_working_set });
+            out.show(&client.post_long(&path, &request, "Pulling").await?, pulled)?;
+        }
         Snapshot::List { filters } => list(client, out, &filters).await?,
         Snapshot::Inspect { name } => inspect(client, out, &name).await?,
         Snapshot::Rm { names } => return remove_each(client, out, "snapshots", names).await,
@@ -45,21 +63,33 @@ pub fn created(snapshot: &SnapshotCreated) -> String {
     )
 }
 
+fn recorded(done: &SnapshotRecorded) -> String {
+    let (set, took) = (working_set(&done.working_set), time(done.total_ms));
+    format!("Recorded {} ({:.12}) in {took}: {set}", done.name, done.id)
+}
+
+fn working_set(set: &WorkingSetInfo) -> String {
+    let [touched, written] = [set.pages, set.written_pages].map(|it| size((it * PAGE_SIZE) as u64));
+    format!("{touched} touched, {written} of it written, {} in the store", size(set.stored_bytes))
+}
+
+fn pulled(pull: &SnapshotPulled) -> String {
+    let (fetched, took) = (size(pull.fetched_bytes), time(pull.total_ms));
+    format!("Pulled {} ({:.12}): {fetched} fetched in {took}", pull.name, pull.id)
+}
+
 fn copied(copy: &SnapshotCopied) -> String {
     let (added, took) = (size(copy.stored_bytes), time(copy.total_ms));
     format!("Copied {} ({:.12}) to {}: {added} added in {took}", copy.name, copy.id, copy.store)
 }
 
 async fn restore(client: &Client, out: Output, args: Restore) -> Result<()> {
-    let Restore { snapshot, count, eager, instance } = args;
-    let request = RestoreSnapshot { instance: instance.into_request()?, count, eager };
+    let Restore { snapshot, count, eager, replace, prefetch, instance } = args;
+    let (instance, prefetch) = (instance.into_request()?, prefetch.into());
+    let request = RestoreSnapshot { instance, count, eager, prefetch, replace };
     let path = format!("/snapshots/{snapshot}/restore");
     let vms: Vec<Restored> = client.post_long(&path, &request, "Loading").await?;
-    // Only the names, so that `vm=$(mvm snapshot restore ...)` works.
-    match &vms[..] {
-        [vm] if count.is_none() => out.show(vm, |vm| vm.name.to_string()),
-        _ => out.show(&vms, |vms| output::table(vms.iter().map(|vm| [vm.name.to_string()]))),
-    }
+    show_clones(out, &vms, count)
 }
 
 async fn list(client: &Client, out: Output, filters: &[(String, String)]) -> Result<()> {
@@ -100,6 +130,7 @@ async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
                     details.cpus, details.cpu_vendor, details.tsc_khz
                 )),
             ),
+            ("Working set", details.working_set.as_ref().map(working_set)),
             ("Restores here", verdict.or(Some("yes".to_owned()))),
         ])
     })

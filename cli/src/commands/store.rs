@@ -3,12 +3,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use mvm_service::types::{StoreStats, VerifyStore};
 use mvm_store::{Name, Problem, Report};
+use mvm_wire::units::size;
 
 use super::{success, verdict};
 use crate::args::Store;
 use crate::client::Client;
 use crate::output::{self, Output};
-use crate::units::size;
 
 pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCode> {
     match command {

@@ -1,14 +1,15 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use hyper::Method;
-use mvm_service::types::{DiskInfo, UpdateVm, VmInfo};
+use mvm_service::types::{DiskInfo, ForkVm, Restored, UpdateVm, VmInfo};
 use mvm_store::Name;
+use mvm_wire::units::size;
 
+use super::instance::show_clones;
 use super::millis;
+use crate::args::Fork;
 use crate::client::{Client, Lost};
 use crate::output::{self, Output};
-use crate::units::size;
 
 pub async fn get(client: &Client, name: &Name) -> Result<VmInfo> {
     client.get(&format!("/vms/{name}")).await
@@ -34,10 +35,15 @@ pub async fn update(
     name: &Name,
     ttl: Option<Duration>,
 ) -> Result<()> {
-    let body = serde_json::to_vec(&UpdateVm { ttl_ms: ttl.map(millis) })?;
     let vm: VmInfo =
-        client.send(Method::PATCH, &format!("/vms/{name}"), body.into()).await?.json().await?;
+        client.patch(&format!("/vms/{name}"), &UpdateVm { ttl_ms: ttl.map(millis) }).await?;
     out.show(&vm, |vm| vm.name.to_string())
+}
+
+pub async fn fork(client: &Client, out: Output, Fork { vm, count, instance }: Fork) -> Result<()> {
+    let request = ForkVm { instance: instance.into_request()?, count };
+    let children: Vec<Restored> = client.post(&format!("/vms/{vm}/fork"), &request).await?;
+    show_clones(out, &children, count)
 }
 
 pub async fn list(client: &Client, out: Output) -> Result<()> {
@@ -48,9 +54,9 @@ pub async fn list(client: &Client, out: Output) -> Result<()> {
             vm.pid.to_string(),
             vm.cpus.to_string(),
             size(vm.memory_bytes),
-            vm.origin
+            vm.forked_from
                 .as_ref()
-                .map(|origin| &origin.snapshot)
+                .or(vm.origin.as_ref().map(|origin| &origin.snapshot))
                 .or(vm.image.as_ref())
                 .map_or("-".to_owned(), Name::to_string),
             ports(vm).unwrap_or("-".to_owned()),
@@ -82,6 +88,7 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
                 "Snapshot",
                 vm.origin.as_ref().map(|o| format!("{} ({:.12})", o.snapshot, o.snapshot_id)),
             ),
+            ("Forked from", vm.forked_from.as_ref().map(Name::to_string)),
             ("Handler pid", paging.and_then(|p| p.handler_pid).map(|pid| pid.to_string())),
             ("Faults", paging.map(|p| p.faults.to_string())),
             (

@@ -1,7 +1,6 @@
 //! The parts of a request. Each failure to read one is an `Error` like any other.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::HeaderMap;
@@ -15,6 +14,7 @@ use serde::de::DeserializeOwned;
 use crate::Config;
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::stopwatch::Stopwatch;
 use crate::types::{STORE_HEADER, STREAM_PROTOCOL};
 use crate::vm::Vm;
 
@@ -32,14 +32,12 @@ impl<T: DeserializeOwned> FromRequest<Arc<Host>> for Body<T> {
     }
 }
 
-/// When the request arrived, if it is a handler's first argument.
-pub(super) struct Arrival(pub Instant);
-
-impl FromRequestParts<Arc<Host>> for Arrival {
+/// It starts when the request arrives, if it is a handler's first argument.
+impl FromRequestParts<Arc<Host>> for Stopwatch {
     type Rejection = Error;
 
     async fn from_request_parts(_: &mut Parts, _: &Arc<Host>) -> Result<Self> {
-        Ok(Self(Instant::now()))
+        Ok(Self::start())
     }
 }
 

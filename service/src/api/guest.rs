@@ -3,7 +3,6 @@
 //! A caller that upgrades has its own socket handed to the VMM. So its stream does not pass through
 //! the service, and outlives it.
 
-use std::io::ErrorKind;
 use std::sync::Arc;
 
 use axum::Json;
@@ -12,14 +11,12 @@ use axum::response::{IntoResponse, Response};
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto::upgrade::downcast;
 use mvm_agent::protocol::{self, Command, Request};
-use mvm_agent::stream::Frame;
-use mvm_wire::Channel;
 use tokio::net::UnixStream;
 
 use super::extract::{Body, NamedVm, Upgrade};
 use crate::error::{Error, Result};
-use crate::types::{self, Attach, CopyFiles, Exec, ExecResult, Process, STREAM_PROTOCOL};
-use crate::vm::{Vm, greeting};
+use crate::types::{self, Attach, CopyFiles, Exec, Process, STREAM_PROTOCOL};
+use crate::vm::{Vm, collect, greeting};
 
 pub(super) async fn exec(
     NamedVm(vm): NamedVm,
@@ -77,13 +74,4 @@ async fn join(vm: Arc<Vm>, Upgrade(upgrade): Upgrade, request: &Request) -> Resu
     });
     let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, STREAM_PROTOCOL)];
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
-}
-
-fn collect(agent: &Channel) -> Result<ExecResult, mvm_wire::Error> {
-    // A command that has ended already takes no more.
-    let _ = Frame::Input(Vec::new()).write_to(agent.stream());
-    ExecResult::collect(|| Frame::read_from(agent.stream())).map_err(|error| match error.kind() {
-        ErrorKind::FileTooLarge => mvm_wire::Error::Refused(error.to_string()),
-        _ => error.into(),
-    })
 }

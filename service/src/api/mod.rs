@@ -3,6 +3,7 @@
 mod extract;
 mod guest;
 mod images;
+mod pools;
 mod reply;
 mod service;
 mod snapshots;
@@ -30,6 +31,8 @@ pub(crate) fn router(host: Arc<Host>) -> Router {
         .route("/v1/vms/{name}/resume", post(vms::resume))
         .route("/v1/vms/{name}/console", get(vms::log).post(vms::input))
         .route("/v1/vms/{name}/wait", post(vms::wait))
+        .route("/v1/vms/{name}/ask", post(vms::ask))
+        .route("/v1/vms/{name}/fork", post(vms::fork))
         .route("/v1/vms/{name}/exec", post(guest::exec))
         .route("/v1/vms/{name}/attach", post(guest::attach))
         .route("/v1/vms/{name}/copy-in", post(guest::copy_in))
@@ -41,6 +44,11 @@ pub(crate) fn router(host: Arc<Host>) -> Router {
         .route("/v1/snapshots/{name}", get(snapshots::inspect).delete(snapshots::remove))
         .route("/v1/snapshots/{name}/restore", post(snapshots::restore))
         .route("/v1/snapshots/{name}/copy", post(snapshots::copy))
+        .route("/v1/snapshots/{name}/record", post(snapshots::record))
+        .route("/v1/snapshots/{name}/pull", post(snapshots::pull))
+        .route("/v1/pools", get(pools::list).post(pools::create))
+        .route("/v1/pools/{name}", get(pools::inspect).patch(pools::update).delete(pools::remove))
+        .route("/v1/pools/{name}/take", post(pools::take))
         .route("/v1/store", get(snapshots::store_stats))
         .route("/v1/store/verify", post(snapshots::verify_store))
         .fallback(reply::no_route)

@@ -71,10 +71,12 @@ impl Error {
             | Self::Store(StoreError::Invalid(_) | StoreError::Ambiguous { .. }) => {
                 (StatusCode::BAD_REQUEST, "invalid")
             }
-            Self::UnknownVm(_) | Self::Store(StoreError::UnknownSnapshot { .. }) => {
+            Self::UnknownVm(_)
+            | Self::UnknownPool(_)
+            | Self::Store(StoreError::UnknownSnapshot { .. }) => {
                 (StatusCode::NOT_FOUND, "not_found")
             }
-            Self::VmExists(_) | Self::Store(StoreError::NameTaken { .. }) => {
+            Self::VmExists(_) | Self::PoolExists(_) | Self::Store(StoreError::NameTaken { .. }) => {
                 (StatusCode::CONFLICT, "name_taken")
             }
             Self::VmEnded { .. } => (StatusCode::CONFLICT, "vm_ended"),
@@ -82,7 +84,9 @@ impl Error {
             Self::Booting(_) => (StatusCode::CONFLICT, "vm_booting"),
             Self::NoAgent(_) => (StatusCode::CONFLICT, "no_agent"),
             Self::Port { .. } => (StatusCode::CONFLICT, "port_unavailable"),
-            Self::Guest(_) => (StatusCode::UNPROCESSABLE_ENTITY, "guest_failed"),
+            Self::Guest(_) | Self::NoAnswer(_) => {
+                (StatusCode::UNPROCESSABLE_ENTITY, "guest_failed")
+            }
             Self::Image(error) if error.blame() == Blame::Input => {
                 (StatusCode::UNPROCESSABLE_ENTITY, "bad_image")
             }
@@ -93,7 +97,7 @@ impl Error {
             Self::Snapshot(_) | Self::Store(StoreError::NewerFormat { .. }) => {
                 (StatusCode::CONFLICT, "incompatible")
             }
-            Self::Launch(_) | Self::NotReady { .. } => {
+            Self::Launch(_) | Self::Refill { .. } | Self::NotReady { .. } => {
                 (StatusCode::UNPROCESSABLE_ENTITY, "start_failed")
             }
             Self::Store(error) if error.is_damage() => (StatusCode::BAD_GATEWAY, "store_damaged"),

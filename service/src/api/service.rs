@@ -16,10 +16,11 @@ pub(super) async fn shutdown(
 ) -> Result<Json<ServiceInfo>> {
     reply::finish(async move {
         host.vms.close();
+        host.backstage.close();
         if !request.keep_vms {
-            host.vms.stop_all(&host.vms.all()).await;
+            tokio::join!(host.vms.stop_all(), host.backstage.stop_all());
         }
-        if !host.vms.all().iter().any(|vm| vm.is_paged()) {
+        if !host.vms.all().iter().chain(&host.backstage.all()).any(|vm| vm.is_paged()) {
             host.pager.stop().await;
         }
         drop(host.writes.write().await);

@@ -4,10 +4,13 @@ use axum::http::HeaderMap;
 use axum::response::Response;
 use mvm_store::Depth;
 
-use super::extract::{Arrival, Body, Caller, Named};
+use super::extract::{Body, Caller, Named};
 use super::{Shared, reply};
 use crate::error::Result;
-use crate::types::{CopySnapshot, CreateSnapshot, Removed, RestoreSnapshot};
+use crate::stopwatch::Stopwatch;
+use crate::types::{
+    CopySnapshot, CreateSnapshot, PullSnapshot, RecordSnapshot, Removed, RestoreSnapshot,
+};
 use crate::types::{SnapshotDetails, SnapshotList, StoreStats, VerifyStore};
 use crate::{launch, snapshots};
 
@@ -36,7 +39,7 @@ pub(super) async fn inspect(
     Named(name): Named,
     caller: Caller,
 ) -> Result<Json<SnapshotDetails>> {
-    snapshots::details(&host, caller.store.find(&name).await?).await.map(Json)
+    snapshots::details(&host, &caller.store, caller.store.find(&name).await?).await.map(Json)
 }
 
 pub(super) async fn remove(Named(name): Named, caller: Caller) -> Result<Json<Removed>> {
@@ -44,7 +47,7 @@ pub(super) async fn remove(Named(name): Named, caller: Caller) -> Result<Json<Re
 }
 
 pub(super) async fn restore(
-    Arrival(arrival): Arrival,
+    watch: Stopwatch,
     State(host): Shared,
     headers: HeaderMap,
     Named(name): Named,
@@ -52,7 +55,7 @@ pub(super) async fn restore(
     Body(request): Body<RestoreSnapshot>,
 ) -> Response {
     reply::with_progress(&headers, async move |progress| {
-        launch::restore(&host, caller.store, &name, request, arrival, progress).await
+        launch::restore(&host, caller.store, &name, request, watch, progress).await
     })
     .await
 }
@@ -65,8 +68,34 @@ pub(super) async fn copy(
     Body(request): Body<CopySnapshot>,
 ) -> Response {
     reply::with_progress(&headers, async move |progress| {
-        let (target, _writing) = (caller.open(&host, request.to).await?, host.writes.read().await);
-        snapshots::copy(&caller.store, &target, &name, request.force, &progress).await
+        let target = caller.open(&host, request.to).await?;
+        snapshots::copy(&host, &caller.store, &target, &name, request.force, &progress).await
+    })
+    .await
+}
+
+pub(super) async fn record(
+    State(host): Shared,
+    headers: HeaderMap,
+    Named(name): Named,
+    caller: Caller,
+    Body(request): Body<RecordSnapshot>,
+) -> Response {
+    reply::with_progress(&headers, async move |progress| {
+        launch::record(&host, caller.store, &name, request, progress).await
+    })
+    .await
+}
+
+pub(super) async fn pull(
+    State(host): Shared,
+    headers: HeaderMap,
+    Named(name): Named,
+    caller: Caller,
+    Body(request): Body<PullSnapshot>,
+) -> Response {
+    reply::with_progress(&headers, async move |progress| {
+        snapshots::pull(&host, &caller.store, &name, request, &progress).await
     })
     .await
 }

@@ -15,8 +15,10 @@ use super::{Shared, reply};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::launch;
-use crate::types::{self, InputSent, LogQuery, Removed, RunVm, UpdateVm, VmInfo};
-use crate::vm::Vm;
+use crate::stopwatch::Stopwatch;
+use crate::types::{self, Answer, Ask, ForkVm, InputSent, LogQuery, Removed, Restored};
+use crate::types::{RunVm, UpdateVm, VmInfo};
+use crate::vm::{Question, Vm};
 
 pub(super) async fn list(State(host): Shared) -> Json<Vec<VmInfo>> {
     Json(describe(&host, &host.vms.all()).await)
@@ -37,6 +39,20 @@ pub(super) async fn run(
     .await
 }
 
+pub(super) async fn fork(
+    watch: Stopwatch,
+    State(host): Shared,
+    NamedVm(vm): NamedVm,
+    Body(request): Body<ForkVm>,
+) -> Result<Json<Vec<Restored>>> {
+    reply::finish(async move { launch::fork(&host, &vm, request, watch).await }).await
+}
+
+pub(super) async fn ask(NamedVm(vm): NamedVm, Body(ask): Body<Ask>) -> Result<Json<Answer>> {
+    let question = Question::new(&ask.request, ask.timeout_ms, vm.has_agent())?;
+    Ok(Json(Answer { output: vm.ask(&question).await? }))
+}
+
 pub(super) async fn wait(host: Shared, vm: NamedVm) -> Json<VmInfo> {
     vm.0.ended().await;
     inspect(host, vm).await
@@ -49,7 +65,7 @@ pub(super) async fn update(
 ) -> Result<Json<VmInfo>> {
     let expires = types::duration("ttl_ms", request.ttl_ms)?.map(|ttl| SystemTime::now() + ttl);
     let written = vm.0.update(|record| record.expires = expires);
-    host.vms.watch_expiry(&vm.0);
+    vm.0.watch_expiry();
     written?;
     Ok(inspect(host, vm).await)
 }
@@ -58,9 +74,9 @@ pub(super) async fn inspect(State(host): Shared, NamedVm(vm): NamedVm) -> Json<V
     Json(describe(&host, &[vm]).await.remove(0))
 }
 
-pub(super) async fn stop(State(host): Shared, NamedVm(vm): NamedVm) -> Result<Json<Removed>> {
+pub(super) async fn stop(NamedVm(vm): NamedVm) -> Result<Json<Removed>> {
     reply::finish(async move {
-        host.vms.stop(&vm).await;
+        vm.stop().await;
         Ok(Removed { name: vm.name.clone() })
     })
     .await

@@ -6,18 +6,21 @@ use mvm_image::Image;
 use mvm_linux::Kernel;
 use mvm_snapshotter::Layout;
 use mvm_store::{ContentHash, MapRoot, PAGE_SIZE, Store};
-use mvm_vmm::{DiskShape, MAX_DISK_BYTES, MAX_DISKS, MachineConfig, Source};
+use mvm_uffd_handler::Prefetch;
+use mvm_vmm::{DiskShape, MAX_DISK_BYTES, MAX_DISKS, MachineConfig, Shell, Source};
 use regex::bytes::Regex;
 use tokio::task::spawn_blocking;
 
 use super::boot_files::{self, Initrd};
+use super::disks;
 use super::instance::Settings;
 use super::ready::{self, Check, Startup};
 use super::vmm::{self, Blueprint};
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::stopwatch::Stopwatch;
 use crate::types::{Process, RunVm};
-use crate::vm::Vm;
+use crate::vm::{Descent, Vm};
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
 const DEFAULT_DISK: u64 = 10 << 30;
@@ -29,7 +32,7 @@ const IMAGE_CMDLINE: &str = "loglevel=3 cryptomgr.notests";
 
 /// Boots a VM, and waits until it is ready. `store` is opened only if the VM needs one.
 pub(crate) async fn run(
-    host: &Host,
+    host: &Arc<Host>,
     store: impl Future<Output = Result<Store>>,
     request: RunVm,
     abandoned: impl Future<Output = ()>,
@@ -49,7 +52,7 @@ pub(crate) async fn run(
 
     let store = if has_agent || !request.disks.is_empty() { Some(store.await?) } else { None };
     let mut layout = Layout { config, memory: None, disks: Vec::new(), has_agent };
-    let (mut image, mut disk_bases, mut spent) = Default::default();
+    let (mut image, mut disk_bases, mut spent): (_, Vec<_>, _) = Default::default();
     if let Some(store) = &store {
         (image, layout.disks) = find_disks(store, &request).await?;
         (disk_bases, spent) = vmm::open_bases(host, store, &layout, None).await?;
@@ -71,24 +74,28 @@ pub(crate) async fn run(
     files.sample.extend(image.iter().flat_map(|image| image.id.to_string().into_bytes()));
     let cpu = host.cpu().await?.model.clone();
     let blueprint = Blueprint {
-        source: Source::Boot {
-            config,
-            cpu,
-            kernel: files.kernel,
-            initrd: files.initrd,
-            cmdline,
-            has_agent,
+        shell: Shell { config, cpu },
+        source: Source::Boot { kernel: files.kernel, initrd: files.initrd, cmdline, has_agent },
+        disks: disks::plan(&layout, disk_bases, Vec::new()),
+        descent: Descent {
+            layout,
+            store: store.map(|store| store.config().clone()),
+            prefetch: Prefetch::default(),
+            image: image.map(|image| image.name),
+            family: Some(ContentHash::of(&files.sample)),
+            origin: None,
+            parent: None,
+            forked_from: None,
         },
-        layout,
-        store: store.map(|store| store.config().clone()),
-        disk_bases,
-        image: image.map(|image| image.name),
-        family: Some(ContentHash::of(&files.sample)),
-        origin: None,
+        spent: parking_lot::Mutex::new(spent),
+        starts_paused: false,
     };
-    let (vm, pending) = vmm::start(host, reservation, &blueprint, &settings, spent).await?;
+    let (vm, pending) =
+        vmm::start(host, reservation, &blueprint, &settings, &mut Stopwatch::start()).await?;
     drop(blueprint);
-    ready::finish(host, &vm, &settings, (pending, startup), abandoned).await.map(|()| vm)
+    ready::finish(&vm, &settings, (pending, startup), abandoned).await?;
+    crate::wishes::listen(host, &vm);
+    Ok(vm)
 }
 
 fn check(request: &RunVm) -> Result<(), String> {

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::process::Command;
 
 use mvm_snapshotter::Layout;
-use mvm_vmm::DiskFiles;
+use mvm_vmm::{DiskChanges, DiskFiles, DiskShape, Overlay};
 use mvm_wire::Fd;
+use tempfile::NamedTempFile;
 
 use crate::error::{Error, Result};
 use crate::vm::VmDir;
@@ -23,31 +24,54 @@ const MKE2FS: &[&str] = &[
 ];
 const UUID: &str = "6d766d00-0000-4000-8000-000000000001";
 
-/// `bases` has one for each disk that has a map. A disk without one gets an empty file system.
-pub(super) fn create(
+/// What each disk of a new VM starts out as. None has its overlay yet.
+pub(super) fn plan(
+    layout: &Layout,
+    bases: impl IntoIterator<Item = Fd>,
+    inherited: Vec<DiskChanges>,
+) -> Vec<DiskFiles> {
+    let (mut bases, mut inherited) = (bases.into_iter(), inherited.into_iter());
+    let files = layout.disks.iter().map(|(shape, map)| DiskFiles {
+        pages: shape.pages,
+        base: map.as_ref().and_then(|_| bases.next()),
+        inherited: if shape.read_only { None } else { inherited.next() }.unwrap_or_default(),
+        overlay: None,
+    });
+    files.collect()
+}
+
+/// Gives each writable disk its overlay. At a boot, one without a base gets an empty file system.
+pub(super) fn complete(
     dir: &VmDir,
     layout: &Layout,
-    mut bases: impl Iterator<Item = Fd>,
+    mut disks: Vec<DiskFiles>,
+    is_boot: bool,
 ) -> Result<Vec<DiskFiles>> {
-    let mut disks = Vec::new();
-    for (index, (shape, map)) in layout.disks.iter().enumerate() {
-        let mut overlay = None;
-        if !shape.read_only {
-            let path = dir.overlay(index);
-            let file =
-                File::create_new(&path).and_then(|file| file.set_len(shape.bytes()).map(|()| file));
-            overlay = Some(Fd::new(file.map_err(Error::file("create", &path))?));
-            if map.is_none() {
-                format(&path)?;
-            }
-        }
-        disks.push(DiskFiles {
-            pages: shape.pages,
-            base: map.as_ref().and_then(|_| bases.next()),
-            overlay,
-        });
+    for (disk, &(shape, _)) in disks.iter_mut().zip(&layout.disks).filter(|(_, it)| !it.0.read_only)
+    {
+        disk.overlay = Some(overlay(dir, shape, is_boot && disk.base.is_none())?);
     }
     Ok(disks)
+}
+
+/// An empty one for each writable disk, for a capture to put on top.
+pub(crate) fn overlays(dir: &VmDir, layout: &Layout) -> Result<Vec<Overlay>> {
+    let writable = layout.disks.iter().filter(|(shape, _)| !shape.read_only);
+    writable.map(|&(shape, _)| overlay(dir, shape, false)).collect()
+}
+
+/// It keeps no name, so it lasts exactly as long as a VM, a fork or a snapshot needs it.
+fn overlay(dir: &VmDir, shape: DiskShape, is_formatted: bool) -> Result<Overlay> {
+    let create = || {
+        let file = NamedTempFile::with_prefix_in("overlay-", &dir.0)?;
+        file.as_file().set_len(shape.bytes())?;
+        Ok((File::open(&file)?, file))
+    };
+    let (read_only, file) = create().map_err(Error::file("create a disk in", &dir.0))?;
+    if is_formatted {
+        format(file.path())?;
+    }
+    Ok(Overlay { writable: Fd::new(file.into_file()), read_only: Fd::new(read_only) })
 }
 
 fn format(path: &Path) -> Result<()> {

@@ -2,16 +2,18 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mvm_agent::protocol::{Identity, Network};
+use mvm_agent::protocol::{Identity, Network, Wish};
+use mvm_vmm::Links;
 use mvm_wire::Fd;
 use mvm_wire::mailbox::MAX_METADATA;
 
 use super::network;
 use crate::error::{Error, Result};
-use crate::types::{self, Instance, Port};
+use crate::types::{self, Instance, MAX_COUNT, Port};
+use crate::vm::{Descent, Record, VmDir};
 use crate::{Config, Home};
 
 const MAX_PORTS: usize = 64;
@@ -25,6 +27,9 @@ pub(super) struct Settings {
     pub ready_timeout: Duration,
     pub hook_timeout: Duration,
     pub fault_timeout: Duration,
+    /// What the VM that is being replaced has open, and no other could open anew.
+    pub held_ports: Vec<(Port, Fd)>,
+    pub held_tap: Option<Fd>,
 }
 
 /// What is left to do for a VM once it runs.
@@ -44,6 +49,12 @@ impl Settings {
         let Instance { ports, tap, ip, dns, metadata_base64, .. } = &instance;
         let problem = if metadata.len() > MAX_METADATA {
             format!("metadata is limited to {} KiB", MAX_METADATA >> 10)
+        } else if !(1..=MAX_COUNT).contains(&count) {
+            format!("the count must lie between 1 and {MAX_COUNT}")
+        } else if instance.guest_forks > Some(MAX_COUNT) {
+            format!("a guest can be allowed at most {MAX_COUNT} forks")
+        } else if !has_agent && !allowed_wishes(&instance).is_empty() {
+            "--guest-snapshot and --guest-forks need a VM that runs an image".to_owned()
         } else if ports.len() > MAX_PORTS {
             format!("a VM can publish at most {MAX_PORTS} ports")
         } else if ports.iter().any(|port| port.guest == 0) {
@@ -71,15 +82,46 @@ impl Settings {
                 },
                 instance,
                 metadata,
+                held_ports: Vec::new(),
+                held_tap: None,
             });
         };
         Err(Error::Invalid(problem))
     }
 
+    /// Opens one VM's ports and network.
+    pub async fn connect(&self, dir: &VmDir) -> Result<(Links, Pending)> {
+        let (listeners, mac, log) = (self.listen()?, random_mac()?, dir.network_log());
+        let (uplink, network) =
+            network::connect(&self.instance, mac, &log, self.held_tap.clone()).await?.unzip();
+        Ok((Links { mac, uplink, metadata: self.metadata.clone() }, Pending { network, listeners }))
+    }
+
+    pub fn record(&self, pid: u32, descent: Descent, pending: &Pending) -> Record {
+        let (created, ports) =
+            (SystemTime::now(), pending.listeners.iter().map(|it| it.0).collect());
+        Record {
+            pid,
+            created,
+            instance: Instance { ports, metadata_base64: None, ..self.instance.clone() },
+            expires: self.ttl.map(|ttl| created + ttl),
+            fault_timeout: self.fault_timeout,
+            hook_timeout: self.hook_timeout,
+            is_starting: descent.layout.has_agent,
+            pool: None,
+            descent,
+        }
+    }
+
     /// Connections wait in the listeners until the VM is ready for them.
-    pub fn listen(&self) -> Result<Vec<(Port, Fd)>> {
+    fn listen(&self) -> Result<Vec<(Port, Fd)>> {
         let listen = |port: &Port| {
             let address = SocketAddr::new(port.address, port.host);
+            let is_same =
+                |held: &&(Port, Fd)| SocketAddr::new(held.0.address, held.0.host) == address;
+            if let Some((_, listener)) = self.held_ports.iter().find(is_same) {
+                return Ok((*port, listener.clone()));
+            }
             let bound = TcpListener::bind(address).and_then(|listener| {
                 Ok((Port { host: listener.local_addr()?.port(), ..*port }, Fd::new(listener)))
             });
@@ -94,12 +136,18 @@ impl Settings {
             host_name,
             network,
             hook_timeout: self.hook_timeout,
+            allowed: allowed_wishes(&self.instance),
         })
     }
 }
 
+fn allowed_wishes(instance: &Instance) -> Vec<Wish> {
+    let snapshot = instance.guest_snapshot.as_ref().map(|_| Wish::Snapshot);
+    snapshot.into_iter().chain(instance.guest_forks.map(|_| Wish::Fork)).collect()
+}
+
 /// One that is locally administered, and no group's.
-pub(super) fn random_mac() -> Result<[u8; 6]> {
+fn random_mac() -> Result<[u8; 6]> {
     random().map(|[_, b, c, d, e, f]| [0x06, b, c, d, e, f])
 }
 

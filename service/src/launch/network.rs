@@ -52,19 +52,21 @@ pub(super) fn check(instance: &Instance) -> Result<()> {
     Err(Error::Invalid(problem.to_owned()))
 }
 
-/// Gives the VMM's end of the link, and the guest's settings for it.
+/// Gives the VMM's end of the link, and the guest's settings for it. `held_tap` is the tap, if
+/// another VM has opened it.
 pub(super) async fn connect(
     instance: &Instance,
     mac: [u8; 6],
     log: &Path,
+    held_tap: Option<Fd>,
 ) -> Result<Option<(Uplink, Network)>> {
     if let Some(name) = &instance.tap {
-        let opened = open_tap(name)
+        let opened = open_tap(name, held_tap)
             .map_err(|cause| Error::Invalid(format!("cannot use the tap {name:?}: {cause}")));
         let ((tap, mtu), resolvers) = (opened?, instance.dns.clone());
         let network =
             Network { mac, mtu, address: instance.ip, gateway: instance.gateway, resolvers };
-        return Ok(Some((Uplink::Tap(Fd::new(tap)), network)));
+        return Ok(Some((Uplink::Tap(tap), network)));
     }
     if instance.net != Some(Net::Out) && instance.allow.is_empty() {
         return Ok(None);
@@ -138,16 +140,27 @@ async fn greet(socket: &mut UnixStream, mac: [u8; 6]) -> io::Result<()> {
 }
 
 /// Also gives its MTU.
-fn open_tap(name: &str) -> io::Result<(File, u16)> {
+fn open_tap(name: &str, held: Option<Fd>) -> io::Result<(Fd, u16)> {
     // For root, the call below would make a new one.
     if name.len() >= libc::IFNAMSIZ || nix::net::if_::if_nametoindex(name).is_err() {
         return Err(io::Error::other("there is none of that name; make it with `ip tuntap add`"));
     }
-    let tap = File::options().read(true).write(true).open("/dev/net/tun")?;
     let flags = (libc::IFF_TAP | libc::IFF_NO_PI).try_into().map_err(io::Error::other)?;
     let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags: flags };
     let mut request = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru };
     request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from.cast_signed());
+    let tap = held.map_or_else(|| attach_tap(request), Ok)?;
+    let any_socket = std::os::unix::net::UnixDatagram::unbound()?;
+    // SAFETY: the request takes an `ifreq`, and sets the field that is read.
+    let mtu = unsafe {
+        Errno::result(libc::ioctl(any_socket.as_raw_fd(), libc::SIOCGIFMTU, &mut request))?;
+        request.ifr_ifru.ifru_mtu
+    };
+    Ok((tap, mtu.try_into().unwrap_or(u16::MAX)))
+}
+
+fn attach_tap(mut request: libc::ifreq) -> io::Result<Fd> {
+    let tap = File::options().read(true).write(true).open("/dev/net/tun")?;
     // SAFETY: the request takes an `ifreq`.
     match Errno::result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, &mut request) }) {
         Err(Errno::EBUSY) => return Err(io::Error::other("another VM has it")),
@@ -157,11 +170,5 @@ fn open_tap(name: &str) -> io::Result<(File, u16)> {
     // The tap remembers the offloads of its last user, and this guest is offered none.
     // SAFETY: the request takes a number.
     Errno::result(unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, 0) })?;
-    let any_socket = std::os::unix::net::UnixDatagram::unbound()?;
-    // SAFETY: the request takes an `ifreq`, and sets the field that is read.
-    let mtu = unsafe {
-        Errno::result(libc::ioctl(any_socket.as_raw_fd(), libc::SIOCGIFMTU, &mut request))?;
-        request.ifr_ifru.ifru_mtu
-    };
-    Ok((tap, mtu.try_into().unwrap_or(u16::MAX)))
+    Ok(Fd::new(tap))
 }

@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, UNIX_EPOCH};
 
 use mvm_agent::protocol::{Boot, Probe, Request, Step};
+use mvm_store::Name;
 use mvm_wire::Channel;
 use regex::bytes::Regex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::instance::{Pending, Settings};
 use crate::error::{Error, Result};
-use crate::host::Host;
 use crate::vm::Vm;
 
 /// What a guest that has booted is told, and how it shows that it is ready. A clone needs none.
@@ -20,6 +20,8 @@ pub(super) struct Startup {
     pub boot: Option<Boot>,
     pub starts_command: bool,
     pub check: Option<Check>,
+    /// If it is not the name that the VM has for now.
+    pub host_name: Option<Name>,
 }
 
 pub(super) enum Check {
@@ -29,7 +31,6 @@ pub(super) enum Check {
 
 /// On failure, and if `abandoned` comes first, the VM is removed.
 pub(super) async fn finish(
-    host: &Host,
     vm: &Arc<Vm>,
     settings: &Settings,
     (pending, startup): (Pending, Startup),
@@ -37,7 +38,7 @@ pub(super) async fn finish(
 ) -> Result<()> {
     let mut obstacle = "its agent did not answer".to_owned();
     // A clone's time is for its agent, and its hook has a limit of its own.
-    let hook = if vm.record().origin.is_some() { settings.hook_timeout } else { Duration::ZERO };
+    let hook = if startup.boot.is_none() { settings.hook_timeout } else { Duration::ZERO };
     let steps = timeout(
         settings.ready_timeout + hook,
         steps(vm, settings, pending, startup, &mut obstacle),
@@ -56,7 +57,7 @@ pub(super) async fn finish(
         }
     };
     let console = vm.last_lines().await.unwrap_or_default();
-    host.vms.stop(vm).await;
+    vm.stop().await;
     Err(Error::NotReady { why: why?, console })
 }
 
@@ -72,13 +73,16 @@ async fn steps(
         boot_agent(vm, boot).await?;
         vm.is_booting.store(false, Ordering::Relaxed);
     }
-    if vm.record().layout.has_agent {
-        let identity = settings.identity(vm.name.to_string(), pending.network)?;
+    if vm.has_agent() {
+        let identity = settings.identity(
+            startup.host_name.as_ref().unwrap_or(&vm.name).to_string(),
+            pending.network,
+        )?;
         let told = vm.link(&Request::Identify(identity)).await?.talk(tell_time).await;
         vm.heard(told).await?;
     }
     if startup.starts_command {
-        unless_exited(vm, vm.ask(&Request::Start).await).await?;
+        unless_exited(vm, vm.tell(&Request::Start).await).await?;
     }
     match startup.check {
         Some(Check::Line(pattern)) => {
@@ -125,7 +129,7 @@ async fn wait_for_probe(vm: &Vm, probe: Probe, obstacle: &mut String) -> Result<
     obstacle.clone_from(&what);
     let (request, began) = (Request::Probe(probe), Instant::now());
     loop {
-        match vm.ask(&request).await {
+        match vm.tell(&request).await {
             Err(Error::Guest(cause)) if matches!(request, Request::Probe(Probe::Command(_))) => {
                 *obstacle = format!("{what} [{cause}]")
             }

@@ -1,80 +1,98 @@
-use std::future;
 use std::sync::Arc;
-use std::time::Instant;
 
-use futures::{StreamExt, stream};
-use mvm_snapshotter::RestorePlan;
-use mvm_store::{Name, Progress, Store};
-use mvm_vmm::Source;
+use mvm_snapshotter::{Contents, RestorePlan};
+use mvm_store::{Name, Progress, Snapshot, Store};
+use mvm_uffd_handler::Prefetch;
+use mvm_vmm::{Backing, Shell, Source};
+use parking_lot::Mutex;
 
 use super::instance::Settings;
-use super::ready::{self, Startup};
 use super::vmm::{self, Blueprint};
+use super::{clones, disks, replace};
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::types::{self, MAX_COUNT, Origin, RestoreSnapshot, Restored};
-use crate::vm::Vm;
+use crate::stopwatch::Stopwatch;
+use crate::types::{Origin, RestoreSnapshot, Restored};
+use crate::vm::Descent;
 
-const PARALLEL_RESTORES: usize = 8;
+/// A snapshot that this host can run.
+pub(super) struct Restorable {
+    pub store: Store,
+    pub origin: Origin,
+    pub plan: RestorePlan,
+}
 
 /// Restores all the VMs that were asked for, or none.
 pub(crate) async fn restore(
-    host: &Host,
+    host: &Arc<Host>,
     store: Store,
     reference: &Name,
     request: RestoreSnapshot,
-    arrival: Instant,
+    mut watch: Stopwatch,
     progress: Arc<Progress>,
 ) -> Result<Vec<Restored>> {
-    let count = request.count.unwrap_or(1);
-    if !(1..=MAX_COUNT).contains(&count) {
-        return Err(Error::Invalid(format!("the count must lie between 1 and {MAX_COUNT}")));
+    let RestoreSnapshot { instance, count, eager, prefetch, replace } = request;
+    if replace.is_some() && (count.is_some() || instance.name.is_some()) {
+        return Err(Error::Invalid("--replace takes the place of --name and --count".to_owned()));
     }
-    let (snapshot, cpu) = tokio::join!(store.find(reference), host.cpu());
-    let snapshot = snapshot?;
-    let RestorePlan { layout, state, holes } = RestorePlan::new(&snapshot, cpu?)?;
-    let settings = &Settings::new(request.instance, count, layout.has_agent, &host.home)?;
-    let reserve = |number: u32| match (&settings.instance.name, request.count) {
-        (Some(name), None) => host.vms.reserve(name.clone()),
-        (Some(name), Some(_)) => host.vms.reserve(format!("{name}-{number}").parse()?),
-        (None, _) => host.vms.reserve_like(snapshot.name.as_str()),
-    };
-    let reservations: Vec<_> = (1..=count).map(reserve).collect::<Result<_>>()?;
-
-    let (bases, mut spent) =
-        vmm::open_bases(host, &store, &layout, request.eager.then_some(progress)).await?;
-    let mut bases = bases.into_iter();
-    let base =
-        bases.next().ok_or_else(|| Error::Handler("the page handler gave no base".to_owned()))?;
-    let blueprint = &Blueprint {
-        source: Source::Restore { state: state.to_vec(), base, holes },
-        layout,
-        store: Some(store.config().clone()),
-        disk_bases: bases.collect(),
-        image: None,
-        family: None,
-        origin: Some(Origin { snapshot_id: snapshot.manifest.id(), snapshot: snapshot.name }),
-    };
-    let clones = stream::iter(reservations).map(|reservation| {
-        // What the request has read so far is put down to its first VM.
-        let spent = std::mem::take(&mut spent);
-        async move {
-            let (vm, pending) = vmm::start(host, reservation, blueprint, settings, spent).await?;
-            let restore_ms = types::millis(arrival.elapsed());
-            ready::finish(host, &vm, settings, (pending, Startup::default()), future::pending())
-                .await?;
-            let (ready_ms, record) = (types::millis(arrival.elapsed()), vm.record());
-            let (name, pid, ports) = (vm.name.clone(), record.pid, record.ports);
-            Ok((vm, Restored { name, pid, ports, restore_ms, ready_ms }))
-        }
-    });
-    let results: Vec<Result<(Arc<Vm>, Restored)>> =
-        clones.buffered(PARALLEL_RESTORES).collect().await;
-
-    let started: Vec<Arc<Vm>> = results.iter().flatten().map(|(vm, _)| vm.clone()).collect();
-    let restored: Result<Vec<Restored>> = results.into_iter().map(|result| Ok(result?.1)).collect();
-    if restored.is_err() {
-        host.vms.stop_all(&started).await;
+    let restorable = Restorable::find(host, store, reference).await?;
+    let (has_agent, eager) = (restorable.plan.layout.has_agent, eager.then_some(progress));
+    watch.lap("find");
+    if let Some(name) = replace {
+        let old = host.vms.get(&name)?;
+        let settings = replace::settings(host, &old, instance, has_agent).await?;
+        let blueprint = restorable.open(host, prefetch.into(), eager).await?;
+        watch.lap("bases");
+        return Ok(vec![replace::replace(host, &old, &blueprint, &settings, watch).await?]);
     }
-    restored
+    let settings = Settings::new(instance, count.unwrap_or(1), has_agent, &host.home)?;
+    let reservations = clones::reserve(host, &settings, count, &restorable.origin.snapshot)?;
+    let blueprint = restorable.open(host, prefetch.into(), eager).await?;
+    watch.lap("bases");
+    clones::start_all(host, reservations, &blueprint, &settings, watch).await
+}
+
+impl Restorable {
+    pub async fn find(host: &Host, store: Store, reference: &Name) -> Result<Self> {
+        let snapshot = store.find(reference).await?;
+        Self::new(host, store, &snapshot).await
+    }
+
+    pub async fn new(host: &Host, store: Store, snapshot: &Snapshot) -> Result<Self> {
+        let plan = RestorePlan::new(snapshot, Contents::of(snapshot)?, host.cpu().await?)?;
+        let origin =
+            Origin { snapshot: snapshot.name.clone(), snapshot_id: snapshot.manifest.id() };
+        Ok(Self { store, origin, plan })
+    }
+
+    pub async fn open(
+        self,
+        host: &Host,
+        prefetch: Prefetch,
+        eager: Option<Arc<Progress>>,
+    ) -> Result<Blueprint> {
+        let Self { store, origin, plan: RestorePlan { layout, cpu, state, holes } } = self;
+        let (bases, spent) = vmm::open_bases(host, &store, &layout, eager).await?;
+        let mut bases = bases.into_iter();
+        let base = bases
+            .next()
+            .ok_or_else(|| Error::Handler("the page handler gave no base".to_owned()))?;
+        Ok(Blueprint {
+            shell: Shell { config: layout.config, cpu },
+            source: Source::Restore { state: state.to_vec(), memory: Backing::stored(base, holes) },
+            disks: disks::plan(&layout, bases, Vec::new()),
+            descent: Descent {
+                layout,
+                store: Some(store.config().clone()),
+                prefetch,
+                image: None,
+                family: None,
+                parent: Some(origin.snapshot_id),
+                origin: Some(origin),
+                forked_from: None,
+            },
+            spent: Mutex::new(spent),
+            starts_paused: false,
+        })
+    }
 }

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use mvm_store::{MapRoot, Progress, StoreConfig};
-use mvm_uffd_handler::{Attachment, Counters, Handler, VmStatus};
+use mvm_store::{Progress, SnapshotId, Trace};
+use mvm_uffd_handler::{Attachment, Counters, Handler, OpenBases, VmStatus};
 use mvm_wire::{Error as WireError, Fd};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -71,15 +71,22 @@ impl Pager {
         Self { program, home, handler, slot: Default::default(), vms: Mutex::default() }
     }
 
-    /// With `eager`, it returns once the bases are full, and reports there on the way.
     pub async fn open_bases(
         &self,
-        store: StoreConfig,
-        maps: Vec<MapRoot>,
-        eager: Option<Arc<Progress>>,
+        request: OpenBases,
+        progress: Arc<Progress>,
     ) -> Result<(Vec<Fd>, Counters)> {
-        self.call(move |handler| handler.open_bases(store.clone(), maps.clone(), eager.as_deref()))
-            .await
+        self.call(move |handler| handler.open_bases(request.clone(), &progress)).await
+    }
+
+    /// What a VM that is being recorded has touched.
+    pub async fn trace(&self, pid: u32) -> Result<Trace> {
+        self.call(move |handler| handler.trace(pid)).await
+    }
+
+    /// Call it when a snapshot has a new working set.
+    pub async fn forget(&self, snapshot: SnapshotId) -> Result<()> {
+        self.call(move |handler| handler.forget(snapshot)).await
     }
 
     /// Has the VM served, by this handler and all that follow it.
@@ -90,7 +97,7 @@ impl Pager {
     ) -> Result<Arc<Paged>> {
         let paged = self.enrol(attachment, counters);
         let vm = paged.clone();
-        self.call(move |handler| vm.attach_to(handler)).await?;
+        self.call(move |handler| vm.attach_to(handler, true)).await?;
         Ok(paged)
     }
 
@@ -247,9 +254,9 @@ impl Pager {
 }
 
 impl Paged {
-    fn attach_to(&self, handler: &Handler) -> Result<(), WireError> {
+    fn attach_to(&self, handler: &Handler, is_new: bool) -> Result<(), WireError> {
         let counters = *self.counters.lock();
-        handler.attach(&self.attachment, counters, SILENCE_LIMIT)
+        handler.attach(&self.attachment, counters, is_new, SILENCE_LIMIT)
     }
 }
 
@@ -257,7 +264,7 @@ impl Paged {
 fn hand_over(handler: &Handler, vms: &[Arc<Paged>]) -> Result<(), WireError> {
     handler.status(SILENCE_LIMIT)?;
     for vm in vms {
-        match vm.attach_to(handler) {
+        match vm.attach_to(handler, false) {
             Err(WireError::Refused(reason)) => {
                 vm.attachment.stop(&format!("no handler can serve its memory: {reason}"));
             }

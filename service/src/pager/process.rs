@@ -39,6 +39,7 @@ fn command(program: &Path, home: &Home) -> Result<Command> {
     let log = log.map_err(Error::file("open", &home.log()))?;
     let mut command = Command::new(program);
     command.arg("--socket").arg(home.handler_socket()).arg("--cache").arg(home.chunk_cache());
+    command.arg("--learned").arg(home.learned_cache());
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
     command.current_dir("/").process_group(0);
     Ok(command)

@@ -25,6 +25,10 @@ pub struct Instance {
     pub ready_timeout_ms: Option<u64>,
     pub hook_timeout_ms: Option<u64>,
     pub fault_timeout_ms: Option<u64>,
+    /// The name under which the guest may save itself.
+    pub guest_snapshot: Option<Name>,
+    /// How many more times the guest may fork itself.
+    pub guest_forks: Option<u32>,
 }
 
 impl fmt::Debug for Instance {

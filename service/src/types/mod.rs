@@ -2,16 +2,21 @@
 
 mod images;
 mod instance;
+mod pools;
+mod requests;
 mod snapshots;
 mod vms;
 
 use std::time::Duration;
 
 use mvm_store::Name;
+use mvm_wire::units::parse_duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::images::*;
 pub use self::instance::*;
+pub use self::pools::*;
+pub use self::requests::*;
 pub use self::snapshots::*;
 pub use self::vms::*;
 
@@ -53,18 +58,6 @@ pub struct Shutdown {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Removed {
     pub name: Name,
-}
-
-/// Reads a duration as people type it: `30s`, `1.5m`, `1h 30m`. A bare number is seconds.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
-    let text = text.trim().to_ascii_lowercase();
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    match seconds.or_else(|| humantime::parse_duration(&text).ok()) {
-        Some(duration) if (Duration::from_millis(1)..=LONGEST).contains(&duration) => Ok(duration),
-        Some(_) => Err("a duration must lie between a millisecond and a year".to_owned()),
-        None => Err(format!("{text:?} is no duration; write it like 30s or 5m")),
-    }
 }
 
 /// A duration from a request, within the limits of `parse_duration`.

@@ -1,7 +1,7 @@
 use mvm_store::{Labels, Name, SnapshotId, StoreUrl};
 use serde::{Deserialize, Serialize};
 
-use super::{DiskInfo, Instance, Port};
+use super::{DiskInfo, GuestRequest, Instance, Port};
 
 /// The most VMs that one restore may start.
 pub const MAX_COUNT: u32 = 1000;
@@ -27,6 +27,16 @@ pub struct SnapshotCreated {
     pub total_ms: f64,
     pub memory_bytes: u64,
     pub stored_bytes: u64,
+    /// How much of the memory was read out of the VM.
+    pub captured_bytes: u64,
+    pub phases: Vec<Phase>,
+}
+
+/// One step of a request. They follow each other, so their times add up.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Phase {
+    pub name: String,
+    pub ms: f64,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -38,6 +48,84 @@ pub struct RestoreSnapshot {
     pub count: Option<u32>,
     #[serde(default)]
     pub eager: bool,
+    #[serde(default)]
+    pub prefetch: Prefetch,
+    /// The VM whose place the clone takes.
+    pub replace: Option<Name>,
+}
+
+/// What becomes of a snapshot's working set.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Prefetch {
+    /// A clone shares the pages that it will only read.
+    #[default]
+    Map,
+    /// It gets its own copy of each.
+    Copy,
+    /// Each page is fetched at its fault. Nothing is learned or read ahead.
+    None,
+}
+
+impl From<Prefetch> for mvm_uffd_handler::Prefetch {
+    fn from(prefetch: Prefetch) -> Self {
+        match prefetch {
+            Prefetch::Map => Self::Map,
+            Prefetch::Copy => Self::Copy,
+            Prefetch::None => Self::None,
+        }
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ForkVm {
+    #[serde(flatten)]
+    pub instance: Instance,
+    pub count: Option<u32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RecordSnapshot {
+    /// For the throwaway clone.
+    #[serde(flatten)]
+    pub instance: Instance,
+    pub request: GuestRequest,
+    pub timeout_ms: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SnapshotRecorded {
+    pub name: Name,
+    pub id: SnapshotId,
+    #[serde(flatten)]
+    pub working_set: WorkingSetInfo,
+    pub total_ms: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WorkingSetInfo {
+    pub pages: usize,
+    pub written_pages: usize,
+    pub stored_bytes: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PullSnapshot {
+    #[serde(default)]
+    pub only_working_set: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SnapshotPulled {
+    pub name: Name,
+    pub id: SnapshotId,
+    pub has_working_set: bool,
+    /// What the cache had already does not count.
+    pub fetched_bytes: u64,
+    pub total_ms: f64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -49,6 +137,7 @@ pub struct Restored {
     pub restore_ms: f64,
     /// Until it had its identity, and its hook had run.
     pub ready_ms: f64,
+    pub phases: Vec<Phase>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -76,6 +165,7 @@ pub struct SnapshotDetails {
     pub disks: Vec<DiskInfo>,
     pub cpu_vendor: String,
     pub tsc_khz: u32,
+    pub working_set: Option<WorkingSetInfo>,
     /// Why this host cannot restore it, if it cannot.
     pub incompatibility: Option<String>,
 }

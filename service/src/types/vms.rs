@@ -80,6 +80,8 @@ pub struct VmInfo {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub forked_from: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub stall_reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<u8>,

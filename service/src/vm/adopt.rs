@@ -10,7 +10,7 @@ use mvm_store::Name;
 use mvm_wire::Process;
 use tokio::time::timeout;
 
-use super::{Record, Vm, VmDir, Watched};
+use super::{Record, Registry, Vm, VmDir, Watched};
 use crate::error::{Error, Result};
 use crate::host::Host;
 
@@ -18,14 +18,20 @@ use crate::host::Host;
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) async fn adopt_all(host: &Arc<Host>) -> Result<()> {
-    let folder = host.home.vms();
-    let entries = fs::read_dir(&folder).map_err(Error::file("list", &folder))?;
-    let names = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    join_all(names.map(|name| adopt(host, name))).await.into_iter().collect()
+    let mut adoptions = Vec::new();
+    for (registry, folder) in
+        [(&host.vms, host.home.vms()), (&host.backstage, host.home.backstage())]
+    {
+        for entry in fs::read_dir(&folder).map_err(Error::file("list", &folder))?.flatten() {
+            let name = entry.file_name().to_str().and_then(|name| name.parse().ok());
+            adoptions.extend(name.map(|name| adopt(host, registry, name)));
+        }
+    }
+    join_all(adoptions).await.into_iter().collect()
 }
 
-async fn adopt(host: &Arc<Host>, name: Name) -> Result<()> {
-    let reservation = host.vms.reserve(name.clone())?;
+async fn adopt(host: &Arc<Host>, registry: &Arc<Registry>, name: Name) -> Result<()> {
+    let reservation = registry.reserve(name.clone())?;
     let dir = reservation.dir.clone();
     let record = match dir.read_record() {
         Ok(record) => record,
@@ -43,11 +49,14 @@ async fn adopt(host: &Arc<Host>, name: Name) -> Result<()> {
     };
     let process = find_process(&dir, &record).map(|process| Watched::new(record.pid, process));
     let process = process.transpose()?.map(Arc::new);
-    let vm = reservation.fill(Vm::new(name, dir, record.clone(), Arc::default(), process))?;
-    host.vms.watch_expiry(&vm);
-    if record.is_starting {
+    let vm = reservation.fill(record.clone(), Arc::default(), process)?;
+    let is_backstage = Arc::ptr_eq(registry, &host.backstage);
+    if is_backstage && record.pool.is_none() {
+        vm.stop().await;
+    } else if record.is_starting || (record.pool.is_some() && !is_backstage) {
         vm.kill("the service ended while it was starting").await;
-    } else if record.store.is_some() {
+    } else if record.descent.store.is_some() {
+        crate::wishes::listen(host, &vm);
         // A VMM that is slow to answer is waited for behind the scenes.
         let _ = timeout(ATTACH_TIMEOUT, tokio::spawn(attach(host.clone(), vm))).await;
     }

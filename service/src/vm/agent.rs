@@ -6,20 +6,15 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread;
-use std::time::Duration;
 
 use mvm_agent::protocol::{PORT, Request, VERSION};
 use mvm_agent::stream::printable;
 use mvm_vmm::Activity;
 use mvm_wire::{Channel, Error as WireError, Fd, frame};
 use tokio::sync::oneshot;
-use tokio::time::timeout;
 
 use super::Vm;
 use crate::error::{Error, Result};
-
-/// How much longer than its hook the agent may take over a snapshot.
-const SEAL_MARGIN: Duration = Duration::from_secs(60);
 
 /// A connection on which a request was sent. Dropping it ends that, and any wait on it.
 pub(crate) struct Link(Arc<Channel>);
@@ -54,7 +49,7 @@ pub(crate) fn greeting(request: &Request) -> Result<Vec<u8>> {
 impl Vm {
     /// Refuses a VM that cannot answer a user's request now.
     pub async fn check_agent(&self) -> Result<()> {
-        if !self.record.lock().layout.has_agent {
+        if !self.has_agent() {
             return Err(Error::NoAgent(self.name.clone()));
         }
         match self.call("reach", |vmm| vmm.activity()).await? {
@@ -81,7 +76,7 @@ impl Vm {
     }
 
     /// Makes a request that has one answer.
-    pub async fn ask(&self, request: &Request) -> Result<()> {
+    pub async fn tell(&self, request: &Request) -> Result<()> {
         let answer = self.link(request).await?.talk(Channel::answer).await;
         self.heard(answer).await
     }
@@ -101,17 +96,5 @@ impl Vm {
                 other => other,
             }),
         }
-    }
-
-    /// Has the guest prepare for a snapshot, and gives what undoes that. So does dropping it.
-    pub async fn seal(&self) -> Result<impl Future<Output = Result<()>>> {
-        let limit = 2 * self.record.lock().hook_timeout + SEAL_MARGIN;
-        let step = async move |link: &Link, talk: fn(&Channel) -> Result<(), WireError>| {
-            self.heard(timeout(limit, link.talk(talk)).await.unwrap_or(Err(WireError::TimedOut)))
-                .await
-        };
-        let link = self.link(&Request::Seal).await?;
-        step(&link, Channel::answer).await?;
-        Ok(async move { step(&link, |channel| channel.call(&())).await })
     }
 }

@@ -2,28 +2,31 @@
 
 mod adopt;
 mod agent;
+mod ask;
 mod console;
 mod record;
 mod registry;
+mod still;
 mod watched;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use mvm_store::Name;
+use mvm_store::{Name, SnapshotId};
 use mvm_uffd_handler::Counters;
 use mvm_vmm::{Activity, Vmm};
 use mvm_wire::ExitRecord;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::{AbortHandle, JoinSet, spawn_blocking};
 use tokio::time::timeout;
 
 pub(crate) use self::adopt::adopt_all;
 pub(crate) use self::agent::greeting;
+pub(crate) use self::ask::{Question, collect};
 pub use self::console::Lines;
-pub(crate) use self::record::{Record, VmDir, disk_infos};
+pub(crate) use self::record::{Descent, Record, VmDir, disk_infos};
 pub(crate) use self::registry::{Registry, Reservation};
 pub(crate) use self::watched::Watched;
 use crate::error::{Error, Result};
@@ -37,12 +40,15 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Vm {
     pub name: Name,
-    dir: VmDir,
+    pub dir: VmDir,
+    registry: Weak<Registry>,
     record: Mutex<Record>,
     counters: Arc<Mutex<Counters>>,
     /// `None` if the VMM had ended before this service began.
     process: Option<Arc<Watched>>,
     exit: watch::Receiver<Option<ExitRecord>>,
+    /// The task that fills `exit` in.
+    undertaker: Option<AbortHandle>,
     /// From a boot until the agent has mounted the root.
     pub is_booting: AtomicBool,
     /// Holds the task that stops the VM when its time is over.
@@ -50,24 +56,56 @@ pub(crate) struct Vm {
 }
 
 impl Vm {
-    pub fn new(
-        name: Name,
-        dir: VmDir,
+    fn new(
+        place: &Reservation,
         record: Record,
         counters: Arc<Mutex<Counters>>,
         process: Option<Arc<Watched>>,
     ) -> Arc<Self> {
+        let (name, dir, registry) =
+            (place.name.clone(), place.dir.clone(), Arc::downgrade(&place.registry));
         let (sender, exit) = watch::channel(process.is_none().then(|| dir.exit_record(None)));
-        if let Some(process) = process.clone() {
+        let undertaker = process.clone().map(|process| {
             let dir = dir.clone();
-            tokio::spawn(async move {
+            let task = tokio::spawn(async move {
                 process.ended().await;
                 sender.send_replace(Some(dir.exit_record(process.process().reap())));
             });
-        }
-        let is_booting = AtomicBool::new(record.is_starting && record.origin.is_none());
+            task.abort_handle()
+        });
+        let is_booting = AtomicBool::new(record.is_starting && !record.descent.is_clone());
         let (record, expiry) = (Mutex::new(record), Mutex::default());
-        Arc::new(Self { name, dir, record, counters, process, exit, is_booting, expiry })
+        Arc::new(Self {
+            name,
+            dir,
+            registry,
+            record,
+            counters,
+            process,
+            exit,
+            undertaker,
+            is_booting,
+            expiry,
+        })
+    }
+
+    /// Ends it, removes its files and frees its name.
+    pub async fn stop(self: &Arc<Self>) {
+        self.kill("it was stopped").await;
+        drop(self.vacate());
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.process.as_ref().is_none_or(|process| process.process().has_ended())
+    }
+
+    /// What it was restored from.
+    pub fn snapshot_id(&self) -> Option<SnapshotId> {
+        self.record.lock().descent.snapshot_id()
+    }
+
+    pub fn has_agent(&self) -> bool {
+        self.record.lock().descent.layout.has_agent
     }
 
     /// Drops `resource` when the VMM has ended.
@@ -93,7 +131,7 @@ impl Vm {
 
     /// Whether it needs the page handler.
     pub fn is_paged(&self) -> bool {
-        self.record.lock().store.is_some()
+        self.record.lock().descent.store.is_some()
     }
 
     pub async fn ended(&self) -> ExitRecord {
@@ -137,7 +175,8 @@ impl Vm {
     pub async fn info(&self, report: Option<&Report>) -> VmInfo {
         let activity = self.call("reach", |vmm| vmm.with_timeout(STATUS_TIMEOUT).activity()).await;
         let (record, exit) = (self.record(), self.exit.borrow().clone());
-        let report = report.filter(|_| record.store.is_some() && exit.is_none());
+        let Descent { layout, store, image, origin, forked_from, .. } = record.descent;
+        let report = report.filter(|_| store.is_some() && exit.is_none());
         let (state, stall_reason) =
             match (&exit, activity, report.and_then(|r| r.stall(record.pid))) {
                 (Some(exit), ..) if exit.status.is_some() => (VmState::Exited, None),
@@ -146,7 +185,7 @@ impl Vm {
                 (None, Ok(Activity::Paused), _) => (VmState::Paused, None),
                 (None, Ok(_), Some(stall)) => (VmState::Stalled, Some(stall)),
                 (None, Ok(Activity::Frozen), None) => {
-                    (VmState::Stalled, Some("a snapshot is reading it out".to_owned()))
+                    (VmState::Stalled, Some("it is being captured".to_owned()))
                 }
                 (None, Ok(Activity::Running), None) => (VmState::Running, None),
             };
@@ -156,18 +195,19 @@ impl Vm {
             name: self.name.clone(),
             state,
             pid: record.pid,
-            ports: if exit.is_none() { record.ports } else { Vec::new() },
-            cpus: record.layout.config.cpus(),
-            memory_bytes: record.layout.config.memory_bytes(),
-            disks: disk_infos(&record.layout),
+            ports: if exit.is_none() { record.instance.ports } else { Vec::new() },
+            cpus: layout.config.cpus(),
+            memory_bytes: layout.config.memory_bytes(),
+            disks: disk_infos(&layout),
             created: types::timestamp(record.created),
             expires: record.expires.map(types::timestamp),
-            image: record.image,
+            image,
+            forked_from,
             stall_reason,
             exit_code: exit.as_ref().map(ExitRecord::code),
             exit_reason: exit.map(|exit| exit.reason),
-            origin: record.origin,
-            paging: record.store.map(|_| PagingInfo {
+            origin,
+            paging: store.map(|_| PagingInfo {
                 handler_pid,
                 faults,
                 fetched_bytes,
@@ -177,7 +217,7 @@ impl Vm {
     }
 
     /// Its writes are discarded anyway, so there is nothing to wind down.
-    async fn kill(&self, reason: &str) {
+    pub async fn kill(&self, reason: &str) {
         if let Some(process) = &self.process {
             self.dir.note_exit(&ExitRecord::failure(reason));
             process.kill().await;

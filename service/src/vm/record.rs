@@ -7,35 +7,56 @@ use std::time::{Duration, SystemTime};
 
 use mvm_snapshotter::Layout;
 use mvm_store::{ContentHash, Name, SnapshotId, StoreConfig};
-use mvm_uffd_handler::{Attachment, Region};
-use mvm_vmm::{LazyMemory, VmFiles};
+use mvm_uffd_handler::{Attachment, Prefetch, Region};
+use mvm_vmm::{LazyMemory, PageRange, VmFiles};
 use mvm_wire::{ExitRecord, Fd, Process};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::types::{DiskInfo, Origin, Port};
+use crate::types::{DiskInfo, Instance, Origin};
 
 /// A later service must be able to read this, so new fields need defaults.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     pub pid: u32,
     pub created: SystemTime,
+    pub descent: Descent,
+    /// What it was asked to be, with the ports that it got, and without its metadata.
+    pub instance: Instance,
+    pub expires: Option<SystemTime>,
+    pub fault_timeout: Duration,
+    pub hook_timeout: Duration,
+    /// Its agent has not been given all that it needs, which no later service could make up for.
+    pub is_starting: bool,
+    /// The pool that it is waiting in.
+    pub pool: Option<Name>,
+}
+
+/// Where a VM came from. Its forks have the same.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Descent {
     /// Its maps stay readable whatever becomes of the names that they were found under.
     pub layout: Layout,
     /// Holds the layout's maps, if it has any.
     pub store: Option<StoreConfig>,
+    pub prefetch: Prefetch,
     pub image: Option<Name>,
     /// For a booted VM: a hint that is equal among VMs that booted alike.
     pub family: Option<ContentHash>,
     pub origin: Option<Origin>,
     /// Its latest snapshot, or else the one that it was restored from.
     pub parent: Option<SnapshotId>,
-    pub ports: Vec<Port>,
-    pub expires: Option<SystemTime>,
-    pub fault_timeout: Duration,
-    pub hook_timeout: Duration,
-    /// Its agent has not been given all that it needs, which no later service could make up for.
-    pub is_starting: bool,
+    pub forked_from: Option<Name>,
+}
+
+impl Descent {
+    pub fn is_clone(&self) -> bool {
+        self.origin.is_some() || self.forked_from.is_some()
+    }
+
+    pub fn snapshot_id(&self) -> Option<SnapshotId> {
+        self.origin.as_ref().map(|origin| origin.snapshot_id)
+    }
 }
 
 pub(crate) fn disk_infos(layout: &Layout) -> Vec<DiskInfo> {
@@ -56,10 +77,6 @@ impl VmDir {
 
     pub fn console_log(&self) -> PathBuf {
         self.0.join("console.log")
-    }
-
-    pub fn overlay(&self, disk: usize) -> PathBuf {
-        self.0.join(format!("disk{disk}"))
     }
 
     pub fn network_log(&self) -> PathBuf {
@@ -86,6 +103,11 @@ impl VmDir {
         let (console, exit) = (append(&self.console_log())?, append(&self.exit_file())?);
         let (control, console, exit) = (Fd::new(control), Fd::new(console), Fd::new(exit));
         Ok((VmFiles { control, console, exit }, append(&self.vmm_log())?))
+    }
+
+    /// Whatever is open in the folder stays so, and its socket goes with it.
+    pub fn move_to(&self, target: &Self) -> Result<()> {
+        fs::rename(&self.0, &target.0).map_err(Error::file("create", &target.0))
     }
 
     pub fn remove(&self) {
@@ -119,18 +141,22 @@ impl VmDir {
         record: &Record,
         memory: Option<LazyMemory>,
     ) -> Result<Option<Attachment>> {
-        let (Some(store), Some(memory)) = (record.store.clone(), memory) else { return Ok(None) };
-        let regions = record.layout.maps().into_iter().zip(memory.regions);
+        let descent = &record.descent;
+        let (Some(store), Some(memory)) = (descent.store.clone(), memory) else { return Ok(None) };
+        let regions = descent.layout.maps().into_iter().zip(memory.regions);
         let regions = regions.map(|((name, map), at)| Region {
             name,
             map,
             address: at.address,
             base: at.base,
+            covered: at.covered.runs(u32::MAX).map(PageRange::numbers).collect(),
         });
         Ok(Some(Attachment {
             pid: record.pid,
             store,
             regions: regions.collect(),
+            snapshot: descent.snapshot_id(),
+            prefetch: descent.prefetch,
             fault_timeout: record.fault_timeout,
             uffd: memory.uffd,
             process: Process::open(record.pid).map_err(Error::system("open the VMM's process"))?,

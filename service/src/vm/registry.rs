@@ -7,11 +7,12 @@ use std::time::SystemTime;
 
 use futures::future::join_all;
 use mvm_store::Name;
+use mvm_uffd_handler::Counters;
 use parking_lot::Mutex;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
 
-use super::{Vm, VmDir};
+use super::{Record, Vm, VmDir, Watched};
 use crate::error::{Error, Result};
 
 pub(crate) struct Registry {
@@ -28,7 +29,7 @@ struct State {
 
 /// A name that is taken for a VM to come. Dropping it frees the name and removes the folder.
 pub(crate) struct Reservation {
-    registry: Arc<Registry>,
+    pub(super) registry: Arc<Registry>,
     pub name: Name,
     pub dir: VmDir,
     filled: bool,
@@ -74,46 +75,42 @@ impl Registry {
         self.state.lock().names.values().flatten().cloned().collect()
     }
 
-    /// Ends a VM, removes its files and frees its name.
-    pub async fn stop(self: &Arc<Self>, vm: &Arc<Vm>) {
-        vm.kill("it was stopped").await;
-        let mut state = self.state.lock();
-        // By now the name may be another VM's.
-        let slot = state.names.get_mut(&vm.name);
-        let removed = slot.and_then(|slot| slot.take_if(|own| Arc::ptr_eq(own, vm)));
-        drop(state);
-        if removed.is_some() {
-            drop(self.reservation(vm.name.clone()));
-        }
-    }
-
-    /// Stops the VM at the time in its record. Call it again when that changes.
-    pub fn watch_expiry(self: &Arc<Self>, vm: &Arc<Vm>) {
-        let mut timer = vm.expiry.lock();
-        *timer = JoinSet::new();
-        let Some(expires) = vm.record.lock().expires else { return };
-        let (registry, vm) = (self.clone(), Arc::downgrade(vm));
-        timer.spawn(async move {
-            sleep(expires.duration_since(SystemTime::now()).unwrap_or_default()).await;
-            let Some(vm) = vm.upgrade() else { return };
-            tracing::info!("stopping the VM {}, whose time to live is over", vm.name);
-            // This task ends with the VM, and the removal must not.
-            tokio::spawn(async move { registry.stop(&vm).await });
-        });
-    }
-
     /// Lets no more VMs start.
     pub fn close(&self) {
         self.state.lock().closed = true;
     }
 
-    pub async fn stop_all(self: &Arc<Self>, vms: &[Arc<Vm>]) {
-        join_all(vms.iter().map(|vm| self.stop(vm))).await;
+    pub async fn stop_all(&self) {
+        join_all(self.all().iter().map(Vm::stop)).await;
     }
 
     fn reservation(self: &Arc<Self>, name: Name) -> Reservation {
         let dir = VmDir(self.folder.join(name.as_str()));
         Reservation { registry: self.clone(), name, dir, filled: false }
+    }
+}
+
+impl Vm {
+    /// Takes it out of its registry, and gives its place, unless that is another's by now.
+    pub fn vacate(self: &Arc<Self>) -> Option<Reservation> {
+        let registry = self.registry.upgrade()?;
+        registry.state.lock().names.get_mut(&self.name)?.take_if(|own| Arc::ptr_eq(own, self))?;
+        Some(registry.reservation(self.name.clone()))
+    }
+
+    /// Stops the VM at the time in its record. Call it again when that changes.
+    pub fn watch_expiry(self: &Arc<Self>) {
+        let mut timer = self.expiry.lock();
+        *timer = JoinSet::new();
+        let Some(expires) = self.record.lock().expires else { return };
+        let vm = Arc::downgrade(self);
+        timer.spawn(async move {
+            sleep(expires.duration_since(SystemTime::now()).unwrap_or_default()).await;
+            let Some(vm) = vm.upgrade() else { return };
+            tracing::info!("stopping the VM {}, whose time to live is over", vm.name);
+            // This task ends with the VM, and the removal must not.
+            tokio::spawn(async move { vm.stop().await });
+        });
     }
 }
 
@@ -123,7 +120,20 @@ impl Reservation {
         self.filled = true;
     }
 
-    pub fn fill(mut self, vm: Arc<Vm>) -> Result<Arc<Vm>> {
+    /// Frees the name of a folder that has been moved away.
+    pub fn release(mut self) {
+        self.registry.state.lock().names.remove(&self.name);
+        self.filled = true;
+    }
+
+    /// `process` is `None` for a VM that has ended.
+    pub fn fill(
+        mut self,
+        record: Record,
+        counters: Arc<Mutex<Counters>>,
+        process: Option<Arc<Watched>>,
+    ) -> Result<Arc<Vm>> {
+        let vm = Vm::new(&self, record, counters, process);
         let mut state = self.registry.state.lock();
         if state.closed {
             drop(state);
@@ -131,7 +141,24 @@ impl Reservation {
         }
         state.names.insert(self.name.clone(), Some(vm.clone()));
         self.filled = true;
+        vm.watch_expiry();
         Ok(vm)
+    }
+
+    /// Moves a VM here from another name, with its folder. On failure it is stopped.
+    pub async fn receive(self, vm: Arc<Vm>) -> Result<Arc<Vm>> {
+        let moved = vm.dir.move_to(&self.dir);
+        match moved.and_then(|()| self.fill(vm.record(), vm.counters.clone(), vm.process.clone())) {
+            Ok(moved) => {
+                vm.undertaker.iter().for_each(AbortHandle::abort);
+                vm.vacate().into_iter().for_each(Self::release);
+                Ok(moved)
+            }
+            Err(error) => {
+                vm.stop().await;
+                Err(error)
+            }
+        }
     }
 }
 

@@ -28,7 +28,7 @@ pub const PAGE_SIZE: usize = 4096;
 pub const LEAF_PAGES: u32 = u128::BITS;
 pub const LEAF_BYTES: u64 = LEAF_PAGES as u64 * PAGE_SIZE as u64;
 const SECTION_LEAVES: u32 = u128::BITS;
-const CHUNK_PAGES: usize = crate::chunk::Chunk::MAX_PLAIN / PAGE_SIZE;
+pub(crate) const CHUNK_PAGES: usize = crate::chunk::Chunk::MAX_PLAIN / PAGE_SIZE;
 /// 1 TiB.
 const MAX_PAGES: u32 = 1 << 28;
 

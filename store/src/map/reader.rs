@@ -243,6 +243,14 @@ impl LeafReader {
         self.unpack(&chunks).map_err(|flaw| self.map.malformed(flaw))
     }
 
+    /// Reads and verifies every page of some leaves, in parallel, and keeps none.
+    pub(crate) async fn read_all(leaves: Vec<Self>) -> Result<()> {
+        let reads = stream::iter(leaves).map(|leaf| async move {
+            tokio::spawn(async move { leaf.read(|_| true).await.map(drop) }).await?
+        });
+        reads.buffer_unordered(PARALLEL_READS).try_collect().await
+    }
+
     pub(super) async fn part(&self) -> Result<Arc<Part>> {
         let part = self.map.part(self.section).await?;
         if part.leaves[self.rank].chunks.len() != self.leaf.chunks.len() {

@@ -74,7 +74,7 @@ pub(crate) async fn write(
     }
     let (base, local, copied) = match base {
         None => (Base::Zero, None, Vec::new()),
-        Some(map) if map.store().identity() == store.identity() => {
+        Some(map) if map.store().is_same_as(store) => {
             (Base::Local(map.clone()), Some(map), Vec::new())
         }
         Some(map) => (Base::Foreign(map.clone()), None, map.root().leaves().collect()),

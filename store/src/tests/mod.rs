@@ -7,6 +7,7 @@ mod maps;
 mod packs;
 mod reuse;
 mod s3;
+mod working_sets;
 
 use std::collections::BTreeMap;
 use std::io;

@@ -8,8 +8,8 @@ use std::time::Duration;
 use mvm_wire::{Channel, Error, Fd};
 use serde::de::DeserializeOwned;
 
-use super::{Activity, Captured, Order, Request, Start, VERSION};
-use crate::{DiskChanges, LazyMemory, PageSet};
+use super::{Activity, Order, Request, Shell, Start, VERSION, VmFiles};
+use crate::{CaptureOrder, Captured, Forked, LazyMemory, Links, Overlay};
 
 /// Longer than the VMM waits for its vCPUs and devices to stop, so that its own error arrives.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -23,16 +23,21 @@ impl Setup {
         Self(Channel::new(stream, VERSION))
     }
 
+    /// Comes first, at any time before `order`.
+    pub fn prepare(&self, shell: &Shell, files: &VmFiles) -> Result<(), Error> {
+        self.0.call(&(shell, files))
+    }
+
     /// Hand the result to a page handler, then call `start`.
     pub fn order(&self, order: &Order) -> Result<Option<LazyMemory>, Error> {
         self.0.call(order)
     }
 
-    /// Waits until the machine is built, and runs it. There is no timeout: the VMM may be waiting
-    /// for a page, and then the handler's deadline applies.
-    pub fn start(&self) -> Result<(), Error> {
+    /// Waits until the machine is built, and runs it unless `paused`. There is no timeout: the VMM
+    /// may be waiting for a page, and then the handler's deadline applies.
+    pub fn start(&self, paused: bool) -> Result<(), Error> {
         // A VMM that has failed takes no more, and its answer says why.
-        let _ = self.0.send(&Start);
+        let _ = self.0.send(&Start { paused });
         self.0.answer()
     }
 }
@@ -44,16 +49,14 @@ pub struct Vmm {
     timeout: Duration,
 }
 
-/// A frozen machine, which goes on when this is dropped.
-pub struct Capture {
-    /// An encoded [`crate::MachineState`].
-    pub state: Vec<u8>,
-    /// The pages that may differ from the VM's base, or from zero if it has none.
-    pub pages: PageSet,
-    /// Their bytes, in ascending order.
-    pub stream: UnixStream,
-    /// One for each writable disk, in order.
-    pub disks: Vec<DiskChanges>,
+/// A capture that is being read. A machine that it holds goes on when this is dropped.
+pub struct Capture(Channel);
+
+impl Capture {
+    /// Call it once the capture is stored, so that the next can be relative to it.
+    pub fn keep(&self, label: &str) -> Result<(), Error> {
+        self.0.call(&label)
+    }
 }
 
 impl Vmm {
@@ -103,11 +106,24 @@ impl Vmm {
         self.ask(&Request::Forward { listener, port, greeting: greeting.into() })
     }
 
-    pub fn capture(&self) -> Result<Capture, Error> {
+    /// Also gives the listeners of `forward`, in order.
+    pub fn links(&self) -> Result<(Links, Vec<Fd>), Error> {
+        self.ask(&Request::Links)
+    }
+
+    /// Makes a paused machine a new instance, as a restore would, and runs it.
+    pub fn relink(&self, links: Links) -> Result<(), Error> {
+        self.ask(&Request::Relink(links))
+    }
+
+    pub fn capture(&self, order: CaptureOrder) -> Result<(Captured, Capture), Error> {
         let channel = self.channel()?;
-        let Captured { state, pages, writable_disks } = channel.call(&Request::Capture)?;
-        let disks = (0..writable_disks).map(|_| channel.receive()).collect::<Result<_, _>>()?;
-        Ok(Capture { state: state.into_vec(), pages, stream: channel.into_stream(), disks })
+        Ok((channel.call(&Request::Capture(order))?, Capture(channel)))
+    }
+
+    /// `overlays` has a new one for each writable disk.
+    pub fn fork(&self, overlays: Vec<Overlay>) -> Result<Forked, Error> {
+        self.ask(&Request::Fork(overlays))
     }
 
     fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Error> {

@@ -1,8 +1,8 @@
 //! How the service drives a VMM.
 //!
-//! A VMM gets its `Order` on standard input, which is a socket, and exits if that closes before
-//! `Start`. So a service that dies halfway leaves no process behind. From then on the VMM needs no
-//! one, and serves one `Request` on each connection to its control socket.
+//! A VMM gets its `Shell` and then its `Order` on standard input, which is a socket, and exits if
+//! that closes before `Start`. So a service that dies halfway leaves no process behind. From then on
+//! the VMM needs no one, and serves one `Request` on each connection to its control socket.
 //!
 //! A VMM opens no path but `/dev/kvm`, the userfaultfd and its page map: the rest is sent to it.
 
@@ -15,29 +15,29 @@ use serde_bytes::ByteBuf;
 
 pub use self::client::{Capture, Setup, Vmm};
 pub use self::server::serve;
-use crate::{CpuModel, DiskFiles, MachineConfig, PageRange, PageSet, Uplink};
+use crate::{Backing, CaptureOrder, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
 
 const VERSION: u32 = 1;
+
+/// All of a machine that can be built before it is known what will run on it.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shell {
+    pub config: MachineConfig,
+    pub cpu: CpuModel,
+}
 
 /// Answered like `Request::LazyMemory` as soon as the bases are mapped, since restoring a vCPU can
 /// fault.
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub source: Source,
-    pub files: VmFiles,
     pub disks: Vec<DiskFiles>,
-    pub mac: [u8; 6],
-    pub uplink: Option<Uplink>,
-    /// For the agent. It is kept in the VMM's memory, and nowhere else on the host.
-    #[serde(with = "serde_bytes")]
-    pub metadata: Vec<u8>,
+    pub links: Links,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Source {
     Boot {
-        config: MachineConfig,
-        cpu: CpuModel,
         kernel: Fd,
         initrd: Option<Fd>,
         cmdline: String,
@@ -47,9 +47,7 @@ pub enum Source {
         /// An encoded [`crate::MachineState`].
         #[serde(with = "serde_bytes")]
         state: Vec<u8>,
-        base: Fd,
-        /// Ranges of the base that are known to be zero.
-        holes: Vec<PageRange>,
+        memory: Backing,
     },
 }
 
@@ -71,9 +69,11 @@ pub enum Activity {
     Frozen,
 }
 
-/// Answered once the machine runs, or with why it could not be built.
+/// Answered once the machine is built and runs, or with why not.
 #[derive(Serialize, Deserialize)]
-struct Start;
+struct Start {
+    paused: bool,
+}
 
 #[derive(Serialize, Deserialize)]
 enum Request {
@@ -95,14 +95,13 @@ enum Request {
         port: u32,
         greeting: ByteBuf,
     },
-    /// Answered with `Captured`, a `DiskChanges` for each writable disk, and then the bytes of the
-    /// memory's pages. The machine stays frozen until the caller closes the connection, or dies.
-    Capture,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Captured {
-    state: ByteBuf,
-    pages: PageSet,
-    writable_disks: usize,
+    /// Answered with the `Links`, and the listeners that are forwarded.
+    Links,
+    /// Makes a paused machine a new instance, and runs it.
+    Relink(Links),
+    /// Answered with `Captured`. A label may follow, to keep the capture under, and is answered too.
+    /// A machine that is held stays frozen until the caller closes the connection, or dies.
+    Capture(CaptureOrder),
+    /// Answered with `Forked`.
+    Fork(Vec<Overlay>),
 }

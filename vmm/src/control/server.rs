@@ -9,19 +9,24 @@ use std::sync::mpsc::{self, Sender};
 use std::thread;
 
 use mvm_wire::{Channel, ExitRecord, Fd};
+use parking_lot::Mutex;
 
-use super::{Captured, Order, Request, Source, Start, VERSION};
+use super::{Order, Request, Shell, Source, Start, VERSION, VmFiles};
 use crate::boot::BootFiles;
+use crate::capture::Captures;
 use crate::devices::{Backends, Console, Forward};
 use crate::disk::Disk;
 use crate::error::{Context, Result};
-use crate::machine::{Host, Machine};
-use crate::memory::{LazyMapper, Ram};
-use crate::{LazyMemory, MachineState};
+use crate::machine::{Blank, Host, Machine};
+use crate::memory::LazyMapper;
+use crate::{CaptureOrder, LazyMemory, Links, MachineState};
 
 struct Server {
     machine: Machine,
     lazy: Option<LazyMemory>,
+    captures: Captures,
+    /// With the listeners, for a VM that takes this one's place.
+    links: Mutex<(Links, Vec<Fd>)>,
 }
 
 /// Builds the machine that standard input orders, and runs it to its end.
@@ -36,15 +41,19 @@ pub fn serve() -> ExitCode {
 fn run() -> Result<ExitCode> {
     let stdin = io::stdin().as_fd().try_clone_to_owned().context("use standard input")?;
     let setup = Channel::new(stdin.into(), VERSION);
-    let order: Order = setup.receive().inspect_err(|_| {
+    let (Shell { config, cpu }, files): (_, VmFiles) = setup.receive().inspect_err(|_| {
         eprintln!("mvm-vmm is started by `mvm serve`, and has no use by itself");
     })?;
-    let (files, (exits, exit)) = (order.files.clone(), mpsc::channel());
-    let server =
-        Arc::new(build(&setup, order, exits.clone()).inspect_err(|e| drop(setup.refuse(e)))?);
-    let listener = owned(files.control)?;
-    let Start = setup.receive()?;
-    server.machine.vcpus.resume();
+    let blank = Blank::new(config, cpu).inspect_err(|error| drop(setup.refuse(error)))?;
+    let (console, listener) = (Console::new(owned(files.console)?)?, owned(files.control)?);
+    let (exits, exit) = mpsc::channel();
+    setup.reply(&())?;
+    let server = build(&setup, blank, console, exits.clone());
+    let server = Arc::new(server.inspect_err(|error| drop(setup.refuse(error)))?);
+    let Start { paused } = setup.receive()?;
+    if !paused {
+        server.machine.vcpus.resume();
+    }
     // The VM is on record by now, so it goes on even if its service has just died.
     let _ = setup.reply(&());
     let devices = server.machine.devices.clone();
@@ -58,31 +67,33 @@ fn run() -> Result<ExitCode> {
     Ok(record.code().into())
 }
 
-fn build(setup: &Channel, order: Order, exits: Sender<ExitRecord>) -> Result<Server> {
-    let Order { source, files, disks, mac, uplink, metadata } = order;
-    // Maps the disks after whatever `mapper` has, and passes them all on to the page handler.
-    let connect = |mut mapper: LazyMapper| -> Result<_> {
-        let disks = disks.into_iter().map(|disk| Disk::open(disk, &mut mapper));
-        let (disks, console) =
-            (disks.collect::<Result<_>>()?, Console::new(owned(files.console)?)?);
-        let lazy = mapper.finish()?;
-        setup.reply(&lazy)?;
-        Ok((Host { backends: Backends { console, disks, mac, uplink, metadata }, exits }, lazy))
-    };
-    let mut mapper = LazyMapper::default();
-    match source {
-        Source::Boot { config, cpu, kernel, initrd, cmdline, has_agent } => {
-            let (kernel, initrd) = (owned(kernel)?, initrd.map(owned).transpose()?);
-            let (files, (host, lazy)) = (BootFiles { kernel, initrd, cmdline }, connect(mapper)?);
-            Ok(Server { machine: Machine::boot(config, cpu, files, has_agent, host)?, lazy })
-        }
-        Source::Restore { state, base, holes } => {
-            let state = MachineState::decode(&state)?;
-            let region = mapper.map(base, state.config.memory_bytes())?;
-            let (ram, (host, lazy)) = (Ram::lazy(state.config, region, &holes)?, connect(mapper)?);
-            Ok(Server { machine: Machine::restore(state, ram, host)?, lazy })
-        }
+fn build(
+    setup: &Channel,
+    blank: Blank,
+    console: Console,
+    exits: Sender<ExitRecord>,
+) -> Result<Server> {
+    let (Order { source, disks, links }, mut mapper) = (setup.receive()?, LazyMapper::default());
+    if let Source::Restore { memory, .. } = &source {
+        blank.ram().restore(memory.clone(), &mut mapper)?;
     }
+    let disks = disks.into_iter().map(|disk| Disk::open(disk, &mut mapper));
+    let backends = Backends { console, disks: disks.collect::<Result<_>>()?, links: links.clone() };
+    let (host, lazy) = (Host { backends, exits }, mapper.finish()?);
+    setup.reply(&lazy)?;
+    let machine = match source {
+        Source::Boot { kernel, initrd, cmdline, has_agent } => {
+            let (kernel, initrd) = (owned(kernel)?, initrd.map(owned).transpose()?);
+            blank.boot(BootFiles { kernel, initrd, cmdline }, has_agent, host)?
+        }
+        Source::Restore { state, .. } => blank.restore(MachineState::decode(&state)?, host)?,
+    };
+    Ok(Server {
+        machine,
+        lazy,
+        captures: Captures::default(),
+        links: Mutex::new((links, Vec::new())),
+    })
 }
 
 impl Server {
@@ -118,25 +129,32 @@ impl Server {
                 channel.reply(&devices.connect(owned(socket)?, port, greeting.into_vec())?)
             }
             Request::Forward { listener, port, greeting } => {
+                self.links.lock().1.push(listener.clone());
                 let (listener, greeting) = (owned(listener)?, greeting.into_vec());
                 channel.reply(&devices.forward(Forward { listener, port, greeting })?)
             }
-            Request::Capture => return self.capture(channel),
+            Request::Links => channel.reply(&self.links.lock().clone()),
+            Request::Relink(links) => {
+                devices.relink(links.clone())?;
+                self.links.lock().0 = links;
+                channel.reply(&vcpus.resume())
+            }
+            Request::Capture(order) => return self.capture(channel, order),
+            Request::Fork(overlays) => channel.reply(&self.captures.fork(&self.machine, overlays)?),
         };
         Ok(replied?)
     }
 
-    fn capture(&self, channel: &Channel) -> Result<()> {
-        let (still, ram) = (self.machine.freeze()?, self.machine.ram());
-        let (state, disks) = (still.save()?.encode().into(), still.devices.disk_changes()?);
-        let captured = Captured { state, pages: ram.private_pages()?, writable_disks: disks.len() };
-        channel.reply(&captured)?;
-        // From here on a failure must cut the stream short, and never add a message to it.
-        let mut stream = channel.stream();
-        if disks.iter().all(|disk| channel.send(disk).is_ok())
-            && ram.send(&captured.pages, stream).is_ok()
+    fn capture(&self, channel: &Channel, order: CaptureOrder) -> Result<()> {
+        let (captured, reading) = self.captures.snapshot(&self.machine, order)?;
+        let replied = channel.reply(&captured);
+        // The holder ends when its stream has no reader left.
+        drop(captured);
+        if replied.is_ok()
+            && let Ok(label) = channel.receive()
         {
-            let _ = stream.read_to_end(&mut Vec::new());
+            channel.reply(&self.captures.keep(label, &reading))?;
+            let _ = channel.stream().read(&mut [0]);
         }
         Ok(())
     }

@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 
 use acpi_tables::AmlSink;
 use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 
 use self::bus::{Bus, Device};
 pub(crate) use self::console::Console;
@@ -39,7 +40,7 @@ use self::virtio::net::{Net, NetState};
 use self::virtio::rng::{Rng, RngState};
 pub(crate) use self::virtio::vsock::Forward;
 use self::virtio::vsock::Vsock;
-use crate::disk::{Disk, DiskChanges, MAX_DISKS};
+use crate::disk::{Disk, MAX_DISKS};
 use crate::error::{Context, Error, Result};
 use crate::layout::{self, Slot};
 use crate::vm::Vm;
@@ -54,8 +55,16 @@ type Shared<D> = Arc<Mutex<Mmio<D>>>;
 pub(crate) struct Backends {
     pub console: Console,
     pub disks: Vec<Disk>,
+    pub links: Links,
+}
+
+/// What makes a VM one instance, and not another of the same machine.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Links {
     pub mac: [u8; 6],
     pub uplink: Option<Uplink>,
+    /// For the agent. It is kept in the VMM's memory, and nowhere else on the host.
+    #[serde(with = "serde_bytes")]
     pub metadata: Vec<u8>,
 }
 
@@ -64,7 +73,10 @@ pub(crate) struct Devices {
     pub mmio: Bus,
     events: Arc<Events>,
     generation_irq: IrqLine,
-    has_mailbox: bool,
+    generation: Arc<Mutex<Generation>>,
+    mailbox: Option<Arc<Mutex<Mailbox>>>,
+    /// Those that can be written, in order.
+    pub writable_disks: Vec<Arc<Disk>>,
     uart: Arc<Mutex<Uart>>,
     rng: Shared<Rng>,
     vsock: Shared<Vsock>,
@@ -105,16 +117,14 @@ impl Devices {
         ports.insert(layout::SLEEP_PORT.into(), 1, shared(SleepPort));
 
         let mut mmio = Bus::default();
-        mmio.insert(layout::GENERATION.into(), generation.0.len() as u64, shared(generation));
-        let has_mailbox = state.mailbox.is_some();
-        if has_mailbox {
+        let Links { mac, uplink, metadata } = backends.links;
+        let mailbox = state.mailbox.map(|_| shared(Mailbox::new(generation, &metadata)));
+        if let Some(mailbox) = &mailbox {
             use mvm_wire::mailbox::{ADDRESS, SIZE};
-            mmio.insert(
-                ADDRESS.into(),
-                SIZE as u64,
-                shared(Mailbox::new(generation, &backends.metadata)),
-            );
+            mmio.insert(ADDRESS.into(), SIZE as u64, mailbox.clone());
         }
+        let (len, generation) = (generation.0.len() as u64, shared(generation));
+        mmio.insert(layout::GENERATION.into(), len, generation.clone());
         let mut plug = |slot: Slot, device: Arc<Mutex<dyn Device>>| {
             mmio.insert(slot.address().into(), layout::SLOT_SIZE.into(), device);
         };
@@ -123,17 +133,32 @@ impl Devices {
         let vsock = Vsock::new(&state.vsock, events.clone());
         let vsock = shared(Mmio::new(vm, Slot::VSOCK, vsock, state.vsock.transport)?);
         plug(Slot::VSOCK, vsock.clone());
-        let net = Net::new(backends.mac, backends.uplink, &events)?;
+        let net = Net::new(mac, uplink, &events)?;
         let net = shared(Mmio::new(vm, Slot::NET, net, state.net.0)?);
         plug(Slot::NET, net.clone());
-        let mut blocks = Vec::new();
+        let mut blocks: Vec<Shared<Block>> = Vec::new();
         for ((slot, disk), saved) in Slot::disks().zip(backends.disks).zip(state.blocks) {
             let block = Block::attach(vm, slot, disk, saved.transport)?;
             plug(slot, block.clone());
             blocks.push(block);
         }
         let generation_irq = irq(layout::GENERATION_IRQ);
-        Ok(Self { ports, mmio, events, generation_irq, has_mailbox, uart, rng, vsock, net, blocks })
+        let disks = blocks.iter().map(|block| block.lock().device.disk.clone());
+        let writable_disks = disks.filter(|disk| !disk.shape().read_only).collect();
+        Ok(Self {
+            ports,
+            mmio,
+            events,
+            generation_irq,
+            generation,
+            mailbox,
+            writable_disks,
+            uart,
+            rng,
+            vsock,
+            net,
+            blocks,
+        })
     }
 
     /// Writes the devices' entries in the ACPI namespace.
@@ -149,6 +174,15 @@ impl Devices {
     /// Tells a restored guest that it is a clone.
     pub fn announce_generation(&self) -> Result<()> {
         self.generation_irq.pulse()
+    }
+
+    /// Makes a paused machine a new instance, as if it had just been restored with `links`.
+    pub fn relink(&self, Links { mac, uplink, metadata }: Links) -> Result<()> {
+        let generation = Generation::new()?;
+        self.net.lock().device = Net::new(mac, uplink, &self.events)?;
+        *self.generation.lock() = generation;
+        self.mailbox.iter().for_each(|it| *it.lock() = Mailbox::new(generation, &metadata));
+        self.announce_generation()
     }
 
     /// The body of the event thread. It starts with whatever a snapshot caught in the queues, which
@@ -239,15 +273,9 @@ impl FrozenDevices<'_> {
             vsock: self.vsock.device.save(self.vsock.save()),
             net: NetState(self.net.save()),
             blocks: self.blocks.iter().map(block).collect(),
-            mailbox: self.devices.has_mailbox.then_some(MailboxState),
+            mailbox: self.devices.mailbox.as_ref().map(|_| MailboxState),
         };
         (state, rest())
-    }
-
-    /// One for each writable disk, in order.
-    pub fn disk_changes(&self) -> Result<Vec<DiskChanges>> {
-        let changes = self.blocks.iter().filter_map(|mmio| mmio.device.disk.changes().transpose());
-        changes.collect::<io::Result<_>>().context("examine a disk")
     }
 }
 

@@ -1,92 +1,146 @@
-//! The guest's RAM: one private mapping, either anonymous or over a snapshot's shared base.
+//! The guest's RAM: a private mapping over a base that clones share, and what it has written there.
+//!
+//! A VM boots on a file of its own. Its first capture *freezes* that file into a base, with no copy.
 
+mod backing;
+mod fork;
+mod holder;
+mod journal;
 mod lazy;
 mod mapping;
 mod pages;
 mod uffd;
+mod writes;
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::os::fd::BorrowedFd;
 
-use vm_memory::{GuestMemoryMmap, MmapRegion};
+use mvm_wire::Fd;
+use parking_lot::Mutex;
+use vm_memory::GuestMemoryMmap;
 
+pub use self::backing::Backing;
+use self::fork::Shared;
+pub(crate) use self::holder::Holder;
+pub(crate) use self::journal::{Journal, Mark};
 pub(crate) use self::lazy::LazyMapper;
 pub use self::lazy::{LazyMemory, LazyRegion};
-use self::mapping::Mapping;
-pub use self::pages::{PAGE_SIZE, PageRange, PageSet};
+use self::mapping::{Aside, Mapping, Transfer};
+pub use self::pages::{Layer, PAGE_SIZE, PageRange, PageSet};
 pub use self::uffd::check_userfaultfd;
+use self::writes::Writes;
 use crate::MachineConfig;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 
 pub(crate) struct Ram {
     mapping: Mapping,
-    pages: u32,
-    /// Opened early, so that capture needs no `/proc`.
-    pagemap: File,
+    history: Mutex<History>,
+    /// Locked from the start of a fork until its layer is whole.
+    shared: Mutex<Option<Shared>>,
+}
+
+struct History {
+    /// Takes all writes, from the boot until the first capture.
+    boot_file: Option<File>,
+    /// Set at a restore or a freeze, for the first fork to build on.
+    first_shared: Option<Shared>,
+    /// Tracking slows page faults down, so it begins for these at the first capture.
+    unwatched: PageSet,
+    writes: Writes,
+    journal: Journal,
+}
+
+/// The RAM at a capture. Keep it until the guest runs again: dropping it can take a while.
+pub(crate) struct Settled<'a> {
+    ram: &'a Ram,
+    _aside: Option<Aside>,
 }
 
 impl Ram {
-    pub fn zeroed(config: MachineConfig) -> Result<Self> {
-        Self::new(config, Mapping::anonymous(config.memory_bytes())?)
+    /// Zeroes, which `boot` or `restore` replace.
+    pub fn new(config: MachineConfig) -> Result<Self> {
+        let mapping = Mapping::new(config.pages()).context("map the guest's memory")?;
+        let history = History {
+            boot_file: None,
+            first_shared: None,
+            unwatched: (0..config.pages()).into(),
+            writes: Writes::new()?,
+            journal: Journal::default(),
+        };
+        Ok(Self { mapping, history: Mutex::new(history), shared: Mutex::default() })
     }
 
-    /// RAM in a region from a [`LazyMapper`].
-    ///
-    /// `holes` are known to be zero. They get plain memory, so a guest that allocates there does
-    /// not wait for the handler.
-    pub fn lazy(config: MachineConfig, region: MmapRegion, holes: &[PageRange]) -> Result<Self> {
-        let mut mapping = Mapping::new(region).context("map the snapshot's memory")?;
-        for &hole in holes {
-            mapping.make_anonymous(hole)?;
-        }
-        Self::new(config, mapping)
+    pub fn boot(&self) -> Result<()> {
+        let file = backing::new_file("mvm-ram", &self.mapping).context("create the memory")?;
+        self.mapping.put_shared(&file).context("map the guest's memory")?;
+        self.history.lock().boot_file = Some(file);
+        Ok(())
     }
 
-    fn new(config: MachineConfig, mapping: Mapping) -> Result<Self> {
-        let pagemap = File::open("/proc/self/pagemap").context("open /proc/self/pagemap")?;
-        Ok(Self { mapping, pages: config.pages(), pagemap })
+    /// A stored base goes under `mapper`, which must have no other yet.
+    pub fn restore(&self, backing: Backing, mapper: &mut LazyMapper) -> Result<()> {
+        self.history.lock().begin_on(backing, &self.mapping, mapper)
     }
 
     pub fn guest(&self) -> &GuestMemoryMmap {
         self.mapping.guest()
     }
 
-    /// The pages that may differ from the base, or from zero where there is none.
-    ///
-    /// They are the ones that this process has its own copy of. Unlike KVM's dirty log, that
-    /// covers the VMM's writes too, and no failed snapshot can clear it.
-    pub fn private_pages(&self) -> Result<PageSet> {
-        const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
-        const FILE: u64 = 1 << 61;
-        const BATCH: u32 = 8192;
-
-        let mut set = PageSet::new(self.pages);
-        let mut entries = vec![[0; 8]; BATCH as usize];
-        let origin = (self.mapping.address().addr() / PAGE_SIZE) as u64;
-        for first in (0..self.pages).step_by(BATCH as usize) {
-            let entries = &mut entries[..BATCH.min(self.pages - first) as usize];
-            self.pagemap
-                .read_exact_at(entries.as_flattened_mut(), (origin + u64::from(first)) * 8)
-                .context("read the page map")?;
-            for (page, entry) in (first..).zip(entries.iter().copied().map(u64::from_ne_bytes)) {
-                if entry & PRESENT_OR_SWAPPED != 0 && entry & FILE == 0 {
-                    set.insert(page);
-                }
+    /// Brings the journal up to date. The machine must stand still.
+    pub fn settle(&self) -> Result<Settled<'_>> {
+        let (mut history, mapping) = (self.history.lock(), &self.mapping);
+        let mut aside = None;
+        if let Some(file) = &history.boot_file {
+            let backing = Backing::frozen(file, mapping.pages()).context("examine the memory")?;
+            aside = mapping.move_aside().ok();
+            let file = history.boot_file.take();
+            if let Err(error) = history.begin_on(backing, mapping, &mut LazyMapper::default()) {
+                // Nothing has written since, so the file is still all of the RAM.
+                let undone = file.iter().try_for_each(|file| mapping.put_shared(file));
+                undone.expect("the guest cannot go on without its memory");
+                history.boot_file = file;
+                return Err(error);
             }
         }
-        Ok(set)
+        let History { unwatched, writes, journal, .. } = &mut *history;
+        writes.watch(mapping, &std::mem::take(unwatched));
+        journal.record(&writes.scan(mapping)?);
+        Ok(Settled { ram: self, _aside: aside })
     }
+}
 
-    /// Writes the pages of `set` end to end. The guest must be stopped.
-    pub fn send(&self, set: &PageSet, mut target: impl Write) -> io::Result<()> {
-        const BATCH: u32 = 64;
-        let mut buffer = vec![0; BATCH as usize * PAGE_SIZE];
-        for run in set.runs(BATCH) {
-            let buffer = &mut buffer[..run.bytes()];
-            self.mapping.read(run, buffer)?;
-            target.write_all(buffer)?;
-        }
+impl History {
+    fn begin_on(
+        &mut self,
+        backing: Backing,
+        mapping: &Mapping,
+        mapper: &mut LazyMapper,
+    ) -> Result<()> {
+        self.unwatched = backing.apply(mapping, mapper)?;
+        self.journal.record(&backing.changed());
+        self.first_shared = Some(Shared { backing, mark: self.journal.mark() });
         Ok(())
     }
+}
+
+impl Settled<'_> {
+    /// What has changed since `mark`, or else since the stored base, and a mark for this instant.
+    pub fn changes(&self, mark: Option<&Mark>) -> (PageSet, Mark) {
+        let journal = &mut self.ram.history.lock().journal;
+        (journal.since(mark), journal.mark())
+    }
+
+    /// Has pages from `changes` written to `stream` end to end, as they are now.
+    pub fn send(&self, pages: &PageSet, stream: BorrowedFd) -> Result<Holder> {
+        Holder::start(&self.ram.mapping, pages, Transfer::Send, stream).context("hold the memory")
+    }
+}
+
+/// A mapping that reaches past the end of its file would end this process at the first touch.
+fn check_size(file: &Fd, pages: u32) -> Result<()> {
+    let size = nix::sys::stat::fstat(file).context("examine a base")?.st_size.cast_unsigned();
+    if size != u64::from(pages) * PAGE_SIZE as u64 {
+        return Err(Error::BadState("a page map has the wrong size".to_owned()));
+    }
+    Ok(())
 }

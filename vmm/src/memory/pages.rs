@@ -1,7 +1,14 @@
 //! Pages are numbered from 0 through a disk, or through the RAM without the hole below 4 GiB.
 
-use std::iter;
+use std::cmp::Reverse;
+use std::fs::File;
+use std::ops::{BitAnd, BitOrAssign, Range, Sub, SubAssign};
+use std::{io, iter};
 
+use mvm_wire::Fd;
+use nix::errno::Errno;
+use nix::unistd::{Whence, lseek};
+use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
 pub const PAGE_SIZE: usize = 4096;
@@ -13,49 +20,148 @@ pub struct PageRange {
 }
 
 impl PageRange {
-    pub(super) fn offset(self) -> usize {
+    pub(crate) fn offset(self) -> usize {
         self.first as usize * PAGE_SIZE
     }
 
     pub fn bytes(self) -> usize {
         self.count as usize * PAGE_SIZE
     }
-}
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PageSet(#[serde(with = "serde_bytes")] Vec<u8>);
-
-impl PageSet {
-    pub(crate) fn new(pages: u32) -> Self {
-        Self(vec![0; pages.div_ceil(8) as usize])
+    pub fn numbers(self) -> Range<u32> {
+        self.first..self.first.saturating_add(self.count)
     }
 
-    pub(crate) fn insert(&mut self, page: u32) {
-        self.0[page as usize / 8] |= 1 << (page % 8);
+    /// Picks the runs of zeroes that are worth a system call each on the restore path.
+    pub fn best_holes(holes: impl Iterator<Item = Self>) -> Vec<Self> {
+        Self::longest(holes, 512, 32)
+    }
+
+    /// Up to `most` of the ranges that have at least `min_pages`.
+    pub(super) fn longest(
+        ranges: impl Iterator<Item = Self>,
+        min_pages: u32,
+        most: usize,
+    ) -> Vec<Self> {
+        let mut ranges: Vec<Self> = ranges.filter(|range| range.count >= min_pages).collect();
+        ranges.sort_by_key(|range| Reverse(range.count));
+        ranges.truncate(most);
+        ranges
+    }
+}
+
+impl From<Range<u32>> for PageRange {
+    fn from(pages: Range<u32>) -> Self {
+        Self { first: pages.start, count: pages.end - pages.start }
+    }
+}
+
+/// Some pages of a file that no one writes to any more, each at its own offset.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Layer {
+    pub file: Fd,
+    pub pages: PageSet,
+}
+
+/// Its size, and the cost of each operation, follow what it holds and not the region's size.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PageSet(RoaringBitmap);
+
+impl PageSet {
+    /// The pages of a sparse file that are no holes.
+    pub(crate) fn with_data_in(file: &File) -> io::Result<Self> {
+        let number = |page: u64| u32::try_from(page).map_err(io::Error::other);
+        let (mut set, mut end) = (Self::default(), 0);
+        loop {
+            let start = match lseek(file, end, Whence::SeekData) {
+                Err(Errno::ENXIO) => return Ok(set),
+                other => other?,
+            };
+            end = lseek(file, start, Whence::SeekHole)?;
+            let first = number(start.cast_unsigned() / PAGE_SIZE as u64)?;
+            set.insert(first..number(end.cast_unsigned().div_ceil(PAGE_SIZE as u64))?);
+        }
+    }
+
+    pub(crate) fn insert(&mut self, pages: Range<u32>) {
+        self.0.insert_range(pages);
+    }
+
+    pub(crate) fn remove(&mut self, pages: Range<u32>) {
+        self.0.remove_range(pages);
     }
 
     pub(crate) fn contains(&self, page: u32) -> bool {
-        self.0[page as usize / 8] >> (page % 8) & 1 == 1
+        self.0.contains(page)
+    }
+
+    /// Whether it lies in a region of so many pages.
+    pub fn fits(&self, pages: u32) -> bool {
+        self.0.max().is_none_or(|last| last < pages)
+    }
+
+    pub fn len(&self) -> u64 {
+        self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn bytes(&self) -> u64 {
-        self.0.iter().map(|byte| u64::from(byte.count_ones()) * PAGE_SIZE as u64).sum()
+        self.len() * PAGE_SIZE as u64
     }
 
     /// The set as ascending runs of at most `longest` pages.
     pub fn runs(&self, longest: u32) -> impl Iterator<Item = PageRange> {
-        let bytes = (0..u32::MAX).step_by(8).zip(&self.0).filter(|&(_, &byte)| byte != 0);
-        let pages = bytes.flat_map(|(origin, byte)| {
-            (0..8).filter(move |bit| byte >> bit & 1 == 1).map(move |bit| origin + bit)
-        });
-        let mut pages = pages.peekable();
-        iter::from_fn(move || {
-            let mut run = PageRange { first: pages.next()?, count: 1 };
-            while run.count < longest && pages.next_if_eq(&(run.first + run.count)).is_some() {
-                run.count += 1;
-            }
-            Some(run)
+        let mut pages = self.0.iter();
+        iter::from_fn(move || pages.next_range()).flat_map(move |run| {
+            let last = *run.end();
+            let part = move |first| PageRange { first, count: (longest - 1).min(last - first) + 1 };
+            run.step_by(longest as usize).map(part)
         })
+    }
+}
+
+impl FromIterator<PageRange> for PageSet {
+    fn from_iter<I: IntoIterator<Item = PageRange>>(ranges: I) -> Self {
+        let mut set = Self::default();
+        ranges.into_iter().for_each(|range| set.insert(range.numbers()));
+        set
+    }
+}
+
+impl From<Range<u32>> for PageSet {
+    fn from(pages: Range<u32>) -> Self {
+        iter::once(pages.into()).collect()
+    }
+}
+
+impl BitOrAssign<&Self> for PageSet {
+    fn bitor_assign(&mut self, other: &Self) {
+        self.0 |= &other.0;
+    }
+}
+
+impl SubAssign<&Self> for PageSet {
+    fn sub_assign(&mut self, other: &Self) {
+        self.0 -= &other.0;
+    }
+}
+
+impl BitAnd for &PageSet {
+    type Output = PageSet;
+
+    fn bitand(self, other: Self) -> PageSet {
+        PageSet(&self.0 & &other.0)
+    }
+}
+
+impl Sub for &PageSet {
+    type Output = PageSet;
+
+    fn sub(self, other: Self) -> PageSet {
+        PageSet(&self.0 - &other.0)
     }
 }
 
@@ -64,11 +170,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn runs_cross_bytes_and_split_at_the_limit() {
-        let mut set = PageSet::new(100);
-        [0, 6, 7, 8, 9, 10, 99].into_iter().for_each(|page| set.insert(page));
-        let runs: Vec<_> = set.runs(4).map(|run| (run.first, run.count)).collect();
-        assert_eq!(runs, [(0, 1), (6, 4), (10, 1), (99, 1)]);
-        assert_eq!(set.bytes(), 7 * 4096);
+    fn runs_join_up_and_split_at_the_limit() {
+        let ranges = [0..1, 6..8, 8..11, 65_535..65_537];
+        let set: PageSet = ranges.into_iter().map(PageRange::from).collect();
+        let runs =
+            |longest| set.runs(longest).map(|run| (run.first, run.count)).collect::<Vec<_>>();
+        assert_eq!(runs(4), [(0, 1), (6, 4), (10, 1), (65_535, 2)]);
+        assert_eq!(runs(u32::MAX), [(0, 1), (6, 5), (65_535, 2)]);
+        assert_eq!(set.bytes(), 8 * 4096);
     }
 }

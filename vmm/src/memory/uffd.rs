@@ -1,21 +1,27 @@
-//! Opens the userfaultfd through which a handler serves this VM's page faults.
+//! Opens the userfaultfds through which a handler serves this VM's page faults, and through which
+//! the kernel tracks its writes.
 
 #![allow(unsafe_code)]
 
 use std::error::Error as _;
+use std::ffi::c_void;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use nix::errno::Errno;
 use nix::libc;
 use userfaultfd::{FeatureFlags, RegisterMode, Uffd, UffdBuilder};
-use vm_memory::MmapRegion;
 
+use super::PageRange;
+use super::mapping::Mapping;
 use crate::error::{Context, Error, Result};
 
 /// UFFD_FEATURE_MINOR_SHMEM, from Linux 5.14, which the crate has no name for.
 const FEATURES: FeatureFlags =
     FeatureFlags::MISSING_SHMEM.union(FeatureFlags::from_bits_retain(1 << 10));
+
+/// UFFD_FEATURE_WP_ASYNC, from Linux 6.7. The kernel then lifts a page's protection by itself.
+const TRACKING: FeatureFlags = FeatureFlags::from_bits_retain(1 << 15);
 
 /// Checks that this process could restore a VM.
 pub fn check_userfaultfd() -> Result<()> {
@@ -24,25 +30,52 @@ pub fn check_userfaultfd() -> Result<()> {
 
 /// Registers for minor faults as well as missing ones. Anyone who touches a hole in the base turns
 /// it into a page of zeroes, so a page that the file has must still wait for the handler's word.
-pub(super) fn register(uffd: &Uffd, region: &MmapRegion) -> Result<()> {
+pub(super) fn register(uffd: &Uffd, address: *mut c_void, len: usize) -> Result<()> {
     let mode = RegisterMode::MISSING | RegisterMode::MINOR;
-    let registered = uffd.register_with_mode(region.as_ptr().cast(), region.size(), mode);
+    // Only a scan protects pages, and only where the kernel can track, so no such fault is sent.
+    let registered = uffd
+        .register_with_mode(address, len, mode | RegisterMode::WRITE_PROTECT)
+        .or_else(|_| uffd.register_with_mode(address, len, mode));
     registered.map(drop).map_err(io_error).context("register memory with userfaultfd")
 }
 
+pub(super) fn track(uffd: &Uffd, mapping: &Mapping, range: PageRange) -> io::Result<()> {
+    let (address, mode) = (mapping.address_of(range)?, RegisterMode::WRITE_PROTECT);
+    uffd.register_with_mode(address, range.bytes(), mode).map(drop).map_err(io_error)
+}
+
+/// Fills a range that has no page yet.
+pub(super) fn copy(
+    uffd: &Uffd,
+    mapping: &Mapping,
+    range: PageRange,
+    bytes: &[u8],
+) -> io::Result<()> {
+    let (target, len) = (mapping.address_of(range)?, bytes.len().min(range.bytes()));
+    // SAFETY: the source has that length, and the target lies in the guest's RAM.
+    unsafe { uffd.copy(bytes.as_ptr().cast(), target, len, false) }.map(drop).map_err(io_error)
+}
+
 pub(super) fn open() -> Result<Uffd> {
+    open_tracker().or_else(|_| open_with(FEATURES)).map_err(Error::NoUserfaultfd)
+}
+
+pub(super) fn open_tracker() -> io::Result<Uffd> {
+    open_with(FEATURES | TRACKING)
+}
+
+fn open_with(features: FeatureFlags) -> io::Result<Uffd> {
     // KVM faults from kernel mode.
     let mut builder = UffdBuilder::new();
     builder.user_mode_only(false).close_on_exec(true).non_blocking(true);
-    match builder.require_features(FEATURES).create() {
+    match builder.require_features(features).create() {
         // The crate gives up here, though `vm.unprivileged_userfaultfd` may allow the system call.
-        Err(userfaultfd::Error::OpenDevUserfaultfd(_)) => by_system_call().map_err(io::Error::from),
+        Err(userfaultfd::Error::OpenDevUserfaultfd(_)) => Ok(by_system_call(features)?),
         other => other.map_err(io_error),
     }
-    .map_err(Error::NoUserfaultfd)
 }
 
-fn by_system_call() -> nix::Result<Uffd> {
+fn by_system_call(features: FeatureFlags) -> nix::Result<Uffd> {
     const UFFD_API: u64 = 0xaa;
     nix::ioctl_readwrite!(uffdio_api, 0xaa, 0x3f, [u64; 3]);
 
@@ -52,7 +85,7 @@ fn by_system_call() -> nix::Result<Uffd> {
     // SAFETY: the descriptor is new, so nothing else owns it.
     let uffd = unsafe { Uffd::from_raw_fd(fd) };
     // SAFETY: `struct uffdio_api` is three 64-bit words.
-    unsafe { uffdio_api(uffd.as_raw_fd(), &mut [UFFD_API, FEATURES.bits(), 0]) }?;
+    unsafe { uffdio_api(uffd.as_raw_fd(), &mut [UFFD_API, features.bits(), 0]) }?;
     Ok(uffd)
 }
 

@@ -8,6 +8,7 @@ use mvm_service::types::{
     CreateSnapshot, Instance, RestoreSnapshot, Restored, RunVm, SnapshotCreated, VmInfo,
 };
 use mvm_store::Name;
+use mvm_wire::units::{size, time};
 use regex::bytes::Regex;
 use serde::Serialize;
 
@@ -15,7 +16,6 @@ use super::{INITRD, KERNEL};
 use crate::client::Client;
 use crate::commands::{console, millis, snapshot, vm};
 use crate::output::{self, Output};
-use crate::units::{size, time};
 
 const MEMORY: u64 = 256 << 20;
 /// Enough for the lab on a busy machine.

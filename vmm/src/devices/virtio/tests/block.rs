@@ -11,18 +11,14 @@ use virtio_bindings::virtio_blk::*;
 use super::*;
 use crate::DiskFiles;
 use crate::disk::Disk;
+use crate::disk::tests::{disk, overlay};
 use crate::memory::LazyMapper;
 
 const PAGES: u32 = 256;
 const BYTES: u64 = 1 << 20;
 
-fn overlay() -> File {
-    let file = tempfile::tempfile().unwrap();
-    file.set_len(BYTES).map(|()| file).unwrap()
-}
-
 pub fn empty_disk() -> Disk {
-    Disk::new(PAGES, None, Some(overlay()))
+    disk(PAGES, None, Some(overlay(PAGES)))
 }
 
 fn header(kind: u32, sector: u64) -> Vec<u8> {
@@ -60,7 +56,7 @@ fn each_request_gets_its_status_however_its_descriptors_are_cut() {
     }
     assert_eq!(status(&mut driver, 99, 0, &[]), VIRTIO_BLK_S_UNSUPP);
 
-    let read_only = Disk::new(PAGES, Some(vm_memory::MmapRegion::new(1 << 20).unwrap()), None);
+    let read_only = disk(PAGES, Some(vm_memory::MmapRegion::new(1 << 20).unwrap()), None);
     let mut driver = Driver::start(DISK, 0, vec![read_only], None);
     assert_eq!(status(&mut driver, VIRTIO_BLK_T_OUT, 0, &[1; 512]), VIRTIO_BLK_S_IOERR);
 }
@@ -68,7 +64,9 @@ fn each_request_gets_its_status_however_its_descriptors_are_cut() {
 #[test]
 fn a_flush_that_the_host_cannot_honour_fails() {
     let unsyncable = File::options().write(true).open("/dev/null").unwrap();
-    let mut driver = Driver::start(DISK, 0, vec![Disk::new(PAGES, None, Some(unsyncable))], None);
+    let unsyncable = crate::Overlay { writable: Fd::new(unsyncable), ..overlay(PAGES) };
+    let base = vm_memory::MmapRegion::new(1 << 20).ok();
+    let mut driver = Driver::start(DISK, 0, vec![disk(PAGES, base, Some(unsyncable))], None);
     assert_eq!(status(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), VIRTIO_BLK_S_IOERR);
 }
 
@@ -77,7 +75,12 @@ fn a_slow_read_holds_up_no_other_request_and_a_capture_waits_for_a_deep_queue_of
     let base = File::from(memfd_create("base", MFdFlags::MFD_CLOEXEC).unwrap());
     base.write_all_at(&vec![7; 1 << 20], 0).unwrap();
     let (files, mut mapper) = (
-        DiskFiles { pages: PAGES, base: Some(Fd::new(base)), overlay: Some(Fd::new(overlay())) },
+        DiskFiles {
+            pages: PAGES,
+            base: Some(Fd::new(base)),
+            inherited: Default::default(),
+            overlay: Some(overlay(PAGES)),
+        },
         LazyMapper::default(),
     );
     // Nothing serves the base, so each read of it waits until the userfaultfd is closed.

@@ -44,10 +44,13 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
 }
 
 fn build(state: DevicesState, disks: Vec<Disk>, uplink: Option<Uplink>) -> (Arc<Vm>, Arc<Devices>) {
-    let vm =
-        Arc::new(Vm::new(Ram::zeroed(MachineConfig::new(MEMORY, 1).unwrap()).unwrap()).unwrap());
+    let vm = Arc::new(Vm::new(Ram::new(MachineConfig::new(MEMORY, 1).unwrap()).unwrap()).unwrap());
     let console = Console::new(tempfile::tempfile().unwrap()).unwrap();
-    let backends = Backends { console, disks, mac: [2; 6], uplink, metadata: Vec::new() };
+    let backends = Backends {
+        console,
+        disks,
+        links: crate::Links { mac: [2; 6], uplink, metadata: Vec::new() },
+    };
     let devices = Arc::new(Devices::new(&vm, state, backends).unwrap());
     (vm, devices)
 }

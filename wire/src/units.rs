@@ -1,5 +1,19 @@
 //! Sizes and times, as people type and read them.
 
+use std::time::Duration;
+
+/// Reads a duration as people type it: `30s`, `1.5m`, `1h 30m`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+    let text = text.trim().to_ascii_lowercase();
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    match seconds.or_else(|| humantime::parse_duration(&text).ok()) {
+        Some(duration) if (Duration::from_millis(1)..=LONGEST).contains(&duration) => Ok(duration),
+        Some(_) => Err("a duration must lie between a millisecond and a year".to_owned()),
+        None => Err(format!("{text:?} is no duration; write it like 30s or 5m")),
+    }
+}
+
 /// Reads `512`, `512M`, `512mb` or `0.5GiB` as bytes. Units are binary, and a bare number is MiB.
 pub fn parse_memory(text: &str) -> Result<u64, String> {
     let refuse = || format!("{text:?} is no size; write it like 512, 512M or 0.5GiB");

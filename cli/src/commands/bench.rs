@@ -1,0 +1,41 @@
+use std::env;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use mvm_bench::{Bench, Context};
+use mvm_service::{Config, Home};
+use mvm_store::{AwsEnv, StoreUrl};
+use tokio::task::spawn_blocking;
+
+use super::{interruption, success};
+use crate::output::Output;
+
+pub async fn run(out: Output, bench: Bench, store: Option<StoreUrl>) -> Result<ExitCode> {
+    let store = match store {
+        Some(given) => given,
+        None => Config::load(&Home::from_env()?)?.store,
+    };
+    let (interrupted, stop) = (interruption()?, Arc::new(AtomicBool::new(false)));
+    let variables = AwsEnv::current();
+    let context = Context {
+        program: env::current_exe()?,
+        store: store.to_string(),
+        store_environment: variables
+            .iter()
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .collect(),
+        is_emulated: env::var_os("MVM_IN_LAB").is_some(),
+        stop: stop.clone(),
+    };
+    let mut running = spawn_blocking(move || mvm_bench::run(bench, context));
+    tokio::select! {
+        report = &mut running => out.show(&report??, ToString::to_string).map(success),
+        status = interrupted => {
+            stop.store(true, Ordering::Relaxed);
+            drop(running.await);
+            Ok(status)
+        }
+    }
+}

@@ -1,0 +1,62 @@
+use std::process::ExitCode;
+
+use anyhow::Result;
+use mvm_service::types::{CreatePool, PoolInfo, TakeVm, Taken, UpdatePool};
+
+use super::instance::fault_timeout_ms;
+use super::{millis, remove_each};
+use crate::args::Pool;
+use crate::client::Client;
+use crate::output::{self, Output};
+
+pub async fn run(client: &Client, out: Output, command: Pool) -> Result<ExitCode> {
+    let name = |pool: &PoolInfo| pool.name.to_string();
+    match command {
+        Pool::Create { pool, snapshot, size, wait, fault_timeout, prefetch, warm } => {
+            let request = CreatePool {
+                name: pool,
+                snapshot,
+                size,
+                timeout_ms: warm.timeout.map(millis),
+                warm: warm.into_request(),
+                fault_timeout_ms: fault_timeout_ms(fault_timeout)?,
+                prefetch: prefetch.into(),
+                wait,
+            };
+            out.show(&client.post("/pools", &request).await?, name)?;
+        }
+        Pool::Take { pool, instance } => {
+            // The environment's default was for the pool's creation.
+            let fault_timeout_ms = instance.fault_timeout.map(millis);
+            let instance =
+                mvm_service::types::Instance { fault_timeout_ms, ..instance.into_request()? };
+            let taken: Taken =
+                client.post(&format!("/pools/{pool}/take"), &TakeVm { instance }).await?;
+            out.show(&taken, |taken| taken.vm.name.to_string())?;
+        }
+        Pool::List => {
+            let pools: Vec<PoolInfo> = client.get("/pools").await?;
+            let header = ["NAME", "SNAPSHOT", "ID", "READY", "WARMED", "NOTE"];
+            out.show(&pools, |pools| output::table_under(header, pools.iter().map(row)))?;
+        }
+        Pool::Update { pool, size, snapshot, wait } => {
+            let request = UpdatePool { snapshot, size, wait };
+            out.show(&client.patch(&format!("/pools/{pool}"), &request).await?, name)?;
+        }
+        Pool::Rm { pools } => return remove_each(client, out, "pools", pools).await,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn row(pool: &PoolInfo) -> [String; 6] {
+    let outdated =
+        (pool.outdated > 0).then(|| format!("{} from an earlier snapshot", pool.outdated));
+    [
+        pool.name.to_string(),
+        pool.snapshot.to_string(),
+        format!("{:.12}", pool.snapshot_id),
+        format!("{}/{}", pool.ready, pool.size),
+        if pool.warm.is_some() { "yes" } else { "no" }.to_owned(),
+        pool.error.clone().or(outdated).unwrap_or_default(),
+    ]
+}

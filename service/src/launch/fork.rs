@@ -1,0 +1,53 @@
+//! Clones a running VM from its own memory and disks. Nothing goes through the store.
+
+use std::sync::Arc;
+
+use mvm_vmm::{Forked, MachineState, Shell, Source};
+
+use super::instance::Settings;
+use super::vmm::Blueprint;
+use super::{clones, disks};
+use crate::error::Result;
+use crate::host::Host;
+use crate::stopwatch::Stopwatch;
+use crate::types::{ForkVm, Restored};
+use crate::vm::{Descent, Vm};
+
+/// Starts all the children that were asked for, or none. The parent goes on either way.
+pub(crate) async fn fork(
+    host: &Arc<Host>,
+    parent: &Vm,
+    request: ForkVm,
+    mut watch: Stopwatch,
+) -> Result<Vec<Restored>> {
+    let (ForkVm { instance, count }, descent) = (request, parent.record().descent);
+    let layout = &descent.layout;
+    let settings = Settings::new(instance, count.unwrap_or(1), layout.has_agent, &host.home)?;
+    let reservations = clones::reserve(host, &settings, count, &parent.name)?;
+    let mut disk_bases = Vec::new();
+    if !layout.disks.is_empty() {
+        let lazy = parent.call("fork", |vmm| vmm.lazy_memory()).await?;
+        let regions = lazy.into_iter().flat_map(|lazy| lazy.regions);
+        disk_bases.extend(regions.skip(layout.memory.iter().len()).map(|region| region.base));
+    }
+
+    let overlays = disks::overlays(&parent.dir, layout)?;
+    let capture = async {
+        let seal = parent.seal().await?;
+        watch.lap("seal");
+        let forked = parent.call("fork", |vmm| vmm.fork(overlays)).await?;
+        watch.lap("capture");
+        seal.undo().await.map(|()| forked)
+    };
+    let Forked { state, memory, disks: inherited, .. } = parent.awake(capture).await?;
+    let blueprint = Blueprint {
+        shell: Shell { config: layout.config, cpu: MachineState::decode(&state)?.cpu },
+        source: Source::Restore { state, memory },
+        disks: disks::plan(layout, disk_bases, inherited),
+        descent: Descent { forked_from: Some(parent.name.clone()), ..descent },
+        spent: Default::default(),
+        starts_paused: false,
+    };
+    watch.lap("unseal");
+    clones::start_all(host, reservations, &blueprint, &settings, watch).await
+}

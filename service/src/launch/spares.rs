@@ -1,0 +1,167 @@
+//! VMM processes that have built their KVM shells, and wait to be told what to run.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use mvm_vmm::{Setup, Shell};
+use mvm_wire::Process;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use crate::Config;
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::vm::{Reservation, VmDir, Watched};
+
+/// A refill waits this long, to leave the cores to the first reply of the VM that has just started.
+const REFILL_DELAY: Duration = Duration::from_millis(200);
+/// Spares are kept for so many kinds of machine, and for this long after the last use of one.
+const MAX_KINDS: usize = 4;
+const IDLE_LIMIT: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub(crate) struct Spares {
+    /// The one that was used last comes last.
+    kinds: Mutex<Vec<Kind>>,
+    used: Notify,
+    /// Locked during a refill. It says whether there are to be no more.
+    is_closed: tokio::sync::Mutex<bool>,
+}
+
+struct Kind {
+    shell: Shell,
+    ready: Vec<NewVmm>,
+    last_used: Instant,
+}
+
+impl Spares {
+    /// Has spares of this kind made, and returns one if there is one already.
+    fn request(&self, shell: &Shell, wanted: bool) -> Option<NewVmm> {
+        let mut kinds = self.kinds.lock();
+        let known = kinds.extract_if(.., |kind| kind.shell == *shell).next();
+        let mut ready = known.map(|kind| kind.ready).unwrap_or_default();
+        ready.retain(|vmm| !vmm.process.process().has_ended());
+        let spare = ready.pop_if(|_| wanted);
+        kinds.push(Kind { shell: shell.clone(), ready, last_used: Instant::now() });
+        self.used.notify_one();
+        spare
+    }
+
+    /// For a kind of machine that is likely to be asked for.
+    pub fn expect(&self, shell: &Shell) {
+        self.request(shell, false);
+    }
+
+    /// Keeps the spares at their number, until `close`.
+    pub async fn maintain(&self, host: &Host) {
+        loop {
+            let _ = timeout(IDLE_LIMIT / 4, self.used.notified()).await;
+            sleep(REFILL_DELAY).await;
+            let wanted = Config::load(&host.home).map_or(0, |config| config.spare_vmms as usize);
+            loop {
+                let is_closed = self.is_closed.lock().await;
+                let Some(shell) = self.next_wanted(wanted).filter(|_| !*is_closed) else { break };
+                // Whoever needs one next meets the same failure, and reports it.
+                let Ok(vmm) = NewVmm::spawn(host, &shell).await else { break };
+                if let Some(kind) = self.kinds.lock().iter_mut().find(|kind| kind.shell == shell) {
+                    kind.ready.push(vmm);
+                }
+            }
+        }
+    }
+
+    /// Returns once they are gone.
+    pub async fn close(&self) {
+        *self.is_closed.lock().await = true;
+        let spares: Vec<NewVmm> = self.kinds.lock().drain(..).flat_map(|kind| kind.ready).collect();
+        join_all(spares.iter().map(|vmm| vmm.process.kill())).await;
+    }
+
+    fn next_wanted(&self, wanted: usize) -> Option<Shell> {
+        let mut kinds = self.kinds.lock();
+        let surplus = kinds.len().saturating_sub(MAX_KINDS);
+        kinds.drain(..surplus);
+        kinds.retain(|kind| kind.last_used.elapsed() < IDLE_LIMIT);
+        kinds.iter_mut().for_each(|kind| kind.ready.truncate(wanted));
+        kinds.iter().rfind(|kind| kind.ready.len() < wanted).map(|kind| kind.shell.clone())
+    }
+}
+
+/// A VMM that runs no machine yet. Dropping it ends the process, unless that is to be kept.
+pub(super) struct NewVmm {
+    pub process: Arc<Watched>,
+    pub keep: bool,
+    setup: Arc<Setup>,
+    dir: VmDir,
+    /// Where its folder is until it has a VM's name.
+    backstage: Option<Reservation>,
+}
+
+impl Drop for NewVmm {
+    fn drop(&mut self) {
+        if !self.keep {
+            let process = self.process.clone();
+            tokio::spawn(async move {
+                process.kill().await;
+                process.process().reap();
+            });
+        }
+    }
+}
+
+impl NewVmm {
+    /// A spare, or else a new one. Its folder becomes `dir`.
+    pub async fn obtain(host: &Host, shell: &Shell, dir: &VmDir) -> Result<Self> {
+        let mut vmm = match host.spares.request(shell, true) {
+            Some(spare) => spare,
+            None => Self::spawn(host, shell).await?,
+        };
+        vmm.dir.move_to(dir)?;
+        vmm.dir = dir.clone();
+        vmm.backstage.take().into_iter().for_each(Reservation::release);
+        Ok(vmm)
+    }
+
+    pub async fn step<T: Send + 'static>(
+        &self,
+        step: impl FnOnce(&Setup) -> Result<T, mvm_wire::Error> + Send + 'static,
+    ) -> Result<T> {
+        let setup = self.setup.clone();
+        match spawn_blocking(move || step(&setup)).await? {
+            Ok(value) => Ok(value),
+            Err(mvm_wire::Error::Closed) => {
+                self.process.ended().await;
+                Err(Error::Launch(self.dir.exit_record(self.process.process().reap()).reason))
+            }
+            Err(other) => Err(Error::Launch(other.to_string())),
+        }
+    }
+
+    async fn spawn(host: &Host, shell: &Shell) -> Result<Self> {
+        let (backstage, program) = (host.backstage.reserve_like("spare")?, host.program("mvm-vmm"));
+        let (dir, own_dir, shell) = (backstage.dir.clone(), backstage.dir.clone(), shell.clone());
+        let spawn = move || {
+            let (files, log) = own_dir.create()?;
+            let start = || {
+                let (ours, theirs) = UnixStream::pair()?;
+                let mut command = Command::new(&program);
+                command.env_clear().current_dir("/").process_group(0);
+                command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(log);
+                let pid = command.spawn()?.id();
+                Ok((pid, Process::open(pid)?, Setup::new(ours), files))
+            };
+            start().map_err(Error::file("start", &program))
+        };
+        let (pid, process, setup, files) = spawn_blocking(spawn).await??;
+        let (process, setup) = (Arc::new(Watched::new(pid, process)?), Arc::new(setup));
+        let vmm = Self { process, keep: false, setup, dir, backstage: Some(backstage) };
+        vmm.step(move |setup| setup.prepare(&shell, &files)).await.map(|()| vmm)
+    }
+}

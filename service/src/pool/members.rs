@@ -1,0 +1,242 @@
+//! One pool: the VMs that wait in it, and the task that keeps it full.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use futures::future::join_all;
+use mvm_store::Name;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::launch::{self, Recipe};
+use crate::types::PoolInfo;
+use crate::vm::Vm;
+
+/// A refill waits this long, to leave the cores to the first reply of the VM that was taken.
+const REFILL_DELAY: Duration = Duration::from_millis(25);
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const SLOWEST_RETRY: Duration = Duration::from_secs(30);
+
+/// What a pool's file holds.
+#[derive(Clone)]
+pub(super) struct Spec {
+    pub recipe: Arc<Recipe>,
+    pub size: u32,
+}
+
+pub(super) struct Pool {
+    pub name: Name,
+    file: PathBuf,
+    state: watch::Sender<State>,
+}
+
+struct State {
+    spec: Spec,
+    /// Oldest first.
+    members: VecDeque<Arc<Vm>>,
+    error: Option<String>,
+    is_removed: bool,
+}
+
+/// Has the pool look at its members again when it is dropped.
+struct Alarm(Arc<Pool>);
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        self.0.state.send_modify(|_| ());
+    }
+}
+
+impl Spec {
+    pub fn read(path: &Path) -> io::Result<Self> {
+        let (recipe, size) = serde_json::from_slice(&fs::read(path)?)?;
+        Ok(Self { recipe: Arc::new(recipe), size })
+    }
+}
+
+impl State {
+    fn is_current(&self, vm: &Vm) -> bool {
+        vm.snapshot_id() == Some(self.spec.recipe.snapshot.id)
+    }
+
+    fn missing(&self) -> usize {
+        (self.spec.size as usize)
+            .saturating_sub(self.members.iter().filter(|vm| self.is_current(vm)).count())
+    }
+
+    /// Takes out the VMs that have ended, and those beyond the size, the outdated ones first.
+    fn prune(&mut self) -> Vec<Arc<Vm>> {
+        let (mut unwanted, alive): (Vec<_>, Vec<_>) =
+            self.members.drain(..).partition(|vm| vm.has_ended());
+        self.members = alive.into();
+        while self.members.len() > if self.is_removed { 0 } else { self.spec.size as usize } {
+            let outdated = self.members.iter().position(|vm| !self.is_current(vm));
+            unwanted.extend(self.members.remove(outdated.unwrap_or(0)));
+        }
+        unwanted
+    }
+}
+
+impl Pool {
+    pub fn new(host: &Host, name: Name, spec: Spec) -> Arc<Self> {
+        let state = State { spec, members: VecDeque::new(), error: None, is_removed: false };
+        Arc::new(Self {
+            file: host.home.pools().join(name.as_str()),
+            name,
+            state: watch::Sender::new(state),
+        })
+    }
+
+    pub fn spec(&self) -> Spec {
+        self.state.borrow().spec.clone()
+    }
+
+    /// Changes nothing unless the file can be written.
+    pub fn set(&self, spec: Spec) -> Result<()> {
+        let mut result = Err(Error::UnknownPool(self.name.clone()));
+        self.state.send_modify(|state| {
+            if !state.is_removed {
+                result = self.write(&spec).map_err(Error::file("write", &self.file));
+            }
+            if result.is_ok() {
+                (state.spec, state.error) = (spec, None);
+            }
+        });
+        result
+    }
+
+    pub fn info(&self) -> PoolInfo {
+        let state = self.state.borrow();
+        let Recipe { snapshot, warm, .. } = &*state.spec.recipe;
+        PoolInfo {
+            name: self.name.clone(),
+            snapshot: snapshot.name.clone(),
+            snapshot_id: snapshot.id,
+            size: state.spec.size,
+            ready: state.members.len(),
+            outdated: state.members.iter().filter(|vm| !state.is_current(vm)).count(),
+            warm: warm.clone(),
+            error: state.error.clone(),
+        }
+    }
+
+    pub async fn add(self: &Arc<Self>, vm: Arc<Vm>) {
+        vm.keep_while_live(Alarm(self.clone()));
+        self.state.send_modify(|state| state.members.push_back(vm));
+        self.drain().await;
+    }
+
+    /// The oldest VM of the current snapshot, or else of an earlier one.
+    pub fn pop(&self) -> Option<Arc<Vm>> {
+        let mut taken = None;
+        self.state.send_modify(|state| {
+            let alive = || state.members.iter().enumerate().filter(|(_, vm)| !vm.has_ended());
+            let best = alive().find(|(_, vm)| state.is_current(vm)).or_else(|| alive().next());
+            taken = best.map(|(position, _)| position).and_then(|it| state.members.remove(it));
+        });
+        taken
+    }
+
+    pub fn put_back(self: &Arc<Self>, vm: Arc<Vm>) {
+        self.state.send_modify(|state| state.members.push_front(vm));
+        let pool = self.clone();
+        tokio::spawn(async move { pool.drain().await });
+    }
+
+    /// Waits until it is full of VMs of its snapshot, or a refill has failed.
+    pub async fn filled(&self) -> Result<()> {
+        let mut states = self.state.subscribe();
+        let is_settled =
+            |state: &State| state.missing() == 0 || state.error.is_some() || state.is_removed;
+        let settled = states
+            .wait_for(is_settled)
+            .await
+            .ok()
+            .filter(|state| !state.is_removed)
+            .map(|state| state.error.clone());
+        self.drain().await;
+        match settled {
+            None => Err(Error::UnknownPool(self.name.clone())),
+            Some(Some(cause)) => Err(Error::Refill { name: self.name.clone(), cause }),
+            Some(None) => Ok(()),
+        }
+    }
+
+    pub fn erase(&self) -> Result<()> {
+        fs::remove_file(&self.file).map_err(Error::file("remove", &self.file))?;
+        self.state.send_modify(|state| state.is_removed = true);
+        Ok(())
+    }
+
+    /// Stops the VMs that it has no use for.
+    pub async fn drain(&self) {
+        let mut unwanted = Vec::new();
+        self.state.send_if_modified(|state| {
+            unwanted = state.prune();
+            !unwanted.is_empty()
+        });
+        join_all(unwanted.iter().map(Vm::stop)).await;
+    }
+
+    pub fn keep_full(self: &Arc<Self>, host: &Arc<Host>) {
+        let (pool, host) = (self.clone(), host.clone());
+        tokio::spawn(async move {
+            let (mut states, mut retry) = (pool.state.subscribe(), FIRST_RETRY);
+            while !states.borrow_and_update().is_removed {
+                pool.drain().await;
+                match pool.refill(&host).await {
+                    Ok(true) => retry = FIRST_RETRY,
+                    Ok(false) => {
+                        let _ = states.changed().await;
+                        sleep(REFILL_DELAY).await;
+                    }
+                    Err(Error::ShuttingDown) => return,
+                    Err(_) => {
+                        // An update clears the error, and is worth a try at once.
+                        let _ =
+                            timeout(retry, states.wait_for(|state| state.error.is_none())).await;
+                        retry = SLOWEST_RETRY.min(2 * retry);
+                    }
+                }
+            }
+        });
+    }
+
+    /// Makes some of the VMs that are missing, and says whether any were.
+    async fn refill(self: &Arc<Self>, host: &Host) -> Result<bool> {
+        let (recipe, missing) = (self.spec().recipe, self.state.borrow().missing());
+        // Half of the cores are left to the VMs that are in use.
+        let at_once = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+        let make = async |_| {
+            self.add(launch::stand_by(host, &self.name, &recipe).await?).await;
+            Ok(())
+        };
+        let made: Result<()> =
+            join_all((0..missing.min(at_once)).map(make)).await.into_iter().collect();
+        let error = made.as_ref().err().map(Error::to_string);
+        self.state.send_if_modified(|state| {
+            let is_news = Arc::ptr_eq(&state.spec.recipe, &recipe) && state.error != error;
+            if is_news {
+                error.iter().for_each(|error| {
+                    tracing::warn!("cannot fill the pool {}: {error}", self.name)
+                });
+                state.error = error;
+            }
+            is_news
+        });
+        made.map(|()| missing > 0)
+    }
+
+    /// It is synced, since a pool outlives a crash of the host.
+    fn write(&self, spec: &Spec) -> io::Result<()> {
+        let mut staged = tempfile::NamedTempFile::new_in(self.file.parent().unwrap_or(&self.file))?;
+        io::Write::write_all(&mut staged, &serde_json::to_vec(&(&*spec.recipe, spec.size))?)?;
+        staged.as_file().sync_all()?;
+        Ok(staged.persist(&self.file).map(drop)?)
+    }
+}

@@ -1,0 +1,29 @@
+//! Reads a snapshot ahead of its first restore, so that the caches have it.
+
+use futures::TryStreamExt;
+
+use crate::{LEAF_BYTES, LeafReader, Manifest, MapReader, Progress, Result, Store};
+
+impl Store {
+    /// Says whether the snapshot has a working set. When it returns, the disk cache has that.
+    pub async fn pull_working_set(&self, manifest: &Manifest) -> Result<bool> {
+        let Some(set) = self.working_set(manifest.id()).await? else { return Ok(false) };
+        set.read(&self.patient()).try_for_each(async |_| Ok(())).await.map(|()| true)
+    }
+
+    /// The same for all of its pages.
+    pub async fn pull_maps(&self, manifest: &Manifest, progress: &Progress) -> Result<()> {
+        let leaves = manifest.maps.values().map(|root| root.leaves().count() as u64);
+        progress.expect(leaves.sum::<u64>() * LEAF_BYTES);
+        for root in manifest.maps.values() {
+            let map = MapReader::new(self.patient(), root.clone());
+            for section in 0..map.section_count() {
+                let leaves = map.scan_section(section, |_, _| true).await?;
+                let weight = leaves.len() as u64 * LEAF_BYTES;
+                LeafReader::read_all(leaves).await?;
+                progress.advance(weight);
+            }
+        }
+        Ok(())
+    }
+}

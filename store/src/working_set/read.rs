@@ -1,0 +1,84 @@
+use std::collections::HashMap;
+use std::ops::Range;
+use std::{iter, mem};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+
+use super::WorkingSet;
+use crate::chunk::Chunk;
+use crate::error::Flaw;
+use crate::map::CHUNK_PAGES;
+use crate::pack::Location;
+use crate::store::PARALLEL_READS;
+use crate::{ChunkId, Error, PAGE_SIZE, Result, Store};
+
+/// The first read is small, so that the guest gets going. Each later one is twice the one before.
+const READ_CHUNKS: Range<usize> = 16..128;
+
+/// One verified chunk of a working set.
+pub struct Piece {
+    /// The touches that it has the pages of, and those between them that are zero.
+    pub touches: Range<usize>,
+    pages: usize,
+    chunk: Chunk,
+}
+
+impl Piece {
+    /// The pages end to end.
+    pub fn decode(&self) -> Result<Bytes> {
+        let fits = |bytes: Bytes| {
+            Flaw::unless(bytes.len() == self.pages * PAGE_SIZE, "it has the wrong length")?;
+            Ok(bytes)
+        };
+        let object = || format!("chunk {:.12} of a working set", self.chunk.id());
+        self.chunk.decode().and_then(fits).map_err(|flaw| Error::Damaged { object: object(), flaw })
+    }
+}
+
+/// A chunk that is yet to be read, with its place. The two stay together, so that a read that fails
+/// cannot shift the pieces after it.
+struct Wanted {
+    at: (Location, ChunkId),
+    touches: Range<usize>,
+    pages: usize,
+}
+
+impl WorkingSet {
+    /// Reads in parallel, and gives the pieces in order.
+    pub fn read(&self, store: &Store) -> impl Stream<Item = Result<Piece>> + Send + use<> {
+        let stored = self.trace.touches.iter().enumerate().filter(|(_, touch)| !touch.is_zero);
+        let positions: Vec<usize> = stored.map(|(position, _)| position).collect();
+        let mut start = 0;
+        let mut wanted = positions.chunks(CHUNK_PAGES).zip(&self.chunks).map(|(held, &at)| {
+            let end = held.last().map_or(start, |last| last + 1);
+            Wanted { at, touches: mem::replace(&mut start, end)..end, pages: held.len() }
+        });
+        let sizes =
+            iter::successors(Some(READ_CHUNKS.start), |size| Some(READ_CHUNKS.end.min(2 * size)));
+        let batches = sizes.map(|size| wanted.by_ref().take(size).collect::<Vec<_>>());
+        let (batches, store): (Vec<_>, _) =
+            (batches.take_while(|it| !it.is_empty()).collect(), store.clone());
+        let read = move |batch| {
+            let task = tokio::spawn(read_batch(store.clone(), batch));
+            async { Ok::<_, Error>(stream::iter(task.await??).map(Ok)) }
+        };
+        stream::iter(batches).map(read).buffered(PARALLEL_READS).try_flatten()
+    }
+}
+
+async fn read_batch(store: Store, batch: Vec<Wanted>) -> Result<Vec<Piece>> {
+    let mut found = HashMap::new();
+    if let Some(cache) = store.cache() {
+        let cached = cache.get(batch.iter().map(|wanted| wanted.at.1).collect()).await;
+        found.extend(cached.into_iter().map(|chunk| (chunk.id(), chunk)));
+    }
+    // One request for all costs less than one for each gap.
+    if batch.iter().any(|wanted| !found.contains_key(&wanted.at.1)) {
+        let read = store.read_chunks(batch.iter().map(|wanted| wanted.at).collect()).await?;
+        found.extend(read.into_iter().map(|chunk| (chunk.id(), chunk)));
+    }
+    let piece =
+        |Wanted { at, touches, pages }| Piece { touches, pages, chunk: found[&at.1].clone() };
+    Ok(batch.into_iter().map(piece).collect())
+}

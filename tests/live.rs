@@ -1,0 +1,127 @@
+//! Snapshots of a VM that runs on, and rolling one back.
+
+use std::fs;
+
+use crate::support::*;
+
+#[test]
+fn snapshots_taken_while_the_guest_rewrites_its_heap_restore_whole() {
+    let host = Host::new();
+    host.snapshot("origin", SMALL);
+    host.boot("booted", SMALL);
+    host.restore("origin", "restored");
+    for vm in ["booted", "restored"] {
+        // Far more than it can get through, so every capture is in the middle of one.
+        host.ok(&format!("console {vm} --send {}", "w".repeat(3000)));
+        let answers = || host.ok(&format!("logs {vm}")).matches("OK").count();
+        wait_until("it is at work", || answers() > 0);
+        for number in 0..3 {
+            host.ok(&format!("snapshot create {vm} {vm}-{number}"));
+        }
+        assert!(answers() < 3000 && !host.ok(&format!("logs {vm}")).contains("BAD"));
+        host.ok(&format!("stop {vm}"));
+        // Each `w` checks the heap as it goes. The second to be answered has begun in the clone.
+        for number in 0..3 {
+            host.restore(&format!("{vm}-{number}"), "clone");
+            wait_until("it has gone through the heap", || {
+                host.ok("logs clone").lines().count() > 3
+            });
+            let log = host.ok("logs clone");
+            assert!(log.matches("OK").count() >= 2 && !log.contains("BAD"), "{log}");
+            host.ok("stop clone");
+        }
+    }
+}
+
+#[test]
+fn the_guest_answers_and_writes_while_the_store_takes_nothing() {
+    let proxy = Proxy::new(&Bucket::new());
+    let host = Host::on(&proxy.bucket);
+    host.boot("vm", STANDARD);
+    let mut create = host.spawn("snapshot create vm s");
+    let pid = host.inspect("vm").number("pid");
+    let holder = || {
+        let mut statuses =
+            fs::read_dir("/proc").unwrap().flatten().map(|it| it.path().join("status"));
+        statuses.any(|path| {
+            fs::read_to_string(path).is_ok_and(|it| it.contains(&format!("PPid:\t{pid}\n")))
+        })
+    };
+    wait_until("the instant is fixed", holder);
+    proxy.hold_after(0);
+    proxy.wait_until_reached();
+    assert_eq!([host.ask("vm", "w"), host.ask("vm", "v")], ["OK 1", "OK 2"]);
+    host.ok("fork vm --name child");
+    assert!(create.try_wait().unwrap().is_none());
+    host.ok("stop vm");
+    proxy.release();
+    assert!(create.wait().unwrap().success());
+    host.restore("s", "clone");
+    assert_eq!([host.ask("clone", "v"), host.ask("child", "v")], ["OK 1", "OK 3"]);
+}
+
+#[test]
+fn a_later_snapshot_reads_only_what_was_written_since_the_last_that_still_exists() {
+    let host = Host::new();
+    host.boot("vm", SMALL);
+    let captured =
+        |line: &str| host.json(&format!("snapshot create vm {line}")).number("captured_bytes");
+    assert!(captured("first") > 40 << 20);
+    host.ask("vm", "w");
+    assert!(captured("second") > 40 << 20);
+    host.ask("vm", "r");
+    // Neither a failure nor a fork may take the changes away from the next snapshot.
+    host.fails("snapshot create vm first");
+    host.ok("fork vm");
+    host.ok("shutdown --keep-vms");
+    let after_request = captured("third");
+    println!("after one request, {after_request} bytes were captured");
+    assert!(after_request >= 512 << 10);
+    assert_eq!(after_request < 5 << 20, tracks_writes(), "{after_request}");
+
+    host.ask("vm", "r");
+    assert!(captured("elsewhere --store other") > 40 << 20);
+    host.ok("snapshot rm elsewhere --store other");
+    assert!(captured("again --store other") > 40 << 20);
+    for (snapshot, answer) in
+        [("first", "OK 1"), ("third", "OK 3"), ("again --store other", "OK 4")]
+    {
+        host.restore(snapshot, "clone");
+        assert_eq!(host.ask("clone", "v"), answer);
+        host.ok("stop clone");
+    }
+}
+
+/// Linux does from 6.7 on.
+fn tracks_writes() -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse::<u32>().unwrap());
+    (numbers.next(), numbers.next()) >= (Some(6), Some(7))
+}
+
+#[test]
+fn a_replacement_takes_the_name_and_the_time_to_live_and_a_failed_one_changes_nothing() {
+    let host = Host::new();
+    host.snapshot("s", SMALL);
+    let before = host.json("snapshot restore s --name vm --ttl 1h").number("pid");
+    assert_eq!(host.ask("vm", "w"), "OK 2");
+    host.ok("snapshot copy s --to broken");
+    fs::remove_dir_all(host.path("broken/packs")).unwrap();
+    assert_has(&host.fails("snapshot restore s --replace vm --store broken --eager"), "is missing");
+    assert_has(&host.fails("snapshot restore s --replace vm --tap no-such-tap"), "no-such-tap");
+    assert_has(&host.fails("snapshot restore s --replace other"), "no VM named other");
+    assert_eq!((host.inspect("vm").number("pid"), host.ask("vm", "v")), (before, "OK 3".into()));
+
+    let waiter = host.spawn("wait vm");
+    assert_eq!(host.json("snapshot restore s --replace vm")["name"], "vm");
+    assert!(!is_alive(before) && host.inspect("vm")["expires"].is_string());
+    assert_eq!(host.ask("vm", "v"), "OK 2");
+    // One that has ended can be brought back too.
+    host.ok("console vm --send q");
+    host.ok("wait vm");
+    assert!(waiter.wait_with_output().unwrap().status.success());
+    host.ok("snapshot restore s --replace vm");
+    host.ok("shutdown --keep-vms");
+    assert_eq!((host.names("ps"), host.ask("vm", "v")), (vec!["vm".to_owned()], "OK 2".into()));
+}

@@ -1,0 +1,166 @@
+//! Which file has each page that a guest has written to a disk.
+//!
+//! Writes go to the top *overlay*, a sparse file of the disk's size. A capture seals that as a
+//! layer, which snapshots and forks can read at leisure, and puts an empty one on top.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use mvm_wire::Fd;
+use serde::{Deserialize, Serialize};
+
+use crate::memory::{Journal, Layer, Mark, PageSet};
+
+/// Each takes a descriptor in every fork, and in the message that starts one.
+const MAX_SEALED: usize = 8;
+
+/// One empty file, opened twice. Sealing it closes `writable`, and only `read_only` is passed on.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Overlay {
+    pub writable: Fd,
+    pub read_only: Fd,
+}
+
+/// How a disk differs from its base, or from what it was at an earlier capture. No two parts overlap.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct DiskChanges {
+    pub layers: Vec<Layer>,
+    pub discarded: PageSet,
+}
+
+pub(super) struct Top {
+    pub file: Arc<File>,
+    read_only: Fd,
+    pages: PageSet,
+}
+
+struct Sealed {
+    layer: Layer,
+    file: Arc<File>,
+    /// How many pages it had when it was sealed. Those that were written again still take space.
+    size: u64,
+}
+
+#[derive(Clone)]
+pub(super) enum Source {
+    Base,
+    Zero,
+    File(Arc<File>),
+}
+
+pub(super) struct Layers {
+    pub top: Top,
+    sealed: Vec<Sealed>,
+    discarded: PageSet,
+    /// What the guest has changed since the last capture.
+    recent: PageSet,
+    journal: Journal,
+}
+
+impl Top {
+    pub fn new(Overlay { writable, read_only }: Overlay) -> io::Result<Self> {
+        Ok(Self { file: Arc::new(writable.into_owned()?), read_only, pages: PageSet::default() })
+    }
+}
+
+impl Sealed {
+    fn new(layer: Layer) -> io::Result<Self> {
+        Ok(Self {
+            file: Arc::new(layer.file.clone().into_owned()?),
+            size: layer.pages.len(),
+            layer,
+        })
+    }
+}
+
+impl Layers {
+    /// The overlay of a disk that starts out with nothing else may hold its first content.
+    pub fn new(overlay: Overlay, below: DiskChanges, is_blank: bool) -> io::Result<Self> {
+        let mut top = Top::new(overlay)?;
+        if is_blank {
+            top.pages = PageSet::with_data_in(&top.file)?;
+        }
+        let mut recent = top.pages.clone();
+        recent |= &below.discarded;
+        below.layers.iter().for_each(|layer| recent |= &layer.pages);
+        let sealed = below.layers.into_iter().map(Sealed::new).collect::<io::Result<_>>()?;
+        Ok(Self { top, sealed, discarded: below.discarded, recent, journal: Journal::default() })
+    }
+
+    pub fn source(&self, page: u32) -> Source {
+        if self.is_on_top(page) {
+            return Source::File(self.top.file.clone());
+        }
+        match self.sealed.iter().find(|sealed| sealed.layer.pages.contains(page)) {
+            Some(sealed) => Source::File(sealed.file.clone()),
+            None if self.discarded.contains(page) => Source::Zero,
+            None => Source::Base,
+        }
+    }
+
+    pub fn is_on_top(&self, page: u32) -> bool {
+        self.top.pages.contains(page)
+    }
+
+    /// The top overlay has these pages now, with the content that they had.
+    pub fn note_moved(&mut self, pages: Range<u32>) {
+        self.forget(&pages);
+        self.top.pages.insert(pages);
+    }
+
+    pub fn note_written(&mut self, pages: Range<u32>) {
+        self.note_moved(pages.clone());
+        self.recent.insert(pages);
+    }
+
+    pub fn note_discarded(&mut self, pages: Range<u32>) {
+        self.forget(&pages);
+        self.top.pages.remove(pages.clone());
+        self.discarded.insert(pages.clone());
+        self.recent.insert(pages);
+    }
+
+    /// The pages of a layer that should be moved to the top, so that it can go.
+    pub fn surplus(&self) -> Option<PageSet> {
+        let live = |sealed: &&Sealed| sealed.layer.pages.len();
+        let is_crowded = self.sealed.len() >= MAX_SEALED;
+        let candidates = self.sealed.iter().filter(|it| is_crowded || live(it) < it.size / 8);
+        candidates.min_by_key(live).map(|sealed| sealed.layer.pages.clone())
+    }
+
+    /// Returns what has changed since `mark`, or else since the base, and a mark for this instant.
+    pub fn seal(&mut self, next: Top, mark: Option<&Mark>) -> io::Result<(DiskChanges, Mark)> {
+        if !self.top.pages.is_empty() {
+            let (file, pages) = (self.top.read_only.clone(), self.top.pages.clone());
+            self.sealed.push(Sealed::new(Layer { file, pages })?);
+            self.top = next;
+        }
+        self.journal.record(&std::mem::take(&mut self.recent));
+        let changed = self.journal.since(mark);
+        let layers = self.sealed.iter().map(|Sealed { layer, .. }| Layer {
+            file: layer.file.clone(),
+            pages: &layer.pages & &changed,
+        });
+        let layers = layers.filter(|layer| !layer.pages.is_empty()).collect();
+        Ok((DiskChanges { layers, discarded: &self.discarded & &changed }, self.journal.mark()))
+    }
+
+    fn forget(&mut self, pages: &Range<u32>) {
+        self.discarded.remove(pages.clone());
+        self.sealed.retain_mut(|sealed| {
+            sealed.layer.pages.remove(pages.clone());
+            !sealed.layer.pages.is_empty()
+        });
+    }
+}
+
+impl PartialEq for Source {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File(one), Self::File(other)) => Arc::ptr_eq(one, other),
+            _ => matches!((self, other), (Self::Base, Self::Base) | (Self::Zero, Self::Zero)),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! A disk's content: a shared base that is paged in on demand, under layers of what was written.
+
+mod layers;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use mvm_wire::Fd;
+use nix::fcntl::{FallocateFlags, fallocate};
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use serde::{Deserialize, Serialize};
+use vm_memory::{MmapRegion, VolatileMemory};
+
+pub use self::layers::{DiskChanges, Overlay};
+use self::layers::{Layers, Source, Top};
+use crate::error::{Context, Error, Result};
+use crate::memory::{LazyMapper, Mark, PAGE_SIZE};
+
+pub const MAX_DISKS: usize = 10;
+pub const MAX_DISK_BYTES: u64 = 256 << 30;
+const PAGE: u64 = PAGE_SIZE as u64;
+
+/// What a clone inherits of a disk, besides its content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskShape {
+    pub pages: u32,
+    pub read_only: bool,
+}
+
+impl DiskShape {
+    pub fn bytes(self) -> u64 {
+        u64::from(self.pages) * PAGE
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DiskFiles {
+    pub pages: u32,
+    pub base: Option<Fd>,
+    /// What a fork's parent had written.
+    pub inherited: DiskChanges,
+    /// A disk without one is read-only. It is empty, unless the disk has no other content.
+    pub overlay: Option<Overlay>,
+}
+
+pub(crate) struct Disk {
+    pages: u32,
+    base: Option<MmapRegion>,
+    layers: Option<Mutex<Layers>>,
+    /// Held exclusively while pages are copied up, so that the copy undoes no write.
+    writing: RwLock<()>,
+}
+
+impl Disk {
+    pub fn open(files: DiskFiles, mapper: &mut LazyMapper) -> Result<Self> {
+        if !(1..=MAX_DISK_BYTES).contains(&(u64::from(files.pages) * PAGE)) {
+            return Err(Error::Limit(format!("a disk has 4 KiB to {} GiB", MAX_DISK_BYTES >> 30)));
+        }
+        let base = files.base.clone().map(|base| mapper.map(base, files.pages)).transpose()?;
+        Self::over(base, files).context("open a disk")
+    }
+
+    fn over(base: Option<MmapRegion>, files: DiskFiles) -> io::Result<Self> {
+        let DiskFiles { pages, inherited, overlay, .. } = files;
+        let is_blank = base.is_none() && inherited.layers.is_empty();
+        let layers =
+            overlay.map(|overlay| Layers::new(overlay, inherited, is_blank)).transpose()?;
+        Ok(Self { pages, base, layers: layers.map(Mutex::new), writing: RwLock::new(()) })
+    }
+
+    pub fn shape(&self) -> DiskShape {
+        DiskShape { pages: self.pages, read_only: self.layers.is_none() }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.shape().bytes()
+    }
+
+    /// Waits for the page handler where the base lacks a page.
+    pub fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
+        let (pages, layers) = (self.pages_of(offset, buffer.len() as u64)?, self.layers().ok());
+        let source = |page| layers.as_ref().map_or(Source::Base, |layers| layers.source(page));
+        let sources: Vec<Source> = pages.map(source).collect();
+        drop(layers);
+        for run in sources.chunk_by(Source::eq) {
+            let len = (run.len() * PAGE_SIZE - index(offset % PAGE)).min(buffer.len());
+            let (part, rest) = buffer.split_at_mut(len);
+            match (&run[0], &self.base) {
+                (Source::File(file), _) => file.read_exact_at(part, offset)?,
+                (Source::Base, Some(base)) => {
+                    base.get_slice(index(offset), len).map_err(io::Error::other)?.copy_to(part);
+                }
+                _ => part.fill(0),
+            }
+            (offset, buffer) = (offset + len as u64, rest);
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let (top, pages) = (self.top()?, self.pages_of(offset, bytes.len() as u64)?);
+        for edge in [offset, offset + bytes.len() as u64] {
+            if !edge.is_multiple_of(PAGE) {
+                self.copy_up(&top, edge - edge % PAGE)?;
+            }
+        }
+        let _writing = self.writing.read();
+        let (written, mut layers) = (top.write_all_at(bytes, offset), self.layers()?);
+        match written {
+            Ok(()) => layers.note_written(pages),
+            // It may have got halfway, which shows in the pages that were on top already.
+            Err(_) => pages.for_each(|page| {
+                if layers.is_on_top(page) {
+                    layers.note_written(page..page + 1);
+                }
+            }),
+        }
+        written
+    }
+
+    /// Turns the whole pages in a range to zeroes, which take no space here or in a snapshot.
+    pub fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.pages_of(offset, len)?;
+        let (start, end) = (offset.next_multiple_of(PAGE), (offset + len) / PAGE * PAGE);
+        if start < end {
+            let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            let _writing = self.writing.read();
+            self.layers()?.note_discarded(self.pages_of(start, end - start)?);
+            fallocate(&*self.top()?, punch, start.cast_signed(), (end - start).cast_signed())?;
+        }
+        Ok(())
+    }
+
+    pub fn flush(&self) -> io::Result<()> {
+        self.top().ok().map_or(Ok(()), |top| top.sync_data())
+    }
+
+    /// Gets rid of the layers that are too many, or nearly all dead. The guest may run meanwhile,
+    /// but `seal` may not.
+    pub fn tidy(&self) -> io::Result<()> {
+        let Ok(top) = self.top() else { return Ok(()) };
+        let surplus = || self.layers().map(|layers| layers.surplus());
+        while let Some(pages) = surplus()? {
+            pages.runs(1).try_for_each(|page| self.copy_up(&top, page.offset() as u64))?;
+        }
+        Ok(())
+    }
+
+    /// Fixes what has changed since `mark`, or else since the base. No request may be in flight.
+    pub fn seal(&self, next: Overlay, mark: Option<&Mark>) -> io::Result<(DiskChanges, Mark)> {
+        self.layers()?.seal(Top::new(next)?, mark)
+    }
+
+    /// Moves the page at `offset` to the top, so that a part of it can be written.
+    fn copy_up(&self, top: &File, offset: u64) -> io::Result<()> {
+        let (pages, mut bytes) = (self.pages_of(offset, PAGE)?, [0; PAGE_SIZE]);
+        let source = || self.layers().map(|layers| layers.source(pages.start));
+        while !self.layers()?.is_on_top(pages.start) {
+            let before = source()?;
+            self.read(offset, &mut bytes)?;
+            let _alone = self.writing.write();
+            if source()? == before && !self.layers()?.is_on_top(pages.start) {
+                top.write_all_at(&bytes, offset)?;
+                self.layers()?.note_moved(pages.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn layers(&self) -> io::Result<MutexGuard<'_, Layers>> {
+        Ok(self.layers.as_ref().ok_or(ErrorKind::ReadOnlyFilesystem)?.lock())
+    }
+
+    fn top(&self) -> io::Result<Arc<File>> {
+        Ok(self.layers()?.top.file.clone())
+    }
+
+    /// The pages that a range touches, if it lies on the disk.
+    fn pages_of(&self, offset: u64, len: u64) -> io::Result<Range<u32>> {
+        let end = offset.checked_add(len).filter(|&end| end <= self.bytes());
+        let number = |page: u64| u32::try_from(page).expect("it lies on the disk");
+        let end = number(end.ok_or(ErrorKind::InvalidInput)?.div_ceil(PAGE));
+        Ok(if len == 0 { end } else { number(offset / PAGE) }..end)
+    }
+}
+
+fn index(offset: u64) -> usize {
+    offset.try_into().expect("the host has 64 bits")
+}

@@ -1,0 +1,115 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+
+const PAGES: u32 = 24;
+const SIZE: usize = PAGES as usize * PAGE_SIZE;
+
+pub fn overlay(pages: u32) -> Overlay {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(u64::from(pages) * PAGE).unwrap();
+    Overlay { read_only: Fd::new(File::open(&file).unwrap()), writable: Fd::new(file.into_file()) }
+}
+
+pub fn disk(pages: u32, base: Option<MmapRegion>, overlay: Option<Overlay>) -> Disk {
+    let files = DiskFiles { pages, base: None, inherited: DiskChanges::default(), overlay };
+    Disk::over(base, files).unwrap()
+}
+
+fn fork_of(content: &[u8], inherited: DiskChanges) -> Disk {
+    let base = MmapRegion::new(SIZE).unwrap();
+    base.as_volatile_slice().copy_from(content);
+    let files = DiskFiles { pages: PAGES, base: None, inherited, overlay: Some(overlay(PAGES)) };
+    Disk::over(Some(base), files).unwrap()
+}
+
+fn over(content: &[u8]) -> Disk {
+    fork_of(content, DiskChanges::default())
+}
+
+fn content(disk: &Disk) -> Vec<u8> {
+    let mut bytes = vec![0xee; SIZE];
+    disk.read(0, &mut bytes).unwrap();
+    bytes
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn it_reads_as_a_plain_array_would_and_so_does_each_capture_ever_after(
+        steps in vec((0..SIZE / 512, 0..20usize, any::<Option<u8>>(), any::<bool>()), 0..60),
+    ) {
+        let original: Vec<u8> = (1..=251).cycle().take(SIZE).collect();
+        let (disk, mut model) = (over(&original), original.clone());
+        let (mut captures, mut mark, mut at_mark) = (Vec::new(), None, original.clone());
+        for (sector, count, fill, is_captured) in steps {
+            let (start, end) = (sector * 512, SIZE.min((sector + count) * 512));
+            if let Some(byte) = fill {
+                model[start..end].fill(byte);
+                disk.write(start as u64, &model[start..end]).unwrap();
+            } else {
+                let whole = start.next_multiple_of(PAGE_SIZE)..end / PAGE_SIZE * PAGE_SIZE;
+                model.get_mut(whole).unwrap_or_default().fill(0);
+                disk.discard(start as u64, (end - start) as u64).unwrap();
+            }
+            if is_captured {
+                disk.tidy().unwrap();
+                let (all, _) = disk.seal(overlay(PAGES), None).unwrap();
+                let (recent, next) = disk.seal(overlay(PAGES), mark.as_ref()).unwrap();
+                assert!(all.layers.len() <= 8);
+                captures.push((fork_of(&original, all), fork_of(&at_mark, recent), model.clone()));
+                (mark, at_mark) = (Some(next), model.clone());
+            }
+            let mut seen = vec![0xee; SIZE - start];
+            disk.read(start as u64, &mut seen).unwrap();
+            assert!(seen == model[start..]);
+        }
+        for (full, incremental, expected) in captures {
+            assert!(content(&full) == expected && content(&incremental) == expected);
+        }
+    }
+}
+
+#[test]
+fn a_later_capture_has_only_the_later_writes() {
+    let disk = over(&[1; SIZE]);
+    disk.write(0, &[2; 8 * PAGE_SIZE]).unwrap();
+    let (_, mark) = disk.seal(overlay(PAGES), None).unwrap();
+    disk.write(PAGE, &[3; 512]).unwrap();
+    let (changes, _) = disk.seal(overlay(PAGES), Some(&mark)).unwrap();
+    let pages: Vec<_> = changes.layers.into_iter().map(|layer| layer.pages).collect();
+    assert_eq!(pages, [(1..2).into()]);
+}
+
+#[test]
+fn writes_to_the_sectors_of_one_page_at_once_all_stay() {
+    for _ in 0..200 {
+        let (disk, gate) = (over(&[0xff; SIZE]), std::sync::Barrier::new(4));
+        std::thread::scope(|scope| {
+            for sector in 0..4u8 {
+                let (disk, gate) = (&disk, &gate);
+                scope.spawn(move || {
+                    gate.wait();
+                    disk.write(u64::from(sector) * 512, &[sector; 512]).unwrap();
+                });
+            }
+        });
+        let mut page = [0; PAGE_SIZE];
+        disk.read(0, &mut page).unwrap();
+        let firsts: Vec<u8> = page.into_iter().step_by(512).collect();
+        assert_eq!(firsts, [0, 1, 2, 3, 0xff, 0xff, 0xff, 0xff]);
+    }
+}
+
+#[test]
+fn nothing_past_the_end_is_touched() {
+    let disk = over(&[1; SIZE]);
+    for offset in [SIZE as u64 - 511, u64::MAX - 100] {
+        assert!(disk.read(offset, &mut [0; 512]).is_err());
+        assert!(disk.write(offset, &[0; 512]).is_err() && disk.discard(offset, 512).is_err());
+    }
+    assert!(disk.seal(overlay(PAGES), None).unwrap().0.layers.is_empty());
+}

@@ -1,0 +1,116 @@
+//! Shares the RAM with forks: the base as it is, and what was written over it as layers.
+//!
+//! Each fork adds a layer with the writes since the last.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+
+use mvm_wire::Fd;
+use parking_lot::MutexGuard;
+
+use super::backing::{self, Base};
+use super::mapping::Transfer;
+use super::{Backing, Holder, Layer, Mark, PageSet, Ram, Settled};
+use crate::error::{Context, Error, Result};
+
+/// Up to this many pages take less time to copy in the pause than a holder takes to start.
+const MAX_COPIED_IN_PAUSE: u64 = 4096;
+
+/// What the RAM read as at `mark`.
+pub(super) struct Shared {
+    pub backing: Backing,
+    pub mark: Mark,
+}
+
+/// The right to fork, which is taken before the machine is stopped.
+pub(crate) struct Turn<'a>(MutexGuard<'a, Option<Shared>>);
+
+/// A fork whose layer may still be filling.
+pub(crate) struct Sharing<'a> {
+    turn: Turn<'a>,
+    next: Shared,
+    holder: Option<Holder>,
+}
+
+impl Ram {
+    pub fn turn_to_fork(&self) -> Turn<'_> {
+        Turn(self.shared.lock())
+    }
+}
+
+impl Settled<'_> {
+    pub fn share<'a>(&self, mut turn: Turn<'a>) -> Result<Sharing<'a>> {
+        *turn.0 = turn.0.take().or_else(|| self.ram.history.lock().first_shared.take());
+        let last = turn.0.as_ref().ok_or_else(|| Error::BadState("it has no base".to_owned()))?;
+        let (mut pages, mark) = self.changes(Some(&last.mark));
+        let (mut backing, mapping, mut holder) = (last.backing.clone(), &self.ram.mapping, None);
+        make_room(&mut backing.layers, &mut pages);
+        if !pages.is_empty() {
+            let mut copy = || -> std::io::Result<File> {
+                let file = backing::new_file("mvm-layer", mapping)?;
+                if pages.len() > MAX_COPIED_IN_PAUSE {
+                    holder = Some(Holder::start(mapping, &pages, Transfer::Store, file.as_fd())?);
+                } else {
+                    let store = |run| mapping.transfer(run, Transfer::Store, file.as_fd());
+                    pages.runs(u32::MAX).try_for_each(store)?;
+                }
+                Ok(file)
+            };
+            let file = Fd::new(copy().context("copy the written pages")?);
+            backing.layers.push(Layer { file, pages });
+        }
+        Ok(Sharing { turn, next: Shared { backing, mark }, holder })
+    }
+}
+
+impl Sharing<'_> {
+    /// The `Settled` must be gone, since it may hold a writable mapping of a frozen base.
+    pub fn finish(mut self) -> Result<Backing> {
+        self.holder.iter_mut().try_for_each(Holder::wait).context("copy the written pages")?;
+        let backing = self.next.backing.clone();
+        let frozen = match &backing.base {
+            Base::Frozen(base) => Some(base),
+            Base::Stored(_) => None,
+        };
+        let mut layers = backing.layers.iter().chain(frozen);
+        layers.try_for_each(|layer| backing::seal(&layer.file)).context("seal the memory")?;
+        *self.turn.0 = Some(self.next);
+        Ok(backing)
+    }
+}
+
+/// Takes `pages` out of the layers, and adds to it the layers that are too small to keep. Each that
+/// stays is over twice the size of the next, so there are few, and a page is seldom copied again.
+fn make_room(layers: &mut Vec<Layer>, pages: &mut PageSet) {
+    layers.iter_mut().for_each(|layer| layer.pages -= pages);
+    layers.retain(|layer| !layer.pages.is_empty());
+    let kept = |layers: &[Layer], new: u64| {
+        let sizes: Vec<u64> = layers.iter().map(|layer| layer.pages.len()).chain([new]).collect();
+        sizes.is_sorted_by(|older, newer| *older > 2 * newer)
+    };
+    while !kept(layers, pages.len())
+        && let Some(layer) = layers.pop()
+    {
+        *pages |= &layer.pages;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thousand_forks_leave_few_layers_that_hold_each_page_once() {
+        let (file, mut layers) = (Fd::new(tempfile::tempfile().unwrap()), Vec::new());
+        let mut copied = 0;
+        for fork in 0..1000 {
+            let mut pages = PageSet::from(fork * 10..fork * 10 + 15);
+            make_room(&mut layers, &mut pages);
+            copied += pages.len();
+            layers.push(Layer { file: file.clone(), pages });
+            let held: u64 = layers.iter().map(|layer| layer.pages.len()).sum();
+            assert!(layers.len() <= 10 && held == u64::from(fork * 10 + 15));
+        }
+        assert!(copied < 10 * 15_000, "{copied}");
+    }
+}

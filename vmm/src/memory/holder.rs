@@ -1,0 +1,69 @@
+//! Copies pages out as they were at one instant, while the guest runs on.
+//!
+//! The *holder* is a fork of this process, so the kernel keeps its view of the RAM by copy-on-write.
+//! The guest never waits for it, and if it dies, only that one copy fails.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, fork};
+
+use super::mapping::{Mapping, Transfer};
+use super::{PageRange, PageSet};
+
+/// Dropping it waits for the process, which ends with its work, or when its reader goes.
+pub(crate) struct Holder(Option<Pid>);
+
+impl Holder {
+    /// The fork has no userfaultfd, and would read zeroes where a stored base has not been paged in.
+    /// So each of `pages` must lie in a layer or a frozen base, or be this process's own copy.
+    pub(super) fn start(
+        mapping: &Mapping,
+        pages: &PageSet,
+        how: Transfer,
+        target: BorrowedFd,
+    ) -> io::Result<Self> {
+        if pages.is_empty() {
+            return Ok(Self(None));
+        }
+        let runs: Vec<PageRange> = pages.runs(u32::MAX).collect();
+        // SAFETY: the child only makes system calls. It neither allocates nor locks.
+        if let ForkResult::Parent { child } = unsafe { fork() }? {
+            return Ok(Self(Some(child)));
+        }
+        // The VM's sockets must close when the VM ends, even if this goes on.
+        let own = target.as_raw_fd();
+        for (first, last) in [(0, own - 1), (own + 1, -1)] {
+            // SAFETY: nothing below uses another descriptor, and no destructor runs.
+            unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) };
+        }
+        let copied = runs.iter().try_for_each(|&run| mapping.transfer(run, how, target));
+        let status = copied.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0);
+        // SAFETY: it takes no pointer.
+        unsafe { libc::_exit(status) }
+    }
+
+    pub fn wait(&mut self) -> io::Result<()> {
+        let Some(pid) = self.0.take() else { return Ok(()) };
+        loop {
+            return match waitpid(pid, None) {
+                Err(Errno::EINTR) => continue,
+                Ok(WaitStatus::Exited(_, 0)) => Ok(()),
+                Ok(WaitStatus::Exited(_, errno)) => Err(io::Error::from_raw_os_error(errno)),
+                Ok(_) => Err(io::Error::other("the process that held them was killed")),
+                Err(errno) => Err(errno.into()),
+            };
+        }
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        let _ = self.wait();
+    }
+}

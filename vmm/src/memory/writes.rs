@@ -1,0 +1,155 @@
+//! Finds the pages of the RAM that were written, whether by the guest, by a device or by KVM.
+//!
+//! A write gives this process its own copy of a page, which `/proc/self/pagemap` shows. From Linux
+//! 6.7, one ioctl also write-protects those copies, and the kernel lifts that by itself at the next
+//! write. So a scan finds only what is new since the last. Before 6.7, it finds all the copies.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+use userfaultfd::Uffd;
+
+use super::mapping::Mapping;
+use super::{PAGE_SIZE, PageSet, uffd};
+use crate::error::{Context, Result};
+
+pub(super) struct Writes {
+    /// Opened early, so that a capture needs no `/proc`.
+    pagemap: File,
+    /// Protects what no page handler's userfaultfd does. `None` where the kernel cannot.
+    tracker: Option<Uffd>,
+}
+
+/// `struct pm_scan_arg`
+#[repr(C)]
+#[derive(Default)]
+struct Scan {
+    size: u64,
+    flags: u64,
+    start: u64,
+    end: u64,
+    walk_end: u64,
+    vec: u64,
+    vec_len: u64,
+    max_pages: u64,
+    category_inverted: u64,
+    category_mask: u64,
+    category_anyof_mask: u64,
+    return_mask: u64,
+}
+
+nix::ioctl_readwrite!(pagemap_scan, b'f', 16, Scan);
+
+impl Writes {
+    pub fn new() -> Result<Self> {
+        let pagemap = File::open("/proc/self/pagemap").context("open /proc/self/pagemap")?;
+        Ok(Self { pagemap, tracker: uffd::open_tracker().ok() })
+    }
+
+    /// Call it before the first scan, with all that is under no other userfaultfd.
+    pub fn watch(&mut self, mapping: &Mapping, pages: &PageSet) {
+        self.tracker.take_if(|tracker| {
+            pages.runs(u32::MAX).any(|run| uffd::track(tracker, mapping, run).is_err())
+        });
+    }
+
+    /// The pages that may have been written since the last call. Nothing may write meanwhile.
+    pub fn scan(&mut self, mapping: &Mapping) -> Result<PageSet> {
+        if self.tracker.is_some() {
+            match self.protect_written(mapping) {
+                Ok(pages) => return Ok(pages),
+                // It may have protected pages without reporting them.
+                Err(_) => self.tracker = None,
+            }
+        }
+        self.own_copies(mapping).context("read the page map")
+    }
+
+    fn protect_written(&self, mapping: &Mapping) -> io::Result<PageSet> {
+        const PROTECT_MATCHING: u64 = 1;
+        const FAIL_UNLESS_TRACKED: u64 = 2;
+        const WRITTEN: u64 = 1 << 1;
+        const FILE: u64 = 1 << 2;
+        const PRESENT_OR_SWAPPED: u64 = 0b11 << 3;
+
+        let origin = mapping.address().addr() as u64;
+        let page = |address: u64| u32::try_from((address - origin) / PAGE_SIZE as u64);
+        // `struct page_region`: a start, an end and categories.
+        let mut found = vec![[0u64; 3]; 8192];
+        let mut scan = Scan {
+            size: size_of::<Scan>() as u64,
+            flags: PROTECT_MATCHING | FAIL_UNLESS_TRACKED,
+            start: origin,
+            end: origin + mapping.len() as u64,
+            vec: found.as_mut_ptr().expose_provenance() as u64,
+            vec_len: found.len() as u64,
+            category_inverted: FILE,
+            category_mask: WRITTEN | FILE,
+            category_anyof_mask: PRESENT_OR_SWAPPED,
+            return_mask: WRITTEN,
+            ..Scan::default()
+        };
+        let mut set = PageSet::default();
+        while scan.start < scan.end {
+            // SAFETY: `vec` points to `vec_len` regions, which outlive the call.
+            let count = unsafe { pagemap_scan(self.pagemap.as_raw_fd(), &mut scan) }?;
+            for &[start, end, _] in found.iter().take(count.unsigned_abs() as usize) {
+                let pages = page(start).and_then(|first| Ok(first..page(end)?));
+                set.insert(pages.map_err(io::Error::other)?);
+            }
+            scan.start = scan.walk_end;
+        }
+        Ok(set)
+    }
+
+    fn own_copies(&self, mapping: &Mapping) -> io::Result<PageSet> {
+        const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
+        const FILE: u64 = 1 << 61;
+        const BATCH: u32 = 8192;
+
+        let (mut set, pages) = (PageSet::default(), mapping.pages());
+        let mut entries = vec![[0; 8]; BATCH as usize];
+        let origin = (mapping.address().addr() / PAGE_SIZE) as u64;
+        for first in (0..pages).step_by(BATCH as usize) {
+            let entries = &mut entries[..BATCH.min(pages - first) as usize];
+            let offset = (origin + u64::from(first)) * 8;
+            self.pagemap.read_exact_at(entries.as_flattened_mut(), offset)?;
+            for (page, entry) in (first..).zip(entries.iter().copied().map(u64::from_ne_bytes)) {
+                if entry & PRESENT_OR_SWAPPED != 0 && entry & FILE == 0 {
+                    set.insert(page..page + 1);
+                }
+            }
+        }
+        Ok(set)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+
+    #[test]
+    fn a_scan_finds_the_writes_since_the_last_or_all_where_the_kernel_cannot_track() {
+        for may_track in [true, false] {
+            let (mapping, mut writes) = (Mapping::new(64).unwrap(), Writes::new().unwrap());
+            writes.tracker.take_if(|_| !may_track);
+            writes.watch(&mapping, &(0..64).into());
+            let is_tracked = writes.tracker.is_some();
+            let mut after_writing = |pages: &[u64]| {
+                for page in pages {
+                    mapping.guest().write_obj(1u8, GuestAddress(page * 4096)).unwrap();
+                }
+                writes.scan(&mapping).unwrap().runs(1).map(|run| run.first).collect::<Vec<_>>()
+            };
+            assert_eq!(after_writing(&[3, 9]), [3, 9]);
+            let expected: &[u32] = if is_tracked { &[9, 63] } else { &[3, 9, 63] };
+            assert_eq!(after_writing(&[9, 63]), expected);
+        }
+    }
+}
