@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -27,6 +27,8 @@ pub(crate) const PARALLEL_READS: usize = 16;
 pub struct Stores {
     cache: DiskCache,
     remote: Mutex<HashMap<StoreConfig, Slot>>,
+    /// The directory that was opened last.
+    local: Mutex<Option<(PathBuf, Arc<Dir>)>>,
 }
 
 type Slot = Arc<tokio::sync::Mutex<Option<Arc<S3>>>>;
@@ -37,14 +39,14 @@ impl Stores {
 
     /// `cache` is the folder that holds chunks from remote stores.
     pub fn new(cache: PathBuf) -> Self {
-        Self { cache: DiskCache::new(&cache), remote: Mutex::default() }
+        Self { cache: DiskCache::new(&cache), remote: Mutex::default(), local: Mutex::default() }
     }
 
     /// Makes no request, and goes by the caller's AWS files as they are now. Each handle counts its
     /// own traffic.
     pub async fn open(&self, config: &StoreConfig) -> Result<Store> {
         let (backend, cache): (Arc<dyn Backend>, _) = match &config.url {
-            StoreUrl::Dir(path) => (Arc::new(Dir::new(path.clone())), None),
+            StoreUrl::Dir(path) => (self.dir(path), None),
             StoreUrl::S3 { bucket, prefix } => {
                 let slot = self.slot(config);
                 let mut slot = slot.lock().await;
@@ -58,6 +60,12 @@ impl Stores {
             }
         };
         Ok(Store::new(config.clone(), backend, cache))
+    }
+
+    fn dir(&self, path: &Path) -> Arc<Dir> {
+        let mut last = self.local.lock();
+        last.take_if(|(known, _)| known != path);
+        last.get_or_insert_with(|| (path.to_owned(), Arc::new(Dir::new(path.to_owned())))).1.clone()
     }
 
     fn slot(&self, config: &StoreConfig) -> Slot {

@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,6 +14,21 @@ use crate::{Attachment, Counters, OpenBases, VmStatus};
 #[derive(Clone, Debug)]
 pub struct Handler {
     socket: PathBuf,
+}
+
+/// Its descriptor is readable once the handler has answered.
+pub struct Attaching(Channel);
+
+impl Attaching {
+    pub fn wait(self) -> Result<(), Error> {
+        self.0.answer()
+    }
+}
+
+impl AsFd for Attaching {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.stream().as_fd()
+    }
 }
 
 impl Handler {
@@ -43,18 +59,16 @@ impl Handler {
     }
 
     /// The handler serves the VM from now until either ends. It counts on from `counters`.
-    pub fn attach(
+    pub fn begin_attach(
         &self,
         vm: &Attachment,
         counters: Counters,
         is_new: bool,
         timeout: Duration,
-    ) -> Result<(), Error> {
-        self.connect()?.with_timeout(timeout)?.call(&Request::Attach {
-            vm: Box::new(vm.clone()),
-            counters,
-            is_new,
-        })
+    ) -> Result<Attaching, Error> {
+        let channel = self.connect()?.with_timeout(timeout)?;
+        channel.send(&Request::Attach { vm: Box::new(vm.clone()), counters, is_new })?;
+        Ok(Attaching(channel))
     }
 
     /// What a VM that is being recorded has touched so far. No page is marked as written or zero.

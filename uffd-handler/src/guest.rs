@@ -32,6 +32,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 /// How long a fault shares the read of a working set before it makes its own.
 const SHARED_READ: Duration = Duration::from_millis(50);
+/// A replay takes a core, which the last steps of the restore need more.
+const REPLAY_DELAY: Duration = Duration::from_micros(500);
 
 pub(crate) struct Guest {
     pub vm: Attachment,
@@ -107,6 +109,7 @@ impl Guest {
         self.is_replaying.store(true, Relaxed);
         let (guest, script) = (self.clone(), self.script.get_or_init(|| script).clone());
         runtime.spawn(async move {
+            sleep(REPLAY_DELAY).await;
             let replayed = script.replay(&guest).await;
             guest.is_replaying.store(false, Relaxed);
             match (replayed, guest.log()) {

@@ -18,7 +18,7 @@ mod uffd;
 mod window;
 
 pub use attachment::{Attachment, Prefetch, Region};
-pub use client::Handler;
+pub use client::{Attaching, Handler};
 pub use protocol::{Counters, OpenBases, VmStatus};
 pub use server::serve;
 

@@ -64,16 +64,12 @@ pub fn serve(socket: &Path, cache: PathBuf, learned: PathBuf) -> Result<(), Erro
             sweeper.scripts.sweep();
         }
     })?;
-    loop {
-        let (stream, _) = listener.accept().map_err(Error::system("accept a connection"))?;
-        let (channel, server) = (Channel::new(stream, VERSION), server.clone());
-        spawn("request".to_owned(), move || {
-            if let Err(error) = server.answer(&channel) {
-                // If the caller has gone, there is no one to tell.
-                let _ = channel.refuse(&error);
-            }
-        })?;
-    }
+    let failure = mvm_wire::accept_all(listener, move |stream| {
+        let channel = Channel::new(stream, VERSION);
+        // If the caller has gone, there is no one to tell.
+        let _ = server.answer(&channel).or_else(|error| channel.refuse(&error));
+    });
+    Err(Error::system("accept a connection")(failure))
 }
 
 fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> Result<(), Error> {

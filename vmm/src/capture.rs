@@ -54,7 +54,6 @@ pub struct Forked {
     pub memory: Backing,
     /// One for each writable disk, in order.
     pub disks: Vec<DiskChanges>,
-    pub pause: Duration,
 }
 
 #[derive(Default)]
@@ -88,6 +87,7 @@ impl Captures {
         let (sink, stream) = UnixStream::pair().context("make a socket")?;
 
         let _turn = self.begin(machine)?;
+        machine.ram().settle_ahead()?;
         let (began, still) = (Instant::now(), machine.freeze()?);
         let (state, ram) = (still.save()?, machine.ram().settle()?);
         let (disks, disk_marks) = seal_disks(machine, order.overlays, since)?;
@@ -107,17 +107,21 @@ impl Captures {
         *self.kept.lock() = Some((label, reading.marks.clone()));
     }
 
-    pub fn fork(&self, machine: &Machine, overlays: Vec<Overlay>) -> Result<Forked> {
+    /// Also returns what is best dropped after the reply.
+    pub fn fork(
+        &self,
+        machine: &Machine,
+        overlays: Vec<Overlay>,
+    ) -> Result<(Forked, Option<Backing>)> {
         let fork_turn = machine.ram().turn_to_fork();
         let turn = self.begin(machine)?;
-        let (began, still) = (Instant::now(), machine.freeze()?);
+        let still = machine.freeze()?;
         let (state, ram) = (still.save()?, machine.ram().settle()?);
         let (disks, _) = seal_disks(machine, overlays, None)?;
         let sharing = ram.share(fork_turn)?;
-        drop(still);
-        let pause = began.elapsed();
-        drop((ram, turn));
-        Ok(Forked { state: state.encode(), memory: sharing.finish()?, disks, pause })
+        drop((still, ram, turn));
+        let (memory, outdated) = sharing.finish()?;
+        Ok((Forked { state: state.encode(), memory, disks }, outdated))
     }
 
     fn begin(&self, machine: &Machine) -> Result<MutexGuard<'_, ()>> {

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod acceptors;
 mod channel;
 mod exit;
 mod fd;
@@ -14,6 +15,7 @@ mod process;
 mod socket;
 pub mod units;
 
+pub use acceptors::accept_all;
 pub use channel::Channel;
 pub use exit::ExitRecord;
 pub use fd::Fd;

@@ -39,7 +39,7 @@ pub(crate) async fn fork(
         watch.lap("capture");
         seal.undo().await.map(|()| forked)
     };
-    let Forked { state, memory, disks: inherited, .. } = parent.awake(capture).await?;
+    let Forked { state, memory, disks: inherited } = parent.awake(capture).await?;
     let blueprint = Blueprint {
         shell: Shell { config: layout.config, cpu: MachineState::decode(&state)?.cpu },
         source: Source::Restore { state, memory },

@@ -11,6 +11,7 @@ use futures::future::join_all;
 use mvm_vmm::{Setup, Shell};
 use mvm_wire::Process;
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -18,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use crate::Config;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::vm::{Reservation, VmDir, Watched};
+use crate::vm::{Reservation, VmDir, Watched, readable};
 
 /// A refill waits this long, to leave the cores to the first reply of the VM that has just started.
 const REFILL_DELAY: Duration = Duration::from_millis(200);
@@ -98,7 +99,7 @@ impl Spares {
 pub(super) struct NewVmm {
     pub process: Arc<Watched>,
     pub keep: bool,
-    setup: Arc<Setup>,
+    setup: Setup,
     dir: VmDir,
     /// Where its folder is until it has a VM's name.
     backstage: Option<Reservation>,
@@ -129,12 +130,13 @@ impl NewVmm {
         Ok(vmm)
     }
 
-    pub async fn step<T: Send + 'static>(
-        &self,
-        step: impl FnOnce(&Setup) -> Result<T, mvm_wire::Error> + Send + 'static,
-    ) -> Result<T> {
-        let setup = self.setup.clone();
-        match spawn_blocking(move || step(&setup)).await? {
+    pub fn send(&self, send: impl FnOnce(&Setup) -> Result<(), mvm_wire::Error>) -> Result<()> {
+        send(&self.setup).map_err(|error| Error::Launch(error.to_string()))
+    }
+
+    pub async fn answer<T: DeserializeOwned>(&self) -> Result<T> {
+        readable(&self.setup).await.map_err(Error::system("wait for a VMM"))?;
+        match self.setup.answer() {
             Ok(value) => Ok(value),
             Err(mvm_wire::Error::Closed) => {
                 self.process.ended().await;
@@ -146,7 +148,7 @@ impl NewVmm {
 
     async fn spawn(host: &Host, shell: &Shell) -> Result<Self> {
         let (backstage, program) = (host.backstage.reserve_like("spare")?, host.program("mvm-vmm"));
-        let (dir, own_dir, shell) = (backstage.dir.clone(), backstage.dir.clone(), shell.clone());
+        let (dir, own_dir) = (backstage.dir.clone(), backstage.dir.clone());
         let spawn = move || {
             let (files, log) = own_dir.create()?;
             let start = || {
@@ -160,8 +162,9 @@ impl NewVmm {
             start().map_err(Error::file("start", &program))
         };
         let (pid, process, setup, files) = spawn_blocking(spawn).await??;
-        let (process, setup) = (Arc::new(Watched::new(pid, process)?), Arc::new(setup));
+        let process = Arc::new(Watched::new(pid, process)?);
         let vmm = Self { process, keep: false, setup, dir, backstage: Some(backstage) };
-        vmm.step(move |setup| setup.prepare(&shell, &files)).await.map(|()| vmm)
+        vmm.send(|setup| setup.prepare(shell, &files))?;
+        vmm.answer().await.map(|()| vmm)
     }
 }

@@ -40,7 +40,7 @@ pub(super) async fn open_bases(
 ) -> Result<(Vec<Fd>, Counters)> {
     let maps = layout.maps().into_iter().map(|(_, map)| map).collect();
     let request = OpenBases { store: store.config().clone(), maps, eager: eager.is_some() };
-    let (bases, opening) = host.pager.open_bases(request, eager.unwrap_or_default()).await?;
+    let (bases, opening) = host.pager.open_bases(store, request, eager.unwrap_or_default()).await?;
     Ok((bases, opening + store.traffic().into()))
 }
 
@@ -61,20 +61,22 @@ pub(super) async fn start(
     }
     watch.lap("prepare");
     let order = Order { source: blueprint.source.clone(), disks, links };
-    let memory = vmm.step(move |setup| setup.order(&order)).await?;
+    vmm.send(|setup| setup.order(&order))?;
+    // The record is written before the VMM is told to start, so no running VM lacks one.
+    let record = settings.record(vmm.process.pid, descent, &pending);
+    dir.write_record(&record)?;
+    vmm.send(|setup| setup.start(blueprint.starts_paused))?;
+    let memory = vmm.answer().await?;
     watch.lap("map");
 
-    let record = settings.record(vmm.process.pid, descent, &pending);
+    // The VMM builds the machine meanwhile. A fault of its waits until the handler is there.
     let counters = Arc::new(Mutex::new(std::mem::take(&mut *blueprint.spent.lock())));
     let paged = match dir.attachment(&record, memory)? {
         Some(attachment) => Some(host.pager.attach(attachment, counters.clone()).await?),
         None => None,
     };
     watch.lap("attach");
-    // The record is written before the VMM is told to start, so no running VM lacks one.
-    dir.write_record(&record)?;
-    let paused = blueprint.starts_paused;
-    vmm.step(move |setup| setup.start(paused)).await?;
+    vmm.answer::<()>().await?;
     watch.lap("start");
     let vm = reservation.fill(record, counters, Some(vmm.process.clone()))?;
     vmm.keep = true;

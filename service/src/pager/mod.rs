@@ -1,6 +1,7 @@
 //! Keeps a page handler running, and every restored VM attached to it.
 
 mod process;
+mod recent;
 
 use std::collections::HashMap;
 use std::io;
@@ -8,22 +9,25 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use mvm_store::{Progress, SnapshotId, Trace};
+use mvm_store::{Progress, SnapshotId, Store, Trace};
 use mvm_uffd_handler::{Attachment, Counters, Handler, OpenBases, VmStatus};
 use mvm_wire::{Error as WireError, Fd};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+use self::recent::{Key, RecentBases};
 use crate::Home;
 use crate::error::{Error, Result};
-use crate::vm::Watched;
+use crate::vm::{Watched, readable};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// A handler that is silent for this long is killed and replaced.
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// How long `ps` waits for the handler before it shows the VMs as stalled.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a send may hold up one of the runtime's threads.
+const QUICK_SEND: Duration = Duration::from_millis(10);
 /// How many handlers in a row may die under one call.
 const ATTEMPTS: u32 = 3;
 
@@ -34,6 +38,7 @@ pub(crate) struct Pager {
     /// Locked while a handler is started and given the VMs.
     slot: tokio::sync::Mutex<Slot>,
     vms: Mutex<Vec<Weak<Paged>>>,
+    recent: RecentBases,
 }
 
 #[derive(Default)]
@@ -68,15 +73,25 @@ impl Report {
 impl Pager {
     pub fn new(program: PathBuf, home: Home) -> Self {
         let handler = Handler::new(home.handler_socket());
-        Self { program, home, handler, slot: Default::default(), vms: Mutex::default() }
+        let (slot, vms, recent) = Default::default();
+        Self { program, home, handler, slot, vms, recent }
     }
 
     pub async fn open_bases(
         &self,
+        store: &Store,
         request: OpenBases,
         progress: Arc<Progress>,
     ) -> Result<(Vec<Fd>, Counters)> {
-        self.call(move |handler| handler.open_bases(request.clone(), &progress)).await
+        let key = Key::new(store, &request.maps);
+        self.ensure().await?;
+        if let Some(bases) = self.recent.get(&key).filter(|_| !request.eager) {
+            return Ok((bases, Counters::default()));
+        }
+        let (bases, spent) =
+            self.call(move |handler| handler.open_bases(request.clone(), &progress)).await?;
+        self.recent.insert(key, bases.clone());
+        Ok((bases, spent))
     }
 
     /// What a VM that is being recorded has touched.
@@ -96,8 +111,21 @@ impl Pager {
         counters: Arc<Mutex<Counters>>,
     ) -> Result<Arc<Paged>> {
         let paged = self.enrol(attachment, counters);
-        let vm = paged.clone();
-        self.call(move |handler| vm.attach_to(handler, true)).await?;
+        // The first try is on the restore path. Whatever goes wrong in it, the second deals with.
+        let quick = async {
+            let attaching = self.handler.begin_attach(
+                &paged.attachment,
+                *paged.counters.lock(),
+                true,
+                QUICK_SEND,
+            )?;
+            readable(&attaching).await?;
+            attaching.wait()
+        };
+        if !matches!(timeout(HEARTBEAT, quick).await, Ok(Ok(()))) {
+            let vm = paged.clone();
+            self.call(move |handler| vm.attach_to(handler, true)).await?;
+        }
         Ok(paged)
     }
 
@@ -165,6 +193,7 @@ impl Pager {
     async fn watch(&self, running: &Watched) {
         let silence = async {
             while self.status(SILENCE_LIMIT).await.is_ok() {
+                self.recent.sweep();
                 sleep(HEARTBEAT).await;
             }
         };
@@ -226,6 +255,7 @@ impl Pager {
         if let Some(running) = slot.handler.clone().filter(|own| !own.process().has_ended()) {
             return Ok(running);
         }
+        self.recent.clear();
         for _ in 0..ATTEMPTS {
             let running = process::find_or_start(&self.program, &self.home).await?;
             let running = running.ok_or_else(|| self.failure("does not start"))?;
@@ -256,7 +286,7 @@ impl Pager {
 impl Paged {
     fn attach_to(&self, handler: &Handler, is_new: bool) -> Result<(), WireError> {
         let counters = *self.counters.lock();
-        handler.attach(&self.attachment, counters, is_new, SILENCE_LIMIT)
+        handler.begin_attach(&self.attachment, counters, is_new, SILENCE_LIMIT)?.wait()
     }
 }
 

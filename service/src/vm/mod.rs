@@ -28,7 +28,7 @@ pub(crate) use self::ask::{Question, collect};
 pub use self::console::Lines;
 pub(crate) use self::record::{Descent, Record, VmDir, disk_infos};
 pub(crate) use self::registry::{Registry, Reservation};
-pub(crate) use self::watched::Watched;
+pub(crate) use self::watched::{Watched, readable};
 use crate::error::{Error, Result};
 use crate::pager::Report;
 use crate::types::{self, PagingInfo, VmInfo, VmState};

@@ -15,6 +15,11 @@ pub(super) fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
+/// Waits for a peer's answer. That wakes one thread, where a blocking read on another wakes three.
+pub(crate) async fn readable(socket: impl AsFd) -> io::Result<()> {
+    watch_readable(socket.as_fd().try_clone_to_owned()?)?.readable().await.map(drop)
+}
+
 /// A process whose end can be awaited, whether or not it is this one's child.
 pub(crate) struct Watched {
     pub pid: u32,

@@ -1,13 +1,17 @@
 //! Objects as files under one directory.
 
 use std::fs::{self, DirBuilder, File, Permissions};
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use rustix::fs::{CWD, FsWord, Mode, OFlags, ResolveFlags, fstatfs, openat2};
+use rustix::io::{ReadWriteFlags, preadv2};
 use tempfile::NamedTempFile;
 
 use super::{Backend, Entry};
@@ -15,14 +19,35 @@ use crate::{Error, Result, key};
 
 /// Files are written here and then moved into place.
 const STAGING: &str = "tmp";
+const MAX_CACHED_READ: usize = 128 << 10;
+/// The magic numbers of ext4, XFS, Btrfs and tmpfs.
+const LOCAL: [FsWord; 4] = [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994];
 
 pub(crate) struct Dir {
     root: PathBuf,
+    /// Whether the last read found it on a disk or in memory, where opening a file cannot hang.
+    is_local: Arc<AtomicBool>,
 }
 
 impl Dir {
     pub fn new(root: PathBuf) -> Self {
-        Self { root }
+        Self { root, is_local: Arc::default() }
+    }
+
+    /// Reads a little from the page cache, without the two thread switches of a read that may wait.
+    fn read_cached(&self, key: &str, range: &Range<u64>) -> Option<Bytes> {
+        if !self.is_local.load(Relaxed) {
+            return None;
+        }
+        let (flags, path) =
+            (OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK, self.root.join(key));
+        let file = File::from(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::CACHED).ok()?);
+        let size = file.metadata().ok().filter(fs::Metadata::is_file)?.len();
+        let len = usize::try_from(range.end.min(size).saturating_sub(range.start)).ok()?;
+        let mut bytes = Some(len).filter(|&len| len <= MAX_CACHED_READ).map(|len| vec![0; len])?;
+        let read =
+            preadv2(&file, &mut [IoSliceMut::new(&mut bytes)], range.start, ReadWriteFlags::NOWAIT);
+        (read == Ok(len)).then(|| bytes.into())
     }
 
     /// Runs `work` on the root and the key's path, off the async threads.
@@ -56,8 +81,13 @@ impl Backend for Dir {
     }
 
     async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        if let Some(bytes) = self.read_cached(key, &range) {
+            return Ok(bytes);
+        }
+        let is_local = self.is_local.clone();
         self.with_path("read", key, move |_, path| {
             let mut file = File::open(path)?;
+            is_local.store(fstatfs(&file).is_ok_and(|it| LOCAL.contains(&it.f_type)), Relaxed);
             let len = range.end.min(file.metadata()?.len()).saturating_sub(range.start);
             let mut bytes = Vec::with_capacity(usize::try_from(len).unwrap_or(0));
             file.seek(SeekFrom::Start(range.start))?;

@@ -1,11 +1,12 @@
-//! The service's side of the protocol. Every call blocks.
+//! The service's side of the protocol. Its calls block.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use mvm_wire::{Channel, Error, Fd};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Activity, Order, Request, Shell, Start, VERSION, VmFiles};
@@ -15,6 +16,9 @@ use crate::{CaptureOrder, Captured, Forked, LazyMemory, Links, Overlay};
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A VMM that has no machine yet. Dropping this before `start` ends the process.
+///
+/// Its three messages can be sent without a wait, and are answered in order. So an answer can be
+/// awaited by the descriptor. A VMM that has failed takes no more, and its answer says why.
 pub struct Setup(Channel);
 
 impl Setup {
@@ -25,20 +29,35 @@ impl Setup {
 
     /// Comes first, at any time before `order`.
     pub fn prepare(&self, shell: &Shell, files: &VmFiles) -> Result<(), Error> {
-        self.0.call(&(shell, files))
+        self.send(&(shell, files))
     }
 
-    /// Hand the result to a page handler, then call `start`.
-    pub fn order(&self, order: &Order) -> Result<Option<LazyMemory>, Error> {
-        self.0.call(order)
+    /// Answered with an `Option<LazyMemory>`, which a page handler must get.
+    pub fn order(&self, order: &Order) -> Result<(), Error> {
+        self.send(order)
     }
 
-    /// Waits until the machine is built, and runs it unless `paused`. There is no timeout: the VMM
-    /// may be waiting for a page, and then the handler's deadline applies.
+    /// Answered once the machine is built, and runs unless `paused`. That may wait for a page, and
+    /// then the handler's deadline applies.
     pub fn start(&self, paused: bool) -> Result<(), Error> {
-        // A VMM that has failed takes no more, and its answer says why.
-        let _ = self.0.send(&Start { paused });
+        self.send(&Start { paused })
+    }
+
+    pub fn answer<T: DeserializeOwned>(&self) -> Result<T, Error> {
         self.0.answer()
+    }
+
+    fn send(&self, message: &impl Serialize) -> Result<(), Error> {
+        match self.0.send(message) {
+            Err(Error::Closed) => Ok(()),
+            other => other,
+        }
+    }
+}
+
+impl AsFd for Setup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.stream().as_fd()
     }
 }
 

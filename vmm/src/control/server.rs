@@ -47,7 +47,6 @@ fn run() -> Result<ExitCode> {
     let blank = Blank::new(config, cpu).inspect_err(|error| drop(setup.refuse(error)))?;
     let (console, listener) = (Console::new(owned(files.console)?)?, owned(files.control)?);
     let (exits, exit) = mpsc::channel();
-    setup.reply(&())?;
     let server = build(&setup, blank, console, exits.clone());
     let server = Arc::new(server.inspect_err(|error| drop(setup.refuse(error)))?);
     let Start { paused } = setup.receive()?;
@@ -57,7 +56,7 @@ fn run() -> Result<ExitCode> {
     // The VM is on record by now, so it goes on even if its service has just died.
     let _ = setup.reply(&());
     let devices = server.machine.devices.clone();
-    spawn("control", move || server.accept(&listener, &exits))?;
+    spawn("control", move || server.accept(listener, &exits))?;
 
     let record = exit.recv().unwrap_or_else(|_| ExitRecord::failure("the VMM lost its threads"));
     if record.status.is_some() {
@@ -73,7 +72,9 @@ fn build(
     console: Console,
     exits: Sender<ExitRecord>,
 ) -> Result<Server> {
-    let (Order { source, disks, links }, mut mapper) = (setup.receive()?, LazyMapper::default());
+    let mut mapper = LazyMapper::prepared();
+    setup.reply(&())?;
+    let Order { source, disks, links } = setup.receive()?;
     if let Source::Restore { memory, .. } = &source {
         blank.ram().restore(memory.clone(), &mut mapper)?;
     }
@@ -98,20 +99,12 @@ fn build(
 
 impl Server {
     /// Each request gets a thread, so that a long capture holds no other up.
-    fn accept(self: Arc<Self>, listener: &UnixListener, exits: &Sender<ExitRecord>) {
-        let failure = loop {
-            let (channel, server) = match listener.accept() {
-                Ok((stream, _)) => (Channel::new(stream, VERSION), self.clone()),
-                Err(cause) => break cause,
-            };
+    fn accept(self: Arc<Self>, listener: UnixListener, exits: &Sender<ExitRecord>) {
+        let failure = mvm_wire::accept_all(listener, move |stream| {
+            let channel = Channel::new(stream, VERSION);
             // If the caller has gone, there is no one to tell.
-            let answer = move || {
-                let _ = server.answer(&channel).or_else(|error| channel.refuse(&error));
-            };
-            if let Err(error) = spawn("request", answer) {
-                eprintln!("mvm-vmm: {error}");
-            }
-        };
+            let _ = self.answer(&channel).or_else(|error| channel.refuse(&error));
+        });
         let _ =
             exits.send(ExitRecord::failure(format!("the VMM's control socket failed: {failure}")));
     }
@@ -140,7 +133,10 @@ impl Server {
                 channel.reply(&vcpus.resume())
             }
             Request::Capture(order) => return self.capture(channel, order),
-            Request::Fork(overlays) => channel.reply(&self.captures.fork(&self.machine, overlays)?),
+            Request::Fork(overlays) => {
+                let (forked, _outdated) = self.captures.fork(&self.machine, overlays)?;
+                channel.reply(&forked)
+            }
         };
         Ok(replied?)
     }

@@ -3,14 +3,15 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 
 use mvm_wire::Fd;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-use super::mapping::{Mapping, Transfer};
-use super::{Layer, LazyMapper, PageRange, PageSet, check_size};
+use super::mapping::Mapping;
+use super::{Layer, LazyMapper, PAGE_SIZE, PageRange, PageSet, check_size, uffd};
 use crate::error::{Context, Error, Result};
 
 /// A shorter run of a layer is quicker to copy than to map.
@@ -26,7 +27,16 @@ pub struct Backing {
     /// there neither waits for the page handler nor makes the base grow.
     pub(super) holes: Vec<PageRange>,
     /// What the VMs that this one was forked from have written over that. No two overlap.
-    pub(super) layers: Vec<Layer>,
+    pub(super) layers: Vec<Packed>,
+}
+
+/// A layer whose pages lie end to end, which takes half the time to write.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Packed {
+    pub file: Fd,
+    pub stored: PageSet,
+    /// Those of them that no later layer has.
+    pub pages: PageSet,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,13 +72,14 @@ impl Backing {
     /// Makes `mapping` read as this. Returns the pages that no page handler serves.
     pub(super) fn apply(&self, mapping: &Mapping, mapper: &mut LazyMapper) -> Result<PageSet> {
         let (Base::Stored(base) | Base::Frozen(Layer { file: base, .. })) = &self.base;
-        let mut files = self.layers.iter().map(|layer| &layer.file).chain([base]);
-        files.try_for_each(|file| check_size(file, mapping.pages()))?;
-        if !self.changed().fits(mapping.pages()) {
-            return Err(Error::BadState("a layer lies outside the memory".to_owned()));
+        check_size(base, mapping.pages().into())?;
+        self.layers.iter().try_for_each(|layer| check_size(&layer.file, layer.stored.len()))?;
+        let is_sound = |layer: &Packed| (&layer.pages - &layer.stored).is_empty();
+        if !(self.changed().fits(mapping.pages()) && self.layers.iter().all(is_sound)) {
+            return Err(Error::BadState("a layer does not fit".to_owned()));
         }
 
-        mapping.put_private(mapping.all(), base).context("map the memory's base")?;
+        mapping.put_private(mapping.all(), base, 0).context("map the memory's base")?;
         if let Base::Stored(base) = &self.base {
             mapper.register(mapping.address(), mapping.len(), base.clone())?;
         }
@@ -79,30 +90,70 @@ impl Backing {
             Base::Frozen(_) => (0..mapping.pages()).into(),
         };
 
+        let mut mapped = PageSet::default();
         for layer in &self.layers {
             let most = MAX_MAPPED_RUNS / self.layers.len();
             let runs = PageRange::longest(layer.pages.runs(u32::MAX), MIN_MAPPED_PAGES, most);
-            let mapped = runs.iter().try_for_each(|&run| mapping.put_private(run, &layer.file));
-            mapped.context("map what the parent wrote")?;
-            let mapped: PageSet = runs.into_iter().collect();
+            mapped |= &runs.iter().copied().collect();
             let rest = &layer.pages - &mapped;
-            let load = |run| mapping.transfer(run, Transfer::Load, layer.file.as_fd());
-            let loaded = (&rest & &plain).runs(u32::MAX).try_for_each(load);
-            loaded
-                .and_then(|()| mapper.fill(mapping, &(&rest - &plain), &layer.file))
-                .context("copy what the parent wrote")?;
+            layer.copy(&rest, &plain, mapping, mapper).context("copy what the parent wrote")?;
+            let map = |&run: &PageRange| mapping.put_private(run, &layer.file, layer.offset(run));
+            runs.iter().try_for_each(map).context("map what the parent wrote")?;
             mapper.cover(&layer.pages);
-            plain |= &mapped;
         }
+        plain |= &mapped;
         Ok(plain)
     }
 }
 
-/// A sparse file in memory, of the RAM's size.
-pub(super) fn new_file(name: &str, mapping: &Mapping) -> io::Result<File> {
-    let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
-    file.set_len(mapping.len() as u64)?;
-    Ok(file)
+impl Packed {
+    fn offset(&self, run: PageRange) -> u64 {
+        self.stored.count_below(run.first) * PAGE_SIZE as u64
+    }
+
+    /// A userfaultfd puts a page in place for a third of what a write to the mapping costs. And a
+    /// write would have the page handler fetch what it replaces.
+    fn copy(
+        &self,
+        pages: &PageSet,
+        plain: &PageSet,
+        mapping: &Mapping,
+        mapper: &LazyMapper,
+    ) -> io::Result<()> {
+        let (in_plain, in_lazy) = (pages & plain, pages - plain);
+        let own = if in_plain.is_empty() { None } else { uffd::open_over(mapping, plain).ok() };
+        self.read(&in_plain, |run, bytes| match &own {
+            Some(own) => uffd::copy(own, mapping, run, bytes),
+            None => mapping.write(run, bytes),
+        })?;
+        self.read(&in_lazy, |run, bytes| mapper.fill(mapping, run, bytes))
+    }
+
+    fn read(
+        &self,
+        pages: &PageSet,
+        mut sink: impl FnMut(PageRange, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        const BATCH: u32 = 16;
+        let file: File = self.file.clone().into_owned()?;
+        let (mut buffer, mut start) = (Vec::new(), 0);
+        for run in pages.runs(BATCH) {
+            let offset = self.offset(run);
+            if offset + run.bytes() as u64 > start + buffer.len() as u64 {
+                let left = usize::try_from(self.stored.bytes() - offset).unwrap_or(usize::MAX);
+                buffer.resize(left.min(BATCH as usize * PAGE_SIZE), 0);
+                file.read_exact_at(&mut buffer, offset)?;
+                start = offset;
+            }
+            let at = usize::try_from(offset - start).map_err(io::Error::other)?;
+            sink(run, &buffer[at..at + run.bytes()])?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn new_file(name: &str) -> io::Result<File> {
+    Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
 }
 
 /// From here on no process can change the file, this one included.

@@ -8,9 +8,8 @@ use std::os::fd::AsFd;
 use mvm_wire::Fd;
 use parking_lot::MutexGuard;
 
-use super::backing::{self, Base};
-use super::mapping::Transfer;
-use super::{Backing, Holder, Layer, Mark, PageSet, Ram, Settled};
+use super::backing::{self, Base, Packed};
+use super::{Backing, Holder, Mark, PageSet, Ram, Settled};
 use crate::error::{Context, Error, Result};
 
 /// Up to this many pages take less time to copy in the pause than a holder takes to start.
@@ -47,17 +46,16 @@ impl Settled<'_> {
         make_room(&mut backing.layers, &mut pages);
         if !pages.is_empty() {
             let mut copy = || -> std::io::Result<File> {
-                let file = backing::new_file("mvm-layer", mapping)?;
+                let file = backing::new_file("mvm-layer")?;
                 if pages.len() > MAX_COPIED_IN_PAUSE {
-                    holder = Some(Holder::start(mapping, &pages, Transfer::Store, file.as_fd())?);
+                    holder = Some(Holder::start(mapping, &pages, file.as_fd())?);
                 } else {
-                    let store = |run| mapping.transfer(run, Transfer::Store, file.as_fd());
-                    pages.runs(u32::MAX).try_for_each(store)?;
+                    mapping.gather(&pages)?.write_to(file.as_fd())?;
                 }
                 Ok(file)
             };
             let file = Fd::new(copy().context("copy the written pages")?);
-            backing.layers.push(Layer { file, pages });
+            backing.layers.push(Packed { file, stored: pages.clone(), pages });
         }
         Ok(Sharing { turn, next: Shared { backing, mark }, holder })
     }
@@ -65,26 +63,26 @@ impl Settled<'_> {
 
 impl Sharing<'_> {
     /// The `Settled` must be gone, since it may hold a writable mapping of a frozen base.
-    pub fn finish(mut self) -> Result<Backing> {
+    /// Also returns the last fork's, whose layers take a while to free.
+    pub fn finish(mut self) -> Result<(Backing, Option<Backing>)> {
         self.holder.iter_mut().try_for_each(Holder::wait).context("copy the written pages")?;
         let backing = self.next.backing.clone();
         let frozen = match &backing.base {
-            Base::Frozen(base) => Some(base),
+            Base::Frozen(base) => Some(&base.file),
             Base::Stored(_) => None,
         };
-        let mut layers = backing.layers.iter().chain(frozen);
-        layers.try_for_each(|layer| backing::seal(&layer.file)).context("seal the memory")?;
-        *self.turn.0 = Some(self.next);
-        Ok(backing)
+        let mut files = backing.layers.iter().map(|layer| &layer.file).chain(frozen);
+        files.try_for_each(backing::seal).context("seal the memory")?;
+        Ok((backing, self.turn.0.replace(self.next).map(|last| last.backing)))
     }
 }
 
 /// Takes `pages` out of the layers, and adds to it the layers that are too small to keep. Each that
 /// stays is over twice the size of the next, so there are few, and a page is seldom copied again.
-fn make_room(layers: &mut Vec<Layer>, pages: &mut PageSet) {
+fn make_room(layers: &mut Vec<Packed>, pages: &mut PageSet) {
     layers.iter_mut().for_each(|layer| layer.pages -= pages);
     layers.retain(|layer| !layer.pages.is_empty());
-    let kept = |layers: &[Layer], new: u64| {
+    let kept = |layers: &[Packed], new: u64| {
         let sizes: Vec<u64> = layers.iter().map(|layer| layer.pages.len()).chain([new]).collect();
         sizes.is_sorted_by(|older, newer| *older > 2 * newer)
     };
@@ -107,7 +105,7 @@ mod tests {
             let mut pages = PageSet::from(fork * 10..fork * 10 + 15);
             make_room(&mut layers, &mut pages);
             copied += pages.len();
-            layers.push(Layer { file: file.clone(), pages });
+            layers.push(Packed { file: file.clone(), stored: pages.clone(), pages });
             let held: u64 = layers.iter().map(|layer| layer.pages.len()).sum();
             assert!(layers.len() <= 10 && held == u64::from(fork * 10 + 15));
         }

@@ -13,25 +13,26 @@ use nix::libc;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 
-use super::mapping::{Mapping, Transfer};
-use super::{PageRange, PageSet};
+use super::PageSet;
+use super::mapping::Mapping;
 
 /// Dropping it waits for the process, which ends with its work, or when its reader goes.
 pub(crate) struct Holder(Option<Pid>);
 
 impl Holder {
+    /// Has `pages` written to `target` end to end.
+    ///
     /// The fork has no userfaultfd, and would read zeroes where a stored base has not been paged in.
     /// So each of `pages` must lie in a layer or a frozen base, or be this process's own copy.
     pub(super) fn start(
         mapping: &Mapping,
         pages: &PageSet,
-        how: Transfer,
         target: BorrowedFd,
     ) -> io::Result<Self> {
         if pages.is_empty() {
             return Ok(Self(None));
         }
-        let runs: Vec<PageRange> = pages.runs(u32::MAX).collect();
+        let mut runs = mapping.gather(pages)?;
         // SAFETY: the child only makes system calls. It neither allocates nor locks.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
             return Ok(Self(Some(child)));
@@ -42,7 +43,7 @@ impl Holder {
             // SAFETY: nothing below uses another descriptor, and no destructor runs.
             unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) };
         }
-        let copied = runs.iter().try_for_each(|&run| mapping.transfer(run, how, target));
+        let copied = runs.write_to(target);
         let status = copied.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0);
         // SAFETY: it takes no pointer.
         unsafe { libc::_exit(status) }

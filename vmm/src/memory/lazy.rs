@@ -1,10 +1,8 @@
 //! Ranges that read as a shared base, but only where a page handler has mapped a page in.
 
 use std::ffi::c_void;
-use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
 
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
@@ -12,7 +10,7 @@ use userfaultfd::Uffd;
 use vm_memory::MmapRegion;
 
 use super::mapping::{self, Mapping};
-use super::{PageSet, check_size, uffd};
+use super::{PageRange, PageSet, check_size, uffd};
 use crate::error::{Context, Result};
 
 /// What a page handler needs to serve a VM. The VMM keeps it for the next handler, and because the
@@ -41,8 +39,13 @@ pub(crate) struct LazyMapper {
 }
 
 impl LazyMapper {
+    /// Opens it ahead of time. A failure is left for the first base to report.
+    pub fn prepared() -> Self {
+        Self { uffd: uffd::open().ok(), regions: Vec::new() }
+    }
+
     pub fn map(&mut self, base: Fd, pages: u32) -> Result<MmapRegion> {
-        check_size(&base, pages)?;
+        check_size(&base, pages.into())?;
         let region = base.clone().into_owned().and_then(|file| mapping::map(Some(file), pages));
         let region = region.context("map a base")?;
         self.register(region.as_ptr().cast(), region.size(), base).map(|()| region)
@@ -56,17 +59,9 @@ impl LazyMapper {
         Ok(())
     }
 
-    /// Gives registered memory its own copies of a file's pages, without a fault to the handler.
-    pub(super) fn fill(&self, mapping: &Mapping, pages: &PageSet, source: &Fd) -> io::Result<()> {
-        const BATCH: u32 = 64;
-        let Some(uffd) = &self.uffd else { return Ok(()) };
-        let (source, mut buffer): (File, _) = (source.clone().into_owned()?, Vec::new());
-        for run in pages.runs(BATCH) {
-            buffer.resize(run.bytes(), 0);
-            source.read_exact_at(&mut buffer, run.offset() as u64)?;
-            uffd::copy(uffd, mapping, run, &buffer)?;
-        }
-        Ok(())
+    /// Gives registered memory its own pages, without a fault to the handler.
+    pub(super) fn fill(&self, mapping: &Mapping, run: PageRange, bytes: &[u8]) -> io::Result<()> {
+        uffd::copy(self.uffd.as_ref().ok_or(io::ErrorKind::InvalidInput)?, mapping, run, bytes)
     }
 
     /// Adds to what is covered of the latest region, if there is one.
@@ -75,7 +70,7 @@ impl LazyMapper {
     }
 
     pub fn finish(self) -> Result<Option<LazyMemory>> {
-        let Some(uffd) = self.uffd else { return Ok(None) };
+        let Some(uffd) = self.uffd.filter(|_| !self.regions.is_empty()) else { return Ok(None) };
         let uffd = Fd::new(uffd.as_fd().try_clone_to_owned().context("keep the userfaultfd")?);
         Ok(Some(LazyMemory { uffd, regions: self.regions }))
     }

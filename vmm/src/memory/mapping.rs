@@ -8,6 +8,7 @@
 use std::ffi::c_void;
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::marker::PhantomData;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
@@ -15,9 +16,9 @@ use std::ptr::NonNull;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::mman::{self, MRemapFlags, MapFlags, ProtFlags};
-use vm_memory::{FileOffset, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use vm_memory::{FileOffset, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileMemory};
 
-use super::{PAGE_SIZE, PageRange};
+use super::{PAGE_SIZE, PageRange, PageSet};
 use crate::layout;
 
 const PROT: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
@@ -33,15 +34,8 @@ pub(super) struct Mapping {
 /// Page tables that were moved out of the way. Dropping this frees them, which takes a while.
 pub(crate) struct Aside(NonNull<c_void>, usize);
 
-#[derive(Clone, Copy)]
-pub(super) enum Transfer {
-    /// To a file, at the pages' own offset.
-    Store,
-    /// From there.
-    Load,
-    /// To a stream.
-    Send,
-}
+/// Runs of pages, ready to be written end to end.
+pub(super) struct Gather<'a>(Vec<libc::iovec>, PhantomData<&'a Mapping>);
 
 /// Writes go to private copies, so `file` may be read-only. Without one, the memory is zeroed.
 pub(super) fn map(file: Option<File>, pages: u32) -> io::Result<MmapRegion> {
@@ -77,14 +71,14 @@ impl Mapping {
         Ok(())
     }
 
-    /// Puts the same range of `file` there, to be copied on write.
-    pub fn put_private(&self, range: PageRange, file: impl AsFd) -> io::Result<()> {
-        self.put(range, file, FLAGS)
+    /// Puts a part of `file` there, to be copied on write.
+    pub fn put_private(&self, range: PageRange, file: impl AsFd, offset: u64) -> io::Result<()> {
+        self.put(range, file, offset, FLAGS)
     }
 
     /// Has all writes go to `file`.
     pub fn put_shared(&self, file: &File) -> io::Result<()> {
-        self.put(self.all(), file, MapFlags::MAP_SHARED)
+        self.put(self.all(), file, 0, MapFlags::MAP_SHARED)
     }
 
     /// Empties a mapping from `put_shared` without the cost of tearing it down, so that replacing
@@ -97,29 +91,16 @@ impl Mapping {
         Ok(Aside(unsafe { mman::mremap(address, len, len, flags, None) }?, len))
     }
 
-    /// It neither allocates nor locks, so a forked process may call it.
-    pub fn transfer(&self, range: PageRange, how: Transfer, fd: BorrowedFd) -> io::Result<()> {
-        self.place(range)?;
-        let (mut offset, end, fd) =
-            (range.offset(), range.offset() + range.bytes(), fd.as_raw_fd());
-        while offset < end {
-            let (start, len) = (self.address().wrapping_byte_add(offset), end - offset);
-            let at = (offset as u64).cast_signed();
-            // SAFETY: the bytes lie inside this mapping.
-            let moved = Errno::result(unsafe {
-                match how {
-                    Transfer::Store => libc::pwrite(fd, start, len, at),
-                    Transfer::Load => libc::pread(fd, start, len, at),
-                    Transfer::Send => libc::write(fd, start, len),
-                }
-            });
-            match moved {
-                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-                Ok(len) => offset += len.unsigned_abs(),
-                Err(Errno::EINTR) => {}
-                Err(errno) => return Err(errno.into()),
-            }
-        }
+    pub fn gather(&self, pages: &PageSet) -> io::Result<Gather<'_>> {
+        let part = |run| Ok(libc::iovec { iov_base: self.address_of(run)?, iov_len: run.bytes() });
+        Ok(Gather(pages.runs(u32::MAX).map(part).collect::<io::Result<_>>()?, PhantomData))
+    }
+
+    pub fn write(&self, range: PageRange, bytes: &[u8]) -> io::Result<()> {
+        self.whole
+            .get_slice(range.offset(), range.bytes())
+            .map_err(io::Error::other)?
+            .copy_from(bytes);
         Ok(())
     }
 
@@ -148,8 +129,14 @@ impl Mapping {
         (0..self.pages).into()
     }
 
-    fn put(&self, range: PageRange, file: impl AsFd, flags: MapFlags) -> io::Result<()> {
-        let ((address, len), offset) = (self.place(range)?, (range.offset() as u64).cast_signed());
+    fn put(
+        &self,
+        range: PageRange,
+        file: impl AsFd,
+        offset: u64,
+        flags: MapFlags,
+    ) -> io::Result<()> {
+        let ((address, len), offset) = (self.place(range)?, offset.cast_signed());
         // SAFETY: the range lies inside this mapping.
         unsafe { mman::mmap(Some(address), len, PROT, flags | MapFlags::MAP_FIXED, file, offset) }?;
         Ok(())
@@ -160,6 +147,33 @@ impl Mapping {
         let place = address.zip(NonZeroUsize::new(range.bytes()));
         let is_inside = range.offset() + range.bytes() <= self.len();
         Ok(place.filter(|_| is_inside).ok_or(ErrorKind::InvalidInput)?)
+    }
+}
+
+impl Gather<'_> {
+    /// It neither allocates nor locks, so a forked process may call it.
+    pub fn write_to(&mut self, target: BorrowedFd) -> io::Result<()> {
+        let mut rest = &mut self.0[..];
+        while !rest.is_empty() {
+            let count = libc::UIO_MAXIOV.min(rest.len().try_into().unwrap_or(libc::UIO_MAXIOV));
+            // SAFETY: there are so many parts, and each lies inside the mapping.
+            let mut done = match Errno::result(unsafe {
+                libc::writev(target.as_raw_fd(), rest.as_ptr(), count)
+            }) {
+                Err(Errno::EINTR) => continue,
+                other => other?.unsigned_abs(),
+            };
+            while let Some(part) = rest.first_mut() {
+                let len = part.iov_len.min(done);
+                (part.iov_base, done) = (part.iov_base.wrapping_byte_add(len), done - len);
+                part.iov_len -= len;
+                if part.iov_len > 0 {
+                    break;
+                }
+                rest = &mut rest[1..];
+            }
+        }
+        Ok(())
     }
 }
 

@@ -25,7 +25,7 @@ pub(crate) use self::holder::Holder;
 pub(crate) use self::journal::{Journal, Mark};
 pub(crate) use self::lazy::LazyMapper;
 pub use self::lazy::{LazyMemory, LazyRegion};
-use self::mapping::{Aside, Mapping, Transfer};
+use self::mapping::{Aside, Mapping};
 pub use self::pages::{Layer, PAGE_SIZE, PageRange, PageSet};
 pub use self::uffd::check_userfaultfd;
 use self::writes::Writes;
@@ -71,7 +71,8 @@ impl Ram {
     }
 
     pub fn boot(&self) -> Result<()> {
-        let file = backing::new_file("mvm-ram", &self.mapping).context("create the memory")?;
+        let file = backing::new_file("mvm-ram").context("create the memory")?;
+        file.set_len(self.mapping.len() as u64).context("create the memory")?;
         self.mapping.put_shared(&file).context("map the guest's memory")?;
         self.history.lock().boot_file = Some(file);
         Ok(())
@@ -84,6 +85,17 @@ impl Ram {
 
     pub fn guest(&self) -> &GuestMemoryMmap {
         self.mapping.guest()
+    }
+
+    /// Does what it can of `settle` while the machine runs. Protecting a page costs more than
+    /// anything else in a pause, since KVM has to drop its own mapping of it.
+    pub fn settle_ahead(&self) -> Result<()> {
+        let mut history = self.history.lock();
+        if history.boot_file.is_none() && history.writes.is_tracking() {
+            history.scan(&self.mapping)
+        } else {
+            Ok(())
+        }
     }
 
     /// Brings the journal up to date. The machine must stand still.
@@ -102,14 +114,18 @@ impl Ram {
                 return Err(error);
             }
         }
-        let History { unwatched, writes, journal, .. } = &mut *history;
-        writes.watch(mapping, &std::mem::take(unwatched));
-        journal.record(&writes.scan(mapping)?);
+        history.scan(mapping)?;
         Ok(Settled { ram: self, _aside: aside })
     }
 }
 
 impl History {
+    fn scan(&mut self, mapping: &Mapping) -> Result<()> {
+        self.writes.watch(mapping, &std::mem::take(&mut self.unwatched));
+        self.journal.record(&self.writes.scan(mapping)?);
+        Ok(())
+    }
+
     fn begin_on(
         &mut self,
         backing: Backing,
@@ -132,14 +148,14 @@ impl Settled<'_> {
 
     /// Has pages from `changes` written to `stream` end to end, as they are now.
     pub fn send(&self, pages: &PageSet, stream: BorrowedFd) -> Result<Holder> {
-        Holder::start(&self.ram.mapping, pages, Transfer::Send, stream).context("hold the memory")
+        Holder::start(&self.ram.mapping, pages, stream).context("hold the memory")
     }
 }
 
 /// A mapping that reaches past the end of its file would end this process at the first touch.
-fn check_size(file: &Fd, pages: u32) -> Result<()> {
+fn check_size(file: &Fd, pages: u64) -> Result<()> {
     let size = nix::sys::stat::fstat(file).context("examine a base")?.st_size.cast_unsigned();
-    if size != u64::from(pages) * PAGE_SIZE as u64 {
+    if size != pages * PAGE_SIZE as u64 {
         return Err(Error::BadState("a page map has the wrong size".to_owned()));
     }
     Ok(())

@@ -95,6 +95,11 @@ impl PageSet {
         self.0.contains(page)
     }
 
+    /// How many of its pages come before `page`.
+    pub(super) fn count_below(&self, page: u32) -> u64 {
+        page.checked_sub(1).map_or(0, |last| self.0.rank(last))
+    }
+
     /// Whether it lies in a region of so many pages.
     pub fn fits(&self, pages: u32) -> bool {
         self.0.max().is_none_or(|last| last < pages)

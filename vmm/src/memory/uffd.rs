@@ -12,8 +12,8 @@ use nix::errno::Errno;
 use nix::libc;
 use userfaultfd::{FeatureFlags, RegisterMode, Uffd, UffdBuilder};
 
-use super::PageRange;
 use super::mapping::Mapping;
+use super::{PageRange, PageSet};
 use crate::error::{Context, Error, Result};
 
 /// UFFD_FEATURE_MINOR_SHMEM, from Linux 5.14, which the crate has no name for.
@@ -42,6 +42,15 @@ pub(super) fn register(uffd: &Uffd, address: *mut c_void, len: usize) -> Result<
 pub(super) fn track(uffd: &Uffd, mapping: &Mapping, range: PageRange) -> io::Result<()> {
     let (address, mode) = (mapping.address_of(range)?, RegisterMode::WRITE_PROTECT);
     uffd.register_with_mode(address, range.bytes(), mode).map(drop).map_err(io_error)
+}
+
+/// One for `copy` alone. Nothing may touch `pages` until it is dropped.
+pub(super) fn open_over(mapping: &Mapping, pages: &PageSet) -> io::Result<Uffd> {
+    let uffd = open_with(FEATURES)?;
+    for run in pages.runs(u32::MAX) {
+        uffd.register(mapping.address_of(run)?, run.bytes()).map_err(io_error)?;
+    }
+    Ok(uffd)
 }
 
 /// Fills a range that has no page yet.

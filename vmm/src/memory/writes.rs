@@ -57,7 +57,12 @@ impl Writes {
         });
     }
 
-    /// The pages that may have been written since the last call. Nothing may write meanwhile.
+    pub fn is_tracking(&self) -> bool {
+        self.tracker.is_some()
+    }
+
+    /// The pages that may have been written since the last call. A write during the call shows in
+    /// this one or the next.
     pub fn scan(&mut self, mapping: &Mapping) -> Result<PageSet> {
         if self.tracker.is_some() {
             match self.protect_written(mapping) {

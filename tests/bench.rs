@@ -1,0 +1,63 @@
+//! `mvm bench` at a small size. What is checked is that its figures are whole, and never their size.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const SMALL_GUEST: &str = "--memory 64 --heap 8 --hot 2 --timeout 4m";
+
+fn bench(host: &mut Host, line: &str) -> Value {
+    fs::create_dir_all(host.path("scratch")).unwrap();
+    host.set("TMPDIR", host.path("scratch"));
+    let report = host.json(&format!("bench {line}"));
+    assert_eq!(fs::read_dir(host.path("scratch")).unwrap().count(), 0);
+    report
+}
+
+#[track_caller]
+fn samples(report: &Value, name: &str) -> usize {
+    let series = report["series"].as_array().unwrap().iter().find(|series| series["name"] == name);
+    series.unwrap_or_else(|| panic!("no {name} in {report}"))["samples"].as_array().unwrap().len()
+}
+
+#[test]
+fn each_kind_keeps_its_samples_writes_its_plots_and_leaves_nothing_else() {
+    let bucket = Bucket::new();
+    let mut host = Host::on(&bucket);
+    for (line, series, count) in [
+        (
+            format!("restore --runs 1 --concurrency 2 --s3 {} --delay 5ms", bucket.url),
+            "mvm/s3/reply",
+            2,
+        ),
+        ("snapshot --runs 1".to_owned(), "mvm/after-rewrite/pause", 1),
+        ("fork --runs 1 --sizes 64".to_owned(), "mvm/64MiB/running", 1),
+        ("pool --runs 2".to_owned(), "mvm/warmed/reply", 2),
+        ("density --count 3".to_owned(), "mvm/clone/memory", 3),
+    ] {
+        let report = bench(&mut host, &format!("{line} {SMALL_GUEST} --output out"));
+        assert_eq!(samples(&report, series), count);
+        let (kind, measure) = (line.split(' ').next().unwrap(), series.rsplit('/').next().unwrap());
+        assert!(
+            fs::read_to_string(host.path(&format!("out/{kind}-{measure}.svg")))
+                .unwrap()
+                .starts_with("<svg")
+        );
+        assert!(host.path(&format!("out/{kind}.json")).exists());
+    }
+    assert_eq!(host.names("snapshot list").len(), 0);
+}
+
+#[test]
+fn a_users_snapshot_is_measured_without_a_change_to_its_store() {
+    let mut host = Host::new();
+    host.snapshot("s", SMALL);
+    let before = files(&host.path("home/store"));
+    let report =
+        bench(&mut host, "restore --snapshot s --send v --expect ^OK --runs 1 --timeout 4m");
+    assert_eq!(samples(&report, "mvm/cold/reply"), 1);
+    assert_eq!(files(&host.path("home/store")), before);
+    assert_has(&host.exits(1, "bench pool --snapshot none --send r --expect OK"), "none");
+}
