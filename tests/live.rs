@@ -38,17 +38,8 @@ fn the_guest_answers_and_writes_while_the_store_takes_nothing() {
     let proxy = Proxy::new(&Bucket::new());
     let host = Host::on(&proxy.bucket);
     host.boot("vm", STANDARD);
+    proxy.hold_uploads_after(1 << 20);
     let mut create = host.spawn("snapshot create vm s");
-    let pid = host.inspect("vm").number("pid");
-    let holder = || {
-        let mut statuses =
-            fs::read_dir("/proc").unwrap().flatten().map(|it| it.path().join("status"));
-        statuses.any(|path| {
-            fs::read_to_string(path).is_ok_and(|it| it.contains(&format!("PPid:\t{pid}\n")))
-        })
-    };
-    wait_until("the instant is fixed", holder);
-    proxy.hold_after(0);
     proxy.wait_until_reached();
     assert_eq!([host.ask("vm", "w"), host.ask("vm", "v")], ["OK 1", "OK 2"]);
     host.ok("fork vm --name child");

@@ -1,11 +1,11 @@
-//! A TCP relay in front of MinIO that can hold replies back, so that a test can act mid-fetch.
+//! A TCP relay in front of MinIO that can hold traffic back, so that a test can act mid-fetch.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
-use super::{Bucket, wait_until};
+use super::{Bucket, PATIENCE, wait_until};
 
 pub struct Proxy {
     /// The same store, reached through this.
@@ -21,7 +21,9 @@ struct Gate {
 
 #[derive(Default)]
 struct State {
-    /// How many more bytes of replies may pass, if there is a limit.
+    /// Whether the limit is on requests. If not, it is on replies.
+    limits_requests: bool,
+    /// How many more bytes may pass, if there is a limit.
     allowance: Option<usize>,
     held: usize,
     /// Ends the connection that reaches the limit, and then lifts that.
@@ -47,8 +49,14 @@ impl Proxy {
         self.gate.state.lock().unwrap().allowance = Some(bytes);
     }
 
+    pub fn hold_uploads_after(&self, bytes: usize) {
+        *self.gate.state.lock().unwrap() =
+            State { limits_requests: true, allowance: Some(bytes), ..State::default() };
+    }
+
     pub fn cut_after(&self, bytes: usize) {
-        *self.gate.state.lock().unwrap() = State { allowance: Some(bytes), held: 0, cut: true };
+        *self.gate.state.lock().unwrap() =
+            State { allowance: Some(bytes), cut: true, ..State::default() };
     }
 
     /// Returns once a reply has been held or cut.
@@ -63,25 +71,28 @@ impl Proxy {
 }
 
 impl Gate {
-    fn relay(&self, mut client: &TcpStream, mut server: &TcpStream) {
+    fn relay(&self, client: &TcpStream, server: &TcpStream) {
         [client, server].iter().for_each(|socket| socket.set_nodelay(true).unwrap());
-        thread::scope(|scope| {
-            scope.spawn(move || {
-                let _ = io::copy(&mut client, &mut server);
-                server.shutdown(Shutdown::Both)
-            });
+        let pass = |mut from: &TcpStream, mut to: &TcpStream, is_request: bool| {
             let mut buffer = [0; 8192];
-            while let Ok(len @ 1..) = server.read(&mut buffer) {
-                if !self.admit(len) || client.write_all(&buffer[..len]).is_err() {
+            while let Ok(len @ 1..) = from.read(&mut buffer) {
+                if !self.admit(len, is_request) || to.write_all(&buffer[..len]).is_err() {
                     break;
                 }
             }
-            let _ = client.shutdown(Shutdown::Both);
+            let _ = to.shutdown(Shutdown::Both);
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| pass(client, server, true));
+            pass(server, client, false);
         });
     }
 
-    fn admit(&self, len: usize) -> bool {
+    fn admit(&self, len: usize, is_request: bool) -> bool {
         let mut state = self.state.lock().unwrap();
+        if state.limits_requests != is_request {
+            return true;
+        }
         state.allowance = state.allowance.map(|left| left.saturating_sub(len));
         if state.allowance == Some(0) {
             state.held += 1;
@@ -89,7 +100,9 @@ impl Gate {
                 state.allowance = None;
                 return false;
             }
-            drop(self.opened.wait_while(state, |state| state.allowance.is_some()));
+            // A test that has failed never releases, and its host's shutdown waits for uploads.
+            let held = self.opened.wait_timeout_while(state, PATIENCE, |it| it.allowance.is_some());
+            held.unwrap().0.allowance = None;
         }
         true
     }

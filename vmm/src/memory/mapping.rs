@@ -15,7 +15,7 @@ use std::ptr::NonNull;
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::mman::{self, MRemapFlags, MapFlags, ProtFlags};
+use nix::sys::mman::{self, MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
 use vm_memory::{FileOffset, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileMemory};
 
 use super::{PAGE_SIZE, PageRange, PageSet};
@@ -88,7 +88,11 @@ impl Mapping {
         let (flags, len) = (MRemapFlags::MREMAP_MAYMOVE | keep_range, self.len());
         let address = NonNull::new(self.address()).ok_or(ErrorKind::InvalidInput)?;
         // SAFETY: the old range stays mapped, and the kernel picks a free one for the new.
-        Ok(Aside(unsafe { mman::mremap(address, len, len, flags, None) }?, len))
+        let aside = Aside(unsafe { mman::mremap(address, len, len, flags, None) }?, len);
+        // A holder that had it too would keep the file from being sealed.
+        // SAFETY: this advice changes nothing that this process sees.
+        unsafe { mman::madvise(aside.0, len, MmapAdvise::MADV_DONTFORK) }?;
+        Ok(aside)
     }
 
     pub fn gather(&self, pages: &PageSet) -> io::Result<Gather<'_>> {
