@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
+use std::time::Duration;
 
 use mvm_wire::{Channel, ExitRecord, Fd};
 use parking_lot::Mutex;
@@ -20,6 +21,9 @@ use crate::error::{Context, Result};
 use crate::machine::{Blank, Host, Machine};
 use crate::memory::LazyMapper;
 use crate::{CaptureOrder, LazyMemory, Links, MachineState};
+
+/// Freeing the last fork's layers takes a core, which this one's children need first.
+const FREEING_DELAY: Duration = Duration::from_millis(20);
 
 struct Server {
     machine: Machine,
@@ -135,7 +139,9 @@ impl Server {
             Request::Capture(order) => return self.capture(channel, order),
             Request::Fork(overlays) => {
                 let (forked, _outdated) = self.captures.fork(&self.machine, overlays)?;
-                channel.reply(&forked)
+                let replied = channel.reply(&forked);
+                thread::sleep(FREEING_DELAY);
+                replied
             }
         };
         Ok(replied?)

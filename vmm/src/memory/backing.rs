@@ -1,9 +1,9 @@
 //! What a clone's RAM starts out as, and how that is put in place.
 
 use std::fs::File;
-use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::{io, thread};
 
 use mvm_wire::Fd;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -18,6 +18,11 @@ use crate::error::{Context, Error, Result};
 const MIN_MAPPED_PAGES: u32 = 4;
 /// Each splits the address space twice, and the kernel allows 65,530 parts by default.
 const MAX_MAPPED_RUNS: usize = 16_384;
+/// Copying so many pages takes ten times as long as starting a thread for it.
+const MIN_PAGES_FOR_THREAD: u64 = 128;
+const MAX_THREADS: usize = 4;
+/// How many pages are read at a time.
+const BATCH: u32 = 16;
 
 /// Files that any number of clones map, and that none can change.
 #[derive(Clone, Serialize, Deserialize)]
@@ -129,15 +134,37 @@ impl Packed {
         self.read(&in_lazy, |run, bytes| mapper.fill(mapping, run, bytes))
     }
 
+    /// Most of the cost is the kernel's for each page, and that divides well among cores.
     fn read(
         &self,
         pages: &PageSet,
-        mut sink: impl FnMut(PageRange, &[u8]) -> io::Result<()>,
+        sink: impl Fn(PageRange, &[u8]) -> io::Result<()> + Sync,
     ) -> io::Result<()> {
-        const BATCH: u32 = 16;
+        let (runs, sink): (Vec<PageRange>, _) = (pages.runs(BATCH).collect(), &sink);
+        if pages.len() < 2 * MIN_PAGES_FOR_THREAD {
+            return self.read_runs(&runs, sink);
+        }
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let mut shares = runs.chunks(runs.len().div_ceil(cores.min(MAX_THREADS)));
+        thread::scope(|scope| {
+            let own = shares.next().unwrap_or_default();
+            let start = |share| {
+                thread::Builder::new().spawn_scoped(scope, move || self.read_runs(share, sink))
+            };
+            let others = shares.map(start).collect::<io::Result<Vec<_>>>()?;
+            self.read_runs(own, sink)?;
+            others.into_iter().try_for_each(|other| other.join().expect("a panic aborts"))
+        })
+    }
+
+    fn read_runs(
+        &self,
+        runs: &[PageRange],
+        sink: &impl Fn(PageRange, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         let file: File = self.file.clone().into_owned()?;
         let (mut buffer, mut start) = (Vec::new(), 0);
-        for run in pages.runs(BATCH) {
+        for &run in runs {
             let offset = self.offset(run);
             if offset + run.bytes() as u64 > start + buffer.len() as u64 {
                 let left = usize::try_from(self.stored.bytes() - offset).unwrap_or(usize::MAX);
