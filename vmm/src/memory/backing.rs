@@ -74,7 +74,10 @@ impl Backing {
         pages
     }
 
-    /// Makes `mapping` read as this. Returns the pages that no page handler serves.
+    /// Makes `mapping` read as this, if its holes are zeroed memory already. Returns the pages that
+    /// no page handler serves.
+    ///
+    /// KVM walks each range that is mapped anew, so none is mapped twice.
     pub(super) fn apply(&self, mapping: &Mapping, mapper: &mut LazyMapper) -> Result<PageSet> {
         let (Base::Stored(base) | Base::Frozen(Layer { file: base, .. })) = &self.base;
         check_size(base, mapping.pages().into())?;
@@ -84,14 +87,15 @@ impl Backing {
             return Err(Error::BadState("a layer does not fit".to_owned()));
         }
 
-        mapping.put_private(mapping.all(), base, 0).context("map the memory's base")?;
+        let holes: PageSet = self.holes.iter().copied().collect();
+        let data: Vec<PageRange> = (&PageSet::from(0..mapping.pages()) - &holes).runs(u32::MAX).collect();
+        let map = |&range: &PageRange| mapping.put_private(range, base, range.offset() as u64);
+        data.iter().try_for_each(map).context("map the memory's base")?;
         if let Base::Stored(base) = &self.base {
-            mapper.register(mapping.address(), mapping.len(), base.clone())?;
+            mapper.register(mapping.address(), &data, base.clone())?;
         }
-        let zeroed = self.holes.iter().try_for_each(|&hole| mapping.put_zeroes(hole));
-        zeroed.context("map zeroed memory")?;
         let mut plain: PageSet = match &self.base {
-            Base::Stored(_) => self.holes.iter().copied().collect(),
+            Base::Stored(_) => holes,
             Base::Frozen(_) => (0..mapping.pages()).into(),
         };
 

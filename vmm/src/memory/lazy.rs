@@ -48,12 +48,16 @@ impl LazyMapper {
         check_size(&base, pages.into())?;
         let region = base.clone().into_owned().and_then(|file| mapping::map(Some(file), pages));
         let region = region.context("map a base")?;
-        self.register(region.as_ptr().cast(), region.size(), base).map(|()| region)
+        self.register(region.as_ptr().cast(), &[(0..pages).into()], base).map(|()| region)
     }
 
-    pub(super) fn register(&mut self, address: *mut c_void, len: usize, base: Fd) -> Result<()> {
+    /// `parts` are those of the region at `address` that map the base.
+    pub(super) fn register(&mut self, address: *mut c_void, parts: &[PageRange], base: Fd) -> Result<()> {
         let uffd = self.uffd.take().map_or_else(uffd::open, Ok)?;
-        uffd::register(self.uffd.insert(uffd), address, len)?;
+        let uffd = self.uffd.insert(uffd);
+        for part in parts {
+            uffd::register(uffd, address.wrapping_byte_add(part.offset()), part.bytes())?;
+        }
         let (address, covered) = (address.addr() as u64, PageSet::default());
         self.regions.push(LazyRegion { address, base, covered });
         Ok(())

@@ -106,7 +106,9 @@ impl Ram {
             let backing = Backing::frozen(file, mapping.pages()).context("examine the memory")?;
             aside = mapping.move_aside().ok();
             let file = history.boot_file.take();
-            if let Err(error) = history.begin_on(backing, mapping, &mut LazyMapper::default()) {
+            let zeroed = backing.holes.iter().try_for_each(|&hole| mapping.put_zeroes(hole));
+            let begin = |()| history.begin_on(backing, mapping, &mut LazyMapper::default());
+            if let Err(error) = zeroed.context("map zeroed memory").and_then(begin) {
                 // Nothing has written since, so the file is still all of the RAM.
                 let undone = file.iter().try_for_each(|file| mapping.put_shared(file));
                 undone.expect("the guest cannot go on without its memory");
