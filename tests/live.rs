@@ -116,3 +116,44 @@ fn a_replacement_takes_the_name_and_the_time_to_live_and_a_failed_one_changes_no
     host.ok("shutdown --keep-vms");
     assert_eq!((host.names("ps"), host.ask("vm", "v")), (vec!["vm".to_owned()], "OK 2".into()));
 }
+
+#[test]
+fn the_name_never_lacks_a_vm_through_rollbacks_and_shutdowns() {
+    let host = Host::new();
+    host.snapshot("s", SMALL);
+    host.restore("s", "vm");
+    for round in 0..10 {
+        let mut replacers = [(); 2].map(|()| host.spawn("snapshot restore s --replace vm"));
+        while round % 2 == 0 && replacers[0].try_wait().unwrap().is_none() {
+            host.inspect("vm");
+        }
+        if round % 2 == 1 {
+            host.ok("shutdown --keep-vms");
+        }
+        for replacer in replacers {
+            let output = replacer.wait_with_output().unwrap();
+            assert!(output.status.success() || round % 2 == 1, "{output:?}");
+        }
+        assert!(host.ask("vm", "v").starts_with("OK"));
+    }
+}
+
+#[test]
+fn a_snapshot_that_outlasts_its_vm_leaves_the_next_of_that_name_alone() {
+    for flag in ["", "--stop"] {
+        let proxy = Proxy::new(&Bucket::new());
+        let host = Host::on(&proxy.bucket);
+        host.boot("vm", SMALL);
+        host.ok("snapshot create vm s --store local");
+        proxy.hold_uploads_after(1 << 20);
+        let mut create = host.spawn(&format!("snapshot create vm late {flag}"));
+        proxy.wait_until_reached();
+        let pid = host.json("snapshot restore s --store local --replace vm").number("pid");
+        proxy.release();
+        assert!(create.wait().unwrap().success());
+        host.ok("shutdown --keep-vms");
+        assert_eq!(host.inspect("vm").number("pid"), pid);
+        host.ok("console vm --send q");
+        assert_eq!(host.json("wait vm")["state"], "exited");
+    }
+}

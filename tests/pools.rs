@@ -194,3 +194,23 @@ fn the_example_script_bootstraps_pools_from_a_bucket_and_can_be_run_again() {
     }
     assert_eq!(host.ask(host.json("pool take api").text("name"), "v"), "OK 3");
 }
+
+#[test]
+fn a_take_passes_over_a_vm_that_is_just_dying() {
+    let host = Host::new();
+    host.snapshot("s", SMALL);
+    host.ok("pool create p --snapshot s --size 2 --wait");
+    for record in
+        files(&host.path("home/run/backstage")).iter().filter(|it| it.ends_with("record.json"))
+    {
+        let record: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(record).unwrap()).unwrap();
+        nix::sys::signal::kill(
+            nix::unistd::Pid::from_raw(record.number("pid").try_into().unwrap()),
+            SIGKILL,
+        )
+        .unwrap();
+    }
+    assert_eq!(host.http("POST", "/v1/pools/p/take", r#"{"name": "vm"}"#).0, 200);
+    assert_eq!(host.ask("vm", "v"), "OK 2");
+}

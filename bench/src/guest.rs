@@ -78,6 +78,7 @@ impl Kernel {
     pub fn witness(folder: &Path, memory_bytes: u64, heap: u64, hot: u64) -> Result<Self> {
         let room = memory_bytes.min(HEAP_LIMIT).saturating_sub(HEAP_START);
         let [memory, room, heap, hot] = [memory_bytes, room, heap, hot].map(|bytes| bytes >> 20);
+        ensure!(room > 0, "the witness needs more than {} MiB of memory", HEAP_START >> 20);
         ensure!(
             (1..=room).contains(&heap),
             "a witness with {memory} MiB of memory has room for a heap of 1 to {room} MiB, not {heap}"

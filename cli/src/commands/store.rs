@@ -48,7 +48,8 @@ fn findings(report: &Report) -> String {
         let images = problem.images.iter().map(|name| format!("the image {name}"));
         let names: Vec<String> =
             problem.snapshots.iter().map(Name::to_string).chain(images).collect();
-        let users = if names.is_empty() { "nothing".to_owned() } else { names.join(", ") };
+        let nobody = "no snapshot or image; if it is a working set's, `mvm snapshot record` makes that again";
+        let users = if names.is_empty() { nobody.to_owned() } else { names.join(", ") };
         format!("{}\n  used by: {users}\n", problem.message)
     };
     format!(

@@ -5,9 +5,9 @@ use std::time::SystemTime;
 
 use mvm_vmm::{Links, Uplink};
 
-use super::clones;
 use super::instance::Settings;
 use super::vmm::Blueprint;
+use super::{clones, network};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::stopwatch::Stopwatch;
@@ -21,6 +21,7 @@ pub(super) async fn settings(
     given: Instance,
     has_agent: bool,
 ) -> Result<Settings> {
+    network::check(&given)?;
     let record = old.record();
     if record.is_starting && !old.has_ended() {
         return Err(Error::Booting(old.name.clone()));
@@ -66,12 +67,6 @@ pub(super) async fn replace(
     let (backstage, name) = (host.backstage.reserve_like("replacement")?, old.name.clone());
     let (new, restored) =
         clones::start(host, backstage, blueprint, settings, watch, Some(name.clone())).await?;
-    let Some(place) = old.vacate() else {
-        new.stop().await;
-        return Err(Error::UnknownVm(name));
-    };
-    old.kill("it was replaced").await;
-    place.dir.remove();
-    crate::wishes::listen(host, &place.receive(new).await?);
+    crate::wishes::listen(host, &host.vms.exchange(&name, new).await?);
     Ok(restored)
 }

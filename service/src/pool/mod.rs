@@ -97,14 +97,18 @@ impl Pools {
             recipe = Some(new.check(host).await.map(|()| Arc::new(new))?);
         }
         let old = pool.spec();
-        pool.set(Spec {
-            recipe: recipe.unwrap_or(old.recipe.clone()),
-            size: size.unwrap_or(old.size),
-        })?;
+        let new =
+            Spec { recipe: recipe.unwrap_or(old.recipe.clone()), size: size.unwrap_or(old.size) };
+        pool.set(new.clone())?;
         if request.wait
             && let Err(error) = pool.filled().await
         {
-            pool.set(old)?;
+            // What another caller has changed since stays.
+            let now = pool.spec();
+            pool.set(Spec {
+                recipe: if Arc::ptr_eq(&now.recipe, &new.recipe) { old.recipe } else { now.recipe },
+                size: if now.size == new.size { old.size } else { now.size },
+            })?;
             return Err(error);
         }
         Ok(pool.info())
@@ -119,14 +123,20 @@ impl Pools {
     ) -> Result<Taken> {
         let pool = self.get(name)?;
         let recipe = pool.spec().recipe;
-        let claim = Claim::new(host, name, instance, &recipe)?;
-        let (from_pool, vm) = match pool.pop() {
-            Some(member) => {
-                (true, claim.fill(host, member, |unused| pool.put_back(unused), watch).await?)
+        loop {
+            let claim = Claim::new(host, name, instance.clone(), &recipe)?;
+            let Some(member) = pool.pop() else {
+                return Ok(Taken {
+                    vm: claim.restore(host, &recipe, watch).await?,
+                    from_pool: false,
+                });
+            };
+            match claim.fill(host, member, |unused| pool.put_back(unused), watch.clone()).await {
+                // It had died in the pool, just now.
+                Err(Error::VmEnded { .. }) => {}
+                other => return other.map(|vm| Taken { vm, from_pool: true }),
             }
-            None => (false, claim.restore(host, &recipe, watch).await?),
-        };
-        Ok(Taken { vm, from_pool })
+        }
     }
 
     /// The VMs that were taken go on.

@@ -38,9 +38,13 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 /// A VMM's socket closes a little before its process is gone.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
+const REPLACED: &str = "it was replaced";
+
 pub(crate) struct Vm {
     pub name: Name,
     pub dir: VmDir,
+    /// Whether `dir` is still its own. Whoever has its name next has that path too.
+    has_dir: Arc<Mutex<bool>>,
     registry: Weak<Registry>,
     record: Mutex<Record>,
     counters: Arc<Mutex<Counters>>,
@@ -65,11 +69,15 @@ impl Vm {
         let (name, dir, registry) =
             (place.name.clone(), place.dir.clone(), Arc::downgrade(&place.registry));
         let (sender, exit) = watch::channel(process.is_none().then(|| dir.exit_record(None)));
+        let has_dir = Arc::new(Mutex::new(true));
         let undertaker = process.clone().map(|process| {
-            let dir = dir.clone();
+            let (dir, has_dir) = (dir.clone(), has_dir.clone());
             let task = tokio::spawn(async move {
                 process.ended().await;
-                sender.send_replace(Some(dir.exit_record(process.process().reap())));
+                let (how, has_dir) = (process.process().reap(), has_dir.lock());
+                let record =
+                    if *has_dir { dir.exit_record(how) } else { ExitRecord::failure(REPLACED) };
+                sender.send_replace(Some(record));
             });
             task.abort_handle()
         });
@@ -78,6 +86,7 @@ impl Vm {
         Arc::new(Self {
             name,
             dir,
+            has_dir,
             registry,
             record,
             counters,
@@ -126,7 +135,8 @@ impl Vm {
     pub fn update(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut record = self.record.lock();
         change(&mut record);
-        self.dir.write_record(&record)
+        let has_dir = self.has_dir.lock();
+        if *has_dir { self.dir.write_record(&record) } else { Ok(()) }
     }
 
     /// Whether it needs the page handler.
@@ -142,8 +152,9 @@ impl Vm {
 
     /// The way to the VMM, if that is still there.
     pub fn vmm(&self) -> Result<Vmm> {
-        match self.exit.borrow().clone() {
-            Some(exit) => Err(Error::VmEnded { name: self.name.clone(), reason: exit.reason }),
+        let reason = self.exit.borrow().clone().map(|exit| exit.reason);
+        match reason.or_else(|| (!*self.has_dir.lock()).then(|| REPLACED.to_owned())) {
+            Some(reason) => Err(Error::VmEnded { name: self.name.clone(), reason }),
             None => Ok(Vmm::new(self.dir.socket())),
         }
     }
@@ -219,7 +230,7 @@ impl Vm {
     /// Its writes are discarded anyway, so there is nothing to wind down.
     pub async fn kill(&self, reason: &str) {
         if let Some(process) = &self.process {
-            self.dir.note_exit(&ExitRecord::failure(reason));
+            self.has_dir.lock().then(|| self.dir.note_exit(&ExitRecord::failure(reason)));
             process.kill().await;
             self.ended().await;
         }

@@ -10,6 +10,7 @@ use mvm_store::{ContentHash, Name, SnapshotId, StoreConfig};
 use mvm_uffd_handler::{Attachment, Prefetch, Region};
 use mvm_vmm::{LazyMemory, PageRange, VmFiles};
 use mvm_wire::{ExitRecord, Fd, Process};
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -108,6 +109,12 @@ impl VmDir {
     /// Whatever is open in the folder stays so, and its socket goes with it.
     pub fn move_to(&self, target: &Self) -> Result<()> {
         fs::rename(&self.0, &target.0).map_err(Error::file("create", &target.0))
+    }
+
+    pub fn exchange(&self, other: &Self) -> Result<()> {
+        let swapped =
+            renameat2(AT_FDCWD, &self.0, AT_FDCWD, &other.0, RenameFlags::RENAME_EXCHANGE);
+        swapped.map_err(io::Error::from).map_err(Error::file("replace", &self.0))
     }
 
     pub fn remove(&self) {

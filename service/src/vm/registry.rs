@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
 
-use super::{Record, Vm, VmDir, Watched};
+use super::{REPLACED, Record, Vm, VmDir, Watched};
 use crate::error::{Error, Result};
 
 pub(crate) struct Registry {
@@ -75,6 +75,33 @@ impl Registry {
         self.state.lock().names.values().flatten().cloned().collect()
     }
 
+    /// Puts `new`, from another registry, in the place of the VM with this name, and ends that. One
+    /// rename swaps their folders, so at no moment does this service or the next find neither. On
+    /// failure `new` is stopped.
+    pub async fn exchange(self: &Arc<Self>, name: &Name, new: Arc<Vm>) -> Result<Arc<Vm>> {
+        let other_place = new.vacate().ok_or(Error::ShuttingDown)?;
+        let swap = || {
+            let mut state = self.state.lock();
+            let is_closed = state.closed;
+            let slot = state.names.get_mut(name).and_then(Option::as_mut);
+            let slot = slot.ok_or_else(|| Error::UnknownVm(name.clone()))?;
+            let old = Some(slot.clone()).filter(|_| !is_closed).ok_or(Error::ShuttingDown)?;
+            let mut has_dir = old.has_dir.lock();
+            old.dir.exchange(&other_place.dir)?;
+            *has_dir = false;
+            drop(has_dir);
+            new.undertaker.iter().for_each(AbortHandle::abort);
+            let place = self.reservation(name.clone());
+            *slot = Vm::new(&place, new.record(), new.counters.clone(), new.process.clone());
+            place.abandon();
+            slot.watch_expiry();
+            Ok((slot.clone(), old))
+        };
+        let swapped = swap();
+        swapped.as_ref().map_or(&new, |(_, old)| old).kill(REPLACED).await;
+        swapped.map(|(moved, _)| moved)
+    }
+
     /// Lets no more VMs start.
     pub fn close(&self) {
         self.state.lock().closed = true;
@@ -95,6 +122,7 @@ impl Vm {
     pub fn vacate(self: &Arc<Self>) -> Option<Reservation> {
         let registry = self.registry.upgrade()?;
         registry.state.lock().names.get_mut(&self.name)?.take_if(|own| Arc::ptr_eq(own, self))?;
+        *self.has_dir.lock() = false;
         Some(registry.reservation(self.name.clone()))
     }
 
