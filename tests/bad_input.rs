@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::process::Command;
 
-use mvm_store::{AwsEnv, IfTaken, StoreConfig, StoreUrl, Stores};
+use mvm_store::{IfTaken, StoreConfig, StoreUrl, Stores};
 use mvm_vmm::MachineState;
 
 use crate::support::*;
@@ -152,7 +152,7 @@ fn a_store_from_a_newer_version_is_left_alone() {
 /// Saves snapshot `s` again as `other`, as a host with another CPU would have written it.
 #[tokio::main(flavor = "current_thread")]
 async fn forge(host: &Host, change: impl FnOnce(&mut MachineState)) {
-    let config = StoreConfig::new(StoreUrl::Dir(host.path("home/store")), AwsEnv::default());
+    let config = StoreConfig::from(StoreUrl::Dir(host.path("home/store")));
     let store = Stores::new(host.path("cache")).open(&config).await.unwrap();
     let mut manifest = store.find(&"s".parse().unwrap()).await.unwrap().manifest;
     let mut state = MachineState::decode(&manifest.payload).unwrap();

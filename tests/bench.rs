@@ -25,15 +25,22 @@ fn samples(report: &Value, name: &str) -> usize {
 #[test]
 fn each_kind_keeps_its_samples_writes_its_plots_and_leaves_nothing_else() {
     let bucket = Bucket::new();
-    let mut host = Host::on(&bucket);
+    let (mut host, servers) = (Host::on(&bucket), [(); 5].map(|()| Valkey::start()));
+    let addresses = servers.each_ref().map(|server| server.1.to_string()).join(",");
     for (line, series, count) in [
         (
-            format!("restore --runs 1 --concurrency 2 --s3 {} --delay 5ms", bucket.url),
+            format!("restore --runs 1 --concurrency 2 --encrypted --s3 {} --delay 5ms", bucket.url),
             "mvm/s3/reply",
             2,
         ),
         ("snapshot --runs 1".to_owned(), "mvm/after-rewrite/pause", 1),
         ("fork --runs 1 --sizes 64".to_owned(), "mvm/64MiB/running", 1),
+        ("store --runs 1 --counts 1,3".to_owned(), "mvm/gc-3/total", 1),
+        (
+            format!("cache --runs 1 --delay 5ms --s3 {} --servers {addresses}", bucket.url),
+            "mvm/one-slow/chunk-p99",
+            1,
+        ),
         ("pool --runs 2".to_owned(), "mvm/warmed/reply", 2),
         ("density --count 3".to_owned(), "mvm/clone/memory", 3),
     ] {

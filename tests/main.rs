@@ -5,9 +5,12 @@
 
 mod bad_input;
 mod bench;
+mod caches;
+mod collection;
 mod commands;
 mod crashes;
 mod damage;
+mod encryption;
 mod forks;
 mod guests;
 mod lab;
@@ -18,5 +21,7 @@ mod pools;
 mod restore;
 mod s3;
 mod sharing;
+mod stress;
 mod support;
+mod transfers;
 mod working_sets;

@@ -20,6 +20,10 @@ pub enum Bench {
     Pool(Pool),
     /// Measure the memory of many clones that have each answered a request
     Density(Density),
+    /// Time list, gc and create in stores with few snapshots and with many
+    Store(Scale),
+    /// Time reads from a shared cache whose servers are healthy, and with one that is slow
+    Cache(Cache),
 }
 
 #[derive(Debug, Args)]
@@ -27,9 +31,12 @@ pub struct Restore {
     /// Do not record a working set first
     #[arg(long)]
     pub(crate) no_record: bool,
+    /// Also restore an encrypted copy with a new handler
+    #[arg(long)]
+    pub(crate) encrypted: bool,
     /// Also restore with an empty cache from this store, like s3://bucket/prefix
     ///
-    /// The snapshot is copied there. Its name is removed afterwards, and its data stays.
+    /// The snapshot is copied there. Its name is removed afterwards, and `mvm store gc` frees its data.
     #[arg(long, value_name = "URL", value_parser = parse_s3)]
     pub(crate) s3: Option<String>,
     /// Hold each request to S3 back for this long, like 20ms. It needs an http:// AWS_ENDPOINT_URL
@@ -66,6 +73,31 @@ pub struct Density {
     /// Do not record a working set first
     #[arg(long)]
     pub(crate) no_record: bool,
+    #[command(flatten)]
+    pub(crate) common: Common,
+}
+
+#[derive(Debug, Args)]
+pub struct Scale {
+    /// How many snapshots each store holds. The first is what the others are compared with
+    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "100,1000", value_parser = count())]
+    #[arg(conflicts_with_all = ["firecracker", "concurrency"])]
+    pub(crate) counts: Vec<usize>,
+    #[command(flatten)]
+    pub(crate) common: Common,
+}
+
+#[derive(Debug, Args)]
+pub struct Cache {
+    /// The store behind the cache, like s3://bucket/prefix
+    #[arg(long, value_name = "URL", value_parser = parse_s3, conflicts_with = "firecracker")]
+    pub(crate) s3: String,
+    /// Five or more Valkey or Redis servers
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',', required = true)]
+    pub(crate) servers: Vec<String>,
+    /// How much slower the first of them is made
+    #[arg(long, value_name = "TIME", default_value = "50ms", value_parser = parse_delay)]
+    pub(crate) delay: Duration,
     #[command(flatten)]
     pub(crate) common: Common,
 }
@@ -155,6 +187,8 @@ impl Bench {
             Self::Fork(_) => "fork",
             Self::Pool(_) => "pool",
             Self::Density(_) => "density",
+            Self::Store(_) => "store",
+            Self::Cache(_) => "cache",
         }
     }
 
@@ -162,6 +196,8 @@ impl Bench {
         match self {
             Self::Restore(Restore { common, .. })
             | Self::Snapshot(common)
+            | Self::Store(Scale { common, .. })
+            | Self::Cache(Cache { common, .. })
             | Self::Fork(Fork { common, .. })
             | Self::Pool(Pool { common, .. })
             | Self::Density(Density { common, .. }) => common,
@@ -182,7 +218,7 @@ impl Bench {
             Self::Restore(Restore { no_record, .. })
             | Self::Pool(Pool { no_record, .. })
             | Self::Density(Density { no_record, .. }) => !no_record,
-            Self::Snapshot(_) | Self::Fork(_) => false,
+            Self::Snapshot(_) | Self::Fork(_) | Self::Store(_) | Self::Cache(_) => false,
         }
     }
 }

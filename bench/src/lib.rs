@@ -36,6 +36,8 @@ pub struct Context {
     pub program: PathBuf,
     /// The URL of the caller's store, which is only read, and only for `--snapshot`.
     pub store: String,
+    /// The caller's key for that store, or `none`.
+    pub key: String,
     /// The caller's `AWS_*` variables and `HOME`.
     pub store_environment: Vec<(String, String)>,
     pub is_emulated: bool,

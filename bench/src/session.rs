@@ -59,7 +59,8 @@ impl Session {
             None => Guest::Kernel(Kernel::new(&args.guest, scratch.path())?),
             Some(name) => {
                 say(format_args!("Copying {name} into a private store"));
-                let callers = Store::new(&context.store, &context.store_environment);
+                let callers = Store::new(&context.store, &context.store_environment)
+                    .with_key(Some(&context.key));
                 Guest::Snapshot(service.connect(&callers)?.copy(name, &store)?)
             }
         };
@@ -86,6 +87,10 @@ impl Session {
 
     pub fn folder(&self) -> &Path {
         self.scratch.path()
+    }
+
+    pub fn store_folder(&self) -> PathBuf {
+        store_folder(&self.scratch)
     }
 
     /// A new service, with a new page handler and empty caches.

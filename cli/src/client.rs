@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use mvm_service::Home;
 use mvm_service::types::{EVENT_STREAM, ErrorBody, Event, STORE_HEADER, STREAM_PROTOCOL};
-use mvm_store::{AwsEnv, StoreUrl};
+use mvm_store::{AwsEnv, KeySource, StoreUrl};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
@@ -30,6 +30,14 @@ pub struct Lost;
 pub struct Client {
     pub home: Home,
     store: String,
+}
+
+/// What the flags and the environment say. The service takes the rest from the configuration.
+#[derive(Default)]
+pub struct StoreChoice {
+    pub url: Option<StoreUrl>,
+    pub key: Option<KeySource>,
+    pub compression: Option<bool>,
 }
 
 /// An error that the service reported.
@@ -72,10 +80,11 @@ impl Reply {
 }
 
 impl Client {
-    /// Without a `store`, the service takes the one from the home's configuration.
-    pub fn new(home: Home, store: Option<&StoreUrl>) -> Self {
+    pub fn new(home: Home, StoreChoice { url, key, compression }: StoreChoice) -> Self {
         let mut header = form_urlencoded::Serializer::new(String::new());
-        header.extend_pairs(store.map(|url| ("url", url.to_string())));
+        header.extend_pairs(url.map(|url| ("url", url.to_string())));
+        header.extend_pairs(key.map(|key| ("key", key.to_string())));
+        header.extend_pairs(compression.map(|it| ("compression", it.to_string())));
         header.extend_pairs(AwsEnv::current().iter());
         Self { home, store: header.finish() }
     }

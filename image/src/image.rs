@@ -10,7 +10,8 @@ use crate::error::one_line;
 use crate::{Error, Result};
 
 const DISK: &str = "disk";
-const SOURCE: &str = "source";
+/// The label that says what an image was imported from.
+pub const SOURCE: &str = "source";
 const VERSION: &str = "version";
 /// The most that the store lets a label hold.
 const MAX_LABEL: usize = 1024;

@@ -17,6 +17,8 @@ use crate::{Config, Error, Image, Result, Source};
 
 /// How many runs of up to 512 KiB may wait for the store.
 const QUEUED_RUNS: usize = 8;
+/// Among so many of the newest images, one is looked for that the caller can open.
+const MAX_CANDIDATES: usize = 16;
 
 pub struct Target<'a> {
     pub store: &'a Store,
@@ -79,14 +81,17 @@ pub async fn import_tar(
 
 /// What the name holds now, if that is of any use.
 async fn previous(target: &Target<'_>) -> Result<Option<(Image, Versions)>> {
-    use mvm_store::Error::{Ambiguous, Damaged, UnknownSnapshot};
+    use mvm_store::Error::{Ambiguous, Damaged, NotEncrypted, UnknownSnapshot};
     match target.store.images().find(&target.name).await {
         // A name can also be the start of another image's id.
         Ok(found) if found.name == target.name => {
             let versions = Versions::of(&found.manifest);
             Ok(Image::try_from(found).ok().map(|image| (image, versions)))
         }
-        Ok(_) | Err(UnknownSnapshot { .. } | Ambiguous { .. } | Damaged { .. }) => Ok(None),
+        Ok(_)
+        | Err(UnknownSnapshot { .. } | Ambiguous { .. } | Damaged { .. } | NotEncrypted { .. }) => {
+            Ok(None)
+        }
         Err(error) => Err(error.into()),
     }
 }
@@ -137,7 +142,8 @@ pub(crate) async fn store(
 
 /// It only serves to save space, so a failure to find it is none of the import's.
 async fn newest(images: &Store) -> Option<MapReader> {
-    let newest: Snapshot = images.list().await.ok()?.snapshots.pop()?;
+    let headers = images.list().await.ok()?.headers.into_iter().rev().take(MAX_CANDIDATES);
+    let newest: Snapshot = images.open_own(headers.collect()).await.ok()??;
     Some(MapReader::new(images.clone(), Image::try_from(newest).ok()?.disk))
 }
 

@@ -22,7 +22,7 @@ mod work;
 mod tests;
 
 pub use error::{Blame, Error, Result};
-pub use image::{Config, Image};
+pub use image::{Config, Image, SOURCE};
 pub use import::{Imported, Target, import, import_tar};
 pub use oci::{Credentials, Reference};
 pub use source::Source;

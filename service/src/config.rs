@@ -2,11 +2,15 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
+use std::num::NonZeroUsize;
 use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use mvm_store::StoreUrl;
-use mvm_wire::units::parse_duration;
+use mvm_store::{CacheServers, KeySource, StoreUrl, Tuning};
+use mvm_uffd_handler::Limits;
+use mvm_wire::units::{parse_duration, parse_memory};
+use nix::sys::sysinfo::sysinfo;
 use serde::Deserialize;
 
 use crate::Home;
@@ -16,29 +20,74 @@ const MAX_SIZE: u64 = 1 << 20;
 const FAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const SPARE_VMMS: u32 = 2;
 const MAX_SPARE_VMMS: u32 = 256;
+const MAX_COLD_STARTS: usize = 32;
+/// Below these, what is fetched could be evicted before it is used, and a lease before it is renewed.
+const MIN_CACHE: u64 = 16 << 20;
+const MIN_LEASE_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Config {
     pub store: StoreUrl,
+    pub key: KeySource,
+    pub compression: bool,
     /// How long a restored VM may wait for one page before it is stopped.
     pub fault_timeout: Duration,
     /// How many VMM processes are kept ready for each kind of machine in use.
     pub spare_vmms: u32,
+    pub(crate) limits: Limits,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Written {
     store: Option<String>,
-    fault_timeout: Option<WrittenDuration>,
+    key: Option<String>,
+    compression: Option<bool>,
+    fault_timeout: Option<Amount>,
     spare_vmms: Option<u32>,
+    memory_budget: Option<Amount>,
+    disk_cache_size: Option<Amount>,
+    shared_cache: Option<Vec<String>>,
+    max_cold_starts: Option<NonZeroUsize>,
+    lease_time: Option<Amount>,
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "fault_timeout takes a duration such as \"30s\"")]
-enum WrittenDuration {
-    Seconds(f64),
+#[serde(untagged, expecting = "expected a duration such as \"30s\", or a size such as \"2G\"")]
+enum Amount {
+    Number(f64),
     Text(String),
+}
+
+/// Reads a setting, if it is there.
+fn amount<T>(
+    name: &str,
+    written: Option<Amount>,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, String> {
+    let parsed = written.map(|amount| match amount {
+        Amount::Number(number) => parse(&number.to_string()),
+        Amount::Text(text) => parse(&text),
+    });
+    parsed.transpose().map_err(|problem| format!("{name}: {problem}"))
+}
+
+fn parse_cache_size(text: &str) -> Result<u64, String> {
+    Some(parse_memory(text)?)
+        .filter(|&it| it >= MIN_CACHE)
+        .ok_or(format!("the least is {} MiB", MIN_CACHE >> 20))
+}
+
+fn parse_lease_time(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?)
+        .filter(|&it| it >= MIN_LEASE_TIME)
+        .ok_or(format!("the least is {MIN_LEASE_TIME:?}"))
+}
+
+fn half_of_the_memory() -> u64 {
+    static HALF: LazyLock<u64> =
+        LazyLock::new(|| sysinfo().map_or(u64::MAX, |it| it.ram_total() / 2));
+    *HALF
 }
 
 impl Config {
@@ -67,16 +116,32 @@ impl Config {
             None => home.default_store(),
         };
         let store = store.map_err(|error| error.to_string())?;
-        let fault_timeout = match written.fault_timeout {
-            Some(WrittenDuration::Seconds(seconds)) => parse_duration(&seconds.to_string()),
-            Some(WrittenDuration::Text(text)) => parse_duration(&text),
-            None => Ok(FAULT_TIMEOUT),
+        let key = written.key.map(|key| KeySource::parse_in(key.trim(), folder)).transpose();
+        let spare_vmms =
+            Some(written.spare_vmms.unwrap_or(SPARE_VMMS)).filter(|&it| it <= MAX_SPARE_VMMS);
+        let (servers, default) =
+            (CacheServers::new(written.shared_cache.unwrap_or_default()), Tuning::default());
+        let tuning = Tuning {
+            disk_cache_bytes: amount("disk_cache_size", written.disk_cache_size, parse_cache_size)?
+                .unwrap_or(default.disk_cache_bytes),
+            shared_cache: servers.map_err(|problem| format!("shared_cache: {problem}"))?,
+            lease_time: amount("lease_time", written.lease_time, parse_lease_time)?
+                .unwrap_or(default.lease_time),
         };
-        let fault_timeout = fault_timeout.map_err(|problem| format!("fault_timeout: {problem}"))?;
-        match written.spare_vmms.unwrap_or(SPARE_VMMS) {
-            spare_vmms @ ..=MAX_SPARE_VMMS => Ok(Self { store, fault_timeout, spare_vmms }),
-            _ => Err(format!("spare_vmms: the limit is {MAX_SPARE_VMMS}")),
-        }
+        let memory_budget = amount("memory_budget", written.memory_budget, parse_cache_size)?;
+        Ok(Self {
+            store,
+            key: key.map_err(|error| error.to_string())?.unwrap_or_default(),
+            compression: written.compression.unwrap_or(true),
+            fault_timeout: amount("fault_timeout", written.fault_timeout, parse_duration)?
+                .unwrap_or(FAULT_TIMEOUT),
+            spare_vmms: spare_vmms.ok_or(format!("spare_vmms: the limit is {MAX_SPARE_VMMS}"))?,
+            limits: Limits {
+                tuning,
+                memory_budget: memory_budget.unwrap_or_else(half_of_the_memory),
+                max_cold_starts: written.max_cold_starts.map_or(MAX_COLD_STARTS, usize::from),
+            },
+        })
     }
 }
 
@@ -93,7 +158,7 @@ mod tests {
         let expected = Config {
             store: StoreUrl::Dir("/home/snapshots".into()),
             fault_timeout: Duration::from_secs(120),
-            spare_vmms: SPARE_VMMS,
+            ..parse("").unwrap()
         };
         for text in [
             "store = \"snapshots\"\nfault_timeout = \"2m\"\n",
@@ -108,6 +173,17 @@ mod tests {
     fn a_mistake_is_reported_with_its_place() {
         assert!(parse("\nstor = 'x'").unwrap_err().starts_with("line 2: unknown field `stor`"));
         assert!(parse("fault_timeout = 'soon'").unwrap_err().starts_with("fault_timeout: "));
+        for line in [
+            "memory_budget = 15",
+            "disk_cache_size = '1x'",
+            "lease_time = 3",
+            "shared_cache = ['a:1']",
+        ] {
+            assert!(
+                parse(line).unwrap_err().starts_with(line.split(' ').next().unwrap()),
+                "{line}"
+            );
+        }
         assert!(parse("spare_vmms = 257").unwrap_err().starts_with("spare_vmms: "));
         assert!(parse("fault_timeout = 0").unwrap_err().starts_with("fault_timeout: "));
     }

@@ -48,6 +48,10 @@ pub enum Error {
     Launch(String),
     #[error("the guest did not get ready: {why}{console}")]
     NotReady { why: String, console: String },
+    #[error(
+        "this host is at its limit of {0} cold starts; try again shortly or elsewhere, or raise max_cold_starts"
+    )]
+    ColdStarts(usize),
     #[error("{0}")]
     Handler(String),
     #[error("cannot {action} {}: {cause}", path.display())]

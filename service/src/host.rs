@@ -8,12 +8,12 @@ use mvm_store::Stores;
 use tokio::sync::{Notify, OnceCell, RwLock};
 use tokio::task::spawn_blocking;
 
-use crate::Home;
 use crate::error::{Error, Result};
 use crate::launch::Spares;
 use crate::pager::Pager;
 use crate::pool::Pools;
 use crate::vm::Registry;
+use crate::{Config, Home};
 
 pub(crate) struct Host {
     pub home: Home,
@@ -53,6 +53,14 @@ impl Host {
     /// One of the programs that are installed beside this one.
     pub fn program(&self, name: &str) -> PathBuf {
         self.own.with_file_name(name)
+    }
+
+    /// Reads `config.toml`, and applies what has changed of the host's own settings.
+    pub async fn config(&self) -> Result<Config> {
+        let config = Config::load(&self.home)?;
+        self.stores.tune(&config.limits.tuning);
+        self.pager.tune(&config.limits).await;
+        Ok(config)
     }
 
     /// A failure is not remembered, so granting access to KVM needs no restart.

@@ -11,7 +11,7 @@ use mvm_wire::Channel;
 
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::snapshots::if_taken;
+use crate::snapshots::{check_key, if_taken};
 use crate::types::{
     self, CommitImage, ImageImported, ImageInfo, ImageList, ImageSource, ImportImage,
 };
@@ -25,9 +25,26 @@ pub(crate) async fn list(store: &Store) -> Result<ImageList> {
     let listing = store.images().list().await?;
     let unreadable = listing.unreadable.iter().map(|(_, error)| error.to_string()).collect();
     let mut list = ImageList { images: Vec::new(), unreadable };
-    for stored in listing.snapshots {
-        match Image::try_from(stored) {
-            Ok(image) => list.images.push(info(image)),
+    for header in listing.headers {
+        let image = match store.open(&header).await {
+            Err(error) if error.is_locked() => {
+                let source = header.labels.get(mvm_image::SOURCE).unwrap_or_default().to_owned();
+                let (created, encrypted) =
+                    (types::timestamp(header.created), header.key_name().is_some());
+                Ok(ImageInfo {
+                    name: header.name,
+                    id: header.id,
+                    created,
+                    source,
+                    config: None,
+                    encrypted,
+                })
+            }
+            Err(error) if !error.is_damage() => return Err(error.into()),
+            opened => opened.map_err(Into::into).and_then(Image::try_from).map(info),
+        };
+        match image {
+            Ok(image) => list.images.push(image),
             Err(error) => list.unreadable.push(error.to_string()),
         }
     }
@@ -66,6 +83,7 @@ pub(crate) async fn commit(
 ) -> Result<ImageImported> {
     let (started, _writing) = (Instant::now(), host.writes.read().await);
     vm.check_agent().await?;
+    check_key(vm, store)?;
     let link = vm.link(&Request::Export).await?;
     let config: String = vm.heard(link.talk(Channel::answer).await).await?;
     let config = serde_json::from_str(&config)
@@ -89,8 +107,15 @@ pub(crate) async fn commit(
     }
 }
 
-pub(crate) fn info(Image { name, id, created, source, config, .. }: Image) -> ImageInfo {
-    ImageInfo { name, id, created: types::timestamp(created), source, config }
+pub(crate) fn info(Image { name, id, created, source, config, disk }: Image) -> ImageInfo {
+    ImageInfo {
+        name,
+        id,
+        created: types::timestamp(created),
+        source,
+        config,
+        encrypted: disk.is_encrypted(),
+    }
 }
 
 fn imported(Imported { image, stored_bytes }: Imported, started: Instant) -> ImageImported {

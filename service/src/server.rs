@@ -38,6 +38,8 @@ pub async fn serve(home: Home) -> Result<()> {
         (watch(SignalKind::interrupt())?, watch(SignalKind::terminate())?);
 
     let host = Arc::new(Host::new(home)?);
+    // A mistake in the file is for the next request to report.
+    let _ = host.config().await;
     let warm = host.clone();
     tokio::spawn(async move { warm.cpu().await.map(drop) });
     crate::vm::adopt_all(&host).await?;

@@ -1,9 +1,10 @@
 //! The operations on snapshots that are more than one call of the store.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use mvm_snapshotter::{Contents, Lineage, Prepared, Request, RestorePlan};
-use mvm_store::{IfTaken, MapRoot, Name, Progress, Snapshot, Store};
+use mvm_store::{Header, IfTaken, MapReader, Name, PAGE_SIZE, Progress, Snapshot, Store};
 use mvm_vmm::Shell;
 use tokio::task::spawn_blocking;
 
@@ -11,9 +12,9 @@ use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::launch;
 use crate::stopwatch::Stopwatch;
-use crate::types::{self, CreateSnapshot, PullSnapshot, SnapshotCopied, SnapshotCreated};
+use crate::types::{self, CreateSnapshot, MapDiff, PullSnapshot, SnapshotCreated, SnapshotDiff};
 use crate::types::{SnapshotDetails, SnapshotInfo, SnapshotPulled, WorkingSetInfo};
-use crate::vm::{Descent, disk_infos};
+use crate::vm::{Descent, Vm, disk_infos};
 
 /// On failure the VM goes on as it was, and the store has no new name.
 pub(crate) async fn create(
@@ -25,6 +26,7 @@ pub(crate) async fn create(
     let (mut watch, _writing) = (Stopwatch::start(), host.writes.read().await);
     let CreateSnapshot { vm, name, stop, force, labels } = request;
     let vm = host.vms.get(&vm)?;
+    check_key(&vm, &store)?;
     let lineage = lineage(host, vm.record().descent, &store).await?;
     let (memory_bytes, overlays) =
         (lineage.layout.config.memory_bytes(), launch::overlays(&vm.dir, &lineage.layout)?);
@@ -72,6 +74,14 @@ pub(crate) async fn create(
     })
 }
 
+/// What came from a store encrypted goes back so, unless it is copied with that in mind.
+pub(crate) fn check_key(vm: &Vm, store: &Store) -> Result<()> {
+    if vm.record().descent.layout.is_encrypted() && !store.config().key.is_some() {
+        return Err(mvm_store::Error::NeedsKey { what: format!("the VM {}", vm.name) }.into());
+    }
+    Ok(())
+}
+
 async fn lineage(host: &Host, descent: Descent, store: &Store) -> Result<Lineage> {
     let (origin, Descent { layout, store: own, parent, family, .. }) =
         (descent.snapshot_id(), descent);
@@ -110,40 +120,49 @@ pub(crate) async fn pull(
     Ok(SnapshotPulled { name, id: manifest.id(), has_working_set, fetched_bytes, total_ms })
 }
 
-pub(crate) async fn copy(
-    host: &Host,
-    source: &Store,
-    target: &Store,
-    reference: &Name,
-    force: bool,
-    progress: &Progress,
-) -> Result<SnapshotCopied> {
-    let (started, _writing) = (Instant::now(), host.writes.read().await);
-    let store = target.config().url.clone();
-    if source.is_same_as(target) {
-        return Err(Error::Invalid(format!("{store} is the store that is being copied from")));
+pub(crate) async fn diff(store: &Store, [from, to]: [&Name; 2]) -> Result<SnapshotDiff> {
+    let (from, to) = tokio::try_join!(store.find(from), store.find(to))?;
+    let names: BTreeSet<&String> =
+        from.manifest.maps.keys().chain(to.manifest.maps.keys()).collect();
+    let mut maps = Vec::new();
+    for name in names {
+        let [old, new] = [&from, &to].map(|it| it.manifest.maps.get(name).cloned());
+        let [from_bytes, to_bytes] = [&old, &new].map(|root| root.as_ref().map(|it| it.bytes()));
+        let reader = |root| MapReader::new(store.clone(), root);
+        let changed_pages = match (old.map(reader), new.map(reader)) {
+            (Some(old), Some(new)) => old.count_differences(&new).await?,
+            _ => from_bytes.or(to_bytes).unwrap_or(0) / PAGE_SIZE as u64,
+        };
+        let changed_bytes = changed_pages * PAGE_SIZE as u64;
+        maps.push(MapDiff {
+            name: name.clone(),
+            from_bytes,
+            to_bytes,
+            changed_pages,
+            changed_bytes,
+        });
     }
-    let snapshot = source.find(reference).await?;
-    let copy = target.copy_from(source, snapshot, if_taken(force), progress).await?;
-    Ok(SnapshotCopied {
-        id: copy.snapshot.manifest.id(),
-        name: copy.snapshot.name,
-        store,
-        total_ms: types::millis(started.elapsed()),
-        stored_bytes: copy.stored_bytes,
+    Ok(SnapshotDiff {
+        identical: from.manifest.id() == to.manifest.id(),
+        state_differs: from.manifest.payload != to.manifest.payload,
+        changed_bytes: maps.iter().map(|map| map.changed_bytes).sum(),
+        from: from.name,
+        to: to.name,
+        maps,
     })
 }
 
 pub(crate) async fn details(
     host: &Host,
     store: &Store,
-    snapshot: Snapshot,
+    reference: &Name,
 ) -> Result<SnapshotDetails> {
+    let (header, snapshot) = store.find_with_header(reference).await?;
     let contents = Contents::of(&snapshot)?;
     let (cpus, disks) = (contents.state.config.cpus(), disk_infos(&contents.layout));
     let (cpu_vendor, tsc_khz) = (contents.state.cpu.vendor(), contents.state.cpu.tsc_khz);
     let plan = host.cpu().await.and_then(|cpu| Ok(RestorePlan::new(&snapshot, contents, cpu)?));
-    let working_set = match store.working_set(snapshot.manifest.id()).await {
+    let working_set = match store.working_set(snapshot.manifest.set_key()).await {
         Err(error) if error.is_damage() => None,
         other => other?,
     };
@@ -160,18 +179,22 @@ pub(crate) async fn details(
         incompatibility: plan
             .err()
             .and_then(|error| error.to_string().lines().next().map(str::to_owned)),
-        info: info(snapshot),
+        info: info(header),
     })
 }
 
-pub(crate) fn info(Snapshot { name, manifest }: Snapshot) -> SnapshotInfo {
+pub(crate) fn info(header: Header) -> SnapshotInfo {
+    let (memory_bytes, key) = (mvm_snapshotter::memory_bytes(&header), header.key_name());
+    let Header { name, id, created, parent, labels, .. } = header;
     SnapshotInfo {
         name,
-        id: manifest.id(),
-        created: types::timestamp(manifest.created),
-        parent: manifest.parent,
-        memory_bytes: mvm_snapshotter::memory(&manifest.maps).map_or(0, MapRoot::bytes),
-        labels: manifest.labels,
+        id,
+        created: types::timestamp(created),
+        parent,
+        labels,
+        memory_bytes,
+        encrypted: key.is_some(),
+        key,
     }
 }
 

@@ -39,7 +39,7 @@ pub struct Prepared {
     draft: Draft,
     request: Request,
     lineage: Lineage,
-    /// The layout's maps are in the store that is being written.
+    /// The new snapshot can refer to the chunks of the layout's maps.
     is_local: bool,
     /// The VM's latest snapshot, if that is whole in the store that is being written.
     latest: Option<(SnapshotId, BTreeMap<String, MapReader>)>,
@@ -48,18 +48,24 @@ pub struct Prepared {
 impl Prepared {
     /// Does all that can fail without the VM's help.
     pub async fn new(lineage: Lineage, store: &Store, request: Request) -> Result<Self, Error> {
-        let is_local = lineage.source.is_same_as(store);
-        if is_local && let Some((_, map)) = lineage.layout.maps().pop() {
+        let maps = lineage.layout.maps().into_iter();
+        let maps: Vec<_> =
+            maps.map(|(_, map)| MapReader::new(lineage.source.clone(), map)).collect();
+        if let Some(map) = maps.last().filter(|_| lineage.source.is_same_as(store)) {
             // A draft would begin a new store where one that this VM needs is only away for now.
-            MapReader::new(lineage.source.clone(), map).check_packs().await?;
+            map.check_store().await?;
         }
         let mut draft = store.draft(request.name.clone(), request.if_taken).await?;
+        let is_local = maps.iter().all(|map| draft.can_share(map));
+        for map in maps.iter().filter(|_| is_local) {
+            draft.adopt(map).await?;
+        }
         let mut latest = None;
         if request.is_last {
             // So it takes nothing on trust, as a snapshot that builds on the latest would.
             draft.verify_reused();
         } else if let Some(id) = lineage.parent.filter(|&id| lineage.origin != Some(id)) {
-            latest = whole_maps(store, id).await.map(|maps| (id, maps));
+            latest = whole_maps(store, &mut draft, id).await.map(|maps| (id, maps));
         }
         Ok(Self { draft, request, lineage, is_local, latest })
     }
@@ -156,8 +162,8 @@ impl Prepared {
             // Much of a guest's memory is its cache of these. Learning one reads all its leaves.
             let is_worth_it =
                 self.latest.is_none() || base.root().leaves().count() as u64 <= changed_pages;
-            if is_worth_it && !self.draft.learn_map(&base).await {
-                base.check_packs().await?;
+            if is_worth_it {
+                self.draft.learn_map(&base).await;
             }
         }
         Ok(())
@@ -165,11 +171,15 @@ impl Prepared {
 }
 
 /// A snapshot that has lost its name or a pack is no ground to build on.
-async fn whole_maps(store: &Store, id: SnapshotId) -> Option<BTreeMap<String, MapReader>> {
+async fn whole_maps(
+    store: &Store,
+    draft: &mut Draft,
+    id: SnapshotId,
+) -> Option<BTreeMap<String, MapReader>> {
     let mut maps = BTreeMap::new();
     for (name, root) in store.with_id(id).await.ok()??.manifest.maps {
         let map = MapReader::new(store.clone(), root);
-        map.check_packs().await.ok()?;
+        draft.adopt(&map).await.ok()?;
         maps.insert(name, map);
     }
     Some(maps)

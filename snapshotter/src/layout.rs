@@ -1,6 +1,4 @@
-use std::collections::BTreeMap;
-
-use mvm_store::MapRoot;
+use mvm_store::{Header, MapRoot};
 use mvm_vmm::{DiskShape, MachineConfig};
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +16,12 @@ pub struct Layout {
 }
 
 impl Layout {
+    pub fn is_encrypted(&self) -> bool {
+        self.memory
+            .iter()
+            .chain(self.disks.iter().flat_map(|(_, map)| map))
+            .any(MapRoot::is_encrypted)
+    }
     /// Each page map with what to call it, in the order of [`mvm_vmm::LazyMemory::regions`].
     pub fn maps(&self) -> Vec<(String, MapRoot)> {
         let memory = self.memory.clone().map(|map| (MEMORY.to_owned(), map));
@@ -33,7 +37,6 @@ pub(crate) fn disk_name(index: usize) -> String {
     format!("disk{index}")
 }
 
-/// The root of the page map that holds a snapshot's RAM.
-pub fn memory(maps: &BTreeMap<String, MapRoot>) -> Option<&MapRoot> {
-    maps.get(MEMORY)
+pub fn memory_bytes(snapshot: &Header) -> u64 {
+    snapshot.map_bytes(MEMORY).unwrap_or(0)
 }

@@ -15,7 +15,7 @@ mod transfer;
 pub use capture::{Lineage, Prepared, Request};
 pub use compat::HostCpu;
 pub use error::Error;
-pub use layout::{Layout, memory};
+pub use layout::{Layout, memory_bytes};
 pub use record::{Recorded, record};
 pub use restore::{Contents, RestorePlan};
 

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::pin::pin;
 
 use futures::TryStreamExt;
-use mvm_store::{ContentHash, MapReader, PAGE_SIZE, PageNo, Progress, SnapshotId, Store, Touch};
+use mvm_store::{
+    ContentHash, MapReader, PAGE_SIZE, PageNo, Progress, SetKey, SnapshotId, Store, Touch,
+};
 use mvm_vmm::Captured;
 
 use crate::{Error, Layout, transfer};
@@ -34,7 +36,14 @@ pub async fn record(
         touch.is_written = written.contains(&touch.page);
     }
     let (pages, written_pages) = (touches.len(), touches.iter().filter(|it| it.is_written).count());
-    let stored_bytes = store.write_working_set(snapshot, &maps, touches, progress).await?;
+    let stored_bytes = store
+        .write_working_set(
+            SetKey::new(snapshot, maps.iter().map(MapReader::root)),
+            &maps,
+            touches,
+            progress,
+        )
+        .await?;
     Ok(Recorded { pages, written_pages, stored_bytes })
 }
 

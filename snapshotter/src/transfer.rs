@@ -1,15 +1,13 @@
 //! Reads what a machine has written, as runs of pages for the store.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use futures::{Stream, StreamExt, stream};
 use mvm_store::{LEAF_PAGES, MapRoot, PageNo, PageRun};
-use mvm_vmm::{DiskChanges, PageRange, PageSet};
+use mvm_vmm::{DiskChanges, OverlayFile, PageRange, PageSet};
 use mvm_wire::Fd;
 use tokio::io::AsyncReadExt;
 use tokio::task::spawn_blocking;
@@ -48,20 +46,20 @@ pub(crate) fn disk(
         base.is_some_and(|base| ends.into_iter().any(|leaf| !base.is_zero(leaf)))
     };
     let discarded = changes.discarded.runs(LEAF_PAGES).filter(hides_data);
-    let mut ranges: Vec<(PageRange, Option<Arc<File>>)> =
+    let mut ranges: Vec<(PageRange, Option<Arc<OverlayFile>>)> =
         discarded.map(|range| (range, None)).collect();
     for layer in changes.layers {
-        let file = Arc::new(layer.file.into_owned()?);
+        let file = Arc::new(layer.open()?);
         ranges.extend(layer.pages.runs(LEAF_PAGES).map(|range| (range, Some(Arc::clone(&file)))));
     }
     ranges.sort_by_key(|(range, _)| range.first);
     let bytes = ranges.iter().map(|(range, _)| range.bytes() as u64).sum();
 
-    let read = |(range, file): (PageRange, Option<Arc<File>>)| {
+    let read = |(range, file): (PageRange, Option<Arc<OverlayFile>>)| {
         let task = spawn_blocking(move || {
             let (mut data, offset) =
                 (BytesMut::zeroed(range.bytes()), PageNo(range.first).byte_offset());
-            file.iter().try_for_each(|file| file.read_exact_at(&mut data, offset))?;
+            file.iter().try_for_each(|file| file.read(&mut data, offset))?;
             Ok(run(range, data.freeze()))
         });
         async { task.await? }

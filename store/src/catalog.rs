@@ -1,16 +1,14 @@
-//! Finding, listing and removing snapshots or images.
+//! Finding, opening, listing and removing snapshots or images.
 
-use std::collections::BTreeSet;
+use bytes::Bytes;
 
-use futures::{StreamExt, stream};
-use serde::{Deserialize, Serialize};
-
+use crate::crypto::Unwrapped;
 use crate::error::optional;
 use crate::manifest::{self, DecodeError};
-use crate::store::{FORMAT_VERSION, PARALLEL_READS};
+use crate::read::for_all;
+use crate::root::FORMAT_VERSION;
 use crate::{
-    ContentHash, Error, Manifest, MapReader, MapRoot, Name, Namespace, Result, SnapshotId, Store,
-    key,
+    ContentHash, Error, Header, Manifest, Name, Namespace, Result, SnapshotId, Store, key,
 };
 
 /// Shorter hex words are too likely to be mistyped names.
@@ -26,94 +24,149 @@ pub struct Snapshot {
 #[derive(Debug, Default)]
 pub struct Listing {
     /// Oldest first.
-    pub snapshots: Vec<Snapshot>,
+    pub headers: Vec<Header>,
     pub unreadable: Vec<(Name, Error)>,
 }
 
 impl Listing {
     pub(crate) fn count(&self) -> usize {
-        self.snapshots.len() + self.unreadable.len()
+        self.headers.len() + self.unreadable.len()
     }
-
-    fn maps(&self) -> Vec<MapRoot> {
-        self.snapshots.iter().flat_map(|one| one.manifest.maps.values().cloned()).collect()
-    }
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Stats {
-    pub snapshots: usize,
-    pub images: usize,
-    pub packs: usize,
-    /// The sizes of all the snapshots' maps, as if each were a plain file.
-    pub logical_bytes: u64,
-    /// Packs, location tables, working sets and manifests.
-    pub stored_bytes: u64,
-    /// Packs that no snapshot or image uses.
-    pub unused_bytes: u64,
 }
 
 impl Store {
     /// Finds a snapshot by its name, or else by its id or a unique prefix of that.
     pub async fn find(&self, reference: &Name) -> Result<Snapshot> {
-        let (format, named) = tokio::join!(self.check_format(), self.named(reference));
-        format?;
-        match named? {
-            Some(snapshot) => Ok(snapshot),
-            None => Ok(self.by_id(reference).await?.remove(0)),
-        }
+        Ok(self.find_with_header(reference).await?.1)
     }
 
+    pub async fn find_with_header(&self, reference: &Name) -> Result<(Header, Snapshot)> {
+        let mut headers = self.resolve(reference).await?;
+        let snapshot = self.open_any(&headers).await?;
+        headers.retain(|header| header.name == snapshot.name);
+        Ok((headers.remove(0), snapshot))
+    }
+
+    /// Needs no key.
     pub async fn list(&self) -> Result<Listing> {
-        self.check_format().await?;
+        self.root().await.and(self.tenant().await)?;
         let entries = self.backend().list(key::names(self.space()), "").await?;
         let names: Vec<Name> = entries.into_iter().filter_map(|e| e.file.parse().ok()).collect();
-        let reads = stream::iter(names).map(|name| async { (self.named(&name).await, name) });
-        let mut reads = reads.buffer_unordered(PARALLEL_READS);
-        let mut listing = Listing::default();
-        while let Some((result, name)) = reads.next().await {
-            match result {
-                Ok(snapshot) => listing.snapshots.extend(snapshot),
+        let read = |name| async move {
+            match self.header(&name).await {
                 Err(error @ (Error::Damaged { .. } | Error::NewerFormat { .. })) => {
-                    listing.unreadable.push((name, error));
+                    Ok(Err((name, error)))
                 }
-                Err(error) => return Err(error),
+                other => other.map(Ok),
+            }
+        };
+        let mut listing = Listing::default();
+        for result in for_all(names, read).await? {
+            match result {
+                Ok(header) => listing.headers.extend(header),
+                Err(unreadable) => listing.unreadable.push(unreadable),
             }
         }
-        listing.snapshots.sort_by_key(|s| (s.manifest.created, s.name.clone()));
+        listing.headers.sort_by_key(|header| (header.created, header.name.clone()));
         Ok(listing)
     }
 
-    /// Removes a name, even one whose manifest is damaged, and returns it. The data stays, so
-    /// whoever is reading the snapshot can go on.
-    pub async fn remove(&self, reference: &Name) -> Result<Name> {
-        self.check_format().await?;
-        let (name, id) = match self.named(reference).await {
-            Ok(Some(snapshot)) => (snapshot.name, Some(snapshot.manifest.id())),
-            Err(Error::Damaged { .. }) => (reference.clone(), None),
-            Err(error) => return Err(error),
-            Ok(None) => match &self.by_id(reference).await?[..] {
-                [only] => (only.name.clone(), Some(only.manifest.id())),
-                several => return Err(self.ambiguous(reference, several)),
-            },
-        };
-        self.backend().delete(&key::manifest(self.space(), &name)).await?;
-        if let Some(id) = id {
-            self.backend().delete(&key::id_hint(self.space(), id, &name)).await?;
-            if self.space() == Namespace::Snapshots && matches!(self.with_id(id).await, Ok(None)) {
-                self.backend().delete(&key::working_set(id)).await?;
+    /// A caller with a key opens only what that key vouches for, under the name that it has.
+    pub async fn open(&self, header: &Header) -> Result<Snapshot> {
+        let what = || format!("the {} {} in {}", header.space, header.name, self.config().url);
+        let data_key = match (self.tenant().await?, &header.envelope) {
+            (None, None) => Ok(None),
+            (None, Some(_)) => return Err(Error::NeedsKey { what: what() }),
+            (Some(_), None) => return Err(Error::NotEncrypted { what: what() }),
+            (Some(tenant), Some(envelope)) => {
+                match tenant.unwrap(envelope, &self.common.data_keys).await? {
+                    Unwrapped::Key(key) => Ok(Some(key)),
+                    Unwrapped::Forged => Err(manifest::tampered()),
+                    Unwrapped::Foreign => {
+                        let (own, given) = (
+                            format!("the key {}", envelope.key_name()),
+                            tenant.describe(&self.config().key),
+                        );
+                        return Err(Error::WrongKey { what: what(), own, given });
+                    }
+                }
             }
-        }
-        Ok(name)
+        };
+        let manifest =
+            data_key.and_then(|key| header.open(key)).map_err(self.blame(&header.key()))?;
+        Ok(Snapshot { name: header.name.clone(), manifest })
     }
 
-    /// The snapshot that was last published in `family`, if its name still exists.
+    /// Removes a name, even one whose manifest is damaged, and returns it. An encrypted one takes
+    /// its key, or `force`. The data stays until it is collected.
+    pub async fn remove(&self, reference: &Name, force: bool) -> Result<Name> {
+        let header = match self.resolve(reference).await {
+            Ok(several) if several.len() > 1 => return Err(self.ambiguous(reference, &several)),
+            Ok(mut only) => only.remove(0),
+            Err(Error::Damaged { object, .. })
+                if object == self.object(&key::manifest(self.space(), reference)) =>
+            {
+                self.backend().delete(&key::manifest(self.space(), reference)).await?;
+                return Ok(reference.clone());
+            }
+            Err(error) => return Err(error),
+        };
+        if !force {
+            self.check_ownership(&header).await?;
+        }
+        self.unname(&header).await.map(|()| header.name)
+    }
+
+    pub(crate) async fn unname(&self, header: &Header) -> Result<()> {
+        self.backend().delete(&header.key()).await?;
+        self.backend().delete(&key::id_hint(header.space, header.id, &header.name)).await?;
+        let is_last =
+            self.with_id_prefix(&header.id.to_string()).await.is_ok_and(|it| it.is_empty());
+        if header.space == Namespace::Snapshots && is_last {
+            self.backend().delete(&key::working_set(header.id)).await?;
+        }
+        Ok(())
+    }
+
+    /// Keeps a caller with the wrong key, or none, from removing or replacing another's by mistake.
+    pub(crate) async fn check_ownership(&self, header: &Header) -> Result<()> {
+        match self.open(header).await {
+            Err(Error::Damaged { .. } | Error::NotEncrypted { .. }) => Ok(()),
+            other => other.map(drop),
+        }
+    }
+
+    /// Whether the name still holds that very manifest.
+    pub(crate) async fn still_has(&self, header: &Header) -> Result<bool> {
+        let now = self.within(header.space).header(&header.name).await?;
+        Ok(now.is_some_and(|now| now.is_same_as(header)))
+    }
+
+    /// The snapshot that was last published in `family`, if its name still exists and it is this
+    /// caller's.
     pub(crate) async fn latest(&self, family: ContentHash) -> Result<Option<Snapshot>> {
         let key = key::latest(self.space(), family);
         let hint = optional(self.read(&key, 0..Name::MAX_LEN as u64).await)?;
         match hint.and_then(|bytes| str::from_utf8(&bytes).ok()?.parse().ok()) {
-            Some(name) => self.named(&name).await,
+            Some(name) => self.open_own(Vec::from_iter(self.header(&name).await?)).await,
             None => Ok(None),
+        }
+    }
+
+    /// One of the names of a snapshot, if any is left that is this caller's.
+    pub async fn with_id(&self, id: SnapshotId) -> Result<Option<Snapshot>> {
+        self.open_own(self.with_id_prefix(&id.to_string()).await?).await
+    }
+
+    /// The first of them that is this caller's.
+    pub async fn open_own(&self, headers: Vec<Header>) -> Result<Option<Snapshot>> {
+        match headers.is_empty() {
+            true => Ok(None),
+            false => self
+                .open_any(&headers)
+                .await
+                .map(Some)
+                .or_else(|it| if it.is_locked() { Ok(None) } else { Err(it) }),
         }
     }
 
@@ -123,80 +176,43 @@ impl Store {
         tokio::try_join!(snapshots.list(), images.list())
     }
 
-    pub async fn stats(&self) -> Result<Stats> {
-        let (snapshots, images) = self.list_both().await?;
-        let list = |folder| self.backend().list(folder, "");
-        let (packs, tables, sets, names, image_names) = tokio::try_join!(
-            list(key::PACKS),
-            list(key::TABLES),
-            list(key::WORKING_SETS),
-            list(key::names(Namespace::Snapshots)),
-            list(key::names(Namespace::Images)),
-        )?;
-        let mut uses = Vec::new();
-        for map in [snapshots.maps(), images.maps()].concat() {
-            uses.push(MapReader::new(self.clone(), map).pack_use().await);
-        }
-        for snapshot in &snapshots.snapshots {
-            let set = self.working_set(snapshot.manifest.id()).await;
-            uses.extend(set.transpose().map(|set| Ok(set?.pack_use())));
-        }
-        let mut used = BTreeSet::new();
-        for packs in uses {
-            match packs {
-                Ok(packs) => used.extend(packs.0.into_keys().map(|id| id.to_string())),
-                Err(error) if error.is_damage() => {}
-                Err(error) => return Err(error),
-            }
-        }
-        let objects = [&packs, &tables, &sets, &names, &image_names].into_iter().flatten();
-        Ok(Stats {
-            snapshots: snapshots.count(),
-            images: images.count(),
-            packs: packs.len(),
-            logical_bytes: snapshots.maps().iter().map(MapRoot::bytes).sum(),
-            stored_bytes: objects.map(|entry| entry.size).sum(),
-            unused_bytes: packs.iter().filter(|p| !used.contains(&p.file)).map(|p| p.size).sum(),
-        })
-    }
-
-    async fn named(&self, name: &Name) -> Result<Option<Snapshot>> {
+    pub(crate) async fn header(&self, name: &Name) -> Result<Option<Header>> {
         let key = key::manifest(self.space(), name);
-        let Some(bytes) = optional(self.read_whole(&key, manifest::MAX_SIZE).await)? else {
-            return Ok(None);
+        let parse = |bytes: &Bytes| {
+            Header::decode(self.space(), name.clone(), bytes).map_err(|error| match error {
+                DecodeError::Flawed(flaw) => self.blame(&key)(flaw),
+                DecodeError::Newer(found) => {
+                    Error::NewerFormat { object: self.object(&key), found, known: FORMAT_VERSION }
+                }
+            })
         };
-        match Manifest::decode(&bytes) {
-            Ok(manifest) => Ok(Some(Snapshot { name: name.clone(), manifest })),
-            Err(DecodeError::Flawed(flaw)) => Err(self.blame(&key)(flaw)),
-            Err(DecodeError::Newer(found)) => {
-                Err(Error::NewerFormat { object: self.object(&key), found, known: FORMAT_VERSION })
+        optional(self.read_parsed(&key, manifest::MAX_SIZE, parse).await)
+    }
+
+    /// There must be at least one.
+    async fn open_any(&self, headers: &[Header]) -> Result<Snapshot> {
+        let mut opened = self.open(&headers[0]).await;
+        for header in &headers[1..] {
+            if opened.as_ref().is_err_and(Error::is_locked) {
+                opened = self.open(header).await;
             }
         }
+        opened
     }
 
-    /// One of the names of a snapshot, if any is left.
-    pub async fn with_id(&self, id: SnapshotId) -> Result<Option<Snapshot>> {
-        Ok(self.with_id_prefix(&id.to_string()).await?.pop())
-    }
-
-    async fn with_id_prefix(&self, prefix: &str) -> Result<Vec<Snapshot>> {
-        let mut found = Vec::new();
-        for hint in self.backend().list(key::ids(self.space()), prefix).await? {
-            if let Some((id, name)) = key::parse_id_hint(&hint.file) {
-                found.extend(self.named(&name).await?.filter(|s| s.manifest.id() == id));
-            }
+    /// The name, or else the one or more names of the one snapshot whose id starts with it.
+    async fn resolve(&self, reference: &Name) -> Result<Vec<Header>> {
+        let (root, named, tenant) =
+            tokio::join!(self.root(), self.header(reference), self.tenant());
+        if let Some(header) = root.and(tenant).and(named)? {
+            return Ok(vec![header]);
         }
-        Ok(found)
-    }
-
-    /// The one or more names of the one snapshot whose id starts with `reference`.
-    async fn by_id(&self, reference: &Name) -> Result<Vec<Snapshot>> {
         let prefix = reference.as_str().to_ascii_lowercase();
         let is_id = prefix.len() >= MIN_ID_PREFIX && prefix.bytes().all(|b| b.is_ascii_hexdigit());
         let mut found = if is_id { self.with_id_prefix(&prefix).await? } else { Vec::new() };
         found.sort_by(|a, b| a.name.cmp(&b.name));
-        match found.first().map(|snapshot| snapshot.manifest.id()) {
-            Some(id) if found.iter().all(|snapshot| snapshot.manifest.id() == id) => Ok(found),
+        match found.first() {
+            Some(first) if found.iter().all(|header| header.id == first.id) => Ok(found),
             Some(_) => Err(self.ambiguous(reference, &found)),
             None => Err(Error::UnknownSnapshot {
                 space: self.space(),
@@ -206,8 +222,17 @@ impl Store {
         }
     }
 
-    fn ambiguous(&self, reference: &Name, matches: &[Snapshot]) -> Error {
-        let names: Vec<&str> = matches.iter().map(|snapshot| snapshot.name.as_str()).collect();
+    async fn with_id_prefix(&self, prefix: &str) -> Result<Vec<Header>> {
+        let hints = self.backend().list(key::ids(self.space()), prefix).await?;
+        let hints: Vec<_> =
+            hints.iter().filter_map(|hint| key::parse_id_hint(&hint.file)).collect();
+        let confirm =
+            |(id, name)| async move { Ok(self.header(&name).await?.filter(|it| it.id == id)) };
+        Ok(for_all(hints, confirm).await?.into_iter().flatten().collect())
+    }
+
+    fn ambiguous(&self, reference: &Name, matches: &[Header]) -> Error {
+        let names: Vec<&str> = matches.iter().map(|header| header.name.as_str()).collect();
         let (space, reference) = (self.space(), reference.clone());
         Error::Ambiguous { space, reference, names: names.join(", ") }
     }

@@ -1,12 +1,15 @@
-//! The unit of compression and verification: a codec byte, then up to 64 KiB in that codec.
+//! The unit of compression, encryption and verification: a codec byte, then up to 64 KiB in that
+//! codec, and perhaps all of that sealed.
 
 use std::cell::RefCell;
 use std::io;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use zstd::bulk::{Compressor, Decompressor};
 
 use crate::ChunkId;
+use crate::crypto::Secret;
 use crate::error::Flaw;
 
 const RAW: u8 = 0;
@@ -26,15 +29,51 @@ pub(crate) struct Chunk {
     stored: Bytes,
 }
 
+/// What a reader needs of a chunk, besides its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ChunkRef {
+    pub id: ChunkId,
+    pub key: Option<Secret>,
+}
+
+/// How a writer makes chunks.
+#[derive(Clone, Copy)]
+pub(crate) struct Coding {
+    pub compress: bool,
+    /// Without one, they are not encrypted.
+    pub salt: Option<Secret>,
+}
+
+impl Coding {
+    pub fn encode(&self, plain: &[u8]) -> (ChunkRef, Chunk) {
+        assert!(plain.len() <= Chunk::MAX_PLAIN, "writers cut chunks to size");
+        let mut stored = self.pack(plain);
+        let key = self.salt.map(|salt| salt.seal_convergently(&mut stored));
+        let id = ChunkId::of(&stored);
+        (ChunkRef { id, key }, Chunk { id, stored: stored.into() })
+    }
+
+    /// Gives a codec byte and the shorter of the codings that are allowed.
+    pub fn pack(&self, plain: &[u8]) -> Vec<u8> {
+        let compress = |compressor: &mut Compressor| -> io::Result<Vec<u8>> {
+            compressor.set_compression_level(ZSTD_LEVEL)?;
+            compressor.compress(plain)
+        };
+        let packed = self.compress.then(|| COMPRESSOR.with_borrow_mut(compress));
+        let (codec, data) = match &packed {
+            Some(Ok(packed)) if packed.len() < plain.len() => (ZSTD, &packed[..]),
+            _ => (RAW, plain),
+        };
+        let mut bytes = Vec::with_capacity(1 + data.len() + Secret::TAG_LEN);
+        bytes.push(codec);
+        bytes.extend_from_slice(data);
+        bytes
+    }
+}
+
 impl Chunk {
     pub const MAX_PLAIN: usize = 64 << 10;
-    pub const MAX_STORED: usize = Self::MAX_PLAIN + 1;
-
-    pub fn encode(plain: &[u8]) -> Self {
-        assert!(plain.len() <= Self::MAX_PLAIN, "writers cut chunks to size");
-        let stored = compress(plain);
-        Self { id: ChunkId::of(&stored), stored: stored.into() }
-    }
+    pub const MAX_STORED: usize = 1 + Self::MAX_PLAIN + Secret::TAG_LEN;
 
     pub fn verify(id: ChunkId, stored: Bytes) -> Result<Self, Flaw> {
         if ChunkId::of(&stored) != id {
@@ -43,8 +82,13 @@ impl Chunk {
         Ok(Self { id, stored })
     }
 
-    pub fn decode(&self) -> Result<Bytes, Flaw> {
-        decompress(&self.stored, Self::MAX_PLAIN)
+    pub fn decode(&self, key: Option<Secret>) -> Result<Bytes, Flaw> {
+        let Some(key) = key else { return decompress(&self.stored, Self::MAX_PLAIN) };
+        let opened = key.open_convergent(&self.stored);
+        decompress(
+            &opened.ok_or_else(|| Flaw::new("a chunk's key is wrong"))?.into(),
+            Self::MAX_PLAIN,
+        )
     }
 
     pub fn id(&self) -> ChunkId {
@@ -53,18 +97,6 @@ impl Chunk {
 
     pub fn stored(&self) -> &Bytes {
         &self.stored
-    }
-}
-
-/// Gives a codec byte and the shorter of the two codings.
-pub(crate) fn compress(plain: &[u8]) -> Vec<u8> {
-    let packed = COMPRESSOR.with_borrow_mut(|compressor| -> io::Result<Vec<u8>> {
-        compressor.set_compression_level(ZSTD_LEVEL)?;
-        compressor.compress(plain)
-    });
-    match packed {
-        Ok(packed) if packed.len() < plain.len() => [&[ZSTD], &packed[..]].concat(),
-        _ => [&[RAW], plain].concat(),
     }
 }
 
@@ -86,23 +118,41 @@ pub(crate) fn decompress(stored: &Bytes, limit: usize) -> Result<Bytes, Flaw> {
 }
 
 #[cfg(test)]
+impl Coding {
+    pub const PLAIN: Self = Self { compress: true, salt: None };
+}
+
+#[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn incompressible_data_grows_by_one_byte() {
+    fn incompressible_data_grows_by_a_byte_and_a_tag() {
         let mut noise = vec![0; Chunk::MAX_PLAIN];
         blake3::Hasher::new().finalize_xof().fill(&mut noise);
-        let chunk = Chunk::encode(&noise);
-        assert_eq!(chunk.stored().len(), Chunk::MAX_STORED);
-        assert_eq!(chunk.decode().unwrap(), noise);
+        for (salt, len) in
+            [(None, Chunk::MAX_PLAIN + 1), (Some(Secret::random()), Chunk::MAX_STORED)]
+        {
+            let (reference, chunk) = Coding { compress: true, salt }.encode(&noise);
+            assert_eq!(chunk.stored().len(), len);
+            assert_eq!(chunk.decode(reference.key).unwrap(), noise);
+        }
+    }
+
+    #[test]
+    fn a_key_follows_from_the_salt_and_the_very_bytes_that_it_encrypts() {
+        let [one, other] = [(); 2].map(|()| Some(Secret::random()));
+        let encode = |compress, salt| Coding { compress, salt }.encode(&[7; 4096]).0;
+        assert_eq!(encode(true, one), encode(true, one));
+        assert_ne!(encode(true, one).key, encode(true, other).key);
+        assert_ne!(encode(true, one).key, encode(false, one).key);
     }
 
     #[test]
     fn a_small_chunk_cannot_expand_past_the_limit() {
-        let bomb = Bytes::from(compress(&vec![7; Chunk::MAX_PLAIN + 1]));
+        let bomb = Bytes::from(Coding::PLAIN.pack(&vec![7; Chunk::MAX_PLAIN + 1]));
         assert!(bomb.len() < 100);
         let chunk = Chunk::verify(ChunkId::of(&bomb), bomb).unwrap();
-        assert!(chunk.decode().unwrap_err().to_string().contains("within bounds"));
+        assert!(chunk.decode(None).unwrap_err().to_string().contains("within bounds"));
     }
 }

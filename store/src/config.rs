@@ -7,19 +7,28 @@ use std::{env, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{Error, KeySource, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct StoreConfig {
     pub url: StoreUrl,
     pub aws: AwsEnv,
+    pub key: KeySource,
+    /// Whether what is written is compressed. Either kind can be read.
+    pub compress: bool,
 }
 
 impl StoreConfig {
-    /// Keeps `aws` only where the store needs it.
-    pub fn new(url: StoreUrl, aws: AwsEnv) -> Self {
-        let aws = if matches!(url, StoreUrl::S3 { .. }) { aws } else { AwsEnv::default() };
-        Self { url, aws }
+    /// Keeps `aws` only where the store or the key needs it.
+    pub fn new(url: StoreUrl, aws: AwsEnv, key: KeySource) -> Self {
+        let is_needed = matches!(url, StoreUrl::S3 { .. }) || matches!(key, KeySource::Kms(_));
+        Self { url, aws: if is_needed { aws } else { AwsEnv::default() }, key, compress: true }
+    }
+}
+
+impl From<StoreUrl> for StoreConfig {
+    fn from(url: StoreUrl) -> Self {
+        Self::new(url, AwsEnv::default(), KeySource::None)
     }
 }
 
@@ -49,16 +58,7 @@ impl StoreUrl {
             }
             None => text,
         };
-        if path.is_empty() {
-            return Err(invalid("the path is empty"));
-        }
-        let path = match (Path::new(path).strip_prefix("~"), env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => dir.join(path),
-        };
-        let path = path::absolute(path).map_err(|cause| invalid(&cause.to_string()))?;
-        path.to_str().ok_or_else(|| invalid("its full path is not UTF-8"))?;
-        Ok(Self::Dir(path.components().collect()))
+        resolve(path, dir).map(Self::Dir).map_err(|why| invalid(&why))
     }
 
     fn parse_s3(rest: &str) -> Result<Self, &'static str> {
@@ -74,6 +74,20 @@ impl StoreUrl {
         }
         Ok(Self::S3 { bucket: bucket.to_owned(), prefix: parts.join("/") })
     }
+}
+
+/// The absolute form of a path that a user wrote.
+pub(crate) fn resolve(path: &str, dir: &Path) -> Result<PathBuf, String> {
+    if path.is_empty() {
+        return Err("the path is empty".to_owned());
+    }
+    let path = match (Path::new(path).strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => dir.join(path),
+    };
+    let path = path::absolute(path).map_err(|cause| cause.to_string())?;
+    path.to_str().ok_or("its full path is not UTF-8")?;
+    Ok(path.components().collect())
 }
 
 /// For text without `://`: whether it starts with a scheme all the same.

@@ -3,12 +3,16 @@
 use std::io;
 
 use bytes::Bytes;
-use futures::{Stream, stream};
+use futures::Stream;
 
-use crate::error::optional;
-use crate::map::{self, Audit, Dedup};
+use crate::chunk::Coding;
+use crate::crypto::{Envelope, Secret};
+use crate::error::unless_damaged;
+use crate::id::Salt;
+use crate::lease::Lease;
+use crate::map::{self, Audit, Dedup, Target};
 use crate::packer::Packer;
-use crate::{ContentHash, Error, Manifest, MapReader, MapRoot, Name, PageRun, Progress};
+use crate::{ContentHash, Error, Manifest, MapReader, MapRoot, Name, Namespace, PageRun, Progress};
 use crate::{Result, Snapshot, SnapshotId, Store, key};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,77 +35,56 @@ pub struct Draft {
     if_taken: IfTaken,
     packer: Packer,
     dedup: Dedup,
+    coding: Coding,
+    salt: Salt,
+    data_key: Option<(Secret, Envelope)>,
 }
 
 impl Store {
-    /// Fails at once if the store cannot be used, or the name cannot be had.
+    /// Fails at once if the store or the key cannot be used, or the name cannot be had.
     pub async fn draft(&self, name: Name, if_taken: IfTaken) -> Result<Draft> {
-        self.prepare_to_write().await?;
-        let (packer, dedup) = (Packer::new(self.clone()), Dedup::new(self.space()));
-        let draft = Draft { store: self.clone(), name, if_taken, packer, dedup };
-        if if_taken == IfTaken::Refuse
-            && optional(self.read(&key::manifest(self.space(), &draft.name), 0..1).await)?.is_some()
-        {
-            return Err(draft.name_taken());
-        }
-        Ok(draft)
-    }
-
-    /// Copies a snapshot from `source` into this store, with its working set. Its id stays the same.
-    ///
-    /// What the copy shares with snapshots here is read back, so replacing a damaged one repairs it.
-    pub async fn copy_from(
-        &self,
-        source: &Store,
-        snapshot: Snapshot,
-        if_taken: IfTaken,
-        progress: &Progress,
-    ) -> Result<Published> {
-        let Snapshot { name, manifest } = snapshot;
-        let mut draft = self.draft(name.clone(), if_taken).await?;
-        draft.verify_reused();
-        for relative in [manifest.id()].into_iter().chain(manifest.parent) {
-            draft.learn(relative, None).await;
-        }
-        let mut copy = draft.copy_maps(source, manifest.clone(), progress).await;
-        if copy.is_ok() && draft.dedup.audit.as_ref().is_some_and(|audit| audit.found_damage()) {
-            // That copy is sound, but may use the rest of a damaged pack. One that shares nothing
-            // lets the pack be deleted, and is not named by `verify`.
-            draft.discard(()).await;
-            draft = self.draft(name, if_taken).await?;
-            copy = draft.copy_maps(source, manifest.clone(), progress).await;
-        }
-        let mut published = match copy {
-            Ok(manifest) => draft.publish(manifest, None).await?,
-            Err(error) => return Err(draft.discard(error).await),
-        };
-        match self.copy_working_set(source, &manifest, progress).await {
-            Ok(added) => published.stored_bytes += added,
-            Err(error) => {
-                tracing::warn!(
-                    "the copy of {} has no working set: {error}",
-                    published.snapshot.name
-                );
+        match (if_taken, self.header(&name).await) {
+            (_, Ok(None)) | (IfTaken::Replace, Err(Error::Damaged { .. })) => {}
+            (IfTaken::Replace, Ok(Some(old))) => self.check_ownership(&old).await?,
+            (IfTaken::Refuse, Ok(Some(_)) | Err(Error::Damaged { .. })) => {
+                return Err(self.name_taken(&name));
             }
+            (_, Err(error)) => return Err(error),
         }
-        Ok(published)
+        self.draft_over_any(name, if_taken).await
     }
 
-    async fn copy_working_set(
-        &self,
-        source: &Store,
-        manifest: &Manifest,
-        progress: &Progress,
-    ) -> Result<u64> {
-        let Some(set) = source.working_set(manifest.id()).await? else { return Ok(0) };
-        let reader = |content: &ContentHash| {
-            let root = manifest.maps.values().find(|root| root.content() == *content)?;
-            Some(MapReader::new(source.clone(), root.clone()))
+    pub(crate) async fn draft_over_any(&self, name: Name, if_taken: IfTaken) -> Result<Draft> {
+        let data_key = match self.tenant().await? {
+            Some(tenant) => Some(tenant.new_data_key().await?),
+            None => None,
         };
-        let Some(maps) = set.trace.maps.iter().map(reader).collect::<Option<Vec<_>>>() else {
-            return Ok(0);
-        };
-        self.write_working_set(manifest.id(), &maps, set.trace.touches, progress).await
+        let salt = self.root_to_write().await?.salt;
+        // Whoever knows a chunk's salt can test a guess at its content. That is what lets tenants
+        // share an image. They have no memory in common, so a snapshot's salt is never stored.
+        let chunk_salt = data_key.as_ref().map(|_| match self.space() {
+            Namespace::Images => Secret::derive("mvm 1 image salt", &salt.0),
+            Namespace::Snapshots => Secret::random(),
+        });
+        let lease = Lease::begin(self, Some(key::manifest(self.space(), &name))).await?;
+        Ok(Draft {
+            store: self.clone(),
+            name,
+            if_taken,
+            packer: Packer::new(self.clone(), lease),
+            dedup: Dedup::new(self.space()),
+            coding: Coding { compress: self.config().compress, salt: chunk_salt },
+            salt,
+            data_key,
+        })
+    }
+
+    fn name_taken(&self, name: &Name) -> Error {
+        Error::NameTaken {
+            space: self.space(),
+            name: name.clone(),
+            store: self.config().url.to_string(),
+        }
     }
 }
 
@@ -114,6 +97,39 @@ impl Draft {
     /// `write_map` fails with that damage.
     pub fn verify_reused(&mut self) {
         self.dedup.audit.get_or_insert_with(|| Audit::new(self.store.clone()));
+    }
+
+    pub(crate) fn has_found_damage(&self) -> bool {
+        self.dedup.audit.as_ref().is_some_and(|audit| audit.found_damage())
+    }
+
+    /// Whether this snapshot can refer to a map's chunks. If not, it has to copy them.
+    pub fn can_share(&self, map: &MapReader) -> bool {
+        map.store().is_same_as(&self.store) && map.root().is_encrypted() == self.data_key.is_some()
+    }
+
+    /// Keeps a map that can be shared from being collected, and checks that its packs are there.
+    /// Call it before a root that `write_map` has not made goes into the manifest.
+    pub async fn adopt(&mut self, map: &MapReader) -> Result<()> {
+        let (lease, table) = (&self.packer.lease, key::table(map.root().table));
+        if self.dedup.adopted.contains(&map.root().table) {
+            return Ok(());
+        }
+        let mut used = map.pack_use().await?;
+        loop {
+            lease.keep(used.keys().chain([table.clone()]).collect::<Vec<_>>()).await?;
+            let checks = tokio::try_join!(
+                self.store.check_packs(&used),
+                self.store.check_length(table.clone(), 1)
+            );
+            let Err(error) = checks else { break };
+            // A collector may have moved its chunks since the table was read.
+            map.reload();
+            let now = if error.is_damage() { unless_damaged(map.pack_use().await)? } else { None };
+            used = now.filter(|now| *now != used).ok_or(error)?;
+        }
+        self.dedup.adopted.insert(map.root().table);
+        Ok(())
     }
 
     /// Lets this snapshot share pages with snapshot `id`, where that differs from `base`, a map in
@@ -132,29 +148,34 @@ impl Draft {
 
     /// Like `learn`, for any one map in this store, be it a snapshot's or an image's.
     pub async fn learn_map(&mut self, map: &MapReader) -> bool {
-        let learned = if map.store().is_same_as(&self.store) {
-            self.dedup.learn(map, None).await
-        } else {
-            Err(Error::Invalid(format!("it is in another store, {}", map.store().config().url)))
-        };
+        let learned = self.learn_one(map, None).await;
         if let Err(error) = &learned {
             let (name, map) = (&self.name, map.root().content());
             tracing::warn!("{name} will share no pages with map {map:.12}: {error}");
         }
-        learned.is_ok()
+        learned.unwrap_or(false)
     }
 
-    async fn learn_from(
+    async fn learn_one(&mut self, map: &MapReader, base: Option<&MapReader>) -> Result<bool> {
+        if !self.can_share(map) || map.root().salt != self.salt {
+            return Ok(false);
+        }
+        self.adopt(map).await?;
+        self.dedup.learn(map, base).await.map(|()| true)
+    }
+
+    pub(crate) async fn learn_from(
         &mut self,
         found: Result<Option<Snapshot>>,
         base: Option<&MapReader>,
     ) -> bool {
         let learned = async {
             let Some(snapshot) = found? else { return Ok(false) };
+            let mut learned = false;
             for root in snapshot.manifest.maps.into_values() {
-                self.dedup.learn(&MapReader::new(self.store.clone(), root), base).await?;
+                learned |= self.learn_one(&MapReader::new(self.store.clone(), root), base).await?;
             }
-            Ok::<bool, Error>(true)
+            Ok::<bool, Error>(learned)
         };
         let learned = learned.await;
         if let Err(error) = &learned {
@@ -167,8 +188,8 @@ impl Draft {
     /// Writes a map of `pages` pages that equals `base`, or zeroes, but for `changes`. Those come
     /// in ascending order, and the caller adds their size to `progress`.
     ///
-    /// The data of a base in this store is not read, but for what `verify_reused` asks. That of a
-    /// base elsewhere is copied.
+    /// The data of a base that can be shared is not read, but for what `verify_reused` asks. That
+    /// of any other is copied.
     pub async fn write_map(
         &mut self,
         pages: u32,
@@ -176,8 +197,21 @@ impl Draft {
         changes: impl Stream<Item = io::Result<PageRun>> + Send,
         progress: &Progress,
     ) -> Result<MapRoot> {
-        let target = (&self.store, &mut self.packer, &mut self.dedup);
-        map::write(target, pages, base, changes, progress).await
+        let shared = base.filter(|base| self.can_share(base));
+        if let Some(base) = shared {
+            self.adopt(base).await?;
+        }
+        if self.store.space() == Namespace::Images && self.data_key.is_some() {
+            let learned =
+                self.dedup.learn_sealed(&self.store, &self.packer.lease, self.salt, pages).await;
+            learned.unwrap_or_else(|error| {
+                tracing::warn!("{} will share no chunks with others' images: {error}", self.name)
+            });
+        }
+        let Self { store, packer, dedup, coding, salt, .. } = self;
+        let target = Target { store, packer, dedup, coding: *coding, salt: *salt };
+        map::write(target, pages, base.map(|base| (base, shared.is_some())), changes, progress)
+            .await
     }
 
     /// Gives the snapshot its name, and makes it the newest of its `family`.
@@ -189,29 +223,36 @@ impl Draft {
         let (backend, space) = (self.store.backend(), self.store.space());
         let key = key::manifest(space, &self.name);
         let hint = key::id_hint(space, manifest.id(), &self.name);
+        let lease = self.packer.lease.clone();
         let prepared = async {
-            let bytes = manifest.encode()?;
-            backend.write(&hint, Bytes::new()).await.map(|()| bytes)
+            let bytes = manifest.encode(&key, self.coding, self.data_key.as_ref())?;
+            backend.write(&hint, Bytes::new()).await?;
+            lease.confirm().await.map(|()| bytes)
         };
         let bytes = match prepared.await {
             Ok(bytes) => bytes,
             Err(error) => return Err(self.discard(error).await),
         };
-        let written = match self.if_taken {
-            IfTaken::Refuse => backend.create(&key, bytes.clone()).await,
-            IfTaken::Replace => backend.write(&key, bytes.clone()).await.map(|()| true),
+        let is_ours = async || {
+            self.store.read(&key, 0..bytes.len() as u64 + 1).await.is_ok_and(|it| it == bytes)
         };
-        match written {
-            Ok(true) => {}
-            Ok(false) => {
-                let error = self.name_taken();
-                return Err(self.discard(error).await);
-            }
+        let write = async {
+            let written = match self.if_taken {
+                IfTaken::Refuse => backend.create(&key, bytes.clone()).await,
+                IfTaken::Replace => backend.write(&key, bytes.clone()).await.map(|()| true),
+            };
             // The write may have happened, or happen yet, so the packs must stay either way.
-            Err(error) => match self.store.read(&key, 0..bytes.len() as u64 + 1).await {
-                Ok(found) if found == bytes => {}
-                _ => return Err(error),
-            },
+            if written.is_err() && is_ours().await { Ok(true) } else { written }
+        };
+        if !lease.commit(write).await? {
+            let error = self.store.name_taken(&self.name);
+            return Err(self.discard(error).await);
+        }
+        // This process may have been stopped, for longer than its lease, just before that write.
+        if let Err(error @ Error::LeaseLost { .. }) = lease.confirm().await
+            && is_ours().await
+        {
+            return backend.delete(&key).await.and(Err(error));
         }
         if let Some(family) = family
             && let Err(error) =
@@ -219,6 +260,7 @@ impl Draft {
         {
             tracing::warn!("later {space}s will share no pages with {}: {error}", self.name);
         }
+        lease.release().await;
         let stored_bytes = self.packer.written_bytes() + bytes.len() as u64;
         Ok(Published { snapshot: Snapshot { name: self.name, manifest }, stored_bytes })
     }
@@ -227,23 +269,5 @@ impl Draft {
     pub async fn discard<E>(self, cause: E) -> E {
         self.packer.take_back().await;
         cause
-    }
-
-    async fn copy_maps(
-        &mut self,
-        source: &Store,
-        mut manifest: Manifest,
-        progress: &Progress,
-    ) -> Result<Manifest> {
-        for root in manifest.maps.values_mut() {
-            let base = MapReader::new(source.clone(), root.clone());
-            *root = self.write_map(root.pages(), Some(&base), stream::empty(), progress).await?;
-        }
-        Ok(manifest)
-    }
-
-    fn name_taken(&self) -> Error {
-        let (space, store) = (self.store.space(), self.store.config().url.to_string());
-        Error::NameTaken { space, name: self.name.clone(), store }
     }
 }

@@ -9,6 +9,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{object} is missing")]
     Missing { object: String },
+    #[error("{object} has expired; if it is still needed, `mvm store gc` brings it back")]
+    Expired { object: String },
     #[error("{object} is damaged: {flaw}")]
     Damaged { object: String, flaw: Flaw },
     #[error("cannot {action} {object}: {cause}")]
@@ -30,6 +32,20 @@ pub enum Error {
     UnknownSnapshot { space: Namespace, reference: Name, store: String },
     #[error("{reference} matches several {space}s ({names}); give a name, or more of the id")]
     Ambiguous { space: Namespace, reference: Name, names: String },
+    #[error("{what} is encrypted; give its key with --key or MVM_KEY")]
+    NeedsKey { what: String },
+    #[error("{what} is encrypted with {own}, and not with {given}")]
+    WrongKey { what: String, own: String, given: String },
+    #[error(
+        "{what} is not encrypted, so a key cannot vouch for it; if you trust it, use --key none"
+    )]
+    NotEncrypted { what: String },
+    #[error("cannot use the key {key}: {cause}")]
+    Key { key: String, cause: String },
+    #[error("this host's lease on {store} ran out, and {lost}; try again")]
+    LeaseLost { store: String, lost: String },
+    #[error("nothing was collected, since it is unknown what is in use: {0}")]
+    Uncollectable(Box<Self>),
     #[error("{0}")]
     Invalid(String),
     #[error("cannot read the pages to store: {0}")]
@@ -41,7 +57,12 @@ pub enum Error {
 impl Error {
     /// Whether the store answered, and what it holds is wrong. Waiting does not cure that.
     pub fn is_damage(&self) -> bool {
-        matches!(self, Self::Missing { .. } | Self::Damaged { .. })
+        matches!(self, Self::Missing { .. } | Self::Expired { .. } | Self::Damaged { .. })
+    }
+
+    /// Whether something is sound as far as can be seen, and not for this caller to open.
+    pub fn is_locked(&self) -> bool {
+        matches!(self, Self::NeedsKey { .. } | Self::WrongKey { .. } | Self::NotEncrypted { .. })
     }
 
     pub(crate) fn store_is_gone(action: &'static str, object: String) -> Self {
@@ -75,6 +96,14 @@ impl From<postcard::Error> for Flaw {
 pub(crate) fn optional<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(Error::Missing { .. }) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Turns damage into `Ok(None)`.
+pub(crate) fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.is_damage() => Ok(None),
         other => other.map(Some),
     }
 }

@@ -67,13 +67,38 @@ id!(
     pub SnapshotId, 32
 );
 id!(
-    /// Names a pack. It is random, so a deleted pack's name never comes back.
+    /// Names a pack. A deleted pack's name never comes back.
     pub(crate) PackId, 16
 );
 id!(
-    /// Names a location table. It is random, because the table may be rewritten in place.
+    /// Names a location table. It is no hash, because the table may be rewritten in place.
     pub(crate) TableId, 16
 );
+id!(
+    /// Names a lease. The ids of the packs and tables that its holder writes start with it.
+    pub(crate) LeaseId, 8
+);
+id!(
+    /// A store's public salt. Only maps that were written under the same one share pages.
+    pub(crate) Salt, 16
+);
+id!(
+    /// Tells key files apart, and says nothing else about them.
+    pub(crate) KeyId, 8
+);
+
+impl LeaseId {
+    pub fn new_object(self) -> [u8; 16] {
+        let mut id = random();
+        id[..8].copy_from_slice(&self.0);
+        id
+    }
+
+    /// The lease that a pack or table was written under.
+    pub fn of_object(key: &str) -> Option<Self> {
+        key.rsplit('/').next()?.get(..16)?.parse().ok()
+    }
+}
 
 impl ChunkId {
     pub(crate) fn of(stored: &[u8]) -> Self {
@@ -88,8 +113,8 @@ impl ContentHash {
     }
 }
 
-pub(crate) fn random() -> [u8; 16] {
-    let mut bytes = [0; 16];
+pub(crate) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("getrandom cannot fail on the kernels that mvm supports");
     bytes
 }

@@ -7,6 +7,11 @@ pub(crate) const FORMAT: &str = "mvm-store.json";
 pub(crate) const PACKS: &str = "packs";
 pub(crate) const TABLES: &str = "locations";
 pub(crate) const WORKING_SETS: &str = "working-sets";
+pub(crate) const LEASES: &str = "leases";
+pub(crate) const COLLECTORS: &str = "collectors";
+pub(crate) const ALARMS: &str = "alarms";
+/// In a directory, files are written here and then moved into place.
+pub(crate) const STAGING: &str = "tmp";
 
 pub(crate) fn names(space: Namespace) -> &'static str {
     match space {
@@ -53,10 +58,33 @@ pub(crate) fn parse_id_hint(file: &str) -> Option<(SnapshotId, Name)> {
     Some((id.parse().ok()?, name.parse().ok()?))
 }
 
+pub(crate) fn families(space: Namespace) -> &'static str {
+    match space {
+        Namespace::Snapshots => "latest",
+        Namespace::Images => "image-latest",
+    }
+}
+
 /// Holds the name of the newest snapshot in a family of similar ones.
 pub(crate) fn latest(space: Namespace, family: ContentHash) -> String {
-    match space {
-        Namespace::Snapshots => format!("latest/{family}"),
-        Namespace::Images => format!("image-latest/{family}"),
-    }
+    format!("{}/{family}", families(space))
+}
+
+/// Where a pack or table, or the folder of them, waits out its grace period.
+pub(crate) fn expired(key: &str) -> String {
+    format!("expired/{key}")
+}
+
+/// An empty object that says that an expired pack or table was read.
+pub(crate) fn alarm(key: &str) -> String {
+    format!("{ALARMS}/{}", key.replace('/', "."))
+}
+
+pub(crate) fn parse_alarm(file: &str) -> String {
+    file.replace('.', "/")
+}
+
+/// Whether it matters only for as long as its writer's machine is up.
+pub(crate) fn is_transient(key: &str) -> bool {
+    matches!(key.split_once('/'), Some((LEASES | COLLECTORS, _)))
 }

@@ -11,10 +11,17 @@ mod cache;
 mod catalog;
 mod chunk;
 mod config;
+mod copy;
+mod crypto;
 mod draft;
 mod error;
+mod export;
+mod frame;
+mod gc;
 mod id;
 mod key;
+mod labels;
+mod lease;
 mod locations;
 mod manifest;
 mod map;
@@ -24,25 +31,43 @@ mod namespace;
 mod pack;
 mod packer;
 mod pull;
+mod read;
+mod rename;
+mod retention;
+mod root;
+mod stats;
 mod store;
+mod stores;
 mod verify;
 mod working_set;
 
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzz;
 #[cfg(test)]
 mod tests;
 
-pub use catalog::{Listing, Snapshot, Stats};
+pub use cache::{CacheServers, CacheStats};
+pub use catalog::{Listing, Snapshot};
 pub use config::{AwsEnv, StoreConfig, StoreUrl};
+pub use crypto::{KeySource, generate_key};
 pub use draft::{Draft, IfTaken, Published};
 pub use error::{Error, Result};
+pub use gc::{Collected, Collection};
 pub use id::{ChunkId, ContentHash, SnapshotId};
-pub use manifest::{Labels, Manifest};
+pub use labels::Labels;
+pub use lease::Hold;
+pub use manifest::{Header, Manifest};
 pub use map::{
     LEAF_BYTES, LEAF_PAGES, LeafNo, LeafReader, MapReader, MapRoot, PAGE_SIZE, PageNo, PageRun,
 };
-pub use meter::{Progress, Traffic};
+pub use meter::{Meter, Progress, TierStats, Traffic};
 pub use name::Name;
 pub use namespace::Namespace;
-pub use store::{Store, Stores};
+pub use rename::Rekeyed;
+pub use retention::Retention;
+pub use stats::Stats;
+pub use store::Store;
+pub use stores::{Stores, Tuning};
 pub use verify::{Depth, Problem, Report};
-pub use working_set::{Piece, Touch, Trace, WorkingSet};
+pub use working_set::{Piece, SetKey, Touch, Trace, WorkingSet};

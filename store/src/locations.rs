@@ -24,6 +24,8 @@ const CHECKSUM_LEN: usize = 8;
 const MAX_PART_LEN: u64 = 1 << 20;
 /// Read along with the header. It covers the parts for the first half GiB or so of data.
 const FIRST_READ: u64 = 64 << 10;
+/// Several times what a map of 1 TiB takes, unless each of its pages lies in another chunk.
+const MAX_SIZE: u64 = 1 << 30;
 
 /// The locations under one section.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,12 +57,18 @@ impl Part {
         iter::once(&self.section).chain(leaves).copied()
     }
 
+    pub fn locations_mut(&mut self) -> impl Iterator<Item = &mut Location> {
+        let leaves = self.leaves.iter_mut();
+        let leaves = leaves.flat_map(|at| iter::once(&mut at.leaf).chain(&mut at.chunks));
+        iter::once(&mut self.section).chain(leaves)
+    }
+
     fn encode(&self) -> Vec<u8> {
         let packs: BTreeSet<PackId> = self.locations().map(|at| at.pack).collect();
         let numbers: HashMap<PackId, u32> = packs.iter().copied().zip(0..).collect();
         let store = |at: &Location| (numbers[&at.pack], at.offset, at.len);
         let leaves = self.leaves.iter();
-        let mut bytes = crate::manifest::to_bytes(&StoredPart {
+        let mut bytes = crate::frame::to_bytes(&StoredPart {
             packs: packs.into_iter().collect(),
             section: store(&self.section),
             leaves: leaves
@@ -124,6 +132,36 @@ impl TableBuilder {
     }
 }
 
+impl Store {
+    /// All of a table's parts, for a reader that has no key to its map.
+    pub(crate) async fn read_table(&self, id: TableId) -> Result<Vec<Part>> {
+        let key = key::table(id);
+        self.read_parsed(&key, MAX_SIZE, |bytes| decode(bytes).map_err(self.blame(&key))).await
+    }
+}
+
+pub(crate) fn encode(parts: &[Part]) -> Bytes {
+    let mut table = TableBuilder::default();
+    parts.iter().for_each(|part| table.push(part));
+    table.finish()
+}
+
+pub(crate) fn decode(table: &[u8]) -> Result<Vec<Part>, Flaw> {
+    let split = || {
+        let (count, rest) = table.strip_prefix(MAGIC)?.split_first_chunk()?;
+        let count = usize::try_from(u64::from_le_bytes(*count)).ok()?;
+        let (ends, data) = rest.split_at_checked(count.checked_mul(8)?)?;
+        let (mut parts, mut start) = (Vec::new(), 0);
+        for end in ends.as_chunks().0 {
+            let end = usize::try_from(u64::from_le_bytes(*end)).ok()?;
+            parts.push(data.get(start..end)?);
+            start = end;
+        }
+        (start == data.len()).then_some(parts)
+    };
+    split().ok_or_else(|| Flaw::new("its header is wrong"))?.into_iter().map(Part::decode).collect()
+}
+
 /// One reading of a table, loaded a part at a time. To see a rewritten table, make a new one.
 pub(crate) struct Table {
     key: String,
@@ -144,7 +182,7 @@ impl Table {
             let first = self.first_bytes.get_or_try_init(first_read).await?;
             let range = self.range(first, index).ok_or_else(|| Flaw::new("its header is wrong"));
             let range = range.map_err(store.blame(&self.key))?;
-            let bytes = match crate::store::slice(first, &range) {
+            let bytes = match crate::read::slice(first, &range) {
                 Some(bytes) => bytes,
                 None => store.read(&self.key, range).await?,
             };
@@ -167,10 +205,19 @@ impl Table {
 }
 
 /// How far into each pack some locations reach.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub(crate) struct PackUse(pub HashMap<PackId, u64>);
 
 impl PackUse {
+    pub fn of(parts: &[Part]) -> Self {
+        let mut used = Self::default();
+        used.add(parts.iter().flat_map(Part::locations));
+        used
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = String> {
+        self.0.keys().copied().map(key::pack)
+    }
     pub fn add(&mut self, locations: impl Iterator<Item = Location>) {
         for location in locations {
             let end = self.0.entry(location.pack).or_default();

@@ -1,4 +1,5 @@
-//! The one object that makes a snapshot exist: its description, payload and map roots.
+//! The one object that makes a snapshot exist: a head that anyone can read, and a body with the
+//! payload and the maps' roots, which may be sealed.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -7,13 +8,18 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::chunk::{self, Coding};
+use crate::crypto::{Envelope, Secret};
 use crate::error::Flaw;
-use crate::id::{self, TableId};
+use crate::frame::{self, to_bytes};
+use crate::id::{self, Salt, TableId};
 use crate::map::Tree;
-use crate::store::FORMAT_VERSION;
-use crate::{ContentHash, Error, MapRoot, Result, SnapshotId, chunk};
+use crate::root::FORMAT_VERSION;
+use crate::{
+    ContentHash, Error, Labels, MapRoot, Name, Namespace, PAGE_SIZE, Result, SnapshotId, key,
+};
 
-const MAGIC: &[u8; 8] = b"mvmsnap\n";
+pub(crate) const MAGIC: &[u8; 8] = b"mvmsnap\n";
 pub(crate) const MAX_SIZE: u64 = 4 << 20;
 const MAX_PAYLOAD: usize = 16 << 20;
 
@@ -28,23 +34,46 @@ pub struct Manifest {
     pub payload: Bytes,
 }
 
+/// What a manifest says without a key. Nothing vouches for it until it is opened.
+#[derive(Clone, Debug)]
+pub struct Header {
+    pub name: Name,
+    pub id: SnapshotId,
+    pub created: SystemTime,
+    pub parent: Option<SnapshotId>,
+    pub labels: Labels,
+    pub(crate) space: Namespace,
+    pub(crate) maps: BTreeMap<String, Outline>,
+    pub(crate) envelope: Option<Envelope>,
+    head: Bytes,
+    body: Bytes,
+}
+
+/// What a collector and a listing need of a map.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Outline {
+    pub pages: u32,
+    pub table: TableId,
+    pub salt: Salt,
+}
+
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct Head {
     id: SnapshotId,
     /// Tells a writer that reads a name back whether the write was its own.
     writer: [u8; 16],
     created_ns: u64,
     parent: Option<SnapshotId>,
     labels: Labels,
-    /// One for each map, outside the body so that a collector needs no key.
-    tables: Vec<TableId>,
-    body: Body,
+    maps: BTreeMap<String, Outline>,
+    envelope: Option<Envelope>,
 }
 
-/// The tag leaves room for a body that is sealed with a key.
 #[derive(Serialize, Deserialize)]
-enum Body {
-    Plain { maps: BTreeMap<String, Tree>, payload: ByteBuf },
+struct Body {
+    /// In the order of `Head::maps`.
+    trees: Vec<Tree>,
+    payload: ByteBuf,
 }
 
 pub(crate) enum DecodeError {
@@ -52,8 +81,14 @@ pub(crate) enum DecodeError {
     Flawed(Flaw),
 }
 
+impl<F: Into<Flaw>> From<F> for DecodeError {
+    fn from(flaw: F) -> Self {
+        Self::Flawed(flaw.into())
+    }
+}
+
 impl Manifest {
-    /// Hashes the pages and the payload. Labels, times and the layout in packs do not count.
+    /// Hashes the pages and the payload. Labels, times, keys and the layout in packs do not count.
     pub fn id(&self) -> SnapshotId {
         let mut hasher = blake3::Hasher::new_derive_key("mvm 1 snapshot");
         hasher.update(&ContentHash::of(&self.payload).0);
@@ -63,93 +98,110 @@ impl Manifest {
         SnapshotId(hasher.finalize().into())
     }
 
-    pub(crate) fn encode(&self) -> Result<Bytes> {
+    /// With a data key, it opens only as the object `key`.
+    pub(crate) fn encode(
+        &self,
+        key: &str,
+        coding: Coding,
+        data_key: Option<&(Secret, Envelope)>,
+    ) -> Result<Bytes> {
+        if self.maps.values().any(|map| map.is_encrypted != data_key.is_some()) {
+            return Err(Error::Invalid("a manifest and its maps are encrypted alike".to_owned()));
+        }
         let since_epoch = self.created.duration_since(UNIX_EPOCH).unwrap_or_default();
-        let maps = self.maps.iter().map(|(name, map)| (name.clone(), map.tree.clone())).collect();
-        let stored = to_bytes(&Stored {
+        let outline =
+            |map: &MapRoot| Outline { pages: map.pages(), table: map.table, salt: map.salt };
+        let head = Head {
             id: self.id(),
             writer: id::random(),
             created_ns: since_epoch.as_nanos().try_into().unwrap_or(u64::MAX),
             parent: self.parent,
             labels: self.labels.clone(),
-            tables: self.maps.values().map(|map| map.table).collect(),
-            body: Body::Plain { maps, payload: chunk::compress(&self.payload).into() },
-        });
-        let mut bytes = [MAGIC, &FORMAT_VERSION.to_le_bytes()[..], &stored].concat();
-        bytes.extend(blake3::hash(&bytes).as_bytes());
+            maps: self.maps.iter().map(|(name, map)| (name.clone(), outline(map))).collect(),
+            envelope: data_key.map(|(_, envelope)| envelope.clone()),
+        };
+        let head = [&FORMAT_VERSION.to_le_bytes()[..], &to_bytes(&head)].concat();
+        let trees = self.maps.values().map(|map| map.tree.clone()).collect();
+        let mut body = to_bytes(&Body { trees, payload: coding.pack(&self.payload).into() });
+        if let Some((secret, _)) = data_key {
+            body = secret.seal(&context(&head, key), body);
+        }
+        let bytes = frame::wrap(MAGIC, &[head, body].concat());
         if bytes.len() as u64 > MAX_SIZE || self.payload.len() > MAX_PAYLOAD {
             let limit = MAX_SIZE >> 20;
             return Err(Error::Invalid(format!("the manifest is past the limit of {limit} MiB")));
         }
-        Ok(bytes.into())
+        Ok(bytes)
+    }
+}
+
+impl Header {
+    /// The id or the ARN of the key that it is encrypted with.
+    pub fn key_name(&self) -> Option<String> {
+        self.envelope.as_ref().map(Envelope::key_name)
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
-        let (version, stored) = bytes
-            .split_last_chunk::<32>()
-            .filter(|(body, hash)| blake3::hash(body) == **hash)
-            .and_then(|(body, _)| body.strip_prefix(MAGIC)?.split_first_chunk())
-            .ok_or_else(|| DecodeError::Flawed(Flaw::new("it does not match its checksum")))?;
-        match u32::from_le_bytes(*version) {
-            version if version > FORMAT_VERSION => Err(DecodeError::Newer(version)),
-            _ => Self::decode_stored(stored).map_err(DecodeError::Flawed),
+    pub fn map_bytes(&self, name: &str) -> Option<u64> {
+        self.maps.get(name).map(|map| map.bytes())
+    }
+
+    pub(crate) fn key(&self) -> String {
+        key::manifest(self.space, &self.name)
+    }
+
+    /// Whether both come from one write.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        self.head == other.head
+    }
+
+    pub(crate) fn decode(space: Namespace, name: Name, bytes: &Bytes) -> Result<Self, DecodeError> {
+        let content = frame::unwrap(MAGIC, bytes)?;
+        let (version, rest) = content.split_first_chunk().ok_or(Flaw::new("it is empty"))?;
+        if u32::from_le_bytes(*version) > FORMAT_VERSION {
+            return Err(DecodeError::Newer(u32::from_le_bytes(*version)));
         }
+        let (Head { id, created_ns, parent, labels, maps, envelope, .. }, body) =
+            postcard::take_from_bytes(rest)?;
+        let created = UNIX_EPOCH + Duration::from_nanos(created_ns);
+        let [head, body] =
+            [&content[..content.len() - body.len()], body].map(|it| bytes.slice_ref(it));
+        Ok(Self { name, id, created, parent, labels, space, maps, envelope, head, body })
     }
 
-    fn decode_stored(bytes: &[u8]) -> Result<Self, Flaw> {
-        let stored: Stored = postcard::from_bytes(bytes)?;
-        let Body::Plain { maps, payload } = stored.body;
-        let sound = maps.len() == stored.tables.len() && maps.values().all(Tree::is_well_formed);
-        Flaw::unless(sound, "the root of a page map is malformed")?;
-        let maps = maps.into_iter().zip(stored.tables);
-        let manifest = Self {
-            created: UNIX_EPOCH + Duration::from_nanos(stored.created_ns),
-            parent: stored.parent,
-            labels: stored.labels,
-            maps: maps.map(|((name, tree), table)| (name, MapRoot { tree, table })).collect(),
+    /// `data_key` is what the envelope holds, if there is one.
+    pub(crate) fn open(&self, data_key: Option<Secret>) -> Result<Manifest, Flaw> {
+        let unseal = |key: Secret| key.open(&context(&self.head, &self.key()), &self.body);
+        let opened = data_key.map(|key| unseal(key).ok_or_else(tampered)).transpose()?;
+        let Body { trees, payload } =
+            postcard::from_bytes(opened.as_deref().unwrap_or(&self.body))?;
+        let is_sound = trees.len() == self.maps.len() && trees.iter().all(Tree::is_well_formed);
+        Flaw::unless(is_sound, "the root of a page map is malformed")?;
+        let root = |((name, &Outline { table, salt, .. }), tree): ((&String, _), Tree)| {
+            (name.clone(), MapRoot { tree, table, salt, is_encrypted: data_key.is_some() })
+        };
+        let manifest = Manifest {
+            created: self.created,
+            parent: self.parent,
+            labels: self.labels.clone(),
+            maps: self.maps.iter().zip(trees).map(root).collect(),
             payload: chunk::decompress(&payload.into_vec().into(), MAX_PAYLOAD)?,
         };
-        Flaw::unless(manifest.id() == stored.id, "its content does not match its id")?;
+        Flaw::unless(manifest.id() == self.id, "its content does not match its id")?;
         Ok(manifest)
     }
 }
 
-pub(crate) fn to_bytes(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("the stored types are plain data")
-}
-
-/// A user's notes on a snapshot, within limits.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "BTreeMap<String, String>")]
-pub struct Labels(BTreeMap<String, String>);
-
-impl Labels {
-    const MAX_COUNT: usize = 64;
-    const MAX_KEY: usize = 128;
-    const MAX_VALUE: usize = 1024;
-
-    pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.get(key).map(String::as_str)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().map(|(key, value)| (key.as_str(), value.as_str()))
+impl Outline {
+    pub fn bytes(self) -> u64 {
+        u64::from(self.pages) * PAGE_SIZE as u64
     }
 }
 
-impl TryFrom<BTreeMap<String, String>> for Labels {
-    type Error = Error;
+pub(crate) fn tampered() -> Flaw {
+    Flaw::new("it fails authentication, so it was changed or renamed by someone without its key")
+}
 
-    fn try_from(labels: BTreeMap<String, String>) -> Result<Self> {
-        let problem = if labels.len() > Self::MAX_COUNT {
-            format!("a snapshot has at most {} labels", Self::MAX_COUNT)
-        } else if labels.keys().any(|key| !(1..=Self::MAX_KEY).contains(&key.len())) {
-            format!("a label's key has 1 to {} bytes", Self::MAX_KEY)
-        } else if labels.values().any(|value| value.len() > Self::MAX_VALUE) {
-            format!("a label's value has at most {} bytes", Self::MAX_VALUE)
-        } else {
-            return Ok(Self(labels));
-        };
-        Err(Error::Invalid(problem))
-    }
+/// What a body's seal covers besides the body.
+fn context(head: &[u8], key: &str) -> Vec<u8> {
+    [head, key.as_bytes()].concat()
 }

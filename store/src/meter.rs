@@ -1,8 +1,57 @@
 //! Counters that one task moves while others watch.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-/// The reads that reached a store. Hits in the disk cache do not count.
+use hdrhistogram::Histogram;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+/// How one tier has done.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TierStats {
+    pub hits: u64,
+    pub misses: u64,
+    /// Of the lookups that found anything. One may be for many chunks.
+    pub p50_ms: f64,
+    pub p99_ms: f64,
+}
+
+pub struct Meter {
+    hits: AtomicU64,
+    misses: AtomicU64,
+    micros: Mutex<Histogram<u64>>,
+}
+
+impl Default for Meter {
+    fn default() -> Self {
+        let micros = Histogram::new_with_max(3_600_000_000, 2).expect("these bounds are valid");
+        Self { hits: AtomicU64::new(0), misses: AtomicU64::new(0), micros: Mutex::new(micros) }
+    }
+}
+
+impl Meter {
+    pub fn note(&self, hits: usize, misses: usize, took: Duration) {
+        self.hits.fetch_add(hits as u64, Relaxed);
+        self.misses.fetch_add(misses as u64, Relaxed);
+        if hits > 0 {
+            self.micros.lock().saturating_record(took.as_micros().try_into().unwrap_or(u64::MAX));
+        }
+    }
+
+    pub fn stats(&self) -> TierStats {
+        let micros = self.micros.lock();
+        let [p50_ms, p99_ms] = [0.5, 0.99].map(|it| micros.value_at_quantile(it) as f64 / 1000.0);
+        TierStats {
+            hits: self.hits.load(Relaxed),
+            misses: self.misses.load(Relaxed),
+            p50_ms,
+            p99_ms,
+        }
+    }
+}
+
+/// The reads that reached a store. Hits in a cache do not count.
 #[derive(Debug, Default)]
 pub struct Traffic {
     requests: AtomicU64,
@@ -18,8 +67,11 @@ impl Traffic {
         self.bytes.load(Relaxed)
     }
 
-    pub(crate) fn count(&self, bytes: usize) {
+    pub(crate) fn count_request(&self) {
         self.requests.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn count_bytes(&self, bytes: usize) {
         self.bytes.fetch_add(bytes as u64, Relaxed);
     }
 }

@@ -1,13 +1,14 @@
 use std::fmt;
 
 /// A set of names. Snapshots and images have one each, and share all that lies below a manifest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Namespace {
     Snapshots,
     Images,
 }
 
 impl Namespace {
+    pub(crate) const ALL: [Self; 2] = [Self::Snapshots, Self::Images];
     pub(crate) fn article(self) -> &'static str {
         match self {
             Self::Snapshots => "a",

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use crate::ChunkId;
 use crate::chunk::Chunk;
 use crate::error::Flaw;
-use crate::id::{self, PackId};
+use crate::id::PackId;
 
 /// A pack is closed once it has reached this size.
 const TARGET_SIZE: usize = 8 << 20;
@@ -18,7 +18,9 @@ pub(crate) const MAX_SIZE: u64 = 16 << 20;
 
 const MAGIC: &[u8; 8] = b"mvmpack1";
 /// A chunk's id and its length.
-const ENTRY_LEN: usize = 32 + 4;
+pub(crate) const ENTRY_LEN: usize = 32 + 4;
+/// The index's count and hash, and the magic word.
+pub(crate) const TRAILER_LEN: usize = 4 + 32 + MAGIC.len();
 
 /// Where a chunk lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -41,8 +43,8 @@ pub(crate) struct PackBuilder {
 }
 
 impl PackBuilder {
-    pub fn new() -> Self {
-        Self { id: PackId(id::random()), data: Vec::new(), index: Vec::new() }
+    pub fn new(id: PackId) -> Self {
+        Self { id, data: Vec::new(), index: Vec::new() }
     }
 
     pub fn id(&self) -> PackId {
@@ -79,20 +81,32 @@ fn small(size: usize) -> u32 {
 }
 
 /// Checks a whole pack, and returns its chunks.
-pub(crate) fn parse(pack: &Bytes) -> Result<Vec<Chunk>, Flaw> {
-    let (data, index) = split(pack).ok_or_else(|| Flaw::new("its index is cut off or wrong"))?;
-    let mut chunks = Vec::new();
-    let (mut data, mut index) = (data, index);
+pub(crate) fn parse(id: PackId, pack: &Bytes) -> Result<Vec<(Location, Chunk)>, Flaw> {
+    let check = |(at, chunk): (Location, ChunkId)| {
+        let stored = crate::read::slice(pack, &at.range()).expect("the index fits the data");
+        Ok((at, Chunk::verify(chunk, stored)?))
+    };
+    index(id, 0, pack)?.into_iter().map(check).collect()
+}
+
+/// Lists a pack's chunks, given all of it from the offset `start` on.
+pub(crate) fn index(
+    pack: PackId,
+    start: u64,
+    tail: &[u8],
+) -> Result<Vec<(Location, ChunkId)>, Flaw> {
+    let (data, mut index) =
+        split(tail).ok_or_else(|| Flaw::new("its index is cut off or wrong"))?;
+    let (mut chunks, mut offset) = (Vec::new(), 0u32);
     while let Some((id, rest)) = index.split_first_chunk()
         && let Some((len, rest)) = rest.split_first_chunk()
     {
-        let stored = data.split_off(..u32::from_le_bytes(*len) as usize);
-        let stored = stored.ok_or_else(|| Flaw::new("a chunk runs past the data"))?;
-        chunks.push(Chunk::verify(ChunkId(*id), pack.slice_ref(stored))?);
-        index = rest;
+        let len = u32::from_le_bytes(*len);
+        chunks.push((Location { pack, offset, len }, ChunkId(*id)));
+        (offset, index) = (offset.saturating_add(len), rest);
     }
-    Flaw::unless(data.is_empty(), "it has data that its index does not list")?;
-    Ok(chunks)
+    let fits = u64::from(offset) == start + data.len() as u64;
+    Flaw::unless(fits, "its index does not fit its data").map(|()| chunks)
 }
 
 fn split(pack: &[u8]) -> Option<(&[u8], &[u8])> {

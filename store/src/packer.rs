@@ -2,13 +2,15 @@
 
 use std::collections::HashSet;
 use std::mem;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
 use tokio::task::JoinSet;
 
 use crate::chunk::Chunk;
-use crate::id::PackId;
+use crate::id::{PackId, TableId};
+use crate::lease::Lease;
 use crate::pack::{Location, PackBuilder};
 use crate::{Result, Store, key};
 
@@ -18,6 +20,8 @@ const PARALLEL_UPLOADS: usize = 4;
 /// Writes the new objects of one snapshot, and remembers them so that it can take them back.
 pub(crate) struct Packer {
     store: Store,
+    /// Keeps what is written from being collected, until a name refers to it.
+    pub lease: Arc<Lease>,
     open: PackBuilder,
     uploads: JoinSet<Result<()>>,
     written: HashSet<String>,
@@ -25,9 +29,16 @@ pub(crate) struct Packer {
 }
 
 impl Packer {
-    pub fn new(store: Store) -> Self {
-        let (open, uploads) = (PackBuilder::new(), JoinSet::new());
-        Self { store, open, uploads, written: HashSet::new(), written_bytes: 0 }
+    pub fn new(store: Store, lease: Lease) -> Self {
+        let (open, uploads) = (PackBuilder::new(PackId(lease.id().new_object())), JoinSet::new());
+        Self {
+            store,
+            lease: Arc::new(lease),
+            open,
+            uploads,
+            written: HashSet::new(),
+            written_bytes: 0,
+        }
     }
 
     pub fn written_bytes(&self) -> u64 {
@@ -48,9 +59,15 @@ impl Packer {
         Ok(location)
     }
 
-    /// Starts to write an object whose key no other writer can have chosen.
-    pub async fn upload(&mut self, key: String, bytes: Bytes) -> Result<()> {
+    /// Starts to write a new location table.
+    pub async fn add_table(&mut self, bytes: Bytes) -> Result<TableId> {
+        let table = TableId(self.lease.id().new_object());
+        self.upload(key::table(table), bytes).await.map(|()| table)
+    }
+
+    async fn upload(&mut self, key: String, bytes: Bytes) -> Result<()> {
         self.wait_until_at_most(PARALLEL_UPLOADS - 1).await?;
+        self.lease.note_own(key.clone());
         self.written.insert(key.clone());
         self.written_bytes += bytes.len() as u64;
         let store = self.store.clone();
@@ -78,10 +95,12 @@ impl Packer {
                 break;
             }
         }
+        self.lease.release().await;
     }
 
     async fn close_pack(&mut self) -> Result<()> {
-        let (id, bytes) = mem::replace(&mut self.open, PackBuilder::new()).finish();
+        let next = PackBuilder::new(PackId(self.lease.id().new_object()));
+        let (id, bytes) = mem::replace(&mut self.open, next).finish();
         self.upload(key::pack(id), bytes).await
     }
 

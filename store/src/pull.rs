@@ -2,13 +2,14 @@
 
 use futures::TryStreamExt;
 
+use crate::store::Pace;
 use crate::{LEAF_BYTES, LeafReader, Manifest, MapReader, Progress, Result, Store};
 
 impl Store {
     /// Says whether the snapshot has a working set. When it returns, the disk cache has that.
     pub async fn pull_working_set(&self, manifest: &Manifest) -> Result<bool> {
-        let Some(set) = self.working_set(manifest.id()).await? else { return Ok(false) };
-        set.read(&self.patient()).try_for_each(async |_| Ok(())).await.map(|()| true)
+        let Some(set) = self.working_set(manifest.set_key()).await? else { return Ok(false) };
+        set.read(&self.at(Pace::Patient)).try_for_each(async |_| Ok(())).await.map(|()| true)
     }
 
     /// The same for all of its pages.
@@ -16,7 +17,7 @@ impl Store {
         let leaves = manifest.maps.values().map(|root| root.leaves().count() as u64);
         progress.expect(leaves.sum::<u64>() * LEAF_BYTES);
         for root in manifest.maps.values() {
-            let map = MapReader::new(self.patient(), root.clone());
+            let map = MapReader::new(self.at(Pace::Patient), root.clone());
             for section in 0..map.section_count() {
                 let leaves = map.scan_section(section, |_, _| true).await?;
                 let weight = leaves.len() as u64 * LEAF_BYTES;

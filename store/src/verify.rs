@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use tokio::task::spawn_blocking;
 
 use crate::error::optional;
+use crate::gc::Census;
 use crate::id::PackId;
 use crate::locations::{LeafLocations, PackUse};
+use crate::store::Pace;
 use crate::{
-    ContentHash, Error, LeafReader, MapReader, Name, Namespace, Progress, Result, Store, key, pack,
+    ContentHash, Error, LeafReader, MapReader, Name, Namespace, Progress, Result, Store, key,
 };
 
 const PARALLEL_PACKS: usize = 4;
@@ -19,7 +20,8 @@ const PARALLEL_PACKS: usize = 4;
 pub enum Depth {
     /// Manifests and location tables are sound, and the packs they use exist.
     Structure,
-    /// Also every byte of every pack, and every page of every map, matches its hash.
+    /// Also every byte of every pack, and every page of each map that the caller can open, matches
+    /// its hash.
     Deep,
 }
 
@@ -29,6 +31,8 @@ pub struct Report {
     pub images: usize,
     pub packs: usize,
     pub read_bytes: u64,
+    /// How many names the caller's key does not open. Only their tables and packs were checked.
+    pub locked: usize,
     pub problems: Vec<Problem>,
 }
 
@@ -56,6 +60,7 @@ impl Problems {
             Err(error) => error,
         };
         let (Error::Missing { object }
+        | Error::Expired { object }
         | Error::Damaged { object, .. }
         | Error::NewerFormat { object, .. }) = &error
         else {
@@ -75,11 +80,28 @@ impl Problems {
         }
         Ok(None)
     }
+
+    /// What has gone since the check began, and is not in use any more, is no problem.
+    async fn forget_collected(&mut self, store: &Store) -> Result<()> {
+        let (snapshots, images) = store.list_both().await?;
+        let census = Census::of(store, [snapshots.headers, images.headers].concat()).await?;
+        for object in Vec::from_iter(self.0.keys().cloned()) {
+            let key = object.strip_prefix(&store.object("")).unwrap_or_default();
+            if key::is_map_data(key)
+                && !census.needs(key)
+                && optional(store.backend().read(key, 0..1).await)?.is_none()
+            {
+                self.0.remove(&object);
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Store {
     pub async fn verify(&self, depth: Depth, progress: &Progress) -> Result<Report> {
-        let store = self.uncached();
+        let store = self.at(Pace::Direct);
+
         let before = store.traffic().bytes();
         let listings = store.list_both().await?;
         let (snapshots, images) = (listings.0.count(), listings.1.count());
@@ -90,27 +112,39 @@ impl Store {
             for (name, error) in listing.unreadable {
                 problems.note::<()>(Err(error), &[(space, name)].into())?;
             }
-            readable.extend(listing.snapshots.into_iter().map(|snapshot| (space, snapshot)));
+            readable.extend(listing.headers);
         }
 
-        let mut maps = Vec::new();
+        let (mut maps, mut locked) = (Vec::new(), 0);
         let mut used: HashMap<PackId, (u64, Users)> = HashMap::new();
-        for (space, snapshot) in readable {
+        for header in readable {
             // A working set's loss costs only time, so no snapshot is named for it.
-            let set = store.working_set(snapshot.manifest.id()).await;
-            for set in problems.note(set, &Users::new())?.into_iter().flatten() {
-                problems.note(store.check_packs(set.pack_use()).await, &Users::new())?;
+            if let Some(packs) =
+                problems.note(store.working_set_packs(header.id).await, &Users::new())?
+            {
+                problems.note(store.check_packs(&packs).await, &Users::new())?;
             }
-            let user = Users::from([(space, snapshot.name)]);
-            for root in snapshot.manifest.maps.into_values() {
-                let packs = MapReader::new(store.clone(), root.clone()).pack_use().await;
-                let Some(PackUse(packs)) = problems.note(packs, &user)? else { continue };
-                for (pack, end) in packs {
+            let (user, mut is_whole) = (Users::from([(header.space, header.name.clone())]), true);
+            for map in header.maps.values() {
+                let parts = problems.note(store.read_table(map.table).await, &user)?;
+                is_whole &= parts.is_some();
+                for (pack, end) in PackUse::of(&parts.unwrap_or_default()).0 {
                     let (reach, users) = used.entry(pack).or_default();
                     *reach = end.max(*reach);
                     users.extend(user.clone());
                 }
-                maps.push((root, user.clone()));
+            }
+            match store.open(&header).await {
+                Err(error) if error.is_locked() => locked += 1,
+                opened => {
+                    let roots = problems
+                        .note(opened, &user)?
+                        .filter(|_| is_whole)
+                        .map(|it| it.manifest.maps);
+                    maps.extend(
+                        roots.unwrap_or_default().into_values().map(|root| (root, user.clone())),
+                    );
+                }
             }
         }
 
@@ -142,22 +176,18 @@ impl Store {
             }
         }
 
+        if !problems.0.is_empty() {
+            problems.forget_collected(&store).await?;
+        }
         let read_bytes = store.traffic().bytes() - before;
         let problems = problems.0.into_values().collect();
-        Ok(Report { snapshots, images, packs: sizes.len(), read_bytes, problems })
+        Ok(Report { snapshots, images, packs: sizes.len(), read_bytes, locked, problems })
     }
 }
 
+/// One that has gone since it was listed is passed over.
 async fn check_whole_pack(store: &Store, id: PackId) -> (PackId, Result<()>) {
-    let check = async {
-        let key = key::pack(id);
-        // A writer that failed may have taken a pack back since it was listed.
-        let Some(bytes) = optional(store.read_whole(&key, pack::MAX_SIZE).await)? else {
-            return Ok(());
-        };
-        spawn_blocking(move || pack::parse(&bytes).map(drop)).await?.map_err(store.blame(&key))
-    };
-    (id, check.await)
+    (id, optional(store.read_pack(id).await).map(drop))
 }
 
 /// Reads all that a restore could. `sound` spares it the leaves that another map has shown good.

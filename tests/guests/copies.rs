@@ -6,9 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::{fs, thread};
 
 use mvm_snapshotter::{Layout, Lineage, Prepared, Request};
-use mvm_store::{
-    AwsEnv, ContentHash, IfTaken, Progress, SnapshotId, StoreConfig, StoreUrl, Stores,
-};
+use mvm_store::{ContentHash, IfTaken, Progress, SnapshotId, StoreConfig, StoreUrl, Stores};
 use mvm_vmm::{Overlay, Vmm};
 use mvm_wire::Fd;
 use serde_json::Value;
@@ -41,7 +39,7 @@ async fn save(host: &Host, vmm: &Vmm, parent: Option<SnapshotId>) -> BTreeMap<St
     overlay.set_len(layout.disks[1].0.bytes()).unwrap();
     let overlay = Fd::new(overlay);
 
-    let config = StoreConfig::new(StoreUrl::Dir(host.path("home/store")), AwsEnv::default());
+    let config = StoreConfig::from(StoreUrl::Dir(host.path("home/store")));
     let store = Stores::new(host.path("cache")).open(&config).await.unwrap();
     let lineage = Lineage { layout, source: store.clone(), origin: None, parent, family: None };
     let request = Request {
@@ -51,7 +49,8 @@ async fn save(host: &Host, vmm: &Vmm, parent: Option<SnapshotId>) -> BTreeMap<St
         is_last: false,
     };
     let prepared = Prepared::new(lineage, &store, request).await.unwrap();
-    let order = prepared.order(vec![Overlay { writable: overlay.clone(), read_only: overlay }]);
+    let order =
+        prepared.order(vec![Overlay { writable: overlay.clone(), read_only: overlay, key: None }]);
     let (captured, _capture) = vmm.capture(order).unwrap();
     assert_eq!(captured.is_incremental, parent.is_some());
     assert!(!captured.pages.is_empty() && !captured.disks[0].layers.is_empty());

@@ -26,6 +26,8 @@ pub const STANDARD: Workload = Workload { memory: 512, heap: 256, hot: 32 };
 /// Enough for two packs.
 pub const SMALL: Workload = Workload { memory: 96, heap: 40, hot: 4 };
 
+pub const TINY: Workload = Workload { memory: 32, heap: 6, hot: 1 };
+
 pub struct Host {
     folder: TempDir,
     pub program: PathBuf,
@@ -52,6 +54,11 @@ impl Host {
 
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
         self.environment.push((name.into(), value.into()));
+    }
+
+    pub fn configure(&self, text: &str) {
+        fs::create_dir_all(self.path("home")).unwrap();
+        fs::write(self.path("home/config.toml"), text).unwrap();
     }
 
     /// Switches to copies of the programs, in this host's folder.

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use mvm_store::{AwsEnv, MapReader, StoreConfig, StoreUrl, Stores};
+use mvm_store::{MapReader, StoreConfig, StoreUrl, Stores};
 use serde_json::Value;
 use tar::EntryType::{self, Char, Directory, Fifo, Link, Regular, Symlink};
 
@@ -207,7 +207,7 @@ impl Host {
 /// Writes one of a snapshot's page maps to a sparse file.
 #[tokio::main(flavor = "current_thread")]
 pub async fn export_map(host: &Host, snapshot: &str, map: &str, target: &Path) {
-    let config = StoreConfig::new(StoreUrl::Dir(host.path("home/store")), AwsEnv::default());
+    let config = StoreConfig::from(StoreUrl::Dir(host.path("home/store")));
     let store = Stores::new(host.path("cache")).open(&config).await.unwrap();
     let root = store.find(&snapshot.parse().unwrap()).await.unwrap().manifest.maps[map].clone();
     let (file, map) = (File::create(target).unwrap(), MapReader::new(store, root));

@@ -1,47 +1,86 @@
-//! One real MinIO on loopback, with a prefix for each test.
+//! One real MinIO on loopback, with a prefix for each test. With `MVM_TEST_S3=seaweedfs`, that.
 
-use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use super::wait_until;
+use super::{free_address, run, wait_until};
 
 /// It cleans up when its input closes, which is when this process ends, however that happens.
 const SCRIPT: &str = r#"
-    data=$(mktemp -d)
-    mkdir "$data/disk" "$data/disk/tests"
-    HOME=$data minio server --quiet --address "$0" "$data/disk" >&2 &
+    export HOME=$(mktemp -d)
+    mkdir "$HOME/disk"
+    "$@" >&2 &
     read -r _
     kill -KILL $!
     wait
-    rm -rf "$data"
+    rm -rf "$HOME"
 "#;
 
 static SERVER: LazyLock<(SocketAddr, Child)> = LazyLock::new(|| {
-    let found = Command::new("minio").arg("--version").output();
-    assert!(found.is_ok(), "minio is not on the PATH; run the tests with scripts/test");
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let address = free_address();
+    let line = match std::env::var("MVM_TEST_S3").as_deref() {
+        Ok("seaweedfs") => seaweedfs(address),
+        _ => format!("minio server --quiet --address {address} ~/disk"),
+    };
+    let program = line.split(' ').next().unwrap();
+    assert!(
+        Command::new(program).arg("--help").output().is_ok(),
+        "{program} is not on the PATH; run scripts/setup"
+    );
     let child = Command::new("sh")
-        .args(["-c", SCRIPT, &address.to_string()])
+        .args(["-c", SCRIPT, "sh", "sh", "-c", &format!("exec {line}")])
         .envs([("MINIO_ROOT_USER", Bucket::KEY), ("MINIO_ROOT_PASSWORD", Bucket::SECRET)])
+        .envs([("AWS_ACCESS_KEY_ID", Bucket::KEY), ("AWS_SECRET_ACCESS_KEY", Bucket::SECRET)])
         .envs(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"].map(|name| (name, "off")))
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
-    wait_until("MinIO is ready", || is_ready(address).unwrap_or(false));
+    let put = |path: &str| {
+        curl().args(["-X", "PUT", "-d", "", &format!("http://{address}/{path}")]).output().unwrap()
+    };
+    wait_until("the S3 server takes an object", || {
+        (put("tests"), put("tests/ready").status.success()).1
+    });
     (address, child)
 });
 
-/// An anonymous request gets 503 while MinIO starts, and 403 from then on.
-fn is_ready(address: SocketAddr) -> std::io::Result<bool> {
-    let (mut socket, mut reply) = (TcpStream::connect(address)?, String::new());
-    socket.write_all(b"GET /tests/ HTTP/1.0\r\nHost: minio\r\n\r\n")?;
-    socket.read_to_string(&mut reply)?;
-    Ok(reply.starts_with("HTTP/1.0 403"))
+fn seaweedfs(address: SocketAddr) -> String {
+    let ports = [
+        "master.port",
+        "master.port.grpc",
+        "volume.port",
+        "volume.port.grpc",
+        "filer.port",
+        "filer.port.grpc",
+        "s3.port.grpc",
+    ];
+    let ports: String =
+        ports.iter().map(|flag| format!(" -{flag}={}", free_address().port())).collect();
+    format!(
+        "weed server -s3 -ip=127.0.0.1 -ip.bind=127.0.0.1 -dir=$HOME/disk -master.telemetry=false -volume.max=100 \
+         -master.volumeSizeLimitMB=512 -s3.port.iceberg=0 -filer.localSocket=$HOME/filer -s3.localSocket=$HOME/s3 \
+         -s3.port={}{ports}",
+        address.port()
+    )
+}
+
+fn curl() -> Command {
+    let mut command = Command::new("curl");
+    command.args([
+        "-fsS",
+        "--noproxy",
+        "*",
+        "--aws-sigv4",
+        "aws:amz:us-east-1:s3",
+        "-H",
+        "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+    ]);
+    command.args(["-u", &format!("{}:{}", Bucket::KEY, Bucket::SECRET)]);
+    command
 }
 
 #[derive(Clone)]
@@ -57,6 +96,31 @@ impl Bucket {
     pub fn new() -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         Self { url: format!("s3://tests/store/{}", NEXT.fetch_add(1, Relaxed)), address: SERVER.0 }
+    }
+
+    /// Runs curl on a key of this store, which may have its patterns.
+    pub fn curl(&self, flags: &[&str], key: &str) -> String {
+        run(curl().args(flags).arg(format!(
+            "http://{}/{}/{key}",
+            self.address,
+            &self.url["s3://".len()..]
+        )))
+    }
+
+    /// The first thousand of this store's keys.
+    pub fn keys(&self) -> Vec<String> {
+        let prefix = format!("{}/", &self.url["s3://tests/".len()..]);
+        let url = format!(
+            "http://{}/tests?list-type=2&prefix={}",
+            self.address,
+            prefix.replace('/', "%2F")
+        );
+        let listing = run(curl().arg(url));
+        listing
+            .split(&format!("<Key>{prefix}"))
+            .skip(1)
+            .map(|rest| rest.split('<').next().unwrap().to_owned())
+            .collect()
     }
 
     pub fn environment(&self) -> [(&'static str, String); 4] {

@@ -1,9 +1,11 @@
 mod fixtures;
 mod host;
+mod http;
 mod images;
 mod lab;
 mod minio;
 mod proxy;
+mod valkey;
 
 use std::collections::HashMap;
 use std::fs;
@@ -18,11 +20,13 @@ use nix::unistd::Pid;
 use serde_json::Value;
 
 pub use self::fixtures::{build, linux, witness};
-pub use self::host::{Host, MVM, SMALL, STANDARD};
+pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
+pub use self::http::{HttpProxy, Verdict, serve};
 pub use self::images::{busybox_image, export_map};
 pub use self::lab::{in_lab, with_linux};
 pub use self::minio::Bucket;
 pub use self::proxy::Proxy;
+pub use self::valkey::Valkey;
 
 /// Enough for any step in the lab on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(240);
@@ -126,4 +130,18 @@ pub fn processes_logging_under(folder: &Path) -> Vec<PathBuf> {
     processes
         .filter(|path| path.join("fd/2").read_link().is_ok_and(|log| log.starts_with(folder)))
         .collect()
+}
+
+/// The content of all files under a folder, but for leases, which come and go.
+pub fn contents(folder: &Path) -> std::collections::BTreeMap<PathBuf, Vec<u8>> {
+    let lasting =
+        files(folder).into_iter().filter(|path| !path.parent().unwrap().ends_with("leases"));
+    lasting
+        .filter_map(|path| Some((fs::read(&path).ok()?, path)))
+        .map(|(bytes, path)| (path, bytes))
+        .collect()
+}
+
+pub fn free_address() -> std::net::SocketAddr {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }

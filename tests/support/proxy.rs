@@ -23,6 +23,8 @@ struct Gate {
 struct State {
     /// Whether the limit is on requests. If not, it is on replies.
     limits_requests: bool,
+    /// The limit begins at a request with this text.
+    trigger: Option<&'static str>,
     /// How many more bytes may pass, if there is a limit.
     allowance: Option<usize>,
     held: usize,
@@ -54,6 +56,11 @@ impl Proxy {
             State { limits_requests: true, allowance: Some(bytes), ..State::default() };
     }
 
+    pub fn hold_request_with(&self, text: &'static str) {
+        *self.gate.state.lock().unwrap() =
+            State { limits_requests: true, trigger: Some(text), ..State::default() };
+    }
+
     pub fn cut_after(&self, bytes: usize) {
         *self.gate.state.lock().unwrap() =
             State { allowance: Some(bytes), cut: true, ..State::default() };
@@ -76,7 +83,8 @@ impl Gate {
         let pass = |mut from: &TcpStream, mut to: &TcpStream, is_request: bool| {
             let mut buffer = [0; 8192];
             while let Ok(len @ 1..) = from.read(&mut buffer) {
-                if !self.admit(len, is_request) || to.write_all(&buffer[..len]).is_err() {
+                if !self.admit(&buffer[..len], is_request) || to.write_all(&buffer[..len]).is_err()
+                {
                     break;
                 }
             }
@@ -88,12 +96,15 @@ impl Gate {
         });
     }
 
-    fn admit(&self, len: usize, is_request: bool) -> bool {
+    fn admit(&self, bytes: &[u8], is_request: bool) -> bool {
         let mut state = self.state.lock().unwrap();
         if state.limits_requests != is_request {
             return true;
         }
-        state.allowance = state.allowance.map(|left| left.saturating_sub(len));
+        if state.trigger.take_if(|text| String::from_utf8_lossy(bytes).contains(*text)).is_some() {
+            state.allowance = Some(0);
+        }
+        state.allowance = state.allowance.map(|left| left.saturating_sub(bytes.len()));
         if state.allowance == Some(0) {
             state.held += 1;
             if state.cut {

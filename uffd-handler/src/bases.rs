@@ -1,31 +1,47 @@
-//! The bases that this handler holds, one for each page map in use.
+//! The bases that this handler holds, one for each page map in use, and their leases.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mvm_store::{ContentHash, MapReader, MapRoot, Store};
+use mvm_store::{ContentHash, Hold, MapReader, MapRoot, Store};
 use parking_lot::Mutex;
 
 use crate::Error;
 use crate::base::Base;
+use crate::budget::Budget;
 
 /// How long a base outlives its last clone, so that the next restore finds it resident.
 const LINGER: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
-pub(crate) struct Bases(Mutex<Vec<Entry>>);
+/// Its methods that take a store must be called within the runtime.
+pub(crate) struct Bases {
+    entries: Mutex<Vec<Entry>>,
+    pub budget: Arc<Budget>,
+}
 
 struct Entry {
-    /// Pages are shared only among those who read them from the same store.
+    /// Pages are shared only among those who read them from the same store, with the same key.
     key: (String, ContentHash),
     inode: u64,
     base: Arc<Base>,
+    /// Equal maps may lie in different places, and each VM reads from its own.
+    holds: HashMap<[u8; 16], Hold>,
     last_used: Instant,
 }
 
 impl Bases {
+    pub fn new() -> Self {
+        Self { entries: Mutex::default(), budget: Arc::new(Budget::unlimited()) }
+    }
+
+    pub fn has(&self, store: &Store, root: &MapRoot) -> bool {
+        let key = (store.realm(), root.content());
+        self.entries.lock().iter().any(|entry| entry.key == key)
+    }
+
     /// The base for a new clone.
     pub fn open(&self, store: &Store, root: &MapRoot) -> Result<Arc<Base>, Error> {
         self.find_or_add(store, root, None, Base::create)
@@ -33,7 +49,9 @@ impl Bases {
 
     /// The base that a clone has mapped.
     pub fn of_clone(&self, store: &Store, root: &MapRoot, file: &File) -> Result<Arc<Base>, Error> {
-        self.find_or_add(store, root, Some(inode(file)?), |map| Base::inherit(file, map))
+        self.find_or_add(store, root, Some(inode(file)?), |map, budget| {
+            Base::inherit(file, map, budget)
+        })
     }
 
     /// Frees the bases that no clone has used for a while.
@@ -45,7 +63,15 @@ impl Bases {
             entry.last_used.elapsed() > LINGER
         };
         // Freeing gigabytes takes a while, so it happens after the lock is released.
-        let _stale: Vec<Entry> = self.0.lock().extract_if(.., is_stale).collect();
+        let _stale: Vec<Entry> = self.entries.lock().extract_if(.., is_stale).collect();
+        self.budget.enforce();
+    }
+
+    /// Takes the leases from the bases that are not in use. A base's next clone takes a new one.
+    pub fn idle_holds(&self, is_in_use: impl Fn(&Arc<Base>) -> bool) -> Vec<Hold> {
+        let mut entries = self.entries.lock();
+        let idle = entries.iter_mut().filter(|entry| !is_in_use(&entry.base));
+        idle.flat_map(|entry| std::mem::take(&mut entry.holds).into_values()).collect()
     }
 
     fn find_or_add(
@@ -53,22 +79,28 @@ impl Bases {
         store: &Store,
         root: &MapRoot,
         mapped: Option<u64>,
-        make: impl FnOnce(MapReader) -> Result<Base, Error>,
+        make: impl FnOnce(MapReader, Arc<Budget>) -> Result<Arc<Base>, Error>,
     ) -> Result<Arc<Base>, Error> {
-        let key = (store.identity(), root.content());
-        let fits = |entry: &&mut Entry| match mapped {
+        let key = (store.realm(), root.content());
+        let fits = |entry: &Entry| match mapped {
             Some(inode) => entry.inode == inode && entry.key.1 == key.1,
             None => entry.key == key,
         };
-        let mut entries = self.0.lock();
-        if let Some(entry) = entries.iter_mut().find(fits) {
-            entry.last_used = Instant::now();
-            return Ok(entry.base.clone());
+        let mut entries = self.entries.lock();
+        let position = entries.iter().position(fits).unwrap_or(entries.len());
+        if position == entries.len() {
+            let base = make(MapReader::new(store.clone(), root.clone()), self.budget.clone())?;
+            let (inode, holds) = (inode(base.file())?, HashMap::new());
+            entries.push(Entry { key, inode, base, holds, last_used: Instant::now() });
         }
-        let base = Arc::new(make(MapReader::new(store.clone(), root.clone()))?);
-        let inode = inode(base.file())?;
-        entries.push(Entry { key, inode, base: base.clone(), last_used: Instant::now() });
-        Ok(base)
+        let entry = &mut entries[position];
+        entry.last_used = Instant::now();
+        entry
+            .holds
+            .entry(root.location())
+            .and_modify(|it| it.offer(store))
+            .or_insert_with(|| store.hold([root]));
+        Ok(entry.base.clone())
     }
 }
 

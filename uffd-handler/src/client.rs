@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use mvm_store::{Progress, SnapshotId, Trace};
-use mvm_wire::{Channel, Error, Fd};
+use mvm_wire::{Channel, Error};
 use nix::sys::socket::{getsockopt, sockopt};
 
 use crate::protocol::{Opening, Request, VERSION};
-use crate::{Attachment, Counters, OpenBases, VmStatus};
+use crate::{Attachment, CacheReport, Counters, Limits, OpenBases, Opened, VmStatus};
 
 /// Whichever handler listens on a socket. Every call blocks.
 #[derive(Clone, Debug)]
@@ -43,16 +43,12 @@ impl Handler {
     }
 
     /// Finds or makes the base for each map.
-    pub fn open_bases(
-        &self,
-        request: OpenBases,
-        progress: &Progress,
-    ) -> Result<(Vec<Fd>, Counters), Error> {
+    pub fn open_bases(&self, request: OpenBases, progress: &Progress) -> Result<Opened, Error> {
         let channel = self.connect()?;
         channel.send(&Request::OpenBases(request))?;
         loop {
             match channel.answer()? {
-                Opening::Done(bases, counters) => return Ok((bases, counters)),
+                Opening::Done(opened) => return Ok(opened),
                 Opening::Loading { done, total } => progress.set(done, total),
             }
         }
@@ -83,6 +79,19 @@ impl Handler {
 
     pub fn status(&self, timeout: Duration) -> Result<HashMap<u32, VmStatus>, Error> {
         self.connect()?.with_timeout(timeout)?.call(&Request::Status)
+    }
+
+    pub fn tune(&self, limits: Limits, timeout: Duration) -> Result<(), Error> {
+        self.connect()?.with_timeout(timeout)?.call(&Request::Tune(limits))
+    }
+
+    pub fn caches(&self) -> Result<CacheReport, Error> {
+        self.connect()?.call(&Request::Caches)
+    }
+
+    /// Ends its leases on what no VM uses.
+    pub fn release(&self, timeout: Duration) -> Result<(), Error> {
+        self.connect()?.with_timeout(timeout)?.call(&Request::Release)
     }
 
     fn connect(&self) -> Result<Channel, Error> {

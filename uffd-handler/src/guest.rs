@@ -10,13 +10,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, mem};
 
-use mvm_store::{ContentHash, PageNo, Store, Trace};
+use mvm_store::{ContentHash, Meter, PageNo, SetKey, Store, Trace};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use crate::base::Base;
 use crate::bases::Bases;
 use crate::masks::by_leaf;
 use crate::prefetch::{Log, Script, Scripts};
@@ -48,6 +49,8 @@ pub(crate) struct Guest {
     /// What the VM had cost before it came to this handler.
     earlier: Counters,
     fault_count: AtomicU64,
+    /// Shared by all VMs.
+    meter: Arc<Meter>,
     waits: Mutex<HashMap<Place, Wait>>,
 }
 
@@ -68,6 +71,7 @@ impl Guest {
         store: Store,
         bases: &Bases,
         earlier: Counters,
+        meter: Arc<Meter>,
     ) -> Result<Self, Error> {
         let (faults, spans) = vm.open().map_err(Error::system("reach the VM's memory"))?;
         let mut windows = Vec::new();
@@ -88,6 +92,7 @@ impl Guest {
             log,
             earlier,
             fault_count,
+            meter,
             waits,
         })
     }
@@ -101,7 +106,8 @@ impl Guest {
         }
         let Some(snapshot) = self.vm.snapshot.filter(|_| self.vm.prefetch.is_on()) else { return };
         let sources = self.windows.iter().map(|it| (it.base.clone(), it.reader.clone())).collect();
-        let Some(script) = scripts.open(snapshot, sources, runtime) else { return };
+        let key = SetKey::new(snapshot, self.vm.regions.iter().map(|region| &region.map));
+        let Some(script) = scripts.open(key, sources, runtime) else { return };
         // A fork is past what a restore does first.
         if self.vm.regions.iter().all(|region| region.covered.is_empty()) {
             *self.log.lock() = script.enrol(maps);
@@ -119,6 +125,15 @@ impl Guest {
             }
             *guest.log.lock() = None;
         });
+    }
+
+    pub fn uses(&self, base: *const Base) -> bool {
+        self.windows.iter().any(|window| Arc::as_ptr(&window.base) == base)
+    }
+
+    /// Whether it is waiting for a page, or for its working set.
+    pub fn is_waiting(&self) -> bool {
+        self.is_replaying.load(Relaxed) || !self.waits.lock().is_empty()
     }
 
     pub fn log(&self) -> Option<Arc<Log>> {
@@ -166,7 +181,9 @@ impl Guest {
                 }
                 if window.base.has(place.page) {
                     self.answer(place)?;
+                    self.meter.note(1, 0, since.elapsed());
                 } else if self.begin_wait(place, since) {
+                    self.meter.note(0, 1, Duration::ZERO);
                     runtime.spawn(self.clone().fetch_and_answer(place, since));
                 }
             }
@@ -242,7 +259,8 @@ impl Guest {
     async fn fetch(&self, place: Place) -> Result<(), Error> {
         let window = &self.windows[place.region];
         let (mut damaged, mut delay) = (0, FIRST_RETRY);
-        while let Err(error) = window.base.load(&window.reader, place.page).await {
+        let reader = window.reader.through(self.store.urgent());
+        while let Err(error) = window.base.load(&reader, place.page).await {
             damaged = match &error {
                 Error::Store(error) if error.is_damage() => damaged + 1,
                 _ => 0,

@@ -8,7 +8,9 @@ mod ahead;
 mod attachment;
 mod base;
 mod bases;
+mod budget;
 mod client;
+mod cold;
 mod guest;
 mod masks;
 mod prefetch;
@@ -19,7 +21,7 @@ mod window;
 
 pub use attachment::{Attachment, Prefetch, Region};
 pub use client::{Attaching, Handler};
-pub use protocol::{Counters, OpenBases, VmStatus};
+pub use protocol::{CacheReport, Counters, Limits, OpenBases, Opened, VmStatus};
 pub use server::serve;
 
 use std::io;
@@ -30,6 +32,8 @@ pub enum Error {
     Store(#[from] mvm_store::Error),
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
+    #[error("--eager would load {} MiB, and memory_budget is {} MiB", needed >> 20, budget >> 20)]
+    OverBudget { needed: u64, budget: u64 },
     #[error("the page handler was replaced while it recorded; try again")]
     NotRecording,
     #[error(transparent)]

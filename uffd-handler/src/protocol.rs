@@ -3,7 +3,7 @@
 use std::ops::Add;
 use std::time::Duration;
 
-use mvm_store::{MapRoot, SnapshotId, StoreConfig, Traffic};
+use mvm_store::{CacheStats, MapRoot, SnapshotId, StoreConfig, TierStats, Traffic, Tuning};
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
@@ -17,13 +17,43 @@ pub(crate) enum Request {
     OpenBases(OpenBases),
     /// `counters` is what the VM has cost so far. A VM that is being served is left alone, and only
     /// one that `is_new` gets its working set.
-    Attach { vm: Box<Attachment>, counters: Counters, is_new: bool },
+    Attach {
+        vm: Box<Attachment>,
+        counters: Counters,
+        is_new: bool,
+    },
     /// Answered with the `Trace` of the VM with this pid, which is being recorded.
     Trace(u32),
     /// Has the next clone of a snapshot look for its working set again.
     Forget(SnapshotId),
     /// Answered with each VM's `VmStatus`, by its pid.
     Status,
+    Tune(Limits),
+    /// Answered with a `CacheReport`.
+    Caches,
+    /// Ends the leases of the bases that no VM uses.
+    Release,
+}
+
+/// A host's settings. A handler has no limits until it is given them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub tuning: Tuning,
+    /// For all bases together.
+    pub memory_budget: u64,
+    pub max_cold_starts: usize,
+}
+
+/// What a handler has served since it started.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CacheReport {
+    /// Its hits and misses count faults.
+    pub memory: TierStats,
+    pub memory_bytes: u64,
+    pub memory_budget_bytes: u64,
+    pub evicted_bytes: u64,
+    pub cold_starts: usize,
+    pub chunks: CacheStats,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,12 +66,16 @@ pub struct OpenBases {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Opening {
-    Loading {
-        done: u64,
-        total: u64,
-    },
+    Loading { done: u64, total: u64 },
+    Done(Opened),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Opened {
     /// A read-only descriptor of each base.
-    Done(Vec<Fd>, Counters),
+    Bases(Vec<Fd>, Counters),
+    /// So many cold starts are under way, which is the limit.
+    Busy(usize),
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -9,17 +9,19 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use mvm_store::{Progress, Stores, Trace};
+use futures::future::join_all;
+use mvm_store::{Hold, LEAF_BYTES, MapRoot, Meter, Progress, Store, Stores, Trace};
 use mvm_wire::Channel;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::runtime::{Handle, Runtime};
 use tokio::time::timeout;
 
 use crate::bases::Bases;
+use crate::cold::ColdStarts;
 use crate::guest::Guest;
 use crate::prefetch::{Scripts, Source};
 use crate::protocol::{OpenBases, Opening, Request, VERSION};
-use crate::{Attachment, Counters, Error, VmStatus};
+use crate::{Attachment, CacheReport, Counters, Error, Limits, Opened, VmStatus};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -29,6 +31,11 @@ struct Server {
     stores: Stores,
     bases: Bases,
     scripts: Scripts,
+    /// With their limit.
+    cold_starts: Mutex<(ColdStarts, usize)>,
+    faults: Arc<Meter>,
+    /// Shared from when a VM takes its leases until it is among the guests.
+    attaching: RwLock<()>,
     guests: Mutex<HashMap<u32, Arc<Guest>>>,
 }
 
@@ -52,7 +59,10 @@ pub fn serve(socket: &Path, cache: PathBuf, learned: PathBuf) -> Result<(), Erro
     let server = Arc::new(Server {
         runtime: runtime.handle().clone(),
         stores: Stores::new(cache),
-        bases: Bases::default(),
+        bases: Bases::new(),
+        cold_starts: Mutex::new((ColdStarts::default(), usize::MAX)),
+        faults: Arc::default(),
+        attaching: RwLock::default(),
         scripts: Scripts::new(learned),
         guests: Mutex::default(),
     });
@@ -86,18 +96,26 @@ impl Server {
             Request::Trace(pid) => Ok(channel.reply(&self.trace(pid)?)?),
             Request::Forget(snapshot) => Ok(channel.reply(&self.scripts.forget(snapshot))?),
             Request::Status => Ok(channel.reply(&self.status())?),
+            Request::Tune(limits) => Ok(channel.reply(&self.tune(&limits))?),
+            Request::Caches => Ok(channel.reply(&self.caches())?),
+            Request::Release => Ok(channel.reply(&self.release())?),
         }
     }
 
     async fn open_bases(&self, channel: &Channel, request: OpenBases) -> Result<(), Error> {
         let OpenBases { store, maps, eager } = request;
         let (store, progress) = (self.stores.open(&store).await?, Progress::default());
+        let needed = maps.iter().map(|map| map.leaves().count() as u64 * LEAF_BYTES);
+        let (needed, budget) = (if eager { needed.sum() } else { 0 }, self.bases.budget.limit());
+        if needed > budget {
+            return Err(Error::OverBudget { needed, budget });
+        }
         // They are all held until the reply, so that none is swept while another loads.
-        let sources = maps.into_iter().map(|map| {
-            let base = self.bases.open(&store, &map)?;
-            Ok((base.clone(), base.reader(store.clone(), map)))
-        });
-        let sources: Vec<Source> = sources.collect::<Result<_, Error>>()?;
+        let opening = Arc::new(());
+        let sources = match self.admit(&store, maps, &opening)? {
+            Ok(sources) => sources,
+            Err(count) => return Ok(channel.reply(&Opening::Done(Opened::Busy(count)))?),
+        };
         for (base, reader) in sources.iter().filter(|_| eager) {
             let mut loading = pin!(base.load_all(reader, &progress));
             while timeout(PROGRESS_INTERVAL, &mut loading).await.ok().transpose()?.is_none() {
@@ -106,7 +124,62 @@ impl Server {
             }
         }
         let files = sources.iter().map(|(base, _)| base.read_only.clone()).collect();
-        Ok(channel.reply(&Opening::Done(files, store.traffic().into()))?)
+        Ok(channel.reply(&Opening::Done(Opened::Bases(files, store.traffic().into())))?)
+    }
+
+    /// Gives the count of cold starts instead, if this would be one too many.
+    fn admit(
+        &self,
+        store: &Store,
+        maps: Vec<MapRoot>,
+        opening: &Arc<()>,
+    ) -> Result<Result<Vec<Source>, usize>, Error> {
+        let (starts, limit) = &mut *self.cold_starts.lock();
+        let cold = maps.iter().position(|map| store.is_remote() && !self.bases.has(store, map));
+        if let Some(count) =
+            cold.map(|_| starts.count(&self.live_guests())).filter(|count| count >= limit)
+        {
+            return Ok(Err(count));
+        }
+        let sources = maps.into_iter().map(|map| {
+            let base = self.bases.open(store, &map)?;
+            Ok((base.clone(), base.reader(store.clone(), map)))
+        });
+        let sources: Vec<Source> = sources.collect::<Result<_, Error>>()?;
+        cold.into_iter().for_each(|position| starts.begin(&sources[position].0, opening));
+        Ok(Ok(sources))
+    }
+
+    fn tune(&self, limits: &Limits) {
+        self.stores.tune(&limits.tuning);
+        self.bases.budget.set_limit(limits.memory_budget);
+        self.cold_starts.lock().1 = limits.max_cold_starts;
+    }
+
+    fn caches(&self) -> CacheReport {
+        let (budget, guests) = (&self.bases.budget, self.live_guests());
+        let cold_starts = self.cold_starts.lock().0.count(&guests);
+        CacheReport {
+            memory: self.faults.stats(),
+            memory_bytes: budget.used(),
+            memory_budget_bytes: budget.limit(),
+            evicted_bytes: budget.evicted(),
+            cold_starts,
+            chunks: self.stores.cache_stats(),
+        }
+    }
+
+    fn release(&self) {
+        let attaching = self.attaching.write();
+        let guests = self.live_guests();
+        let holds =
+            self.bases.idle_holds(|base| guests.iter().any(|it| it.uses(Arc::as_ptr(base))));
+        drop(attaching);
+        self.runtime.block_on(join_all(holds.into_iter().map(Hold::release)));
+    }
+
+    fn live_guests(&self) -> Vec<Arc<Guest>> {
+        self.guests.lock().values().filter(|guest| !guest.vm.process.has_ended()).cloned().collect()
     }
 
     fn attach(
@@ -116,7 +189,8 @@ impl Server {
         is_new: bool,
     ) -> Result<(), Error> {
         let (pid, store) = (vm.pid, self.runtime.block_on(self.stores.open(&vm.store))?);
-        let guest = Arc::new(Guest::new(vm, store, &self.bases, counters)?);
+        let _held = (self.runtime.enter(), self.attaching.read());
+        let guest = Arc::new(Guest::new(vm, store, &self.bases, counters, self.faults.clone())?);
         let mut guests = self.guests.lock();
         if guests.get(&pid).is_some_and(|served| !served.vm.process.has_ended()) {
             return Ok(());
@@ -129,7 +203,9 @@ impl Server {
             served.serve(&server.runtime);
             server.guests.lock().retain(|_, guest| !Arc::ptr_eq(guest, &served));
         })?;
-        guests.insert(pid, guest);
+        guests.insert(pid, guest.clone());
+        drop(guests);
+        self.cold_starts.lock().0.note_vm(&guest);
         Ok(())
     }
 

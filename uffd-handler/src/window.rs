@@ -10,7 +10,7 @@ use mvm_store::{LeafNo, MapReader, PAGE_SIZE, PageNo};
 use parking_lot::Mutex;
 
 use crate::ahead::ReadAhead;
-use crate::base::Base;
+use crate::base::{Base, Known};
 use crate::masks::{bit, by_leaf, runs};
 use crate::uffd::{Fill, Span};
 
@@ -32,8 +32,9 @@ pub(crate) struct Window {
     pub ahead: Mutex<ReadAhead>,
     /// The kernel would put the base's page into a layer's mapping as readily as anywhere else.
     covered: HashMap<LeafNo, u128>,
-    /// The pages that were mapped. It only spares system calls: the kernel may drop a mapping.
-    mapped: Mutex<HashMap<LeafNo, u128>>,
+    /// The pages that were mapped, after so many evictions of their leaf. It only spares system
+    /// calls: the kernel may drop a mapping.
+    mapped: Mutex<HashMap<LeafNo, (u32, u128)>>,
 }
 
 impl Reach {
@@ -59,9 +60,10 @@ impl Window {
         }
     }
 
-    /// Maps `page`, which must be known, and wakes whoever waits for it.
+    /// Maps `page`, and wakes whoever waits for it. If it has just been evicted, that faults again.
     pub fn answer(&self, page: PageNo, reach: Reach) -> io::Result<()> {
-        self.mapped.lock().entry(page.leaf()).and_modify(|done| *done &= !bit(page));
+        self.mapped.lock().entry(page.leaf()).and_modify(|(_, done)| *done &= !bit(page));
+        self.base.note_fault(page.leaf());
         for (leaf, mut wanted) in by_leaf(reach.around(page)) {
             if leaf != page.leaf() {
                 // A neighbour that is all zero may be plain memory, outside the userfaultfd.
@@ -74,34 +76,40 @@ impl Window {
 
     /// Maps those of a leaf's `wanted` pages that are known.
     pub fn map(&self, leaf: LeafNo, wanted: u128) -> io::Result<()> {
-        let known = self.base.known(leaf);
-        let new = self.claim(leaf, wanted & (known.verified | known.zero));
-        runs(leaf, new & known.verified).try_for_each(|run| self.span.map(run, Fill::Base))?;
-        runs(leaf, new & !known.verified).try_for_each(|run| self.span.map(run, Fill::Zero))
+        self.base.with_known(leaf, |known| {
+            let new = self.claim(leaf, wanted, known);
+            runs(leaf, new & known.verified).try_for_each(|run| self.span.map(run, Fill::Base))?;
+            runs(leaf, new & !known.verified).try_for_each(|run| self.span.map(run, Fill::Zero))
+        })
     }
 
     /// Like `map`, but the VM gets its own copies, which it can write to without a fault.
     pub fn copy(&self, leaf: LeafNo, wanted: u128, buffer: &mut Vec<u8>) -> io::Result<()> {
-        let known = self.base.known(leaf);
-        let new = self.claim(leaf, wanted & (known.verified | known.zero));
-        for (mask, is_zero) in [(new & known.verified, false), (new & !known.verified, true)] {
-            for run in runs(leaf, mask) {
-                buffer.resize((run.end.0 - run.start.0) as usize * PAGE_SIZE, 0);
-                match is_zero {
-                    true => buffer.fill(0),
-                    false => self.base.file().read_exact_at(buffer, run.start.byte_offset())?,
+        self.base.with_known(leaf, |known| {
+            let new = self.claim(leaf, wanted, known);
+            for (mask, is_zero) in [(new & known.verified, false), (new & !known.verified, true)] {
+                for run in runs(leaf, mask) {
+                    buffer.resize((run.end.0 - run.start.0) as usize * PAGE_SIZE, 0);
+                    match is_zero {
+                        true => buffer.fill(0),
+                        false => self.base.file().read_exact_at(buffer, run.start.byte_offset())?,
+                    }
+                    self.span.map(run, Fill::Copy(buffer))?;
                 }
-                self.span.map(run, Fill::Copy(buffer))?;
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
-    /// Notes pages as mapped, and returns those that are yet to be.
-    fn claim(&self, leaf: LeafNo, pages: u128) -> u128 {
+    /// Notes those of `pages` as mapped that are known, and returns the ones that are yet to be.
+    fn claim(&self, leaf: LeafNo, pages: u128, known: Known) -> u128 {
         let mut mapped = self.mapped.lock();
-        let done = mapped.entry(leaf).or_default();
-        let new = pages & !*done & !self.covered.get(&leaf).unwrap_or(&0);
+        let (evictions, done) = mapped.entry(leaf).or_default();
+        if std::mem::replace(evictions, known.evictions) != known.evictions {
+            *done = 0;
+        }
+        let new =
+            pages & (known.verified | known.zero) & !*done & !self.covered.get(&leaf).unwrap_or(&0);
         *done |= new;
         new
     }

@@ -27,9 +27,10 @@ pub use config::MachineConfig;
 pub use control::{Activity, Capture, Order, Setup, Shell, Source, VmFiles, Vmm, serve};
 pub use cpu::{CpuModel, CpuidLeaf, Register};
 pub use devices::{Allow, Egress, Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
-pub use disk::{DiskChanges, DiskFiles, DiskShape, MAX_DISK_BYTES, MAX_DISKS, Overlay};
+pub use disk::{DiskChanges, DiskFiles, DiskLayer, DiskShape, MAX_DISK_BYTES, MAX_DISKS};
+pub use disk::{Overlay, OverlayFile, OverlayKey};
 pub use error::Error;
 pub use memory::{
-    Backing, Layer, LazyMemory, LazyRegion, PAGE_SIZE, PageRange, PageSet, check_userfaultfd,
+    Backing, LazyMemory, LazyRegion, PAGE_SIZE, PageRange, PageSet, check_userfaultfd,
 };
 pub use state::MachineState;

@@ -1,10 +1,12 @@
-//! The five benchmarks.
+//! The benchmarks.
 
+mod cache;
 mod density;
 mod fork;
 mod pool;
 mod restore;
 mod s3;
+mod scale;
 mod snapshot;
 mod starts;
 
@@ -23,6 +25,8 @@ pub fn run(bench: &Bench, session: &Session) -> Result<Samples> {
         Bench::Restore(args) => restore::run(session, args),
         Bench::Snapshot(_) => snapshot::run(session),
         Bench::Fork(args) => fork::run(session, args),
+        Bench::Store(args) => scale::run(session, &args.counts),
+        Bench::Cache(args) => cache::run(session, args),
         Bench::Pool(_) => pool::run(session),
         Bench::Density(args) => density::run(session, args.count),
     }

@@ -1,6 +1,8 @@
 //! Restores, from a base that is in memory down to a bucket that the host has never read.
 
-use anyhow::Result;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
 
 use super::s3::Bucket;
 use super::starts::{Callers, Peer, keep};
@@ -21,6 +23,7 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
     let peer = Peer::prepare(session)?;
     let resident = session.service()?;
     let _upload = bucket.as_ref().map(|it| it.upload(session, &resident, &snapshot)).transpose()?;
+    let encrypted = args.encrypted.then(|| encrypt(session, &resident, &snapshot)).transpose()?;
     hold_base(session, &resident, &snapshot)?;
 
     let restore = |service: &Service, store: &Store, prefetch| {
@@ -32,6 +35,13 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
         keep(samples, &Case::mvm("resident"), restore(&resident, local, "map")?);
         keep(samples, &Case::mvm("resident-copy"), restore(&resident, local, "copy")?);
         keep(samples, &Case::mvm("cold"), restore(&session.service()?, local, "map")?);
+        if let Some(store) = &encrypted {
+            keep(
+                samples,
+                &Case::mvm("cold-encrypted").against("cold"),
+                restore(&session.service()?, store, "map")?,
+            );
+        }
         if let Some(bucket) = &bucket {
             let mut starts = restore(&session.service()?, &bucket.delayed, "map")?;
             // The service has ended, so this is all that it asked for, and not only by the reply.
@@ -46,6 +56,17 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
         Ok(())
     })?;
     Ok(samples)
+}
+
+/// Copies the snapshot to a store of its own, under a new key.
+fn encrypt(session: &Session, service: &Service, snapshot: &str) -> Result<Store> {
+    let key = session.folder().join("key");
+    let made =
+        Command::new(&session.context.program).args(["key", "generate"]).arg(&key).output()?;
+    ensure!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr).trim());
+    let store = Store::local(&session.store_folder().join("encrypted"))?
+        .with_key(Some(&key.to_string_lossy()));
+    service.connect(&session.store)?.copy(snapshot, &store).map(|_| store)
 }
 
 /// Leaves a paused clone behind, so that the base stays resident between samples.

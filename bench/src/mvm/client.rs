@@ -16,6 +16,7 @@ use crate::report::Phase;
 #[derive(Default)]
 pub struct Store {
     url: String,
+    key: Option<String>,
     header: String,
 }
 
@@ -23,7 +24,7 @@ impl Store {
     pub fn new(url: &str, environment: &[(String, String)]) -> Self {
         let mut header = form_urlencoded::Serializer::new(String::new());
         header.append_pair("url", url).extend_pairs(environment);
-        Self { url: url.to_owned(), header: header.finish() }
+        Self { url: url.to_owned(), key: None, header: header.finish() }
     }
 
     pub fn local(folder: &Path) -> Result<Self> {
@@ -33,6 +34,12 @@ impl Store {
     /// The same store, with the credentials for another that it is to be copied to.
     pub fn with(&self, environment: &[(String, String)]) -> Self {
         Self::new(&self.url, environment)
+    }
+
+    pub fn with_key(self, key: Option<&str>) -> Self {
+        let mut header = form_urlencoded::Serializer::for_suffix(self.header, 0);
+        let header = header.extend_pairs(key.map(|key| ("key", key))).finish();
+        Self { url: self.url, key: key.map(str::to_owned), header }
     }
 
     pub(super) fn header(&self) -> &str {
@@ -66,6 +73,19 @@ pub struct Created {
     pub stored_bytes: u64,
     #[serde(default)]
     pub phases: Vec<Phase>,
+}
+
+#[derive(Deserialize)]
+pub struct Caches {
+    pub shared: Tier,
+}
+
+#[derive(Deserialize)]
+pub struct Tier {
+    pub hits: u64,
+    pub misses: u64,
+    pub p50_ms: f64,
+    pub p99_ms: f64,
 }
 
 #[derive(Deserialize)]
@@ -136,6 +156,26 @@ impl Client {
         self.call("POST", &["snapshots"], Some(json!({"vm": vm, "name": name})))
     }
 
+    pub fn replace_snapshot(&mut self, vm: &str, name: &str) -> Result<()> {
+        self.order("POST", &["snapshots"], Some(json!({"vm": vm, "name": name, "force": true})))
+    }
+
+    pub fn list(&mut self) -> Result<()> {
+        self.order("GET", &["snapshots"], None)
+    }
+
+    pub fn collect(&mut self) -> Result<()> {
+        self.order("POST", &["store", "gc"], Some(json!({"grace_ms": 0})))
+    }
+
+    pub fn pull(&mut self, snapshot: &str) -> Result<()> {
+        self.order("POST", &["snapshots", snapshot, "pull"], Some(json!({})))
+    }
+
+    pub fn caches(&mut self) -> Result<Caches> {
+        self.call("GET", &["caches"], None)
+    }
+
     pub fn record(&mut self, snapshot: &str, request: &Request) -> Result<()> {
         let body = json!({"request": request, "timeout_ms": self.timeout_ms});
         self.order("POST", &["snapshots", snapshot, "record"], Some(body))
@@ -153,7 +193,12 @@ impl Client {
     /// Returns the copy's name, since `snapshot` may be an id. The credentials for both stores are
     /// this connection's.
     pub fn copy(&mut self, snapshot: &str, to: &Store) -> Result<String> {
-        self.field("POST", &["snapshots", snapshot, "copy"], Some(json!({"to": to.url})), "name")
+        self.field(
+            "POST",
+            &["snapshots", snapshot, "copy"],
+            Some(json!({"to": to.url, "to_key": to.key.as_deref().unwrap_or("none")})),
+            "name",
+        )
     }
 
     pub fn has_snapshot(&mut self, snapshot: &str) -> Result<bool> {

@@ -36,6 +36,10 @@ impl Service {
         self.process.child.id()
     }
 
+    pub fn configure(&self, toml: &str) -> Result<()> {
+        Ok(std::fs::write(self.home.path().join("config.toml"), toml)?)
+    }
+
     pub fn connect(&self, store: &Store) -> Result<Client> {
         self.connect_with(store, self.limits.patience.clone())
     }

@@ -15,7 +15,10 @@ pub struct Samples(pub(super) Vec<(Case, Measure, Vec<Sample>)>);
 pub struct Case {
     pub(super) system: System,
     #[serde(rename = "case")]
-    name: String,
+    pub(super) name: String,
+    /// The case of mvm's that it is compared with.
+    #[serde(skip)]
+    pub(super) baseline: Option<String>,
     /// Set for the cases that differ only in this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) memory_bytes: Option<u64>,
@@ -38,6 +41,7 @@ pub enum Measure {
     Stored,
     Memory,
     PageTables,
+    ChunkP99,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -74,7 +78,11 @@ impl Samples {
 
 impl Case {
     pub fn mvm(name: &str) -> Self {
-        Self { system: System::Mvm, name: name.to_owned(), memory_bytes: None }
+        Self { system: System::Mvm, name: name.to_owned(), baseline: None, memory_bytes: None }
+    }
+
+    pub fn against(self, baseline: &str) -> Self {
+        Self { baseline: (self.name != baseline).then(|| baseline.to_owned()), ..self }
     }
 
     pub fn firecracker(name: &str) -> Self {
@@ -105,16 +113,17 @@ impl Measure {
             Self::Running => ("running", "time until the guest runs"),
             Self::Reply => ("reply", "time until the first reply"),
             Self::Pause => ("pause", "time that the guest is paused"),
-            Self::Total => ("total", "time until it is stored"),
+            Self::Total => ("total", "time until it is done"),
             Self::Stored => ("stored", "bytes stored"),
             Self::Memory => ("memory", "PSS of a clone, above one base"),
             Self::PageTables => ("page-tables", "page tables of a clone"),
+            Self::ChunkP99 => ("chunk-p99", "99th percentile of a clone's reads of a chunk"),
         }
     }
 
     pub(super) fn unit(self) -> Unit {
         match self {
-            Self::Running | Self::Reply | Self::Pause | Self::Total => Unit::Ms,
+            Self::Running | Self::Reply | Self::Pause | Self::Total | Self::ChunkP99 => Unit::Ms,
             Self::Stored | Self::Memory | Self::PageTables => Unit::Bytes,
         }
     }

@@ -25,11 +25,11 @@ pub struct Series {
     pub samples: Vec<Sample>,
 }
 
-/// The median of one of mvm's series, over that of Firecracker's for the same measure.
+/// The median of one of mvm's series, over that of Firecracker's or of a plainer case.
 #[derive(Debug, Serialize)]
 pub struct Ratio {
-    pub mvm: String,
-    pub firecracker: String,
+    pub of: String,
+    pub over: String,
     pub ratio: f64,
 }
 
@@ -95,11 +95,16 @@ impl Ratio {
                 .filter(move |it| it.case.system == system && it.case.memory_bytes.is_none())
         };
         let pairs = of(System::Firecracker)
+            .chain(of(System::Mvm))
             .flat_map(|theirs| of(System::Mvm).map(move |ours| (ours, theirs)))
+            .filter(|(ours, theirs)| {
+                theirs.case.system == System::Firecracker
+                    || ours.case.baseline.as_ref() == Some(&theirs.case.name)
+            })
             .filter(|(ours, theirs)| ours.measure == theirs.measure && theirs.p50 > 0.0);
         let ratio = |(ours, theirs): (&Series, &Series)| Self {
-            mvm: ours.name.clone(),
-            firecracker: theirs.name.clone(),
+            of: ours.name.clone(),
+            over: theirs.name.clone(),
             ratio: ours.p50 / theirs.p50,
         };
         pairs.map(ratio).collect()
@@ -156,10 +161,10 @@ mod tests {
             samples.add(&Case::sized(1 << 30), Measure::Running, Sample::new(ours));
             samples.add(&Case::firecracker("file"), Measure::Running, Sample::new(theirs));
         }
-        let [Ratio { mvm, firecracker, ratio }] = &Ratio::all(&Series::all(samples))[..] else {
+        let [Ratio { of, over, ratio }] = &Ratio::all(&Series::all(samples))[..] else {
             panic!("there is one pair to compare");
         };
-        assert_eq!([mvm, firecracker], ["mvm/resident/running", "firecracker/file/running"]);
+        assert_eq!([of, over], ["mvm/resident/running", "firecracker/file/running"]);
         assert_eq!(*ratio, 0.25);
     }
 }

@@ -20,7 +20,7 @@ impl fmt::Display for Report {
             lists.filter(|list| !list.is_empty()).map(|list| [series.name.clone(), list.join(", ")])
         });
         let ratios = self.ratios.iter();
-        let ratios = ratios.map(|it| [it.mvm.clone(), it.firecracker.clone(), number(it.ratio)]);
+        let ratios = ratios.map(|it| [it.of.clone(), it.over.clone(), number(it.ratio)]);
         let tables = [
             Some(table(self.conditions().map(|(name, value)| [format!("{name}:"), value]).into())),
             table_under(["SERIES", "SAMPLES", "P50", "P99", "MIN", "MAX", "MEAN"], figures),

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use mvm_store::{Name, StoreUrl};
+use mvm_store::{KeySource, Name, StoreUrl};
 use mvm_wire::units::{parse_duration, parse_memory};
 
 pub use self::guest::*;
@@ -25,6 +25,12 @@ pub struct Cli {
     /// A directory or s3://bucket/prefix [default: MVM_STORE, config.toml, a directory in the home]
     #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
     pub store: Option<StoreUrl>,
+    /// A key file, kms:KEY or none [default: MVM_KEY, config.toml, none]
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Global options")]
+    pub key: Option<KeySource>,
+    /// Store pages uncompressed, so that their sizes say nothing about them
+    #[arg(long, global = true, help_heading = "Global options")]
+    pub no_compression: bool,
     /// Print one JSON document
     #[arg(long, global = true, help_heading = "Global options")]
     pub json: bool,
@@ -95,9 +101,12 @@ pub enum Command {
     /// Import and manage images
     #[command(subcommand)]
     Image(Image),
-    /// Measure and check the store
+    /// Measure, check and collect the store
     #[command(subcommand)]
     Store(Store),
+    /// Make and change the keys that encrypt snapshots and images
+    #[command(subcommand)]
+    Key(Key),
     /// Measure mvm on this host, by itself or beside Firecracker
     #[command(subcommand)]
     Bench(Box<mvm_bench::Bench>),

@@ -1,7 +1,9 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::{ArgGroup, Subcommand};
-use mvm_store::{Name, StoreUrl};
+use clap::{ArgGroup, Args, Subcommand};
+use mvm_store::{KeySource, Name, StoreUrl};
+use mvm_wire::units::parse_duration;
 
 use super::{GuestRequest, Instance, Restore, parse_pair};
 
@@ -53,6 +55,9 @@ pub enum Snapshot {
     Rm {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<Name>,
+        /// Remove an encrypted one without its key
+        #[arg(long)]
+        force: bool,
     },
     /// Copy a snapshot to another store
     Copy {
@@ -60,9 +65,71 @@ pub enum Snapshot {
         /// A directory or s3://bucket/prefix
         #[arg(long, value_name = "URL")]
         to: StoreUrl,
-        /// Replace a snapshot of that name there
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Write a snapshot to one self-contained file
+    Export {
+        name: Name,
+        file: PathBuf,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Store the snapshot of an exported file
+    Import {
+        file: PathBuf,
+        name: Name,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Show how much of the memory and of each disk differs between two snapshots
+    Diff { a: Name, b: Name },
+    /// Give a snapshot a second name
+    Tag {
+        name: Name,
+        new: Name,
+        /// Add a label under the new name; may be repeated
+        #[arg(long = "label", value_name = "K=V", value_parser = parse_pair)]
+        labels: Vec<(String, String)>,
+        /// Replace a snapshot of that name
         #[arg(long)]
         force: bool,
+    },
+    /// Remove the snapshots that have a label, but for the newest or the young ones
+    Prune {
+        /// Only those with this label; may be repeated
+        #[arg(long = "filter", value_name = "K=V", value_parser = parse_pair, required = true)]
+        filters: Vec<(String, String)>,
+        /// Keep so many of the newest, whatever their age
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        keep: usize,
+        /// Keep those that are younger
+        #[arg(long, value_name = "TIME", value_parser = parse_span)]
+        older_than: Option<Duration>,
+        /// Only say what would be removed
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// Encrypt what is written with another key, or with none [default: --key]
+    #[arg(long, value_name = "FILE")]
+    pub to_key: Option<KeySource>,
+    /// Replace what has that name
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Key {
+    /// Write a new key to a file
+    Generate { file: PathBuf },
+    /// Move all that --key opens in the store to another key, without rewriting any data
+    Change {
+        /// A key file, or kms:KEY
+        new: KeySource,
     },
 }
 
@@ -104,6 +171,9 @@ pub enum Image {
     Rm {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<Name>,
+        /// Remove an encrypted one without its key
+        #[arg(long)]
+        force: bool,
     },
 }
 
@@ -117,4 +187,29 @@ pub enum Store {
         #[arg(long)]
         deep: bool,
     },
+    /// Free what no name, VM, pool or snapshot in the making needs
+    Gc {
+        /// How long unused data stays readable before it is deleted [default: 24h]
+        #[arg(long, value_name = "TIME", value_parser = parse_span)]
+        grace: Option<Duration>,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+        /// Go on although expired data has been read
+        #[arg(long)]
+        clear_alarms: bool,
+    },
+    /// Have new snapshots and images share no data with those that exist
+    RotateSalt,
+    /// Show this host's cache tiers, with their hit rates and latencies
+    Caches,
+}
+
+/// A duration that may be zero.
+fn parse_span(text: &str) -> Result<Duration, String> {
+    let is_zero = |it: &str| it.starts_with('0') && !it.contains(|c| matches!(c, '1'..='9'));
+    match is_zero(text.trim()) {
+        true => parse_duration(&text.replacen('0', "1", 1)).map(|_| Duration::ZERO),
+        false => parse_duration(text),
+    }
 }

@@ -6,22 +6,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 use mvm_bench::{Bench, Context};
 use mvm_service::{Config, Home};
-use mvm_store::{AwsEnv, StoreUrl};
+use mvm_store::AwsEnv;
 use tokio::task::spawn_blocking;
 
 use super::{interruption, success};
+use crate::client::StoreChoice;
 use crate::output::Output;
 
-pub async fn run(out: Output, bench: Bench, store: Option<StoreUrl>) -> Result<ExitCode> {
-    let store = match store {
-        Some(given) => given,
-        None => Config::load(&Home::from_env()?)?.store,
-    };
+pub async fn run(out: Output, bench: Bench, store: StoreChoice) -> Result<ExitCode> {
+    let config = Config::load(&Home::from_env()?)?;
+    let (store, key) = (store.url.unwrap_or(config.store), store.key.unwrap_or(config.key));
     let (interrupted, stop) = (interruption()?, Arc::new(AtomicBool::new(false)));
     let variables = AwsEnv::current();
     let context = Context {
         program: env::current_exe()?,
         store: store.to_string(),
+        key: key.to_string(),
         store_environment: variables
             .iter()
             .map(|(name, value)| (name.to_owned(), value.to_owned()))

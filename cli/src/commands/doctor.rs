@@ -7,11 +7,12 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use mvm_service::{Config, Home};
-use mvm_store::{AwsEnv, StoreConfig, StoreUrl, Stores};
+use mvm_store::{AwsEnv, StoreConfig, Stores};
 use mvm_vmm::CpuModel;
 use serde::Serialize;
 
 use super::verdict;
+use crate::client::StoreChoice;
 use crate::output::{self, Output};
 
 #[derive(Serialize)]
@@ -60,7 +61,7 @@ impl Check {
     }
 }
 
-pub async fn run(out: Output, url: Result<Option<StoreUrl>>) -> Result<ExitCode> {
+pub async fn run(out: Output, url: Result<StoreChoice>) -> Result<ExitCode> {
     use Status::{Failed, Warning};
     let uffd =
         mvm_vmm::check_userfaultfd().map(|()| "can serve KVM's faults on shared memory".to_owned());
@@ -144,10 +145,11 @@ fn passt() -> Result<String> {
     Ok(mvm_service::find_passt()?.display().to_string())
 }
 
-async fn store(url: Result<Option<StoreUrl>>) -> Result<String> {
+async fn store(choice: Result<StoreChoice>) -> Result<String> {
     let home = Home::from_env()?;
-    let url = url?.unwrap_or(Config::load(&home)?.store);
-    let config = StoreConfig::new(url, AwsEnv::current());
+    let (StoreChoice { url, key, .. }, own) = (choice?, Config::load(&home)?);
+    let config =
+        StoreConfig::new(url.unwrap_or(own.store), AwsEnv::current(), key.unwrap_or(own.key));
     let listing = Stores::new(home.chunk_cache()).open(&config).await?.list().await?;
-    Ok(format!("{} can be read; snapshots: {}", config.url, listing.snapshots.len()))
+    Ok(format!("{} can be read; snapshots: {}", config.url, listing.headers.len()))
 }

@@ -17,7 +17,9 @@ use crate::output::{self, Output};
 pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCode> {
     let imported = match command {
         Image::List => return list(client, out).await.map(success),
-        Image::Rm { names } => return remove_each(client, out, "images", names).await,
+        Image::Rm { names, force } => {
+            return remove_each(client, out, "images", names, force).await;
+        }
         Image::Pull { reference, name, force } => {
             import(client, ImageSource::Registry(reference), name, force).await?
         }

@@ -6,12 +6,14 @@ mod doctor;
 mod exec;
 mod image;
 mod instance;
+mod key;
 mod lab;
 mod pool;
 mod run;
 mod service;
 mod snapshot;
 mod store;
+mod transfer;
 mod vm;
 
 use std::env;
@@ -21,21 +23,22 @@ use anyhow::{Result, anyhow};
 use mvm_service::Home;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::{Cli, Command};
-use crate::client::Client;
+use crate::args::{Cli, Command, Key};
+use crate::client::{Client, StoreChoice};
 use crate::output::{self, Output};
 
 pub async fn run(cli: Cli) -> Result<ExitCode> {
     let out = Output { json: cli.json };
     let store = || {
-        cli.store
-            .clone()
-            .map(Ok)
-            .or_else(|| from_env("MVM_STORE", str::parse).transpose())
-            .transpose()
+        let compression = cli.no_compression.then_some(false);
+        Ok::<_, anyhow::Error>(StoreChoice {
+            url: or_env(cli.store.clone(), "MVM_STORE", str::parse)?,
+            key: or_env(cli.key.clone(), "MVM_KEY", str::parse)?,
+            compression: or_env(compression, "MVM_COMPRESSION", parse_switch)?,
+        })
     };
-    let client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, None));
-    let store_client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, store()?.as_ref()));
+    let client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, StoreChoice::default()));
+    let store_client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, store()?));
     match cli.command {
         Command::Demo { prepared } => demo::run(out, prepared).await,
         Command::Bench(bench) => bench::run(out, *bench, store()?).await,
@@ -49,9 +52,11 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Image(command) => image::run(&store_client()?, out, command).await,
         Command::Wait { vm } => vm::wait(&client()?, out, &vm).await.map(success),
         Command::Update { vm, ttl } => vm::update(&client()?, out, &vm, ttl.0).await.map(success),
-        Command::Stop { vms } => remove_each(&client()?, out, "vms", vms).await,
+        Command::Stop { vms } => remove_each(&client()?, out, "vms", vms, false).await,
         Command::Snapshot(command) => snapshot::run(&store_client()?, out, command).await,
         Command::Store(command) => store::run(&store_client()?, out, command).await,
+        Command::Key(Key::Generate { file }) => key::generate(out, &file).map(success),
+        Command::Key(Key::Change { new }) => key::change(&store_client()?, out, new).await,
         Command::Serve => service::serve().await.map(success),
         Command::Shutdown { keep_vms } => {
             service::shutdown(&client()?, out, keep_vms).await.map(success)
@@ -71,6 +76,22 @@ fn success((): ()) -> ExitCode {
     ExitCode::SUCCESS
 }
 
+fn or_env<T, E: std::fmt::Display>(
+    flag: Option<T>,
+    name: &str,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>> {
+    flag.map_or_else(|| from_env(name, parse), |value| Ok(Some(value)))
+}
+
+fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "on" | "yes" => Ok(true),
+        "0" | "false" | "off" | "no" => Ok(false),
+        _ => Err("write on or off"),
+    }
+}
+
 /// An empty variable counts as unset.
 fn from_env<T, E: std::fmt::Display>(
     name: &str,
@@ -87,10 +108,14 @@ async fn remove_each(
     out: Output,
     kind: &str,
     names: Vec<mvm_store::Name>,
+    force: bool,
 ) -> Result<ExitCode> {
     let mut removed: Vec<mvm_service::types::Removed> = Vec::new();
     for name in &names {
-        match client.delete(&format!("/{kind}/{name}")).await {
+        match client
+            .delete(&format!("/{kind}/{name}{}", if force { "?force=true" } else { "" }))
+            .await
+        {
             Ok(one) => removed.push(one),
             Err(error) => output::complain(&error),
         }

@@ -43,7 +43,7 @@ pub async fn run(client: &Client, out: Output, command: Pool) -> Result<ExitCode
             let request = UpdatePool { snapshot, size, wait };
             out.show(&client.patch(&format!("/pools/{pool}"), &request).await?, name)?;
         }
-        Pool::Rm { pools } => return remove_each(client, out, "pools", pools).await,
+        Pool::Rm { pools } => return remove_each(client, out, "pools", pools, false).await,
     }
     Ok(ExitCode::SUCCESS)
 }

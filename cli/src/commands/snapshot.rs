@@ -2,18 +2,21 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use mvm_service::types::{CopySnapshot, CreateSnapshot, RestoreSnapshot, Restored};
 use mvm_service::types::{
-    PullSnapshot, RecordSnapshot, SnapshotPulled, SnapshotRecorded, WorkingSetInfo,
+    CreateSnapshot, DiffSnapshots, MapDiff, PruneSnapshots, PullSnapshot, RecordSnapshot,
 };
 use mvm_service::types::{
-    SnapshotCopied, SnapshotCreated, SnapshotDetails, SnapshotInfo, SnapshotList,
+    RestoreSnapshot, Restored, SnapshotCreated, SnapshotDetails, SnapshotDiff,
 };
+use mvm_service::types::{
+    SnapshotInfo, SnapshotList, SnapshotPulled, SnapshotRecorded, SnapshotTagged,
+};
+use mvm_service::types::{SnapshotsPruned, TagSnapshot, WorkingSetInfo};
 use mvm_store::{Labels, Name, PAGE_SIZE};
 use mvm_wire::units::{size, time};
 
 use super::instance::show_clones;
-use super::{millis, remove_each};
+use super::{millis, remove_each, transfer};
 use crate::args::{Restore, Snapshot};
 use crate::client::Client;
 use crate::output::{self, Output};
@@ -42,10 +45,35 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
         }
         Snapshot::List { filters } => list(client, out, &filters).await?,
         Snapshot::Inspect { name } => inspect(client, out, &name).await?,
-        Snapshot::Rm { names } => return remove_each(client, out, "snapshots", names).await,
-        Snapshot::Copy { name, to, force } => {
-            let (path, request) = (format!("/snapshots/{name}/copy"), CopySnapshot { to, force });
-            out.show(&client.post_long(&path, &request, "Copying").await?, copied)?;
+        Snapshot::Rm { names, force } => {
+            return remove_each(client, out, "snapshots", names, force).await;
+        }
+        Snapshot::Copy { name, to, target } => {
+            transfer::copy(client, out, &name, to, target).await?
+        }
+        Snapshot::Export { name, file, target } => {
+            transfer::export(client, out, &name, &file, target).await?
+        }
+        Snapshot::Import { file, name, target } => {
+            transfer::import(client, out, &name, &file, target).await?
+        }
+        Snapshot::Diff { a, b: other } => {
+            out.show(
+                &client.post(&format!("/snapshots/{a}/diff"), &DiffSnapshots { other }).await?,
+                diff,
+            )?;
+        }
+        Snapshot::Tag { name, new, labels, force } => {
+            let request =
+                TagSnapshot { name: new, labels: BTreeMap::from_iter(labels).try_into()?, force };
+            let tagged: SnapshotTagged =
+                client.post(&format!("/snapshots/{name}/tag"), &request).await?;
+            out.show(&tagged, |it| format!("Tagged {name} ({:.12}) as {}", it.id, it.name))?;
+        }
+        Snapshot::Prune { filters, keep, older_than, dry_run } => {
+            let request =
+                PruneSnapshots { filters, keep, older_than_ms: older_than.map(millis), dry_run };
+            out.show(&client.post("/store/prune", &request).await?, pruned)?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -78,9 +106,23 @@ fn pulled(pull: &SnapshotPulled) -> String {
     format!("Pulled {} ({:.12}): {fetched} fetched in {took}", pull.name, pull.id)
 }
 
-fn copied(copy: &SnapshotCopied) -> String {
-    let (added, took) = (size(copy.stored_bytes), time(copy.total_ms));
-    format!("Copied {} ({:.12}) to {}: {added} added in {took}", copy.name, copy.id, copy.store)
+fn diff(diff: &SnapshotDiff) -> String {
+    let row = |map: &MapDiff| {
+        let [from, to] = [map.from_bytes, map.to_bytes].map(|it| it.map_or("-".to_owned(), size));
+        [map.name.clone(), from, to, size(map.changed_bytes), map.changed_pages.to_string()]
+    };
+    let table =
+        output::table_under(["PART", "FROM", "TO", "CHANGED", "PAGES"], diff.maps.iter().map(row));
+    let state = if diff.state_differs { "differs" } else { "is the same" };
+    format!("{}\nThe state of the vCPUs and devices {state}.", table.trim_end())
+}
+
+fn pruned(SnapshotsPruned { dry_run, removed, kept }: &SnapshotsPruned) -> String {
+    let verb = if *dry_run { "Would remove" } else { "Removed" };
+    let lines = removed
+        .iter()
+        .map(|it| format!("{verb} {} ({:.12}), from {}\n", it.name, it.id, it.created));
+    format!("{}{verb}: {}, kept: {kept}", lines.collect::<String>(), removed.len())
 }
 
 async fn restore(client: &Client, out: Output, args: Restore) -> Result<()> {
@@ -95,7 +137,7 @@ async fn restore(client: &Client, out: Output, args: Restore) -> Result<()> {
 async fn list(client: &Client, out: Output, filters: &[(String, String)]) -> Result<()> {
     let SnapshotList { mut snapshots, unreadable } = client.get("/snapshots").await?;
     unreadable.iter().for_each(output::complain);
-    snapshots.retain(|one| filters.iter().all(|(key, value)| one.labels.get(key) == Some(value)));
+    snapshots.retain(|one| one.labels.has_all(filters));
     let row = |snapshot: &SnapshotInfo| {
         [
             snapshot.name.to_string(),
@@ -103,10 +145,11 @@ async fn list(client: &Client, out: Output, filters: &[(String, String)]) -> Res
             snapshot.created.clone(),
             size(snapshot.memory_bytes),
             snapshot.parent.map_or("-".to_owned(), |id| format!("{id:.12}")),
+            if snapshot.encrypted { "yes" } else { "no" }.to_owned(),
             labels(&snapshot.labels),
         ]
     };
-    let header = ["NAME", "ID", "CREATED", "MEMORY", "PARENT", "LABELS"];
+    let header = ["NAME", "ID", "CREATED", "MEMORY", "PARENT", "ENCRYPTED", "LABELS"];
     out.show(&snapshots, |snapshots| output::table_under(header, snapshots.iter().map(row)))
 }
 
@@ -121,6 +164,7 @@ async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("Created", Some(info.created.clone())),
             ("Parent", info.parent.map(|id| id.to_string())),
             ("Labels", Some(labels(&info.labels)).filter(|labels| !labels.is_empty())),
+            ("Key", info.key.clone()),
             ("Memory", Some(size(info.memory_bytes))),
             ("Disks", super::vm::disks(&details.disks)),
             (

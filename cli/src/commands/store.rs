@@ -1,11 +1,13 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use mvm_service::types::{StoreStats, VerifyStore};
-use mvm_store::{Name, Problem, Report};
+use mvm_service::types::{
+    CacheInfo, CollectStore, SaltRotated, StoreCollected, StoreStats, VerifyStore,
+};
+use mvm_store::{Name, Problem, Report, TierStats};
 use mvm_wire::units::size;
 
-use super::{success, verdict};
+use super::{millis, success, verdict};
 use crate::args::Store;
 use crate::client::Client;
 use crate::output::{self, Output};
@@ -21,8 +23,33 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
                     &"warning: the store holds nothing; check its URL, and that it is mounted",
                 );
             }
+            if report.locked > 0 && deep {
+                output::complain(&format!(
+                    "warning: {} names are under another key, or none, so only their packs were checked",
+                    report.locked
+                ));
+            }
             verdict(out.show(&report, findings), report.problems.is_empty())
         }
+        Store::Gc { grace, dry_run, clear_alarms } => {
+            let request = CollectStore { grace_ms: grace.map(millis), dry_run, clear_alarms };
+            let done: StoreCollected =
+                client.post_long("/store/gc", &request, "Collecting").await?;
+            if let Some(first) = done.collected.alarms.first() {
+                output::complain(&format!(
+                    "deletion has stopped, since {} expired objects were read, such as {first}\n\
+                     Find the host that had no lease from its log, then run `mvm store gc --clear-alarms`",
+                    done.collected.alarms.len(),
+                ));
+            }
+            verdict(out.show(&done, collected), done.collected.alarms.is_empty())
+        }
+        Store::RotateSalt => {
+            let done: SaltRotated = client.post("/store/rotate-salt", &()).await?;
+            out.show(&done, |done| format!("The salt of {} is now {}", done.store, done.salt))
+                .map(success)
+        }
+        Store::Caches => out.show(&client.get("/caches").await?, caches).map(success),
     }
 }
 
@@ -40,7 +67,64 @@ fn stats(StoreStats { store, stats }: &StoreStats) -> String {
         ("Images", Some(stats.images.to_string())),
         ("Stored", Some(format!("{}, in {} packs", size(stats.stored_bytes), stats.packs))),
         ("Unused", Some(size(stats.unused_bytes))),
+        ("Expired", Some(size(stats.expired_bytes))),
+        (
+            "Alarms",
+            Some(stats.alarms.len())
+                .filter(|&it| it > 0)
+                .map(|it| format!("{it}; run `mvm store gc`")),
+        ),
     ])
+}
+
+fn collected(StoreCollected { dry_run, collected: it, .. }: &StoreCollected) -> String {
+    let objects = |count: usize, bytes: u64| Some(format!("{}, in {count} objects", size(bytes)));
+    output::fields([
+        ("Dry run", dry_run.then(|| "nothing was changed".to_owned())),
+        ("Deleted", objects(it.deleted_objects, it.deleted_bytes)),
+        ("Expired", objects(it.expired_objects, it.expired_bytes)),
+        ("Still in grace", Some(size(it.waiting_bytes))),
+        (
+            "Compacted",
+            Some(format!("{} packs, into {}", it.compacted_packs, size(it.rewritten_bytes))),
+        ),
+        (
+            "Brought back",
+            (it.revived_objects > 0).then(|| format!("{} objects", it.revived_objects)),
+        ),
+        ("Leases", Some(it.leases.to_string())),
+    ])
+}
+
+fn caches(info: &CacheInfo) -> String {
+    let (chunks, used) =
+        (&info.chunks, |bytes, limit| format!("{} of {}", size(bytes), size(limit)));
+    let servers = match (chunks.servers, &chunks.servers_down[..]) {
+        (0, _) => "no servers".to_owned(),
+        (count, []) => format!("{count} servers"),
+        (count, down) => format!("{count} servers; down: {}", down.join(", ")),
+    };
+    let row = |(name, tier, state): (&str, &TierStats, String)| {
+        let known = |text: String| if tier.hits > 0 { text } else { "-".to_owned() };
+        let rate =
+            known(format!("{:.1}%", 100.0 * tier.hits as f64 / (tier.hits + tier.misses) as f64));
+        let [p50, p99] = [tier.p50_ms, tier.p99_ms].map(|it| known(format!("{it:.2} ms")));
+        [name.to_owned(), tier.hits.to_string(), tier.misses.to_string(), rate, p50, p99, state]
+    };
+    let tiers = [
+        ("memory", &info.memory, used(info.memory_bytes, info.memory_budget_bytes)),
+        ("disk", &chunks.disk, used(chunks.disk_bytes, chunks.disk_limit_bytes)),
+        ("shared", &chunks.shared, servers),
+        (
+            "store",
+            &chunks.store,
+            format!("{} hedged, {} cold starts", chunks.hedged_requests, info.cold_starts),
+        ),
+    ];
+    output::table_under(
+        ["TIER", "HITS", "MISSES", "RATE", "P50", "P99", "STATE"],
+        tiers.into_iter().map(row),
+    )
 }
 
 fn findings(report: &Report) -> String {

@@ -8,7 +8,7 @@ use axum::http::header::UPGRADE;
 use axum::http::request::Parts;
 use bytes::Bytes;
 use hyper::upgrade::OnUpgrade;
-use mvm_store::{AwsEnv, Name, Store, StoreConfig, StoreUrl};
+use mvm_store::{AwsEnv, KeySource, Name, Store, StoreConfig, StoreUrl};
 use serde::de::DeserializeOwned;
 
 use crate::Config;
@@ -53,6 +53,21 @@ impl FromRequestParts<Arc<Host>> for Named {
     }
 }
 
+/// Whether the query has `force=true`.
+pub(super) struct Force(pub bool);
+
+impl FromRequestParts<Arc<Host>> for Force {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Host>) -> Result<Self> {
+        match parts.uri.query() {
+            None | Some("" | "force=false") => Ok(Self(false)),
+            Some("force=true") => Ok(Self(true)),
+            Some(_) => Err(Error::Invalid("the only query is force=true".to_owned())),
+        }
+    }
+}
+
 /// The VM that the path names.
 pub(super) struct NamedVm(pub Arc<Vm>);
 
@@ -74,17 +89,29 @@ impl Caller {
     pub async fn of(headers: &HeaderMap, host: &Host) -> Result<Self> {
         let header = headers.get(STORE_HEADER).map(|value| value.as_bytes());
         let pairs = form_urlencoded::parse(header.unwrap_or_default());
-        let url = match pairs.clone().find(|(key, _)| key == "url") {
-            Some((_, url)) => url.parse()?,
-            None => Config::load(&host.home)?.store,
-        };
+        let given = |name: &str| pairs.clone().find(|(key, _)| key == name).map(|(_, value)| value);
+        let Config { store, key, compression, .. } = host.config().await?;
+        let url = given("url").map_or(Ok(store), |url| url.parse())?;
+        let key = given("key").map_or(Ok(key), |key| key.parse())?;
+        let compress = given("compression").map_or(Ok(compression), |it| it.parse());
+        let compress =
+            compress.map_err(|_| Error::Invalid("compression is true or false".to_owned()))?;
         let aws: AwsEnv = pairs.into_owned().collect();
-        Ok(Self { store: host.stores.open(&StoreConfig::new(url, aws.clone())).await?, aws })
+        let config = StoreConfig { compress, ..StoreConfig::new(url, aws.clone(), key) };
+        Ok(Self { store: host.stores.open(&config).await?, aws })
     }
 
-    /// Another store, with the same credentials.
-    pub async fn open(&self, host: &Host, url: StoreUrl) -> Result<Store> {
-        Ok(host.stores.open(&StoreConfig::new(url, self.aws.clone())).await?)
+    /// The same caller, with another store or another key.
+    pub async fn open(
+        &self,
+        host: &Host,
+        url: Option<StoreUrl>,
+        key: Option<KeySource>,
+    ) -> Result<Store> {
+        let own = self.store.config().clone();
+        let config =
+            StoreConfig::new(url.unwrap_or(own.url), self.aws.clone(), key.unwrap_or(own.key));
+        Ok(host.stores.open(&StoreConfig { compress: own.compress, ..config }).await?)
     }
 }
 

@@ -3,7 +3,7 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 
-use super::extract::{Body, Caller, Named, NamedVm};
+use super::extract::{Body, Caller, Force, Named, NamedVm};
 use super::{Shared, reply};
 use crate::error::Result;
 use crate::images;
@@ -17,9 +17,15 @@ pub(super) async fn inspect(Named(name): Named, caller: Caller) -> Result<Json<I
     images::find(&caller.store, &name).await.map(images::info).map(Json)
 }
 
-pub(super) async fn remove(Named(name): Named, caller: Caller) -> Result<Json<Removed>> {
-    reply::finish(async move { Ok(Removed { name: caller.store.images().remove(&name).await? }) })
-        .await
+pub(super) async fn remove(
+    Named(name): Named,
+    Force(force): Force,
+    caller: Caller,
+) -> Result<Json<Removed>> {
+    reply::finish(
+        async move { Ok(Removed { name: caller.store.images().remove(&name, force).await? }) },
+    )
+    .await
 }
 
 pub(super) async fn import(

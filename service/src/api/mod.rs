@@ -7,6 +7,8 @@ mod pools;
 mod reply;
 mod service;
 mod snapshots;
+mod store;
+mod transfers;
 mod vms;
 
 use std::sync::Arc;
@@ -43,14 +45,23 @@ pub(crate) fn router(host: Arc<Host>) -> Router {
         .route("/v1/snapshots", get(snapshots::list).post(snapshots::create))
         .route("/v1/snapshots/{name}", get(snapshots::inspect).delete(snapshots::remove))
         .route("/v1/snapshots/{name}/restore", post(snapshots::restore))
-        .route("/v1/snapshots/{name}/copy", post(snapshots::copy))
+        .route("/v1/snapshots/{name}/copy", post(transfers::copy))
+        .route("/v1/snapshots/{name}/export", post(transfers::export))
+        .route("/v1/snapshots/{name}/import", post(transfers::import))
+        .route("/v1/snapshots/{name}/tag", post(snapshots::tag))
+        .route("/v1/snapshots/{name}/diff", post(snapshots::diff))
         .route("/v1/snapshots/{name}/record", post(snapshots::record))
         .route("/v1/snapshots/{name}/pull", post(snapshots::pull))
         .route("/v1/pools", get(pools::list).post(pools::create))
         .route("/v1/pools/{name}", get(pools::inspect).patch(pools::update).delete(pools::remove))
         .route("/v1/pools/{name}/take", post(pools::take))
-        .route("/v1/store", get(snapshots::store_stats))
-        .route("/v1/store/verify", post(snapshots::verify_store))
+        .route("/v1/store", get(store::stats))
+        .route("/v1/store/verify", post(store::verify))
+        .route("/v1/store/gc", post(store::collect))
+        .route("/v1/store/prune", post(store::prune))
+        .route("/v1/store/rotate-salt", post(store::rotate_salt))
+        .route("/v1/store/change-key", post(store::change_key))
+        .route("/v1/caches", get(store::caches))
         .fallback(reply::no_route)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .with_state(host)

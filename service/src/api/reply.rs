@@ -93,6 +93,13 @@ impl Error {
             Self::Image(error) if error.blame() == Blame::Registry => {
                 (StatusCode::BAD_GATEWAY, "registry_failed")
             }
+            Self::ColdStarts(_) => (StatusCode::TOO_MANY_REQUESTS, "too_many_cold_starts"),
+            Self::Store(StoreError::NeedsKey { .. }) => (StatusCode::FORBIDDEN, "key_needed"),
+            Self::Store(StoreError::WrongKey { .. }) => (StatusCode::FORBIDDEN, "wrong_key"),
+            Self::Store(StoreError::NotEncrypted { .. }) => {
+                (StatusCode::FORBIDDEN, "not_encrypted")
+            }
+            Self::Store(StoreError::Key { .. }) => (StatusCode::FORBIDDEN, "key_failed"),
             Self::ConsoleFull(_) => (StatusCode::TOO_MANY_REQUESTS, "console_full"),
             Self::Snapshot(_) | Self::Store(StoreError::NewerFormat { .. }) => {
                 (StatusCode::CONFLICT, "incompatible")

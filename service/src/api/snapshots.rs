@@ -2,22 +2,21 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
-use mvm_store::Depth;
 
-use super::extract::{Body, Caller, Named};
+use super::extract::{Body, Caller, Force, Named};
 use super::{Shared, reply};
 use crate::error::Result;
 use crate::stopwatch::Stopwatch;
 use crate::types::{
-    CopySnapshot, CreateSnapshot, PullSnapshot, RecordSnapshot, Removed, RestoreSnapshot,
+    CreateSnapshot, DiffSnapshots, PullSnapshot, RecordSnapshot, Removed, RestoreSnapshot,
 };
-use crate::types::{SnapshotDetails, SnapshotList, StoreStats, VerifyStore};
+use crate::types::{SnapshotDetails, SnapshotDiff, SnapshotList, SnapshotTagged, TagSnapshot};
 use crate::{launch, snapshots};
 
 pub(super) async fn list(caller: Caller) -> Result<Json<SnapshotList>> {
     let listing = caller.store.list().await?;
     Ok(Json(SnapshotList {
-        snapshots: listing.snapshots.into_iter().map(snapshots::info).collect(),
+        snapshots: listing.headers.into_iter().map(snapshots::info).collect(),
         unreadable: listing.unreadable.iter().map(|(_, error)| error.to_string()).collect(),
     }))
 }
@@ -39,11 +38,16 @@ pub(super) async fn inspect(
     Named(name): Named,
     caller: Caller,
 ) -> Result<Json<SnapshotDetails>> {
-    snapshots::details(&host, &caller.store, caller.store.find(&name).await?).await.map(Json)
+    snapshots::details(&host, &caller.store, &name).await.map(Json)
 }
 
-pub(super) async fn remove(Named(name): Named, caller: Caller) -> Result<Json<Removed>> {
-    reply::finish(async move { Ok(Removed { name: caller.store.remove(&name).await? }) }).await
+pub(super) async fn remove(
+    Named(name): Named,
+    Force(force): Force,
+    caller: Caller,
+) -> Result<Json<Removed>> {
+    reply::finish(async move { Ok(Removed { name: caller.store.remove(&name, force).await? }) })
+        .await
 }
 
 pub(super) async fn restore(
@@ -60,18 +64,31 @@ pub(super) async fn restore(
     .await
 }
 
-pub(super) async fn copy(
+pub(super) async fn tag(
     State(host): Shared,
-    headers: HeaderMap,
     Named(name): Named,
-    caller: Caller,
-    Body(request): Body<CopySnapshot>,
-) -> Response {
-    reply::with_progress(&headers, async move |progress| {
-        let target = caller.open(&host, request.to).await?;
-        snapshots::copy(&host, &caller.store, &target, &name, request.force, &progress).await
+    Caller { store, .. }: Caller,
+    Body(TagSnapshot { name: new, labels, force }): Body<TagSnapshot>,
+) -> Result<Json<SnapshotTagged>> {
+    reply::finish(async move {
+        let _writing = host.writes.read().await;
+        let tagged =
+            store.tag(store.find(&name).await?, new, labels, snapshots::if_taken(force)).await?;
+        Ok(SnapshotTagged {
+            name: tagged.name,
+            id: tagged.manifest.id(),
+            labels: tagged.manifest.labels,
+        })
     })
     .await
+}
+
+pub(super) async fn diff(
+    Named(name): Named,
+    caller: Caller,
+    Body(request): Body<DiffSnapshots>,
+) -> Result<Json<SnapshotDiff>> {
+    snapshots::diff(&caller.store, [&name, &request.other]).await.map(Json)
 }
 
 pub(super) async fn record(
@@ -96,22 +113,6 @@ pub(super) async fn pull(
 ) -> Response {
     reply::with_progress(&headers, async move |progress| {
         snapshots::pull(&host, &caller.store, &name, request, &progress).await
-    })
-    .await
-}
-
-pub(super) async fn store_stats(Caller { store, .. }: Caller) -> Result<Json<StoreStats>> {
-    Ok(Json(StoreStats { store: store.config().url.clone(), stats: store.stats().await? }))
-}
-
-pub(super) async fn verify_store(
-    headers: HeaderMap,
-    caller: Caller,
-    Body(request): Body<VerifyStore>,
-) -> Response {
-    let depth = if request.deep { Depth::Deep } else { Depth::Structure };
-    reply::with_progress(&headers, async move |progress| {
-        Ok(caller.store.verify(depth, &progress).await?)
     })
     .await
 }

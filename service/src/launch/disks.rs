@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use mvm_snapshotter::Layout;
-use mvm_vmm::{DiskChanges, DiskFiles, DiskShape, Overlay};
+use mvm_vmm::{DiskChanges, DiskFiles, DiskShape, Overlay, OverlayKey};
 use mvm_wire::Fd;
 use tempfile::NamedTempFile;
 
@@ -49,7 +49,7 @@ pub(super) fn complete(
 ) -> Result<Vec<DiskFiles>> {
     for (disk, &(shape, _)) in disks.iter_mut().zip(&layout.disks).filter(|(_, it)| !it.0.read_only)
     {
-        disk.overlay = Some(overlay(dir, shape, is_boot && disk.base.is_none())?);
+        disk.overlay = Some(overlay(dir, layout, shape, is_boot && disk.base.is_none())?);
     }
     Ok(disks)
 }
@@ -57,11 +57,11 @@ pub(super) fn complete(
 /// An empty one for each writable disk, for a capture to put on top.
 pub(crate) fn overlays(dir: &VmDir, layout: &Layout) -> Result<Vec<Overlay>> {
     let writable = layout.disks.iter().filter(|(shape, _)| !shape.read_only);
-    writable.map(|&(shape, _)| overlay(dir, shape, false)).collect()
+    writable.map(|&(shape, _)| overlay(dir, layout, shape, false)).collect()
 }
 
 /// It keeps no name, so it lasts exactly as long as a VM, a fork or a snapshot needs it.
-fn overlay(dir: &VmDir, shape: DiskShape, is_formatted: bool) -> Result<Overlay> {
+fn overlay(dir: &VmDir, layout: &Layout, shape: DiskShape, is_formatted: bool) -> Result<Overlay> {
     let create = || {
         let file = NamedTempFile::with_prefix_in("overlay-", &dir.0)?;
         file.as_file().set_len(shape.bytes())?;
@@ -71,7 +71,12 @@ fn overlay(dir: &VmDir, shape: DiskShape, is_formatted: bool) -> Result<Overlay>
     if is_formatted {
         format(file.path())?;
     }
-    Ok(Overlay { writable: Fd::new(file.into_file()), read_only: Fd::new(read_only) })
+    let key = layout
+        .is_encrypted()
+        .then(OverlayKey::random)
+        .transpose()
+        .map_err(Error::system("make a key"))?;
+    Ok(Overlay { writable: Fd::new(file.into_file()), read_only: Fd::new(read_only), key })
 }
 
 fn format(path: &Path) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use mvm_snapshotter::Contents;
-use mvm_store::{Labels, Manifest, MapRoot, Name, Snapshot, SnapshotId, Store, StoreConfig};
+use mvm_store::{Hold, Labels, Manifest, MapRoot, Name, Snapshot, SnapshotId, Store, StoreConfig};
 use serde::{Deserialize, Serialize};
 
 use super::instance::Settings;
@@ -52,6 +52,11 @@ impl Pinned {
             maps: manifest.maps,
             payload: manifest.payload.into(),
         })
+    }
+
+    /// Keeps its data in the store, even while no VM of it runs.
+    pub async fn hold(&self, host: &Host) -> Result<Hold> {
+        Ok(host.stores.open(&self.store).await?.hold(self.maps.values()))
     }
 
     async fn restorable(&self, host: &Host) -> Result<Restorable> {

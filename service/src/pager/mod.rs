@@ -10,7 +10,9 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use mvm_store::{Progress, SnapshotId, Store, Trace};
-use mvm_uffd_handler::{Attachment, Counters, Handler, OpenBases, VmStatus};
+use mvm_uffd_handler::{
+    Attachment, CacheReport, Counters, Handler, Limits, OpenBases, Opened, VmStatus,
+};
 use mvm_wire::{Error as WireError, Fd};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -39,6 +41,8 @@ pub(crate) struct Pager {
     slot: tokio::sync::Mutex<Slot>,
     vms: Mutex<Vec<Weak<Paged>>>,
     recent: RecentBases,
+    /// What every handler is given.
+    limits: Mutex<Option<Limits>>,
 }
 
 #[derive(Default)]
@@ -73,8 +77,8 @@ impl Report {
 impl Pager {
     pub fn new(program: PathBuf, home: Home) -> Self {
         let handler = Handler::new(home.handler_socket());
-        let (slot, vms, recent) = Default::default();
-        Self { program, home, handler, slot, vms, recent }
+        let (slot, vms, recent, limits) = Default::default();
+        Self { program, home, handler, slot, vms, recent, limits }
     }
 
     pub async fn open_bases(
@@ -88,10 +92,32 @@ impl Pager {
         if let Some(bases) = self.recent.get(&key).filter(|_| !request.eager) {
             return Ok((bases, Counters::default()));
         }
-        let (bases, spent) =
-            self.call(move |handler| handler.open_bases(request.clone(), &progress)).await?;
-        self.recent.insert(key, bases.clone());
-        Ok((bases, spent))
+        match self.call(move |handler| handler.open_bases(request.clone(), &progress)).await? {
+            Opened::Busy(count) => Err(Error::ColdStarts(count)),
+            Opened::Bases(bases, spent) => {
+                self.recent.insert(key, bases.clone());
+                Ok((bases, spent))
+            }
+        }
+    }
+
+    pub async fn tune(&self, limits: &Limits) {
+        let old = self.limits.lock().replace(limits.clone());
+        if old.as_ref() != Some(limits) && self.slot.lock().await.handler.is_some() {
+            let limits = limits.clone();
+            // If this handler is past help, the next is given them.
+            let _ = self.call(move |handler| handler.tune(limits.clone(), SILENCE_LIMIT)).await;
+        }
+    }
+
+    pub async fn caches(&self) -> Result<CacheReport> {
+        self.call(|handler| handler.caches()).await
+    }
+
+    /// Ends this host's leases on what none of its VMs uses. Those that it cannot end run out.
+    pub async fn release(&self) {
+        let handler = self.handler.clone();
+        let _ = spawn_blocking(move || handler.release(STATUS_TIMEOUT)).await;
     }
 
     /// What a VM that is being recorded has touched.
@@ -182,6 +208,7 @@ impl Pager {
 
     /// Kills the handler, and lets no other start.
     pub async fn stop(&self) {
+        self.release().await;
         let mut slot = self.slot.lock().await;
         slot.closed = true;
         if let Some(handler) = slot.handler.take() {
@@ -260,7 +287,12 @@ impl Pager {
             let running = process::find_or_start(&self.program, &self.home).await?;
             let running = running.ok_or_else(|| self.failure("does not start"))?;
             let (handler, vms) = (self.handler.clone(), self.live_vms());
-            match spawn_blocking(move || hand_over(&handler, &vms)).await? {
+            let limits = self.limits.lock().clone();
+            let prepare = move || {
+                limits.into_iter().try_for_each(|limits| handler.tune(limits, SILENCE_LIMIT))?;
+                hand_over(&handler, &vms)
+            };
+            match spawn_blocking(prepare).await? {
                 Ok(()) => return Ok(slot.handler.insert(Arc::new(running)).clone()),
                 Err(error) => {
                     tracing::warn!("replacing the page handler (pid {}): {error}", running.pid);

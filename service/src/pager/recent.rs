@@ -19,7 +19,7 @@ pub(super) struct Key(String, Vec<ContentHash>);
 
 impl Key {
     pub fn new(store: &Store, maps: &[MapRoot]) -> Self {
-        Self(store.identity(), maps.iter().map(MapRoot::content).collect())
+        Self(store.realm(), maps.iter().map(MapRoot::content).collect())
     }
 }
 

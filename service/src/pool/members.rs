@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use futures::future::join_all;
-use mvm_store::Name;
+use mvm_store::{Hold, Name};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -187,7 +187,13 @@ impl Pool {
         let (pool, host) = (self.clone(), host.clone());
         tokio::spawn(async move {
             let (mut states, mut retry) = (pool.state.subscribe(), FIRST_RETRY);
+            let mut held: Option<(Arc<Recipe>, Hold)> = None;
             while !states.borrow_and_update().is_removed {
+                let recipe = pool.spec().recipe;
+                if !held.as_ref().is_some_and(|(own, _)| Arc::ptr_eq(own, &recipe)) {
+                    // A store that cannot be opened fails the refill too, which says so.
+                    held = recipe.snapshot.hold(&host).await.ok().map(|hold| (recipe, hold));
+                }
                 pool.drain().await;
                 match pool.refill(&host).await {
                     Ok(true) => retry = FIRST_RETRY,

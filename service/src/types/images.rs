@@ -37,8 +37,9 @@ pub struct ImageInfo {
     pub id: SnapshotId,
     pub created: String,
     pub source: String,
-    /// A raw disk has none.
+    /// A raw disk has none, and neither has an image that the caller cannot open.
     pub config: Option<Config>,
+    pub encrypted: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ mod instance;
 mod pools;
 mod requests;
 mod snapshots;
+mod store;
 mod vms;
 
 use std::time::Duration;
@@ -18,9 +19,10 @@ pub use self::instance::*;
 pub use self::pools::*;
 pub use self::requests::*;
 pub use self::snapshots::*;
+pub use self::store::*;
 pub use self::vms::*;
 
-/// The caller's store, form-encoded: `url`, then any `AWS_*` variables and `HOME`.
+/// The caller's store, form-encoded: `url`, `key`, `compression`, and any `AWS_*` variables and `HOME`.
 pub const STORE_HEADER: &str = "mvm-store";
 /// With this in `Accept`, a long call answers with a line of [`Event`] at a time.
 pub const EVENT_STREAM: &str = "application/x-ndjson";

@@ -1,4 +1,6 @@
-use mvm_store::{Labels, Name, SnapshotId, StoreUrl};
+use std::path::PathBuf;
+
+use mvm_store::{KeySource, Labels, Name, SnapshotId, StoreUrl};
 use serde::{Deserialize, Serialize};
 
 use super::{DiskInfo, GuestRequest, Instance, Port};
@@ -148,6 +150,9 @@ pub struct SnapshotInfo {
     pub parent: Option<SnapshotId>,
     pub labels: Labels,
     pub memory_bytes: u64,
+    pub encrypted: bool,
+    /// The id of its key file, or the ARN of its KMS key.
+    pub key: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -174,6 +179,8 @@ pub struct SnapshotDetails {
 #[serde(deny_unknown_fields)]
 pub struct CopySnapshot {
     pub to: StoreUrl,
+    /// Without one, the caller's key.
+    pub to_key: Option<KeySource>,
     #[serde(default)]
     pub force: bool,
 }
@@ -188,15 +195,64 @@ pub struct SnapshotCopied {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct StoreStats {
-    pub store: StoreUrl,
-    #[serde(flatten)]
-    pub stats: mvm_store::Stats,
+#[serde(deny_unknown_fields)]
+pub struct TransferFile {
+    pub file: PathBuf,
+    /// For what is written. Without one, the caller's key.
+    pub to_key: Option<KeySource>,
+    #[serde(default)]
+    pub force: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SnapshotExported {
+    pub name: Name,
+    pub id: SnapshotId,
+    pub file: PathBuf,
+    pub size_bytes: u64,
+    pub total_ms: f64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct VerifyStore {
+pub struct TagSnapshot {
+    pub name: Name,
     #[serde(default)]
-    pub deep: bool,
+    pub labels: Labels,
+    #[serde(default)]
+    pub force: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SnapshotTagged {
+    pub name: Name,
+    pub id: SnapshotId,
+    pub labels: Labels,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DiffSnapshots {
+    pub other: Name,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SnapshotDiff {
+    pub from: Name,
+    pub to: Name,
+    pub identical: bool,
+    /// That of the vCPUs and devices.
+    pub state_differs: bool,
+    pub changed_bytes: u64,
+    pub maps: Vec<MapDiff>,
+}
+
+/// The memory, or one disk. If only one snapshot has it, all of it counts as changed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MapDiff {
+    pub name: String,
+    pub from_bytes: Option<u64>,
+    pub to_bytes: Option<u64>,
+    pub changed_pages: u64,
+    pub changed_bytes: u64,
 }

@@ -1,9 +1,11 @@
-//! Builds an S3 client from a caller's environment, which need not be this process's.
+//! Builds AWS clients from a caller's environment, which need not be this process's.
 
 use std::time::Duration;
 
+use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_credential_types::provider::SharedCredentialsProvider;
 use aws_sdk_s3::Client;
 use aws_sdk_s3::config::{
     RequestChecksumCalculation, ResponseChecksumValidation, SharedHttpClient,
@@ -18,27 +20,37 @@ use crate::{AwsEnv, Error, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Long enough to upload a pack at 1 Mbit/s.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(90);
+const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 
-/// Returns the client, and the endpoint if it is not Amazon's.
-pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>)> {
+pub(crate) async fn sdk_config(aws: &AwsEnv) -> Result<SdkConfig> {
     let timeouts = TimeoutConfig::builder()
         .connect_timeout(CONNECT_TIMEOUT)
         .operation_attempt_timeout(ATTEMPT_TIMEOUT);
-    let shared = aws_config::defaults(BehaviorVersion::latest())
+    let loaded = aws_config::defaults(BehaviorVersion::latest())
         .env(settings::sdk_env(aws).await?)
         .http_client(http_client(aws).await?)
         .timeout_config(timeouts.build())
         .load()
         .await;
-
-    let endpoint = custom_endpoint(&shared);
-    let mut config = aws_sdk_s3::config::Builder::from(&shared);
-    if let Some(chain) = shared.credentials_provider() {
-        config = config.credentials_provider(Checked::new(chain, aws));
+    let mut config = loaded.to_builder();
+    if let Some(chain) = loaded.credentials_provider() {
+        config =
+            config.credentials_provider(SharedCredentialsProvider::new(Checked::new(chain, aws)));
     }
-    if shared.region().is_none() {
+    if loaded.region().is_none() {
         config = config.region(Region::from_static("us-east-1"));
     }
+    let retries = loaded.retry_config().cloned().unwrap_or_else(RetryConfig::standard);
+    Ok(config.retry_config(retries.with_initial_backoff(FIRST_BACKOFF)).build())
+}
+
+/// Returns a client that makes each request once, the endpoint if it is not Amazon's, and how many
+/// attempts the caller allows.
+pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>, u32)> {
+    let shared = sdk_config(aws).await?;
+    let endpoint = custom_endpoint(&shared);
+    let mut config =
+        aws_sdk_s3::config::Builder::from(&shared).retry_config(RetryConfig::disabled());
     if endpoint.is_some() {
         // Other servers seldom have a DNS name for each bucket, or the newer checksums.
         config = config
@@ -46,7 +58,8 @@ pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>)> {
             .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
             .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
     }
-    Ok((Client::from_conf(config.build()), endpoint))
+    let attempts = shared.retry_config().map_or(1, RetryConfig::max_attempts);
+    Ok((Client::from_conf(config.build()), endpoint, attempts))
 }
 
 async fn http_client(aws: &AwsEnv) -> Result<SharedHttpClient> {

@@ -6,7 +6,7 @@ use aws_credential_types::provider::{self, ProvideCredentials, SharedCredentials
 use parking_lot::Mutex;
 
 use super::files::profile_files;
-use super::s3::root_cause;
+use super::root_cause;
 use super::settings::fits_header;
 use crate::AwsEnv;
 

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use rustix::fs::{AtFlags, Timespec, Timestamps, UTIME_NOW, utimensat};
 use rustix::fs::{CWD, FsWord, Mode, OFlags, ResolveFlags, fstatfs, openat2};
 use rustix::io::{ReadWriteFlags, preadv2};
 use tempfile::NamedTempFile;
@@ -17,8 +18,6 @@ use tempfile::NamedTempFile;
 use super::{Backend, Entry};
 use crate::{Error, Result, key};
 
-/// Files are written here and then moved into place.
-const STAGING: &str = "tmp";
 const MAX_CACHED_READ: usize = 128 << 10;
 /// The magic numbers of ext4, XFS, Btrfs and tmpfs.
 const LOCAL: [FsWord; 4] = [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994];
@@ -62,7 +61,7 @@ impl Dir {
             work(&root, &path).map_err(|cause| {
                 let object = path.display().to_string();
                 match (action, cause.kind()) {
-                    ("read", ErrorKind::NotFound) => Error::Missing { object },
+                    ("read" | "move", ErrorKind::NotFound) => Error::Missing { object },
                     ("write", ErrorKind::NotFound) if is_gone(&root, &path) => {
                         Error::store_is_gone(action, object)
                     }
@@ -98,16 +97,17 @@ impl Backend for Dir {
     }
 
     async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
+        let is_durable = !key::is_transient(key);
         self.with_path("write", key, move |root, path| {
-            stage(root, path, &bytes)?.persist(path)?;
-            sync_parent(path)
+            stage(root, path, &bytes, is_durable)?.persist(path)?;
+            if is_durable { sync_parent(path) } else { Ok(()) }
         })
         .await
     }
 
     async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
         self.with_path("write", key, move |root, path| {
-            match stage(root, path, &bytes)?.persist_noclobber(path) {
+            match stage(root, path, &bytes, true)?.persist_noclobber(path) {
                 Ok(_) => sync_parent(path).map(|()| true),
                 Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists => Ok(false),
                 Err(failure) => Err(failure.error),
@@ -126,7 +126,11 @@ impl Backend for Dir {
                 if file.starts_with(&prefix)
                     && let Some(metadata) = unless_absent(entry.metadata())?
                 {
-                    entries.push(Entry { file, size: metadata.len() });
+                    entries.push(Entry {
+                        file,
+                        size: metadata.len(),
+                        modified: metadata.modified()?,
+                    });
                 }
             }
             Ok(entries)
@@ -134,30 +138,46 @@ impl Backend for Dir {
         .await
     }
 
+    async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        let target = self.root.join(to);
+        self.with_path("move", from, move |root, path| {
+            let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+            let times = Timestamps { last_access: now, last_modification: now };
+            utimensat(CWD, path, &times, AtFlags::empty())?;
+            make_dir(target.parent().unwrap_or(root), 0o777)?;
+            fs::rename(path, &target)?;
+            sync_parent(&target).and(sync_parent(path))
+        })
+        .await
+    }
+
     async fn delete(&self, key: &str) -> Result<()> {
-        self.with_path("delete", key, |_, path| match unless_absent(fs::remove_file(path))? {
-            Some(()) => sync_parent(path),
-            None => Ok(()),
+        let is_durable = !key::is_transient(key);
+        self.with_path("delete", key, move |_, path| match unless_absent(fs::remove_file(path))? {
+            Some(()) if is_durable => sync_parent(path),
+            _ => Ok(()),
         })
         .await
     }
 }
 
-/// Makes a durable temporary file of `bytes`, and the folder that it is to be moved into.
-fn stage(root: &Path, target: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+/// Makes a temporary file of `bytes`, and the folder that it is to be moved into.
+fn stage(root: &Path, target: &Path, bytes: &[u8], is_durable: bool) -> io::Result<NamedTempFile> {
     if is_gone(root, target) {
         return Err(ErrorKind::NotFound.into());
     }
     // Snapshots hold all of a guest's secrets, so a root that mvm makes is private. Below it
     // the umask rules, which lets an operator prepare a root that a group shares.
     make_dir(root, 0o700)?;
-    let staging = root.join(STAGING);
+    let staging = root.join(key::STAGING);
     make_dir(&staging, 0o777)?;
     make_dir(target.parent().unwrap_or(root), 0o777)?;
     let mut file =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(staging)?;
     file.as_file_mut().write_all(bytes)?;
-    file.as_file().sync_all()?;
+    if is_durable {
+        file.as_file().sync_all()?;
+    }
     Ok(file)
 }
 

@@ -1,6 +1,8 @@
 //! Flat, durable objects: all that a store needs from what lies beneath it.
 
+mod archive;
 mod aws;
+mod connection;
 mod credentials;
 mod dir;
 mod files;
@@ -8,10 +10,14 @@ mod s3;
 mod settings;
 
 use std::ops::Range;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
+pub(crate) use self::archive::Archive;
+pub(crate) use self::aws::sdk_config;
+pub(crate) use self::connection::root_cause;
 pub(crate) use self::dir::Dir;
 pub(crate) use self::s3::S3;
 use crate::Result;
@@ -27,11 +33,15 @@ pub(crate) trait Backend: Send + Sync {
 
     async fn write(&self, key: &str, bytes: Bytes) -> Result<()>;
 
-    /// Writes unless the key exists, and says whether it did.
+    /// Writes unless the key exists, and says whether it did. If it says no, it never has.
     async fn create(&self, key: &str, bytes: Bytes) -> Result<bool>;
 
     /// Lists the objects in `folder` whose file names start with `prefix`, in any order.
     async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>>;
+
+    /// Moves an object, over any other, and gives it the present as its time. It need not be
+    /// atomic: the object is in one place or in both.
+    async fn rename(&self, from: &str, to: &str) -> Result<()>;
 
     /// Succeeds if the key is already absent.
     async fn delete(&self, key: &str) -> Result<()>;
@@ -40,4 +50,6 @@ pub(crate) trait Backend: Send + Sync {
 pub(crate) struct Entry {
     pub file: String,
     pub size: u64,
+    /// By the store's clock.
+    pub modified: SystemTime,
 }

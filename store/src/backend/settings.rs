@@ -22,13 +22,15 @@ const SIGNED: [(&str, &str); 5] = [
     ("AWS_REGION", "region"),
     ("AWS_DEFAULT_REGION", "region"),
 ];
-const URLS: [&str; 5] = [
+const URLS: [&str; 6] = [
+    "AWS_ENDPOINT_URL_KMS",
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",
     "AWS_ENDPOINT_URL_STS",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
     "AWS_EC2_METADATA_SERVICE_ENDPOINT",
 ];
+const DEFAULT_ATTEMPTS: &str = "8";
 const RELATIVE_URL: &str = "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI";
 
 /// The environment to give the SDK.
@@ -46,6 +48,9 @@ pub(super) async fn sdk_env(aws: &AwsEnv) -> Result<Env> {
     let mode = aws.get("AWS_RETRY_MODE").or(profiles.get("retry_mode"));
     if mode.is_some_and(|mode| mode.parse::<RetryMode>().is_err()) {
         variables.insert("AWS_RETRY_MODE".to_owned(), "standard".to_owned());
+    }
+    if profiles.get("max_attempts").is_none() {
+        variables.entry("AWS_MAX_ATTEMPTS".to_owned()).or_insert(DEFAULT_ATTEMPTS.to_owned());
     }
     Ok(Env::from(variables))
 }

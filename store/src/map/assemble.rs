@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::sync::Arc;
 
-use super::dedup::{ChunkCell, Home};
+use super::dedup::{ChunkCell, Home, NodeKey, Nodes};
 use super::node::{Leaf, Node, NodeRef, PageRef, Section, SectionRef};
 use super::{Audit, LeafNo, MapReader, MapRoot, Tree};
-use crate::chunk::Chunk;
-use crate::id::{self, TableId};
+use crate::chunk::{Chunk, ChunkRef, Coding};
+use crate::id::Salt;
 use crate::locations::{LeafLocations, PackUse, Part, TableBuilder};
 use crate::pack::Location;
 use crate::packer::Packer;
-use crate::{ChunkId, ContentHash, Result, Store, key};
+use crate::{ChunkId, ContentHash, Result, Store};
+
+pub(super) type NewChunk = (ChunkCell, (ChunkRef, Chunk));
 
 /// A leaf that replaces the base's. It lists every page that is not zero.
 pub(super) struct NewLeaf {
@@ -20,10 +22,17 @@ pub(super) struct NewLeaf {
     pub pages: BTreeMap<u8, (ContentHash, Home)>,
 }
 
+/// Where chunks go, unless they are there already.
+pub(super) struct Destination<'a> {
+    pub packer: &'a mut Packer,
+    pub nodes: &'a mut Nodes,
+    pub sealed: &'a HashMap<ChunkId, Location>,
+    pub audit: Option<&'a Arc<Audit>>,
+    pub coding: Coding,
+}
+
 pub(super) struct Assembler<'a> {
-    packer: &'a mut Packer,
-    stored_nodes: &'a mut HashMap<ChunkId, Location>,
-    audit: Option<&'a Arc<Audit>>,
+    to: Destination<'a>,
     base: Option<&'a MapReader>,
     /// How many of the base's sections are dealt with.
     base_done: usize,
@@ -35,17 +44,9 @@ pub(super) struct Assembler<'a> {
 }
 
 impl<'a> Assembler<'a> {
-    pub fn new(
-        packer: &'a mut Packer,
-        stored_nodes: &'a mut HashMap<ChunkId, Location>,
-        audit: Option<&'a Arc<Audit>>,
-        pages: u32,
-        base: Option<&'a MapReader>,
-    ) -> Self {
+    pub fn new(to: Destination<'a>, pages: u32, base: Option<&'a MapReader>) -> Self {
         Self {
-            packer,
-            stored_nodes,
-            audit,
+            to,
             base,
             base_done: 0,
             pending: Vec::new(),
@@ -56,33 +57,36 @@ impl<'a> Assembler<'a> {
     }
 
     /// Leaves must come in ascending order.
-    pub async fn add(&mut self, leaf: NewLeaf, chunks: Vec<(ChunkCell, Chunk)>) -> Result<()> {
+    pub async fn add(&mut self, leaf: NewLeaf, chunks: Vec<NewChunk>) -> Result<()> {
         if self.pending.last().is_some_and(|last| last.number.section() != leaf.number.section()) {
             self.close_section().await?;
         }
-        for (cell, chunk) in chunks {
-            let location = self.packer.add(&chunk).await?;
-            cell.get_or_init(|| (chunk.id(), location));
+        let known = |(_, (chunk, _)): &NewChunk| Some((*self.to.sealed.get(&chunk.id)?, chunk.id));
+        self.to.read_back(chunks.iter().filter_map(known).collect()).await?;
+        for (cell, (reference, chunk)) in chunks {
+            let location = self.to.place(&chunk).await?;
+            cell.get_or_init(|| (reference, location));
         }
         self.pending.push(leaf);
         Ok(())
     }
 
     /// Makes the map durable.
-    pub async fn finish(mut self, store: &Store) -> Result<MapRoot> {
+    pub async fn finish(mut self, store: &Store, salt: Salt) -> Result<MapRoot> {
         self.close_section().await?;
         self.keep_base_sections(u32::MAX).await?;
         // Pages that the caller did not supply cannot be moved out of a damaged chunk.
-        if let Some(audit) = self.audit.filter(|audit| audit.found_damage()) {
+        if let Some(audit) = self.to.audit.filter(|audit| audit.found_damage()) {
             audit.refuse_damaged(self.table.locations())?;
         }
         // The caller may be about to give up its only good copy of the pages in older packs.
-        self.used.0.retain(|&pack, _| !self.packer.has_filled(pack));
-        tokio::try_join!(store.check_packs(self.used), self.packer.flush())?;
-        let table = TableId(id::random());
-        self.packer.upload(key::table(table), self.table.finish()).await?;
-        self.packer.flush().await?;
-        Ok(MapRoot { tree: self.tree, table })
+        let packer = self.to.packer;
+        self.used.0.retain(|&pack, _| !packer.has_filled(pack));
+        packer.lease.keep(self.used.keys().collect::<Vec<_>>()).await?;
+        tokio::try_join!(store.check_packs(&self.used), packer.flush())?;
+        let table = packer.add_table(self.table.finish()).await?;
+        packer.flush().await?;
+        Ok(MapRoot { tree: self.tree, table, salt, is_encrypted: self.to.coding.salt.is_some() })
     }
 
     /// Takes over the base's sections below `number` as they are, without loading their nodes.
@@ -110,8 +114,7 @@ impl<'a> Assembler<'a> {
         self.base_done += 1;
         let section = base.root().tree.sections[position];
         let (refs, part) = (base.leaf_refs(position).await?, base.part(position).await?);
-        self.stored_nodes.insert(section.node.chunk, part.section);
-        self.stored_nodes.extend(refs.iter().zip(&part.leaves).map(|(n, at)| (n.chunk, at.leaf)));
+        self.to.nodes.learn_section(section.node, refs, &part);
         Ok(section.leaf_numbers().zip(refs.iter().copied().zip(part.leaves.clone())).collect())
     }
 
@@ -125,20 +128,23 @@ impl<'a> Assembler<'a> {
             leaves.remove(&new.number);
             if !new.pages.is_empty() {
                 let (leaf, chunks) = new.build();
-                built.push((new.number, leaf.encode(), chunks));
+                built.push((new.number, NodeKey::of_leaf(leaf.content(), &chunks), leaf, chunks));
             }
         }
-        self.forget_if_damaged(built.iter().map(|(_, (node, _), _)| node.chunk).collect()).await?;
-        for (number, encoded, chunks) in built {
-            let (node, leaf) = self.store_node(encoded).await?;
+        self.to
+            .read_back(built.iter().filter_map(|(_, key, ..)| self.to.older(key)).collect())
+            .await?;
+        for (number, key, leaf, chunks) in built {
+            let (node, leaf) = self.to.place_node(key, leaf).await?;
             leaves.insert(number, (node, LeafLocations { leaf, chunks }));
         }
         if !leaves.is_empty() {
             let mask = leaves.keys().fold(0, |mask, leaf| mask | 1 << leaf.index_in_section());
-            let (refs, leaves) = leaves.into_values().unzip();
-            let encoded = Section { leaves: refs }.encode();
-            self.forget_if_damaged(vec![encoded.0.chunk]).await?;
-            let (node, section) = self.store_node(encoded).await?;
+            let (refs, leaves): (_, Vec<_>) = leaves.into_values().unzip();
+            let section = Section { leaves: refs };
+            let key = NodeKey::of_section(section.content(), &leaves);
+            self.to.read_back(Vec::from_iter(self.to.older(&key))).await?;
+            let (node, section) = self.to.place_node(key, section).await?;
             self.push_section(SectionRef { number, leaves: mask, node }, &Part { section, leaves });
         }
         Ok(())
@@ -149,28 +155,44 @@ impl<'a> Assembler<'a> {
         self.table.push(part);
         self.used.add(part.locations());
     }
+}
 
-    /// With an audit, reads back the older copies of `nodes`, so that bad ones are stored again.
-    async fn forget_if_damaged(&mut self, nodes: Vec<ChunkId>) -> Result<()> {
-        let Some(audit) = self.audit else { return Ok(()) };
-        let stored = nodes.into_iter().filter_map(|id| Some((*self.stored_nodes.get(&id)?, id)));
-        let older: Vec<_> = stored.filter(|(at, _)| !self.packer.has_filled(at.pack)).collect();
-        audit.check(older.clone()).await?;
-        for (at, id) in older {
-            if audit.is_damaged(at) {
-                self.stored_nodes.remove(&id);
-            }
-        }
-        Ok(())
+impl Destination<'_> {
+    /// Where an earlier writer has stored a node.
+    fn older(&self, key: &NodeKey) -> Option<(Location, ChunkId)> {
+        let &(node, at) = self.nodes.0.get(key)?;
+        (!self.packer.has_filled(at.pack)).then_some((at, node.chunk.id))
     }
 
-    async fn store_node(&mut self, (node, chunk): (NodeRef, Chunk)) -> Result<(NodeRef, Location)> {
-        let location = match self.stored_nodes.get(&node.chunk) {
-            Some(&location) => location,
-            None => self.packer.add(&chunk).await?,
-        };
-        self.stored_nodes.insert(node.chunk, location);
-        Ok((node, location))
+    /// With an audit, it finds those that are damaged, so that they are stored again.
+    async fn read_back(&self, chunks: Vec<(Location, ChunkId)>) -> Result<()> {
+        match self.audit {
+            Some(audit) => audit.check(chunks).await,
+            None => Ok(()),
+        }
+    }
+
+    fn is_sound(&self, at: Location) -> bool {
+        self.audit.is_none_or(|audit| !audit.is_damaged(at))
+    }
+
+    async fn place(&mut self, chunk: &Chunk) -> Result<Location> {
+        match self.sealed.get(&chunk.id()) {
+            Some(&at) if at.len as usize == chunk.stored().len() && self.is_sound(at) => Ok(at),
+            _ => self.packer.add(chunk).await,
+        }
+    }
+
+    async fn place_node(&mut self, key: NodeKey, node: impl Node) -> Result<(NodeRef, Location)> {
+        if let Some(&known) = self.nodes.0.get(&key).filter(|&&(_, at)| self.is_sound(at)) {
+            return Ok(known);
+        }
+        let (reference, chunk) = node.encode(self.coding);
+        self.read_back(Vec::from_iter(self.sealed.get(&chunk.id()).map(|&at| (at, chunk.id()))))
+            .await?;
+        let placed = (reference, self.place(&chunk).await?);
+        self.nodes.0.insert(key, placed);
+        Ok(placed)
     }
 }
 

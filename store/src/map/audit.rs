@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::pack::Location;
-use crate::store::{PARALLEL_READS, runs};
+use crate::read::runs;
+use crate::store::PARALLEL_READS;
 use crate::{ChunkId, Error, Result, Store};
 
 pub(crate) struct Audit {

@@ -1,13 +1,19 @@
 //! What a writer knows to be stored already. There is no global index: it learns from a few maps.
 
-use std::collections::HashMap;
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
-use super::node::Leaf;
-use super::{Audit, LeafNo, LeafReader, MapReader};
-use crate::locations::LeafLocations;
-use crate::pack::Location;
-use crate::{ChunkId, ContentHash, Namespace, Result};
+use super::node::{Leaf, NodeRef};
+use super::{Audit, LeafReader, MapReader};
+use crate::chunk::ChunkRef;
+use crate::error::unless_damaged;
+use crate::id::{Salt, TableId};
+use crate::lease::Lease;
+use crate::locations::{LeafLocations, PackUse, Part};
+use crate::pack::{self, Location};
+use crate::read::for_all;
+use crate::{ChunkId, ContentHash, Namespace, Result, Store, key};
 
 /// 14 GiB of distinct pages, which fill a hash table of 200 MiB. Later pages are still stored,
 /// but not remembered.
@@ -16,9 +22,39 @@ const MAX_PAGES: usize = 7 << 19;
 /// themselves less than RAM does, and an import's memory must not follow the size of its source.
 const MAX_NEW_IMAGE_PAGES: usize = 7 << 15;
 
-/// A chunk's id and location. A new chunk gets them when it is packed, which is before any leaf
+/// How many encrypted images an image looks for its chunks in.
+const MAX_SEALED_RELATIVES: usize = 4;
+
+/// A chunk's reference and location. A new chunk gets them when it is packed, which is before any leaf
 /// that refers to it is assembled.
-pub(super) type ChunkCell = Arc<OnceLock<(ChunkId, Location)>>;
+pub(super) type ChunkCell = Arc<OnceLock<(ChunkRef, Location)>>;
+
+/// A node's content, and where its children lie. Two nodes that agree in both can stand in for each
+/// other, though their keys differ.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct NodeKey(ContentHash, Vec<Location>);
+
+impl NodeKey {
+    pub fn of_leaf(content: ContentHash, chunks: &[Location]) -> Self {
+        Self(content, chunks.to_vec())
+    }
+
+    pub fn of_section(content: ContentHash, leaves: &[LeafLocations]) -> Self {
+        Self(content, leaves.iter().map(|at| at.leaf).collect())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Nodes(pub HashMap<NodeKey, (NodeRef, Location)>);
+
+impl Nodes {
+    pub fn learn_section(&mut self, section: NodeRef, leaves: &[NodeRef], part: &Part) {
+        self.0.insert(NodeKey::of_section(section.content, &part.leaves), (section, part.section));
+        for (&leaf, at) in leaves.iter().zip(&part.leaves) {
+            self.0.insert(NodeKey::of_leaf(leaf.content, &at.chunks), (leaf, at.leaf));
+        }
+    }
+}
 
 /// Where one page is, or is about to be.
 #[derive(Clone)]
@@ -32,14 +68,18 @@ pub(super) struct Home {
 impl Home {
     /// The chunk, if an earlier writer stored it.
     pub fn older_chunk(&self) -> Option<(Location, ChunkId)> {
-        self.chunk.get().filter(|_| !self.is_new).map(|&(id, at)| (at, id))
+        self.chunk.get().filter(|_| !self.is_new).map(|&(chunk, at)| (at, chunk.id))
     }
 }
 
 pub(crate) struct Dedup {
     pub(super) pages: PageIndex,
     /// The leaves and sections that are stored.
-    pub(super) nodes: HashMap<ChunkId, Location>,
+    pub(super) nodes: Nodes,
+    /// The chunks of images that it has no key to.
+    pub(super) sealed: HashMap<ChunkId, Location>,
+    /// The maps that the writer's lease keeps.
+    pub adopted: HashSet<TableId>,
     /// Without one, all of that is taken on trust.
     pub audit: Option<Arc<Audit>>,
 }
@@ -93,7 +133,9 @@ impl Dedup {
         };
         Self {
             pages: PageIndex { homes: HashMap::new(), room_for_new },
-            nodes: HashMap::new(),
+            nodes: Nodes::default(),
+            sealed: HashMap::new(),
+            adopted: HashSet::new(),
             audit: None,
         }
     }
@@ -101,36 +143,62 @@ impl Dedup {
     /// Learns the pages of `map`, but for the leaves that it has in common with `base`. The writer
     /// loads those as it needs them, so the work here grows with the difference.
     pub async fn learn(&mut self, map: &MapReader, base: Option<&MapReader>) -> Result<()> {
-        map.check_packs().await?;
         for (position, section) in map.root().tree.sections.iter().enumerate() {
-            let mut in_base: HashMap<LeafNo, ContentHash> = HashMap::new();
-            if let Some(base) = base
-                && let Some(twin) = base.root().tree.find_section(section.number)
-            {
-                let twin_ref = base.root().tree.sections[twin];
-                if twin_ref == *section {
-                    continue;
-                }
-                let contents = base.leaf_refs(twin).await?.iter().map(|leaf| leaf.content);
-                in_base.extend(twin_ref.leaf_numbers().zip(contents));
-            }
             if self.pages.is_full() {
                 break;
             }
+            let in_base = match base {
+                Some(base) if base.root().tree.sections.contains(section) => continue,
+                Some(base) => base.leaf_contents(section.number).await?,
+                None => HashMap::new(),
+            };
             let differs = |leaf, content| in_base.get(&leaf) != Some(&content);
-            let refs = map.leaf_refs(position).await?;
             for leaf in map.scan_section(position, differs).await? {
-                self.learn_leaf(&leaf, refs[leaf.rank].chunk).await?;
+                self.learn_leaf(&leaf).await?;
             }
-            self.nodes.insert(section.node.chunk, map.part(position).await?.section);
+            self.nodes.learn_section(
+                section.node,
+                map.leaf_refs(position).await?,
+                &*map.part(position).await?,
+            );
         }
         Ok(())
     }
 
-    async fn learn_leaf(&mut self, leaf: &LeafReader, id: ChunkId) -> Result<()> {
-        let at = &leaf.part().await?.leaves[leaf.rank];
-        self.nodes.insert(id, at.leaf);
-        for (_, hash, home) in homes(&leaf.leaf, at) {
+    /// Learns from their packs' indexes which chunks other encrypted images have, those nearest in
+    /// size first. A writer that comes to the same bytes has the same key, so it needs none of theirs.
+    pub async fn learn_sealed(
+        &mut self,
+        images: &Store,
+        lease: &Lease,
+        salt: Salt,
+        pages: u32,
+    ) -> Result<()> {
+        let headers = images.list().await?.headers.into_iter().filter(|it| it.envelope.is_some());
+        let mut maps: Vec<_> = headers
+            .flat_map(|it| it.maps.into_values().map(move |map| (map, it.created)))
+            .collect();
+        maps.retain(|(map, _)| map.salt == salt && !self.adopted.contains(&map.table));
+        maps.sort_by_key(|&(map, created)| (map.pages.abs_diff(pages), Reverse(created)));
+        let mut used = PackUse::default();
+        for (map, _) in maps.into_iter().take(MAX_SEALED_RELATIVES) {
+            let parts = unless_damaged(images.read_table(map.table).await)?.unwrap_or_default();
+            used.add(parts.iter().flat_map(Part::locations));
+        }
+        lease.keep(used.keys().collect::<Vec<_>>()).await?;
+        let read_index = |(id, end)| async move {
+            let tail =
+                unless_damaged(images.read(&key::pack(id), end..pack::MAX_SIZE.max(end)).await)?;
+            Ok(tail.and_then(|tail| pack::index(id, end, &tail).ok()).unwrap_or_default())
+        };
+        self.sealed.extend(
+            for_all(used.0, read_index).await?.into_iter().flatten().map(|(at, id)| (id, at)),
+        );
+        Ok(())
+    }
+
+    async fn learn_leaf(&mut self, leaf: &LeafReader) -> Result<()> {
+        for (_, hash, home) in homes(&leaf.leaf, &leaf.part().await?.leaves[leaf.rank]) {
             self.pages.insert(hash, &home);
         }
         Ok(())

@@ -6,6 +6,7 @@
 mod assemble;
 mod audit;
 mod dedup;
+mod diff;
 mod node;
 mod reader;
 mod writer;
@@ -19,8 +20,10 @@ pub(crate) use self::audit::Audit;
 pub(crate) use self::dedup::Dedup;
 pub use self::node::MapRoot;
 pub(crate) use self::node::Tree;
+#[cfg(feature = "fuzzing")]
+pub(crate) use self::node::check_node;
 pub use self::reader::{LeafReader, MapReader};
-pub(crate) use self::writer::write;
+pub(crate) use self::writer::{Target, write};
 
 pub const PAGE_SIZE: usize = 4096;
 /// A leaf is rewritten when any of its pages changes, and fetched before any of them can be. This

@@ -6,17 +6,20 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{CHUNK_PAGES, LEAF_PAGES, LeafNo, MAX_PAGES, PAGE_SIZE, PageNo, SECTION_LEAVES};
-use crate::chunk::Chunk;
+use crate::ContentHash;
+use crate::chunk::{Chunk, ChunkRef, Coding};
 use crate::error::Flaw;
-use crate::id::TableId;
-use crate::manifest::to_bytes;
-use crate::{ChunkId, ContentHash};
+use crate::frame::to_bytes;
+use crate::id::{Salt, TableId};
 
-/// All that is needed to read one map from its store.
+/// All that is needed to read one map from its store. That includes its keys.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MapRoot {
     pub(crate) tree: Tree,
     pub(crate) table: TableId,
+    /// The store's, when it was written.
+    pub(crate) salt: Salt,
+    pub(crate) is_encrypted: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +39,7 @@ pub(super) struct SectionRef {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct NodeRef {
-    pub chunk: ChunkId,
+    pub chunk: ChunkRef,
     pub content: ContentHash,
 }
 
@@ -48,7 +51,7 @@ pub(super) struct Section {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Leaf {
-    pub chunks: Vec<ChunkId>,
+    pub chunks: Vec<ChunkRef>,
     /// In ascending order.
     pub pages: Vec<PageRef>,
 }
@@ -63,28 +66,36 @@ pub(super) struct PageRef {
     pub slot: u8,
 }
 
-/// The tag leaves room for nodes that carry their children's keys.
-#[derive(Serialize, Deserialize)]
-enum Stored<N> {
-    Plain(N),
-}
-
 pub(super) trait Node: Serialize + DeserializeOwned {
     fn content(&self) -> ContentHash;
 
     fn is_well_formed(&self) -> bool;
 
-    fn encode(&self) -> (NodeRef, Chunk) {
-        let chunk = Chunk::encode(&to_bytes(&Stored::Plain(self)));
-        (NodeRef { chunk: chunk.id(), content: self.content() }, chunk)
+    fn encode(&self, coding: Coding) -> (NodeRef, Chunk) {
+        let (reference, chunk) = coding.encode(&to_bytes(self));
+        (NodeRef { chunk: reference, content: self.content() }, chunk)
     }
 
-    fn decode(chunk: &Chunk, content: ContentHash) -> Result<Self, Flaw> {
-        let Stored::<Self>::Plain(node) = postcard::from_bytes(&chunk.decode()?)?;
-        Flaw::unless(node.is_well_formed(), "a node of its page map is malformed")?;
-        Flaw::unless(node.content() == content, "a node of its page map has the wrong hash")?;
-        Ok(node)
+    fn decode(chunk: &Chunk, reference: NodeRef) -> Result<Self, Flaw> {
+        let node = Self::parse(&chunk.decode(reference.chunk.key)?)?;
+        let is_right = node.content() == reference.content;
+        Flaw::unless(is_right, "a node of its page map has the wrong hash").map(|()| node)
     }
+
+    fn parse(plain: &[u8]) -> Result<Self, Flaw> {
+        let node: Self = postcard::from_bytes(plain)?;
+        Flaw::unless(node.is_well_formed(), "a node of its page map is malformed").map(|()| node)
+    }
+}
+
+/// Reads `plain` as either kind of node, and follows its indexes as a reader would.
+#[cfg(feature = "fuzzing")]
+pub(crate) fn check_node(plain: &[u8]) -> bool {
+    let follow = |leaf: Leaf| {
+        let chunk = |page: &PageRef| leaf.chunks[usize::from(page.chunk)];
+        (leaf.content(), leaf.pages.iter().map(chunk).collect::<Vec<_>>())
+    };
+    Leaf::parse(plain).map(follow).is_ok() | Section::parse(plain).map(|it| it.content()).is_ok()
 }
 
 impl Node for Section {
@@ -176,6 +187,15 @@ impl MapRoot {
 
     pub fn bytes(&self) -> u64 {
         u64::from(self.tree.pages) * PAGE_SIZE as u64
+    }
+
+    /// Equal for two roots only if one hold serves for both.
+    pub fn location(&self) -> [u8; 16] {
+        self.table.0
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.is_encrypted
     }
 
     /// Equal for two maps exactly if all their pages are.

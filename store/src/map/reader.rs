@@ -11,11 +11,12 @@ use tokio::sync::OnceCell;
 
 use super::node::{Leaf, Node, NodeRef, PageRef, Section};
 use super::{LeafNo, MapRoot, PAGE_SIZE, PageNo};
-use crate::chunk::Chunk;
+use crate::chunk::{Chunk, ChunkRef};
 use crate::error::Flaw;
 use crate::locations::{PackUse, Part, Table};
 use crate::pack::Location;
-use crate::store::PARALLEL_READS;
+use crate::read::Chunks;
+use crate::store::{IfExpired, PARALLEL_READS};
 use crate::{ChunkId, ContentHash, Error, Result, Store, key};
 
 /// Clones share the nodes that any of them has loaded.
@@ -112,8 +113,17 @@ impl MapReader {
 
     /// The locations under a section, one entry for each of its leaves.
     pub(crate) async fn part(&self, section: usize) -> Result<Arc<Part>> {
+        self.part_through(&self.store, section).await
+    }
+
+    /// Has the location table read again when it is next needed.
+    pub(crate) fn reload(&self) {
+        *self.loaded.table.lock() = Arc::new(Table::new(self.root().table, self.section_count()));
+    }
+
+    async fn part_through(&self, store: &Store, section: usize) -> Result<Arc<Part>> {
         let table = self.loaded.table.lock().clone();
-        let part = table.part(&self.store, section).await?;
+        let part = table.part(store, section).await?;
         if part.leaves.len() != self.root().tree.sections[section].leaves.count_ones() as usize {
             return Err(self.table_mismatch());
         }
@@ -122,7 +132,12 @@ impl MapReader {
 
     /// Checks that the packs of this map exist and are long enough, without reading them.
     pub async fn check_packs(&self) -> Result<()> {
-        self.store.check_packs(self.pack_use().await?).await
+        self.store.check_packs(&self.pack_use().await?).await
+    }
+
+    /// Checks that its location table is there, and so its store.
+    pub async fn check_store(&self) -> Result<()> {
+        self.store.check_length(key::table(self.root().table), 1).await
     }
 
     /// The packs that hold this map, from its location table alone.
@@ -138,7 +153,7 @@ impl MapReader {
     async fn section(&self, section: usize) -> Result<&LoadedSection> {
         let load = async || {
             let reference = self.root().tree.sections[section];
-            let chunks = self.chunks(section, &[(Place::Section, reference.node.chunk)]).await?;
+            let chunks = self.chunks(section, &[(Place::Section, reference.node.chunk.id)]).await?;
             let node: Section = self.decode(&chunks, reference.node)?;
             if node.leaves.len() != reference.leaves.count_ones() as usize {
                 return Err(self.malformed(Flaw::new("a section has the wrong number of leaves")));
@@ -150,49 +165,48 @@ impl MapReader {
 
     async fn load_leaves(&self, section: usize, ranks: &[usize]) -> Result<Vec<Arc<Leaf>>> {
         let refs = self.leaf_refs(section).await?;
-        let wanted: Vec<_> = ranks.iter().map(|&n| (Place::Leaf(n), refs[n].chunk)).collect();
+        let wanted: Vec<_> = ranks.iter().map(|&n| (Place::Leaf(n), refs[n].chunk.id)).collect();
         let chunks = self.chunks(section, &wanted).await?;
         ranks.iter().map(|&rank| self.decode(&chunks, refs[rank]).map(Arc::new)).collect()
     }
 
-    fn decode<N: Node>(&self, chunks: &HashMap<ChunkId, Chunk>, node: NodeRef) -> Result<N> {
-        N::decode(&chunks[&node.chunk], node.content).map_err(|flaw| self.malformed(flaw))
+    fn decode<N: Node>(&self, chunks: &Chunks, node: NodeRef) -> Result<N> {
+        N::decode(&chunks[&node.chunk.id], node).map_err(|flaw| self.malformed(flaw))
     }
 
     /// Gets every chunk in `wanted`. The table is only read for those that are not cached.
-    async fn chunks(
-        &self,
-        section: usize,
-        wanted: &[(Place, ChunkId)],
-    ) -> Result<HashMap<ChunkId, Chunk>> {
-        let mut missing: HashMap<ChunkId, Place> =
-            wanted.iter().map(|&(at, id)| (id, at)).collect();
-        let mut found = Vec::new();
-        if let Some(cache) = self.store.cache() {
-            found = cache.get(missing.keys().copied().collect()).await;
-            for chunk in &found {
-                missing.remove(&chunk.id());
+    async fn chunks(&self, section: usize, wanted: &[(Place, ChunkId)]) -> Result<Chunks> {
+        let places: &HashMap<ChunkId, Place> = &wanted.iter().map(|&(at, id)| (id, at)).collect();
+        let fetch = |ids: Vec<ChunkId>| async move {
+            let wanted: Vec<_> = ids.into_iter().map(|id| (places[&id], id)).collect();
+            let mut fetched = self.fetch(&self.store, section, &wanted).await;
+            // The chunks may have moved since the table was read. Only if it still leads to an
+            // expired pack has a collector gone wrong.
+            if fetched.as_ref().is_err_and(Error::is_damage) {
+                self.reload();
+                fetched = self.fetch(&self.store, section, &wanted).await;
             }
-        }
-        if !missing.is_empty() {
-            found.extend(match self.fetch(section, &missing).await {
-                // The chunks may have moved since the table was read, or a reply was garbled.
-                Err(error) if error.is_damage() => {
-                    let table = Table::new(self.root().table, self.section_count());
-                    *self.loaded.table.lock() = Arc::new(table);
-                    self.fetch(section, &missing).await?
-                }
-                other => other?,
-            });
-        }
-        Ok(found.into_iter().map(|chunk| (chunk.id(), chunk)).collect())
+            if let Err(Error::Expired { .. } | Error::Missing { .. }) = fetched {
+                self.reload();
+                fetched = self
+                    .fetch(&self.store.on_expiry(IfExpired::ReadAndRaiseAlarm), section, &wanted)
+                    .await;
+            }
+            fetched
+        };
+        self.store.chunks(places.keys().copied().collect(), fetch).await
     }
 
-    async fn fetch(&self, section: usize, wanted: &HashMap<ChunkId, Place>) -> Result<Vec<Chunk>> {
-        let part = self.part(section).await?;
-        let located = wanted.iter().map(|(&id, place)| Some((place.in_part(&part)?, id)));
+    async fn fetch(
+        &self,
+        store: &Store,
+        section: usize,
+        wanted: &[(Place, ChunkId)],
+    ) -> Result<Vec<Chunk>> {
+        let part = self.part_through(store, section).await?;
+        let located = wanted.iter().map(|&(place, id)| Some((place.in_part(&part)?, id)));
         let located = located.collect::<Option<_>>().ok_or_else(|| self.table_mismatch())?;
-        self.store.read_chunks(located).await
+        store.read_chunks(located).await
     }
 
     pub(super) fn table_mismatch(&self) -> Error {
@@ -230,7 +244,7 @@ impl LeafReader {
         self.leaf
             .pages
             .iter()
-            .map(|page| (self.number.page(page.index), page.hash, self.chunk(page)))
+            .map(|page| (self.number.page(page.index), page.hash, self.chunk(page).id))
     }
 
     /// Fetches the chunks that hold a wanted page. Returns, verified and in order, all the
@@ -238,7 +252,7 @@ impl LeafReader {
     pub async fn read(&self, wanted: impl Fn(PageNo) -> bool) -> Result<Vec<(PageNo, Bytes)>> {
         let pages = self.leaf.pages.iter().filter(|page| wanted(self.number.page(page.index)));
         let place = |page: &PageRef| Place::Data { leaf: self.rank, chunk: page.chunk.into() };
-        let wanted: Vec<_> = pages.map(|page| (place(page), self.chunk(page))).collect();
+        let wanted: Vec<_> = pages.map(|page| (place(page), self.chunk(page).id)).collect();
         let chunks = self.map.chunks(self.section, &wanted).await?;
         self.unpack(&chunks).map_err(|flaw| self.map.malformed(flaw))
     }
@@ -259,12 +273,13 @@ impl LeafReader {
         Ok(part)
     }
 
-    fn unpack(&self, chunks: &HashMap<ChunkId, Chunk>) -> Result<Vec<(PageNo, Bytes)>, Flaw> {
-        let plain = chunks.iter().map(|(&id, chunk)| Ok((id, chunk.decode()?)));
-        let plain: HashMap<ChunkId, Bytes> = plain.collect::<Result<_, Flaw>>()?;
+    fn unpack(&self, chunks: &Chunks) -> Result<Vec<(PageNo, Bytes)>, Flaw> {
+        let decode =
+            |it: &ChunkRef| chunks.get(&it.id).map(|chunk| chunk.decode(it.key)).transpose();
+        let plain = self.leaf.chunks.iter().map(decode).collect::<Result<Vec<_>, Flaw>>()?;
         let mut pages = Vec::new();
         for page in &self.leaf.pages {
-            if let Some(chunk) = plain.get(&self.chunk(page)) {
+            if let Some(chunk) = &plain[usize::from(page.chunk)] {
                 let bytes = chunk.chunks_exact(PAGE_SIZE).nth(page.slot.into());
                 let bytes = bytes.filter(|bytes| ContentHash::of(bytes) == page.hash);
                 let bytes = bytes.ok_or_else(|| Flaw::new("a page does not match its hash"))?;
@@ -274,7 +289,7 @@ impl LeafReader {
         Ok(pages)
     }
 
-    fn chunk(&self, page: &PageRef) -> ChunkId {
+    fn chunk(&self, page: &PageRef) -> ChunkRef {
         self.leaf.chunks[usize::from(page.chunk)]
     }
 }

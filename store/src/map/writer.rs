@@ -1,7 +1,7 @@
 //! Turns a base map and a stream of changed pages into a new map.
 //!
 //! Leaves flow through four steps, a bounded number at a time: hash (in parallel), deduplicate (in
-//! order), compress (in parallel) and assemble (in order). Packs upload behind the last.
+//! order), encode (in parallel) and assemble (in order). Packs upload behind the last.
 //! With an audit, the chunks that deduplication chose are read back (in parallel) after it.
 
 use std::collections::BTreeMap;
@@ -14,15 +14,25 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt, future, stream};
 use tokio::task::spawn_blocking;
 
-use super::assemble::{Assembler, NewLeaf};
+use super::assemble::{Assembler, Destination, NewChunk, NewLeaf};
 use super::dedup::{ChunkCell, Dedup, Home, PageIndex, homes};
 use super::{Audit, CHUNK_PAGES, LEAF_BYTES, LeafNo, MAX_PAGES, MapReader, MapRoot};
 use super::{PAGE_SIZE, PageNo, PageRun};
-use crate::chunk::Chunk;
+use crate::chunk::Coding;
+use crate::id::Salt;
 use crate::pack::Location;
 use crate::packer::Packer;
 use crate::store::PARALLEL_READS;
 use crate::{ChunkId, ContentHash, Error, Progress, Result, Store};
+
+/// Where and how a map is written.
+pub(crate) struct Target<'a> {
+    pub store: &'a Store,
+    pub packer: &'a mut Packer,
+    pub dedup: &'a mut Dedup,
+    pub coding: Coding,
+    pub salt: Salt,
+}
 
 /// The map that unchanged pages come from.
 #[derive(Clone)]
@@ -30,7 +40,7 @@ enum Base {
     Zero,
     /// In the store being written: its chunks are referred to, and never read.
     Local(MapReader),
-    /// In another store: its pages are copied.
+    /// In another store, or encrypted otherwise: its pages are copied.
     Foreign(MapReader),
 }
 
@@ -62,27 +72,26 @@ struct Placed {
     reused: Vec<(u8, (Location, ChunkId), Bytes)>,
 }
 
+/// `base` comes with whether its chunks can be referred to.
 pub(crate) async fn write(
-    (store, packer, dedup): (&Store, &mut Packer, &mut Dedup),
+    Target { store, packer, dedup, coding, salt }: Target<'_>,
     pages: u32,
-    base: Option<&MapReader>,
+    base: Option<(&MapReader, bool)>,
     changes: impl Stream<Item = io::Result<PageRun>> + Send,
     progress: &Progress,
 ) -> Result<MapRoot> {
-    if pages > MAX_PAGES || base.is_some_and(|base| base.root().pages() != pages) {
+    if pages > MAX_PAGES || base.is_some_and(|(base, _)| base.root().pages() != pages) {
         return Err(Error::Invalid(format!("a map cannot have {pages} pages")));
     }
     let (base, local, copied) = match base {
         None => (Base::Zero, None, Vec::new()),
-        Some(map) if map.store().is_same_as(store) => {
-            (Base::Local(map.clone()), Some(map), Vec::new())
-        }
-        Some(map) => (Base::Foreign(map.clone()), None, map.root().leaves().collect()),
+        Some((map, true)) => (Base::Local(map.clone()), Some(map), Vec::new()),
+        Some((map, false)) => (Base::Foreign(map.clone()), None, map.root().leaves().collect()),
     };
     progress.expect(copied.len() as u64 * LEAF_BYTES);
 
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let Dedup { pages: index, nodes, audit } = dedup;
+    let Dedup { pages: index, nodes, sealed, audit, .. } = dedup;
     let audit = audit.as_ref();
     let leaves = by_leaf(changes, pages, copied)
         .map_ok(|changes| tokio::spawn(hash(changes, base.clone())).map_ok_or_else(failed, |r| r))
@@ -91,17 +100,18 @@ pub(crate) async fn write(
         .try_buffered(if audit.is_some() { PARALLEL_READS } else { 1 })
         .map_ok(|placed| {
             let Placed { leaf, weight, unpacked, .. } = avoid_damage(placed, audit);
-            spawn_blocking(move || (leaf, compress(unpacked), weight)).err_into()
+            spawn_blocking(move || (leaf, encode(unpacked, coding), weight)).err_into()
         })
         .try_buffered(2 * cores);
 
-    let mut assembler = Assembler::new(packer, nodes, audit, pages, local);
+    let mut assembler =
+        Assembler::new(Destination { packer, nodes, sealed, audit, coding }, pages, local);
     let mut leaves = pin!(leaves);
     while let Some((leaf, chunks, weight)) = leaves.try_next().await? {
         assembler.add(leaf, chunks).await?;
         progress.advance(weight);
     }
-    assembler.finish(store).await
+    assembler.finish(store, salt).await
 }
 
 fn failed<T>(error: tokio::task::JoinError) -> Result<T> {
@@ -235,6 +245,6 @@ fn append(unpacked: &mut Vec<Unpacked>, page: Bytes) -> Home {
     Home { chunk: cell, slot, is_new: true }
 }
 
-fn compress(unpacked: Vec<Unpacked>) -> Vec<(ChunkCell, Chunk)> {
-    unpacked.into_iter().map(|(cell, pages)| (cell, Chunk::encode(&pages.concat()))).collect()
+fn encode(unpacked: Vec<Unpacked>, coding: Coding) -> Vec<NewChunk> {
+    unpacked.into_iter().map(|(cell, pages)| (cell, coding.encode(&pages.concat()))).collect()
 }

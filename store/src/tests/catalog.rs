@@ -63,9 +63,9 @@ async fn an_id_serves_for_as_long_as_it_has_a_name() {
     ));
 
     save(&store, "b", SIZE, None, &noise(0..1)).await.unwrap();
-    assert!(matches!(store.remove(&full).await, Err(Error::Ambiguous { .. })));
+    assert!(matches!(store.remove(&full, false).await, Err(Error::Ambiguous { .. })));
     save(&store, "a", SIZE, None, &noise(1..2)).await.unwrap();
-    assert_eq!(store.remove(&full).await.unwrap(), name("b"));
+    assert_eq!(store.remove(&full, false).await.unwrap(), name("b"));
     assert!(matches!(store.find(&full).await, Err(Error::UnknownSnapshot { .. })));
 }
 
@@ -91,12 +91,12 @@ async fn a_damaged_or_huge_manifest_hides_no_other_and_can_be_removed() {
     save(&store, "good", SIZE, None, &noise(0..1)).await.unwrap();
     memory.write("names/huge", vec![0; (4 << 20) + 1].into()).await.unwrap();
     let listing = store.list().await.unwrap();
-    assert_eq!(listing.snapshots.len(), 1);
+    assert_eq!(listing.headers.len(), 1);
     assert_eq!(
         listing.unreadable[0].1.to_string(),
         "/memory/names/huge is damaged: it is larger than the limit of 4 MiB"
     );
-    store.remove(&name("huge")).await.unwrap();
+    store.remove(&name("huge"), false).await.unwrap();
     assert!(problems(&store, Depth::Structure).await.is_empty());
 }
 
@@ -106,7 +106,7 @@ async fn stats_count_what_no_name_uses() {
     save(&store, "gone", SIZE, None, &noise(0..100)).await.unwrap();
     let unused = memory.list("packs", "").await.unwrap()[0].size;
     save(&store, "kept", SIZE, None, &noise(100..150)).await.unwrap();
-    store.remove(&name("gone")).await.unwrap();
+    store.remove(&name("gone"), false).await.unwrap();
     let stats = store.stats().await.unwrap();
     assert_eq!((stats.snapshots, stats.packs, stats.logical_bytes), (1, 2, 5000 * 4096));
     assert_eq!(stats.unused_bytes, unused);

@@ -13,9 +13,9 @@ async fn an_image_and_a_snapshot_of_one_name_do_not_meet() {
 
     assert_eq!(images.find(&id).await.unwrap().manifest, image.manifest);
     assert!(matches!(store.find(&id).await, Err(Error::UnknownSnapshot { .. })));
-    assert_eq!(images.list().await.unwrap().snapshots.len(), 1);
-    images.remove(&id).await.unwrap();
-    assert!(images.list().await.unwrap().snapshots.is_empty());
+    assert_eq!(images.list().await.unwrap().headers.len(), 1);
+    images.remove(&id, false).await.unwrap();
+    assert!(images.list().await.unwrap().headers.is_empty());
     assert_eq!(store.find(&name("app")).await.unwrap().manifest, snapshot.manifest);
     assert_eq!(images.traffic().requests(), store.traffic().requests());
 }

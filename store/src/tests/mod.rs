@@ -1,12 +1,18 @@
 //! Tests of whole maps and snapshots, on a back end in memory that can fail on cue.
 
+mod caches;
 mod catalog;
+mod collection;
 mod dirs;
+mod encryption;
+mod golden;
 mod images;
 mod maps;
+mod memory;
 mod packs;
 mod reuse;
 mod s3;
+mod simulation;
 mod working_sets;
 
 use std::collections::BTreeMap;
@@ -15,12 +21,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream;
 use parking_lot::Mutex;
 use proptest::test_runner::{Config, RngSeed};
 
+use self::memory::*;
 use crate::backend::{Backend, Entry};
 use crate::*;
 
@@ -35,109 +41,38 @@ fn seeded(cases: u32) -> Config {
 }
 
 fn block_on<T>(future: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
-}
-
-#[derive(Default)]
-struct Memory {
-    objects: Mutex<BTreeMap<String, Bytes>>,
-    fault: Mutex<Option<Fault>>,
-}
-
-/// Lets `after` more changes through.
-#[derive(Clone, Copy)]
-struct Fault {
-    after: usize,
-    kind: FaultKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum FaultKind {
-    /// The writer is dead: nothing more that it does has any effect.
-    Crash,
-    /// Writes fail, and deletes work.
-    Full,
-    /// One change takes effect, and is reported as failed.
-    LostReply,
-}
-
-impl Memory {
-    fn change<T>(
-        &self,
-        key: &str,
-        is_delete: bool,
-        change: impl FnOnce(&mut BTreeMap<String, Bytes>) -> T,
-    ) -> Result<T> {
-        let cause = io::ErrorKind::StorageFull.into();
-        let failure = Error::Io { action: "write", object: key.to_owned(), cause };
-        let mut fault = self.fault.lock();
-        match &mut *fault {
-            Some(Fault { after: after @ 1.., .. }) => *after -= 1,
-            Some(Fault { kind: FaultKind::Full, .. }) if is_delete => {}
-            Some(Fault { kind: FaultKind::LostReply, .. }) => {
-                *fault = None;
-                change(&mut self.objects.lock());
-                return Err(failure);
-            }
-            Some(_) => return Err(failure),
-            None => {}
-        }
-        Ok(change(&mut self.objects.lock()))
-    }
-
-    fn keys(&self, folder: &str) -> Vec<String> {
-        self.objects.lock().keys().filter(|key| key.starts_with(folder)).cloned().collect()
-    }
-
-    fn flip(&self, key: &str, bit: usize) {
-        let mut objects = self.objects.lock();
-        let mut bytes = objects[key].to_vec();
-        bytes[bit / 8] ^= 1 << (bit % 8);
-        objects.insert(key.to_owned(), bytes.into());
-    }
-}
-
-#[async_trait]
-impl Backend for Memory {
-    fn identity(&self) -> String {
-        format!("{self:p}")
-    }
-
-    async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
-        let bytes = self.objects.lock().get(key).cloned();
-        let bytes = bytes.ok_or_else(|| Error::Missing { object: format!("/memory/{key}") })?;
-        let clip = |offset| usize::try_from(offset).unwrap().min(bytes.len());
-        Ok(bytes.slice(clip(range.start)..clip(range.end)))
-    }
-
-    async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
-        self.change(key, false, |objects| drop(objects.insert(key.to_owned(), bytes)))
-    }
-
-    async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
-        self.change(key, false, |objects| {
-            *objects.entry(key.to_owned()).or_insert(bytes.clone()) == bytes
-        })
-    }
-
-    async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>> {
-        let entry = |(key, bytes): (&String, &Bytes)| {
-            let file = key.strip_prefix(folder)?.strip_prefix('/')?;
-            file.starts_with(prefix)
-                .then(|| Entry { file: file.to_owned(), size: bytes.len() as u64 })
-        };
-        Ok(self.objects.lock().iter().filter_map(entry).collect())
-    }
-
-    async fn delete(&self, key: &str) -> Result<()> {
-        self.change(key, true, |objects| drop(objects.remove(key)))
-    }
+    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(future)
 }
 
 fn new_store() -> (Store, Arc<Memory>) {
     let memory = Arc::new(Memory::default());
-    let config = StoreConfig::new("/memory".parse().unwrap(), AwsEnv::default());
-    (Store::new(config, memory.clone(), None), memory)
+    (handle(memory.clone(), KeySource::None), memory)
+}
+
+/// Another host's, with this key.
+fn handle(backend: Arc<dyn Backend>, key: KeySource) -> Store {
+    let config = StoreConfig::new("/memory".parse().unwrap(), AwsEnv::default(), key);
+    Store::new(config, backend, Stores::new("/nonexistent".into()).common)
+}
+
+/// One that takes the store for a remote one, and so has caches.
+fn cached(backend: Arc<dyn Backend>, folder: &std::path::Path) -> Store {
+    let config = StoreConfig::from("s3://memory".parse::<StoreUrl>().unwrap());
+    Store::new(config, backend, Stores::new(folder.to_owned()).common)
+}
+
+async fn collect(store: &Store, grace_seconds: u64) -> Collected {
+    let how = Collection {
+        grace: std::time::Duration::from_secs(grace_seconds),
+        dry_run: false,
+        clear_alarms: false,
+    };
+    store.collect(how, &Progress::default()).await.unwrap()
+}
+
+async fn is_whole(store: &Store, called: &str, pages: &Pages) -> bool {
+    read_all(&reader(store, &store.find(&name(called)).await.unwrap())).await.unwrap()
+        == expected(pages)
 }
 
 /// Pages by number, each given as the seed of its content.

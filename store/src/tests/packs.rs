@@ -3,8 +3,11 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::*;
-use crate::chunk::Chunk;
+use crate::chunk::{Chunk, Coding};
+use crate::id::PackId;
 use crate::pack::{self, Location, PackBuilder};
+
+const ID: PackId = PackId([1; 16]);
 
 /// Both codecs, at every size from empty to full.
 fn contents() -> impl Strategy<Value = Vec<Vec<u8>>> {
@@ -14,8 +17,8 @@ fn contents() -> impl Strategy<Value = Vec<Vec<u8>>> {
 }
 
 fn build(contents: &[Vec<u8>]) -> (Bytes, Vec<(ChunkId, Location)>) {
-    let mut builder = PackBuilder::new();
-    let chunks = contents.iter().map(|plain| Chunk::encode(plain));
+    let mut builder = PackBuilder::new(ID);
+    let chunks = contents.iter().map(|plain| Coding::PLAIN.encode(plain).1);
     let placed = chunks.map(|chunk| (chunk.id(), builder.push(&chunk))).collect();
     (builder.finish().1, placed)
 }
@@ -26,13 +29,13 @@ proptest! {
     #[test]
     fn chunks_come_back_by_their_range_and_by_the_index(contents in contents()) {
         let (bytes, placed) = build(&contents);
-        let indexed = pack::parse(&bytes).unwrap();
+        let indexed = pack::parse(ID, &bytes).unwrap();
         assert_eq!(indexed.len(), contents.len());
         for ((plain, (id, location)), indexed) in contents.iter().zip(placed).zip(indexed) {
-            let stored = crate::store::slice(&bytes, &location.range()).unwrap();
+            let stored = crate::read::slice(&bytes, &location.range()).unwrap();
             assert_eq!(id.0, *blake3::hash(&stored).as_bytes());
-            assert_eq!(Chunk::verify(id, stored).unwrap().decode().unwrap(), plain[..]);
-            assert_eq!(indexed.id(), id);
+            assert_eq!(Chunk::verify(id, stored).unwrap().decode(None).unwrap(), plain[..]);
+            assert_eq!((indexed.0, indexed.1.id()), (location, id));
         }
     }
 
@@ -42,20 +45,20 @@ proptest! {
         let span = if in_index { 44 + 36 * contents.len() } else { bytes.len() };
         let (bit, len) = (bit.index(span * 8), bytes.len());
         bytes[len - 1 - bit / 8] ^= 1 << (bit % 8);
-        assert!(pack::parse(&bytes.into()).is_err());
+        assert!(pack::parse(ID, &bytes.into()).is_err());
     }
 
     #[test]
     fn a_pack_that_lost_either_end_is_found(contents in contents(), cut in any::<Index>()) {
         let bytes = build(&contents).0;
         let cut = cut.index(bytes.len());
-        assert!(pack::parse(&bytes.slice(..cut)).is_err());
-        assert!(pack::parse(&bytes.slice(cut + 1..)).is_err());
+        assert!(pack::parse(ID, &bytes.slice(..cut)).is_err());
+        assert!(pack::parse(ID, &bytes.slice(cut + 1..)).is_err());
     }
 
     #[test]
     fn noise_with_the_right_ending_is_refused(noise in vec(any::<u8>(), 0..200)) {
-        assert!(pack::parse(&[&noise[..], b"mvmpack1"].concat().into()).is_err());
+        assert!(pack::parse(ID, &[&noise[..], b"mvmpack1"].concat().into()).is_err());
     }
 }
 

@@ -1,5 +1,4 @@
 use super::*;
-use crate::cache::DiskCache;
 
 const SIZE: u32 = 20_000;
 
@@ -45,8 +44,8 @@ async fn supplied_pages_are_stored_afresh_if_what_was_learned_or_inherited_is_da
 async fn a_good_copy_in_the_disk_cache_hides_no_damage() {
     let (store, memory) = new_store();
     let (folder, pages) = (tempfile::tempdir().unwrap(), noise(0..400));
-    let cache = DiskCache::new(folder.path());
-    let cached = Store::new(store.config().clone(), memory.clone(), Some(cache.clone()));
+    let cached = cached(memory.clone(), folder.path());
+    let cache = &cached.common.caches.disk;
     let map = reader(&cached, &save(&store, "old", SIZE, None, &pages).await.unwrap().snapshot);
     read_all(&map).await.unwrap();
     let leaf = map.leaf(LeafNo(1)).await.unwrap().unwrap();

@@ -41,12 +41,14 @@ impl Bench {
         let home = self.home.path().to_str().unwrap();
         let fixed = [("HOME", home), ("AWS_ENDPOINT_URL", &self.endpoint)];
         let aws = variables.iter().chain(&fixed).map(|&(k, v)| (k.to_owned(), v.to_owned()));
-        self.stores.open(&StoreConfig::new("s3://b/p".parse().unwrap(), aws.collect())).await
+        self.stores
+            .open(&StoreConfig::new("s3://b/p".parse().unwrap(), aws.collect(), KeySource::None))
+            .await
     }
 
     async fn request(&self, variables: &[(&str, &str)]) -> Result<(), String> {
         let store = self.open(variables).await.map_err(|error| error.to_string())?;
-        store.check_format().await.map(drop).map_err(|error| error.to_string())
+        store.root().await.map(drop).map_err(|error| error.to_string())
     }
 }
 
@@ -147,7 +149,7 @@ async fn opening_sees_at_once_that_a_file_was_changed_or_deleted() {
             }
             old = next;
         }
-        old.check_format().await.unwrap();
+        old.root().await.unwrap();
 
         bench.write(file, &profile("other"));
         assert!(bench.request(variables).await.unwrap_err().contains("InvalidAccessKeyId"));
@@ -155,7 +157,7 @@ async fn opening_sees_at_once_that_a_file_was_changed_or_deleted() {
         bench.request(variables).await.unwrap();
         fs::remove_file(path).unwrap();
         assert!(bench.request(variables).await.unwrap_err().contains("no credentials"));
-        old.check_format().await.unwrap();
+        old.root().await.unwrap();
     }
 }
 
@@ -174,12 +176,12 @@ async fn a_handle_that_is_refused_picks_up_rotated_keys() {
     let bench = Bench::new().await;
     bench.write(".aws/credentials", &profile("first"));
     let store = bench.open(&[]).await.unwrap();
-    store.check_format().await.unwrap();
+    store.root().await.unwrap();
 
     *bench.accepted.lock() = "other";
-    assert!(matches!(store.check_format().await, Err(Error::Refused { .. })));
+    assert!(matches!(store.root().await, Err(Error::Refused { .. })));
     bench.write(".aws/credentials", &profile("other"));
-    store.check_format().await.unwrap();
+    store.root().await.unwrap();
 }
 
 #[tokio::test]
@@ -190,9 +192,9 @@ async fn a_handle_that_is_refused_asks_its_credential_process_again() {
     bench.write(".aws/config", &format!("[default]\ncredential_process=cat {}\n", path.display()));
     let store = bench.open(&[]).await.unwrap();
     *bench.accepted.lock() = "other";
-    assert!(matches!(store.check_format().await, Err(Error::Refused { .. })));
+    assert!(matches!(store.root().await, Err(Error::Refused { .. })));
     bench.write("keys", &json("other"));
-    let accepted = async { while store.check_format().await.is_err() {} };
+    let accepted = async { while store.root().await.is_err() {} };
     tokio::time::timeout(std::time::Duration::from_secs(30), accepted).await.unwrap();
 }
 
@@ -209,7 +211,7 @@ async fn missing_credentials_are_explained_in_full_every_time() {
         );
         let store = bench.open(variables).await.unwrap();
         for _ in 0..10 {
-            assert_eq!(store.check_format().await.unwrap_err().to_string(), expected);
+            assert_eq!(store.root().await.unwrap_err().to_string(), expected);
         }
     }
 }
@@ -220,7 +222,7 @@ async fn a_file_that_does_not_parse_is_explained_in_full_every_time() {
     bench.write(".aws/credentials", "[default\n");
     let store = bench.open(&[]).await.unwrap();
     for _ in 0..10 {
-        let error = store.check_format().await.unwrap_err().to_string();
+        let error = store.root().await.unwrap_err().to_string();
         assert!(
             error.contains(".aws/credentials or") && error.contains("could not parse"),
             "{error}"

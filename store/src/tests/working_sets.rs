@@ -3,7 +3,7 @@ use futures::StreamExt;
 use super::*;
 
 /// Every fifth page is zero, and the order is not the map's.
-async fn recorded() -> (Store, Arc<Memory>, SnapshotId, Pages, Vec<String>) {
+async fn recorded() -> (Store, Arc<Memory>, SetKey, Pages, Vec<String>) {
     let ((store, memory), mut pages) = (new_store(), noise(0..2000));
     pages.retain(|number, _| number % 5 != 0);
     let snapshot = save(&store, "s", 2000, None, &pages).await.unwrap().snapshot;
@@ -14,7 +14,7 @@ async fn recorded() -> (Store, Arc<Memory>, SnapshotId, Pages, Vec<String>) {
         is_zero: false,
     };
     let (id, before, touches) =
-        (snapshot.manifest.id(), memory.keys("packs"), (0..2100).map(touch).collect());
+        (snapshot.manifest.set_key(), memory.keys("packs"), (0..2100).map(touch).collect());
     store
         .write_working_set(id, &[reader(&store, &snapshot)], touches, &Progress::default())
         .await
@@ -24,7 +24,7 @@ async fn recorded() -> (Store, Arc<Memory>, SnapshotId, Pages, Vec<String>) {
 }
 
 /// Checks each piece that arrives, even after an error. Returns how many pages and errors there were.
-async fn check(store: &Store, id: SnapshotId, pages: &Pages) -> (usize, usize) {
+async fn check(store: &Store, id: SetKey, pages: &Pages) -> (usize, usize) {
     let set = store.working_set(id).await.unwrap().unwrap();
     let (pieces, errors): (Vec<_>, Vec<_>) =
         set.read(store).collect::<Vec<_>>().await.into_iter().partition(Result::is_ok);

@@ -3,23 +3,26 @@
 //! Deduplication scatters them over many chunks. This copy is read in a few large requests, and
 //! without the page maps. It is no part of the snapshot's id, and can be replaced or lost.
 
+mod key;
 mod read;
 mod write;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
+pub use self::key::SetKey;
 pub use self::read::Piece;
-use crate::chunk::Chunk;
+use crate::chunk::{Chunk, ChunkRef};
 use crate::error::{Flaw, optional};
+use crate::frame::{self, to_bytes};
 use crate::id::PackId;
 use crate::locations::PackUse;
-use crate::manifest::to_bytes;
 use crate::map::CHUNK_PAGES;
 use crate::pack::Location;
-use crate::{ChunkId, ContentHash, PageNo, Result, SnapshotId, Store, key};
+use crate::{ContentHash, PageNo, Result, SnapshotId, Store};
 
-const MAGIC: &[u8; 8] = b"mvmwset1";
+pub(crate) const MAGIC: &[u8; 8] = b"mvmwset1";
 const MAX_INDEX: u64 = 4 << 20;
 
 /// One page, at its first touch.
@@ -44,12 +47,21 @@ pub struct Trace {
 impl Trace {
     /// 512 MiB.
     pub const MAX_PAGES: usize = 1 << 17;
+
+    /// For a host that keeps one that it has learned. It is sealed if its snapshot is.
+    pub fn encode(&self, key: SetKey) -> Vec<u8> {
+        key.seal(b"trace", to_bytes(self))
+    }
+
+    pub fn decode(bytes: &[u8], key: SetKey) -> Option<Self> {
+        postcard::from_bytes(&key.open(b"trace", bytes).ok()?).ok()
+    }
 }
 
 pub struct WorkingSet {
     pub trace: Trace,
     /// They hold the pages that are not zero. All but the last are full.
-    chunks: Vec<(Location, ChunkId)>,
+    chunks: Vec<(Location, ChunkRef)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,23 +70,43 @@ struct Stored {
     /// A pack, an offset and a length for each chunk, outside the body so that a collector needs
     /// no key.
     locations: Vec<(PackId, u32, u32)>,
-    body: Body,
+    /// The trace and the chunks, sealed if the snapshot is.
+    body: ByteBuf,
 }
 
-/// The tag leaves room for a body that is sealed with a key.
-#[derive(Serialize, Deserialize)]
-enum Body {
-    Plain { trace: Trace, chunks: Vec<ChunkId> },
+impl Stored {
+    fn decode(bytes: &[u8], snapshot: SnapshotId) -> Result<(Vec<Location>, ByteBuf), Flaw> {
+        let Self { snapshot: own, locations, body } =
+            postcard::from_bytes(frame::unwrap(MAGIC, bytes)?)?;
+        Flaw::unless(own == snapshot, "it belongs to another snapshot")?;
+        let is_sound =
+            locations.iter().all(|at| (1..=Chunk::MAX_STORED).contains(&(at.2 as usize)));
+        Flaw::unless(is_sound, "it is malformed")?;
+        Ok((
+            locations
+                .into_iter()
+                .map(|(pack, offset, len)| Location { pack, offset, len })
+                .collect(),
+            body,
+        ))
+    }
 }
 
 impl Store {
     /// Reads the index alone, in one request.
-    pub async fn working_set(&self, snapshot: SnapshotId) -> Result<Option<WorkingSet>> {
-        let key = key::working_set(snapshot);
-        let bytes = optional(self.read_whole(&key, MAX_INDEX).await)?;
-        bytes
-            .map(|bytes| WorkingSet::decode(&bytes, snapshot).map_err(self.blame(&key)))
-            .transpose()
+    pub async fn working_set(&self, key: SetKey) -> Result<Option<WorkingSet>> {
+        let object = crate::key::working_set(key.snapshot);
+        let parse = |bytes: &Bytes| WorkingSet::decode(bytes, key).map_err(self.blame(&object));
+        optional(self.read_parsed(&object, MAX_INDEX, parse).await)
+    }
+
+    /// Needs no key. A snapshot without a working set uses none.
+    pub(crate) async fn working_set_packs(&self, snapshot: SnapshotId) -> Result<PackUse> {
+        let (object, mut used) = (crate::key::working_set(snapshot), PackUse::default());
+        let parse = |bytes: &Bytes| Stored::decode(bytes, snapshot).map_err(self.blame(&object));
+        let stored = optional(self.read_parsed(&object, MAX_INDEX, parse).await)?;
+        used.add(stored.into_iter().flat_map(|(locations, _)| locations));
+        Ok(used)
     }
 }
 
@@ -83,38 +115,21 @@ impl WorkingSet {
         self.chunks.iter().map(|(at, _)| u64::from(at.len)).sum()
     }
 
-    pub(crate) fn pack_use(&self) -> PackUse {
-        let mut used = PackUse::default();
-        used.add(self.chunks.iter().map(|&(at, _)| at));
-        used
+    fn encode(self, key: SetKey) -> Bytes {
+        let (locations, chunks): (_, Vec<_>) =
+            self.chunks.iter().map(|&(at, chunk)| ((at.pack, at.offset, at.len), chunk)).unzip();
+        let body = key.seal(MAGIC, to_bytes(&(self.trace, chunks))).into();
+        frame::wrap(MAGIC, &to_bytes(&Stored { snapshot: key.snapshot, locations, body }))
     }
 
-    fn encode(self, snapshot: SnapshotId) -> Bytes {
-        let (locations, chunks) =
-            self.chunks.iter().map(|&(at, id)| ((at.pack, at.offset, at.len), id)).unzip();
-        let stored =
-            Stored { snapshot, locations, body: Body::Plain { trace: self.trace, chunks } };
-        let mut bytes = [&MAGIC[..], &to_bytes(&stored)].concat();
-        bytes.extend(blake3::hash(&bytes).as_bytes());
-        bytes.into()
-    }
-
-    fn decode(bytes: &[u8], snapshot: SnapshotId) -> Result<Self, Flaw> {
-        let stored = bytes
-            .split_last_chunk::<32>()
-            .filter(|(body, hash)| blake3::hash(body) == **hash)
-            .and_then(|(body, _)| body.strip_prefix(MAGIC))
-            .ok_or_else(|| Flaw::new("it does not match its checksum"))?;
-        let Stored { snapshot: own, locations, body: Body::Plain { trace, chunks } } =
-            postcard::from_bytes(stored)?;
-        Flaw::unless(own == snapshot, "it belongs to another snapshot")?;
+    pub(crate) fn decode(bytes: &[u8], key: SetKey) -> Result<Self, Flaw> {
+        let (locations, body) = Stored::decode(bytes, key.snapshot)?;
+        let (trace, chunks): (Trace, Vec<ChunkRef>) =
+            postcard::from_bytes(&key.open(MAGIC, &body)?)?;
         let pages = trace.touches.iter().filter(|touch| !touch.is_zero).count();
         let is_sound = trace.touches.len() <= Trace::MAX_PAGES
-            && [chunks.len(), locations.len()] == [pages.div_ceil(CHUNK_PAGES); 2]
-            && locations.iter().all(|at| (1..=Chunk::MAX_STORED).contains(&(at.2 as usize)));
+            && [chunks.len(), locations.len()] == [pages.div_ceil(CHUNK_PAGES); 2];
         Flaw::unless(is_sound, "it is malformed")?;
-        let locations =
-            locations.into_iter().map(|(pack, offset, len)| Location { pack, offset, len });
-        Ok(Self { trace, chunks: locations.zip(chunks).collect() })
+        Ok(Self { trace, chunks: locations.into_iter().zip(chunks).collect() })
     }
 }

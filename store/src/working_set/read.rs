@@ -1,4 +1,3 @@
-use std::collections::HashMap;
 use std::ops::Range;
 use std::{iter, mem};
 
@@ -6,11 +5,12 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::WorkingSet;
-use crate::chunk::Chunk;
+use crate::chunk::{Chunk, ChunkRef};
+use crate::crypto::Secret;
 use crate::error::Flaw;
 use crate::map::CHUNK_PAGES;
 use crate::pack::Location;
-use crate::store::PARALLEL_READS;
+use crate::store::{PARALLEL_READS, Pace};
 use crate::{ChunkId, Error, PAGE_SIZE, Result, Store};
 
 /// The first read is small, so that the guest gets going. Each later one is twice the one before.
@@ -22,6 +22,7 @@ pub struct Piece {
     pub touches: Range<usize>,
     pages: usize,
     chunk: Chunk,
+    key: Option<Secret>,
 }
 
 impl Piece {
@@ -32,19 +33,26 @@ impl Piece {
             Ok(bytes)
         };
         let object = || format!("chunk {:.12} of a working set", self.chunk.id());
-        self.chunk.decode().and_then(fits).map_err(|flaw| Error::Damaged { object: object(), flaw })
+        self.chunk
+            .decode(self.key)
+            .and_then(fits)
+            .map_err(|flaw| Error::Damaged { object: object(), flaw })
     }
 }
 
 /// A chunk that is yet to be read, with its place. The two stay together, so that a read that fails
 /// cannot shift the pieces after it.
 struct Wanted {
-    at: (Location, ChunkId),
+    at: (Location, ChunkRef),
     touches: Range<usize>,
     pages: usize,
 }
 
 impl WorkingSet {
+    /// Reads all of it from the store itself.
+    pub(crate) async fn check(&self, store: &Store) -> Result<()> {
+        self.read(&store.at(Pace::Direct)).try_for_each(|_| async { Ok(()) }).await
+    }
     /// Reads in parallel, and gives the pieces in order.
     pub fn read(&self, store: &Store) -> impl Stream<Item = Result<Piece>> + Send + use<> {
         let stored = self.trace.touches.iter().enumerate().filter(|(_, touch)| !touch.is_zero);
@@ -68,17 +76,19 @@ impl WorkingSet {
 }
 
 async fn read_batch(store: Store, batch: Vec<Wanted>) -> Result<Vec<Piece>> {
-    let mut found = HashMap::new();
-    if let Some(cache) = store.cache() {
-        let cached = cache.get(batch.iter().map(|wanted| wanted.at.1).collect()).await;
-        found.extend(cached.into_iter().map(|chunk| (chunk.id(), chunk)));
-    }
+    let all: Vec<(Location, ChunkId)> = batch.iter().map(|it| (it.at.0, it.at.1.id)).collect();
     // One request for all costs less than one for each gap.
-    if batch.iter().any(|wanted| !found.contains_key(&wanted.at.1)) {
-        let read = store.read_chunks(batch.iter().map(|wanted| wanted.at).collect()).await?;
-        found.extend(read.into_iter().map(|chunk| (chunk.id(), chunk)));
-    }
-    let piece =
-        |Wanted { at, touches, pages }| Piece { touches, pages, chunk: found[&at.1].clone() };
+    let fetch = |missing: Vec<ChunkId>| {
+        let is_missing = |(_, id): &(_, ChunkId)| missing.contains(id);
+        let span = all.iter().position(is_missing).zip(all.iter().rposition(is_missing));
+        store.read_chunks(span.map_or(Vec::new(), |(first, last)| all[first..=last].to_vec()))
+    };
+    let found = store.chunks(all.iter().map(|&(_, id)| id).collect(), fetch).await?;
+    let piece = |Wanted { at: (_, chunk), touches, pages }| Piece {
+        touches,
+        pages,
+        chunk: found[&chunk.id].clone(),
+        key: chunk.key,
+    };
     Ok(batch.into_iter().map(piece).collect())
 }

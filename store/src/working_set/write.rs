@@ -4,14 +4,14 @@ use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::task::spawn_blocking;
 
-use super::{Touch, Trace, WorkingSet};
-use crate::chunk::Chunk;
+use super::{SetKey, Touch, Trace, WorkingSet};
+use crate::chunk::Coding;
+use crate::crypto::Secret;
+use crate::lease::Lease;
 use crate::map::CHUNK_PAGES;
 use crate::packer::Packer;
 use crate::store::PARALLEL_READS;
-use crate::{
-    Error, LeafNo, MapReader, PAGE_SIZE, PageNo, Progress, Result, SnapshotId, Store, key,
-};
+use crate::{Error, LeafNo, MapReader, PAGE_SIZE, PageNo, Progress, Result, Store, key};
 
 type Pages = HashMap<(u8, PageNo), Bytes>;
 
@@ -20,7 +20,7 @@ impl Store {
     /// from `maps`, which `touches` refer to by position, and which also say which are zero.
     pub async fn write_working_set(
         &self,
-        snapshot: SnapshotId,
+        key: SetKey,
         maps: &[MapReader],
         mut touches: Vec<Touch>,
         progress: &Progress,
@@ -36,16 +36,19 @@ impl Store {
             ordered.extend(page);
         }
 
-        let mut packer = Packer::new(self.clone());
+        let mut packer = Packer::new(self.clone(), Lease::begin(self, None).await?);
+        let coding =
+            Coding { compress: self.config().compress, salt: key.secret.map(|_| Secret::random()) };
         let packed = async {
             let groups: Vec<Vec<Bytes>> = ordered.chunks(CHUNK_PAGES).map(Vec::from).collect();
-            let encode = |pages: Vec<Bytes>| spawn_blocking(move || Chunk::encode(&pages.concat()));
+            let encode = |pages: Vec<Bytes>| spawn_blocking(move || coding.encode(&pages.concat()));
             let mut encoded = stream::iter(groups).map(encode).buffered(PARALLEL_READS);
             let mut chunks = Vec::new();
-            while let Some(chunk) = encoded.try_next().await? {
-                chunks.push((packer.add(&chunk).await?, chunk.id()));
+            while let Some((reference, chunk)) = encoded.try_next().await? {
+                chunks.push((packer.add(&chunk).await?, reference));
             }
-            packer.flush().await.map(|()| chunks)
+            packer.flush().await?;
+            packer.lease.confirm().await.map(|()| chunks)
         };
         let chunks = match packed.await {
             Ok(chunks) => chunks,
@@ -55,9 +58,11 @@ impl Store {
             }
         };
         let trace = Trace { maps: maps.iter().map(|map| map.root().content()).collect(), touches };
-        let index = WorkingSet { trace, chunks }.encode(snapshot);
+        let index = WorkingSet { trace, chunks }.encode(key);
         let added = packer.written_bytes() + index.len() as u64;
-        self.backend().write(&key::working_set(snapshot), index).await.map(|()| added)
+        packer.lease.commit(self.backend().write(&key::working_set(key.snapshot), index)).await?;
+        packer.lease.release().await;
+        Ok(added)
     }
 }
 

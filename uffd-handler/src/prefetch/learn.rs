@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mvm_store::{ContentHash, PageNo, Touch, Trace};
+use mvm_store::{ContentHash, PageNo, SetKey, Touch, Trace};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
@@ -81,9 +81,11 @@ impl Script {
             let is_over =
                 began.elapsed() > LESSON_TIME || saved >= log.limit || guest.vm.process.has_ended();
             if log.len() > saved {
-                let (file, trace) = (self.file.clone(), log.trace());
+                let (file, key, trace) = (self.file.clone(), self.key, log.trace());
                 saved = trace.touches.len();
-                if let Ok(Err(error)) = spawn_blocking(move || write(file, &trace)).await {
+                if let Ok(Err(error)) =
+                    spawn_blocking(move || write(file, &trace.encode(key))).await
+                {
                     tracing::debug!("cannot keep a learned working set: {error}");
                 }
             }
@@ -99,18 +101,18 @@ impl Script {
 }
 
 /// The file only names pages, which are then fetched and checked as any other. So it is not trusted.
-pub(super) async fn read(path: PathBuf) -> Option<Trace> {
+pub(super) async fn read(path: PathBuf, key: SetKey) -> Option<Trace> {
     let read = move || {
         let mut bytes = Vec::new();
         File::open(path).ok()?.take(MAX_FILE).read_to_end(&mut bytes).ok()?;
-        postcard::from_bytes(&bytes).ok()
+        Trace::decode(&bytes, key)
     };
     spawn_blocking(read).await.ok()?
 }
 
-fn write(path: PathBuf, trace: &Trace) -> io::Result<()> {
+fn write(path: PathBuf, bytes: &[u8]) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&path))?;
     let staged = path.with_extension("new");
-    fs::write(&staged, postcard::to_stdvec(trace).map_err(io::Error::other)?)?;
+    fs::write(&staged, bytes)?;
     fs::rename(staged, path)
 }

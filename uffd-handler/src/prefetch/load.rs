@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use mvm_store::{LeafNo, MapReader, PAGE_SIZE, Piece, SnapshotId, Store, Touch, Trace, WorkingSet};
+use mvm_store::{LeafNo, MapReader, PAGE_SIZE, Piece, Store, Touch, Trace, WorkingSet};
 use tokio::task::spawn_blocking;
 
 use super::{Script, adjoin, learn, pages_of};
@@ -47,12 +47,12 @@ impl Targets {
 }
 
 impl Script {
-    pub(super) async fn load(self: Arc<Self>, snapshot: SnapshotId, sources: Vec<Source>) {
-        let store = sources[0].1.store();
+    pub(super) async fn load(self: Arc<Self>, sources: Vec<Source>) {
+        let (store, snapshot) = (sources[0].1.store(), self.key.snapshot);
         let warn = |error: &dyn std::error::Error| {
             tracing::warn!("the working set of {snapshot:.12} is of no use: {error}");
         };
-        let recorded = store.working_set(snapshot).await.inspect_err(|error| warn(error));
+        let recorded = store.working_set(self.key).await.inspect_err(|error| warn(error));
         if let Ok(Some(set)) = recorded {
             let trace = self.begin(set.trace.clone());
             if let Err(error) = self.load_recorded(&set, &trace, store, &sources).await {
@@ -60,7 +60,7 @@ impl Script {
                 // The list is still good.
                 let _ = self.load_by_maps(&trace, &sources).await;
             }
-        } else if let Some(trace) = learn::read(self.file.clone()).await {
+        } else if let Some(trace) = learn::read(self.file.clone(), self.key).await {
             let loaded = self.load_by_maps(&self.begin(trace), &sources).await;
             loaded.unwrap_or_else(|error| warn(&error));
         }

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use mvm_store::{ContentHash, PageNo, SnapshotId, Touch, Trace};
+use mvm_store::{ContentHash, PageNo, SetKey, SnapshotId, Touch, Trace};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -25,6 +25,7 @@ const IMMINENT_PAGES: usize = 2048;
 
 /// The working set of one snapshot on this host.
 pub(crate) struct Script {
+    key: SetKey,
     stage: watch::Sender<Stage>,
     /// Where a learned one is kept.
     file: PathBuf,
@@ -55,22 +56,17 @@ impl Scripts {
     }
 
     /// Finds the script, or begins to load it. The first source is the memory.
-    pub fn open(
-        &self,
-        snapshot: SnapshotId,
-        sources: Vec<Source>,
-        runtime: &Handle,
-    ) -> Option<Arc<Script>> {
+    pub fn open(&self, key: SetKey, sources: Vec<Source>, runtime: &Handle) -> Option<Arc<Script>> {
         let memory = Arc::downgrade(&sources.first()?.0);
         let mut all = self.all.lock();
-        let known = all.entry(snapshot).or_default();
+        let known = all.entry(key.snapshot).or_default();
         if let Some((_, script)) = known.iter().find(|(base, _)| base.ptr_eq(&memory)) {
             return Some(script.clone());
         }
-        let (stage, file) = (watch::Sender::default(), self.folder.join(snapshot.to_string()));
-        let script = Arc::new(Script { stage, file, lesson: Mutex::default() });
+        let (stage, file) = (watch::Sender::default(), self.folder.join(key.snapshot.to_string()));
+        let script = Arc::new(Script { key, stage, file, lesson: Mutex::default() });
         known.push((memory, script.clone()));
-        runtime.spawn(script.clone().load(snapshot, sources));
+        runtime.spawn(script.clone().load(sources));
         Some(script)
     }
 

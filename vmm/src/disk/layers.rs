@@ -3,7 +3,6 @@
 //! Writes go to the top *overlay*, a sparse file of the disk's size. A capture seals that as a
 //! layer, which snapshots and forks can read at leisure, and puts an empty one on top.
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,7 +10,8 @@ use std::sync::Arc;
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
-use crate::memory::{Journal, Layer, Mark, PageSet};
+use super::{OverlayFile, OverlayKey};
+use crate::memory::{Journal, Mark, PageSet};
 
 /// Each takes a descriptor in every fork, and in the message that starts one.
 const MAX_SEALED: usize = 8;
@@ -21,24 +21,40 @@ const MAX_SEALED: usize = 8;
 pub struct Overlay {
     pub writable: Fd,
     pub read_only: Fd,
+    pub key: Option<OverlayKey>,
+}
+
+/// Some pages of an overlay that is sealed.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DiskLayer {
+    file: Fd,
+    key: Option<OverlayKey>,
+    pub pages: PageSet,
+}
+
+impl DiskLayer {
+    pub fn open(&self) -> io::Result<OverlayFile> {
+        OverlayFile::new(self.file.clone(), self.key)
+    }
 }
 
 /// How a disk differs from its base, or from what it was at an earlier capture. No two parts overlap.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct DiskChanges {
-    pub layers: Vec<Layer>,
+    pub layers: Vec<DiskLayer>,
     pub discarded: PageSet,
 }
 
 pub(super) struct Top {
-    pub file: Arc<File>,
+    pub file: Arc<OverlayFile>,
     read_only: Fd,
+    key: Option<OverlayKey>,
     pages: PageSet,
 }
 
 struct Sealed {
-    layer: Layer,
-    file: Arc<File>,
+    layer: DiskLayer,
+    file: Arc<OverlayFile>,
     /// How many pages it had when it was sealed. Those that were written again still take space.
     size: u64,
 }
@@ -47,7 +63,7 @@ struct Sealed {
 pub(super) enum Source {
     Base,
     Zero,
-    File(Arc<File>),
+    File(Arc<OverlayFile>),
 }
 
 pub(super) struct Layers {
@@ -60,18 +76,19 @@ pub(super) struct Layers {
 }
 
 impl Top {
-    pub fn new(Overlay { writable, read_only }: Overlay) -> io::Result<Self> {
-        Ok(Self { file: Arc::new(writable.into_owned()?), read_only, pages: PageSet::default() })
+    pub fn new(Overlay { writable, read_only, key }: Overlay) -> io::Result<Self> {
+        Ok(Self {
+            file: Arc::new(OverlayFile::new(writable, key)?),
+            read_only,
+            key,
+            pages: PageSet::default(),
+        })
     }
 }
 
 impl Sealed {
-    fn new(layer: Layer) -> io::Result<Self> {
-        Ok(Self {
-            file: Arc::new(layer.file.clone().into_owned()?),
-            size: layer.pages.len(),
-            layer,
-        })
+    fn new(layer: DiskLayer) -> io::Result<Self> {
+        Ok(Self { file: Arc::new(layer.open()?), size: layer.pages.len(), layer })
     }
 }
 
@@ -80,7 +97,7 @@ impl Layers {
     pub fn new(overlay: Overlay, below: DiskChanges, is_blank: bool) -> io::Result<Self> {
         let mut top = Top::new(overlay)?;
         if is_blank {
-            top.pages = PageSet::with_data_in(&top.file)?;
+            top.pages = top.file.adopt_content()?;
         }
         let mut recent = top.pages.clone();
         recent |= &below.discarded;
@@ -134,13 +151,14 @@ impl Layers {
     pub fn seal(&mut self, next: Top, mark: Option<&Mark>) -> io::Result<(DiskChanges, Mark)> {
         if !self.top.pages.is_empty() {
             let (file, pages) = (self.top.read_only.clone(), self.top.pages.clone());
-            self.sealed.push(Sealed::new(Layer { file, pages })?);
+            self.sealed.push(Sealed::new(DiskLayer { file, key: self.top.key, pages })?);
             self.top = next;
         }
         self.journal.record(&std::mem::take(&mut self.recent));
         let changed = self.journal.since(mark);
-        let layers = self.sealed.iter().map(|Sealed { layer, .. }| Layer {
+        let layers = self.sealed.iter().map(|Sealed { layer, .. }| DiskLayer {
             file: layer.file.clone(),
+            key: layer.key,
             pages: &layer.pages & &changed,
         });
         let layers = layers.filter(|layer| !layer.pages.is_empty()).collect();

@@ -1,13 +1,12 @@
 //! A disk's content: a shared base that is paged in on demand, under layers of what was written.
 
+mod file;
 mod layers;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use mvm_wire::Fd;
@@ -16,7 +15,8 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use serde::{Deserialize, Serialize};
 use vm_memory::{MmapRegion, VolatileMemory};
 
-pub use self::layers::{DiskChanges, Overlay};
+pub use self::file::{OverlayFile, OverlayKey};
+pub use self::layers::{DiskChanges, DiskLayer, Overlay};
 use self::layers::{Layers, Source, Top};
 use crate::error::{Context, Error, Result};
 use crate::memory::{LazyMapper, Mark, PAGE_SIZE};
@@ -91,7 +91,7 @@ impl Disk {
             let len = (run.len() * PAGE_SIZE - index(offset % PAGE)).min(buffer.len());
             let (part, rest) = buffer.split_at_mut(len);
             match (&run[0], &self.base) {
-                (Source::File(file), _) => file.read_exact_at(part, offset)?,
+                (Source::File(file), _) => file.read(part, offset)?,
                 (Source::Base, Some(base)) => {
                     base.get_slice(index(offset), len).map_err(io::Error::other)?.copy_to(part);
                 }
@@ -110,7 +110,7 @@ impl Disk {
             }
         }
         let _writing = self.writing.read();
-        let (written, mut layers) = (top.write_all_at(bytes, offset), self.layers()?);
+        let (written, mut layers) = (top.write(bytes, offset), self.layers()?);
         match written {
             Ok(()) => layers.note_written(pages),
             // It may have got halfway, which shows in the pages that were on top already.
@@ -131,13 +131,13 @@ impl Disk {
             let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
             let _writing = self.writing.read();
             self.layers()?.note_discarded(self.pages_of(start, end - start)?);
-            fallocate(&*self.top()?, punch, start.cast_signed(), (end - start).cast_signed())?;
+            fallocate(&self.top()?.file, punch, start.cast_signed(), (end - start).cast_signed())?;
         }
         Ok(())
     }
 
     pub fn flush(&self) -> io::Result<()> {
-        self.top().ok().map_or(Ok(()), |top| top.sync_data())
+        self.top().ok().map_or(Ok(()), |top| top.file.sync_data())
     }
 
     /// Gets rid of the layers that are too many, or nearly all dead. The guest may run meanwhile,
@@ -157,7 +157,7 @@ impl Disk {
     }
 
     /// Moves the page at `offset` to the top, so that a part of it can be written.
-    fn copy_up(&self, top: &File, offset: u64) -> io::Result<()> {
+    fn copy_up(&self, top: &OverlayFile, offset: u64) -> io::Result<()> {
         let (pages, mut bytes) = (self.pages_of(offset, PAGE)?, [0; PAGE_SIZE]);
         let source = || self.layers().map(|layers| layers.source(pages.start));
         while !self.layers()?.is_on_top(pages.start) {
@@ -165,7 +165,7 @@ impl Disk {
             self.read(offset, &mut bytes)?;
             let _alone = self.writing.write();
             if source()? == before && !self.layers()?.is_on_top(pages.start) {
-                top.write_all_at(&bytes, offset)?;
+                top.write(&bytes, offset)?;
                 self.layers()?.note_moved(pages.clone());
             }
         }
@@ -176,7 +176,7 @@ impl Disk {
         Ok(self.layers.as_ref().ok_or(ErrorKind::ReadOnlyFilesystem)?.lock())
     }
 
-    fn top(&self) -> io::Result<Arc<File>> {
+    fn top(&self) -> io::Result<Arc<OverlayFile>> {
         Ok(self.layers()?.top.file.clone())
     }
 

@@ -1,3 +1,6 @@
+use std::fs::File;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -7,10 +10,19 @@ use super::*;
 const PAGES: u32 = 24;
 const SIZE: usize = PAGES as usize * PAGE_SIZE;
 
+/// Every other one is encrypted.
 pub fn overlay(pages: u32) -> Overlay {
+    thread_local!(static IS_ENCRYPTED: AtomicBool = const { AtomicBool::new(false) });
+    let key = IS_ENCRYPTED
+        .with(|it| it.fetch_not(Ordering::Relaxed))
+        .then(|| OverlayKey::random().unwrap());
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(u64::from(pages) * PAGE).unwrap();
-    Overlay { read_only: Fd::new(File::open(&file).unwrap()), writable: Fd::new(file.into_file()) }
+    Overlay {
+        read_only: Fd::new(File::open(&file).unwrap()),
+        writable: Fd::new(file.into_file()),
+        key,
+    }
 }
 
 pub fn disk(pages: u32, base: Option<MmapRegion>, overlay: Option<Overlay>) -> Disk {
@@ -112,4 +124,18 @@ fn nothing_past_the_end_is_touched() {
         assert!(disk.write(offset, &[0; 512]).is_err() && disk.discard(offset, 512).is_err());
     }
     assert!(disk.seal(overlay(PAGES), None).unwrap().0.layers.is_empty());
+}
+
+#[test]
+fn an_encrypted_overlay_shows_neither_its_first_content_nor_equal_sectors() {
+    use std::os::unix::fs::FileExt;
+    let overlay = Overlay { key: OverlayKey::random().ok(), ..overlay(PAGES) };
+    let file: File = overlay.writable.clone().into_owned().unwrap();
+    file.write_all_at(&[7; PAGE_SIZE], 0).unwrap();
+    let disk = disk(PAGES, None, Some(overlay));
+    disk.write(PAGE, &[7; PAGE_SIZE]).unwrap();
+    assert_eq!(content(&disk)[..=2 * PAGE_SIZE], [&[7; 2 * PAGE_SIZE][..], &[0]].concat());
+    let mut raw = [0; 2 * PAGE_SIZE];
+    file.read_exact_at(&mut raw, 0).unwrap();
+    assert_eq!(raw.chunks(16).collect::<std::collections::HashSet<_>>().len(), raw.len() / 16);
 }

@@ -88,7 +88,8 @@ impl Backing {
         }
 
         let holes: PageSet = self.holes.iter().copied().collect();
-        let data: Vec<PageRange> = (&PageSet::from(0..mapping.pages()) - &holes).runs(u32::MAX).collect();
+        let data: Vec<PageRange> =
+            (&PageSet::from(0..mapping.pages()) - &holes).runs(u32::MAX).collect();
         let map = |&range: &PageRange| mapping.put_private(range, base, range.offset() as u64);
         data.iter().try_for_each(map).context("map the memory's base")?;
         if let Base::Stored(base) = &self.base {

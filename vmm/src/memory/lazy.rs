@@ -52,7 +52,12 @@ impl LazyMapper {
     }
 
     /// `parts` are those of the region at `address` that map the base.
-    pub(super) fn register(&mut self, address: *mut c_void, parts: &[PageRange], base: Fd) -> Result<()> {
+    pub(super) fn register(
+        &mut self,
+        address: *mut c_void,
+        parts: &[PageRange],
+        base: Fd,
+    ) -> Result<()> {
         let uffd = self.uffd.take().map_or_else(uffd::open, Ok)?;
         let uffd = self.uffd.insert(uffd);
         for part in parts {

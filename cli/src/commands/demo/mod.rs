@@ -27,7 +27,7 @@ const LAB_MEMORY: u64 = 2 << 30;
 pub async fn run(out: Output, prepared: Option<PathBuf>) -> Result<ExitCode> {
     let interrupted = interruption()?;
     let folder = tempfile::Builder::new().prefix("mvm-demo-").tempdir()?;
-    let client = Client::new(Home::at(&folder.path().join("home")), None);
+    let client = Client::new(Home::at(&folder.path().join("home")), Default::default());
     let demo = async {
         if let Some(files) = &prepared {
             return story::tell(&client, out, files).await.map(success);

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
-use mvm_store::{AwsEnv, ChunkId, IfTaken, LeafReader, MapReader, Store, StoreConfig};
+use mvm_store::{ChunkId, IfTaken, LeafReader, MapReader, Store, StoreConfig};
 use mvm_store::{Progress, StoreUrl, Stores};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -25,8 +25,7 @@ pub struct Bench {
 impl Bench {
     pub fn new() -> Self {
         let (runtime, folder) = (Runtime::new().unwrap(), TempDir::new().unwrap());
-        let config =
-            StoreConfig::new(StoreUrl::Dir(folder.path().join("store")), AwsEnv::default());
+        let config = StoreConfig::from(StoreUrl::Dir(folder.path().join("store")));
         let store = runtime.block_on(Stores::new(folder.path().join("cache")).open(&config));
         Self { runtime, store: store.unwrap(), folder }
     }

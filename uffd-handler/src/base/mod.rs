@@ -4,25 +4,24 @@
 //! with userfaultfd, even a dying VMM's, turns a hole in the file into a page of zeroes. Clones
 //! fault on those too, and a page is only ever mapped into one after it is marked here.
 
+mod file;
+
 use std::collections::HashMap;
-use std::fs::{File, OpenOptions, Permissions};
-use std::io;
+use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Weak};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use mvm_store::{ChunkId, ContentHash, LeafNo, LeafReader, MapReader, MapRoot, PAGE_SIZE};
 use mvm_store::{LEAF_BYTES, PageNo, Progress, Store};
 use mvm_wire::Fd;
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
 use crate::Error;
-use crate::masks::{bit, mask};
+use crate::budget::Budget;
+use crate::masks::{bit, by_leaf, mask};
 
 const PARALLEL_LEAVES: usize = 16;
 
@@ -40,6 +39,10 @@ pub(crate) struct Base {
     /// Makes clones that miss the same chunk share one fetch.
     fetches: Mutex<HashMap<(LeafNo, ChunkId), Weak<FetchLock>>>,
     filled: Notify,
+    own: Weak<Self>,
+    budget: Arc<Budget>,
+    /// Held exclusively to evict. Without it, a page could be mapped whose mark has just gone.
+    steady: RwLock<()>,
 }
 
 /// What is known of one leaf, with a bit for each page.
@@ -51,10 +54,22 @@ pub(crate) struct Known {
     pub zero: u128,
     /// The leaf itself was read, so `zero` is complete.
     is_open: bool,
+    /// What the budget was charged for. In an inherited file, it need not be verified.
+    charged: u128,
+    /// It was filled or faulted on since the budget last came by.
+    is_wanted: bool,
+    pub evictions: u32,
 }
 
 impl Known {
-    const ZERO: Self = Self { verified: 0, zero: u128::MAX, is_open: true };
+    const ZERO: Self = Self {
+        verified: 0,
+        zero: u128::MAX,
+        is_open: true,
+        charged: 0,
+        is_wanted: false,
+        evictions: 0,
+    };
 
     pub fn has(self, page: PageNo) -> bool {
         (self.verified | self.zero) & bit(page) != 0
@@ -62,29 +77,49 @@ impl Known {
 }
 
 impl Base {
-    pub fn create(map: MapReader) -> Result<Self, Error> {
-        let create = || -> io::Result<File> {
-            let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-            let file = File::from(memfd_create("mvm-base", flags)?);
-            file.set_len(map.root().bytes())?;
-            file.set_permissions(Permissions::from_mode(0o600))?;
-            let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
-            fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
-            Ok(file)
-        };
-        Self::new(create().map_err(Error::system("create a base"))?, map, false)
+    pub fn create(map: MapReader, budget: Arc<Budget>) -> Result<Arc<Self>, Error> {
+        let file = file::create(map.root().bytes()).map_err(Error::system("create a base"))?;
+        Self::new(file, map, budget, false)
     }
 
     /// Takes over the base of a VM whose handler has died.
-    pub fn inherit(read_only: &File, map: MapReader) -> Result<Self, Error> {
-        let file = reopen(read_only, true).map_err(Error::system("take over a base"))?;
-        Self::new(file, map, true)
+    pub fn inherit(
+        read_only: &File,
+        map: MapReader,
+        budget: Arc<Budget>,
+    ) -> Result<Arc<Self>, Error> {
+        let take_over =
+            || file::reopen(read_only, true).and_then(|it| Ok((file::occupied(&it)?, it)));
+        let (occupied, file) = take_over().map_err(Error::system("take over a base"))?;
+        let base = Self::new(file, map, budget, true)?;
+        for (leaf, pages) in occupied.into_iter().flat_map(by_leaf) {
+            base.note(leaf, |known| known.charged |= pages);
+        }
+        Ok(base)
     }
 
-    fn new(file: File, map: MapReader, inherited: bool) -> Result<Self, Error> {
-        let read_only = Fd::new(reopen(&file, false).map_err(Error::system("open a base"))?);
-        let (content, (leaves, fetches, filled)) = (map.root().content(), Default::default());
-        Ok(Self { file, read_only, content, map, inherited, leaves, fetches, filled })
+    fn new(
+        file: File,
+        map: MapReader,
+        budget: Arc<Budget>,
+        inherited: bool,
+    ) -> Result<Arc<Self>, Error> {
+        let read_only = Fd::new(file::reopen(&file, false).map_err(Error::system("open a base"))?);
+        let (content, (leaves, fetches, filled, steady)) =
+            (map.root().content(), Default::default());
+        Ok(Arc::new_cyclic(|own| Self {
+            file,
+            read_only,
+            content,
+            map,
+            inherited,
+            leaves,
+            fetches,
+            filled,
+            own: own.clone(),
+            budget,
+            steady,
+        }))
     }
 
     pub fn file(&self) -> &File {
@@ -107,6 +142,31 @@ impl Base {
             return Known::ZERO;
         }
         self.leaves.lock().get(&leaf).copied().unwrap_or_default()
+    }
+
+    /// Nothing of the base is evicted while `work` runs. It must not call this again.
+    pub fn with_known<T>(&self, leaf: LeafNo, work: impl FnOnce(Known) -> T) -> T {
+        let _steady = self.steady.read();
+        work(self.known(leaf))
+    }
+
+    pub fn note_fault(&self, leaf: LeafNo) {
+        self.leaves.lock().entry(leaf).and_modify(|known| known.is_wanted = true);
+    }
+
+    /// Returns how many pages that has freed, or `None` if the leaf stays for another round.
+    pub fn evict(&self, leaf: LeafNo) -> Option<u32> {
+        if std::mem::take(&mut self.leaves.lock().entry(leaf).or_default().is_wanted) {
+            return None;
+        }
+        let _alone = self.steady.write();
+        let old = self.known(leaf);
+        let new =
+            Known { verified: 0, charged: 0, evictions: old.evictions.wrapping_add(1), ..old };
+        let old = self.leaves.lock().insert(leaf, new).unwrap_or_default();
+        file::punch(&self.file, leaf)
+            .unwrap_or_else(|error| tracing::error!("cannot evict pages: {error}"));
+        Some(old.charged.count_ones())
     }
 
     pub fn has(&self, page: PageNo) -> bool {
@@ -177,13 +237,12 @@ impl Base {
             return Ok(());
         }
         match bytes {
-            Some(bytes) => {
-                self.write(pages.start, bytes)?;
-                self.note(leaf, |known| known.verified |= new);
+            Some(bytes) => self.put(leaf, |_| self.write(pages.start, bytes).map(|()| new)),
+            None => {
+                self.note(leaf, |known| known.zero |= new);
+                Ok(())
             }
-            None => self.note(leaf, |known| known.zero |= new),
         }
-        Ok(())
     }
 
     /// Loads a leaf of the page map, and notes what that alone shows.
@@ -194,16 +253,18 @@ impl Base {
     ) -> Result<Option<LeafReader>, Error> {
         let Some(leaf) = reader.leaf(number).await? else { return Ok(None) };
         if !self.known(number).is_open {
-            let mut known = Known::ZERO;
-            for (page, hash, _) in leaf.pages() {
-                known.zero &= !bit(page);
-                if self.inherited && self.holds(page, hash) {
-                    known.verified |= bit(page);
-                }
-            }
-            self.note(number, |old| {
-                *old = Known { verified: old.verified | known.verified, ..known }
-            });
+            self.put(number, |_| {
+                let zero = leaf.pages().fold(u128::MAX, |zero, (page, ..)| zero & !bit(page));
+                let held = leaf
+                    .pages()
+                    .filter(|&(page, hash, _)| self.inherited && self.holds(page, hash));
+                let held = held.fold(0, |held, (page, ..)| held | bit(page));
+                self.note(number, |known| {
+                    (known.zero, known.verified, known.is_open) =
+                        (zero, known.verified | held, true)
+                });
+                Ok(held)
+            })?;
         }
         Ok(Some(leaf))
     }
@@ -216,14 +277,30 @@ impl Base {
 
     async fn fill(&self, leaf: &LeafReader, wanted: impl Fn(PageNo) -> bool) -> Result<(), Error> {
         let known = self.known(leaf.number());
-        let mut written = 0;
-        for (page, bytes) in leaf.read(|page| wanted(page) && !known.has(page)).await? {
-            if !known.has(page) {
-                self.write(page, &bytes)?;
-                written |= bit(page);
-            }
-        }
-        self.note(leaf.number(), |known| known.verified |= written);
+        let pages = leaf.read(|page| wanted(page) && !known.has(page)).await?;
+        self.put(leaf.number(), |known| {
+            let mut new = pages.iter().filter(|(page, _)| !known.has(*page));
+            new.try_fold(0, |written, (page, bytes)| {
+                self.write(*page, bytes).map(|()| written | bit(*page))
+            })
+        })
+    }
+
+    /// Marks the pages that `write` has put into the file, and makes room for them.
+    fn put(
+        &self,
+        leaf: LeafNo,
+        write: impl FnOnce(Known) -> Result<u128, Error>,
+    ) -> Result<(), Error> {
+        self.with_known(leaf, |known| {
+            let new = write(known)?;
+            self.note(leaf, |it| {
+                (it.verified, it.charged, it.is_wanted) =
+                    (it.verified | new, it.charged | new, true)
+            });
+            Ok::<_, Error>(())
+        })?;
+        self.budget.enforce();
         Ok(())
     }
 
@@ -233,7 +310,13 @@ impl Base {
     }
 
     fn note(&self, leaf: LeafNo, change: impl FnOnce(&mut Known)) {
-        change(self.leaves.lock().entry(leaf).or_default());
+        let mut leaves = self.leaves.lock();
+        let known = leaves.entry(leaf).or_default();
+        let before = known.charged;
+        change(known);
+        let added = (known.charged & !before).count_ones();
+        self.budget.charge(added, (before == 0 && added > 0).then(|| (self.own.clone(), leaf)));
+        drop(leaves);
         self.filled.notify_waiters();
     }
 
@@ -247,10 +330,10 @@ impl Base {
     }
 }
 
-/// Opens the same file anew. A duplicate would share the old descriptor's access mode.
-fn reopen(file: &File, writable: bool) -> io::Result<File> {
-    OpenOptions::new()
-        .read(true)
-        .write(writable)
-        .open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+impl Drop for Base {
+    fn drop(&mut self) {
+        self.budget.refund(
+            self.leaves.get_mut().values().map(|it| u64::from(it.charged.count_ones())).sum(),
+        );
+    }
 }

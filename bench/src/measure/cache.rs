@@ -1,0 +1,52 @@
+//! What one slow server costs the readers of a shared cache.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::s3::Bucket;
+use super::starts::{Callers, keep};
+use crate::args::Cache;
+use crate::mvm::Service;
+use crate::relay::Relay;
+use crate::report::{Case, Measure, Sample, Samples};
+use crate::session::Session;
+
+pub fn run(session: &Session, args: &Cache) -> Result<Samples> {
+    let bucket = Bucket::new(&args.s3, &session.context.store_environment, Duration::ZERO)?;
+    // The healthy one has a relay too, so that the delay is all that differs.
+    let relay = |delay| Relay::start(args.servers[0].clone(), delay);
+    let cases = [("healthy", relay(Duration::ZERO)?), ("one-slow", relay(args.delay)?)];
+    let host = |relay: &Relay| -> Result<Service> {
+        let (service, mut servers) = (session.service()?, args.servers.clone());
+        servers[0] = relay.address().to_string();
+        service.configure(&format!("shared_cache = {}", serde_json::json!(servers)))?;
+        Ok(service)
+    };
+    let (snapshot, owner) = (session.prepare()?, session.service()?);
+    let _upload = bucket.upload(session, &owner, &snapshot)?;
+    for (_, relay) in &cases {
+        host(relay)?.connect(&bucket.delayed)?.pull(&snapshot)?;
+    }
+
+    let mut samples = Samples::default();
+    session.rounds(&mut samples, |samples| {
+        for (name, relay) in &cases {
+            let (case, service) = (Case::mvm(name).against(cases[0].0), host(relay)?);
+            let callers = Callers::new(session, &service, &bucket.delayed)?;
+            keep(samples, &case, callers.time(|client| client.restore(&snapshot, "none"))?);
+            let caches = service.connect(&bucket.delayed)?.caches()?;
+            ensure!(
+                caches.shared.misses == 0,
+                "the cache servers lacked {} chunks",
+                caches.shared.misses
+            );
+            let mut sample = Sample::new(caches.shared.p99_ms);
+            sample.count("chunks", Some(caches.shared.hits));
+            sample.details.insert("p50_ms", caches.shared.p50_ms);
+            samples.add(&case, Measure::ChunkP99, sample);
+        }
+        Ok(())
+    })?;
+    Ok(samples)
+}

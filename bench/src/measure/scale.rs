@@ -1,0 +1,40 @@
+//! What a store's size costs those who list it, collect it and add to it.
+
+use anyhow::Result;
+
+use super::timed;
+use crate::mvm::Store;
+use crate::report::{Case, Measure, Sample, Samples};
+use crate::session::{Session, say};
+
+pub fn run(session: &Session, counts: &[usize]) -> Result<Samples> {
+    let (service, mut stores) = (session.service()?, Vec::new());
+    for (position, &count) in counts.iter().enumerate() {
+        say(format_args!("Making {count} snapshots"));
+        let vm = session.launch(&mut service.connect(&session.store)?)?;
+        let mut client =
+            service.connect(&Store::local(&session.folder().join(format!("store-{position}")))?)?;
+        (0..count).try_for_each(|number| client.snapshot(&vm, &format!("s{number}")).map(drop))?;
+        stores.push((count, client, vm));
+    }
+    let mut samples = Samples::default();
+    session.rounds(&mut samples, |samples| {
+        for (count, client, vm) in &mut stores {
+            session.check(&client.ask(vm, &session.request)?)?;
+            session.settle()?;
+            // The one before stays until this is made, since a snapshot builds on the latest.
+            let create = timed(|| client.replace_snapshot(vm, "newest"))?.1;
+            let (list, gc) = (timed(|| client.list())?.1, timed(|| client.collect())?.1);
+            for (operation, took) in [("list", list), ("gc", gc), ("create", create)] {
+                let case = Case::mvm(&format!("{operation}-{count}"));
+                samples.add(
+                    &case.against(&format!("{operation}-{}", counts[0])),
+                    Measure::Total,
+                    Sample::new(took),
+                );
+            }
+        }
+        Ok(())
+    })?;
+    Ok(samples)
+}

@@ -1,0 +1,62 @@
+//! `snapshot copy`, `export` and `import`.
+
+use std::path::{self, Path};
+
+use anyhow::{Context, Result};
+use mvm_service::types::{CopySnapshot, SnapshotCopied, SnapshotExported, TransferFile};
+use mvm_store::{Name, StoreUrl};
+use mvm_wire::units::{size, time};
+
+use crate::args::Target;
+use crate::client::Client;
+use crate::output::Output;
+
+pub async fn copy(
+    client: &Client,
+    out: Output,
+    name: &Name,
+    to: StoreUrl,
+    target: Target,
+) -> Result<()> {
+    let request = CopySnapshot { to, to_key: target.to_key, force: target.force };
+    let copy = client.post_long(&format!("/snapshots/{name}/copy"), &request, "Copying").await?;
+    out.show(&copy, |copy| stored("Copied", copy))
+}
+
+pub async fn export(
+    client: &Client,
+    out: Output,
+    name: &Name,
+    file: &Path,
+    target: Target,
+) -> Result<()> {
+    let (path, request) = (format!("/snapshots/{name}/export"), request(file, target)?);
+    let done: SnapshotExported = client.post_long(&path, &request, "Exporting").await?;
+    out.show(&done, |done| {
+        let (bytes, took) = (size(done.size_bytes), time(done.total_ms));
+        format!("Exported {} ({:.12}) to {}: {bytes} in {took}", done.name, done.id, file.display())
+    })
+}
+
+pub async fn import(
+    client: &Client,
+    out: Output,
+    name: &Name,
+    file: &Path,
+    target: Target,
+) -> Result<()> {
+    let (path, request) = (format!("/snapshots/{name}/import"), request(file, target)?);
+    out.show(&client.post_long(&path, &request, "Importing").await?, |copy| {
+        stored("Imported", copy)
+    })
+}
+
+fn request(file: &Path, Target { to_key, force }: Target) -> Result<TransferFile> {
+    let file = path::absolute(file).with_context(|| format!("cannot use the path {file:?}"))?;
+    Ok(TransferFile { file, to_key, force })
+}
+
+fn stored(verb: &str, copy: &SnapshotCopied) -> String {
+    let (added, took) = (size(copy.stored_bytes), time(copy.total_ms));
+    format!("{verb} {} ({:.12}) to {}: {added} added in {took}", copy.name, copy.id, copy.store)
+}

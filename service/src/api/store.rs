@@ -1,0 +1,88 @@
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use mvm_store::{Collection, Depth, Rekeyed, Retention};
+
+use super::extract::{Body, Caller};
+use super::{Shared, reply};
+use crate::error::Result;
+use crate::snapshots;
+use crate::types::{self, CacheInfo, ChangeKey, CollectStore, PruneSnapshots, SaltRotated};
+use crate::types::{SnapshotsPruned, StoreCollected, StoreStats, VerifyStore};
+
+const GRACE: Duration = Duration::from_secs(24 * 3600);
+
+pub(super) async fn stats(Caller { store, .. }: Caller) -> Result<Json<StoreStats>> {
+    Ok(Json(StoreStats { store: store.config().url.clone(), stats: store.stats().await? }))
+}
+
+pub(super) async fn verify(
+    headers: HeaderMap,
+    caller: Caller,
+    Body(request): Body<VerifyStore>,
+) -> Response {
+    let depth = if request.deep { Depth::Deep } else { Depth::Structure };
+    reply::with_progress(&headers, async move |progress| {
+        Ok(caller.store.verify(depth, &progress).await?)
+    })
+    .await
+}
+
+pub(super) async fn collect(
+    State(host): Shared,
+    headers: HeaderMap,
+    caller: Caller,
+    Body(CollectStore { grace_ms, dry_run, clear_alarms }): Body<CollectStore>,
+) -> Response {
+    reply::with_progress(&headers, async move |progress| {
+        let (started, grace) = (Instant::now(), grace_ms.map_or(GRACE, Duration::from_millis));
+        host.pager.release().await;
+        let collected =
+            caller.store.collect(Collection { grace, dry_run, clear_alarms }, &progress).await?;
+        Ok(StoreCollected { dry_run, collected, total_ms: types::millis(started.elapsed()) })
+    })
+    .await
+}
+
+pub(super) async fn prune(
+    caller: Caller,
+    Body(request): Body<PruneSnapshots>,
+) -> Result<Json<SnapshotsPruned>> {
+    reply::finish(async move {
+        let PruneSnapshots { filters, keep, older_than_ms, dry_run } = request;
+        let older_than = older_than_ms.map(Duration::from_millis);
+        let (removed, kept) =
+            caller.store.prune(&Retention { filters, keep, older_than, dry_run }).await?;
+        Ok(SnapshotsPruned {
+            dry_run,
+            removed: removed.into_iter().map(snapshots::info).collect(),
+            kept,
+        })
+    })
+    .await
+}
+
+pub(super) async fn rotate_salt(Caller { store, .. }: Caller) -> Result<Json<SaltRotated>> {
+    Ok(Json(SaltRotated { store: store.config().url.clone(), salt: store.rotate_salt().await? }))
+}
+
+pub(super) async fn change_key(
+    State(host): Shared,
+    caller: Caller,
+    Body(request): Body<ChangeKey>,
+) -> Result<Json<Rekeyed>> {
+    reply::finish(async move {
+        let (new, _writing) =
+            (caller.open(&host, None, Some(request.to_key)).await?, host.writes.read().await);
+        Ok(caller.store.change_key(&new).await?)
+    })
+    .await
+}
+
+pub(super) async fn caches(State(host): Shared) -> Result<Json<CacheInfo>> {
+    host.config().await?;
+    Ok(Json(host.pager.caches().await?.into()))
+}

@@ -1,0 +1,94 @@
+use mvm_store::{CacheStats, Collected, KeySource, StoreUrl, TierStats};
+use mvm_uffd_handler::CacheReport;
+use serde::{Deserialize, Serialize};
+
+use super::SnapshotInfo;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StoreStats {
+    pub store: StoreUrl,
+    #[serde(flatten)]
+    pub stats: mvm_store::Stats,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct VerifyStore {
+    #[serde(default)]
+    pub deep: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CollectStore {
+    pub grace_ms: Option<u64>,
+    #[serde(default)]
+    pub dry_run: bool,
+    #[serde(default)]
+    pub clear_alarms: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StoreCollected {
+    pub dry_run: bool,
+    #[serde(flatten)]
+    pub collected: Collected,
+    pub total_ms: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PruneSnapshots {
+    /// Pairs of a label and its value.
+    pub filters: Vec<(String, String)>,
+    #[serde(default)]
+    pub keep: usize,
+    pub older_than_ms: Option<u64>,
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SnapshotsPruned {
+    pub dry_run: bool,
+    pub removed: Vec<SnapshotInfo>,
+    pub kept: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SaltRotated {
+    pub store: StoreUrl,
+    pub salt: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ChangeKey {
+    pub to_key: KeySource,
+}
+
+/// What the page handler has served since it started.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CacheInfo {
+    pub memory: TierStats,
+    pub memory_bytes: u64,
+    pub memory_budget_bytes: u64,
+    pub evicted_bytes: u64,
+    pub cold_starts: usize,
+    #[serde(flatten)]
+    pub chunks: CacheStats,
+}
+
+impl From<CacheReport> for CacheInfo {
+    fn from(report: CacheReport) -> Self {
+        let CacheReport {
+            memory,
+            memory_bytes,
+            memory_budget_bytes,
+            evicted_bytes,
+            cold_starts,
+            chunks,
+        } = report;
+        Self { memory, memory_bytes, memory_budget_bytes, evicted_bytes, cold_starts, chunks }
+    }
+}

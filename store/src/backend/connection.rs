@@ -1,0 +1,194 @@
+//! Single requests to S3, each with a deadline.
+
+use std::error::Error as StdError;
+use std::iter;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use aws_sdk_s3::Client;
+use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_s3::operation::get_object::GetObjectOutput;
+use aws_sdk_s3::operation::put_object::builders::PutObjectFluentBuilder;
+use bytes::{Bytes, BytesMut};
+use tokio::time::timeout;
+
+use super::files::Stamp;
+use super::{Entry, aws};
+use crate::{AwsEnv, Error, Result};
+
+/// How long a request waits for its reply's headers, and then for each piece of its body.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
+/// An upload gets a second more for each so many bytes.
+const SLOWEST_UPLOAD: usize = 128 << 10;
+
+/// A client, with the settings that held when it was made.
+pub(super) struct Connection {
+    pub made: Instant,
+    pub stamp: Stamp,
+    pub attempts: u32,
+    pub bucket: String,
+    /// Empty, or ending in a slash.
+    pub prefix: String,
+    client: Client,
+    endpoint: Option<String>,
+}
+
+impl Connection {
+    pub async fn new(bucket: String, prefix: String, env: &AwsEnv) -> Result<Self> {
+        let stamp = Stamp::take(env).await?;
+        let (client, endpoint, attempts) = aws::client(env).await?;
+        Ok(Self { made: Instant::now(), stamp, attempts, bucket, prefix, client, endpoint })
+    }
+
+    fn full_key(&self, key: &str) -> String {
+        format!("{}{key}", self.prefix)
+    }
+
+    pub fn url(&self, key: &str) -> String {
+        format!("s3://{}/{}", self.bucket, self.full_key(key))
+    }
+
+    fn put(&self, key: &str, bytes: Bytes) -> PutObjectFluentBuilder {
+        self.client.put_object().bucket(&self.bucket).key(self.full_key(key)).body(bytes.into())
+    }
+
+    pub fn unavailable(&self, action: &'static str, key: &str, cause: &str) -> Error {
+        let server = self.endpoint.as_deref().unwrap_or("Amazon S3");
+        Error::Unavailable { action, object: self.url(key), cause: format!("{server}: {cause}") }
+    }
+
+    fn error<E>(&self, action: &'static str, key: &str, error: &SdkError<E>) -> Error
+    where
+        E: ProvideErrorMetadata + StdError + 'static,
+    {
+        let object = self.url(key);
+        let cause = match (error.code(), error.message()) {
+            (Some(code), Some(message)) => format!("{} ({code})", message.trim_end_matches('.')),
+            _ => status(error).map_or_else(|| root_cause(error), |code| format!("HTTP {code}")),
+        };
+        match (error.code(), status(error)) {
+            (Some("NoSuchBucket"), _) => Error::NoBucket { bucket: self.bucket.clone() },
+            (Some("NoSuchKey"), _) => Error::Missing { object },
+            (Some("ExpiredToken" | "InvalidToken" | "AuthorizationHeaderMalformed"), _)
+            | (_, Some(301 | 401 | 403)) => Error::Refused { object, cause },
+            (None, None) if chain(error).any(|link| link.to_string().contains("credential")) => {
+                Error::Refused { object, cause }
+            }
+            _ => self.unavailable(action, key, &cause),
+        }
+    }
+
+    /// The inner error is the server's, or the network's.
+    async fn in_time<T>(
+        &self,
+        (action, key): (&'static str, &str),
+        upload: usize,
+        request: impl Future<Output = T>,
+    ) -> Result<T> {
+        let limit = SILENCE_TIMEOUT + Duration::from_secs((upload / SLOWEST_UPLOAD) as u64);
+        // The SDK's futures are large, and would be part of every caller's.
+        let reply = timeout(limit, Box::pin(request)).await;
+        reply.map_err(|_| self.unavailable(action, key, "no reply in time"))
+    }
+
+    pub fn identity(&self) -> String {
+        let endpoint = self.endpoint.as_deref().unwrap_or_default();
+        format!("{} {}", endpoint.trim_end_matches('/'), self.url(""))
+    }
+
+    pub async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        if range.is_empty() {
+            return Ok(Bytes::new());
+        }
+        let request = self.client.get_object().bucket(&self.bucket).key(self.full_key(key));
+        let request = request.range(format!("bytes={}-{}", range.start, range.end - 1));
+        match self.in_time(("read", key), 0, request.send()).await? {
+            Ok(reply) => {
+                let bytes = body(reply, range.end - range.start).await;
+                bytes.map_err(|cause| self.unavailable("read", key, &cause))
+            }
+            Err(error) if status(&error) == Some(416) => Ok(Bytes::new()),
+            Err(error) => Err(self.error("read", key, &error)),
+        }
+    }
+
+    pub async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
+        let reply = self.in_time(("write", key), bytes.len(), self.put(key, bytes).send()).await?;
+        reply.map(drop).map_err(|error| self.error("write", key, &error))
+    }
+
+    pub async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
+        let (len, request) = (bytes.len(), self.put(key, bytes).if_none_match("*"));
+        match self.in_time(("write", key), len, request.send()).await? {
+            Ok(_) => Ok(true),
+            Err(error) if status(&error) == Some(412) => Ok(false),
+            Err(error) => Err(self.error("write", key, &error)),
+        }
+    }
+
+    pub async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>> {
+        let root = self.full_key(&format!("{folder}/"));
+        let request = self.client.list_objects_v2().bucket(&self.bucket);
+        let mut pages = request.prefix(format!("{root}{prefix}")).into_paginator().send();
+        let mut entries = Vec::new();
+        while let Some(page) = self.in_time(("list", folder), 0, pages.next()).await? {
+            let page = page.map_err(|error| self.error("list", folder, &error))?;
+            for object in page.contents() {
+                let entry = || {
+                    let file = object.key()?.strip_prefix(&root)?.to_owned();
+                    let modified = (*object.last_modified()?).try_into().ok()?;
+                    Some(Entry { file, size: object.size()?.try_into().ok()?, modified })
+                };
+                let garbled = || self.unavailable("list", folder, "the reply makes no sense");
+                entries.push(entry().ok_or_else(garbled)?);
+            }
+        }
+        Ok(entries)
+    }
+
+    pub async fn copy(&self, from: &str, to: &str) -> Result<()> {
+        let source = format!("{}/{}", self.bucket, self.full_key(from));
+        let source: String = form_urlencoded::byte_serialize(source.as_bytes()).collect();
+        let request = self.client.copy_object().bucket(&self.bucket).key(self.full_key(to));
+        let request = request.copy_source(source.replace('+', "%20").replace("%2F", "/"));
+        let reply = self.in_time(("copy", from), 0, request.send()).await?;
+        reply.map(drop).map_err(|error| self.error("copy", from, &error))
+    }
+
+    pub async fn delete(&self, key: &str) -> Result<()> {
+        let request = self.client.delete_object().bucket(&self.bucket).key(self.full_key(key));
+        let reply = self.in_time(("delete", key), 0, request.send()).await?;
+        reply.map(drop).map_err(|error| self.error("delete", key, &error))
+    }
+}
+
+async fn body(mut reply: GetObjectOutput, limit: u64) -> Result<Bytes, String> {
+    let mut bytes = BytesMut::new();
+    loop {
+        match timeout(SILENCE_TIMEOUT, reply.body.try_next()).await {
+            Ok(Ok(Some(piece))) if (bytes.len() + piece.len()) as u64 > limit => {
+                return Err("the reply is longer than the range that was asked for".to_owned());
+            }
+            Ok(Ok(Some(piece))) => bytes.extend_from_slice(&piece),
+            Ok(Ok(None)) => return Ok(bytes.freeze()),
+            Ok(Err(error)) => return Err(root_cause(&error)),
+            Err(_) => return Err("the reply stalled".to_owned()),
+        }
+    }
+}
+
+fn status<E>(error: &SdkError<E>) -> Option<u16> {
+    error.raw_response().map(|response| response.status().as_u16())
+}
+
+fn chain<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    iter::successors(Some(error), |&link| link.source())
+}
+
+/// The SDK's outer messages say little ("dispatch failure"), and its innermost says what happened.
+pub(crate) fn root_cause(error: &(dyn StdError + 'static)) -> String {
+    let cause = chain(error).last().unwrap_or(error).to_string();
+    cause.split_whitespace().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,116 @@
+//! One Valkey or Redis server. Once it fails it is left alone, until it answers a probe.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, RedisResult};
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::{sleep, timeout};
+
+use super::stripes;
+use crate::ChunkId;
+
+/// No read waits for the slowest of five, so this only matters when two are silent.
+const TIMEOUT: Duration = Duration::from_secs(2);
+const PROBE_INTERVAL: Duration = Duration::from_millis(250);
+/// Bounds what piles up before a silent server, at 16 KiB each.
+const MAX_STRIPES_IN_FLIGHT: usize = 16_384;
+/// So that the pages of a removed snapshot do not stay for ever.
+const EXPIRY_SECONDS: u64 = 7 * 24 * 3600;
+
+pub(super) struct Server {
+    /// Its address, without a password.
+    pub name: String,
+    client: Client,
+    connection: Mutex<Option<MultiplexedConnection>>,
+    is_down: AtomicBool,
+    room: Semaphore,
+}
+
+impl Server {
+    /// Takes `HOST:PORT` or a `redis://` URL, and does not connect yet.
+    pub fn new(address: &str) -> Option<Self> {
+        let (scheme, rest) = address.split_once("://").unwrap_or(("redis", address));
+        let is_known = ["redis", "valkey"].iter().any(|it| scheme.eq_ignore_ascii_case(it));
+        let client = Client::open(format!("redis://{rest}")).ok().filter(|_| is_known)?;
+        let name = client.get_connection_info().addr().to_string().to_ascii_lowercase();
+        let room = Semaphore::new(MAX_STRIPES_IN_FLIGHT);
+        Some(Self { name, client, connection: Mutex::default(), is_down: false.into(), room })
+    }
+
+    pub fn is_down(&self) -> bool {
+        self.is_down.load(Relaxed)
+    }
+
+    /// A stripe that it lacks is empty.
+    pub async fn get(self: &Arc<Self>, ids: &[ChunkId]) -> Option<Vec<Vec<u8>>> {
+        let mut batch = redis::pipe();
+        for &id in ids {
+            batch.cmd("GETRANGE").arg(key(id)).arg(0).arg(stripes::MAX_LEN - 1);
+        }
+        self.run(&batch).await.filter(|found: &Vec<Vec<u8>>| found.len() == ids.len())
+    }
+
+    pub async fn put(self: Arc<Self>, stripes: Vec<(ChunkId, Vec<u8>)>) {
+        let mut batch = redis::pipe();
+        for (id, stripe) in stripes {
+            batch.cmd("SET").arg(key(id)).arg(stripe).arg("EX").arg(EXPIRY_SECONDS).ignore();
+        }
+        self.run::<()>(&batch).await;
+    }
+
+    async fn run<T: FromRedisValue>(self: &Arc<Self>, batch: &Pipeline) -> Option<T> {
+        if self.is_down() || batch.is_empty() {
+            return None;
+        }
+        let _room = self.room.try_acquire_many(batch.len().try_into().ok()?).ok()?;
+        match timeout(TIMEOUT, self.query(batch)).await {
+            Ok(Ok(value)) => return Some(value),
+            // One that is full and does not evict can still be read.
+            Ok(Err(error)) if error.to_string().contains("OOM") => {}
+            Ok(Err(error)) => self.give_up(&error.to_string()),
+            Err(_) => self.give_up("no reply in time"),
+        }
+        None
+    }
+
+    async fn query<T: FromRedisValue>(&self, batch: &Pipeline) -> RedisResult<T> {
+        let mut slot = self.connection.lock().await;
+        let mut connection = match &*slot {
+            Some(connection) => connection.clone(),
+            None => {
+                let config = AsyncConnectionConfig::new().set_response_timeout(None);
+                let config = config.set_connection_timeout(None);
+                let new = self.client.get_multiplexed_async_connection_with_config(&config).await?;
+                slot.insert(new).clone()
+            }
+        };
+        drop(slot);
+        batch.query_async(&mut connection).await
+    }
+
+    fn give_up(self: &Arc<Self>, cause: &str) {
+        if self.is_down.swap(true, Relaxed) {
+            return;
+        }
+        tracing::warn!("the cache server {} is down: {cause}", self.name);
+        let (server, mut ping) = (Arc::downgrade(self), redis::pipe());
+        ping.cmd("PING").ignore();
+        tokio::spawn(async move {
+            while let Some(server) = server.upgrade() {
+                *server.connection.lock().await = None;
+                if let Ok(Ok(())) = timeout(TIMEOUT, server.query(&ping)).await {
+                    tracing::info!("the cache server {} is back", server.name);
+                    return server.is_down.store(false, Relaxed);
+                }
+                sleep(PROBE_INTERVAL).await;
+            }
+        });
+    }
+}
+
+fn key(id: ChunkId) -> String {
+    format!("mvm1:{id}")
+}

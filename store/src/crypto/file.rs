@@ -1,0 +1,83 @@
+//! A key file: one line, of a prefix and 256 bits in hex.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::Path;
+
+use tempfile::NamedTempFile;
+
+use super::Secret;
+use crate::id::KeyId;
+use crate::{Error, Result};
+
+const PREFIX: &str = "mvm-key-1:";
+const MAX_SIZE: u64 = 4096;
+
+pub(super) struct FileKey {
+    pub id: KeyId,
+    pub wrapping: Secret,
+}
+
+/// Writes a new key that only its owner can read, and returns its id. It replaces no file.
+pub fn generate_key(path: &Path) -> Result<String> {
+    let secret = Secret::random();
+    let write = || -> io::Result<()> {
+        let path = std::path::absolute(path)?;
+        let folder = path.parent().unwrap_or(&path);
+        let mut file = NamedTempFile::new_in(folder).map_err(|error| error.kind())?;
+        writeln!(file, "{PREFIX}{}", hex::encode(secret.0))?;
+        file.as_file().sync_all()?;
+        file.persist_noclobber(&path)?;
+        File::open(folder)?.sync_all()
+    };
+    let object = path.display().to_string();
+    match write() {
+        Ok(()) => Ok(FileKey::new(secret).id.to_string()),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(Error::Invalid(format!(
+            "{object} exists, and may be a key that is in use; give another name"
+        ))),
+        Err(cause) => Err(Error::Io { action: "write", object, cause }),
+    }
+}
+
+impl FileKey {
+    /// The error never quotes the file.
+    pub fn read(path: &Path) -> io::Result<Self> {
+        if !fs::metadata(path)?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_SIZE).read_to_end(&mut bytes)?;
+        let unknown = || io::Error::other("it holds no key; make one with `mvm key generate`");
+        Self::parse(&bytes).ok_or_else(unknown)
+    }
+
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let text = str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}').trim();
+        let secret = hex::FromHex::from_hex(text.to_ascii_lowercase().strip_prefix(PREFIX)?);
+        secret.ok().map(Secret).map(Self::new)
+    }
+
+    fn new(secret: Secret) -> Self {
+        let mut id = KeyId([0; 8]);
+        id.0.copy_from_slice(&Secret::derive("mvm 1 key id", &secret.0).0[..8]);
+        Self { id, wrapping: Secret::derive("mvm 1 key wrapping", &secret.0) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_key_is_that_key_and_a_part_of_one_is_none() {
+        let line = format!("{PREFIX}{}", "ab".repeat(32));
+        let id = |text: &str| FileKey::parse(text.as_bytes()).map(|key| key.id);
+        for text in [format!("\u{feff}{line}\r\n"), format!(" {}\n\n", line.to_uppercase())] {
+            assert_eq!(id(&text), Some(id(&line).unwrap()));
+        }
+        for text in ["", &line[..72], &line[10..], &format!("{line}\n{line}")] {
+            assert_eq!(id(text), None);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! One snapshot as one file.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
+
+use crate::backend::{Archive, Backend};
+use crate::error::optional;
+use crate::{Error, IfTaken, Name, Progress, Published, Result, Snapshot, Store, StoreConfig};
+use crate::{StoreUrl, key};
+
+/// The last member.
+const COLOPHON: &str = "mvm-export.json";
+
+#[derive(Serialize, Deserialize)]
+struct Colophon {
+    name: Name,
+}
+
+impl Store {
+    /// Writes a snapshot, with its working set, to a file that appears only when it is whole. That
+    /// is encrypted and compressed as `to`, a handle on any store, would write. Returns its size.
+    pub async fn export(
+        &self,
+        snapshot: Snapshot,
+        (path, to): (&Path, &Self),
+        if_taken: IfTaken,
+        progress: &Progress,
+    ) -> Result<u64> {
+        let failure = |cause: io::Error| match cause.kind() {
+            ErrorKind::AlreadyExists => Error::Invalid(format!(
+                "{} exists; pick another name, or use --force",
+                path.display()
+            )),
+            _ => Error::Io { action: "write", object: path.display().to_string(), cause },
+        };
+        match path.symlink_metadata() {
+            Ok(_) if if_taken == IfTaken::Refuse => {
+                return Err(failure(ErrorKind::AlreadyExists.into()));
+            }
+            Ok(old) if !old.is_file() => {
+                return Err(failure(io::Error::other("it is not a regular file")));
+            }
+            _ => {}
+        }
+        let folder = path.parent().unwrap_or(path);
+        let staged = NamedTempFile::with_prefix_in(".mvm-export-", folder);
+        let (file, staged) = staged.map_err(|error| failure(error.kind().into()))?.into_parts();
+        let archive = Arc::new(Archive::create(path.display().to_string(), file));
+
+        let colophon = serde_json::json!(Colophon { name: snapshot.name.clone() });
+        to.over(path, archive.clone()).copy_from(self, snapshot, IfTaken::Refuse, progress).await?;
+        archive.write(COLOPHON, format!("{colophon}\n").into()).await?;
+        archive.finish().await?;
+        let place = || -> io::Result<u64> {
+            let size = fs::metadata(&staged)?.len();
+            match if_taken {
+                IfTaken::Refuse => staged.persist_noclobber(path)?,
+                IfTaken::Replace => staged.persist(path)?,
+            }
+            File::open(folder)?.sync_all().map(|()| size)
+        };
+        place().map_err(failure)
+    }
+
+    /// Stores the snapshot of an exported file under `name`. The file is opened with the key of
+    /// `from`, a handle on any store. Each page is checked, and on failure the store is as it was.
+    pub async fn import(
+        &self,
+        (path, from): (&Path, &Self),
+        name: Name,
+        if_taken: IfTaken,
+        progress: &Progress,
+    ) -> Result<Published> {
+        let (object, own) = (path.display().to_string(), path.to_owned());
+        let open = move || match fs::metadata(&own)?.is_file() {
+            true => Archive::open(own.display().to_string(), File::open(own)?),
+            false => Err(io::Error::other("it is not a regular file")),
+        };
+        let unreadable = |cause| Error::Invalid(format!("cannot read {object}: {cause}"));
+        let (archive, is_whole) = spawn_blocking(open).await?.map_err(unreadable)?;
+        let source = from.over(path, Arc::new(archive));
+        if source.root().await?.is_none() {
+            let why = "is not from `mvm snapshot export`, or is cut off at its start";
+            return Err(Error::Invalid(format!("{object} {why}")));
+        }
+        let colophon = optional(source.read(COLOPHON, 0..4096).await)?.filter(|_| is_whole);
+        let Some(Colophon { name: own }) = colophon.and_then(|it| serde_json::from_slice(&it).ok())
+        else {
+            let why = "is cut off, or damaged; copy or export it again";
+            return Err(Error::Invalid(format!("{object} {why}")));
+        };
+        let missing =
+            || Error::Missing { object: source.object(&key::manifest(source.space(), &own)) };
+        let manifest =
+            source.open(&source.header(&own).await?.ok_or_else(missing)?).await?.manifest;
+        self.copy_from(&source, Snapshot { name, manifest }, if_taken, progress).await
+    }
+
+    fn over(&self, path: &Path, archive: Arc<Archive>) -> Self {
+        let config = StoreConfig { url: StoreUrl::Dir(path.to_owned()), ..self.config().clone() };
+        Self::new(config, archive, self.common.clone())
+    }
+}

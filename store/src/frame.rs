@@ -1,0 +1,24 @@
+//! What the small objects have in common: a magic word before them, and their hash after.
+
+use bytes::Bytes;
+use serde::Serialize;
+
+use crate::error::Flaw;
+
+pub(crate) fn to_bytes(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("the stored types are plain data")
+}
+
+pub(crate) fn wrap(magic: &[u8; 8], content: &[u8]) -> Bytes {
+    let mut bytes = [magic, content].concat();
+    bytes.extend(blake3::hash(&bytes).as_bytes());
+    bytes.into()
+}
+
+pub(crate) fn unwrap<'a>(magic: &[u8; 8], bytes: &'a [u8]) -> Result<&'a [u8], Flaw> {
+    bytes
+        .split_last_chunk::<32>()
+        .filter(|(framed, hash)| blake3::hash(framed) == **hash)
+        .and_then(|(framed, _)| framed.strip_prefix(magic))
+        .ok_or_else(|| Flaw::new("it does not match its checksum"))
+}

@@ -1,0 +1,122 @@
+//! Leases as they are stored, and as others read them.
+//!
+//! A lease is a group of objects, `ID.0`, `ID.1` and so on. Each adds keys to it, and none changes
+//! its content, so a write that arrives late undoes nothing. Writing `ID.0` again renews them all.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::backend::Entry;
+use crate::error::Flaw;
+use crate::frame::{self, to_bytes};
+use crate::id::{self, LeaseId};
+use crate::read::for_all;
+use crate::{Error, Result, Store, key};
+
+const MAGIC: &[u8; 8] = b"mvmleas1";
+const MAX_SIZE: u64 = 64 << 20;
+/// S3 gives times in whole seconds.
+const CLOCK_STEP: Duration = Duration::from_secs(1);
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Record {
+    /// The lease lasts this long from when the object was written, by the store's clock.
+    pub lifetime_ms: u64,
+    pub keys: BTreeSet<String>,
+}
+
+impl Record {
+    pub fn new(lifetime: Duration, keys: BTreeSet<String>) -> Self {
+        Self { lifetime_ms: lifetime.as_millis().try_into().unwrap_or(u64::MAX), keys }
+    }
+
+    pub fn encode(&self) -> Bytes {
+        frame::wrap(MAGIC, &to_bytes(self))
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Flaw> {
+        Ok(postcard::from_bytes(frame::unwrap(MAGIC, bytes)?)?)
+    }
+}
+
+/// All the leases in one folder.
+#[derive(Default)]
+pub(crate) struct Leases {
+    pub live: HashSet<LeaseId>,
+    /// What the live ones list.
+    pub keys: HashSet<String>,
+    /// The objects of those that have run out.
+    pub lapsed: Vec<String>,
+}
+
+impl Store {
+    /// The store's time, which is the one clock that all hosts share. It never runs ahead.
+    pub(crate) async fn now(&self) -> Result<SystemTime> {
+        let file = format!("{}.0", LeaseId(id::random()));
+        let key = format!("{}/{file}", key::COLLECTORS);
+        self.backend().write(&key, Record::new(self.lease_time(), [].into()).encode()).await?;
+        let listed = self.backend().list(key::COLLECTORS, &file).await;
+        self.backend().delete(&key).await?;
+        let cause = "it does not list what has just been written".to_owned();
+        let unlisted =
+            Error::Unavailable { action: "list", object: self.object(key::COLLECTORS), cause };
+        listed?.first().map(|entry| entry.modified).ok_or(unlisted)
+    }
+
+    /// `now` must be from before the call. Without it, all count as live.
+    pub(crate) async fn leases(&self, folder: &str, now: Option<SystemTime>) -> Result<Leases> {
+        let entries = self.backend().list(folder, "").await?;
+        let mut groups: HashMap<LeaseId, Vec<_>> = HashMap::new();
+        for (id, part) in
+            for_all(entries, |it| self.lease_part(folder, it, now)).await?.into_iter().flatten()
+        {
+            groups.entry(id).or_default().push(part);
+        }
+        let mut leases = Leases::default();
+        for (id, parts) in groups {
+            if parts.iter().any(|part| part.is_fresh) {
+                leases.live.insert(id);
+                leases.keys.extend(parts.into_iter().flat_map(|part| part.keys));
+            } else {
+                leases.lapsed.extend(parts.into_iter().map(|part| part.object));
+            }
+        }
+        Ok(leases)
+    }
+
+    async fn lease_part(
+        &self,
+        folder: &str,
+        entry: Entry,
+        now: Option<SystemTime>,
+    ) -> Result<Option<(LeaseId, Part)>> {
+        let Some(id) = LeaseId::of_object(&entry.file) else { return Ok(None) };
+        let object = format!("{folder}/{}", entry.file);
+        let age = now.and_then(|now| now.duration_since(entry.modified).ok()).unwrap_or_default();
+        let parse = |bytes: &Bytes| Record::decode(bytes).map_err(self.blame(&object));
+        let Record { lifetime_ms, keys } = match self.read_parsed(&object, MAX_SIZE, parse).await {
+            Ok(record) => record,
+            Err(Error::Missing { .. }) => return Ok(None),
+            // A power cut can leave that behind, since leases are not synced.
+            Err(Error::Damaged { .. }) if now.is_none() || age > self.lease_time() => {
+                Record::default()
+            }
+            Err(error) => return Err(error),
+        };
+        let is_fresh = age <= Duration::from_millis(lifetime_ms) + CLOCK_STEP;
+        Ok(Some((id, Part { object, keys, is_fresh })))
+    }
+
+    pub(crate) fn lease_time(&self) -> Duration {
+        *self.common.lease_time.lock()
+    }
+}
+
+struct Part {
+    object: String,
+    keys: BTreeSet<String>,
+    is_fresh: bool,
+}

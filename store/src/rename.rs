@@ -1,0 +1,86 @@
+//! New manifests for data that is there: under another name, or under another key.
+
+use serde::{Deserialize, Serialize};
+
+use crate::read::for_all;
+use crate::{
+    Draft, Error, Header, IfTaken, Labels, Manifest, MapReader, Name, Result, Snapshot, Store,
+};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Rekeyed {
+    pub snapshots: usize,
+    pub images: usize,
+    /// Those that the old key does not open, be they another tenant's or done already.
+    pub others: usize,
+    /// Why each of the rest still has the old key.
+    pub failures: Vec<String>,
+}
+
+impl Store {
+    /// Gives a snapshot a second name, with its labels and `labels`.
+    pub async fn tag(
+        &self,
+        Snapshot { mut manifest, .. }: Snapshot,
+        name: Name,
+        labels: Labels,
+        if_taken: IfTaken,
+    ) -> Result<Snapshot> {
+        manifest.labels = manifest.labels.with(labels)?;
+        let mut draft = self.draft(name, if_taken).await?;
+        self.adopt_all(&mut draft, &manifest).await?;
+        Ok(draft.publish(manifest, None).await?.snapshot)
+    }
+
+    /// Seals each manifest that this handle's key opens with that of `new`, a handle on the same
+    /// store. No other object changes. If it is stopped, running it again does the rest.
+    pub async fn change_key(&self, new: &Self) -> Result<Rekeyed> {
+        let (Some(_), Some(tenant)) = (self.tenant().await?, new.tenant().await?) else {
+            let how = "give the old key with --key and the new one as the argument";
+            return Err(Error::Invalid(format!(
+                "{how}; to encrypt or decrypt, use `mvm snapshot copy --to-key`"
+            )));
+        };
+        tenant.new_data_key().await?;
+        let (snapshots, images) = self.list_both().await?;
+        let unreadable = snapshots.unreadable.iter().chain(&images.unreadable);
+        let mut report = Rekeyed {
+            failures: unreadable.map(|(_, it)| it.to_string()).collect(),
+            ..Rekeyed::default()
+        };
+        for (headers, count) in
+            [(snapshots.headers, &mut report.snapshots), (images.headers, &mut report.images)]
+        {
+            for outcome in
+                for_all(headers, |it| async move { Ok(self.reseal(new, it).await) }).await?
+            {
+                match outcome {
+                    Ok(()) => *count += 1,
+                    Err(error) if error.is_locked() => report.others += 1,
+                    Err(error) => report.failures.push(error.to_string()),
+                }
+            }
+        }
+        Ok(report)
+    }
+
+    async fn reseal(&self, new: &Self, header: Header) -> Result<()> {
+        let Snapshot { name, manifest } = self.open(&header).await?;
+        let mut draft =
+            new.within(header.space).draft_over_any(name.clone(), IfTaken::Replace).await?;
+        self.adopt_all(&mut draft, &manifest).await?;
+        if !self.still_has(&header).await? {
+            let error =
+                Error::Invalid(format!("{name} was replaced or removed meanwhile; run this again"));
+            return Err(draft.discard(error).await);
+        }
+        draft.publish(manifest, None).await.map(drop)
+    }
+
+    async fn adopt_all(&self, draft: &mut Draft, manifest: &Manifest) -> Result<()> {
+        for root in manifest.maps.values() {
+            draft.adopt(&MapReader::new(self.clone(), root.clone())).await?;
+        }
+        Ok(())
+    }
+}

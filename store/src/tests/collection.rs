@@ -1,0 +1,214 @@
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::*;
+
+const SIZE: u32 = 5000;
+const DAY: u64 = 24 * 3600;
+
+async fn remove(store: &Store, called: &str) {
+    store.remove(&name(called), false).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_dead_expires_and_goes_after_the_grace_period() {
+    let (store, memory) = new_store();
+    save(&store, "s", SIZE, None, &noise(0..100)).await.unwrap();
+    assert_eq!(collect(&store, 0).await.deleted_objects, 0);
+    remove(&store, "s").await;
+    let (before, how) =
+        (memory.keys(""), Collection { grace: Duration::ZERO, dry_run: true, clear_alarms: false });
+    assert_eq!(store.collect(how, &Progress::default()).await.unwrap().deleted_objects, 2);
+    assert_eq!(memory.keys(""), before);
+
+    let first = collect(&store, DAY).await;
+    assert_eq!((first.expired_objects, first.deleted_objects), (2, 0));
+    sleep(Duration::from_secs(DAY - 1)).await;
+    assert_eq!(collect(&store, DAY).await.waiting_bytes, first.expired_bytes);
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(collect(&store, DAY).await.deleted_bytes, first.expired_bytes);
+    assert_eq!(memory.keys(""), [key::FORMAT]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_of_an_expired_pack_succeeds_raises_an_alarm_and_stops_all_deletion() {
+    let ((store, memory), pages) = (new_store(), noise(0..100));
+    let map = reader(&store, &save(&store, "s", SIZE, None, &pages).await.unwrap().snapshot);
+    save(&store, "other", SIZE, None, &noise(200..300)).await.unwrap();
+    remove(&store, "s").await;
+    remove(&store, "other").await;
+    collect(&store, DAY).await;
+    assert!(read_all(&map).await.unwrap() == expected(&pages));
+
+    let stopped = collect(&store, 0).await;
+    assert_eq!((stopped.alarms.len(), stopped.revived_objects, stopped.deleted_objects), (2, 2, 0));
+    assert_eq!((memory.keys("packs/").len(), memory.keys("expired/packs/").len()), (1, 1));
+    assert_eq!(collect(&store, 0).await.alarms, store.stats().await.unwrap().alarms);
+    let how = Collection { grace: Duration::ZERO, dry_run: false, clear_alarms: true };
+    store.collect(how, &Progress::default()).await.unwrap();
+    assert_eq!(memory.keys(""), [key::FORMAT]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_mostly_dead_pack_is_compacted_under_a_reader_with_no_alarm() {
+    let (store, memory) = new_store();
+    let parent = save(&store, "parent", SIZE, None, &noise(0..1000)).await.unwrap();
+    let zeroes = (100..1000).map(|number| (number, 0)).collect();
+    let child = save(&store, "child", SIZE, Some(&reader(&store, &parent.snapshot)), &zeroes).await;
+    let map = reader(&store, &child.unwrap().snapshot);
+    map.leaf(LeafNo(0)).await.unwrap();
+    assert_eq!(collect(&store, DAY).await.compacted_packs, 0);
+    remove(&store, "parent").await;
+
+    assert_eq!(collect(&store, DAY).await.compacted_packs, 1);
+    assert!(store.stats().await.unwrap().stored_bytes < parent.stored_bytes / 8);
+    assert!(read_all(&map).await.unwrap() == expected(&noise(0..100)));
+    assert!(memory.keys("alarms/").is_empty() && problems(&store, Depth::Deep).await.is_empty());
+    assert_eq!(collect(&store, DAY).await.compacted_packs, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_collection_between_a_dedup_hit_and_the_commit_takes_nothing_of_it() {
+    let ((store, memory), pages) = (new_store(), noise(0..100));
+    let old = save(&store, "old", SIZE, None, &pages).await.unwrap();
+    let mut draft = store.draft(name("new"), IfTaken::Refuse).await.unwrap();
+    assert!(draft.learn(old.snapshot.manifest.id(), None).await);
+    remove(&store, "old").await;
+    sleep(Duration::from_secs(DAY)).await;
+    assert_eq!(collect(&handle(memory, KeySource::None), 0).await.deleted_objects, 0);
+    assert!(publish(draft, SIZE, None, &pages).await.unwrap().stored_bytes < old.stored_bytes / 50);
+    collect(&store, 0).await;
+    assert!(is_whole(&store, "new", &pages).await);
+}
+
+/// Leaves out a key of each listing, and can stop renewing leases.
+struct Careless {
+    memory: Arc<Memory>,
+    hidden: &'static str,
+    renews: Mutex<bool>,
+}
+
+#[async_trait::async_trait]
+impl Backend for Careless {
+    fn identity(&self) -> String {
+        self.memory.identity()
+    }
+
+    async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        self.memory.read(key, range).await
+    }
+
+    async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
+        while key::is_transient(key) && !*self.renews.lock() {
+            sleep(Duration::from_secs(1)).await;
+        }
+        self.memory.write(key, bytes).await
+    }
+
+    async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
+        self.memory.create(key, bytes).await
+    }
+
+    async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>> {
+        let mut entries = self.memory.list(folder, prefix).await?;
+        entries.retain(|entry| entry.file != self.hidden);
+        Ok(entries)
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        self.memory.rename(from, to).await
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.memory.delete(key).await
+    }
+}
+
+fn careless(memory: &Arc<Memory>) -> (Store, Arc<Careless>) {
+    let backend =
+        Arc::new(Careless { memory: memory.clone(), hidden: "hidden", renews: Mutex::new(true) });
+    (handle(backend.clone(), KeySource::None), backend)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_name_that_no_listing_shows_keeps_its_data() {
+    let ((store, memory), pages) = (new_store(), noise(0..100));
+    save(&store, "hidden", SIZE, None, &pages).await.unwrap();
+    let (collector, _) = careless(&memory);
+    assert!(collector.list().await.unwrap().headers.is_empty());
+    assert_eq!(collect(&collector, 0).await.deleted_objects, 0);
+    assert!(is_whole(&store, "hidden", &pages).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_that_was_stopped_past_its_lease_commits_only_if_all_is_still_there() {
+    for is_collected in [false, true] {
+        let ((store, memory), pages) = (new_store(), noise(0..100));
+        let (writer, backend) = careless(&memory);
+        let mut draft = writer.draft(name("s"), IfTaken::Refuse).await.unwrap();
+        let runs = expected(&pages)
+            .into_iter()
+            .map(|(first, data)| Ok(PageRun { first: PageNo(first), data }));
+        let root =
+            draft.write_map(SIZE, None, stream::iter(runs), &Progress::default()).await.unwrap();
+        *backend.renews.lock() = false;
+        sleep(Duration::from_secs(1000)).await;
+        if is_collected {
+            assert_eq!(collect(&store, 0).await.deleted_objects, 2);
+        }
+        *backend.renews.lock() = true;
+
+        let maps = [("map".to_owned(), root)].into();
+        let manifest = Manifest {
+            created: SystemTime::now(),
+            parent: None,
+            labels: Labels::default(),
+            maps,
+            payload: Bytes::new(),
+        };
+        match draft.publish(manifest, None).await {
+            Ok(_) => assert!(!is_collected && is_whole(&store, "s", &pages).await),
+            Err(error) => {
+                assert!(is_collected && matches!(error, Error::LeaseLost { .. }), "{error}")
+            }
+        }
+        assert_eq!(store.list().await.unwrap().headers.len(), usize::from(!is_collected));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_collector_that_was_stopped_past_its_notice_deletes_nothing_more() {
+    let (store, memory) = new_store();
+    save(&store, "s", SIZE, None, &noise(0..1)).await.unwrap();
+    let (collector, backend) = careless(&memory);
+    let notice =
+        crate::lease::Notice::give(&collector, ["names/s".to_owned()].into()).await.unwrap();
+    *backend.renews.lock() = false;
+    sleep(Duration::from_secs(1000)).await;
+    for _ in 0..2 {
+        assert!(matches!(
+            notice.carry_out(memory.delete("names/s")).await,
+            Err(Error::LeaseLost { .. })
+        ));
+        *backend.renews.lock() = true;
+        sleep(Duration::from_secs(1000)).await;
+    }
+    assert_eq!(memory.keys("names/").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_collected_while_a_manifest_or_a_table_cannot_be_read() {
+    for folder in ["names/", "locations/"] {
+        let (store, memory) = new_store();
+        save(&store, "s", SIZE, None, &noise(0..9)).await.unwrap();
+        memory.flip(&memory.keys(folder)[0], 300);
+        let (before, how) = (
+            memory.keys(""),
+            Collection { grace: Duration::ZERO, dry_run: false, clear_alarms: false },
+        );
+        let error = store.collect(how, &Progress::default()).await.unwrap_err().to_string();
+        assert!(error.starts_with("nothing was collected") && error.contains(folder), "{error}");
+        assert_eq!(memory.keys(""), before);
+    }
+}

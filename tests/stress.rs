@@ -1,0 +1,161 @@
+//! S3 that fails, is slow, is down, or wants new credentials.
+
+use std::fs;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::thread::sleep;
+use std::time::{Duration, SystemTime};
+
+use crate::support::*;
+
+/// A host whose store has the snapshot `s`, behind a proxy.
+fn behind_proxy() -> (HttpProxy, Host) {
+    let bucket = Bucket::new();
+    Host::on(&bucket).snapshot("s", TINY);
+    let proxy = HttpProxy::new(&bucket);
+    let host = Host::on(&proxy.bucket);
+    (proxy, host)
+}
+
+fn make_cold(host: &Host) {
+    host.ok("shutdown");
+    let _ = fs::remove_dir_all(host.path("home/cache"));
+}
+
+#[test]
+fn with_one_reply_in_ten_failed_cut_delayed_or_corrupted_twenty_cold_restores_are_whole() {
+    let ((proxy, host), faults) = (behind_proxy(), Arc::new(AtomicU32::new(0)));
+    let (counted, mut dice) = (faults.clone(), noise("faults", 1 << 16).into_iter().cycle());
+    proxy.judge(move |_| {
+        let kinds = [
+            Verdict::Refuse(503, "SlowDown"),
+            Verdict::Drop,
+            Verdict::Cut,
+            Verdict::Stall(Duration::from_millis(300)),
+            Verdict::Corrupt,
+        ];
+        let fault = kinds.get(usize::from(dice.next().unwrap() % 50)).copied();
+        counted.fetch_add(fault.is_some().into(), Relaxed);
+        fault.unwrap_or(Verdict::Pass)
+    });
+    for round in 0..20 {
+        make_cold(&host);
+        host.restore("s", "vm");
+        assert_eq!(host.ask("vm", "v"), "OK 2");
+        if round == 10 {
+            host.ok("snapshot record s --send r --expect ^OK");
+            host.ok("snapshot create vm child");
+            host.ok("store gc --grace 0");
+        }
+    }
+    host.ok("store verify --deep");
+    println!("{} replies were spoilt", faults.load(Relaxed));
+    assert!(faults.load(Relaxed) > 40);
+}
+
+#[test]
+fn a_vm_stalls_through_an_outage_of_ten_seconds_and_goes_on() {
+    let (proxy, host) = behind_proxy();
+    host.restore("s", "vm");
+    proxy.judge(|_| Verdict::Refuse(503, "ServiceUnavailable"));
+    let verifying = host.spawn(&Host::asking("vm", "v"));
+    host.wait_for_state("vm", "stalled");
+    sleep(Duration::from_secs(10));
+    assert_has(host.inspect("vm").text("stall_reason"), "ServiceUnavailable");
+    proxy.judge(|_| Verdict::Pass);
+    assert_eq!(verifying.wait_with_output().unwrap().stdout, b"OK 2\n");
+    assert_eq!(host.inspect("vm")["state"], "running");
+}
+
+#[test]
+fn a_fault_is_asked_again_when_its_reply_stalls_and_bulk_reads_are_after_a_deadline() {
+    let (proxy, host) = behind_proxy();
+    let stall_one = || {
+        let mut is_first = true;
+        proxy.judge(move |request| {
+            match request.line().contains("/packs/") && std::mem::take(&mut is_first) {
+                true => Verdict::Stall(2 * PATIENCE),
+                false => Verdict::Pass,
+            }
+        });
+    };
+    stall_one();
+    // That is less than the time for which one request may be silent.
+    host.ok("snapshot restore s --name vm --no-prefetch --fault-timeout 14s");
+    assert_eq!(host.ask("vm", "p"), "OK 2");
+    assert!(host.json("store caches").number("hedged_requests") > 0);
+    stall_one();
+    host.ok("store verify --deep");
+}
+
+#[test]
+fn a_write_whose_reply_is_lost_or_that_meets_a_conflict_succeeds_and_needs_no_newer_features() {
+    let (proxy, host) = behind_proxy();
+    let mut verdicts = vec![Verdict::Drop, Verdict::Refuse(409, "ConditionalRequestConflict")];
+    proxy.judge(move |request| {
+        let (line, head) = (request.line(), request.head.to_lowercase());
+        let is_plain = line.contains(" /tests")
+            && !line.contains("?delete")
+            && !head.contains("-checksum")
+            && !head.contains("aws-chunked");
+        match request.header("if-none-match").filter(|_| line.contains("/names/")) {
+            _ if !is_plain => Verdict::Refuse(501, "NotImplemented"),
+            Some(_) => verdicts.pop().unwrap_or(Verdict::Pass),
+            None => Verdict::Pass,
+        }
+    });
+    host.snapshot("new", TINY);
+    host.ok("snapshot rm s");
+    host.ok("store gc");
+    host.ok("store gc --grace 0");
+    host.restore("new", "vm");
+    assert_eq!(host.ask("vm", "v"), "OK 2");
+}
+
+#[test]
+fn a_cold_start_past_the_limit_is_refused_and_a_warm_one_is_not() {
+    let (proxy, host) = behind_proxy();
+    host.snapshot("other", SMALL);
+    host.configure("max_cold_starts = 1");
+    proxy.judge(|it| {
+        if it.line().contains("/packs/") { Verdict::Refuse(503, "SlowDown") } else { Verdict::Pass }
+    });
+    let first = host.spawn("snapshot restore s --name first");
+    wait_until("it is under way", || host.json("store caches").number("cold_starts") == 1);
+    assert_has(&host.fails("snapshot restore other"), "limit of 1 cold starts");
+    let second = host.spawn("snapshot restore s --name second");
+    proxy.judge(|_| Verdict::Pass);
+    assert!([first, second].into_iter().all(|mut restore| restore.wait().unwrap().success()));
+    assert_eq!(host.ask("first", "v"), "OK 2");
+    wait_until("it is over", || host.json("store caches").number("cold_starts") == 0);
+    host.restore("other", "third");
+}
+
+#[test]
+fn temporary_credentials_are_refreshed_also_by_a_new_handler() {
+    let (proxy, mut host) = behind_proxy();
+    let (issued, refused) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
+    let count = issued.clone();
+    let endpoint = serve(move |_| {
+        count.fetch_add(1, Relaxed);
+        let expires =
+            humantime::format_rfc3339_seconds(SystemTime::now() + Duration::from_secs(3600));
+        let keys = serde_json::json!({"AccessKeyId": Bucket::KEY, "SecretAccessKey": Bucket::SECRET, "Token": "", "Expiration": expires.to_string()});
+        (200, keys.to_string())
+    });
+    ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"].into_iter().for_each(|name| host.unset(name));
+    host.set("AWS_CONTAINER_CREDENTIALS_FULL_URI", format!("http://{endpoint}/keys"));
+    host.ok("snapshot restore s --name vm --no-prefetch");
+    assert_eq!(host.ask("vm", "p"), "OK 2");
+    signal(host.inspect("vm").number("handler_pid"), SIGKILL);
+    assert_eq!(host.ask("vm", "r"), "OK 3");
+
+    // All that were issued so far expire early.
+    let (last, counted) = (issued.load(Relaxed), refused.clone());
+    proxy.judge(move |_| match issued.load(Relaxed) > last {
+        true => Verdict::Pass,
+        false => (counted.fetch_add(1, Relaxed), Verdict::Refuse(400, "ExpiredToken")).1,
+    });
+    assert_eq!(host.ask("vm", "v"), "OK 4");
+    assert!(refused.load(Relaxed) > 0);
+}

@@ -1,0 +1,139 @@
+//! A small HTTP server, and a proxy in front of S3 that does to each reply what a test says.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Bucket;
+
+pub struct Request {
+    pub head: String,
+    pub body: Vec<u8>,
+}
+
+impl Request {
+    pub fn line(&self) -> &str {
+        self.head.lines().next().unwrap()
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let mut pairs = self.head.lines().filter_map(|line| line.split_once(": "));
+        pairs.find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    }
+
+    fn read(socket: &TcpStream) -> io::Result<Self> {
+        let (mut socket, mut request) =
+            (BufReader::new(socket), Self { head: String::new(), body: Vec::new() });
+        while socket.read_line(&mut request.head)? > 2 {}
+        request
+            .body
+            .resize(request.header("content-length").map_or(0, |len| len.parse().unwrap()), 0);
+        socket.read_exact(&mut request.body)?;
+        if request.head.ends_with("\r\n\r\n") {
+            Ok(request)
+        } else {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        }
+    }
+}
+
+fn serve_raw(
+    answer: impl Fn(Request, &TcpStream) -> io::Result<()> + Send + Sync + 'static,
+) -> SocketAddr {
+    let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(answer));
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || {
+        for (socket, answer) in listener.incoming().flatten().zip(std::iter::repeat(answer)) {
+            thread::spawn(move || answer(Request::read(&socket)?, &socket));
+        }
+    });
+    address
+}
+
+fn reply(mut socket: &TcpStream, status: u16, body: &str) -> io::Result<()> {
+    let head =
+        format!("HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}", body.len());
+    socket.write_all(format!("{head}\r\n\r\n{body}").as_bytes())
+}
+
+/// `answer` gives a status and a body.
+pub fn serve(answer: impl Fn(&Request) -> (u16, String) + Send + Sync + 'static) -> SocketAddr {
+    serve_raw(move |request, socket| {
+        let (status, body) = answer(&request);
+        reply(socket, status, &body)
+    })
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verdict {
+    Pass,
+    /// S3 never sees the request.
+    Refuse(u16, &'static str),
+    /// S3 carries it out, and the caller hears nothing.
+    Drop,
+    Cut,
+    /// Half of the reply comes, and the rest after this long.
+    Stall(Duration),
+    /// A bit of the body is flipped.
+    Corrupt,
+}
+
+type Judge = Box<dyn FnMut(&Request) -> Verdict + Send>;
+
+pub struct HttpProxy {
+    /// The same store, reached through this.
+    pub bucket: Bucket,
+    judge: Arc<Mutex<Judge>>,
+}
+
+impl HttpProxy {
+    pub fn new(target: &Bucket) -> Self {
+        let judge: Arc<Mutex<Judge>> = Arc::new(Mutex::new(Box::new(|_| Verdict::Pass)));
+        let (shared, server) = (judge.clone(), target.address);
+        let address = serve_raw(move |request, client| {
+            let verdict = shared.lock()(&request);
+            relay(&request, verdict, client, server)
+        });
+        Self { bucket: Bucket { address, ..target.clone() }, judge }
+    }
+
+    pub fn judge(&self, judge: impl FnMut(&Request) -> Verdict + Send + 'static) {
+        *self.judge.lock() = Box::new(judge);
+    }
+}
+
+fn relay(
+    request: &Request,
+    verdict: Verdict,
+    mut client: &TcpStream,
+    server: SocketAddr,
+) -> io::Result<()> {
+    if let Verdict::Refuse(status, code) = verdict {
+        return reply(
+            client,
+            status,
+            &format!("<Error><Code>{code}</Code><Message>No</Message></Error>"),
+        );
+    }
+    let (mut server, mut bytes) = (TcpStream::connect(server)?, Vec::new());
+    let head = format!("{}\r\nConnection: close\r\n\r\n", request.head.trim_end());
+    server.write_all(&[head.as_bytes(), &request.body].concat())?;
+    server.read_to_end(&mut bytes)?;
+    let body = bytes.windows(4).position(|it| it == b"\r\n\r\n").map_or(0, |at| at + 4);
+    let middle = body.midpoint(bytes.len());
+    match verdict {
+        Verdict::Drop => bytes.clear(),
+        Verdict::Cut => bytes.truncate(middle.min(bytes.len() - 1)),
+        Verdict::Corrupt => bytes.iter_mut().skip(middle).take(1).for_each(|byte| *byte ^= 1),
+        Verdict::Stall(time) => {
+            client.write_all(bytes.drain(..middle).as_slice())?;
+            thread::sleep(time);
+        }
+        _ => {}
+    }
+    client.write_all(&bytes)
+}
