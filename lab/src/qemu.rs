@@ -32,7 +32,8 @@ const MACHINE: &[&str] = &[
     // Emulated string instructions are slow, and so is a fifth level of page tables.
     // QEMU 7.2 does not let KVM intercept XSETBV, so a guest would find XSAVE broken.
     "-cpu", "max,-erms,-fsrm,-la57,-xsave",
-    "-append", "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0",
+    // At a random address, each program would be translated anew whenever it starts.
+    "-append", "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 norandmaps",
     "-chardev", "file,id=console,path=/dev/stdout", "-serial", "chardev:console",
     "-device", "virtio-serial-pci",
     "-chardev", "socket,id=port,fd=0", "-device", "virtserialport,chardev=port",
