@@ -47,6 +47,10 @@ pub fn complain(problem: &impl Display) {
     let _ = writeln!(io::stderr(), "mvm: {problem:#}");
 }
 
+pub fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+}
+
 /// Aligns rows in columns. Control characters are escaped, so a cell stays a cell.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let escape = |cell: String| -> String {

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
-use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -47,8 +46,8 @@ struct Written {
     spare_vmms: Option<u32>,
     memory_budget: Option<Amount>,
     disk_cache_size: Option<Amount>,
-    shared_cache: Option<Vec<String>>,
-    max_cold_starts: Option<NonZeroUsize>,
+    shared_cache: Option<Servers>,
+    max_cold_starts: Option<usize>,
     lease_time: Option<Amount>,
 }
 
@@ -57,6 +56,13 @@ struct Written {
 enum Amount {
     Number(f64),
     Text(String),
+}
+
+/// Unlike a bare list's, its error does not quote what was written, which may hold a password.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a list such as [\"cache1:6379\", ...]")]
+enum Servers {
+    List(Vec<String>),
 }
 
 /// Reads a setting, if it is there.
@@ -119,8 +125,10 @@ impl Config {
         let key = written.key.map(|key| KeySource::parse_in(key.trim(), folder)).transpose();
         let spare_vmms =
             Some(written.spare_vmms.unwrap_or(SPARE_VMMS)).filter(|&it| it <= MAX_SPARE_VMMS);
-        let (servers, default) =
-            (CacheServers::new(written.shared_cache.unwrap_or_default()), Tuning::default());
+        let (servers, default) = (
+            CacheServers::new(written.shared_cache.map_or(Vec::new(), |Servers::List(all)| all)),
+            Tuning::default(),
+        );
         let tuning = Tuning {
             disk_cache_bytes: amount("disk_cache_size", written.disk_cache_size, parse_cache_size)?
                 .unwrap_or(default.disk_cache_bytes),
@@ -139,7 +147,9 @@ impl Config {
             limits: Limits {
                 tuning,
                 memory_budget: memory_budget.unwrap_or_else(half_of_the_memory),
-                max_cold_starts: written.max_cold_starts.map_or(MAX_COLD_STARTS, usize::from),
+                max_cold_starts: Some(written.max_cold_starts.unwrap_or(MAX_COLD_STARTS))
+                    .filter(|&it| it > 0)
+                    .ok_or("max_cold_starts: the least is 1")?,
             },
         })
     }
@@ -186,5 +196,12 @@ mod tests {
         }
         assert!(parse("spare_vmms = 257").unwrap_err().starts_with("spare_vmms: "));
         assert!(parse("fault_timeout = 0").unwrap_err().starts_with("fault_timeout: "));
+    }
+
+    #[test]
+    fn no_error_quotes_a_password() {
+        for value in ["'redis://:hunter2@a:1'", "['redis://:hunter2@a:1']"] {
+            assert!(!parse(&format!("shared_cache = {value}")).unwrap_err().contains("hunter2"));
+        }
     }
 }

@@ -117,7 +117,17 @@ pub(crate) async fn pull(
     }
     host.spares.expect(&Shell { config: state.config, cpu: state.cpu });
     let (fetched_bytes, total_ms) = (store.traffic().bytes(), types::millis(started.elapsed()));
-    Ok(SnapshotPulled { name, id: manifest.id(), has_working_set, fetched_bytes, total_ms })
+    let down = host.stores.cache_stats().servers_down.into_iter().filter(|_| store.is_remote());
+    let warnings =
+        down.map(|it| format!("the cache server {it} is down, so it was not warmed")).collect();
+    Ok(SnapshotPulled {
+        name,
+        id: manifest.id(),
+        has_working_set,
+        fetched_bytes,
+        total_ms,
+        warnings,
+    })
 }
 
 pub(crate) async fn diff(store: &Store, [from, to]: [&Name; 2]) -> Result<SnapshotDiff> {

@@ -119,13 +119,7 @@ impl Store {
 
     pub(crate) async fn unname(&self, header: &Header) -> Result<()> {
         self.backend().delete(&header.key()).await?;
-        self.backend().delete(&key::id_hint(header.space, header.id, &header.name)).await?;
-        let is_last =
-            self.with_id_prefix(&header.id.to_string()).await.is_ok_and(|it| it.is_empty());
-        if header.space == Namespace::Snapshots && is_last {
-            self.backend().delete(&key::working_set(header.id)).await?;
-        }
-        Ok(())
+        self.backend().delete(&key::id_hint(header.space, header.id, &header.name)).await
     }
 
     /// Keeps a caller with the wrong key, or none, from removing or replacing another's by mistake.

@@ -57,7 +57,9 @@ impl Store {
         let Snapshot { name, manifest: copy } = &published.snapshot;
         match self.copy_working_set(source, &manifest, copy.set_key(), progress).await {
             Ok(added) => published.stored_bytes += added,
-            Err(error) => tracing::warn!("the copy of {name} has no working set: {error}"),
+            Err(error) => {
+                published.warnings.push(format!("the copy of {name} has no working set: {error}"))
+            }
         }
         Ok(published)
     }

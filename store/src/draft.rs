@@ -12,7 +12,9 @@ use crate::id::Salt;
 use crate::lease::Lease;
 use crate::map::{self, Audit, Dedup, Target};
 use crate::packer::Packer;
-use crate::{ContentHash, Error, Manifest, MapReader, MapRoot, Name, Namespace, PageRun, Progress};
+use crate::{
+    ContentHash, Error, Header, Manifest, MapReader, MapRoot, Name, Namespace, PageRun, Progress,
+};
 use crate::{Result, Snapshot, SnapshotId, Store, key};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +28,8 @@ pub struct Published {
     pub snapshot: Snapshot,
     /// What the store grew by.
     pub stored_bytes: u64,
+    /// What a copy had to leave out.
+    pub warnings: Vec<String>,
 }
 
 /// End it with `publish` or `discard`. One that is dropped leaves garbage, and no harm.
@@ -33,6 +37,8 @@ pub struct Draft {
     store: Store,
     name: Name,
     if_taken: IfTaken,
+    /// What the name held when this began.
+    replaced: Option<Header>,
     packer: Packer,
     dedup: Dedup,
     coding: Coding,
@@ -43,18 +49,25 @@ pub struct Draft {
 impl Store {
     /// Fails at once if the store or the key cannot be used, or the name cannot be had.
     pub async fn draft(&self, name: Name, if_taken: IfTaken) -> Result<Draft> {
-        match (if_taken, self.header(&name).await) {
-            (_, Ok(None)) | (IfTaken::Replace, Err(Error::Damaged { .. })) => {}
-            (IfTaken::Replace, Ok(Some(old))) => self.check_ownership(&old).await?,
+        let replaced = match (if_taken, self.header(&name).await) {
+            (_, Ok(None)) | (IfTaken::Replace, Err(Error::Damaged { .. })) => None,
+            (IfTaken::Replace, Ok(Some(old))) => {
+                self.check_ownership(&old).await.map(|()| Some(old))?
+            }
             (IfTaken::Refuse, Ok(Some(_)) | Err(Error::Damaged { .. })) => {
                 return Err(self.name_taken(&name));
             }
             (_, Err(error)) => return Err(error),
-        }
-        self.draft_over_any(name, if_taken).await
+        };
+        self.draft_over(replaced, name, if_taken).await
     }
 
-    pub(crate) async fn draft_over_any(&self, name: Name, if_taken: IfTaken) -> Result<Draft> {
+    pub(crate) async fn draft_over(
+        &self,
+        replaced: Option<Header>,
+        name: Name,
+        if_taken: IfTaken,
+    ) -> Result<Draft> {
         let data_key = match self.tenant().await? {
             Some(tenant) => Some(tenant.new_data_key().await?),
             None => None,
@@ -71,6 +84,7 @@ impl Store {
             store: self.clone(),
             name,
             if_taken,
+            replaced,
             packer: Packer::new(self.clone(), lease),
             dedup: Dedup::new(self.space()),
             coding: Coding { compress: self.config().compress, salt: chunk_salt },
@@ -207,6 +221,8 @@ impl Draft {
             learned.unwrap_or_else(|error| {
                 tracing::warn!("{} will share no chunks with others' images: {error}", self.name)
             });
+            // Nothing vouches for another tenant's packs.
+            self.verify_reused();
         }
         let Self { store, packer, dedup, coding, salt, .. } = self;
         let target = Target { store, packer, dedup, coding: *coding, salt: *salt };
@@ -250,9 +266,14 @@ impl Draft {
         }
         // This process may have been stopped, for longer than its lease, just before that write.
         if let Err(error @ Error::LeaseLost { .. }) = lease.confirm().await
+            && self.has_lost_data(&manifest).await
             && is_ours().await
         {
-            return backend.delete(&key).await.and(Err(error));
+            let undo = match &self.replaced {
+                Some(old) => backend.write(&key, old.encode()),
+                None => backend.delete(&key),
+            };
+            return undo.await.and(Err(error));
         }
         if let Some(family) = family
             && let Err(error) =
@@ -262,7 +283,22 @@ impl Draft {
         }
         lease.release().await;
         let stored_bytes = self.packer.written_bytes() + bytes.len() as u64;
-        Ok(Published { snapshot: Snapshot { name: self.name, manifest }, stored_bytes })
+        Ok(Published {
+            snapshot: Snapshot { name: self.name, manifest },
+            stored_bytes,
+            warnings: Vec::new(),
+        })
+    }
+
+    /// A pack that the lease kept may be gone only because its chunks were moved.
+    async fn has_lost_data(&self, manifest: &Manifest) -> bool {
+        for root in manifest.maps.values() {
+            let map = MapReader::new(self.store.clone(), root.clone());
+            if map.check_packs().await.is_err_and(|error| error.is_damage()) {
+                return true;
+            }
+        }
+        false
     }
 
     /// Deletes what was written, so that a disk which filled up is usable again. Returns `cause`.

@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
 use crate::backend::{Archive, Backend};
-use crate::error::optional;
+use crate::error::{optional, without_path};
 use crate::{Error, IfTaken, Name, Progress, Published, Result, Snapshot, Store, StoreConfig};
 use crate::{StoreUrl, key};
 
@@ -24,14 +24,15 @@ struct Colophon {
 
 impl Store {
     /// Writes a snapshot, with its working set, to a file that appears only when it is whole. That
-    /// is encrypted and compressed as `to`, a handle on any store, would write. Returns its size.
+    /// is encrypted and compressed as `to`, a handle on any store, would write. Its `stored_bytes`
+    /// are its size.
     pub async fn export(
         &self,
         snapshot: Snapshot,
         (path, to): (&Path, &Self),
         if_taken: IfTaken,
         progress: &Progress,
-    ) -> Result<u64> {
+    ) -> Result<Published> {
         let failure = |cause: io::Error| match cause.kind() {
             ErrorKind::AlreadyExists => Error::Invalid(format!(
                 "{} exists; pick another name, or use --force",
@@ -40,21 +41,24 @@ impl Store {
             _ => Error::Io { action: "write", object: path.display().to_string(), cause },
         };
         match path.symlink_metadata() {
-            Ok(_) if if_taken == IfTaken::Refuse => {
-                return Err(failure(ErrorKind::AlreadyExists.into()));
-            }
             Ok(old) if !old.is_file() => {
                 return Err(failure(io::Error::other("it is not a regular file")));
+            }
+            Ok(_) if if_taken == IfTaken::Refuse => {
+                return Err(failure(ErrorKind::AlreadyExists.into()));
             }
             _ => {}
         }
         let folder = path.parent().unwrap_or(path);
         let staged = NamedTempFile::with_prefix_in(".mvm-export-", folder);
-        let (file, staged) = staged.map_err(|error| failure(error.kind().into()))?.into_parts();
+        let (file, staged) = staged.map_err(without_path).map_err(failure)?.into_parts();
         let archive = Arc::new(Archive::create(path.display().to_string(), file));
 
         let colophon = serde_json::json!(Colophon { name: snapshot.name.clone() });
-        to.over(path, archive.clone()).copy_from(self, snapshot, IfTaken::Refuse, progress).await?;
+        let copy = to
+            .over(path, archive.clone())
+            .copy_from(self, snapshot, IfTaken::Refuse, progress)
+            .await?;
         archive.write(COLOPHON, format!("{colophon}\n").into()).await?;
         archive.finish().await?;
         let place = || -> io::Result<u64> {
@@ -65,7 +69,7 @@ impl Store {
             }
             File::open(folder)?.sync_all().map(|()| size)
         };
-        place().map_err(failure)
+        Ok(Published { stored_bytes: place().map_err(failure)?, ..copy })
     }
 
     /// Stores the snapshot of an exported file under `name`. The file is opened with the key of
@@ -86,7 +90,8 @@ impl Store {
         let (archive, is_whole) = spawn_blocking(open).await?.map_err(unreadable)?;
         let source = from.over(path, Arc::new(archive));
         if source.root().await?.is_none() {
-            let why = "is not from `mvm snapshot export`, or is cut off at its start";
+            let why =
+                "is not from `mvm snapshot export`, is compressed, or is cut off at its start";
             return Err(Error::Invalid(format!("{object} {why}")));
         }
         let colophon = optional(source.read(COLOPHON, 0..4096).await)?.filter(|_| is_whole);
@@ -99,6 +104,11 @@ impl Store {
             || Error::Missing { object: source.object(&key::manifest(source.space(), &own)) };
         let manifest =
             source.open(&source.header(&own).await?.ok_or_else(missing)?).await?.manifest;
+        source.working_set(manifest.set_key()).await?;
+        // A store's first write fixes whether it is encrypted, and cannot be taken back.
+        if self.root().await?.is_none() {
+            source.pull_maps(&manifest, progress).await?;
+        }
         self.copy_from(&source, Snapshot { name, manifest }, if_taken, progress).await
     }
 

@@ -67,6 +67,10 @@ id!(
     pub SnapshotId, 32
 );
 id!(
+    /// Names a working set.
+    pub(crate) SetId, 32
+);
+id!(
     /// Names a pack. A deleted pack's name never comes back.
     pub(crate) PackId, 16
 );

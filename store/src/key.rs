@@ -1,6 +1,6 @@
 //! Where each kind of object lies, relative to the store's root.
 
-use crate::id::{PackId, TableId};
+use crate::id::{PackId, SetId, TableId};
 use crate::{ContentHash, Name, Namespace, SnapshotId};
 
 pub(crate) const FORMAT: &str = "mvm-store.json";
@@ -35,8 +35,8 @@ pub(crate) fn table(id: TableId) -> String {
     format!("{TABLES}/{id}")
 }
 
-pub(crate) fn working_set(snapshot: SnapshotId) -> String {
-    format!("{WORKING_SETS}/{snapshot}")
+pub(crate) fn working_set(id: SetId) -> String {
+    format!("{WORKING_SETS}/{id}")
 }
 
 /// Whether it is a pack or a table, which are only asked for because something refers to them.

@@ -154,6 +154,11 @@ impl Header {
         self.head == other.head
     }
 
+    /// The very bytes that it was read from.
+    pub(crate) fn encode(&self) -> Bytes {
+        frame::wrap(MAGIC, &[&self.head[..], &self.body].concat())
+    }
+
     pub(crate) fn decode(space: Namespace, name: Name, bytes: &Bytes) -> Result<Self, DecodeError> {
         let content = frame::unwrap(MAGIC, bytes)?;
         let (version, rest) = content.split_first_chunk().ok_or(Flaw::new("it is empty"))?;

@@ -66,8 +66,10 @@ impl Store {
 
     async fn reseal(&self, new: &Self, header: Header) -> Result<()> {
         let Snapshot { name, manifest } = self.open(&header).await?;
-        let mut draft =
-            new.within(header.space).draft_over_any(name.clone(), IfTaken::Replace).await?;
+        let mut draft = new
+            .within(header.space)
+            .draft_over(Some(header.clone()), name.clone(), IfTaken::Replace)
+            .await?;
         self.adopt_all(&mut draft, &manifest).await?;
         if !self.still_has(&header).await? {
             let error =

@@ -120,7 +120,7 @@ impl Store {
         for header in readable {
             // A working set's loss costs only time, so no snapshot is named for it.
             if let Some(packs) =
-                problems.note(store.working_set_packs(header.id).await, &Users::new())?
+                problems.note(store.working_set_packs(header.set_id()).await, &Users::new())?
             {
                 problems.note(store.check_packs(&packs).await, &Users::new())?;
             }

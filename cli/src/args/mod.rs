@@ -1,6 +1,7 @@
 //! The command line. The comments here are the `--help` text.
 
 mod guest;
+mod key;
 mod launch;
 mod pool;
 mod stored;
@@ -26,7 +27,7 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "URL", help_heading = "Global options")]
     pub store: Option<StoreUrl>,
     /// A key file, kms:KEY or none [default: MVM_KEY, config.toml, none]
-    #[arg(long, global = true, value_name = "FILE", help_heading = "Global options")]
+    #[arg(long, global = true, value_name = "FILE", value_parser = key::KeyParser, help_heading = "Global options")]
     pub key: Option<KeySource>,
     /// Store pages uncompressed, so that their sizes say nothing about them
     #[arg(long, global = true, help_heading = "Global options")]

@@ -5,6 +5,8 @@ use clap::{ArgGroup, Args, Subcommand};
 use mvm_store::{KeySource, Name, StoreUrl};
 use mvm_wire::units::parse_duration;
 
+use super::key::KeyParser;
+
 use super::{GuestRequest, Instance, Restore, parse_pair};
 
 /// Where a command takes a snapshot's name, its id or a unique prefix of that serves too.
@@ -115,7 +117,7 @@ pub enum Snapshot {
 #[derive(Args)]
 pub struct Target {
     /// Encrypt what is written with another key, or with none [default: --key]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = KeyParser)]
     pub to_key: Option<KeySource>,
     /// Replace what has that name
     #[arg(long)]
@@ -129,6 +131,7 @@ pub enum Key {
     /// Move all that --key opens in the store to another key, without rewriting any data
     Change {
         /// A key file, or kms:KEY
+        #[arg(value_parser = KeyParser)]
         new: KeySource,
     },
 }

@@ -20,7 +20,7 @@ pub fn generate(out: Output, file: &Path) -> Result<()> {
 pub async fn change(client: &Client, out: Output, to_key: KeySource) -> Result<ExitCode> {
     let done: Rekeyed = client.post("/store/change-key", &ChangeKey { to_key }).await?;
     done.failures.iter().for_each(output::complain);
-    let is_idle = done.snapshots + done.images == 0;
+    let is_idle = done.snapshots + done.images + done.failures.len() == 0;
     if is_idle {
         output::complain(&"the old key opens nothing in this store");
     }

@@ -41,7 +41,9 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
         Snapshot::Pull { name, working_set: only_working_set } => {
             let (path, request) =
                 (format!("/snapshots/{name}/pull"), PullSnapshot { only_working_set });
-            out.show(&client.post_long(&path, &request, "Pulling").await?, pulled)?;
+            let done: SnapshotPulled = client.post_long(&path, &request, "Pulling").await?;
+            output::warn(&done.warnings);
+            out.show(&done, pulled)?;
         }
         Snapshot::List { filters } => list(client, out, &filters).await?,
         Snapshot::Inspect { name } => inspect(client, out, &name).await?,

@@ -12,6 +12,8 @@ use crate::args::Store;
 use crate::client::Client;
 use crate::output::{self, Output};
 
+const EMPTY: &str = "warning: the store holds nothing; check its URL, and that it is mounted";
+
 pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCode> {
     match command {
         Store::Stats => out.show(&client.get("/store").await?, stats).map(success),
@@ -19,13 +21,11 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
             let report: Report =
                 client.post_long("/store/verify", &VerifyStore { deep }, "Verifying").await?;
             if report.snapshots + report.images + report.packs == 0 {
-                output::complain(
-                    &"warning: the store holds nothing; check its URL, and that it is mounted",
-                );
+                output::complain(&EMPTY);
             }
-            if report.locked > 0 && deep {
+            if report.locked > 0 {
                 output::complain(&format!(
-                    "warning: {} names are under another key, or none, so only their packs were checked",
+                    "warning: only the packs were checked of the names that are under another key, or none: {}",
                     report.locked
                 ));
             }
@@ -35,11 +35,14 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
             let request = CollectStore { grace_ms: grace.map(millis), dry_run, clear_alarms };
             let done: StoreCollected =
                 client.post_long("/store/gc", &request, "Collecting").await?;
+            if !done.collected.store_exists {
+                output::complain(&EMPTY);
+            }
             if let Some(first) = done.collected.alarms.first() {
                 output::complain(&format!(
-                    "deletion has stopped, since {} expired objects were read, such as {first}\n\
+                    "deletion has stopped, since a host has read {}, such as {first}\n\
                      Find the host that had no lease from its log, then run `mvm store gc --clear-alarms`",
-                    done.collected.alarms.len(),
+                    count(done.collected.alarms.len(), "expired object"),
                 ));
             }
             verdict(out.show(&done, collected), done.collected.alarms.is_empty())
@@ -51,6 +54,10 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
         }
         Store::Caches => out.show(&client.get("/caches").await?, caches).map(success),
     }
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 fn stats(StoreStats { store, stats }: &StoreStats) -> String {
@@ -65,7 +72,10 @@ fn stats(StoreStats { store, stats }: &StoreStats) -> String {
             )),
         ),
         ("Images", Some(stats.images.to_string())),
-        ("Stored", Some(format!("{}, in {} packs", size(stats.stored_bytes), stats.packs))),
+        (
+            "Stored",
+            Some(format!("{}, in {}", size(stats.stored_bytes), count(stats.packs, "pack"))),
+        ),
         ("Unused", Some(size(stats.unused_bytes))),
         ("Expired", Some(size(stats.expired_bytes))),
         (
@@ -78,20 +88,21 @@ fn stats(StoreStats { store, stats }: &StoreStats) -> String {
 }
 
 fn collected(StoreCollected { dry_run, collected: it, .. }: &StoreCollected) -> String {
-    let objects = |count: usize, bytes: u64| Some(format!("{}, in {count} objects", size(bytes)));
+    let objects = |number, bytes| Some(format!("{}, in {}", size(bytes), count(number, "object")));
     output::fields([
-        ("Dry run", dry_run.then(|| "nothing was changed".to_owned())),
+        ("Dry run", dry_run.then(|| "nothing was changed, and this is what would be".to_owned())),
         ("Deleted", objects(it.deleted_objects, it.deleted_bytes)),
         ("Expired", objects(it.expired_objects, it.expired_bytes)),
         ("Still in grace", Some(size(it.waiting_bytes))),
         (
             "Compacted",
-            Some(format!("{} packs, into {}", it.compacted_packs, size(it.rewritten_bytes))),
+            Some(format!(
+                "{}, into {}",
+                count(it.compacted_packs, "pack"),
+                size(it.rewritten_bytes)
+            )),
         ),
-        (
-            "Brought back",
-            (it.revived_objects > 0).then(|| format!("{} objects", it.revived_objects)),
-        ),
+        ("Brought back", (it.revived_objects > 0).then(|| count(it.revived_objects, "object"))),
         ("Leases", Some(it.leases.to_string())),
     ])
 }

@@ -51,7 +51,7 @@ pub(super) async fn export(
         let (snapshot, to) =
             (caller.store.find(&name).await?, caller.open(&host, None, to_key).await?);
         let (name, id) = (snapshot.name.clone(), snapshot.manifest.id());
-        let size_bytes = caller
+        let Published { stored_bytes: size_bytes, warnings, .. } = caller
             .store
             .export(snapshot, (absolute(&file)?, &to), if_taken(force), &progress)
             .await?;
@@ -60,6 +60,7 @@ pub(super) async fn export(
             id,
             file,
             size_bytes,
+            warnings,
             total_ms: types::millis(started.elapsed()),
         })
     })
@@ -91,11 +92,11 @@ fn absolute(file: &Path) -> Result<&Path> {
 }
 
 fn copied(
-    Published { snapshot, stored_bytes }: Published,
+    Published { snapshot, stored_bytes, warnings }: Published,
     store: &Store,
     started: Instant,
 ) -> SnapshotCopied {
     let (id, store, total_ms) =
         (snapshot.manifest.id(), store.config().url.clone(), types::millis(started.elapsed()));
-    SnapshotCopied { name: snapshot.name, id, store, total_ms, stored_bytes }
+    SnapshotCopied { name: snapshot.name, id, store, total_ms, stored_bytes, warnings }
 }

@@ -128,6 +128,7 @@ pub struct SnapshotPulled {
     /// What the cache had already does not count.
     pub fetched_bytes: u64,
     pub total_ms: f64,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -192,6 +193,7 @@ pub struct SnapshotCopied {
     pub store: StoreUrl,
     pub total_ms: f64,
     pub stored_bytes: u64,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -211,6 +213,7 @@ pub struct SnapshotExported {
     pub file: PathBuf,
     pub size_bytes: u64,
     pub total_ms: f64,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use std::path::Path;
 use tempfile::NamedTempFile;
 
 use super::Secret;
+use crate::error::without_path;
 use crate::id::KeyId;
 use crate::{Error, Result};
 
@@ -24,7 +25,7 @@ pub fn generate_key(path: &Path) -> Result<String> {
     let write = || -> io::Result<()> {
         let path = std::path::absolute(path)?;
         let folder = path.parent().unwrap_or(&path);
-        let mut file = NamedTempFile::new_in(folder).map_err(|error| error.kind())?;
+        let mut file = NamedTempFile::new_in(folder).map_err(without_path)?;
         writeln!(file, "{PREFIX}{}", hex::encode(secret.0))?;
         file.as_file().sync_all()?;
         file.persist_noclobber(&path)?;
@@ -48,7 +49,11 @@ impl FileKey {
         }
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_SIZE).read_to_end(&mut bytes)?;
-        let unknown = || io::Error::other("it holds no key; make one with `mvm key generate`");
+        let unknown = || {
+            io::Error::other(format!(
+                "it holds no key, or is cut off; a key is one line of ASCII, {PREFIX} and 64 hex digits"
+            ))
+        };
         Self::parse(&bytes).ok_or_else(unknown)
     }
 

@@ -6,13 +6,13 @@ use std::time::SystemTime;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::error::{optional, unless_damaged};
-use crate::id::{LeaseId, PackId, TableId};
+use crate::id::{LeaseId, PackId, SetId, TableId};
 use crate::lease::Leases;
 use crate::locations::{PackUse, Part};
 use crate::pack::{self, Location};
 use crate::read::for_all;
 use crate::store::{IfExpired, PARALLEL_READS};
-use crate::{Error, Header, Name, Namespace, Result, SnapshotId, Store, key};
+use crate::{Error, Header, Name, Namespace, Result, Store, key};
 
 #[derive(Default)]
 pub(crate) struct Census {
@@ -79,12 +79,12 @@ impl Census {
         let leased = |key: &String| key.strip_prefix(key::TABLES)?.get(1..)?.parse().ok();
         let mut tables: HashMap<TableId, Option<&Header>> =
             self.leases.keys.iter().filter_map(leased).map(|table| (table, None)).collect();
-        let mut sets: HashSet<SnapshotId> = HashSet::new();
+        let mut sets: HashSet<SetId> = HashSet::new();
         for header in &headers {
             self.reached
                 .extend([header.key(), key::id_hint(header.space, header.id, &header.name)]);
             tables.extend(header.maps.values().map(|map| (map.table, Some(header))));
-            sets.extend(Some(header.id).filter(|_| header.space == Namespace::Snapshots));
+            sets.extend(Some(header.set_id()).filter(|_| header.space == Namespace::Snapshots));
         }
 
         let reads: Vec<_> =

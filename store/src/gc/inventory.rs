@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use crate::backend::Entry;
 use crate::error::optional;
-use crate::id::PackId;
+use crate::id::{PackId, SetId};
 use crate::read::for_all;
-use crate::{ContentHash, Name, Namespace, Result, SnapshotId, Store, key};
+use crate::{ContentHash, Name, Namespace, Result, Store, key};
 
 /// A staged file that is older has lost its writer.
 const STAGING_TIME: Duration = Duration::from_secs(3600);
@@ -35,7 +35,7 @@ impl Inventory {
             list(store, &data, is_id),
             list(store, &expired, is_id),
             list(store, &hints, is_hint),
-            list(store, &sets, |file| file.parse::<SnapshotId>().is_ok()),
+            list(store, &sets, |file| file.parse::<SetId>().is_ok()),
         )?;
         extras.extend(sets);
         let former = |key: String| key[key::expired("").len()..].to_owned();

@@ -36,6 +36,8 @@ pub struct Collection {
 /// What a collection did, or would do.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Collected {
+    /// False if nothing was ever written there, or it is not mounted.
+    pub store_exists: bool,
     pub deleted_objects: usize,
     pub deleted_bytes: u64,
     pub expired_objects: usize,
@@ -68,8 +70,9 @@ enum Step {
 impl Store {
     /// Needs no key. It can be stopped at any point, and the next one goes on from there.
     pub async fn collect(&self, how: Collection, progress: &Progress) -> Result<Collected> {
-        let mut report = Collected::default();
-        if self.root().await?.is_none() {
+        let mut report =
+            Collected { store_exists: self.root().await?.is_some(), ..Collected::default() };
+        if !report.store_exists {
             return Ok(report);
         }
         // A writer's lease comes before its objects, so the census sees that of each that is listed.

@@ -103,7 +103,9 @@ impl Lease {
         while objects.lapses() != Some(self.kept.lock().checked_at) {
             objects.renew().await?;
             let Some(lapses) = objects.lapses() else {
-                return Err(self.lost("the store is too slow to renew it".to_owned()));
+                let (object, cause) =
+                    (self.store.config().url.to_string(), "it is too slow".to_owned());
+                return Err(Error::Unavailable { action: "renew a lease in", object, cause });
             };
             let all: BTreeSet<String> = {
                 let kept = self.kept.lock();

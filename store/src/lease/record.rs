@@ -96,7 +96,10 @@ impl Store {
         let Some(id) = LeaseId::of_object(&entry.file) else { return Ok(None) };
         let object = format!("{folder}/{}", entry.file);
         let age = now.and_then(|now| now.duration_since(entry.modified).ok()).unwrap_or_default();
-        let parse = |bytes: &Bytes| Record::decode(bytes).map_err(self.blame(&object));
+        let advise =
+            |flaw| Flaw::new(format!("{flaw}; it is passed over once it is older than lease_time"));
+        let parse =
+            |bytes: &Bytes| Record::decode(bytes).map_err(advise).map_err(self.blame(&object));
         let Record { lifetime_ms, keys } = match self.read_parsed(&object, MAX_SIZE, parse).await {
             Ok(record) => record,
             Err(Error::Missing { .. }) => return Ok(None),

@@ -82,11 +82,14 @@ async fn a_collection_between_a_dedup_hit_and_the_commit_takes_nothing_of_it() {
     assert!(is_whole(&store, "new", &pages).await);
 }
 
-/// Leaves out a key of each listing, and can stop renewing leases.
+/// Leaves out a key of each listing, and can stop renewing leases or be slow.
 struct Careless {
     memory: Arc<Memory>,
     hidden: &'static str,
     renews: Mutex<bool>,
+    /// How long a manifest's write takes, and from then on each renewal.
+    delays: Mutex<[u64; 2]>,
+    renewal_time: Mutex<u64>,
 }
 
 #[async_trait::async_trait]
@@ -103,6 +106,13 @@ impl Backend for Careless {
         while key::is_transient(key) && !*self.renews.lock() {
             sleep(Duration::from_secs(1)).await;
         }
+        if key.starts_with("names/") {
+            let [own, later] = std::mem::take(&mut *self.delays.lock());
+            *self.renewal_time.lock() = later;
+            sleep(Duration::from_secs(own)).await;
+        }
+        let seconds = if key::is_transient(key) { *self.renewal_time.lock() } else { 0 };
+        sleep(Duration::from_secs(seconds)).await;
         self.memory.write(key, bytes).await
     }
 
@@ -126,8 +136,14 @@ impl Backend for Careless {
 }
 
 fn careless(memory: &Arc<Memory>) -> (Store, Arc<Careless>) {
-    let backend =
-        Arc::new(Careless { memory: memory.clone(), hidden: "hidden", renews: Mutex::new(true) });
+    let (delays, renewal_time) = Default::default();
+    let backend = Arc::new(Careless {
+        memory: memory.clone(),
+        hidden: "hidden",
+        renews: Mutex::new(true),
+        delays,
+        renewal_time,
+    });
     (handle(backend.clone(), KeySource::None), backend)
 }
 
@@ -175,6 +191,34 @@ async fn a_writer_that_was_stopped_past_its_lease_commits_only_if_all_is_still_t
         }
         assert_eq!(store.list().await.unwrap().headers.len(), usize::from(!is_collected));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_name_that_is_replaced_while_the_store_is_too_slow_for_a_lease_stays() {
+    let ((store, memory), pages) = (new_store(), noise(100..200));
+    save(&store, "s", SIZE, None, &noise(0..100)).await.unwrap();
+    let (writer, backend) = careless(&memory);
+    *backend.delays.lock() = [1000, 1000];
+    save(&writer, "s", SIZE, None, &pages).await.unwrap();
+    assert!(is_whole(&store, "s", &pages).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replacement_whose_data_was_collected_during_its_write_puts_the_old_one_back() {
+    let ((store, memory), pages) = (new_store(), noise(0..100));
+    save(&store, "s", SIZE, None, &pages).await.unwrap();
+    let (writer, backend) = careless(&memory);
+    *backend.delays.lock() = [2000, 0];
+    let collector = async {
+        sleep(Duration::from_secs(1)).await;
+        *backend.renews.lock() = false;
+        sleep(Duration::from_secs(1000)).await;
+        assert!(collect(&store, 0).await.deleted_objects >= 2);
+        *backend.renews.lock() = true;
+    };
+    let new = noise(100..200);
+    let (saved, ()) = tokio::join!(save(&writer, "s", SIZE, None, &new), collector);
+    assert!(matches!(saved, Err(Error::LeaseLost { .. })) && is_whole(&store, "s", &pages).await);
 }
 
 #[tokio::test(start_paused = true)]

@@ -120,21 +120,57 @@ async fn no_change_to_a_manifest_passes_even_with_its_checksum_put_right() {
     }
 }
 
-#[tokio::test]
-async fn a_working_set_that_someone_without_the_key_wrote_is_refused() {
-    let (tenants, (plain, memory)) = (Tenants::new(), new_store());
+async fn record(store: &Store, called: &str) -> SetKey {
+    let snapshot = save(store, called, SIZE, None, &noise(0..1)).await.unwrap().snapshot;
     let touches = vec![Touch { map: 0, page: PageNo(0), is_written: false, is_zero: false }];
-    let mut keys = Vec::new();
-    for store in [&tenants.get("a"), &plain] {
-        let snapshot = save(store, "s", SIZE, None, &noise(0..1)).await.unwrap().snapshot;
-        let (key, maps) = (snapshot.manifest.set_key(), [reader(store, &snapshot)]);
-        store.write_working_set(key, &maps, touches.clone(), &Progress::default()).await.unwrap();
-        assert_eq!(store.working_set(key).await.unwrap().unwrap().trace.touches, touches);
-        keys.push(key);
+    let (key, maps) = (snapshot.manifest.set_key(), [reader(store, &snapshot)]);
+    store.write_working_set(key, &maps, touches, &Progress::default()).await.unwrap();
+    key
+}
+
+#[tokio::test]
+async fn a_working_set_from_someone_who_knows_the_pages_but_not_the_key_is_refused() {
+    let tenants = Tenants::new();
+    let forgers = [record(&tenants.keyless(), "plain").await, record(&tenants.get("b"), "b").await];
+    let (store, own) = (tenants.get("a"), record(&tenants.get("a"), "a").await);
+    for mut forger in forgers {
+        assert_eq!(forger.snapshot, own.snapshot);
+        forger.id = own.id;
+        assert!(store.working_set(forger).await.is_err());
     }
-    let index = key::working_set(keys[0].snapshot);
-    tenants.1.write(&index, memory.read(&index, 0..u64::MAX).await.unwrap()).await.unwrap();
-    assert!(tenants.get("a").working_set(keys[0]).await.is_err_and(|error| error.is_damage()));
+    let mut forger = forgers[1];
+    forger.id = own.id;
+    tenants.get("b").write_working_set(forger, &[], vec![], &Progress::default()).await.unwrap();
+    assert!(store.working_set(own).await.is_err_and(|error| error.is_damage()));
+}
+
+#[tokio::test]
+async fn each_copy_of_a_snapshot_has_its_own_working_set_through_tags_and_a_new_key() {
+    let tenants = Tenants::new();
+    let (plain, old, new) = (tenants.keyless(), tenants.get("old"), tenants.get("new"));
+    let keys = [record(&plain, "plain").await, record(&old, "sealed").await];
+    let sealed = old.find(&name("sealed")).await.unwrap();
+    old.tag(sealed, name("tag"), Labels::default(), IfTaken::Refuse).await.unwrap();
+    old.remove(&name("sealed"), false).await.unwrap();
+    old.change_key(&new).await.unwrap();
+    collect(&plain, 0).await;
+    assert!(plain.working_set(keys[0]).await.unwrap().is_some());
+
+    plain.remove(&name("plain"), false).await.unwrap();
+    collect(&plain, 0).await;
+    let marker = page(1).slice(..32);
+    assert!(!tenants.objects("").iter().any(|it| it.windows(32).any(|part| part == marker)));
+    let key = new.find(&name("tag")).await.unwrap().manifest.set_key();
+    new.working_set(key).await.unwrap().unwrap().check(&new).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_image_inherits_no_damage_from_another_tenants() {
+    let (tenants, pages) = (Tenants::new(), noise(0..100));
+    save(&tenants.get("a").images(), "a", SIZE, None, &pages).await.unwrap();
+    tenants.1.flip(&tenants.1.keys("packs/")[0], 800);
+    save(&tenants.get("b").images(), "b", SIZE, None, &pages).await.unwrap();
+    assert!(is_whole(&tenants.get("b").images(), "b", &pages).await);
 }
 
 #[tokio::test]

@@ -1,14 +1,18 @@
 use crate::crypto::Secret;
 use crate::error::Flaw;
-use crate::{Manifest, MapRoot, SnapshotId};
+use crate::frame::to_bytes;
+use crate::id::{SetId, TableId};
+use crate::{ContentHash, Header, Manifest, MapRoot, SnapshotId};
 
 /// Finds and opens one snapshot's working set.
 ///
-/// Its secret follows from the maps' content hashes, which only those who can open the manifest
-/// know. So it holds under every name of the snapshot, and through a change of the tenant's key.
+/// An encrypted snapshot's has a secret that follows from the keys in its maps' roots, and an id
+/// that follows from their tables. So both hold under every name of the snapshot and through a
+/// change of the tenant's key, and a copy that is encrypted afresh, or not at all, has others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SetKey {
     pub snapshot: SnapshotId,
+    pub(crate) id: SetId,
     pub(super) secret: Option<Secret>,
 }
 
@@ -18,15 +22,40 @@ impl Manifest {
     }
 }
 
+impl Header {
+    pub(crate) fn set_id(&self) -> SetId {
+        let encrypted = self.maps.values().filter(|_| self.envelope.is_some());
+        SetId::new(self.id, encrypted.map(|map| map.table).collect())
+    }
+}
+
+impl SetId {
+    /// Takes the tables of the maps that are encrypted.
+    fn new(snapshot: SnapshotId, mut tables: Vec<TableId>) -> Self {
+        if tables.is_empty() {
+            return Self(snapshot.0);
+        }
+        tables.sort_unstable();
+        let input: Vec<u8> =
+            snapshot.0.into_iter().chain(tables.iter().flat_map(|it| it.0)).collect();
+        Self(blake3::derive_key("mvm 1 working set id", &input))
+    }
+}
+
 impl SetKey {
     /// Takes all of the snapshot's maps, in any order.
     pub fn new<'a>(snapshot: SnapshotId, maps: impl IntoIterator<Item = &'a MapRoot>) -> Self {
         let encrypted = maps.into_iter().filter(|map| map.is_encrypted);
-        let mut hashes: Vec<[u8; 32]> = encrypted.map(|map| map.content().0).collect();
-        hashes.sort_unstable();
+        let (tables, mut roots): (Vec<TableId>, Vec<[u8; 32]>) =
+            encrypted.map(|map| (map.table, ContentHash::of(&to_bytes(&map.tree)).0)).unzip();
+        roots.sort_unstable();
         let derive =
-            || Secret::derive("mvm 1 working set", &[&snapshot.0, hashes.as_flattened()].concat());
-        Self { snapshot, secret: (!hashes.is_empty()).then(derive) }
+            || Secret::derive("mvm 1 working set", &[&snapshot.0, roots.as_flattened()].concat());
+        Self {
+            snapshot,
+            id: SetId::new(snapshot, tables),
+            secret: (!roots.is_empty()).then(derive),
+        }
     }
 
     pub(super) fn seal(&self, context: &[u8], plain: Vec<u8>) -> Vec<u8> {

@@ -16,11 +16,11 @@ pub use self::read::Piece;
 use crate::chunk::{Chunk, ChunkRef};
 use crate::error::{Flaw, optional};
 use crate::frame::{self, to_bytes};
-use crate::id::PackId;
+use crate::id::{PackId, SetId};
 use crate::locations::PackUse;
 use crate::map::CHUNK_PAGES;
 use crate::pack::Location;
-use crate::{ContentHash, PageNo, Result, SnapshotId, Store};
+use crate::{ContentHash, PageNo, Result, Store};
 
 pub(crate) const MAGIC: &[u8; 8] = b"mvmwset1";
 const MAX_INDEX: u64 = 4 << 20;
@@ -66,7 +66,7 @@ pub struct WorkingSet {
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    snapshot: SnapshotId,
+    id: SetId,
     /// A pack, an offset and a length for each chunk, outside the body so that a collector needs
     /// no key.
     locations: Vec<(PackId, u32, u32)>,
@@ -75,10 +75,9 @@ struct Stored {
 }
 
 impl Stored {
-    fn decode(bytes: &[u8], snapshot: SnapshotId) -> Result<(Vec<Location>, ByteBuf), Flaw> {
-        let Self { snapshot: own, locations, body } =
-            postcard::from_bytes(frame::unwrap(MAGIC, bytes)?)?;
-        Flaw::unless(own == snapshot, "it belongs to another snapshot")?;
+    fn decode(bytes: &[u8], id: SetId) -> Result<(Vec<Location>, ByteBuf), Flaw> {
+        let Self { id: own, locations, body } = postcard::from_bytes(frame::unwrap(MAGIC, bytes)?)?;
+        Flaw::unless(own == id, "it belongs to another snapshot")?;
         let is_sound =
             locations.iter().all(|at| (1..=Chunk::MAX_STORED).contains(&(at.2 as usize)));
         Flaw::unless(is_sound, "it is malformed")?;
@@ -95,15 +94,15 @@ impl Stored {
 impl Store {
     /// Reads the index alone, in one request.
     pub async fn working_set(&self, key: SetKey) -> Result<Option<WorkingSet>> {
-        let object = crate::key::working_set(key.snapshot);
+        let object = crate::key::working_set(key.id);
         let parse = |bytes: &Bytes| WorkingSet::decode(bytes, key).map_err(self.blame(&object));
         optional(self.read_parsed(&object, MAX_INDEX, parse).await)
     }
 
     /// Needs no key. A snapshot without a working set uses none.
-    pub(crate) async fn working_set_packs(&self, snapshot: SnapshotId) -> Result<PackUse> {
-        let (object, mut used) = (crate::key::working_set(snapshot), PackUse::default());
-        let parse = |bytes: &Bytes| Stored::decode(bytes, snapshot).map_err(self.blame(&object));
+    pub(crate) async fn working_set_packs(&self, id: SetId) -> Result<PackUse> {
+        let (object, mut used) = (crate::key::working_set(id), PackUse::default());
+        let parse = |bytes: &Bytes| Stored::decode(bytes, id).map_err(self.blame(&object));
         let stored = optional(self.read_parsed(&object, MAX_INDEX, parse).await)?;
         used.add(stored.into_iter().flat_map(|(locations, _)| locations));
         Ok(used)
@@ -119,11 +118,11 @@ impl WorkingSet {
         let (locations, chunks): (_, Vec<_>) =
             self.chunks.iter().map(|&(at, chunk)| ((at.pack, at.offset, at.len), chunk)).unzip();
         let body = key.seal(MAGIC, to_bytes(&(self.trace, chunks))).into();
-        frame::wrap(MAGIC, &to_bytes(&Stored { snapshot: key.snapshot, locations, body }))
+        frame::wrap(MAGIC, &to_bytes(&Stored { id: key.id, locations, body }))
     }
 
     pub(crate) fn decode(bytes: &[u8], key: SetKey) -> Result<Self, Flaw> {
-        let (locations, body) = Stored::decode(bytes, key.snapshot)?;
+        let (locations, body) = Stored::decode(bytes, key.id)?;
         let (trace, chunks): (Trace, Vec<ChunkRef>) =
             postcard::from_bytes(&key.open(MAGIC, &body)?)?;
         let pages = trace.touches.iter().filter(|touch| !touch.is_zero).count();

@@ -60,7 +60,7 @@ impl Store {
         let trace = Trace { maps: maps.iter().map(|map| map.root().content()).collect(), touches };
         let index = WorkingSet { trace, chunks }.encode(key);
         let added = packer.written_bytes() + index.len() as u64;
-        packer.lease.commit(self.backend().write(&key::working_set(key.snapshot), index)).await?;
+        packer.lease.commit(self.backend().write(&key::working_set(key.id), index)).await?;
         packer.lease.release().await;
         Ok(added)
     }
