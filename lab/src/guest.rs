@@ -17,6 +17,7 @@ use serde_bytes::ByteBuf;
 
 use crate::Error;
 use crate::protocol::{self, Input, Job, Output};
+use crate::tunnel::Tunnel;
 
 /// A running command's streams.
 struct Streams {
@@ -35,10 +36,11 @@ pub fn serve_inside() -> Result<(), Error> {
             "this is not the lab's first process",
         )));
     }
-    let port = open_port().map_err(Error::system("open the port to the host"))?;
+    let port = open_port("p1").map_err(Error::system("open the port to the host"))?;
     let sender = Mutex::new(&port);
     protocol::send(&sender, &Output::Ready)?;
     let job: Job = protocol::receive(&port)?;
+    forward(&job.forwards).map_err(Error::system("forward the ports"))?;
     let status = match spawn(&job) {
         Ok(streams) => {
             let port = port.try_clone().map_err(Error::system("copy the port"))?;
@@ -57,13 +59,17 @@ pub fn serve_inside() -> Result<(), Error> {
     }
 }
 
+fn forward(ports: &[u16]) -> io::Result<()> {
+    let tunnel = Tunnel::start(open_port("p2")?, Vec::new())?;
+    ports.iter().try_for_each(|&port| tunnel.clone().listen(port))
+}
+
 /// The driver creates the device a moment after it loads.
-fn open_port() -> io::Result<File> {
+fn open_port(suffix: &str) -> io::Result<File> {
+    let is_it = |name: &str| name.starts_with("vport") && name.ends_with(suffix);
     for _ in 0..1000 {
         let mut ports = fs::read_dir("/dev")?.flatten();
-        if let Some(port) =
-            ports.find(|entry| entry.file_name().as_encoded_bytes().starts_with(b"vport"))
-        {
+        if let Some(port) = ports.find(|entry| entry.file_name().to_str().is_some_and(is_it)) {
             return OpenOptions::new().read(true).write(true).open(port.path());
         }
         sleep(Duration::from_millis(10));

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use crate::Error;
 use crate::protocol::{self, Input, Job, Output};
 use crate::qemu::Qemu;
 use crate::terminal::{self, RawMode};
+use crate::tunnel::Tunnel;
 
 /// The lab boots in seconds, even on a busy machine.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -35,16 +37,22 @@ pub struct Lab {
     pub memory_bytes: u64,
     /// Folders, by their real paths, in which the lab's writes reach this machine.
     pub shares: Vec<PathBuf>,
+    /// TCP ports of this machine's loopback that the lab has on its own, each once.
+    pub forwards: Vec<u16>,
 }
 
 impl Lab {
     /// Runs `command` with this process's folder, environment and streams, and returns its status.
     pub fn run(&self, command: Vec<OsString>) -> Result<u8, Error> {
-        let (port, far_end) = UnixStream::pair().map_err(Error::system("make a socket"))?;
+        let pair = || UnixStream::pair().map_err(Error::system("make a socket"));
+        let ((port, far_port), (tunnel, far_tunnel)) = (pair()?, pair()?);
+        Tunnel::start(OwnedFd::from(tunnel).into(), self.forwards.clone())
+            .map_err(Error::system("forward the ports"))?
+            .pulse();
         let (log, log_writer) = io::pipe().map_err(Error::system("make a pipe"))?;
-        let qemu = Qemu::start(self, far_end, log_writer)?;
+        let qemu = Qemu::start(self, [far_port, far_tunnel], log_writer)?;
         let log = thread::spawn(move || last_lines(log));
-        let result = converse(port, command);
+        let result = converse(port, command, self.forwards.clone());
         drop(qemu);
         match result {
             Err(Error::Wire(_)) => Err(Error::Died(log.join().unwrap_or_default())),
@@ -53,9 +61,10 @@ impl Lab {
     }
 }
 
-fn converse(port: UnixStream, command: Vec<OsString>) -> Result<u8, Error> {
+fn converse(port: UnixStream, command: Vec<OsString>, forwards: Vec<u16>) -> Result<u8, Error> {
     let folder = env::current_dir().map_err(Error::system("find the current folder"))?.into();
-    let job = Job { command, environment: environment(), folder, terminal: terminal::size() };
+    let job =
+        Job { command, environment: environment(), folder, terminal: terminal::size(), forwards };
     let sender = Mutex::new(port.try_clone().map_err(Error::system("copy a socket"))?);
 
     port.set_read_timeout(Some(BOOT_TIMEOUT)).map_err(mvm_wire::Error::from)?;

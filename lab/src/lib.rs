@@ -2,13 +2,14 @@
 //!
 //! QEMU's software emulation implements AMD's SVM with nested paging, so a stock kernel inside it
 //! offers a standard `/dev/kvm`. The lab's root is the caller's, under a layer in RAM. It has no
-//! network, and writes nothing outside the folders that it is told to share.
+//! network, and reaches nothing outside but the folders and the loopback ports that it is given.
 
 mod guest;
 mod host;
 mod protocol;
 mod qemu;
 mod terminal;
+mod tunnel;
 
 use std::io;
 

@@ -1,4 +1,4 @@
-//! What passes over the lab's one virtio port. Both ends are the same build.
+//! What passes over the lab's first virtio port. Both ends are the same build.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Read, Write};
@@ -19,6 +19,7 @@ pub(crate) struct Job {
     pub folder: OsString,
     /// The rows and columns of the terminal to run it on, if any.
     pub terminal: Option<(u16, u16)>,
+    pub forwards: Vec<u16>,
 }
 
 #[derive(Serialize, Deserialize)]

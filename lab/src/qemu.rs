@@ -34,9 +34,10 @@ const MACHINE: &[&str] = &[
     "-cpu", "max,-erms,-fsrm,-la57,-xsave",
     // At a random address, each program would be translated anew whenever it starts.
     "-append", "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 norandmaps",
-    "-chardev", "file,id=console,path=/dev/stdout", "-serial", "chardev:console",
+    "-chardev", "file,id=console,path=/dev/stderr", "-serial", "chardev:console",
     "-device", "virtio-serial-pci",
-    "-chardev", "socket,id=port,fd=0", "-device", "virtserialport,chardev=port",
+    "-chardev", "socket,id=port,fd=0", "-device", "virtserialport,chardev=port,nr=1",
+    "-chardev", "socket,id=tunnel,fd=1", "-device", "virtserialport,chardev=tunnel,nr=2",
     "-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
 ];
 
@@ -47,8 +48,8 @@ pub(crate) struct Qemu {
 }
 
 impl Qemu {
-    /// `port` leads to the lab's virtio port. Its console and QEMU's errors go to `log`.
-    pub fn start(lab: &Lab, port: UnixStream, log: PipeWriter) -> Result<Self, Error> {
+    /// `ports` lead to the lab's virtio ports. Its console and QEMU's errors go to `log`.
+    pub fn start(lab: &Lab, ports: [UnixStream; 2], log: PipeWriter) -> Result<Self, Error> {
         let kernel = Kernel::find()?;
         let initramfs = initramfs(lab, &kernel)?;
         let mut command = Command::new(PROGRAM);
@@ -58,8 +59,8 @@ impl Qemu {
         for (index, folder) in lab.shares.iter().enumerate() {
             command.arg("-virtfs").arg(share_option(index, folder));
         }
-        let errors = log.try_clone().map_err(Error::system("copy a pipe"))?;
-        command.stdin(OwnedFd::from(port)).stdout(log).stderr(errors).process_group(0);
+        let [port, tunnel] = ports.map(OwnedFd::from);
+        command.stdin(port).stdout(tunnel).stderr(log).process_group(0);
         // SAFETY: `prctl` is async-signal-safe, and nothing else is called.
         unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
         Ok(Self { child: command.spawn().map_err(not_started)?, _initramfs: initramfs })

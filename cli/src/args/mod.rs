@@ -131,6 +131,9 @@ pub struct Lab {
     /// Let the lab write to this folder; may be repeated
     #[arg(long = "share", value_name = "DIR")]
     pub shares: Vec<PathBuf>,
+    /// Let the lab reach this TCP port of 127.0.0.1; may be repeated
+    #[arg(long = "forward", value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub forwards: Vec<u16>,
     /// Serve as the lab's first process
     #[arg(long, hide = true)]
     pub inside: bool,
