@@ -11,6 +11,7 @@ use crate::support::*;
 
 #[test]
 fn a_file_that_is_no_kernel_is_refused() {
+    needs_kvm!();
     let host = Host::new();
     let (elf, bzimage) = (fs::read(witness()).unwrap(), fs::read(&linux().bzimage).unwrap());
     let mut arm = elf.clone();
@@ -50,6 +51,7 @@ fn a_file_that_is_no_kernel_is_refused() {
 
 #[test]
 fn what_is_past_a_limit_is_refused() {
+    needs_kvm!();
     let host = Host::new();
     fs::File::create(host.path("20m")).unwrap().set_len(20 << 20).unwrap();
     fs::File::create(host.path("5g")).unwrap().set_len(5 << 30).unwrap();
@@ -84,6 +86,7 @@ fn what_is_past_a_limit_is_refused() {
 
 #[test]
 fn names_that_are_taken_unknown_or_paths_are_refused() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm-2", SMALL);
     let id = host.json("snapshot create vm-2 s")["id"].clone();
@@ -121,6 +124,7 @@ fn names_that_are_taken_unknown_or_paths_are_refused() {
 
 #[test]
 fn a_guest_that_does_not_get_ready_is_explained_and_removed() {
+    needs_kvm!();
     let host = Host::new();
     let run = format!("run -d --name vm --kernel '{}' --cmdline witness.heap=1", witness());
     let error = host.exits(1, &format!("{run} --ready-line login: --ready-timeout 3s"));
@@ -130,6 +134,7 @@ fn a_guest_that_does_not_get_ready_is_explained_and_removed() {
 
 #[test]
 fn a_store_from_a_newer_version_is_left_alone() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", SMALL);
     host.ok("snapshot create vm s");
@@ -164,6 +169,7 @@ async fn forge(host: &Host, change: impl FnOnce(&mut MachineState)) {
 
 #[test]
 fn a_snapshot_from_another_cpu_is_refused_with_the_difference() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     assert!(host.json("snapshot inspect s")["incompatibility"].is_null());
@@ -199,7 +205,7 @@ fn a_full_disk_fails_the_snapshot_and_nothing_else() {
                     .success()
             );
         };
-        mount("size=9m");
+        mount("size=2m");
         host.set("MVM_STORE", &disk);
         host.boot("vm", SMALL);
 

@@ -24,6 +24,7 @@ fn samples(report: &Value, name: &str) -> usize {
 
 #[test]
 fn each_kind_keeps_its_samples_writes_its_plots_and_leaves_nothing_else() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let (mut host, servers) = (Host::on(&bucket), [(); 5].map(|()| Valkey::start()));
     let addresses = servers.each_ref().map(|server| server.1.to_string()).join(",");
@@ -59,6 +60,7 @@ fn each_kind_keeps_its_samples_writes_its_plots_and_leaves_nothing_else() {
 
 #[test]
 fn a_users_snapshot_is_measured_without_a_change_to_its_store() {
+    needs_kvm!();
     let mut host = Host::new();
     host.snapshot("s", SMALL);
     let before = files(&host.path("home/store"));

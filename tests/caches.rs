@@ -9,8 +9,10 @@ use crate::support::*;
 
 #[test]
 fn guests_read_and_write_a_heap_of_four_times_the_memory_budget() {
+    needs_kvm!();
     let host = Host::on(&Bucket::new());
-    host.snapshot("s", Workload { memory: 96, heap: 64, hot: 4 });
+    // No budget is smaller, so the lab's heap cannot be.
+    host.snapshot("s", Workload { memory: 96, heap: lab_or(4 * 64, 64), hot: 4 });
     host.configure("memory_budget = '16M'\ndisk_cache_size = 16");
     assert_has(&host.fails("snapshot restore s --eager"), "memory_budget is 16 MiB");
     host.ok("snapshot restore s --name vm --count 2");
@@ -89,11 +91,12 @@ impl Fleet {
 
 #[test]
 fn with_one_of_five_servers_killed_stopped_or_emptied_no_chunk_is_read_from_s3() {
+    needs_kvm!();
     let mut fleet = Fleet::new();
     let builder = fleet.host();
     builder.snapshot("s", TINY);
     builder.record("s", "r");
-    fleet.host().ok("snapshot pull s");
+    assert_eq!(fleet.host().exits(0, "snapshot pull s"), "");
     assert_eq!(fleet.reads_of_a_new_host(), 0);
 
     signal(fleet.servers[0].pid(), Signal::SIGSTOP);
@@ -101,6 +104,7 @@ fn with_one_of_five_servers_killed_stopped_or_emptied_no_chunk_is_read_from_s3()
     signal(fleet.servers[0].pid(), Signal::SIGCONT);
     let address = fleet.servers.remove(1).1;
     assert_eq!(fleet.reads_of_a_new_host(), 0);
+    assert_has(&fleet.host().exits(0, "snapshot pull s"), &format!("{address} is down"));
 
     // Reads put back what an emptied server has lost, so that another can go.
     fleet.servers.push(Valkey::at(address));
@@ -115,6 +119,7 @@ fn with_one_of_five_servers_killed_stopped_or_emptied_no_chunk_is_read_from_s3()
 
 #[test]
 fn with_all_servers_emptied_stopped_or_dead_a_burst_at_the_limit_completes() {
+    needs_kvm!();
     let mut fleet = Fleet::new();
     let host = fleet.host();
     host.boot("source", TINY);

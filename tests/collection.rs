@@ -11,6 +11,7 @@ fn is_empty(host: &Host) -> bool {
 
 #[test]
 fn a_vm_and_a_pool_keep_their_data_from_another_hosts_collector_until_they_end() {
+    needs_kvm!();
     for bucket in [None, Some(Bucket::new())] {
         let [host, mut collector] =
             [(); 2].map(|()| bucket.as_ref().map_or_else(Host::new, Host::on));
@@ -37,7 +38,9 @@ fn a_vm_and_a_pool_keep_their_data_from_another_hosts_collector_until_they_end()
         assert_eq!(collector.ask("vm", "v"), "OK 3");
         collector.ok("shutdown");
         host.ok("snapshot rm child");
-        assert!(host.json("store gc").number("expired_bytes") > 10 << 20 && !is_empty(&host));
+        assert!(
+            host.json("store gc").number("expired_bytes") > scaled(10 << 20) && !is_empty(&host)
+        );
         assert_eq!(host.json("store gc").number("deleted_bytes"), 0);
         host.ok("store gc --grace 0");
         assert!(is_empty(&host));
@@ -49,6 +52,7 @@ fn a_vm_and_a_pool_keep_their_data_from_another_hosts_collector_until_they_end()
 
 #[test]
 fn packs_are_compacted_under_a_running_vm() {
+    needs_kvm!();
     let host = Host::on(&Bucket::new());
     host.boot("source", SMALL);
     host.ok("snapshot create source old");
@@ -74,6 +78,7 @@ fn packs_are_compacted_under_a_running_vm() {
 
 #[test]
 fn a_host_that_lost_its_lease_reads_on_and_its_alarm_stops_deletion() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let (proxy, collector) = (HttpProxy::new(&bucket), Host::on(&bucket));
     let host = Host::on(&proxy.bucket);
@@ -102,6 +107,7 @@ fn a_host_that_lost_its_lease_reads_on_and_its_alarm_stops_deletion() {
 
 #[test]
 fn a_writer_that_is_stopped_past_its_lease_publishes_nothing_that_was_collected() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let (proxy, collector) = (Proxy::new(&bucket), Host::on(&bucket));
     let host = Host::on(&proxy.bucket);
@@ -128,6 +134,7 @@ fn a_writer_that_is_stopped_past_its_lease_publishes_nothing_that_was_collected(
 
 #[test]
 fn a_name_beyond_the_first_thousand_keys_keeps_its_data() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let host = Host::on(&bucket);
     let id = host.snapshot("z", TINY).text("id").to_owned();
@@ -140,6 +147,7 @@ fn a_name_beyond_the_first_thousand_keys_keeps_its_data() {
 
 #[test]
 fn tags_and_pruning_go_by_label_count_and_age() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", TINY);
     for (name, app) in [("a", "web"), ("b", "web"), ("c", "db"), ("d", "web")] {

@@ -22,6 +22,7 @@ fn assert_fields(value: &Value, fields: &str) {
 
 #[test]
 fn json_has_the_fields_that_scripts_rely_on() {
+    needs_kvm!();
     let host = Host::new();
     assert_fields(&host.boot("vm", SMALL), "name state pid ports");
     let snapshot = host.json("snapshot create vm s");
@@ -47,6 +48,7 @@ fn json_has_the_fields_that_scripts_rely_on() {
 
 #[test]
 fn a_vm_that_ends_stays_listed_with_its_logs_until_it_is_stopped() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", SMALL);
     let follower = host.spawn("logs -f vm");
@@ -65,6 +67,7 @@ fn a_vm_that_ends_stays_listed_with_its_logs_until_it_is_stopped() {
 
 #[test]
 fn a_paused_vm_keeps_its_input_until_it_is_resumed() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", SMALL);
     host.ok("pause vm");
@@ -79,6 +82,7 @@ fn a_paused_vm_keeps_its_input_until_it_is_resumed() {
 
 #[test]
 fn a_foreground_run_passes_its_streams_on_and_leaves_no_vm() {
+    needs_kvm!();
     let host = Host::new();
     let mut run = host.command(&foreground()).stdin(Stdio::piped()).spawn().unwrap();
     // More than the console's queue holds.
@@ -101,6 +105,7 @@ fn a_foreground_run_passes_its_streams_on_and_leaves_no_vm() {
 
 #[test]
 fn a_foreground_run_outlives_the_service() {
+    needs_kvm!();
     let host = Host::new();
     let mut run = host.spawn(&foreground());
     run.stdout.as_mut().unwrap().read_exact(&mut [0; 6]).unwrap();
@@ -112,6 +117,7 @@ fn a_foreground_run_outlives_the_service() {
 
 #[test]
 fn a_closed_pipe_is_no_error() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("other", SMALL);
     for line in ["ps", "--json ps", "logs -f other", "doctor", "--help", &foreground()] {
@@ -133,6 +139,7 @@ fn a_closed_pipe_is_no_error() {
 
 #[test]
 fn labels_stay_text_and_filter_the_list() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", SMALL);
     let odd = "a=b, \"c\" $(x) é\n\u{1b}[2J";
@@ -167,6 +174,7 @@ fn a_flag_overrides_the_environment_which_overrides_the_file() {
 
 #[test]
 fn without_mvm_home_the_xdg_folders_serve_however_long_their_paths() {
+    needs_kvm!();
     let mut host = Host::new();
     host.unset("MVM_HOME");
     let state = host.path(&"long/".repeat(40));
@@ -197,6 +205,7 @@ fn many_commands_at_once_start_one_service_that_only_its_owner_can_reach() {
 
 #[test]
 fn shutdown_ends_every_process_unless_the_vms_are_kept() {
+    needs_kvm!();
     let host = Host::new();
     host.ok("shutdown");
     assert!(!host.path("home").exists());
@@ -220,6 +229,7 @@ fn shutdown_ends_every_process_unless_the_vms_are_kept() {
 
 #[test]
 fn the_api_serves_plain_http_clients() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", SMALL);
     let (status, snapshot) = host.http("POST", "/v1/snapshots", r#"{"vm": "vm", "name": "s"}"#);
@@ -240,13 +250,14 @@ fn the_api_serves_plain_http_clients() {
 
 #[test]
 fn long_work_shows_a_progress_bar_only_on_a_terminal() {
+    needs_kvm!();
     let bucket = Bucket::new();
     Host::on(&bucket).snapshot("s", SMALL);
     let proxy = Proxy::new(&bucket);
     let mut host = Host::on(&proxy.bucket);
     host.set("TERM", "xterm");
     let terminal = nix::pty::openpty(None, None).unwrap();
-    proxy.hold_after(1 << 20);
+    proxy.hold_after(scaled(1 << 20));
     let piped = host.spawn("store verify --deep");
     let mut shown = host.command("store verify --deep").stderr(terminal.slave).spawn().unwrap();
     let (mut screen, mut terminal) = (Vec::new(), fs::File::from(terminal.master));

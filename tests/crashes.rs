@@ -15,7 +15,7 @@ fn caught_mid_fault() -> (Host, Proxy, u64) {
     host.restore("s", "vm");
     assert_eq!(host.ask("vm", "p"), "OK 2");
     let handler = host.inspect("vm").number("handler_pid");
-    proxy.hold_after(3 << 20);
+    proxy.hold_after(scaled(3 << 20));
     host.ok("console vm --send v");
     proxy.wait_until_reached();
     assert_eq!(host.ok("logs vm"), "OK 2\n");
@@ -31,6 +31,7 @@ fn wait_for_ok(host: &Host) {
 
 #[test]
 fn a_handler_killed_mid_fault_is_replaced() {
+    needs_kvm!();
     let (host, proxy, handler) = caught_mid_fault();
     let before = host.inspect("vm").number("faults");
     signal(handler, SIGKILL);
@@ -42,6 +43,7 @@ fn a_handler_killed_mid_fault_is_replaced() {
 
 #[test]
 fn a_handler_that_is_stopped_shows_as_a_stall_and_is_replaced() {
+    needs_kvm!();
     let (host, proxy, handler) = caught_mid_fault();
     signal(handler, Signal::SIGSTOP);
     proxy.release();
@@ -55,6 +57,7 @@ fn a_handler_that_is_stopped_shows_as_a_stall_and_is_replaced() {
 
 #[test]
 fn the_handler_can_be_killed_again_and_again_during_v() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", STANDARD);
     host.restore("s", "vm");
@@ -71,6 +74,7 @@ fn the_handler_can_be_killed_again_and_again_during_v() {
 
 #[test]
 fn when_no_handler_can_start_only_a_vm_that_needs_one_is_stopped() {
+    needs_kvm!();
     let mut host = Host::new();
     host.install();
     host.snapshot("s", SMALL);
@@ -87,13 +91,14 @@ fn when_no_handler_can_start_only_a_vm_that_needs_one_is_stopped() {
 
 #[test]
 fn a_fault_keeps_its_deadline_however_often_the_handler_is_replaced() {
+    needs_kvm!();
     let bucket = Bucket::new();
     Host::on(&bucket).snapshot("s", SMALL);
     let proxy = Proxy::new(&bucket);
     let host = Host::on(&proxy.bucket);
     host.ok("snapshot restore s --name vm --fault-timeout 8s");
     assert_eq!(host.ask("vm", "p"), "OK 2");
-    proxy.hold_after(1 << 20);
+    proxy.hold_after(scaled(1 << 20));
     host.ok("console vm --send v");
     let mut kills = 0;
     wait_until("the VM is stopped", || {
@@ -115,6 +120,7 @@ fn a_fault_keeps_its_deadline_however_often_the_handler_is_replaced() {
 
 #[test]
 fn a_vm_is_left_running_if_its_record_is_unreadable_or_its_vmm_is_slow() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     let [garbled, slow] = ["garbled", "slow"].map(|name| host.restore("s", name).number("pid"));
@@ -137,6 +143,7 @@ fn a_vm_is_left_running_if_its_record_is_unreadable_or_its_vmm_is_slow() {
 
 #[test]
 fn a_shutdown_that_keeps_the_vms_lets_a_snapshot_finish() {
+    needs_kvm!();
     let proxy = Proxy::new(&Bucket::new());
     let host = Host::on(&proxy.bucket);
     host.boot("vm", SMALL);
@@ -155,6 +162,7 @@ fn a_shutdown_that_keeps_the_vms_lets_a_snapshot_finish() {
 
 #[test]
 fn paging_goes_on_without_the_service() {
+    needs_kvm!();
     let (host, proxy, handler) = caught_mid_fault();
     signal(host.service_pid(), SIGKILL);
     proxy.release();
@@ -164,6 +172,7 @@ fn paging_goes_on_without_the_service() {
 
 #[test]
 fn the_next_command_revives_a_service_and_handler_that_died_together() {
+    needs_kvm!();
     let (mut host, proxy, handler) = caught_mid_fault();
     signal(host.service_pid(), SIGKILL);
     signal(handler, SIGKILL);
@@ -176,6 +185,7 @@ fn the_next_command_revives_a_service_and_handler_that_died_together() {
 
 #[test]
 fn a_new_service_manages_the_vms_of_one_that_was_killed() {
+    needs_kvm!();
     for with_handler in [false, true] {
         let host = Host::new();
         host.snapshot("s", SMALL);
@@ -214,7 +224,10 @@ fn at_every_point(mut round: impl FnMut(Duration) -> bool) {
     let mut interrupted = 0;
     while !round(delay) || interrupted == 0 {
         interrupted += 1;
-        delay = delay * 9 / 8 + Duration::from_micros(500);
+        delay = lab_or(
+            delay * 2 + Duration::from_millis(20),
+            delay * 9 / 8 + Duration::from_micros(500),
+        );
         assert!(delay < PATIENCE);
     }
     println!("interrupted {interrupted} times");
@@ -226,6 +239,7 @@ fn succeeded(command: Child) -> bool {
 
 #[test]
 fn a_service_killed_at_any_point_of_a_create_leaves_a_sound_store_and_a_running_vm() {
+    needs_kvm!();
     for host in [Host::new(), Host::on(&Bucket::new())] {
         host.boot("vm", SMALL);
         let mut count = 0;
@@ -248,6 +262,7 @@ fn a_service_killed_at_any_point_of_a_create_leaves_a_sound_store_and_a_running_
 
 #[test]
 fn a_vmm_killed_at_any_point_of_a_create_leaves_the_name_absent_or_whole() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("base", SMALL);
     at_every_point(|delay| {
@@ -268,6 +283,7 @@ fn a_vmm_killed_at_any_point_of_a_create_leaves_the_name_absent_or_whole() {
 
 #[test]
 fn a_service_killed_at_any_point_of_a_restore_leaves_no_stray_process() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     at_every_point(|delay| {

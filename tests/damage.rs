@@ -41,23 +41,28 @@ fn is_named_and_stops_the_vm(damage: impl FnOnce(&Path), cause: &str, needs_deep
 
 #[test]
 fn a_flipped_bit() {
+    needs_kvm!();
     is_named_and_stops_the_vm(flip_a_bit, "is damaged: chunk", true);
 }
 
 #[test]
 fn a_missing_pack() {
+    needs_kvm!();
     is_named_and_stops_the_vm(|pack| fs::remove_file(pack).unwrap(), "is missing", false);
 }
 
 #[test]
 fn a_pack_that_is_cut_off() {
-    let cut =
-        |pack: &Path| fs::File::options().write(true).open(pack).unwrap().set_len(4 << 20).unwrap();
+    needs_kvm!();
+    let cut = |pack: &Path| {
+        fs::File::options().write(true).open(pack).unwrap().set_len(scaled(4 << 20)).unwrap()
+    };
     is_named_and_stops_the_vm(cut, "is damaged: it is cut off", false);
 }
 
 #[test]
 fn the_cause_is_kept_when_no_service_is_there_to_hear_it() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     let pid = host.restore("s", "vm").number("pid");
@@ -72,6 +77,7 @@ fn the_cause_is_kept_when_no_service_is_there_to_hear_it() {
 
 #[test]
 fn a_damaged_manifest_is_named_and_can_be_removed() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("good", SMALL);
     host.snapshot("bad", SMALL);
@@ -86,6 +92,7 @@ fn a_damaged_manifest_is_named_and_can_be_removed() {
 
 #[test]
 fn a_vm_is_not_stopped_for_a_snapshot_that_leans_on_damage() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", SMALL);
     host.ok("snapshot create vm old");
@@ -97,6 +104,7 @@ fn a_vm_is_not_stopped_for_a_snapshot_that_leans_on_damage() {
 
 #[test]
 fn a_store_that_is_away_for_a_while_only_stalls_its_vms() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.ok("snapshot restore s --name vm --fault-timeout 1h");

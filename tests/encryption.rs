@@ -42,6 +42,7 @@ fn leaks(folder: &Path, marker: &[u8]) -> Vec<String> {
 
 #[test]
 fn no_marker_from_memory_disk_or_devices_is_in_any_object_cache_or_export() {
+    needs_kvm!();
     // They are from the command line, a disk, the initramfs and the name of a device.
     let markers: [&[u8]; 4] =
         [b"marker-of-memory", &noise("disk", 4096)[..24], &noise("memory", 12), b"uart"];
@@ -97,10 +98,14 @@ fn no_marker_from_memory_disk_or_devices_is_in_any_object_cache_or_export() {
 
 #[test]
 fn a_wrong_or_missing_key_and_a_forged_manifest_have_their_own_errors_and_change_nothing() {
+    needs_kvm!();
     let host = keyed(Host::new());
     assert_eq!(host.path("key").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert_has(&host.fails("key generate key"), "exists");
     host.ok("key generate other");
+    for line in ["ps --key", "key change", "snapshot copy s --to x --to-key"] {
+        assert!(!host.exits(2, &format!("{line} mvm-key-1:5ec2e7")).contains("5ec2e7"));
+    }
     host.boot("source", TINY);
     host.ok("snapshot create source s --label a=b");
     host.ok("snapshot create source plain --key none --store elsewhere");
@@ -208,6 +213,7 @@ fn kms() -> (String, Arc<Mutex<Vec<String>>>) {
 
 #[test]
 fn a_tenant_moves_from_a_file_to_kms_without_a_pack_being_rewritten() {
+    needs_kvm!();
     let (mut host, (url, calls)) = (keyed(Host::new()), kms());
     for (name, value) in [
         ("AWS_ENDPOINT_URL_KMS", &*url),

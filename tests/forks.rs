@@ -35,6 +35,7 @@ fn grow_a_tree_and_cut_its_root(host: &Host, answered: u32) {
 
 #[test]
 fn a_tree_three_deep_from_a_booted_vm_outlives_its_root() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("root", SMALL);
     host.ok("fork root --name first");
@@ -45,6 +46,7 @@ fn a_tree_three_deep_from_a_booted_vm_outlives_its_root() {
 
 #[test]
 fn a_tree_three_deep_from_a_lazy_clone_outlives_its_root() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     // Its children are given this working set, which their parents have written over.
@@ -55,6 +57,7 @@ fn a_tree_three_deep_from_a_lazy_clone_outlives_its_root() {
 
 #[test]
 fn a_child_pages_in_what_its_parent_never_touched() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.ok("snapshot restore s --name parent --no-prefetch");
@@ -67,6 +70,7 @@ fn a_child_pages_in_what_its_parent_never_touched() {
 
 #[test]
 fn children_share_their_parents_pages_and_none_can_change_them() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("parent", SMALL);
     host.ok("fork parent");
@@ -90,6 +94,7 @@ fn children_share_their_parents_pages_and_none_can_change_them() {
 
 #[test]
 fn forks_in_the_middle_of_writes_and_of_each_other_are_all_whole() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("parent", SMALL);
     host.ok(&format!("console parent --send {}", "rrrw".repeat(4)));
@@ -104,6 +109,7 @@ fn forks_in_the_middle_of_writes_and_of_each_other_are_all_whole() {
 
 #[test]
 fn a_fork_that_is_refused_leaves_the_parent_as_it_was() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", SMALL);
     host.ok("fork vm --name child-2");

@@ -1,7 +1,8 @@
-//! `mvm lab` and `mvm demo`, each of which boots a lab of its own.
+//! `mvm lab` and `mvm demo`. Most of these boot a lab of their own.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
 use std::process::Stdio;
 
 use crate::support::*;
@@ -37,6 +38,43 @@ fn a_command_runs_as_if_here_and_writes_only_to_shared_folders() {
     assert_eq!(fs::read_to_string(host.path("mine")).unwrap(), "before\n");
     assert_eq!(fs::read_to_string(host.path("out, put/file")).unwrap(), "kept\n");
     assert_eq!(files(&host.path("")).len(), 2);
+}
+
+#[test]
+fn only_a_forwarded_port_leads_outside() {
+    let [open, other] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let [port, other_port] = [&open, &other].map(|it| it.local_addr().unwrap().port());
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let closed_port = closed.local_addr().unwrap().port();
+    // It answers only when all has been said.
+    std::thread::spawn(move || {
+        let (mut socket, mut heard) = (open.accept().unwrap().0, Vec::new());
+        socket.read_to_end(&mut heard).unwrap();
+        socket.write_all(&heard)
+    });
+    let (host, bytes) = (host(), noise("forwarded", 3 << 20));
+    fs::write(host.path("bytes"), &bytes).unwrap();
+    let output = host.output(&format!(
+        "lab --forward {port} --forward {port} --forward {closed_port} -- sh -c 'nc=\"busybox nc 127.0.0.1\"; \
+         $nc {closed_port} </dev/null; $nc {port} <bytes; $nc {other_port} </dev/null'"
+    ));
+    assert!(output.stdout == bytes);
+    assert_has(&String::from_utf8_lossy(&output.stderr), "Connection refused");
+    host.exits(2, "lab --forward 0");
+}
+
+/// Without that, an interrupt that QEMU has overlooked stops the lab for good.
+#[test]
+fn a_quiet_lab_keeps_hearing_from_its_host() {
+    in_lab(|| {
+        for _ in 0..5 {
+            let read =
+                || fs::read_to_string("/proc/1/io").unwrap().lines().next().map(str::to_owned);
+            let before = read();
+            wait_until("its first process has read more", || read() != before);
+        }
+    });
 }
 
 #[test]

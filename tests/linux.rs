@@ -89,6 +89,7 @@ fn a_bzimage_boots_from_the_cache_and_without_one() {
 
 #[test]
 fn a_kvm_that_cannot_boot_linux_says_so() {
+    needs_kvm!();
     let host = Host::new();
     let warning = host.exits(0, &format!("run -d --kernel '{}'", linux().bzimage));
     assert_eq!(warning.contains("use `mvm lab`"), !mvm_lab::kvm_boots_linux(), "{warning}");

@@ -6,6 +6,7 @@ use crate::support::*;
 
 #[test]
 fn snapshots_taken_while_the_guest_rewrites_its_heap_restore_whole() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("origin", SMALL);
     host.boot("booted", SMALL);
@@ -35,10 +36,11 @@ fn snapshots_taken_while_the_guest_rewrites_its_heap_restore_whole() {
 
 #[test]
 fn the_guest_answers_and_writes_while_the_store_takes_nothing() {
+    needs_kvm!();
     let proxy = Proxy::new(&Bucket::new());
     let host = Host::on(&proxy.bucket);
     host.boot("vm", STANDARD);
-    proxy.hold_uploads_after(1 << 20);
+    proxy.hold_uploads_after(scaled(1 << 20));
     let mut create = host.spawn("snapshot create vm s");
     proxy.wait_until_reached();
     assert_eq!([host.ask("vm", "w"), host.ask("vm", "v")], ["OK 1", "OK 2"]);
@@ -53,13 +55,14 @@ fn the_guest_answers_and_writes_while_the_store_takes_nothing() {
 
 #[test]
 fn a_later_snapshot_reads_only_what_was_written_since_the_last_that_still_exists() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", SMALL);
     let captured =
         |line: &str| host.json(&format!("snapshot create vm {line}")).number("captured_bytes");
-    assert!(captured("first") > 40 << 20);
+    assert!(captured("first") > scaled(40 << 20));
     host.ask("vm", "w");
-    assert!(captured("second") > 40 << 20);
+    assert!(captured("second") > scaled(40 << 20));
     host.ask("vm", "r");
     // Neither a failure nor a fork may take the changes away from the next snapshot.
     host.fails("snapshot create vm first");
@@ -67,13 +70,13 @@ fn a_later_snapshot_reads_only_what_was_written_since_the_last_that_still_exists
     host.ok("shutdown --keep-vms");
     let after_request = captured("third");
     println!("after one request, {after_request} bytes were captured");
-    assert!(after_request >= 512 << 10);
-    assert_eq!(after_request < 5 << 20, tracks_writes(), "{after_request}");
+    assert!(after_request >= scaled(512 << 10));
+    assert_eq!(after_request < scaled(5 << 20), tracks_writes(), "{after_request}");
 
     host.ask("vm", "r");
-    assert!(captured("elsewhere --store other") > 40 << 20);
+    assert!(captured("elsewhere --store other") > scaled(40 << 20));
     host.ok("snapshot rm elsewhere --store other");
-    assert!(captured("again --store other") > 40 << 20);
+    assert!(captured("again --store other") > scaled(40 << 20));
     for (snapshot, answer) in
         [("first", "OK 1"), ("third", "OK 3"), ("again --store other", "OK 4")]
     {
@@ -93,6 +96,7 @@ fn tracks_writes() -> bool {
 
 #[test]
 fn a_replacement_takes_the_name_and_the_time_to_live_and_a_failed_one_changes_nothing() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     let before = host.json("snapshot restore s --name vm --ttl 1h").number("pid");
@@ -119,6 +123,7 @@ fn a_replacement_takes_the_name_and_the_time_to_live_and_a_failed_one_changes_no
 
 #[test]
 fn the_name_never_lacks_a_vm_through_rollbacks_and_shutdowns() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.restore("s", "vm");
@@ -140,12 +145,13 @@ fn the_name_never_lacks_a_vm_through_rollbacks_and_shutdowns() {
 
 #[test]
 fn a_snapshot_that_outlasts_its_vm_leaves_the_next_of_that_name_alone() {
+    needs_kvm!();
     for flag in ["", "--stop"] {
         let proxy = Proxy::new(&Bucket::new());
         let host = Host::on(&proxy.bucket);
         host.boot("vm", SMALL);
         host.ok("snapshot create vm s --store local");
-        proxy.hold_uploads_after(1 << 20);
+        proxy.hold_uploads_after(scaled(1 << 20));
         let mut create = host.spawn(&format!("snapshot create vm late {flag}"));
         proxy.wait_until_reached();
         let pid = host.json("snapshot restore s --store local --replace vm").number("pid");

@@ -23,6 +23,7 @@ fn members(host: &Host) -> HashSet<u64> {
 
 #[test]
 fn fifty_takes_at_once_get_fifty_different_vms() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.ok("pool create p --snapshot s --size 30 --wait --send r --expect ^OK");
@@ -47,6 +48,7 @@ fn fifty_takes_at_once_get_fifty_different_vms() {
 
 #[test]
 fn an_empty_pool_restores_the_snapshot_that_it_was_given_whatever_became_of_its_name() {
+    needs_kvm!();
     let host = Host::new();
     let id = host.snapshot("s", SMALL)["id"].clone();
     host.ok("pool create p --snapshot s --size 0");
@@ -59,6 +61,7 @@ fn an_empty_pool_restores_the_snapshot_that_it_was_given_whatever_became_of_its_
 
 #[test]
 fn a_pool_keeps_its_vms_over_a_restart_and_replaces_those_that_die() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.ok("pool create p --snapshot s --size 3 --wait");
@@ -89,6 +92,7 @@ fn a_pool_keeps_its_vms_over_a_restart_and_replaces_those_that_die() {
 
 #[test]
 fn an_update_never_empties_the_pool_and_one_that_fails_is_undone() {
+    needs_kvm!();
     let host = Host::new();
     let old = host.snapshot("old", SMALL)["id"].clone();
     host.restore("old", "vm");
@@ -112,6 +116,7 @@ fn an_update_never_empties_the_pool_and_one_that_fails_is_undone() {
 
 #[test]
 fn a_mistake_costs_neither_a_vm_nor_a_name() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     for (line, cause) in [
@@ -144,6 +149,7 @@ fn a_mistake_costs_neither_a_vm_nor_a_name() {
 
 #[test]
 fn a_restore_takes_a_spare_vmm_and_passes_over_one_that_has_died() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     let spares = || -> Vec<u64> {
@@ -169,6 +175,7 @@ fn a_restore_takes_a_spare_vmm_and_passes_over_one_that_has_died() {
 
 #[test]
 fn the_example_script_bootstraps_pools_from_a_bucket_and_can_be_run_again() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let (builder, host) = (Host::on(&bucket), Host::on(&bucket));
     builder.boot("vm", SMALL);
@@ -197,6 +204,7 @@ fn the_example_script_bootstraps_pools_from_a_bucket_and_can_be_run_again() {
 
 #[test]
 fn a_take_passes_over_a_vm_that_is_just_dying() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.ok("pool create p --snapshot s --size 2 --wait");

@@ -7,6 +7,7 @@ use crate::support::*;
 
 #[test]
 fn the_witness_carries_on_in_a_second_empty_home() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let snapshot = Host::on(&bucket).snapshot("s", STANDARD);
     let stored = snapshot.number("stored_bytes");
@@ -25,15 +26,18 @@ fn the_witness_carries_on_in_a_second_empty_home() {
 
 #[test]
 fn a_clone_is_saved_without_loading_what_it_never_touched() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let stored = Host::on(&bucket).snapshot("s", SMALL).number("stored_bytes");
     let proxy = Proxy::new(&bucket);
     let host = Host::on(&proxy.bucket);
     // Anything more than this from the store, to any process, would never arrive.
-    proxy.hold_after(usize::try_from(stored).unwrap() / 50);
+    proxy.hold_after(usize::try_from(stored).unwrap() / scaled(50));
     host.restore("s", "vm");
     assert_eq!(host.ask("vm", "p"), "OK 2");
-    assert!(host.json("snapshot create vm child --stop").number("stored_bytes") * 100 < stored);
+    assert!(
+        host.json("snapshot create vm child --stop").number("stored_bytes") * scaled(100) < stored
+    );
 
     let other = Host::on(&bucket);
     other.restore("child", "vm");
@@ -42,6 +46,7 @@ fn a_clone_is_saved_without_loading_what_it_never_touched() {
 
 #[test]
 fn the_disk_cache_spares_the_store_and_may_be_damaged_or_deleted() {
+    needs_kvm!();
     let host = Host::on(&Bucket::new());
     let stored = host.snapshot("s", SMALL).number("stored_bytes");
     let fetched_by_a_new_handler = || {
@@ -62,6 +67,7 @@ fn the_disk_cache_spares_the_store_and_may_be_damaged_or_deleted() {
 
 #[test]
 fn a_copy_keeps_its_id_and_labels_in_both_directions() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let (mut host, url) = (Host::on(&bucket), &bucket.url);
     host.unset("MVM_STORE");
@@ -72,7 +78,7 @@ fn a_copy_keeps_its_id_and_labels_in_both_directions() {
     assert_eq!(host.json(&format!("snapshot copy s --to {url}"))["id"], snapshot["id"]);
     assert_has(&host.fails(&format!("snapshot copy s --to {url}")), "already exists");
     let child = host.json(&format!("snapshot copy child --to {url}"));
-    assert!(child.number("stored_bytes") * 100 < snapshot.number("stored_bytes"));
+    assert!(child.number("stored_bytes") * scaled(100) < snapshot.number("stored_bytes"));
     host.ok(&format!("snapshot copy s --store {url} --to 'back again'"));
     assert_eq!(
         host.json("snapshot inspect s --store 'back again'"),
@@ -86,6 +92,7 @@ fn a_copy_keeps_its_id_and_labels_in_both_directions() {
 
 #[test]
 fn each_command_brings_its_own_credentials() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let mut host = Host::on(&bucket);
     host.snapshot("s", SMALL);
@@ -118,6 +125,7 @@ fn each_command_brings_its_own_credentials() {
 
 #[test]
 fn a_wrong_bucket_or_endpoint_is_named_and_the_vm_goes_on() {
+    needs_kvm!();
     let mut host = Host::on(&Bucket::new());
     host.boot("vm", SMALL);
     for command in ["snapshot create vm s --stop", "snapshot list", "snapshot restore s"] {
@@ -163,6 +171,7 @@ fn without_credentials_the_metadata_service_is_not_asked() {
 
 #[test]
 fn of_sixteen_writers_of_one_name_one_wins() {
+    needs_kvm!();
     for host in [Host::new(), Host::on(&Bucket::new())] {
         host.snapshot("s", SMALL);
         host.ok("snapshot restore s --name vm --count 16");
@@ -185,17 +194,19 @@ fn of_sixteen_writers_of_one_name_one_wins() {
 
 #[test]
 fn a_reply_that_is_cut_off_is_fetched_again() {
+    needs_kvm!();
     let bucket = Bucket::new();
     Host::on(&bucket).snapshot("s", SMALL);
     let proxy = Proxy::new(&bucket);
     let host = Host::on(&proxy.bucket);
-    proxy.cut_after(1 << 20);
+    proxy.cut_after(scaled(1 << 20));
     host.ok("store verify --deep");
     proxy.wait_until_reached();
 }
 
 #[test]
 fn a_vm_stalls_visibly_while_the_store_is_silent_and_holds_no_other_up() {
+    needs_kvm!();
     let bucket = Bucket::new();
     Host::on(&bucket).snapshot("s", SMALL);
     let proxy = Proxy::new(&bucket);
@@ -206,7 +217,7 @@ fn a_vm_stalls_visibly_while_the_store_is_silent_and_holds_no_other_up() {
     host.ok("snapshot restore s --name hasty --fault-timeout 3s");
     assert_eq!([host.ask("patient", "p"), host.ask("hasty", "p")], ["OK 2"; 2]);
 
-    proxy.hold_after(1 << 20);
+    proxy.hold_after(scaled(1 << 20));
     let verifying = host.spawn(&Host::asking("patient", "v"));
     assert_has(host.wait_for_state("patient", "stalled").text("stall_reason"), "waiting for page");
     host.ok("snapshot restore s --name neighbour --store local");
@@ -224,12 +235,13 @@ fn a_vm_stalls_visibly_while_the_store_is_silent_and_holds_no_other_up() {
 
 #[test]
 fn a_vm_that_waits_for_a_page_can_be_saved() {
+    needs_kvm!();
     let bucket = Bucket::new();
     Host::on(&bucket).snapshot("s", SMALL);
     let proxy = Proxy::new(&bucket);
     let host = Host::on(&proxy.bucket);
     host.restore("s", "vm");
-    proxy.hold_after(2 << 20);
+    proxy.hold_after(scaled(2 << 20));
     host.ok("console vm --send w");
     proxy.wait_until_reached();
     // Older kernels cannot interrupt a vCPU in a fault, so the page may have to come first.

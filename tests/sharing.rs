@@ -23,6 +23,7 @@ fn base_of(host: &Host, vm: &str) -> File {
 
 #[test]
 fn twenty_clones_that_read_the_whole_heap_use_less_than_two_heaps() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", STANDARD);
     let clones = host.names("snapshot restore s --count 20");
@@ -35,12 +36,14 @@ fn twenty_clones_that_read_the_whole_heap_use_less_than_two_heaps() {
         pss(vms[0].number("handler_pid")) + vms.iter().map(|vm| pss(vm.number("pid"))).sum::<u64>();
     println!("{} clones and the handler: {} MiB of PSS", vms.len(), total >> 20);
     assert_eq!(vms.len(), 20);
-    assert!((STANDARD.heap..2 * STANDARD.heap).contains(&(total >> 20)));
+    let heap = scaled(STANDARD.heap);
+    assert!((heap..2 * heap).contains(&(total >> 20)));
     assert!(vms.iter().filter(|vm| vm.number("fetched_bytes") > 1 << 20).count() == 1);
 }
 
 #[test]
 fn one_clones_writes_never_show_in_another() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.restore("s", "writer");
@@ -62,6 +65,7 @@ fn one_clones_writes_never_show_in_another() {
 
 #[test]
 fn a_clone_killed_mid_fetch_leaves_no_zeroes() {
+    needs_kvm!();
     let bucket = Bucket::new();
     Host::on(&bucket).snapshot("s", SMALL);
     let proxy = Proxy::new(&bucket);
@@ -70,7 +74,7 @@ fn a_clone_killed_mid_fetch_leaves_no_zeroes() {
     for round in 0..5 {
         let victim = host.restore("s", "victim").number("pid");
         assert_eq!(host.ask("victim", "p"), "OK 2");
-        proxy.hold_after(1 << 20);
+        proxy.hold_after(scaled(1 << 20));
         host.ok(&format!("console victim --send {}", ["v", "w"][round % 2]));
         proxy.wait_until_reached();
         nix::sys::signal::kill(nix::unistd::Pid::from_raw(victim.try_into().unwrap()), SIGKILL)
@@ -105,6 +109,7 @@ fn touch_every_page(base: &File) {
 
 #[test]
 fn zeroes_that_a_stray_mapping_puts_in_the_base_reach_no_guest() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.restore("s", "early");
@@ -117,6 +122,7 @@ fn zeroes_that_a_stray_mapping_puts_in_the_base_reach_no_guest() {
 
 #[test]
 fn a_new_handler_keeps_the_bases_good_pages_and_trusts_no_others() {
+    needs_kvm!();
     let host = Host::new();
     let stored = host.snapshot("s", SMALL).number("stored_bytes");
     host.restore("s", "first");

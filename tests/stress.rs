@@ -24,6 +24,7 @@ fn make_cold(host: &Host) {
 
 #[test]
 fn with_one_reply_in_ten_failed_cut_delayed_or_corrupted_twenty_cold_restores_are_whole() {
+    needs_kvm!();
     let ((proxy, host), faults) = (behind_proxy(), Arc::new(AtomicU32::new(0)));
     let (counted, mut dice) = (faults.clone(), noise("faults", 1 << 16).into_iter().cycle());
     proxy.judge(move |_| {
@@ -55,6 +56,7 @@ fn with_one_reply_in_ten_failed_cut_delayed_or_corrupted_twenty_cold_restores_ar
 
 #[test]
 fn a_vm_stalls_through_an_outage_of_ten_seconds_and_goes_on() {
+    needs_kvm!();
     let (proxy, host) = behind_proxy();
     host.restore("s", "vm");
     proxy.judge(|_| Verdict::Refuse(503, "ServiceUnavailable"));
@@ -69,6 +71,7 @@ fn a_vm_stalls_through_an_outage_of_ten_seconds_and_goes_on() {
 
 #[test]
 fn a_fault_is_asked_again_when_its_reply_stalls_and_bulk_reads_are_after_a_deadline() {
+    needs_kvm!();
     let (proxy, host) = behind_proxy();
     let stall_one = || {
         let mut is_first = true;
@@ -90,6 +93,7 @@ fn a_fault_is_asked_again_when_its_reply_stalls_and_bulk_reads_are_after_a_deadl
 
 #[test]
 fn a_write_whose_reply_is_lost_or_that_meets_a_conflict_succeeds_and_needs_no_newer_features() {
+    needs_kvm!();
     let (proxy, host) = behind_proxy();
     let mut verdicts = vec![Verdict::Drop, Verdict::Refuse(409, "ConditionalRequestConflict")];
     proxy.judge(move |request| {
@@ -114,25 +118,27 @@ fn a_write_whose_reply_is_lost_or_that_meets_a_conflict_succeeds_and_needs_no_ne
 
 #[test]
 fn a_cold_start_past_the_limit_is_refused_and_a_warm_one_is_not() {
+    needs_kvm!();
     let (proxy, host) = behind_proxy();
     host.snapshot("other", SMALL);
     host.configure("max_cold_starts = 1");
+    host.ok("snapshot restore s --name first --no-prefetch --fault-timeout 1h");
     proxy.judge(|it| {
         if it.line().contains("/packs/") { Verdict::Refuse(503, "SlowDown") } else { Verdict::Pass }
     });
-    let first = host.spawn("snapshot restore s --name first");
-    wait_until("it is under way", || host.json("store caches").number("cold_starts") == 1);
+    let verifying = host.spawn(&Host::asking("first", "v"));
+    host.wait_for_state("first", "stalled");
     assert_has(&host.fails("snapshot restore other"), "limit of 1 cold starts");
-    let second = host.spawn("snapshot restore s --name second");
+    host.restore("s", "second");
     proxy.judge(|_| Verdict::Pass);
-    assert!([first, second].into_iter().all(|mut restore| restore.wait().unwrap().success()));
-    assert_eq!(host.ask("first", "v"), "OK 2");
+    assert_eq!(verifying.wait_with_output().unwrap().stdout, b"OK 2\n");
     wait_until("it is over", || host.json("store caches").number("cold_starts") == 0);
     host.restore("other", "third");
 }
 
 #[test]
 fn temporary_credentials_are_refreshed_also_by_a_new_handler() {
+    needs_kvm!();
     let (proxy, mut host) = behind_proxy();
     let (issued, refused) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicU32::new(0)));
     let count = issued.clone();

@@ -7,6 +7,7 @@ use crate::support::*;
 
 #[test]
 fn an_export_needs_nothing_else_and_one_that_is_cut_off_or_damaged_changes_nothing() {
+    needs_kvm!();
     let (builder, host) = (Host::new(), Host::new());
     builder.boot("vm", TINY);
     builder.ok("snapshot create vm parent");
@@ -16,6 +17,7 @@ fn an_export_needs_nothing_else_and_one_that_is_cut_off_or_damaged_changes_nothi
     let file = host.path("my export");
     builder.ok(&format!("snapshot export s '{}'", file.display()));
     assert_has(&builder.fails(&format!("snapshot export s '{}'", file.display())), "--force");
+    assert_has(&builder.fails("snapshot export s -"), "cannot be streamed");
     drop(builder);
 
     host.snapshot("own", TINY);
@@ -27,6 +29,12 @@ fn an_export_needs_nothing_else_and_one_that_is_cut_off_or_damaged_changes_nothi
     fs::write(host.path("part"), &whole).unwrap();
     flip_a_bit(&host.path("part"));
     assert_has(&host.fails("snapshot import part s"), "is damaged");
+    assert_has(&host.fails("snapshot import part s --store new"), "is damaged");
+    assert_has(&host.exits(0, "store gc --store new"), "holds nothing");
+    let mut spoilt = whole.clone();
+    spoilt[whole.windows(8).position(|it| it == b"mvmwset1").unwrap() + 50] ^= 1;
+    fs::write(host.path("part"), spoilt).unwrap();
+    assert_has(&host.fails("snapshot import part s"), "working-sets/");
     assert_has(&host.fails("snapshot import home s"), "not a regular file");
     assert_has(&host.fails("snapshot import 'my export' own"), "already exists");
     assert!(contents(&host.path("home/store")) == before);
@@ -44,6 +52,7 @@ fn an_export_needs_nothing_else_and_one_that_is_cut_off_or_damaged_changes_nothi
 
 #[test]
 fn a_diff_counts_the_pages_that_differ_and_a_copy_sends_no_more_in_either_order() {
+    needs_kvm!();
     let host = Host::new();
     host.boot("vm", SMALL);
     let full = host.json("snapshot create vm a").number("stored_bytes");
@@ -64,14 +73,18 @@ fn a_diff_counts_the_pages_that_differ_and_a_copy_sends_no_more_in_either_order(
             (expected, &false.into())
         );
     }
-    assert!(expected >= 128);
+    assert!(expected >= scaled(128));
     assert_has(&host.ok("snapshot diff a a"), "is the same");
 
     host.record("c", "r");
     host.ok("snapshot copy c --to other");
     for (line, most) in [("a", expected * 4096 + 100_000), ("c --force", 20_000)] {
         let sent = host.json(&format!("snapshot copy {line} --to other")).number("stored_bytes");
-        assert!(sent < most && most * 10 < full, "{line}: {sent}");
+        assert!(sent < most && most * scaled(10) < full, "{line}: {sent}");
     }
     host.ok("store verify --deep --store other");
+    flip_a_bit(&files(&host.path("home/store/working-sets"))[0]);
+    for line in ["copy c --to third", "export c file"] {
+        assert_has(&host.exits(0, &format!("snapshot {line}")), "has no working set");
+    }
 }

@@ -16,12 +16,14 @@ fn cold(host: &Host, flags: &str, request: &str) -> Value {
 
 #[test]
 fn a_recording_has_the_pages_of_the_request_and_is_fetched_from_s3_in_few_requests() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let builder = Host::new();
     let id = builder.snapshot("s", STANDARD)["id"].clone();
     let recorded = builder.record("s", "r");
-    assert!((8192..8300).contains(&recorded.number("pages")), "{recorded}");
-    assert!((1024..1100).contains(&recorded.number("written_pages")), "{recorded}");
+    let (read, written) = (scaled(8192), scaled(1024));
+    assert!((read..read + 108).contains(&recorded.number("pages")), "{recorded}");
+    assert!((written..written + 76).contains(&recorded.number("written_pages")), "{recorded}");
     assert_eq!((&recorded["id"], builder.names("ps").len()), (&id, 0));
     assert_eq!(builder.json("store stats").number("unused_bytes"), 0);
 
@@ -36,27 +38,28 @@ fn a_recording_has_the_pages_of_the_request_and_is_fetched_from_s3_in_few_reques
     let (requests, bytes) = (vm.number("store_requests"), vm.number("fetched_bytes"));
     println!("{requests} requests for {bytes} bytes");
     // Without it, they are over 2,500 for 40 MiB. On a busy machine more faults fetch for themselves.
-    assert!(requests < 500 && bytes < 20 << 20);
+    assert!(requests < scaled(500) && bytes < scaled(20 << 20));
     assert_eq!(host.ask("vm", "v"), "OK 3");
 }
 
 #[test]
 fn a_clone_shares_what_it_only_reads_unless_it_asks_for_copies() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", STANDARD);
     host.record("s", "r");
     // A pool's VMs do not run, so all that they have is what was prefetched.
-    for (flags, expected) in [("", 4 << 20..7 << 20), ("--copy-working-set", 32 << 20..35 << 20)] {
+    for (flags, own) in [("", scaled(4 << 20)), ("--copy-working-set", scaled(32 << 20))] {
         host.ok(&format!("pool create p --snapshot s --size 1 --wait {flags}"));
         let pid = host.json("pool take p --name vm").number("pid");
         wait_until("it has its working set", || {
-            memory_figure(pid, "Rss:") > 34 << 20
-                && memory_figure(pid, "Anonymous:") >= expected.start
+            memory_figure(pid, "Rss:") > scaled(32 << 20) + (2 << 20)
+                && memory_figure(pid, "Anonymous:") >= own
         });
         let faults = host.inspect("vm").number("faults");
         assert_eq!(host.ask("vm", "r"), "OK 2");
-        assert!(host.inspect("vm").number("faults") < faults + 1000);
-        assert!(memory_figure(pid, "Anonymous:") < expected.end + (4 << 20));
+        assert!(host.inspect("vm").number("faults") < faults + scaled(1000));
+        assert!(memory_figure(pid, "Anonymous:") < own + lab_or(4 << 20, 7 << 20));
         host.ok("pool rm p");
         host.ok("stop vm");
     }
@@ -64,6 +67,7 @@ fn a_clone_shares_what_it_only_reads_unless_it_asks_for_copies() {
 
 #[test]
 fn a_working_set_that_is_stale_damaged_or_missing_costs_only_time() {
+    needs_kvm!();
     let host = Host::new();
     let id = host.snapshot("s", SMALL).text("id").to_owned();
     host.restore("s", "vm");
@@ -99,11 +103,13 @@ fn a_working_set_that_is_stale_damaged_or_missing_costs_only_time() {
     is_whole("the learned one is damaged");
 
     host.ok("snapshot rm other");
+    host.ok("store gc");
     assert!(!index(&other).exists());
 }
 
 #[test]
 fn a_host_learns_from_its_first_restore_unless_it_is_told_not_to() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", STANDARD);
     let learned = || {
@@ -114,29 +120,36 @@ fn a_host_learns_from_its_first_restore_unless_it_is_told_not_to() {
     cold(&host, "--no-prefetch", "r");
     assert_eq!(learned(), 0);
     cold(&host, "", "r");
-    wait_until("it has learned the request", || learned() > 8192 * 5);
+    wait_until("it has learned the request", || learned() > scaled(8192 * 5));
 
     host.ok("shutdown");
     let pid = host.restore("s", "vm").number("pid");
-    wait_until("it has the pages before it is asked", || memory_figure(pid, "Rss:") > 30 << 20);
+    wait_until("it has the pages before it is asked", || {
+        memory_figure(pid, "Rss:") > lab_or(10 << 20, 30 << 20)
+    });
     assert_eq!([host.ask("vm", "r"), host.ask("vm", "v")], ["OK 2", "OK 3"]);
     let plain = host.restore("s --no-prefetch", "plain").number("pid");
-    assert!(host.ask("plain", "p") == "OK 2" && memory_figure(plain, "Rss:") < 16 << 20);
+    assert!(
+        host.ask("plain", "p") == "OK 2"
+            && memory_figure(plain, "Rss:") < lab_or(10 << 20, 16 << 20)
+    );
 }
 
 #[test]
 fn a_scan_is_read_ahead() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.record("s", "p");
     let [ahead, plain] =
         ["", "--no-prefetch"].map(|flags| cold(&host, flags, "v").number("store_requests"));
     println!("{ahead} requests with read-ahead, and {plain} without");
-    assert!(plain > 640 && ahead < plain * 3 / 4);
+    assert!(plain > scaled(640) && ahead < plain * 3 / 4);
 }
 
 #[test]
 fn after_a_pull_a_clone_reads_no_page_from_the_store() {
+    needs_kvm!();
     let bucket = Bucket::new();
     let (builder, host) = (Host::on(&bucket), Host::on(&bucket));
     builder.snapshot("s", SMALL);
@@ -144,13 +157,14 @@ fn after_a_pull_a_clone_reads_no_page_from_the_store() {
     builder.record("s", "r");
     let part = host.json("snapshot pull s --working-set").number("fetched_bytes");
     let rest = host.json("snapshot pull s").number("fetched_bytes");
-    assert!((1 << 20..2 << 20).contains(&part) && rest > 10 << 20);
+    assert!((scaled(1 << 20)..scaled(2 << 20)).contains(&part) && rest > scaled(10 << 20));
     assert!(host.json("snapshot pull s").number("fetched_bytes") < 64 << 10);
     assert!(cold(&host, "", "v").number("fetched_bytes") < 64 << 10);
 }
 
 #[test]
 fn a_recording_that_fails_keeps_the_one_before_and_leaves_no_vm() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     let pages = host.record("s", "r")["pages"].clone();

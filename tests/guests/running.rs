@@ -68,6 +68,7 @@ fn a_guest_that_cannot_start_is_explained_and_removed() {
 /// The witness stands in for a kernel that never starts the agent.
 #[test]
 fn mistakes_are_refused_before_a_guest_boots() {
+    needs_kvm!();
     let host = Host::for_images();
     fs::write(host.path("raw"), [1; 5000]).unwrap();
     host.ok("image import --raw raw raw");
@@ -125,6 +126,7 @@ fn mistakes_are_refused_before_a_guest_boots() {
 
 #[test]
 fn a_start_that_its_caller_or_the_service_abandons_leaves_no_running_vm() {
+    needs_kvm!();
     let host = Host::for_images();
     let start = || {
         let child = host.spawn(&line(&format!(
@@ -148,6 +150,7 @@ fn a_start_that_its_caller_or_the_service_abandons_leaves_no_running_vm() {
 
 #[test]
 fn a_vm_is_removed_when_its_time_to_live_is_over() {
+    needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     let pids = ["renewed", "freed", "adopted"]

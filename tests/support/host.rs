@@ -10,11 +10,11 @@ use std::{env, fs, thread};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Bucket, Fields, PATIENCE, witness};
+use super::{Bucket, Fields, PATIENCE, scaled, witness};
 
 pub const MVM: &str = env!("CARGO_BIN_EXE_mvm");
 
-/// The witness's sizes, in MiB.
+/// The witness's sizes, in MiB. A heap larger than `TINY`'s is `scaled`, and its hot part too.
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub memory: u64,
@@ -139,6 +139,7 @@ impl Host {
 
     #[track_caller]
     pub fn boot(&self, name: &str, Workload { memory, heap, hot }: Workload) -> Value {
+        let [heap, hot] = if heap > TINY.heap { [heap, hot].map(scaled) } else { [heap, hot] };
         self.json(&format!(
             "run -d --name {name} --kernel '{}' --memory {memory} --ready-line ^READY$ \
              --ready-timeout {} --cmdline 'witness.heap={heap} witness.hot={hot}'",

@@ -1,18 +1,40 @@
 //! Runs a test in the lab, by running this same test program there. All such tests share two boots.
 
 use std::io::{BufRead, BufReader, Write};
+use std::ops::Div;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
 use parking_lot::Mutex;
 
+use super::minio;
 use super::{MVM, busybox_image, linux, witness};
 
 const END: &str = "-- end of test --";
 
 pub(super) fn is_inside() -> bool {
     env::var_os("MVM_IN_LAB").is_some()
+}
+
+/// Opens a test that runs the witness. Without `/dev/kvm`, the rest of it runs in the lab.
+macro_rules! needs_kvm {
+    () => {
+        if !std::path::Path::new("/dev/kvm").exists() {
+            return crate::support::in_lab(|| panic!("the lab has no KVM"));
+        }
+    };
+}
+pub(crate) use needs_kvm;
+
+/// For a size, a count or a time that does not suit a machine tens of times slower.
+pub fn lab_or<T>(in_the_lab: T, elsewhere: T) -> T {
+    if is_inside() { in_the_lab } else { elsewhere }
+}
+
+/// For a figure that follows from the size of the witness's heap, which the lab cuts to a quarter.
+pub fn scaled<T: Div<Output = T> + From<u8>>(figure: T) -> T {
+    figure / lab_or(4, 1).into()
 }
 
 /// For a test that boots Linux. It runs right here if this host's KVM can.
@@ -46,6 +68,11 @@ fn start() -> Child {
     let _built_first = (witness(), linux(), busybox_image());
     let script = r#"while read -r test; do "$0" --exact "$test" --nocapture </dev/null 2>&1; echo "$1"; done"#;
     let mut command = Command::new(MVM);
-    command.args(["lab", "--", "sh", "-c", script]).arg(env::current_exe().unwrap()).arg(END);
+    let port = minio::address().port().to_string();
+    command.env(minio::PORT_VARIABLE, &port);
+    command
+        .args(["lab", "--forward", &port, "--", "sh", "-c", script])
+        .arg(env::current_exe().unwrap())
+        .arg(END);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
 }

@@ -1,9 +1,9 @@
 //! One real MinIO on loopback, with a prefix for each test. With `MVM_TEST_S3=seaweedfs`, that.
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::{free_address, run, wait_until};
 
@@ -47,6 +47,14 @@ static SERVER: LazyLock<(SocketAddr, Child)> = LazyLock::new(|| {
     });
     (address, child)
 });
+
+/// Tells the tests in the lab of the server outside, which would take minutes to start there.
+pub(super) const PORT_VARIABLE: &str = "MVM_TEST_S3_PORT";
+
+pub(super) fn address() -> SocketAddr {
+    let forwarded = |port: String| ([127, 0, 0, 1], port.parse().unwrap()).into();
+    std::env::var(PORT_VARIABLE).map_or_else(|_| SERVER.0, forwarded)
+}
 
 fn seaweedfs(address: SocketAddr) -> String {
     let ports = [
@@ -94,8 +102,8 @@ impl Bucket {
     pub const SECRET: &str = "only-for-tests";
 
     pub fn new() -> Self {
-        static NEXT: AtomicU32 = AtomicU32::new(0);
-        Self { url: format!("s3://tests/store/{}", NEXT.fetch_add(1, Relaxed)), address: SERVER.0 }
+        let prefix = RandomState::new().hash_one(());
+        Self { url: format!("s3://tests/store/{prefix:x}"), address: address() }
     }
 
     /// Runs curl on a key of this store, which may have its patterns.

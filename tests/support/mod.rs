@@ -23,7 +23,7 @@ pub use self::fixtures::{build, linux, witness};
 pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
 pub use self::http::{HttpProxy, Verdict, serve};
 pub use self::images::{busybox_image, export_map};
-pub use self::lab::{in_lab, with_linux};
+pub(crate) use self::lab::{in_lab, lab_or, needs_kvm, scaled, with_linux};
 pub use self::minio::Bucket;
 pub use self::proxy::Proxy;
 pub use self::valkey::Valkey;
@@ -36,7 +36,8 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
         assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
-        sleep(Duration::from_millis(5));
+        // In the lab, looking takes the one CPU from what is awaited.
+        sleep(Duration::from_millis(lab_or(100, 5)));
     }
 }
 

@@ -99,15 +99,17 @@ fn a_restored_machine_saves_the_same_state_but_for_its_clocks() {
     let guest = Guest::boot();
     let mut state = guest.save();
     // The witness uses no vector register. So give both halves of YMM0 a value, and mark them as
-    // in use in the XSAVE header.
+    // in use in the XSAVE header. The lab's CPU has only the lower half.
+    let (upper, in_use) =
+        if is_x86_feature_detected!("avx") { ([5, 6, 7, 8], 0b111) } else { ([0; 4], 0b11) };
     state.vcpus[0].xsave[40..44].copy_from_slice(&[1, 2, 3, 4]);
-    state.vcpus[0].xsave[144..148].copy_from_slice(&[5, 6, 7, 8]);
-    state.vcpus[0].xsave[128] |= 0b111;
+    state.vcpus[0].xsave[144..148].copy_from_slice(&upper);
+    state.vcpus[0].xsave[128] |= in_use;
     let mut first = MachineState::decode(&state.encode()).unwrap();
     let mut second = guest.restore(state).unwrap().save();
 
     assert_eq!(second.vcpus[0].xsave[40..44], [1, 2, 3, 4]);
-    assert_eq!(second.vcpus[0].xsave[144..148], [5, 6, 7, 8]);
+    assert_eq!(second.vcpus[0].xsave[144..148], upper);
     let tsc = |state: &MachineState| state.vcpus[0].msrs.iter().find(|msr| msr.0 == TSC).unwrap().1;
     assert!(tsc(&second) >= tsc(&first) && second.chipset.clock_ns >= first.chipset.clock_ns);
     for state in [&mut first, &mut second] {

@@ -125,7 +125,10 @@ fn no_device_panics_or_hangs_whatever_its_driver_does() {
             let mut driver = driver.lock();
             driver.initialise(0);
             let (_ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
-            driver.devices.connect(theirs.into(), 1, b"hello".to_vec()).unwrap();
+            // With no driver for them, connections would wait, each holding a descriptor.
+            if slot.0 == Slot::VSOCK.0 {
+                driver.devices.connect(theirs.into(), 1, b"hello".to_vec()).unwrap();
+            }
             for step in steps {
                 match step {
                     Mischief::Chain(queue, chain) => _ = driver.offer_raw(queue, &chain),
