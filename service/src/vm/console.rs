@@ -97,20 +97,25 @@ impl Vm {
 
     /// The end of the log, to go under an error message.
     pub async fn last_lines(self: &Arc<Self>) -> Result<String> {
-        const LINES: usize = 10;
         let log = self.log(self.log_len()?.saturating_sub(READ_SIZE as u64), false).await?;
         let text = log.map_ok(Vec::from).try_concat().await?;
-        let text = String::from_utf8_lossy(&text);
-        let mut lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
-        // A panic's cause comes before its stack dump.
-        if let Some(panic) = lines.iter().position(|line| line.contains("Kernel panic")) {
-            lines.truncate(panic + 1);
-        }
-        let lines = &lines[lines.len().saturating_sub(LINES)..];
         // A guest must not get to steer the terminal through an error message.
-        let shown = |line: &&str| format!("\n  | {}", line.replace(char::is_control, ""));
-        Ok(lines.iter().map(shown).collect())
+        let shown = |line: &str| format!("\n  | {}", line.replace(char::is_control, ""));
+        Ok(telling_lines(&String::from_utf8_lossy(&text)).into_iter().map(shown).collect())
     }
+}
+
+/// The last lines of a log, or those that lead up to a panic. Linux names a fault and its place
+/// many lines before it panics, so those lines are kept too.
+fn telling_lines(log: &str) -> Vec<&str> {
+    const LINES: usize = 10;
+    const FAULT: [&str; 3] = ["BUG: ", "Oops: ", "RIP: "];
+    let mut lines: Vec<&str> = log.lines().filter(|line| !line.trim().is_empty()).collect();
+    let panic = lines.iter().position(|line| line.contains("Kernel panic"));
+    lines.truncate(panic.map_or(usize::MAX, |panic| panic + 1));
+    let last = lines.split_off(lines.len().saturating_sub(LINES));
+    lines.retain(|line| panic.is_some() && FAULT.iter().any(|word| line.contains(word)));
+    lines.into_iter().take(LINES).chain(last).collect()
 }
 
 /// Matches complete lines in a stream of console output.
@@ -143,6 +148,16 @@ impl Lines {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_panic_is_shown_with_the_fault_that_led_to_it() {
+        let (fault, dump) = ("Oops: int3\nCPU: 0\nRIP: 0010:place\n", "register\n\n".repeat(20));
+        let panic = format!("booting\n{fault}{dump}Kernel panic\nRebooting\n");
+        let expected =
+            [&["Oops: int3", "RIP: 0010:place"], &["register"; 9][..], &["Kernel panic"]];
+        assert_eq!(telling_lines(&panic), expected.concat());
+        assert_eq!(telling_lines(&format!("{fault}{dump}")), ["register"; 10]);
+    }
 
     #[test]
     fn a_line_matches_only_once_it_is_complete() {
