@@ -47,8 +47,8 @@ pub fn complain(problem: &impl Display) {
     let _ = writeln!(io::stderr(), "mvm: {problem:#}");
 }
 
-pub fn warn(warnings: &[String]) {
-    warnings.iter().for_each(|warning| complain(&format!("warning: {warning}")));
+pub fn warn(warning: impl Display) {
+    complain(&format!("warning: {warning}"));
 }
 
 /// Aligns rows in columns. Control characters are escaped, so a cell stays a cell.

@@ -1,5 +1,6 @@
 //! The lab's side: PID 1, which runs one job and passes its streams on.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
@@ -59,8 +60,8 @@ pub fn serve_inside() -> Result<(), Error> {
     }
 }
 
-fn forward(ports: &[u16]) -> io::Result<()> {
-    let tunnel = Tunnel::start(open_port("p2")?, Vec::new())?;
+fn forward(ports: &BTreeSet<u16>) -> io::Result<()> {
+    let tunnel = Tunnel::start(open_port("p2")?, BTreeSet::new())?;
     ports.iter().try_for_each(|&port| tunnel.clone().listen(port))
 }
 

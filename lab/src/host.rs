@@ -1,6 +1,6 @@
 //! The caller's side: runs one command in the lab, as if it ran here.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
 use std::os::fd::OwnedFd;
@@ -37,8 +37,8 @@ pub struct Lab {
     pub memory_bytes: u64,
     /// Folders, by their real paths, in which the lab's writes reach this machine.
     pub shares: Vec<PathBuf>,
-    /// TCP ports of this machine's loopback that the lab has on its own, each once.
-    pub forwards: Vec<u16>,
+    /// TCP ports of this machine's loopback that the lab has on its own.
+    pub forwards: BTreeSet<u16>,
 }
 
 impl Lab {
@@ -61,7 +61,11 @@ impl Lab {
     }
 }
 
-fn converse(port: UnixStream, command: Vec<OsString>, forwards: Vec<u16>) -> Result<u8, Error> {
+fn converse(
+    port: UnixStream,
+    command: Vec<OsString>,
+    forwards: BTreeSet<u16>,
+) -> Result<u8, Error> {
     let folder = env::current_dir().map_err(Error::system("find the current folder"))?.into();
     let job =
         Job { command, environment: environment(), folder, terminal: terminal::size(), forwards };

@@ -1,5 +1,6 @@
 //! What passes over the lab's first virtio port. Both ends are the same build.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Read, Write};
 
@@ -19,7 +20,7 @@ pub(crate) struct Job {
     pub folder: OsString,
     /// The rows and columns of the terminal to run it on, if any.
     pub terminal: Option<(u16, u16)>,
-    pub forwards: Vec<u16>,
+    pub forwards: BTreeSet<u16>,
 }
 
 #[derive(Serialize, Deserialize)]

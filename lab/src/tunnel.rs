@@ -1,6 +1,6 @@
 //! Carries TCP connections from the lab's loopback to this machine's, over a virtio port of their own.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, BufReader, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
@@ -42,7 +42,7 @@ pub(crate) struct Tunnel {
 
 impl Tunnel {
     /// The far end may connect to the `reachable` ports of this end's loopback, and to no others.
-    pub fn start(port: File, reachable: Vec<u16>) -> io::Result<Arc<Self>> {
+    pub fn start(port: File, reachable: BTreeSet<u16>) -> io::Result<Arc<Self>> {
         let mut incoming = BufReader::new(port.try_clone()?);
         let (connections, opened) = Default::default();
         let tunnel = Arc::new(Self { port: Mutex::new(port), connections, opened });
@@ -78,27 +78,29 @@ impl Tunnel {
         });
     }
 
-    fn receive(self: &Arc<Self>, number: u64, message: Message, reachable: &[u16]) {
-        if let Message::Pulse = message {
-            return;
+    fn receive(self: &Arc<Self>, number: u64, message: Message, reachable: &BTreeSet<u16>) {
+        // Each of these fails only for a connection that has ended already.
+        match message {
+            Message::Open(port) => self.open(number, port, reachable),
+            Message::Data(bytes) => self.with(number, |it| it.queue.as_ref()?.send(bytes).ok()),
+            Message::End => self.with(number, |it| it.queue.take().map(drop)),
+            Message::Reset => {
+                self.with(number, |it| it.socket.upgrade()?.shutdown(Shutdown::Read).ok());
+            }
+            Message::Pulse => {}
         }
-        if let Message::Open(port) = message {
-            let connect = || TcpStream::connect((Ipv4Addr::LOCALHOST, port)).ok();
-            return match reachable.contains(&port).then(connect).flatten() {
-                Some(socket) => self.attach(number, socket, None),
-                None => {
-                    [Message::End, Message::Reset].into_iter().for_each(|it| self.send(number, it))
-                }
-            };
+    }
+
+    fn open(self: &Arc<Self>, number: u64, port: u16, reachable: &BTreeSet<u16>) {
+        let connect = || TcpStream::connect((Ipv4Addr::LOCALHOST, port)).ok();
+        match reachable.contains(&port).then(connect).flatten() {
+            Some(socket) => self.attach(number, socket, None),
+            None => [Message::End, Message::Reset].into_iter().for_each(|it| self.send(number, it)),
         }
-        let mut connections = self.connections.lock();
-        let Some(connection) = connections.get_mut(&number) else { return };
-        // Either of these fails only for a connection that has ended already.
-        match (message, &connection.queue, connection.socket.upgrade()) {
-            (Message::Data(bytes), Some(queue), _) => drop(queue.send(bytes)),
-            (Message::Reset, _, Some(socket)) => drop(socket.shutdown(Shutdown::Read)),
-            _ => connection.queue = None,
-        }
+    }
+
+    fn with(&self, number: u64, act: impl FnOnce(&mut Connection) -> Option<()>) {
+        self.connections.lock().get_mut(&number).and_then(act);
     }
 
     fn attach(self: &Arc<Self>, number: u64, socket: TcpStream, first: Option<Message>) {

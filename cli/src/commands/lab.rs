@@ -1,4 +1,3 @@
-use std::collections::BTreeSet;
 use std::env;
 use std::process::ExitCode;
 
@@ -29,7 +28,7 @@ pub fn run(args: args::Lab) -> Result<ExitCode> {
             env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into()),
         );
     }
-    let forwards = BTreeSet::from_iter(args.forwards).into_iter().collect();
+    let forwards = args.forwards.into_iter().collect();
     let lab = Lab { program: env::current_exe()?, memory_bytes: args.memory, shares, forwards };
     Ok(lab.run(command)?.into())
 }

@@ -83,7 +83,7 @@ fn warn_if_it_cannot_boot(kernel: &Path) {
     let is_linux =
         kernel.is_file() && File::open(kernel).is_ok_and(|file| mvm_linux::is_bzimage(&file));
     if is_linux && !mvm_lab::kvm_boots_linux() {
-        output::complain(&"warning: this host's KVM cannot boot stock Linux; use `mvm lab`");
+        output::warn("this host's KVM cannot boot stock Linux; use `mvm lab`");
     }
 }
 

@@ -42,7 +42,7 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
             let (path, request) =
                 (format!("/snapshots/{name}/pull"), PullSnapshot { only_working_set });
             let done: SnapshotPulled = client.post_long(&path, &request, "Pulling").await?;
-            output::warn(&done.warnings);
+            done.warnings.iter().for_each(output::warn);
             out.show(&done, pulled)?;
         }
         Snapshot::List { filters } => list(client, out, &filters).await?,

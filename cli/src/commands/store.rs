@@ -12,7 +12,7 @@ use crate::args::Store;
 use crate::client::Client;
 use crate::output::{self, Output};
 
-const EMPTY: &str = "warning: the store holds nothing; check its URL, and that it is mounted";
+const EMPTY: &str = "the store holds nothing; check its URL, and that it is mounted";
 
 pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCode> {
     match command {
@@ -21,11 +21,11 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
             let report: Report =
                 client.post_long("/store/verify", &VerifyStore { deep }, "Verifying").await?;
             if report.snapshots + report.images + report.packs == 0 {
-                output::complain(&EMPTY);
+                output::warn(EMPTY);
             }
             if report.locked > 0 {
-                output::complain(&format!(
-                    "warning: only the packs were checked of the names that are under another key, or none: {}",
+                output::warn(format!(
+                    "only the packs were checked of the names that are under another key, or none: {}",
                     report.locked
                 ));
             }
@@ -36,7 +36,7 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
             let done: StoreCollected =
                 client.post_long("/store/gc", &request, "Collecting").await?;
             if !done.collected.store_exists {
-                output::complain(&EMPTY);
+                output::warn(EMPTY);
             }
             if let Some(first) = done.collected.alarms.first() {
                 output::complain(&format!(

@@ -32,7 +32,7 @@ pub async fn export(
 ) -> Result<()> {
     let (path, request) = (format!("/snapshots/{name}/export"), request(file, target)?);
     let done: SnapshotExported = client.post_long(&path, &request, "Exporting").await?;
-    output::warn(&done.warnings);
+    done.warnings.iter().for_each(output::warn);
     out.show(&done, |done| {
         let (bytes, took) = (size(done.size_bytes), time(done.total_ms));
         format!("Exported {} ({:.12}) to {}: {bytes} in {took}", done.name, done.id, file.display())
@@ -60,7 +60,7 @@ fn request(file: &Path, Target { to_key, force }: Target) -> Result<TransferFile
 }
 
 fn show_stored(out: Output, verb: &str, copy: &SnapshotCopied) -> Result<()> {
-    output::warn(&copy.warnings);
+    copy.warnings.iter().for_each(output::warn);
     let (added, took) = (size(copy.stored_bytes), time(copy.total_ms));
     out.show(copy, |copy| {
         format!("{verb} {} ({:.12}) to {}: {added} added in {took}", copy.name, copy.id, copy.store)

@@ -80,6 +80,6 @@ async fn in_lab(out: Output, files: &Path) -> Result<ExitCode> {
     let mut command: Vec<OsString> = vec![program.clone().into(), "demo".into()];
     command.extend(["--prepared".into(), files.into()]);
     command.extend(out.json.then(|| "--json".into()));
-    let lab = Lab { program, memory_bytes: LAB_MEMORY, shares: Vec::new(), forwards: Vec::new() };
+    let lab = Lab { program, memory_bytes: LAB_MEMORY, shares: Vec::new(), forwards: [].into() };
     Ok(spawn_blocking(move || lab.run(command)).await??.into())
 }
