@@ -18,9 +18,15 @@ const CHART_HEIGHT: u32 = 290;
 const LEGEND_ROW: u16 = 20;
 const FONT: (&str, u32) = ("sans-serif", 15);
 const GRID: RGBColor = RGBColor(228, 228, 228);
-/// From Okabe and Ito's palette, which the colour-blind can tell apart.
-const MVM_COLORS: [RGBColor; 4] =
-    [RGBColor(0, 114, 178), RGBColor(0, 158, 115), RGBColor(86, 180, 233), RGBColor(204, 121, 167)];
+/// From Okabe and Ito's palette, which the colour-blind can tell apart, and grey.
+const MVM_COLORS: [RGBColor; 6] = [
+    RGBColor(0, 114, 178),
+    RGBColor(0, 158, 115),
+    RGBColor(86, 180, 233),
+    RGBColor(204, 121, 167),
+    RGBColor(0, 0, 0),
+    RGBColor(153, 153, 153),
+];
 const FIRECRACKER_COLORS: [RGBColor; 2] = [RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
 /// More steps than this would make a larger file, and no different curve.
 const MAX_STEPS: usize = 100;
@@ -198,6 +204,18 @@ mod tests {
             assert_eq!(names, ["running", "reply", "by-size"]);
             assert!(plots.iter().all(|(_, svg)| svg.len() < 16 << 10));
         }
+    }
+
+    #[test]
+    fn each_of_six_series_has_a_colour_of_its_own() {
+        let mut samples = Samples::default();
+        for name in ["a", "b", "c", "d", "e", "f"] {
+            samples.add(&Case::mvm(name), Measure::Total, Sample::new(1.0));
+        }
+        let plots = all(&Report::new("store", Setup::default(), Host::default(), samples)).unwrap();
+        let curves = plots[0].1.lines().filter(|line| line.contains(r#"stroke-width="2""#));
+        let colours = curves.filter_map(|line| line.split("stroke=").nth(1)?.split(' ').next());
+        assert_eq!(std::collections::HashSet::<&str>::from_iter(colours).len(), 6);
     }
 
     #[test]
