@@ -154,6 +154,12 @@ fn a_wrong_or_missing_key_and_a_forged_manifest_have_their_own_errors_and_change
         &host.fails("snapshot create vm new --key none --store new"),
         "the VM vm is encrypted",
     );
+    for command in ["copy plain --store elsewhere --key none", "copy s --to-key none"] {
+        let refusal = host.fails(&format!("snapshot {command} --to home/store --force"));
+        assert_has(&refusal, "give --to-key a key");
+    }
+    fs::copy(host.path("key"), host.path("twin")).unwrap();
+    assert_has(&host.fails("key change twin"), "are the same");
     for (name, expected) in [
         ("plain", "is not encrypted"),
         ("foreign", "is encrypted with"),
@@ -231,6 +237,7 @@ fn a_tenant_moves_from_a_file_to_kms_without_a_pack_being_rewritten() {
     let before = data();
     assert_has(&host.fails("key change kms:alias/denied"), "AccessDeniedException");
     assert_eq!(host.json("key change kms:alias/mine").number("snapshots"), 1);
+    assert_eq!(host.json("key change kms:alias/mine").number("already"), 1);
     assert!(data() == before);
     assert_has(&host.fails("snapshot restore s"), "encrypted with the key arn:alias/mine");
     assert_has(

@@ -174,6 +174,7 @@ fn a_recording_that_fails_keeps_the_one_before_and_leaves_no_vm() {
     );
     assert_has(&host.fails("snapshot record s --send q --expect never"), "the guest reset");
     assert_has(&host.fails("snapshot record s -- true"), "runs an image");
+    assert_has(&host.fails("snapshot record s --name a --send r --expect OK"), "takes no name");
     for wrong in ["", "--send r", "--http x", "--http 80/ -- true"] {
         host.exits(2, &format!("snapshot record s {wrong}"));
     }

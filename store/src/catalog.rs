@@ -228,6 +228,8 @@ impl Store {
     fn ambiguous(&self, reference: &Name, matches: &[Header]) -> Error {
         let names: Vec<&str> = matches.iter().map(|header| header.name.as_str()).collect();
         let (space, reference) = (self.space(), reference.clone());
-        Error::Ambiguous { space, reference, names: names.join(", ") }
+        let is_one = matches.windows(2).all(|pair| pair[0].id == pair[1].id);
+        let remedy = if is_one { "one of those names" } else { "a name, or more of the id" };
+        Error::Ambiguous { space, reference, names: names.join(", "), remedy }
     }
 }

@@ -5,7 +5,7 @@ use futures::stream;
 use crate::{
     ContentHash, Draft, Header, IfTaken, Manifest, MapReader, Progress, Published, Result,
 };
-use crate::{SetKey, Snapshot, Store};
+use crate::{Error, SetKey, Snapshot, Store};
 
 /// How many of the target's snapshots, and of its images, a copy looks for its pages in.
 const MAX_RELATIVES: usize = 4;
@@ -35,7 +35,10 @@ impl Store {
         if_taken: IfTaken,
         progress: &Progress,
     ) -> Result<Published> {
-        let mut draft = self.draft(name.clone(), if_taken).await?;
+        let mut draft = match self.draft(name.clone(), if_taken).await {
+            Err(Error::NeedsKey { what }) => return Err(Error::PlainCopy { what }),
+            other => other?,
+        };
         draft.verify_reused();
         // They only save space, so a failure to find them is none of the copy's.
         for relative in self.relatives(&manifest).await.unwrap_or_default() {

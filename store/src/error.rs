@@ -30,10 +30,12 @@ pub enum Error {
     NameTaken { space: Namespace, name: Name, store: String },
     #[error("there is no {space} {reference} in {store}; see `mvm {space} list`")]
     UnknownSnapshot { space: Namespace, reference: Name, store: String },
-    #[error("{reference} matches several {space}s ({names}); give a name, or more of the id")]
-    Ambiguous { space: Namespace, reference: Name, names: String },
+    #[error("{reference} matches several {space}s ({names}); give {remedy}")]
+    Ambiguous { space: Namespace, reference: Name, names: String, remedy: &'static str },
     #[error("{what} is encrypted; give its key with --key or MVM_KEY")]
     NeedsKey { what: String },
+    #[error("{what} is encrypted, so a plain copy cannot go there; give --to-key a key")]
+    PlainCopy { what: String },
     #[error("{what} is encrypted with {own}, and not with {given}")]
     WrongKey { what: String, own: String, given: String },
     #[error(

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::crypto::Unwrapped;
 use crate::read::for_all;
 use crate::{
     Draft, Error, Header, IfTaken, Labels, Manifest, MapReader, Name, Result, Snapshot, Store,
@@ -11,7 +12,9 @@ use crate::{
 pub struct Rekeyed {
     pub snapshots: usize,
     pub images: usize,
-    /// Those that the old key does not open, be they another tenant's or done already.
+    /// Those that had the new key before.
+    pub already: usize,
+    /// Those that neither key opens.
     pub others: usize,
     /// Why each of the rest still has the old key.
     pub failures: Vec<String>,
@@ -35,13 +38,16 @@ impl Store {
     /// Seals each manifest that this handle's key opens with that of `new`, a handle on the same
     /// store. No other object changes. If it is stopped, running it again does the rest.
     pub async fn change_key(&self, new: &Self) -> Result<Rekeyed> {
-        let (Some(_), Some(tenant)) = (self.tenant().await?, new.tenant().await?) else {
+        let (Some(old), Some(tenant)) = (self.tenant().await?, new.tenant().await?) else {
             let how = "give the old key with --key and the new one as the argument";
             return Err(Error::Invalid(format!(
                 "{how}; to encrypt or decrypt, use `mvm snapshot copy --to-key`"
             )));
         };
-        tenant.new_data_key().await?;
+        let (_, trial) = tenant.new_data_key().await?;
+        if let Unwrapped::Key(_) = old.unwrap(&trial, &self.common.data_keys).await? {
+            return Err(Error::Invalid("the old key and the new one are the same".to_owned()));
+        }
         let (snapshots, images) = self.list_both().await?;
         let unreadable = snapshots.unreadable.iter().chain(&images.unreadable);
         let mut report = Rekeyed {
@@ -55,7 +61,8 @@ impl Store {
                 for_all(headers, |it| async move { Ok(self.reseal(new, it).await) }).await?
             {
                 match outcome {
-                    Ok(()) => *count += 1,
+                    Ok(true) => *count += 1,
+                    Ok(false) => report.already += 1,
                     Err(error) if error.is_locked() => report.others += 1,
                     Err(error) => report.failures.push(error.to_string()),
                 }
@@ -64,8 +71,12 @@ impl Store {
         Ok(report)
     }
 
-    async fn reseal(&self, new: &Self, header: Header) -> Result<()> {
-        let Snapshot { name, manifest } = self.open(&header).await?;
+    /// Says whether there was anything to do.
+    async fn reseal(&self, new: &Self, header: Header) -> Result<bool> {
+        let Snapshot { name, manifest } = match self.open(&header).await {
+            Err(error) if error.is_locked() => return new.open(&header).await.map(|_| false),
+            other => other?,
+        };
         let mut draft = new
             .within(header.space)
             .draft_over(Some(header.clone()), name.clone(), IfTaken::Replace)
@@ -76,7 +87,7 @@ impl Store {
                 Error::Invalid(format!("{name} was replaced or removed meanwhile; run this again"));
             return Err(draft.discard(error).await);
         }
-        draft.publish(manifest, None).await.map(drop)
+        draft.publish(manifest, None).await.map(|_| true)
     }
 
     async fn adopt_all(&self, draft: &mut Draft, manifest: &Manifest) -> Result<()> {

@@ -20,12 +20,12 @@ pub fn generate(out: Output, file: &Path) -> Result<()> {
 pub async fn change(client: &Client, out: Output, to_key: KeySource) -> Result<ExitCode> {
     let done: Rekeyed = client.post("/store/change-key", &ChangeKey { to_key }).await?;
     done.failures.iter().for_each(output::complain);
-    let is_idle = done.snapshots + done.images + done.failures.len() == 0;
+    let is_idle = done.snapshots + done.images + done.already + done.failures.len() == 0;
     if is_idle {
         output::complain(&"the old key opens nothing in this store");
     }
-    let shown = out.show(&done, |Rekeyed { snapshots, images, others, .. }| {
-        format!("Moved to the new key: snapshots: {snapshots}, images: {images}; under other keys or none: {others}")
+    let shown = out.show(&done, |Rekeyed { snapshots, images, already, others, .. }| {
+        format!("Moved to the new key: snapshots: {snapshots}, images: {images}; had it already: {already}; under other keys or none: {others}")
     });
     verdict(shown, done.failures.is_empty() && !is_idle)
 }

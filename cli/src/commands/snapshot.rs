@@ -75,7 +75,11 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
         Snapshot::Prune { filters, keep, older_than, dry_run } => {
             let request =
                 PruneSnapshots { filters, keep, older_than_ms: older_than.map(millis), dry_run };
-            out.show(&client.post("/store/prune", &request).await?, pruned)?;
+            let done: SnapshotsPruned = client.post("/store/prune", &request).await?;
+            if done.removed.len() + done.kept == 0 {
+                output::warn("no snapshot in this store has those labels");
+            }
+            out.show(&done, pruned)?;
         }
     }
     Ok(ExitCode::SUCCESS)

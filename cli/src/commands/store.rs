@@ -16,7 +16,13 @@ const EMPTY: &str = "the store holds nothing; check its URL, and that it is moun
 
 pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCode> {
     match command {
-        Store::Stats => out.show(&client.get("/store").await?, stats).map(success),
+        Store::Stats => {
+            let found: StoreStats = client.get("/store").await?;
+            if found.stats.stored_bytes + found.stats.expired_bytes == 0 {
+                output::warn(EMPTY);
+            }
+            out.show(&found, stats).map(success)
+        }
         Store::Verify { deep } => {
             let report: Report =
                 client.post_long("/store/verify", &VerifyStore { deep }, "Verifying").await?;
@@ -25,8 +31,8 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
             }
             if report.locked > 0 {
                 output::warn(format!(
-                    "only the packs were checked of the names that are under another key, or none: {}",
-                    report.locked
+                    "the pages of {} went unchecked, for want of the right key; the packs were checked",
+                    count(report.locked, "name")
                 ));
             }
             verdict(out.show(&report, findings), report.problems.is_empty())

@@ -94,7 +94,9 @@ impl Error {
                 (StatusCode::BAD_GATEWAY, "registry_failed")
             }
             Self::ColdStarts(_) => (StatusCode::TOO_MANY_REQUESTS, "too_many_cold_starts"),
-            Self::Store(StoreError::NeedsKey { .. }) => (StatusCode::FORBIDDEN, "key_needed"),
+            Self::Store(StoreError::NeedsKey { .. } | StoreError::PlainCopy { .. }) => {
+                (StatusCode::FORBIDDEN, "key_needed")
+            }
             Self::Store(StoreError::WrongKey { .. }) => (StatusCode::FORBIDDEN, "wrong_key"),
             Self::Store(StoreError::NotEncrypted { .. }) => {
                 (StatusCode::FORBIDDEN, "not_encrypted")

@@ -10,7 +10,7 @@ use mvm_vmm::CaptureOrder;
 use super::instance::Settings;
 use super::restore::Restorable;
 use super::{clones, disks};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::stopwatch::Stopwatch;
 use crate::types::{Origin, RecordSnapshot, SnapshotRecorded, WorkingSetInfo};
@@ -24,6 +24,9 @@ pub(crate) async fn record(
     request: RecordSnapshot,
     progress: Arc<Progress>,
 ) -> Result<SnapshotRecorded> {
+    if request.instance.name.is_some() {
+        return Err(Error::Invalid("the clone is thrown away, so it takes no name".to_owned()));
+    }
     let (mut watch, _writing) = (Stopwatch::start(), host.writes.read().await);
     let restorable = Restorable::find(host, store.clone(), reference).await?;
     let (layout, Origin { snapshot: name, snapshot_id: id }) =

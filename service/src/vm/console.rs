@@ -115,7 +115,7 @@ fn telling_lines(log: &str) -> Vec<&str> {
     lines.truncate(panic.map_or(usize::MAX, |panic| panic + 1));
     let last = lines.split_off(lines.len().saturating_sub(LINES));
     lines.retain(|line| panic.is_some() && FAULT.iter().any(|word| line.contains(word)));
-    lines.into_iter().take(LINES).chain(last).collect()
+    [&lines[lines.len().saturating_sub(LINES)..], &last].concat()
 }
 
 /// Matches complete lines in a stream of console output.
@@ -157,6 +157,8 @@ mod tests {
             [&["Oops: int3", "RIP: 0010:place"], &["register"; 9][..], &["Kernel panic"]];
         assert_eq!(telling_lines(&panic), expected.concat());
         assert_eq!(telling_lines(&format!("{fault}{dump}")), ["register"; 10]);
+        let after_warnings = "RIP: 0010:warning\n".repeat(20) + &panic;
+        assert_eq!(telling_lines(&after_warnings)[8..], expected.concat());
     }
 
     #[test]

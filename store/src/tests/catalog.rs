@@ -63,7 +63,8 @@ async fn an_id_serves_for_as_long_as_it_has_a_name() {
     ));
 
     save(&store, "b", SIZE, None, &noise(0..1)).await.unwrap();
-    assert!(matches!(store.remove(&full, false).await, Err(Error::Ambiguous { .. })));
+    let refusal = store.remove(&full, false).await.unwrap_err().to_string();
+    assert!(refusal.ends_with("give one of those names"), "{refusal}");
     save(&store, "a", SIZE, None, &noise(1..2)).await.unwrap();
     assert_eq!(store.remove(&full, false).await.unwrap(), name("b"));
     assert!(matches!(store.find(&full).await, Err(Error::UnknownSnapshot { .. })));
