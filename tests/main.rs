@@ -8,6 +8,7 @@ mod bench;
 mod caches;
 mod collection;
 mod commands;
+mod confinement;
 mod crashes;
 mod damage;
 mod encryption;

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ const MAX_SIZE: u64 = 1 << 20;
 const FAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const SPARE_VMMS: u32 = 2;
 const MAX_SPARE_VMMS: u32 = 256;
+const CGROUP: &str = "/sys/fs/cgroup/mvm";
 const MAX_COLD_STARTS: usize = 32;
 /// Below these, what is fetched could be evicted before it is used, and a lease before it is renewed.
 const MIN_CACHE: u64 = 16 << 20;
@@ -33,6 +34,9 @@ pub struct Config {
     pub fault_timeout: Duration,
     /// How many VMM processes are kept ready for each kind of machine in use.
     pub spare_vmms: u32,
+    pub confine: bool,
+    /// The folder that has a cgroup for each VMM.
+    pub cgroup: PathBuf,
     pub(crate) limits: Limits,
 }
 
@@ -44,6 +48,8 @@ struct Written {
     compression: Option<bool>,
     fault_timeout: Option<Amount>,
     spare_vmms: Option<u32>,
+    confine: Option<bool>,
+    cgroup: Option<PathBuf>,
     memory_budget: Option<Amount>,
     disk_cache_size: Option<Amount>,
     shared_cache: Option<Servers>,
@@ -144,6 +150,10 @@ impl Config {
             fault_timeout: amount("fault_timeout", written.fault_timeout, parse_duration)?
                 .unwrap_or(FAULT_TIMEOUT),
             spare_vmms: spare_vmms.ok_or(format!("spare_vmms: the limit is {MAX_SPARE_VMMS}"))?,
+            confine: written.confine.unwrap_or(true),
+            cgroup: Some(written.cgroup.unwrap_or(CGROUP.into()))
+                .filter(|path| path.is_absolute())
+                .ok_or("cgroup: give an absolute path")?,
             limits: Limits {
                 tuning,
                 memory_budget: memory_budget.unwrap_or_else(half_of_the_memory),

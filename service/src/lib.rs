@@ -4,6 +4,7 @@
 //! [`Home`], so it can be killed or upgraded, and its successor adopts the VMs.
 
 mod api;
+mod cgroup;
 mod config;
 mod error;
 mod home;
@@ -20,6 +21,7 @@ pub mod types;
 mod vm;
 mod wishes;
 
+pub use cgroup::check_cgroups;
 pub use config::Config;
 pub use error::Error;
 pub use home::Home;

@@ -63,7 +63,7 @@ pub async fn serve(home: Home) -> Result<()> {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
     }
-    host.spares.close().await;
+    host.spares.close(&host).await;
     drop(drain);
     let _ = tokio::time::timeout(DRAIN_TIMEOUT, server).await;
     tracing::info!("leaving, with {} VMs on record", host.vms.all().len());

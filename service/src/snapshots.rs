@@ -115,7 +115,8 @@ pub(crate) async fn pull(
             "{name} has no working set; make one with `mvm snapshot record`"
         )));
     }
-    host.spares.expect(&Shell { config: state.config, cpu: state.cpu });
+    let is_confined = host.config().await?.confine;
+    host.spares.expect(&Shell { config: state.config, cpu: state.cpu, is_confined });
     let (fetched_bytes, total_ms) = (store.traffic().bytes(), types::millis(started.elapsed()));
     let down = host.stores.cache_stats().servers_down.into_iter().filter(|_| store.is_remote());
     let warnings =

@@ -84,7 +84,7 @@ impl Attachment {
 
     /// The userfaultfd, and the span of each region in it.
     pub(crate) fn open(&self) -> io::Result<(Faults, Vec<Span>)> {
-        let faults = Faults::new(self.uffd.clone().into_owned()?);
+        let faults = Faults::new(self.uffd.clone().into_owned()?)?;
         let span = |region: &Region| faults.span(region.address, region.map.pages());
         let spans = self.regions.iter().map(span).collect::<io::Result<_>>()?;
         Ok((faults, spans))

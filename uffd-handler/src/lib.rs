@@ -25,6 +25,7 @@ pub use protocol::{CacheReport, Counters, Limits, OpenBases, Opened, VmStatus};
 pub use server::serve;
 
 use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -44,4 +45,9 @@ impl Error {
     fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
         move |cause| Self::System { action, cause: cause.into() }
     }
+}
+
+/// The path that leads to a descriptor's file, and says what that is.
+fn link(fd: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }

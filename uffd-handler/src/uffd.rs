@@ -4,11 +4,11 @@
 
 use std::error::Error as _;
 use std::ffi::c_void;
-use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
-use std::ptr;
+use std::path::Path;
 use std::sync::Arc;
+use std::{fs, io, ptr};
 
 use mvm_store::{PAGE_SIZE, PageNo};
 use nix::errno::Errno;
@@ -34,9 +34,13 @@ pub(crate) enum Fill<'a> {
 }
 
 impl Faults {
-    pub fn new(uffd: OwnedFd) -> Self {
+    /// Refuses any other kind of file, whose bytes would be taken for the kernel's messages.
+    pub fn new(uffd: OwnedFd) -> io::Result<Self> {
+        if fs::read_link(crate::link(&uffd))? != Path::new("anon_inode:[userfaultfd]") {
+            return Err(io::Error::other("the descriptor is no userfaultfd"));
+        }
         // SAFETY: the descriptor is open, and its ownership passes to the `Uffd`.
-        Self(Arc::new(unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) }))
+        Ok(Self(Arc::new(unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) })))
     }
 
     pub fn span(&self, address: u64, pages: u32) -> io::Result<Span> {

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
-use std::thread;
 
 use mvm_wire::ExitRecord;
 
 use crate::boot::{self, BootFiles};
 use crate::chipset::ChipsetState;
+use crate::confine::{Role, Standby};
 use crate::cpu::{Frozen, Vcpu, VcpuThreads};
 use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::memory::Ram;
 use crate::vm::Vm;
 use crate::{CpuModel, MachineConfig, MachineState};
@@ -19,6 +19,21 @@ use crate::{CpuModel, MachineConfig, MachineState};
 pub(crate) struct Host {
     pub backends: Backends,
     pub exits: Sender<ExitRecord>,
+    pub crew: Crew,
+}
+
+/// The threads of a machine.
+pub(crate) struct Crew {
+    vcpus: Vec<Standby>,
+    events: Standby,
+}
+
+impl Crew {
+    pub fn new(config: MachineConfig) -> Result<Self> {
+        let vcpus = (0..config.cpus()).map(|id| Standby::new(Role::Vcpu, &format!("vcpu{id}")));
+        let events = Standby::new(Role::Device, "events")?;
+        Ok(Self { vcpus: vcpus.collect::<Result<_>>()?, events })
+    }
 }
 
 /// It starts out paused, and lives until the process ends.
@@ -75,13 +90,13 @@ impl Blank {
         let Self { config, cpu, vm, vcpus } = self;
         let console = host.backends.console.clone();
         let devices = Arc::new(Devices::new(&vm, devices, host.backends)?);
-        let vcpus = VcpuThreads::spawn(vcpus, &devices, &host.exits)?;
+        let vcpus =
+            VcpuThreads::spawn(vcpus.into_iter().zip(host.crew.vcpus), &devices, &host.exits)?;
         let served = devices.clone();
-        let serve = move || {
+        host.crew.events.run(move || {
             let failure = |cause| ExitRecord::failure(format!("its devices failed: {cause}"));
-            served.serve().or_else(|cause| host.exits.send(failure(cause)))
-        };
-        thread::Builder::new().name("events".to_owned()).spawn(serve).context("start a thread")?;
+            let _ = served.serve().or_else(|cause| host.exits.send(failure(cause)));
+        });
         Ok(Machine { config, cpu, vm, vcpus, devices, console })
     }
 }

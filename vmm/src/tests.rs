@@ -12,7 +12,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use crate::boot::BootFiles;
 use crate::devices::{Backends, Console};
-use crate::machine::{Blank, Host, Machine};
+use crate::machine::{Blank, Crew, Host, Machine};
 use crate::state::{Part, Parts, from_bytes, to_bytes};
 use crate::{CpuModel, Error, MachineConfig, MachineState};
 
@@ -25,12 +25,17 @@ struct Guest {
     exits: Receiver<ExitRecord>,
 }
 
+fn config() -> MachineConfig {
+    MachineConfig::new(MEMORY as u64, 2).unwrap()
+}
+
 impl Guest {
     fn build(make: impl FnOnce(Host) -> Result<Machine, Error>) -> Result<Self, Error> {
         let (log, (sender, exits)) = (tempfile::tempfile().unwrap(), mpsc::channel());
         let console = Console::new(log.try_clone().unwrap()).unwrap();
         let backends = Backends { console, disks: Vec::new(), links: Default::default() };
-        Ok(Self { machine: make(Host { backends, exits: sender })?, log, exits })
+        let crew = Crew::new(config())?;
+        Ok(Self { machine: make(Host { backends, exits: sender, crew })?, log, exits })
     }
 
     fn boot() -> Self {
@@ -42,9 +47,8 @@ impl Guest {
             initrd: None,
             cmdline: "witness.heap=4 witness.hot=1".to_owned(),
         };
-        let (config, cpu) =
-            (MachineConfig::new(MEMORY as u64, 2).unwrap(), CpuModel::of_host().unwrap());
-        let boot = |host| Blank::new(config, cpu)?.boot(files, false, host);
+        let cpu = CpuModel::of_host().unwrap();
+        let boot = |host| Blank::new(config(), cpu)?.boot(files, false, host);
         let guest = Self::build(boot).unwrap();
         guest.machine.vcpus.resume();
         guest.wait_for("READY\n");

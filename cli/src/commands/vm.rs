@@ -3,6 +3,7 @@ use std::time::Duration;
 use anyhow::Result;
 use mvm_service::types::{DiskInfo, ForkVm, Restored, UpdateVm, VmInfo};
 use mvm_store::Name;
+use mvm_vmm::Protection;
 use mvm_wire::units::size;
 
 use super::instance::show_clones;
@@ -81,6 +82,7 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("vCPUs", Some(vm.cpus.to_string())),
             ("Memory", Some(size(vm.memory_bytes))),
             ("Disks", disks(&vm.disks)),
+            ("Protections", Some(protections(&vm.protections))),
             ("Ports", ports(vm)),
             ("Expires", vm.expires.clone()),
             ("Image", vm.image.as_ref().map(Name::to_string)),
@@ -117,4 +119,9 @@ pub fn disks(disks: &[DiskInfo]) -> Option<String> {
     let describe =
         |disk: &DiskInfo| size(disk.size_bytes) + if disk.read_only { " read-only" } else { "" };
     disks.iter().map(describe).reduce(|list, disk| list + ", " + &disk)
+}
+
+pub fn protections(all: &[Protection]) -> String {
+    let names = all.iter().map(Protection::to_string);
+    names.reduce(|list, name| list + ", " + &name).unwrap_or("none".to_owned())
 }

@@ -7,7 +7,7 @@ use mvm_linux::Kernel;
 use mvm_snapshotter::Layout;
 use mvm_store::{ContentHash, MapRoot, PAGE_SIZE, Store};
 use mvm_uffd_handler::Prefetch;
-use mvm_vmm::{DiskShape, MAX_DISK_BYTES, MAX_DISKS, MachineConfig, Shell, Source};
+use mvm_vmm::{DiskShape, MAX_DISK_BYTES, MAX_DISKS, MachineConfig, Source};
 use regex::bytes::Regex;
 use tokio::task::spawn_blocking;
 
@@ -74,7 +74,7 @@ pub(crate) async fn run(
     files.sample.extend(image.iter().flat_map(|image| image.id.to_string().into_bytes()));
     let cpu = host.cpu().await?.model.clone();
     let blueprint = Blueprint {
-        shell: Shell { config, cpu },
+        cpu,
         source: Source::Boot { kernel: files.kernel, initrd: files.initrd, cmdline, has_agent },
         disks: disks::plan(&layout, disk_bases, Vec::new()),
         descent: Descent {

@@ -7,6 +7,7 @@ use std::process::Command;
 use mvm_snapshotter::Layout;
 use mvm_vmm::{DiskChanges, DiskFiles, DiskShape, Overlay, OverlayKey};
 use mvm_wire::Fd;
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use tempfile::NamedTempFile;
 
 use crate::error::{Error, Result};
@@ -58,6 +59,13 @@ pub(super) fn complete(
 pub(crate) fn overlays(dir: &VmDir, layout: &Layout) -> Result<Vec<Overlay>> {
     let writable = layout.disks.iter().filter(|(shape, _)| !shape.read_only);
     writable.map(|&(shape, _)| overlay(dir, layout, shape, false)).collect()
+}
+
+/// What the overlays may take of the host's memory: a top one and sealed ones, if they lie in a tmpfs.
+pub(super) fn bytes_in_memory(dir: &VmDir, layout: &Layout) -> u64 {
+    let is_tmpfs = statfs(&dir.0).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC);
+    let writable = layout.disks.iter().filter(|(shape, _)| is_tmpfs && !shape.read_only);
+    writable.map(|(shape, _)| 2 * shape.bytes()).sum()
 }
 
 /// It keeps no name, so it lasts exactly as long as a VM, a fork or a snapshot needs it.

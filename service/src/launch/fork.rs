@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use mvm_vmm::{Forked, MachineState, Shell, Source};
+use mvm_vmm::{Forked, MachineState, Source};
 
 use super::instance::Settings;
-use super::vmm::Blueprint;
+use super::vmm::{self, Blueprint};
 use super::{clones, disks};
 use crate::error::Result;
 use crate::host::Host;
 use crate::stopwatch::Stopwatch;
 use crate::types::{ForkVm, Restored};
-use crate::vm::{Descent, Vm};
+use crate::vm::{Descent, Record, Vm};
 
 /// Starts all the children that were asked for, or none. The parent goes on either way.
 pub(crate) async fn fork(
@@ -20,7 +20,8 @@ pub(crate) async fn fork(
     request: ForkVm,
     mut watch: Stopwatch,
 ) -> Result<Vec<Restored>> {
-    let (ForkVm { instance, count }, descent) = (request, parent.record().descent);
+    let (ForkVm { instance, count }, Record { descent, confinement, .. }) =
+        (request, parent.record());
     let layout = &descent.layout;
     let settings = Settings::new(instance, count.unwrap_or(1), layout.has_agent, &host.home)?;
     let reservations = clones::reserve(host, &settings, count, &parent.name)?;
@@ -31,6 +32,7 @@ pub(crate) async fn fork(
         disk_bases.extend(regions.skip(layout.memory.iter().len()).map(|region| region.base));
     }
 
+    vmm::make_room(&confinement, &parent.dir, layout)?;
     let overlays = disks::overlays(&parent.dir, layout)?;
     let capture = async {
         let seal = parent.seal().await?;
@@ -41,7 +43,7 @@ pub(crate) async fn fork(
     };
     let Forked { state, memory, disks: inherited } = parent.awake(capture).await?;
     let blueprint = Blueprint {
-        shell: Shell { config: layout.config, cpu: MachineState::decode(&state)?.cpu },
+        cpu: MachineState::decode(&state)?.cpu,
         source: Source::Restore { state, memory },
         disks: disks::plan(layout, disk_bases, inherited),
         descent: Descent { forked_from: Some(parent.name.clone()), ..descent },

@@ -13,7 +13,7 @@ use mvm_wire::mailbox::MAX_METADATA;
 use super::network;
 use crate::error::{Error, Result};
 use crate::types::{self, Instance, MAX_COUNT, Port};
-use crate::vm::{Descent, Record, VmDir};
+use crate::vm::{Confinement, Descent, Record, VmDir};
 use crate::{Config, Home};
 
 const MAX_PORTS: usize = 64;
@@ -27,6 +27,7 @@ pub(super) struct Settings {
     pub ready_timeout: Duration,
     pub hook_timeout: Duration,
     pub fault_timeout: Duration,
+    pub config: Config,
     /// What the VM that is being replaced has open, and no other could open anew.
     pub held_ports: Vec<(Port, Fd)>,
     pub held_tap: Option<Fd>,
@@ -69,17 +70,16 @@ impl Settings {
         {
             "-p, --metadata, --ip and --dns need a VM that runs an image".to_owned()
         } else {
-            let duration = types::duration;
+            let (duration, config) = (types::duration, Config::load(home)?);
             return Ok(Self {
                 ttl: duration("ttl_ms", instance.ttl_ms)?,
                 ready_timeout: duration("ready_timeout_ms", instance.ready_timeout_ms)?
                     .unwrap_or(READY_TIMEOUT),
                 hook_timeout: duration("hook_timeout_ms", instance.hook_timeout_ms)?
                     .unwrap_or(HOOK_TIMEOUT),
-                fault_timeout: match duration("fault_timeout_ms", instance.fault_timeout_ms)? {
-                    Some(given) => given,
-                    None => Config::load(home)?.fault_timeout,
-                },
+                fault_timeout: duration("fault_timeout_ms", instance.fault_timeout_ms)?
+                    .unwrap_or(config.fault_timeout),
+                config,
                 instance,
                 metadata,
                 held_ports: Vec::new(),
@@ -97,7 +97,12 @@ impl Settings {
         Ok((Links { mac, uplink, metadata: self.metadata.clone() }, Pending { network, listeners }))
     }
 
-    pub fn record(&self, pid: u32, descent: Descent, pending: &Pending) -> Record {
+    pub fn record(
+        &self,
+        (pid, confinement): (u32, Confinement),
+        descent: Descent,
+        pending: &Pending,
+    ) -> Record {
         let (created, ports) =
             (SystemTime::now(), pending.listeners.iter().map(|it| it.0).collect());
         Record {
@@ -109,6 +114,7 @@ impl Settings {
             hook_timeout: self.hook_timeout,
             is_starting: descent.layout.has_agent,
             pool: None,
+            confinement,
             descent,
         }
     }

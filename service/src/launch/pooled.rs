@@ -159,7 +159,11 @@ impl Claim {
             vm.call("resume", |vmm| vmm.relink(links)).await?;
             watch.lap("start");
             vm.update(|record| {
-                let new = settings.record(record.pid, record.descent.clone(), &pending);
+                let new = settings.record(
+                    (record.pid, record.confinement.clone()),
+                    record.descent.clone(),
+                    &pending,
+                );
                 *record = Record { fault_timeout: record.fault_timeout, ..new };
             })
         };

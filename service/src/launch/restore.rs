@@ -3,7 +3,7 @@ use std::sync::Arc;
 use mvm_snapshotter::{Contents, RestorePlan};
 use mvm_store::{Name, Progress, Snapshot, Store};
 use mvm_uffd_handler::Prefetch;
-use mvm_vmm::{Backing, Shell, Source};
+use mvm_vmm::{Backing, Source};
 use parking_lot::Mutex;
 
 use super::instance::Settings;
@@ -78,7 +78,7 @@ impl Restorable {
             .next()
             .ok_or_else(|| Error::Handler("the page handler gave no base".to_owned()))?;
         Ok(Blueprint {
-            shell: Shell { config: layout.config, cpu },
+            cpu,
             source: Source::Restore { state: state.to_vec(), memory: Backing::stored(base, holes) },
             disks: disks::plan(&layout, bases, Vec::new()),
             descent: Descent {

@@ -1,15 +1,10 @@
 //! VMM processes that have built their KVM shells, and wait to be told what to run.
 
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use mvm_vmm::{Setup, Shell};
-use mvm_wire::Process;
+use mvm_vmm::{Protection, Setup, Shell};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
@@ -17,9 +12,10 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::Config;
+use crate::cgroup::{Cgroup, check_cgroups};
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::vm::{Reservation, VmDir, Watched, readable};
+use crate::vm::{Confinement, Reservation, VmDir, Watched, readable};
 
 /// A refill waits this long, to leave the cores to the first reply of the VM that has just started.
 const REFILL_DELAY: Duration = Duration::from_millis(200);
@@ -66,6 +62,7 @@ impl Spares {
             let _ = timeout(IDLE_LIMIT / 4, self.used.notified()).await;
             sleep(REFILL_DELAY).await;
             let wanted = Config::load(&host.home).map_or(0, |config| config.spare_vmms as usize);
+            sweep_cgroups(host).await;
             loop {
                 let is_closed = self.is_closed.lock().await;
                 let Some(shell) = self.next_wanted(wanted).filter(|_| !*is_closed) else { break };
@@ -79,10 +76,12 @@ impl Spares {
     }
 
     /// Returns once they are gone.
-    pub async fn close(&self) {
+    pub async fn close(&self, host: &Host) {
         *self.is_closed.lock().await = true;
         let spares: Vec<NewVmm> = self.kinds.lock().drain(..).flat_map(|kind| kind.ready).collect();
         join_all(spares.iter().map(|vmm| vmm.process.kill())).await;
+        spares.iter().for_each(|vmm| drop(vmm.process.process().reap()));
+        sweep_cgroups(host).await;
     }
 
     fn next_wanted(&self, wanted: usize) -> Option<Shell> {
@@ -95,10 +94,18 @@ impl Spares {
     }
 }
 
+async fn sweep_cgroups(host: &Host) {
+    if let Ok(Config { cgroup, .. }) = Config::load(&host.home) {
+        let _ =
+            spawn_blocking(move || check_cgroups(&cgroup).map(|()| Cgroup::sweep(&cgroup))).await;
+    }
+}
+
 /// A VMM that runs no machine yet. Dropping it ends the process, unless that is to be kept.
 pub(super) struct NewVmm {
     pub process: Arc<Watched>,
     pub keep: bool,
+    pub confinement: Confinement,
     setup: Setup,
     dir: VmDir,
     /// Where its folder is until it has a VM's name.
@@ -151,20 +158,31 @@ impl NewVmm {
         let (dir, own_dir) = (backstage.dir.clone(), backstage.dir.clone());
         let spawn = move || {
             let (files, log) = own_dir.create()?;
-            let start = || {
-                let (ours, theirs) = UnixStream::pair()?;
-                let mut command = Command::new(&program);
-                command.env_clear().current_dir("/").process_group(0);
-                command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(log);
-                let pid = command.spawn()?.id();
-                Ok((pid, Process::open(pid)?, Setup::new(ours), files))
-            };
-            start().map_err(Error::file("start", &program))
+            Ok::<_, Error>((
+                Setup::spawn(&program, log).map_err(Error::file("start", &program))?,
+                files,
+            ))
         };
-        let (pid, process, setup, files) = spawn_blocking(spawn).await??;
-        let process = Arc::new(Watched::new(pid, process)?);
-        let vmm = Self { process, keep: false, setup, dir, backstage: Some(backstage) };
+        let ((setup, pid, process), files) = spawn_blocking(spawn).await??;
+        let (process, confinement) =
+            (Arc::new(Watched::new(pid, process)?), Confinement::default());
+        let mut vmm =
+            Self { process, keep: false, confinement, setup, dir, backstage: Some(backstage) };
+        let (parent, config) = (Config::load(&host.home)?.cgroup, shell.config);
+        if shell.is_confined && check_cgroups(&parent).is_ok() {
+            let enclose = move || {
+                Cgroup::enclose(&parent, pid, config)
+                    .map_err(Error::file("make a cgroup in", &parent))
+            };
+            match spawn_blocking(enclose).await? {
+                Ok(cgroup) => vmm.confinement.cgroup = Some(cgroup),
+                Err(error) => tracing::warn!("a VMM runs without limits: {error}"),
+            }
+        }
         vmm.send(|setup| setup.prepare(shell, &files))?;
-        vmm.answer().await.map(|()| vmm)
+        let mut protections: Vec<Protection> = vmm.answer().await?;
+        protections.extend(vmm.confinement.cgroup.as_ref().map(|_| Protection::Cgroup));
+        vmm.confinement.protections = protections;
+        Ok(vmm)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use mvm_snapshotter::Layout;
 use mvm_store::{Progress, Store};
 use mvm_uffd_handler::{Counters, OpenBases};
-use mvm_vmm::{DiskFiles, Order, Shell, Source};
+use mvm_vmm::{CpuModel, DiskFiles, Order, Shell, Source};
 use mvm_wire::Fd;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -13,14 +13,14 @@ use tokio::task::spawn_blocking;
 use super::disks;
 use super::instance::{Pending, Settings};
 use super::spares::NewVmm;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::stopwatch::Stopwatch;
-use crate::vm::{Descent, Reservation, Vm};
+use crate::vm::{Confinement, Descent, Reservation, Vm, VmDir};
 
 /// A machine, of which any number of VMs can be started.
 pub(super) struct Blueprint {
-    pub shell: Shell,
+    pub cpu: CpuModel,
     pub source: Source,
     /// Without their overlays.
     pub disks: Vec<DiskFiles>,
@@ -44,6 +44,13 @@ pub(super) async fn open_bases(
     Ok((bases, opening + store.traffic().into()))
 }
 
+/// Lets a VMM's cgroup hold its disks, and one more fork's pages.
+pub(super) fn make_room(confinement: &Confinement, dir: &VmDir, layout: &Layout) -> Result<()> {
+    let Some(cgroup) = &confinement.cgroup else { return Ok(()) };
+    let made = cgroup.make_room(layout.config, disks::bytes_in_memory(dir, layout));
+    made.map_err(Error::system("raise a VMM's memory limit"))
+}
+
 /// Returns once the vCPUs run, or could.
 pub(super) async fn start(
     host: &Host,
@@ -53,17 +60,22 @@ pub(super) async fn start(
     watch: &mut Stopwatch,
 ) -> Result<(Arc<Vm>, Pending)> {
     let (dir, descent) = (reservation.dir.clone(), blueprint.descent.clone());
-    let mut vmm = NewVmm::obtain(host, &blueprint.shell, &dir).await?;
+    let (config, cpu) = (descent.layout.config, blueprint.cpu.clone());
+    let shell = Shell { config, cpu, is_confined: settings.config.confine };
+    let mut vmm = NewVmm::obtain(host, &shell, &dir).await?;
     let ((links, pending), mut disks) = (settings.connect(&dir).await?, blueprint.disks.clone());
     if !disks.is_empty() {
         let (dir, layout, is_boot) = (dir.clone(), descent.layout.clone(), !descent.is_clone());
+        if disks::bytes_in_memory(&dir, &layout) > 0 {
+            make_room(&vmm.confinement, &dir, &layout)?;
+        }
         disks = spawn_blocking(move || disks::complete(&dir, &layout, disks, is_boot)).await??;
     }
     watch.lap("prepare");
     let order = Order { source: blueprint.source.clone(), disks, links };
     vmm.send(|setup| setup.order(&order))?;
     // The record is written before the VMM is told to start, so no running VM lacks one.
-    let record = settings.record(vmm.process.pid, descent, &pending);
+    let record = settings.record((vmm.process.pid, vmm.confinement.clone()), descent, &pending);
     dir.write_record(&record)?;
     vmm.send(|setup| setup.start(blueprint.starts_paused))?;
     let memory = vmm.answer().await?;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use mvm_agent::protocol::WindowSize;
 use mvm_agent::stream::Frame;
 use mvm_store::{Name, SnapshotId};
+use mvm_vmm::Protection;
 use serde::{Deserialize, Serialize};
 
 use super::{Instance, Port};
@@ -74,6 +75,7 @@ pub struct VmInfo {
     pub cpus: u8,
     pub memory_bytes: u64,
     pub disks: Vec<DiskInfo>,
+    pub protections: Vec<Protection>,
     pub created: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires: Option<String>,

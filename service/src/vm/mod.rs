@@ -26,7 +26,7 @@ pub(crate) use self::adopt::adopt_all;
 pub(crate) use self::agent::greeting;
 pub(crate) use self::ask::{Question, collect};
 pub use self::console::Lines;
-pub(crate) use self::record::{Descent, Record, VmDir, disk_infos};
+pub(crate) use self::record::{Confinement, Descent, Record, VmDir, disk_infos};
 pub(crate) use self::registry::{Registry, Reservation};
 pub(crate) use self::watched::{Watched, readable};
 use crate::error::{Error, Result};
@@ -210,6 +210,7 @@ impl Vm {
             cpus: layout.config.cpus(),
             memory_bytes: layout.config.memory_bytes(),
             disks: disk_infos(&layout),
+            protections: record.confinement.protections,
             created: types::timestamp(record.created),
             expires: record.expires.map(types::timestamp),
             image,

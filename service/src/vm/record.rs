@@ -1,18 +1,20 @@
 //! A VM's folder, which is all that the next service needs in order to adopt it.
 
 use std::fs::{self, File, OpenOptions};
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use mvm_agent::stream::printable;
 use mvm_snapshotter::Layout;
-use mvm_store::{ContentHash, Name, SnapshotId, StoreConfig};
+use mvm_store::{ContentHash, MapRoot, Name, SnapshotId, StoreConfig};
 use mvm_uffd_handler::{Attachment, Prefetch, Region};
-use mvm_vmm::{LazyMemory, PageRange, VmFiles};
+use mvm_vmm::{LazyMemory, LazyRegion, PageRange, Protection, VmFiles};
 use mvm_wire::{ExitRecord, Fd, Process};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use serde::{Deserialize, Serialize};
 
+use crate::cgroup::Cgroup;
 use crate::error::{Error, Result};
 use crate::types::{DiskInfo, Instance, Origin};
 
@@ -31,6 +33,14 @@ pub(crate) struct Record {
     pub is_starting: bool,
     /// The pool that it is waiting in.
     pub pool: Option<Name>,
+    #[serde(default)]
+    pub confinement: Confinement,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Confinement {
+    pub protections: Vec<Protection>,
+    pub cgroup: Option<Cgroup>,
 }
 
 /// Where a VM came from. Its forks have the same.
@@ -150,7 +160,12 @@ impl VmDir {
     ) -> Result<Option<Attachment>> {
         let descent = &record.descent;
         let (Some(store), Some(memory)) = (descent.store.clone(), memory) else { return Ok(None) };
-        let regions = descent.layout.maps().into_iter().zip(memory.regions);
+        let maps = descent.layout.maps();
+        let fits = |((_, map), at): (&(_, MapRoot), &LazyRegion)| at.covered.fits(map.pages());
+        if maps.len() != memory.regions.len() || !maps.iter().zip(&memory.regions).all(fits) {
+            return Err(Error::Launch("its VMM has other memory than it was given".to_owned()));
+        }
+        let regions = maps.into_iter().zip(memory.regions);
         let regions = regions.map(|((name, map), at)| Region {
             name,
             map,
@@ -178,11 +193,9 @@ impl VmDir {
 
     /// Why the VM ended. `how` is what its parent saw, for when no one left a reason.
     pub fn exit_record(&self, how: Option<String>) -> ExitRecord {
-        let read = |path| fs::read_to_string(path).unwrap_or_default();
-        ExitRecord::first_in(&read(self.exit_file())).unwrap_or_else(|| {
+        ExitRecord::first_in(&first_lines(&self.exit_file(), 1).concat()).unwrap_or_else(|| {
             let how = how.unwrap_or_else(|| "was killed, or the host restarted".to_owned());
-            let log = read(self.vmm_log());
-            let words: Vec<&str> = log.lines().filter(|line| !line.is_empty()).take(2).collect();
+            let words = first_lines(&self.vmm_log(), 2);
             let words =
                 if words.is_empty() { String::new() } else { format!(" ({})", words.join(" ")) };
             let record = ExitRecord::failure(format!("its VMM {how}{words}"));
@@ -190,6 +203,14 @@ impl VmDir {
             record
         })
     }
+}
+
+/// For a file that a VMM can write, which may thus hold anything.
+fn first_lines(path: &Path, count: usize) -> Vec<String> {
+    let mut start = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(16 << 10).read_to_end(&mut start));
+    let text = String::from_utf8_lossy(&start);
+    text.lines().filter(|line| !line.is_empty()).take(count).map(printable).collect()
 }
 
 fn append(path: &Path) -> Result<File> {

@@ -1,33 +1,50 @@
 //! The shared-memory file under a base.
 
-use std::fs::{File, OpenOptions, Permissions};
+use std::fs::{self, File, OpenOptions, Permissions};
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
-use mvm_store::{LEAF_BYTES, LeafNo, PAGE_SIZE};
+use mvm_store::{LEAF_BYTES, LeafNo, MapRoot, PAGE_SIZE};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{Whence, lseek};
 
-pub(super) fn create(bytes: u64) -> io::Result<File> {
+use crate::link;
+
+/// No confined VMM can give a file this mode, or these seals to one of those that it is sent.
+const MODE: u32 = 0o600;
+const SEALS: SealFlag =
+    SealFlag::F_SEAL_SHRINK.union(SealFlag::F_SEAL_GROW).union(SealFlag::F_SEAL_SEAL);
+
+pub(super) fn create(map: &MapRoot) -> io::Result<File> {
     let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
-    let file = File::from(memfd_create("mvm-base", flags)?);
-    file.set_len(bytes)?;
-    file.set_permissions(Permissions::from_mode(0o600))?;
-    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    let file = File::from(memfd_create(name(map).as_str(), flags)?);
+    file.set_len(map.bytes())?;
+    file.set_permissions(Permissions::from_mode(MODE))?;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SEALS))?;
     Ok(file)
+}
+
+/// Whether a handler made the file, and for this map. It comes from a VMM, which could otherwise have
+/// other clones map a file that it can write, or have one map's pages put into another's base.
+pub(super) fn check(file: &File, map: &MapRoot) -> io::Result<()> {
+    let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
+    let is_own = file.metadata()?.permissions().mode() & 0o777 == MODE
+        && seals.is_ok_and(|seals| seals.contains(SEALS))
+        && fs::read_link(link(file))? == Path::new(&format!("/memfd:{} (deleted)", name(map)));
+    if is_own { Ok(()) } else { Err(io::Error::other("no page handler made it for this map")) }
+}
+
+fn name(map: &MapRoot) -> String {
+    format!("mvm-base-{}", map.content())
 }
 
 /// Opens the same file anew. A duplicate would share the old descriptor's access mode.
 pub(super) fn reopen(file: &File, writable: bool) -> io::Result<File> {
-    OpenOptions::new()
-        .read(true)
-        .write(writable)
-        .open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+    OpenOptions::new().read(true).write(writable).open(link(file))
 }
 
 /// Takes a leaf's pages from the file, and from every VM that has no copy of its own.

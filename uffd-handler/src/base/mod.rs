@@ -78,7 +78,7 @@ impl Known {
 
 impl Base {
     pub fn create(map: MapReader, budget: Arc<Budget>) -> Result<Arc<Self>, Error> {
-        let file = file::create(map.root().bytes()).map_err(Error::system("create a base"))?;
+        let file = file::create(map.root()).map_err(Error::system("create a base"))?;
         Self::new(file, map, budget, false)
     }
 
@@ -88,6 +88,7 @@ impl Base {
         map: MapReader,
         budget: Arc<Budget>,
     ) -> Result<Arc<Self>, Error> {
+        file::check(read_only, map.root()).map_err(Error::system("take over a base"))?;
         let take_over =
             || file::reopen(read_only, true).and_then(|it| Ok((file::occupied(&it)?, it)));
         let (occupied, file) = take_over().map_err(Error::system("take over a base"))?;

@@ -1,19 +1,31 @@
 //! The service's side of the protocol. Its calls block.
 
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use mvm_wire::{Channel, Error, Fd};
+use mvm_wire::{Channel, Error, Fd, Process, frame};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Activity, Order, Request, Shell, Start, VERSION, VmFiles};
-use crate::{CaptureOrder, Captured, Forked, LazyMemory, Links, Overlay};
+use super::{Activity, Order, Request, Shell, Start, TRIAL, VERSION, VmFiles};
+use crate::{CaptureOrder, Captured, Forked, LazyMemory, Links, Overlay, Protection};
 
 /// Longer than the VMM waits for its vCPUs and devices to stop, so that its own error arrives.
 const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The layers that `mvm-vmm` would have, if this process started it.
+pub fn try_confinement(program: &Path) -> Result<Vec<Protection>, Error> {
+    let output = Command::new(program).arg(TRIAL).output()?;
+    if !output.status.success() {
+        return Err(Error::Refused(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+    }
+    frame::read(VERSION, &output.stdout[..])
+}
 
 /// A VMM that has no machine yet. Dropping this before `start` ends the process.
 ///
@@ -22,12 +34,17 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Setup(Channel);
 
 impl Setup {
-    /// `stream` is the other end of the VMM's standard input.
-    pub fn new(stream: UnixStream) -> Self {
-        Self(Channel::new(stream, VERSION))
+    /// Starts `mvm-vmm`, with `log` as its standard error. It gets no signal from a terminal.
+    pub fn spawn(program: &Path, log: impl Into<Stdio>) -> io::Result<(Self, u32, Process)> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = Command::new(program);
+        command.env_clear().current_dir("/").process_group(0);
+        let pid =
+            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(log).spawn()?.id();
+        Ok((Self(Channel::new(ours, VERSION)), pid, Process::open(pid)?))
     }
 
-    /// Comes first, at any time before `order`.
+    /// Comes first, at any time before `order`. Answered with each [`Protection`] that is in force.
     pub fn prepare(&self, shell: &Shell, files: &VmFiles) -> Result<(), Error> {
         self.send(&(shell, files))
     }

@@ -13,17 +13,20 @@ use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-pub use self::client::{Capture, Setup, Vmm};
+pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::server::serve;
 use crate::{Backing, CaptureOrder, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
 
 const VERSION: u32 = 1;
+/// With this argument, the program only confines itself, and prints the layers that it got.
+const TRIAL: &str = "--try-confinement";
 
 /// All of a machine that can be built before it is known what will run on it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shell {
     pub config: MachineConfig,
     pub cpu: CpuModel,
+    pub is_confined: bool,
 }
 
 /// Answered like `Request::LazyMemory` as soon as the bases are mapped, since restoring a vCPU can

@@ -1,26 +1,27 @@
 //! The `mvm-vmm` program.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
-use mvm_wire::{Channel, ExitRecord, Fd};
+use mvm_wire::{Channel, ExitRecord, Fd, frame};
 use parking_lot::Mutex;
 
-use super::{Order, Request, Shell, Source, Start, VERSION, VmFiles};
+use super::{Order, Request, Shell, Source, Start, TRIAL, VERSION, VmFiles};
 use crate::boot::BootFiles;
 use crate::capture::Captures;
+use crate::confine::{Role, Standby, confine, without_admin};
 use crate::devices::{Backends, Console, Forward};
 use crate::disk::Disk;
-use crate::error::{Context, Result};
-use crate::machine::{Blank, Host, Machine};
+use crate::error::{Context, Error, Result};
+use crate::machine::{Blank, Crew, Host, Machine};
 use crate::memory::LazyMapper;
-use crate::{CaptureOrder, LazyMemory, Links, MachineState};
+use crate::{CaptureOrder, LazyMemory, Links, MachineState, Protection};
 
 /// Freeing the last fork's layers takes a core, which this one's children need first.
 const FREEING_DELAY: Duration = Duration::from_millis(20);
@@ -33,26 +34,45 @@ struct Server {
     links: Mutex<(Links, Vec<Fd>)>,
 }
 
+/// What is ready before the order comes.
+struct Prepared {
+    blank: Blank,
+    mapper: LazyMapper,
+    crew: Crew,
+}
+
 /// Builds the machine that standard input orders, and runs it to its end.
 pub fn serve() -> ExitCode {
     mvm_wire::abort_on_panic();
-    run().unwrap_or_else(|error| {
+    let is_trial = env::args_os().nth(1).is_some_and(|flag| flag == TRIAL);
+    let result = if is_trial { try_confinement() } else { run() };
+    result.unwrap_or_else(|error| {
         eprintln!("mvm-vmm: {error}");
         ExitCode::FAILURE
     })
 }
 
+fn try_confinement() -> Result<ExitCode> {
+    let protections = frame::encode(VERSION, &confine()?)?;
+    let mut output = io::stdout();
+    output.write_all(&protections).and_then(|()| output.flush()).context("print")?;
+    Ok(ExitCode::SUCCESS)
+}
+
 fn run() -> Result<ExitCode> {
     let stdin = io::stdin().as_fd().try_clone_to_owned().context("use standard input")?;
     let setup = Channel::new(stdin.into(), VERSION);
-    let (Shell { config, cpu }, files): (_, VmFiles) = setup.receive().inspect_err(|_| {
+    let (shell, files): (Shell, VmFiles) = setup.receive().inspect_err(|_| {
         eprintln!("mvm-vmm is started by `mvm serve`, and has no use by itself");
     })?;
-    let blank = Blank::new(config, cpu).inspect_err(|error| drop(setup.refuse(error)))?;
+    let refuse = |error: &Error| drop(setup.refuse(error));
+    let (prepared, protections) = prepare(shell).inspect_err(refuse)?;
+    let control = Standby::new(Role::Control, "control").inspect_err(refuse)?;
     let (console, listener) = (Console::new(owned(files.console)?)?, owned(files.control)?);
+    setup.reply(&protections)?;
+
     let (exits, exit) = mpsc::channel();
-    let server = build(&setup, blank, console, exits.clone());
-    let server = Arc::new(server.inspect_err(|error| drop(setup.refuse(error)))?);
+    let server = Arc::new(build(&setup, prepared, console, exits.clone()).inspect_err(refuse)?);
     let Start { paused } = setup.receive()?;
     if !paused {
         server.machine.vcpus.resume();
@@ -60,7 +80,8 @@ fn run() -> Result<ExitCode> {
     // The VM is on record by now, so it goes on even if its service has just died.
     let _ = setup.reply(&());
     let devices = server.machine.devices.clone();
-    spawn("control", move || server.accept(listener, &exits))?;
+    control.run(move || server.accept(listener, &exits));
+    Role::Device.take()?;
 
     let record = exit.recv().unwrap_or_else(|_| ExitRecord::failure("the VMM lost its threads"));
     if record.status.is_some() {
@@ -70,21 +91,27 @@ fn run() -> Result<ExitCode> {
     Ok(record.code().into())
 }
 
+/// Opens all that has a path, and then gives up the means to open more.
+fn prepare(Shell { config, cpu, is_confined }: Shell) -> Result<(Prepared, Vec<Protection>)> {
+    let blank = without_admin(|| Blank::new(config, cpu)).context("lower a capability")??;
+    let mapper = LazyMapper::prepared();
+    let protections = if is_confined { confine()? } else { Vec::new() };
+    Ok((Prepared { blank, mapper, crew: Crew::new(config)? }, protections))
+}
+
 fn build(
     setup: &Channel,
-    blank: Blank,
+    Prepared { blank, mut mapper, crew }: Prepared,
     console: Console,
     exits: Sender<ExitRecord>,
 ) -> Result<Server> {
-    let mut mapper = LazyMapper::prepared();
-    setup.reply(&())?;
     let Order { source, disks, links } = setup.receive()?;
     if let Source::Restore { memory, .. } = &source {
         blank.ram().restore(memory.clone(), &mut mapper)?;
     }
     let disks = disks.into_iter().map(|disk| Disk::open(disk, &mut mapper));
     let backends = Backends { console, disks: disks.collect::<Result<_>>()?, links: links.clone() };
-    let (host, lazy) = (Host { backends, exits }, mapper.finish()?);
+    let (host, lazy) = (Host { backends, exits, crew }, mapper.finish()?);
     setup.reply(&lazy)?;
     let machine = match source {
         Source::Boot { kernel, initrd, cmdline, has_agent } => {
@@ -164,8 +191,4 @@ impl Server {
 
 fn owned<T: From<OwnedFd>>(fd: Fd) -> Result<T> {
     fd.into_owned().context("copy a descriptor")
-}
-
-fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    thread::Builder::new().name(name.to_owned()).spawn(body).map(drop).context("start a thread")
 }

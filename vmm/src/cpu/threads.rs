@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use mvm_wire::ExitRecord;
@@ -11,8 +11,9 @@ use parking_lot::{Condvar, Mutex};
 use super::kick::Kick;
 use super::{Vcpu, VcpuState};
 use crate::Activity;
+use crate::confine::Standby;
 use crate::devices::Devices;
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 
 /// A vCPU that waits for a page inside the kernel cannot always be interrupted.
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -47,24 +48,21 @@ pub(crate) struct Frozen<'a>(&'a VcpuThreads);
 impl VcpuThreads {
     /// The vCPUs start out paused. The first to see the machine end reports it on `exits`.
     pub fn spawn(
-        vcpus: Vec<Vcpu>,
+        vcpus: impl Iterator<Item = (Vcpu, Standby)>,
         devices: &Arc<Devices>,
         exits: &Sender<ExitRecord>,
     ) -> Result<Self> {
         let state = Mutex::new(GateState { paused: true, holds: 0, running: 0 });
         let gate = Arc::new(Gate { state, changed: Condvar::new() });
-        let spawn = |(id, vcpu): (usize, Vcpu)| {
+        let spawn = |(vcpu, thread): (Vcpu, Standby)| {
             let kick = Kick::new(&vcpu.fd)?;
             let vcpu = Arc::new(Mutex::new(vcpu));
             let (gate, own, devices, exits) =
                 (gate.clone(), vcpu.clone(), devices.clone(), exits.clone());
-            let handle = thread::Builder::new()
-                .name(format!("vcpu{id}"))
-                .spawn(move || drop(exits.send(gate.run(&own, kick, &devices))))
-                .context("start a vCPU's thread")?;
+            let handle = thread.run(move || drop(exits.send(gate.run(&own, kick, &devices))));
             Ok(VcpuThread { vcpu, kick, handle })
         };
-        let threads = vcpus.into_iter().enumerate().map(spawn).collect::<Result<_>>()?;
+        let threads = vcpus.map(spawn).collect::<Result<_>>()?;
         Ok(Self { gate, threads })
     }
 

@@ -100,13 +100,23 @@ impl Backing {
             Base::Frozen(_) => (0..mapping.pages()).into(),
         };
 
+        let filler = mapper.filler.take_if(|_| !self.layers.is_empty());
+        let filler = filler.and_then(|it| uffd::put_over(it, mapping, &plain).ok());
         let mut mapped = PageSet::default();
         for layer in &self.layers {
             let most = MAX_MAPPED_RUNS / self.layers.len();
             let runs = PageRange::longest(layer.pages.runs(u32::MAX), MIN_MAPPED_PAGES, most);
             mapped |= &runs.iter().copied().collect();
             let rest = &layer.pages - &mapped;
-            layer.copy(&rest, &plain, mapping, mapper).context("copy what the parent wrote")?;
+            // A userfaultfd puts a page in place for a third of what a write to the mapping costs.
+            // And a write would have the page handler fetch what it replaces.
+            let in_plain = layer.read(&(&rest & &plain), |run, bytes| match &filler {
+                Some(filler) => uffd::copy(filler, mapping, run, bytes),
+                None => mapping.write(run, bytes),
+            });
+            let in_lazy =
+                layer.read(&(&rest - &plain), |run, bytes| mapper.fill(mapping, run, bytes));
+            in_plain.and(in_lazy).context("copy what the parent wrote")?;
             let map = |&run: &PageRange| mapping.put_private(run, &layer.file, layer.offset(run));
             runs.iter().try_for_each(map).context("map what the parent wrote")?;
             mapper.cover(&layer.pages);
@@ -119,24 +129,6 @@ impl Backing {
 impl Packed {
     fn offset(&self, run: PageRange) -> u64 {
         self.stored.count_below(run.first) * PAGE_SIZE as u64
-    }
-
-    /// A userfaultfd puts a page in place for a third of what a write to the mapping costs. And a
-    /// write would have the page handler fetch what it replaces.
-    fn copy(
-        &self,
-        pages: &PageSet,
-        plain: &PageSet,
-        mapping: &Mapping,
-        mapper: &LazyMapper,
-    ) -> io::Result<()> {
-        let (in_plain, in_lazy) = (pages & plain, pages - plain);
-        let own = if in_plain.is_empty() { None } else { uffd::open_over(mapping, plain).ok() };
-        self.read(&in_plain, |run, bytes| match &own {
-            Some(own) => uffd::copy(own, mapping, run, bytes),
-            None => mapping.write(run, bytes),
-        })?;
-        self.read(&in_lazy, |run, bytes| mapper.fill(mapping, run, bytes))
     }
 
     /// Most of the cost is the kernel's for each page, and that divides well among cores.
@@ -184,7 +176,7 @@ impl Packed {
     }
 }
 
-pub(super) fn new_file(name: &str) -> io::Result<File> {
+pub(crate) fn new_file(name: &str) -> io::Result<File> {
     Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
 }
 

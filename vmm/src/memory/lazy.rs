@@ -11,7 +11,7 @@ use vm_memory::MmapRegion;
 
 use super::mapping::{self, Mapping};
 use super::{PageRange, PageSet, check_size, uffd};
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 
 /// What a page handler needs to serve a VM. The VMM keeps it for the next handler, and because the
 /// kernel would fill the bases' holes with zeroes once the last copy of `uffd` was closed.
@@ -31,17 +31,24 @@ pub struct LazyRegion {
     pub covered: PageSet,
 }
 
-/// Puts all of a VM's bases under one userfaultfd, which is opened for the first.
+/// Puts all of a VM's bases under one userfaultfd. The default has none, and takes no base.
 #[derive(Default)]
 pub(crate) struct LazyMapper {
     uffd: Option<Uffd>,
+    /// Why there is none.
+    failure: Option<Error>,
+    /// Another, for copying a parent's pages into plain memory.
+    pub(super) filler: Option<Uffd>,
     regions: Vec<LazyRegion>,
 }
 
 impl LazyMapper {
-    /// Opens it ahead of time. A failure is left for the first base to report.
+    /// Opens what a confined process could not. A failure is left for the first base to report.
     pub fn prepared() -> Self {
-        Self { uffd: uffd::open().ok(), regions: Vec::new() }
+        match uffd::open() {
+            Ok(own) => Self { uffd: Some(own), filler: uffd::open().ok(), ..Self::default() },
+            Err(error) => Self { failure: Some(error), ..Self::default() },
+        }
     }
 
     pub fn map(&mut self, base: Fd, pages: u32) -> Result<MmapRegion> {
@@ -58,8 +65,9 @@ impl LazyMapper {
         parts: &[PageRange],
         base: Fd,
     ) -> Result<()> {
-        let uffd = self.uffd.take().map_or_else(uffd::open, Ok)?;
-        let uffd = self.uffd.insert(uffd);
+        let unopened = || Error::NoUserfaultfd(io::ErrorKind::NotFound.into());
+        let uffd =
+            self.uffd.as_ref().ok_or_else(|| self.failure.take().unwrap_or_else(unopened))?;
         for part in parts {
             uffd::register(uffd, address.wrapping_byte_add(part.offset()), part.bytes())?;
         }

@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 use vm_memory::GuestMemoryMmap;
 
 pub use self::backing::Backing;
+pub(crate) use self::backing::new_file;
 use self::fork::Shared;
 pub(crate) use self::holder::Holder;
 pub(crate) use self::journal::{Journal, Mark};
@@ -72,7 +73,7 @@ impl Ram {
     }
 
     pub fn boot(&self) -> Result<()> {
-        let file = backing::new_file("mvm-ram").context("create the memory")?;
+        let file = new_file("mvm-ram").context("create the memory")?;
         file.set_len(self.mapping.len() as u64).context("create the memory")?;
         self.mapping.put_shared(&file).context("map the guest's memory")?;
         self.history.lock().boot_file = Some(file);
@@ -157,7 +158,8 @@ impl Settled<'_> {
 
 /// A mapping that reaches past the end of its file would end this process at the first touch.
 fn check_size(file: &Fd, pages: u64) -> Result<()> {
-    let size = nix::sys::stat::fstat(file).context("examine a base")?.st_size.cast_unsigned();
+    // libc's `fstat` may be a call that also takes paths, which a confined thread cannot make.
+    let size = rustix::fs::fstat(file).context("examine a base")?.st_size.cast_unsigned();
     if size != pages * PAGE_SIZE as u64 {
         return Err(Error::BadState("a page map has the wrong size".to_owned()));
     }

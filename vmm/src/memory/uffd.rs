@@ -44,9 +44,8 @@ pub(super) fn track(uffd: &Uffd, mapping: &Mapping, range: PageRange) -> io::Res
     uffd.register_with_mode(address, range.bytes(), mode).map(drop).map_err(io_error)
 }
 
-/// One for `copy` alone. Nothing may touch `pages` until it is dropped.
-pub(super) fn open_over(mapping: &Mapping, pages: &PageSet) -> io::Result<Uffd> {
-    let uffd = open_with(FEATURES)?;
+/// Readies one for `copy` alone. Nothing may touch `pages` until it is dropped.
+pub(super) fn put_over(uffd: Uffd, mapping: &Mapping, pages: &PageSet) -> io::Result<Uffd> {
     for run in pages.runs(u32::MAX) {
         uffd.register(mapping.address_of(run)?, run.bytes()).map_err(io_error)?;
     }

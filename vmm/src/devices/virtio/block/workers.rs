@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex};
+
+use crate::confine::Role;
+use crate::error::Result;
 
 const MAX_THREADS: usize = 16;
 const LINGER: Duration = Duration::from_secs(5);
@@ -30,11 +32,11 @@ struct State {
 
 impl Workers {
     /// Fails only if there is no thread, and none can be started.
-    pub fn run(&self, job: Job) -> io::Result<()> {
+    pub fn run(&self, job: Job) -> Result<()> {
         let mut state = self.0.state.lock();
         if state.jobs.len() >= state.idle && state.threads < MAX_THREADS {
             let shared = self.0.clone();
-            match thread::Builder::new().name("disk".to_owned()).spawn(move || shared.serve()) {
+            match Role::Device.spawn("disk", move || shared.serve()) {
                 Ok(_) => state.threads += 1,
                 Err(error) if state.threads == 0 => return Err(error),
                 Err(_) => {}

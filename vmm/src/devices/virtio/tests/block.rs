@@ -81,7 +81,7 @@ fn a_slow_read_holds_up_no_other_request_and_a_capture_waits_for_a_deep_queue_of
             inherited: Default::default(),
             overlay: Some(overlay(PAGES)),
         },
-        LazyMapper::default(),
+        LazyMapper::prepared(),
     );
     // Nothing serves the base, so each read of it waits until the userfaultfd is closed.
     let mut driver = Driver::start(DISK, 0, vec![Disk::open(files, &mut mapper).unwrap()], None);

@@ -1,5 +1,7 @@
 //! What this host can do. It starts no service and changes nothing.
 
+mod isolation;
+
 use std::env;
 use std::fs::OpenOptions;
 use std::io::ErrorKind;
@@ -65,7 +67,7 @@ pub async fn run(out: Output, url: Result<StoreChoice>) -> Result<ExitCode> {
     use Status::{Failed, Warning};
     let uffd =
         mvm_vmm::check_userfaultfd().map(|()| "can serve KVM's faults on shared memory".to_owned());
-    let checks = vec![
+    let mut checks = vec![
         Check::of(
             "programs",
             programs(),
@@ -91,6 +93,7 @@ pub async fn run(out: Output, url: Result<StoreChoice>) -> Result<ExitCode> {
             "correct --store, MVM_STORE, config.toml or AWS_*",
         ),
     ];
+    checks.extend(isolation::checks());
     let diagnosis = Diagnosis { ok: checks.iter().all(|check| check.status != Failed), checks };
     let shown = out.show(&diagnosis, |diagnosis| {
         output::table(diagnosis.checks.iter().flat_map(|check| {

@@ -1,0 +1,83 @@
+//! A cgroup for each VMM, named by its pid, with limits that follow from its machine.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use mvm_vmm::MachineConfig;
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use serde::{Deserialize, Serialize};
+
+const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+/// More than the most vCPUs, and the most threads for each of the most disks.
+const MAX_TASKS: u32 = 512;
+const CPU_PERIOD_US: u32 = 100_000;
+/// For the VMM itself, its page tables and its sockets' buffers.
+const OVERHEAD: u64 = 512 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Cgroup(PathBuf);
+
+/// Whether VMMs can be given cgroups under `parent`. It changes nothing.
+pub fn check_cgroups(parent: &Path) -> io::Result<()> {
+    let nearest = parent.ancestors().find(|path| path.exists()).unwrap_or(parent);
+    let problem = |text: String| Err(io::Error::other(text));
+    if !nix::unistd::geteuid().is_root() {
+        return problem("only root gives VMMs cgroups".to_owned());
+    } else if statfs(nearest)?.filesystem_type() != CGROUP2_SUPER_MAGIC {
+        return problem(format!("{} is not in cgroup v2", nearest.display()));
+    }
+    let offered = fs::read_to_string(nearest.join("cgroup.controllers"))?;
+    match CONTROLLERS.iter().find(|&&name| !offered.split_whitespace().any(|it| it == name)) {
+        Some(name) => problem(format!("{} has no {name} controller", nearest.display())),
+        None => Ok(nix::unistd::access(nearest, nix::unistd::AccessFlags::W_OK)?),
+    }
+}
+
+impl Cgroup {
+    /// Moves a process into a new one. That waits for the kernel, for up to tens of milliseconds.
+    pub fn enclose(parent: &Path, pid: u32, config: MachineConfig) -> io::Result<Self> {
+        let own = Self(parent.join(pid.to_string()));
+        fs::create_dir_all(&own.0)?;
+        if !CONTROLLERS.iter().all(|name| own.0.join(format!("{name}.max")).exists()) {
+            let enable = CONTROLLERS.map(|name| format!("+{name}")).join(" ");
+            for folder in parent.parent().into_iter().chain([parent]) {
+                // The one above need not be writable, if it has them on already.
+                let _ = fs::write(folder.join("cgroup.subtree_control"), &enable);
+            }
+        }
+        // The devices and a capture get one core between them.
+        let quota = (u32::from(config.cpus()) + 1) * CPU_PERIOD_US;
+        own.set("cpu.max", format!("{quota} {CPU_PERIOD_US}"))?;
+        own.set("pids.max", MAX_TASKS)?;
+        own.set("memory.max", memory_limit(config))?;
+        own.set("cgroup.procs", pid).map(|()| own)
+    }
+
+    /// A VMM is charged for what it has shared with its forks, for as long as they live, and for its
+    /// disks' overlays if those lie in memory. So before more of either, the limit is set anew.
+    pub fn make_room(&self, config: MachineConfig, overlay_bytes: u64) -> io::Result<()> {
+        let statistics = fs::read_to_string(self.0.join("memory.stat"))?;
+        let shared = statistics.lines().find_map(|line| line.strip_prefix("shmem ")?.parse().ok());
+        self.set("memory.max", memory_limit(config) + shared.unwrap_or(0) + overlay_bytes)
+    }
+
+    /// Removes those whose VMMs have ended, whichever service made them.
+    pub fn sweep(parent: &Path) {
+        for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+            let is_pid = entry.file_name().to_str().is_some_and(|it| it.parse::<u32>().is_ok());
+            if is_pid && !Path::new("/proc").join(entry.file_name()).exists() {
+                // It stays while a capture's holder is in it.
+                let _ = fs::remove_dir(entry.path());
+            }
+        }
+    }
+
+    fn set(&self, file: &str, value: impl ToString) -> io::Result<()> {
+        fs::write(self.0.join(file), value.to_string())
+    }
+}
+
+/// The RAM as it was frozen, as it is now, and as a capture holds it.
+fn memory_limit(config: MachineConfig) -> u64 {
+    3 * config.memory_bytes() + OVERHEAD
+}

@@ -1,0 +1,176 @@
+//! The system calls that each kind of thread may make.
+
+use kvm_bindings::*;
+use nix::libc::{self, *};
+use nix::{request_code_none, request_code_read, request_code_readwrite, request_code_write};
+
+use super::Role;
+
+/// A call, and what its arguments must be.
+pub(super) type Call = (c_long, Only);
+
+#[derive(Clone, Copy)]
+pub(super) enum Only {
+    Any,
+    /// The argument at this position has this value.
+    Is(u8, u64),
+    /// It has none of these bits.
+    Lacks(u8, u64),
+}
+
+/// They fail with `ENOSYS` instead of ending the process. libc tries to read its own settings from
+/// files, and falls back from `clone3`, whose flags a filter cannot see, to `clone`.
+pub(super) const FAILING: [c_long; 2] = [SYS_openat, SYS_clone3];
+
+pub(super) fn of(role: Role) -> Vec<Call> {
+    match role {
+        Role::Device => [runtime(), devices()].concat(),
+        Role::Vcpu => [of(Role::Device), running()].concat(),
+        Role::Control => [of(Role::Device), controlling()].concat(),
+        Role::Setup => [of(Role::Control), running(), building()].concat(),
+    }
+}
+
+/// Memory, threads, locks and clocks. No page becomes executable, and no thread gets a namespace.
+fn runtime() -> Vec<Call> {
+    const THREAD: c_int = CLONE_VM
+        | CLONE_FS
+        | CLONE_FILES
+        | CLONE_SIGHAND
+        | CLONE_THREAD
+        | CLONE_SYSVSEM
+        | CLONE_SETTLS
+        | CLONE_PARENT_SETTID
+        | CLONE_CHILD_CLEARTID;
+    #[rustfmt::skip]
+    let plain = any(&[
+        SYS_brk, SYS_munmap, SYS_mremap, SYS_futex, SYS_sched_yield, SYS_sched_getaffinity, SYS_rseq,
+        SYS_set_robust_list, SYS_sigaltstack, SYS_rt_sigprocmask, SYS_rt_sigreturn,
+        SYS_restart_syscall, SYS_clock_gettime, SYS_clock_nanosleep, SYS_getrandom, SYS_getpid,
+        SYS_gettid, SYS_close, SYS_exit, SYS_exit_group,
+    ]);
+    let narrow = vec![
+        (SYS_mmap, Only::Lacks(2, number(PROT_EXEC))),
+        (SYS_mprotect, Only::Lacks(2, number(PROT_EXEC))),
+        (SYS_clone, Only::Is(0, number(THREAD))),
+        (SYS_tgkill, Only::Is(0, std::process::id().into())),
+        (SYS_seccomp, Only::Is(0, SECCOMP_SET_MODE_FILTER.into())),
+    ];
+    // `MADV_GUARD_INSTALL`, with which glibc ends a stack from 2.42 on.
+    let advice = with(SYS_madvise, 2, &[MADV_DONTNEED, 102]);
+    let settings = with(SYS_prctl, 0, &[PR_SET_NAME, PR_SET_NO_NEW_PRIVS]);
+    [plain, narrow, advice, settings, with(SYS_fcntl, 1, &[F_GETFD]), any(&FAILING)].concat()
+}
+
+/// I/O on the descriptors that the VMM was given, and interrupts.
+fn devices() -> Vec<Call> {
+    #[rustfmt::skip]
+    let plain = any(&[
+        SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_fdatasync, SYS_fallocate, SYS_recvfrom,
+        SYS_accept4, SYS_shutdown, SYS_epoll_ctl, SYS_epoll_wait, SYS_timerfd_settime,
+    ]);
+    let to_peer_only = vec![(SYS_sendto, Only::Is(5, 0))];
+    let options = with(SYS_setsockopt, 2, &[SO_LINGER, TCP_NODELAY]);
+    [plain, to_peer_only, options, ioctls(&[write::<kvm_irq_level>(0x61)])].concat()
+}
+
+fn running() -> Vec<Call> {
+    let (run, kvmclock_ctrl) = (none(0x80), none(0xad));
+    ioctls(&[run, kvmclock_ctrl, read::<kvm_regs>(0x81)])
+}
+
+/// Answering the service: messages with descriptors, saving the state, and holding the memory.
+fn controlling() -> Vec<Call> {
+    const FORK: c_int = CLONE_CHILD_CLEARTID | CLONE_CHILD_SETTID | SIGCHLD;
+    #[rustfmt::skip]
+    let plain = any(&[
+        SYS_sendmsg, SYS_recvmsg, SYS_memfd_create, SYS_writev, SYS_lseek, SYS_fstat, SYS_wait4,
+        SYS_close_range,
+    ]);
+    let narrow = vec![
+        (SYS_clone, Only::Is(0, number(FORK))),
+        (SYS_madvise, Only::Is(2, number(MADV_DONTFORK))),
+        (SYS_socketpair, Only::Is(0, number(AF_UNIX))),
+    ];
+    let (check_extension, uffdio_register, pagemap_scan) =
+        (none(0x03), request_code_readwrite!(0xaa, 0, 32), request_code_readwrite!(b'f', 16, 96));
+    let requests = ioctls(&[
+        libc::FIONBIO,
+        uffdio_register,
+        pagemap_scan,
+        check_extension,
+        both::<kvm_irqchip>(0x62),
+        read::<kvm_clock_data>(0x7c),
+        read::<kvm_regs>(0x81),
+        read::<kvm_sregs>(0x83),
+        both::<kvm_msrs>(0x88),
+        read::<kvm_lapic_state>(0x8e),
+        read::<kvm_mp_state>(0x98),
+        read::<kvm_vcpu_events>(0x9f),
+        read::<kvm_debugregs>(0xa1),
+        read::<kvm_xsave>(0xa4),
+        read::<kvm_xcrs>(0xa6),
+        read::<kvm_xsave>(0xcf),
+    ]);
+    [plain, narrow, requests, with(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC, F_SETFL, F_ADD_SEALS])].concat()
+}
+
+/// Loading a kernel or a saved state.
+fn building() -> Vec<Call> {
+    #[rustfmt::skip]
+    let plain = any(&[
+        SYS_statx, SYS_newfstatat, SYS_ftruncate, SYS_eventfd2, SYS_epoll_create1, SYS_timerfd_create,
+        SYS_rt_sigaction,
+    ]);
+    let uffdio_copy = request_code_readwrite!(0xaa, 3, 40);
+    let requests = ioctls(&[
+        uffdio_copy,
+        // The kernel's header has the direction of `KVM_SET_IRQCHIP` wrong.
+        read::<kvm_irqchip>(0x63),
+        write::<kvm_clock_data>(0x7b),
+        write::<kvm_regs>(0x82),
+        write::<kvm_sregs>(0x84),
+        write::<kvm_msrs>(0x89),
+        write::<kvm_lapic_state>(0x8f),
+        write::<kvm_mp_state>(0x99),
+        write::<kvm_vcpu_events>(0xa0),
+        write::<kvm_debugregs>(0xa2),
+        write::<kvm_xsave>(0xa5),
+        write::<kvm_xcrs>(0xa7),
+    ]);
+    [plain, requests].concat()
+}
+
+fn any(calls: &[c_long]) -> Vec<Call> {
+    calls.iter().map(|&call| (call, Only::Any)).collect()
+}
+
+fn with(call: c_long, position: u8, values: &[c_int]) -> Vec<Call> {
+    values.iter().map(|&value| (call, Only::Is(position, number(value)))).collect()
+}
+
+fn ioctls(requests: &[u64]) -> Vec<Call> {
+    requests.iter().map(|&request| (SYS_ioctl, Only::Is(1, request))).collect()
+}
+
+fn number(value: c_int) -> u64 {
+    value.cast_unsigned().into()
+}
+
+// KVM's requests, by what they carry. kvm-ioctls keeps its numbers to itself.
+
+fn none(number: u8) -> u64 {
+    request_code_none!(KVMIO, number)
+}
+
+fn read<T>(number: u8) -> u64 {
+    request_code_read!(KVMIO, number, size_of::<T>())
+}
+
+fn write<T>(number: u8) -> u64 {
+    request_code_write!(KVMIO, number, size_of::<T>())
+}
+
+fn both<T>(number: u8) -> u64 {
+    request_code_readwrite!(KVMIO, number, size_of::<T>())
+}

@@ -1,0 +1,78 @@
+//! Takes from this process all that a VMM does not need, before any guest code runs.
+//!
+//! `docs/security.md` says what each layer stops.
+
+mod calls;
+mod jail;
+mod seccomp;
+#[cfg(test)]
+mod tests;
+mod threads;
+
+use std::fmt;
+
+use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::jail::without_admin;
+pub(crate) use self::threads::{Role, Standby};
+use crate::error::Result;
+
+/// One layer between a VMM and its host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Protection {
+    Seccomp,
+    Landlock,
+    NoCapabilities,
+    Namespaces,
+    EmptyRoot,
+    OwnUid,
+    /// Whoever starts the VMM puts it in one.
+    Cgroup,
+}
+
+impl Protection {
+    pub const ALL: [Self; 7] = [
+        Self::Seccomp,
+        Self::Landlock,
+        Self::NoCapabilities,
+        Self::Namespaces,
+        Self::EmptyRoot,
+        Self::OwnUid,
+        Self::Cgroup,
+    ];
+}
+
+impl fmt::Display for Protection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// Returns the layers that are in force. Seccomp is a must, and the others are taken where the host
+/// and the user allow them. Threads that were started earlier are not covered.
+pub(crate) fn confine() -> Result<Vec<Protection>> {
+    let has_namespaces = jail::unshare().is_ok();
+    let has_empty_root = has_namespaces && jail::enter_empty_root().is_ok();
+    jail::drop_bounding_set();
+    let has_own_uid = jail::take_own_uid().is_ok();
+    let layers = [
+        (Protection::NoCapabilities, jail::drop_capabilities().is_ok()),
+        (Protection::Landlock, enter_landlock().is_ok_and(|it| it != RulesetStatus::NotEnforced)),
+        (Protection::Namespaces, has_namespaces),
+        (Protection::EmptyRoot, has_empty_root),
+        (Protection::OwnUid, has_own_uid),
+        (Protection::Seccomp, seccomp::install().map(|()| true)?),
+    ];
+    Ok(Protection::ALL.into_iter().filter(|&it| layers.contains(&(it, true))).collect())
+}
+
+/// With no rule, it allows nothing of what the kernel can refuse. Open descriptors stay as they are.
+fn enter_landlock() -> Result<RulesetStatus, landlock::RulesetError> {
+    let ruleset = Ruleset::default()
+        .handle_access(AccessFs::from_all(ABI::V6))?
+        .handle_access(AccessNet::from_all(ABI::V6))?
+        .scope(Scope::from_all(ABI::V6))?;
+    Ok(ruleset.create()?.restrict_self()?.ruleset)
+}

@@ -1,0 +1,81 @@
+//! Turns the lists of calls into filters, and reports a call that one of them stops.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::io::{self, Cursor, Write};
+use std::sync::OnceLock;
+
+use nix::libc::{self, c_int, c_void, siginfo_t};
+use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal};
+use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp};
+use seccompiler::{SeccompCondition, SeccompFilter, SeccompRule, TargetArch};
+
+use super::Role;
+use super::calls::{self, Call, Only};
+use crate::error::{Context, Result};
+
+/// What a shell reports for a process that `SIGSYS` has killed.
+pub(super) const STATUS: c_int = 128 + libc::SIGSYS;
+
+/// Set once the process is confined.
+static NARROWER: OnceLock<[(Role, BpfProgram); 3]> = OnceLock::new();
+
+/// Puts this thread, and all that it starts, under the list of `Role::Setup`.
+pub(super) fn install() -> Result<()> {
+    let action = SigAction::new(SigHandler::SigAction(report), SaFlags::empty(), SigSet::all());
+    // SAFETY: the handler neither allocates nor locks.
+    unsafe { signal::sigaction(Signal::SIGSYS, &action) }.context("install a signal handler")?;
+
+    let allowing = |role| compile(&calls::of(role), SeccompAction::Allow, SeccompAction::Trap);
+    let narrower = |role| allowing(role).map(|program| (role, program));
+    let programs = [narrower(Role::Vcpu)?, narrower(Role::Device)?, narrower(Role::Control)?];
+    let failing = calls::FAILING.map(|call| (call, Only::Any));
+    let no_such_call = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
+    apply(&compile(&failing, no_such_call, SeccompAction::Allow)?)?;
+    apply(&allowing(Role::Setup)?)?;
+    NARROWER.get_or_init(|| programs);
+    Ok(())
+}
+
+/// Adds a role's filter to this thread's. In a process that is not confined, it does nothing.
+pub(super) fn narrow(role: Role) -> Result<()> {
+    let mut own = NARROWER.get().into_iter().flatten().filter(|(of, _)| *of == role);
+    own.try_for_each(|(_, program)| apply(program))
+}
+
+fn apply(program: &BpfProgram) -> Result<()> {
+    seccompiler::apply_filter(program).map_err(io::Error::other).context("filter system calls")
+}
+
+fn compile(calls: &[Call], listed: SeccompAction, other: SeccompAction) -> Result<BpfProgram> {
+    let compile = || -> Result<BpfProgram, BackendError> {
+        let mut rules: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
+        for &(call, only) in calls {
+            let own = rules.entry(call).or_default();
+            let (position, test, value) = match only {
+                Only::Any => continue,
+                Only::Is(position, value) => (position, SeccompCmpOp::Eq, value),
+                Only::Lacks(position, bits) => (position, SeccompCmpOp::MaskedEq(bits), 0),
+            };
+            // The kernel looks at no more than the lower half of any of these.
+            let condition = SeccompCondition::new(position, SeccompCmpArgLen::Dword, test, value)?;
+            own.push(SeccompRule::new(vec![condition])?);
+        }
+        SeccompFilter::new(rules, other, listed, TargetArch::x86_64)?.try_into()
+    };
+    compile().map_err(io::Error::other).context("compile a filter")
+}
+
+extern "C" fn report(_: c_int, info: *mut siginfo_t, _: *mut c_void) {
+    const CALL_OFFSET: usize = 24;
+    // SAFETY: the kernel passes a whole `siginfo_t`, which for this signal has the call there.
+    let call = unsafe { info.byte_add(CALL_OFFSET).cast::<c_int>().read() };
+    let mut line = [0; 80];
+    let mut cursor = Cursor::new(&mut line[..]);
+    let _ = writeln!(cursor, "mvm-vmm: system call {call} is outside its seccomp list");
+    let len = cursor.position().try_into().unwrap_or(0);
+    let _ = rustix::io::write(io::stderr(), &line[..len]);
+    // SAFETY: it takes no pointer.
+    unsafe { libc::_exit(STATUS) }
+}
