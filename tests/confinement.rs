@@ -147,3 +147,24 @@ fn the_handler_takes_no_file_of_a_vmms_making_for_a_base_or_a_userfaultfd() {
     }
     assert_eq!([host.ask("s", "v"), host.ask("other", "v")], ["OK 2", "OK 1"]);
 }
+
+#[test]
+fn a_start_past_the_hosts_memory_is_refused_until_a_vm_has_gone() {
+    needs_kvm!();
+    let host = Host::new();
+    host.snapshot("s", TINY);
+    host.configure("host_memory = '48M'\noversubscription = 2");
+    assert_has(&host.fails("snapshot restore s --count 4"), "no room for 128 MiB more");
+    host.ok("snapshot restore s --name vm --count 2");
+    host.ok("pool create p --snapshot s --size 1 --wait");
+    host.ok("shutdown --keep-vms");
+    let run = format!("run -d --memory 32 --kernel '{}'", witness());
+    for start in ["snapshot restore s", "fork vm-1", &run] {
+        assert_has(&host.fails(start), "its VMs have 96 MiB of memory, and may have 96 MiB");
+    }
+    assert_eq!(host.json("pool take p")["from_pool"], true);
+    host.ok("pool rm p");
+    host.ok("stop vm-2");
+    host.restore("s", "again");
+    assert_has(&host.fails("update again --disk-ops 5"), "no disk to limit");
+}

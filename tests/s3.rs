@@ -247,7 +247,9 @@ fn a_vm_that_waits_for_a_page_can_be_saved() {
     // Older kernels cannot interrupt a vCPU in a fault, so the page may have to come first.
     let create = host.spawn("snapshot create vm child --stop --store local");
     let vmm = mvm_vmm::Vmm::new(host.path("home/run/vms/vm/control.sock"));
-    wait_until("the capture has begun", || vmm.activity().unwrap() == mvm_vmm::Activity::Frozen);
+    wait_until("the capture has begun", || {
+        vmm.status().unwrap().activity == mvm_vmm::Activity::Frozen
+    });
     proxy.release();
     assert!(create.wait_with_output().unwrap().status.success());
 

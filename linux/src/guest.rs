@@ -14,6 +14,7 @@ const MODULES: &[&str] = &[
     "virtio_blk",
     "virtio_net",
     "virtio_rng",
+    "virtio_balloon",
     "vmw_vsock_virtio_transport",
     "vmgenid",
     "crc32c_generic",

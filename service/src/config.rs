@@ -19,6 +19,8 @@ const MAX_SIZE: u64 = 1 << 20;
 const FAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const SPARE_VMMS: u32 = 2;
 const MAX_SPARE_VMMS: u32 = 256;
+/// Clones share most of their memory, and touch little of the rest.
+const OVERSUBSCRIPTION: f64 = 10.0;
 const CGROUP: &str = "/sys/fs/cgroup/mvm";
 const MAX_COLD_STARTS: usize = 32;
 /// Below these, what is fetched could be evicted before it is used, and a lease before it is renewed.
@@ -34,6 +36,8 @@ pub struct Config {
     pub fault_timeout: Duration,
     /// How many VMM processes are kept ready for each kind of machine in use.
     pub spare_vmms: u32,
+    /// How much memory all VMs together may have.
+    pub guest_memory: u64,
     pub confine: bool,
     /// The folder that has a cgroup for each VMM.
     pub cgroup: PathBuf,
@@ -48,6 +52,8 @@ struct Written {
     compression: Option<bool>,
     fault_timeout: Option<Amount>,
     spare_vmms: Option<u32>,
+    host_memory: Option<Amount>,
+    oversubscription: Option<f64>,
     confine: Option<bool>,
     cgroup: Option<PathBuf>,
     memory_budget: Option<Amount>,
@@ -96,10 +102,15 @@ fn parse_lease_time(text: &str) -> Result<Duration, String> {
         .ok_or(format!("the least is {MIN_LEASE_TIME:?}"))
 }
 
-fn half_of_the_memory() -> u64 {
-    static HALF: LazyLock<u64> =
-        LazyLock::new(|| sysinfo().map_or(u64::MAX, |it| it.ram_total() / 2));
-    *HALF
+fn all_memory() -> u64 {
+    static ALL: LazyLock<u64> = LazyLock::new(|| sysinfo().map_or(u64::MAX, |it| it.ram_total()));
+    *ALL
+}
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+fn oversubscribe(bytes: u64, ratio: f64) -> Result<u64, &'static str> {
+    let ratio = Some(ratio).filter(|&it| it > 0.0).ok_or("oversubscription: it must be above 0")?;
+    Ok((bytes as f64 * ratio) as u64)
 }
 
 impl Config {
@@ -142,6 +153,8 @@ impl Config {
             lease_time: amount("lease_time", written.lease_time, parse_lease_time)?
                 .unwrap_or(default.lease_time),
         };
+        let host_memory = amount("host_memory", written.host_memory, parse_cache_size)?
+            .unwrap_or_else(all_memory);
         let memory_budget = amount("memory_budget", written.memory_budget, parse_cache_size)?;
         Ok(Self {
             store,
@@ -150,13 +163,17 @@ impl Config {
             fault_timeout: amount("fault_timeout", written.fault_timeout, parse_duration)?
                 .unwrap_or(FAULT_TIMEOUT),
             spare_vmms: spare_vmms.ok_or(format!("spare_vmms: the limit is {MAX_SPARE_VMMS}"))?,
+            guest_memory: oversubscribe(
+                host_memory,
+                written.oversubscription.unwrap_or(OVERSUBSCRIPTION),
+            )?,
             confine: written.confine.unwrap_or(true),
             cgroup: Some(written.cgroup.unwrap_or(CGROUP.into()))
                 .filter(|path| path.is_absolute())
                 .ok_or("cgroup: give an absolute path")?,
             limits: Limits {
                 tuning,
-                memory_budget: memory_budget.unwrap_or_else(half_of_the_memory),
+                memory_budget: memory_budget.unwrap_or(host_memory / 2),
                 max_cold_starts: Some(written.max_cold_starts.unwrap_or(MAX_COLD_STARTS))
                     .filter(|&it| it > 0)
                     .ok_or("max_cold_starts: the least is 1")?,
@@ -197,6 +214,10 @@ mod tests {
             "memory_budget = 15",
             "disk_cache_size = '1x'",
             "lease_time = 3",
+            "host_memory = 'lots'",
+            "oversubscription = 0",
+            "oversubscription = nan",
+            "cgroup = 'mvm'",
             "shared_cache = ['a:1']",
         ] {
             assert!(

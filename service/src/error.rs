@@ -3,6 +3,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use mvm_store::Name;
+use mvm_wire::units::size;
 use tokio::task::JoinError;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -52,6 +53,11 @@ pub enum Error {
         "this host is at its limit of {0} cold starts; try again shortly or elsewhere, or raise max_cold_starts"
     )]
     ColdStarts(usize),
+    #[error(
+        "this host has no room for {} more: its VMs have {} of memory, and may have {}; stop some, or raise oversubscription",
+        size(*wanted), size(*promised), size(*limit)
+    )]
+    HostFull { promised: u64, wanted: u64, limit: u64 },
     #[error("{0}")]
     Handler(String),
     #[error("cannot {action} {}: {cause}", path.display())]

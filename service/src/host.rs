@@ -10,6 +10,7 @@ use tokio::task::spawn_blocking;
 
 use crate::error::{Error, Result};
 use crate::launch::Spares;
+use crate::ledger::Ledger;
 use crate::pager::Pager;
 use crate::pool::Pools;
 use crate::vm::Registry;
@@ -24,6 +25,7 @@ pub(crate) struct Host {
     /// The VMs of pools, and those that are being recorded or are about to replace another.
     pub backstage: Arc<Registry>,
     pub spares: Spares,
+    pub ledger: Ledger,
     pub pools: Pools,
     pub pager: Pager,
     pub shutdown: Notify,
@@ -40,6 +42,7 @@ impl Host {
             vms: Arc::new(Registry::new(home.vms())),
             backstage: Arc::new(Registry::new(home.backstage())),
             spares: Spares::default(),
+            ledger: Ledger::default(),
             pools: Pools::default(),
             pager: Pager::new(own.with_file_name("mvm-uffd-handler"), home.clone()),
             shutdown: Notify::new(),

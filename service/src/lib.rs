@@ -11,6 +11,7 @@ mod home;
 mod host;
 mod images;
 mod launch;
+mod ledger;
 mod pager;
 mod pool;
 mod server;

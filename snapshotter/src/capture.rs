@@ -95,7 +95,7 @@ impl Prepared {
 
     /// The disks go first, so that the memory's pages can be found among theirs.
     async fn write_maps(&mut self, captured: Captured, progress: &Progress) -> Result<Maps, Error> {
-        let Captured { is_incremental, pages, stream, disks, .. } = captured;
+        let Captured { is_incremental, pages, stream, freed, disks, .. } = captured;
         self.latest.take_if(|_| !is_incremental);
         let layout = self.lineage.layout.clone();
         if layout.disks.iter().filter(|(shape, _)| !shape.read_only).count() != disks.len() {
@@ -125,8 +125,9 @@ impl Prepared {
             };
             maps.insert(name, root);
         }
-        let runs = transfer::memory(stream, &pages).map_err(mvm_store::Error::Source)?;
         let base = self.base(MEMORY, &layout.memory);
+        let runs = transfer::memory(stream, (&pages, &freed), base.as_ref().map(MapReader::root));
+        let runs = runs.map_err(mvm_store::Error::Source)?;
         let root =
             self.draft.write_map(layout.config.pages(), base.as_ref(), runs, progress).await?;
         maps.insert(MEMORY.to_owned(), root);

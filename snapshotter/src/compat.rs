@@ -9,7 +9,7 @@ use mvm_vmm::Register::{self, Eax, Ebx, Ecx, Edx};
 use mvm_vmm::{CpuModel, MachineConfig};
 
 /// The CPUID registers in which each bit promises a feature.
-const FEATURES: &[(u32, u32, Register)] = &[
+pub(crate) const FEATURES: &[(u32, u32, Register)] = &[
     (1, 0, Ecx),
     (1, 0, Edx),
     (6, 0, Eax),
@@ -91,7 +91,13 @@ impl HostCpu {
         };
         let bits = host.physical_address_bits();
         let differences = [
-            lacks("features", missing_features(guest, host)),
+            lacks(
+                "features",
+                missing_features(
+                    |(leaf, subleaf, register)| guest.register(leaf, subleaf, register),
+                    host,
+                ),
+            ),
             lacks("MSRs", msrs.iter().map(|msr| format!("{msr:#x}")).collect()),
             (!same_xsave_layout(guest, host))
                 .then(|| "this host saves vector registers in another layout".to_owned()),
@@ -106,11 +112,14 @@ impl HostCpu {
     }
 }
 
-fn missing_features(guest: &CpuModel, host: &CpuModel) -> Vec<String> {
+/// Names what `host` lacks of the bits that are `wanted` in each register.
+pub(crate) fn missing_features(
+    wanted: impl Fn((u32, u32, Register)) -> u32,
+    host: &CpuModel,
+) -> Vec<String> {
     let (mut named, mut unnamed) = (Vec::new(), Vec::new());
     for &place @ (leaf, subleaf, register) in FEATURES {
-        let mut missing = guest.register(leaf, subleaf, register);
-        missing &= !host.register(leaf, subleaf, register);
+        let mut missing = wanted(place) & !host.register(leaf, subleaf, register);
         for &(_, bit, name) in NAMES.iter().filter(|(at, ..)| *at == place) {
             if missing & 1 << bit != 0 {
                 named.push(name.to_owned());

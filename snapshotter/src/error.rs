@@ -14,4 +14,6 @@ pub enum Error {
         differences.join("; ")
     )]
     Incompatible { name: Name, differences: Vec<String> },
+    #[error("this host's CPU is below that template: it lacks {}", .0.join(", "))]
+    Template(Vec<String>),
 }

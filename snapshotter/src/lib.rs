@@ -10,6 +10,7 @@ mod error;
 mod layout;
 mod record;
 mod restore;
+mod template;
 mod transfer;
 
 pub use capture::{Lineage, Prepared, Request};
@@ -18,5 +19,6 @@ pub use error::Error;
 pub use layout::{Layout, memory_bytes};
 pub use record::{Recorded, record};
 pub use restore::{Contents, RestorePlan};
+pub use template::CpuTemplate;
 
 const _: () = assert!(mvm_store::PAGE_SIZE == mvm_vmm::PAGE_SIZE);

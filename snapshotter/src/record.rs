@@ -49,7 +49,7 @@ pub async fn record(
 
 /// KVM asks for write access even when a guest only reads, so a page's own copy proves nothing.
 async fn changed_pages(base: &MapReader, captured: Captured) -> mvm_store::Result<HashSet<PageNo>> {
-    let runs = transfer::memory(captured.stream, &captured.pages);
+    let runs = transfer::memory(captured.stream, (&captured.pages, &captured.freed), None);
     let mut runs = pin!(runs.map_err(mvm_store::Error::Source)?.map_err(mvm_store::Error::Source));
     let (mut changed, zero) = (HashSet::new(), ContentHash::of(&[0; PAGE_SIZE]));
     while let Some(run) = runs.try_next().await? {

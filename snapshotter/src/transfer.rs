@@ -14,25 +14,44 @@ use tokio::task::spawn_blocking;
 
 const PARALLEL_READS: usize = 4;
 
-/// `stream` has the pages end to end.
+/// `stream` has `pages` end to end. Those that are `freed` come as zeroes, where `base` has data.
 pub(crate) fn memory(
     stream: Fd,
-    pages: &PageSet,
+    (pages, freed): (&PageSet, &PageSet),
+    base: Option<&MapRoot>,
 ) -> io::Result<impl Stream<Item = io::Result<PageRun>> + Send + use<>> {
     let stream: UnixStream = stream.into_owned()?;
     stream.set_nonblocking(true)?;
-    let ranges = pages.runs(LEAF_PAGES).collect::<Vec<_>>().into_iter();
-    let state = (tokio::net::UnixStream::from_std(stream)?, ranges);
+    let sent = pages.runs(LEAF_PAGES).map(|range| (range, true));
+    let mut ranges: Vec<_> = sent.chain(hiding_data(freed, base).map(|it| (it, false))).collect();
+    ranges.sort_by_key(|(range, _)| range.first);
+    let state = (tokio::net::UnixStream::from_std(stream)?, ranges.into_iter());
     Ok(stream::try_unfold(state, async |(mut stream, mut ranges)| {
-        let Some(range) = ranges.next() else { return Ok(None) };
-        let mut data = BytesMut::with_capacity(range.bytes()).limit(range.bytes());
-        while data.has_remaining_mut() {
-            if stream.read_buf(&mut data).await? == 0 {
-                return Err(io::Error::other("the process that held the VM's memory has ended"));
-            }
-        }
-        Ok(Some((run(range, data.into_inner().freeze()), (stream, ranges))))
+        let data = match ranges.next() {
+            None => return Ok(None),
+            Some((range, true)) => run(range, receive(&mut stream, range.bytes()).await?),
+            Some((range, false)) => run(range, vec![0; range.bytes()].into()),
+        };
+        Ok(Some((data, (stream, ranges))))
     }))
+}
+
+async fn receive(stream: &mut tokio::net::UnixStream, len: usize) -> io::Result<Bytes> {
+    let mut data = BytesMut::with_capacity(len).limit(len);
+    while data.has_remaining_mut() {
+        if stream.read_buf(&mut data).await? == 0 {
+            return Err(io::Error::other("the process that held the VM's memory has ended"));
+        }
+    }
+    Ok(data.into_inner().freeze())
+}
+
+/// A guest may give up all of a disk or of its memory, and most of that is zero already.
+fn hiding_data(zeroed: &PageSet, base: Option<&MapRoot>) -> impl Iterator<Item = PageRange> {
+    zeroed.runs(LEAF_PAGES).filter(move |range| {
+        let ends = [range.first, range.first + range.count - 1].map(|page| PageNo(page).leaf());
+        base.is_some_and(|base| ends.into_iter().any(|leaf| !base.is_zero(leaf)))
+    })
 }
 
 /// Also returns the size of all the runs.
@@ -40,12 +59,7 @@ pub(crate) fn disk(
     changes: DiskChanges,
     base: Option<&MapRoot>,
 ) -> io::Result<(impl Stream<Item = io::Result<PageRun>> + Send + use<>, u64)> {
-    // A guest may discard a whole disk, and most of that is zero already.
-    let hides_data = |range: &PageRange| {
-        let ends = [range.first, range.first + range.count - 1].map(|page| PageNo(page).leaf());
-        base.is_some_and(|base| ends.into_iter().any(|leaf| !base.is_zero(leaf)))
-    };
-    let discarded = changes.discarded.runs(LEAF_PAGES).filter(hides_data);
+    let discarded = hiding_data(&changes.discarded, base);
     let mut ranges: Vec<(PageRange, Option<Arc<OverlayFile>>)> =
         discarded.map(|range| (range, None)).collect();
     for layer in changes.layers {

@@ -3,6 +3,7 @@
 mod copies;
 mod disks;
 mod exec;
+mod fairness;
 mod identity;
 mod network;
 mod running;

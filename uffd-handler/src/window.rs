@@ -62,7 +62,11 @@ impl Window {
 
     /// Maps `page`, and wakes whoever waits for it. If it has just been evicted, that faults again.
     pub fn answer(&self, page: PageNo, reach: Reach) -> io::Result<()> {
-        self.mapped.lock().entry(page.leaf()).and_modify(|(_, done)| *done &= !bit(page));
+        // A page that faults again was most likely freed by the guest, along with its neighbours.
+        let lost = if matches!(reach, Reach::Far) { u128::MAX } else { bit(page) };
+        self.mapped.lock().entry(page.leaf()).and_modify(|(_, done)| {
+            *done &= if *done & bit(page) == 0 { u128::MAX } else { !lost };
+        });
         self.base.note_fault(page.leaf());
         for (leaf, mut wanted) in by_leaf(reach.around(page)) {
             if leaf != page.leaf() {

@@ -40,6 +40,8 @@ pub struct Captured {
     pub pages: PageSet,
     /// A stream of their bytes, in ascending order.
     pub stream: Fd,
+    /// More pages that have changed: the guest has given them up, so they count as zero.
+    pub freed: PageSet,
     /// One for each writable disk, in order.
     pub disks: Vec<DiskChanges>,
     pub pause: Duration,
@@ -91,14 +93,16 @@ impl Captures {
         let (began, still) = (Instant::now(), machine.freeze()?);
         let (state, ram) = (still.save()?, machine.ram().settle()?);
         let (disks, disk_marks) = seal_disks(machine, order.overlays, since)?;
-        let (pages, ram_mark) = ram.changes(since.map(|marks| &marks.ram));
+        let (mut pages, ram_mark) = ram.changes(since.map(|marks| &marks.ram));
+        let freed = &pages & &ram.freed();
+        pages -= &freed;
         let holder = ram.send(&pages, sink.as_fd())?;
         let hold = order.hold.then_some(still);
         let pause = began.elapsed();
 
         let (state, stream, is_incremental) = (state.encode(), Fd::new(stream), since.is_some());
         let marks = Arc::new(Marks { ram: ram_mark, disks: disk_marks });
-        let captured = Captured { state, is_incremental, pages, stream, disks, pause };
+        let captured = Captured { state, is_incremental, pages, stream, freed, disks, pause };
         Ok((captured, Reading { _hold: hold, marks, _holder: holder }))
     }
 

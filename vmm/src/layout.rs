@@ -1,6 +1,10 @@
 //! The guest's physical address space, ports and interrupts. Snapshots depend on all of it.
 
+use std::ops::Range;
+
 use vm_memory::GuestAddress;
+
+use crate::PAGE_SIZE;
 
 pub const GDT: GuestAddress = GuestAddress(0x500);
 pub const BOOT_PARAMS: GuestAddress = GuestAddress(0x7000);
@@ -44,9 +48,10 @@ impl Slot {
     pub const RNG: Self = Self(0);
     pub const VSOCK: Self = Self(1);
     pub const NET: Self = Self(2);
+    pub const BALLOON: Self = Self(13);
 
     pub fn disks() -> impl Iterator<Item = Self> {
-        (3..GENERATION_IRQ - FIRST_SLOT_IRQ).map(Self)
+        (3..Self::BALLOON.0).map(Self)
     }
 
     pub fn address(self) -> u32 {
@@ -62,4 +67,29 @@ impl Slot {
 pub fn ram_ranges(bytes: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
     let low = bytes.min(HOLE_START.0);
     [(GuestAddress(0), low), (HOLE_END, bytes - low)].into_iter().filter(|&(_, len)| len > 0)
+}
+
+/// The numbers of the whole pages in a range of addresses, unless it meets the hole.
+pub fn pages_in(start: u64, len: u64) -> Option<Range<u32>> {
+    let end = start.checked_add(len)?;
+    let gap = if end <= HOLE_START.0 { 0 } else { HOLE_END.0 - HOLE_START.0 };
+    let page = PAGE_SIZE as u64;
+    let numbers = (gap == 0 || start >= HOLE_END.0)
+        .then(|| (start - gap).div_ceil(page)..(end - gap) / page)?;
+    Some(numbers.start.try_into().ok()?..numbers.end.try_into().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_are_numbered_without_the_hole() {
+        const GIB: u64 = 1 << 30;
+        assert_eq!(pages_in(100, 3 * 4096), Some(1..3));
+        assert_eq!(pages_in(4 * GIB + 4096, 4096), Some(786_433..786_434));
+        for (start, len) in [(3 * GIB - 4096, 8192), (4 * GIB - 4096, 8192), (u64::MAX, 2)] {
+            assert_eq!(pages_in(start, len), None);
+        }
+    }
 }

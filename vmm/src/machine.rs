@@ -13,7 +13,7 @@ use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
 use crate::error::{Error, Result};
 use crate::memory::Ram;
 use crate::vm::Vm;
-use crate::{CpuModel, MachineConfig, MachineState};
+use crate::{CpuModel, Fittings, MachineConfig, MachineState};
 
 /// What a machine is connected to on this host. None of it is part of a snapshot.
 pub(crate) struct Host {
@@ -65,12 +65,18 @@ impl Blank {
         &self.vm.ram
     }
 
-    pub fn boot(self, files: BootFiles, has_agent: bool, host: Host) -> Result<Machine> {
+    pub fn boot(self, files: BootFiles, fittings: Fittings, host: Host) -> Result<Machine> {
         self.vm.ram.boot()?;
         self.vcpus.iter().try_for_each(Vcpu::power_on)?;
         let disks = &host.backends.disks;
-        boot::load(self.config, self.vm.ram.guest(), &self.vcpus[0], files, disks.len())?;
-        self.finish(DevicesState::at_power_on(disks, has_agent), host)
+        boot::load(
+            self.config,
+            self.vm.ram.guest(),
+            &self.vcpus[0],
+            files,
+            &fittings.slots(disks.len()),
+        )?;
+        self.finish(DevicesState::at_power_on(disks, fittings), host)
     }
 
     /// The RAM must have its content.

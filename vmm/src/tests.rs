@@ -48,7 +48,7 @@ impl Guest {
             cmdline: "witness.heap=4 witness.hot=1".to_owned(),
         };
         let cpu = CpuModel::of_host().unwrap();
-        let boot = |host| Blank::new(config(), cpu)?.boot(files, false, host);
+        let boot = |host| Blank::new(config(), cpu)?.boot(files, Default::default(), host);
         let guest = Self::build(boot).unwrap();
         guest.machine.vcpus.resume();
         guest.wait_for("READY\n");

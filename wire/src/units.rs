@@ -15,7 +15,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 /// Reads `512`, `512M`, `512mb` or `0.5GiB` as bytes. Units are binary, and a bare number is MiB.
-pub fn parse_memory(text: &str) -> Result<u64, String> {
+pub fn parse_size(text: &str) -> Result<u64, String> {
     let refuse = || format!("{text:?} is no size; write it like 512, 512M or 0.5GiB");
     let text = text.trim().to_ascii_lowercase();
     let (number, unit) =
@@ -32,12 +32,14 @@ pub fn parse_memory(text: &str) -> Result<u64, String> {
     let bytes = || {
         let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
         let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-        // Memory comes in whole MiB, which 0.3G is not.
-        let bytes =
-            digits.checked_mul(1 << shift)?.div_ceil(scale).checked_next_multiple_of(1 << 20)?;
-        Some(bytes.try_into().unwrap_or(u64::MAX))
+        Some(digits.checked_mul(1 << shift)?.div_ceil(scale).try_into().unwrap_or(u64::MAX))
     };
     bytes().ok_or_else(refuse)
+}
+
+/// Like `parse_size`. Memory comes in whole MiB, which 0.3G is not.
+pub fn parse_memory(text: &str) -> Result<u64, String> {
+    Ok(parse_size(text)?.checked_next_multiple_of(1 << 20).unwrap_or(u64::MAX))
 }
 
 pub fn size(bytes: u64) -> String {

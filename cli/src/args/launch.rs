@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use clap::Args;
 use ipnet::Ipv4Net;
-use mvm_service::types::{self, Net, Port};
+use mvm_service::types::{self, CpuTemplate, Net, Port};
 use mvm_store::Name;
 use mvm_vmm::Allow;
 use mvm_wire::units::{parse_duration, parse_memory};
 use regex::bytes::Regex;
 
-use super::Process;
+use super::{Limits, Process};
 
 #[derive(Args)]
 pub struct Run {
@@ -48,6 +48,8 @@ pub struct Run {
     #[command(flatten)]
     pub machine: Machine,
     #[command(flatten)]
+    pub limits: Limits,
+    #[command(flatten)]
     pub instance: Instance,
 }
 
@@ -60,6 +62,12 @@ pub struct Machine {
     /// vCPUs, from 1 to 32 [default: 1]
     #[arg(long, value_name = "N")]
     pub cpus: Option<u32>,
+    /// Show no more of the CPU than x86-64-v2, -v3 or -v4, so that older hosts can restore it
+    #[arg(long, value_name = "LEVEL")]
+    pub cpu_template: Option<CpuTemplate>,
+    /// Leave out the device through which the guest gives its free memory back
+    #[arg(long)]
+    pub no_balloon: bool,
     /// Room for what is written over the image, from 16M to 256G [default: 10G]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     pub disk_size: Option<u64>,

@@ -3,6 +3,7 @@
 mod guest;
 mod key;
 mod launch;
+mod limits;
 mod pool;
 mod stored;
 
@@ -10,12 +11,13 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, Parser, Subcommand};
 use mvm_store::{KeySource, Name, StoreUrl};
 use mvm_wire::units::{parse_duration, parse_memory};
 
 pub use self::guest::*;
 pub use self::launch::*;
+pub use self::limits::*;
 pub use self::pool::*;
 pub use self::stored::*;
 
@@ -81,13 +83,8 @@ pub enum Command {
     Resume { vm: Name },
     /// Wait until a VM has ended, and print its exit code
     Wait { vm: Name },
-    /// Change a VM's time to live
-    Update {
-        vm: Name,
-        /// Stop it this long from now, or never with `none`
-        #[arg(long, value_name = "TIME", value_parser = parse_ttl)]
-        ttl: Ttl,
-    },
+    /// Change a VM's time to live, its limits or its balloon
+    Update(Update),
     /// End VMs, discard their writes and free their names
     Stop {
         #[arg(required = true, value_name = "VM")]
@@ -121,6 +118,23 @@ pub enum Command {
     },
     /// Run a shell or a command on an emulated host with a full KVM
     Lab(Lab),
+}
+
+#[derive(Args)]
+#[command(group(
+    ArgGroup::new("change").required(true).multiple(true)
+        .args(["ttl", "balloon", "disk_ops", "disk_bandwidth", "net_ops", "net_bandwidth"])
+))]
+pub struct Update {
+    pub vm: Name,
+    /// Stop it this long from now, or never with `none`
+    #[arg(long, value_name = "TIME", value_parser = parse_ttl)]
+    pub ttl: Option<Ttl>,
+    /// Ask the guest to do without this much of its memory; 0 gives it all back
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    pub balloon: Option<u64>,
+    #[command(flatten)]
+    pub limits: Limits,
 }
 
 #[derive(Args)]

@@ -51,7 +51,7 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Cp { source, target } => copy::run(&client()?, out, &source, &target).await,
         Command::Image(command) => image::run(&store_client()?, out, command).await,
         Command::Wait { vm } => vm::wait(&client()?, out, &vm).await.map(success),
-        Command::Update { vm, ttl } => vm::update(&client()?, out, &vm, ttl.0).await.map(success),
+        Command::Update(args) => vm::update(&client()?, out, args).await.map(success),
         Command::Stop { vms } => remove_each(&client()?, out, "vms", vms, false).await,
         Command::Snapshot(command) => snapshot::run(&store_client()?, out, command).await,
         Command::Store(command) => store::run(&store_client()?, out, command).await,

@@ -65,6 +65,9 @@ async fn request(client: &Client, args: Run) -> Result<RunVm> {
         cmdline: machine.cmdline.unwrap_or_default(),
         memory_bytes: machine.memory,
         cpus: machine.cpus,
+        cpu_template: machine.cpu_template,
+        balloon: Some(!machine.no_balloon),
+        limits: args.limits.into(),
         disk_bytes: machine.disk_size,
         disks,
         entrypoint: args

@@ -1,14 +1,12 @@
-use std::time::Duration;
-
 use anyhow::Result;
-use mvm_service::types::{DiskInfo, ForkVm, Restored, UpdateVm, VmInfo};
+use mvm_service::types::{DiskInfo, ForkVm, RateLimit, Restored, UpdateVm, VmInfo};
 use mvm_store::Name;
 use mvm_vmm::Protection;
 use mvm_wire::units::size;
 
 use super::instance::show_clones;
 use super::millis;
-use crate::args::Fork;
+use crate::args::{Fork, Update};
 use crate::client::{Client, Lost};
 use crate::output::{self, Output};
 
@@ -30,14 +28,11 @@ pub async fn wait(client: &Client, out: Output, name: &Name) -> Result<()> {
     out.show(&ended(client, name).await?, |vm| vm.exit_code.unwrap_or_default().to_string())
 }
 
-pub async fn update(
-    client: &Client,
-    out: Output,
-    name: &Name,
-    ttl: Option<Duration>,
-) -> Result<()> {
-    let vm: VmInfo =
-        client.patch(&format!("/vms/{name}"), &UpdateVm { ttl_ms: ttl.map(millis) }).await?;
+pub async fn update(client: &Client, out: Output, args: Update) -> Result<()> {
+    let Update { vm, ttl, balloon: balloon_bytes, limits } = args;
+    let request =
+        UpdateVm { ttl_ms: ttl.map(|it| it.0.map(millis)), limits: limits.into(), balloon_bytes };
+    let vm: VmInfo = client.patch(&format!("/vms/{vm}"), &request).await?;
     out.show(&vm, |vm| vm.name.to_string())
 }
 
@@ -82,6 +77,11 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("vCPUs", Some(vm.cpus.to_string())),
             ("Memory", Some(size(vm.memory_bytes))),
             ("Disks", disks(&vm.disks)),
+            ("Balloon", vm.balloon_bytes.filter(|&bytes| bytes > 0).map(size)),
+            ("Disk ops", rate(vm.limits.disk_ops, |count| count.to_string())),
+            ("Disk bandwidth", rate(vm.limits.disk_bytes, size)),
+            ("Net ops", rate(vm.limits.net_ops, |count| count.to_string())),
+            ("Net bandwidth", rate(vm.limits.net_bytes, size)),
             ("Protections", Some(protections(&vm.protections))),
             ("Ports", ports(vm)),
             ("Expires", vm.expires.clone()),
@@ -109,6 +109,12 @@ pub async fn control(client: &Client, out: Output, name: &Name, action: &str) ->
 
 fn state(vm: &VmInfo) -> String {
     format!("{:?}", vm.state).to_lowercase()
+}
+
+fn rate(limit: Option<Option<RateLimit>>, show: fn(u64) -> String) -> Option<String> {
+    let RateLimit { per_second, burst } = limit??;
+    let burst = burst.unwrap_or(per_second);
+    Some(format!("{} a second, in bursts of {}", show(per_second.get()), show(burst.get())))
 }
 
 fn ports(vm: &VmInfo) -> Option<String> {

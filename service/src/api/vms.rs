@@ -1,5 +1,4 @@
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use axum::Json;
 use axum::extract::rejection::{BytesRejection, QueryRejection};
@@ -16,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::launch;
 use crate::stopwatch::Stopwatch;
-use crate::types::{self, Answer, Ask, ForkVm, InputSent, LogQuery, Removed, Restored};
+use crate::types::{Answer, Ask, ForkVm, InputSent, LogQuery, Removed, Restored};
 use crate::types::{RunVm, UpdateVm, VmInfo};
 use crate::vm::{Question, Vm};
 
@@ -63,10 +62,7 @@ pub(super) async fn update(
     vm: NamedVm,
     Body(request): Body<UpdateVm>,
 ) -> Result<Json<VmInfo>> {
-    let expires = types::duration("ttl_ms", request.ttl_ms)?.map(|ttl| SystemTime::now() + ttl);
-    let written = vm.0.update(|record| record.expires = expires);
-    vm.0.watch_expiry();
-    written?;
+    vm.0.adjust(request).await?;
     Ok(inspect(host, vm).await)
 }
 

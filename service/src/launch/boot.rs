@@ -7,6 +7,7 @@ use mvm_linux::Kernel;
 use mvm_snapshotter::Layout;
 use mvm_store::{ContentHash, MapRoot, PAGE_SIZE, Store};
 use mvm_uffd_handler::Prefetch;
+use mvm_vmm::{BalloonSettings, Fittings, RateLimits};
 use mvm_vmm::{DiskShape, MAX_DISK_BYTES, MAX_DISKS, MachineConfig, Source};
 use regex::bytes::Regex;
 use tokio::task::spawn_blocking;
@@ -29,6 +30,8 @@ const MIN_DISK: u64 = 16 << 20;
 const MAX_ADDED_DISKS: usize = MAX_DISKS - 2;
 /// The console is the application's log, and the kernel's self-tests only slow a boot down.
 const IMAGE_CMDLINE: &str = "loglevel=3 cryptomgr.notests";
+const BALLOON: BalloonSettings =
+    BalloonSettings { pages: 0, deflate_on_oom: true, free_page_reporting: true };
 
 /// Boots a VM, and waits until it is ready. `store` is opened only if the VM needs one.
 pub(crate) async fn run(
@@ -72,10 +75,17 @@ pub(crate) async fn run(
     let cache = host.home.kernel_cache();
     let mut files = spawn_blocking(move || boot_files::open(&kernel, initrd, &cache)).await??;
     files.sample.extend(image.iter().flat_map(|image| image.id.to_string().into_bytes()));
-    let cpu = host.cpu().await?.model.clone();
+    let (own, disks) = (&host.cpu().await?.model, layout.disks.len());
+    let cpu =
+        request.cpu_template.map_or_else(|| Ok(own.clone()), |template| template.apply(own))?;
+    let fittings = Fittings {
+        has_agent,
+        balloon: request.balloon.unwrap_or(true).then_some(BALLOON),
+        limits: request.limits.check(disks)?.over(&RateLimits::default(), disks),
+    };
     let blueprint = Blueprint {
         cpu,
-        source: Source::Boot { kernel: files.kernel, initrd: files.initrd, cmdline, has_agent },
+        source: Source::Boot { kernel: files.kernel, initrd: files.initrd, cmdline, fittings },
         disks: disks::plan(&layout, disk_bases, Vec::new()),
         descent: Descent {
             layout,

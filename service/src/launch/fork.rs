@@ -24,6 +24,7 @@ pub(crate) async fn fork(
         (request, parent.record());
     let layout = &descent.layout;
     let settings = Settings::new(instance, count.unwrap_or(1), layout.has_agent, &host.home)?;
+    settings.check_room(host, count.unwrap_or(1), layout.config)?;
     let reservations = clones::reserve(host, &settings, count, &parent.name)?;
     let mut disk_bases = Vec::new();
     if !layout.disks.is_empty() {

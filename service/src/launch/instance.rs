@@ -6,12 +6,13 @@ use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mvm_agent::protocol::{Identity, Network, Wish};
-use mvm_vmm::Links;
+use mvm_vmm::{Links, MachineConfig};
 use mvm_wire::Fd;
 use mvm_wire::mailbox::MAX_METADATA;
 
 use super::network;
 use crate::error::{Error, Result};
+use crate::host::Host;
 use crate::types::{self, Instance, MAX_COUNT, Port};
 use crate::vm::{Confinement, Descent, Record, VmDir};
 use crate::{Config, Home};
@@ -87,6 +88,10 @@ impl Settings {
             });
         };
         Err(Error::Invalid(problem))
+    }
+
+    pub fn check_room(&self, host: &Host, count: u32, machine: MachineConfig) -> Result<()> {
+        host.ledger.check(u64::from(count) * machine.memory_bytes(), self.config.guest_memory)
     }
 
     /// Opens one VM's ports and network.

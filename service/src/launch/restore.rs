@@ -46,6 +46,7 @@ pub(crate) async fn restore(
         return Ok(vec![replace::replace(host, &old, &blueprint, &settings, watch).await?]);
     }
     let settings = Settings::new(instance, count.unwrap_or(1), has_agent, &host.home)?;
+    settings.check_room(host, count.unwrap_or(1), restorable.plan.layout.config)?;
     let reservations = clones::reserve(host, &settings, count, &restorable.origin.snapshot)?;
     let blueprint = restorable.open(host, prefetch.into(), eager).await?;
     watch.lap("bases");

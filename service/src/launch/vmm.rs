@@ -62,7 +62,9 @@ pub(super) async fn start(
     let (dir, descent) = (reservation.dir.clone(), blueprint.descent.clone());
     let (config, cpu) = (descent.layout.config, blueprint.cpu.clone());
     let shell = Shell { config, cpu, is_confined: settings.config.confine };
+    settings.check_room(host, 1, config)?;
     let mut vmm = NewVmm::obtain(host, &shell, &dir).await?;
+    host.ledger.admit(&vmm.process, config.memory_bytes(), settings.config.guest_memory)?;
     let ((links, pending), mut disks) = (settings.connect(&dir).await?, blueprint.disks.clone());
     if !disks.is_empty() {
         let (dir, layout, is_boot) = (dir.clone(), descent.layout.clone(), !descent.is_clone());

@@ -2,6 +2,7 @@
 
 mod images;
 mod instance;
+mod limits;
 mod pools;
 mod requests;
 mod snapshots;
@@ -10,12 +11,14 @@ mod vms;
 
 use std::time::Duration;
 
+pub use mvm_snapshotter::CpuTemplate;
 use mvm_store::Name;
 use mvm_wire::units::parse_duration;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::images::*;
 pub use self::instance::*;
+pub use self::limits::*;
 pub use self::pools::*;
 pub use self::requests::*;
 pub use self::snapshots::*;
@@ -60,6 +63,11 @@ pub struct Shutdown {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Removed {
     pub name: Name,
+}
+
+/// Tells a field that is null from one that is left out.
+fn given<'de, T: Deserialize<'de>, D: Deserializer<'de>>(field: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(field).map(Some)
 }
 
 /// A duration from a request, within the limits of `parse_duration`.

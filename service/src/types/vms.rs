@@ -8,7 +8,7 @@ use mvm_store::{Name, SnapshotId};
 use mvm_vmm::Protection;
 use serde::{Deserialize, Serialize};
 
-use super::{Instance, Port};
+use super::{CpuTemplate, Instance, Limits, Port, given};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,6 +22,11 @@ pub struct RunVm {
     pub cmdline: String,
     pub memory_bytes: Option<u64>,
     pub cpus: Option<u32>,
+    pub cpu_template: Option<CpuTemplate>,
+    /// It has one unless this is false.
+    pub balloon: Option<bool>,
+    #[serde(default)]
+    pub limits: Limits,
     /// The size of the writable layer over the image.
     pub disk_bytes: Option<u64>,
     #[serde(default)]
@@ -76,6 +81,10 @@ pub struct VmInfo {
     pub memory_bytes: u64,
     pub disks: Vec<DiskInfo>,
     pub protections: Vec<Protection>,
+    pub limits: Limits,
+    /// How much the guest is asked to do without, if it has a balloon.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub balloon_bytes: Option<u64>,
     pub created: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires: Option<String>,
@@ -129,12 +138,15 @@ pub struct InputSent {
     pub log_offset: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// What is left out stays as it is.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct UpdateVm {
-    /// Counted from now. It must be given, and null lifts the limit.
-    #[serde(deserialize_with = "Option::deserialize")]
-    pub ttl_ms: Option<u64>,
+    /// Counted from now. Null lifts the limit.
+    #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    pub ttl_ms: Option<Option<u64>>,
+    pub limits: Limits,
+    pub balloon_bytes: Option<u64>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -49,6 +49,9 @@ async fn adopt(host: &Arc<Host>, registry: &Arc<Registry>, name: Name) -> Result
     };
     let process = find_process(&dir, &record).map(|process| Watched::new(record.pid, process));
     let process = process.transpose()?.map(Arc::new);
+    process
+        .iter()
+        .for_each(|vmm| host.ledger.note(vmm, record.descent.layout.config.memory_bytes()));
     let vm = reservation.fill(record.clone(), Arc::default(), process)?;
     let is_backstage = Arc::ptr_eq(registry, &host.backstage);
     if is_backstage && record.pool.is_none() {

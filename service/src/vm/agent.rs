@@ -52,7 +52,7 @@ impl Vm {
         if !self.has_agent() {
             return Err(Error::NoAgent(self.name.clone()));
         }
-        match self.call("reach", |vmm| vmm.activity()).await? {
+        match self.call("reach", |vmm| vmm.status()).await?.activity {
             Activity::Paused => Err(Error::Paused(self.name.clone())),
             _ if self.is_booting.load(Ordering::Relaxed) => Err(Error::Booting(self.name.clone())),
             _ => Ok(()),

@@ -1,5 +1,6 @@
 //! The VMs of this host, as the service knows them.
 
+mod adjust;
 mod adopt;
 mod agent;
 mod ask;
@@ -15,7 +16,7 @@ use std::time::Duration;
 
 use mvm_store::{Name, SnapshotId};
 use mvm_uffd_handler::Counters;
-use mvm_vmm::{Activity, Vmm};
+use mvm_vmm::{Activity, PAGE_SIZE, Vmm};
 use mvm_wire::ExitRecord;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -31,7 +32,7 @@ pub(crate) use self::registry::{Registry, Reservation};
 pub(crate) use self::watched::{Watched, readable};
 use crate::error::{Error, Result};
 use crate::pager::Report;
-use crate::types::{self, PagingInfo, VmInfo, VmState};
+use crate::types::{self, Limits, PagingInfo, VmInfo, VmState};
 
 /// How long `ps` waits for a VMM before it shows it as stalled.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
@@ -57,6 +58,8 @@ pub(crate) struct Vm {
     pub is_booting: AtomicBool,
     /// Holds the task that stops the VM when its time is over.
     expiry: Mutex<JoinSet<()>>,
+    /// Locked while its limits are read and written back.
+    adjusting: tokio::sync::Mutex<()>,
 }
 
 impl Vm {
@@ -95,6 +98,7 @@ impl Vm {
             undertaker,
             is_booting,
             expiry,
+            adjusting: Default::default(),
         })
     }
 
@@ -184,7 +188,10 @@ impl Vm {
 
     /// `report` is needed for a paged VM.
     pub async fn info(&self, report: Option<&Report>) -> VmInfo {
-        let activity = self.call("reach", |vmm| vmm.with_timeout(STATUS_TIMEOUT).activity()).await;
+        let status = self.call("reach", |vmm| vmm.with_timeout(STATUS_TIMEOUT).status()).await;
+        let limits = status.as_ref().map(|it| Limits::of(&it.limits)).unwrap_or_default();
+        let balloon = status.as_ref().ok().and_then(|it| it.balloon);
+        let activity = status.map(|it| it.activity);
         let (record, exit) = (self.record(), self.exit.borrow().clone());
         let Descent { layout, store, image, origin, forked_from, .. } = record.descent;
         let report = report.filter(|_| store.is_some() && exit.is_none());
@@ -211,6 +218,8 @@ impl Vm {
             memory_bytes: layout.config.memory_bytes(),
             disks: disk_infos(&layout),
             protections: record.confinement.protections,
+            limits,
+            balloon_bytes: balloon.map(|pages| u64::from(pages) * PAGE_SIZE as u64),
             created: types::timestamp(record.created),
             expires: record.expires.map(types::timestamp),
             image,

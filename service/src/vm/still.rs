@@ -35,7 +35,8 @@ impl Vm {
 
     /// Lets a paused guest run during `work` if it has an agent, which could not do its part else.
     pub async fn awake<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        if !self.has_agent() || self.call("reach", |vmm| vmm.activity()).await? != Activity::Paused
+        if !self.has_agent()
+            || self.call("reach", |vmm| vmm.status()).await?.activity != Activity::Paused
         {
             return work.await;
         }

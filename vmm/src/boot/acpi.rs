@@ -11,14 +11,14 @@ use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
 
 use crate::devices::{Devices, SOFT_OFF};
-use crate::layout;
+use crate::layout::{self, Slot};
 
 const OEM: [u8; 6] = *b"MVM   ";
 const OEM_TABLE: [u8; 8] = *b"MICROVM ";
 const OEM_REVISION: u32 = 1;
 
 /// The bytes that go at `layout::ACPI`.
-pub(super) fn tables(cpus: u8, disks: usize) -> Vec<u8> {
+pub(super) fn tables(cpus: u8, slots: &[Slot]) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut place = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(16), 0);
@@ -26,7 +26,7 @@ pub(super) fn tables(cpus: u8, disks: usize) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = place(&dsdt(disks));
+    let dsdt = place(&dsdt(slots));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, OEM_REVISION);
     xsdt.add_entry(place(&fadt(dsdt)));
     xsdt.add_entry(place(&madt(cpus)));
@@ -36,10 +36,10 @@ pub(super) fn tables(cpus: u8, disks: usize) -> Vec<u8> {
     bytes
 }
 
-fn dsdt(disks: usize) -> Sdt {
+fn dsdt(slots: &[Slot]) -> Sdt {
     const HEADER_LEN: u32 = 36;
     let mut body = Vec::new();
-    Devices::describe(disks, &mut body);
+    Devices::describe(slots, &mut body);
     aml::Name::new("_S5_".into(), &aml::Package::new(vec![&SOFT_OFF])).to_aml_bytes(&mut body);
     let mut table = Sdt::new(*b"DSDT", HEADER_LEN, 6, OEM, OEM_TABLE, OEM_REVISION);
     table.append_slice(&body);

@@ -40,7 +40,7 @@ pub(crate) fn load(
     memory: &GuestMemoryMmap,
     vcpu: &Vcpu,
     mut files: BootFiles,
-    disks: usize,
+    slots: &[layout::Slot],
 ) -> Result<()> {
     let cmdline = &files.cmdline;
     if cmdline.len() > MAX_CMDLINE || cmdline.contains('\0') {
@@ -69,7 +69,7 @@ pub(crate) fn load(
     }
     write(memory, layout::BOOT_PARAMS, vm_memory::ByteValued::as_slice(&params))?;
     write(memory, layout::CMDLINE, format!("{BASE_CMDLINE} {cmdline}\0").as_bytes())?;
-    write(memory, layout::ACPI, &acpi::tables(config.cpus(), disks))?;
+    write(memory, layout::ACPI, &acpi::tables(config.cpus(), slots))?;
     long_mode::enter(memory, &vcpu.fd, entry)
 }
 

@@ -12,8 +12,8 @@ use mvm_wire::{Channel, Error, Fd, Process, frame};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Activity, Order, Request, Shell, Start, TRIAL, VERSION, VmFiles};
-use crate::{CaptureOrder, Captured, Forked, LazyMemory, Links, Overlay, Protection};
+use super::{Order, Request, Shell, Start, Status, TRIAL, VERSION, VmFiles};
+use crate::{CaptureOrder, Captured, Forked, LazyMemory, Links, Overlay, Protection, RateLimits};
 
 /// Longer than the VMM waits for its vCPUs and devices to stop, so that its own error arrives.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -104,8 +104,17 @@ impl Vmm {
         Self { timeout, ..self }
     }
 
-    pub fn activity(&self) -> Result<Activity, Error> {
-        self.ask(&Request::Activity)
+    pub fn status(&self) -> Result<Status, Error> {
+        self.ask(&Request::Status)
+    }
+
+    pub fn set_limits(&self, limits: RateLimits) -> Result<(), Error> {
+        self.ask(&Request::SetLimits(limits))
+    }
+
+    /// Asks the guest to do without so many pages.
+    pub fn set_balloon(&self, pages: u32) -> Result<(), Error> {
+        self.ask(&Request::SetBalloon(pages))
     }
 
     pub fn pause(&self) -> Result<(), Error> {

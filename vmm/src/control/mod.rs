@@ -16,6 +16,7 @@ use serde_bytes::ByteBuf;
 pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::server::serve;
 use crate::{Backing, CaptureOrder, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
+use crate::{Fittings, RateLimits};
 
 const VERSION: u32 = 1;
 /// With this argument, the program only confines itself, and prints the layers that it got.
@@ -44,7 +45,7 @@ pub enum Source {
         kernel: Fd,
         initrd: Option<Fd>,
         cmdline: String,
-        has_agent: bool,
+        fittings: Fittings,
     },
     Restore {
         /// An encoded [`crate::MachineState`].
@@ -72,6 +73,14 @@ pub enum Activity {
     Frozen,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub activity: Activity,
+    pub limits: RateLimits,
+    /// How many pages the guest is asked to do without, if it has a balloon.
+    pub balloon: Option<u32>,
+}
+
 /// Answered once the machine is built and runs, or with why not.
 #[derive(Serialize, Deserialize)]
 struct Start {
@@ -80,7 +89,9 @@ struct Start {
 
 #[derive(Serialize, Deserialize)]
 enum Request {
-    Activity,
+    Status,
+    SetLimits(RateLimits),
+    SetBalloon(u32),
     Pause,
     Resume,
     ConsoleInput(ByteBuf),

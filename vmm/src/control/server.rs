@@ -12,7 +12,7 @@ use std::{env, thread};
 use mvm_wire::{Channel, ExitRecord, Fd, frame};
 use parking_lot::Mutex;
 
-use super::{Order, Request, Shell, Source, Start, TRIAL, VERSION, VmFiles};
+use super::{Order, Request, Shell, Source, Start, Status, TRIAL, VERSION, VmFiles};
 use crate::boot::BootFiles;
 use crate::capture::Captures;
 use crate::confine::{Role, Standby, confine, without_admin};
@@ -114,9 +114,9 @@ fn build(
     let (host, lazy) = (Host { backends, exits, crew }, mapper.finish()?);
     setup.reply(&lazy)?;
     let machine = match source {
-        Source::Boot { kernel, initrd, cmdline, has_agent } => {
+        Source::Boot { kernel, initrd, cmdline, fittings } => {
             let (kernel, initrd) = (owned(kernel)?, initrd.map(owned).transpose()?);
-            blank.boot(BootFiles { kernel, initrd, cmdline }, has_agent, host)?
+            blank.boot(BootFiles { kernel, initrd, cmdline }, fittings, host)?
         }
         Source::Restore { state, .. } => blank.restore(MachineState::decode(&state)?, host)?,
     };
@@ -143,7 +143,13 @@ impl Server {
     fn answer(&self, channel: &Channel) -> Result<()> {
         let Machine { vcpus, devices, console, .. } = &self.machine;
         let replied = match channel.receive()? {
-            Request::Activity => channel.reply(&vcpus.activity()),
+            Request::Status => channel.reply(&Status {
+                activity: vcpus.activity(),
+                limits: devices.limits(),
+                balloon: devices.balloon(),
+            }),
+            Request::SetLimits(limits) => channel.reply(&devices.set_limits(&limits)),
+            Request::SetBalloon(pages) => channel.reply(&devices.set_balloon(pages)?),
             Request::Pause => channel.reply(&vcpus.pause()?),
             Request::Resume => channel.reply(&vcpus.resume()),
             Request::ConsoleInput(bytes) => channel.reply(&devices.console_input(&bytes)),

@@ -7,6 +7,7 @@ mod bus;
 mod console;
 mod events;
 mod generation;
+mod limits;
 mod mailbox;
 mod power;
 mod state;
@@ -27,12 +28,17 @@ pub(crate) use self::console::Console;
 pub use self::console::MAX_LOG;
 use self::events::{Events, Source};
 use self::generation::Generation;
+use self::limits::Limiters;
+pub use self::limits::{Limit, Rate, RateLimits};
 use self::mailbox::{Mailbox, MailboxState};
 pub(crate) use self::power::{PowerEvent, SOFT_OFF};
 use self::power::{ResetPort, SleepPort};
 pub(crate) use self::state::DevicesState;
+pub use self::state::Fittings;
 pub use self::uart::MAX_CONSOLE_INPUT;
 use self::uart::Uart;
+pub use self::virtio::balloon::BalloonSettings;
+use self::virtio::balloon::{Balloon, BalloonState};
 use self::virtio::block::{Block, BlockState};
 use self::virtio::mmio::{self, Mmio};
 pub use self::virtio::net::{Allow, Egress, Uplink};
@@ -82,6 +88,8 @@ pub(crate) struct Devices {
     vsock: Shared<Vsock>,
     net: Shared<Net>,
     blocks: Vec<Shared<Block>>,
+    balloon: Option<Shared<Balloon>>,
+    limiters: Limiters,
 }
 
 /// Keeps every device from touching memory or a disk until it is dropped.
@@ -91,6 +99,7 @@ pub(crate) struct FrozenDevices<'a> {
     rng: MutexGuard<'a, Mmio<Rng>>,
     vsock: MutexGuard<'a, Mmio<Vsock>>,
     net: MutexGuard<'a, Mmio<Net>>,
+    balloon: Option<MutexGuard<'a, Mmio<Balloon>>>,
 }
 
 fn shared<T>(device: T) -> Arc<Mutex<T>> {
@@ -109,6 +118,8 @@ impl Devices {
         let irq = |number| IrqLine { vm: vm.clone(), number };
         let events = Arc::new(Events::new().context("create an epoll")?);
         let generation = Generation::new()?;
+        let limiters = Limiters::new(state.blocks.len(), &events);
+        limiters.set(&state.limits);
 
         let uart = shared(Uart::new(state.uart, irq(layout::UART_IRQ), backends.console)?);
         let mut ports = Bus::default();
@@ -130,18 +141,24 @@ impl Devices {
         };
         let rng = shared(Mmio::new(vm, Slot::RNG, Rng, state.rng.0)?);
         plug(Slot::RNG, rng.clone());
-        let vsock = Vsock::new(&state.vsock, events.clone());
+        let vsock = Vsock::new(&state.vsock, limiters.network.clone(), events.clone());
         let vsock = shared(Mmio::new(vm, Slot::VSOCK, vsock, state.vsock.transport)?);
         plug(Slot::VSOCK, vsock.clone());
-        let net = Net::new(mac, uplink, &events)?;
+        let net = Net::new(mac, uplink, limiters.network.clone(), &events)?;
         let net = shared(Mmio::new(vm, Slot::NET, net, state.net.0)?);
         plug(Slot::NET, net.clone());
         let mut blocks: Vec<Shared<Block>> = Vec::new();
-        for ((slot, disk), saved) in Slot::disks().zip(backends.disks).zip(state.blocks) {
+        let disks = backends.disks.into_iter().zip(limiters.disks.clone());
+        for ((slot, disk), saved) in Slot::disks().zip(disks).zip(state.blocks) {
             let block = Block::attach(vm, slot, disk, saved.transport)?;
             plug(slot, block.clone());
             blocks.push(block);
         }
+        let balloon = state.balloon.map(|BalloonState { settings, transport }| {
+            Mmio::new(vm, Slot::BALLOON, Balloon { settings, vm: vm.clone() }, transport)
+                .map(shared)
+        });
+        let balloon = balloon.transpose()?.inspect(|balloon| plug(Slot::BALLOON, balloon.clone()));
         let generation_irq = irq(layout::GENERATION_IRQ);
         let disks = blocks.iter().map(|block| block.lock().device.disk.clone());
         let writable_disks = disks.filter(|disk| !disk.shape().read_only).collect();
@@ -158,17 +175,16 @@ impl Devices {
             vsock,
             net,
             blocks,
+            balloon,
+            limiters,
         })
     }
 
     /// Writes the devices' entries in the ACPI namespace.
-    pub fn describe(disks: usize, sink: &mut dyn AmlSink) {
+    pub fn describe(slots: &[Slot], sink: &mut dyn AmlSink) {
         Uart::describe(sink);
         Generation::describe(sink);
-        for slot in [Slot::RNG, Slot::VSOCK, Slot::NET].into_iter().chain(Slot::disks().take(disks))
-        {
-            mmio::describe(slot, sink);
-        }
+        slots.iter().for_each(|&slot| mmio::describe(slot, sink));
     }
 
     /// Tells a restored guest that it is a clone.
@@ -179,7 +195,8 @@ impl Devices {
     /// Makes a paused machine a new instance, as if it had just been restored with `links`.
     pub fn relink(&self, Links { mac, uplink, metadata }: Links) -> Result<()> {
         let generation = Generation::new()?;
-        self.net.lock().device = Net::new(mac, uplink, &self.events)?;
+        self.net.lock().device =
+            Net::new(mac, uplink, self.limiters.network.clone(), &self.events)?;
         *self.generation.lock() = generation;
         self.mailbox.iter().for_each(|it| *it.lock() = Mailbox::new(generation, &metadata));
         self.announce_generation()
@@ -188,14 +205,14 @@ impl Devices {
     /// The body of the event thread. It starts with whatever a snapshot caught in the queues, which
     /// is not done sooner because reading them may wait for the store.
     pub fn serve(&self) -> io::Result<()> {
-        self.vsock.lock().work();
-        self.net.lock().work();
+        self.work_limited();
         self.rng.lock().work();
-        self.blocks.iter().for_each(|block| block.lock().work());
+        self.balloon.iter().for_each(|balloon| balloon.lock().work());
         loop {
             for source in self.events.wait()? {
                 match source {
                     Source::Network => self.net.lock().work(),
+                    Source::Timer => self.work_limited(),
                     Source::Listener => self.with_vsock(Vsock::accept),
                     Source::Connection(port) => {
                         self.with_vsock(|vsock| vsock.on_socket_event(port))
@@ -203,6 +220,29 @@ impl Devices {
                 }
             }
         }
+    }
+
+    pub fn limits(&self) -> RateLimits {
+        self.limiters.limits()
+    }
+
+    pub fn set_limits(&self, limits: &RateLimits) {
+        self.limiters.set(limits);
+        // What the old ones held up may go on now.
+        self.events.wake_after(Duration::from_nanos(1));
+    }
+
+    /// How many pages the guest is asked to do without, if it has a balloon.
+    pub fn balloon(&self) -> Option<u32> {
+        self.balloon.as_ref().map(|balloon| balloon.lock().device.settings.pages)
+    }
+
+    pub fn set_balloon(&self, pages: u32) -> Result<()> {
+        let missing = || Error::Limit("it has no balloon".to_owned());
+        let mut balloon = self.balloon.as_ref().ok_or_else(missing)?.lock();
+        balloon.device.settings.pages = pages;
+        balloon.announce_config();
+        Ok(())
     }
 
     /// Says whether there was room.
@@ -245,9 +285,19 @@ impl Devices {
                 rng: self.rng.try_lock_until(deadline)?,
                 vsock: self.vsock.try_lock_until(deadline)?,
                 net: self.net.try_lock_until(deadline)?,
+                balloon: match &self.balloon {
+                    Some(balloon) => Some(balloon.try_lock_until(deadline)?),
+                    None => None,
+                },
             })
         };
         freeze().ok_or(Error::DidNotStop("a device"))
+    }
+
+    fn work_limited(&self) {
+        self.with_vsock(Vsock::on_timer);
+        self.net.lock().work();
+        self.blocks.iter().for_each(|block| block.lock().work());
     }
 
     fn with_vsock<T>(&self, change: impl FnOnce(&mut Vsock) -> T) -> T {
@@ -274,6 +324,11 @@ impl FrozenDevices<'_> {
             net: NetState(self.net.save()),
             blocks: self.blocks.iter().map(block).collect(),
             mailbox: self.devices.mailbox.as_ref().map(|_| MailboxState),
+            balloon: self
+                .balloon
+                .as_ref()
+                .map(|it| BalloonState { settings: it.device.settings, transport: it.save() }),
+            limits: self.devices.limits(),
         };
         (state, rest())
     }

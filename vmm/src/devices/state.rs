@@ -1,7 +1,11 @@
 //! The saved state of all devices.
 
+use serde::{Deserialize, Serialize};
+
+use super::limits::RateLimits;
 use super::mailbox::MailboxState;
 use super::uart::UartState;
+use super::virtio::balloon::{BalloonSettings, BalloonState};
 use super::virtio::block::BlockState;
 use super::virtio::mmio::TransportState;
 use super::virtio::net::NetState;
@@ -9,7 +13,24 @@ use super::virtio::rng::RngState;
 use super::virtio::vsock::VsockState;
 use crate::disk::{Disk, DiskShape};
 use crate::error::Result;
+use crate::layout::Slot;
 use crate::state::Parts;
+
+/// What a machine is booted with, besides its disks.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Fittings {
+    pub has_agent: bool,
+    pub balloon: Option<BalloonSettings>,
+    pub limits: RateLimits,
+}
+
+impl Fittings {
+    /// The virtio devices that the guest is told of.
+    pub(crate) fn slots(&self, disks: usize) -> Vec<Slot> {
+        let fixed = [Slot::RNG, Slot::VSOCK, Slot::NET].into_iter();
+        fixed.chain(Slot::disks().take(disks)).chain(self.balloon.map(|_| Slot::BALLOON)).collect()
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct DevicesState {
@@ -19,15 +40,20 @@ pub(crate) struct DevicesState {
     pub(super) net: NetState,
     pub(super) blocks: Vec<BlockState>,
     pub(super) mailbox: Option<MailboxState>,
+    pub(super) balloon: Option<BalloonState>,
+    pub(super) limits: RateLimits,
 }
 
 impl DevicesState {
-    pub fn at_power_on(disks: &[Disk], has_agent: bool) -> Self {
+    pub fn at_power_on(disks: &[Disk], fittings: Fittings) -> Self {
+        let Fittings { has_agent, balloon, limits } = fittings;
+        let balloon =
+            balloon.map(|settings| BalloonState { settings, transport: TransportState::default() });
         let block =
             |disk: &Disk| BlockState { shape: disk.shape(), transport: TransportState::default() };
         let (blocks, mailbox) =
             (disks.iter().map(block).collect(), has_agent.then_some(MailboxState));
-        Self { blocks, mailbox, ..Self::default() }
+        Self { blocks, mailbox, balloon, limits, ..Self::default() }
     }
 
     pub fn disks(&self) -> Vec<DiskShape> {
@@ -45,6 +71,10 @@ impl DevicesState {
         parts.push(&self.net);
         self.blocks.iter().for_each(|block| parts.push(block));
         self.mailbox.iter().for_each(|mailbox| parts.push(mailbox));
+        self.balloon.iter().for_each(|balloon| parts.push(balloon));
+        if !self.limits.is_unlimited() {
+            parts.push(&self.limits);
+        }
     }
 
     pub fn take_from(parts: &mut Parts) -> Result<Self> {
@@ -55,6 +85,8 @@ impl DevicesState {
             net: parts.take()?,
             blocks: parts.take_all()?,
             mailbox: parts.take_all()?.pop(),
+            balloon: parts.take_all()?.pop(),
+            limits: parts.take_all()?.pop().unwrap_or_default(),
         })
     }
 }

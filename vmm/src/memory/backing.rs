@@ -33,6 +33,8 @@ pub struct Backing {
     pub(super) holes: Vec<PageRange>,
     /// What the VMs that this one was forked from have written over that. No two overlap.
     pub(super) layers: Vec<Packed>,
+    /// What their guests have given up. No layer has any of it.
+    pub(super) freed: PageSet,
 }
 
 /// A layer whose pages lie end to end, which takes half the time to write.
@@ -55,13 +57,13 @@ pub(super) enum Base {
 impl Backing {
     /// Over a page handler's base.
     pub fn stored(base: Fd, holes: Vec<PageRange>) -> Self {
-        Self { base: Base::Stored(base), holes, layers: Vec::new() }
+        Self { base: Base::Stored(base), holes, layers: Vec::new(), freed: PageSet::default() }
     }
 
     pub(super) fn frozen(file: &File, pages: u32) -> io::Result<Self> {
         let base = Layer { file: Fd::new(file.try_clone()?), pages: PageSet::with_data_in(file)? };
         let holes = PageRange::best_holes((&PageSet::from(0..pages) - &base.pages).runs(u32::MAX));
-        Ok(Self { base: Base::Frozen(base), holes, layers: Vec::new() })
+        Ok(Self { base: Base::Frozen(base), holes, layers: Vec::new(), freed: PageSet::default() })
     }
 
     /// The pages that differ from the stored base, or from zero where there is none.
@@ -71,6 +73,7 @@ impl Backing {
             Base::Frozen(base) => base.pages.clone(),
         };
         self.layers.iter().for_each(|layer| pages |= &layer.pages);
+        pages |= &self.freed;
         pages
     }
 

@@ -43,6 +43,9 @@ impl Settled<'_> {
         let last = turn.0.as_ref().ok_or_else(|| Error::BadState("it has no base".to_owned()))?;
         let (mut pages, mark) = self.changes(Some(&last.mark));
         let (mut backing, mapping, mut holder) = (last.backing.clone(), &self.ram.mapping, None);
+        backing.freed = self.freed();
+        pages -= &backing.freed;
+        backing.layers.iter_mut().for_each(|layer| layer.pages -= &backing.freed);
         make_room(&mut backing.layers, &mut pages);
         if !pages.is_empty() {
             let mut copy = || -> std::io::Result<File> {

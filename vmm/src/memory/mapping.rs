@@ -76,6 +76,13 @@ impl Mapping {
         self.put(range, file, offset, FLAGS)
     }
 
+    /// Frees the private pages in `range`, which then reads as what was put there.
+    pub fn drop_copies(&self, range: PageRange) -> io::Result<()> {
+        let address = NonNull::new(self.address_of(range)?).ok_or(ErrorKind::InvalidInput)?;
+        // SAFETY: the range lies inside this mapping, and stays mapped.
+        Ok(unsafe { mman::madvise(address, range.bytes(), MmapAdvise::MADV_DONTNEED) }?)
+    }
+
     /// Has all writes go to `file`.
     pub fn put_shared(&self, file: &File) -> io::Result<()> {
         self.put(self.all(), file, 0, MapFlags::MAP_SHARED)

@@ -4,6 +4,7 @@
 
 mod backing;
 mod fork;
+mod free;
 mod holder;
 mod journal;
 mod lazy;
@@ -50,6 +51,11 @@ struct History {
     unwatched: PageSet,
     writes: Writes,
     journal: Journal,
+    /// What the guest has given up, and not written since.
+    freed: PageSet,
+    /// A parent's pages that were copied over a stored base. They cannot be freed, since the page
+    /// handler would answer no fault there.
+    pinned: PageSet,
 }
 
 /// The RAM at a capture. Keep it until the guest runs again: dropping it can take a while.
@@ -68,6 +74,8 @@ impl Ram {
             unwatched: (0..config.pages()).into(),
             writes: Writes::new()?,
             journal: Journal::default(),
+            freed: PageSet::default(),
+            pinned: PageSet::default(),
         };
         Ok(Self { mapping, history: Mutex::new(history), shared: Mutex::default() })
     }
@@ -126,7 +134,9 @@ impl Ram {
 impl History {
     fn scan(&mut self, mapping: &Mapping) -> Result<()> {
         self.writes.watch(mapping, &std::mem::take(&mut self.unwatched));
-        self.journal.record(&self.writes.scan(mapping)?);
+        let written = self.writes.scan(mapping)?;
+        self.journal.record(&written);
+        self.freed -= &written;
         Ok(())
     }
 
@@ -138,6 +148,8 @@ impl History {
     ) -> Result<()> {
         self.unwatched = backing.apply(mapping, mapper)?;
         self.journal.record(&backing.changed());
+        self.freed = backing.freed.clone();
+        self.pinned = &(&backing.changed() - &backing.freed) - &self.unwatched;
         self.first_shared = Some(Shared { backing, mark: self.journal.mark() });
         Ok(())
     }

@@ -112,6 +112,16 @@ impl<D: VirtioDevice> Mmio<D> {
             self.registers.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
             causes |= VIRTIO_MMIO_INT_CONFIG;
         }
+        self.raise(causes);
+    }
+
+    /// Tells the driver to read the device's configuration again.
+    pub fn announce_config(&mut self) {
+        let is_driven = self.registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
+        self.raise(if is_driven { VIRTIO_MMIO_INT_CONFIG } else { 0 });
+    }
+
+    fn raise(&mut self, causes: u32) {
         if causes != 0 {
             self.registers.interrupts |= causes;
             // It fails only for a machine without an interrupt controller.

@@ -4,6 +4,7 @@
 //! vCPU for a notification, the event thread for a socket, a disk's worker for a finished request.
 //! There is no ioeventfd or irqfd, so whoever holds the lock knows that nothing is on its way.
 
+pub(super) mod balloon;
 pub(super) mod block;
 pub(super) mod mmio;
 pub(super) mod net;

@@ -110,6 +110,11 @@ impl Buffers {
         self.len
     }
 
+    /// The address and the length of each.
+    pub fn ranges(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.pieces.iter().map(|&(address, len)| (address.0, len as u64))
+    }
+
     pub fn read(&self, memory: &GuestMemoryMmap, at: usize, to: &mut [u8]) -> Result<(), Broken> {
         self.walk(at, to.len(), |address, part| memory.read_slice(&mut to[part], address))
     }

@@ -14,6 +14,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use self::workers::Workers;
 use super::mmio::{Mmio, TransportState};
 use super::{Broken, Chain, QUEUE_SIZE, Ring, VirtioDevice};
+use crate::devices::limits::Limiter;
 use crate::disk::{Disk, DiskShape};
 use crate::error::Result;
 use crate::layout::Slot;
@@ -27,6 +28,7 @@ pub(in crate::devices) struct Block {
     vm: Arc<Vm>,
     own: Weak<Mutex<Mmio<Block>>>,
     workers: Workers,
+    limiter: Limiter,
     in_flight: usize,
     idle: Arc<Condvar>,
     /// Counts the resets, so that a request from before one is not answered after it.
@@ -50,7 +52,7 @@ impl Block {
     pub fn attach(
         vm: &Arc<Vm>,
         slot: Slot,
-        disk: Disk,
+        (disk, limiter): (Disk, Limiter),
         state: TransportState,
     ) -> Result<Arc<Mutex<Mmio<Self>>>> {
         let block = Self {
@@ -58,6 +60,7 @@ impl Block {
             vm: vm.clone(),
             own: Weak::new(),
             workers: Workers::default(),
+            limiter,
             in_flight: 0,
             idle: Arc::default(),
             epoch: 0,
@@ -131,7 +134,10 @@ impl VirtioDevice for Block {
         for finished in self.finished.drain(..) {
             ring.finish(&[finished?])?;
         }
-        while let Some(chain) = ring.take()? {
+        while self.limiter.is_open()
+            && let Some(chain) = ring.take()?
+        {
+            self.limiter.charge(request::data_len(&chain));
             self.submit(chain)?;
         }
         Ok(())

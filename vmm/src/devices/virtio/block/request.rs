@@ -36,6 +36,11 @@ impl From<Broken> for Failure {
     }
 }
 
+/// Without the header and the status.
+pub(super) fn data_len(chain: &Chain) -> usize {
+    (chain.readable.len() + chain.writable.len()).saturating_sub(HEADER + 1)
+}
+
 /// Returns how much it wrote to the chain, whose last byte is the status.
 pub(super) fn serve(disk: &Disk, memory: &GuestMemoryMmap, chain: &Chain) -> Result<usize, Broken> {
     let room = chain.writable.len().checked_sub(1).ok_or(Broken)?;

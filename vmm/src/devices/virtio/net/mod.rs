@@ -15,6 +15,7 @@ use self::link::{Link, MAX_FRAME};
 use super::mmio::TransportState;
 use super::{Broken, Ring, VirtioDevice};
 use crate::devices::events::{Events, Source};
+use crate::devices::limits::NetworkLimiters;
 use crate::error::{Context, Result};
 use crate::state::Saved;
 
@@ -27,6 +28,7 @@ pub(in crate::devices) struct Net {
     link: Option<Link>,
     /// A frame that waits for the guest's buffers.
     held: Option<Vec<u8>>,
+    limiters: NetworkLimiters,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -39,20 +41,27 @@ impl Saved for NetState {
 
 impl Net {
     /// A driver reads `mac` only when it starts.
-    pub fn new(mac: [u8; 6], uplink: Option<Uplink>, events: &Events) -> Result<Self> {
+    pub fn new(
+        mac: [u8; 6],
+        uplink: Option<Uplink>,
+        limiters: NetworkLimiters,
+        events: &Events,
+    ) -> Result<Self> {
         if let Some(uplink) = &uplink {
             events.watch(uplink, Source::Network).context("watch the network")?;
         }
         let link = uplink.map(Link::new).transpose().context("attach the network")?;
-        Ok(Self { mac, link, held: None })
+        Ok(Self { mac, link, held: None, limiters })
     }
 
     fn transmit(&mut self, ring: &mut Ring) -> Result<(), Broken> {
         while self.link.as_mut().is_none_or(Link::flush)
+            && self.limiters.from_guest.is_open()
             && let Some(chain) = ring.take()?
         {
             let packet = chain.readable.to_vec(ring.memory, HEADER + MAX_FRAME)?;
             let frame = packet.get(HEADER..).ok_or(Broken)?;
+            self.limiters.from_guest.charge(frame.len());
             self.link.iter_mut().for_each(|link| link.send(frame));
             ring.finish(&[(chain.head, 0)])?;
         }
@@ -60,11 +69,14 @@ impl Net {
     }
 
     fn receive(&mut self, ring: &mut Ring, may_merge: bool) -> Result<(), Broken> {
-        while let Some(frame) = self.held.take().or_else(|| self.link.as_mut()?.receive()) {
+        while self.limiters.to_guest.is_open()
+            && let Some(frame) = self.held.take().or_else(|| self.link.as_mut()?.receive())
+        {
             if !deliver(ring, &frame, may_merge)? {
                 self.held = Some(frame);
                 break;
             }
+            self.limiters.to_guest.charge(frame.len());
         }
         Ok(())
     }

@@ -104,3 +104,25 @@ fn a_slow_read_holds_up_no_other_request_and_a_capture_waits_for_a_deep_queue_of
     assert_eq!(answered_at_freeze.recv(), Ok(100));
     assert!((0..100).all(|_| driver.take(0).1 == [&[7; 4096][..], &[0]].concat()));
 }
+
+#[test]
+fn a_limit_holds_requests_back_in_a_clone_too_until_it_is_lifted() {
+    let [amount, period_ms, burst] = [1, 3_600_000, 2].map(|it: u64| it.try_into().unwrap());
+    let operations = Some(crate::Rate { amount, period_ms, burst, bonus: 0 });
+    let disks = vec![crate::Limit { operations, bytes: None }];
+    let mut parent = Driver::start(DISK, 0, vec![empty_disk()], None);
+    parent.devices.set_limits(&crate::RateLimits { disks, ..Default::default() });
+    (0..5).for_each(|_| {
+        _ = parent.submit(0, &[ToDevice(&header(VIRTIO_BLK_T_IN, 0)), FromDevice(513)])
+    });
+    let settles_at = |driver: &Driver, answered| {
+        wait_until(|| driver.waiting(0) >= answered);
+        let _drained = driver.devices.freeze().unwrap();
+        assert_eq!(driver.waiting(0), answered);
+    };
+    settles_at(&parent, 2);
+    let clone = parent.restore(vec![empty_disk()], None);
+    settles_at(&clone, 4);
+    clone.devices.set_limits(&Default::default());
+    settles_at(&clone, 5);
+}

@@ -13,7 +13,7 @@ use crate::layout::Slot;
 use crate::memory::Ram;
 use crate::state::Parts;
 use crate::vm::Vm;
-use crate::{MachineConfig, Uplink};
+use crate::{BalloonSettings, Fittings, MachineConfig, Uplink};
 
 pub const MEMORY: u64 = 16 << 20;
 pub const SIZE: u16 = 256;
@@ -62,7 +62,9 @@ pub fn rings(queue: u32) -> [u32; 3] {
 
 impl Driver {
     pub fn start(slot: Slot, features: u32, disks: Vec<Disk>, uplink: Option<Uplink>) -> Self {
-        let (vm, devices) = build(DevicesState::at_power_on(&disks, false), disks, uplink);
+        let balloon = BalloonSettings { pages: 0, deflate_on_oom: true, free_page_reporting: true };
+        let fittings = Fittings { balloon: Some(balloon), ..Fittings::default() };
+        let (vm, devices) = build(DevicesState::at_power_on(&disks, fittings), disks, uplink);
         let mut driver = Self { vm, devices, slot, counts: Default::default(), free: BUFFERS };
         driver.initialise(features);
         driver.serving()

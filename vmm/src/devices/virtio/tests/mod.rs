@@ -1,5 +1,6 @@
 //! The devices under a mock driver. Linux drives them in the end-to-end tests.
 
+mod balloon;
 mod block;
 mod driver;
 mod net;

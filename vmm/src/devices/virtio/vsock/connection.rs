@@ -9,6 +9,7 @@ use nix::libc::linger;
 use nix::sys::socket::{self, MsgFlags, Shutdown, sockopt};
 
 use super::packet::*;
+use crate::devices::limits::NetworkLimiters;
 
 /// How much the guest may send before the host's socket has taken any of it.
 const BUFFER_SIZE: u32 = 256 << 10;
@@ -16,7 +17,7 @@ const BUFFER_SIZE: u32 = 256 << 10;
 const CREDIT_STEP: u32 = 32 << 10;
 
 pub(super) struct Connection {
-    socket: OwnedFd,
+    pub socket: OwnedFd,
     pub ports: Ports,
     pub phase: Phase,
     /// Goes to the guest ahead of the socket's bytes.
@@ -29,6 +30,8 @@ pub(super) struct Connection {
     /// The flags of the guest's shutdowns.
     guest_shutdown: u32,
     credit: Credit,
+    /// For a connection to a published port.
+    pub limiters: Option<NetworkLimiters>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,6 +67,7 @@ impl Connection {
             host_has_ended: false,
             guest_shutdown: 0,
             credit: Credit::default(),
+            limiters: None,
         }
     }
 
@@ -134,20 +138,26 @@ impl Connection {
             room[..len].copy_from_slice(self.greeting.drain(..len).as_slice());
             return Ok(len);
         }
-        if !self.may_read {
+        let limiter = self.limiters.as_ref().map(|it| &it.to_guest);
+        if !self.may_read || limiter.is_some_and(|it| !it.is_open()) {
             return Err(Errno::EAGAIN);
         }
         let read = socket::recv(self.socket.as_raw_fd(), &mut room[..len], MsgFlags::MSG_DONTWAIT);
         self.may_read = read != Err(Errno::EAGAIN);
-        read
+        read.inspect(|&len| limiter.iter().for_each(|it| it.charge(len)))
     }
 
     fn flush(&mut self) {
         let socket = self.socket.as_raw_fd();
+        let limiter = self.limiters.as_ref().map(|it| &it.from_guest);
         while !self.backlog.is_empty() {
+            if limiter.is_some_and(|it| !it.is_open()) {
+                return;
+            }
             let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
             match socket::send(socket, self.backlog.as_slices().0, flags) {
                 Ok(len) => {
+                    limiter.iter().for_each(|it| it.charge(len));
                     self.backlog.drain(..len);
                     self.credit.consumed += u32::try_from(len).expect("the backlog is bounded");
                 }

@@ -22,6 +22,7 @@ use self::packet::{GUEST_CID, Header, Ports, RESET};
 use super::mmio::TransportState;
 use super::{Broken, Ring, VirtioDevice};
 use crate::devices::events::{Events, Source};
+use crate::devices::limits::NetworkLimiters;
 use crate::state::Saved;
 
 /// Further connections to a forwarded port wait in its listener's backlog.
@@ -34,6 +35,7 @@ const FIRST_PORT: u32 = 1024;
 
 pub(in crate::devices) struct Vsock {
     events: Arc<Events>,
+    limiters: NetworkLimiters,
     /// By their ports on the host.
     connections: HashMap<u32, Connection>,
     /// Those that may have a packet for the guest. They take turns, from `turn` upwards.
@@ -65,9 +67,10 @@ impl Saved for VsockState {
 }
 
 impl Vsock {
-    pub fn new(state: &VsockState, events: Arc<Events>) -> Self {
+    pub fn new(state: &VsockState, limiters: NetworkLimiters, events: Arc<Events>) -> Self {
         Self {
             events,
+            limiters,
             connections: HashMap::new(),
             busy: BTreeSet::new(),
             turn: 0,
@@ -86,6 +89,11 @@ impl Vsock {
 
     /// If the guest refuses, `socket` is closed.
     pub fn connect(&mut self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> io::Result<()> {
+        self.add(|own| Connection::new(socket, (own, port), greeting)).map(drop)
+    }
+
+    /// `make` is given a port on the host that is free.
+    fn add(&mut self, make: impl FnOnce(u32) -> Connection) -> io::Result<&mut Connection> {
         loop {
             // The highest number means any port.
             self.last_port = (self.last_port.saturating_add(1) % u32::MAX).max(FIRST_PORT);
@@ -93,11 +101,10 @@ impl Vsock {
                 break;
             }
         }
-        let own = self.last_port;
-        self.events.watch(&socket, Source::Connection(own))?;
-        self.connections.insert(own, Connection::new(socket, (own, port), greeting));
+        let (own, connection) = (self.last_port, make(self.last_port));
+        self.events.watch(&connection.socket, Source::Connection(own))?;
         self.busy.insert(own);
-        Ok(())
+        Ok(self.connections.entry(own).or_insert(connection))
     }
 
     pub fn forward(&mut self, forward: Forward) -> io::Result<()> {
@@ -109,6 +116,15 @@ impl Vsock {
 
     pub fn on_socket_event(&mut self, port: u32) {
         if let Some(connection) = self.connections.get_mut(&port) {
+            connection.on_socket_event();
+            self.busy.insert(port);
+        }
+    }
+
+    /// Has the connections that a limit may have held up try again.
+    pub fn on_timer(&mut self) {
+        for (&port, connection) in self.connections.iter_mut().filter(|it| it.1.limiters.is_some())
+        {
             connection.on_socket_event();
             self.busy.insert(port);
         }
@@ -127,7 +143,11 @@ impl Vsock {
                     Ok((socket, _)) => {
                         // On failure the socket is closed, which is all that can be done.
                         let _ = socket.set_nodelay(true);
-                        let _ = self.connect(socket.into(), *port, greeting.clone());
+                        let (port, greeting, limiters) =
+                            (*port, greeting.clone(), self.limiters.clone());
+                        let added =
+                            self.add(|own| Connection::new(socket.into(), (own, port), greeting));
+                        added.into_iter().for_each(|it| it.limiters = Some(limiters.clone()));
                     }
                     Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                     Err(_) => break,

@@ -1,0 +1,166 @@
+//! Shows a guest less than the host's CPU has, so that its snapshots restore on older hosts too.
+//!
+//! A template lists what stays, so a feature that is newer than this file is hidden as well.
+
+use std::str::FromStr;
+
+use mvm_vmm::CpuModel;
+use mvm_vmm::Register::{self, Eax, Ebx, Ecx, Edx};
+use serde::{Deserialize, Serialize};
+
+use self::CpuTemplate::{V2, V3, V4};
+use crate::Error;
+use crate::compat::{FEATURES, missing_features};
+
+/// A level of the x86-64 psABI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum CpuTemplate {
+    #[serde(rename = "x86-64-v2")]
+    V2,
+    #[serde(rename = "x86-64-v3")]
+    V3,
+    #[serde(rename = "x86-64-v4")]
+    V4,
+}
+
+/// From a level on, these bits of a CPUID register stay.
+type Bits = (CpuTemplate, (u32, u32, Register), &'static [u32]);
+
+/// What defines each level. A host must have it.
+const REQUIRED: &[Bits] = &[
+    // SSE3 to SSE4.2, CMPXCHG16B, POPCNT and LAHF.
+    (V2, (1, 0, Ecx), &[0, 9, 13, 19, 20, 23]),
+    (V2, (0x8000_0001, 0, Ecx), &[0]),
+    // FMA, MOVBE, XSAVE, AVX, F16C, BMI, AVX2 and LZCNT.
+    (V3, (1, 0, Ecx), &[12, 22, 26, 28, 29]),
+    (V3, (7, 0, Ebx), &[3, 5, 8]),
+    (V3, (0x8000_0001, 0, Ecx), &[5]),
+    (V3, (0xd, 0, Eax), &[0, 1, 2]),
+    // AVX-512 F, DQ, CD, BW and VL.
+    (V4, (7, 0, Ebx), &[16, 17, 28, 30, 31]),
+    (V4, (0xd, 0, Eax), &[5, 6, 7]),
+];
+
+const BASELINE: &[u32] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 14, 15, 16, 17, 23, 24];
+
+/// What stays if the host has it.
+const KEPT: &[Bits] = &[
+    // What every x86-64 has. AMD repeats most of it in the second register.
+    (V2, (1, 0, Edx), BASELINE),
+    (V2, (1, 0, Edx), &[11, 19, 25, 26]),
+    (V2, (0x8000_0001, 0, Edx), BASELINE),
+    (V2, (0x8000_0001, 0, Edx), &[11, 20, 27, 29]),
+    // What KVM gives on any CPU: x2APIC, its timers, kvmclock and the older of its own calls.
+    (V2, (1, 0, Ecx), &[21, 24, 31]),
+    (V2, (6, 0, Eax), &[2]),
+    (V2, (0x4000_0001, 0, Eax), &[0, 1, 3, 5, 6, 7, 24]),
+    // The controls with which a guest defends itself against speculation.
+    (V2, (7, 0, Edx), &[10, 26, 27, 31]),
+    (V2, (0x8000_0008, 0, Ebx), &[12, 14, 15, 24, 25]),
+    // What the servers of a level all have: PCLMUL, AES, RDRAND, FSGSBASE, SMEP and XSAVEOPT,
+    (V3, (1, 0, Ecx), &[1, 25, 30]),
+    (V3, (7, 0, Ebx), &[0, 7]),
+    (V3, (0xd, 1, Eax), &[0]),
+    // and then PCID, INVPCID, RDSEED, ADX, SMAP, CLFLUSHOPT and CLWB.
+    (V4, (1, 0, Ecx), &[17]),
+    (V4, (7, 0, Ebx), &[10, 18, 19, 20, 23, 24]),
+];
+
+/// They describe one kind of CPU, and KVM fills them in for a guest that cannot even read them: the
+/// core's, the architecture's and the counters' capabilities, and AMD's TSC ratio.
+const HOST_MSRS: [u32; 4] = [0xcf, 0x10a, 0x345, 0xc000_0104];
+/// Of an XSAVE area with no more than SSE.
+const LEGACY_AREA: u32 = 576;
+
+impl CpuTemplate {
+    pub fn apply(self, host: &CpuModel) -> Result<CpuModel, Error> {
+        let missing = missing_features(|place| self.bits(REQUIRED, place), host);
+        if !missing.is_empty() {
+            return Err(Error::Template(missing));
+        }
+        let mut model = host.clone();
+        for &place @ (leaf, subleaf, register) in FEATURES {
+            for entry in model.cpuid.iter_mut().filter(|entry| entry.is(leaf, subleaf)) {
+                entry.registers[register as usize] &=
+                    self.bits(REQUIRED, place) | self.bits(KEPT, place);
+            }
+        }
+        model.msrs.retain(|msr| !HOST_MSRS.contains(msr));
+        fit_xsave_area(&mut model);
+        Ok(model)
+    }
+
+    fn bits(self, table: &[Bits], place: (u32, u32, Register)) -> u32 {
+        let rows = table.iter().filter(|&&(level, own, _)| level <= self && own == place);
+        rows.flat_map(|(_, _, bits)| *bits).fold(0, |mask, bit| mask | 1 << bit)
+    }
+}
+
+/// Takes out the components of the features that have gone, and the room for them.
+fn fit_xsave_area(model: &mut CpuModel) {
+    let kept = model.register(0xd, 0, Eax);
+    let has = |part: u32| part < 2 || kept.unbounded_shr(part) & 1 == 1;
+    model.cpuid.retain(|entry| entry.leaf != 0xd || entry.subleaf.is_none_or(has));
+    let ends = (2..32).map(|part| model.register(0xd, part, Ebx) + model.register(0xd, part, Eax));
+    let size = ends.fold(LEGACY_AREA, u32::max);
+    for entry in model.cpuid.iter_mut().filter(|entry| entry.is(0xd, 0)) {
+        entry.registers = [kept, size, size, 0];
+    }
+}
+
+impl FromStr for CpuTemplate {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().replace('_', "-").trim_start_matches("x86-64-") {
+            "v2" => Ok(V2),
+            "v3" => Ok(V3),
+            "v4" => Ok(V4),
+            _ => Err("it is one of x86-64-v2, x86-64-v3 and x86-64-v4"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use mvm_vmm::{CpuidLeaf, MachineConfig};
+
+    use super::*;
+    use crate::HostCpu;
+
+    /// One with every feature that there may ever be, and its XSAVE components.
+    fn newest() -> CpuModel {
+        let leaf = |leaf, subleaf, registers| CpuidLeaf { leaf, subleaf: Some(subleaf), registers };
+        let mut cpuid: Vec<_> =
+            FEATURES.iter().map(|&(a, b, _)| leaf(a, b, [u32::MAX; 4])).collect();
+        cpuid.dedup();
+        for (part, size, offset) in [(2, 256, 576), (5, 64, 1088), (7, 1024, 1664), (9, 8, 2688)] {
+            cpuid.push(leaf(0xd, part, [size, offset, 0, 0]));
+        }
+        CpuModel { cpuid, msrs: vec![0x10, 0x10a], tsc_khz: 2_000_000 }
+    }
+
+    #[test]
+    fn a_guest_of_a_template_fits_each_host_of_that_level_and_no_older() {
+        let config = MachineConfig::new(1 << 30, 1).unwrap();
+        let fits = |guest: &CpuModel, host: CpuTemplate| {
+            let host = HostCpu { model: host.apply(&newest()).unwrap(), scales_tsc: false };
+            host.differences(guest, config, guest.msrs.iter().copied()).is_empty()
+        };
+        assert!(!fits(&newest(), V4));
+        for (guest, area) in [(V2, 576), (V3, 832), (V4, 2688)] {
+            let model = guest.apply(&newest()).unwrap();
+            assert_eq!(
+                [V2, V3, V4].map(|host| fits(&model, host)),
+                [V2, V3, V4].map(|host| guest <= host)
+            );
+            assert_eq!(model.register(0xd, 0, Ecx), area);
+        }
+    }
+
+    #[test]
+    fn a_host_below_the_level_is_told_what_it_lacks() {
+        let refusal = V4.apply(&V3.apply(&newest()).unwrap()).unwrap_err().to_string();
+        assert!(refusal.contains("avx512f, avx512bw, avx512vl"), "{refusal}");
+    }
+}

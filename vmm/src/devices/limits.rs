@@ -1,0 +1,255 @@
+//! Token buckets for the disks and the network.
+//!
+//! A request is let through while no bucket is empty, and may take more than is left. So one that is
+//! larger than the burst needs no special case, and those that follow wait until the debt is paid.
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::events::Events;
+use crate::state::Saved;
+
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rate {
+    /// So many tokens come in each period.
+    pub amount: NonZeroU64,
+    pub period_ms: NonZeroU64,
+    /// How many can be saved up.
+    pub burst: NonZeroU64,
+    /// How many more there are at the start, once.
+    pub bonus: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limit {
+    pub operations: Option<Rate>,
+    pub bytes: Option<Rate>,
+}
+
+/// A snapshot holds the limits, and each clone starts with full buckets.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RateLimits {
+    /// In order. The disks beyond these have none.
+    pub disks: Vec<Limit>,
+    pub to_guest: Limit,
+    pub from_guest: Limit,
+}
+
+impl Saved for RateLimits {
+    const KIND: &str = "rate-limits";
+    const VERSION: u32 = 1;
+}
+
+impl RateLimits {
+    pub(super) fn is_unlimited(&self) -> bool {
+        self.disks
+            .iter()
+            .chain([&self.to_guest, &self.from_guest])
+            .all(|it| *it == Limit::default())
+    }
+}
+
+/// Those of one machine.
+pub(super) struct Limiters {
+    pub disks: Vec<Limiter>,
+    pub network: NetworkLimiters,
+}
+
+/// The network device and the published ports draw on the same.
+#[derive(Clone)]
+pub(super) struct NetworkLimiters {
+    pub to_guest: Limiter,
+    pub from_guest: Limiter,
+}
+
+/// Clones share their buckets.
+#[derive(Clone)]
+pub(super) struct Limiter {
+    buckets: Arc<Mutex<Buckets>>,
+    events: Arc<Events>,
+}
+
+/// For operations, and for bytes.
+#[derive(Default)]
+struct Buckets([Option<Bucket>; 2]);
+
+struct Bucket {
+    rate: Rate,
+    tokens: f64,
+    bonus: f64,
+    counted: Instant,
+}
+
+impl Limiters {
+    pub fn new(disks: usize, events: &Arc<Events>) -> Self {
+        let new = || Limiter { buckets: Arc::default(), events: events.clone() };
+        let network = NetworkLimiters { to_guest: new(), from_guest: new() };
+        Self { disks: (0..disks).map(|_| new()).collect(), network }
+    }
+
+    pub fn limits(&self) -> RateLimits {
+        let limit = |limiter: &Limiter| limiter.buckets.lock().limit();
+        let NetworkLimiters { to_guest, from_guest } = &self.network;
+        let disks = self.disks.iter().map(limit).collect();
+        RateLimits { disks, to_guest: limit(to_guest), from_guest: limit(from_guest) }
+    }
+
+    pub fn set(&self, limits: &RateLimits) {
+        let set = |limiter: &Limiter, limit| limiter.buckets.lock().set(limit, Instant::now());
+        for (index, disk) in self.disks.iter().enumerate() {
+            set(disk, limits.disks.get(index).copied().unwrap_or_default());
+        }
+        set(&self.network.to_guest, limits.to_guest);
+        set(&self.network.from_guest, limits.from_guest);
+    }
+}
+
+impl Limiter {
+    /// If it is not, the event thread has the devices try again when it is.
+    pub fn is_open(&self) -> bool {
+        let wait = self.buckets.lock().wait(Instant::now());
+        wait.inspect(|&wait| self.events.wake_after(wait)).is_none()
+    }
+
+    /// For one operation.
+    pub fn charge(&self, bytes: usize) {
+        self.buckets.lock().charge(bytes);
+    }
+}
+
+impl Buckets {
+    fn limit(&self) -> Limit {
+        let [operations, bytes] = self.0.each_ref().map(|it| it.as_ref().map(|it| it.rate));
+        Limit { operations, bytes }
+    }
+
+    /// A bucket whose rate stays keeps its tokens.
+    fn set(&mut self, limit: Limit, now: Instant) {
+        for (bucket, rate) in self.0.iter_mut().zip([limit.operations, limit.bytes]) {
+            let kept = bucket.take().filter(|old| Some(old.rate) == rate);
+            *bucket = kept.or(rate.map(|rate| Bucket::full(rate, now)));
+        }
+    }
+
+    fn wait(&mut self, now: Instant) -> Option<Duration> {
+        self.0.iter_mut().flatten().filter_map(|bucket| bucket.wait(now)).max()
+    }
+
+    fn charge(&mut self, bytes: usize) {
+        for (bucket, cost) in self.0.iter_mut().zip([1.0, bytes as f64]) {
+            bucket.iter_mut().for_each(|bucket| bucket.charge(cost));
+        }
+    }
+}
+
+impl Bucket {
+    fn full(rate: Rate, now: Instant) -> Self {
+        Self { rate, tokens: rate.burst.get() as f64, bonus: rate.bonus as f64, counted: now }
+    }
+
+    /// For how long it has less than a token.
+    fn wait(&mut self, now: Instant) -> Option<Duration> {
+        let per_second = 1000.0 * self.rate.amount.get() as f64 / self.rate.period_ms.get() as f64;
+        let earned = now.saturating_duration_since(self.counted).as_secs_f64() * per_second;
+        self.tokens = (self.tokens + earned).min(self.rate.burst.get() as f64);
+        self.counted = self.counted.max(now);
+        let seconds = Some((1.0 - self.tokens) / per_second).filter(|&it| it > 0.0)?;
+        Some(Duration::from_secs_f64(seconds.clamp(1e-6, LONGEST_WAIT.as_secs_f64())))
+    }
+
+    fn charge(&mut self, cost: f64) {
+        let free = cost.min(self.bonus);
+        (self.bonus, self.tokens) = (self.bonus - free, self.tokens - (cost - free));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    fn rate(per_second: u64, burst: u64) -> Option<Rate> {
+        let [amount, period_ms, burst] = [per_second, 1000, burst].map(|it| it.try_into().unwrap());
+        Some(Rate { amount, period_ms, burst, bonus: 0 })
+    }
+
+    /// A guest that always has a request, and a timer that is always a little late.
+    struct Simulation {
+        buckets: Buckets,
+        now: Instant,
+    }
+
+    impl Simulation {
+        fn new(operations: Option<Rate>, bytes: Option<Rate>) -> Self {
+            let mut new = Self { buckets: Buckets::default(), now: Instant::now() };
+            new.buckets.set(Limit { operations, bytes }, new.now);
+            new
+        }
+
+        /// Returns the operations and the bytes that got through.
+        fn run(&mut self, seconds: u64, sizes: &[usize]) -> (u64, u64) {
+            let (end, mut done) = (self.now + Duration::from_secs(seconds), (0, 0));
+            for &size in sizes.iter().cycle() {
+                while let Some(wait) = self.buckets.wait(self.now) {
+                    self.now += wait + Duration::from_micros(200);
+                }
+                if self.now > end {
+                    break;
+                }
+                self.buckets.charge(size);
+                done = (done.0 + 1, done.1 + size as u64);
+            }
+            done
+        }
+    }
+
+    #[track_caller]
+    fn assert_near(found: u64, wanted: u64) {
+        assert!(found.abs_diff(wanted) * 20 <= wanted, "{found} is not within 5% of {wanted}");
+    }
+
+    #[test]
+    fn a_rate_holds_whatever_the_sizes_of_the_requests() {
+        for sizes in [&[512][..], &[64, 1500, 65_536], &[4 << 20]] {
+            assert_near(Simulation::new(None, rate(MIB, MIB)).run(300, sizes).1, 300 * MIB);
+            for per_second in [1, 100, 5000] {
+                let mut simulation = Simulation::new(rate(per_second, per_second), None);
+                assert_near(simulation.run(100, sizes).0, 100 * per_second);
+            }
+        }
+    }
+
+    #[test]
+    fn of_two_limits_the_tighter_holds() {
+        let both = || Simulation::new(rate(100, 100), rate(MIB, MIB));
+        assert_near(both().run(100, &[512]).0, 100 * 100);
+        assert_near(both().run(100, &[1 << 17]).1, 100 * MIB);
+    }
+
+    #[test]
+    fn a_rest_earns_one_burst_and_a_bonus_comes_once() {
+        let mut simulation =
+            Simulation::new(rate(10, 500).map(|it| Rate { bonus: 70, ..it }), None);
+        assert_eq!(simulation.run(0, &[1]).0, 570);
+        simulation.now += Duration::from_secs(9999);
+        assert_eq!(simulation.run(0, &[1]).0, 500);
+    }
+
+    #[test]
+    fn a_new_rate_holds_at_once_and_the_same_one_refills_nothing() {
+        let mut simulation = Simulation::new(rate(10, 500), None);
+        simulation.run(1, &[1]);
+        for (per_second, burst, expected) in [(10, 500, 100), (1000, 10, 10_000)] {
+            let limit = Limit { operations: rate(per_second, burst), bytes: None };
+            simulation.buckets.set(limit, simulation.now);
+            assert_near(simulation.run(10, &[1]).0, expected);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! virtio-balloon: the guest gives pages up, when asked to, or by reporting those that it has free.
+//!
+//! It may use any of them again without a word, so deflating takes no work here.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
+
+use super::mmio::TransportState;
+use super::{Broken, Ring, VirtioDevice};
+use crate::layout;
+use crate::memory::{PAGE_SIZE, PageSet};
+use crate::state::Saved;
+use crate::vm::Vm;
+
+const F_DEFLATE_ON_OOM: u64 = 1 << 2;
+const F_REPORTING: u64 = 1 << 5;
+/// Linux lists 256 pages in a request.
+const MAX_LIST: usize = 64 << 10;
+const PAGE: u64 = PAGE_SIZE as u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BalloonSettings {
+    /// How many pages the guest is asked to do without.
+    pub pages: u32,
+    /// It may take some back, rather than kill a process.
+    pub deflate_on_oom: bool,
+    pub free_page_reporting: bool,
+}
+
+pub(in crate::devices) struct Balloon {
+    pub settings: BalloonSettings,
+    pub vm: Arc<Vm>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(in crate::devices) struct BalloonState {
+    pub settings: BalloonSettings,
+    pub transport: TransportState,
+}
+
+impl Saved for BalloonState {
+    const KIND: &str = "virtio-balloon";
+    const VERSION: u32 = 1;
+}
+
+impl Balloon {
+    /// Takes ranges of addresses, of which only the whole pages in the RAM count.
+    fn free(&self, ranges: impl Iterator<Item = (u64, u64)>) {
+        let mut pages = PageSet::default();
+        ranges
+            .filter_map(|(start, len)| layout::pages_in(start, len))
+            .for_each(|it| pages.insert(it));
+        self.vm.ram.free(&pages);
+    }
+}
+
+impl VirtioDevice for Balloon {
+    const ID: u32 = VIRTIO_ID_BALLOON;
+    /// To inflate, to deflate, and for reports.
+    const QUEUES: usize = 3;
+
+    fn features(&self) -> u64 {
+        let BalloonSettings { deflate_on_oom, free_page_reporting, .. } = self.settings;
+        let offer = |is_on: bool, feature: u64| if is_on { feature } else { 0 };
+        offer(deflate_on_oom, F_DEFLATE_ON_OOM) | offer(free_page_reporting, F_REPORTING)
+    }
+
+    fn config(&self) -> Vec<u8> {
+        self.settings.pages.to_le_bytes().to_vec()
+    }
+
+    fn work(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Broken> {
+        let [inflate, deflate, reports] = rings else { return Err(Broken) };
+        while let Some(chain) = inflate.take()? {
+            let list = chain.readable.to_vec(inflate.memory, MAX_LIST)?;
+            let numbers = list.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes));
+            self.free(numbers.map(|number| (u64::from(number) * PAGE, PAGE)));
+            inflate.finish(&[(chain.head, 0)])?;
+        }
+        while let Some(chain) = deflate.take()? {
+            deflate.finish(&[(chain.head, 0)])?;
+        }
+        while features & F_REPORTING != 0
+            && let Some(chain) = reports.take()?
+        {
+            self.free(chain.writable.ranges());
+            reports.finish(&[(chain.head, 0)])?;
+        }
+        Ok(())
+    }
+
+    fn reset(&mut self) {}
+}
