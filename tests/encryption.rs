@@ -237,7 +237,6 @@ fn a_tenant_moves_from_a_file_to_kms_without_a_pack_being_rewritten() {
     let before = data();
     assert_has(&host.fails("key change kms:alias/denied"), "AccessDeniedException");
     assert_eq!(host.json("key change kms:alias/mine").number("snapshots"), 1);
-    assert_eq!(host.json("key change kms:alias/mine").number("already"), 1);
     assert!(data() == before);
     assert_has(&host.fails("snapshot restore s"), "encrypted with the key arn:alias/mine");
     assert_has(
@@ -254,6 +253,7 @@ fn a_tenant_moves_from_a_file_to_kms_without_a_pack_being_rewritten() {
     }
     assert_eq!(host.json("snapshot inspect s")["working_set"]["pages"], pages);
     assert_eq!(*calls.lock(), ["TrentService.Decrypt"]);
+    assert_eq!(host.json("--key key key change kms:alias/mine").number("already"), 1);
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod confinement;
 mod crashes;
 mod damage;
 mod encryption;
+mod firecracker;
 mod forks;
 mod guests;
 mod lab;

@@ -12,9 +12,9 @@ use hyper::header::HeaderName;
 use hyper::{Method, Request, Response, header};
 use hyper_util::rt::TokioIo;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use mvm_service::Home;
 use mvm_service::types::{EVENT_STREAM, ErrorBody, Event, STORE_HEADER, STREAM_PROTOCOL};
-use mvm_store::{AwsEnv, KeySource, StoreUrl};
+use mvm_service::{Config, Home};
+use mvm_store::{AwsEnv, KeySource, Store, StoreConfig, StoreUrl, Stores};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
@@ -29,15 +29,30 @@ pub struct Lost;
 #[derive(Clone)]
 pub struct Client {
     pub home: Home,
+    pub choice: StoreChoice,
     store: String,
 }
 
 /// What the flags and the environment say. The service takes the rest from the configuration.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct StoreChoice {
     pub url: Option<StoreUrl>,
     pub key: Option<KeySource>,
     pub compression: Option<bool>,
+}
+
+impl StoreChoice {
+    /// For a command that needs no service.
+    pub async fn open(self, home: &Home, own: &Config) -> Result<Store> {
+        let (url, key) =
+            (self.url.unwrap_or(own.store.clone()), self.key.unwrap_or(own.key.clone()));
+        let compress = self.compression.unwrap_or(own.compression);
+        let stores = Stores::new(home.chunk_cache());
+        stores.tune(&own.limits.tuning);
+        Ok(stores
+            .open(&StoreConfig { compress, ..StoreConfig::new(url, AwsEnv::current(), key) })
+            .await?)
+    }
 }
 
 /// An error that the service reported.
@@ -80,13 +95,14 @@ impl Reply {
 }
 
 impl Client {
-    pub fn new(home: Home, StoreChoice { url, key, compression }: StoreChoice) -> Self {
+    pub fn new(home: Home, choice: StoreChoice) -> Self {
+        let StoreChoice { url, key, compression } = choice.clone();
         let mut header = form_urlencoded::Serializer::new(String::new());
         header.extend_pairs(url.map(|url| ("url", url.to_string())));
         header.extend_pairs(key.map(|key| ("key", key.to_string())));
         header.extend_pairs(compression.map(|it| ("compression", it.to_string())));
         header.extend_pairs(AwsEnv::current().iter());
-        Self { home, store: header.finish() }
+        Self { home, choice, store: header.finish() }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {

@@ -16,7 +16,9 @@ use tracing_subscriber::prelude::*;
 pub fn main() -> ExitCode {
     let cli = args::Cli::parse();
     let mut runtime = match cli.command {
-        args::Command::Serve => tokio::runtime::Builder::new_multi_thread(),
+        args::Command::Serve | args::Command::Snapshot(args::Snapshot::Serve(_)) => {
+            tokio::runtime::Builder::new_multi_thread()
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let result = runtime.enable_all().build().map_err(anyhow::Error::from).and_then(|runtime| {

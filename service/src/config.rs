@@ -41,7 +41,7 @@ pub struct Config {
     pub confine: bool,
     /// The folder that has a cgroup for each VMM.
     pub cgroup: PathBuf,
-    pub(crate) limits: Limits,
+    pub limits: Limits,
 }
 
 #[derive(Deserialize)]

@@ -107,7 +107,7 @@ impl Home {
         self.run().join("pools")
     }
 
-    pub(crate) fn learned_cache(&self) -> PathBuf {
+    pub fn learned_cache(&self) -> PathBuf {
         self.cache.join("working-sets")
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use mvm_snapshotter::{Contents, Lineage, Prepared, Request, RestorePlan};
+use mvm_snapshotter::{Contents, Lineage, Prepared, Request, RestorePlan, firecracker};
 use mvm_store::{Header, IfTaken, MapReader, Name, PAGE_SIZE, Progress, Snapshot, Store};
 use mvm_vmm::Shell;
 use tokio::task::spawn_blocking;
@@ -102,7 +102,8 @@ pub(crate) async fn pull(
     progress: &Progress,
 ) -> Result<SnapshotPulled> {
     let (started, snapshot) = (Instant::now(), store.find(reference).await?);
-    let Contents { state, .. } = Contents::of(&snapshot)?;
+    let own =
+        firecracker::memory(&snapshot).is_err().then(|| Contents::of(&snapshot)).transpose()?;
     let Snapshot { name, manifest } = snapshot;
     let has_working_set = match store.pull_working_set(&manifest).await {
         Err(error) if error.is_damage() && !request.only_working_set => false,
@@ -115,8 +116,10 @@ pub(crate) async fn pull(
             "{name} has no working set; make one with `mvm snapshot record`"
         )));
     }
-    let is_confined = host.config().await?.confine;
-    host.spares.expect(&Shell { config: state.config, cpu: state.cpu, is_confined });
+    if let Some(Contents { state, .. }) = own {
+        let is_confined = host.config().await?.confine;
+        host.spares.expect(&Shell { config: state.config, cpu: state.cpu, is_confined });
+    }
     let (fetched_bytes, total_ms) = (store.traffic().bytes(), types::millis(started.elapsed()));
     let down = host.stores.cache_stats().servers_down.into_iter().filter(|_| store.is_remote());
     let warnings =
@@ -169,10 +172,16 @@ pub(crate) async fn details(
     reference: &Name,
 ) -> Result<SnapshotDetails> {
     let (header, snapshot) = store.find_with_header(reference).await?;
-    let contents = Contents::of(&snapshot)?;
-    let (cpus, disks) = (contents.state.config.cpus(), disk_infos(&contents.layout));
-    let (cpu_vendor, tsc_khz) = (contents.state.cpu.vendor(), contents.state.cpu.tsc_khz);
-    let plan = host.cpu().await.and_then(|cpu| Ok(RestorePlan::new(&snapshot, contents, cpu)?));
+    let contents = match Contents::of(&snapshot) {
+        Err(error) if !firecracker::is_firecrackers(&header) => return Err(error.into()),
+        other => other,
+    };
+    let state = contents.as_ref().ok().map(|it| &it.state);
+    let (cpus, cpu_vendor) = (state.map(|it| it.config.cpus()), state.map(|it| it.cpu.vendor()));
+    let tsc_khz = state.map(|it| it.cpu.tsc_khz);
+    let disks = contents.as_ref().map(|it| disk_infos(&it.layout)).unwrap_or_default();
+    let plan =
+        async { Ok::<_, Error>(RestorePlan::new(&snapshot, contents?, host.cpu().await?)?) }.await;
     let working_set = match store.working_set(snapshot.manifest.set_key()).await {
         Err(error) if error.is_damage() => None,
         other => other?,
@@ -196,6 +205,7 @@ pub(crate) async fn details(
 
 pub(crate) fn info(header: Header) -> SnapshotInfo {
     let (memory_bytes, key) = (mvm_snapshotter::memory_bytes(&header), header.key_name());
+    let firecracker = firecracker::is_firecrackers(&header);
     let Header { name, id, created, parent, labels, .. } = header;
     SnapshotInfo {
         name,
@@ -204,6 +214,7 @@ pub(crate) fn info(header: Header) -> SnapshotInfo {
         parent,
         labels,
         memory_bytes,
+        firecracker,
         encrypted: key.is_some(),
         key,
     }

@@ -14,6 +14,8 @@ pub enum Error {
         differences.join("; ")
     )]
     Incompatible { name: Name, differences: Vec<String> },
+    #[error("the snapshot {0} is Firecracker's, which alone can load it; see `mvm snapshot serve`")]
+    Firecrackers(Name),
     #[error("this host's CPU is below that template: it lacks {}", .0.join(", "))]
     Template(Vec<String>),
 }

@@ -38,5 +38,5 @@ pub(crate) fn disk_name(index: usize) -> String {
 }
 
 pub fn memory_bytes(snapshot: &Header) -> u64 {
-    snapshot.map_bytes(MEMORY).unwrap_or(0)
+    snapshot.map_bytes(MEMORY).or(snapshot.map_bytes(crate::firecracker::MEMORY)).unwrap_or(0)
 }

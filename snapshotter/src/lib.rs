@@ -7,6 +7,7 @@
 mod capture;
 mod compat;
 mod error;
+pub mod firecracker;
 mod layout;
 mod record;
 mod restore;

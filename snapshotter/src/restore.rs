@@ -15,6 +15,9 @@ pub struct Contents {
 
 impl Contents {
     pub fn of(snapshot: &Snapshot) -> Result<Self, Error> {
+        if crate::firecracker::memory(snapshot).is_ok() {
+            return Err(Error::Firecrackers(snapshot.name.clone()));
+        }
         let unusable = |cause| Error::Unusable { name: snapshot.name.clone(), cause };
         let state = MachineState::decode(&snapshot.manifest.payload).map_err(unusable)?;
         let map = |name: &str, pages: u32| match snapshot.manifest.maps.get(name) {

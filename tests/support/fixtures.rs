@@ -28,6 +28,13 @@ pub fn witness() -> &'static str {
     &PATH
 }
 
+/// A stand-in for Firecracker's side of its page-fault protocol.
+pub fn peer() -> &'static str {
+    static PATH: LazyLock<String> =
+        LazyLock::new(|| build("peer", |it| compile("peer/peer.c", it)));
+    &PATH
+}
+
 pub fn linux() -> &'static Linux {
     static LINUX: LazyLock<Linux> = LazyLock::new(|| {
         let bzimage = Kernel::find().unwrap().image;

@@ -21,7 +21,7 @@ use crate::base::Base;
 use crate::bases::Bases;
 use crate::masks::by_leaf;
 use crate::prefetch::{Log, Script, Scripts};
-use crate::uffd::Faults;
+use crate::uffd::{Faults, Span};
 use crate::window::{Reach, Window};
 use crate::{Attachment, Counters, Error, Prefetch, VmStatus};
 
@@ -68,12 +68,12 @@ struct Wait {
 impl Guest {
     pub fn new(
         vm: Attachment,
+        (faults, spans): (Faults, Vec<Span>),
         store: Store,
         bases: &Bases,
         earlier: Counters,
         meter: Arc<Meter>,
     ) -> Result<Self, Error> {
-        let (faults, spans) = vm.open().map_err(Error::system("reach the VM's memory"))?;
         let mut windows = Vec::new();
         for (region, span) in vm.regions.iter().zip(spans) {
             let file = region.base.clone().into_owned().map_err(Error::system("open a base"))?;
@@ -171,7 +171,7 @@ impl Guest {
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
-            while let Some(address) = self.faults.next()? {
+            while let Some(address) = self.faults.next(self.windows.first().map(|it| &it.span))? {
                 self.fault_count.fetch_add(1, Relaxed);
                 let place = self.locate(address)?;
                 let window = &self.windows[place.region];
@@ -179,7 +179,7 @@ impl Guest {
                 if self.vm.prefetch.is_on() {
                     read_ahead(window, place.page, runtime);
                 }
-                if window.base.has(place.page) {
+                if window.has(place.page) {
                     self.answer(place)?;
                     self.meter.note(1, 0, since.elapsed());
                 } else if self.begin_wait(place, since) {
@@ -194,7 +194,7 @@ impl Guest {
         let near = if self.vm.prefetch == Prefetch::Record { Reach::Page } else { Reach::Near };
         let logged = self.log().zip(u8::try_from(region).ok());
         let reach = match logged {
-            Some((log, map)) if log.note(map, near.around(page)) => near,
+            Some((log, map)) if log.note(map, self.windows[region].around(page, near)) => near,
             // Its neighbours may be due to get copies.
             _ if self.is_replaying.load(Relaxed) => Reach::Page,
             _ => Reach::Far,
@@ -241,7 +241,7 @@ impl Guest {
 
     /// Races a fetch of its own against those that are under way.
     async fn obtain(&self, place: Place) -> Result<(), Error> {
-        let base = &self.windows[place.region].base;
+        let window @ Window { base, .. } = &self.windows[place.region];
         let own = async {
             if self.script.get().is_some_and(|it| it.is_about_to_bring(base.content, place.page)) {
                 sleep(SHARED_READ).await;
@@ -251,7 +251,7 @@ impl Guest {
         tokio::select! {
             biased;
             result = own => result,
-            () = base.wait_for(place.page) => Ok(()),
+            () = base.wait_until(|| window.has(place.page)) => Ok(()),
         }
     }
 
@@ -260,7 +260,7 @@ impl Guest {
         let window = &self.windows[place.region];
         let (mut damaged, mut delay) = (0, FIRST_RETRY);
         let reader = window.reader.through(self.store.urgent());
-        while let Err(error) = window.base.load(&reader, place.page).await {
+        while let Err(error) = window.load(&reader, place.page).await {
             damaged = match &error {
                 Error::Store(error) if error.is_damage() => damaged + 1,
                 _ => 0,

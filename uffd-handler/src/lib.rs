@@ -11,6 +11,7 @@ mod bases;
 mod budget;
 mod client;
 mod cold;
+mod firecracker;
 mod guest;
 mod masks;
 mod prefetch;
@@ -21,6 +22,7 @@ mod window;
 
 pub use attachment::{Attachment, Prefetch, Region};
 pub use client::{Attaching, Handler};
+pub use firecracker::{FirecrackerHandler, Served, Serving};
 pub use protocol::{CacheReport, Counters, Limits, OpenBases, Opened, VmStatus};
 pub use server::serve;
 
@@ -37,6 +39,8 @@ pub enum Error {
     OverBudget { needed: u64, budget: u64 },
     #[error("the page handler was replaced while it recorded; try again")]
     NotRecording,
+    #[error("cannot serve that VMM: {0}")]
+    Handshake(String),
     #[error(transparent)]
     Wire(#[from] mvm_wire::Error),
 }

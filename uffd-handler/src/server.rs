@@ -190,7 +190,9 @@ impl Server {
     ) -> Result<(), Error> {
         let (pid, store) = (vm.pid, self.runtime.block_on(self.stores.open(&vm.store))?);
         let _held = (self.runtime.enter(), self.attaching.read());
-        let guest = Arc::new(Guest::new(vm, store, &self.bases, counters, self.faults.clone())?);
+        let memory = vm.open().map_err(Error::system("reach the VM's memory"))?;
+        let guest =
+            Arc::new(Guest::new(vm, memory, store, &self.bases, counters, self.faults.clone())?);
         let mut guests = self.guests.lock();
         if guests.get(&pid).is_some_and(|served| !served.vm.process.has_ended()) {
             return Ok(());

@@ -12,16 +12,31 @@ use std::{fs, io, ptr};
 
 use mvm_store::{PAGE_SIZE, PageNo};
 use nix::errno::Errno;
+use parking_lot::RwLock;
+use roaring::RoaringBitmap;
 use userfaultfd::{Event, Uffd};
+
+/// The pages in a huge one.
+pub(crate) const HUGE: u32 = 512;
 
 /// One VMM's userfaultfd.
 pub(crate) struct Faults(Arc<Uffd>);
 
-/// One range that is registered with it.
+/// Where the pages of one map lie in the memory that is registered with it.
 pub(crate) struct Span {
     uffd: Arc<Uffd>,
+    pieces: Vec<Piece>,
+    /// How many pages fault and are mapped as one: 1, or `HUGE`.
+    pub unit: u32,
+    /// Only for memory that maps no base. These are the pages that its VMM has discarded, and which
+    /// must be zero from then on. Mapping holds it shared, and reading an event exclusively, since the
+    /// kernel discards as soon as the event is read.
+    removed: Option<RwLock<RoaringBitmap>>,
+}
+
+pub(crate) struct Piece {
+    pages: Range<u32>,
     address: usize,
-    pages: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -43,55 +58,109 @@ impl Faults {
         Ok(Self(Arc::new(unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) })))
     }
 
+    /// For a mapping of a whole base.
     pub fn span(&self, address: u64, pages: u32) -> io::Result<Span> {
-        let address = usize::try_from(address).map_err(io::Error::other)?;
-        if address.checked_add(pages as usize * PAGE_SIZE).is_none() {
-            return Err(io::Error::other("the memory's address is out of range"));
-        }
-        Ok(Span { uffd: self.0.clone(), address, pages })
+        let pieces = vec![Piece::new(0..pages, address)?];
+        Ok(Span { uffd: self.0.clone(), pieces, unit: 1, removed: None })
     }
 
-    /// The address of a fault, or `None` when none is waiting to be read.
-    pub fn next(&self) -> io::Result<Option<usize>> {
-        match self.0.read_event().map_err(io_error)? {
-            None => Ok(None),
-            Some(Event::Pagefault { addr, .. }) => Ok(Some(addr.addr())),
-            Some(other) => Err(io::Error::other(format!("unexpected event {other:?}"))),
+    /// For anonymous memory, which can only be given copies.
+    pub fn private_span(&self, pieces: Vec<Piece>, unit: u32) -> Span {
+        Span { uffd: self.0.clone(), pieces, unit, removed: Some(RwLock::default()) }
+    }
+
+    /// The address of a fault, or `None` when none is waiting to be read. `private` is told of what
+    /// is discarded meanwhile.
+    pub fn next(&self, private: Option<&Span>) -> io::Result<Option<usize>> {
+        let mut removed = private.and_then(|span| Some((span, span.removed.as_ref()?.write())));
+        loop {
+            match (self.0.read_event().map_err(io_error)?, &mut removed) {
+                (None, _) => return Ok(None),
+                (Some(Event::Pagefault { addr, .. }), _) => return Ok(Some(addr.addr())),
+                (Some(Event::Remove { start, end }), Some((span, removed))) => {
+                    for piece in &span.pieces {
+                        removed.insert_range(
+                            piece.page_near(start.addr())..piece.page_near(end.addr()),
+                        );
+                    }
+                }
+                (Some(other), _) => {
+                    return Err(io::Error::other(format!("unexpected event {other:?}")));
+                }
+            }
         }
     }
 }
 
-impl Span {
-    pub fn page_at(&self, address: usize) -> Option<PageNo> {
-        let page = u32::try_from(address.checked_sub(self.address)? / PAGE_SIZE).ok()?;
-        (page < self.pages).then_some(PageNo(page))
+impl Piece {
+    pub fn new(pages: Range<u32>, address: u64) -> io::Result<Self> {
+        let address = usize::try_from(address).map_err(io::Error::other)?;
+        if address.checked_add(pages.len() * PAGE_SIZE).is_none() {
+            return Err(io::Error::other("the memory's address is out of range"));
+        }
+        Ok(Self { pages, address })
     }
 
-    /// Maps pages without waking anyone. Those that the guest has already are left as they are.
+    /// The page at an address, or else the nearer end.
+    fn page_near(&self, address: usize) -> u32 {
+        let offset = u32::try_from(address.saturating_sub(self.address) / PAGE_SIZE);
+        self.pages.start.saturating_add(offset.unwrap_or(u32::MAX)).min(self.pages.end)
+    }
+
+    fn part_of(&self, pages: &Range<PageNo>) -> Range<u32> {
+        pages.start.0.max(self.pages.start)..pages.end.0.min(self.pages.end)
+    }
+
+    fn range(&self, first: u32, count: u32) -> (*mut c_void, usize) {
+        let start = self.address + (first - self.pages.start) as usize * PAGE_SIZE;
+        (ptr::without_provenance_mut(start), count as usize * PAGE_SIZE)
+    }
+}
+
+impl Span {
+    pub fn is_private(&self) -> bool {
+        self.removed.is_some()
+    }
+
+    pub fn is_removed(&self, page: PageNo) -> bool {
+        self.removed.as_ref().is_some_and(|removed| removed.read().contains(page.0))
+    }
+
+    /// The first page of the unit that an address lies in.
+    pub fn page_at(&self, address: usize) -> Option<PageNo> {
+        let after = self.pieces.iter().filter(|piece| piece.address <= address);
+        let mut found = after.map(|piece| (piece.page_near(address), piece.pages.end));
+        found.find(|(page, end)| page < end).map(|(page, _)| PageNo(page - page % self.unit))
+    }
+
+    /// Maps whole units without waking anyone. Those that the guest has already are left as they are.
     pub fn map(&self, pages: Range<PageNo>, fill: Fill) -> io::Result<()> {
-        let (mut next, end) = (pages.start.0, pages.end.0.min(self.pages));
-        let mut longest = u32::MAX;
-        while next < end {
-            let (start, len) = self.range(next, longest.min(end - next));
-            let done = match fill {
-                Fill::Base => self.uffd.r#continue(start, len, false),
-                // SAFETY: the range is in the VMM's address space, so no memory of ours changes.
-                Fill::Zero => unsafe { self.uffd.zeropage(start, len, false) }.map(|n| n as u64),
-                Fill::Copy(bytes) => {
-                    let source = &bytes[(next - pages.start.0) as usize * PAGE_SIZE..][..len];
-                    // SAFETY: as above, and the source has that length.
-                    unsafe { self.uffd.copy(source.as_ptr().cast(), start, len, false) }
-                        .map(|n| n as u64)
+        let removed = self.removed.as_ref().map(RwLock::read);
+        for piece in &self.pieces {
+            let Range { start: mut next, end } = piece.part_of(&pages);
+            while next < end {
+                let (run, is_removed) = removed.as_ref().map_or((next..end, false), |removed| {
+                    let is_removed = removed.contains(next);
+                    let other = (next..end).find(|&page| removed.contains(page) != is_removed);
+                    (next..other.unwrap_or(end), is_removed)
+                });
+                let fill = match fill {
+                    _ if is_removed => Fill::Zero,
+                    Fill::Copy(bytes) => {
+                        Fill::Copy(&bytes[(next - pages.start.0) as usize * PAGE_SIZE..])
+                    }
+                    other => other,
+                };
+                next = run.end;
+                match fill {
+                    // The kernel has no huge page of zeroes to lend.
+                    Fill::Zero if self.unit > 1 => self.map_run(
+                        piece,
+                        run.clone(),
+                        Fill::Copy(&vec![0; run.len() * PAGE_SIZE]),
+                    )?,
+                    _ => self.map_run(piece, run, fill)?,
                 }
-            };
-            match done.map_err(errno) {
-                Ok(bytes) => next += u32::try_from(bytes / PAGE_SIZE as u64).unwrap_or(1).max(1),
-                Err(Errno::EEXIST) => next += 1,
-                // It stopped partway, and the crate does not say where.
-                Err(Errno::EAGAIN) if longest > 1 => longest = 1,
-                // The guest faults again if it needs the page. After the others, the VMM is gone.
-                Err(Errno::EAGAIN | Errno::ESRCH | Errno::ENOENT) => break,
-                Err(errno) => return Err(errno.into()),
             }
         }
         Ok(())
@@ -99,17 +168,46 @@ impl Span {
 
     /// Lets whatever waits for these pages try again. If one is still absent, it faults anew.
     pub fn wake(&self, pages: Range<PageNo>) -> io::Result<()> {
-        let (start, len) = self.range(pages.start.0, pages.end.0 - pages.start.0);
-        self.uffd.wake(start, len).map_err(io_error)
+        self.pieces.iter().try_for_each(|piece| {
+            let Some(part) = Some(piece.part_of(&pages)).filter(|it| !it.is_empty()) else {
+                return Ok(());
+            };
+            let (start, len) = piece.range(part.start, part.end - part.start);
+            self.uffd.wake(start, len).map_err(io_error)
+        })
     }
 
     pub fn wake_all(&self) -> io::Result<()> {
-        self.wake(PageNo(0)..PageNo(self.pages))
+        self.wake(PageNo(0)..PageNo(u32::MAX))
     }
 
-    fn range(&self, first: u32, count: u32) -> (*mut c_void, usize) {
-        let start = ptr::without_provenance_mut(self.address + first as usize * PAGE_SIZE);
-        (start, count as usize * PAGE_SIZE)
+    fn map_run(&self, piece: &Piece, run: Range<u32>, fill: Fill) -> io::Result<()> {
+        let (mut next, mut longest) = (run.start, u32::MAX);
+        while next < run.end {
+            let (start, len) = piece.range(next, longest.min(run.end - next));
+            let done = match fill {
+                Fill::Base => self.uffd.r#continue(start, len, false),
+                // SAFETY: the range is in the VMM's address space, so no memory of ours changes.
+                Fill::Zero => unsafe { self.uffd.zeropage(start, len, false) }.map(|n| n as u64),
+                Fill::Copy(bytes) => {
+                    let source = &bytes[(next - run.start) as usize * PAGE_SIZE..][..len];
+                    // SAFETY: as above, and the source has that length.
+                    unsafe { self.uffd.copy(source.as_ptr().cast(), start, len, false) }
+                        .map(|n| n as u64)
+                }
+            };
+            match done.map_err(errno) {
+                Ok(bytes) => next += u32::try_from(bytes / PAGE_SIZE as u64).unwrap_or(1).max(1),
+                Err(Errno::EEXIST) => next += self.unit,
+                // It stopped partway, and the crate does not say where.
+                Err(Errno::EAGAIN) if longest > self.unit => longest = self.unit,
+                // An event is unread, and the guest faults again if it needs the page. After the
+                // others, the VMM is gone.
+                Err(Errno::EAGAIN | Errno::ESRCH | Errno::ENOENT) => break,
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(())
     }
 }
 

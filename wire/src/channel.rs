@@ -60,7 +60,7 @@ impl Channel {
     }
 
     pub fn receive<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        let mut reader = FdReader { socket: self.stream.as_fd(), fds: Vec::new() };
+        let mut reader = FdReader::new(&self.stream);
         let body = frame::read_body(self.version, &mut reader)?;
         in_transit(reader.fds, || frame::decode(&body)).0
     }
@@ -87,9 +87,19 @@ impl Channel {
 }
 
 /// Reads bytes, and keeps the descriptors that arrive with them.
-struct FdReader<'a> {
+pub struct FdReader<'a> {
     socket: BorrowedFd<'a>,
     fds: Vec<Fd>,
+}
+
+impl<'a> FdReader<'a> {
+    pub fn new(socket: &'a UnixStream) -> Self {
+        Self { socket: socket.as_fd(), fds: Vec::new() }
+    }
+
+    pub fn into_fds(self) -> Vec<Fd> {
+        self.fds
+    }
 }
 
 impl Read for FdReader<'_> {

@@ -16,7 +16,7 @@ mod socket;
 pub mod units;
 
 pub use acceptors::accept_all;
-pub use channel::Channel;
+pub use channel::{Channel, FdReader};
 pub use exit::ExitRecord;
 pub use fd::Fd;
 pub use frame::Error;

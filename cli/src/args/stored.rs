@@ -70,20 +70,32 @@ pub enum Snapshot {
         #[command(flatten)]
         target: Target,
     },
-    /// Write a snapshot to one self-contained file
+    /// Write a snapshot to one self-contained file, or one of Firecracker's to its two
     Export {
         name: Name,
-        file: PathBuf,
+        #[arg(required_unless_present = "firecracker_state")]
+        file: Option<PathBuf>,
+        #[command(flatten)]
+        firecracker: FirecrackerFiles,
         #[command(flatten)]
         target: Target,
     },
-    /// Store the snapshot of an exported file
+    /// Store the snapshot of an exported file, or one of Firecracker's
+    #[command(allow_missing_positional = true)]
     Import {
-        file: PathBuf,
+        #[arg(required_unless_present = "firecracker_state")]
+        file: Option<PathBuf>,
         name: Name,
         #[command(flatten)]
+        firecracker: FirecrackerFiles,
+        /// The memory file is a diff, which follows this snapshot
+        #[arg(long, value_name = "NAME", requires = "firecracker_memory", conflicts_with = "file")]
+        parent: Option<Name>,
+        #[command(flatten)]
         target: Target,
     },
+    /// Page an imported snapshot into Firecracker on demand, until that exits
+    Serve(Serve),
     /// Show how much of the memory and of each disk differs between two snapshots
     Diff { a: Name, b: Name },
     /// Give a snapshot a second name
@@ -112,6 +124,40 @@ pub enum Snapshot {
         #[arg(long)]
         dry_run: bool,
     },
+}
+
+#[derive(Args)]
+#[group(conflicts_with_all = ["file", "to_key"])]
+pub struct FirecrackerFiles {
+    /// Firecracker's `snapshot_path`
+    #[arg(long, value_name = "FILE", requires = "firecracker_memory")]
+    pub firecracker_state: Option<PathBuf>,
+    /// Its `mem_file_path`
+    #[arg(long, value_name = "FILE", requires = "firecracker_state")]
+    pub firecracker_memory: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    pub name: Name,
+    /// Listen here, for Firecracker's `backend_path`. It appears when all is ready.
+    #[arg(long, value_name = "PATH")]
+    pub socket: PathBuf,
+    /// Write the state here, for its `snapshot_path`
+    #[arg(long, value_name = "FILE")]
+    pub state_out: PathBuf,
+    /// Store the pages that this VM touches, for later ones to prefetch
+    #[arg(long, conflicts_with_all = ["keep", "no_prefetch"])]
+    pub record: bool,
+    /// Fetch each page at its fault: no working set, no learning and no read-ahead
+    #[arg(long)]
+    pub no_prefetch: bool,
+    /// Go on when the last VM has ended, and keep its pages for the next
+    #[arg(long)]
+    pub keep: bool,
+    /// End a VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, 60s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub fault_timeout: Option<Duration>,
 }
 
 #[derive(Args)]

@@ -8,6 +8,7 @@ mod image;
 mod instance;
 mod key;
 mod lab;
+mod pager;
 mod pool;
 mod run;
 mod service;

@@ -53,12 +53,13 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
         Snapshot::Copy { name, to, target } => {
             transfer::copy(client, out, &name, to, target).await?
         }
-        Snapshot::Export { name, file, target } => {
-            transfer::export(client, out, &name, &file, target).await?
+        Snapshot::Export { name, file, firecracker, target } => {
+            transfer::export(client, out, &name, (file, firecracker), target).await?
         }
-        Snapshot::Import { file, name, target } => {
-            transfer::import(client, out, &name, &file, target).await?
+        Snapshot::Import { file, name, firecracker, parent, target } => {
+            transfer::import(client, out, &name, (file, firecracker), parent, target).await?
         }
+        Snapshot::Serve(args) => return super::pager::serve(client, out, args).await,
         Snapshot::Diff { a, b: other } => {
             out.show(
                 &client.post(&format!("/snapshots/{a}/diff"), &DiffSnapshots { other }).await?,
@@ -173,17 +174,15 @@ async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("Key", info.key.clone()),
             ("Memory", Some(size(info.memory_bytes))),
             ("Disks", super::vm::disks(&details.disks)),
-            (
-                "vCPUs",
-                Some(format!(
-                    "{} ({}, TSC at {} kHz)",
-                    details.cpus, details.cpu_vendor, details.tsc_khz
-                )),
-            ),
+            ("vCPUs", cpus(details)),
             ("Working set", details.working_set.as_ref().map(working_set)),
             ("Restores here", verdict.or(Some("yes".to_owned()))),
         ])
     })
+}
+
+fn cpus(SnapshotDetails { cpus, cpu_vendor, tsc_khz, .. }: &SnapshotDetails) -> Option<String> {
+    Some(format!("{} ({}, TSC at {} kHz)", (*cpus)?, cpu_vendor.as_ref()?, (*tsc_khz)?))
 }
 
 fn labels(labels: &Labels) -> String {

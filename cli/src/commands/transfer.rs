@@ -1,13 +1,16 @@
 //! `snapshot copy`, `export` and `import`.
 
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use mvm_service::types::{CopySnapshot, SnapshotCopied, SnapshotExported, TransferFile};
+use mvm_service::types::{
+    CopySnapshot, SnapshotCopied, SnapshotExported, TransferFile, TransferFirecracker,
+};
 use mvm_store::{Name, StoreUrl};
 use mvm_wire::units::{size, time};
+use serde_json::{Value, to_value};
 
-use crate::args::Target;
+use crate::args::{FirecrackerFiles, Target};
 use crate::client::Client;
 use crate::output::{self, Output};
 
@@ -23,19 +26,28 @@ pub async fn copy(
     show_stored(out, "Copied", &copy)
 }
 
+/// One file of mvm's, or else Firecracker's two.
+type Files = (Option<PathBuf>, FirecrackerFiles);
+
 pub async fn export(
     client: &Client,
     out: Output,
     name: &Name,
-    file: &Path,
+    files: Files,
     target: Target,
 ) -> Result<()> {
-    let (path, request) = (format!("/snapshots/{name}/export"), request(file, target)?);
+    let (kind, request) = request(files, None, target)?;
+    let path = format!("/snapshots/{name}/export{kind}");
     let done: SnapshotExported = client.post_long(&path, &request, "Exporting").await?;
     done.warnings.iter().for_each(output::warn);
     out.show(&done, |done| {
         let (bytes, took) = (size(done.size_bytes), time(done.total_ms));
-        format!("Exported {} ({:.12}) to {}: {bytes} in {took}", done.name, done.id, file.display())
+        format!(
+            "Exported {} ({:.12}) to {}: {bytes} in {took}",
+            done.name,
+            done.id,
+            done.file.display()
+        )
     })
 }
 
@@ -43,20 +55,35 @@ pub async fn import(
     client: &Client,
     out: Output,
     name: &Name,
-    file: &Path,
+    files: Files,
+    parent: Option<Name>,
     target: Target,
 ) -> Result<()> {
-    let (path, request) = (format!("/snapshots/{name}/import"), request(file, target)?);
+    let (kind, request) = request(files, parent, target)?;
+    let path = format!("/snapshots/{name}/import{kind}");
     show_stored(out, "Imported", &client.post_long(&path, &request, "Importing").await?)
 }
 
-fn request(file: &Path, Target { to_key, force }: Target) -> Result<TransferFile> {
-    ensure!(
-        file != Path::new("-"),
-        "an export cannot be streamed; name a file, or ./- for that name"
-    );
-    let file = path::absolute(file).with_context(|| format!("cannot use the path {file:?}"))?;
-    Ok(TransferFile { file, to_key, force })
+/// Gives the end of the route, and the body.
+fn request(
+    (file, firecracker): Files,
+    parent: Option<Name>,
+    Target { to_key, force }: Target,
+) -> Result<(&'static str, Value)> {
+    let absolute = |file: Option<PathBuf>| {
+        let file = file.context("give a file")?;
+        ensure!(
+            file != Path::new("-"),
+            "an export cannot be streamed; name a file, or ./- for that name"
+        );
+        path::absolute(&file).with_context(|| format!("cannot use the path {file:?}"))
+    };
+    if file.is_some() {
+        return Ok(("", to_value(TransferFile { file: absolute(file)?, to_key, force })?));
+    }
+    let (state, memory) =
+        (absolute(firecracker.firecracker_state)?, absolute(firecracker.firecracker_memory)?);
+    Ok(("-firecracker", to_value(TransferFirecracker { state, memory, parent, force })?))
 }
 
 fn show_stored(out: Output, verb: &str, copy: &SnapshotCopied) -> Result<()> {

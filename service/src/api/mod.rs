@@ -48,6 +48,8 @@ pub(crate) fn router(host: Arc<Host>) -> Router {
         .route("/v1/snapshots/{name}/copy", post(transfers::copy))
         .route("/v1/snapshots/{name}/export", post(transfers::export))
         .route("/v1/snapshots/{name}/import", post(transfers::import))
+        .route("/v1/snapshots/{name}/export-firecracker", post(transfers::export_firecracker))
+        .route("/v1/snapshots/{name}/import-firecracker", post(transfers::import_firecracker))
         .route("/v1/snapshots/{name}/tag", post(snapshots::tag))
         .route("/v1/snapshots/{name}/diff", post(snapshots::diff))
         .route("/v1/snapshots/{name}/record", post(snapshots::record))

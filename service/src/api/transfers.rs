@@ -6,13 +6,16 @@ use std::time::Instant;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
+use mvm_snapshotter::firecracker;
 use mvm_store::{Published, Store};
 
 use super::extract::{Body, Caller, Named};
 use super::{Shared, reply};
 use crate::error::{Error, Result};
 use crate::snapshots::if_taken;
-use crate::types::{self, CopySnapshot, SnapshotCopied, SnapshotExported, TransferFile};
+use crate::types::{
+    self, CopySnapshot, SnapshotCopied, SnapshotExported, TransferFile, TransferFirecracker,
+};
 
 pub(super) async fn copy(
     State(host): Shared,
@@ -83,6 +86,57 @@ pub(super) async fn import(
         Ok(copied(copy, &target, started))
     })
     .await
+}
+
+pub(super) async fn export_firecracker(
+    State(host): Shared,
+    headers: HeaderMap,
+    Named(name): Named,
+    Caller { store, .. }: Caller,
+    Body(request): Body<TransferFirecracker>,
+) -> Response {
+    reply::with_progress(&headers, async move |progress| {
+        let (started, _writing) = (Instant::now(), host.writes.read().await);
+        if request.parent.is_some() {
+            return Err(Error::Invalid(
+                "an export is a full snapshot, and takes no parent".to_owned(),
+            ));
+        }
+        let (files, snapshot) = (files(&request)?, store.find(&name).await?);
+        let size_bytes =
+            firecracker::export(&store, &snapshot, &files, if_taken(request.force), &progress)
+                .await?;
+        let (id, total_ms) = (snapshot.manifest.id(), types::millis(started.elapsed()));
+        let (name, file, warnings) = (snapshot.name, files.memory, Vec::new());
+        Ok(SnapshotExported { name, id, file, size_bytes, total_ms, warnings })
+    })
+    .await
+}
+
+pub(super) async fn import_firecracker(
+    State(host): Shared,
+    headers: HeaderMap,
+    Named(name): Named,
+    Caller { store, .. }: Caller,
+    Body(request): Body<TransferFirecracker>,
+) -> Response {
+    reply::with_progress(&headers, async move |progress| {
+        let (started, _writing) = (Instant::now(), host.writes.read().await);
+        let parent = match &request.parent {
+            Some(parent) => Some(store.find(parent).await?),
+            None => None,
+        };
+        let source = (files(&request)?, parent);
+        let stored =
+            firecracker::import(&store, source, name, if_taken(request.force), &progress).await?;
+        Ok(copied(stored, &store, started))
+    })
+    .await
+}
+
+fn files(request: &TransferFirecracker) -> Result<firecracker::Files> {
+    let (state, memory) = (absolute(&request.state)?.into(), absolute(&request.memory)?.into());
+    Ok(firecracker::Files { state, memory })
 }
 
 fn absolute(file: &Path) -> Result<&Path> {

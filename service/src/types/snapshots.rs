@@ -151,6 +151,7 @@ pub struct SnapshotInfo {
     pub parent: Option<SnapshotId>,
     pub labels: Labels,
     pub memory_bytes: u64,
+    pub firecracker: bool,
     pub encrypted: bool,
     /// The id of its key file, or the ARN of its KMS key.
     pub key: Option<String>,
@@ -167,10 +168,11 @@ pub struct SnapshotList {
 pub struct SnapshotDetails {
     #[serde(flatten)]
     pub info: SnapshotInfo,
-    pub cpus: u8,
+    /// These four are unknown of one of Firecracker's.
+    pub cpus: Option<u8>,
     pub disks: Vec<DiskInfo>,
-    pub cpu_vendor: String,
-    pub tsc_khz: u32,
+    pub cpu_vendor: Option<String>,
+    pub tsc_khz: Option<u32>,
     pub working_set: Option<WorkingSetInfo>,
     /// Why this host cannot restore it, if it cannot.
     pub incompatibility: Option<String>,
@@ -202,6 +204,18 @@ pub struct TransferFile {
     pub file: PathBuf,
     /// For what is written. Without one, the caller's key.
     pub to_key: Option<KeySource>,
+    #[serde(default)]
+    pub force: bool,
+}
+
+/// The two files of one of Firecracker's snapshots.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TransferFirecracker {
+    pub state: PathBuf,
+    pub memory: PathBuf,
+    /// For the import of a diff: the snapshot that it follows.
+    pub parent: Option<Name>,
     #[serde(default)]
     pub force: bool,
 }

@@ -179,11 +179,11 @@ impl Base {
         pages & !(known.verified | known.zero) != 0
     }
 
-    /// Returns once someone has made `page` known.
-    pub async fn wait_for(&self, page: PageNo) {
+    /// Looks again each time that someone has made pages known.
+    pub async fn wait_until(&self, is_enough: impl Fn() -> bool) {
         loop {
             let filled = self.filled.notified();
-            if self.has(page) {
+            if is_enough() {
                 return;
             }
             filled.await;

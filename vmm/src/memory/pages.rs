@@ -69,7 +69,7 @@ pub struct PageSet(RoaringBitmap);
 
 impl PageSet {
     /// The pages of a sparse file that are no holes.
-    pub(crate) fn with_data_in(file: &File) -> io::Result<Self> {
+    pub fn with_data_in(file: &File) -> io::Result<Self> {
         let number = |page: u64| u32::try_from(page).map_err(io::Error::other);
         let (mut set, mut end) = (Self::default(), 0);
         loop {

@@ -9,7 +9,6 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use mvm_service::{Config, Home};
-use mvm_store::{AwsEnv, StoreConfig, Stores};
 use mvm_vmm::CpuModel;
 use serde::Serialize;
 
@@ -150,9 +149,10 @@ fn passt() -> Result<String> {
 
 async fn store(choice: Result<StoreChoice>) -> Result<String> {
     let home = Home::from_env()?;
-    let (StoreChoice { url, key, .. }, own) = (choice?, Config::load(&home)?);
-    let config =
-        StoreConfig::new(url.unwrap_or(own.store), AwsEnv::current(), key.unwrap_or(own.key));
-    let listing = Stores::new(home.chunk_cache()).open(&config).await?.list().await?;
-    Ok(format!("{} can be read; snapshots: {}", config.url, listing.headers.len()))
+    let store = choice?.open(&home, &Config::load(&home)?).await?;
+    Ok(format!(
+        "{} can be read; snapshots: {}",
+        store.config().url,
+        store.list().await?.headers.len()
+    ))
 }

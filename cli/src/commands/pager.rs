@@ -1,0 +1,142 @@
+//! `snapshot serve`: a page handler for Firecracker, in the foreground. It needs no service.
+
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{self, Path};
+use std::pin::pin;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mvm_service::Config;
+use mvm_snapshotter::firecracker;
+use mvm_store::{MapReader, PAGE_SIZE, Progress};
+use mvm_uffd_handler::{FirecrackerHandler, Prefetch, Served, Serving};
+use mvm_wire::units::size;
+use serde::Serialize;
+use tokio::net::UnixListener;
+use tokio::task::JoinSet;
+
+use super::instance::fault_timeout_ms;
+use super::{interruption, verdict};
+use crate::args::Serve;
+use crate::client::Client;
+use crate::output::{self, Output};
+
+#[derive(Default, Serialize)]
+struct Summary {
+    vms: u64,
+    /// How many of them the handler had to end.
+    failed: u64,
+    faults: u64,
+    fetched_bytes: u64,
+    store_requests: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    recorded_pages: Option<usize>,
+}
+
+pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode> {
+    let (config, interrupted) = (Config::load(&client.home)?, interruption()?);
+    let store = client.choice.clone().open(&client.home, &config).await?;
+    let snapshot = store.find(&args.name).await?;
+    let memory = firecracker::memory(&snapshot)?.clone();
+    check_free(&args.socket)?;
+    firecracker::write_state(&snapshot, &path::absolute(&args.state_out)?)?;
+    let handler = Arc::new(FirecrackerHandler::new(Serving {
+        store: store.clone(),
+        snapshot: snapshot.manifest.id(),
+        memory: memory.clone(),
+        prefetch: match args {
+            Serve { record: true, .. } => Prefetch::Record,
+            Serve { no_prefetch: true, .. } => Prefetch::None,
+            _ => Prefetch::Copy,
+        },
+        fault_timeout: fault_timeout_ms(args.fault_timeout)?
+            .map_or(config.fault_timeout, Duration::from_millis),
+        memory_budget: config.limits.memory_budget,
+        learned: client.home.learned_cache(),
+    })?);
+
+    let (mut summary, mut touches) = (Summary::default(), Vec::new());
+    let note = |served: Result<Served, mvm_uffd_handler::Error>| {
+        let failure = served.map(|served| {
+            summary.faults += served.counters.faults;
+            touches = served.touches;
+            served.failure.map(|why| format!("the VMM with pid {} was ended: {why}", served.pid))
+        });
+        let failure = failure.unwrap_or_else(|error| Some(error.to_string()));
+        failure.iter().for_each(output::complain);
+        (summary.vms, summary.failed) =
+            (summary.vms + 1, summary.failed + u64::from(failure.is_some()));
+    };
+    let mut result = accept(&handler, &args, interrupted, note).await;
+    (summary.fetched_bytes, summary.store_requests) =
+        (store.traffic().bytes(), store.traffic().requests());
+    if result.is_ok() && summary.failed == 0 && !touches.is_empty() {
+        summary.recorded_pages = Some(touches.len().min(mvm_store::Trace::MAX_PAGES));
+        let (key, maps) = (snapshot.manifest.set_key(), [MapReader::new(store.clone(), memory)]);
+        let written = store.write_working_set(key, &maps, touches, &Progress::default()).await;
+        result = written.map(drop).context("cannot store the working set");
+    }
+    handler.release().await;
+    verdict(result.and_then(|()| out.show(&summary, describe)), summary.failed == 0)
+}
+
+/// Returns when no VM is left, and none is to come. A signal ends those that there are.
+async fn accept(
+    handler: &Arc<FirecrackerHandler>,
+    args: &Serve,
+    interrupted: impl Future,
+    mut note: impl FnMut(Result<Served, mvm_uffd_handler::Error>),
+) -> Result<()> {
+    let listener = listen(&args.socket)
+        .with_context(|| format!("cannot listen on {}", args.socket.display()))?;
+    let (mut interrupted, mut peers, mut has_served) = (pin!(interrupted), JoinSet::new(), false);
+    let mut result = Ok(());
+    while result.is_ok() && (args.keep || !has_served || !peers.is_empty()) {
+        tokio::select! {
+            accepted = listener.accept() => {
+                let socket = accepted.and_then(|(socket, _)| socket.into_std());
+                result = socket.and_then(|socket| {
+                    let handler = handler.clone();
+                    socket.set_nonblocking(false)?;
+                    peers.spawn_blocking(move || handler.serve(&socket).transpose());
+                    Ok(())
+                });
+            }
+            Some(ended) = peers.join_next() => has_served |= ended?.map(&mut note).is_some(),
+            _ = &mut interrupted => break,
+        }
+    }
+    let _ = fs::remove_file(&args.socket);
+    handler.close();
+    peers.join_all().await.into_iter().flatten().for_each(note);
+    result.context("cannot accept a connection")
+}
+
+/// Only a socket that its listener has left behind may be replaced.
+fn check_free(socket: &Path) -> Result<()> {
+    let Ok(old) = socket.symlink_metadata() else { return Ok(()) };
+    let is_stale = old.file_type().is_socket() && mvm_wire::connect(socket).is_err();
+    ensure!(is_stale, "{} exists, and is in use or no socket; pick another path", socket.display());
+    Ok(fs::remove_file(socket)?)
+}
+
+/// Under another name at first, so that whoever sees the path can connect.
+fn listen(path: &Path) -> std::io::Result<UnixListener> {
+    let staged = path.with_file_name(format!(".mvm-{}.sock", std::process::id()));
+    let listener = mvm_wire::bind(&staged)?;
+    fs::rename(staged, path).and(listener.set_nonblocking(true))?;
+    UnixListener::from_std(listener)
+}
+
+fn describe(summary: &Summary) -> String {
+    let Summary { vms, faults, fetched_bytes, store_requests, recorded_pages, .. } = summary;
+    let recorded =
+        recorded_pages.map(|pages| format!("; recorded {}", size((pages * PAGE_SIZE) as u64)));
+    let (fetched, recorded) = (size(*fetched_bytes), recorded.unwrap_or_default());
+    format!(
+        "VMs: {vms}, faults: {faults}, fetched: {fetched} in {store_requests} requests{recorded}"
+    )
+}

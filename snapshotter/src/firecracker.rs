@@ -1,0 +1,241 @@
+//! Firecracker's snapshots in a store: the state file as the payload, and the memory file as a map.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use crc_fast::CrcAlgorithm;
+use futures::{StreamExt, TryStreamExt, stream};
+use mvm_store::{
+    ContentHash, Error, Header, IfTaken, LEAF_BYTES, LEAF_PAGES, Labels, Manifest, MapReader,
+    MapRoot,
+};
+use mvm_store::{Name, PAGE_SIZE, PageNo, PageRun, Progress, Published, Result, Snapshot, Store};
+use mvm_vmm::{PageRange, PageSet};
+use mvm_wire::units::size;
+use tempfile::NamedTempFile;
+use tokio::task::spawn_blocking;
+
+pub(crate) const MEMORY: &str = "firecracker-memory";
+/// That of 32 vCPUs has a twentieth of this.
+const MAX_STATE: u64 = 10 << 20;
+const PARALLEL_READS: usize = 8;
+
+pub struct Files {
+    pub state: PathBuf,
+    pub memory: PathBuf,
+}
+
+pub fn is_firecrackers(snapshot: &Header) -> bool {
+    snapshot.map_bytes(MEMORY).is_some()
+}
+
+/// Fails unless the snapshot is Firecracker's.
+pub fn memory(snapshot: &Snapshot) -> Result<&MapRoot> {
+    let foreign = || {
+        Error::Invalid(format!(
+            "the snapshot {} is mvm's own, which Firecracker cannot load",
+            snapshot.name
+        ))
+    };
+    snapshot.manifest.maps.get(MEMORY).ok_or_else(foreign)
+}
+
+/// With a `parent`, the memory file is a diff, whose holes stand for the parent's pages.
+pub async fn import(
+    store: &Store,
+    (files, parent): (Files, Option<Snapshot>),
+    name: Name,
+    if_taken: IfTaken,
+    progress: &Progress,
+) -> Result<Published> {
+    let base = parent
+        .as_ref()
+        .map(memory)
+        .transpose()?
+        .map(|it| MapReader::new(store.clone(), it.clone()));
+    let path = files.memory.display().to_string();
+    let read = move || Ok::<_, Error>((read_state(&files.state)?, open_memory(&files.memory)?));
+    let (payload, (file, pages, data)) = spawn_blocking(read).await??;
+    let bytes = u64::from(pages) * PAGE_SIZE as u64;
+    if let Some(other) = base.as_ref().map(|it| it.root().bytes()).filter(|&it| it != bytes) {
+        return Err(Error::Invalid(format!(
+            "{path} has {}, and the parent {}",
+            size(bytes),
+            size(other)
+        )));
+    }
+    let warning = match (&base, data.len() == u64::from(pages)) {
+        (None, false) => Some("has holes, which are taken for zeroes; a diff needs --parent"),
+        (Some(_), true) => Some(
+            "has no holes, so nothing is taken from the parent; a copy of a diff must keep them",
+        ),
+        _ => None,
+    };
+
+    let family = ContentHash::of(format!("{MEMORY} {pages}").as_bytes());
+    let mut draft = store.draft(name, if_taken).await?;
+    if base.is_none() {
+        draft.learn_latest(family).await;
+    }
+    progress.expect(data.bytes());
+    let (file, ranges) = (Arc::new(file), Vec::from_iter(data.runs(LEAF_PAGES)));
+    let runs =
+        stream::iter(ranges).map(|range| read_run(file.clone(), range)).buffered(PARALLEL_READS);
+    let root = match draft.write_map(pages, base.as_ref(), runs, progress).await {
+        Ok(root) => root,
+        Err(error) => return Err(draft.discard(error).await),
+    };
+    let manifest = Manifest {
+        created: SystemTime::now(),
+        parent: parent.map(|it| it.manifest.id()),
+        labels: Labels::default(),
+        maps: BTreeMap::from([(MEMORY.to_owned(), root)]),
+        payload: payload.into(),
+    };
+    let mut published = draft.publish(manifest, Some(family)).await?;
+    published.warnings.extend(warning.map(|it| format!("{path} {it}")));
+    Ok(published)
+}
+
+/// Writes a full snapshot. Neither file appears until both are whole. Returns their size.
+pub async fn export(
+    store: &Store,
+    snapshot: &Snapshot,
+    files: &Files,
+    if_taken: IfTaken,
+    progress: &Progress,
+) -> Result<u64> {
+    let map = MapReader::new(store.clone(), memory(snapshot)?.clone());
+    if files.state == files.memory {
+        return Err(Error::Invalid("the state and the memory need a file each".to_owned()));
+    }
+    let (state, staged) =
+        (stage_state(snapshot, &files.state, if_taken)?, stage(&files.memory, if_taken)?);
+    let hold = store.hold([map.root()]);
+    let written = write_memory(&map, staged.as_file(), &files.memory, progress).await;
+    hold.release().await;
+    written?;
+    place(staged, &files.memory, if_taken)?;
+    place(state, &files.state, if_taken)?;
+    Ok(map.root().bytes() + snapshot.manifest.payload.len() as u64)
+}
+
+/// Replaces the file, if there is one.
+pub fn write_state(snapshot: &Snapshot, path: &Path) -> Result<()> {
+    place(stage_state(snapshot, path, IfTaken::Replace)?, path, IfTaken::Replace)
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    path.metadata()?
+        .is_file()
+        .then(|| File::open(path))
+        .ok_or(io::Error::other("it is not a regular file"))?
+}
+
+/// The format is Firecracker's own, but every release ends it with the same checksum.
+fn read_state(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open(path)
+        .and_then(|file| file.take(MAX_STATE).read_to_end(&mut bytes))
+        .map_err(unreadable(path))?;
+    let is_sound = bytes.split_last_chunk().is_some_and(|(state, &sum)| {
+        sum != [0; 8]
+            && crc_fast::checksum(CrcAlgorithm::Crc64Redis, state) == u64::from_le_bytes(sum)
+    });
+    let refusal = || {
+        Error::Invalid(format!(
+            "{} is no state file of Firecracker's, or is damaged",
+            path.display()
+        ))
+    };
+    is_sound.then_some(bytes).ok_or_else(refusal)
+}
+
+/// Also gives its size, and its pages that are no holes.
+fn open_memory(path: &Path) -> Result<(File, u32, PageSet)> {
+    let examine = || {
+        let file = open(path)?;
+        let bytes = file.metadata()?.len();
+        let pages = u32::try_from(bytes / PAGE_SIZE as u64)
+            .ok()
+            .filter(|_| bytes > 0 && bytes.is_multiple_of(1 << 20));
+        let pages = pages.ok_or(io::Error::other("it is no guest's memory, which is whole MiB"))?;
+        PageSet::with_data_in(&file).map(|data| (file, pages, data))
+    };
+    examine().map_err(unreadable(path))
+}
+
+async fn read_run(file: Arc<File>, range: PageRange) -> io::Result<PageRun> {
+    let read = move || {
+        let (mut data, first) = (vec![0; range.bytes()], PageNo(range.first));
+        file.read_exact_at(&mut data, first.byte_offset())
+            .map(|()| PageRun { first, data: data.into() })
+    };
+    spawn_blocking(read).await?
+}
+
+async fn write_memory(
+    map: &MapReader,
+    file: &File,
+    path: &Path,
+    progress: &Progress,
+) -> Result<()> {
+    let read = |number| {
+        let map = map.clone();
+        tokio::spawn(async move {
+            let Some(leaf) = map.leaf(number).await? else { return Ok(Vec::new()) };
+            leaf.read(|_| true).await
+        })
+    };
+    file.set_len(map.root().bytes()).map_err(unwritable(path))?;
+    let leaves = Vec::from_iter(map.root().leaves());
+    progress.expect(leaves.len() as u64 * LEAF_BYTES);
+    let mut leaves = stream::iter(leaves).map(read).buffered(PARALLEL_READS);
+    while let Some(pages) = leaves.try_next().await? {
+        for (page, bytes) in pages? {
+            file.write_all_at(&bytes, page.byte_offset()).map_err(unwritable(path))?;
+        }
+        progress.advance(LEAF_BYTES);
+    }
+    Ok(())
+}
+
+fn stage_state(snapshot: &Snapshot, path: &Path, if_taken: IfTaken) -> Result<NamedTempFile> {
+    let mut staged = stage(path, if_taken)?;
+    staged.write_all(&snapshot.manifest.payload).map_err(unwritable(path)).map(|()| staged)
+}
+
+fn stage(path: &Path, if_taken: IfTaken) -> Result<NamedTempFile> {
+    let folder = path.parent().unwrap_or(path);
+    let problem = match path.symlink_metadata() {
+        Ok(old) if !old.is_file() => "it is not a regular file",
+        Ok(_) if if_taken == IfTaken::Refuse => "it exists; pick another name, or use --force",
+        _ if !folder.is_dir() => "its folder does not exist",
+        _ => {
+            return NamedTempFile::with_prefix_in(".mvm-export-", folder).map_err(unwritable(path));
+        }
+    };
+    Err(Error::Invalid(format!("cannot write {}: {problem}", path.display())))
+}
+
+fn place(staged: NamedTempFile, path: &Path, if_taken: IfTaken) -> Result<()> {
+    staged.as_file().sync_all().map_err(unwritable(path))?;
+    let placed = match if_taken {
+        IfTaken::Refuse => staged.persist_noclobber(path),
+        IfTaken::Replace => staged.persist(path),
+    };
+    placed.map(drop).map_err(|failure| unwritable(path)(failure.error))
+}
+
+fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::Invalid(format!("cannot read {}: {cause}", path.display()))
+}
+
+fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::Io { action: "write", object: path.display().to_string(), cause }
+}
