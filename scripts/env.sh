@@ -5,3 +5,4 @@ mvm_tools=$mvm_data/tools
 export MVM_FIXTURES=$mvm_data/fixtures
 export MVM_LINUX=${MVM_LINUX:-$mvm_data/linux}
 export PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:$mvm_tools
+export GOTOOLCHAIN=local

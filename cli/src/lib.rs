@@ -6,15 +6,21 @@ mod commands;
 mod daemon;
 mod output;
 
-use std::io;
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
+use std::{env, io};
 
 use clap::Parser;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 pub fn main() -> ExitCode {
-    let cli = args::Cli::parse();
+    let mut words: Vec<OsString> = env::args_os().collect();
+    if words.first().is_some_and(|own| Path::new(own).ends_with("firecracker")) {
+        words.splice(..1, ["mvm", "firecracker"].map(OsString::from));
+    }
+    let cli = args::Cli::parse_from(words);
     let mut runtime = match cli.command {
         args::Command::Serve | args::Command::Snapshot(args::Snapshot::Serve(_)) => {
             tokio::runtime::Builder::new_multi_thread()

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use mvm_vmm::Register::{self, Eax, Ebx, Ecx, Edx};
-use mvm_vmm::{CpuModel, MachineConfig};
+use mvm_vmm::{CpuModel, MachineConfig, MachineState};
 
 /// The CPUID registers in which each bit promises a feature.
 pub(crate) const FEATURES: &[(u32, u32, Register)] = &[
@@ -67,6 +67,11 @@ impl HostCpu {
     /// Takes tens of milliseconds, so keep the result.
     pub fn probe() -> Result<Self, mvm_vmm::Error> {
         Ok(Self { model: CpuModel::of_host()?, scales_tsc: CpuModel::host_scales_tsc()? })
+    }
+
+    /// Why this host cannot run a saved machine, if it cannot.
+    pub fn obstacles(&self, state: &MachineState) -> Vec<String> {
+        self.differences(&state.cpu, state.config, state.msrs_in_use())
     }
 
     /// What a guest relies on and this host lacks. A host may have more than the guest knows of.

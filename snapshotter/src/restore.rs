@@ -49,7 +49,7 @@ pub struct RestorePlan {
 impl RestorePlan {
     pub fn new(snapshot: &Snapshot, contents: Contents, host: &HostCpu) -> Result<Self, Error> {
         let Contents { state, layout } = contents;
-        let differences = host.differences(&state.cpu, state.config, state.msrs_in_use());
+        let differences = host.obstacles(&state);
         if !differences.is_empty() {
             return Err(Error::Incompatible { name: snapshot.name.clone(), differences });
         }

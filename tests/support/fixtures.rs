@@ -35,6 +35,12 @@ pub fn peer() -> &'static str {
     &PATH
 }
 
+pub fn probe() -> &'static str {
+    static PATH: LazyLock<String> =
+        LazyLock::new(|| build("probe", |it| compile("probe/probe.c", it)));
+    &PATH
+}
+
 pub fn linux() -> &'static Linux {
     static LINUX: LazyLock<Linux> = LazyLock::new(|| {
         let bzimage = Kernel::find().unwrap().image;
@@ -55,7 +61,7 @@ pub fn linux() -> &'static Linux {
     &LINUX
 }
 
-pub(super) fn compile(path: &str, target: &Path) {
+fn compile(path: &str, target: &Path) {
     let flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-static", "-pthread", "-o"];
     run(Command::new("gcc").args(flags).arg(target).arg(source(path)));
 }
@@ -72,6 +78,6 @@ pub fn build(name: &str, make: impl FnOnce(&Path)) -> String {
     folder.join(name).display().to_string()
 }
 
-pub(super) fn source(path: &str) -> PathBuf {
+fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(path)
 }

@@ -10,7 +10,7 @@ use mvm_store::{MapReader, StoreConfig, StoreUrl, Stores};
 use serde_json::Value;
 use tar::EntryType::{self, Char, Directory, Fifo, Link, Regular, Symlink};
 
-use super::fixtures::{build, compile};
+use super::fixtures::{build, probe};
 use super::lab::is_inside;
 use super::{Host, MVM, PATIENCE, linux, noise, run};
 
@@ -107,8 +107,7 @@ pub fn busybox_image() -> &'static str {
             };
             run(Command::new("umoci").args(["init", "--layout"]).arg(target));
             umoci("new", &[]);
-            compile("probe/probe.c", &file);
-            for layer in layers(&fs::read(&file).unwrap()) {
+            for layer in layers(&fs::read(probe()).unwrap()) {
                 fs::write(&file, layer).unwrap();
                 umoci("raw add-layer", &[file.to_str().unwrap()]);
             }

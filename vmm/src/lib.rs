@@ -31,8 +31,9 @@ pub use control::{serve, try_confinement};
 pub use cpu::{CpuModel, CpuidLeaf, Register};
 pub use devices::{Allow, Egress, Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
 pub use devices::{BalloonSettings, Fittings, Limit, Rate, RateLimits};
+pub use devices::{Call, Count, Dialing, Usage, open_tap};
 pub use disk::{DiskChanges, DiskFiles, DiskLayer, DiskShape, MAX_DISK_BYTES, MAX_DISKS};
-pub use disk::{Overlay, OverlayFile, OverlayKey};
+pub use disk::{DriveFile, Overlay, OverlayFile, OverlayKey};
 pub use error::Error;
 pub use memory::{
     Backing, LazyMemory, LazyRegion, PAGE_SIZE, PageRange, PageSet, check_userfaultfd,

@@ -68,7 +68,7 @@ impl Blank {
     pub fn boot(self, files: BootFiles, fittings: Fittings, host: Host) -> Result<Machine> {
         self.vm.ram.boot()?;
         self.vcpus.iter().try_for_each(Vcpu::power_on)?;
-        let disks = &host.backends.disks;
+        let disks = host.backends.shapes();
         boot::load(
             self.config,
             self.vm.ram.guest(),

@@ -33,7 +33,8 @@ impl Guest {
     fn build(make: impl FnOnce(Host) -> Result<Machine, Error>) -> Result<Self, Error> {
         let (log, (sender, exits)) = (tempfile::tempfile().unwrap(), mpsc::channel());
         let console = Console::new(log.try_clone().unwrap()).unwrap();
-        let backends = Backends { console, disks: Vec::new(), links: Default::default() };
+        let backends =
+            Backends { console, disks: Vec::new(), drives: Vec::new(), links: Default::default() };
         let crew = Crew::new(config())?;
         Ok(Self { machine: make(Host { backends, exits: sender, crew })?, log, exits })
     }

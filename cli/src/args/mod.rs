@@ -108,6 +108,9 @@ pub enum Command {
     /// Measure mvm on this host, by itself or beside Firecracker
     #[command(subcommand)]
     Bench(Box<mvm_bench::Bench>),
+    /// Run one VM behind Firecracker's API; a link to mvm named `firecracker` does the same
+    #[command(version = mvm_firecracker::VERSION)]
+    Firecracker(mvm_firecracker::Options),
     /// Run the service in the foreground; other commands start it on demand
     Serve,
     /// Stop the service, its page handler and its VMs

@@ -4,6 +4,7 @@ mod copy;
 mod demo;
 mod doctor;
 mod exec;
+mod firecracker;
 mod image;
 mod instance;
 mod key;
@@ -44,6 +45,7 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Demo { prepared } => demo::run(out, prepared).await,
         Command::Bench(bench) => bench::run(out, *bench, store()?).await,
         Command::Doctor => doctor::run(out, store()).await,
+        Command::Firecracker(options) => firecracker::run(options).await,
         Command::Lab(args) => lab::run(args),
         Command::Run(args) => run::run(&store_client()?, out, *args).await,
         Command::Fork(args) => vm::fork(&client()?, out, *args).await.map(success),

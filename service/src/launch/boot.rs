@@ -82,6 +82,7 @@ pub(crate) async fn run(
         has_agent,
         balloon: request.balloon.unwrap_or(true).then_some(BALLOON),
         limits: request.limits.check(disks)?.over(&RateLimits::default(), disks),
+        ..Fittings::default()
     };
     let blueprint = Blueprint {
         cpu,

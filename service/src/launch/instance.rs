@@ -99,7 +99,10 @@ impl Settings {
         let (listeners, mac, log) = (self.listen()?, random_mac()?, dir.network_log());
         let (uplink, network) =
             network::connect(&self.instance, mac, &log, self.held_tap.clone()).await?.unzip();
-        Ok((Links { mac, uplink, metadata: self.metadata.clone() }, Pending { network, listeners }))
+        Ok((
+            Links { mac, uplink, dialing: None, metadata: self.metadata.clone() },
+            Pending { network, listeners },
+        ))
     }
 
     pub fn record(

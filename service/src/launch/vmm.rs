@@ -74,7 +74,7 @@ pub(super) async fn start(
         disks = spawn_blocking(move || disks::complete(&dir, &layout, disks, is_boot)).await??;
     }
     watch.lap("prepare");
-    let order = Order { source: blueprint.source.clone(), disks, links };
+    let order = Order { source: blueprint.source.clone(), disks, drives: Vec::new(), links };
     vmm.send(|setup| setup.order(&order))?;
     // The record is written before the VMM is told to start, so no running VM lacks one.
     let record = settings.record((vmm.process.pid, vmm.confinement.clone()), descent, &pending);

@@ -13,6 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Order, Request, Shell, Start, Status, TRIAL, VERSION, VmFiles};
+use crate::{Call, DriveFile, Usage};
 use crate::{CaptureOrder, Captured, Forked, LazyMemory, Links, Overlay, Protection, RateLimits};
 
 /// Longer than the VMM waits for its vCPUs and devices to stop, so that its own error arrives.
@@ -57,7 +58,12 @@ impl Setup {
     /// Answered once the machine is built, and runs unless `paused`. That may wait for a page, and
     /// then the handler's deadline applies.
     pub fn start(&self, paused: bool) -> Result<(), Error> {
-        self.send(&Start { paused })
+        self.send(&Start { paused, is_tied: false })
+    }
+
+    /// Like `start`, but the VMM ends with this `Setup`, and so with this process.
+    pub fn start_tied(&self, paused: bool) -> Result<(), Error> {
+        self.send(&Start { paused, is_tied: true })
     }
 
     pub fn answer<T: DeserializeOwned>(&self) -> Result<T, Error> {
@@ -115,6 +121,20 @@ impl Vmm {
     /// Asks the guest to do without so many pages.
     pub fn set_balloon(&self, pages: u32) -> Result<(), Error> {
         self.ask(&Request::SetBalloon(pages))
+    }
+
+    pub fn usage(&self) -> Result<Usage, Error> {
+        self.ask(&Request::Usage)
+    }
+
+    /// `index` is its place among the disks and drives.
+    pub fn swap_drive(&self, index: usize, drive: DriveFile) -> Result<(), Error> {
+        self.ask(&Request::SwapDrive(index, drive))
+    }
+
+    /// Joins the guest's call to a stream socket, or else refuses it.
+    pub fn answer(&self, call: Call, socket: Option<Fd>) -> Result<(), Error> {
+        self.ask(&Request::Answer(call, socket))
     }
 
     pub fn pause(&self) -> Result<(), Error> {

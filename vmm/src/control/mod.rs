@@ -16,7 +16,7 @@ use serde_bytes::ByteBuf;
 pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::server::serve;
 use crate::{Backing, CaptureOrder, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
-use crate::{Fittings, RateLimits};
+use crate::{Call, DriveFile, Fittings, RateLimits};
 
 const VERSION: u32 = 1;
 /// With this argument, the program only confines itself, and prints the layers that it got.
@@ -36,6 +36,7 @@ pub struct Shell {
 pub struct Order {
     pub source: Source,
     pub disks: Vec<DiskFiles>,
+    pub drives: Vec<DriveFile>,
     pub links: Links,
 }
 
@@ -85,6 +86,8 @@ pub struct Status {
 #[derive(Serialize, Deserialize)]
 struct Start {
     paused: bool,
+    /// The VMM ends when its standard input does.
+    is_tied: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -92,6 +95,10 @@ enum Request {
     Status,
     SetLimits(RateLimits),
     SetBalloon(u32),
+    Usage,
+    /// By its place among the disks and drives.
+    SwapDrive(usize, DriveFile),
+    Answer(Call, Option<Fd>),
     Pause,
     Resume,
     ConsoleInput(ByteBuf),

@@ -17,7 +17,7 @@ use crate::boot::BootFiles;
 use crate::capture::Captures;
 use crate::confine::{Role, Standby, confine, without_admin};
 use crate::devices::{Backends, Console, Forward};
-use crate::disk::Disk;
+use crate::disk::{Disk, Drive};
 use crate::error::{Context, Error, Result};
 use crate::machine::{Blank, Crew, Host, Machine};
 use crate::memory::LazyMapper;
@@ -73,7 +73,14 @@ fn run() -> Result<ExitCode> {
 
     let (exits, exit) = mpsc::channel();
     let server = Arc::new(build(&setup, prepared, console, exits.clone()).inspect_err(refuse)?);
-    let Start { paused } = setup.receive()?;
+    let Start { paused, is_tied } = setup.receive()?;
+    if is_tied {
+        let exits = exits.clone();
+        Standby::new(Role::Device, "tie")?.run(move || {
+            let _ = io::stdin().read(&mut [0]);
+            let _ = exits.send(ExitRecord::failure("the program that started it has ended"));
+        });
+    }
     if !paused {
         server.machine.vcpus.resume();
     }
@@ -105,12 +112,15 @@ fn build(
     console: Console,
     exits: Sender<ExitRecord>,
 ) -> Result<Server> {
-    let Order { source, disks, links } = setup.receive()?;
+    let Order { source, disks, drives, links } = setup.receive()?;
     if let Source::Restore { memory, .. } = &source {
         blank.ram().restore(memory.clone(), &mut mapper)?;
     }
     let disks = disks.into_iter().map(|disk| Disk::open(disk, &mut mapper));
-    let backends = Backends { console, disks: disks.collect::<Result<_>>()?, links: links.clone() };
+    let drives =
+        drives.into_iter().map(Drive::new).collect::<io::Result<_>>().context("open a drive")?;
+    let backends =
+        Backends { console, disks: disks.collect::<Result<_>>()?, drives, links: links.clone() };
     let (host, lazy) = (Host { backends, exits, crew }, mapper.finish()?);
     setup.reply(&lazy)?;
     let machine = match source {
@@ -150,6 +160,12 @@ impl Server {
             }),
             Request::SetLimits(limits) => channel.reply(&devices.set_limits(&limits)),
             Request::SetBalloon(pages) => channel.reply(&devices.set_balloon(pages)?),
+            Request::Usage => channel.reply(&devices.usage()),
+            Request::SwapDrive(index, drive) => channel
+                .reply(&devices.swap_drive(index, Drive::new(drive).context("open a drive")?)?),
+            Request::Answer(call, socket) => {
+                channel.reply(&devices.answer(call, socket.map(owned).transpose()?))
+            }
             Request::Pause => channel.reply(&vcpus.pause()?),
             Request::Resume => channel.reply(&vcpus.resume()),
             Request::ConsoleInput(bytes) => channel.reply(&devices.console_input(&bytes)),

@@ -55,6 +55,26 @@ impl RateLimits {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Count {
+    pub operations: u64,
+    pub bytes: u64,
+}
+
+impl Count {
+    pub(super) fn add(&mut self, bytes: usize) {
+        (self.operations, self.bytes) =
+            (self.operations + 1, self.bytes.saturating_add(bytes as u64));
+    }
+}
+
+/// What the devices have done since their VMM started, each towards the guest and then from it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub disks: Vec<[Count; 2]>,
+    pub network: [Count; 2],
+}
+
 /// Those of one machine.
 pub(super) struct Limiters {
     pub disks: Vec<Limiter>,
@@ -72,6 +92,7 @@ pub(super) struct NetworkLimiters {
 #[derive(Clone)]
 pub(super) struct Limiter {
     buckets: Arc<Mutex<Buckets>>,
+    used: Arc<Mutex<Count>>,
     events: Arc<Events>,
 }
 
@@ -88,7 +109,8 @@ struct Bucket {
 
 impl Limiters {
     pub fn new(disks: usize, events: &Arc<Events>) -> Self {
-        let new = || Limiter { buckets: Arc::default(), events: events.clone() };
+        let new =
+            || Limiter { buckets: Arc::default(), used: Arc::default(), events: events.clone() };
         let network = NetworkLimiters { to_guest: new(), from_guest: new() };
         Self { disks: (0..disks).map(|_| new()).collect(), network }
     }
@@ -120,6 +142,11 @@ impl Limiter {
     /// For one operation.
     pub fn charge(&self, bytes: usize) {
         self.buckets.lock().charge(bytes);
+        self.used.lock().add(bytes);
+    }
+
+    pub fn used(&self) -> Count {
+        *self.used.lock()
     }
 }
 

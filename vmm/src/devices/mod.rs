@@ -10,12 +10,12 @@ mod generation;
 mod limits;
 mod mailbox;
 mod power;
+mod requests;
 mod state;
 mod uart;
 mod virtio;
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -29,7 +29,7 @@ pub use self::console::MAX_LOG;
 use self::events::{Events, Source};
 use self::generation::Generation;
 use self::limits::Limiters;
-pub use self::limits::{Limit, Rate, RateLimits};
+pub use self::limits::{Count, Limit, Rate, RateLimits, Usage};
 use self::mailbox::{Mailbox, MailboxState};
 pub(crate) use self::power::{PowerEvent, SOFT_OFF};
 use self::power::{ResetPort, SleepPort};
@@ -41,12 +41,13 @@ pub use self::virtio::balloon::BalloonSettings;
 use self::virtio::balloon::{Balloon, BalloonState};
 use self::virtio::block::{Block, BlockState};
 use self::virtio::mmio::{self, Mmio};
-pub use self::virtio::net::{Allow, Egress, Uplink};
+pub use self::virtio::net::{Allow, Egress, Uplink, open_tap};
 use self::virtio::net::{Net, NetState};
 use self::virtio::rng::{Rng, RngState};
 pub(crate) use self::virtio::vsock::Forward;
 use self::virtio::vsock::Vsock;
-use crate::disk::{Disk, MAX_DISKS};
+pub use self::virtio::vsock::{Call, Dialing};
+use crate::disk::{Disk, DiskShape, Drive, MAX_DISKS, Medium};
 use crate::error::{Context, Error, Result};
 use crate::layout::{self, Slot};
 use crate::vm::Vm;
@@ -61,7 +62,15 @@ type Shared<D> = Arc<Mutex<Mmio<D>>>;
 pub(crate) struct Backends {
     pub console: Console,
     pub disks: Vec<Disk>,
+    /// They follow the disks.
+    pub drives: Vec<Drive>,
     pub links: Links,
+}
+
+impl Backends {
+    pub fn shapes(&self) -> Vec<DiskShape> {
+        self.disks.iter().map(Disk::shape).chain(self.drives.iter().map(Drive::shape)).collect()
+    }
 }
 
 /// What makes a VM one instance, and not another of the same machine.
@@ -69,6 +78,7 @@ pub(crate) struct Backends {
 pub struct Links {
     pub mac: [u8; 6],
     pub uplink: Option<Uplink>,
+    pub dialing: Option<Dialing>,
     /// For the agent. It is kept in the VMM's memory, and nowhere else on the host.
     #[serde(with = "serde_bytes")]
     pub metadata: Vec<u8>,
@@ -109,10 +119,10 @@ fn shared<T>(device: T) -> Arc<Mutex<T>> {
 impl Devices {
     /// Raises the interrupts that were pending, so the interrupt controllers must be ready.
     pub fn new(vm: &Arc<Vm>, state: DevicesState, backends: Backends) -> Result<Self> {
-        if backends.disks.len() > MAX_DISKS {
+        if backends.shapes().len() > MAX_DISKS {
             return Err(Error::Limit(format!("a VM has at most {MAX_DISKS} disks")));
         }
-        if !backends.disks.iter().map(Disk::shape).eq(state.disks()) {
+        if backends.shapes() != state.disks() {
             return Err(Error::BadState("its disks do not fit".to_owned()));
         }
         let irq = |number| IrqLine { vm: vm.clone(), number };
@@ -128,7 +138,7 @@ impl Devices {
         ports.insert(layout::SLEEP_PORT.into(), 1, shared(SleepPort));
 
         let mut mmio = Bus::default();
-        let Links { mac, uplink, metadata } = backends.links;
+        let Links { mac, uplink, dialing, metadata } = backends.links;
         let mailbox = state.mailbox.map(|_| shared(Mailbox::new(generation, &metadata)));
         if let Some(mailbox) = &mailbox {
             use mvm_wire::mailbox::{ADDRESS, SIZE};
@@ -141,15 +151,19 @@ impl Devices {
         };
         let rng = shared(Mmio::new(vm, Slot::RNG, Rng, state.rng.0)?);
         plug(Slot::RNG, rng.clone());
-        let vsock = Vsock::new(&state.vsock, limiters.network.clone(), events.clone());
+        let vsock = Vsock::new(&state.vsock, dialing, limiters.network.clone(), events.clone());
         let vsock = shared(Mmio::new(vm, Slot::VSOCK, vsock, state.vsock.transport)?);
         plug(Slot::VSOCK, vsock.clone());
         let net = Net::new(mac, uplink, limiters.network.clone(), &events)?;
         let net = shared(Mmio::new(vm, Slot::NET, net, state.net.0)?);
         plug(Slot::NET, net.clone());
         let mut blocks: Vec<Shared<Block>> = Vec::new();
-        let disks = backends.disks.into_iter().zip(limiters.disks.clone());
-        for ((slot, disk), saved) in Slot::disks().zip(disks).zip(state.blocks) {
+        let mut writable_disks: Vec<Arc<Disk>> = backends.disks.into_iter().map(Arc::new).collect();
+        let disks = writable_disks.iter().map(|disk| disk.clone() as Arc<dyn Medium>);
+        let media = disks.chain(backends.drives.into_iter().map(|drive| Arc::new(drive) as _));
+        for ((slot, disk), saved) in
+            Slot::disks().zip(media.zip(limiters.disks.clone())).zip(state.blocks)
+        {
             let block = Block::attach(vm, slot, disk, saved.transport)?;
             plug(slot, block.clone());
             blocks.push(block);
@@ -160,8 +174,7 @@ impl Devices {
         });
         let balloon = balloon.transpose()?.inspect(|balloon| plug(Slot::BALLOON, balloon.clone()));
         let generation_irq = irq(layout::GENERATION_IRQ);
-        let disks = blocks.iter().map(|block| block.lock().device.disk.clone());
-        let writable_disks = disks.filter(|disk| !disk.shape().read_only).collect();
+        writable_disks.retain(|disk| !disk.shape().read_only);
         Ok(Self {
             ports,
             mmio,
@@ -193,7 +206,7 @@ impl Devices {
     }
 
     /// Makes a paused machine a new instance, as if it had just been restored with `links`.
-    pub fn relink(&self, Links { mac, uplink, metadata }: Links) -> Result<()> {
+    pub fn relink(&self, Links { mac, uplink, metadata, .. }: Links) -> Result<()> {
         let generation = Generation::new()?;
         self.net.lock().device =
             Net::new(mac, uplink, self.limiters.network.clone(), &self.events)?;
@@ -220,42 +233,6 @@ impl Devices {
                 }
             }
         }
-    }
-
-    pub fn limits(&self) -> RateLimits {
-        self.limiters.limits()
-    }
-
-    pub fn set_limits(&self, limits: &RateLimits) {
-        self.limiters.set(limits);
-        // What the old ones held up may go on now.
-        self.events.wake_after(Duration::from_nanos(1));
-    }
-
-    /// How many pages the guest is asked to do without, if it has a balloon.
-    pub fn balloon(&self) -> Option<u32> {
-        self.balloon.as_ref().map(|balloon| balloon.lock().device.settings.pages)
-    }
-
-    pub fn set_balloon(&self, pages: u32) -> Result<()> {
-        let missing = || Error::Limit("it has no balloon".to_owned());
-        let mut balloon = self.balloon.as_ref().ok_or_else(missing)?.lock();
-        balloon.device.settings.pages = pages;
-        balloon.announce_config();
-        Ok(())
-    }
-
-    /// Says whether there was room.
-    pub fn console_input(&self, bytes: &[u8]) -> bool {
-        self.uart.lock().input(bytes)
-    }
-
-    pub fn connect(&self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> Result<()> {
-        self.with_vsock(|vsock| vsock.connect(socket, port, greeting)).context("reach the guest")
-    }
-
-    pub fn forward(&self, forward: Forward) -> Result<()> {
-        self.with_vsock(|vsock| vsock.forward(forward)).context("forward a port")
     }
 
     /// Waits until the host's sockets have taken what the guest sent, or have stopped taking it.

@@ -11,7 +11,7 @@ use super::virtio::mmio::TransportState;
 use super::virtio::net::NetState;
 use super::virtio::rng::RngState;
 use super::virtio::vsock::VsockState;
-use crate::disk::{Disk, DiskShape};
+use crate::disk::DiskShape;
 use crate::error::Result;
 use crate::layout::Slot;
 use crate::state::Parts;
@@ -22,12 +22,21 @@ pub struct Fittings {
     pub has_agent: bool,
     pub balloon: Option<BalloonSettings>,
     pub limits: RateLimits,
+    /// Every machine has these devices, but its guest need not be told.
+    pub hides_rng: bool,
+    pub hides_vsock: bool,
+    pub hides_net: bool,
 }
 
 impl Fittings {
     /// The virtio devices that the guest is told of.
     pub(crate) fn slots(&self, disks: usize) -> Vec<Slot> {
-        let fixed = [Slot::RNG, Slot::VSOCK, Slot::NET].into_iter();
+        let fixed = [
+            (Slot::RNG, self.hides_rng),
+            (Slot::VSOCK, self.hides_vsock),
+            (Slot::NET, self.hides_net),
+        ];
+        let fixed = fixed.into_iter().filter_map(|(slot, is_hidden)| (!is_hidden).then_some(slot));
         fixed.chain(Slot::disks().take(disks)).chain(self.balloon.map(|_| Slot::BALLOON)).collect()
     }
 }
@@ -45,14 +54,13 @@ pub(crate) struct DevicesState {
 }
 
 impl DevicesState {
-    pub fn at_power_on(disks: &[Disk], fittings: Fittings) -> Self {
-        let Fittings { has_agent, balloon, limits } = fittings;
+    pub fn at_power_on(disks: Vec<DiskShape>, fittings: Fittings) -> Self {
+        let Fittings { has_agent, balloon, limits, .. } = fittings;
         let balloon =
             balloon.map(|settings| BalloonState { settings, transport: TransportState::default() });
-        let block =
-            |disk: &Disk| BlockState { shape: disk.shape(), transport: TransportState::default() };
+        let block = |shape| BlockState { shape, transport: TransportState::default() };
         let (blocks, mailbox) =
-            (disks.iter().map(block).collect(), has_agent.then_some(MailboxState));
+            (disks.into_iter().map(block).collect(), has_agent.then_some(MailboxState));
         Self { blocks, mailbox, balloon, limits, ..Self::default() }
     }
 

@@ -2,6 +2,7 @@
 
 mod file;
 mod layers;
+mod medium;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -18,6 +19,8 @@ use vm_memory::{MmapRegion, VolatileMemory};
 pub use self::file::{OverlayFile, OverlayKey};
 pub use self::layers::{DiskChanges, DiskLayer, Overlay};
 use self::layers::{Layers, Source, Top};
+pub use self::medium::DriveFile;
+pub(crate) use self::medium::{Drive, Medium};
 use crate::error::{Context, Error, Result};
 use crate::memory::{LazyMapper, Mark, PAGE_SIZE};
 

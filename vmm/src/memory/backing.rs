@@ -60,7 +60,8 @@ impl Backing {
         Self { base: Base::Stored(base), holes, layers: Vec::new(), freed: PageSet::default() }
     }
 
-    pub(super) fn frozen(file: &File, pages: u32) -> io::Result<Self> {
+    /// Over a file that has all of the RAM, and that no one changes from now on.
+    pub fn frozen(file: &File, pages: u32) -> io::Result<Self> {
         let base = Layer { file: Fd::new(file.try_clone()?), pages: PageSet::with_data_in(file)? };
         let holes = PageRange::best_holes((&PageSet::from(0..pages) - &base.pages).runs(u32::MAX));
         Ok(Self { base: Base::Frozen(base), holes, layers: Vec::new(), freed: PageSet::default() })

@@ -14,8 +14,8 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use self::workers::Workers;
 use super::mmio::{Mmio, TransportState};
 use super::{Broken, Chain, QUEUE_SIZE, Ring, VirtioDevice};
-use crate::devices::limits::Limiter;
-use crate::disk::{Disk, DiskShape};
+use crate::devices::limits::{Count, Limiter};
+use crate::disk::{DiskShape, Medium};
 use crate::error::Result;
 use crate::layout::Slot;
 use crate::state::Saved;
@@ -24,7 +24,9 @@ use crate::vm::Vm;
 const SECTOR: u64 = 512;
 
 pub(in crate::devices) struct Block {
-    pub disk: Arc<Disk>,
+    pub disk: Arc<dyn Medium>,
+    /// What it has read, and what it has written.
+    pub usage: [Count; 2],
     vm: Arc<Vm>,
     own: Weak<Mutex<Mmio<Block>>>,
     workers: Workers,
@@ -52,11 +54,12 @@ impl Block {
     pub fn attach(
         vm: &Arc<Vm>,
         slot: Slot,
-        (disk, limiter): (Disk, Limiter),
+        (disk, limiter): (Arc<dyn Medium>, Limiter),
         state: TransportState,
     ) -> Result<Arc<Mutex<Mmio<Self>>>> {
         let block = Self {
-            disk: Arc::new(disk),
+            disk,
+            usage: Default::default(),
             vm: vm.clone(),
             own: Weak::new(),
             workers: Workers::default(),
@@ -90,7 +93,7 @@ impl Block {
         let (disk, vm, own, epoch) =
             (self.disk.clone(), self.vm.clone(), self.own.clone(), self.epoch);
         let job = move || {
-            let written = request::serve(&disk, vm.ram.guest(), &chain);
+            let written = request::serve(&*disk, vm.ram.guest(), &chain);
             let Some(shared) = own.upgrade() else { return };
             let mut mmio = shared.lock();
             mmio.device.in_flight -= 1;
@@ -113,7 +116,7 @@ impl VirtioDevice for Block {
     fn features(&self) -> u64 {
         let access = match self.disk.shape().read_only {
             true => 1 << VIRTIO_BLK_F_RO,
-            false => 1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD,
+            false => self.disk.features(),
         };
         1 << VIRTIO_BLK_F_SEG_MAX | access
     }
@@ -137,7 +140,9 @@ impl VirtioDevice for Block {
         while self.limiter.is_open()
             && let Some(chain) = ring.take()?
         {
-            self.limiter.charge(request::data_len(&chain));
+            let len = request::data_len(&chain);
+            self.limiter.charge(len);
+            self.usage[usize::from(chain.writable.len() <= 1)].add(len);
             self.submit(chain)?;
         }
         Ok(())

@@ -8,7 +8,7 @@ use virtio_bindings::virtio_blk::*;
 use vm_memory::GuestMemoryMmap;
 
 use super::{Broken, Chain, SECTOR};
-use crate::disk::Disk;
+use crate::disk::Medium;
 
 /// A request's type, four spare bytes and its sector. A discard's range has the same size.
 const HEADER: usize = 16;
@@ -42,7 +42,11 @@ pub(super) fn data_len(chain: &Chain) -> usize {
 }
 
 /// Returns how much it wrote to the chain, whose last byte is the status.
-pub(super) fn serve(disk: &Disk, memory: &GuestMemoryMmap, chain: &Chain) -> Result<usize, Broken> {
+pub(super) fn serve(
+    disk: &dyn Medium,
+    memory: &GuestMemoryMmap,
+    chain: &Chain,
+) -> Result<usize, Broken> {
     let room = chain.writable.len().checked_sub(1).ok_or(Broken)?;
     let (status, written) = match execute(disk, memory, chain, room) {
         Ok(written) => (VIRTIO_BLK_S_OK, written),
@@ -55,7 +59,7 @@ pub(super) fn serve(disk: &Disk, memory: &GuestMemoryMmap, chain: &Chain) -> Res
 }
 
 fn execute(
-    disk: &Disk,
+    disk: &dyn Medium,
     memory: &GuestMemoryMmap,
     chain: &Chain,
     room: usize,
@@ -98,7 +102,7 @@ fn execute(
 
 /// Cuts a transfer into steps, if it is whole sectors on the disk.
 fn steps(
-    disk: &Disk,
+    disk: &dyn Medium,
     offset: u64,
     len: usize,
 ) -> Result<impl Iterator<Item = Range<usize>>, Failure> {

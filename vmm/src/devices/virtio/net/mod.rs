@@ -4,6 +4,7 @@
 
 mod egress;
 mod link;
+mod tap;
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
@@ -12,6 +13,7 @@ use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF};
 pub use self::egress::{Allow, Egress};
 pub use self::link::Uplink;
 use self::link::{Link, MAX_FRAME};
+pub use self::tap::open_tap;
 use super::mmio::TransportState;
 use super::{Broken, Ring, VirtioDevice};
 use crate::devices::events::{Events, Source};

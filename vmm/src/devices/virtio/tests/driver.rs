@@ -13,7 +13,7 @@ use crate::layout::Slot;
 use crate::memory::Ram;
 use crate::state::Parts;
 use crate::vm::Vm;
-use crate::{BalloonSettings, Fittings, MachineConfig, Uplink};
+use crate::{BalloonSettings, Fittings, Links, MachineConfig, Uplink};
 
 pub const MEMORY: u64 = 16 << 20;
 pub const SIZE: u16 = 256;
@@ -43,14 +43,10 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
     }
 }
 
-fn build(state: DevicesState, disks: Vec<Disk>, uplink: Option<Uplink>) -> (Arc<Vm>, Arc<Devices>) {
+fn build(state: DevicesState, disks: Vec<Disk>, links: Links) -> (Arc<Vm>, Arc<Devices>) {
     let vm = Arc::new(Vm::new(Ram::new(MachineConfig::new(MEMORY, 1).unwrap()).unwrap()).unwrap());
     let console = Console::new(tempfile::tempfile().unwrap()).unwrap();
-    let backends = Backends {
-        console,
-        disks,
-        links: crate::Links { mac: [2; 6], uplink, metadata: Vec::new() },
-    };
+    let backends = Backends { console, disks, drives: Vec::new(), links };
     let devices = Arc::new(Devices::new(&vm, state, backends).unwrap());
     (vm, devices)
 }
@@ -62,9 +58,17 @@ pub fn rings(queue: u32) -> [u32; 3] {
 
 impl Driver {
     pub fn start(slot: Slot, features: u32, disks: Vec<Disk>, uplink: Option<Uplink>) -> Self {
+        Self::start_with(slot, features, disks, Links { uplink, ..Links::default() })
+    }
+
+    pub fn start_with(slot: Slot, features: u32, disks: Vec<Disk>, links: Links) -> Self {
         let balloon = BalloonSettings { pages: 0, deflate_on_oom: true, free_page_reporting: true };
         let fittings = Fittings { balloon: Some(balloon), ..Fittings::default() };
-        let (vm, devices) = build(DevicesState::at_power_on(&disks, fittings), disks, uplink);
+        let (vm, devices) = build(
+            DevicesState::at_power_on(disks.iter().map(Disk::shape).collect(), fittings),
+            disks,
+            links,
+        );
         let mut driver = Self { vm, devices, slot, counts: Default::default(), free: BUFFERS };
         driver.initialise(features);
         driver.serving()
@@ -100,7 +104,11 @@ impl Driver {
     pub fn restore(&self, disks: Vec<Disk>, uplink: Option<Uplink>) -> Self {
         let (frozen, mut parts) = (self.devices.freeze().unwrap(), Parts::default());
         frozen.save_with(|| ()).0.push_to(&mut parts);
-        let (vm, devices) = build(DevicesState::take_from(&mut parts).unwrap(), disks, uplink);
+        let (vm, devices) = build(
+            DevicesState::take_from(&mut parts).unwrap(),
+            disks,
+            Links { uplink, ..Links::default() },
+        );
         vm.ram
             .guest()
             .write_slice(&self.read(0, MEMORY.try_into().unwrap()), GuestAddress(0))

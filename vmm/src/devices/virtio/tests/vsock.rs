@@ -95,3 +95,42 @@ fn a_clone_resets_its_parents_connections_before_it_opens_one_on_a_new_port() {
     host.write_all(b"still").unwrap();
     assert_eq!(receive(&mut parent).1, b"still");
 }
+
+#[test]
+fn with_dialing_the_guest_can_call_one_port_twice_and_the_host_is_told_its_own() {
+    let (calls, theirs) = std::os::unix::net::UnixDatagram::pair().unwrap();
+    let dialing = Some(crate::Dialing { guest_cid: 9, calls: mvm_wire::Fd::new(theirs) });
+    let mut driver = Driver::start_with(
+        Slot::VSOCK,
+        0,
+        Vec::new(),
+        crate::Links { dialing, ..Default::default() },
+    );
+    let mut host = connect(&driver, b"");
+    let (request, _) = receive(&mut driver);
+    send(&mut driver, &request, RESPONSE, 0, b"");
+    let mut line = [0; 8];
+    host.read_exact(&mut line).unwrap();
+    assert_eq!((&line, request.target_cid.get()), (b"OK 1024\n", 9));
+
+    let mut open = Vec::new();
+    for (guest_port, is_taken) in [(70, true), (71, true), (72, false)] {
+        let ports = Header { source_port: 52.into(), target_port: guest_port.into(), ..request };
+        send(&mut driver, &ports, REQUEST, 0, b"");
+        let (call, (ours, theirs)) =
+            (crate::Call::receive(&calls).unwrap(), UnixStream::pair().unwrap());
+        driver.devices.answer(call, is_taken.then(|| theirs.into()));
+        let expected = (52, if is_taken { RESPONSE } else { RESET });
+        assert_eq!((call.host_port, receive(&mut driver).0.operation.get()), expected);
+        open.extend(is_taken.then_some((ports, ours)));
+    }
+    for (ports, mut ours) in open {
+        send(&mut driver, &ports, DATA, 0, b"ping");
+        ours.read_exact(&mut line[..4]).and(ours.write_all(b"pong")).unwrap();
+        let (header, data) = receive(&mut driver);
+        assert_eq!(
+            (&line[..4], &data[..], header.target_port),
+            (&b"ping"[..], &b"pong"[..], ports.target_port)
+        );
+    }
+}

@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use nix::libc::linger;
 use nix::sys::socket::{self, MsgFlags, Shutdown, sockopt};
 
+use super::Call;
 use super::packet::*;
 use crate::devices::limits::NetworkLimiters;
 
@@ -15,6 +16,7 @@ use crate::devices::limits::NetworkLimiters;
 const BUFFER_SIZE: u32 = 256 << 10;
 /// The guest is told of freed room once there is this much.
 const CREDIT_STEP: u32 = 32 << 10;
+const NO_WAIT: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
 
 pub(super) struct Connection {
     pub socket: OwnedFd,
@@ -32,6 +34,8 @@ pub(super) struct Connection {
     credit: Credit,
     /// For a connection to a published port.
     pub limiters: Option<NetworkLimiters>,
+    /// The socket is told when the guest has taken it.
+    pub is_acknowledged: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +43,8 @@ pub(super) enum Phase {
     /// The guest does not know of it yet.
     New,
     Requested,
+    /// The guest has called, and does not know yet that it is through.
+    Answered,
     Open,
     /// Nothing more passes in either direction.
     Over,
@@ -68,7 +74,14 @@ impl Connection {
             guest_shutdown: 0,
             credit: Credit::default(),
             limiters: None,
+            is_acknowledged: false,
         }
+    }
+
+    pub fn answering(socket: OwnedFd, call: Call) -> Self {
+        let credit = Credit { guest_buffer: call.buffer_size, ..Credit::default() };
+        let new = Self::new(socket, (call.host_port, call.guest_port), Vec::new());
+        Self { phase: Phase::Answered, credit, ..new }
     }
 
     pub fn backlog(&self) -> usize {
@@ -85,7 +98,7 @@ impl Connection {
         self.credit.guest_consumed = Wrapping(header.consumed.get());
         let fits = self.backlog.len() + data.len() <= BUFFER_SIZE as usize;
         match (self.phase, header.operation.get()) {
-            (Phase::Requested, RESPONSE) => self.phase = Phase::Open,
+            (Phase::Requested, RESPONSE) => self.open(),
             (Phase::Open, DATA) if fits => self.backlog.extend(data),
             (Phase::Open, SHUTDOWN) => self.guest_shutdown |= header.flags.get(),
             // What it sent before is still owed to the host.
@@ -105,6 +118,10 @@ impl Connection {
                 (REQUEST, 0, 0)
             }
             Phase::Requested => return None,
+            Phase::Answered => {
+                self.phase = Phase::Open;
+                (RESPONSE, 0, 0)
+            }
             Phase::Over => (RESET, 0, 0),
             Phase::Open => match self.read(room) {
                 Ok(0) => {
@@ -126,6 +143,13 @@ impl Connection {
             consumed: self.credit.consumed.0.into(),
             ..Header::to_guest(self.ports, operation)
         })
+    }
+
+    fn open(&mut self) {
+        let line = format!("OK {}\n", self.ports.0);
+        // Nothing was sent before, so there is room for it.
+        let tell = || socket::send(self.socket.as_raw_fd(), line.as_bytes(), NO_WAIT).is_ok();
+        self.phase = if !self.is_acknowledged || tell() { Phase::Open } else { Phase::Over };
     }
 
     fn read(&mut self, room: &mut [u8]) -> nix::Result<usize> {
@@ -154,8 +178,7 @@ impl Connection {
             if limiter.is_some_and(|it| !it.is_open()) {
                 return;
             }
-            let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-            match socket::send(socket, self.backlog.as_slices().0, flags) {
+            match socket::send(socket, self.backlog.as_slices().0, NO_WAIT) {
                 Ok(len) => {
                     limiter.iter().for_each(|it| it.charge(len));
                     self.backlog.drain(..len);

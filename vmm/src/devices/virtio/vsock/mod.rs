@@ -1,10 +1,11 @@
-//! virtio-vsock, for stream connections that the host opens.
+//! virtio-vsock, for stream connections. Only the host opens them, unless there is [`Dialing`].
 //!
 //! No connection survives into a clone. The saved state lists them, and a restored device resets
 //! each before it sends anything else. So a new connection works at once, which it would not after
 //! a reset of the whole transport, and ports are never reused.
 
 mod connection;
+mod dialing;
 pub(super) mod packet;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -18,7 +19,8 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::connection::{Connection, Phase};
-use self::packet::{GUEST_CID, Header, Ports, RESET};
+pub use self::dialing::{Call, Dialing};
+use self::packet::{GUEST_CID, Header, Ports, REQUEST, RESET};
 use super::mmio::TransportState;
 use super::{Broken, Ring, VirtioDevice};
 use crate::devices::events::{Events, Source};
@@ -36,8 +38,11 @@ const FIRST_PORT: u32 = 1024;
 pub(in crate::devices) struct Vsock {
     events: Arc<Events>,
     limiters: NetworkLimiters,
-    /// By their ports on the host.
+    dialing: Option<Dialing>,
+    /// By their ports on the host. Those that the guest has opened may share one, and so have a
+    /// number of their own in `answered`.
     connections: HashMap<u32, Connection>,
+    answered: HashMap<Ports, u32>,
     /// Those that may have a packet for the guest. They take turns, from `turn` upwards.
     busy: BTreeSet<u32>,
     turn: u32,
@@ -67,11 +72,18 @@ impl Saved for VsockState {
 }
 
 impl Vsock {
-    pub fn new(state: &VsockState, limiters: NetworkLimiters, events: Arc<Events>) -> Self {
+    pub fn new(
+        state: &VsockState,
+        dialing: Option<Dialing>,
+        limiters: NetworkLimiters,
+        events: Arc<Events>,
+    ) -> Self {
         Self {
             events,
             limiters,
+            dialing,
             connections: HashMap::new(),
+            answered: HashMap::new(),
             busy: BTreeSet::new(),
             turn: 0,
             resets: state.connections.clone(),
@@ -89,7 +101,27 @@ impl Vsock {
 
     /// If the guest refuses, `socket` is closed.
     pub fn connect(&mut self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> io::Result<()> {
-        self.add(|own| Connection::new(socket, (own, port), greeting)).map(drop)
+        let is_acknowledged = self.dialing.is_some();
+        self.add(|own| Connection::new(socket, (own, port), greeting))?.is_acknowledged =
+            is_acknowledged;
+        Ok(())
+    }
+
+    /// Without a socket, the guest is refused.
+    pub fn answer(&mut self, call: Call, socket: Option<OwnedFd>) {
+        let ports = (call.host_port, call.guest_port);
+        let has_room =
+            self.connections.len() < MAX_FORWARDED && !self.answered.contains_key(&ports);
+        let socket = socket.filter(|_| has_room);
+        if socket.is_some_and(|socket| self.add(|_| Connection::answering(socket, call)).is_ok()) {
+            self.answered.insert(ports, self.last_port);
+        } else {
+            self.resets.push_back(ports);
+        }
+    }
+
+    fn cid(&self) -> u64 {
+        self.dialing.as_ref().map_or(GUEST_CID, |it| it.guest_cid.into())
     }
 
     /// `make` is given a port on the host that is free.
@@ -164,12 +196,20 @@ impl Vsock {
             let (header, rest) = Header::read_from_prefix(&packet).map_err(|_| Broken)?;
             let data = rest.get(..header.len.get() as usize).ok_or(Broken)?;
             let ports = (header.target_port.get(), header.source_port.get());
-            match self.connections.get_mut(&ports.0) {
+            let number = self.answered.get(&ports).copied().unwrap_or(ports.0);
+            let call = Call {
+                host_port: ports.0,
+                guest_port: ports.1,
+                buffer_size: header.buffer_size.get(),
+            };
+            let is_call = header.operation == REQUEST && header.is_stream_to_host();
+            match self.connections.get_mut(&number) {
                 Some(connection) if connection.ports == ports && header.is_stream_to_host() => {
                     connection.on_packet(&header, data);
-                    self.busy.insert(ports.0);
+                    self.busy.insert(number);
                 }
                 _ if header.operation == RESET => {}
+                _ if is_call && self.dialing.as_ref().is_some_and(|it| it.pass_on(call)) => {}
                 _ => self.resets.push_back(ports),
             }
             ring.finish(&[(chain.head, 0)])?;
@@ -187,6 +227,7 @@ impl Vsock {
                 ring.put_back(1);
                 break;
             };
+            let header = Header { target_cid: self.cid().into(), ..header };
             let data = &self.buffer[..header.len.get() as usize];
             chain.writable.write(ring.memory, 0, header.as_bytes())?;
             chain.writable.write(ring.memory, HEADER, data)?;
@@ -209,7 +250,7 @@ impl Vsock {
                 continue;
             };
             if header.operation == RESET {
-                self.connections.remove(&port);
+                self.connections.remove(&port).and_then(|old| self.answered.remove(&old.ports));
                 if self.connections.len() == MAX_FORWARDED - 1 {
                     self.accept();
                 }
@@ -229,7 +270,7 @@ impl VirtioDevice for Vsock {
     }
 
     fn config(&self) -> Vec<u8> {
-        GUEST_CID.to_le_bytes().to_vec()
+        self.cid().to_le_bytes().to_vec()
     }
 
     fn work(&mut self, rings: &mut [Ring], _: u64) -> Result<(), Broken> {
@@ -245,6 +286,7 @@ impl VirtioDevice for Vsock {
 
     fn reset(&mut self) {
         self.resets.clear();
+        self.answered.clear();
         self.connections.retain(|_, connection| connection.phase == Phase::New);
     }
 }

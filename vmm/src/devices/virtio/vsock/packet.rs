@@ -39,10 +39,10 @@ pub(in crate::devices::virtio) struct Header {
 pub(super) type Ports = (u32, u32);
 
 impl Header {
+    /// The guest's CID is left to the device.
     pub(super) fn to_guest((host, guest): Ports, operation: u16) -> Self {
         Self {
             source_cid: HOST_CID.into(),
-            target_cid: GUEST_CID.into(),
             source_port: host.into(),
             target_port: guest.into(),
             kind: STREAM.into(),

@@ -1,0 +1,19 @@
+use std::env;
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use mvm_firecracker::Options;
+use mvm_lab::RawMode;
+
+use super::{interruption, success};
+
+pub async fn run(options: Options) -> Result<ExitCode> {
+    let (vmm, interrupted) = (env::current_exe()?.with_file_name("mvm-vmm"), interruption()?);
+    let mut raw = Vec::new();
+    let on_start = || raw.extend(io::stdin().is_terminal().then(RawMode::enter));
+    tokio::select! {
+        result = mvm_firecracker::serve(options, vmm, on_start) => result.map(success),
+        status = interrupted => Ok(status),
+    }
+}

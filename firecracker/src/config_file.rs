@@ -1,0 +1,53 @@
+//! `--config-file`: the bodies of the requests that lead up to a boot, each under its route's name.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
+
+use crate::instance::Instance;
+use crate::routes::dispatch;
+
+const MAX_SIZE: u64 = 1 << 20;
+
+pub fn boot(instance: &mut Instance, path: &Path) -> Result<()> {
+    configure(instance, path).with_context(|| path.display().to_string())?;
+    instance.boot()
+}
+
+fn configure(instance: &mut Instance, path: &Path) -> Result<()> {
+    let mut text = String::new();
+    File::open(path)?.take(MAX_SIZE + 1).read_to_string(&mut text)?;
+    ensure!(text.len() as u64 <= MAX_SIZE, "it is larger than the limit of 1 MiB");
+    let sections: Map<String, Value> = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+    for (name, section) in sections {
+        let mut put = |path: &str, body: &Value| {
+            dispatch(instance, "PUT", path, body.to_string().as_bytes())
+                .map(drop)
+                .context(name.clone())
+        };
+        match (name.as_str(), &section) {
+            ("drives" | "network-interfaces", Value::Array(items)) => {
+                for item in items {
+                    let field = if name == "drives" { "drive_id" } else { "iface_id" };
+                    let id = item[field]
+                        .as_str()
+                        .with_context(|| format!("each of {name} needs a {field}"))?;
+                    put(&format!("/{name}/{id}"), item)?;
+                }
+            }
+            (_, Value::Null) => {}
+            ("pmem", Value::Array(items)) if items.is_empty() => {}
+            ("drives" | "network-interfaces", _) => bail!("{name} must be a list"),
+            (
+                "boot-source" | "machine-config" | "logger" | "metrics" | "vsock" | "balloon"
+                | "entropy",
+                body,
+            ) => put(&format!("/{name}"), body)?,
+            _ => bail!("mvm does not support the section {name}"),
+        }
+    }
+    Ok(())
+}

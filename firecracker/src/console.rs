@@ -1,0 +1,48 @@
+//! Joins the guest's serial console to standard input and output.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::thread;
+use std::time::Duration;
+
+use mvm_vmm::{MAX_LOG, Vmm};
+use mvm_wire::Process;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+/// For a guest that has not read what it was sent before.
+const RETRY: Duration = Duration::from_millis(10);
+
+/// Returns when either has ended.
+pub fn pass_input(vmm: &Vmm) {
+    let mut buffer = [0; 4096];
+    while let Ok(len @ 1..) = io::stdin().read(&mut buffer) {
+        while let Ok(false) = vmm.console_input(buffer[..len].to_vec()) {
+            thread::sleep(RETRY);
+        }
+    }
+}
+
+/// Returns when the VMM has ended, and all of its log is out. A reader that falls further behind than
+/// the log reaches loses the part between.
+pub fn pass_output(log: &File, bell: &OwnedFd, vmm: &Process) {
+    let (mut offset, mut buffer) = (0, [0; 16 << 10]);
+    loop {
+        let has_ended = vmm.has_ended();
+        // This makes it ring anew for whatever the reads below miss.
+        let _ = nix::unistd::read(bell, &mut [0; 8]);
+        let kept_from = || log.metadata().map_or(0, |it| it.len().saturating_sub(MAX_LOG));
+        offset = offset.max(kept_from());
+        while let Ok(len @ 1..) = log.read_at(&mut buffer, offset) {
+            // A guest runs on without a reader.
+            let _ = io::stdout().write_all(&buffer[..len]).and_then(|()| io::stdout().flush());
+            offset = (offset + len as u64).max(kept_from());
+        }
+        if has_ended {
+            return;
+        }
+        let mut watched = [bell.as_fd(), vmm.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let _ = poll(&mut watched, PollTimeout::NONE);
+    }
+}

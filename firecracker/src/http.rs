@@ -1,0 +1,76 @@
+//! The API's socket, and its answers as HTTP.
+
+use std::fs;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router, body};
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::task::spawn_blocking;
+
+use crate::instance::Instance;
+use crate::log::Level;
+use crate::routes;
+
+const MAX_BODY: usize = 51_200;
+
+/// Its socket goes when it is dropped.
+pub struct Api(UnixListener, PathBuf);
+
+impl Api {
+    /// Fails if the path exists.
+    pub fn bind(path: PathBuf) -> Result<Self> {
+        let listener = UnixListener::bind(&path);
+        Ok(Self(listener.with_context(|| format!("cannot listen on {}", path.display()))?, path))
+    }
+
+    pub fn serve(&self, instance: Arc<Mutex<Instance>>) -> Result<()> {
+        self.0.set_nonblocking(true)?;
+        let listener = tokio::net::UnixListener::from_std(self.0.try_clone()?)?;
+        tokio::spawn(
+            axum::serve(listener, Router::new().fallback(answer).with_state(instance))
+                .into_future(),
+        );
+        Ok(())
+    }
+}
+
+impl Drop for Api {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.1);
+    }
+}
+
+async fn answer(State(instance): State<Arc<Mutex<Instance>>>, request: Request) -> Response {
+    let (head, bytes) = request.into_parts();
+    let bytes = body::to_bytes(bytes, MAX_BODY)
+        .await
+        .map_err(|_| anyhow!("a body has at most {MAX_BODY} bytes"));
+    let work = move || {
+        let (instance, method, path) =
+            (&mut *instance.lock(), head.method.as_str(), head.uri.path());
+        let result = bytes.and_then(|bytes| routes::dispatch(instance, method, path, &bytes));
+        instance.metrics.count_request(result.is_ok());
+        match &result {
+            Ok(_) => instance.log.write(Level::Info, format_args!("{method} {path}")),
+            Err(error) => {
+                instance.log.write(Level::Error, format_args!("{method} {path}: {error:#}"))
+            }
+        }
+        result
+    };
+    match spawn_blocking(work).await.unwrap_or_else(|panic| Err(panic.into())) {
+        Ok(None) => StatusCode::NO_CONTENT.into_response(),
+        Ok(Some(value)) => Json(value).into_response(),
+        Err(error) => {
+            (StatusCode::BAD_REQUEST, Json(json!({"fault_message": format!("{error:#}")})))
+                .into_response()
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The one VM: first a description, and then a machine.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use mvm_vmm::{Activity, CpuModel, Shell, Source};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::log::Log;
+use crate::machine::Machine;
+use crate::metrics::Reporter;
+use crate::resources::{DriveUpdate, InterfaceUpdate, Resources};
+use crate::{Event, snapshot};
+
+pub struct Instance {
+    pub id: String,
+    pub log: Log,
+    pub metrics: Reporter,
+    program: PathBuf,
+    is_confined: bool,
+    events: UnboundedSender<Event>,
+    resources: Resources,
+    machine: Option<Machine>,
+}
+
+impl Instance {
+    pub(crate) fn new(
+        id: String,
+        program: PathBuf,
+        is_confined: bool,
+        events: UnboundedSender<Event>,
+    ) -> Self {
+        let (log, (metrics, resources, machine)) = (Log::new(id.clone()), Default::default());
+        Self { id, log, metrics, program, is_confined, events, resources, machine }
+    }
+
+    pub fn configuration(&self) -> &Resources {
+        &self.resources
+    }
+
+    pub fn resources(&mut self) -> Result<&mut Resources> {
+        ensure!(self.machine.is_none(), "that cannot be done once the VM has started");
+        Ok(&mut self.resources)
+    }
+
+    pub fn state(&self) -> Result<&'static str> {
+        let Some(machine) = &self.machine else { return Ok("Not started") };
+        Ok(if machine.vmm.status()?.activity == Activity::Paused { "Paused" } else { "Running" })
+    }
+
+    pub fn boot(&mut self) -> Result<()> {
+        let (source, resources) = (self.resources()?.to_boot()?, self.resources.clone());
+        self.start(resources, CpuModel::of_host()?, source, false)
+    }
+
+    pub fn load(&mut self, request: snapshot::Load) -> Result<()> {
+        let is_blank = *self.resources()? == Resources::default();
+        ensure!(is_blank, "a snapshot cannot be loaded once a VM has been configured");
+        let (resources, cpu, source) = snapshot::open(&request)?;
+        self.start(resources, cpu, source, !request.resume_vm)
+    }
+
+    pub fn save(&self, request: snapshot::Create) -> Result<()> {
+        let vmm = &self.machine()?.vmm;
+        ensure!(vmm.status()?.activity == Activity::Paused, "the VM must be paused for a snapshot");
+        snapshot::create(vmm, &self.resources, &request)
+    }
+
+    pub fn set_paused(&self, is_paused: bool) -> Result<()> {
+        let vmm = &self.machine()?.vmm;
+        Ok(if is_paused { vmm.pause() } else { vmm.resume() }?)
+    }
+
+    pub fn update_drive(&mut self, update: DriveUpdate) -> Result<()> {
+        let (vmm, drives) = (self.machine()?.vmm.clone(), &mut self.resources.drives);
+        let index = drives.iter().position(|drive| drive.drive_id == update.drive_id);
+        let index = index.with_context(|| format!("there is no drive {:?}", update.drive_id))?;
+        let (has_new_file, new) = (update.path_on_host.is_some(), drives[index].with(update));
+        if has_new_file {
+            vmm.swap_drive(index, new.open()?)?;
+        }
+        drives[index] = new;
+        Ok(vmm.set_limits(self.resources.limits())?)
+    }
+
+    pub fn update_interface(&mut self, update: InterfaceUpdate) -> Result<()> {
+        let vmm = self.machine()?.vmm.clone();
+        let found =
+            self.resources.network_interfaces.iter_mut().find(|it| it.iface_id == update.iface_id);
+        found
+            .with_context(|| format!("there is no network interface {:?}", update.iface_id))?
+            .update(update);
+        Ok(vmm.set_limits(self.resources.limits())?)
+    }
+
+    pub fn update_balloon(&mut self, amount_mib: u32) -> Result<()> {
+        let vmm = self.machine()?.vmm.clone();
+        let balloon = self.resources.balloon.as_mut().context("the VM has no balloon")?;
+        vmm.set_balloon(self.resources.machine_config.balloon_pages(amount_mib)?)?;
+        balloon.amount_mib = amount_mib;
+        Ok(())
+    }
+
+    pub fn flush_metrics(&mut self) -> Result<()> {
+        let usage = self.machine()?.vmm.usage()?;
+        self.metrics.flush(&self.resources, usage)
+    }
+
+    /// Returns once the VMM is gone, so nothing writes to a drive after that.
+    pub fn end(&mut self) {
+        self.machine = None;
+    }
+
+    fn machine(&self) -> Result<&Machine> {
+        self.machine.as_ref().context("that cannot be done before the VM has started")
+    }
+
+    fn start(
+        &mut self,
+        resources: Resources,
+        cpu: CpuModel,
+        source: Source,
+        paused: bool,
+    ) -> Result<()> {
+        let shell = Shell {
+            config: resources.machine_config.config()?,
+            cpu,
+            is_confined: self.is_confined,
+        };
+        let machine = Machine::start(
+            &self.program,
+            &shell,
+            (&resources, source),
+            paused,
+            self.events.clone(),
+        );
+        (self.machine, self.resources) = (Some(machine.context("cannot start the VM")?), resources);
+        Ok(())
+    }
+}

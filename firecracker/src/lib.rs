@@ -1,0 +1,129 @@
+//! Firecracker's REST API and command line, over one confined `mvm-vmm`.
+//!
+//! It needs no service and no store. What it does not support it refuses by name, and
+//! `docs/firecracker.md` lists that.
+
+#![forbid(unsafe_code)]
+
+mod config_file;
+mod console;
+mod http;
+mod instance;
+mod log;
+mod machine;
+mod metrics;
+mod resources;
+mod routes;
+mod snapshot;
+mod vsock;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use mvm_wire::ExitRecord;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, interval_at};
+
+use self::instance::Instance;
+use self::log::{Level, Logger};
+use self::metrics::Metrics;
+
+/// The release whose API this is.
+pub const VERSION: &str = concat!("1.14.0+mvm.", env!("CARGO_PKG_VERSION"));
+const METRICS_INTERVAL: Duration = Duration::from_secs(60);
+
+#[derive(Args)]
+pub struct Options {
+    /// The socket to serve the API on
+    #[arg(long, value_name = "PATH", default_value = "/run/firecracker.socket")]
+    api_sock: PathBuf,
+    /// Boot the VM that this JSON file describes
+    #[arg(long, value_name = "FILE")]
+    config_file: Option<PathBuf>,
+    /// Serve no API
+    #[arg(long, requires = "config_file")]
+    no_api: bool,
+    /// The instance's id, for the API and the log
+    #[arg(long, default_value = "anonymous-instance")]
+    id: String,
+    /// Do not confine the VMM in any way
+    #[arg(long)]
+    no_seccomp: bool,
+    /// A file or a FIFO for the log
+    #[arg(long, value_name = "FILE")]
+    log_path: Option<PathBuf>,
+    /// The least that is logged [default: info]
+    #[arg(long)]
+    level: Option<Level>,
+    /// Put the level in each line of the log
+    #[arg(long)]
+    show_level: bool,
+    /// Put the source file and line there
+    #[arg(long)]
+    show_log_origin: bool,
+    /// A file or a FIFO for the metrics
+    #[arg(long, value_name = "FILE")]
+    metrics_path: Option<PathBuf>,
+}
+
+enum Event {
+    Started,
+    Ended(ExitRecord),
+}
+
+/// Ends the VM when it is dropped.
+struct Guard(Arc<Mutex<Instance>>);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        // If a request has it, the VMM ends with this process all the same.
+        self.0.try_lock().into_iter().for_each(|mut instance| instance.end());
+    }
+}
+
+/// Returns when the guest has ended. `vmm` is the program `mvm-vmm`. From `on_start` on, standard
+/// input and output are the guest's console.
+pub async fn serve(options: Options, vmm: PathBuf, mut on_start: impl FnMut()) -> Result<()> {
+    let (sender, mut events) = mpsc::unbounded_channel();
+    let mut instance = Instance::new(options.id, vmm, !options.no_seccomp, sender);
+    instance.log.configure(Logger {
+        log_path: options.log_path,
+        level: options.level,
+        show_level: Some(options.show_level),
+        show_log_origin: Some(options.show_log_origin),
+    })?;
+    if let Some(metrics_path) = options.metrics_path {
+        instance.metrics.configure(Metrics { metrics_path })?;
+    }
+    let Guard(instance) = &Guard(Arc::new(Mutex::new(instance)));
+    let api = (!options.no_api).then(|| http::Api::bind(options.api_sock)).transpose()?;
+    if let Some(path) = &options.config_file {
+        config_file::boot(&mut instance.lock(), path)?;
+    }
+    api.iter().try_for_each(|api| api.serve(instance.clone()))?;
+
+    let mut ticks = interval_at(Instant::now() + METRICS_INTERVAL, METRICS_INTERVAL);
+    let exit = loop {
+        tokio::select! {
+            Some(event) = events.recv() => match event {
+                Event::Started => on_start(),
+                Event::Ended(exit) => break exit,
+            },
+            _ = ticks.tick() => {
+                let instance = instance.clone();
+                spawn_blocking(move || drop(instance.lock().flush_metrics()));
+            }
+        }
+    };
+    let level = if exit.status.is_some() { Level::Info } else { Level::Error };
+    instance.lock().log.write(level, format_args!("the VM has ended: {}", exit.reason));
+    if exit.status.is_none() {
+        bail!("the VM failed: {}", exit.reason);
+    }
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! The VMM's process, which ends with this one and leaves no file behind.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use mvm_vmm::{LazyMemory, Links, Order, Protection, Setup, Shell, Source, VmFiles, Vmm};
+use mvm_wire::{ExitRecord, Fd, Process};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::resources::{Drive, Resources};
+use crate::vsock::Switchboard;
+use crate::{Event, console};
+
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Machine {
+    pub vmm: Vmm,
+    process: Process,
+    setup: Setup,
+    _socket: File,
+    switchboard: Option<Switchboard>,
+}
+
+impl Machine {
+    pub(crate) fn start(
+        program: &Path,
+        shell: &Shell,
+        (resources, source): (&Resources, Source),
+        paused: bool,
+        events: UnboundedSender<Event>,
+    ) -> Result<Self> {
+        let drives = resources.drives.iter().map(Drive::open).collect::<Result<_>>()?;
+        let (mac, uplink) =
+            resources.network_interfaces.first().map(|it| it.open()).transpose()?.unzip();
+        let (switchboard, dialing) =
+            resources.vsock.as_ref().map(Switchboard::bind).transpose()?.unzip();
+        let links = Links { mac: mac.unwrap_or_default(), uplink, dialing, metadata: Vec::new() };
+        let ((control, socket), log, exit) = (nameless_socket()?, memory_file()?, memory_file()?);
+        let files = VmFiles {
+            control,
+            console: Fd::new(log.try_clone()?),
+            exit: Fd::new(exit.try_clone()?),
+        };
+
+        let (setup, _, process) = Setup::spawn(program, io::stderr())?;
+        let vmm = Vmm::new(format!("/proc/self/fd/{}", socket.as_raw_fd()).into());
+        let machine = Self { vmm, process, setup, _socket: socket, switchboard };
+        let Self { vmm, process, setup, switchboard, .. } = &machine;
+        setup.prepare(shell, &files)?;
+        drop(files);
+        setup.answer::<Vec<Protection>>()?;
+        setup.order(&Order { source, disks: Vec::new(), drives, links })?;
+        // The guest runs only once all that could fail is done.
+        setup.start_tied(true)?;
+        setup.answer::<Option<LazyMemory>>().and_then(|_| setup.answer::<()>())?;
+        let bell = vmm.console_bell()?;
+        switchboard.iter().try_for_each(|it| it.serve(vmm))?;
+        if !paused {
+            vmm.resume()?;
+        }
+
+        let _ = events.send(Event::Started);
+        let (vmm, process) = (vmm.clone(), process.clone());
+        thread::spawn(move || console::pass_input(&vmm));
+        thread::spawn(move || {
+            console::pass_output(&log, &bell, &process);
+            events.send(Event::Ended(exit_record(exit, &process)))
+        });
+        Ok(machine)
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        if self.process.kill().is_ok() && self.process.wait(EXIT_TIMEOUT) {
+            self.process.reap();
+        }
+    }
+}
+
+/// A listener, and the only way that is left to reach it.
+fn nameless_socket() -> io::Result<(Fd, File)> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("control.sock");
+    let listener = mvm_wire::bind(&path)?;
+    Ok((Fd::new(listener), File::options().read(true).custom_flags(nix::libc::O_PATH).open(path)?))
+}
+
+fn memory_file() -> io::Result<File> {
+    Ok(memfd_create("mvm-firecracker", MFdFlags::MFD_CLOEXEC)?.into())
+}
+
+fn exit_record(mut file: File, process: &Process) -> ExitRecord {
+    let text = file.rewind().and_then(|()| io::read_to_string(io::Read::take(file, 4096)));
+    let how = process.reap().unwrap_or("has ended".to_owned());
+    ExitRecord::first_in(&text.unwrap_or_default())
+        .unwrap_or(ExitRecord::failure(format!("its VMM {how}")))
+}

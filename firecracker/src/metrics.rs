@@ -1,0 +1,77 @@
+//! A line of JSON for each flush, with what has happened since the one before.
+
+use std::fs::File;
+use std::io::Write;
+use std::mem;
+use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Context, Result, ensure};
+use mvm_vmm::{Count, Usage};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::log::open_sink;
+use crate::resources::Resources;
+
+const BLOCK: [&str; 4] = ["read_count", "read_bytes", "write_count", "write_bytes"];
+const NET: [&str; 4] = ["rx_packets_count", "rx_bytes_count", "tx_packets_count", "tx_bytes_count"];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Metrics {
+    pub metrics_path: PathBuf,
+}
+
+#[derive(Default)]
+pub struct Reporter {
+    file: Option<File>,
+    reported: Usage,
+    /// All of them, and those that failed.
+    requests: (u64, u64),
+}
+
+impl Reporter {
+    pub fn configure(&mut self, new: Metrics) -> Result<()> {
+        ensure!(self.file.is_none(), "the metrics have a path already");
+        open_sink(&new.metrics_path).map(|file| self.file = Some(file))
+    }
+
+    pub fn count_request(&mut self, is_ok: bool) {
+        self.requests = (self.requests.0 + 1, self.requests.1 + u64::from(!is_ok));
+    }
+
+    /// Without a path, it does nothing.
+    pub fn flush(&mut self, resources: &Resources, usage: Usage) -> Result<()> {
+        let Some(file) = &mut self.file else { return Ok(()) };
+        let (old, (requests, failures)) =
+            (mem::replace(&mut self.reported, usage), mem::take(&mut self.requests));
+        let network = growth(self.reported.network, old.network);
+        let mut line = json!({
+            "utc_timestamp_ms": UNIX_EPOCH.elapsed()?.as_millis(),
+            "api_server": {"requests_count": requests, "requests_fails": failures},
+            "net": named(NET, network),
+        });
+        for interface in &resources.network_interfaces {
+            line[format!("net_{}", interface.iface_id)] = named(NET, network);
+        }
+        let mut total = [0u64; 4];
+        for (index, (drive, &new)) in resources.drives.iter().zip(&self.reported.disks).enumerate()
+        {
+            let own = growth(new, old.disks.get(index).copied().unwrap_or_default());
+            total = std::array::from_fn(|n| total[n].saturating_add(own[n]));
+            line[format!("block_{}", drive.drive_id)] = named(BLOCK, own);
+        }
+        line["block"] = named(BLOCK, total);
+        file.write_all(format!("{line}\n").as_bytes()).context("cannot write the metrics")
+    }
+}
+
+fn growth(new: [Count; 2], old: [Count; 2]) -> [u64; 4] {
+    let [new, old] = [new, old].map(|[a, b]| [a.operations, a.bytes, b.operations, b.bytes]);
+    std::array::from_fn(|n| new[n].saturating_sub(old[n]))
+}
+
+fn named(names: [&str; 4], values: [u64; 4]) -> Value {
+    names.into_iter().zip(values).collect()
+}

@@ -1,0 +1,49 @@
+use anyhow::{Context, Result};
+use mvm_vmm::Uplink;
+use serde::{Deserialize, Serialize};
+
+use super::RateLimiter;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Interface {
+    pub iface_id: String,
+    pub host_dev_name: String,
+    guest_mac: Option<String>,
+    pub(super) rx_rate_limiter: Option<RateLimiter>,
+    pub(super) tx_rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InterfaceUpdate {
+    pub iface_id: String,
+    rx_rate_limiter: Option<RateLimiter>,
+    tx_rate_limiter: Option<RateLimiter>,
+}
+
+impl Interface {
+    pub fn open(&self) -> Result<([u8; 6], Uplink)> {
+        let mut mac = [0x06; 6];
+        match &self.guest_mac {
+            Some(text) => {
+                mac = parse_mac(text).context("write guest_mac like 06:00:ac:10:00:02")?
+            }
+            None => getrandom::fill(&mut mac[1..])?,
+        }
+        let name = &self.host_dev_name;
+        let (tap, _) = mvm_vmm::open_tap(name, None)
+            .with_context(|| format!("cannot use the tap {name:?}"))?;
+        Ok((mac, Uplink::Tap(tap)))
+    }
+
+    pub fn update(&mut self, update: InterfaceUpdate) {
+        self.rx_rate_limiter = RateLimiter::merge(self.rx_rate_limiter, update.rx_rate_limiter);
+        self.tx_rate_limiter = RateLimiter::merge(self.tx_rate_limiter, update.tx_rate_limiter);
+    }
+}
+
+fn parse_mac(text: &str) -> Option<[u8; 6]> {
+    let is_in_pairs = text.split(':').all(|part| part.len() == 2);
+    hex::decode(text.replace(':', "")).ok().filter(|_| is_in_pairs)?.try_into().ok()
+}

@@ -1,0 +1,208 @@
+//! Snapshots as two files. The memory file is laid out as Firecracker's, and the state file is mvm's own.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{self, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use mvm_snapshotter::HostCpu;
+use mvm_vmm::{Backing, CaptureOrder, Captured, CpuModel, MachineState, PAGE_SIZE, Source, Vmm};
+use mvm_wire::frame;
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use crate::resources::{Resources, check_none, open_regular};
+
+const MAGIC: &[u8] = b"mvmfcst1";
+const VERSION: u32 = 1;
+const MAX_STATE: u64 = 16 << 20;
+/// What the last snapshot is kept as, for a diff to follow.
+const LABEL: &str = "last";
+const PAGES_AT_ONCE: u32 = 256;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Create {
+    snapshot_type: Option<Kind>,
+    snapshot_path: PathBuf,
+    mem_file_path: PathBuf,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+enum Kind {
+    Full,
+    Diff,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Load {
+    snapshot_path: PathBuf,
+    mem_file_path: Option<PathBuf>,
+    mem_backend: Option<Backend>,
+    #[serde(default)]
+    pub resume_vm: bool,
+    /// Writes are always tracked.
+    #[serde(rename = "track_dirty_pages")]
+    _track_dirty_pages: Option<bool>,
+    #[serde(rename = "enable_diff_snapshots")]
+    _enable_diff_snapshots: Option<bool>,
+    network_overrides: Option<Vec<NetworkOverride>>,
+    vsock_override: Option<VsockOverride>,
+    clock_realtime: Option<bool>,
+    huge_pages: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Backend {
+    backend_type: String,
+    backend_path: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NetworkOverride {
+    iface_id: String,
+    host_dev_name: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct VsockOverride {
+    uds_path: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    resources: Resources,
+    /// An encoded `MachineState`.
+    #[serde(with = "serde_bytes")]
+    machine: Vec<u8>,
+}
+
+/// A diff goes into the memory file that is there, if that has the right size. Any other file is
+/// replaced once the new one is whole, so the VM may have been loaded from it.
+pub fn create(vmm: &Vmm, resources: &Resources, request: &Create) -> Result<()> {
+    let Create { snapshot_type, snapshot_path, mem_file_path } = request;
+    ensure!(snapshot_path != mem_file_path, "the state and the memory need a file each");
+    let (is_diff, bytes) =
+        (*snapshot_type == Some(Kind::Diff), resources.machine_config.config()?.memory_bytes());
+    let is_merged =
+        is_diff && mem_file_path.metadata().is_ok_and(|old| old.is_file() && old.len() == bytes);
+    let (mut state, staged) =
+        (stage(snapshot_path)?, (!is_merged).then(|| stage(mem_file_path)).transpose()?);
+
+    let order =
+        CaptureOrder { since: is_diff.then(|| LABEL.to_owned()), hold: true, overlays: Vec::new() };
+    let (mut captured, capture) = vmm.capture(order)?;
+    let body = frame::encode(
+        VERSION,
+        &State { resources: resources.clone(), machine: std::mem::take(&mut captured.state) },
+    )?;
+    let write = || {
+        let file = match &staged {
+            Some(staged) => staged.as_file().try_clone()?,
+            None => File::options().write(true).open(mem_file_path)?,
+        };
+        file.set_len(bytes)?;
+        write_memory(&file, captured, is_diff)
+    };
+    write().with_context(|| unwritable(mem_file_path))?;
+    let written = state.write_all(&[MAGIC, &body, blake3::hash(&body).as_bytes()].concat());
+    written.and_then(|()| state.as_file().sync_all()).with_context(|| unwritable(snapshot_path))?;
+    for (file, path) in [(staged, mem_file_path), (Some(state), snapshot_path)] {
+        file.map(|file| file.persist(path)).transpose().with_context(|| unwritable(path))?;
+    }
+    Ok(capture.keep(LABEL)?)
+}
+
+pub fn open(request: &Load) -> Result<(Resources, CpuModel, Source)> {
+    let path = match (&request.mem_file_path, &request.mem_backend) {
+        (Some(path), None) => path,
+        (None, Some(backend)) if backend.backend_type == "File" => &backend.backend_path,
+        (None, Some(backend)) => {
+            bail!("mvm does not support the backend_type {:?}", backend.backend_type)
+        }
+        _ => bail!("give one of mem_backend and mem_file_path"),
+    };
+    ensure!(request.clock_realtime != Some(true), "mvm does not support clock_realtime");
+    check_none("huge_pages", request.huge_pages.as_deref().filter(|&it| it != "Snapshot"))?;
+    let State { mut resources, machine } = read_state(&request.snapshot_path)?;
+    for NetworkOverride { iface_id, host_dev_name } in request.network_overrides.iter().flatten() {
+        let found = resources.network_interfaces.iter_mut().find(|it| it.iface_id == *iface_id);
+        found
+            .with_context(|| format!("the snapshot has no network interface {iface_id:?}"))?
+            .host_dev_name = host_dev_name.clone();
+    }
+    if let Some(VsockOverride { uds_path }) = &request.vsock_override {
+        resources.vsock.as_mut().context("the snapshot has no vsock")?.uds_path = uds_path.clone();
+    }
+
+    let state = MachineState::decode(&machine)?;
+    let obstacles = HostCpu::probe()?.obstacles(&state);
+    ensure!(
+        obstacles.is_empty(),
+        "the snapshot was taken on another kind of CPU: {}",
+        obstacles.join("; ")
+    );
+    let file = open_regular(path)?;
+    let (own, wanted) = (file.metadata()?.len(), state.config.memory_bytes());
+    ensure!(
+        own == wanted,
+        "{} has {own} bytes, and the snapshot's memory {wanted}",
+        path.display()
+    );
+    let memory = Backing::frozen(&file, state.config.pages())?;
+    Ok((resources, state.cpu, Source::Restore { state: machine, memory }))
+}
+
+fn read_state(path: &Path) -> Result<State> {
+    let (mut bytes, name) = (Vec::new(), path.display());
+    open_regular(path)?.take(MAX_STATE).read_to_end(&mut bytes)?;
+    let rest = bytes.strip_prefix(MAGIC);
+    let rest = rest.with_context(|| {
+        format!("{name} is no state file of `mvm firecracker`, which cannot load Firecracker's")
+    })?;
+    let body = rest.split_last_chunk().filter(|(body, sum)| blake3::hash(body) == **sum);
+    let (body, _): (_, &[u8; 32]) =
+        body.with_context(|| format!("{name} is damaged, or cut off"))?;
+    frame::read(VERSION, body).with_context(|| format!("cannot read {name}"))
+}
+
+/// In a diff a hole means no change, so the pages that were freed are written as zeroes.
+fn write_memory(
+    file: &File,
+    Captured { pages, stream, freed, .. }: Captured,
+    is_diff: bool,
+) -> Result<()> {
+    let (mut stream, mut buffer): (File, _) = (stream.into_owned()?, Vec::new());
+    let zeroes = freed.runs(PAGES_AT_ONCE).filter(|_| is_diff).map(|run| (run, false));
+    for (run, is_sent) in pages.runs(PAGES_AT_ONCE).map(|run| (run, true)).chain(zeroes) {
+        buffer.clear();
+        buffer.resize(run.bytes(), 0);
+        if is_sent {
+            stream.read_exact(&mut buffer)?;
+        }
+        file.write_all_at(&buffer, u64::from(run.first) * PAGE_SIZE as u64)?;
+    }
+    Ok(file.sync_all()?)
+}
+
+fn stage(path: &Path) -> Result<NamedTempFile> {
+    let stage = || {
+        ensure!(
+            path.symlink_metadata().ok().is_none_or(|old| old.is_file()),
+            "it is not a regular file"
+        );
+        let path = path::absolute(path)?;
+        let folder = path.parent().filter(|it| it.is_dir()).context("its folder does not exist")?;
+        Ok(NamedTempFile::with_prefix_in(".mvm-snapshot-", folder)?)
+    };
+    stage().with_context(|| unwritable(path))
+}
+
+fn unwritable(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}

@@ -1,0 +1,73 @@
+//! The host's side of the vsock, as Unix sockets. The data passes between them and the VMM directly.
+
+use std::io::Read;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fs, io, thread};
+
+use anyhow::{Context, Result};
+use mvm_vmm::{Call, Dialing, Vmm};
+use mvm_wire::Fd;
+
+use crate::resources::Vsock;
+
+const MAX_LINE: usize = 32;
+const LINE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Its socket goes when it is dropped.
+pub struct Switchboard {
+    path: PathBuf,
+    listener: UnixListener,
+    calls: UnixDatagram,
+}
+
+impl Switchboard {
+    pub fn bind(&Vsock { guest_cid, uds_path: ref path, .. }: &Vsock) -> Result<(Self, Dialing)> {
+        let (calls, theirs) = UnixDatagram::pair()?;
+        let listener = UnixListener::bind(path)
+            .with_context(|| format!("cannot listen on {}", path.display()))?;
+        Ok((
+            Self { path: path.clone(), listener, calls },
+            Dialing { guest_cid, calls: Fd::new(theirs) },
+        ))
+    }
+
+    pub fn serve(&self, vmm: &Vmm) -> io::Result<()> {
+        let (listener, own) = (self.listener.try_clone()?, vmm.clone());
+        thread::spawn(move || mvm_wire::accept_all(listener, move |socket| connect(&own, socket)));
+        let (calls, vmm, path) = (self.calls.try_clone()?, vmm.clone(), self.path.clone());
+        thread::spawn(move || {
+            while let Ok(call) = Call::receive(&calls) {
+                let mut target = path.clone().into_os_string();
+                target.push(format!("_{}", call.host_port));
+                let _ = vmm.answer(call, UnixStream::connect(target).ok().map(Fd::new));
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Whatever goes wrong, the caller sees its socket closed.
+fn connect(vmm: &Vmm, socket: UnixStream) {
+    if let Some(port) = read_port(&socket) {
+        let _ = vmm.connect(Fd::new(socket), port, Vec::new());
+    }
+}
+
+/// Reads `CONNECT PORT` and a newline, and no byte more.
+fn read_port(mut socket: &UnixStream) -> Option<u32> {
+    socket.set_read_timeout(Some(LINE_TIMEOUT)).ok()?;
+    let (mut line, mut byte) = (String::new(), [0]);
+    while !line.ends_with('\n') {
+        socket.read_exact(&mut byte).ok().filter(|()| line.len() < MAX_LINE)?;
+        line.push(char::from(byte[0]).to_ascii_lowercase());
+    }
+    line.strip_prefix("connect ")?.trim().parse().ok()
+}

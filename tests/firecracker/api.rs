@@ -1,0 +1,148 @@
+//! `mvm firecracker`, with the witness.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use serde_json::{Value, json};
+
+use super::client::Machine;
+use crate::support::*;
+
+pub fn start(host: &Host, name: &str, flags: &str) -> Machine {
+    Machine::start(host, host.command(&format!("firecracker {flags}")), name)
+}
+
+fn vmm_of(machine: &Machine) -> u64 {
+    let processes = fs::read_dir("/proc").unwrap().flatten();
+    let parent = format!("PPid:\t{}\n", machine.process.id());
+    let mut children = processes.filter(|it| {
+        fs::read_to_string(it.path().join("status")).is_ok_and(|it| it.contains(&parent))
+    });
+    children.next().unwrap().file_name().to_str().unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_vm_boots_and_its_full_and_diff_snapshots_load() {
+    needs_kvm!();
+    let host = Host::new();
+    let mut vm =
+        start(&host, "first", "--id one --log-path log --show-level --metrics-path metrics");
+    let state = |vm: &Machine| vm.call("GET /", Value::Null).1.text("state").to_owned();
+    assert_eq!(state(&vm), "Not started");
+    vm.boot_witness();
+    assert_eq!((vm.ask("w"), state(&vm)), ("OK 1".to_owned(), "Running".to_owned()));
+    vm.snapshot("Full", "s");
+    assert_eq!(vm.ask("r"), "OK 2");
+    vm.snapshot("Diff", "alone");
+    let taken = |file: &str| host.path(file).metadata().unwrap().blocks();
+    assert!(taken("alone.memory") * 8 < taken("s.memory"));
+    vm.ok("PUT /actions", json!({"action_type": "FlushMetrics"}));
+    let metrics: Value = serde_json::from_slice(&fs::read(host.path("metrics")).unwrap()).unwrap();
+    assert_eq!(metrics["api_server"]["requests_count"], 11);
+    assert_has(
+        &fs::read_to_string(host.path("log")).unwrap(),
+        "[one:main:INFO] PUT /snapshot/create\n",
+    );
+    vm.type_line("q");
+    assert!(vm.process.wait().unwrap().success() && !host.path("first").exists());
+
+    // Each writes over the files that it was loaded from.
+    for (count, kind) in [(2, "Diff"), (4, "Full"), (6, "Diff"), (8, "Full")] {
+        let mut clone = start(&host, &format!("clone{count}"), "");
+        clone.load("s.state", "File", "s.memory");
+        assert_eq!(
+            [clone.ask("v"), clone.ask("r")],
+            [count, count + 1].map(|it| format!("OK {it}"))
+        );
+        clone.snapshot(kind, "s");
+        assert_eq!(
+            [clone.ask("w"), clone.ask("v")],
+            [count + 2, count + 3].map(|it| format!("OK {it}"))
+        );
+        let vmm = vmm_of(&clone);
+        assert_has(&fs::read_to_string(format!("/proc/{vmm}/status")).unwrap(), "Seccomp:\t2");
+        drop(clone);
+        wait_until("the VMM has ended with its parent", || !is_alive(vmm));
+    }
+}
+
+#[test]
+fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
+    needs_kvm!();
+    let host = Host::new();
+    let mut vm = start(&host, "api", "");
+    fs::write(host.path("file"), noise("file", 4096)).unwrap();
+    let refuses = |vm: &Machine, request: &str, body: Value, cause: &str| {
+        let (status, answer) = vm.call(request, body);
+        assert_eq!(status, 400, "{request}");
+        assert_has(answer.text("fault_message"), cause);
+    };
+    let drive = |id: &str| json!({"drive_id": id, "path_on_host": "file", "is_root_device": true});
+    let load = |kind: &str| json!({"snapshot_path": "file", "mem_backend": {"backend_type": kind, "backend_path": "file"}});
+    for (request, body, cause) in [
+        ("PUT /mmds/config", json!({}), "not support /mmds"),
+        ("GET /balloon/statistics", Value::Null, "/balloon/statistics"),
+        ("PUT /nothing", json!({}), "no request PUT /nothing"),
+        ("PATCH /machine-config", json!({"smt": true}), "smt"),
+        ("PATCH /machine-config", json!({"cpu_template": "T2"}), "cpu_template \"T2\""),
+        ("PATCH /machine-config", json!({"huge_pages": "2M"}), "huge_pages"),
+        ("PATCH /machine-config", json!({"vcpu_count": 33}), "1 to 32 vCPUs"),
+        ("PUT /logger", json!({"module": "vmm"}), "`module`"),
+        ("PUT /logger", json!({"log_path": "x".repeat(60_000)}), "at most 51200 bytes"),
+        ("PUT /boot-source", json!({"kernel_image_path": "file"}), "not a kernel"),
+        ("PUT /drives/a", drive("b"), "drive_id"),
+        (
+            "PUT /drives/a",
+            json!({"drive_id": "a", "is_root_device": false, "socket": "s"}),
+            "vhost-user",
+        ),
+        (
+            "PUT /network-interfaces/a",
+            json!({"iface_id": "a", "host_dev_name": "absent0"}),
+            "ip tuntap add",
+        ),
+        (
+            "PUT /balloon",
+            json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_hinting": true}),
+            "hinting",
+        ),
+        (
+            "PUT /entropy",
+            json!({"rate_limiter": {"ops": {"size": 1, "refill_time": 1}}}),
+            "rate_limiter",
+        ),
+        ("PUT /actions", json!({"action_type": "InstanceStart"}), "no boot source"),
+        ("PUT /actions", json!({"action_type": "SendCtrlAltDel"}), "SendCtrlAltDel"),
+        ("PATCH /vm", json!({"state": "Paused"}), "before the VM has started"),
+        ("PUT /snapshot/load", load("Uffd"), "backend_type \"Uffd\""),
+        ("PUT /snapshot/load", load("File"), "cannot load Firecracker's"),
+    ] {
+        refuses(&vm, request, body, cause);
+    }
+    vm.ok("PUT /drives/a", drive("a"));
+    refuses(&vm, "PUT /drives/b", drive("b"), "root device already");
+    refuses(&vm, "PUT /snapshot/load", load("File"), "has been configured");
+    vm.boot_witness();
+    refuses(&vm, "PUT /drives/a", drive("a"), "once the VM has started");
+    refuses(
+        &vm,
+        "PUT /snapshot/create",
+        json!({"snapshot_path": "a", "mem_file_path": "b"}),
+        "must be paused",
+    );
+    assert_has(&host.fails("firecracker --api-sock api"), "cannot listen on api");
+    assert_eq!(vm.ask("v"), "OK 1");
+
+    vm.snapshot("Full", "s");
+    flip_a_bit(&host.path("s.state"));
+    let body = json!({"snapshot_path": "s.state", "mem_file_path": "s.memory"});
+    refuses(&start(&host, "other", ""), "PUT /snapshot/load", body, "is damaged");
+    for (text, cause) in [
+        (r#"{"mmds-config": {}}"#, "section mmds-config"),
+        ("{", "line 1"),
+        ("{}", "no boot source"),
+    ] {
+        fs::write(host.path("vm.json"), text).unwrap();
+        assert_has(&host.fails("firecracker --no-api --config-file vm.json"), cause);
+    }
+}

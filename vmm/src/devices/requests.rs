@@ -1,0 +1,66 @@
+//! What the host asks of the devices while they run.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Call, Devices, Forward, RateLimits, Usage};
+use crate::disk::Drive;
+use crate::error::{Context, Error, Result};
+
+impl Devices {
+    pub fn usage(&self) -> Usage {
+        let network = &self.limiters.network;
+        let disks = self.blocks.iter().map(|block| block.lock().device.usage).collect();
+        Usage { disks, network: [network.to_guest.used(), network.from_guest.used()] }
+    }
+
+    pub fn limits(&self) -> RateLimits {
+        self.limiters.limits()
+    }
+
+    pub fn set_limits(&self, limits: &RateLimits) {
+        self.limiters.set(limits);
+        // What the old ones held up may go on now.
+        self.events.wake_after(Duration::from_nanos(1));
+    }
+
+    /// How many pages the guest is asked to do without, if it has a balloon.
+    pub fn balloon(&self) -> Option<u32> {
+        self.balloon.as_ref().map(|balloon| balloon.lock().device.settings.pages)
+    }
+
+    pub fn set_balloon(&self, pages: u32) -> Result<()> {
+        let missing = || Error::Limit("it has no balloon".to_owned());
+        let mut balloon = self.balloon.as_ref().ok_or_else(missing)?.lock();
+        balloon.device.settings.pages = pages;
+        balloon.announce_config();
+        Ok(())
+    }
+
+    /// Says whether there was room.
+    pub fn console_input(&self, bytes: &[u8]) -> bool {
+        self.uart.lock().input(bytes)
+    }
+
+    pub fn connect(&self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> Result<()> {
+        self.with_vsock(|vsock| vsock.connect(socket, port, greeting)).context("reach the guest")
+    }
+
+    pub fn forward(&self, forward: Forward) -> Result<()> {
+        self.with_vsock(|vsock| vsock.forward(forward)).context("forward a port")
+    }
+
+    pub fn answer(&self, call: Call, socket: Option<OwnedFd>) {
+        self.with_vsock(|vsock| vsock.answer(call, socket));
+    }
+
+    /// The requests in flight end on the old one.
+    pub fn swap_drive(&self, index: usize, drive: Drive) -> Result<()> {
+        let missing = || Error::Limit("it has no such drive".to_owned());
+        let mut block = self.blocks.get(index).ok_or_else(missing)?.lock();
+        block.device.disk = Arc::new(drive);
+        block.announce_config();
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! What a block device reads and writes: a disk of layers, or a file that is written in place.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+
+use mvm_wire::Fd;
+use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH};
+
+use super::{Disk, DiskShape, PAGE};
+
+/// Its callers keep within its size.
+pub(crate) trait Medium: Send + Sync {
+    fn shape(&self) -> DiskShape;
+    fn bytes(&self) -> u64;
+    /// The virtio features that it has if it can be written.
+    fn features(&self) -> u64;
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    fn discard(&self, offset: u64, len: u64) -> io::Result<()>;
+    fn flush(&self) -> io::Result<()>;
+}
+
+/// A file or a block device that is its owner's to keep. No capture holds its content.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DriveFile {
+    pub file: Fd,
+    pub bytes: u64,
+    pub read_only: bool,
+    /// Whether the guest can have it synced.
+    pub can_flush: bool,
+}
+
+pub(crate) struct Drive(File, DriveFile);
+
+impl Drive {
+    pub fn new(drive: DriveFile) -> io::Result<Self> {
+        Ok(Self(drive.file.clone().into_owned()?, drive))
+    }
+}
+
+impl Medium for Drive {
+    fn shape(&self) -> DiskShape {
+        let pages = self.1.bytes.div_ceil(PAGE).try_into().unwrap_or(u32::MAX);
+        DiskShape { pages, read_only: self.1.read_only }
+    }
+
+    fn bytes(&self) -> u64 {
+        self.1.bytes
+    }
+
+    fn features(&self) -> u64 {
+        u64::from(self.1.can_flush) << VIRTIO_BLK_F_FLUSH
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.0.read_exact_at(buffer, offset)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all_at(bytes, offset)
+    }
+
+    fn discard(&self, _: u64, _: u64) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.0.sync_data()
+    }
+}
+
+impl Medium for Disk {
+    fn shape(&self) -> DiskShape {
+        self.shape()
+    }
+
+    fn bytes(&self) -> u64 {
+        self.bytes()
+    }
+
+    fn features(&self) -> u64 {
+        1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.read(offset, buffer)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write(offset, bytes)
+    }
+
+    fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.discard(offset, len)
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.flush()
+    }
+}
