@@ -20,10 +20,7 @@ fn limits_slow_a_guests_disk_and_ports_and_its_clones_keep_them() {
         host.clone_of("booted --name parent");
         host.ok("update parent --disk-bandwidth 512K:64K --net-bandwidth 256K:64K --disk-ops 900");
         host.ok("update parent --disk-ops none");
-        host.sh(
-            "parent",
-            "ln -s /blob /www/blob; head -c 2097152 /dev/zero > /tmp/z; cp /tmp/z /www/z",
-        );
+        host.sh("parent", "dd if=/dev/zero of=/dev/shm/z bs=1M count=2; ln -s /dev/shm/z /www/z");
         host.ok("snapshot create parent s --stop");
         let vm = host.clone_of("s --name vm -p 0:80");
         let limits = serde_json::json!({
@@ -60,7 +57,7 @@ fn a_guest_that_frees_200_mib_gives_it_back_and_its_snapshots_leave_it_out() {
     with_linux(|| {
         let host = Host::with_booted();
         let fill =
-            "mount -o remount,size=250m /dev/shm; yes filler | head -c 209715200 > /dev/shm/f";
+            "mount -o remount,size=250m /dev/shm; cat $(yes /blob | head -n 25) > /dev/shm/f";
         let free = |vm: &str| {
             let pid = host.inspect(vm).number("pid");
             let full = pss(pid);
@@ -91,9 +88,11 @@ fn a_guest_that_frees_200_mib_gives_it_back_and_its_snapshots_leave_it_out() {
         host.ok("snapshot create child forked --stop");
         assert!(holding_data("forked") + 140 * MIB < full);
         host.clone_of("forked --name last");
-        let again = "yes again | head -c 104857600 > /dev/shm/f; cmp /blob /dev/shm/kept; uniq /dev/shm/f | head -c 99";
         for vm in ["clone", "last"] {
-            assert_eq!(host.sh(vm, again), "again\nagai");
+            host.sh(
+                vm,
+                "for n in 1 2 3 4; do cp /blob /dev/shm/$n; done; cmp /dev/shm/1 /dev/shm/kept",
+            );
         }
     });
 }

@@ -230,6 +230,16 @@ impl Drop for Host {
                 "{}",
                 fs::read_to_string(self.path("home/run/service.log")).unwrap_or_default()
             );
+            for vm in fs::read_dir(self.path("home/run/vms")).into_iter().flatten().flatten() {
+                for file in ["vmm.log", "console.log"].map(|name| vm.path().join(name)) {
+                    let bytes = fs::read(&file).unwrap_or_default();
+                    eprintln!(
+                        "{}: {}",
+                        file.display(),
+                        String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(8000)..])
+                    );
+                }
+            }
         }
         let output = self.output("shutdown");
         assert!(output.status.success() || thread::panicking(), "{output:?}");
