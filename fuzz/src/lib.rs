@@ -1,16 +1,56 @@
-//! Fuzz targets for the parsers of what a store holds. `fuzz/run` fuzzes them, and the test here
+//! Fuzz targets for all that reads a store or a guest. `fuzz/run` fuzzes them, and the test here
 //! replays `fuzz/corpus/`, which has their seeds and each input that has ever failed.
 
 #![forbid(unsafe_code)]
 
+use std::io;
+
+use mvm_agent::protocol::{Request, Step, VERSION, Wish};
+use mvm_agent::stream::{Frame, Reader};
 use mvm_store::fuzz::{manifest, map, pack};
 use mvm_vmm::MachineState;
+use mvm_vmm::fuzz::{balloon, block, net, rng, vsock};
+use mvm_wire::frame;
+use serde::de::DeserializeOwned;
 
 /// Says whether the input was taken.
 pub type Target = fn(&[u8]) -> bool;
 
-pub const TARGETS: [(&str, Target); 4] =
-    [("pack", pack), ("map", map), ("manifest", manifest), ("state", state)];
+pub const TARGETS: &[(&str, Target)] = &[
+    ("pack", pack),
+    ("map", map),
+    ("manifest", manifest),
+    ("state", state),
+    ("agent", agent),
+    ("virtio-balloon", balloon),
+    ("virtio-blk", block),
+    ("virtio-net", net),
+    ("virtio-rng", rng),
+    ("virtio-vsock", vsock),
+];
+
+/// Takes the body of any message of the agent's protocol, or a command's stream.
+fn agent(input: &[u8]) -> bool {
+    fn reads<T: DeserializeOwned>(bytes: &[u8]) -> bool {
+        frame::read::<T>(VERSION, bytes).is_ok()
+    }
+    let message = [&VERSION.to_le_bytes(), &input.len().to_le_bytes()[..4], input].concat();
+    let readers = [
+        reads::<Request>,
+        reads::<Result<(), String>>,
+        reads::<Result<String, String>>,
+        reads::<Result<Step, String>>,
+        reads::<Result<Wish, String>>,
+    ];
+    let is_message = readers.map(|reads| reads(input) | reads(&message)).contains(&true);
+    let mut rest = input;
+    while let Ok(frame) = Frame::read_from(&mut rest) {
+        assert!(
+            !matches!(frame, Frame::Exit { message, .. } if message.contains(char::is_control))
+        );
+    }
+    is_message | io::copy(&mut Reader::new(input), &mut io::sink()).is_ok()
+}
 
 fn state(input: &[u8]) -> bool {
     let Ok(state) = MachineState::decode(input) else { return false };

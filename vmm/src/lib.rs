@@ -29,6 +29,9 @@ pub use confine::Protection;
 pub use control::{Activity, Capture, Order, Setup, Shell, Source, Status, VmFiles, Vmm};
 pub use control::{serve, try_confinement};
 pub use cpu::{CpuModel, CpuidLeaf, Register};
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use devices::fuzz;
 pub use devices::{Allow, Egress, Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
 pub use devices::{BalloonSettings, Fittings, Limit, Rate, RateLimits};
 pub use devices::{Call, Count, Dialing, Usage, open_tap};

@@ -41,6 +41,8 @@ pub use self::virtio::balloon::BalloonSettings;
 use self::virtio::balloon::{Balloon, BalloonState};
 use self::virtio::block::{Block, BlockState};
 use self::virtio::mmio::{self, Mmio};
+#[cfg(feature = "fuzzing")]
+pub use self::virtio::mock::fuzz;
 pub use self::virtio::net::{Allow, Egress, Uplink, open_tap};
 use self::virtio::net::{Net, NetState};
 use self::virtio::rng::{Rng, RngState};

@@ -7,6 +7,8 @@
 pub(super) mod balloon;
 pub(super) mod block;
 pub(super) mod mmio;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod mock;
 pub(super) mod net;
 mod ring;
 pub(super) mod rng;

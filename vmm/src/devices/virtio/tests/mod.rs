@@ -2,7 +2,6 @@
 
 mod balloon;
 mod block;
-mod driver;
 mod net;
 mod vsock;
 
@@ -14,8 +13,9 @@ use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::IntoBytes;
 
-use self::driver::Part::{FromDevice, ToDevice};
-use self::driver::*;
+use super::mock::driver::Part::{FromDevice, ToDevice};
+use super::mock::driver::*;
+use super::mock::fuzz::{Rig, Step};
 use crate::layout::{self, Slot};
 
 /// Whether an interrupt has been raised on a line of the first 8259.
@@ -81,28 +81,18 @@ fn a_malformed_chain_stops_its_device_until_a_reset() {
     }
 }
 
-#[derive(Clone, Debug)]
-enum Mischief {
-    Chain(u32, Vec<(u64, u32, bool)>),
-    Request(u32, Vec<u8>, u32),
-    Register(u32, u32),
-    Scribble(u64, u64),
-}
-
-fn mischief() -> impl Strategy<Value = Mischief> {
+fn mischief() -> impl Strategy<Value = Step> {
     let address =
         prop_oneof![4 => 1 << 20..2u64 << 20, 1 => MEMORY - 64..MEMORY + 64, 1 => any::<u64>()];
     let len = prop_oneof![4 => 0..100u32, 2 => 0..200_000u32, 1 => any::<u32>()];
     let byte = prop_oneof![3 => 0..12u8, 1 => any::<u8>()];
     let value = prop_oneof![0..20u32, any::<u32>()];
     prop_oneof![
-        (0..3u32, vec((address, len, any::<bool>()), 1..4))
-            .prop_map(|(queue, chain)| Mischief::Chain(queue, chain)),
-        (0..2u32, vec(byte, 0..80), 0..2000u32)
-            .prop_map(|(queue, bytes, room)| Mischief::Request(queue, bytes, room)),
-        (0..0x48u32, value).prop_map(|(register, value)| Mischief::Register(4 * register, value)),
-        (0x1000..0xd000u64, any::<u64>())
-            .prop_map(|(address, value)| Mischief::Scribble(address, value)),
+        3 => (0..3u8, vec((address, len, any::<bool>()), 1..4)).prop_map(|(queue, chain)| Step::Chain(queue, chain)),
+        3 => (0..3u8, vec(byte, 0..80), 0..2000u16).prop_map(|(queue, bytes, room)| Step::Request(queue, bytes, room)),
+        3 => (0..0x48u8, value).prop_map(|(register, value)| Step::Register(register, value)),
+        3 => (0x1000..0xd000u16, any::<u64>()).prop_map(|(address, value)| Step::Scribble(address, value)),
+        1 => prop_oneof![Just(Step::Connect), Just(Step::Negotiate), Just(Step::FromHost(vec![1; 99]))],
     ]
 }
 
@@ -114,37 +104,8 @@ fn no_device_panics_or_hangs_whatever_its_driver_does() {
         failure_persistence: None,
         ..Config::default()
     };
-    for slot in [Slot::RNG, Slot::VSOCK, Slot::NET, DISK] {
-        let (uplink, _far_end) = net::stream_uplink();
-        let driver = parking_lot::Mutex::new(Driver::start(
-            slot,
-            0,
-            vec![block::empty_disk()],
-            Some(uplink),
-        ));
-        proptest!(config.clone(), |(steps in vec(mischief(), 1..12))| {
-            let mut driver = driver.lock();
-            driver.initialise(0);
-            let (_ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
-            // With no driver for them, connections would wait, each holding a descriptor.
-            if slot.0 == Slot::VSOCK.0 {
-                driver.devices.connect(theirs.into(), 1, b"hello".to_vec()).unwrap();
-            }
-            for step in steps {
-                match step {
-                    Mischief::Chain(queue, chain) => _ = driver.offer_raw(queue, &chain),
-                    Mischief::Request(queue, bytes, room) => _ = driver.offer(queue, &[ToDevice(&bytes), FromDevice(room)]),
-                    Mischief::Register(register, value) => driver.set(register, value),
-                    Mischief::Scribble(at, value) => driver.memory().write_obj(value, GuestAddress(at)).unwrap(),
-                }
-                driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 0);
-            }
-            // A worker that had panicked would never answer its request.
-            assert!(driver.devices.freeze().is_ok());
-            // Connections that the guest has not heard of outlive a reset.
-            driver.initialise(0);
-            driver.submit(0, &[FromDevice(64)]);
-            drop(driver.devices.freeze());
-        });
+    for slot in [Slot::RNG, Slot::VSOCK, Slot::NET, DISK, Slot::BALLOON] {
+        let rig = parking_lot::Mutex::new(Rig::new(slot));
+        proptest!(config.clone(), |(steps in vec(mischief(), 1..12))| rig.lock().play(steps));
     }
 }

@@ -1,23 +1,8 @@
 use std::io::{Read, Write};
-use std::net::Ipv4Addr;
-use std::os::unix::net::UnixStream;
 
-use mvm_wire::Fd;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
 use super::*;
-use crate::{Egress, Uplink};
-
-pub fn stream_uplink() -> (Uplink, UnixStream) {
-    let ((ours, theirs), address) = (UnixStream::pair().unwrap(), Ipv4Addr::LOCALHOST);
-    let egress = Egress {
-        gateway: address,
-        resolver: address,
-        host_addresses: Vec::new(),
-        allowed: Vec::new(),
-    };
-    (Uplink::Stream { socket: Fd::new(theirs), egress }, ours)
-}
 
 fn framed(frame: &[u8]) -> Vec<u8> {
     [&frame.len().to_be_bytes()[4..], frame].concat()

@@ -1,19 +1,22 @@
 //! A driver that works the devices through their registers and rings, in a VM without vCPUs.
 
+use std::net::Ipv4Addr;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use mvm_wire::Fd;
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::devices::{Backends, Console, Devices, DevicesState};
 use crate::disk::Disk;
 use crate::layout::Slot;
-use crate::memory::Ram;
+use crate::memory::{Ram, new_file};
 use crate::state::Parts;
 use crate::vm::Vm;
-use crate::{BalloonSettings, Fittings, Links, MachineConfig, Uplink};
+use crate::{BalloonSettings, Egress, Fittings, Links, MachineConfig, Uplink};
 
 pub const MEMORY: u64 = 16 << 20;
 pub const SIZE: u16 = 256;
@@ -45,7 +48,7 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
 
 fn build(state: DevicesState, disks: Vec<Disk>, links: Links) -> (Arc<Vm>, Arc<Devices>) {
     let vm = Arc::new(Vm::new(Ram::new(MachineConfig::new(MEMORY, 1).unwrap()).unwrap()).unwrap());
-    let console = Console::new(tempfile::tempfile().unwrap()).unwrap();
+    let console = Console::new(new_file("console").unwrap()).unwrap();
     let backends = Backends { console, disks, drives: Vec::new(), links };
     let devices = Arc::new(Devices::new(&vm, state, backends).unwrap());
     (vm, devices)
@@ -76,7 +79,7 @@ impl Driver {
 
     pub fn initialise(&mut self, features: u32) {
         self.set(VIRTIO_MMIO_STATUS, 0);
-        self.counts = Default::default();
+        (self.counts, self.free) = (Default::default(), BUFFERS);
         self.memory().write_slice(&[0; 0xd000], GuestAddress(0)).unwrap();
         for (half, bits) in [(0, features), (1, 1)] {
             self.set(VIRTIO_MMIO_DRIVER_FEATURES_SEL, half);
@@ -213,4 +216,16 @@ impl Driver {
         }
         (head.try_into().unwrap(), bytes, written as usize)
     }
+}
+
+/// Also gives the far end.
+pub fn stream_uplink() -> (Uplink, UnixStream) {
+    let ((ours, theirs), address) = (UnixStream::pair().unwrap(), Ipv4Addr::LOCALHOST);
+    let egress = Egress {
+        gateway: address,
+        resolver: address,
+        host_addresses: Vec::new(),
+        allowed: Vec::new(),
+    };
+    (Uplink::Stream { socket: Fd::new(theirs), egress }, ours)
 }

@@ -1,0 +1,134 @@
+//! A driver that does whatever its input says. No device may panic, hang or allocate without bound.
+
+use std::io::{Read, Write};
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::sync::LazyLock;
+
+use mvm_wire::Fd;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use virtio_bindings::virtio_mmio::*;
+use vm_memory::{Bytes, GuestAddress};
+
+use super::driver::Part::{FromDevice, ToDevice};
+use super::driver::{DISK, Driver, stream_uplink};
+use crate::devices::Devices;
+use crate::devices::virtio::vsock::{Vsock, VsockState};
+use crate::disk::Disk;
+use crate::layout::Slot;
+use crate::memory::{LazyMapper, new_file};
+use crate::{Call, Dialing, DiskFiles, Links, Overlay};
+
+const MAX_STEPS: usize = 64;
+const DISK_PAGES: u32 = 256;
+/// The flags that Linux would accept: each device's own, and those of the rings.
+const FEATURES: u32 = 0x3000_a224;
+
+/// An input is a run of these, in postcard's encoding. A queue is taken modulo three.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) enum Step {
+    /// Addresses, lengths, and whether each is writable.
+    Chain(u8, Vec<(u64, u32, bool)>),
+    /// Bytes for the device, and so much room for its answer.
+    Request(u8, Vec<u8>, u16),
+    Register(u8, u32),
+    /// Into the rings.
+    Scribble(u16, u64),
+    /// To the network's link and the vsock's connections.
+    FromHost(Vec<u8>),
+    /// The host opens a connection, and answers the guest's calls.
+    Connect,
+    /// The driver begins anew, with all features.
+    Negotiate,
+}
+
+/// One machine serves all inputs, since its threads never end.
+pub(crate) struct Rig {
+    driver: Driver,
+    network: UnixStream,
+    calls: UnixDatagram,
+    dialing: Dialing,
+}
+
+impl Rig {
+    pub fn new(slot: Slot) -> Self {
+        let ((uplink, network), (calls, theirs)) = (stream_uplink(), UnixDatagram::pair().unwrap());
+        network.set_nonblocking(true).and(calls.set_nonblocking(true)).unwrap();
+        let dialing = Dialing { guest_cid: 3, calls: Fd::new(theirs) };
+        let links =
+            Links { uplink: Some(uplink), dialing: Some(dialing.clone()), ..Links::default() };
+        Self { driver: Driver::start_with(slot, 0, vec![disk()], links), network, calls, dialing }
+    }
+
+    pub fn play(&mut self, steps: impl IntoIterator<Item = Step>) {
+        let (driver, mut sockets) = (&mut self.driver, Vec::new());
+        driver.initialise(0);
+        for step in steps {
+            match step {
+                Step::Chain(queue, chain) => _ = driver.offer_raw(u32::from(queue) % 3, &chain),
+                Step::Request(queue, bytes, room) => {
+                    driver
+                        .offer(u32::from(queue) % 3, &[ToDevice(&bytes), FromDevice(room.into())]);
+                }
+                Step::Register(register, value) => driver.set(4 * u32::from(register), value),
+                Step::Scribble(at, value) => {
+                    driver.memory().write_obj(value, GuestAddress(at.into())).unwrap()
+                }
+                Step::FromHost(bytes) => {
+                    let _ = self.network.write(&[&bytes.len().to_be_bytes()[4..], &bytes].concat());
+                    sockets.iter().for_each(|mut socket: &UnixStream| drop(socket.write(&bytes)));
+                }
+                Step::Connect => {
+                    let mut socket = || {
+                        let (ours, theirs) = UnixStream::pair().unwrap();
+                        ours.set_nonblocking(true).map(|()| sockets.push(ours)).unwrap();
+                        theirs.into()
+                    };
+                    driver.devices.connect(socket(), 1, b"hello".to_vec()).unwrap();
+                    while let Ok(call) = Call::receive(&self.calls) {
+                        driver.devices.answer(call, Some(socket()));
+                    }
+                }
+                Step::Negotiate => {
+                    driver.set(VIRTIO_MMIO_DEVICE_FEATURES_SEL, 0);
+                    driver.initialise(FEATURES & driver.get(VIRTIO_MMIO_DEVICE_FEATURES));
+                }
+            }
+            driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 0);
+        }
+        // A worker that had panicked would never answer its request.
+        assert!(driver.devices.freeze().is_ok());
+        // So each input meets the same ports, and no connection outlives it.
+        let Devices { vsock, limiters, events, .. } = &*driver.devices;
+        let (state, dialing) = (VsockState::default(), Some(self.dialing.clone()));
+        vsock.lock().device = Vsock::new(&state, dialing, limiters.network.clone(), events.clone());
+        while self.network.read(&mut [0; 1 << 16]).is_ok() {}
+    }
+}
+
+fn disk() -> Disk {
+    let file = new_file("overlay").unwrap();
+    file.set_len(u64::from(DISK_PAGES) * 4096).unwrap();
+    let file = Fd::new(file);
+    let overlay = Some(Overlay { writable: file.clone(), read_only: file, key: None });
+    let files = DiskFiles { pages: DISK_PAGES, base: None, inherited: Default::default(), overlay };
+    Disk::open(files, &mut LazyMapper::default()).unwrap()
+}
+
+/// Says whether all of the input was steps.
+fn play(rig: &Mutex<Rig>, mut input: &[u8]) -> bool {
+    let next = || postcard::take_from_bytes(input).ok().map(|(step, rest)| (step, input = rest).0);
+    rig.lock().play(std::iter::from_fn(next).take(MAX_STEPS));
+    input.is_empty()
+}
+
+macro_rules! targets {
+    ($($name:ident: $slot:expr),*) => {$(
+        pub fn $name(input: &[u8]) -> bool {
+            static RIG: LazyLock<Mutex<Rig>> = LazyLock::new(|| Mutex::new(Rig::new($slot)));
+            play(&RIG, input)
+        }
+    )*};
+}
+
+targets!(rng: Slot::RNG, vsock: Slot::VSOCK, net: Slot::NET, block: DISK, balloon: Slot::BALLOON);
