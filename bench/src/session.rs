@@ -35,7 +35,7 @@ pub struct Session {
     pub limits: Limits,
     pub runs: usize,
     pub concurrency: usize,
-    records: bool,
+    pub records: bool,
     is_cold: bool,
     host: Host,
     scratch: TempDir,

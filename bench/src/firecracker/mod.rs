@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-pub use self::vm::Vm;
+pub use self::vm::{HANDLER_SOCKET, Vm};
 use crate::guest::{Kernel, Request};
 use crate::patience::Patience;
 
@@ -61,7 +61,9 @@ impl Firecracker {
     pub fn spawn_for(&self, snapshot: &Snapshot, backend: Backend) -> Result<Vm> {
         let mut vm = self.spawn()?;
         if backend == Backend::Userfaultfd {
-            vm.start_handler(&self.handler()?, snapshot)?;
+            vm.start_handler(
+                Command::new(self.handler()?).arg(HANDLER_SOCKET).arg(snapshot.memory()),
+            )?;
         }
         Ok(vm)
     }
@@ -93,11 +95,11 @@ impl Snapshot {
         Ok(self.state().metadata()?.len() + self.memory().metadata()?.len())
     }
 
-    fn state(&self) -> PathBuf {
+    pub fn state(&self) -> PathBuf {
         self.folder().join("state")
     }
 
-    fn memory(&self) -> PathBuf {
+    pub fn memory(&self) -> PathBuf {
         self.folder().join("memory")
     }
 }

@@ -19,7 +19,7 @@ use crate::program::Program;
 const BASE_CMDLINE: &str = "console=ttyS0 reboot=k panic=-1 pci=off";
 /// These are relative to the process's folder, whose path may be too long for a socket's address.
 const API_SOCKET: &str = "api.sock";
-const HANDLER_SOCKET: &str = "handler.sock";
+pub const HANDLER_SOCKET: &str = "handler.sock";
 
 pub struct Vm {
     // Dropped in this order, so that the guest never runs without its handler.
@@ -49,14 +49,20 @@ impl Vm {
         Ok(vm)
     }
 
-    pub(super) fn start_handler(&mut self, executable: &Path, snapshot: &Snapshot) -> Result<()> {
-        let (mut command, folder) = (Command::new(executable), self.folder.path());
-        command.arg(HANDLER_SOCKET).arg(snapshot.memory());
+    /// Returns once it listens on `HANDLER_SOCKET`.
+    pub fn start_handler(&mut self, command: &mut Command) -> Result<()> {
+        let folder = self.folder.path();
         command.current_dir(folder).stdin(Stdio::null()).stdout(Stdio::null());
-        let handler =
-            self.handler.insert(Program::start(&mut command, folder.join("handler.log"))?);
+        let handler = self.handler.insert(Program::start(command, folder.join("handler.log"))?);
         // It accepts only one connection, so it cannot be tried with another.
         handler.wait_for(&self.patience, || folder.join(HANDLER_SOCKET).exists().then_some(()))
+    }
+
+    /// Waits for its handler to end by itself, and says whether that succeeded.
+    pub fn end(&mut self) -> Result<bool> {
+        self.process.child.kill()?;
+        let Some(handler) = &mut self.handler else { return Ok(true) };
+        Ok(self.patience.until(|| Ok(handler.child.try_wait()?))?.success())
     }
 
     pub fn pid(&self) -> u32 {

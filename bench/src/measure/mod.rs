@@ -7,6 +7,7 @@ mod pool;
 mod restore;
 mod s3;
 mod scale;
+mod served;
 mod snapshot;
 mod starts;
 

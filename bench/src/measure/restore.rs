@@ -5,6 +5,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::s3::Bucket;
+use super::served::Served;
 use super::starts::{Callers, Peer, keep};
 use crate::args::Restore;
 use crate::firecracker::{Backend, Firecracker};
@@ -24,6 +25,11 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
     let resident = session.service()?;
     let _upload = bucket.as_ref().map(|it| it.upload(session, &resident, &snapshot)).transpose()?;
     let encrypted = args.encrypted.then(|| encrypt(session, &resident, &snapshot)).transpose()?;
+    let served_from = bucket.as_ref().map_or(&session.store, |it| &it.direct);
+    let served = peer
+        .as_ref()
+        .map(|peer| Served::prepare(session, peer, &resident, served_from))
+        .transpose()?;
     hold_base(session, &resident, &snapshot)?;
 
     let restore = |service: &Service, store: &Store, prefetch| {
@@ -53,7 +59,7 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
             peer.sample(Backend::File, samples)?;
             peer.sample(Backend::Userfaultfd, samples)?;
         }
-        Ok(())
+        served.iter().try_for_each(|served| served.sample(samples))
     })?;
     Ok(samples)
 }

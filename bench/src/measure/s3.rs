@@ -12,7 +12,7 @@ use crate::session::{Session, say};
 const ENDPOINTS: [&str; 2] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"];
 
 pub struct Bucket {
-    direct: Store,
+    pub direct: Store,
     /// The same, through the relay if there is one.
     pub delayed: Store,
     relay: Option<Relay>,

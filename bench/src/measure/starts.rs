@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::{at_once, several};
-use crate::firecracker::{Backend, Firecracker, Snapshot};
+use crate::firecracker::{Backend, Firecracker, Snapshot, Vm};
 use crate::mvm::{Client, Service, Started, Store};
 use crate::report::{Case, Measure, Phase, Sample, Samples, millis};
 use crate::session::{Session, say};
@@ -106,16 +106,22 @@ impl<'a> Peer<'a> {
         let mut vms = several(session.concurrency, || firecracker.spawn_for(snapshot, backend))?;
         session.chill(snapshot.folder())?;
         session.settle()?;
-        let starts = at_once(&mut vms, |vm| {
-            let timed =
-                Start::time(session, vm, |vm| vm.load(snapshot), |vm, ()| vm.ask(&session.request));
-            timed.map(|((), start)| start)
-        })?;
         let case = Case::firecracker(match backend {
             Backend::File => "file",
             Backend::Userfaultfd => "uffd",
         });
-        keep(samples, &case, starts);
+        self.time(&mut vms, &case, samples)
+    }
+
+    /// Has each load the snapshot and answer.
+    pub fn time(&self, vms: &mut [Vm], case: &Case, samples: &mut Samples) -> Result<()> {
+        let Self { session, snapshot, .. } = self;
+        let starts = at_once(vms, |vm| {
+            let timed =
+                Start::time(session, vm, |vm| vm.load(snapshot), |vm, ()| vm.ask(&session.request));
+            timed.map(|((), start)| start)
+        })?;
+        keep(samples, case, starts);
         Ok(())
     }
 }

@@ -42,6 +42,17 @@ impl Store {
         Self { url: self.url, key: key.map(str::to_owned), header }
     }
 
+    /// The variables that lead a command to it.
+    pub fn environment(&self) -> impl Iterator<Item = (String, String)> {
+        form_urlencoded::parse(self.header.as_bytes()).into_owned().map(
+            |(name, value)| match &*name {
+                "url" => ("MVM_STORE".to_owned(), value),
+                "key" => ("MVM_KEY".to_owned(), value),
+                _ => (name, value),
+            },
+        )
+    }
+
     pub(super) fn header(&self) -> &str {
         &self.header
     }
@@ -199,6 +210,11 @@ impl Client {
             Some(json!({"to": to.url, "to_key": to.key.as_deref().unwrap_or("none")})),
             "name",
         )
+    }
+
+    pub fn import_firecracker(&mut self, name: &str, state: &Path, memory: &Path) -> Result<()> {
+        let body = json!({"state": state.to_string_lossy(), "memory": memory.to_string_lossy()});
+        self.order("POST", &["snapshots", name, "import-firecracker"], Some(body))
     }
 
     pub fn has_snapshot(&mut self, snapshot: &str) -> Result<bool> {

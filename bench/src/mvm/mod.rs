@@ -90,11 +90,18 @@ impl Drop for Service {
 }
 
 fn serve(executable: &Path, home: &Path) -> Result<Program> {
-    let mut command = Command::new(executable);
-    command.arg("serve").stdin(Stdio::null()).stdout(Stdio::null());
-    // The caller's settings would change what is measured, and where.
+    let mut command = command(executable, home);
+    Program::start(
+        command.arg("serve").stdin(Stdio::null()).stdout(Stdio::null()),
+        home.join("serve.log"),
+    )
+}
+
+/// `mvm` without the caller's settings, which would change what is measured, and where.
+pub fn command(executable: &Path, home: &Path) -> Command {
     let is_setting = |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_");
     let rest = env::vars_os().filter(|(name, _)| !is_setting(&name.to_string_lossy()));
+    let mut command = Command::new(executable);
     command.env_clear().envs(rest).env("MVM_HOME", home);
-    Program::start(&mut command, home.join("serve.log"))
+    command
 }
