@@ -24,13 +24,10 @@ pub struct Switchboard {
 
 impl Switchboard {
     pub fn bind(&Vsock { guest_cid, uds_path: ref path, .. }: &Vsock) -> Result<(Self, Dialing)> {
-        let (calls, theirs) = UnixDatagram::pair()?;
+        let (dialing, calls) = Dialing::new(guest_cid)?;
         let listener = UnixListener::bind(path)
             .with_context(|| format!("cannot listen on {}", path.display()))?;
-        Ok((
-            Self { path: path.clone(), listener, calls },
-            Dialing { guest_cid, calls: Fd::new(theirs) },
-        ))
+        Ok((Self { path: path.clone(), listener, calls }, dialing))
     }
 
     pub fn serve(&self, vmm: &Vmm) -> io::Result<()> {

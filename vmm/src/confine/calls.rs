@@ -14,7 +14,9 @@ pub(super) enum Only {
     Any,
     /// The argument at this position has this value.
     Is(u8, u64),
-    /// It has none of these bits.
+    /// The first two have these.
+    Begin(u64, u64),
+    /// The one at this position has none of these bits.
     Lacks(u8, u64),
 }
 
@@ -90,7 +92,8 @@ fn controlling() -> Vec<Call> {
     let narrow = vec![
         (SYS_clone, Only::Is(0, number(FORK))),
         (SYS_madvise, Only::Is(2, number(MADV_DONTFORK))),
-        (SYS_socketpair, Only::Is(0, number(AF_UNIX))),
+        // A datagram socket could send to any path.
+        (SYS_socketpair, Only::Begin(number(AF_UNIX), number(SOCK_STREAM | SOCK_CLOEXEC))),
     ];
     let (check_extension, uffdio_register, pagemap_scan) =
         (none(0x03), request_code_readwrite!(0xaa, 0, 32), request_code_readwrite!(b'f', 16, 96));

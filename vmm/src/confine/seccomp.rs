@@ -8,7 +8,9 @@ use std::sync::OnceLock;
 
 use nix::libc::{self, c_int, c_void, siginfo_t};
 use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal};
-use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp};
+use seccompiler::SeccompCmpArgLen::Dword;
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+use seccompiler::{BackendError, BpfProgram, SeccompAction};
 use seccompiler::{SeccompCondition, SeccompFilter, SeccompRule, TargetArch};
 
 use super::Role;
@@ -53,14 +55,14 @@ fn compile(calls: &[Call], listed: SeccompAction, other: SeccompAction) -> Resul
         let mut rules: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
         for &(call, only) in calls {
             let own = rules.entry(call).or_default();
-            let (position, test, value) = match only {
-                Only::Any => continue,
-                Only::Is(position, value) => (position, SeccompCmpOp::Eq, value),
-                Only::Lacks(position, bits) => (position, SeccompCmpOp::MaskedEq(bits), 0),
-            };
             // The kernel looks at no more than the lower half of any of these.
-            let condition = SeccompCondition::new(position, SeccompCmpArgLen::Dword, test, value)?;
-            own.push(SeccompRule::new(vec![condition])?);
+            let test = |position, how, value| SeccompCondition::new(position, Dword, how, value);
+            own.push(SeccompRule::new(match only {
+                Only::Any => continue,
+                Only::Is(position, value) => vec![test(position, Eq, value)?],
+                Only::Begin(first, second) => vec![test(0, Eq, first)?, test(1, Eq, second)?],
+                Only::Lacks(position, bits) => vec![test(position, MaskedEq(bits), 0)?],
+            })?);
         }
         SeccompFilter::new(rules, other, listed, TargetArch::x86_64)?.try_into()
     };

@@ -47,6 +47,12 @@ fn a_call_outside_a_threads_list_ends_the_process_and_is_named() {
         (Device, libc::SYS_ioctl, [-1, KVM_RUN, 0, 0], false),
         (Control, libc::SYS_ioctl, [-1, KVM_RUN, 0, 0], false),
         (Control, libc::SYS_sendmsg, [-1, 0, 0, 0], true),
+        (
+            Control,
+            libc::SYS_socketpair,
+            [libc::AF_UNIX.into(), libc::SOCK_DGRAM.into(), 0, 0],
+            false,
+        ),
         (Vcpu, libc::SYS_sendmsg, [-1, 0, 0, 0], false),
         (Device, libc::SYS_pwrite64, [-1, 0, 0, 0], true),
     ];

@@ -52,9 +52,8 @@ pub(crate) struct Rig {
 
 impl Rig {
     pub fn new(slot: Slot) -> Self {
-        let ((uplink, network), (calls, theirs)) = (stream_uplink(), UnixDatagram::pair().unwrap());
+        let ((uplink, network), (dialing, calls)) = (stream_uplink(), Dialing::new(3).unwrap());
         network.set_nonblocking(true).and(calls.set_nonblocking(true)).unwrap();
-        let dialing = Dialing { guest_cid: 3, calls: Fd::new(theirs) };
         let links =
             Links { uplink: Some(uplink), dialing: Some(dialing.clone()), ..Links::default() };
         Self { driver: Driver::start_with(slot, 0, vec![disk()], links), network, calls, dialing }

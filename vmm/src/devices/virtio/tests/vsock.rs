@@ -98,13 +98,12 @@ fn a_clone_resets_its_parents_connections_before_it_opens_one_on_a_new_port() {
 
 #[test]
 fn with_dialing_the_guest_can_call_one_port_twice_and_the_host_is_told_its_own() {
-    let (calls, theirs) = std::os::unix::net::UnixDatagram::pair().unwrap();
-    let dialing = Some(crate::Dialing { guest_cid: 9, calls: mvm_wire::Fd::new(theirs) });
+    let (dialing, calls) = crate::Dialing::new(9).unwrap();
     let mut driver = Driver::start_with(
         Slot::VSOCK,
         0,
         Vec::new(),
-        crate::Links { dialing, ..Default::default() },
+        crate::Links { dialing: Some(dialing), ..Default::default() },
     );
     let mut host = connect(&driver, b"");
     let (request, _) = receive(&mut driver);

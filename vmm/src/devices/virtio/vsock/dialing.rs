@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixDatagram;
 
 use mvm_wire::Fd;
-use nix::sys::socket::{self, MsgFlags};
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -14,9 +14,9 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 /// when the guest has taken its connection.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Dialing {
-    pub guest_cid: u32,
-    /// A datagram socket, which is sent each [`Call`].
-    pub calls: Fd,
+    pub(super) guest_cid: u32,
+    /// It is sent each [`Call`].
+    calls: Fd,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, Serialize, Deserialize)]
@@ -28,6 +28,17 @@ pub struct Call {
 }
 
 impl Dialing {
+    /// Also gives the socket for [`Call::receive`]. Unlike one for datagrams, it has only its one peer.
+    pub fn new(guest_cid: u32) -> io::Result<(Self, UnixDatagram)> {
+        let (ours, theirs) = socket::socketpair(
+            AddressFamily::Unix,
+            SockType::SeqPacket,
+            None,
+            SockFlag::SOCK_CLOEXEC,
+        )?;
+        Ok((Self { guest_cid, calls: Fd::new(theirs) }, ours.into()))
+    }
+
     /// Says whether there was room.
     pub(super) fn pass_on(&self, call: Call) -> bool {
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
@@ -36,9 +47,10 @@ impl Dialing {
 }
 
 impl Call {
-    /// Waits on the other end of [`Dialing::calls`].
+    /// Fails once the VMM has ended.
     pub fn receive(calls: &UnixDatagram) -> io::Result<Self> {
         let mut call = Self::new_zeroed();
-        calls.recv(call.as_mut_bytes()).map(|_| call)
+        let is_whole = calls.recv(call.as_mut_bytes())? == size_of::<Self>();
+        is_whole.then_some(call).ok_or(io::ErrorKind::UnexpectedEof.into())
     }
 }
