@@ -198,6 +198,11 @@ impl Span {
             };
             match done.map_err(errno) {
                 Ok(bytes) => next += u32::try_from(bytes / PAGE_SIZE as u64).unwrap_or(1).max(1),
+                // A page that was write-protected and then freed leaves a marker, which the kernel
+                // replaces with a copy and not with the zero page.
+                Err(Errno::EEXIST) if matches!(fill, Fill::Zero) && run.len() == 1 => {
+                    return self.map_run(piece, run, Fill::Copy(&[0; PAGE_SIZE]));
+                }
                 Err(Errno::EEXIST) => next += self.unit,
                 // It stopped partway, and the crate does not say where.
                 Err(Errno::EAGAIN) if longest > self.unit => longest = self.unit,
@@ -231,4 +236,42 @@ fn errno(error: userfaultfd::Error) -> Errno {
 
 fn io_error(error: userfaultfd::Error) -> io::Error {
     io::Error::other(error.source().map_or_else(|| error.to_string(), ToString::to_string))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::num::NonZeroUsize;
+    use std::os::unix::fs::FileExt;
+
+    use nix::sys::memfd::{MFdFlags, memfd_create};
+    use nix::sys::mman::{MapFlags, ProtFlags, mmap};
+    use userfaultfd::{RegisterMode, UffdBuilder};
+
+    use super::*;
+
+    #[test]
+    fn a_zero_page_takes_the_place_of_a_write_protection_marker() {
+        let file = File::from(memfd_create("base", MFdFlags::MFD_CLOEXEC).unwrap());
+        let (len, prot) =
+            (NonZeroUsize::new(PAGE_SIZE).unwrap(), ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
+        file.set_len(PAGE_SIZE as u64).unwrap();
+        // SAFETY: the kernel picks the address, and nothing here touches the memory.
+        let page =
+            unsafe { mmap(None, len, prot, MapFlags::MAP_PRIVATE, &file, 0) }.unwrap().as_ptr();
+        let uffd = UffdBuilder::new().create().unwrap();
+        uffd.register_with_mode(
+            page,
+            PAGE_SIZE,
+            RegisterMode::MISSING | RegisterMode::WRITE_PROTECT,
+        )
+        .unwrap();
+        uffd.write_protect(page, PAGE_SIZE).unwrap();
+
+        let span = Faults(Arc::new(uffd)).span(page.addr() as u64, 1).unwrap();
+        span.map(PageNo(0)..PageNo(1), Fill::Zero).unwrap();
+        let (mut entry, offset) = ([0; 8], page.addr() / PAGE_SIZE * 8);
+        File::open("/proc/self/pagemap").unwrap().read_exact_at(&mut entry, offset as u64).unwrap();
+        assert_eq!(u64::from_ne_bytes(entry) >> 63, 1, "the page is not present");
+    }
 }

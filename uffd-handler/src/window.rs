@@ -88,12 +88,16 @@ impl Window {
             self.span.map(unit.clone(), Fill::Zero)?;
             return self.span.wake(unit);
         }
-        // A page that faults again was most likely freed by the guest, along with its neighbours.
-        let is_far = matches!(reach, Reach::Far) && !self.span.is_private();
-        let lost = if is_far { u128::MAX } else { bit(page) };
-        self.mapped.lock().entry(page.leaf()).and_modify(|(_, done)| {
-            *done &= if *done & bit(page) == 0 { u128::MAX } else { !lost };
-        });
+        let mut mapped = self.mapped.lock();
+        if let Some((_, done)) = mapped.get_mut(&page.leaf()).filter(|it| it.1 & bit(page) != 0) {
+            // It has been freed by the guest, most likely along with its neighbours.
+            let is_far = matches!(reach, Reach::Far) && !self.span.is_private();
+            *done &= if is_far { 0 } else { !bit(page) };
+            drop(mapped);
+            self.map(page.leaf(), bit(page))?;
+        } else {
+            drop(mapped);
+        }
         self.base.note_fault(page.leaf());
         for (leaf, mut wanted) in by_leaf(self.around(page, reach)) {
             if leaf != page.leaf() {
