@@ -45,6 +45,10 @@ fn every_thread_of_a_vmm_is_under_a_filter_unless_that_is_turned_off() {
     host.restore("s", "free");
     assert_eq!((&host.inspect("free")["protections"], filters("free")), (&json!([]), [0].into()));
     assert_has(&host.ok("doctor"), "has turned it off");
+    host.ok("pool create p --snapshot s --size 1 --wait");
+    host.configure("");
+    host.ok("pool take p --name taken");
+    assert_eq!(host.inspect("taken")["protections"][0], "seccomp");
 }
 
 #[test]

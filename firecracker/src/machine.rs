@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use mvm_vmm::{LazyMemory, Links, Order, Protection, Setup, Shell, Source, VmFiles, Vmm};
+use mvm_vmm::{LazyMemory, Links, Order, Readiness, Setup, Shell, Source, VmFiles, Vmm};
 use mvm_wire::{ExitRecord, Fd, Process};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tokio::sync::mpsc::UnboundedSender;
@@ -55,7 +55,7 @@ impl Machine {
         let Self { vmm, process, setup, switchboard, .. } = &machine;
         setup.prepare(shell, &files)?;
         drop(files);
-        setup.answer::<Vec<Protection>>()?;
+        setup.answer::<Readiness>()?;
         setup.order(&Order { source, disks: Vec::new(), drives, links })?;
         // The guest runs only once all that could fail is done.
         setup.start_tied(true)?;

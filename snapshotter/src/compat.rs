@@ -34,8 +34,17 @@ pub(crate) const FEATURES: &[(u32, u32, Register)] = &[
 
 /// The features that most often differ within a fleet, as `/proc/cpuinfo` spells them.
 const NAMES: &[((u32, u32, Register), u32, &str)] = &[
+    ((1, 0, Ecx), 0, "pni"),
+    ((1, 0, Ecx), 9, "ssse3"),
     ((1, 0, Ecx), 12, "fma"),
+    ((1, 0, Ecx), 13, "cx16"),
     ((1, 0, Ecx), 17, "pcid"),
+    ((1, 0, Ecx), 19, "sse4_1"),
+    ((1, 0, Ecx), 20, "sse4_2"),
+    ((1, 0, Ecx), 22, "movbe"),
+    ((1, 0, Ecx), 23, "popcnt"),
+    ((1, 0, Ecx), 26, "xsave"),
+    ((1, 0, Ecx), 29, "f16c"),
     ((1, 0, Ecx), 25, "aes"),
     ((1, 0, Ecx), 28, "avx"),
     ((1, 0, Ecx), 30, "rdrand"),

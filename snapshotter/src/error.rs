@@ -16,6 +16,6 @@ pub enum Error {
     Incompatible { name: Name, differences: Vec<String> },
     #[error("the snapshot {0} is Firecracker's, which alone can load it; see `mvm snapshot serve`")]
     Firecrackers(Name),
-    #[error("this host's CPU is below that template: it lacks {}", .0.join(", "))]
+    #[error("this host's KVM is below that template: it does not offer {}", .0.join(", "))]
     Template(Vec<String>),
 }

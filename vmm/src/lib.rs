@@ -26,7 +26,9 @@ pub use boot::check_kernel;
 pub use capture::{CaptureOrder, Captured, Forked};
 pub use config::MachineConfig;
 pub use confine::Protection;
-pub use control::{Activity, Capture, Order, Setup, Shell, Source, Status, VmFiles, Vmm};
+pub use control::{
+    Activity, Capture, Order, Readiness, Setup, Shell, Source, Status, VmFiles, Vmm,
+};
 pub use control::{serve, try_confinement};
 pub use cpu::{CpuModel, CpuidLeaf, Register};
 #[cfg(feature = "fuzzing")]

@@ -134,7 +134,7 @@ pub struct Update {
     #[arg(long, value_name = "TIME", value_parser = parse_ttl)]
     pub ttl: Option<Ttl>,
     /// Ask the guest to do without this much of its memory; 0 gives it all back
-    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_balloon)]
     pub balloon: Option<u64>,
     #[command(flatten)]
     pub limits: Limits,
@@ -164,6 +164,10 @@ pub struct Ttl(pub Option<Duration>);
 
 fn parse_ttl(text: &str) -> Result<Ttl, String> {
     (!text.trim().eq_ignore_ascii_case("none")).then(|| parse_duration(text)).transpose().map(Ttl)
+}
+
+fn parse_balloon(text: &str) -> Result<u64, String> {
+    if text.trim().eq_ignore_ascii_case("none") { Ok(0) } else { parse_memory(text) }
 }
 
 fn parse_pair(text: &str) -> Result<(String, String), &'static str> {

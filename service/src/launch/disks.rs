@@ -61,11 +61,15 @@ pub(crate) fn overlays(dir: &VmDir, layout: &Layout) -> Result<Vec<Overlay>> {
     writable.map(|&(shape, _)| overlay(dir, layout, shape, false)).collect()
 }
 
-/// What the overlays may take of the host's memory: a top one and sealed ones, if they lie in a tmpfs.
+/// What the disks may take of the host's memory: the page tables of their bases, and in a tmpfs
+/// their overlays, of which a top one and eight sealed ones can each be nearly full.
 pub(super) fn bytes_in_memory(dir: &VmDir, layout: &Layout) -> u64 {
     let is_tmpfs = statfs(&dir.0).is_ok_and(|it| it.filesystem_type() == TMPFS_MAGIC);
-    let writable = layout.disks.iter().filter(|(shape, _)| is_tmpfs && !shape.read_only);
-    writable.map(|(shape, _)| 2 * shape.bytes()).sum()
+    let cost = |(shape, base): &(DiskShape, Option<_>)| {
+        let overlays = if is_tmpfs && !shape.read_only { 9 * shape.bytes() } else { 0 };
+        overlays + base.as_ref().map_or(0, |_| shape.bytes() / 512)
+    };
+    layout.disks.iter().map(cost).sum()
 }
 
 /// It keeps no name, so it lasts exactly as long as a VM, a fork or a snapshot needs it.

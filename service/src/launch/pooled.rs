@@ -135,6 +135,11 @@ impl Claim {
         Ok(Self { settings, place })
     }
 
+    /// One that was made while confinement was off will not do once that is on.
+    pub fn accepts(&self, member: &Vm) -> bool {
+        !(self.settings.config.confine && member.record().confinement.protections.is_empty())
+    }
+
     /// Gives a pooled VM its name and identity, and runs it. If the request is at fault, the VM goes
     /// to `unused` as it was.
     pub async fn fill(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use mvm_vmm::{Protection, Setup, Shell};
+use mvm_vmm::{Protection, Readiness, Setup, Shell};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
@@ -68,6 +68,10 @@ impl Spares {
                 let Some(shell) = self.next_wanted(wanted).filter(|_| !*is_closed) else { break };
                 // Whoever needs one next meets the same failure, and reports it.
                 let Ok(vmm) = NewVmm::spawn(host, &shell).await else { break };
+                // It would fail a restore even after the user has been given access.
+                if !vmm.has_userfaultfd {
+                    break;
+                }
                 if let Some(kind) = self.kinds.lock().iter_mut().find(|kind| kind.shell == shell) {
                     kind.ready.push(vmm);
                 }
@@ -106,6 +110,7 @@ pub(super) struct NewVmm {
     pub process: Arc<Watched>,
     pub keep: bool,
     pub confinement: Confinement,
+    has_userfaultfd: bool,
     setup: Setup,
     dir: VmDir,
     /// Where its folder is until it has a VM's name.
@@ -166,8 +171,15 @@ impl NewVmm {
         let ((setup, pid, process), files) = spawn_blocking(spawn).await??;
         let (process, confinement) =
             (Arc::new(Watched::new(pid, process)?), Confinement::default());
-        let mut vmm =
-            Self { process, keep: false, confinement, setup, dir, backstage: Some(backstage) };
+        let mut vmm = Self {
+            process,
+            keep: false,
+            confinement,
+            has_userfaultfd: false,
+            setup,
+            dir,
+            backstage: Some(backstage),
+        };
         let (parent, config) = (Config::load(&host.home)?.cgroup, shell.config);
         if shell.is_confined && check_cgroups(&parent).is_ok() {
             let enclose = move || {
@@ -180,7 +192,8 @@ impl NewVmm {
             }
         }
         vmm.send(|setup| setup.prepare(shell, &files))?;
-        let mut protections: Vec<Protection> = vmm.answer().await?;
+        let Readiness { mut protections, has_userfaultfd } = vmm.answer().await?;
+        vmm.has_userfaultfd = has_userfaultfd;
         protections.extend(vmm.confinement.cgroup.as_ref().map(|_| Protection::Cgroup));
         vmm.confinement.protections = protections;
         Ok(vmm)

@@ -18,6 +18,9 @@ use crate::host::Host;
 use crate::stopwatch::Stopwatch;
 use crate::vm::{Confinement, Descent, Reservation, Vm, VmDir};
 
+/// A cgroup has this much to spare for disks, so most restores leave it as it is.
+const NEGLIGIBLE: u64 = 64 << 20;
+
 /// A machine, of which any number of VMs can be started.
 pub(super) struct Blueprint {
     pub cpu: CpuModel,
@@ -68,7 +71,7 @@ pub(super) async fn start(
     let ((links, pending), mut disks) = (settings.connect(&dir).await?, blueprint.disks.clone());
     if !disks.is_empty() {
         let (dir, layout, is_boot) = (dir.clone(), descent.layout.clone(), !descent.is_clone());
-        if disks::bytes_in_memory(&dir, &layout) > 0 {
+        if disks::bytes_in_memory(&dir, &layout) > NEGLIGIBLE {
             make_room(&vmm.confinement, &dir, &layout)?;
         }
         disks = spawn_blocking(move || disks::complete(&dir, &layout, disks, is_boot)).await??;

@@ -131,6 +131,10 @@ impl Pools {
                     from_pool: false,
                 });
             };
+            if !claim.accepts(&member) {
+                member.stop().await;
+                continue;
+            }
             match claim.fill(host, member, |unused| pool.put_back(unused), watch.clone()).await {
                 // It had died in the pool, just now.
                 Err(Error::VmEnded { .. }) => {}

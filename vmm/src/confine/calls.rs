@@ -61,7 +61,10 @@ fn runtime() -> Vec<Call> {
     // `MADV_GUARD_INSTALL`, with which glibc ends a stack from 2.42 on.
     let advice = with(SYS_madvise, 2, &[MADV_DONTNEED, 102]);
     let settings = with(SYS_prctl, 0, &[PR_SET_NAME, PR_SET_NO_NEW_PRIVS]);
-    [plain, narrow, advice, settings, with(SYS_fcntl, 1, &[F_GETFD]), any(&FAILING)].concat()
+    // Rust and libc put these back to their defaults on the way to a crash.
+    let crashes = with(SYS_rt_sigaction, 0, &[SIGSEGV, SIGBUS, SIGABRT]);
+    [plain, narrow, crashes, advice, settings, with(SYS_fcntl, 1, &[F_GETFD]), any(&FAILING)]
+        .concat()
 }
 
 /// I/O on the descriptors that the VMM was given, and interrupts.

@@ -45,7 +45,7 @@ impl Setup {
         Ok((Self(Channel::new(ours, VERSION)), pid, Process::open(pid)?))
     }
 
-    /// Comes first, at any time before `order`. Answered with each [`Protection`] that is in force.
+    /// Comes first, at any time before `order`. Answered with its [`super::Readiness`].
     pub fn prepare(&self, shell: &Shell, files: &VmFiles) -> Result<(), Error> {
         self.send(&(shell, files))
     }

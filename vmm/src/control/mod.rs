@@ -16,7 +16,7 @@ use serde_bytes::ByteBuf;
 pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::server::serve;
 use crate::{Backing, CaptureOrder, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
-use crate::{Call, DriveFile, Fittings, RateLimits};
+use crate::{Call, DriveFile, Fittings, Protection, RateLimits};
 
 const VERSION: u32 = 1;
 /// With this argument, the program only confines itself, and prints the layers that it got.
@@ -28,6 +28,14 @@ pub struct Shell {
     pub config: MachineConfig,
     pub cpu: CpuModel,
     pub is_confined: bool,
+}
+
+/// The answer to a `Shell`.
+#[derive(Serialize, Deserialize)]
+pub struct Readiness {
+    pub protections: Vec<Protection>,
+    /// If it has none, it cannot get one later.
+    pub has_userfaultfd: bool,
 }
 
 /// Answered like `Request::LazyMemory` as soon as the bases are mapped, since restoring a vCPU can

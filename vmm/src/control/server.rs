@@ -12,7 +12,7 @@ use std::{env, thread};
 use mvm_wire::{Channel, ExitRecord, Fd, frame};
 use parking_lot::Mutex;
 
-use super::{Order, Request, Shell, Source, Start, Status, TRIAL, VERSION, VmFiles};
+use super::{Order, Readiness, Request, Shell, Source, Start, Status, TRIAL, VERSION, VmFiles};
 use crate::boot::BootFiles;
 use crate::capture::Captures;
 use crate::confine::{Role, Standby, confine, without_admin};
@@ -69,7 +69,7 @@ fn run() -> Result<ExitCode> {
     let (prepared, protections) = prepare(shell).inspect_err(refuse)?;
     let control = Standby::new(Role::Control, "control").inspect_err(refuse)?;
     let (console, listener) = (Console::new(owned(files.console)?)?, owned(files.control)?);
-    setup.reply(&protections)?;
+    setup.reply(&Readiness { protections, has_userfaultfd: prepared.mapper.is_open() })?;
 
     let (exits, exit) = mpsc::channel();
     let server = Arc::new(build(&setup, prepared, console, exits.clone()).inspect_err(refuse)?);

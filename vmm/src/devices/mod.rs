@@ -101,6 +101,8 @@ pub(crate) struct Devices {
     net: Shared<Net>,
     blocks: Vec<Shared<Block>>,
     balloon: Option<Shared<Balloon>>,
+    /// Its size, for those who cannot wait until a capture lets go of the device.
+    balloon_pages: Mutex<Option<u32>>,
     limiters: Limiters,
 }
 
@@ -170,6 +172,7 @@ impl Devices {
             plug(slot, block.clone());
             blocks.push(block);
         }
+        let balloon_pages = Mutex::new(state.balloon.as_ref().map(|it| it.settings.pages));
         let balloon = state.balloon.map(|BalloonState { settings, transport }| {
             Mmio::new(vm, Slot::BALLOON, Balloon { settings, vm: vm.clone() }, transport)
                 .map(shared)
@@ -191,6 +194,7 @@ impl Devices {
             net,
             blocks,
             balloon,
+            balloon_pages,
             limiters,
         })
     }
@@ -220,14 +224,18 @@ impl Devices {
     /// The body of the event thread. It starts with whatever a snapshot caught in the queues, which
     /// is not done sooner because reading them may wait for the store.
     pub fn serve(&self) -> io::Result<()> {
-        self.work_limited();
+        let mut turn = 0;
+        self.work_limited(turn);
         self.rng.lock().work();
         self.balloon.iter().for_each(|balloon| balloon.lock().work());
         loop {
             for source in self.events.wait()? {
                 match source {
                     Source::Network => self.net.lock().work(),
-                    Source::Timer => self.work_limited(),
+                    Source::Timer => {
+                        turn += 1;
+                        self.work_limited(turn);
+                    }
                     Source::Listener => self.with_vsock(Vsock::accept),
                     Source::Connection(port) => {
                         self.with_vsock(|vsock| vsock.on_socket_event(port))
@@ -273,8 +281,12 @@ impl Devices {
         freeze().ok_or(Error::DidNotStop("a device"))
     }
 
-    fn work_limited(&self) {
-        self.with_vsock(Vsock::on_timer);
+    /// Whoever comes first may empty a bucket that others share, so they take turns at that.
+    fn work_limited(&self, turn: usize) {
+        if turn.is_multiple_of(2) {
+            self.net.lock().work();
+        }
+        self.with_vsock(|vsock| vsock.on_timer(turn / 2));
         self.net.lock().work();
         self.blocks.iter().for_each(|block| block.lock().work());
     }

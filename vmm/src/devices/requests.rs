@@ -27,13 +27,14 @@ impl Devices {
 
     /// How many pages the guest is asked to do without, if it has a balloon.
     pub fn balloon(&self) -> Option<u32> {
-        self.balloon.as_ref().map(|balloon| balloon.lock().device.settings.pages)
+        *self.balloon_pages.lock()
     }
 
     pub fn set_balloon(&self, pages: u32) -> Result<()> {
         let missing = || Error::Limit("it has no balloon".to_owned());
         let mut balloon = self.balloon.as_ref().ok_or_else(missing)?.lock();
         balloon.device.settings.pages = pages;
+        *self.balloon_pages.lock() = Some(pages);
         balloon.announce_config();
         Ok(())
     }

@@ -51,6 +51,10 @@ impl LazyMapper {
         }
     }
 
+    pub fn is_open(&self) -> bool {
+        self.uffd.is_some()
+    }
+
     pub fn map(&mut self, base: Fd, pages: u32) -> Result<MmapRegion> {
         check_size(&base, pages.into())?;
         let region = base.clone().into_owned().and_then(|file| mapping::map(Some(file), pages));

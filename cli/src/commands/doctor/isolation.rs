@@ -18,7 +18,7 @@ pub(super) fn checks() -> [Check; 5] {
             "confinement",
             confinement(),
             Warning,
-            "for guests that you distrust, run mvm as root, on a kernel with Landlock and cgroup v2",
+            "for guests that you distrust, leave `confine` on, and run mvm as root with Landlock and cgroup v2",
         ),
         Check::of(
             "smt",

@@ -16,6 +16,8 @@ use crate::devices::limits::NetworkLimiters;
 const BUFFER_SIZE: u32 = 256 << 10;
 /// The guest is told of freed room once there is this much.
 const CREDIT_STEP: u32 = 32 << 10;
+/// Bounds the debt that one connection can put a limit in.
+const MAX_SEND: usize = 64 << 10;
 const NO_WAIT: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
 
 pub(super) struct Connection {
@@ -178,7 +180,8 @@ impl Connection {
             if limiter.is_some_and(|it| !it.is_open()) {
                 return;
             }
-            match socket::send(socket, self.backlog.as_slices().0, NO_WAIT) {
+            let waiting = self.backlog.as_slices().0;
+            match socket::send(socket, &waiting[..waiting.len().min(MAX_SEND)], NO_WAIT) {
                 Ok(len) => {
                     limiter.iter().for_each(|it| it.charge(len));
                     self.backlog.drain(..len);

@@ -154,12 +154,12 @@ impl Vsock {
     }
 
     /// Has the connections that a limit may have held up try again.
-    pub fn on_timer(&mut self) {
-        for (&port, connection) in self.connections.iter_mut().filter(|it| it.1.limiters.is_some())
-        {
-            connection.on_socket_event();
-            self.busy.insert(port);
-        }
+    pub fn on_timer(&mut self, turn: usize) {
+        let limited = self.connections.iter().filter(|(_, it)| it.limiters.is_some());
+        let mut ports: Vec<u32> = limited.map(|(&port, _)| port).collect();
+        let first = turn.checked_rem(ports.len()).unwrap_or(0);
+        ports.rotate_left(first);
+        ports.into_iter().for_each(|port| self.on_socket_event(port));
     }
 
     /// How much of what the guest has sent is waiting for the host's sockets.
