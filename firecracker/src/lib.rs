@@ -34,7 +34,9 @@ use self::log::{Level, Logger};
 use self::metrics::Metrics;
 
 /// The release whose API this is.
-pub const VERSION: &str = concat!("1.14.0+mvm.", env!("CARGO_PKG_VERSION"));
+pub const RELEASE: &str = concat!("v1.14.0+mvm.", env!("CARGO_PKG_VERSION"));
+const VERSION: &str = RELEASE.split_at(1).1;
+const LAST_REQUEST: Duration = Duration::from_secs(60);
 const METRICS_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
@@ -81,8 +83,8 @@ struct Guard(Arc<Mutex<Instance>>);
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        // If a request has it, the VMM ends with this process all the same.
-        self.0.try_lock().into_iter().for_each(|mut instance| instance.end());
+        // A snapshot in progress is finished first. Past that, the VMM ends with this process.
+        self.0.try_lock_for(LAST_REQUEST).into_iter().for_each(|mut instance| instance.end());
     }
 }
 

@@ -112,9 +112,11 @@ fn merge(
     changes: serde_json::Map<String, Value>,
 ) -> Result<MachineSettings> {
     let mut merged = json!(old);
-    changes
-        .into_iter()
-        .filter(|(_, value)| !value.is_null())
-        .for_each(|(name, value)| merged[name] = value);
+    for (name, value) in changes {
+        // A null changes nothing, but its name is still checked.
+        if !value.is_null() || merged.get(&name).is_none() {
+            merged[name] = value;
+        }
+    }
     serde_json::from_value(merged).context("cannot use the body")
 }

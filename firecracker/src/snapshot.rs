@@ -1,12 +1,13 @@
 //! Snapshots as two files. The memory file is laid out as Firecracker's, and the state file is mvm's own.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use mvm_snapshotter::HostCpu;
+use mvm_snapshotter::firecracker::is_same_place;
 use mvm_vmm::{Backing, CaptureOrder, Captured, CpuModel, MachineState, PAGE_SIZE, Source, Vmm};
 use mvm_wire::frame;
 use serde::{Deserialize, Serialize};
@@ -82,17 +83,21 @@ struct State {
     machine: Vec<u8>,
 }
 
-/// A diff goes into the memory file that is there, if that has the right size. Any other file is
-/// replaced once the new one is whole, so the VM may have been loaded from it.
+/// A diff goes into the memory file that is there, if that has the right size. No file is changed
+/// that a VM was loaded from: a new one takes its name once it is whole.
 pub fn create(vmm: &Vmm, resources: &Resources, request: &Create) -> Result<()> {
-    let Create { snapshot_type, snapshot_path, mem_file_path } = request;
-    ensure!(snapshot_path != mem_file_path, "the state and the memory need a file each");
-    let (is_diff, bytes) =
-        (*snapshot_type == Some(Kind::Diff), resources.machine_config.config()?.memory_bytes());
-    let is_merged =
-        is_diff && mem_file_path.metadata().is_ok_and(|old| old.is_file() && old.len() == bytes);
-    let (mut state, staged) =
-        (stage(snapshot_path)?, (!is_merged).then(|| stage(mem_file_path)).transpose()?);
+    let [snapshot_path, mem_file_path] = &[&request.snapshot_path, &request.mem_file_path]
+        .map(|path| path.canonicalize().unwrap_or(path.clone()));
+    ensure!(
+        !is_same_place(snapshot_path, mem_file_path),
+        "the state and the memory need a file each"
+    );
+    let (is_diff, bytes) = (
+        request.snapshot_type == Some(Kind::Diff),
+        resources.machine_config.config()?.memory_bytes(),
+    );
+    let mut state = stage(snapshot_path)?;
+    let (memory, staged) = open_memory(mem_file_path, bytes, is_diff)?;
 
     let order =
         CaptureOrder { since: is_diff.then(|| LABEL.to_owned()), hold: true, overlays: Vec::new() };
@@ -101,15 +106,7 @@ pub fn create(vmm: &Vmm, resources: &Resources, request: &Create) -> Result<()> 
         VERSION,
         &State { resources: resources.clone(), machine: std::mem::take(&mut captured.state) },
     )?;
-    let write = || {
-        let file = match &staged {
-            Some(staged) => staged.as_file().try_clone()?,
-            None => File::options().write(true).open(mem_file_path)?,
-        };
-        file.set_len(bytes)?;
-        write_memory(&file, captured, is_diff)
-    };
-    write().with_context(|| unwritable(mem_file_path))?;
+    write_memory(&memory, captured, is_diff).with_context(|| unwritable(mem_file_path))?;
     let written = state.write_all(&[MAGIC, &body, blake3::hash(&body).as_bytes()].concat());
     written.and_then(|()| state.as_file().sync_all()).with_context(|| unwritable(snapshot_path))?;
     for (file, path) in [(staged, mem_file_path), (Some(state), snapshot_path)] {
@@ -148,6 +145,8 @@ pub fn open(request: &Load) -> Result<(Resources, CpuModel, Source)> {
         obstacles.join("; ")
     );
     let file = open_regular(path)?;
+    // The VMM's mapping keeps this, and with it diffs out of the file.
+    file.lock_shared().with_context(|| format!("cannot lock {}", path.display()))?;
     let (own, wanted) = (file.metadata()?.len(), state.config.memory_bytes());
     ensure!(
         own == wanted,
@@ -169,6 +168,22 @@ fn read_state(path: &Path) -> Result<State> {
     let (body, _): (_, &[u8; 32]) =
         body.with_context(|| format!("{name} is damaged, or cut off"))?;
     frame::read(VERSION, body).with_context(|| format!("cannot read {name}"))
+}
+
+/// Gives the file to write into, and what is to take the name afterwards if that is a new one.
+fn open_memory(path: &Path, bytes: u64, is_diff: bool) -> Result<(File, Option<NamedTempFile>)> {
+    let is_merged = is_diff && path.metadata().is_ok_and(|old| old.is_file() && old.len() == bytes);
+    let old = is_merged.then(|| File::options().read(true).write(true).open(path)).transpose();
+    let old = match old.with_context(|| unwritable(path))? {
+        Some(old) if old.try_lock().is_ok() => return Ok((old, None)),
+        other => other,
+    };
+    let staged = stage(path)?;
+    let fill = || {
+        old.iter().try_for_each(|mut old| io::copy(&mut old, &mut staged.as_file()).map(drop))?;
+        staged.as_file().set_len(bytes).and_then(|()| staged.as_file().try_clone())
+    };
+    Ok((fill().with_context(|| unwritable(path))?, Some(staged)))
 }
 
 /// In a diff a hole means no change, so the pages that were freed are written as zeroes.

@@ -1,14 +1,16 @@
 //! The host's side of the vsock, as Unix sockets. The data passes between them and the VMM directly.
 
 use std::io::Read;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result};
 use mvm_vmm::{Call, Dialing, Vmm};
 use mvm_wire::Fd;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
 use crate::resources::Vsock;
 
@@ -38,7 +40,7 @@ impl Switchboard {
             while let Ok(call) = Call::receive(&calls) {
                 let mut target = path.clone().into_os_string();
                 target.push(format!("_{}", call.host_port));
-                let _ = vmm.answer(call, UnixStream::connect(target).ok().map(Fd::new));
+                let _ = vmm.answer(call, dial(target.as_ref()).ok());
             }
         });
         Ok(())
@@ -49,6 +51,13 @@ impl Drop for Switchboard {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }
+}
+
+/// A listener whose backlog is full refuses, and so holds up no other port's calls.
+fn dial(path: &Path) -> nix::Result<Fd> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let own = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+    socket::connect(own.as_raw_fd(), &UnixAddr::new(path)?).map(|()| Fd::new(own))
 }
 
 /// Whatever goes wrong, the caller sees its socket closed.

@@ -111,7 +111,7 @@ pub async fn export(
     progress: &Progress,
 ) -> Result<u64> {
     let map = MapReader::new(store.clone(), memory(snapshot)?.clone());
-    if files.state == files.memory {
+    if is_same_place(&files.state, &files.memory) {
         return Err(Error::Invalid("the state and the memory need a file each".to_owned()));
     }
     let (state, staged) =
@@ -125,9 +125,18 @@ pub async fn export(
     Ok(map.root().bytes() + snapshot.manifest.payload.len() as u64)
 }
 
-/// Replaces the file, if there is one.
-pub fn write_state(snapshot: &Snapshot, path: &Path) -> Result<()> {
-    place(stage_state(snapshot, path, IfTaken::Replace)?, path, IfTaken::Replace)
+/// A file that holds this very state already is left as it is.
+pub fn write_state(snapshot: &Snapshot, path: &Path, if_taken: IfTaken) -> Result<()> {
+    if read_state(path).is_ok_and(|old| old == snapshot.manifest.payload) {
+        return Ok(());
+    }
+    place(stage_state(snapshot, path, if_taken)?, path, if_taken)
+}
+
+/// Whether two paths name one entry of one folder. It need not exist yet.
+pub fn is_same_place(one: &Path, other: &Path) -> bool {
+    let folder = |path: &Path| std::path::absolute(path).ok()?.parent()?.canonicalize().ok();
+    one.file_name() == other.file_name() && folder(one) == folder(other)
 }
 
 fn open(path: &Path) -> io::Result<File> {

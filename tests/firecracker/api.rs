@@ -54,7 +54,10 @@ fn a_vm_boots_and_its_full_and_diff_snapshots_load() {
             [clone.ask("v"), clone.ask("r")],
             [count, count + 1].map(|it| format!("OK {it}"))
         );
+        let mut sibling = start(&host, &format!("sibling{count}"), "");
+        sibling.load("s.state", "File", "s.memory");
         clone.snapshot(kind, "s");
+        assert_eq!(sibling.ask("v"), format!("OK {count}"));
         assert_eq!(
             [clone.ask("w"), clone.ask("v")],
             [count + 2, count + 3].map(|it| format!("OK {it}"))
@@ -87,6 +90,12 @@ fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
         ("PATCH /machine-config", json!({"cpu_template": "T2"}), "cpu_template \"T2\""),
         ("PATCH /machine-config", json!({"huge_pages": "2M"}), "huge_pages"),
         ("PATCH /machine-config", json!({"vcpu_count": 33}), "1 to 32 vCPUs"),
+        ("PATCH /machine-config", json!({"bogus": null}), "`bogus`"),
+        (
+            "PUT /balloon",
+            json!({"amount_mib": 999, "deflate_on_oom": true}),
+            "more than mem_size_mib",
+        ),
         ("PUT /logger", json!({"module": "vmm"}), "`module`"),
         ("PUT /logger", json!({"log_path": "x".repeat(60_000)}), "at most 51200 bytes"),
         ("PUT /boot-source", json!({"kernel_image_path": "file"}), "not a kernel"),
@@ -133,6 +142,14 @@ fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
     assert_has(&host.fails("firecracker --api-sock api"), "cannot listen on api");
     assert_eq!(vm.ask("v"), "OK 1");
 
+    vm.ok("PATCH /vm", json!({"state": "Paused"}));
+    refuses(
+        &vm,
+        "PUT /snapshot/create",
+        json!({"snapshot_path": "a", "mem_file_path": "./a"}),
+        "a file each",
+    );
+    host.fails("firecracker --api-sock other --key none");
     vm.snapshot("Full", "s");
     flip_a_bit(&host.path("s.state"));
     let body = json!({"snapshot_path": "s.state", "mem_file_path": "s.memory"});

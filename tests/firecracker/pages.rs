@@ -135,6 +135,9 @@ fn export_gives_the_files_back_and_a_diff_is_laid_over_its_parent() {
         ),
         ("export s --firecracker-state new --firecracker-memory b", "it exists"),
         ("serve s --socket state --state-out new", "no socket"),
+        ("serve s --socket new --state-out b", "it exists"),
+        ("serve s --socket new --state-out home/../new", "a path each"),
+        ("export s --firecracker-state new --firecracker-memory home/../new", "a file each"),
         ("restore s", "see `mvm snapshot serve`"),
     ] {
         assert_has(&host.fails(&format!("snapshot {line}")), cause);

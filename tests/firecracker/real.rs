@@ -42,7 +42,9 @@ fn firecracker_restores_its_full_and_diff_snapshots_from_minio_through_mvms_hand
         );
     }
 
-    for (name, arguments, next) in [("a", "Full", 2), ("b", "Diff --record", 3), ("c", "Diff", 3)] {
+    for (name, arguments, next) in
+        [("a", "Full", 2), ("b", "Diff --record --force", 3), ("c", "Diff", 3)]
+    {
         let (server, mut clone) = (start_serving(&host, arguments), start(&host, name));
         clone.load("served", "Uffd", "uffd.sock");
         assert_eq!(clone.ask("v"), format!("OK {next}"));

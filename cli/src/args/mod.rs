@@ -109,7 +109,7 @@ pub enum Command {
     #[command(subcommand)]
     Bench(Box<mvm_bench::Bench>),
     /// Run one VM behind Firecracker's API; a link to mvm named `firecracker` does the same
-    #[command(version = mvm_firecracker::VERSION)]
+    #[command(display_name = "Firecracker", version = mvm_firecracker::RELEASE)]
     Firecracker(mvm_firecracker::Options),
     /// Run the service in the foreground; other commands start it on demand
     Serve,

@@ -146,7 +146,10 @@ pub struct Serve {
     /// Write the state here, for its `snapshot_path`
     #[arg(long, value_name = "FILE")]
     pub state_out: PathBuf,
-    /// Store the pages that this VM touches, for later ones to prefetch
+    /// Replace that file, if it holds anything else
+    #[arg(long)]
+    pub force: bool,
+    /// Store the pages that the VM touches, for later ones to prefetch
     #[arg(long, conflicts_with_all = ["keep", "no_prefetch"])]
     pub record: bool,
     /// Fetch each page at its fault: no working set, no learning and no read-ahead

@@ -45,6 +45,13 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Demo { prepared } => demo::run(out, prepared).await,
         Command::Bench(bench) => bench::run(out, *bench, store()?).await,
         Command::Doctor => doctor::run(out, store()).await,
+        Command::Firecracker(_)
+            if cli.json || cli.no_compression || cli.store.is_some() || cli.key.is_some() =>
+        {
+            Err(anyhow!(
+                "`mvm firecracker` takes none of --store, --key, --no-compression and --json"
+            ))
+        }
         Command::Firecracker(options) => firecracker::run(options).await,
         Command::Lab(args) => lab::run(args),
         Command::Run(args) => run::run(&store_client()?, out, *args).await,

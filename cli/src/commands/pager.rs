@@ -1,5 +1,6 @@
 //! `snapshot serve`: a page handler for Firecracker, in the foreground. It needs no service.
 
+use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{self, Path};
@@ -11,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use mvm_service::Config;
 use mvm_snapshotter::firecracker;
-use mvm_store::{MapReader, PAGE_SIZE, Progress};
+use mvm_store::{IfTaken, MapReader, PAGE_SIZE, Progress};
 use mvm_uffd_handler::{FirecrackerHandler, Prefetch, Served, Serving};
 use mvm_wire::units::size;
 use serde::Serialize;
@@ -41,8 +42,11 @@ pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode
     let store = client.choice.clone().open(&client.home, &config).await?;
     let snapshot = store.find(&args.name).await?;
     let memory = firecracker::memory(&snapshot)?.clone();
+    let is_same = firecracker::is_same_place(&args.socket, &args.state_out);
+    ensure!(!is_same, "the socket and the state need a path each");
     check_free(&args.socket)?;
-    firecracker::write_state(&snapshot, &path::absolute(&args.state_out)?)?;
+    let if_taken = if args.force { IfTaken::Replace } else { IfTaken::Refuse };
+    firecracker::write_state(&snapshot, &path::absolute(&args.state_out)?, if_taken)?;
     let handler = Arc::new(FirecrackerHandler::new(Serving {
         store: store.clone(),
         snapshot: snapshot.manifest.id(),
@@ -62,7 +66,7 @@ pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode
     let note = |served: Result<Served, mvm_uffd_handler::Error>| {
         let failure = served.map(|served| {
             summary.faults += served.counters.faults;
-            touches = served.touches;
+            touches.extend(served.touches);
             served.failure.map(|why| format!("the VMM with pid {} was ended: {why}", served.pid))
         });
         let failure = failure.unwrap_or_else(|error| Some(error.to_string()));
@@ -74,7 +78,8 @@ pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode
     (summary.fetched_bytes, summary.store_requests) =
         (store.traffic().bytes(), store.traffic().requests());
     if result.is_ok() && summary.failed == 0 && !touches.is_empty() {
-        summary.recorded_pages = Some(touches.len().min(mvm_store::Trace::MAX_PAGES));
+        let pages: HashSet<_> = touches.iter().map(|touch| touch.page).collect();
+        summary.recorded_pages = Some(pages.len().min(mvm_store::Trace::MAX_PAGES));
         let (key, maps) = (snapshot.manifest.set_key(), [MapReader::new(store.clone(), memory)]);
         let written = store.write_working_set(key, &maps, touches, &Progress::default()).await;
         result = written.map(drop).context("cannot store the working set");

@@ -155,6 +155,7 @@ impl Resources {
     pub fn set_balloon(&mut self, new: Balloon) -> Result<()> {
         ensure!(new.stats_polling_interval_s == 0, "mvm does not support stats_polling_interval_s");
         ensure!(!new.free_page_hinting, "mvm does not support free_page_hinting");
+        self.machine_config.balloon_pages(new.amount_mib)?;
         self.balloon = Some(new);
         Ok(())
     }

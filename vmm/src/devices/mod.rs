@@ -126,7 +126,9 @@ impl Devices {
         if backends.shapes().len() > MAX_DISKS {
             return Err(Error::Limit(format!("a VM has at most {MAX_DISKS} disks")));
         }
-        if backends.shapes() != state.disks() {
+        // A drive is its owner's, who may have resized it.
+        let (own, saved, disks) = (backends.shapes(), state.disks(), backends.disks.len());
+        if own.len() != saved.len() || own[..disks] != saved[..disks] {
             return Err(Error::BadState("its disks do not fit".to_owned()));
         }
         let irq = |number| IrqLine { vm: vm.clone(), number };
