@@ -9,7 +9,7 @@ use super::Role;
 /// A call, and what its arguments must be.
 pub(super) type Call = (c_long, Only);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Only {
     Any,
     /// The argument at this position has this value.

@@ -59,6 +59,8 @@ fn compile(calls: &[Call], listed: SeccompAction, other: SeccompAction) -> Resul
             let test = |position, how, value| SeccompCondition::new(position, Dword, how, value);
             own.push(SeccompRule::new(match only {
                 Only::Any => continue,
+                // An empty list of rules is what allows all, so it must stay empty.
+                _ if calls.contains(&(call, Only::Any)) => continue,
                 Only::Is(position, value) => vec![test(position, Eq, value)?],
                 Only::Begin(first, second) => vec![test(0, Eq, first)?, test(1, Eq, second)?],
                 Only::Lacks(position, bits) => vec![test(position, MaskedEq(bits), 0)?],

@@ -56,6 +56,7 @@ fn a_call_outside_a_threads_list_ends_the_process_and_is_named() {
         (Vcpu, libc::SYS_sendmsg, [-1, 0, 0, 0], false),
         (Vcpu, libc::SYS_rt_sigaction, [libc::SIGBUS.into(), 0, 0, 0], true),
         (Vcpu, libc::SYS_rt_sigaction, [libc::SIGSYS.into(), 0, 0, 0], false),
+        (Setup, libc::SYS_rt_sigaction, [libc::SIGUSR1.into(), 0, 0, 0], true),
         (Device, libc::SYS_pwrite64, [-1, 0, 0, 0], true),
     ];
     if let Ok(case) = env::var(CASE) {
