@@ -2,11 +2,12 @@
 //!
 //! There is no PIT or RTC. Guests keep time with kvmclock, the TSC and the local APIC's timer.
 
+use kvm_bindings::kvm_irqchip;
 use kvm_bindings::{KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE};
-use kvm_bindings::{kvm_clock_data, kvm_irqchip};
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
 
+use crate::cpu::SavedInstant;
 use crate::error::{Context, Result};
 use crate::state::Saved;
 
@@ -22,21 +23,18 @@ impl Saved for ChipsetState {
 }
 
 impl ChipsetState {
-    pub fn save(vm: &VmFd) -> Result<Self> {
+    pub fn save(vm: &VmFd, clock_ns: u64) -> Result<Self> {
         let mut irqchips = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC]
             .map(|chip_id| kvm_irqchip { chip_id, ..Default::default() });
         for chip in &mut irqchips {
             vm.get_irqchip(chip).context("save an interrupt controller")?;
         }
-        Ok(Self { irqchips, clock_ns: vm.get_clock().context("save the clock")?.clock })
+        Ok(Self { irqchips, clock_ns })
     }
 
     /// The vCPUs must be restored first, because the I/O APIC delivers what was pending.
-    pub fn restore(&self, vm: &VmFd) -> Result<()> {
-        // With KVM_CLOCK_REALTIME among the flags, the guest's monotonic time would leap by the
-        // snapshot's age.
-        let clock = kvm_clock_data { clock: self.clock_ns, ..Default::default() };
-        vm.set_clock(&clock).context("restore the clock")?;
+    pub fn restore(&self, vm: &VmFd, saved: &SavedInstant) -> Result<()> {
+        saved.set_clock_ns(self.clock_ns)?;
         for chip in &self.irqchips {
             vm.set_irqchip(chip).context("restore an interrupt controller")?;
         }

@@ -8,7 +8,7 @@ use mvm_wire::ExitRecord;
 use crate::boot::{self, BootFiles};
 use crate::chipset::ChipsetState;
 use crate::confine::{Role, Standby};
-use crate::cpu::{Frozen, Vcpu, VcpuThreads};
+use crate::cpu::{Frozen, SavedInstant, Vcpu, VcpuThreads};
 use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
 use crate::error::{Error, Result};
 use crate::memory::Ram;
@@ -87,7 +87,8 @@ impl Blank {
         for (vcpu, saved) in self.vcpus.iter_mut().zip(&state.vcpus) {
             vcpu.restore(saved)?;
         }
-        state.chipset.restore(&self.vm.fd)?;
+        let saved = SavedInstant::new(&self.vcpus[0], &state.vcpus[0], self.cpu.tsc_khz);
+        state.chipset.restore(&self.vm.fd, &saved)?;
         let machine = self.finish(state.devices, host)?;
         machine.devices.announce_generation().map(|()| machine)
     }
@@ -129,9 +130,11 @@ pub(crate) struct Still<'a> {
 impl Still<'_> {
     pub fn save(&self) -> Result<MachineState> {
         let Machine { config, cpu, vm, .. } = self.machine;
-        let (devices, (vcpus, chipset)) =
-            self.devices.save_with(|| (self.vcpus.save(), ChipsetState::save(&vm.fd)));
-        let (config, cpu) = (*config, cpu.clone());
-        Ok(MachineState { config, cpu, vcpus: vcpus?, chipset: chipset?, devices })
+        let (devices, rest) = self.devices.save_with(|| {
+            let (vcpus, clock_ns) = self.vcpus.save(cpu.tsc_khz)?;
+            ChipsetState::save(&vm.fd, clock_ns).map(|chipset| (vcpus, chipset))
+        });
+        let ((vcpus, chipset), config, cpu) = (rest?, *config, cpu.clone());
+        Ok(MachineState { config, cpu, vcpus, chipset, devices })
     }
 }

@@ -117,6 +117,9 @@ fn a_restored_machine_saves_the_same_state_but_for_its_clocks() {
     assert_eq!(second.vcpus[0].xsave[144..148], upper);
     let tsc = |state: &MachineState| state.vcpus[0].msrs.iter().find(|msr| msr.0 == TSC).unwrap().1;
     assert!(tsc(&second) >= tsc(&first) && second.chipset.clock_ns >= first.chipset.clock_ns);
+    let by_tsc = (tsc(&second) - tsc(&first)) * 1_000_000 / u64::from(first.cpu.tsc_khz);
+    let skew = by_tsc.abs_diff(second.chipset.clock_ns - first.chipset.clock_ns);
+    assert!(skew < 500_000, "the clocks have parted by {skew} ns");
     for state in [&mut first, &mut second] {
         state.chipset.clock_ns = 0;
         for vcpu in &mut state.vcpus {

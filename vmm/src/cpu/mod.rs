@@ -1,5 +1,6 @@
 //! vCPUs: what they claim to be, their saved state, and the threads that run them.
 
+mod clock;
 mod cpuid;
 mod kick;
 mod model;
@@ -9,6 +10,7 @@ mod threads;
 mod vcpu;
 mod xsave;
 
+pub(crate) use self::clock::SavedInstant;
 pub use self::cpuid::{CpuidLeaf, Register};
 pub use self::model::CpuModel;
 pub(crate) use self::threads::{Frozen, VcpuThreads};

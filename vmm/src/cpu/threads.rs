@@ -9,7 +9,7 @@ use mvm_wire::ExitRecord;
 use parking_lot::{Condvar, Mutex};
 
 use super::kick::Kick;
-use super::{Vcpu, VcpuState};
+use super::{SavedInstant, Vcpu, VcpuState};
 use crate::Activity;
 use crate::confine::Standby;
 use crate::devices::Devices;
@@ -126,8 +126,12 @@ impl Gate {
 }
 
 impl Frozen<'_> {
-    pub fn save(&self) -> Result<Vec<VcpuState>> {
-        self.0.threads.iter().map(|thread| thread.vcpu.lock().save()).collect()
+    /// Also gives what kvmclock read when the first one's TSC was saved.
+    pub fn save(&self, tsc_khz: u32) -> Result<(Vec<VcpuState>, u64)> {
+        let threads = &self.0.threads;
+        let saved = threads.iter().map(|it| it.vcpu.lock().save()).collect::<Result<Vec<_>>>()?;
+        let clock_ns = SavedInstant::new(&threads[0].vcpu.lock(), &saved[0], tsc_khz).clock_ns()?;
+        Ok((saved, clock_ns))
     }
 }
 

@@ -1,0 +1,70 @@
+//! Keeps kvmclock in step with the TSC across a snapshot.
+//!
+//! Each takes an ioctl of its own, and the thread may lose its core in between. Linux compares the two,
+//! and gives the TSC up if they part by half a millisecond. So a snapshot holds kvmclock as it was at
+//! the first vCPU's saved TSC. KVM keeps the other vCPUs' TSCs with that one.
+
+use kvm_bindings::kvm_clock_data;
+
+use super::{Vcpu, VcpuState, msr};
+use crate::error::{Context, Result};
+
+const TOLERANCE_NS: i64 = 100_000;
+/// Setting the clock never takes this long by itself.
+const LONGEST_LEAD_NS: i64 = 300_000;
+const ATTEMPTS: usize = 10;
+
+/// Measures from the instant at which a vCPU's TSC had its saved value.
+pub(crate) struct SavedInstant<'a> {
+    vcpu: &'a Vcpu,
+    tsc: u64,
+    khz: u32,
+}
+
+impl<'a> SavedInstant<'a> {
+    pub fn new(vcpu: &'a Vcpu, saved: &VcpuState, khz: u32) -> Self {
+        let tsc = saved.msrs.iter().find(|it| it.0 == msr::TSC).map_or(0, |it| it.1);
+        Self { vcpu, tsc, khz }
+    }
+
+    /// What kvmclock read then, by the quickest of a few looks.
+    pub fn clock_ns(&self) -> Result<u64> {
+        let mut best = (i64::MAX, 0);
+        for _ in 0..ATTEMPTS {
+            let before = self.elapsed_ns()?;
+            let clock = self.vcpu.vm.fd.get_clock().context("read the clock")?.clock;
+            let after = self.elapsed_ns()?;
+            best = best.min((
+                after.saturating_sub(before),
+                clock.wrapping_sub_signed(before.midpoint(after)),
+            ));
+            if best.0 < TOLERANCE_NS {
+                break;
+            }
+        }
+        Ok(best.1)
+    }
+
+    /// Sets kvmclock so that it read `wanted` then.
+    pub fn set_clock_ns(&self, wanted: u64) -> Result<()> {
+        let mut lead = 0;
+        for _ in 0..ATTEMPTS {
+            let clock = wanted.wrapping_add_signed(self.elapsed_ns()?.saturating_add(lead));
+            // With KVM_CLOCK_REALTIME among the flags, the guest's monotonic time would leap by the
+            // snapshot's age.
+            let data = kvm_clock_data { clock, ..Default::default() };
+            self.vcpu.vm.fd.set_clock(&data).context("restore the clock")?;
+            let late = wanted.wrapping_sub(self.clock_ns()?).cast_signed();
+            if late.saturating_abs() < TOLERANCE_NS {
+                break;
+            }
+            lead = lead.saturating_add(late).clamp(0, LONGEST_LEAD_NS);
+        }
+        Ok(())
+    }
+
+    fn elapsed_ns(&self) -> Result<i64> {
+        let ticks = msr::get(&self.vcpu.fd, &[msr::TSC])?[0].1.wrapping_sub(self.tsc).cast_signed();
+        Ok(ticks.saturating_mul(1_000_000) / i64::from(self.khz.max(1)))
+    }
+}
