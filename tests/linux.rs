@@ -77,6 +77,7 @@ fn a_bzimage_boots_from_the_cache_and_without_one() {
         let host = Host::new();
         host.ok(&run(&linux().bzimage, "--memory 256"));
         assert_eq!(host.ask("vm", "check"), healthy(1, 1));
+        assert_eq!(host.ask("vm", "loader"), "loader 255");
         assert_eq!(files(&host.path("home/cache/kernels")).len(), 1);
         host.ok("stop vm");
 
@@ -84,6 +85,20 @@ fn a_bzimage_boots_from_the_cache_and_without_one() {
         fs::write(host.path("home/cache"), "not a folder").unwrap();
         host.ok(&run(&linux().bzimage, "--memory 256"));
         assert_eq!(host.ask("vm", "check"), healthy(1, 1));
+    });
+}
+
+#[test]
+fn linux_boots_by_its_pvh_entry_and_is_restored() {
+    with_linux(|| {
+        let host = Host::for_images();
+        host.ok(&run(&linux().bzimage, "--boot-protocol pvh --cpus 2 --memory 256"));
+        // Linux gives itself this id in its PVH entry code. By the other protocol, mvm's is 255.
+        assert_eq!(host.ask("vm", "loader"), "loader 176");
+        assert_eq!(host.ask("vm", "check"), healthy(1, 2));
+        host.ok("snapshot create vm s --stop");
+        host.restore("s", "vm");
+        assert_eq!(host.ask("vm", "check"), healthy(2, 2));
     });
 }
 

@@ -20,6 +20,7 @@ mod linux;
 mod live;
 mod long;
 mod pools;
+mod pvh;
 mod restore;
 mod s3;
 mod sharing;

@@ -28,6 +28,11 @@ pub fn witness() -> &'static str {
     &PATH
 }
 
+/// A guest that has only a PVH entry, and prints what it was handed.
+pub fn pvh_guest(target: &Path) {
+    run(Command::new(source("kernels/pvh/build")).arg(target));
+}
+
 /// A stand-in for Firecracker's side of its page-fault protocol.
 pub fn peer() -> &'static str {
     static PATH: LazyLock<String> =

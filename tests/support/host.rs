@@ -162,7 +162,7 @@ impl Host {
     }
 
     pub fn asking(vm: &str, request: &str) -> String {
-        let answer = "^(OK|BAD|check|holding|released|resting)";
+        let answer = "^(OK|BAD|check|holding|released|resting|loader)";
         format!("console {vm} --send {request} --expect {answer} --timeout {}", PATIENCE.as_secs())
     }
 

@@ -19,7 +19,7 @@ pub use nix::sys::signal::Signal::{self, SIGKILL};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-pub use self::fixtures::{build, linux, peer, probe, witness};
+pub use self::fixtures::{build, linux, peer, probe, pvh_guest, witness};
 pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
 pub use self::http::{HttpProxy, Verdict, serve};
 pub use self::images::{busybox_image, export_map};

@@ -7,6 +7,7 @@ use vm_memory::GuestAddress;
 use crate::PAGE_SIZE;
 
 pub const GDT: GuestAddress = GuestAddress(0x500);
+/// Linux's boot parameters, or PVH's start info.
 pub const BOOT_PARAMS: GuestAddress = GuestAddress(0x7000);
 pub const BOOT_STACK: GuestAddress = GuestAddress(0x8ff0);
 /// Six pages, which map the first 4 GiB.

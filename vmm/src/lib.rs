@@ -22,7 +22,7 @@ mod vm;
 #[cfg(test)]
 mod tests;
 
-pub use boot::check_kernel;
+pub use boot::{BootProtocol, check_kernel};
 pub use capture::{CaptureOrder, Captured, Forked};
 pub use config::MachineConfig;
 pub use confine::Protection;

@@ -47,6 +47,7 @@ impl Guest {
             kernel: File::open(path).unwrap(),
             initrd: None,
             cmdline: "witness.heap=4 witness.hot=1".to_owned(),
+            protocol: Default::default(),
         };
         let cpu = CpuModel::of_host().unwrap();
         let boot = |host| Blank::new(config(), cpu)?.boot(files, Default::default(), host);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 use ipnet::Ipv4Net;
-use mvm_service::types::{self, CpuTemplate, Net, Port};
+use mvm_service::types::{self, BootProtocol, CpuTemplate, Net, Port};
 use mvm_store::Name;
 use mvm_vmm::Allow;
 use mvm_wire::units::{parse_duration, parse_memory};
@@ -77,6 +77,9 @@ pub struct Machine {
     /// An x86-64 kernel, as an ELF file or a bzImage [default: the distribution's]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
+    /// How to enter it; auto takes PVH if the kernel has that entry and is not Linux [default: auto]
+    #[arg(long, value_name = "auto|linux|pvh")]
+    pub boot_protocol: Option<BootProtocol>,
     /// An initramfs, for a kernel without an image
     #[arg(long, value_name = "FILE", conflicts_with = "image")]
     pub initrd: Option<PathBuf>,

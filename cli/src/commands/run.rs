@@ -61,6 +61,7 @@ async fn request(client: &Client, args: Run) -> Result<RunVm> {
         attach: image.is_some() && !args.detach,
         image,
         kernel: Some(kernel),
+        boot_protocol: machine.boot_protocol,
         initrd: machine.initrd.map(path::absolute).transpose()?,
         cmdline: machine.cmdline.unwrap_or_default(),
         memory_bytes: machine.memory,

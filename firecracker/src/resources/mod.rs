@@ -9,7 +9,10 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use mvm_vmm::{BalloonSettings, Fittings, MAX_DISKS, MachineConfig, PAGE_SIZE, RateLimits, Source};
+use mvm_vmm::{
+    BalloonSettings, BootProtocol, Fittings, MAX_DISKS, MachineConfig, PAGE_SIZE, RateLimits,
+    Source,
+};
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
@@ -198,14 +201,14 @@ impl Resources {
         let (own, rest) = args.split_at(args.find(" -- ").unwrap_or(args.len()));
         let root = self.drives.first().and_then(Drive::root_arguments).unwrap_or_default();
         let cmdline = format!("{} {root}{rest}", own.trim()).trim().to_owned();
-        Ok(Source::Boot { kernel, initrd, cmdline, fittings })
+        Ok(Source::Boot { kernel, initrd, cmdline, protocol: BootProtocol::Auto, fittings })
     }
 }
 
 impl BootSource {
     fn open(&self) -> Result<(Fd, Option<Fd>)> {
         let kernel = open_regular(&self.kernel_image_path)?;
-        mvm_vmm::check_kernel(&kernel)
+        mvm_vmm::check_kernel(&kernel, BootProtocol::Auto)
             .with_context(|| self.kernel_image_path.display().to_string())?;
         Ok((
             Fd::new(kernel),

@@ -73,7 +73,9 @@ pub(crate) async fn run(
         .or(has_agent.then(|| Initrd::Agent(host.program("mvm-agent"))));
     let kernel = request.kernel.map_or_else(|| Kernel::find().map(|kernel| kernel.image), Ok)?;
     let cache = host.home.kernel_cache();
-    let mut files = spawn_blocking(move || boot_files::open(&kernel, initrd, &cache)).await??;
+    let protocol = request.boot_protocol.unwrap_or_default().into();
+    let mut files =
+        spawn_blocking(move || boot_files::open(&kernel, protocol, initrd, &cache)).await??;
     files.sample.extend(image.iter().flat_map(|image| image.id.to_string().into_bytes()));
     let (own, disks) = (&host.cpu().await?.model, layout.disks.len());
     let cpu =
@@ -86,7 +88,13 @@ pub(crate) async fn run(
     };
     let blueprint = Blueprint {
         cpu,
-        source: Source::Boot { kernel: files.kernel, initrd: files.initrd, cmdline, fittings },
+        source: Source::Boot {
+            kernel: files.kernel,
+            initrd: files.initrd,
+            cmdline,
+            protocol,
+            fittings,
+        },
         disks: disks::plan(&layout, disk_bases, Vec::new()),
         descent: Descent {
             layout,

@@ -5,6 +5,7 @@ use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use mvm_vmm::{BootProtocol, check_kernel};
 use mvm_wire::Fd;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
@@ -23,10 +24,15 @@ pub(super) struct BootFiles {
     pub sample: Vec<u8>,
 }
 
-pub(super) fn open(kernel: &Path, initrd: Option<Initrd>, cache: &Path) -> Result<BootFiles> {
+pub(super) fn open(
+    kernel: &Path,
+    protocol: BootProtocol,
+    initrd: Option<Initrd>,
+    cache: &Path,
+) -> Result<BootFiles> {
     let mut file = open_regular("use the kernel", kernel)?;
-    mvm_vmm::check_kernel(&file)
-        .map_err(|why| Error::Invalid(format!("{} is {why}", kernel.display())))?;
+    let refusal = |why| Error::Invalid(format!("{} is {why}", kernel.display()));
+    check_kernel(&file, BootProtocol::Auto).map_err(refusal)?;
     let initrd = initrd.map(|initrd| match initrd {
         Initrd::File(path) => open_regular("use the initramfs", &path),
         Initrd::Agent(agent) => {
@@ -44,10 +50,12 @@ pub(super) fn open(kernel: &Path, initrd: Option<Initrd>, cache: &Path) -> Resul
         sample.extend(read.map_err(Error::system("read the boot files"))?.len().to_le_bytes());
     }
     match mvm_linux::cached_elf(&file, cache).and_then(|elf| elf.map(File::open).transpose()) {
-        Ok(Some(elf)) if mvm_vmm::check_kernel(&elf).is_ok() => file = elf,
+        Ok(Some(elf)) if check_kernel(&elf, BootProtocol::Auto).is_ok() => file = elf,
         Ok(_) => {}
         Err(error) => tracing::warn!("{} must unpack itself: {error}", kernel.display()),
     }
+    // Only now, since a bzImage's PVH entry is in its ELF form.
+    check_kernel(&file, protocol).map_err(refusal)?;
     Ok(BootFiles { kernel: Fd::new(file), initrd: initrd.map(Fd::new), sample })
 }
 

@@ -1,5 +1,6 @@
 //! The bodies and headers of the REST API. The CLI's `--json` prints the replies as they are.
 
+mod boot;
 mod images;
 mod instance;
 mod limits;
@@ -16,6 +17,7 @@ use mvm_store::Name;
 use mvm_wire::units::parse_duration;
 use serde::{Deserialize, Deserializer, Serialize};
 
+pub use self::boot::*;
 pub use self::images::*;
 pub use self::instance::*;
 pub use self::limits::*;

@@ -8,7 +8,7 @@ use mvm_store::{Name, SnapshotId};
 use mvm_vmm::Protection;
 use serde::{Deserialize, Serialize};
 
-use super::{CpuTemplate, Instance, Limits, Port, given};
+use super::{BootProtocol, CpuTemplate, Instance, Limits, Port, given};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -17,6 +17,7 @@ pub struct RunVm {
     pub instance: Instance,
     pub image: Option<Name>,
     pub kernel: Option<PathBuf>,
+    pub boot_protocol: Option<BootProtocol>,
     pub initrd: Option<PathBuf>,
     #[serde(default)]
     pub cmdline: String,

@@ -3,17 +3,18 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use linux_loader::elf::{ELFCLASS64, Elf64_Ehdr, Elf64_Phdr, PT_LOAD};
+use linux_loader::elf::{ELFCLASS64, Elf64_Ehdr, Elf64_Phdr, PT_INTERP, PT_LOAD};
 use linux_loader::loader::bootparam::{XLF_KERNEL_64, setup_header};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use vm_memory::{ByteValued, GuestAddress, GuestMemoryMmap};
 
+use super::BootProtocol;
+use super::notes::Notes;
 use crate::error::{Error, Result};
 use crate::layout;
 
 const ELF_EXECUTABLE: u16 = 2;
 const ELF_X86_64: u16 = 62;
-const ELF_INTERPRETER: u32 = 3;
 const SETUP_HEADER_OFFSET: u64 = 0x1f1;
 const SETUP_HEADER_MAGIC: u32 = u32::from_le_bytes(*b"HdrS");
 const BZIMAGE_64_BIT_ENTRY: u64 = 0x200;
@@ -21,24 +22,38 @@ const BZIMAGE_64_BIT_ENTRY: u64 = 0x200;
 /// What a kernel file's headers say.
 pub(super) struct KernelImage {
     /// The memory that it needs reaches up to here.
-    end: u64,
-    /// `None` for an ELF file.
-    bzimage: Option<setup_header>,
+    pub end: u64,
+    pub entry: Entry,
+    is_bzimage: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Entry {
+    Linux { address: GuestAddress, header: setup_header },
+    Pvh { address: GuestAddress, is_linux: bool },
 }
 
 impl KernelImage {
-    pub fn examine(file: &File) -> Result<Self> {
+    pub fn examine(file: &File, protocol: BootProtocol) -> Result<Self> {
         let len = file.metadata().map_err(|cause| refuse(&cause.to_string()))?.len();
         let elf = read::<Elf64_Ehdr>(file, 0).filter(|elf| elf.e_ident.starts_with(b"\x7fELF"));
         let setup = read::<setup_header>(file, SETUP_HEADER_OFFSET);
         match (elf, setup.filter(|setup| { setup.header } == SETUP_HEADER_MAGIC)) {
-            (Some(elf), _) => Self::examine_elf(file, len, &elf),
+            (Some(elf), _) => Self::examine_elf(file, len, &elf, protocol),
+            (None, Some(_)) if protocol == BootProtocol::Pvh => {
+                Err(refuse("a bzImage that cannot be unpacked has no PVH entry point"))
+            }
             (None, Some(setup)) => Self::examine_bzimage(len, setup),
             (None, None) => Err(refuse("it is neither an ELF file nor a bzImage")),
         }
     }
 
-    fn examine_elf(file: &File, len: u64, elf: &Elf64_Ehdr) -> Result<Self> {
+    fn examine_elf(
+        file: &File,
+        len: u64,
+        elf: &Elf64_Ehdr,
+        protocol: BootProtocol,
+    ) -> Result<Self> {
         if elf.e_ident[4] != ELFCLASS64 || elf.e_machine != ELF_X86_64 {
             return Err(refuse("it is not built for x86-64"));
         }
@@ -47,20 +62,22 @@ impl KernelImage {
         };
         let segments: Option<Vec<Elf64_Phdr>> = (0..elf.e_phnum).map(header).collect();
         let mut segments = segments.ok_or_else(|| refuse("it is cut off"))?;
-        if elf.e_type != ELF_EXECUTABLE || segments.iter().any(|s| s.p_type == ELF_INTERPRETER) {
+        if elf.e_type != ELF_EXECUTABLE || segments.iter().any(|s| s.p_type == PT_INTERP) {
             return Err(refuse("it is a program or a library"));
         }
+        let notes = Notes::read(file, &segments);
         segments.retain(|segment| segment.p_type == PT_LOAD && segment.p_memsz > 0);
         let span = |s: &Elf64_Phdr| s.p_paddr..s.p_paddr.saturating_add(s.p_memsz.max(s.p_filesz));
         if segments.iter().any(|s| s.p_offset.saturating_add(s.p_filesz) > len) {
-            Err(refuse("it is cut off"))
-        } else if segments.iter().any(|segment| segment.p_paddr < layout::KERNEL.0) {
-            Err(refuse("it loads below 1 MiB"))
-        } else if !segments.iter().any(|segment| span(segment).contains(&elf.e_entry)) {
-            Err(refuse("its entry point is not a physical address inside it"))
-        } else {
-            Ok(Self { end: segments.iter().map(|s| span(s).end).max().unwrap_or(0), bzimage: None })
+            return Err(refuse("it is cut off"));
         }
+        if segments.iter().any(|segment| segment.p_paddr < layout::KERNEL.0) {
+            return Err(refuse("it loads below 1 MiB"));
+        }
+        let is_inside = |address| segments.iter().any(|segment| span(segment).contains(&address));
+        let entry = Entry::of_elf(elf.e_entry, &notes, protocol, is_inside).map_err(refuse)?;
+        let end = segments.iter().map(|segment| span(segment).end).max().unwrap_or(0);
+        Ok(Self { end, entry, is_bzimage: false })
     }
 
     fn examine_bzimage(len: u64, setup: setup_header) -> Result<Self> {
@@ -72,31 +89,51 @@ impl KernelImage {
         }
         // It is loaded at 1 MiB, and unpacks itself at its preferred address.
         let unpacked = setup.pref_address.saturating_add(setup.init_size.into());
-        Ok(Self { end: unpacked.max(layout::KERNEL.0 + len), bzimage: Some(setup) })
+        let address = GuestAddress(layout::KERNEL.0 + BZIMAGE_64_BIT_ENTRY);
+        let entry = Entry::Linux { address, header: setup };
+        Ok(Self { end: unpacked.max(layout::KERNEL.0 + len), entry, is_bzimage: true })
     }
 
-    pub(super) fn end(&self) -> u64 {
-        self.end
-    }
-
-    /// Returns the entry point, and the header to pass to it.
-    pub(super) fn load(
-        &self,
-        memory: &GuestMemoryMmap,
-        file: &mut File,
-    ) -> Result<(GuestAddress, setup_header)> {
-        let loaded = match self.bzimage {
-            Some(_) => BzImage::load(memory, Some(layout::KERNEL), file, None),
-            None => Elf::load(memory, None, file, Some(layout::KERNEL)),
+    pub fn load(&self, memory: &GuestMemoryMmap, file: &mut File) -> Result<()> {
+        let loaded = if self.is_bzimage {
+            BzImage::load(memory, Some(layout::KERNEL), file, None)
+        } else {
+            // With an offset, it leaves the notes alone.
+            Elf::load(memory, Some(GuestAddress(0)), file, None)
         };
-        let loaded = loaded.map_err(|cause| refuse(&cause.to_string()))?;
-        Ok(match loaded.setup_header {
-            Some(setup) => (GuestAddress(loaded.kernel_load.0 + BZIMAGE_64_BIT_ENTRY), setup),
-            None => {
-                let (boot_flag, header) = (0xaa55, SETUP_HEADER_MAGIC);
-                (loaded.kernel_load, setup_header { boot_flag, header, ..Default::default() })
+        loaded.map(drop).map_err(|cause| refuse(&cause.to_string()))
+    }
+}
+
+impl Entry {
+    /// `own` is the entry point in the ELF header.
+    fn of_elf(
+        own: u64,
+        &Notes { pvh_entry, is_linux }: &Notes,
+        protocol: BootProtocol,
+        is_inside: impl Fn(u64) -> bool,
+    ) -> Result<Self, &'static str> {
+        let pvh_entry = pvh_entry.map(u64::from);
+        let has_own = is_inside(own) && pvh_entry != Some(own);
+        let by_pvh = match protocol {
+            BootProtocol::Auto => pvh_entry.is_some() && !(is_linux && has_own),
+            BootProtocol::Linux => false,
+            BootProtocol::Pvh => true,
+        };
+        match (by_pvh, pvh_entry) {
+            (true, None) => Err("it has no PVH entry point (the note XEN_ELFNOTE_PHYS32_ENTRY)"),
+            (true, Some(entry)) if is_inside(entry) => {
+                Ok(Self::Pvh { address: GuestAddress(entry), is_linux })
             }
-        })
+            (true, Some(_)) => Err("its PVH entry point is not a physical address inside it"),
+            (false, _) if has_own => {
+                let (boot_flag, header) = (0xaa55, SETUP_HEADER_MAGIC);
+                let header = setup_header { boot_flag, header, ..Default::default() };
+                Ok(Self::Linux { address: GuestAddress(own), header })
+            }
+            (false, Some(_)) => Err("it has only a PVH entry point; leave out --boot-protocol"),
+            (false, None) => Err("its entry point is not a physical address inside it"),
+        }
     }
 }
 

@@ -1,16 +1,19 @@
-//! Direct boot by Linux's 64-bit protocol, with no firmware.
+//! Direct boot by Linux's 64-bit protocol or by PVH, with no firmware.
 
 mod acpi;
 mod kernel;
-mod long_mode;
+mod linux;
+mod notes;
+mod pvh;
 
 use std::fs::File;
 use std::io::{self, Seek};
 
-use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
+use linux_loader::loader::bootparam::boot_e820_entry;
+use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use self::kernel::KernelImage;
+use self::kernel::{Entry, KernelImage};
 use crate::cpu::Vcpu;
 use crate::error::{Context, Error, Result};
 use crate::{MachineConfig, PAGE_SIZE, layout};
@@ -22,16 +25,35 @@ const BASE_CMDLINE: &str = "console=ttyS0 reboot=k,panic_warm panic=-1 pci=off";
 const MAX_CMDLINE: usize = 1980;
 /// Every 64-bit Linux can reach an initramfs below this.
 const INITRD_LIMIT: u64 = 2 << 30;
+const RFLAGS_RESERVED: u64 = 2;
+
+/// How a kernel is entered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BootProtocol {
+    /// PVH for a kernel that has that entry and is not Linux, or that has no other.
+    #[default]
+    Auto,
+    Linux,
+    Pvh,
+}
 
 pub(crate) struct BootFiles {
     pub kernel: File,
     pub initrd: Option<File>,
     pub cmdline: String,
+    pub protocol: BootProtocol,
 }
 
-/// Checks that a file is a kernel that can be booted.
-pub fn check_kernel(file: &File) -> Result<()> {
-    KernelImage::examine(file).map(drop)
+/// What either protocol tells a kernel, besides what lies at fixed addresses.
+struct Handover {
+    /// Its start and its length.
+    initrd: Option<(GuestAddress, u64)>,
+    memory_map: Vec<boot_e820_entry>,
+}
+
+/// Checks that a file is a kernel that can be booted by `protocol`.
+pub fn check_kernel(file: &File, protocol: BootProtocol) -> Result<()> {
+    KernelImage::examine(file, protocol).map(drop)
 }
 
 /// Fills `memory`, and points `vcpu` at the kernel's entry.
@@ -47,30 +69,37 @@ pub(crate) fn load(
         let problem = format!("a kernel command line has at most {MAX_CMDLINE} bytes, none NUL");
         return Err(Error::Limit(problem));
     }
-    let image = KernelImage::examine(&files.kernel)?;
+    let image = KernelImage::examine(&files.kernel, files.protocol)?;
     let initrd_len = files.initrd.as_ref().map(File::metadata).transpose();
     let initrd_len = initrd_len.context("examine the initramfs")?.map_or(0, |file| file.len());
-    let initrd_start = place_initrd(config, image.end(), initrd_len)?;
+    let initrd_start = place_initrd(config, image.end, initrd_len)?;
 
-    let (entry, mut hdr) = image.load(memory, &mut files.kernel)?;
-    hdr.type_of_loader = 0xff;
-    hdr.cmd_line_ptr = low(layout::CMDLINE.0);
+    image.load(memory, &mut files.kernel)?;
     if let Some(initrd) = &mut files.initrd {
         initrd.rewind().context("read the initramfs")?;
         let read = memory.read_exact_volatile_from(initrd_start, initrd, low(initrd_len) as usize);
         read.map_err(io::Error::other).context("read the initramfs")?;
-        (hdr.ramdisk_image, hdr.ramdisk_size) = (low(initrd_start.0), low(initrd_len));
     }
-
-    let mut params = boot_params { hdr, acpi_rsdp_addr: layout::ACPI.0, ..Default::default() };
-    for entry in memory_map(config) {
-        params.e820_table[usize::from(params.e820_entries)] = entry;
-        params.e820_entries += 1;
-    }
-    write(memory, layout::BOOT_PARAMS, vm_memory::ByteValued::as_slice(&params))?;
-    write(memory, layout::CMDLINE, format!("{BASE_CMDLINE} {cmdline}\0").as_bytes())?;
+    // A unikernel would take Linux's options for its application's arguments.
+    let cmdline = match image.entry {
+        Entry::Pvh { is_linux: false, .. } => format!("{cmdline}\0"),
+        _ => format!("{BASE_CMDLINE} {cmdline}\0"),
+    };
+    write(memory, layout::CMDLINE, cmdline.as_bytes())?;
     write(memory, layout::ACPI, &acpi::tables(config.cpus(), slots))?;
-    long_mode::enter(memory, &vcpu.fd, entry)
+
+    let initrd = files.initrd.map(|_| (initrd_start, initrd_len));
+    let handover = Handover { initrd, memory_map: memory_map(config) };
+    match image.entry {
+        Entry::Linux { address, header } => {
+            write(memory, layout::BOOT_PARAMS, &linux::parameters(header, &handover))?;
+            linux::enter(memory, &vcpu.fd, address)
+        }
+        Entry::Pvh { address, .. } => {
+            write(memory, layout::BOOT_PARAMS, &pvh::start_info(&handover))?;
+            pvh::enter(memory, &vcpu.fd, address)
+        }
+    }
 }
 
 /// As high as it can go, which leaves the kernel room to grow.

@@ -16,7 +16,7 @@ use serde_bytes::ByteBuf;
 pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::server::serve;
 use crate::{Backing, CaptureOrder, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
-use crate::{Call, DriveFile, Fittings, Protection, RateLimits};
+use crate::{BootProtocol, Call, DriveFile, Fittings, Protection, RateLimits};
 
 const VERSION: u32 = 1;
 /// With this argument, the program only confines itself, and prints the layers that it got.
@@ -54,6 +54,8 @@ pub enum Source {
         kernel: Fd,
         initrd: Option<Fd>,
         cmdline: String,
+        #[serde(default)]
+        protocol: BootProtocol,
         fittings: Fittings,
     },
     Restore {

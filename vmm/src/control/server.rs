@@ -124,9 +124,9 @@ fn build(
     let (host, lazy) = (Host { backends, exits, crew }, mapper.finish()?);
     setup.reply(&lazy)?;
     let machine = match source {
-        Source::Boot { kernel, initrd, cmdline, fittings } => {
+        Source::Boot { kernel, initrd, cmdline, protocol, fittings } => {
             let (kernel, initrd) = (owned(kernel)?, initrd.map(owned).transpose()?);
-            blank.boot(BootFiles { kernel, initrd, cmdline }, fittings, host)?
+            blank.boot(BootFiles { kernel, initrd, cmdline, protocol }, fittings, host)?
         }
         Source::Restore { state, .. } => blank.restore(MachineState::decode(&state)?, host)?,
     };

@@ -1,22 +1,36 @@
-//! The CPU state that the 64-bit boot protocol promises: flat segments and an identity mapping.
+//! Linux's 64-bit boot protocol: boot parameters, flat segments and an identity mapping.
 
 use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
-use vm_memory::{GuestAddress, GuestMemoryMmap};
+use linux_loader::loader::bootparam::{boot_params, setup_header};
+use vm_memory::{ByteValued, GuestAddress, GuestMemoryMmap};
 use zerocopy::IntoBytes;
 
-use super::write;
+use super::{Handover, RFLAGS_RESERVED, low, write};
 use crate::error::{Context, Result};
 use crate::layout;
 
 const CR0_PROTECTED_PAGED: u64 = 1 << 31 | 1 << 4 | 1;
 const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE: u64 = 1 << 10 | 1 << 8;
-const RFLAGS_RESERVED: u64 = 2;
 
 /// The protocol wants code at selector 0x10 and data at 0x18.
 const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 const GDT_LIMIT: u16 = 4 * 8 - 1;
+
+pub(super) fn parameters(mut hdr: setup_header, handover: &Handover) -> Vec<u8> {
+    hdr.type_of_loader = 0xff;
+    hdr.cmd_line_ptr = low(layout::CMDLINE.0);
+    if let Some((start, len)) = handover.initrd {
+        (hdr.ramdisk_image, hdr.ramdisk_size) = (low(start.0), low(len));
+    }
+    let mut params = boot_params { hdr, acpi_rsdp_addr: layout::ACPI.0, ..Default::default() };
+    for &entry in &handover.memory_map {
+        params.e820_table[usize::from(params.e820_entries)] = entry;
+        params.e820_entries += 1;
+    }
+    params.as_slice().to_vec()
+}
 
 pub(super) fn enter(memory: &GuestMemoryMmap, vcpu: &VcpuFd, entry: GuestAddress) -> Result<()> {
     write(memory, layout::GDT, GDT.as_bytes())?;

@@ -1,0 +1,68 @@
+//! The PVH boot protocol: a start info structure, and 32-bit protected mode without paging.
+
+use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment};
+use kvm_ioctls::VcpuFd;
+use linux_loader::loader::elf::start_info::{
+    hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info,
+};
+use vm_memory::{ByteValued, GuestAddress, GuestMemoryMmap};
+use zerocopy::IntoBytes;
+
+use super::{Handover, RFLAGS_RESERVED, low, write};
+use crate::error::{Context, Result};
+use crate::layout;
+
+const MAGIC: u32 = 0x336e_c578;
+/// The first version with a memory map.
+const VERSION: u32 = 1;
+/// With the bit that cannot be cleared.
+const CR0_PROTECTED: u64 = 1 << 4 | 1;
+
+/// Code, data and a busy TSS, as the registers have them.
+const GDT: [u64; 4] = [0, 0x00cf_9b00_0000_ffff, 0x00cf_9300_0000_ffff, 0x0000_8b00_0000_0067];
+const GDT_LIMIT: u16 = 4 * 8 - 1;
+
+/// The start info, followed by the list of modules and the memory map that it points to.
+pub(super) fn start_info(handover: &Handover) -> Vec<u8> {
+    let mut bytes = vec![0; size_of::<hvm_start_info>()];
+    let end = |bytes: &[u8]| layout::BOOT_PARAMS.0 + bytes.len() as u64;
+    let mut info = hvm_start_info {
+        magic: MAGIC,
+        version: VERSION,
+        cmdline_paddr: layout::CMDLINE.0,
+        rsdp_paddr: layout::ACPI.0,
+        memmap_entries: low(handover.memory_map.len() as u64),
+        ..Default::default()
+    };
+    if let Some((start, size)) = handover.initrd {
+        (info.nr_modules, info.modlist_paddr) = (1, end(&bytes));
+        bytes.extend(hvm_modlist_entry { paddr: start.0, size, ..Default::default() }.as_slice());
+    }
+    info.memmap_paddr = end(&bytes);
+    for range in &handover.memory_map {
+        let (addr, size, type_) = (range.addr, range.size, range.r#type);
+        bytes.extend(hvm_memmap_table_entry { addr, size, type_, reserved: 0 }.as_slice());
+    }
+    bytes[..size_of::<hvm_start_info>()].copy_from_slice(info.as_slice());
+    bytes
+}
+
+pub(super) fn enter(memory: &GuestMemoryMmap, vcpu: &VcpuFd, entry: GuestAddress) -> Result<()> {
+    write(memory, layout::GDT, GDT.as_bytes())?;
+
+    let present = kvm_segment { present: 1, ..Default::default() };
+    let flat = kvm_segment { limit: u32::MAX, s: 1, g: 1, db: 1, ..present };
+    let data = kvm_segment { selector: 0x10, type_: 0x3, ..flat };
+    let mut sregs = vcpu.get_sregs().context("read the system registers")?;
+    sregs.cs = kvm_segment { selector: 0x08, type_: 0xb, ..flat };
+    [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [data; 5];
+    sregs.tr = kvm_segment { selector: 0x18, type_: 0xb, limit: 0x67, ..present };
+    sregs.gdt = kvm_dtable { base: layout::GDT.0, limit: GDT_LIMIT, ..Default::default() };
+    sregs.idt = kvm_dtable::default();
+    (sregs.cr0, sregs.cr4, sregs.efer) = (CR0_PROTECTED, 0, 0);
+    vcpu.set_sregs(&sregs).context("set the system registers")?;
+
+    let (rip, rbx) = (entry.0, layout::BOOT_PARAMS.0);
+    let regs = kvm_regs { rip, rbx, rflags: RFLAGS_RESERVED, ..Default::default() };
+    vcpu.set_regs(&regs).context("set the registers")
+}
