@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -56,6 +56,38 @@ fn each_kind_keeps_its_samples_writes_its_plots_and_leaves_nothing_else() {
         assert!(host.path(&format!("out/{kind}.json")).exists());
     }
     assert_eq!(host.names("snapshot list").len(), 0);
+}
+
+#[test]
+fn what_a_host_lacks_for_a_workload_is_named_and_the_rest_is_measured() {
+    let mut host = Host::new();
+    host.install();
+    host.set("PATH", host.path("nothing"));
+    let line = "guest --places runc,process --workloads go,node,syscall,http --duration 10ms";
+    let report = bench(&mut host, &format!("{line} --runs 2 --output out"));
+    let skipped = json!([
+        {"name": "*/go", "reason": "there is no `go` on the PATH"},
+        {"name": "*/node", "reason": "there is no `node` on the PATH"},
+        {"name": "runc/*", "reason": "there is no `runc` on the PATH"},
+    ]);
+    assert_eq!(report["skipped"], skipped);
+    assert_eq!(report["series"].as_array().unwrap().len(), 3);
+    for name in ["syscall/time", "http-rate/rate", "http-bytes/throughput"] {
+        assert_eq!(samples(&report, &format!("process/{name}")), 2);
+        assert!(host.path(&format!("out/guest-{}.svg", name.replace('/', "-"))).exists());
+    }
+    assert_has(&host.ok(&format!("bench {line} --runs 1")), "\nrunc/*   there is no `runc`");
+
+    for (status, flags, cause) in [
+        (1, "--places runc", "none of what was asked for can be run"),
+        (1, "--size 1G", "needs a --memory of 4096 MiB"),
+        (1, "--duration 2m", "shorter than --timeout"),
+        (2, "--workloads disk", "block"),
+        (2, "--places mvm", "restored"),
+        (2, "--bursts 0", "--bursts"),
+    ] {
+        assert_has(&host.exits(status, &format!("bench guest {flags}")), cause);
+    }
 }
 
 #[test]

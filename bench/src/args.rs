@@ -8,8 +8,19 @@ use clap::{ArgGroup, Args, Subcommand};
 use mvm_wire::units::{parse_duration, parse_memory};
 use regex::Regex;
 
+use crate::sandbox::Sandboxes;
+
 #[derive(Debug, Subcommand)]
 pub enum Bench {
+    #[command(flatten)]
+    Snapshots(Box<Kind>),
+    /// Run the same workloads in a booted VM, a restored VM, a runc container and a plain process
+    Guest(Box<Sandboxes>),
+}
+
+// The benchmarks of snapshots, which share a guest and a request. A doc comment would become help.
+#[derive(Debug, Subcommand)]
+pub enum Kind {
     /// Time restores until the guest runs, and until its first reply
     Restore(Restore),
     /// Time a VM's first snapshot and its later ones, and count the bytes that they store
@@ -179,8 +190,8 @@ pub(crate) struct RequestArgs {
     pub command: Vec<String>,
 }
 
-impl Bench {
-    pub(crate) fn kind(&self) -> &'static str {
+impl Kind {
+    pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Restore(_) => "restore",
             Self::Snapshot(_) => "snapshot",
@@ -223,7 +234,7 @@ impl Bench {
     }
 }
 
-fn count() -> RangedU64ValueParser<usize> {
+pub(crate) fn count() -> RangedU64ValueParser<usize> {
     (1..=100_000).into()
 }
 
@@ -247,9 +258,9 @@ pub(crate) mod tests {
 
     use super::*;
 
-    pub fn parse(line: &str) -> Result<Bench, clap::Error> {
-        let command = Bench::augment_subcommands(Command::new("bench").no_binary_name(true));
-        Bench::from_arg_matches(&command.try_get_matches_from(line.split(' '))?)
+    pub fn parse(line: &str) -> Result<Kind, clap::Error> {
+        let command = Kind::augment_subcommands(Command::new("bench").no_binary_name(true));
+        Kind::from_arg_matches(&command.try_get_matches_from(line.split(' '))?)
     }
 
     #[test]

@@ -1,7 +1,8 @@
-//! Blocking HTTP/1.1 over a Unix socket. It is the one client for both systems, and has no runtime
+//! Blocking HTTP/1.1 over a socket. It is the one client for both systems, and has no runtime
 //! or thread of its own to add to their times.
 
-use std::io::Write;
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, ensure};
@@ -11,8 +12,8 @@ use serde_json::Value;
 use crate::patience::Patience;
 
 /// It stays open between calls, so that it can be opened before a clock starts.
-pub struct Connection {
-    stream: UnixStream,
+pub struct Connection<S = UnixStream> {
+    stream: S,
     /// Complete lines, for every request.
     headers: String,
     patience: Patience,
@@ -24,8 +25,8 @@ pub struct Response {
     pub body: Vec<u8>,
 }
 
-impl Connection {
-    pub fn new(stream: UnixStream, headers: &[(&str, &str)], patience: Patience) -> Self {
+impl<S: Read + Write + AsFd> Connection<S> {
+    pub fn new(stream: S, headers: &[(&str, &str)], patience: Patience) -> Self {
         let headers = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         Self { stream, headers, patience }
     }
@@ -78,7 +79,6 @@ impl Response {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Read;
     use std::net::Shutdown;
 
     use serde_json::json;

@@ -23,11 +23,7 @@ impl Usage {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let field = |name: &str| -> Result<u64> {
-            let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-            let value = value.with_context(|| format!("there is no {name}"))?;
-            Ok(value.trim_end_matches("kB").trim().parse::<u64>()? << 10)
-        };
+        let field = |name| field(text, name);
         Ok(Self {
             anonymous: field("Pss_Anon")?,
             files: field("Pss_File")?,
@@ -35,6 +31,17 @@ impl Usage {
             page_tables: field("VmPTE")?,
         })
     }
+}
+
+/// What the host could give to new processes.
+pub fn available() -> Result<u64> {
+    field(&fs::read_to_string("/proc/meminfo")?, "MemAvailable")
+}
+
+fn field(text: &str, name: &str) -> Result<u64> {
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    let value = value.with_context(|| format!("there is no {name}"))?;
+    Ok(value.trim_end_matches("kB").trim().parse::<u64>()? << 10)
 }
 
 /// The memory allocated to the bases that a page handler holds, whether or not it is mapped.

@@ -11,9 +11,18 @@ use anyhow::{Result, ensure};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 
+use crate::Context;
+
 /// How long a read may block before it looks for an interruption.
 const TICK_MS: u8 = 100;
 const RETRY: Duration = Duration::from_millis(5);
+
+#[derive(Clone)]
+pub struct Limits {
+    /// What the service is told to allow for one step.
+    pub timeout: Duration,
+    pub patience: Patience,
+}
 
 #[derive(Clone)]
 pub struct Patience {
@@ -25,6 +34,13 @@ pub struct Patience {
 pub struct Wait<'a> {
     patience: &'a Patience,
     began: Instant,
+}
+
+impl Limits {
+    pub fn new(timeout: Duration, context: &Context) -> Self {
+        // One call may be several steps, and the service can better say which of them timed out.
+        Self { timeout, patience: Patience::new(timeout * 3, context.stop.clone()) }
+    }
 }
 
 impl Patience {
@@ -39,6 +55,16 @@ impl Patience {
 
     pub fn begin(&self) -> Wait<'_> {
         Wait { patience: self, began: Instant::now() }
+    }
+
+    /// Lets `time` pass.
+    pub fn rest(&self, time: Duration) -> Result<()> {
+        let wait = self.begin();
+        while let Some(left) = time.checked_sub(wait.began.elapsed()) {
+            wait.check()?;
+            thread::sleep(left.min(Duration::from_millis(TICK_MS.into())));
+        }
+        Ok(())
     }
 
     /// Tries again and again, until `attempt` gives a value or fails.

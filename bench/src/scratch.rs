@@ -22,8 +22,9 @@ pub fn create() -> Result<TempDir> {
     folder.context("cannot create a temporary folder; set TMPDIR")
 }
 
-pub fn is_in_memory(folder: &Path) -> bool {
-    statfs(folder).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
+/// All that the lab writes lies in a tmpfs, though under an overlay.
+pub fn is_in_memory(folder: &Path, context: &crate::Context) -> bool {
+    context.is_emulated || statfs(folder).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
 }
 
 /// Drops the files under `folder` from the page cache, and leaves the host's other files there.

@@ -1,30 +1,19 @@
-//! What all benchmarks share: the guest, the private store, the two systems, and the rounds.
+//! What the benchmarks of snapshots share: the guest, the private store, the two systems, and the rounds.
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use tempfile::TempDir;
 
+use crate::args::Kind;
 use crate::firecracker::Firecracker;
 use crate::guest::{self, Guest, Kernel, Request};
 use crate::mvm::{Client, Service, Store};
-use crate::patience::Patience;
+use crate::patience::Limits;
 use crate::report::{Host, Report, Samples, Setup};
-use crate::{Bench, Context, scratch};
-
-/// Longer than the service waits before it replaces the spare VMM that a restore used up.
-const SETTLE: Duration = Duration::from_millis(300);
-
-#[derive(Clone)]
-pub struct Limits {
-    /// What the service is told to allow for one step.
-    pub timeout: Duration,
-    pub patience: Patience,
-}
+use crate::timing::SETTLE;
+use crate::{Context, say, scratch};
 
 pub struct Session {
     pub context: Context,
@@ -42,16 +31,12 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(bench: &Bench, context: Context) -> Result<Self> {
-        let args = bench.common();
-        // Each Firecracker takes three descriptors, and there may be hundreds.
-        mvm_wire::raise_descriptor_limit().context("cannot raise the descriptor limit")?;
-        // One call may be several steps, and the service can better say which of them timed out.
-        let patience = Patience::new(args.timeout * 3, context.stop.clone());
+    pub fn new(kind: &Kind, context: Context) -> Result<Self> {
+        let args = kind.common();
+        let limits = Limits::new(args.timeout, &context);
         let scratch = scratch::create()?;
-        let find = |build| Firecracker::find(build, scratch.path(), patience.clone());
+        let find = |build| Firecracker::find(build, scratch.path(), limits.patience.clone());
         let firecracker = args.firecracker.as_deref().map(find).transpose()?;
-        let limits = Limits { timeout: args.timeout, patience };
         let store = Store::local(&store_folder(&scratch))?;
 
         let service = Service::start(&context.program, scratch.path(), limits.clone())?;
@@ -76,9 +61,9 @@ impl Session {
             store,
             firecracker,
             limits,
-            runs: bench.runs(),
+            runs: kind.runs(),
             concurrency: args.concurrency,
-            records: bench.records(),
+            records: kind.records(),
             is_cold: args.cold_page_cache,
             host,
             scratch,
@@ -168,32 +153,27 @@ impl Session {
         })
     }
 
-    pub fn report(&self, bench: &Bench, samples: Samples) -> Report {
-        let s3_delay = match bench {
-            Bench::Restore(args) if args.s3.is_some() => Some(args.delay.unwrap_or_default()),
+    pub fn report(&self, kind: &Kind, samples: Samples) -> Report {
+        let s3_delay = match kind {
+            Kind::Restore(args) if args.s3.is_some() => Some(args.delay.unwrap_or_default()),
             _ => None,
         };
-        let store_is_in_memory = scratch::is_in_memory(self.folder());
+        let store_is_in_memory = scratch::is_in_memory(self.folder(), &self.context);
         let setup = Setup {
             guest: self.guest.to_string(),
             request: self.request.to_string(),
             runs: self.runs,
-            concurrency: self.concurrency,
+            concurrency: Some(self.concurrency),
             recorded_working_set: self.records,
             // Nothing drops a file of a tmpfs from memory.
             page_cache_is_warm: !self.is_cold || store_is_in_memory,
             store_is_in_memory,
             s3_delay_ms: s3_delay.map(crate::report::millis),
         };
-        Report::new(bench.kind(), setup, self.host.clone(), samples)
+        Report::new(kind.name(), setup, self.host.clone(), samples)
     }
 }
 
 fn store_folder(scratch: &TempDir) -> PathBuf {
     scratch.path().join("store")
-}
-
-/// Tells the user how it is going. Nobody listening is no reason to stop.
-pub fn say(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
 }

@@ -1,5 +1,6 @@
 //! The tests of `.ci/long`, which makes the files that they need.
 
+mod bench;
 mod go_sdk;
 mod kernel;
 mod python;

@@ -1,10 +1,9 @@
 //! Drives a build of Firecracker that the user has, through its API socket and its console.
 
-mod console;
 mod vm;
 
 use std::path::{self, Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
@@ -12,6 +11,7 @@ use tempfile::TempDir;
 pub use self::vm::{HANDLER_SOCKET, Vm};
 use crate::guest::{Kernel, Request};
 use crate::patience::Patience;
+use crate::program::output_of;
 
 const HANDLER: &str = "uffd_on_demand_handler";
 
@@ -46,9 +46,7 @@ impl Firecracker {
     }
 
     pub fn version(&self) -> Result<String> {
-        let output = Command::new(&self.executable).arg("--version").stdin(Stdio::null()).output();
-        let output = output.with_context(|| format!("cannot run {}", self.executable.display()))?;
-        let text = String::from_utf8_lossy(&output.stdout);
+        let text = output_of(Command::new(&self.executable).arg("--version"), &self.patience)?;
         Ok(text.lines().next().unwrap_or_default().trim_start_matches("Firecracker v").to_owned())
     }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::Snapshot;
-use super::console::Console;
+use crate::console::Console;
 use crate::guest::{Kernel, Request};
 use crate::http::Connection;
 use crate::patience::Patience;

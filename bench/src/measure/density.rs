@@ -6,10 +6,11 @@
 use anyhow::{Context, Result};
 
 use super::starts::Peer;
-use super::{at_once, several};
 use crate::memory::{self, Usage};
 use crate::report::{Case, Measure, Sample, Samples};
-use crate::session::{Session, say};
+use crate::say;
+use crate::session::Session;
+use crate::timing::{at_once, several};
 
 pub fn run(session: &Session, count: usize) -> Result<Samples> {
     let snapshot = session.prepare()?;

@@ -8,7 +8,8 @@ use crate::firecracker::Backend;
 use crate::guest::{Kernel, Request};
 use crate::mvm::{Client, Service};
 use crate::report::{Case, Samples};
-use crate::session::{Session, say};
+use crate::say;
+use crate::session::Session;
 
 pub fn run(session: &Session, args: &Fork) -> Result<Samples> {
     let hot = args.common.guest.hot;

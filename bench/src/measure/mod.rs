@@ -1,4 +1,4 @@
-//! The benchmarks.
+//! The benchmarks of snapshots.
 
 mod cache;
 mod density;
@@ -11,77 +11,20 @@ mod served;
 mod snapshot;
 mod starts;
 
-use std::sync::Barrier;
-use std::time::Instant;
-use std::{panic, thread};
-
 use anyhow::Result;
 
-use crate::Bench;
-use crate::report::{Samples, millis};
+use crate::args::Kind;
+use crate::report::Samples;
 use crate::session::Session;
 
-pub fn run(bench: &Bench, session: &Session) -> Result<Samples> {
-    match bench {
-        Bench::Restore(args) => restore::run(session, args),
-        Bench::Snapshot(_) => snapshot::run(session),
-        Bench::Fork(args) => fork::run(session, args),
-        Bench::Store(args) => scale::run(session, &args.counts),
-        Bench::Cache(args) => cache::run(session, args),
-        Bench::Pool(_) => pool::run(session),
-        Bench::Density(args) => density::run(session, args.count),
-    }
-}
-
-fn several<T>(count: usize, mut make: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
-    (0..count).map(|_| make()).collect()
-}
-
-/// Does `work` on each item, all at the same moment.
-fn at_once<I: Send, T: Send>(
-    items: &mut [I],
-    work: impl Fn(&mut I) -> Result<T> + Sync,
-) -> Result<Vec<T>> {
-    let barrier = Barrier::new(items.len());
-    let work = |item| {
-        barrier.wait();
-        work(item)
-    };
-    thread::scope(|scope| {
-        let threads: Vec<_> = items.iter_mut().map(|item| scope.spawn(|| work(item))).collect();
-        let results = threads.into_iter().map(|thread| thread.join());
-        results.map(|result| result.unwrap_or_else(|cause| panic::resume_unwind(cause))).collect()
-    })
-}
-
-/// Returns what `work` does, and the milliseconds it took.
-fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
-    let began = Instant::now();
-    Ok((work()?, millis(began.elapsed())))
-}
-
-#[cfg(test)]
-mod tests {
-    use anyhow::ensure;
-
-    use super::*;
-
-    #[test]
-    fn work_at_once_overlaps_and_keeps_its_order() {
-        let meeting = Barrier::new(3);
-        let doubled = at_once(&mut [1, 2, 3], |n| {
-            meeting.wait();
-            Ok(*n * 2)
-        });
-        assert_eq!(doubled.unwrap(), [2, 4, 6]);
-    }
-
-    #[test]
-    fn one_failure_fails_the_round() {
-        let result = at_once(&mut [1, 2, 3], |n| {
-            ensure!(*n != 2, "no reply");
-            Ok(())
-        });
-        assert_eq!(result.unwrap_err().to_string(), "no reply");
+pub fn run(kind: &Kind, session: &Session) -> Result<Samples> {
+    match kind {
+        Kind::Restore(args) => restore::run(session, args),
+        Kind::Snapshot(_) => snapshot::run(session),
+        Kind::Fork(args) => fork::run(session, args),
+        Kind::Store(args) => scale::run(session, &args.counts),
+        Kind::Cache(args) => cache::run(session, args),
+        Kind::Pool(_) => pool::run(session),
+        Kind::Density(args) => density::run(session, args.count),
     }
 }

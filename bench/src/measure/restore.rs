@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::s3::Bucket;
 use super::served::Served;
@@ -10,6 +10,7 @@ use super::starts::{Callers, Peer, keep};
 use crate::args::Restore;
 use crate::firecracker::{Backend, Firecracker};
 use crate::mvm::{Service, Store};
+use crate::program::output_of;
 use crate::report::{Case, Samples};
 use crate::session::Session;
 
@@ -67,9 +68,8 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
 /// Copies the snapshot to a store of its own, under a new key.
 fn encrypt(session: &Session, service: &Service, snapshot: &str) -> Result<Store> {
     let key = session.folder().join("key");
-    let made =
-        Command::new(&session.context.program).args(["key", "generate"]).arg(&key).output()?;
-    ensure!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr).trim());
+    let mut generate = Command::new(&session.context.program);
+    output_of(generate.args(["key", "generate"]).arg(&key), &session.limits.patience)?;
     let store = Store::local(&session.store_folder().join("encrypted"))?
         .with_key(Some(&key.to_string_lossy()));
     service.connect(&session.store)?.copy(snapshot, &store).map(|_| store)

@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::mvm::{Service, Store};
 use crate::relay::Relay;
-use crate::session::{Session, say};
+use crate::say;
+use crate::session::Session;
 
 /// In the order in which the AWS SDK prefers them.
 const ENDPOINTS: [&str; 2] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"];

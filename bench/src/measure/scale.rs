@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 
-use super::timed;
 use crate::mvm::Store;
 use crate::report::{Case, Measure, Sample, Samples};
-use crate::session::{Session, say};
+use crate::say;
+use crate::session::Session;
+use crate::timing::timed;
 
 pub fn run(session: &Session, counts: &[usize]) -> Result<Samples> {
     let (service, mut stores) = (session.service()?, Vec::new());

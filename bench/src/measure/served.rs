@@ -3,12 +3,13 @@
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-use super::several;
 use super::starts::Peer;
 use crate::firecracker::{HANDLER_SOCKET, Vm};
 use crate::mvm::{self, Service, Store};
 use crate::report::{Case, Samples};
-use crate::session::{Session, say};
+use crate::say;
+use crate::session::Session;
+use crate::timing::several;
 
 /// Its snapshot's name goes from the store when it is dropped.
 pub struct Served<'a> {

@@ -3,12 +3,12 @@
 use anyhow::Result;
 use tempfile::TempDir;
 
-use super::{at_once, several, timed};
 use crate::firecracker::Firecracker;
 use crate::guest::{Guest, Kernel, Request};
 use crate::mvm::{Client, Store};
 use crate::report::{Case, Measure, Sample, Samples};
 use crate::session::Session;
+use crate::timing::{at_once, several, timed};
 
 pub fn run(session: &Session) -> Result<Samples> {
     let mut samples = Samples::default();

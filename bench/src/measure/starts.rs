@@ -4,11 +4,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::{at_once, several};
 use crate::firecracker::{Backend, Firecracker, Snapshot, Vm};
 use crate::mvm::{Client, Service, Started, Store};
 use crate::report::{Case, Measure, Phase, Sample, Samples, millis};
-use crate::session::{Session, say};
+use crate::say;
+use crate::session::Session;
+use crate::timing::{at_once, several};
 
 /// One clone's two samples.
 pub struct Start {

@@ -70,6 +70,19 @@ pub struct Started {
     pub from_pool: Option<bool>,
 }
 
+/// A VM with one published port.
+#[derive(Deserialize)]
+pub struct Published {
+    pub name: String,
+    pub pid: u32,
+    pub ports: [Port; 1],
+}
+
+#[derive(Deserialize)]
+pub struct Port {
+    pub host: u16,
+}
+
 #[derive(Deserialize)]
 pub struct Paging {
     pub handler_pid: Option<u32>,
@@ -140,6 +153,19 @@ impl Client {
             "ready_timeout_ms": self.timeout_ms,
         });
         self.field("POST", &["vms"], Some(body), "name")
+    }
+
+    /// Boots, restores or forks one VM, as `route` says.
+    pub fn launch(&mut self, route: &[&str], mut order: Value) -> Result<Published> {
+        order["ready_timeout_ms"] = self.timeout_ms.into();
+        order["fault_timeout_ms"] = self.timeout_ms.into();
+        let reply: Value = self.call("POST", route, Some(order))?;
+        Published::deserialize(reply.get(0).unwrap_or(&reply)).context("cannot read a VM's ports")
+    }
+
+    pub fn import_image(&mut self, name: &str, folder: &Path) -> Result<()> {
+        let body = json!({"name": name, "source": {"path": folder.to_string_lossy()}});
+        self.order("POST", &["images"], Some(body))
     }
 
     pub fn ask(&mut self, vm: &str, request: &Request) -> Result<String> {

@@ -9,11 +9,11 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-pub use self::client::{Client, Started, Store};
+pub use self::client::{Client, Published, Started, Store};
 use crate::http::Connection;
-use crate::patience::Patience;
+use crate::patience::{Limits, Patience};
 use crate::program::Program;
-use crate::session::{Limits, say};
+use crate::say;
 
 pub struct Service {
     process: Program,

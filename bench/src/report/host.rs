@@ -1,5 +1,6 @@
 //! The machine, without which a figure means little.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, thread};
 
@@ -14,6 +15,9 @@ pub struct Host {
     pub is_emulated: bool,
     pub mvm_version: String,
     pub firecracker_version: Option<String>,
+    /// The versions of the other programs that took part.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub tools: BTreeMap<&'static str, String>,
 }
 
 impl Host {
@@ -37,6 +41,7 @@ impl Host {
             is_emulated,
             mvm_version,
             firecracker_version,
+            tools: BTreeMap::new(),
         }
     }
 

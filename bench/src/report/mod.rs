@@ -13,7 +13,8 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 pub use self::host::Host;
-pub use self::samples::{Case, Measure, Phase, Sample, Samples, millis};
+use self::samples::Skipped;
+pub use self::samples::{Case, Measure, Phase, Sample, Samples, System, millis};
 use self::series::{Ratio, Series};
 
 /// It serializes as the document of `--json`, and displays as tables.
@@ -24,6 +25,7 @@ pub struct Report {
     host: Host,
     series: Vec<Series>,
     ratios: Vec<Ratio>,
+    skipped: Vec<Skipped>,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -31,7 +33,8 @@ pub struct Setup {
     pub guest: String,
     pub request: String,
     pub runs: usize,
-    pub concurrency: usize,
+    /// None if the cases differ in it.
+    pub concurrency: Option<usize>,
     pub recorded_working_set: bool,
     pub page_cache_is_warm: bool,
     pub store_is_in_memory: bool,
@@ -39,9 +42,10 @@ pub struct Setup {
 }
 
 impl Report {
-    pub(crate) fn new(kind: &'static str, setup: Setup, host: Host, samples: Samples) -> Self {
+    pub(crate) fn new(kind: &'static str, setup: Setup, host: Host, mut samples: Samples) -> Self {
+        let skipped = std::mem::take(&mut samples.skipped);
         let series = Series::all(samples);
-        Self { kind, setup, host, ratios: Ratio::all(&series), series }
+        Self { kind, setup, host, ratios: Ratio::all(&series), series, skipped }
     }
 
     /// Writes the document and its plots into `folder`.

@@ -27,41 +27,53 @@ const MVM_COLORS: [RGBColor; 6] = [
     RGBColor(0, 0, 0),
     RGBColor(153, 153, 153),
 ];
-const FIRECRACKER_COLORS: [RGBColor; 2] = [RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
+const OTHERS_COLORS: [RGBColor; 2] = [RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
 /// More steps than this would make a larger file, and no different curve.
 const MAX_STEPS: usize = 100;
 /// What stands for zero on a logarithmic axis.
 const FLOOR: f64 = 0.001;
 
 /// Each plot's name and its SVG.
-pub fn all(report: &Report) -> Result<Vec<(&'static str, String)>> {
+pub fn all(report: &Report) -> Result<Vec<(String, String)>> {
     let (sized, plain): (Vec<&Series>, Vec<&Series>) =
         report.series.iter().partition(|series| series.case.memory_bytes.is_some());
     let mut plots = Vec::new();
-    for group in plain.chunk_by(|a, b| a.measure == b.measure) {
-        plots.push((group[0].measure.words().0, distributions(report, group)?));
+    for group in plain.chunk_by(|a, b| a.compares_with(b)) {
+        let (name, title) = group[0].measure.words();
+        let (name, title) = match &group[0].case.name {
+            case if group[0].is_of_a_place() => {
+                (format!("{case}-{name}"), format!("{case}, {title}"))
+            }
+            _ => (name.to_owned(), title.to_owned()),
+        };
+        plots.push((name, distributions(report, &title, group)?));
     }
     if !sized.is_empty() {
-        plots.push(("by-size", by_size(report, &sized)?));
+        plots.push(("by-size".to_owned(), by_size(report, &sized)?));
     }
     Ok(plots)
 }
 
 /// The cumulative distribution of each of `group`, which share a measure.
-fn distributions(report: &Report, group: &[&Series]) -> Result<String> {
+fn distributions(report: &Report, title: &str, group: &[&Series]) -> Result<String> {
     let (unit, scale) = group[0].unit.for_people();
     let place = |value: f64| (value / scale).max(FLOOR);
     let (range, ticks) = axis(group.iter().flat_map(|series| [series.min, series.max].map(place)));
     let label = |(index, series): (usize, &&Series)| {
         let system = series.case.system;
-        let palette = if system == System::Mvm { &MVM_COLORS[..] } else { &FIRECRACKER_COLORS };
+        let palette = match system {
+            System::Mvm | System::Booted => &MVM_COLORS[..],
+            System::Restored => &MVM_COLORS[1..],
+            System::Firecracker | System::Runc => &OTHERS_COLORS,
+            System::Process => &OTHERS_COLORS[1..],
+        };
         let rank = group[..index].iter().filter(|other| other.case.system == system).count();
         let [p50, p99] = [series.p50, series.p99].map(|value| amount(value, series.unit));
         let text = format!("{}: p50 {p50}, p99 {p99}, n = {}", series.case, series.samples.len());
         (text, palette[rank % palette.len()])
     };
     let legend: Vec<_> = group.iter().enumerate().map(label).collect();
-    figure(report, group[0].measure.words().1, &report.setup.guest, &legend, |area| {
+    figure(report, title, &report.setup.guest, &legend, |area| {
         let mut chart =
             frame(area).build_cartesian_2d(range.log_scale().with_key_points(ticks), 0.0..100.0)?;
         let mut mesh = chart.configure_mesh();
@@ -131,9 +143,10 @@ fn figure(
         let (heading, rest) = root.split_vertically(HEADING_HEIGHT);
         let (middle, foot) = rest.split_vertically(CHART_HEIGHT);
         heading.draw(&Text::new(format!("mvm bench {kind}: {title}"), (16, 12), (FONT.0, 21)))?;
+        let at_a_time = setup.concurrency.map(|count| format!("{count} at a time; "));
         let notes = [
             format!("{guest}; {}", setup.request),
-            format!("{} at a time; store {}", setup.concurrency, setup.storage()),
+            format!("{}store {}", at_a_time.unwrap_or_default(), setup.storage()),
             host.summary(),
         ];
         for (note, y) in notes.iter().zip([38, 53, 68]) {
@@ -177,7 +190,7 @@ mod tests {
     use super::*;
     use crate::report::{Case, Host, Measure, Sample, Samples, Setup};
 
-    fn plots(guest: &str, values: impl Iterator<Item = u32>) -> Vec<(&'static str, String)> {
+    fn plots(guest: &str, values: impl Iterator<Item = u32>) -> Vec<(String, String)> {
         let mut samples = Samples::default();
         for value in values {
             for case in [Case::mvm("first"), Case::firecracker("file"), Case::sized(1 << 30)] {
@@ -200,7 +213,7 @@ mod tests {
     #[test]
     fn plots_stay_small_with_one_sample_of_zero_or_thousands() {
         for plots in [plots("", 0..1), plots("", 0..5000)] {
-            let names: Vec<_> = plots.iter().map(|(name, _)| *name).collect();
+            let names: Vec<_> = plots.iter().map(|(name, _)| name).collect();
             assert_eq!(names, ["running", "reply", "by-size"]);
             assert!(plots.iter().all(|(_, svg)| svg.len() < 16 << 10));
         }

@@ -4,11 +4,24 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use anyhow::Result;
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-/// The samples of each case and measure, in the order in which those first came up.
 #[derive(Default)]
-pub struct Samples(pub(super) Vec<(Case, Measure, Vec<Sample>)>);
+pub struct Samples {
+    /// Those of each case and measure, in the order in which these first came up.
+    pub(super) taken: Vec<(Case, Measure, Vec<Sample>)>,
+    pub(super) skipped: Vec<Skipped>,
+}
+
+/// What was asked for, and cannot be run on this host.
+#[derive(Debug, Serialize)]
+pub(super) struct Skipped {
+    /// Like a case's, where `*` stands for all.
+    pub name: String,
+    pub reason: String,
+}
 
 /// A system, and the conditions that it ran under.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -24,11 +37,18 @@ pub struct Case {
     pub(super) memory_bytes: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum System {
+pub enum System {
+    #[value(skip)]
     Mvm,
+    #[value(skip)]
     Firecracker,
+    // The places of `mvm bench guest`.
+    Booted,
+    Restored,
+    Runc,
+    Process,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -42,6 +62,12 @@ pub enum Measure {
     Memory,
     PageTables,
     ChunkP99,
+    Time,
+    Throughput,
+    Rate,
+    Flops,
+    Cpu,
+    Pss,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -49,6 +75,11 @@ pub enum Measure {
 pub(super) enum Unit {
     Ms,
     Bytes,
+    Ns,
+    BytesPerSecond,
+    PerSecond,
+    Flops,
+    Percent,
 }
 
 #[derive(Debug, Serialize)]
@@ -69,10 +100,25 @@ pub struct Phase {
 
 impl Samples {
     pub fn add(&mut self, case: &Case, measure: Measure, sample: Sample) {
-        match self.0.iter_mut().find(|known| (&known.0, known.1) == (case, measure)) {
+        match self.taken.iter_mut().find(|known| (&known.0, known.1) == (case, measure)) {
             Some((_, _, samples)) => samples.push(sample),
-            None => self.0.push((case.clone(), measure, vec![sample])),
+            None => self.taken.push((case.clone(), measure, vec![sample])),
         }
+    }
+
+    /// Gives what `name` needs, or else notes why that cannot be run.
+    pub fn unless_missing<T>(&mut self, name: &str, needed: Result<T>) -> Option<T> {
+        let note = |error: anyhow::Error| {
+            if !self.skipped.iter().any(|known| known.name == name) {
+                crate::say(format_args!("Not running {name}: {error:#}"));
+                self.skipped.push(Skipped { name: name.to_owned(), reason: format!("{error:#}") });
+            }
+        };
+        needed.map_err(note).ok()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.taken.is_empty()
     }
 }
 
@@ -81,12 +127,16 @@ impl Case {
         Self { system: System::Mvm, name: name.to_owned(), baseline: None, memory_bytes: None }
     }
 
+    pub fn of(system: System, name: &str) -> Self {
+        Self { system, ..Self::mvm(name) }
+    }
+
     pub fn against(self, baseline: &str) -> Self {
         Self { baseline: (self.name != baseline).then(|| baseline.to_owned()), ..self }
     }
 
     pub fn firecracker(name: &str) -> Self {
-        Self { system: System::Firecracker, ..Self::mvm(name) }
+        Self::of(System::Firecracker, name)
     }
 
     pub fn sized(memory_bytes: u64) -> Self {
@@ -99,10 +149,21 @@ impl Case {
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.system {
-            System::Mvm => write!(f, "mvm/{}", self.name),
-            System::Firecracker => write!(f, "firecracker/{}", self.name),
-        }
+        write!(f, "{}/{}", self.system, self.name)
+    }
+}
+
+impl System {
+    pub(super) const PLACES: [Self; 4] = [Self::Booted, Self::Restored, Self::Runc, Self::Process];
+
+    pub fn is_vm(self) -> bool {
+        !matches!(self, Self::Runc | Self::Process)
+    }
+}
+
+impl fmt::Display for System {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
     }
 }
 
@@ -118,13 +179,24 @@ impl Measure {
             Self::Memory => ("memory", "PSS of a clone, above one base"),
             Self::PageTables => ("page-tables", "page tables of a clone"),
             Self::ChunkP99 => ("chunk-p99", "99th percentile of a clone's reads of a chunk"),
+            Self::Time => ("time", "time of one operation"),
+            Self::Throughput => ("throughput", "throughput"),
+            Self::Rate => ("rate", "requests a second"),
+            Self::Flops => ("flops", "floating-point operations a second"),
+            Self::Cpu => ("cpu", "share of a core"),
+            Self::Pss => ("pss", "PSS of an instance"),
         }
     }
 
     pub(super) fn unit(self) -> Unit {
         match self {
             Self::Running | Self::Reply | Self::Pause | Self::Total | Self::ChunkP99 => Unit::Ms,
-            Self::Stored | Self::Memory | Self::PageTables => Unit::Bytes,
+            Self::Stored | Self::Memory | Self::PageTables | Self::Pss => Unit::Bytes,
+            Self::Time => Unit::Ns,
+            Self::Throughput => Unit::BytesPerSecond,
+            Self::Rate => Unit::PerSecond,
+            Self::Flops => Unit::Flops,
+            Self::Cpu => Unit::Percent,
         }
     }
 }
@@ -135,6 +207,11 @@ impl Unit {
         match self {
             Self::Ms => ("ms", 1.0),
             Self::Bytes => ("MiB", f64::from(1 << 20)),
+            Self::Ns => ("µs", 1e3),
+            Self::BytesPerSecond => ("MiB/s", f64::from(1 << 20)),
+            Self::PerSecond => ("req/s", 1.0),
+            Self::Flops => ("MFLOPS", 1e6),
+            Self::Percent => ("%", 1.0),
         }
     }
 }

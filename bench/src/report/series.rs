@@ -1,4 +1,4 @@
-//! Statistics of samples, and the ratios between the two systems.
+//! Statistics of samples, and the ratios between systems.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +25,8 @@ pub struct Series {
     pub samples: Vec<Sample>,
 }
 
-/// The median of one of mvm's series, over that of Firecracker's or of a plainer case.
+/// The median of one of mvm's series, over that of Firecracker's or of a plainer case. Or a place's,
+/// over a plain process's.
 #[derive(Debug, Serialize)]
 pub struct Ratio {
     pub of: String,
@@ -56,8 +57,13 @@ impl Sorted {
 impl Series {
     /// Those of one measure come together.
     pub fn all(samples: Samples) -> Vec<Self> {
-        let mut all: Vec<Self> = samples.0.into_iter().map(Self::new).collect();
-        all.sort_by_key(|series| (series.case.memory_bytes.is_some(), series.measure));
+        let mut all: Vec<Self> = samples.taken.into_iter().map(Self::new).collect();
+        // Of places, those of one workload do.
+        let rows: Vec<_> = all.iter().map(|it| (it.case.name.clone(), it.measure)).collect();
+        all.sort_by_key(|it| {
+            let row = rows.iter().position(|row| (&row.0, row.1) == (&it.case.name, it.measure));
+            (it.case.memory_bytes.is_some(), it.measure, row.filter(|_| it.is_of_a_place()))
+        });
         all
     }
 
@@ -81,6 +87,16 @@ impl Series {
         }
     }
 
+    pub fn is_of_a_place(&self) -> bool {
+        System::PLACES.contains(&self.case.system)
+    }
+
+    /// Whether the two belong in one plot.
+    pub fn compares_with(&self, other: &Self) -> bool {
+        self.measure == other.measure
+            && (!self.is_of_a_place() || self.case.name == other.case.name)
+    }
+
     pub fn sorted(&self) -> Sorted {
         Sorted::new(self.samples.iter().map(|sample| sample.value))
     }
@@ -101,7 +117,13 @@ impl Ratio {
                 theirs.case.system == System::Firecracker
                     || ours.case.baseline.as_ref() == Some(&theirs.case.name)
             })
-            .filter(|(ours, theirs)| ours.measure == theirs.measure && theirs.p50 > 0.0);
+            .chain(of(System::Process).flat_map(|plain| {
+                series
+                    .iter()
+                    .filter(|it| it.case.system != System::Process)
+                    .map(move |it| (it, plain))
+            }))
+            .filter(|(ours, theirs)| ours.compares_with(theirs) && theirs.p50 > 0.0);
         let ratio = |(ours, theirs): (&Series, &Series)| Self {
             of: ours.name.clone(),
             over: theirs.name.clone(),

@@ -3,7 +3,7 @@
 use std::{fmt, iter};
 
 use super::samples::Unit;
-use super::{Report, Series, Setup, printable};
+use super::{Report, Series, Setup, System, printable};
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -21,25 +21,50 @@ impl fmt::Display for Report {
         });
         let ratios = self.ratios.iter();
         let ratios = ratios.map(|it| [it.of.clone(), it.over.clone(), number(it.ratio)]);
-        let tables = [
-            Some(table(self.conditions().map(|(name, value)| [format!("{name}:"), value]).into())),
+        let skipped = self.skipped.iter().map(|it| [it.name.clone(), it.reason.clone()]);
+        let conditions = self.conditions().map(|(name, value)| [format!("{name}:"), value]);
+        let mut tables = vec![
+            Some(table(conditions.into())),
             table_under(["SERIES", "SAMPLES", "P50", "P99", "MIN", "MAX", "MEAN"], figures),
-            table_under(["SERIES", "MEDIANS OF ITS PHASES AND DETAILS"], breakdowns),
-            table_under(["MEDIAN OF", "OVER THAT OF", "RATIO"], ratios),
         ];
+        if self.series.iter().any(Series::is_of_a_place) {
+            tables.push(self.by_place());
+        } else {
+            tables.push(table_under(["SERIES", "MEDIANS OF ITS PHASES AND DETAILS"], breakdowns));
+            tables.push(table_under(["MEDIAN OF", "OVER THAT OF", "RATIO"], ratios));
+        }
+        tables.push(table_under(["NOT RUN", "BECAUSE"], skipped));
         f.write_str(&tables.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
     }
 }
 
 impl Report {
+    /// A row for each workload, with a column for each place.
+    fn by_place(&self) -> Option<String> {
+        let rows = self.series.chunk_by(Series::compares_with).map(|row| {
+            let [booted, restored, runc, process] = System::PLACES.map(|place| {
+                let series = row.iter().find(|series| series.case.system == place);
+                series.map_or("-".to_owned(), |series| amount(series.p50, series.unit))
+            });
+            let name = format!("{}/{}", row[0].case.name, row[0].measure.words().0);
+            [name, booted, restored, runc, process]
+        });
+        let title = if self.host.is_emulated { "EMULATED MEDIANS" } else { "MEDIANS" };
+        table_under([title, "BOOTED", "RESTORED", "RUNC", "PROCESS"], rows)
+    }
+
     fn conditions(&self) -> [(&'static str, String); 6] {
-        let Setup { guest, request, runs, concurrency, .. } = &self.setup;
+        let Setup { guest, request, runs, .. } = &self.setup;
         let peer = self.host.firecracker_version.as_ref();
         let peer = peer.map(|version| format!(", Firecracker {version}")).unwrap_or_default();
+        let tools = self.host.tools.iter().map(|(name, version)| format!(", {name} {version}"));
+        let peer = peer + &tools.collect::<String>();
+        let load = if self.setup.concurrency.is_some() { "Request" } else { "Load" };
+        let at_a_time = self.setup.concurrency.map(|count| format!(", with {count} at a time"));
         [
             ("Guest", guest.clone()),
-            ("Request", request.clone()),
-            ("Rounds", format!("{runs}, with {concurrency} at a time")),
+            (load, request.clone()),
+            ("Rounds", format!("{runs}{}", at_a_time.unwrap_or_default())),
             ("Store", self.setup.storage()),
             ("Host", self.host.summary()),
             ("Versions", format!("mvm {}{peer}", self.host.mvm_version)),
@@ -109,6 +134,31 @@ mod tests {
     fn small_figures_keep_their_digits() {
         let printed = [0.0, 0.004_56, 0.456, 4.567, 45.67, 4567.8].map(number);
         assert_eq!(printed, ["0", "0.00456", "0.456", "4.57", "45.7", "4568"]);
+    }
+
+    #[test]
+    fn places_stand_side_by_side_above_what_was_not_run() {
+        let mut samples = Samples::default();
+        for (place, ns) in [(System::Booted, 3000.0), (System::Process, 1000.0)] {
+            samples.add(&Case::of(place, "syscall"), Measure::Time, Sample::new(ns));
+            samples.add(&Case::of(place, "file-open"), Measure::Time, Sample::new(ns + 500.0));
+        }
+        samples.unless_missing::<()>("runc/*", Err(anyhow::anyhow!("there is none")));
+        let host = Host { is_emulated: true, ..Host::default() };
+        let report = Report::new("guest", Setup::default(), host, samples);
+        let expected = "
+EMULATED MEDIANS  BOOTED   RESTORED  RUNC  PROCESS
+syscall/time      3.00 µs  -         -     1.00 µs
+file-open/time    3.50 µs  -         -     1.50 µs
+
+NOT RUN  BECAUSE
+runc/*   there is none";
+        assert!(report.to_string().ends_with(expected), "{report}");
+        let ratios = report.ratios.iter().map(|it| (&it.of[..], &it.over[..], it.ratio));
+        assert_eq!(ratios.clone().count(), 2);
+        assert!(
+            ratios.into_iter().any(|it| it == ("booted/syscall/time", "process/syscall/time", 3.0))
+        );
     }
 
     #[test]

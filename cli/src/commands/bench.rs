@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use mvm_bench::{Bench, Context};
+use mvm_linux::Kernel;
 use mvm_service::{Config, Home};
 use mvm_store::AwsEnv;
 use tokio::task::spawn_blocking;
@@ -27,6 +28,12 @@ pub async fn run(out: Output, bench: Bench, store: StoreChoice) -> Result<ExitCo
             .map(|(name, value)| (name.to_owned(), value.to_owned()))
             .collect(),
         is_emulated: env::var_os("MVM_IN_LAB").is_some(),
+        kernel: if mvm_lab::kvm_boots_linux() {
+            Kernel::find().map(|kernel| kernel.image).map_err(|error| error.to_string())
+        } else {
+            Err("this host's KVM cannot boot Linux; use `mvm lab`".to_owned())
+        },
+        no_network: mvm_service::find_passt().err().map(|error| error.to_string()),
         stop: stop.clone(),
     };
     let mut running = spawn_blocking(move || mvm_bench::run(bench, context));

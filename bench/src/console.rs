@@ -1,4 +1,4 @@
-//! Reads a serial console line by line.
+//! Reads a guest's console, or a program's output, line by line.
 
 use std::io::Read;
 use std::os::fd::AsFd;
@@ -31,7 +31,7 @@ impl<R: Read + AsFd> Console<R> {
             }
             wait.read(&mut self.output, &mut self.unread).with_context(|| {
                 let last = text.lines().last().unwrap_or_default();
-                format!("no line from Firecracker matches `{pattern}` (the last was {last:?})")
+                format!("no line matches `{pattern}` (the last was {last:?})")
             })?;
         }
     }

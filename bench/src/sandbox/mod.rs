@@ -1,0 +1,42 @@
+//! `mvm bench guest`: the same workloads in a booted VM, a restored VM, a container and a process.
+
+mod args;
+mod places;
+mod root;
+mod workloads;
+
+use anyhow::{Result, ensure};
+
+pub use self::args::Sandboxes;
+use self::root::Root;
+use crate::patience::Limits;
+use crate::report::{Host, Report, Samples, Setup, System};
+use crate::{Context, scratch};
+
+pub fn run(args: &Sandboxes, context: &Context) -> Result<Report> {
+    args.check()?;
+    let (limits, scratch) = (Limits::new(args.timeout, context), scratch::create()?);
+    let mut samples = Samples::default();
+    let root = Root::make(scratch.path(), args, &limits.patience, &mut samples)?;
+    let stage = places::Stage { args, context, root: &root, folder: scratch.path(), limits };
+    let mut host = Host::describe(context.is_emulated, env!("CARGO_PKG_VERSION").to_owned(), None);
+    host.tools.extend(root.versions.clone());
+    let places = places::open(&stage, &mut host, &mut samples)?;
+    workloads::run(&stage, &places, &mut samples)?;
+    ensure!(!samples.is_empty(), "none of what was asked for can be run on this host");
+
+    let kernel = stage.kernel().ok().and_then(|path| path.file_name());
+    let setup = Setup {
+        guest: match kernel.filter(|_| places.iter().any(|place| place.system().is_vm())) {
+            Some(name) => format!("{} in {} MiB", name.display(), args.memory >> 20),
+            None => "no VM".to_owned(),
+        },
+        request: args.sizes(),
+        runs: args.runs,
+        page_cache_is_warm: true,
+        recorded_working_set: places.iter().any(|place| place.system() == System::Restored),
+        store_is_in_memory: scratch::is_in_memory(scratch.path(), context),
+        ..Setup::default()
+    };
+    Ok(Report::new("guest", setup, host, samples))
+}

@@ -1,0 +1,165 @@
+//! The one root file system that every place runs its servers from.
+
+use std::fs::{self, Permissions};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use regex::Regex;
+use tempfile::NamedTempFile;
+
+use super::args::{Sandboxes, Workload};
+use crate::patience::Patience;
+use crate::program::output_of;
+use crate::report::Samples;
+use crate::say;
+
+const WORKER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/worker"));
+const GO_SERVER: &str = include_str!("../../../fixtures/workloads/go/main.go");
+const NODE_SERVER: &str = "const server = require('http').createServer((_, reply) => reply.end());
+server.listen(+process.argv[2], '127.0.0.1', () => console.log('listening', server.address().port));";
+/// Distributions' builds read some of Node's own modules from files, which their settings name.
+const NODE_FACTS: &str =
+    "[process.version, process.execPath, JSON.stringify(process.config)].join('\\n')";
+
+/// A program that takes a port as its last argument, and prints `listening PORT`.
+pub struct Server {
+    pub name: &'static str,
+    /// An absolute path within the root, and the arguments. It runs in the root's top folder.
+    pub command: Vec<String>,
+}
+
+pub struct Root {
+    pub folder: PathBuf,
+    pub worker: Server,
+    /// The servers that do nothing, as far as they were asked for and can be had.
+    pub no_ops: Vec<Server>,
+    pub versions: Vec<(&'static str, String)>,
+}
+
+impl Root {
+    /// What cannot be had is noted in `samples`.
+    pub fn make(
+        scratch: &Path,
+        args: &Sandboxes,
+        patience: &Patience,
+        samples: &mut Samples,
+    ) -> Result<Self> {
+        let folder = scratch.join("root");
+        let file = folder.join("worker");
+        let written = fs::create_dir(&folder).and_then(|()| fs::write(&file, WORKER));
+        let written =
+            written.and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o755)));
+        written.with_context(|| format!("cannot write {}", file.display()))?;
+        let worker = Server { name: "worker", command: vec!["/worker".to_owned()] };
+        let mut root = Self { folder, worker, no_ops: Vec::new(), versions: Vec::new() };
+
+        if args.has(Workload::Go) {
+            let version = output_of(go(scratch)?.args(["env", "GOVERSION"]), patience);
+            if let Some(version) = samples.unless_missing("*/go", version) {
+                root.add_go(scratch, args.cache.as_deref(), version.trim(), patience)?;
+            }
+        }
+        if args.has(Workload::Node) {
+            let facts = output_of(Command::new("node").args(["-p", NODE_FACTS]), patience);
+            if let Some(facts) = samples.unless_missing("*/node", facts) {
+                root.add_node(&facts, patience)?;
+            }
+        }
+        Ok(root)
+    }
+
+    fn add_go(
+        &mut self,
+        scratch: &Path,
+        cache: Option<&Path>,
+        version: &str,
+        patience: &Patience,
+    ) -> Result<()> {
+        let mut key = DefaultHasher::new();
+        (GO_SERVER, version).hash(&mut key);
+        let cache = cache.unwrap_or(scratch);
+        let kept = cache.join(format!("go-server-{:016x}", key.finish()));
+        if !kept.exists() {
+            say("Compiling the Go server");
+            fs::write(scratch.join("main.go"), GO_SERVER)?;
+            let build = ["build", "-trimpath", "-ldflags=-s -w", "-o", "go-server", "main.go"];
+            output_of(go(scratch)?.args(build), patience)
+                .context("cannot compile the Go server")?;
+            let keep = || -> Result<()> {
+                fs::create_dir_all(cache)?;
+                let whole = NamedTempFile::new_in(cache)?.into_temp_path();
+                fs::copy(scratch.join("go-server"), &whole)?;
+                Ok(whole.persist(&kept)?)
+            };
+            keep().with_context(|| format!("cannot write {}", kept.display()))?;
+        }
+        self.copy(&kept, Path::new("go-server"))?;
+        self.no_ops.push(Server { name: "go", command: vec!["/go-server".to_owned()] });
+        self.versions.push(("go", version.trim_start_matches("go").to_owned()));
+        Ok(())
+    }
+
+    /// This machine's Node, with all that it loads, at the paths that those have here.
+    fn add_node(&mut self, facts: &str, patience: &Patience) -> Result<()> {
+        let [version, program, settings] = facts.lines().collect::<Vec<_>>()[..] else {
+            anyhow::bail!("cannot make out what `node` says of itself");
+        };
+        // It fails for a static program, which needs none.
+        let libraries = output_of(Command::new("ldd").arg(program), patience).unwrap_or_default();
+        let library = Regex::new(r"(?m)^\s*(?:\S+ => )?(/.*) \(0x")?;
+        let module = Regex::new(r#"NODE_SHARED_BUILTIN_\w+_PATH=([^"]+)"#)?;
+        let found = library.captures_iter(&libraries).chain(module.captures_iter(settings));
+        let found = found.map(|parts| parts.extract::<1>().1[0]);
+        for path in found.chain([program, "/etc/ld.so.cache"]).map(Path::new) {
+            if path.exists() {
+                self.copy(path, path)?;
+            }
+        }
+        fs::write(self.folder.join("server.cjs"), NODE_SERVER)?;
+        let command = vec![program.to_owned(), "server.cjs".to_owned()];
+        self.no_ops.push(Server { name: "node", command });
+        self.versions.push(("node", version.trim_start_matches('v').to_owned()));
+        Ok(())
+    }
+
+    fn copy(&self, from: &Path, to: &Path) -> Result<()> {
+        let to = self.inside(to);
+        let copied =
+            to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::copy(from, &to));
+        copied.map(drop).with_context(|| format!("cannot copy {}", from.display()))
+    }
+
+    /// Where a path of the root is on the host. No `..` leads out.
+    pub fn inside(&self, path: &Path) -> PathBuf {
+        let mut within = PathBuf::new();
+        for part in path.components() {
+            match part {
+                Component::Normal(name) => within.push(name),
+                Component::ParentDir => drop(within.pop()),
+                _ => {}
+            }
+        }
+        self.folder.join(within)
+    }
+}
+
+/// Go for this machine, without the user's settings, downloads or telemetry.
+fn go(scratch: &Path) -> Result<Command> {
+    let settings = scratch.join("settings");
+    fs::create_dir_all(settings.join("go/telemetry"))?;
+    fs::write(settings.join("go/telemetry/mode"), "off")?;
+    let mut command = Command::new("go");
+    command.current_dir(scratch).env("XDG_CONFIG_HOME", settings).envs([
+        ("CGO_ENABLED", "0"),
+        ("GO111MODULE", "off"),
+        ("GOARCH", "amd64"),
+        ("GOFLAGS", ""),
+        ("GOOS", "linux"),
+        ("GOPROXY", "off"),
+        ("GOTOOLCHAIN", "local"),
+    ]);
+    Ok(command)
+}

@@ -1,0 +1,65 @@
+//! Doing work side by side, and timing it.
+
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+use std::{panic, thread};
+
+use anyhow::Result;
+
+use crate::report::millis;
+
+/// Longer than the service waits before it replaces the spare VMM that a restore used up.
+pub const SETTLE: Duration = Duration::from_millis(300);
+
+pub fn several<T>(count: usize, mut make: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
+    (0..count).map(|_| make()).collect()
+}
+
+/// Does `work` on each item, all at the same moment.
+pub fn at_once<I: Send, T: Send>(
+    items: &mut [I],
+    work: impl Fn(&mut I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let barrier = Barrier::new(items.len());
+    let work = |item| {
+        barrier.wait();
+        work(item)
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.iter_mut().map(|item| scope.spawn(|| work(item))).collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results.map(|result| result.unwrap_or_else(|cause| panic::resume_unwind(cause))).collect()
+    })
+}
+
+/// Returns what `work` does, and the milliseconds it took.
+pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let began = Instant::now();
+    Ok((work()?, millis(began.elapsed())))
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::ensure;
+
+    use super::*;
+
+    #[test]
+    fn work_at_once_overlaps_and_keeps_its_order() {
+        let meeting = Barrier::new(3);
+        let doubled = at_once(&mut [1, 2, 3], |n| {
+            meeting.wait();
+            Ok(*n * 2)
+        });
+        assert_eq!(doubled.unwrap(), [2, 4, 6]);
+    }
+
+    #[test]
+    fn one_failure_fails_the_round() {
+        let result = at_once(&mut [1, 2, 3], |n| {
+            ensure!(*n != 2, "no reply");
+            Ok(())
+        });
+        assert_eq!(result.unwrap_err().to_string(), "no reply");
+    }
+}
