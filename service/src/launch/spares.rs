@@ -121,6 +121,8 @@ impl Drop for NewVmm {
     fn drop(&mut self) {
         if !self.keep {
             let process = self.process.clone();
+            // A service that is leaving may never run the task.
+            let _ = process.process().kill();
             tokio::spawn(async move {
                 process.kill().await;
                 process.process().reap();
