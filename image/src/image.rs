@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use mvm_store::{Manifest, MapRoot, Name, Snapshot, SnapshotId};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::one_line;
@@ -17,8 +18,9 @@ const VERSION: &str = "version";
 const MAX_LABEL: usize = 1024;
 
 /// How to run an image. Its JSON is part of the image's id.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(rename = "ImageConfig")]
 pub struct Config {
     pub entrypoint: Vec<String>,
     pub cmd: Vec<String>,

@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use mvm_vmm::CpuModel;
 use mvm_vmm::Register::{self, Eax, Ebx, Ecx, Edx};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::CpuTemplate::{V2, V3, V4};
@@ -13,7 +14,9 @@ use crate::Error;
 use crate::compat::{FEATURES, missing_features};
 
 /// A level of the x86-64 psABI.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum CpuTemplate {
     #[serde(rename = "x86-64-v2")]
     V2,

@@ -5,6 +5,7 @@ use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 use std::{env, fmt};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, KeySource, Result};
@@ -32,8 +33,9 @@ impl From<StoreUrl> for StoreConfig {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(description = "An absolute path, or s3://bucket/prefix")]
 pub enum StoreUrl {
     /// An absolute path.
     Dir(PathBuf),

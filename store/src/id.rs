@@ -1,8 +1,10 @@
 //! One type for each kind of identifier, so that none can stand in for another.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// Defines an id that is hex in text formats and bare bytes in binary ones.
@@ -39,6 +41,16 @@ macro_rules! id {
                 } else {
                     self.0.serialize(serializer)
                 }
+            }
+        }
+
+        impl JsonSchema for $name {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!({"type": "string", "pattern": format!("^[0-9a-f]{{{}}}$", 2 * $len)})
             }
         }
 

@@ -52,6 +52,7 @@ impl Store {
             IfExpired::Fail => return Err(Error::Expired { object }),
             IfExpired::Read => {}
             IfExpired::ReadAndRaiseAlarm => {
+                self.common.caches.note_expired_read();
                 match self.backend().create(&key::alarm(key), Bytes::new()).await {
                     Ok(_) => {
                         tracing::error!("{object} has expired and is in use; run `mvm store gc`")

@@ -1,5 +1,6 @@
 //! New manifests for data that is there: under another name, or under another key.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::crypto::Unwrapped;
@@ -8,7 +9,7 @@ use crate::{
     Draft, Error, Header, IfTaken, Labels, Manifest, MapReader, Name, Result, Snapshot, Store,
 };
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Rekeyed {
     pub snapshots: usize,
     pub images: usize,

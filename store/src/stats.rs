@@ -1,9 +1,10 @@
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::gc::{Census, Inventory, alarms};
 use crate::{Namespace, Result, Store, key};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Stats {
     pub snapshots: usize,
     pub images: usize,

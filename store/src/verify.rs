@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use futures::{StreamExt, stream};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::optional;
@@ -25,7 +26,8 @@ pub enum Depth {
     Deep,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "StoreVerified")]
 pub struct Report {
     pub snapshots: usize,
     pub images: usize,
@@ -36,7 +38,7 @@ pub struct Report {
     pub problems: Vec<Problem>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
     /// The path or URL of the damaged or missing object.
     pub object: String,

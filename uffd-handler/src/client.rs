@@ -85,8 +85,8 @@ impl Handler {
         self.connect()?.with_timeout(timeout)?.call(&Request::Tune(limits))
     }
 
-    pub fn caches(&self) -> Result<CacheReport, Error> {
-        self.connect()?.call(&Request::Caches)
+    pub fn caches(&self, timeout: Duration) -> Result<CacheReport, Error> {
+        self.connect()?.with_timeout(timeout)?.call(&Request::Caches)
     }
 
     /// Ends its leases on what no VM uses.

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, mem};
 
-use mvm_store::{ContentHash, Meter, PageNo, SetKey, Store, Trace};
+use mvm_store::{ContentHash, PageNo, SetKey, Store, Trace};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
@@ -20,13 +20,12 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::base::Base;
 use crate::bases::Bases;
 use crate::masks::by_leaf;
+use crate::meter::{FaultMeter, STALL_AFTER};
 use crate::prefetch::{Log, Script, Scripts};
 use crate::uffd::{Faults, Span};
 use crate::window::{Reach, Window};
 use crate::{Attachment, Counters, Error, Prefetch, VmStatus};
 
-/// A VM that has waited this long for a page shows as stalled.
-const STALL_AFTER: Duration = Duration::from_secs(1);
 /// Damage that is found this many times running is in the store, and was not in transit.
 const DAMAGE_ATTEMPTS: u32 = 3;
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -50,7 +49,7 @@ pub(crate) struct Guest {
     earlier: Counters,
     fault_count: AtomicU64,
     /// Shared by all VMs.
-    meter: Arc<Meter>,
+    meter: Arc<FaultMeter>,
     waits: Mutex<HashMap<Place, Wait>>,
 }
 
@@ -72,7 +71,7 @@ impl Guest {
         store: Store,
         bases: &Bases,
         earlier: Counters,
-        meter: Arc<Meter>,
+        meter: Arc<FaultMeter>,
     ) -> Result<Self, Error> {
         let mut windows = Vec::new();
         for (region, span) in vm.regions.iter().zip(spans) {
@@ -181,9 +180,9 @@ impl Guest {
                 }
                 if window.has(place.page) {
                     self.answer(place)?;
-                    self.meter.note(1, 0, since.elapsed());
+                    self.meter.note_hit(since.elapsed());
                 } else if self.begin_wait(place, since) {
-                    self.meter.note(0, 1, Duration::ZERO);
+                    self.meter.note_miss();
                     runtime.spawn(self.clone().fetch_and_answer(place, since));
                 }
             }
@@ -225,6 +224,7 @@ impl Guest {
     async fn fetch_and_answer(self: Arc<Self>, place: Place, since: Instant) {
         let fetched = timeout_at(since + self.vm.fault_timeout, self.obtain(place)).await;
         let wait = self.waits.lock().remove(&place);
+        self.meter.note_fetch(since.elapsed(), !matches!(fetched, Ok(Ok(()))));
         let cause = match fetched {
             Ok(Ok(())) => match self.answer(place) {
                 Ok(()) => return,

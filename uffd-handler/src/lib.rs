@@ -14,6 +14,7 @@ mod cold;
 mod firecracker;
 mod guest;
 mod masks;
+mod meter;
 mod prefetch;
 mod protocol;
 mod server;
@@ -23,6 +24,7 @@ mod window;
 pub use attachment::{Attachment, Prefetch, Region};
 pub use client::{Attaching, Handler};
 pub use firecracker::{FirecrackerHandler, Served, Serving};
+pub use meter::{FaultTimes, Latencies};
 pub use protocol::{CacheReport, Counters, Limits, OpenBases, Opened, VmStatus};
 pub use server::serve;
 

@@ -7,7 +7,7 @@ use mvm_store::{CacheStats, MapRoot, SnapshotId, StoreConfig, TierStats, Traffic
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
-use crate::Attachment;
+use crate::{Attachment, FaultTimes};
 
 pub(crate) const VERSION: u32 = 1;
 
@@ -49,6 +49,8 @@ pub struct Limits {
 pub struct CacheReport {
     /// Its hits and misses count faults.
     pub memory: TierStats,
+    #[serde(default)]
+    pub faults: FaultTimes,
     pub memory_bytes: u64,
     pub memory_budget_bytes: u64,
     pub evicted_bytes: u64,

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use futures::future::join_all;
-use mvm_store::{Hold, LEAF_BYTES, MapRoot, Meter, Progress, Store, Stores, Trace};
+use mvm_store::{Hold, LEAF_BYTES, MapRoot, Progress, Store, Stores, Trace};
 use mvm_wire::Channel;
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::{Handle, Runtime};
@@ -19,6 +19,7 @@ use tokio::time::timeout;
 use crate::bases::Bases;
 use crate::cold::ColdStarts;
 use crate::guest::Guest;
+use crate::meter::FaultMeter;
 use crate::prefetch::{Scripts, Source};
 use crate::protocol::{OpenBases, Opening, Request, VERSION};
 use crate::{Attachment, CacheReport, Counters, Error, Limits, Opened, VmStatus};
@@ -33,7 +34,7 @@ struct Server {
     scripts: Scripts,
     /// With their limit.
     cold_starts: Mutex<(ColdStarts, usize)>,
-    faults: Arc<Meter>,
+    faults: Arc<FaultMeter>,
     /// Shared from when a VM takes its leases until it is among the guests.
     attaching: RwLock<()>,
     guests: Mutex<HashMap<u32, Arc<Guest>>>,
@@ -159,8 +160,10 @@ impl Server {
     fn caches(&self) -> CacheReport {
         let (budget, guests) = (&self.bases.budget, self.live_guests());
         let cold_starts = self.cold_starts.lock().0.count(&guests);
+        let (memory, faults) = self.faults.read();
         CacheReport {
-            memory: self.faults.stats(),
+            memory,
+            faults,
             memory_bytes: budget.used(),
             memory_budget_bytes: budget.limit(),
             evicted_bytes: budget.evicted(),

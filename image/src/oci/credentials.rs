@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fmt, fs};
 
 use docker_credential::{CredentialRetrievalError as Failure, DockerCredential};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::json::without_bom;
@@ -17,7 +18,7 @@ const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
 /// The user name with which Azure's registry, their main issuer, takes an identity token.
 const TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
 
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Credentials {
     pub username: String,
     pub password: String,

@@ -111,7 +111,7 @@ impl Pager {
     }
 
     pub async fn caches(&self) -> Result<CacheReport> {
-        self.call(|handler| handler.caches()).await
+        self.call(|handler| handler.caches(SILENCE_LIMIT)).await
     }
 
     /// Ends this host's leases on what none of its VMs uses. Those that it cannot end run out.

@@ -88,6 +88,7 @@ impl From<CacheReport> for CacheInfo {
             evicted_bytes,
             cold_starts,
             chunks,
+            ..
         } = report;
         Self { memory, memory_bytes, memory_budget_bytes, evicted_bytes, cold_starts, chunks }
     }

@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::disk::DiskCache;
@@ -35,7 +36,7 @@ const MIN_HEDGE_DELAY: Duration = Duration::from_millis(50);
 const MAX_HEDGE_DELAY: Duration = Duration::from_secs(1);
 
 /// What one process has read since it started. Hits and misses count chunks.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CacheStats {
     pub disk: TierStats,
     pub shared: TierStats,
@@ -45,6 +46,9 @@ pub struct CacheStats {
     pub servers: usize,
     pub servers_down: Vec<String>,
     pub hedged_requests: u64,
+    /// Reads of objects that a collection had expired. Each raises an alarm.
+    #[serde(default)]
+    pub expired_reads: u64,
 }
 
 pub(crate) struct Caches {
@@ -55,6 +59,7 @@ pub(crate) struct Caches {
     /// A moving average.
     round_trip: Mutex<Option<Duration>>,
     hedges: AtomicU64,
+    expired_reads: AtomicU64,
 }
 
 #[derive(Default)]
@@ -66,7 +71,7 @@ struct Meters {
 
 impl Caches {
     pub fn new(folder: &Path, disk_bytes: u64) -> Self {
-        let (shared, flights, meters, round_trip, hedges) = Default::default();
+        let (shared, flights, meters, round_trip, hedges, expired_reads) = Default::default();
         Self {
             disk: DiskCache::new(folder, disk_bytes),
             shared,
@@ -74,6 +79,7 @@ impl Caches {
             meters,
             round_trip,
             hedges,
+            expired_reads,
         }
     }
 
@@ -97,6 +103,7 @@ impl Caches {
             servers: shared.as_ref().map_or(0, |shared| shared.config.len()),
             servers_down: shared.map(|shared| shared.down()).unwrap_or_default(),
             hedged_requests: self.hedges.load(Relaxed),
+            expired_reads: self.expired_reads.load(Relaxed),
         }
     }
 
@@ -172,6 +179,10 @@ impl Caches {
     pub fn note_round_trip(&self, took: Duration) {
         let mut usual = self.round_trip.lock();
         *usual = Some(usual.map_or(took, |usual| (usual * 7 + took.min(MAX_HEDGE_DELAY)) / 8));
+    }
+
+    pub fn note_expired_read(&self) {
+        self.expired_reads.fetch_add(1, Relaxed);
     }
 
     pub fn note_hedge(&self) {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
@@ -15,8 +16,9 @@ use crate::id::KeyId;
 use crate::{AwsEnv, Error, Result};
 
 /// Where a tenant's key is. It holds no secret itself.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(description = "The absolute path of a key file, kms:KEY, or none")]
 pub enum KeySource {
     #[default]
     None,

@@ -10,6 +10,7 @@ mod inventory;
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::census::Census;
@@ -34,7 +35,7 @@ pub struct Collection {
 }
 
 /// What a collection did, or would do.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Collected {
     /// False if nothing was ever written there, or it is not mounted.
     pub store_exists: bool,
