@@ -4,9 +4,6 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::process::Command;
 
-use mvm_store::{IfTaken, StoreConfig, StoreUrl, Stores};
-use mvm_vmm::MachineState;
-
 use crate::support::*;
 
 #[test]
@@ -152,19 +149,6 @@ fn a_store_from_a_newer_version_is_left_alone() {
     }
     assert_eq!(files(&host.path("home/store")).len(), before);
     assert_eq!(host.ask("vm", "p"), "OK 1");
-}
-
-/// Saves snapshot `s` again as `other`, as a host with another CPU would have written it.
-#[tokio::main(flavor = "current_thread")]
-async fn forge(host: &Host, change: impl FnOnce(&mut MachineState)) {
-    let config = StoreConfig::from(StoreUrl::Dir(host.path("home/store")));
-    let store = Stores::new(host.path("cache")).open(&config).await.unwrap();
-    let mut manifest = store.find(&"s".parse().unwrap()).await.unwrap().manifest;
-    let mut state = MachineState::decode(&manifest.payload).unwrap();
-    change(&mut state);
-    manifest.payload = state.encode().into();
-    let draft = store.draft("other".parse().unwrap(), IfTaken::Replace).await.unwrap();
-    draft.publish(manifest, None).await.unwrap();
 }
 
 #[test]

@@ -198,6 +198,8 @@ fn many_commands_at_once_start_one_service_that_only_its_owner_can_reach() {
     wait_until("a service and a handler are left", || {
         processes_logging_under(&host.path("home")).len() == 2
     });
+    let served = Served::start(&host, "");
+    assert_eq!(served.call("GET /v1/service", "").json()["on_demand"], false);
     assert_has(&host.fails("serve"), "already running");
     let mode = |path| host.path(path).metadata().unwrap().mode() & 0o777;
     assert_eq!([mode("home/run"), mode("home/run/mvm.sock")], [0o700, 0o600]);

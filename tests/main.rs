@@ -3,6 +3,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod api;
 mod bad_input;
 mod bench;
 mod caches;
@@ -14,15 +15,18 @@ mod damage;
 mod encryption;
 mod firecracker;
 mod forks;
+mod golden;
 mod guests;
 mod lab;
 mod linux;
 mod live;
 mod long;
+mod monitoring;
 mod pools;
 mod pvh;
 mod restore;
 mod s3;
+mod services;
 mod sharing;
 mod stress;
 mod support;

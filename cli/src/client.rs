@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io::{self, Read};
 use std::os::unix::net;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -20,6 +21,8 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
 use crate::daemon;
+
+const PEEK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The connection broke, so the call may or may not have been carried out.
 #[derive(Debug, thiserror::Error)]
@@ -121,6 +124,17 @@ impl Client {
         self.send(Method::PATCH, path, serde_json::to_vec(body)?.into()).await?.json().await
     }
 
+    /// Unlike every other call, this starts no service. `path` is whole, and any status will do.
+    pub async fn peek<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let socket = self.home.socket();
+        let stream = mvm_wire::connect(&socket)
+            .with_context(|| format!("no service listens at {}", socket.display()))?;
+        let request = Request::get(path).header(header::HOST, "mvm").body(Full::default())?;
+        let ask = async { Reply(exchange(stream, request).await?.into_body()).json().await };
+        let silent = || format!("the service has not answered in {PEEK_TIMEOUT:?}");
+        tokio::time::timeout(PEEK_TIMEOUT, ask).await.ok().with_context(silent)?
+    }
+
     /// Like `post`, with a progress bar if the work takes a while and there is a terminal.
     pub async fn post_long<T: DeserializeOwned>(
         &self,
@@ -181,16 +195,11 @@ impl Client {
         headers: &[(HeaderName, &str)],
     ) -> Result<Response<Incoming>> {
         let stream = daemon::connect(&self.home)?;
-        stream.set_nonblocking(true)?;
-        let stream = TokioIo::new(UnixStream::from_std(stream)?);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-        tokio::spawn(connection.with_upgrades());
         let request = Request::builder().method(method).uri(format!("/v1{path}"));
         let request = request.header(header::HOST, "mvm").header(STORE_HEADER, &self.store);
         let request =
             headers.iter().fold(request, |request, (name, value)| request.header(name, *value));
-        let response =
-            sender.send_request(request.body(Full::new(body))?).await.map_err(|_| Lost)?;
+        let response = exchange(stream, request.body(Full::new(body))?).await?;
         let status = response.status();
         if status.is_success() || status.is_informational() {
             return Ok(response);
@@ -200,6 +209,17 @@ impl Client {
             _ => Err(anyhow!("the service answered {status}")),
         }
     }
+}
+
+async fn exchange(
+    stream: net::UnixStream,
+    request: Request<Full<Bytes>>,
+) -> Result<Response<Incoming>> {
+    stream.set_nonblocking(true)?;
+    let stream = TokioIo::new(UnixStream::from_std(stream)?);
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(sender.send_request(request).await.map_err(|_| Lost)?)
 }
 
 fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {

@@ -4,16 +4,17 @@ mod args;
 mod client;
 mod commands;
 mod daemon;
+mod logging;
 mod output;
 
+use std::env;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
-use std::{env, io};
 
 use clap::Parser;
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
+
+pub use crate::args::Logging;
 
 pub fn main() -> ExitCode {
     let mut words: Vec<OsString> = env::args_os().collect();
@@ -22,7 +23,7 @@ pub fn main() -> ExitCode {
     }
     let cli = args::Cli::parse_from(words);
     let mut runtime = match cli.command {
-        args::Command::Serve | args::Command::Snapshot(args::Snapshot::Serve(_)) => {
+        args::Command::Serve(_) | args::Command::Snapshot(args::Snapshot::Serve(_)) => {
             tokio::runtime::Builder::new_multi_thread()
         }
         _ => tokio::runtime::Builder::new_current_thread(),
@@ -40,11 +41,4 @@ pub fn main() -> ExitCode {
         output::complain(&error);
         ExitCode::FAILURE
     })
-}
-
-/// Only mvm's own messages: the AWS SDK's would repeat them, at length.
-pub fn log_to_stderr() {
-    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
-    let filter = Targets::new().with_target("mvm", LevelFilter::INFO);
-    tracing_subscriber::registry().with(layer.log_internal_errors(false)).with(filter).init();
 }

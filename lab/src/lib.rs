@@ -22,7 +22,7 @@ pub use terminal::{RawMode, size as terminal_size};
 pub enum Error {
     #[error(transparent)]
     Linux(#[from] mvm_linux::Error),
-    #[error("qemu-system-x86_64 is not installed; run scripts/setup, or install qemu-system-x86")]
+    #[error("qemu-system-x86_64 is not installed; run `mvm setup`, or install qemu-system-x86")]
     NoQemu,
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: io::Error },

@@ -22,7 +22,7 @@ pub struct Module {
     pub bytes: Vec<u8>,
 }
 
-/// Where `scripts/setup` puts what it installs for this user.
+/// Where `mvm setup` puts what it installs for this user.
 pub fn data_folder() -> Option<PathBuf> {
     let data = path_in("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
     Some(data?.join("mvm"))
@@ -33,7 +33,7 @@ fn path_in(variable: &str) -> Option<PathBuf> {
 }
 
 impl Kernel {
-    /// The newest kernel under `MVM_LINUX`, or else where `scripts/setup` unpacks one, or else
+    /// The newest kernel under `MVM_LINUX`, or else where `mvm setup` unpacks one, or else
     /// installed on this machine.
     pub fn find() -> Result<Self, Error> {
         let roots: Vec<PathBuf> = match path_in("MVM_LINUX") {

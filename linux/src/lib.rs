@@ -22,11 +22,13 @@ pub use unpack::{cached_elf, is_bzimage};
 pub enum Error {
     #[error("cannot read {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },
-    #[error("found no readable Linux kernel with its modules in {0}; run scripts/setup")]
+    #[error(
+        "found no readable Linux kernel with its modules in {0}; run `mvm setup`, or set MVM_LINUX"
+    )]
     NoKernel(String),
-    #[error("Linux {release} has no module {name}; run scripts/setup for a kernel that has")]
+    #[error("Linux {release} has no module {name}; run `mvm setup` for a kernel that has")]
     NoModule { release: String, name: String },
-    #[error("found no statically linked busybox; run scripts/setup, or install busybox-static")]
+    #[error("found no statically linked busybox; run `mvm setup`, or install busybox-static")]
     NoBusybox,
 }
 

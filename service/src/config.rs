@@ -1,7 +1,6 @@
 //! `config.toml`: the defaults for what neither a flag nor the environment gives.
 
-use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -12,10 +11,9 @@ use mvm_wire::units::{parse_duration, parse_memory};
 use nix::sys::sysinfo::sysinfo;
 use serde::Deserialize;
 
-use crate::Home;
 use crate::error::{Error, Result};
+use crate::{Home, text_file};
 
-const MAX_SIZE: u64 = 1 << 20;
 const FAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const SPARE_VMMS: u32 = 2;
 const MAX_SPARE_VMMS: u32 = 256;
@@ -117,19 +115,15 @@ impl Config {
     /// The file is read for each request, so a change needs no restart.
     pub fn load(home: &Home) -> Result<Self> {
         let path = home.config_file();
-        let mut text = String::new();
-        match File::open(&path).and_then(|file| file.take(MAX_SIZE + 1).read_to_string(&mut text)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            other => drop(other.map_err(Error::file("read", &path))?),
-        }
+        let text = match text_file::read(&path) {
+            Err(Error::File { cause, .. }) if cause.kind() == ErrorKind::NotFound => String::new(),
+            other => other?,
+        };
         Self::parse(&text, path.parent().unwrap_or(&path), home)
             .map_err(|problem| Error::Invalid(format!("{}: {problem}", path.display())))
     }
 
     fn parse(text: &str, folder: &Path, home: &Home) -> Result<Self, String> {
-        if text.len() as u64 > MAX_SIZE {
-            return Err("it is larger than the limit of 1 MiB".to_owned());
-        }
         let written: Written = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             format!("line {}: {}", before.matches('\n').count() + 1, error.message())

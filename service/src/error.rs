@@ -21,6 +21,18 @@ pub enum Error {
     UnknownPool(Name),
     #[error("a pool named {0} already exists; change it with `mvm pool update {0}`")]
     PoolExists(Name),
+    #[error("there is no service named {0}; see `mvm service list`")]
+    UnknownService(Name),
+    #[error("a service named {0} already exists; change it with `mvm service update {0}`")]
+    ServiceExists(Name),
+    #[error("this service has no route {0}; restart it if mvm was upgraded")]
+    UnknownRoute(String),
+    #[error("this route does not take {0}")]
+    WrongMethod(String),
+    #[error("send a token from the service's token file, as `Authorization: Bearer TOKEN`")]
+    Unauthorized,
+    #[error("{what} is limited to {} at a time", size(*limit as u64))]
+    TooLarge { what: &'static str, limit: usize },
     #[error("the pool {name} cannot be filled: {cause}")]
     Refill { name: Name, cause: String },
     #[error("the guest did not answer the request: {0}")]
@@ -38,7 +50,7 @@ pub enum Error {
     Guest(String),
     #[error("cannot listen on {address}: {cause}; pick another port, or 0 for a free one")]
     Port { address: SocketAddr, cause: io::Error },
-    #[error("{0} is not installed; run scripts/setup")]
+    #[error("{0} is not installed; run `mvm setup`")]
     NoTool(&'static str),
     #[error("the VM {0} is not reading its console, and too much input is waiting")]
     ConsoleFull(Name),

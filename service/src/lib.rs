@@ -1,4 +1,5 @@
-//! The one service of a host: its REST API, and the supervisor of its VMs and page handler.
+//! The one service of a host: its REST API, the supervisor of its VMs and page handler, and the
+//! proxy in front of those VMs that answer HTTP.
 //!
 //! It holds nothing that a VM needs in order to run. All that it knows is in files under the
 //! [`Home`], so it can be killed or upgraded, and its successor adopts the VMs.
@@ -9,14 +10,18 @@ mod config;
 mod error;
 mod home;
 mod host;
+mod http;
 mod images;
 mod launch;
 mod ledger;
+mod metrics;
 mod pager;
 mod pool;
+mod proxy;
 mod server;
 mod snapshots;
 mod stopwatch;
+mod text_file;
 mod tools;
 pub mod types;
 mod vm;
@@ -26,6 +31,6 @@ pub use cgroup::check_cgroups;
 pub use config::Config;
 pub use error::Error;
 pub use home::Home;
-pub use server::serve;
+pub use server::{Options, Remote, serve};
 pub use tools::{find_mke2fs, find_passt};
 pub use vm::Lines;

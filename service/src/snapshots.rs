@@ -62,6 +62,7 @@ pub(crate) async fn create(
         tracing::warn!("{error}");
     }
     watch.lap("finish");
+    host.metrics.note_snapshot(pause, watch.total_ms());
     Ok(SnapshotCreated {
         name,
         id,

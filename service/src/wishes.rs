@@ -47,7 +47,7 @@ async fn answer_next(host: &Arc<Host>, vm: &Arc<Vm>) -> Result<()> {
         Err(Error::Guest(words)) => Err(words.clone()),
         // The host's paths and addresses are none of the guest's business.
         Err(error) => {
-            tracing::warn!("a request from the guest of {} failed: {error}", vm.name);
+            tracing::warn!(vm = %vm.name, "a request from a guest failed: {error}");
             Err("it failed on the host, whose log has the cause".to_owned())
         }
     };

@@ -46,6 +46,16 @@ pub fn probe() -> &'static str {
     &PATH
 }
 
+pub fn web() -> &'static str {
+    static PATH: LazyLock<String> = LazyLock::new(|| build("web", |it| compile("probe/web.c", it)));
+    &PATH
+}
+
+/// Injects interrupts into a guest, and prints how many that took.
+pub fn interrupts() -> String {
+    build("interrupts", |it| compile("probe/interrupts.c", it))
+}
+
 pub fn linux() -> &'static Linux {
     static LINUX: LazyLock<Linux> = LazyLock::new(|| {
         let bzimage = Kernel::find().unwrap().image;

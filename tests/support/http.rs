@@ -15,14 +15,18 @@ pub struct Request {
     pub body: Vec<u8>,
 }
 
+pub(super) fn header<'a>(head: &'a str, name: &str) -> Option<&'a str> {
+    let mut pairs = head.lines().filter_map(|line| line.split_once(": "));
+    pairs.find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+}
+
 impl Request {
     pub fn line(&self) -> &str {
         self.head.lines().next().unwrap()
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {
-        let mut pairs = self.head.lines().filter_map(|line| line.split_once(": "));
-        pairs.find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        header(&self.head, name)
     }
 
     fn read(socket: &TcpStream) -> io::Result<Self> {

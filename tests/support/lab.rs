@@ -9,7 +9,7 @@ use std::{env, thread};
 use parking_lot::Mutex;
 
 use super::minio;
-use super::{MVM, busybox_image, linux, peer, witness};
+use super::{MVM, busybox_image, linux, peer, web, witness};
 
 const END: &str = "-- end of test --";
 
@@ -65,7 +65,7 @@ pub fn in_lab(test: impl FnOnce()) {
 
 /// The lab ends when this process does, since that closes its input.
 fn start() -> Child {
-    let _built_first = (witness(), linux(), peer(), busybox_image());
+    let _built_first = (witness(), linux(), peer(), web(), busybox_image());
     let script = r#"while read -r test; do "$0" --exact "$test" --nocapture </dev/null 2>&1; echo "$1"; done"#;
     let mut command = Command::new(MVM);
     let port = minio::address().port().to_string();

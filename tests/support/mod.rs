@@ -1,4 +1,6 @@
+mod client;
 mod fixtures;
+mod forge;
 mod host;
 mod http;
 mod images;
@@ -19,7 +21,9 @@ pub use nix::sys::signal::Signal::{self, SIGKILL};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-pub use self::fixtures::{build, linux, peer, probe, pvh_guest, witness};
+pub use self::client::{Connection, Served};
+pub use self::fixtures::{build, interrupts, linux, peer, probe, pvh_guest, web, witness};
+pub use self::forge::forge;
 pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
 pub use self::http::{HttpProxy, Verdict, serve};
 pub use self::images::{busybox_image, export_map};

@@ -5,6 +5,8 @@ mod key;
 mod launch;
 mod limits;
 mod pool;
+mod serve;
+mod service;
 mod stored;
 
 use std::ffi::OsString;
@@ -19,6 +21,8 @@ pub use self::guest::*;
 pub use self::launch::*;
 pub use self::limits::*;
 pub use self::pool::*;
+pub use self::serve::*;
+pub use self::service::*;
 pub use self::stored::*;
 
 /// Snapshot and restore for microVMs
@@ -51,6 +55,12 @@ pub enum Command {
     },
     /// Say what this host can do, and the remedy for what it cannot
     Doctor,
+    /// Install a guest kernel and the programs that mvm runs, on Debian or Ubuntu
+    Setup {
+        /// Leave out QEMU, which only `mvm lab` needs
+        #[arg(long)]
+        no_lab: bool,
+    },
     /// Boot a VM from an image, or from a kernel
     Run(Box<Run>),
     /// Clone a running VM, with its memory and disks
@@ -96,6 +106,9 @@ pub enum Command {
     /// Keep VMs of a snapshot ready, and take them
     #[command(subcommand)]
     Pool(Pool),
+    /// Serve HTTP from a snapshot, with VMs that start on demand and scale to zero
+    #[command(subcommand)]
+    Service(Service),
     /// Import and manage images
     #[command(subcommand)]
     Image(Image),
@@ -112,7 +125,9 @@ pub enum Command {
     #[command(display_name = "Firecracker", version = mvm_firecracker::RELEASE)]
     Firecracker(mvm_firecracker::Options),
     /// Run the service in the foreground; other commands start it on demand
-    Serve,
+    Serve(Server),
+    /// Say whether the service runs and can start VMs; this never starts it
+    Health,
     /// Stop the service, its page handler and its VMs
     Shutdown {
         /// Leave the VMs running, for the next service to adopt
@@ -121,6 +136,10 @@ pub enum Command {
     },
     /// Run a shell or a command on an emulated host with a full KVM
     Lab(Lab),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command into a folder
+    Manpages { folder: PathBuf },
 }
 
 #[derive(Args)]
@@ -131,8 +150,8 @@ pub enum Command {
 pub struct Update {
     pub vm: Name,
     /// Stop it this long from now, or never with `none`
-    #[arg(long, value_name = "TIME", value_parser = parse_ttl)]
-    pub ttl: Option<Ttl>,
+    #[arg(long, value_name = "TIME", value_parser = |text: &str| or_none(text, parse_duration))]
+    pub ttl: Option<OrNone<Duration>>,
     /// Ask the guest to do without this much of its memory; 0 gives it all back
     #[arg(long, value_name = "SIZE", value_parser = parse_balloon)]
     pub balloon: Option<u64>,
@@ -159,11 +178,12 @@ pub struct Lab {
     pub command: Vec<OsString>,
 }
 
+/// A limit that `none` lifts.
 #[derive(Clone)]
-pub struct Ttl(pub Option<Duration>);
+pub struct OrNone<T>(pub Option<T>);
 
-fn parse_ttl(text: &str) -> Result<Ttl, String> {
-    (!text.trim().eq_ignore_ascii_case("none")).then(|| parse_duration(text)).transpose().map(Ttl)
+fn or_none<T, E>(text: &str, parse: impl Fn(&str) -> Result<T, E>) -> Result<OrNone<T>, E> {
+    (!text.trim().eq_ignore_ascii_case("none")).then(|| parse(text.trim())).transpose().map(OrNone)
 }
 
 fn parse_balloon(text: &str) -> Result<u64, String> {

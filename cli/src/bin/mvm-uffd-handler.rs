@@ -15,10 +15,12 @@ struct Args {
     /// The folder for the working sets that this host has learned
     #[arg(long)]
     learned: PathBuf,
+    #[command(flatten)]
+    logging: mvm::Logging,
 }
 
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    mvm::log_to_stderr();
+    args.logging.start();
     Ok(mvm_uffd_handler::serve(&args.socket, args.cache, args.learned)?)
 }

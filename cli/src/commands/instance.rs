@@ -53,7 +53,7 @@ pub(super) fn show_clones(out: Output, vms: &[Restored], count: Option<u32>) -> 
 }
 
 /// It stops a byte past the limit, which is enough for the service to refuse it.
-fn read_metadata(path: &Path) -> Result<String> {
+pub(super) fn read_metadata(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let mut read =
         |source: &mut dyn Read| source.take(MAX_METADATA as u64 + 1).read_to_end(&mut bytes);

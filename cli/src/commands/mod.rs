@@ -9,10 +9,13 @@ mod image;
 mod instance;
 mod key;
 mod lab;
+mod manual;
 mod pager;
 mod pool;
 mod run;
+mod serve;
 mod service;
+mod setup;
 mod snapshot;
 mod store;
 mod transfer;
@@ -45,6 +48,9 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Demo { prepared } => demo::run(out, prepared).await,
         Command::Bench(bench) => bench::run(out, *bench, store()?).await,
         Command::Doctor => doctor::run(out, store()).await,
+        Command::Setup { no_lab } => setup::run(out, no_lab),
+        Command::Completions { shell } => manual::completions(shell).map(success),
+        Command::Manpages { folder } => manual::pages(&folder).map(success),
         Command::Firecracker(_)
             if cli.json || cli.no_compression || cli.store.is_some() || cli.key.is_some() =>
         {
@@ -67,9 +73,11 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Store(command) => store::run(&store_client()?, out, command).await,
         Command::Key(Key::Generate { file }) => key::generate(out, &file).map(success),
         Command::Key(Key::Change { new }) => key::change(&store_client()?, out, new).await,
-        Command::Serve => service::serve().await.map(success),
+        Command::Service(command) => service::run(&store_client()?, out, command).await,
+        Command::Serve(args) => serve::serve(&client()?, args).await,
+        Command::Health => serve::health(&client()?, out).await,
         Command::Shutdown { keep_vms } => {
-            service::shutdown(&client()?, out, keep_vms).await.map(success)
+            serve::shutdown(&client()?, out, keep_vms).await.map(success)
         }
         Command::Ps => vm::list(&client()?, out).await.map(success),
         Command::Inspect { vm } => vm::inspect(&client()?, out, &vm).await.map(success),

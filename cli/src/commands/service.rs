@@ -1,43 +1,91 @@
-use std::env;
-use std::time::Duration;
+use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
-use mvm_service::types::{ServiceInfo, Shutdown};
-use mvm_service::{Error, Home};
-use mvm_wire::Process;
+use anyhow::Result;
+use mvm_service::types::{CreateService, ScalingChange, ServiceInfo, UpdateService};
 
+use super::instance::{fault_timeout_ms, read_metadata};
+use super::{millis, remove_each};
+use crate::args::{Scaling, Service};
 use crate::client::Client;
-use crate::daemon;
-use crate::output::Output;
+use crate::output::{self, Output};
 
-const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
+pub async fn run(client: &Client, out: Output, command: Service) -> Result<ExitCode> {
+    match command {
+        Service::Create(args) => {
+            let request = CreateService {
+                name: args.name,
+                snapshot: args.snapshot,
+                port: args.port,
+                listen: args.listen,
+                warm: args.warm,
+                prefetch: args.prefetch.into(),
+                net: args.each.net,
+                allow: args.each.allow,
+                metadata_base64: args.each.metadata.as_deref().map(read_metadata).transpose()?,
+                ready_timeout_ms: args.each.ready_timeout.map(millis),
+                hook_timeout_ms: args.each.hook_timeout.map(millis),
+                fault_timeout_ms: fault_timeout_ms(args.each.fault_timeout)?,
+                scaling: args.scaling.into(),
+            };
+            let service: ServiceInfo = client.post("/services", &request).await?;
+            out.show(&service, |service| service.listen.to_string())?;
+        }
+        Service::List => {
+            let services: Vec<ServiceInfo> = client.get("/services").await?;
+            let header = [
+                "NAME", "LISTEN", "PORT", "SNAPSHOT", "ID", "VMS", "POOL", "ACTIVE", "WAITING",
+                "NOTE",
+            ];
+            out.show(&services, |all| output::table_under(header, all.iter().map(row)))?;
+        }
+        Service::Update(args) => {
+            let request = UpdateService {
+                snapshot: args.snapshot,
+                port: args.port,
+                metadata_base64: args.metadata.as_deref().map(read_metadata).transpose()?,
+                scaling: args.scaling.into(),
+            };
+            let service: ServiceInfo =
+                client.patch(&format!("/services/{}", args.name), &request).await?;
+            out.show(&service, |service| service.name.to_string())?;
+        }
+        Service::Rm { services } => {
+            return remove_each(client, out, "services", services, false).await;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
 
-pub async fn serve() -> Result<()> {
-    crate::log_to_stderr();
-    match mvm_service::serve(Home::from_env()?).await {
-        Err(Error::AlreadyRunning(_)) if env::var_os(daemon::ON_DEMAND).is_some() => Ok(()),
-        other => Ok(other?),
+impl From<Scaling> for ScalingChange {
+    fn from(flags: Scaling) -> Self {
+        Self {
+            pool: flags.pool,
+            concurrency: flags.concurrency,
+            max_vms: flags.max_vms,
+            queue: flags.queue,
+            idle_timeout_ms: flags.idle_timeout.map(millis),
+            queue_timeout_ms: flags.queue_timeout.map(millis),
+            response_timeout_ms: flags.response_timeout.map(millis),
+            requests_per_vm: flags
+                .requests_per_vm
+                .map(|it| it.0)
+                .or(flags.fresh.then_some(Some(1))),
+            max_age_ms: flags.max_age.map(|it| it.0.map(millis)),
+        }
     }
 }
 
-pub async fn shutdown(client: &Client, out: Output, keep_vms: bool) -> Result<()> {
-    stop(client, keep_vms).await?;
-    out.show(&Shutdown { keep_vms }, |_| String::new())
-}
-
-/// Returns once the service is gone. If it had died, one is started to stop what it left.
-pub async fn stop(client: &Client, keep_vms: bool) -> Result<()> {
-    if !client.home.run().exists() {
-        return Ok(());
-    }
-    let service: ServiceInfo = client.post("/service/shutdown", &Shutdown { keep_vms }).await?;
-    // Opening fails if it has gone already.
-    let gone = Process::open(service.pid).map_or(true, |process| process.wait(EXIT_TIMEOUT));
-    ensure!(
-        gone,
-        "the service (pid {}) has not ended; see {}",
-        service.pid,
-        client.home.log().display()
-    );
-    Ok(())
+fn row(service: &ServiceInfo) -> [String; 10] {
+    [
+        service.name.to_string(),
+        service.listen.to_string(),
+        service.port.to_string(),
+        service.snapshot.to_string(),
+        format!("{:.12}", service.snapshot_id),
+        format!("{}/{}", service.load.vms, service.scaling.max_vms),
+        format!("{}/{}", service.pooled, service.scaling.pool),
+        service.load.active.to_string(),
+        service.load.waiting.to_string(),
+        service.error.clone().unwrap_or_default(),
+    ]
 }

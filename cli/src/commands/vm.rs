@@ -7,7 +7,7 @@ use mvm_wire::units::size;
 use super::instance::show_clones;
 use super::millis;
 use crate::args::{Fork, Update};
-use crate::client::{Client, Lost};
+use crate::client::{Client, Lost, Refusal};
 use crate::output::{self, Output};
 
 pub async fn get(client: &Client, name: &Name) -> Result<VmInfo> {
@@ -18,7 +18,7 @@ pub async fn get(client: &Client, name: &Name) -> Result<VmInfo> {
 pub async fn ended(client: &Client, name: &Name) -> Result<VmInfo> {
     loop {
         match client.post(&format!("/vms/{name}/wait"), &()).await {
-            Err(error) if error.is::<Lost>() => {}
+            Err(error) if error.is::<Lost>() || Refusal::is(&error, "shutting_down") => {}
             other => return other,
         }
     }
@@ -91,6 +91,7 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
                 vm.origin.as_ref().map(|o| format!("{} ({:.12})", o.snapshot, o.snapshot_id)),
             ),
             ("Forked from", vm.forked_from.as_ref().map(Name::to_string)),
+            ("Service", vm.service.as_ref().map(Name::to_string)),
             ("Handler pid", paging.and_then(|p| p.handler_pid).map(|pid| pid.to_string())),
             ("Faults", paging.map(|p| p.faults.to_string())),
             (

@@ -1,36 +1,22 @@
-//! The parts of a request. Each failure to read one is an `Error` like any other.
+//! The parts of a request's head. Each failure to read one is an `Error` like any other.
 
 use std::sync::Arc;
 
-use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::HeaderMap;
 use axum::http::header::UPGRADE;
 use axum::http::request::Parts;
-use bytes::Bytes;
 use hyper::upgrade::OnUpgrade;
 use mvm_store::{AwsEnv, KeySource, Name, Store, StoreConfig, StoreUrl};
-use serde::de::DeserializeOwned;
+use serde_json::json;
 
+use super::openapi::{Operation, Part};
 use crate::Config;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::stopwatch::Stopwatch;
-use crate::types::{STORE_HEADER, STREAM_PROTOCOL};
+use crate::types::{LogQuery, STORE_HEADER, STREAM_PROTOCOL};
 use crate::vm::Vm;
-
-/// A JSON body, whatever its content type. An empty one is `{}`.
-pub(super) struct Body<T>(pub T);
-
-impl<T: DeserializeOwned> FromRequest<Arc<Host>> for Body<T> {
-    type Rejection = Error;
-
-    async fn from_request(request: Request, host: &Arc<Host>) -> Result<Self> {
-        let bytes = Bytes::from_request(request, host).await;
-        let bytes = bytes.map_err(|refusal| Error::Invalid(refusal.body_text()))?;
-        let parsed = serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes });
-        parsed.map(Self).map_err(|cause| Error::Invalid(format!("bad request body: {cause}")))
-    }
-}
 
 /// It starts when the request arrives, if it is a handler's first argument.
 impl FromRequestParts<Arc<Host>> for Stopwatch {
@@ -41,6 +27,8 @@ impl FromRequestParts<Arc<Host>> for Stopwatch {
     }
 }
 
+impl Part for Stopwatch {}
+
 /// The name in the path.
 pub(super) struct Named(pub Name);
 
@@ -50,6 +38,31 @@ impl FromRequestParts<Arc<Host>> for Named {
     async fn from_request_parts(parts: &mut Parts, host: &Arc<Host>) -> Result<Self> {
         let text = Path::<String>::from_request_parts(parts, host).await;
         Ok(Self(text.map_err(|refusal| Error::Invalid(refusal.body_text()))?.parse()?))
+    }
+}
+
+impl Part for Named {
+    fn describe(operation: &mut Operation) {
+        let schema = operation.schema::<Name>();
+        operation
+            .parameter(json!({"in": "path", "name": "name", "required": true, "schema": schema}));
+    }
+}
+
+impl FromRequestParts<Arc<Host>> for LogQuery {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Host>) -> Result<Self> {
+        Ok(Query::try_from_uri(&parts.uri)
+            .map_err(|refusal| Error::Invalid(refusal.body_text()))?
+            .0)
+    }
+}
+
+impl Part for LogQuery {
+    fn describe(operation: &mut Operation) {
+        operation.query::<u64>("offset", "How many bytes to leave out");
+        operation.query::<bool>("follow", "Go on until the VM ends");
     }
 }
 
@@ -68,6 +81,12 @@ impl FromRequestParts<Arc<Host>> for Force {
     }
 }
 
+impl Part for Force {
+    fn describe(operation: &mut Operation) {
+        operation.query::<bool>("force", "Remove it even if the caller's key does not open it");
+    }
+}
+
 /// The VM that the path names.
 pub(super) struct NamedVm(pub Arc<Vm>);
 
@@ -79,6 +98,12 @@ impl FromRequestParts<Arc<Host>> for NamedVm {
     }
 }
 
+impl Part for NamedVm {
+    fn describe(operation: &mut Operation) {
+        Named::describe(operation);
+    }
+}
+
 /// The store and credentials are the caller's, never those of whoever started the service.
 pub(super) struct Caller {
     pub store: Store,
@@ -86,7 +111,7 @@ pub(super) struct Caller {
 }
 
 impl Caller {
-    pub async fn of(headers: &HeaderMap, host: &Host) -> Result<Self> {
+    async fn of(headers: &HeaderMap, host: &Host) -> Result<Self> {
         let header = headers.get(STORE_HEADER).map(|value| value.as_bytes());
         let pairs = form_urlencoded::parse(header.unwrap_or_default());
         let given = |name: &str| pairs.clone().find(|(key, _)| key == name).map(|(_, value)| value);
@@ -123,6 +148,35 @@ impl FromRequestParts<Arc<Host>> for Caller {
     }
 }
 
+impl Part for Caller {
+    fn describe(operation: &mut Operation) {
+        operation.parameter(json!({"$ref": "#/components/parameters/Store"}));
+    }
+}
+
+/// For a call that may need no store, and then must not fail for a wrong one.
+pub(super) struct LaterCaller(HeaderMap);
+
+impl LaterCaller {
+    pub async fn store(&self, host: &Host) -> Result<Store> {
+        Ok(Caller::of(&self.0, host).await?.store)
+    }
+}
+
+impl FromRequestParts<Arc<Host>> for LaterCaller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &Arc<Host>) -> Result<Self> {
+        Ok(Self(parts.headers.clone()))
+    }
+}
+
+impl Part for LaterCaller {
+    fn describe(operation: &mut Operation) {
+        Caller::describe(operation);
+    }
+}
+
 /// The caller's connection, if it has asked to turn that into a stream of frames.
 pub(super) struct Upgrade(pub Option<OnUpgrade>);
 
@@ -134,5 +188,12 @@ impl FromRequestParts<Arc<Host>> for Upgrade {
         let is_asked =
             wanted.is_some_and(|name| name.eq_ignore_ascii_case(STREAM_PROTOCOL.as_bytes()));
         Ok(Self(parts.extensions.remove().filter(|_| is_asked)))
+    }
+}
+
+impl Part for Upgrade {
+    fn describe(operation: &mut Operation) {
+        let description = format!("With `Upgrade: {STREAM_PROTOCOL}`, a stream of frames follows");
+        operation.response("101", &description, None);
     }
 }

@@ -1,13 +1,14 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use axum::response::Response;
 
-use super::extract::{Body, Caller, Force, Named, NamedVm};
-use super::{Shared, reply};
+use super::Shared;
+use super::body::Body;
+use super::extract::{Caller, Force, Named, NamedVm};
+use super::reply::{self, Long};
 use crate::error::Result;
 use crate::images;
-use crate::types::{CommitImage, ImageInfo, ImageList, ImportImage, Removed};
+use crate::types::{CommitImage, ImageImported, ImageInfo, ImageList, ImportImage, Removed};
 
 pub(super) async fn list(caller: Caller) -> Result<Json<ImageList>> {
     images::list(&caller.store).await.map(Json)
@@ -33,7 +34,7 @@ pub(super) async fn import(
     headers: HeaderMap,
     caller: Caller,
     Body(request): Body<ImportImage>,
-) -> Response {
+) -> Long<ImageImported> {
     reply::with_progress(&headers, async move |progress| {
         images::import(&host, &caller.store, request, progress).await
     })
@@ -46,7 +47,7 @@ pub(super) async fn commit(
     NamedVm(vm): NamedVm,
     caller: Caller,
     Body(request): Body<CommitImage>,
-) -> Response {
+) -> Long<ImageImported> {
     reply::with_progress(&headers, async move |progress| {
         images::commit(&host, &caller.store, &vm, request, progress).await
     })

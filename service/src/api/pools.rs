@@ -1,7 +1,8 @@
 use axum::Json;
 use axum::extract::State;
 
-use super::extract::{Body, Caller, Named};
+use super::body::Body;
+use super::extract::{Caller, Named};
 use super::{Shared, reply};
 use crate::error::Result;
 use crate::stopwatch::Stopwatch;

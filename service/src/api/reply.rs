@@ -1,21 +1,24 @@
 //! Errors and long work, as responses.
 
 use std::convert::Infallible;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
-use axum::http::{HeaderMap, StatusCode, Uri, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures::stream;
 use mvm_image::Blame;
 use mvm_store::{Error as StoreError, Progress};
+use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::time::timeout;
 
+use super::openapi::{Operation, Part};
 use crate::error::{Error, Result};
-use crate::types::{EVENT_STREAM, ErrorBody, Event};
+use crate::types::{EVENT_STREAM, ErrorBody, Event, Failure};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -26,11 +29,29 @@ pub(super) async fn finish<T: Send + 'static>(
     tokio::spawn(work).await?.map(Json)
 }
 
+/// The reply of `with_progress`.
+pub(super) struct Long<T>(Response, PhantomData<T>);
+
+impl<T> IntoResponse for Long<T> {
+    fn into_response(self) -> Response {
+        self.0
+    }
+}
+
+impl<T: JsonSchema> Part for Long<T> {
+    fn describe(operation: &mut Operation) {
+        Json::<T>::describe(operation);
+        let (description, line) =
+            ("Done, or one event on each line", operation.schema::<Event<T>>());
+        operation.response("200", description, Some((EVENT_STREAM, line)));
+    }
+}
+
 /// Like `finish`, with events on the way for a caller that accepts them.
 pub(super) async fn with_progress<T, F>(
     headers: &HeaderMap,
     work: impl FnOnce(Arc<Progress>) -> F,
-) -> Response
+) -> Long<T>
 where
     T: Serialize + Send + 'static,
     F: Future<Output = Result<T>> + Send + 'static,
@@ -38,7 +59,7 @@ where
     let progress = Arc::new(Progress::default());
     let work = work(progress.clone());
     if headers.get(header::ACCEPT).is_none_or(|accept| accept != EVENT_STREAM) {
-        return finish(work).await.into_response();
+        return Long(finish(work).await.into_response(), PhantomData);
     }
     let events = stream::unfold(Some((tokio::spawn(work), progress)), async |state| {
         let (mut task, progress) = state?;
@@ -53,14 +74,8 @@ where
         };
         Some((Ok::<_, Infallible>(serde_json::to_string(&event).ok()? + "\n"), state))
     });
-    ([(header::CONTENT_TYPE, EVENT_STREAM)], Body::from_stream(events)).into_response()
-}
-
-pub(super) async fn no_route(uri: Uri) -> Response {
-    let message =
-        format!("this service has no route {}; restart it if mvm was upgraded", uri.path());
-    let body = Event::<()>::Error(ErrorBody { code: "not_found".to_owned(), message });
-    (StatusCode::NOT_FOUND, Json(body)).into_response()
+    let response = ([(header::CONTENT_TYPE, EVENT_STREAM)], Body::from_stream(events));
+    Long(response.into_response(), PhantomData)
 }
 
 impl Error {
@@ -73,12 +88,18 @@ impl Error {
             }
             Self::UnknownVm(_)
             | Self::UnknownPool(_)
+            | Self::UnknownService(_)
+            | Self::UnknownRoute(_)
             | Self::Store(StoreError::UnknownSnapshot { .. }) => {
                 (StatusCode::NOT_FOUND, "not_found")
             }
-            Self::VmExists(_) | Self::PoolExists(_) | Self::Store(StoreError::NameTaken { .. }) => {
-                (StatusCode::CONFLICT, "name_taken")
-            }
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
+            Self::WrongMethod(_) => (StatusCode::METHOD_NOT_ALLOWED, "wrong_method"),
+            Self::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
+            Self::VmExists(_)
+            | Self::PoolExists(_)
+            | Self::ServiceExists(_)
+            | Self::Store(StoreError::NameTaken { .. }) => (StatusCode::CONFLICT, "name_taken"),
             Self::VmEnded { .. } => (StatusCode::CONFLICT, "vm_ended"),
             Self::Paused(_) => (StatusCode::CONFLICT, "vm_paused"),
             Self::Booting(_) => (StatusCode::CONFLICT, "vm_booting"),
@@ -115,13 +136,22 @@ impl Error {
             Self::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
             _ => (StatusCode::INTERNAL_SERVER_ERROR, "host_failed"),
         };
+        if status.is_server_error() && !matches!(self, Self::ShuttingDown) {
+            tracing::warn!(code, "a call failed: {self}");
+        }
         (status, ErrorBody { code: code.to_owned(), message: self.to_string() })
     }
 }
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        let (status, body) = self.describe();
-        (status, Json(Event::<()>::Error(body))).into_response()
+        let (status, error) = self.describe();
+        let mut response = (status, Json(Failure { error })).into_response();
+        if status == StatusCode::UNAUTHORIZED {
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
     }
 }

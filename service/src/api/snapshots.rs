@@ -1,15 +1,17 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use axum::response::Response;
 
-use super::extract::{Body, Caller, Force, Named};
-use super::{Shared, reply};
+use super::Shared;
+use super::body::Body;
+use super::extract::{Caller, Force, Named};
+use super::reply::{self, Long};
 use crate::error::Result;
 use crate::stopwatch::Stopwatch;
 use crate::types::{
     CreateSnapshot, DiffSnapshots, PullSnapshot, RecordSnapshot, Removed, RestoreSnapshot,
 };
+use crate::types::{Restored, SnapshotCreated, SnapshotPulled, SnapshotRecorded};
 use crate::types::{SnapshotDetails, SnapshotDiff, SnapshotList, SnapshotTagged, TagSnapshot};
 use crate::{launch, snapshots};
 
@@ -26,7 +28,7 @@ pub(super) async fn create(
     headers: HeaderMap,
     caller: Caller,
     Body(request): Body<CreateSnapshot>,
-) -> Response {
+) -> Long<SnapshotCreated> {
     reply::with_progress(&headers, async move |progress| {
         snapshots::create(&host, caller.store, request, &progress).await
     })
@@ -57,7 +59,7 @@ pub(super) async fn restore(
     Named(name): Named,
     caller: Caller,
     Body(request): Body<RestoreSnapshot>,
-) -> Response {
+) -> Long<Vec<Restored>> {
     reply::with_progress(&headers, async move |progress| {
         launch::restore(&host, caller.store, &name, request, watch, progress).await
     })
@@ -97,7 +99,7 @@ pub(super) async fn record(
     Named(name): Named,
     caller: Caller,
     Body(request): Body<RecordSnapshot>,
-) -> Response {
+) -> Long<SnapshotRecorded> {
     reply::with_progress(&headers, async move |progress| {
         launch::record(&host, caller.store, &name, request, progress).await
     })
@@ -110,7 +112,7 @@ pub(super) async fn pull(
     Named(name): Named,
     caller: Caller,
     Body(request): Body<PullSnapshot>,
-) -> Response {
+) -> Long<SnapshotPulled> {
     reply::with_progress(&headers, async move |progress| {
         snapshots::pull(&host, &caller.store, &name, request, &progress).await
     })

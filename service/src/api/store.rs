@@ -3,11 +3,12 @@ use std::time::{Duration, Instant};
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use axum::response::Response;
-use mvm_store::{Collection, Depth, Rekeyed, Retention};
+use mvm_store::{Collection, Depth, Rekeyed, Report, Retention};
 
-use super::extract::{Body, Caller};
-use super::{Shared, reply};
+use super::Shared;
+use super::body::Body;
+use super::extract::Caller;
+use super::reply::{self, Long};
 use crate::error::Result;
 use crate::snapshots;
 use crate::types::{self, CacheInfo, ChangeKey, CollectStore, PruneSnapshots, SaltRotated};
@@ -15,15 +16,20 @@ use crate::types::{SnapshotsPruned, StoreCollected, StoreStats, VerifyStore};
 
 const GRACE: Duration = Duration::from_secs(24 * 3600);
 
-pub(super) async fn stats(Caller { store, .. }: Caller) -> Result<Json<StoreStats>> {
-    Ok(Json(StoreStats { store: store.config().url.clone(), stats: store.stats().await? }))
+pub(super) async fn stats(
+    State(host): Shared,
+    Caller { store, .. }: Caller,
+) -> Result<Json<StoreStats>> {
+    let stats = store.stats().await?;
+    host.metrics.note_alarms(&store, stats.alarms.len());
+    Ok(Json(StoreStats { store: store.config().url.clone(), stats }))
 }
 
 pub(super) async fn verify(
     headers: HeaderMap,
     caller: Caller,
     Body(request): Body<VerifyStore>,
-) -> Response {
+) -> Long<Report> {
     let depth = if request.deep { Depth::Deep } else { Depth::Structure };
     reply::with_progress(&headers, async move |progress| {
         Ok(caller.store.verify(depth, &progress).await?)
@@ -36,12 +42,13 @@ pub(super) async fn collect(
     headers: HeaderMap,
     caller: Caller,
     Body(CollectStore { grace_ms, dry_run, clear_alarms }): Body<CollectStore>,
-) -> Response {
+) -> Long<StoreCollected> {
     reply::with_progress(&headers, async move |progress| {
         let (started, grace) = (Instant::now(), grace_ms.map_or(GRACE, Duration::from_millis));
         host.pager.release().await;
         let collected =
             caller.store.collect(Collection { grace, dry_run, clear_alarms }, &progress).await?;
+        host.metrics.note_alarms(&caller.store, collected.alarms.len());
         Ok(StoreCollected { dry_run, collected, total_ms: types::millis(started.elapsed()) })
     })
     .await

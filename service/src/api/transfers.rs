@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use axum::extract::State;
 use axum::http::HeaderMap;
-use axum::response::Response;
 use mvm_snapshotter::firecracker;
 use mvm_store::{Published, Store};
 
-use super::extract::{Body, Caller, Named};
-use super::{Shared, reply};
+use super::Shared;
+use super::body::Body;
+use super::extract::{Caller, Named};
+use super::reply::{self, Long};
 use crate::error::{Error, Result};
 use crate::snapshots::if_taken;
 use crate::types::{
@@ -23,7 +24,7 @@ pub(super) async fn copy(
     Named(name): Named,
     caller: Caller,
     Body(CopySnapshot { to, to_key, force }): Body<CopySnapshot>,
-) -> Response {
+) -> Long<SnapshotCopied> {
     reply::with_progress(&headers, async move |progress| {
         let (started, _writing) = (Instant::now(), host.writes.read().await);
         let (source, target) = (&caller.store, caller.open(&host, Some(to), to_key).await?);
@@ -48,7 +49,7 @@ pub(super) async fn export(
     Named(name): Named,
     caller: Caller,
     Body(TransferFile { file, to_key, force }): Body<TransferFile>,
-) -> Response {
+) -> Long<SnapshotExported> {
     reply::with_progress(&headers, async move |progress| {
         let (started, _writing) = (Instant::now(), host.writes.read().await);
         let (snapshot, to) =
@@ -76,7 +77,7 @@ pub(super) async fn import(
     Named(name): Named,
     caller: Caller,
     Body(TransferFile { file, to_key, force }): Body<TransferFile>,
-) -> Response {
+) -> Long<SnapshotCopied> {
     reply::with_progress(&headers, async move |progress| {
         let (started, _writing) = (Instant::now(), host.writes.read().await);
         let target = caller.open(&host, None, to_key).await?;
@@ -94,7 +95,7 @@ pub(super) async fn export_firecracker(
     Named(name): Named,
     Caller { store, .. }: Caller,
     Body(request): Body<TransferFirecracker>,
-) -> Response {
+) -> Long<SnapshotExported> {
     reply::with_progress(&headers, async move |progress| {
         let (started, _writing) = (Instant::now(), host.writes.read().await);
         if request.parent.is_some() {
@@ -119,7 +120,7 @@ pub(super) async fn import_firecracker(
     Named(name): Named,
     Caller { store, .. }: Caller,
     Body(request): Body<TransferFirecracker>,
-) -> Response {
+) -> Long<SnapshotCopied> {
     reply::with_progress(&headers, async move |progress| {
         let (started, _writing) = (Instant::now(), host.writes.read().await);
         let parent = match &request.parent {

@@ -1,15 +1,17 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::rejection::{BytesRejection, QueryRejection};
-use axum::extract::{Query, State};
-use axum::http::HeaderMap;
-use bytes::Bytes;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
 use futures::future::join_all;
-use mvm_vmm::MAX_CONSOLE_INPUT;
+use futures::{StreamExt, stream};
+use serde_json::json;
 use tokio::sync::oneshot;
 
-use super::extract::{Body, Caller, NamedVm};
+use super::body::{Body, Typed};
+use super::extract::{LaterCaller, NamedVm};
+use super::openapi::{Operation, Part};
 use super::{Shared, reply};
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -25,13 +27,13 @@ pub(super) async fn list(State(host): Shared) -> Json<Vec<VmInfo>> {
 
 pub(super) async fn run(
     State(host): Shared,
-    headers: HeaderMap,
+    caller: LaterCaller,
     Body(request): Body<RunVm>,
 ) -> Result<Json<VmInfo>> {
     // This future is dropped when the caller goes away, who would never learn of the VM.
     let (_present, gone) = oneshot::channel::<()>();
     reply::finish(async move {
-        let store = async { Ok(Caller::of(&headers, &host).await?.store) };
+        let store = caller.store(&host);
         let vm = launch::run(&host, store, request, async { drop(gone.await) }).await?;
         Ok(describe(&host, &[vm]).await.remove(0))
     })
@@ -52,9 +54,12 @@ pub(super) async fn ask(NamedVm(vm): NamedVm, Body(ask): Body<Ask>) -> Result<Js
     Ok(Json(Answer { output: vm.ask(&question).await? }))
 }
 
-pub(super) async fn wait(host: Shared, vm: NamedVm) -> Json<VmInfo> {
-    vm.0.ended().await;
-    inspect(host, vm).await
+pub(super) async fn wait(host: Shared, vm: NamedVm) -> Result<Json<VmInfo>> {
+    tokio::select! {
+        biased;
+        _ = vm.0.ended() => Ok(inspect(host, vm).await),
+        () = host.leaving() => Err(Error::ShuttingDown),
+    }
 }
 
 pub(super) async fn update(
@@ -88,22 +93,36 @@ pub(super) async fn resume(host: Shared, vm: NamedVm) -> Result<Json<VmInfo>> {
     Ok(inspect(host, vm).await)
 }
 
-pub(super) async fn log(
-    NamedVm(vm): NamedVm,
-    query: Result<Query<LogQuery>, QueryRejection>,
-) -> Result<axum::body::Body> {
-    let Query(query) = query.map_err(|refusal| Error::Invalid(refusal.body_text()))?;
-    Ok(axum::body::Body::from_stream(vm.log(query.offset, query.follow).await?))
+pub(super) struct Log(axum::body::Body);
+
+const BYTES: &str = "application/octet-stream";
+
+impl IntoResponse for Log {
+    fn into_response(self) -> Response {
+        ([(header::CONTENT_TYPE, BYTES)], self.0).into_response()
+    }
 }
 
-pub(super) async fn input(
-    NamedVm(vm): NamedVm,
-    body: Result<Bytes, BytesRejection>,
-) -> Result<Json<InputSent>> {
-    let Some(bytes) = body.ok().filter(|bytes| bytes.len() <= MAX_CONSOLE_INPUT) else {
-        let limit = MAX_CONSOLE_INPUT >> 10;
-        return Err(Error::Invalid(format!("console input is limited to {limit} KiB at a time")));
-    };
+impl Part for Log {
+    fn describe(operation: &mut Operation) {
+        operation.response("200", "The guest's bytes", Some((BYTES, json!({}))));
+    }
+}
+
+/// If the service leaves, the body is cut off, so that it does not look like the VM's end.
+pub(super) async fn log(State(host): Shared, NamedVm(vm): NamedVm, query: LogQuery) -> Result<Log> {
+    let log = vm.log(query.offset, query.follow).await?.boxed();
+    let pieces = stream::unfold((log, host), async |(mut log, host)| {
+        let piece = tokio::select! {
+            piece = log.next() => piece?,
+            () = host.leaving() => Err(Error::ShuttingDown),
+        };
+        Some((piece, (log, host)))
+    });
+    Ok(Log(axum::body::Body::from_stream(pieces)))
+}
+
+pub(super) async fn input(NamedVm(vm): NamedVm, Typed(bytes): Typed) -> Result<Json<InputSent>> {
     Ok(Json(InputSent { log_offset: vm.send_input(bytes.into()).await? }))
 }
 

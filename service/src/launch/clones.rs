@@ -50,6 +50,8 @@ pub(super) async fn start_all(
         join_all(started.map(Vm::stop)).await;
     } else {
         started.for_each(|vm| crate::wishes::listen(host, vm));
+        let kind = if blueprint.descent.forked_from.is_some() { "fork" } else { "restore" };
+        results.iter().flatten().for_each(|(_, restored)| host.metrics.note_start(kind, restored));
     }
     results.into_iter().map(|result| Ok(result?.1)).collect()
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mvm_agent::protocol::{Identity, Network, Wish};
+use mvm_store::Name;
 use mvm_vmm::{Links, MachineConfig};
 use mvm_wire::Fd;
 use mvm_wire::mailbox::MAX_METADATA;
@@ -32,6 +33,7 @@ pub(super) struct Settings {
     /// What the VM that is being replaced has open, and no other could open anew.
     pub held_ports: Vec<(Port, Fd)>,
     pub held_tap: Option<Fd>,
+    pub service: Option<Name>,
 }
 
 /// What is left to do for a VM once it runs.
@@ -85,6 +87,7 @@ impl Settings {
                 metadata,
                 held_ports: Vec::new(),
                 held_tap: None,
+                service: None,
             });
         };
         Err(Error::Invalid(problem))
@@ -122,6 +125,7 @@ impl Settings {
             hook_timeout: self.hook_timeout,
             is_starting: descent.layout.has_agent,
             pool: None,
+            service: self.service.clone(),
             confinement,
             descent,
         }

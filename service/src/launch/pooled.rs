@@ -32,7 +32,7 @@ pub(crate) struct Recipe {
 pub(crate) struct Pinned {
     pub name: Name,
     pub id: SnapshotId,
-    has_agent: bool,
+    pub has_agent: bool,
     store: StoreConfig,
     maps: BTreeMap<String, MapRoot>,
     payload: Vec<u8>,
@@ -135,6 +135,11 @@ impl Claim {
         Ok(Self { settings, place })
     }
 
+    pub fn for_service(mut self, name: &Name) -> Self {
+        self.settings.service = Some(name.clone());
+        self
+    }
+
     /// One that was made while confinement was off will not do once that is on.
     pub fn accepts(&self, member: &Vm) -> bool {
         !(self.settings.config.confine && member.record().confinement.protections.is_empty())
@@ -179,6 +184,7 @@ impl Claim {
         vm.watch_expiry();
         let restored = clones::finish(&vm, &settings, pending, watch, None).await?;
         crate::wishes::listen(host, &vm);
+        host.metrics.note_start("take", &restored);
         Ok(restored)
     }
 

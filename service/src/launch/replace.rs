@@ -68,5 +68,6 @@ pub(super) async fn replace(
     let (new, restored) =
         clones::start(host, backstage, blueprint, settings, watch, Some(name.clone())).await?;
     crate::wishes::listen(host, &host.vms.exchange(&name, new).await?);
+    host.metrics.note_start("restore", &restored);
     Ok(restored)
 }

@@ -5,7 +5,6 @@ mod recent;
 
 use std::collections::HashMap;
 use std::io;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -18,6 +17,7 @@ use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::process::Program;
 use self::recent::{Key, RecentBases};
 use crate::Home;
 use crate::error::{Error, Result};
@@ -34,7 +34,7 @@ const QUICK_SEND: Duration = Duration::from_millis(10);
 const ATTEMPTS: u32 = 3;
 
 pub(crate) struct Pager {
-    program: PathBuf,
+    program: Program,
     home: Home,
     handler: Handler,
     /// Locked while a handler is started and given the VMs.
@@ -66,6 +66,14 @@ pub(crate) struct Report {
 }
 
 impl Report {
+    pub fn is_answered(&self) -> bool {
+        self.vms.is_ok()
+    }
+
+    pub fn stalled_vms(&self) -> usize {
+        self.vms.iter().flat_map(HashMap::values).filter(|vm| vm.stall.is_some()).count()
+    }
+
     pub fn stall(&self, pid: u32) -> Option<String> {
         match &self.vms {
             Ok(vms) => vms.get(&pid)?.stall.clone(),
@@ -75,7 +83,7 @@ impl Report {
 }
 
 impl Pager {
-    pub fn new(program: PathBuf, home: Home) -> Self {
+    pub fn new(program: Program, home: Home) -> Self {
         let handler = Handler::new(home.handler_socket());
         let (slot, vms, recent, limits) = Default::default();
         Self { program, home, handler, slot, vms, recent, limits }
@@ -112,6 +120,12 @@ impl Pager {
 
     pub async fn caches(&self) -> Result<CacheReport> {
         self.call(|handler| handler.caches(SILENCE_LIMIT)).await
+    }
+
+    /// For an onlooker, who must neither wait long nor get a slow handler killed.
+    pub async fn peek(&self) -> Option<CacheReport> {
+        let handler = self.handler.clone();
+        spawn_blocking(move || handler.caches(STATUS_TIMEOUT)).await.ok()?.ok()
     }
 
     /// Ends this host's leases on what none of its VMs uses. Those that it cannot end run out.

@@ -1,20 +1,22 @@
 //! One pool: the VMs that wait in it, and the task that keeps it full.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{fs, thread};
 
 use futures::future::join_all;
 use mvm_store::{Hold, Name};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::Spec;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::launch::{self, Recipe};
-use crate::types::PoolInfo;
+use crate::launch::{self, Claim, Recipe};
+use crate::stopwatch::Stopwatch;
+use crate::types::{Instance, PoolInfo, Taken};
 use crate::vm::Vm;
 
 /// A refill waits this long, to leave the cores to the first reply of the VM that was taken.
@@ -22,14 +24,7 @@ const REFILL_DELAY: Duration = Duration::from_millis(25);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(30);
 
-/// What a pool's file holds.
-#[derive(Clone)]
-pub(super) struct Spec {
-    pub recipe: Arc<Recipe>,
-    pub size: u32,
-}
-
-pub(super) struct Pool {
+pub(crate) struct Pool {
     pub name: Name,
     file: PathBuf,
     state: watch::Sender<State>,
@@ -52,13 +47,6 @@ impl Drop for Alarm {
     }
 }
 
-impl Spec {
-    pub fn read(path: &Path) -> io::Result<Self> {
-        let (recipe, size) = serde_json::from_slice(&fs::read(path)?)?;
-        Ok(Self { recipe: Arc::new(recipe), size })
-    }
-}
-
 impl State {
     fn is_current(&self, vm: &Vm) -> bool {
         vm.snapshot_id() == Some(self.spec.recipe.snapshot.id)
@@ -69,10 +57,13 @@ impl State {
             .saturating_sub(self.members.iter().filter(|vm| self.is_current(vm)).count())
     }
 
-    /// Takes out the VMs that have ended, and those beyond the size, the outdated ones first.
+    /// Takes out the VMs that have ended, and those beyond the size, the outdated ones first. A
+    /// service has no use for any of those.
     fn prune(&mut self) -> Vec<Arc<Vm>> {
-        let (mut unwanted, alive): (Vec<_>, Vec<_>) =
-            self.members.drain(..).partition(|vm| vm.has_ended());
+        let members = std::mem::take(&mut self.members);
+        let is_useless =
+            |vm: &Arc<Vm>| vm.has_ended() || self.spec.service.is_some() && !self.is_current(vm);
+        let (mut unwanted, alive): (Vec<_>, Vec<_>) = members.into_iter().partition(is_useless);
         self.members = alive.into();
         while self.members.len() > if self.is_removed { 0 } else { self.spec.size as usize } {
             let outdated = self.members.iter().position(|vm| !self.is_current(vm));
@@ -101,7 +92,7 @@ impl Pool {
         let mut result = Err(Error::UnknownPool(self.name.clone()));
         self.state.send_modify(|state| {
             if !state.is_removed {
-                result = self.write(&spec).map_err(Error::file("write", &self.file));
+                result = spec.write(&self.file).map_err(Error::file("write", &self.file));
             }
             if result.is_ok() {
                 (state.spec, state.error) = (spec, None);
@@ -131,18 +122,50 @@ impl Pool {
         self.drain().await;
     }
 
-    /// The oldest VM of the current snapshot, or else of an earlier one.
-    pub fn pop(&self) -> Option<Arc<Vm>> {
+    /// If it has no VM that will do, one is restored.
+    pub async fn take(
+        self: &Arc<Self>,
+        host: &Arc<Host>,
+        spec: &Spec,
+        instance: &Instance,
+        watch: Stopwatch,
+    ) -> Result<Taken> {
+        loop {
+            let mut claim = Claim::new(host, &self.name, instance.clone(), &spec.recipe)?;
+            if spec.service.is_some() {
+                claim = claim.for_service(&self.name);
+            }
+            let Some(member) = self.pop(spec) else {
+                return Ok(Taken {
+                    vm: claim.restore(host, &spec.recipe, watch).await?,
+                    from_pool: false,
+                });
+            };
+            if !claim.accepts(&member) {
+                member.stop().await;
+                continue;
+            }
+            match claim.fill(host, member, |unused| self.put_back(unused), watch.clone()).await {
+                // It had died in the pool, just now.
+                Err(Error::VmEnded { .. }) => {}
+                other => return other.map(|vm| Taken { vm, from_pool: true }),
+            }
+        }
+    }
+
+    /// The oldest VM of the snapshot, or else of an earlier one. A service takes no such.
+    fn pop(&self, spec: &Spec) -> Option<Arc<Vm>> {
         let mut taken = None;
         self.state.send_modify(|state| {
             let alive = || state.members.iter().enumerate().filter(|(_, vm)| !vm.has_ended());
-            let best = alive().find(|(_, vm)| state.is_current(vm)).or_else(|| alive().next());
+            let best = alive().find(|(_, vm)| vm.snapshot_id() == Some(spec.recipe.snapshot.id));
+            let best = best.or_else(|| alive().next().filter(|_| spec.service.is_none()));
             taken = best.map(|(position, _)| position).and_then(|it| state.members.remove(it));
         });
         taken
     }
 
-    pub fn put_back(self: &Arc<Self>, vm: Arc<Vm>) {
+    fn put_back(self: &Arc<Self>, vm: Arc<Vm>) {
         self.state.send_modify(|state| state.members.push_front(vm));
         let pool = self.clone();
         tokio::spawn(async move { pool.drain().await });
@@ -228,21 +251,13 @@ impl Pool {
         self.state.send_if_modified(|state| {
             let is_news = Arc::ptr_eq(&state.spec.recipe, &recipe) && state.error != error;
             if is_news {
-                error.iter().for_each(|error| {
-                    tracing::warn!("cannot fill the pool {}: {error}", self.name)
-                });
+                error.iter().for_each(
+                    |error| tracing::warn!(pool = %self.name, "cannot fill a pool: {error}"),
+                );
                 state.error = error;
             }
             is_news
         });
         made.map(|()| missing > 0)
-    }
-
-    /// It is synced, since a pool outlives a crash of the host.
-    fn write(&self, spec: &Spec) -> io::Result<()> {
-        let mut staged = tempfile::NamedTempFile::new_in(self.file.parent().unwrap_or(&self.file))?;
-        io::Write::write_all(&mut staged, &serde_json::to_vec(&(&*spec.recipe, spec.size))?)?;
-        staged.as_file().sync_all()?;
-        Ok(staged.persist(&self.file).map(drop)?)
     }
 }

@@ -4,19 +4,21 @@
 //! finds both.
 
 mod members;
+mod spec;
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::fs;
 use std::sync::Arc;
 
 use mvm_store::{Name, Store};
 use parking_lot::Mutex;
 
-use self::members::{Pool, Spec};
+pub(crate) use self::members::Pool;
+pub(crate) use self::spec::Spec;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::launch::{Claim, Pinned, Recipe};
+use crate::launch::{Pinned, Recipe};
+use crate::proxy::ServiceSettings;
 use crate::stopwatch::Stopwatch;
 use crate::types::{CreatePool, Instance, MAX_COUNT, PoolInfo, Taken, UpdatePool};
 
@@ -40,7 +42,8 @@ impl Pools {
             }
         }
         for vm in host.backstage.all() {
-            match vm.record().pool.and_then(|name| self.get(&name).ok()) {
+            let pool = vm.record().pool.and_then(|name| self.0.lock().get(&name).cloned());
+            match pool {
                 Some(pool) => pool.add(vm).await,
                 None => vm.stop().await,
             }
@@ -50,7 +53,34 @@ impl Pools {
     }
 
     pub fn list(&self) -> Vec<PoolInfo> {
-        self.0.lock().values().map(|pool| pool.info()).collect()
+        let pools = self.0.lock();
+        pools
+            .values()
+            .filter(|pool| pool.spec().service.is_none())
+            .map(|pool| pool.info())
+            .collect()
+    }
+
+    pub fn of_services(&self) -> Vec<(Arc<Pool>, Arc<ServiceSettings>)> {
+        self.0
+            .lock()
+            .values()
+            .filter_map(|pool| Some((pool.clone(), pool.spec().service?)))
+            .collect()
+    }
+
+    /// Pools and services have one set of names.
+    pub fn check_free(&self, name: &Name) -> Result<()> {
+        check_free(&self.0.lock(), name)
+    }
+
+    pub fn insert(&self, host: &Arc<Host>, name: Name, spec: Spec) -> Result<Arc<Pool>> {
+        let (mut pools, pool) = (self.0.lock(), Pool::new(host, name.clone(), spec.clone()));
+        check_free(&pools, &name)?;
+        pool.set(spec)?;
+        pools.insert(name, pool.clone());
+        pool.keep_full(host);
+        Ok(pool)
     }
 
     pub fn inspect(&self, name: &Name) -> Result<PoolInfo> {
@@ -68,13 +98,8 @@ impl Pools {
         let (size, snapshot) = (check_size(size)?, Pinned::find(store, &snapshot).await?);
         let recipe = Recipe { snapshot, prefetch, warm, timeout_ms, fault_timeout_ms };
         recipe.check(host).await?;
-        let spec = Spec { recipe: Arc::new(recipe), size };
-        let pool = Pool::new(host, name.clone(), spec.clone());
-        match self.0.lock().entry(name.clone()) {
-            Entry::Occupied(_) => return Err(Error::PoolExists(name)),
-            Entry::Vacant(free) => pool.set(spec).map(|()| free.insert(pool.clone()))?,
-        };
-        pool.keep_full(host);
+        let pool =
+            self.insert(host, name, Spec { recipe: Arc::new(recipe), size, service: None })?;
         if wait && let Err(error) = pool.filled().await {
             self.discard(&pool).await?;
             return Err(error);
@@ -97,8 +122,11 @@ impl Pools {
             recipe = Some(new.check(host).await.map(|()| Arc::new(new))?);
         }
         let old = pool.spec();
-        let new =
-            Spec { recipe: recipe.unwrap_or(old.recipe.clone()), size: size.unwrap_or(old.size) };
+        let new = Spec {
+            recipe: recipe.unwrap_or(old.recipe.clone()),
+            size: size.unwrap_or(old.size),
+            service: None,
+        };
         pool.set(new.clone())?;
         if request.wait
             && let Err(error) = pool.filled().await
@@ -108,6 +136,7 @@ impl Pools {
             pool.set(Spec {
                 recipe: if Arc::ptr_eq(&now.recipe, &new.recipe) { old.recipe } else { now.recipe },
                 size: if now.size == new.size { old.size } else { now.size },
+                service: None,
             })?;
             return Err(error);
         }
@@ -122,25 +151,7 @@ impl Pools {
         watch: Stopwatch,
     ) -> Result<Taken> {
         let pool = self.get(name)?;
-        let recipe = pool.spec().recipe;
-        loop {
-            let claim = Claim::new(host, name, instance.clone(), &recipe)?;
-            let Some(member) = pool.pop() else {
-                return Ok(Taken {
-                    vm: claim.restore(host, &recipe, watch).await?,
-                    from_pool: false,
-                });
-            };
-            if !claim.accepts(&member) {
-                member.stop().await;
-                continue;
-            }
-            match claim.fill(host, member, |unused| pool.put_back(unused), watch.clone()).await {
-                // It had died in the pool, just now.
-                Err(Error::VmEnded { .. }) => {}
-                other => return other.map(|vm| Taken { vm, from_pool: true }),
-            }
-        }
+        pool.take(host, &pool.spec(), &instance, watch).await
     }
 
     /// The VMs that were taken go on.
@@ -149,19 +160,32 @@ impl Pools {
     }
 
     async fn discard(&self, pool: &Arc<Pool>) -> Result<()> {
-        {
-            let mut pools = self.0.lock();
-            if pools.get(&pool.name).is_some_and(|own| Arc::ptr_eq(own, pool)) {
-                pool.erase()?;
-                pools.remove(&pool.name);
-            }
-        }
+        self.forget(pool)?;
         pool.drain().await;
         Ok(())
     }
 
+    /// Frees its name. Its VMs go when it is drained.
+    pub fn forget(&self, pool: &Arc<Pool>) -> Result<()> {
+        let mut pools = self.0.lock();
+        if pools.get(&pool.name).is_some_and(|own| Arc::ptr_eq(own, pool)) {
+            pool.erase()?;
+            pools.remove(&pool.name);
+        }
+        Ok(())
+    }
+
     fn get(&self, name: &Name) -> Result<Arc<Pool>> {
-        self.0.lock().get(name).cloned().ok_or_else(|| Error::UnknownPool(name.clone()))
+        let pool = self.0.lock().get(name).cloned().filter(|pool| pool.spec().service.is_none());
+        pool.ok_or_else(|| Error::UnknownPool(name.clone()))
+    }
+}
+
+fn check_free(pools: &BTreeMap<Name, Arc<Pool>>, name: &Name) -> Result<()> {
+    match pools.get(name).map(|pool| pool.spec().service) {
+        Some(Some(_)) => Err(Error::ServiceExists(name.clone())),
+        Some(None) => Err(Error::PoolExists(name.clone())),
+        None => Ok(()),
     }
 }
 

@@ -2,9 +2,10 @@ use std::path::PathBuf;
 
 use mvm_image::{Config, Credentials};
 use mvm_store::{Name, SnapshotId};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ImportImage {
     pub source: ImageSource,
@@ -15,7 +16,7 @@ pub struct ImportImage {
     pub credentials: Option<Credentials>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ImageSource {
     Registry(String),
@@ -23,7 +24,7 @@ pub enum ImageSource {
     Disk(PathBuf),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CommitImage {
     pub name: Name,
@@ -31,7 +32,7 @@ pub struct CommitImage {
     pub force: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ImageInfo {
     pub name: Name,
     pub id: SnapshotId,
@@ -42,7 +43,7 @@ pub struct ImageInfo {
     pub encrypted: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ImageImported {
     #[serde(flatten)]
     pub info: ImageInfo,
@@ -50,7 +51,7 @@ pub struct ImageImported {
     pub stored_bytes: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ImageList {
     pub images: Vec<ImageInfo>,
     /// Why each of the other names could not be read.

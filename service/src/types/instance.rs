@@ -5,18 +5,23 @@ use std::str::FromStr;
 use ipnet::Ipv4Net;
 use mvm_store::Name;
 use mvm_vmm::Allow;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// What belongs to one VM, and to none of its clones. It may hold secrets, so it has no `Debug`
-/// beyond its name.
-#[derive(Clone, Default, Serialize, Deserialize)]
+/// What belongs to one VM, and to none of its clones.
+// It may hold secrets, so it has no `Debug` beyond its name.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Instance {
     pub name: Option<Name>,
     pub ports: Vec<Port>,
     pub net: Option<Net>,
+    /// Each is `ADDRESS[/PREFIX][:PORT]`.
+    #[schemars(with = "Vec<String>")]
     pub allow: Vec<Allow>,
     pub tap: Option<String>,
+    /// The guest's address on the tap, as `ADDRESS/PREFIX`.
+    #[schemars(with = "Option<String>")]
     pub ip: Option<Ipv4Net>,
     pub gateway: Option<Ipv4Addr>,
     pub dns: Vec<Ipv4Addr>,
@@ -37,7 +42,7 @@ impl fmt::Debug for Instance {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Net {
     None,
@@ -45,7 +50,7 @@ pub enum Net {
 }
 
 /// A TCP port on the host that leads to one in the guest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Port {
     #[serde(default = "loopback")]

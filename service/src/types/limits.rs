@@ -1,6 +1,7 @@
 use std::num::NonZeroU64;
 
 use mvm_vmm::{Limit, Rate, RateLimits};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::given;
@@ -9,7 +10,7 @@ const SECOND_MS: NonZeroU64 = NonZeroU64::new(1000).unwrap();
 
 /// Each disk has its own buckets, and so has each direction of the network. A field that is left out
 /// changes nothing, and null lifts its limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
@@ -22,7 +23,7 @@ pub struct Limits {
     pub net_bytes: Option<Option<RateLimit>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RateLimit {
     pub per_second: NonZeroU64,

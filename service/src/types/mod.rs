@@ -1,11 +1,13 @@
 //! The bodies and headers of the REST API. The CLI's `--json` prints the replies as they are.
 
 mod boot;
+mod host;
 mod images;
 mod instance;
 mod limits;
 mod pools;
 mod requests;
+mod services;
 mod snapshots;
 mod store;
 mod vms;
@@ -15,14 +17,17 @@ use std::time::Duration;
 pub use mvm_snapshotter::CpuTemplate;
 use mvm_store::Name;
 use mvm_wire::units::parse_duration;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::boot::*;
+pub use self::host::*;
 pub use self::images::*;
 pub use self::instance::*;
 pub use self::limits::*;
 pub use self::pools::*;
 pub use self::requests::*;
+pub use self::services::*;
 pub use self::snapshots::*;
 pub use self::store::*;
 pub use self::vms::*;
@@ -34,35 +39,29 @@ pub const EVENT_STREAM: &str = "application/x-ndjson";
 /// What a call that carries a command's streams asks for in `Upgrade`.
 pub const STREAM_PROTOCOL: &str = "mvm-stream";
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(inline)]
 pub enum Event<T> {
     Progress { done_bytes: u64, total_bytes: u64 },
     Result(T),
     Error(ErrorBody),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {
     /// For programs. The message is for people, and may change.
     pub code: String,
     pub message: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ServiceInfo {
-    pub version: String,
-    pub pid: u32,
+/// The body of every reply with a status from 400 up.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub(crate) struct Failure {
+    pub error: ErrorBody,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Shutdown {
-    #[serde(default)]
-    pub keep_vms: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Removed {
     pub name: Name,
 }
@@ -73,9 +72,13 @@ fn given<'de, T: Deserialize<'de>, D: Deserializer<'de>>(field: D) -> Result<Opt
 }
 
 /// A duration from a request, within the limits of `parse_duration`.
-pub(crate) fn duration(field: &str, millis: Option<u64>) -> Result<Option<Duration>, crate::Error> {
-    let parsed = millis.map(|millis| parse_duration(&format!("{millis}ms"))).transpose();
+pub(crate) fn required_duration(field: &str, millis: u64) -> Result<Duration, crate::Error> {
+    let parsed = parse_duration(&format!("{millis}ms"));
     parsed.map_err(|problem| crate::Error::Invalid(format!("{field}: {problem}")))
+}
+
+pub(crate) fn duration(field: &str, millis: Option<u64>) -> Result<Option<Duration>, crate::Error> {
+    millis.map(|millis| required_duration(field, millis)).transpose()
 }
 
 /// To the microsecond, which keeps the JSON short.

@@ -1,9 +1,10 @@
 use mvm_store::{Name, SnapshotId};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{GuestRequest, Instance, Prefetch, Restored};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreatePool {
     pub name: Name,
@@ -21,7 +22,7 @@ pub struct CreatePool {
     pub wait: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct UpdatePool {
     pub snapshot: Option<Name>,
@@ -31,7 +32,7 @@ pub struct UpdatePool {
     pub wait: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PoolInfo {
     pub name: Name,
     pub snapshot: Name,
@@ -46,14 +47,14 @@ pub struct PoolInfo {
     pub error: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TakeVm {
     #[serde(flatten)]
     pub instance: Instance,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Taken {
     #[serde(flatten)]
     pub vm: Restored,

@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
 use mvm_store::{KeySource, Labels, Name, SnapshotId, StoreUrl};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{DiskInfo, GuestRequest, Instance, Port};
@@ -8,7 +9,7 @@ use super::{DiskInfo, GuestRequest, Instance, Port};
 /// The most VMs that one restore may start.
 pub const MAX_COUNT: u32 = 1000;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CreateSnapshot {
     pub vm: Name,
@@ -21,7 +22,7 @@ pub struct CreateSnapshot {
     pub labels: Labels,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotCreated {
     pub name: Name,
     pub id: SnapshotId,
@@ -35,13 +36,13 @@ pub struct SnapshotCreated {
 }
 
 /// One step of a request. They follow each other, so their times add up.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Phase {
     pub name: String,
     pub ms: f64,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RestoreSnapshot {
     #[serde(flatten)]
@@ -57,7 +58,7 @@ pub struct RestoreSnapshot {
 }
 
 /// What becomes of a snapshot's working set.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Prefetch {
     /// A clone shares the pages that it will only read.
@@ -79,7 +80,7 @@ impl From<Prefetch> for mvm_uffd_handler::Prefetch {
     }
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ForkVm {
     #[serde(flatten)]
@@ -87,7 +88,7 @@ pub struct ForkVm {
     pub count: Option<u32>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RecordSnapshot {
     /// For the throwaway clone.
@@ -97,7 +98,7 @@ pub struct RecordSnapshot {
     pub timeout_ms: Option<u64>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotRecorded {
     pub name: Name,
     pub id: SnapshotId,
@@ -106,21 +107,21 @@ pub struct SnapshotRecorded {
     pub total_ms: f64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct WorkingSetInfo {
     pub pages: usize,
     pub written_pages: usize,
     pub stored_bytes: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PullSnapshot {
     #[serde(default)]
     pub only_working_set: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotPulled {
     pub name: Name,
     pub id: SnapshotId,
@@ -131,7 +132,7 @@ pub struct SnapshotPulled {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Restored {
     pub name: Name,
     pub pid: u32,
@@ -143,7 +144,7 @@ pub struct Restored {
     pub phases: Vec<Phase>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotInfo {
     pub name: Name,
     pub id: SnapshotId,
@@ -157,14 +158,14 @@ pub struct SnapshotInfo {
     pub key: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotList {
     pub snapshots: Vec<SnapshotInfo>,
     /// Why each of the other names could not be read.
     pub unreadable: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotDetails {
     #[serde(flatten)]
     pub info: SnapshotInfo,
@@ -178,7 +179,7 @@ pub struct SnapshotDetails {
     pub incompatibility: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CopySnapshot {
     pub to: StoreUrl,
@@ -188,7 +189,7 @@ pub struct CopySnapshot {
     pub force: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotCopied {
     pub name: Name,
     pub id: SnapshotId,
@@ -198,7 +199,7 @@ pub struct SnapshotCopied {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TransferFile {
     pub file: PathBuf,
@@ -209,7 +210,7 @@ pub struct TransferFile {
 }
 
 /// The two files of one of Firecracker's snapshots.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TransferFirecracker {
     pub state: PathBuf,
@@ -220,7 +221,7 @@ pub struct TransferFirecracker {
     pub force: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotExported {
     pub name: Name,
     pub id: SnapshotId,
@@ -230,7 +231,7 @@ pub struct SnapshotExported {
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TagSnapshot {
     pub name: Name,
@@ -240,20 +241,20 @@ pub struct TagSnapshot {
     pub force: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotTagged {
     pub name: Name,
     pub id: SnapshotId,
     pub labels: Labels,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DiffSnapshots {
     pub other: Name,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotDiff {
     pub from: Name,
     pub to: Name,
@@ -265,7 +266,7 @@ pub struct SnapshotDiff {
 }
 
 /// The memory, or one disk. If only one snapshot has it, all of it counts as changed.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MapDiff {
     pub name: String,
     pub from_bytes: Option<u64>,

@@ -1,24 +1,25 @@
 use mvm_store::{CacheStats, Collected, KeySource, StoreUrl, TierStats};
 use mvm_uffd_handler::CacheReport;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::SnapshotInfo;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct StoreStats {
     pub store: StoreUrl,
     #[serde(flatten)]
     pub stats: mvm_store::Stats,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct VerifyStore {
     #[serde(default)]
     pub deep: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CollectStore {
     pub grace_ms: Option<u64>,
@@ -28,7 +29,7 @@ pub struct CollectStore {
     pub clear_alarms: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct StoreCollected {
     pub dry_run: bool,
     #[serde(flatten)]
@@ -36,7 +37,7 @@ pub struct StoreCollected {
     pub total_ms: f64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PruneSnapshots {
     /// Pairs of a label and its value.
@@ -48,27 +49,27 @@ pub struct PruneSnapshots {
     pub dry_run: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SnapshotsPruned {
     pub dry_run: bool,
     pub removed: Vec<SnapshotInfo>,
     pub kept: usize,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SaltRotated {
     pub store: StoreUrl,
     pub salt: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ChangeKey {
     pub to_key: KeySource,
 }
 
 /// What the page handler has served since it started.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CacheInfo {
     pub memory: TierStats,
     pub memory_bytes: u64,

@@ -6,11 +6,12 @@ use mvm_agent::protocol::WindowSize;
 use mvm_agent::stream::Frame;
 use mvm_store::{Name, SnapshotId};
 use mvm_vmm::Protection;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{BootProtocol, CpuTemplate, Instance, Limits, Port, given};
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RunVm {
     #[serde(flatten)]
@@ -43,7 +44,7 @@ pub struct RunVm {
     pub ready_cmd: Option<String>,
 }
 
-#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Process {
     pub command: Vec<String>,
@@ -52,7 +53,7 @@ pub struct Process {
     pub user: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AddDisk {
     pub image: Name,
@@ -61,7 +62,7 @@ pub struct AddDisk {
     pub read_only: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum VmState {
     Running,
@@ -72,7 +73,7 @@ pub enum VmState {
     Exited,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct VmInfo {
     pub name: Name,
     pub state: VmState,
@@ -81,6 +82,7 @@ pub struct VmInfo {
     pub cpus: u8,
     pub memory_bytes: u64,
     pub disks: Vec<DiskInfo>,
+    #[schemars(with = "Vec<String>")]
     pub protections: Vec<Protection>,
     pub limits: Limits,
     /// How much the guest is asked to do without, if it has a balloon.
@@ -93,6 +95,9 @@ pub struct VmInfo {
     pub image: Option<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub forked_from: Option<Name>,
+    /// The service that started it, and will stop it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stall_reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -105,20 +110,20 @@ pub struct VmInfo {
     pub paging: Option<PagingInfo>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct DiskInfo {
     pub size_bytes: u64,
     pub read_only: bool,
 }
 
 /// What a VM was restored from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Origin {
     pub snapshot: Name,
     pub snapshot_id: SnapshotId,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PagingInfo {
     pub handler_pid: Option<u32>,
     pub faults: u64,
@@ -126,21 +131,21 @@ pub struct PagingInfo {
     pub store_requests: u64,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LogQuery {
     pub offset: u64,
     pub follow: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct InputSent {
     /// The length of the log just before the input, which is where the guest's answer starts.
     pub log_offset: u64,
 }
 
 /// What is left out stays as it is.
-#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct UpdateVm {
     /// Counted from now. Null lifts the limit.
@@ -150,17 +155,27 @@ pub struct UpdateVm {
     pub balloon_bytes: Option<u64>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Exec {
     #[serde(flatten)]
     pub process: Process,
+    #[schemars(with = "Option<Terminal>")]
     pub terminal: Option<WindowSize>,
     pub timeout_ms: Option<u64>,
 }
 
+/// The size of a terminal.
+// The agent runs in guests, and stays free of schemas.
+#[derive(JsonSchema)]
+#[expect(dead_code, reason = "it only describes `WindowSize`")]
+struct Terminal {
+    rows: u16,
+    columns: u16,
+}
+
 /// The reply to an `Exec` that asked for no stream.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ExecResult {
     pub exit_code: u8,
     pub stdout: String,
@@ -197,13 +212,14 @@ impl ExecResult {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Attach {
+    #[schemars(with = "Option<Terminal>")]
     pub terminal: Option<WindowSize>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CopyFiles {
     pub path: PathBuf,

@@ -7,6 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread;
 
+use axum::body::Body;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
 use mvm_agent::protocol::{PORT, Request, VERSION};
 use mvm_agent::stream::printable;
 use mvm_vmm::Activity;
@@ -42,6 +45,12 @@ impl Link {
     }
 }
 
+/// Leads to a server in the guest. Dropping it ends the connection.
+pub(crate) struct HttpConnection {
+    pub sender: SendRequest<Body>,
+    _link: Link,
+}
+
 pub(crate) fn greeting(request: &Request) -> Result<Vec<u8>> {
     frame::encode(VERSION, request).map_err(|error| Error::Invalid(error.to_string()))
 }
@@ -73,6 +82,22 @@ impl Vm {
         let (ours, theirs) = UnixStream::pair().map_err(Error::system("make a socket"))?;
         self.join(theirs.into(), greeting(request)?).await?;
         Ok(Link(Arc::new(Channel::new(ours, VERSION))))
+    }
+
+    /// If nothing listens on the port, the first request fails.
+    pub async fn connect_http(&self, port: u16) -> Result<HttpConnection> {
+        let link = self.link(&Request::Connect { port }).await?;
+        let stream = link.stream()?;
+        let open = async {
+            stream.set_nonblocking(true)?;
+            let stream = TokioIo::new(tokio::net::UnixStream::from_std(stream)?);
+            // Some small servers know a header only in its usual case.
+            let handshake = http1::Builder::new().title_case_headers(true).handshake(stream);
+            handshake.await.map_err(std::io::Error::other)
+        };
+        let (sender, connection) = open.await.map_err(Error::system("connect to a guest"))?;
+        tokio::spawn(connection.with_upgrades());
+        Ok(HttpConnection { sender, _link: link })
     }
 
     /// Makes a request that has one answer.

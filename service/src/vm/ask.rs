@@ -5,18 +5,16 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
+use axum::body::Body;
 use futures::TryStreamExt;
-use http_body_util::{BodyExt, Empty, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::http::uri::PathAndQuery;
 use hyper::{Uri, header};
-use hyper_util::rt::TokioIo;
 use mvm_agent::protocol::{Command, Exec, Request};
 use mvm_agent::stream::{Frame, printable};
 use mvm_vmm::MAX_CONSOLE_INPUT;
 use mvm_wire::Channel;
 use regex::bytes::Regex;
-use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::{Lines, Vm};
@@ -111,17 +109,12 @@ impl Vm {
 
     async fn ask_server(&self, port: u16, path: Uri) -> Result<String> {
         self.check_agent().await?;
-        let link = self.link(&Request::Connect { port }).await?;
-        let stream = link.stream()?;
+        let mut connection = self.connect_http(port).await?;
         let get = async {
-            stream.set_nonblocking(true)?;
-            let stream = TokioIo::new(UnixStream::from_std(stream)?);
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-            tokio::spawn(connection);
             let request =
                 hyper::Request::get(path).header(header::HOST, format!("localhost:{port}"));
             let (head, body) =
-                sender.send_request(request.body(Empty::<Bytes>::new())?).await?.into_parts();
+                connection.sender.send_request(request.body(Body::empty())?).await?.into_parts();
             let body = Limited::new(body, MAX_OUTPUT).collect().await?.to_bytes();
             Ok::<_, Box<dyn std::error::Error + Send + Sync>>((head.status, body))
         };

@@ -24,7 +24,7 @@ use tokio::task::{AbortHandle, JoinSet, spawn_blocking};
 use tokio::time::timeout;
 
 pub(crate) use self::adopt::adopt_all;
-pub(crate) use self::agent::greeting;
+pub(crate) use self::agent::{HttpConnection, greeting};
 pub(crate) use self::ask::{Question, collect};
 pub use self::console::Lines;
 pub(crate) use self::record::{Confinement, Descent, Record, VmDir, disk_infos};
@@ -224,6 +224,7 @@ impl Vm {
             expires: record.expires.map(types::timestamp),
             image,
             forked_from,
+            service: record.service,
             stall_reason,
             exit_code: exit.as_ref().map(ExitRecord::code),
             exit_reason: exit.map(|exit| exit.reason),

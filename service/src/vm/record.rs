@@ -33,6 +33,8 @@ pub(crate) struct Record {
     pub is_starting: bool,
     /// The pool that it is waiting in.
     pub pool: Option<Name>,
+    /// The service that sends it requests.
+    pub service: Option<Name>,
     #[serde(default)]
     pub confinement: Confinement,
 }

@@ -135,7 +135,7 @@ impl Vm {
         timer.spawn(async move {
             sleep(expires.duration_since(SystemTime::now()).unwrap_or_default()).await;
             let Some(vm) = vm.upgrade() else { return };
-            tracing::info!("stopping the VM {}, whose time to live is over", vm.name);
+            tracing::info!(vm = %vm.name, "stopping a VM whose time to live is over");
             // This task ends with the VM, and the removal must not.
             tokio::spawn(async move { vm.stop().await });
         });

@@ -16,7 +16,7 @@ use mvm_service::Home;
 use mvm_vmm::CpuModel;
 use tokio::task::spawn_blocking;
 
-use super::{interruption, service, success};
+use super::{interruption, serve, success};
 use crate::client::Client;
 use crate::output::Output;
 
@@ -46,7 +46,7 @@ pub async fn run(out: Output, prepared: Option<PathBuf>) -> Result<ExitCode> {
         result = demo => result,
         status = interrupted => Ok(status),
     };
-    let stopped = service::stop(&client, false).await;
+    let stopped = serve::stop(&client, false).await;
     result.and_then(|status| stopped.map(|()| status))
 }
 

@@ -52,9 +52,9 @@ impl Check {
             Ok(detail) => Self { name, status: Status::Ok, detail, remedy: None },
             Err(error) => {
                 let message = error.to_string();
-                let detail = ["; `mvm doctor` gives the remedy", "; run scripts/setup"]
+                let detail = ["; `mvm doctor` gives the remedy", "; run `mvm setup`"]
                     .iter()
-                    .find_map(|own| message.strip_suffix(own))
+                    .find_map(|own| Some(message.split_once(own)?.0))
                     .unwrap_or(&message);
                 Self { name, status: otherwise, detail: detail.to_owned(), remedy: Some(remedy) }
             }
@@ -82,9 +82,24 @@ pub async fn run(out: Output, url: Result<StoreChoice>) -> Result<ExitCode> {
              from 5.14 on, `sudo sysctl vm.unprivileged_userfaultfd=1`",
         ),
         Check::of("linux guests", linux_guests(), Warning, "run Linux guests inside `mvm lab`"),
-        Check::of("images", images(), Warning, "run scripts/setup"),
-        Check::of("--net out", passt(), Warning, "run scripts/setup"),
-        Check::of("lab", mvm_lab::check().map_err(Into::into), Warning, "run scripts/setup"),
+        Check::of(
+            "images",
+            images(),
+            Warning,
+            "run `mvm setup`, or install e2fsprogs and set MVM_LINUX",
+        ),
+        Check::of(
+            "--net out",
+            passt(),
+            Warning,
+            "run `mvm setup`, or put such a passt on the PATH",
+        ),
+        Check::of(
+            "lab",
+            mvm_lab::check().map_err(Into::into),
+            Warning,
+            "run `mvm setup`, or install QEMU and a static busybox and set MVM_LINUX",
+        ),
         Check::of(
             "store",
             store(url).await,

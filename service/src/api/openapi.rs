@@ -1,0 +1,172 @@
+//! Builds the router and its OpenAPI document together. What the document says of an operation
+//! comes from the types of its handler, so the two cannot drift apart.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::handler::Handler;
+use axum::http::HeaderMap;
+use axum::routing::{MethodFilter, on};
+use axum::{Json, Router};
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, SchemaGenerator};
+use serde_json::{Value, json};
+
+use super::HEALTH;
+use crate::error::Result;
+use crate::host::Host;
+use crate::types::{Failure, STORE_HEADER};
+
+pub(super) const JSON: &str = "application/json";
+
+/// An operation's description, as its parts add to it.
+pub(super) struct Operation<'a> {
+    fields: &'a mut Value,
+    schemas: &'a mut SchemaGenerator,
+}
+
+impl Operation<'_> {
+    pub fn schema<T: JsonSchema>(&mut self) -> Value {
+        self.schemas.subschema_for::<T>().into()
+    }
+
+    pub fn parameter(&mut self, parameter: Value) {
+        let mut all = self.fields["parameters"].as_array().cloned().unwrap_or_default();
+        all.push(parameter);
+        self.fields["parameters"] = all.into();
+    }
+
+    pub fn query<T: JsonSchema>(&mut self, name: &str, description: &str) {
+        let schema = self.schema::<T>();
+        self.parameter(
+            json!({"in": "query", "name": name, "description": description, "schema": schema}),
+        );
+    }
+
+    pub fn request(&mut self, media: &str, schema: Value, is_required: bool) {
+        self.fields["requestBody"] =
+            json!({"required": is_required, "content": {media: {"schema": schema}}});
+    }
+
+    /// One status may have several kinds of content.
+    pub fn response(&mut self, status: &str, description: &str, content: Option<(&str, Value)>) {
+        let response = &mut self.fields["responses"][status];
+        response["description"] = description.into();
+        if let Some((media, schema)) = content {
+            response["content"][media]["schema"] = schema;
+        }
+    }
+}
+
+/// A handler's argument or result.
+pub(super) trait Part {
+    fn describe(_: &mut Operation) {}
+}
+
+impl Part for State<Arc<Host>> {}
+impl Part for HeaderMap {}
+
+impl<T: Part> Part for Result<T> {
+    fn describe(operation: &mut Operation) {
+        T::describe(operation);
+    }
+}
+
+impl<T: JsonSchema> Part for Json<T> {
+    fn describe(operation: &mut Operation) {
+        let schema = operation.schema::<T>();
+        operation.response("200", "Done", Some((JSON, schema)));
+    }
+}
+
+/// A handler whose arguments and result are all `Part`s.
+pub(super) trait Described<Arguments> {
+    fn describe(operation: &mut Operation);
+}
+
+macro_rules! described {
+    ($(($($argument:ident),*))*) => {$(
+        impl<H, R, $($argument: Part),*> Described<($($argument,)*)> for H
+        where
+            H: FnOnce($($argument),*) -> R,
+            R: Future<Output: Part>,
+        {
+            fn describe(operation: &mut Operation) {
+                $($argument::describe(operation);)*
+                R::Output::describe(operation);
+            }
+        }
+    )*};
+}
+described!(()(A)(A, B)(A, B, C)(A, B, C, D)(A, B, C, D, E)(A, B, C, D, E, F));
+
+/// The operation's path, method, name and summary, and what describes the rest.
+type Entry = ([&'static str; 4], fn(&mut Operation));
+
+#[derive(Default)]
+pub(super) struct Api {
+    pub router: Router<Arc<Host>>,
+    entries: Vec<Entry>,
+}
+
+macro_rules! methods {
+    ($($method:ident: $filter:ident),*) => {$(
+        pub fn $method<H: Handler<T, Arc<Host>> + Described<A>, T: 'static, A>(
+            mut self,
+            path: &'static str,
+            handler: H,
+            name: &'static str,
+            summary: &'static str,
+        ) -> Self {
+            self.router = self.router.route(path, on(MethodFilter::$filter, handler));
+            self.entries.push(([path, stringify!($method), name, summary], H::describe));
+            self
+        }
+    )*};
+}
+
+impl Api {
+    methods!(get: GET, post: POST, patch: PATCH, delete: DELETE);
+
+    pub fn document(&self) -> Value {
+        let settings = SchemaSettings::draft2020_12()
+            .with(|it| it.definitions_path = "/components/schemas".into());
+        let (mut schemas, mut paths) = (settings.into_generator(), json!({}));
+        for &([path, method, name, summary], describe) in &self.entries {
+            let fields = &mut paths[path][method];
+            let failure = json!({"$ref": "#/components/responses/Failure"});
+            *fields = json!({"operationId": name, "summary": summary, "responses": {"4XX": failure, "5XX": failure}});
+            if path == HEALTH {
+                fields["security"] = json!([]);
+            }
+            describe(&mut Operation { fields, schemas: &mut schemas });
+        }
+        let failure = schemas.subschema_for::<Failure>();
+        json!({
+            "openapi": "3.1.0",
+            "info": {
+                "title": "mvm",
+                "description": "Snapshot and restore for microVMs. Replies may gain fields, and errors new codes.",
+                "version": env!("CARGO_PKG_VERSION"),
+                "license": {"name": env!("CARGO_PKG_LICENSE"), "identifier": env!("CARGO_PKG_LICENSE")},
+            },
+            "security": [{"token": []}],
+            "paths": paths,
+            "components": {
+                "securitySchemes": {"token": {
+                    "type": "http",
+                    "scheme": "bearer",
+                    "description": "A line of the token file. The Unix socket needs none.",
+                }},
+                "parameters": {"Store": {
+                    "in": "header",
+                    "name": STORE_HEADER,
+                    "description": "The caller's store, form-encoded: `url`, `key`, `compression`, `HOME` and `AWS_*`",
+                    "schema": {"type": "string"},
+                }},
+                "responses": {"Failure": {"description": "Refused, or failed", "content": {JSON: {"schema": failure}}}},
+                "schemas": schemas.take_definitions(true),
+            },
+        })
+    }
+}

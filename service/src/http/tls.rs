@@ -1,0 +1,68 @@
+//! A certificate and its key, read again whenever their files have changed.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::TlsAcceptor;
+
+use crate::error::{Error, Result};
+use crate::text_file;
+
+pub(crate) struct Tls {
+    /// The certificates, and the key.
+    paths: [PathBuf; 2],
+    /// What the files held when they were last read, and the last sound pair.
+    loaded: Mutex<([String; 2], TlsAcceptor)>,
+}
+
+impl Tls {
+    pub fn open(certificates: PathBuf, key: PathBuf) -> Result<Self> {
+        let paths = [certificates, key];
+        let texts = read(&paths)?;
+        let acceptor = parse(&paths, &texts)?;
+        Ok(Self { paths, loaded: Mutex::new((texts, acceptor)) })
+    }
+
+    /// A renewal writes one file after the other, so the old pair serves until the new is sound.
+    pub fn acceptor(&self) -> TlsAcceptor {
+        let (texts, acceptor) = &mut *self.loaded.lock();
+        if let Ok(new) = read(&self.paths)
+            && new != *texts
+        {
+            match parse(&self.paths, &new) {
+                Ok(renewed) => *acceptor = renewed,
+                Err(error) => tracing::warn!("keeping the old certificate: {error}"),
+            }
+            *texts = new;
+        }
+        acceptor.clone()
+    }
+}
+
+fn read([certificates, key]: &[PathBuf; 2]) -> Result<[String; 2]> {
+    Ok([text_file::read(certificates)?, text_file::read(key)?])
+}
+
+fn parse(paths: &[PathBuf; 2], [certificates, key]: &[String; 2]) -> Result<TlsAcceptor> {
+    let lacks = |path: &Path, what| Error::Invalid(format!("{} holds no {what}", path.display()));
+    let chain: Result<Vec<_>, _> =
+        CertificateDer::pem_slice_iter(certificates.as_bytes()).collect();
+    let chain = chain.ok().filter(|chain| !chain.is_empty());
+    let chain = chain.ok_or_else(|| lacks(&paths[0], "certificate in PEM form"))?;
+    let key = PrivateKeyDer::from_pem_slice(key.as_bytes());
+    let key = key.map_err(|_| lacks(&paths[1], "unencrypted private key in PEM form"))?;
+    #[allow(deprecated, reason = "the S3 client uses ring too, and aws-lc is a long build in C")]
+    let provider = rustls::crypto::ring::default_provider();
+    let config = ServerConfig::builder_with_provider(Arc::new(provider))
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
+    let config = config.map_err(|cause| {
+        let [certificates, key] = paths.each_ref().map(|path| path.display());
+        Error::Invalid(format!("{key} is no key for the certificate in {certificates}: {cause}"))
+    })?;
+    Ok(Arc::new(config).into())
+}
