@@ -1,9 +1,18 @@
 //! The tests of `.ci/long`, which makes the files that they need.
 
 mod bench;
+mod cycles;
 mod go_sdk;
+mod installs;
 mod kernel;
+mod kubernetes;
+mod machine;
+mod nomad;
+mod packages;
 mod python;
+mod schemathesis;
+mod systemd;
+mod upgrade;
 
 use std::path::PathBuf;
 

@@ -1,0 +1,57 @@
+# Collects the bucket's garbage, on any one node. The variable nomad/jobs gives MVM_STORE and the
+# AWS_* settings.
+
+variable "schedule" {
+  type    = string
+  default = "17 */6 * * *"
+}
+
+job "mvm-gc" {
+  namespace = "mvm"
+  type      = "batch"
+
+  periodic {
+    crons            = [var.schedule]
+    prohibit_overlap = true
+  }
+
+  group "gc" {
+    # A failure may be an alarm, which should be seen. The next run tries again.
+    restart {
+      attempts = 0
+    }
+
+    reschedule {
+      attempts = 0
+    }
+
+    task "gc" {
+      driver = "raw_exec"
+
+      config {
+        command = "/bin/sh"
+        args    = ["-c", "trap 'mvm shutdown' EXIT; mvm store gc"]
+      }
+
+      env {
+        # A home of its own, so that it does not depend on the node's service.
+        MVM_HOME = "${NOMAD_TASK_DIR}/home"
+      }
+
+      template {
+        data        = <<-ENV
+          {{ with nomadVar "nomad/jobs" }}{{ range .Tuples }}{{ .K }}={{ .V | toJSON }}
+          {{ end }}{{ end }}
+        ENV
+        destination = "secrets/store.env"
+        env         = true
+        perms       = "600"
+      }
+
+      resources {
+        cpu    = 500
+        memory = 1024
+      }
+    }
+  }
+}

@@ -1,0 +1,51 @@
+# Keeps every node's pools on the newest labelled snapshots in the bucket. The variable nomad/jobs
+# gives MVM_STORE and the AWS_* settings.
+
+variable "interval" {
+  description = "Seconds between two looks at the bucket"
+  type        = number
+  default     = 60
+}
+
+job "mvm-pools" {
+  namespace = "mvm"
+  type      = "system"
+
+  group "pools" {
+    task "bootstrap" {
+      driver = "raw_exec"
+
+      config {
+        command = "/bin/sh"
+        args = ["-c", <<-SCRIPT
+          while :; do
+            # Any other command would start a service of its own, inside this task.
+            until mvm health >/dev/null 2>&1; do sleep 1; done
+            mvm-bootstrap-pools
+            sleep ${var.interval}
+          done
+        SCRIPT
+        ]
+      }
+
+      env {
+        MVM_HOME = "/var/lib/mvm"
+      }
+
+      template {
+        data        = <<-ENV
+          {{ with nomadVar "nomad/jobs" }}{{ range .Tuples }}{{ .K }}={{ .V | toJSON }}
+          {{ end }}{{ end }}
+        ENV
+        destination = "secrets/store.env"
+        env         = true
+        perms       = "600"
+      }
+
+      resources {
+        cpu    = 100
+        memory = 256
+      }
+    }
+  }
+}

@@ -1,0 +1,74 @@
+//! This build takes over from the previous commit's, or from the programs in `MVM_PREVIOUS`.
+
+use std::env;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::installs::programs;
+use super::machine::Machine;
+use crate::support::*;
+
+/// As a package manager does it: new files under the old names.
+fn put_in_place(machine: &Machine, folder: &Path) {
+    let script = r#"cd "$1"; install mvm mvm-agent mvm-uffd-handler mvm-vmm /usr/local/bin"#;
+    machine.run(script, &[&folder]);
+}
+
+fn previous() -> Machine {
+    let machine = Machine::new();
+    match env::var_os("MVM_PREVIOUS") {
+        Some(folder) => put_in_place(&machine, &std::path::absolute(folder).unwrap()),
+        None => machine.install_from_git("HEAD~1"),
+    }
+    machine
+}
+
+#[test]
+fn a_new_build_adopts_the_vms_the_pool_and_the_handler_of_the_previous_one() {
+    let machine = previous();
+    machine.snapshot("s", SMALL);
+    machine.boot("booted", SMALL);
+    machine.ok("fork booted --name forked");
+    for name in ["lazy", "lazier", "paused"] {
+        machine.ok(&format!("snapshot restore s --name {name} --no-prefetch"));
+    }
+    machine.ok("pause paused");
+    machine.ok("pool create p --snapshot s --size 1 --wait");
+    let vms = || {
+        let vms = machine.json("ps");
+        let facts = |vm: &Value| ["name", "pid", "state"].map(|field| vm[field].clone());
+        vms.as_array().unwrap().iter().map(facts).collect::<Vec<_>>()
+    };
+    let handler = || machine.inspect("lazy").number("handler_pid");
+    // The path of a program that has been replaced leads nowhere.
+    let is_new = |pid: u64| machine.succeeds(&format!(r#"test -e "$(readlink /proc/{pid}/exe)""#));
+    let (before, old_handler, old_service) = (vms(), handler(), machine.service_pid());
+    let pooled = machine.run("jq .pid home/run/backstage/*/record.json", &[]);
+
+    put_in_place(&machine, programs());
+    assert!(!is_new(old_service));
+    machine.ok("shutdown --keep-vms");
+    assert_eq!((vms(), handler()), (before, old_handler));
+    assert!(is_new(machine.service_pid()) && !is_new(old_handler));
+
+    // The new service works with the old VMMs and the old handler.
+    assert_eq!([machine.ask("booted", "v"), machine.ask("forked", "v")], ["OK 1"; 2]);
+    assert_eq!(machine.ask("lazy", "r"), "OK 2");
+    assert_eq!(machine.json("pool take p --name taken").number("pid").to_string(), pooled);
+    machine.ok("resume paused");
+    machine.ok("fork lazy --name child");
+    machine.ok("snapshot create lazy later");
+    machine.restore("later", "new");
+
+    // So does a new handler, which has most of their pages still to serve.
+    machine.run(&format!("kill {old_handler}"), &[]);
+    wait_until("there is a new handler", || {
+        machine.inspect("lazy")["handler_pid"].as_u64().is_some_and(is_new)
+    });
+    for (names, answer) in
+        [(["lazier", "paused", "taken"], "OK 2"), (["lazy", "child", "new"], "OK 3")]
+    {
+        assert_eq!(names.map(|name| machine.ask(name, "v")), [answer; 3]);
+    }
+}
