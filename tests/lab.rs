@@ -1,8 +1,10 @@
 //! `mvm lab` and `mvm demo`. Most of these boot a lab of their own.
 
-use std::fs;
+use std::env;
+use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
 use crate::support::*;
@@ -62,6 +64,19 @@ fn only_a_forwarded_port_leads_outside() {
     assert!(output.stdout == bytes);
     assert_has(&String::from_utf8_lossy(&output.stderr), "Connection refused");
     host.exits(2, "lab --forward 0");
+}
+
+/// Counting instructions disturbs QEMU's CPU thread at every timer, which a busy host does rarely.
+#[test]
+fn a_guest_takes_each_interrupt_once() {
+    let mut host = host();
+    let (path, wrapper) = (env::var("PATH").unwrap(), host.path("qemu-system-x86_64"));
+    let script = r#"PATH=${PATH#*:} exec qemu-system-x86_64 "$@" -icount shift=3"#;
+    fs::write(&wrapper, format!("#!/bin/sh\n{script}\n")).unwrap();
+    fs::set_permissions(&wrapper, Permissions::from_mode(0o755)).unwrap();
+    host.set("PATH", format!("{}:{path}", host.path("").display()));
+    let counts = host.ok(&format!("lab -- {} 8000", interrupts()));
+    assert_eq!(counts.trim(), "8000");
 }
 
 /// Without that, an interrupt that QEMU has overlooked stops the lab for good.

@@ -9,6 +9,15 @@ for module in /modules/*; do
     insmod "$module"
 done
 
+# QEMU delivers an injected interrupt a second time, even with interrupts off, if its CPU thread is
+# disturbed before the guest's next exit. That can panic or hang the guest. A trace snapshot makes
+# this CPU interrupt itself, so the guest exits right after each injection. It needs Linux 6.6.
+mkdir /tracing
+mount -t tracefs tracing /tracing &&
+    echo 'p:lab/entry svm_vcpu_run injected=vcpu->arch.interrupt.injected' >/tracing/kprobe_events &&
+    echo 'snapshot if injected == 1' >/tracing/events/lab/entry/trigger ||
+    echo "this kernel cannot keep QEMU from repeating a guest's interrupts" >&2
+
 options=trans=virtio,version=9p2000.L,msize=512000
 mkdir -p /host /layer /new
 mount -t 9p -o "$options,ro,cache=loose" host /host
