@@ -6,9 +6,9 @@ use std::os::unix::fs::FileExt;
 
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
-use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 
-use super::{Disk, DiskShape, PAGE};
+use super::{DiskShape, PAGE};
 
 /// Its callers keep within its size.
 pub(crate) trait Medium: Send + Sync {
@@ -68,35 +68,5 @@ impl Medium for Drive {
 
     fn flush(&self) -> io::Result<()> {
         self.0.sync_data()
-    }
-}
-
-impl Medium for Disk {
-    fn shape(&self) -> DiskShape {
-        self.shape()
-    }
-
-    fn bytes(&self) -> u64 {
-        self.bytes()
-    }
-
-    fn features(&self) -> u64 {
-        1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD
-    }
-
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        self.read(offset, buffer)
-    }
-
-    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.write(offset, bytes)
-    }
-
-    fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
-        self.discard(offset, len)
-    }
-
-    fn flush(&self) -> io::Result<()> {
-        self.flush()
     }
 }

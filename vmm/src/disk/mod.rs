@@ -14,6 +14,7 @@ use mvm_wire::Fd;
 use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use serde::{Deserialize, Serialize};
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH};
 use vm_memory::{MmapRegion, VolatileMemory};
 
 pub use self::file::{OverlayFile, OverlayKey};
@@ -76,73 +77,6 @@ impl Disk {
         Ok(Self { pages, base, layers: layers.map(Mutex::new), writing: RwLock::new(()) })
     }
 
-    pub fn shape(&self) -> DiskShape {
-        DiskShape { pages: self.pages, read_only: self.layers.is_none() }
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.shape().bytes()
-    }
-
-    /// Waits for the page handler where the base lacks a page.
-    pub fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
-        let (pages, layers) = (self.pages_of(offset, buffer.len() as u64)?, self.layers().ok());
-        let source = |page| layers.as_ref().map_or(Source::Base, |layers| layers.source(page));
-        let sources: Vec<Source> = pages.map(source).collect();
-        drop(layers);
-        for run in sources.chunk_by(Source::eq) {
-            let len = (run.len() * PAGE_SIZE - index(offset % PAGE)).min(buffer.len());
-            let (part, rest) = buffer.split_at_mut(len);
-            match (&run[0], &self.base) {
-                (Source::File(file), _) => file.read(part, offset)?,
-                (Source::Base, Some(base)) => {
-                    base.get_slice(index(offset), len).map_err(io::Error::other)?.copy_to(part);
-                }
-                _ => part.fill(0),
-            }
-            (offset, buffer) = (offset + len as u64, rest);
-        }
-        Ok(())
-    }
-
-    pub fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let (top, pages) = (self.top()?, self.pages_of(offset, bytes.len() as u64)?);
-        for edge in [offset, offset + bytes.len() as u64] {
-            if !edge.is_multiple_of(PAGE) {
-                self.copy_up(&top, edge - edge % PAGE)?;
-            }
-        }
-        let _writing = self.writing.read();
-        let (written, mut layers) = (top.write(bytes, offset), self.layers()?);
-        match written {
-            Ok(()) => layers.note_written(pages),
-            // It may have got halfway, which shows in the pages that were on top already.
-            Err(_) => pages.for_each(|page| {
-                if layers.is_on_top(page) {
-                    layers.note_written(page..page + 1);
-                }
-            }),
-        }
-        written
-    }
-
-    /// Turns the whole pages in a range to zeroes, which take no space here or in a snapshot.
-    pub fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
-        self.pages_of(offset, len)?;
-        let (start, end) = (offset.next_multiple_of(PAGE), (offset + len) / PAGE * PAGE);
-        if start < end {
-            let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-            let _writing = self.writing.read();
-            self.layers()?.note_discarded(self.pages_of(start, end - start)?);
-            fallocate(&self.top()?.file, punch, start.cast_signed(), (end - start).cast_signed())?;
-        }
-        Ok(())
-    }
-
-    pub fn flush(&self) -> io::Result<()> {
-        self.top().ok().map_or(Ok(()), |top| top.file.sync_data())
-    }
-
     /// Gets rid of the layers that are too many, or nearly all dead. The guest may run meanwhile,
     /// but `seal` may not.
     pub fn tidy(&self) -> io::Result<()> {
@@ -189,6 +123,79 @@ impl Disk {
         let number = |page: u64| u32::try_from(page).expect("it lies on the disk");
         let end = number(end.ok_or(ErrorKind::InvalidInput)?.div_ceil(PAGE));
         Ok(if len == 0 { end } else { number(offset / PAGE) }..end)
+    }
+}
+
+impl Medium for Disk {
+    fn shape(&self) -> DiskShape {
+        DiskShape { pages: self.pages, read_only: self.layers.is_none() }
+    }
+
+    fn bytes(&self) -> u64 {
+        self.shape().bytes()
+    }
+
+    fn features(&self) -> u64 {
+        1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD
+    }
+
+    /// Waits for the page handler where the base lacks a page.
+    fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
+        let (pages, layers) = (self.pages_of(offset, buffer.len() as u64)?, self.layers().ok());
+        let source = |page| layers.as_ref().map_or(Source::Base, |layers| layers.source(page));
+        let sources: Vec<Source> = pages.map(source).collect();
+        drop(layers);
+        for run in sources.chunk_by(Source::eq) {
+            let len = (run.len() * PAGE_SIZE - index(offset % PAGE)).min(buffer.len());
+            let (part, rest) = buffer.split_at_mut(len);
+            match (&run[0], &self.base) {
+                (Source::File(file), _) => file.read(part, offset)?,
+                (Source::Base, Some(base)) => {
+                    base.get_slice(index(offset), len).map_err(io::Error::other)?.copy_to(part);
+                }
+                _ => part.fill(0),
+            }
+            (offset, buffer) = (offset + len as u64, rest);
+        }
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let (top, pages) = (self.top()?, self.pages_of(offset, bytes.len() as u64)?);
+        for edge in [offset, offset + bytes.len() as u64] {
+            if !edge.is_multiple_of(PAGE) {
+                self.copy_up(&top, edge - edge % PAGE)?;
+            }
+        }
+        let _writing = self.writing.read();
+        let (written, mut layers) = (top.write(bytes, offset), self.layers()?);
+        match written {
+            Ok(()) => layers.note_written(pages),
+            // It may have got halfway, which shows in the pages that were on top already.
+            Err(_) => pages.for_each(|page| {
+                if layers.is_on_top(page) {
+                    layers.note_written(page..page + 1);
+                }
+            }),
+        }
+        written
+    }
+
+    /// Turns the whole pages in a range to zeroes, which take no space here or in a snapshot.
+    fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
+        self.pages_of(offset, len)?;
+        let (start, end) = (offset.next_multiple_of(PAGE), (offset + len) / PAGE * PAGE);
+        if start < end {
+            let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            let _writing = self.writing.read();
+            self.layers()?.note_discarded(self.pages_of(start, end - start)?);
+            fallocate(&self.top()?.file, punch, start.cast_signed(), (end - start).cast_signed())?;
+        }
+        Ok(())
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.top().ok().map_or(Ok(()), |top| top.file.sync_data())
     }
 }
 
