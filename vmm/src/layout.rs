@@ -21,7 +21,7 @@ pub const ACPI: GuestAddress = GuestAddress(0xe_0000);
 pub const KERNEL: GuestAddress = GuestAddress(0x10_0000);
 
 /// RAM stops here and goes on at `HOLE_END`. Memory-mapped devices lie between.
-pub const HOLE_START: GuestAddress = GuestAddress(3 << 30);
+const HOLE_START: GuestAddress = GuestAddress(3 << 30);
 /// The virtio devices' registers, a slot each.
 const SLOTS: u32 = 0xd000_0000;
 pub const SLOT_SIZE: u32 = 0x1000;
@@ -31,7 +31,7 @@ pub const IOAPIC: u32 = 0xfec0_0000;
 pub const LAPIC: u32 = 0xfee0_0000;
 /// Three pages that Intel CPUs need for real mode.
 pub const KVM_TSS: usize = 0xfffb_d000;
-pub const HOLE_END: GuestAddress = GuestAddress(4 << 30);
+const HOLE_END: GuestAddress = GuestAddress(4 << 30);
 
 pub const I8042_COMMAND_PORT: u16 = 0x64;
 pub const UART_PORT: u16 = 0x3f8;

@@ -28,7 +28,7 @@ pub(crate) struct VcpuState {
     /// A host without XSAVE has none.
     xcrs: Option<kvm_xcrs>,
     debug_regs: kvm_debugregs,
-    pub lapic: kvm_lapic_state,
+    lapic: kvm_lapic_state,
     pub msrs: Vec<(u32, u64)>,
     events: kvm_vcpu_events,
 }
