@@ -235,7 +235,11 @@ impl Kind {
 }
 
 pub(crate) fn count() -> RangedU64ValueParser<usize> {
-    (1..=100_000).into()
+    up_to(100_000)
+}
+
+pub(crate) fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
+    (1..=limit).into()
 }
 
 fn parse_s3(text: &str) -> Result<String, &'static str> {

@@ -4,11 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use mvm_wire::units::{parse_duration, parse_memory};
 
-use crate::args::count;
+use crate::args::{count, up_to};
 use crate::report::System;
 
 #[derive(Debug, Args)]
@@ -102,8 +101,4 @@ impl Sandboxes {
              {connections} connections, {instances} idle instances"
         )
     }
-}
-
-fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
-    (1..=limit).into()
 }
