@@ -35,7 +35,7 @@ pub(crate) struct Host {
     own: PathBuf,
     pub stores: Stores,
     pub vms: Arc<Registry>,
-    /// The VMs of pools, and those that are being recorded or are about to replace another.
+    /// Spares, the VMs of pools, and those that are being recorded or are about to replace another.
     pub backstage: Arc<Registry>,
     pub spares: Spares,
     pub ledger: Ledger,

@@ -41,10 +41,6 @@ impl Channel {
         &self.stream
     }
 
-    pub fn into_stream(self) -> UnixStream {
-        self.stream
-    }
-
     pub fn send(&self, message: &impl Serialize) -> Result<(), Error> {
         let (frame, fds) = in_transit(Vec::new(), || frame::encode(self.version, message));
         let (frame, fds) = (frame?, Vec::from_iter(fds.iter().map(Fd::as_fd)));

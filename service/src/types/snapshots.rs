@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{DiskInfo, GuestRequest, Instance, Port};
 
-/// The most VMs that one restore may start.
-pub const MAX_COUNT: u32 = 1000;
+/// The most VMs that one restore or fork may start, and that a pool or a service may have.
+pub(crate) const MAX_COUNT: u32 = 1000;
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
