@@ -5,6 +5,8 @@ mod adopt;
 mod agent;
 mod ask;
 mod console;
+mod dir;
+mod info;
 mod record;
 mod registry;
 mod still;
@@ -16,7 +18,7 @@ use std::time::Duration;
 
 use mvm_store::{Name, SnapshotId};
 use mvm_uffd_handler::Counters;
-use mvm_vmm::{Activity, PAGE_SIZE, Vmm};
+use mvm_vmm::Vmm;
 use mvm_wire::ExitRecord;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -27,15 +29,13 @@ pub(crate) use self::adopt::adopt_all;
 pub(crate) use self::agent::{HttpConnection, greeting};
 pub(crate) use self::ask::{Question, collect};
 pub use self::console::Lines;
-pub(crate) use self::record::{Confinement, Descent, Record, VmDir, disk_infos};
+pub(crate) use self::dir::VmDir;
+pub(crate) use self::info::disk_infos;
+pub(crate) use self::record::{Confinement, Descent, Record};
 pub(crate) use self::registry::{Registry, Reservation};
 pub(crate) use self::watched::{Watched, readable};
 use crate::error::{Error, Result};
-use crate::pager::Report;
-use crate::types::{self, Limits, PagingInfo, VmInfo, VmState};
 
-/// How long `ps` waits for a VMM before it shows it as stalled.
-const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 /// A VMM's socket closes a little before its process is gone.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -184,58 +184,6 @@ impl Vm {
             return Error::VmEnded { name, reason: exit.reason };
         }
         Error::Vmm { action, name, cause }
-    }
-
-    /// `report` is needed for a paged VM.
-    pub async fn info(&self, report: Option<&Report>) -> VmInfo {
-        let status = self.call("reach", |vmm| vmm.with_timeout(STATUS_TIMEOUT).status()).await;
-        let limits = status.as_ref().map(|it| Limits::of(&it.limits)).unwrap_or_default();
-        let balloon = status.as_ref().ok().and_then(|it| it.balloon);
-        let activity = status.map(|it| it.activity);
-        let (record, exit) = (self.record(), self.exit.borrow().clone());
-        let Descent { layout, store, image, origin, forked_from, .. } = record.descent;
-        let report = report.filter(|_| store.is_some() && exit.is_none());
-        let (state, stall_reason) =
-            match (&exit, activity, report.and_then(|r| r.stall(record.pid))) {
-                (Some(exit), ..) if exit.status.is_some() => (VmState::Exited, None),
-                (Some(_), ..) => (VmState::Failed, None),
-                (None, Err(error), _) => (VmState::Stalled, Some(error.to_string())),
-                (None, Ok(Activity::Paused), _) => (VmState::Paused, None),
-                (None, Ok(_), Some(stall)) => (VmState::Stalled, Some(stall)),
-                (None, Ok(Activity::Frozen), None) => {
-                    (VmState::Stalled, Some("it is being captured".to_owned()))
-                }
-                (None, Ok(Activity::Running), None) => (VmState::Running, None),
-            };
-        let Counters { faults, fetched_bytes, store_requests, .. } = *self.counters.lock();
-        let handler_pid = report.and_then(|report| report.handler_pid);
-        VmInfo {
-            name: self.name.clone(),
-            state,
-            pid: record.pid,
-            ports: if exit.is_none() { record.instance.ports } else { Vec::new() },
-            cpus: layout.config.cpus(),
-            memory_bytes: layout.config.memory_bytes(),
-            disks: disk_infos(&layout),
-            protections: record.confinement.protections,
-            limits,
-            balloon_bytes: balloon.map(|pages| u64::from(pages) * PAGE_SIZE as u64),
-            created: types::timestamp(record.created),
-            expires: record.expires.map(types::timestamp),
-            image,
-            forked_from,
-            service: record.service,
-            stall_reason,
-            exit_code: exit.as_ref().map(ExitRecord::code),
-            exit_reason: exit.map(|exit| exit.reason),
-            origin,
-            paging: store.map(|_| PagingInfo {
-                handler_pid,
-                faults,
-                fetched_bytes,
-                store_requests,
-            }),
-        }
     }
 
     /// Its writes are discarded anyway, so there is nothing to wind down.
