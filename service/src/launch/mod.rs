@@ -7,6 +7,7 @@ mod disks;
 mod fork;
 mod instance;
 mod network;
+mod new_vmm;
 mod pooled;
 mod ready;
 mod record;

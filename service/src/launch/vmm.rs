@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 
 use super::disks;
 use super::instance::{Pending, Settings};
-use super::spares::NewVmm;
+use super::new_vmm::NewVmm;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::stopwatch::Stopwatch;
