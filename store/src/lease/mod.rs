@@ -8,7 +8,6 @@ mod record;
 mod tenure;
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -123,12 +122,11 @@ impl Lease {
 
     /// Makes the write that refers to what the lease keeps. If that fails or is dropped, it may
     /// still arrive, so the lease is left to run out.
-    pub async fn commit<T>(&self, write: impl Future<Output = Result<T>>) -> Result<T> {
-        let in_doubt = &self.tenure.objects().in_doubt;
-        in_doubt.fetch_add(1, SeqCst);
-        let written = write.await?;
-        in_doubt.fetch_sub(1, SeqCst);
-        Ok(written)
+    pub fn commit<T>(
+        &self,
+        write: impl Future<Output = Result<T>>,
+    ) -> impl Future<Output = Result<T>> {
+        self.tenure.objects().commit(write)
     }
 
     pub async fn release(&self) {
@@ -171,10 +169,7 @@ impl Notice {
                 (self.0.config().url.to_string(), "the collection was stopped".to_owned());
             return Err(Error::LeaseLost { store, lost });
         }
-        objects.in_doubt.fetch_add(1, SeqCst);
-        removal.await?;
-        objects.in_doubt.fetch_sub(1, SeqCst);
-        Ok(())
+        objects.commit(removal).await
     }
 
     pub async fn withdraw(self) {

@@ -38,7 +38,7 @@ pub(super) struct Objects {
     parts: AtomicU32,
     term: Mutex<Term>,
     /// Counts the writes that rely on it and may yet arrive. With any, it is left to run out.
-    pub in_doubt: AtomicU32,
+    in_doubt: AtomicU32,
 }
 
 #[derive(Default)]
@@ -102,6 +102,14 @@ impl Objects {
 
     pub async fn add(&self, keys: BTreeSet<String>) -> Result<()> {
         self.write(self.parts.fetch_add(1, SeqCst), Record::new(self.lifetime, keys).encode()).await
+    }
+
+    /// Makes a write that relies on the lease. It stays in doubt unless it succeeds.
+    pub async fn commit<T>(&self, write: impl Future<Output = Result<T>>) -> Result<T> {
+        self.in_doubt.fetch_add(1, SeqCst);
+        let written = write.await?;
+        self.in_doubt.fetch_sub(1, SeqCst);
+        Ok(written)
     }
 
     /// If it stands now: how often it has run out. Equal at two times, it has stood in between.
