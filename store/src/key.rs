@@ -39,6 +39,11 @@ pub(crate) fn working_set(id: SetId) -> String {
     format!("{WORKING_SETS}/{id}")
 }
 
+/// The rest of a key that lies in `folder`.
+pub(crate) fn file_in<'a>(folder: &str, key: &'a str) -> Option<&'a str> {
+    key.strip_prefix(folder)?.strip_prefix('/')
+}
+
 /// Whether it is a pack or a table, which are only asked for because something refers to them.
 pub(crate) fn is_map_data(key: &str) -> bool {
     matches!(key.split_once('/'), Some((PACKS | TABLES, _)))

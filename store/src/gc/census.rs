@@ -52,7 +52,7 @@ impl Census {
 
     pub fn needs(&self, key: &str) -> bool {
         let hinted = |space| {
-            let (_, name) = key::parse_id_hint(key.strip_prefix(key::ids(space))?.get(1..)?)?;
+            let (_, name) = key::parse_id_hint(key::file_in(key::ids(space), key)?)?;
             Some(key::manifest(space, &name))
         };
         let name = Namespace::ALL.into_iter().find_map(hinted);
@@ -76,7 +76,7 @@ impl Census {
     }
 
     async fn follow(&mut self, store: &Store, headers: Vec<Header>, is_strict: bool) -> Result<()> {
-        let leased = |key: &String| key.strip_prefix(key::TABLES)?.get(1..)?.parse().ok();
+        let leased = |key: &String| key::file_in(key::TABLES, key)?.parse().ok();
         let mut tables: HashMap<TableId, Option<&Header>> =
             self.leases.keys.iter().filter_map(leased).map(|table| (table, None)).collect();
         let mut sets: HashSet<SetId> = HashSet::new();

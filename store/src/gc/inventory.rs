@@ -47,7 +47,7 @@ impl Inventory {
     }
 
     pub fn packs(&self) -> impl Iterator<Item = (PackId, u64)> {
-        let pack = |key: &String| key.strip_prefix(key::PACKS)?.get(1..)?.parse().ok();
+        let pack = |key: &String| key::file_in(key::PACKS, key)?.parse().ok();
         self.data.iter().filter_map(move |(key, entry)| Some((pack(key)?, entry.size)))
     }
 }
