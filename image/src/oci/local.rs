@@ -75,7 +75,7 @@ pub(crate) fn open(
         return open_saved(files, tag, source, versions);
     }
     let object = format!("the index of {source}");
-    let index = json::read(get(&files, INDEX, &object)?.into_reader(), &object)?;
+    let index = read_document(&files, INDEX, &object)?;
     let mut listed = json::parse::<Document>(&index, &object)?.manifests.unwrap_or_default();
     listed.retain(|entry| !entry.is_attestation());
     let listed = choose(listed, Descriptor::tags, tag, &source)?;
@@ -108,7 +108,7 @@ fn open_saved(
     let image = images.pop().ok_or_else(|| Error::invalid(&source, "it lists no image"))?;
     // This form has no manifest digest. The configuration covers the layers just as well.
     let object = format!("the configuration of {source}");
-    let config = json::read(get(&files, &image.config, &object)?.into_reader(), &object)?;
+    let config = read_document(&files, &image.config, &object)?;
     Ok(Opened::new(versions.with("saved", Digest::of(&config)), move |work| {
         let blob = |path: &str, digest| {
             let data = get(&files, path, &source)?;
@@ -128,7 +128,11 @@ fn digest_in_name(path: &str) -> Option<Digest> {
 }
 
 fn read_saved(files: &(impl Files + ?Sized), object: &str) -> Result<Vec<Saved>> {
-    json::parse(&json::read(get(files, SAVED, object)?.into_reader(), object)?, object)
+    json::parse(&read_document(files, SAVED, object)?, object)
+}
+
+fn read_document(files: &(impl Files + ?Sized), path: &str, object: &str) -> Result<Vec<u8>> {
+    json::read(get(files, path, object)?.into_reader(), object)
 }
 
 fn get(files: &(impl Files + ?Sized), path: &str, object: &str) -> Result<Data> {
