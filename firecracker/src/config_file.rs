@@ -22,6 +22,9 @@ fn configure(instance: &mut Instance, path: &Path) -> Result<()> {
     File::open(path)?.take(MAX_SIZE + 1).read_to_string(&mut text)?;
     ensure!(text.len() as u64 <= MAX_SIZE, "it is larger than the limit of 1 MiB");
     let sections: Map<String, Value> = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+    let mut sections = Vec::from_iter(sections);
+    // A balloon is checked against the size of the memory.
+    sections.sort_by_key(|(name, _)| name != "machine-config");
     for (name, section) in sections {
         let mut put = |path: &str, body: &Value| {
             dispatch(instance, "PUT", path, body.to_string().as_bytes())

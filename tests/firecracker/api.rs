@@ -158,6 +158,11 @@ fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
         (r#"{"mmds-config": {}}"#, "section mmds-config"),
         ("{", "line 1"),
         ("{}", "no boot source"),
+        (
+            r#"{"balloon": {"amount_mib": 256, "deflate_on_oom": false},
+                "machine-config": {"vcpu_count": 1, "mem_size_mib": 512}}"#,
+            "no boot source",
+        ),
     ] {
         fs::write(host.path("vm.json"), text).unwrap();
         assert_has(&host.fails("firecracker --no-api --config-file vm.json"), cause);
