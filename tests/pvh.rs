@@ -30,6 +30,26 @@ fn a_kernel_with_only_a_pvh_entry_is_handed_its_start_info() {
 }
 
 #[test]
+fn a_pvh_kernel_may_name_an_interpreter_and_a_segment_counts_by_what_it_loads() {
+    needs_kvm!();
+    let host = Host::new();
+    pvh_guest(&host.path("guest"));
+    // It gets one more program header, in a table at its end.
+    let with_segment = |kind: u64| {
+        let mut elf = fs::read(host.path("guest")).unwrap();
+        let (end, table) = (elf.len() as u64, elf[64..][..56 * usize::from(elf[56])].to_vec());
+        elf[32..40].copy_from_slice(&end.to_le_bytes());
+        elf[56] += 1;
+        elf.extend(table);
+        elf.extend([kind, 0, 0, 0, 16, 0, 1].map(u64::to_le_bytes).as_flattened());
+        fs::write(host.path("changed"), elf).unwrap();
+        "run --kernel changed --memory 16"
+    };
+    assert_has(&host.ok(with_segment(3)), "RSD PTR");
+    assert_has(&host.fails(with_segment(1)), "it loads below 1 MiB");
+}
+
+#[test]
 fn a_kernel_that_lacks_the_chosen_entry_is_refused() {
     needs_kvm!();
     let host = Host::new();

@@ -62,12 +62,15 @@ impl KernelImage {
         };
         let segments: Option<Vec<Elf64_Phdr>> = (0..elf.e_phnum).map(header).collect();
         let mut segments = segments.ok_or_else(|| refuse("it is cut off"))?;
-        if elf.e_type != ELF_EXECUTABLE || segments.iter().any(|s| s.p_type == PT_INTERP) {
+        let notes = Notes::read(file, &segments);
+        // FreeBSD's kernel names an interpreter too.
+        let is_program =
+            notes.pvh_entry.is_none() && segments.iter().any(|s| s.p_type == PT_INTERP);
+        if elf.e_type != ELF_EXECUTABLE || is_program {
             return Err(refuse("it is a program or a library"));
         }
-        let notes = Notes::read(file, &segments);
-        segments.retain(|segment| segment.p_type == PT_LOAD && segment.p_memsz > 0);
         let span = |s: &Elf64_Phdr| s.p_paddr..s.p_paddr.saturating_add(s.p_memsz.max(s.p_filesz));
+        segments.retain(|s| s.p_type == PT_LOAD && s.p_memsz.max(s.p_filesz) > 0);
         if segments.iter().any(|s| s.p_offset.saturating_add(s.p_filesz) > len) {
             return Err(refuse("it is cut off"));
         }
