@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
+use self::request::Loan;
 use self::workers::Workers;
 use super::mmio::{Mmio, TransportState};
 use super::{Broken, Chain, QUEUE_SIZE, Ring, VirtioDevice};
@@ -33,8 +34,7 @@ pub(in crate::devices) struct Block {
     limiter: Limiter,
     in_flight: usize,
     idle: Arc<Condvar>,
-    /// Counts the resets, so that a request from before one is not answered after it.
-    epoch: u64,
+    loan: Arc<Loan>,
     /// Chains to give back, each with how much was written to it.
     finished: Vec<Result<(u16, usize), Broken>>,
 }
@@ -66,7 +66,7 @@ impl Block {
             limiter,
             in_flight: 0,
             idle: Arc::default(),
-            epoch: 0,
+            loan: Arc::default(),
             finished: Vec::new(),
         };
         let shared = Arc::new(Mutex::new(Mmio::new(vm, slot, block, state)?));
@@ -90,14 +90,14 @@ impl Block {
         if self.in_flight >= usize::from(QUEUE_SIZE) {
             return Err(Broken);
         }
-        let (disk, vm, own, epoch) =
-            (self.disk.clone(), self.vm.clone(), self.own.clone(), self.epoch);
+        let (disk, vm, own, loan) =
+            (self.disk.clone(), self.vm.clone(), self.own.clone(), self.loan.clone());
         let job = move || {
-            let written = request::serve(&*disk, vm.ram.guest(), &chain);
+            let written = request::serve(&*disk, vm.ram.guest(), &chain, &loan);
             let Some(shared) = own.upgrade() else { return };
             let mut mmio = shared.lock();
             mmio.device.in_flight -= 1;
-            if mmio.device.epoch == epoch {
+            if Arc::ptr_eq(&mmio.device.loan, &loan) {
                 mmio.device.finished.push(written.map(|len| (chain.head, len)));
                 mmio.work();
             }
@@ -149,7 +149,7 @@ impl VirtioDevice for Block {
     }
 
     fn reset(&mut self) {
-        self.epoch += 1;
+        std::mem::take(&mut self.loan).end();
         self.finished.clear();
     }
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Once;
 
+use parking_lot::RwLock;
 use virtio_bindings::virtio_blk::*;
 use vm_memory::GuestMemoryMmap;
 
@@ -14,6 +15,24 @@ use crate::disk::Medium;
 const HEADER: usize = 16;
 /// How much of a request is in the VMM's memory at a time.
 const STEP: usize = 256 << 10;
+
+/// The driver's buffers, up to the next reset. It may reuse them as soon as that has returned.
+#[derive(Default)]
+pub(super) struct Loan {
+    has_ended: RwLock<bool>,
+}
+
+impl Loan {
+    /// Waits for the copies that are under way, but for no disk.
+    pub fn end(&self) {
+        *self.has_ended.write() = true;
+    }
+
+    fn copy(&self, copy: impl FnOnce() -> Result<(), Broken>) -> Result<(), Broken> {
+        let has_ended = self.has_ended.read();
+        if *has_ended { Err(Broken) } else { copy() }
+    }
+}
 
 enum Failure {
     Disk,
@@ -46,15 +65,16 @@ pub(super) fn serve(
     disk: &dyn Medium,
     memory: &GuestMemoryMmap,
     chain: &Chain,
+    loan: &Loan,
 ) -> Result<usize, Broken> {
     let room = chain.writable.len().checked_sub(1).ok_or(Broken)?;
-    let (status, written) = match execute(disk, memory, chain, room) {
+    let (status, written) = match execute(disk, memory, chain, loan, room) {
         Ok(written) => (VIRTIO_BLK_S_OK, written),
         Err(Failure::Disk) => (VIRTIO_BLK_S_IOERR, 0),
         Err(Failure::Unsupported) => (VIRTIO_BLK_S_UNSUPP, 0),
         Err(Failure::Broken) => return Err(Broken),
     };
-    chain.writable.write(memory, room, &status.to_le_bytes()[..1])?;
+    loan.copy(|| chain.writable.write(memory, room, &status.to_le_bytes()[..1]))?;
     Ok(written + 1)
 }
 
@@ -62,11 +82,12 @@ fn execute(
     disk: &dyn Medium,
     memory: &GuestMemoryMmap,
     chain: &Chain,
+    loan: &Loan,
     room: usize,
 ) -> Result<usize, Failure> {
     let words = |at: usize| {
         let mut words = [[0; 8]; 2];
-        chain.readable.read(memory, at, words.as_flattened_mut())?;
+        loan.copy(|| chain.readable.read(memory, at, words.as_flattened_mut()))?;
         Ok::<_, Broken>(words.map(u64::from_le_bytes))
     };
     let [kind, sector] = words(0)?;
@@ -76,14 +97,14 @@ fn execute(
             for step in steps(disk, offset, room)? {
                 buffer.resize(step.len(), 0);
                 disk.read(offset + step.start as u64, &mut buffer)?;
-                chain.writable.write(memory, step.start, &buffer)?;
+                loan.copy(|| chain.writable.write(memory, step.start, &buffer))?;
             }
             return Ok(room);
         }
         VIRTIO_BLK_T_OUT => {
             for step in steps(disk, offset, chain.readable.len() - HEADER)? {
                 buffer.resize(step.len(), 0);
-                chain.readable.read(memory, HEADER + step.start, &mut buffer)?;
+                loan.copy(|| chain.readable.read(memory, HEADER + step.start, &mut buffer))?;
                 disk.write(offset + step.start as u64, &buffer)?;
             }
         }

@@ -70,8 +70,8 @@ fn a_flush_that_the_host_cannot_honour_fails() {
     assert_eq!(status(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), VIRTIO_BLK_S_IOERR);
 }
 
-#[test]
-fn a_slow_read_holds_up_no_other_request_and_a_capture_waits_for_a_deep_queue_of_them() {
+/// Nothing serves its disk's base, so each read of that waits until the mapper is dropped.
+fn with_stalled_disk() -> (Driver, LazyMapper) {
     let base = File::from(memfd_create("base", MFdFlags::MFD_CLOEXEC).unwrap());
     base.write_all_at(&vec![7; 1 << 20], 0).unwrap();
     let (files, mut mapper) = (
@@ -83,8 +83,27 @@ fn a_slow_read_holds_up_no_other_request_and_a_capture_waits_for_a_deep_queue_of
         },
         LazyMapper::prepared(),
     );
-    // Nothing serves the base, so each read of it waits until the userfaultfd is closed.
-    let mut driver = Driver::start(DISK, 0, vec![Disk::open(files, &mut mapper).unwrap()], None);
+    (Driver::start(DISK, 0, vec![Disk::open(files, &mut mapper).unwrap()], None), mapper)
+}
+
+#[test]
+fn a_read_from_before_a_reset_leaves_its_buffers_alone() {
+    let (mut driver, mapper) = with_stalled_disk();
+    let (request, buffer) = (2 << 20, 3 << 20);
+    driver.memory().write_slice(&header(VIRTIO_BLK_T_IN, 8), GuestAddress(request)).unwrap();
+    driver.offer_raw(0, &[(request, 16, false), (buffer, 4097, true)]);
+    // This one is taken after it.
+    assert_eq!(status(&mut driver, VIRTIO_BLK_T_OUT, 0, &[1; 4096]), VIRTIO_BLK_S_OK);
+    driver.initialise(0);
+    driver.memory().write_slice(&[9; 4097], GuestAddress(buffer)).unwrap();
+    drop(mapper);
+    let _drained = driver.devices.freeze().unwrap();
+    assert!(driver.read(buffer, 4097) == [9; 4097] && driver.waiting(0) == 0);
+}
+
+#[test]
+fn a_slow_read_holds_up_no_other_request_and_a_capture_waits_for_a_deep_queue_of_them() {
+    let (mut driver, mapper) = with_stalled_disk();
     let read = |driver: &mut Driver, page: u64| {
         driver.submit(0, &[ToDevice(&header(VIRTIO_BLK_T_IN, 8 * page)), FromDevice(4097)])
     };

@@ -288,5 +288,6 @@ impl VirtioDevice for Vsock {
         self.resets.clear();
         self.answered.clear();
         self.connections.retain(|_, connection| connection.phase == Phase::New);
+        self.accept();
     }
 }
