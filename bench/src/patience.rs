@@ -81,7 +81,7 @@ impl Patience {
 }
 
 impl Wait<'_> {
-    fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         let Patience { limit, stop } = self.patience;
         ensure!(!stop.load(Relaxed), "the benchmark was interrupted");
         ensure!(self.began.elapsed() < *limit, "gave up after {limit:?}; try a longer --timeout");

@@ -1,10 +1,10 @@
 //! Doing work side by side, and timing it.
 
-use std::sync::Barrier;
+use std::sync::{Barrier, OnceLock};
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
 use crate::report::millis;
 
@@ -20,13 +20,17 @@ pub fn at_once<I: Send, T: Send>(
     items: &mut [I],
     work: impl Fn(&mut I) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    let barrier = Barrier::new(items.len());
+    let (all_started, barrier) = (OnceLock::new(), Barrier::new(items.len()));
     let work = |item| {
+        ensure!(*all_started.wait(), "the round was called off");
         barrier.wait();
         work(item)
     };
     thread::scope(|scope| {
-        let threads: Vec<_> = items.iter_mut().map(|item| scope.spawn(|| work(item))).collect();
+        let start = |item| thread::Builder::new().spawn_scoped(scope, || work(item));
+        let threads: Result<Vec<_>, _> = items.iter_mut().map(start).collect();
+        all_started.get_or_init(|| threads.is_ok());
+        let threads = threads.context("cannot start a thread for each")?;
         let results = threads.into_iter().map(|thread| thread.join());
         results.map(|result| result.unwrap_or_else(|cause| panic::resume_unwind(cause))).collect()
     })
@@ -40,8 +44,6 @@ pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
 
 #[cfg(test)]
 mod tests {
-    use anyhow::ensure;
-
     use super::*;
 
     #[test]

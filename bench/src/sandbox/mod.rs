@@ -22,6 +22,8 @@ pub fn run(args: &Sandboxes, context: &Context) -> Result<Report> {
     let mut host = Host::describe(context.is_emulated, env!("CARGO_PKG_VERSION").to_owned(), None);
     host.tools.extend(root.versions.clone());
     let places = places::open(&stage, &mut host, &mut samples)?;
+    // An interruption fails the probes above, and must not pass for something that the host lacks.
+    stage.limits.patience.begin().check()?;
     workloads::run(&stage, &places, &mut samples)?;
     ensure!(!samples.is_empty(), "none of what was asked for can be run on this host");
 
