@@ -36,7 +36,10 @@ pub fn guest_initramfs(
     let file = image.metadata().map_err(Error::reading(image))?;
     let mut key = blake3::Hasher::new();
     key.update(&program).update(image.as_os_str().as_bytes());
-    key.update(format!("{} {} {folder} {MODULES:?}", file.len(), file.mtime()).as_bytes());
+    let kernel = Kernel::at(image);
+    key.update(
+        format!("{:?}", (file.len(), file.mtime(), kernel.is_some(), folder, MODULES)).as_bytes(),
+    );
     let path = cache.join(key.finalize().to_hex().as_str());
     if let Some(len) = cache::check(&path).and_then(|len| len.try_into().ok())
         && let Ok(mut bytes) = fs::read(&path)
@@ -47,7 +50,7 @@ pub fn guest_initramfs(
 
     let (mut archive, mut bytes) = (Initramfs::default(), Vec::new());
     archive.add("init", program);
-    if let Some(kernel) = Kernel::at(image) {
+    if let Some(kernel) = kernel {
         archive.add_modules(folder, kernel.available_modules(MODULES)?);
     }
     archive.write_to(&mut bytes).map_err(Error::reading(image))?;
