@@ -104,6 +104,20 @@ fn a_foreground_run_passes_its_streams_on_and_leaves_no_vm() {
 }
 
 #[test]
+fn a_foreground_run_leaves_the_vm_that_replaces_its_own() {
+    needs_kvm!();
+    let host = Host::new();
+    let mut run = host.spawn(&foreground());
+    run.stdout.as_mut().unwrap().read_exact(&mut [0; 6]).unwrap();
+    host.ok("snapshot create vm s");
+    host.ok("snapshot restore s --replace vm");
+    let output = run.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert_has(&String::from_utf8_lossy(&output.stderr), "was replaced");
+    assert_eq!(host.ask("vm", "v"), "OK 1");
+}
+
+#[test]
 fn a_foreground_run_outlives_the_service() {
     needs_kvm!();
     let host = Host::new();

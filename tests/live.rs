@@ -141,6 +141,26 @@ fn the_name_never_lacks_a_vm_through_rollbacks_and_shutdowns() {
         }
         assert!(host.ask("vm", "v").starts_with("OK"));
     }
+    host.ok("shutdown");
+    wait_until("no process is left", || processes_logging_under(&host.path("home")).is_empty());
+}
+
+#[test]
+fn a_slow_rollback_leaves_the_next_vm_of_that_name_alone() {
+    needs_kvm!();
+    let proxy = Proxy::new(&Bucket::new());
+    let host = Host::on(&proxy.bucket);
+    host.boot("vm", SMALL);
+    host.ok("snapshot create vm s");
+    proxy.hold_after(scaled(1 << 20));
+    let replace = host.spawn("snapshot restore s --replace vm --eager");
+    proxy.wait_until_reached();
+    host.ok("stop vm");
+    let pid = host.boot("vm", TINY).number("pid");
+    proxy.release();
+    let output = replace.wait_with_output().unwrap();
+    assert_has(&String::from_utf8_lossy(&output.stderr), "it was stopped");
+    assert_eq!((host.inspect("vm").number("pid"), host.ask("vm", "v")), (pid, "OK 1".into()));
 }
 
 #[test]

@@ -19,22 +19,25 @@ pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
     let (detach, tty) =
         (args.detach, args.tty || io::stdin().is_terminal() && io::stdout().is_terminal());
     let request = request(client, args).await?;
-    let name = match client.post::<VmInfo>("/vms", &request).await? {
+    let own = match client.post::<VmInfo>("/vms", &request).await? {
         vm if detach => return out.show(&vm, |vm| vm.name.to_string()).map(success),
-        vm => vm.name,
+        vm => vm,
     };
 
     // Up to here, the service removes the VM of a caller that goes away. From here, this does.
     let interrupted = interruption()?;
     let result = if request.attach {
-        run_command(client, out, &name, tty).await
+        run_command(client, out, &own.name, tty).await
     } else {
         tokio::select! {
-            result = watch_console(client, out, &name) => result,
+            result = watch_console(client, out, &own) => result,
             status = interrupted => Ok(status),
         }
     };
-    match client.delete::<Removed>(&format!("/vms/{name}")).await {
+    if vm::get(client, &own.name).await.is_ok_and(|vm| vm.pid != own.pid) {
+        return result;
+    }
+    match client.delete::<Removed>(&format!("/vms/{}", own.name)).await {
         Err(error) if !Refusal::is(&error, "not_found") => result.and(Err(error)),
         _ => result,
     }
@@ -103,10 +106,12 @@ async fn run_command(client: &Client, out: Output, name: &Name, tty: bool) -> Re
     Ok(status.into())
 }
 
-async fn watch_console(client: &Client, out: Output, name: &Name) -> Result<ExitCode> {
+async fn watch_console(client: &Client, out: Output, own: &VmInfo) -> Result<ExitCode> {
+    let name = &own.name;
     console::attach(client, out, name, 0, Until::VmEnds).await?;
     let vm = match vm::get(client, name).await {
         Err(error) if Refusal::is(&error, "not_found") => bail!("the VM {name} was stopped"),
+        Ok(vm) if vm.pid != own.pid => bail!("the VM {name} was replaced"),
         other => other?,
     };
     out.show(&vm, |_| String::new())?;

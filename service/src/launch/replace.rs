@@ -66,8 +66,8 @@ pub(super) async fn replace(
 ) -> Result<Restored> {
     let (backstage, name) = (host.backstage.reserve_like("replacement")?, old.name.clone());
     let (new, restored) =
-        clones::start(host, backstage, blueprint, settings, watch, Some(name.clone())).await?;
-    crate::wishes::listen(host, &host.vms.exchange(&name, new).await?);
+        clones::start(host, backstage, blueprint, settings, watch, Some(name)).await?;
+    crate::wishes::listen(host, &host.vms.exchange(old, new).await?);
     host.metrics.note_start("restore", &restored);
     Ok(restored)
 }

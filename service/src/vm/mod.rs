@@ -39,6 +39,7 @@ use crate::error::{Error, Result};
 /// A VMM's socket closes a little before its process is gone.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
+const STOPPED: &str = "it was stopped";
 const REPLACED: &str = "it was replaced";
 
 pub(crate) struct Vm {
@@ -47,6 +48,8 @@ pub(crate) struct Vm {
     /// Whether `dir` is still its own. Whoever has its name next has that path too.
     has_dir: Arc<Mutex<bool>>,
     registry: Weak<Registry>,
+    /// Shared with the VMs that replace it, and with no other that comes by its name.
+    tenure: Arc<()>,
     record: Mutex<Record>,
     counters: Arc<Mutex<Counters>>,
     /// `None` if the VMM had ended before this service began.
@@ -91,6 +94,7 @@ impl Vm {
             dir,
             has_dir,
             registry,
+            tenure: place.tenure.clone(),
             record,
             counters,
             process,
@@ -104,7 +108,7 @@ impl Vm {
 
     /// Ends it, removes its files and frees its name.
     pub async fn stop(self: &Arc<Self>) {
-        self.kill("it was stopped").await;
+        self.kill(STOPPED).await;
         drop(self.vacate());
     }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
 
-use super::{REPLACED, Record, Vm, VmDir, Watched};
+use super::{REPLACED, Record, STOPPED, Vm, VmDir, Watched};
 use crate::error::{Error, Result};
 
 pub(crate) struct Registry {
@@ -32,6 +32,7 @@ pub(crate) struct Reservation {
     pub(super) registry: Arc<Registry>,
     pub name: Name,
     pub dir: VmDir,
+    pub(super) tenure: Arc<()>,
     filled: bool,
 }
 
@@ -75,23 +76,27 @@ impl Registry {
         self.state.lock().names.values().flatten().cloned().collect()
     }
 
-    /// Puts `new`, from another registry, in the place of the VM with this name, and ends that. One
-    /// rename swaps their folders, so at no moment does this service or the next find neither. On
-    /// failure `new` is stopped.
-    pub async fn exchange(self: &Arc<Self>, name: &Name, new: Arc<Vm>) -> Result<Arc<Vm>> {
+    /// Puts `new`, from another registry, in the place of `asked` or of what has replaced that
+    /// since, and ends it. One rename swaps their folders, so at no moment does this service or the
+    /// next find neither. On failure `new` is stopped.
+    pub async fn exchange(self: &Arc<Self>, asked: &Vm, new: Arc<Vm>) -> Result<Arc<Vm>> {
+        let name = &asked.name;
         let other_place = new.vacate().ok_or(Error::ShuttingDown)?;
         let swap = || {
             let mut state = self.state.lock();
             let is_closed = state.closed;
             let slot = state.names.get_mut(name).and_then(Option::as_mut);
-            let slot = slot.ok_or_else(|| Error::UnknownVm(name.clone()))?;
+            let slot = slot.filter(|vm| Arc::ptr_eq(&vm.tenure, &asked.tenure));
+            let stopped = || Error::VmEnded { name: name.clone(), reason: STOPPED.to_owned() };
+            let slot = slot.ok_or_else(stopped)?;
             let old = Some(slot.clone()).filter(|_| !is_closed).ok_or(Error::ShuttingDown)?;
             let mut has_dir = old.has_dir.lock();
             old.dir.exchange(&other_place.dir)?;
             *has_dir = false;
             drop(has_dir);
             new.undertaker.iter().for_each(AbortHandle::abort);
-            let place = self.reservation(name.clone());
+            let mut place = self.reservation(name.clone());
+            place.tenure = old.tenure.clone();
             *slot = Vm::new(&place, new.record(), new.counters.clone(), new.process.clone());
             place.abandon();
             slot.watch_expiry();
@@ -113,7 +118,7 @@ impl Registry {
 
     fn reservation(self: &Arc<Self>, name: Name) -> Reservation {
         let dir = VmDir(self.folder.join(name.as_str()));
-        Reservation { registry: self.clone(), name, dir, filled: false }
+        Reservation { registry: self.clone(), name, dir, tenure: Arc::default(), filled: false }
     }
 }
 
