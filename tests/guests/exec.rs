@@ -151,7 +151,10 @@ fn a_command_outlives_the_service_a_pause_and_a_snapshot_but_is_not_cloned() {
         signal(host.service_pid(), SIGKILL);
         host.ok("pause vm");
         assert_has(&host.fails("exec vm true"), "is paused");
-        host.ok("snapshot create vm s");
+        for create in ["s", "t"].map(|name| host.spawn(&format!("snapshot create vm {name}"))) {
+            let output = create.wait_with_output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+        }
         assert_eq!(host.inspect("vm")["state"], "paused");
         host.ok("resume vm");
         assert_eq!(host.sh("vm", "pidof cat | wc -w"), "1");

@@ -84,12 +84,12 @@ pub(super) async fn stop(NamedVm(vm): NamedVm) -> Result<Json<Removed>> {
 }
 
 pub(super) async fn pause(host: Shared, vm: NamedVm) -> Result<Json<VmInfo>> {
-    vm.0.call("pause", |vmm| vmm.pause()).await?;
+    vm.0.pause().await?;
     Ok(inspect(host, vm).await)
 }
 
 pub(super) async fn resume(host: Shared, vm: NamedVm) -> Result<Json<VmInfo>> {
-    vm.0.call("resume", |vmm| vmm.resume()).await?;
+    vm.0.resume().await?;
     Ok(inspect(host, vm).await)
 }
 

@@ -63,6 +63,8 @@ pub(crate) struct Vm {
     expiry: Mutex<JoinSet<()>>,
     /// Locked while its limits are read and written back.
     adjusting: tokio::sync::Mutex<()>,
+    /// Locked by whoever pauses or resumes it, and by a capture that needs it running.
+    pausing: tokio::sync::Mutex<()>,
 }
 
 impl Vm {
@@ -103,6 +105,7 @@ impl Vm {
             is_booting,
             expiry,
             adjusting: Default::default(),
+            pausing: Default::default(),
         })
     }
 

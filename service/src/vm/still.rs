@@ -33,11 +33,23 @@ impl Vm {
         seal.step(Channel::answer).await.map(|()| seal)
     }
 
+    pub async fn pause(&self) -> Result<()> {
+        let _turn = self.pausing.lock().await;
+        self.call("pause", |vmm| vmm.pause()).await
+    }
+
+    pub async fn resume(&self) -> Result<()> {
+        let _turn = self.pausing.lock().await;
+        self.call("resume", |vmm| vmm.resume()).await
+    }
+
     /// Lets a paused guest run during `work` if it has an agent, which could not do its part else.
     pub async fn awake<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        if !self.has_agent()
-            || self.call("reach", |vmm| vmm.status()).await?.activity != Activity::Paused
-        {
+        if !self.has_agent() {
+            return work.await;
+        }
+        let _turn = self.pausing.lock().await;
+        if self.call("reach", |vmm| vmm.status()).await?.activity != Activity::Paused {
             return work.await;
         }
         self.call("resume", |vmm| vmm.resume()).await?;
