@@ -1,6 +1,6 @@
 //! Any of mvm's processes may be killed at any moment.
 
-use std::process::Child;
+use std::process::{Child, Command};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -53,6 +53,25 @@ fn a_handler_that_is_stopped_shows_as_a_stall_and_is_replaced() {
     );
     wait_for_ok(&host);
     assert!(!is_alive(handler));
+}
+
+#[test]
+fn a_service_that_runs_out_of_descriptors_leaves_its_handler_alive() {
+    needs_kvm!();
+    let host = Host::new();
+    host.snapshot("s", TINY);
+    host.restore("s", "vm");
+    let (handler, service) = (host.inspect("vm").number("handler_pid"), host.service_pid());
+    let limit = |count: u32| {
+        run(Command::new("prlimit")
+            .args([format!("--pid={service}"), format!("--nofile={count}:")]))
+    };
+    limit(3);
+    let log = || std::fs::read_to_string(host.path("home/run/service.log")).unwrap();
+    wait_until("it has tried twice", || log().matches("cannot reach the page handler").count() > 1);
+    limit(1024);
+    assert_eq!(host.inspect("vm").number("handler_pid"), handler);
+    assert_eq!(host.ask("vm", "v"), "OK 2");
 }
 
 #[test]

@@ -28,6 +28,15 @@ pub enum Error {
     Io(io::Error),
 }
 
+impl Error {
+    /// Whether this process lacked descriptors or memory, which says nothing of the other.
+    pub fn is_shortage(&self) -> bool {
+        use nix::libc::{EMFILE, ENFILE, ENOBUFS, ENOMEM};
+        let Self::Io(error) = self else { return false };
+        matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOBUFS | ENOMEM))
+    }
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         use ErrorKind::*;

@@ -233,7 +233,12 @@ impl Pager {
     /// Returns when the handler is gone.
     async fn watch(&self, running: &Watched) {
         let silence = async {
-            while self.status(SILENCE_LIMIT).await.is_ok() {
+            loop {
+                match self.status(SILENCE_LIMIT).await {
+                    Ok(_) => {}
+                    Err(error) if error.is_shortage() => tracing::warn!("{}", out_of_reach(&error)),
+                    Err(_) => break,
+                }
                 self.recent.sweep();
                 sleep(HEARTBEAT).await;
             }
@@ -281,6 +286,7 @@ impl Pager {
             match spawn_blocking(move || call(&handler)).await? {
                 Ok(value) => return Ok(value),
                 Err(WireError::Refused(reason)) => return Err(Error::Handler(reason)),
+                Err(error) if error.is_shortage() => return Err(out_of_reach(&error)),
                 Err(_) => running.kill().await,
             }
         }
@@ -308,6 +314,7 @@ impl Pager {
             };
             match spawn_blocking(prepare).await? {
                 Ok(()) => return Ok(slot.handler.insert(Arc::new(running)).clone()),
+                Err(error) if error.is_shortage() => return Err(out_of_reach(&error)),
                 Err(error) => {
                     tracing::warn!("replacing the page handler (pid {}): {error}", running.pid);
                     running.kill().await;
@@ -334,6 +341,10 @@ impl Paged {
         let counters = *self.counters.lock();
         handler.begin_attach(&self.attachment, counters, is_new, SILENCE_LIMIT)?.wait()
     }
+}
+
+fn out_of_reach(cause: &WireError) -> Error {
+    Error::Handler(format!("cannot reach the page handler: {cause}"))
 }
 
 /// A VM that the handler refuses would wait for ever at its next fault, so it is stopped.
