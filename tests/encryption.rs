@@ -293,3 +293,14 @@ fn a_guests_writes_to_its_disk_are_encrypted_in_its_overlay_and_survive_forks_an
         );
     });
 }
+
+#[test]
+fn an_image_is_listed_as_locked_without_its_key() {
+    let host = keyed(Host::new());
+    fs::write(host.path("disk"), [1; 4096]).unwrap();
+    host.ok("image import disk data --raw");
+    for (flag, kind) in [("", "raw disk"), ("--key none", "locked")] {
+        assert_has(&host.ok(&format!("image list {flag}")), kind);
+        assert_eq!(host.json(&format!("image list {flag}"))[0]["locked"], kind == "locked");
+    }
+}

@@ -38,6 +38,7 @@ pub(crate) async fn list(store: &Store) -> Result<ImageList> {
                     source,
                     config: None,
                     encrypted,
+                    locked: true,
                 })
             }
             Err(error) if !error.is_damage() => return Err(error.into()),
@@ -115,6 +116,7 @@ pub(crate) fn info(Image { name, id, created, source, config, disk }: Image) -> 
         source,
         config,
         encrypted: disk.is_encrypted(),
+        locked: false,
     }
 }
 

@@ -77,6 +77,7 @@ async fn fork(host: &Arc<Host>, vm: &Vm) -> Result<String> {
     let Record { instance: own, expires, .. } = vm.record();
     let left = own.guest_forks.and_then(|allowed| allowed.checked_sub(1));
     let left = left.ok_or_else(|| Error::Guest("this VM has no fork left".to_owned()))?;
+    // One that fails counts too, or a guest could have the host try without end.
     vm.update(|record| record.instance.guest_forks = Some(left))?;
     let ttl = expires.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default());
     let instance = Instance {

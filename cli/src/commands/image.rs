@@ -110,7 +110,11 @@ async fn list(client: &Client, out: Output) -> Result<()> {
     let ImageList { images, unreadable } = client.get("/images").await?;
     unreadable.iter().for_each(output::complain);
     let row = |image: &ImageInfo| {
-        let kind = if image.config.is_some() { "image" } else { "raw disk" };
+        let kind = match image.config {
+            Some(_) => "image",
+            None if image.locked => "locked",
+            None => "raw disk",
+        };
         [
             image.name.to_string(),
             format!("{:.12}", image.id),

@@ -85,7 +85,8 @@ pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode
         result = written.map(drop).context("cannot store the working set");
     }
     handler.release().await;
-    verdict(result.and_then(|()| out.show(&summary, describe)), summary.failed == 0)
+    result?;
+    verdict(out.show(&summary, describe), summary.failed == 0)
 }
 
 /// Returns when no VM is left, and none is to come. A signal ends those that there are.

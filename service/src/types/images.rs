@@ -38,9 +38,11 @@ pub struct ImageInfo {
     pub id: SnapshotId,
     pub created: String,
     pub source: String,
-    /// A raw disk has none, and neither has an image that the caller cannot open.
+    /// A raw disk has none, and neither has what is locked.
     pub config: Option<Config>,
     pub encrypted: bool,
+    /// The caller's key does not open it.
+    pub locked: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
