@@ -111,10 +111,13 @@ impl Caches {
     /// long as it would for a request of its own.
     pub async fn get<F: Future<Output = Result<Vec<Chunk>>>>(
         &self,
-        ids: Vec<ChunkId>,
+        mut ids: Vec<ChunkId>,
         pace: Pace,
         fetch: impl Fn(Vec<ChunkId>) -> F,
     ) -> Result<Chunks> {
+        // A working set may have one chunk many times.
+        let mut seen = HashSet::new();
+        ids.retain(|&id| seen.insert(id));
         let (lead, others) = self.flights.join(ids);
         let patience = if pace == Pace::Urgent { self.hedge_delay() } else { PATIENCE };
         let follow = async {

@@ -5,6 +5,7 @@ use futures::future::join_all;
 use super::*;
 use crate::cache::DiskCache;
 use crate::chunk::{Chunk, Coding};
+use crate::store::Pace;
 
 fn chunks(seeds: Range<u32>) -> Vec<Chunk> {
     seeds.map(|seed| Coding::PLAIN.encode(&page(2 * seed + 1).repeat(4)[..4000]).1).collect()
@@ -113,6 +114,19 @@ async fn misses_for_one_chunk_at_once_make_one_fetch() {
     assert_eq!(traffic.requests() - before, 1);
     let stats = map.store().common.caches.stats();
     assert_eq!((stats.disk.hits, stats.disk.misses, stats.store.hits), (0, 3, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_chunk_that_one_caller_wants_many_times_is_fetched_once() {
+    let (folder, chunk, asked) = (tempfile::tempdir().unwrap(), chunks(0..1), Mutex::new(vec![]));
+    let fetch = async |ids: Vec<ChunkId>| {
+        asked.lock().extend(ids);
+        tokio::time::sleep(Duration::from_secs(3600)).await;
+        Ok(chunk.clone())
+    };
+    let (stores, id) = (Stores::new(folder.path().to_owned()), chunk[0].id());
+    let found = stores.common.caches.get(vec![id; 6], Pace::Patient, |ids| fetch(ids)).await;
+    assert_eq!((found.unwrap().len(), asked.lock().clone()), (1, vec![id]));
 }
 
 #[tokio::test(start_paused = true)]
