@@ -113,6 +113,11 @@ impl MapReader {
 
     /// The locations under a section, one entry for each of its leaves.
     pub(crate) async fn part(&self, section: usize) -> Result<Arc<Part>> {
+        match self.part_through(&self.store, section).await {
+            // A compaction may have rewritten the table since its header was read.
+            Err(error) if error.is_damage() => self.reload(),
+            other => return other,
+        }
         self.part_through(&self.store, section).await
     }
 

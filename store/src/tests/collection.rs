@@ -68,6 +68,18 @@ async fn a_mostly_dead_pack_is_compacted_under_a_reader_with_no_alarm() {
     assert_eq!(collect(&store, DAY).await.compacted_packs, 0);
 }
 
+#[tokio::test]
+async fn a_table_that_has_changed_under_a_reader_is_read_again() {
+    let (store, memory) = new_store();
+    let map = reader(&store, &save(&store, "s", SIZE, None, &noise(0..9)).await.unwrap().snapshot);
+    let key = memory.keys("locations/").remove(0);
+    let table = memory.read(&key, 0..1 << 20).await.unwrap();
+    memory.write(&key, vec![0; table.len()].into()).await.unwrap();
+    assert!(map.check_packs().await.unwrap_err().is_damage());
+    memory.write(&key, table).await.unwrap();
+    map.check_packs().await.unwrap();
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_collection_between_a_dedup_hit_and_the_commit_takes_nothing_of_it() {
     let ((store, memory), pages) = (new_store(), noise(0..100));
