@@ -136,6 +136,27 @@ fn a_host_learns_from_its_first_restore_unless_it_is_told_not_to() {
 }
 
 #[test]
+fn a_recording_that_was_out_of_reach_once_serves_the_next_clone() {
+    needs_kvm!();
+    let host = Host::new();
+    host.snapshot("s", STANDARD);
+    host.record("s", "r");
+    host.ok("shutdown");
+    let index = files(&host.path("home/store/working-sets")).remove(0);
+    fs::rename(&index, host.path("index")).unwrap();
+    std::os::unix::fs::symlink(&index, &index).unwrap();
+    host.restore("s", "first");
+    let log = || fs::read_to_string(host.path("home/run/service.log")).unwrap();
+    wait_until("it has failed", || log().contains("is of no use"));
+    fs::rename(host.path("index"), &index).unwrap();
+    let pid = host.restore("s", "second").number("pid");
+    wait_until("it has the pages before it is asked", || {
+        memory_figure(pid, "Rss:") > lab_or(10 << 20, 30 << 20)
+    });
+    assert_eq!(host.ask("second", "r"), "OK 2");
+}
+
+#[test]
 fn a_scan_is_read_ahead() {
     needs_kvm!();
     let host = Host::new();

@@ -125,7 +125,7 @@ async fn a_slow_chunk_that_one_caller_wants_many_times_is_fetched_once() {
         Ok(chunk.clone())
     };
     let (stores, id) = (Stores::new(folder.path().to_owned()), chunk[0].id());
-    let found = stores.common.caches.get(vec![id; 6], Pace::Patient, |ids| fetch(ids)).await;
+    let found = stores.common.caches.get(vec![id; 6], Pace::Patient, fetch).await;
     assert_eq!((found.unwrap().len(), asked.lock().clone()), (1, vec![id]));
 }
 

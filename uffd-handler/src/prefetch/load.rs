@@ -52,7 +52,10 @@ impl Script {
         let warn = |error: &dyn std::error::Error| {
             tracing::warn!("the working set of {snapshot:.12} is of no use: {error}");
         };
-        let recorded = store.working_set(self.key).await.inspect_err(|error| warn(error));
+        let recorded = store.working_set(self.key).await.inspect_err(|error| {
+            self.stage.send_modify(|stage| stage.is_makeshift = !error.is_damage());
+            warn(error);
+        });
         if let Ok(Some(set)) = recorded {
             let trace = self.begin(set.trace.clone());
             if let Err(error) = self.load_recorded(&set, &trace, store, &sources).await {

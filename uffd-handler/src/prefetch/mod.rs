@@ -40,6 +40,8 @@ struct Stage {
     ready: usize,
     /// Nothing more is on its way.
     is_done: bool,
+    /// The store could not say whether it has a recording, so the next clone asks again.
+    is_makeshift: bool,
 }
 
 pub(crate) struct Scripts {
@@ -60,6 +62,7 @@ impl Scripts {
         let memory = Arc::downgrade(&sources.first()?.0);
         let mut all = self.all.lock();
         let known = all.entry(key.snapshot).or_default();
+        known.retain(|(_, script)| !script.stage.borrow().is_makeshift);
         if let Some((_, script)) = known.iter().find(|(base, _)| base.ptr_eq(&memory)) {
             return Some(script.clone());
         }
@@ -84,7 +87,7 @@ impl Scripts {
 
 impl Script {
     pub fn is_about_to_bring(&self, map: ContentHash, page: PageNo) -> bool {
-        let Stage { trace: Some(trace), ready, is_done: false } = &*self.stage.borrow() else {
+        let Stage { trace: Some(trace), ready, is_done: false, .. } = &*self.stage.borrow() else {
             return false;
         };
         let mut next = trace.touches.iter().skip(*ready).take(IMMINENT_PAGES);

@@ -17,7 +17,7 @@ impl Script {
         let (mut stages, mut done) = (self.stage.subscribe(), 0);
         loop {
             let stage = stages.wait_for(|stage| stage.is_done || stage.ready > done).await;
-            let Stage { trace, ready, is_done } = stage.map_err(io::Error::other)?.clone();
+            let Stage { trace, ready, is_done, .. } = stage.map_err(io::Error::other)?.clone();
             let Some(trace) = trace.or_else(|| self.lesson_so_far(guest)) else { return Ok(false) };
             let (guest, end) = (guest.clone(), if is_done { trace.touches.len() } else { ready });
             spawn_blocking(move || put(&guest, &trace, &trace.touches[done..end])).await??;
