@@ -238,7 +238,9 @@ fn place(staged: NamedTempFile, path: &Path, if_taken: IfTaken) -> Result<()> {
         IfTaken::Refuse => staged.persist_noclobber(path),
         IfTaken::Replace => staged.persist(path),
     };
-    placed.map(drop).map_err(|failure| unwritable(path)(failure.error))
+    placed.map_err(|failure| unwritable(path)(failure.error))?;
+    let folder = File::open(path.parent().unwrap_or(path));
+    folder.and_then(|folder| folder.sync_all()).map_err(unwritable(path))
 }
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
