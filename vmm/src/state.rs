@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::chipset::ChipsetState;
-use crate::cpu::VcpuState;
+use crate::cpu::{VcpuState, is_untouched};
 use crate::devices::DevicesState;
 use crate::error::{Error, Result};
 use crate::{CpuModel, DiskShape, MachineConfig};
@@ -62,9 +62,10 @@ impl MachineState {
         self.devices.has_agent()
     }
 
-    /// The MSRs that hold anything but zero. A host that lacks one cannot run this machine.
+    /// The MSRs that may hold something of the guest's. A host that lacks one cannot run this machine.
     pub fn msrs_in_use(&self) -> impl Iterator<Item = u32> {
-        self.vcpus.iter().flat_map(|vcpu| &vcpu.msrs).filter(|msr| msr.1 != 0).map(|msr| msr.0)
+        let all = self.vcpus.iter().flat_map(|vcpu| &vcpu.msrs);
+        all.filter(|&&msr| !is_untouched(msr)).map(|msr| msr.0)
     }
 }
 

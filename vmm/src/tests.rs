@@ -200,6 +200,25 @@ fn an_msr_that_kvm_refuses_is_named_unless_it_was_zero() {
 }
 
 #[test]
+fn a_host_need_not_have_an_msr_that_is_as_it_was_at_reset() {
+    const SMBASE: u32 = 0x9e;
+    const TSC_RATIO: u32 = 0xc000_0104;
+    let guest = Guest::boot();
+    let with = |smbase, ratio| {
+        let mut state = guest.save();
+        state.vcpus[0].msrs.retain(|msr| ![SMBASE, TSC_RATIO].contains(&msr.0));
+        state.vcpus[0].msrs.extend([(SMBASE, smbase), (TSC_RATIO, ratio)]);
+        state
+    };
+    let in_use = |state: MachineState| {
+        [SMBASE, TSC_RATIO].map(|index| state.msrs_in_use().any(|it| it == index))
+    };
+    assert_eq!(in_use(with(0x3_0000, 1 << 32)), [false; 2]);
+    assert_eq!(in_use(with(0x5_0000, 2 << 32)), [true; 2]);
+    guest.restore(with(0x3_0000, 1 << 32)).unwrap();
+}
+
+#[test]
 fn state_from_a_newer_mvm_is_refused_by_its_kind() {
     let saved = Guest::boot().save().encode();
     let refusal = |change: fn(&mut Parts)| {

@@ -13,5 +13,6 @@ mod xsave;
 pub(crate) use self::clock::SavedInstant;
 pub use self::cpuid::{CpuidLeaf, Register};
 pub use self::model::CpuModel;
+pub(crate) use self::msr::is_untouched;
 pub(crate) use self::threads::{Frozen, VcpuThreads};
 pub(crate) use self::vcpu::{Vcpu, VcpuState};

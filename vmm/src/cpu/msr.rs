@@ -27,6 +27,17 @@ const UNUSED: &[RangeInclusive<u32>] = &[
     0xc001_0200..=0xc001_020b, // AMD's core performance counters
 ];
 
+/// Those that only some hosts have and that do not start at zero, with their values at reset.
+const AT_RESET: &[(u32, u64)] = &[
+    (0x9e, 0x3_0000),       // SMBASE, in kernels that are built with SMM
+    (0xc000_0104, 1 << 32), // AMD's TSC ratio
+];
+
+/// Whether the guest has left an MSR as it found it, so that it will not miss it on another host.
+pub(crate) fn is_untouched(msr: (u32, u64)) -> bool {
+    msr.1 == 0 || AT_RESET.contains(&msr)
+}
+
 /// The MSRs that `vcpu` lets us both read and write.
 pub(super) fn saveable(kvm: &Kvm, vcpu: &VcpuFd) -> Result<Vec<u32>> {
     let listed = kvm.get_msr_index_list().context("list KVM's MSRs")?;
@@ -61,7 +72,7 @@ pub(super) fn set(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
 }
 
 /// Writes saved values back, and returns the MSRs that this host turned out to have. It may lack
-/// one that the guest left at zero.
+/// one that is untouched.
 pub(super) fn restore(vcpu: &VcpuFd, saved: &[(u32, u64)]) -> Result<Vec<u32>> {
     let tsc = saved.iter().find(|&&(index, _)| index == TSC).map_or(0, |&(_, value)| value);
     let mut values = saved.to_vec();
@@ -75,7 +86,8 @@ pub(super) fn restore(vcpu: &VcpuFd, saved: &[(u32, u64)]) -> Result<Vec<u32>> {
     let mut done = 0;
     while let Err(error) = set(vcpu, &values[done..]) {
         let Error::Msr { index, .. } = error else { return Err(error) };
-        done += values[done..].iter().position(|&msr| msr == (index, 0)).ok_or(error)?;
+        let is_dispensable = |&msr: &(u32, u64)| msr.0 == index && is_untouched(msr);
+        done += values[done..].iter().position(is_dispensable).ok_or(error)?;
         values.remove(done);
     }
     Ok(values.into_iter().map(|(index, _)| index).collect())
