@@ -130,5 +130,8 @@ fn a_template_hides_what_lies_above_its_level_from_a_guest_and_its_clones() {
             )
         };
         assert_eq!([shown("plain"), shown("masked")], ["sse4_2 aes", "sse4_2"]);
+        // The level has CMPXCHG16B, which a kernel must not use where QEMU emulates it.
+        let mentions = host.sh("masked", "grep -w cx16 /proc/cpuinfo | wc -l");
+        assert_eq!(mentions, lab_or("0", "1"));
     });
 }

@@ -147,8 +147,9 @@ fn booted_store() -> &'static str {
             let host = Host::for_images();
             host.ok(&format!("image import '{}' busybox", busybox_image()));
             // Clones' randomness must not come from the CPU, and the lab's TSC must count as a clock.
+            // This list replaces the one with which mvm hides cx16 in the lab.
             host.run_image(
-                "busybox --name vm --cpus 2 --ready-port 80 --cmdline 'clearcpuid=rdrand,rdseed tsc=reliable'",
+                "busybox --name vm --cpus 2 --ready-port 80 --cmdline 'clearcpuid=rdrand,rdseed,cx16 tsc=reliable'",
             );
             println!("{}", host.ok("snapshot create vm booted --stop"));
             let _ = fs::remove_dir_all(&path);

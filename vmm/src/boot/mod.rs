@@ -21,7 +21,10 @@ use crate::{MachineConfig, PAGE_SIZE, layout};
 /// `panic_warm` lets the VMM tell a panic from a reboot. Without `pci=off`, Linux spends thousands
 /// of exits on searching for a bus that is not there.
 const BASE_CMDLINE: &str = "console=ttyS0 reboot=k,panic_warm panic=-1 pci=off";
-/// The longest text that can follow the base command line, within Linux's 2048 bytes.
+/// Keeps Linux from using CMPXCHG16B. In QEMU 7.2's emulation, that can copy an operand of an earlier
+/// instruction into RFLAGS, and a nested page fault just after it makes those flags real.
+const EMULATED_CMDLINE: &str = " clearcpuid=141";
+/// The longest text that can follow both, within Linux's 2048 bytes.
 const MAX_CMDLINE: usize = 1980;
 /// Every 64-bit Linux can reach an initramfs below this.
 const INITRD_LIMIT: u64 = 2 << 30;
@@ -83,6 +86,7 @@ pub(crate) fn load(
     // A unikernel would take Linux's options for its application's arguments.
     let cmdline = match image.entry {
         Entry::Pvh { is_linux: false, .. } => format!("{cmdline}\0"),
+        _ if host_is_emulated() => format!("{BASE_CMDLINE}{EMULATED_CMDLINE} {cmdline}\0"),
         _ => format!("{BASE_CMDLINE} {cmdline}\0"),
     };
     write(memory, layout::CMDLINE, cmdline.as_bytes())?;
@@ -133,4 +137,10 @@ fn low(value: u64) -> u32 {
 
 fn write(memory: &GuestMemoryMmap, address: GuestAddress, bytes: &[u8]) -> Result<()> {
     memory.write_slice(bytes, address).map_err(io::Error::other).context("write the boot data")
+}
+
+/// Whether this process runs on QEMU's software CPU, as it does in the lab.
+fn host_is_emulated() -> bool {
+    let name = std::arch::x86_64::__cpuid(0x4000_0000);
+    [name.ebx, name.ecx, name.edx].map(u32::to_le_bytes).as_flattened() == b"TCGTCGTCGTCG"
 }
