@@ -115,6 +115,26 @@ fn an_update_never_empties_the_pool_and_one_that_fails_is_undone() {
 }
 
 #[test]
+fn an_update_replaces_the_vms_when_only_the_store_or_its_credentials_are_new() {
+    needs_kvm!();
+    let mut host = Host::on(&Bucket::new());
+    host.snapshot("s", TINY);
+    host.ok("snapshot copy s --to moved");
+    host.ok("pool create p --snapshot s --size 1 --wait");
+    let is_replaced = |host: &Host, flags: &str| {
+        let before = members(host);
+        host.ok(&format!("pool update p --snapshot s --wait {flags}"));
+        members(host).is_disjoint(&before)
+    };
+    assert!(!is_replaced(&host, ""));
+    // Like a key, it is among what each VM keeps to reach the bucket.
+    host.set("AWS_REGION", "eu-west-1");
+    assert!(is_replaced(&host, ""));
+    assert!(is_replaced(&host, "--store moved"));
+    assert_eq!(host.ask(host.json("pool take p").text("name"), "v"), "OK 2");
+}
+
+#[test]
 fn a_mistake_costs_neither_a_vm_nor_a_name() {
     needs_kvm!();
     let host = Host::new();

@@ -54,6 +54,11 @@ impl Pinned {
         })
     }
 
+    /// Whether `vm` is of this snapshot, and reads it from this store with these credentials.
+    pub fn is_source_of(&self, vm: &Vm) -> bool {
+        vm.descends_from(self.id, &self.store)
+    }
+
     /// Keeps its data in the store, even while no VM of it runs.
     pub async fn hold(&self, host: &Host) -> Result<Hold> {
         Ok(host.stores.open(&self.store).await?.hold(self.maps.values()))

@@ -49,7 +49,7 @@ impl Drop for Alarm {
 
 impl State {
     fn is_current(&self, vm: &Vm) -> bool {
-        vm.snapshot_id() == Some(self.spec.recipe.snapshot.id)
+        self.spec.recipe.snapshot.is_source_of(vm)
     }
 
     fn missing(&self) -> usize {
@@ -158,7 +158,7 @@ impl Pool {
         let mut taken = None;
         self.state.send_modify(|state| {
             let alive = || state.members.iter().enumerate().filter(|(_, vm)| !vm.has_ended());
-            let best = alive().find(|(_, vm)| vm.snapshot_id() == Some(spec.recipe.snapshot.id));
+            let best = alive().find(|(_, vm)| spec.recipe.snapshot.is_source_of(vm));
             let best = best.or_else(|| alive().next().filter(|_| spec.service.is_none()));
             taken = best.map(|(position, _)| position).and_then(|it| state.members.remove(it));
         });

@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use mvm_store::{Name, SnapshotId};
+use mvm_store::{Name, SnapshotId, StoreConfig};
 use mvm_uffd_handler::Counters;
 use mvm_vmm::Vmm;
 use mvm_wire::ExitRecord;
@@ -120,8 +120,9 @@ impl Vm {
     }
 
     /// What it was restored from.
-    pub fn snapshot_id(&self) -> Option<SnapshotId> {
-        self.record.lock().descent.snapshot_id()
+    pub fn descends_from(&self, snapshot: SnapshotId, store: &StoreConfig) -> bool {
+        let descent = &self.record.lock().descent;
+        descent.snapshot_id() == Some(snapshot) && descent.store.as_ref() == Some(store)
     }
 
     pub fn has_agent(&self) -> bool {
