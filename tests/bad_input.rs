@@ -119,6 +119,15 @@ fn names_that_are_taken_unknown_or_paths_are_refused() {
     assert_ne!(host.json("snapshot create vm-2 s --force")["id"], id);
 }
 
+/// Were they passed over, a call that names no key would be stored in the clear.
+#[test]
+fn the_service_refuses_the_flags_that_belong_to_each_call() {
+    let host = Host::new();
+    for flag in ["--store elsewhere", "--key none", "--no-compression"] {
+        assert_has(&host.fails(&format!("serve {flag}")), "config.toml");
+    }
+}
+
 #[test]
 fn a_guest_that_does_not_get_ready_is_explained_and_removed() {
     needs_kvm!();

@@ -44,6 +44,7 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
     };
     let client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, StoreChoice::default()));
     let store_client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, store()?));
+    let has_store_flags = cli.no_compression || cli.store.is_some() || cli.key.is_some();
     match cli.command {
         Command::Demo { prepared } => demo::run(out, prepared).await,
         Command::Bench(bench) => bench::run(out, *bench, store()?).await,
@@ -51,13 +52,9 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Setup { no_lab } => setup::run(out, no_lab),
         Command::Completions { shell } => manual::completions(shell).map(success),
         Command::Manpages { folder } => manual::pages(&folder).map(success),
-        Command::Firecracker(_)
-            if cli.json || cli.no_compression || cli.store.is_some() || cli.key.is_some() =>
-        {
-            Err(anyhow!(
-                "`mvm firecracker` takes none of --store, --key, --no-compression and --json"
-            ))
-        }
+        Command::Firecracker(_) if cli.json || has_store_flags => Err(anyhow!(
+            "`mvm firecracker` takes none of --store, --key, --no-compression and --json"
+        )),
         Command::Firecracker(options) => firecracker::run(options).await,
         Command::Lab(args) => lab::run(args),
         Command::Run(args) => run::run(&store_client()?, out, *args).await,
@@ -74,6 +71,11 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Key(Key::Generate { file }) => key::generate(out, &file).map(success),
         Command::Key(Key::Change { new }) => key::change(&store_client()?, out, new).await,
         Command::Service(command) => service::run(&store_client()?, out, command).await,
+        Command::Serve(_) if has_store_flags => Err(anyhow!(
+            "`mvm serve` takes none of --store, --key and --no-compression, since each call names \
+             its own\nPut the defaults for calls that do not in {}",
+            Home::from_env()?.config_file().display()
+        )),
         Command::Serve(args) => serve::serve(&client()?, args).await,
         Command::Health => serve::health(&client()?, out).await,
         Command::Shutdown { keep_vms } => {
