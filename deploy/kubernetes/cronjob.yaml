@@ -10,6 +10,8 @@ spec:
     spec:
       # A failure may be an alarm, which should be seen. The next run tries again.
       backoffLimit: 0
+      # A run that is stuck would hold up all later ones. It is safe to kill.
+      activeDeadlineSeconds: 18000
       template:
         spec:
           restartPolicy: Never
@@ -25,7 +27,14 @@ spec:
           containers:
             - name: gc
               image: mvm
-              command: [/bin/sh, -c, "trap 'mvm shutdown' EXIT; mvm store gc"]
+              command: [/bin/sh, -ec]
+              args:
+                - |
+                  trap 'mvm shutdown' EXIT
+                  report=$(mvm --json store gc)
+                  echo "$report"
+                  # With a missing or mistyped MVM_STORE, nothing would ever be collected.
+                  echo "$report" | jq -e .store_exists >/dev/null
               env:
                 - name: MVM_HOME
                   value: /var/lib/mvm/gc

@@ -30,7 +30,14 @@ job "mvm-gc" {
 
       config {
         command = "/bin/sh"
-        args    = ["-c", "trap 'mvm shutdown' EXIT; mvm store gc"]
+        args = ["-ec", <<-SCRIPT
+          trap 'mvm shutdown' EXIT
+          report=$(mvm --json store gc)
+          echo "$report"
+          # With a missing or mistyped MVM_STORE, nothing would ever be collected.
+          echo "$report" | jq -e .store_exists >/dev/null
+        SCRIPT
+        ]
       }
 
       env {

@@ -73,6 +73,8 @@ job "mvm" {
           data        = "{{ with nomadVar \"nomad/jobs/mvm\" }}{{ .${template.value} }}{{ end }}"
           destination = "secrets/${template.value}"
           perms       = "600"
+          # The service reads them again when they change.
+          change_mode = "noop"
         }
       }
 

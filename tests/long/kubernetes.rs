@@ -92,5 +92,7 @@ fn the_containers_commands_work_as_plain_processes() {
     machine.start("pools", &line("daemonset.yaml", 1));
     let ready = |pools: Value| pools[0]["ready"] == 2;
     wait_until("the pool is full", || ready(machine.json("pool list")));
-    machine.run(&line("cronjob.yaml", 0), &[]);
+    let collect = line("cronjob.yaml", 0);
+    machine.run(&collect, &[]);
+    assert!(!machine.succeeds(&format!("MVM_STORE=mistyped {collect}")));
 }

@@ -34,7 +34,12 @@ fn works_without_the_checkout(mut machine: Machine) {
 
 fn has_its_manual_and_completions(machine: &Machine, prefix: &str) {
     assert_has(&machine.run("man -w mvm", &[]), prefix);
-    assert_has(&machine.run("man mvm-snapshot-restore", &[]), "--no-prefetch");
+    let page = machine.run("man mvm-snapshot-restore", &[]);
+    assert_has(&page, "--no-prefetch");
+    assert_has(&page, concat!("\nmvm ", env!("CARGO_PKG_VERSION")));
+    let dead_links = r#"cd "$1/share/doc/mvm/docs"; grep -oh '](\.\./[^)#]*' *.md | cut -c 3- |
+        while read -r link; do test -e "$link" || echo "$link"; done"#;
+    assert_eq!(machine.run(dead_links, &[&prefix]), "");
     assert_has(&machine.run("man mvm-firecracker", &[]), "--api-sock");
     let complete = r#". "$1/share/bash-completion/completions/mvm"
         COMP_WORDS=(mvm snapshot res) COMP_CWORD=2; _mvm mvm res snapshot; echo "${COMPREPLY[@]}""#;

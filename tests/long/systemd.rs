@@ -55,6 +55,11 @@ fn vms_outlive_a_restart_a_crash_an_upgrade_and_a_stop_of_the_unit() {
             "512"
         );
 
+        machine
+            .run("echo mistake > /var/lib/mvm/config.toml; timeout 120 systemctl restart mvm", &[]);
+        assert_has(&machine.fails("health"), "has a mistake");
+        machine.run("rm /var/lib/mvm/config.toml", &[]);
+
         machine.run("dpkg --no-triggers --remove mvm", &[]);
         assert!(!machine.succeeds("systemctl is-active mvm"));
     });
