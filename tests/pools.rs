@@ -124,7 +124,7 @@ fn an_update_replaces_the_vms_when_only_the_store_or_its_credentials_are_new() {
     let is_replaced = |host: &Host, flags: &str| {
         let before = members(host);
         host.ok(&format!("pool update p --snapshot s --wait {flags}"));
-        members(host).is_disjoint(&before)
+        !members(host).is_subset(&before)
     };
     assert!(!is_replaced(&host, ""));
     // Like a key, it is among what each VM keeps to reach the bucket.
