@@ -12,12 +12,11 @@ use crc_fast::CrcAlgorithm;
 use futures::{StreamExt, TryStreamExt, stream};
 use mvm_store::{
     ContentHash, Error, Header, IfTaken, LEAF_BYTES, LEAF_PAGES, Labels, Manifest, MapReader,
-    MapRoot,
+    MapRoot, StagedFile,
 };
 use mvm_store::{Name, PAGE_SIZE, PageNo, PageRun, Progress, Published, Result, Snapshot, Store};
 use mvm_vmm::{PageRange, PageSet};
 use mvm_wire::units::size;
-use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
 pub(crate) const MEMORY: &str = "firecracker-memory";
@@ -115,13 +114,13 @@ pub async fn export(
         return Err(Error::Invalid("the state and the memory need a file each".to_owned()));
     }
     let (state, staged) =
-        (stage_state(snapshot, &files.state, if_taken)?, stage(&files.memory, if_taken)?);
+        (stage_state(snapshot, &files.state, if_taken)?, StagedFile::new(&files.memory, if_taken)?);
     let hold = store.hold([map.root()]);
-    let written = write_memory(&map, staged.as_file(), &files.memory, progress).await;
+    let written = write_memory(&map, &staged, progress).await;
     hold.release().await;
     written?;
-    place(staged, &files.memory, if_taken)?;
-    place(state, &files.state, if_taken)?;
+    staged.place()?;
+    state.place()?;
     Ok(map.root().bytes() + snapshot.manifest.payload.len() as u64)
 }
 
@@ -130,7 +129,7 @@ pub fn write_state(snapshot: &Snapshot, path: &Path, if_taken: IfTaken) -> Resul
     if read_state(path).is_ok_and(|old| old == snapshot.manifest.payload) {
         return Ok(());
     }
-    place(stage_state(snapshot, path, if_taken)?, path, if_taken)
+    stage_state(snapshot, path, if_taken)?.place()
 }
 
 /// Whether two paths name one entry of one folder. It need not exist yet.
@@ -188,12 +187,7 @@ async fn read_run(file: Arc<File>, range: PageRange) -> io::Result<PageRun> {
     spawn_blocking(read).await?
 }
 
-async fn write_memory(
-    map: &MapReader,
-    file: &File,
-    path: &Path,
-    progress: &Progress,
-) -> Result<()> {
+async fn write_memory(map: &MapReader, staged: &StagedFile<'_>, progress: &Progress) -> Result<()> {
     let read = |number| {
         let map = map.clone();
         tokio::spawn(async move {
@@ -201,52 +195,28 @@ async fn write_memory(
             leaf.read(|_| true).await
         })
     };
-    file.set_len(map.root().bytes()).map_err(unwritable(path))?;
+    staged.with(|file| file.set_len(map.root().bytes()))?;
     let leaves = Vec::from_iter(map.root().leaves());
     progress.expect(leaves.len() as u64 * LEAF_BYTES);
     let mut leaves = stream::iter(leaves).map(read).buffered(PARALLEL_READS);
     while let Some(pages) = leaves.try_next().await? {
         for (page, bytes) in pages? {
-            file.write_all_at(&bytes, page.byte_offset()).map_err(unwritable(path))?;
+            staged.with(|file| file.write_all_at(&bytes, page.byte_offset()))?;
         }
         progress.advance(LEAF_BYTES);
     }
     Ok(())
 }
 
-fn stage_state(snapshot: &Snapshot, path: &Path, if_taken: IfTaken) -> Result<NamedTempFile> {
-    let mut staged = stage(path, if_taken)?;
-    staged.write_all(&snapshot.manifest.payload).map_err(unwritable(path)).map(|()| staged)
-}
-
-fn stage(path: &Path, if_taken: IfTaken) -> Result<NamedTempFile> {
-    let folder = path.parent().unwrap_or(path);
-    let problem = match path.symlink_metadata() {
-        Ok(old) if !old.is_file() => "it is not a regular file",
-        Ok(_) if if_taken == IfTaken::Refuse => "it exists; pick another name, or use --force",
-        _ if !folder.is_dir() => "its folder does not exist",
-        _ => {
-            return NamedTempFile::with_prefix_in(".mvm-export-", folder).map_err(unwritable(path));
-        }
-    };
-    Err(Error::Invalid(format!("cannot write {}: {problem}", path.display())))
-}
-
-fn place(staged: NamedTempFile, path: &Path, if_taken: IfTaken) -> Result<()> {
-    staged.as_file().sync_all().map_err(unwritable(path))?;
-    let placed = match if_taken {
-        IfTaken::Refuse => staged.persist_noclobber(path),
-        IfTaken::Replace => staged.persist(path),
-    };
-    placed.map_err(|failure| unwritable(path)(failure.error))?;
-    let folder = File::open(path.parent().unwrap_or(path));
-    folder.and_then(|folder| folder.sync_all()).map_err(unwritable(path))
+fn stage_state<'a>(
+    snapshot: &Snapshot,
+    path: &'a Path,
+    if_taken: IfTaken,
+) -> Result<StagedFile<'a>> {
+    let staged = StagedFile::new(path, if_taken)?;
+    staged.with(|mut file| file.write_all(&snapshot.manifest.payload)).map(|()| staged)
 }
 
 fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
     move |cause| Error::Invalid(format!("cannot read {}: {cause}", path.display()))
-}
-
-fn unwritable(path: &Path) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error::Io { action: "write", object: path.display().to_string(), cause }
 }

@@ -1,18 +1,17 @@
 //! One snapshot as one file.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 use tokio::task::spawn_blocking;
 
 use crate::backend::{Archive, Backend};
-use crate::error::{optional, without_path};
+use crate::error::optional;
 use crate::{Error, IfTaken, Name, Progress, Published, Result, Snapshot, Store, StoreConfig};
-use crate::{StoreUrl, key};
+use crate::{StagedFile, StoreUrl, key};
 
 /// The last member.
 const COLOPHON: &str = "mvm-export.json";
@@ -33,25 +32,8 @@ impl Store {
         if_taken: IfTaken,
         progress: &Progress,
     ) -> Result<Published> {
-        let failure = |cause: io::Error| match cause.kind() {
-            ErrorKind::AlreadyExists => Error::Invalid(format!(
-                "{} exists; pick another name, or use --force",
-                path.display()
-            )),
-            _ => Error::Io { action: "write", object: path.display().to_string(), cause },
-        };
-        match path.symlink_metadata() {
-            Ok(old) if !old.is_file() => {
-                return Err(failure(io::Error::other("it is not a regular file")));
-            }
-            Ok(_) if if_taken == IfTaken::Refuse => {
-                return Err(failure(ErrorKind::AlreadyExists.into()));
-            }
-            _ => {}
-        }
-        let folder = path.parent().unwrap_or(path);
-        let staged = NamedTempFile::with_prefix_in(".mvm-export-", folder);
-        let (file, staged) = staged.map_err(without_path).map_err(failure)?.into_parts();
+        let staged = StagedFile::new(path, if_taken)?;
+        let file = staged.with(File::try_clone)?;
         let archive = Arc::new(Archive::create(path.display().to_string(), file));
 
         let colophon = serde_json::json!(Colophon { name: snapshot.name.clone() });
@@ -61,15 +43,8 @@ impl Store {
             .await?;
         archive.write(COLOPHON, format!("{colophon}\n").into()).await?;
         archive.finish().await?;
-        let place = || -> io::Result<u64> {
-            let size = fs::metadata(&staged)?.len();
-            match if_taken {
-                IfTaken::Refuse => staged.persist_noclobber(path)?,
-                IfTaken::Replace => staged.persist(path)?,
-            }
-            File::open(folder)?.sync_all().map(|()| size)
-        };
-        Ok(Published { stored_bytes: place().map_err(failure)?, ..copy })
+        let stored_bytes = staged.with(File::metadata)?.len();
+        staged.place().map(|()| Published { stored_bytes, ..copy })
     }
 
     /// Stores the snapshot of an exported file under `name`. The file is opened with the key of

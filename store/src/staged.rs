@@ -1,0 +1,68 @@
+//! A file that a user has named, and that appears only when it is whole.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use tempfile::NamedTempFile;
+
+use crate::error::without_path;
+use crate::{Error, IfTaken, Result};
+
+const TAKEN: &str = "it exists; pick another name, or use --force";
+
+/// It is removed if it is dropped before it is placed.
+pub struct StagedFile<'a> {
+    staged: NamedTempFile,
+    path: &'a Path,
+    if_taken: IfTaken,
+}
+
+impl<'a> StagedFile<'a> {
+    /// A path that will not do is the caller's mistake, and no failure of a store.
+    pub fn new(path: &'a Path, if_taken: IfTaken) -> Result<Self> {
+        match path.symlink_metadata() {
+            Ok(old) if !old.is_file() => return Err(refusal(path, "it is not a regular file")),
+            Ok(_) if if_taken == IfTaken::Refuse => return Err(refusal(path, TAKEN)),
+            Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(refusal(path, cause)),
+            _ => {}
+        }
+        let staged = NamedTempFile::with_prefix_in(".mvm-export-", folder(path));
+        let staged = staged.map_err(|cause| refusal(path, without_path(cause)))?;
+        Ok(Self { staged, path, if_taken })
+    }
+
+    /// Runs `work` on the file, and names the path if that fails.
+    pub fn with<T>(&self, work: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
+        work(self.staged.as_file()).map_err(|cause| failure(self.path, cause))
+    }
+
+    /// Gives it its name, durably.
+    pub fn place(self) -> Result<()> {
+        self.with(File::sync_all)?;
+        let Self { staged, path, if_taken } = self;
+        let placed = match if_taken {
+            IfTaken::Refuse => staged.persist_noclobber(path),
+            IfTaken::Replace => staged.persist(path),
+        };
+        let synced =
+            placed.map_err(io::Error::from).and_then(|_| File::open(folder(path))?.sync_all());
+        synced.map_err(|cause| failure(path, cause))
+    }
+}
+
+fn folder(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+fn refusal(path: &Path, problem: impl Display) -> Error {
+    Error::Invalid(format!("cannot write {}: {problem}", path.display()))
+}
+
+fn failure(path: &Path, cause: io::Error) -> Error {
+    match cause.kind() {
+        ErrorKind::AlreadyExists => refusal(path, TAKEN),
+        _ => Error::Io { action: "write", object: path.display().to_string(), cause },
+    }
+}
