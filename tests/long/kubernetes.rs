@@ -38,7 +38,7 @@ fn a_real_api_server_accepts_the_manifests_and_admits_their_pods() {
     let applied = machine.run(&format!(r#"kubectl apply {strictly} -k "$1""#), &[&folder]);
     assert_eq!(
         applied,
-        "namespace/mvm created\ndaemonset.apps/mvm created\ncronjob.batch/mvm-gc created"
+        "namespace/mvm created\ncronjob.batch/mvm-gc created\ndaemonset.apps/mvm created"
     );
     let mistyped = format!(
         r#"! kubectl kustomize "$1" | sed s/hostPID/hostPid/ | kubectl apply {strictly} -f - 2>&1"#

@@ -21,8 +21,8 @@ fn store() -> Bucket {
 
 fn machine() -> Machine {
     let mut machine = Machine::new();
-    // Nomad would make cgroups on the real machine.
-    machine.hide("/sys/fs/cgroup".as_ref());
+    // Nomad would make cgroups on the real machine. It takes any tmpfs there for version 1.
+    machine.run("! mountpoint -q /sys/fs/cgroup || umount --lazy /sys/fs/cgroup", &[]);
     machine.set("CHECKPOINT_DISABLE", "1");
     machine.set("NOMAD_ADDR", format!("http://{SERVER}:4646"));
     machine.set("NOMAD_NAMESPACE", "mvm");
@@ -158,6 +158,9 @@ fn nomad_runs_the_jobs_and_a_vm_moves_to_a_node_that_outlives_its_first() {
     );
     assert_eq!(second.ask("vm", "r"), "OK 3");
 
+    wait_until("the deployment is over, so that Nomad allows a restart", || {
+        nomad(&server, "job/mvm/deployments").iter().all(|it| it["Status"] == "successful")
+    });
     let before = (second.service_pid(), second.inspect("vm").number("pid"));
     server.run("nomad job restart -yes -on-error=fail mvm", &[]);
     wait_until("the services are back", || {

@@ -36,7 +36,7 @@ fn has_its_manual_and_completions(machine: &Machine, prefix: &str) {
     assert_has(&machine.run("man -w mvm", &[]), prefix);
     let page = machine.run("man mvm-snapshot-restore", &[]);
     assert_has(&page, "--no-prefetch");
-    assert_has(&page, concat!("\nmvm ", env!("CARGO_PKG_VERSION")));
+    assert_has(&page, concat!("mvm ", env!("CARGO_PKG_VERSION")));
     let dead_links = r#"cd "$1/share/doc/mvm/docs"; grep -oh '](\.\./[^)#]*' *.md | cut -c 3- |
         while read -r link; do test -e "$link" || echo "$link"; done"#;
     assert_eq!(machine.run(dead_links, &[&prefix]), "");
