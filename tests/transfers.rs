@@ -20,7 +20,7 @@ fn an_export_needs_nothing_else_and_one_that_is_cut_off_or_damaged_changes_nothi
     assert_has(&builder.fails("snapshot export s -"), "cannot be streamed");
     for path in ["home", "missing/file", &format!("{}/file", file.display()), &"x".repeat(300)] {
         let body = serde_json::json!({"file": builder.path(path)}).to_string();
-        assert_eq!(builder.http("POST", "/snapshots/s/export", &body).0, 400, "{path}");
+        assert_eq!(builder.http("POST", "/v1/snapshots/s/export", &body).0, 400, "{path}");
     }
     drop(builder);
 
