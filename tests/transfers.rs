@@ -18,7 +18,8 @@ fn an_export_needs_nothing_else_and_one_that_is_cut_off_or_damaged_changes_nothi
     builder.ok(&format!("snapshot export s '{}'", file.display()));
     assert_has(&builder.fails(&format!("snapshot export s '{}'", file.display())), "--force");
     assert_has(&builder.fails("snapshot export s -"), "cannot be streamed");
-    for path in ["home", "missing/file", &format!("{}/file", file.display()), &"x".repeat(300)] {
+    let (under_a_file, too_long) = (format!("{}/file", file.display()), "x".repeat(300));
+    for path in ["home", "missing/", "missing/.", "missing/file", &under_a_file, &too_long] {
         let body = serde_json::json!({"file": builder.path(path)}).to_string();
         assert_eq!(builder.http("POST", "/v1/snapshots/s/export", &body).0, 400, "{path}");
     }

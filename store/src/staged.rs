@@ -22,6 +22,9 @@ pub struct StagedFile<'a> {
 impl<'a> StagedFile<'a> {
     /// A path that will not do is the caller's mistake, and no failure of a store.
     pub fn new(path: &'a Path, if_taken: IfTaken) -> Result<Self> {
+        if names_a_folder(path) {
+            return Err(refusal(path, "it names a folder"));
+        }
         match path.symlink_metadata() {
             Ok(old) if !old.is_file() => return Err(refusal(path, "it is not a regular file")),
             Ok(_) if if_taken == IfTaken::Refuse => return Err(refusal(path, TAKEN)),
@@ -29,7 +32,13 @@ impl<'a> StagedFile<'a> {
             _ => {}
         }
         let staged = NamedTempFile::with_prefix_in(".mvm-export-", folder(path));
-        let staged = staged.map_err(|cause| refusal(path, without_path(cause)))?;
+        let staged = staged.map_err(|cause| match cause.kind() {
+            ErrorKind::NotFound
+            | ErrorKind::PermissionDenied
+            | ErrorKind::ReadOnlyFilesystem
+            | ErrorKind::InvalidFilename => refusal(path, without_path(cause)),
+            _ => failure(path, without_path(cause)),
+        })?;
         Ok(Self { staged, path, if_taken })
     }
 
@@ -50,6 +59,12 @@ impl<'a> StagedFile<'a> {
             placed.map_err(io::Error::from).and_then(|_| File::open(folder(path))?.sync_all());
         synced.map_err(|cause| failure(path, cause))
     }
+}
+
+/// `Path`'s own methods overlook such an ending.
+fn names_a_folder(path: &Path) -> bool {
+    let path = path.as_os_str().as_encoded_bytes();
+    path.ends_with(b"/") || path.ends_with(b"/.")
 }
 
 fn folder(path: &Path) -> &Path {
