@@ -159,7 +159,8 @@ fn nomad_runs_the_jobs_and_a_vm_moves_to_a_node_that_outlives_its_first() {
     assert_eq!(second.ask("vm", "r"), "OK 3");
 
     wait_until("the deployment is over, so that Nomad allows a restart", || {
-        nomad(&server, "job/mvm/deployments").iter().all(|it| it["Status"] == "successful")
+        let deployments = nomad(&server, "job/mvm/deployments");
+        !deployments.is_empty() && deployments.iter().all(|it| it["Status"] == "successful")
     });
     let before = (second.service_pid(), second.inspect("vm").number("pid"));
     server.run("nomad job restart -yes -on-error=fail mvm", &[]);
