@@ -106,7 +106,7 @@ pub async fn serve(home: Home, options: Options) -> Result<()> {
         () = drain(&host, &servers) => {}
         () = signalled() => {}
     }
-    host.spares.close(&host).await;
+    tokio::join!(host.spares.close(&host), host.stores.flush_cache());
     tracing::info!(vms = host.vms.all().len(), "leaving");
     Ok(())
 }

@@ -111,6 +111,11 @@ impl Store {
         &self.traffic
     }
 
+    /// See [`crate::Stores::flush_cache`].
+    pub async fn flush_cache(&self) {
+        self.common.caches.disk.flush().await;
+    }
+
     pub(crate) fn backend(&self) -> &dyn Backend {
         &*self.backend
     }

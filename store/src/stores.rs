@@ -70,6 +70,11 @@ impl Stores {
         self.common.caches.stats()
     }
 
+    /// Reads fill the disk cache in the background, so call this before the process ends.
+    pub async fn flush_cache(&self) {
+        self.common.caches.disk.flush().await;
+    }
+
     /// Makes no request, and goes by the caller's AWS files as they are now. Each handle counts its
     /// own traffic.
     pub async fn open(&self, config: &StoreConfig) -> Result<Store> {

@@ -94,6 +94,11 @@ impl Handler {
         self.connect()?.with_timeout(timeout)?.call(&Request::Release)
     }
 
+    /// Waits until the disk cache has what has been fetched.
+    pub fn flush_cache(&self, timeout: Duration) -> Result<(), Error> {
+        self.connect()?.with_timeout(timeout)?.call(&Request::FlushCache)
+    }
+
     fn connect(&self) -> Result<Channel, Error> {
         Ok(Channel::new(mvm_wire::connect(&self.socket)?, VERSION))
     }

@@ -33,6 +33,8 @@ pub(crate) enum Request {
     Caches,
     /// Ends the leases of the bases that no VM uses.
     Release,
+    /// Answered once the disk cache has what has been fetched.
+    FlushCache,
 }
 
 /// A host's settings. A handler has no limits until it is given them.

@@ -100,6 +100,9 @@ impl Server {
             Request::Tune(limits) => Ok(channel.reply(&self.tune(&limits))?),
             Request::Caches => Ok(channel.reply(&self.caches())?),
             Request::Release => Ok(channel.reply(&self.release())?),
+            Request::FlushCache => {
+                Ok(channel.reply(&self.runtime.block_on(self.stores.flush_cache()))?)
+            }
         }
     }
 

@@ -84,7 +84,7 @@ pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode
         let written = store.write_working_set(key, &maps, touches, &Progress::default()).await;
         result = written.map(drop).context("cannot store the working set");
     }
-    handler.release().await;
+    tokio::join!(handler.release(), store.flush_cache());
     result?;
     verdict(out.show(&summary, describe), summary.failed == 0)
 }

@@ -16,12 +16,15 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use crate::chunk::Chunk;
 use crate::{ChunkId, Error, Result};
 
 /// At most 256 MiB.
-const MAX_BACKLOG: usize = 4096;
+const MAX_BACKLOG: u32 = 4096;
+/// How long a process that is about to end waits for its backlog.
+const FLUSH_LIMIT: Duration = Duration::from_secs(5);
 /// For so long after a hit, a chunk outranks those that have had none.
 const PROTECTION: Duration = Duration::from_secs(24 * 3600);
 /// Eviction leaves this much of the limit in use, in percent.
@@ -46,7 +49,7 @@ struct Folder {
 
 impl DiskCache {
     pub fn new(root: &Path, limit: u64) -> Self {
-        let (root, backlog) = (root.to_owned(), Arc::new(Semaphore::new(MAX_BACKLOG)));
+        let (root, backlog) = (root.to_owned(), Arc::new(Semaphore::new(MAX_BACKLOG as usize)));
         Self(Arc::new(Folder { root, limit: limit.into(), backlog, turn: Default::default() }))
     }
 
@@ -78,6 +81,13 @@ impl DiskCache {
             let _held = (room, until_done);
             cache.put_now(chunks).await.unwrap_or_else(|error| tracing::debug!("{error}"));
         });
+    }
+
+    /// Waits for what `put` has been given. Meanwhile `put` takes nothing more.
+    pub async fn flush(&self) {
+        if timeout(FLUSH_LIMIT, self.0.backlog.acquire_many(MAX_BACKLOG)).await.is_err() {
+            tracing::warn!("{} is too slow, so some chunks are not cached", self.0.root.display());
+        }
     }
 
     /// Like `put`, for a caller whose purpose is the cache.
