@@ -3,15 +3,15 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use mvm_snapshotter::HostCpu;
 use mvm_snapshotter::firecracker::is_same_place;
+use mvm_store::{IfTaken, StagedFile};
 use mvm_vmm::{Backing, CaptureOrder, Captured, CpuModel, MachineState, PAGE_SIZE, Source, Vmm};
 use mvm_wire::frame;
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
 
 use crate::resources::{Resources, check_none, open_regular};
 
@@ -96,7 +96,7 @@ pub fn create(vmm: &Vmm, resources: &Resources, request: &Create) -> Result<()> 
         request.snapshot_type == Some(Kind::Diff),
         resources.machine_config.config()?.memory_bytes(),
     );
-    let mut state = stage(snapshot_path)?;
+    let state = StagedFile::new(snapshot_path, IfTaken::Replace)?;
     let (memory, staged) = open_memory(mem_file_path, bytes, is_diff)?;
 
     let order =
@@ -107,11 +107,10 @@ pub fn create(vmm: &Vmm, resources: &Resources, request: &Create) -> Result<()> 
         &State { resources: resources.clone(), machine: std::mem::take(&mut captured.state) },
     )?;
     write_memory(&memory, captured, is_diff).with_context(|| unwritable(mem_file_path))?;
-    let written = state.write_all(&[MAGIC, &body, blake3::hash(&body).as_bytes()].concat());
-    written.and_then(|()| state.as_file().sync_all()).with_context(|| unwritable(snapshot_path))?;
-    for (file, path) in [(staged, mem_file_path), (Some(state), snapshot_path)] {
-        file.map(|file| file.persist(path)).transpose().with_context(|| unwritable(path))?;
-    }
+    let bytes = [MAGIC, &body, blake3::hash(&body).as_bytes()].concat();
+    // Both are durable before either takes its name.
+    state.with(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()))?;
+    staged.into_iter().chain([state]).try_for_each(StagedFile::place)?;
     Ok(capture.keep(LABEL)?)
 }
 
@@ -171,19 +170,19 @@ fn read_state(path: &Path) -> Result<State> {
 }
 
 /// Gives the file to write into, and what is to take the name afterwards if that is a new one.
-fn open_memory(path: &Path, bytes: u64, is_diff: bool) -> Result<(File, Option<NamedTempFile>)> {
+fn open_memory(path: &Path, bytes: u64, is_diff: bool) -> Result<(File, Option<StagedFile<'_>>)> {
     let is_merged = is_diff && path.metadata().is_ok_and(|old| old.is_file() && old.len() == bytes);
     let old = is_merged.then(|| File::options().read(true).write(true).open(path)).transpose();
     let old = match old.with_context(|| unwritable(path))? {
         Some(old) if old.try_lock().is_ok() => return Ok((old, None)),
         other => other,
     };
-    let staged = stage(path)?;
-    let fill = || {
-        old.iter().try_for_each(|mut old| io::copy(&mut old, &mut staged.as_file()).map(drop))?;
-        staged.as_file().set_len(bytes).and_then(|()| staged.as_file().try_clone())
-    };
-    Ok((fill().with_context(|| unwritable(path))?, Some(staged)))
+    let staged = StagedFile::new(path, IfTaken::Replace)?;
+    let file = staged.with(|mut file| {
+        old.iter().try_for_each(|mut old| io::copy(&mut old, &mut file).map(drop))?;
+        file.set_len(bytes).and_then(|()| file.try_clone())
+    })?;
+    Ok((file, Some(staged)))
 }
 
 /// In a diff a hole means no change, so the pages that were freed are written as zeroes.
@@ -203,19 +202,6 @@ fn write_memory(
         file.write_all_at(&buffer, u64::from(run.first) * PAGE_SIZE as u64)?;
     }
     Ok(file.sync_all()?)
-}
-
-fn stage(path: &Path) -> Result<NamedTempFile> {
-    let stage = || {
-        ensure!(
-            path.symlink_metadata().ok().is_none_or(|old| old.is_file()),
-            "it is not a regular file"
-        );
-        let path = path::absolute(path)?;
-        let folder = path.parent().filter(|it| it.is_dir()).context("its folder does not exist")?;
-        Ok(NamedTempFile::with_prefix_in(".mvm-snapshot-", folder)?)
-    };
-    stage().with_context(|| unwritable(path))
 }
 
 fn unwritable(path: &Path) -> String {

@@ -109,11 +109,3 @@ pub(crate) fn unless_damaged<T>(result: Result<T>) -> Result<Option<T>> {
         other => other.map(Some),
     }
 }
-
-/// For an error in making a temporary file, whose name means nothing to the user.
-pub(crate) fn without_path(error: io::Error) -> io::Error {
-    match error.kind() {
-        io::ErrorKind::NotFound => io::Error::other("its folder does not exist"),
-        kind => kind.into(),
-    }
-}

@@ -7,12 +7,11 @@ use std::path::Path;
 
 use tempfile::NamedTempFile;
 
-use crate::error::without_path;
 use crate::{Error, IfTaken, Result};
 
 const TAKEN: &str = "it exists; pick another name, or use --force";
 
-/// It is removed if it is dropped before it is placed.
+/// Only its owner can read it. It is removed if it is dropped before it is placed.
 pub struct StagedFile<'a> {
     staged: NamedTempFile,
     path: &'a Path,
@@ -31,7 +30,7 @@ impl<'a> StagedFile<'a> {
             Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(refusal(path, cause)),
             _ => {}
         }
-        let staged = NamedTempFile::with_prefix_in(".mvm-export-", folder(path));
+        let staged = NamedTempFile::with_prefix_in(".mvm-staged-", folder(path));
         let staged = staged.map_err(|cause| match cause.kind() {
             ErrorKind::NotFound
             | ErrorKind::PermissionDenied
@@ -68,7 +67,8 @@ fn names_a_folder(path: &Path) -> bool {
 }
 
 fn folder(path: &Path) -> &Path {
-    path.parent().unwrap_or(path)
+    // A bare name's parent is empty, which nothing can open.
+    path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn refusal(path: &Path, problem: impl Display) -> Error {
@@ -79,5 +79,13 @@ fn failure(path: &Path, cause: io::Error) -> Error {
     match cause.kind() {
         ErrorKind::AlreadyExists => refusal(path, TAKEN),
         _ => Error::Io { action: "write", object: path.display().to_string(), cause },
+    }
+}
+
+/// For an error in making a temporary file, whose name means nothing to the user.
+fn without_path(error: io::Error) -> io::Error {
+    match error.kind() {
+        ErrorKind::NotFound => io::Error::other("its folder does not exist"),
+        kind => kind.into(),
     }
 }

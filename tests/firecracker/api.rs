@@ -143,12 +143,17 @@ fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
     assert_eq!(vm.ask("v"), "OK 1");
 
     vm.ok("PATCH /vm", json!({"state": "Paused"}));
-    refuses(
-        &vm,
-        "PUT /snapshot/create",
-        json!({"snapshot_path": "a", "mem_file_path": "./a"}),
-        "a file each",
-    );
+    for (state, memory, cause) in [
+        ("a", "./a", "a file each"),
+        ("new/", "b", "names a folder"),
+        ("a", "new/", "names a folder"),
+        ("a", "no/b", "folder does not exist"),
+        (".", "b", "not a regular file"),
+    ] {
+        let body = json!({"snapshot_path": state, "mem_file_path": memory});
+        refuses(&vm, "PUT /snapshot/create", body, cause);
+    }
+    assert!(["a", "b", "new"].iter().all(|name| !host.path(name).exists()));
     host.fails("firecracker --api-sock other --key none");
     vm.snapshot("Full", "s");
     flip_a_bit(&host.path("s.state"));

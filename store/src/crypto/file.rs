@@ -1,15 +1,12 @@
 //! A key file: one line, of a prefix and 256 bits in hex.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
-use tempfile::NamedTempFile;
-
 use super::Secret;
-use crate::error::without_path;
 use crate::id::KeyId;
-use crate::{Error, Result};
+use crate::{Error, IfTaken, Result, StagedFile};
 
 const PREFIX: &str = "mvm-key-1:";
 const MAX_SIZE: u64 = 4096;
@@ -21,24 +18,15 @@ pub(super) struct FileKey {
 
 /// Writes a new key that only its owner can read, and returns its id. It replaces no file.
 pub fn generate_key(path: &Path) -> Result<String> {
-    let secret = Secret::random();
-    let write = || -> io::Result<()> {
-        let path = std::path::absolute(path)?;
-        let folder = path.parent().unwrap_or(&path);
-        let mut file = NamedTempFile::new_in(folder).map_err(without_path)?;
-        writeln!(file, "{PREFIX}{}", hex::encode(secret.0))?;
-        file.as_file().sync_all()?;
-        file.persist_noclobber(&path)?;
-        File::open(folder)?.sync_all()
-    };
-    let object = path.display().to_string();
-    match write() {
-        Ok(()) => Ok(FileKey::new(secret).id.to_string()),
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(Error::Invalid(format!(
-            "{object} exists, and may be a key that is in use; give another name"
-        ))),
-        Err(cause) => Err(Error::Io { action: "write", object, cause }),
+    if path.is_file() {
+        return Err(Error::Invalid(format!(
+            "{} exists, and may be a key that is in use; give another name",
+            path.display()
+        )));
     }
+    let (secret, staged) = (Secret::random(), StagedFile::new(path, IfTaken::Refuse)?);
+    staged.with(|mut file| writeln!(file, "{PREFIX}{}", hex::encode(secret.0)))?;
+    staged.place().map(|()| FileKey::new(secret).id.to_string())
 }
 
 impl FileKey {
