@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use mvm_wire::{Channel, ExitRecord, Fd, frame};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::{Order, Readiness, Request, Shell, Source, Start, Status, TRIAL, VERSION, VmFiles};
 use crate::boot::BootFiles;
@@ -25,6 +25,8 @@ use crate::{CaptureOrder, LazyMemory, Links, MachineState, Protection};
 
 /// Freeing the last fork's layers takes a core, which this one's children need first.
 const FREEING_DELAY: Duration = Duration::from_millis(20);
+/// How long the end of the process waits for replies that are due.
+const LAST_REPLIES: Duration = Duration::from_secs(1);
 
 struct Server {
     machine: Machine,
@@ -32,6 +34,8 @@ struct Server {
     captures: Captures,
     /// With the listeners, for a VM that takes this one's place.
     links: Mutex<(Links, Vec<Fd>)>,
+    /// Shared by the requests that may make the guest end, until their callers know of their success.
+    replying: RwLock<()>,
 }
 
 /// What is ready before the order comes.
@@ -86,14 +90,15 @@ fn run() -> Result<ExitCode> {
     }
     // The VM is on record by now, so it goes on even if its service has just died.
     let _ = setup.reply(&());
-    let devices = server.machine.devices.clone();
-    control.run(move || server.accept(listener, &exits));
+    let accepting = server.clone();
+    control.run(move || accepting.accept(listener, &exits));
     Role::Device.take()?;
 
     let record = exit.recv().unwrap_or_else(|_| ExitRecord::failure("the VMM lost its threads"));
     if record.status.is_some() {
-        devices.flush();
+        server.machine.devices.flush();
     }
+    let _replied = server.replying.try_write_for(LAST_REPLIES);
     record.append_to(&files.exit).context("record why the VM ended")?;
     Ok(record.code().into())
 }
@@ -135,6 +140,7 @@ fn build(
         lazy,
         captures: Captures::default(),
         links: Mutex::new((links, Vec::new())),
+        replying: RwLock::default(),
     })
 }
 
@@ -152,7 +158,11 @@ impl Server {
 
     fn answer(&self, channel: &Channel) -> Result<()> {
         let Machine { vcpus, devices, console, .. } = &self.machine;
-        let replied = match channel.receive()? {
+        let request = channel.receive()?;
+        let moves_guest =
+            matches!(request, Request::ConsoleInput(_) | Request::Resume | Request::Relink(_));
+        let _replying = moves_guest.then(|| self.replying.read());
+        let replied = match request {
             Request::Status => channel.reply(&Status {
                 activity: vcpus.activity(),
                 limits: devices.limits(),
