@@ -14,6 +14,7 @@ use crate::protocol::{Identity, Step};
 /// The clock is off by at most half a round trip. The first ones wait for pages, and are slow.
 const GOOD_ROUND_TRIP: Duration = Duration::from_millis(20);
 const MAX_ROUND_TRIPS: usize = 25;
+const MAX_SETTINGS: usize = 5;
 
 /// `was_networked` says whether the identity that this replaces had a network.
 pub(super) fn assume(identity: &Identity, was_networked: bool, host: &Channel) -> io::Result<()> {
@@ -54,5 +55,13 @@ fn set_clock(host: &Channel) -> io::Result<()> {
         samples.push((trip, asked + trip / 2, time));
     }
     let (_, then, time) = samples.into_iter().min().ok_or(io::ErrorKind::TimedOut)?;
-    Ok(clock_settime(ClockId::CLOCK_REALTIME, (time + then.elapsed()).into())?)
+    // A wait for a page on the way into the call would leave the clock behind by that much.
+    for _ in 0..MAX_SETTINGS {
+        let began = Instant::now();
+        clock_settime(ClockId::CLOCK_REALTIME, (time + (began - then)).into())?;
+        if began.elapsed() < GOOD_ROUND_TRIP / 2 {
+            break;
+        }
+    }
+    Ok(())
 }
