@@ -28,6 +28,8 @@ pub(crate) struct Pool {
     pub name: Name,
     file: PathBuf,
     state: watch::Sender<State>,
+    /// Locked while VMs are stopped that are members no more.
+    draining: tokio::sync::Mutex<()>,
 }
 
 struct State {
@@ -80,6 +82,7 @@ impl Pool {
             file: host.home.pools().join(name.as_str()),
             name,
             state: watch::Sender::new(state),
+            draining: Default::default(),
         })
     }
 
@@ -196,9 +199,9 @@ impl Pool {
         Ok(())
     }
 
-    /// Stops the VMs that it has no use for.
+    /// Returns once the VMs that it has no use for are gone, whoever began to stop them.
     pub async fn drain(&self) {
-        let mut unwanted = Vec::new();
+        let (_turn, mut unwanted) = (self.draining.lock().await, Vec::new());
         self.state.send_if_modified(|state| {
             unwanted = state.prune();
             !unwanted.is_empty()
