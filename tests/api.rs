@@ -156,6 +156,9 @@ fn a_drain_finishes_the_calls_under_way_and_ends_those_that_only_wait() {
     let host = Host::new();
     let pid = host.boot("vm", TINY).number("pid");
     let mut served = Served::start(&host, &format!("--drain-timeout {}", PATIENCE.as_secs()));
+    // It gets no reply yet, but connections are accepted in order.
+    let mut wait = Connection::open(served.address);
+    wait.begin("POST /v1/vms/vm/wait", &[Served::AUTHORIZATION]);
     // The interim reply shows that the call has begun.
     let mut slow = Connection::open(served.address);
     let body = r#"{"request": {"console": {"send": "r", "expect": "^OK"}}}"#;
@@ -164,8 +167,6 @@ fn a_drain_finishes_the_calls_under_way_and_ends_those_that_only_wait() {
     assert_eq!(slow.begin("POST /v1/vms/vm/ask", &headers).reply().status, 100);
     let mut log = served.begin("GET /v1/vms/vm/console?follow=true", &[], "");
     assert_eq!(log.reply().status, 200);
-    let mut wait = Connection::open(served.address);
-    wait.begin("POST /v1/vms/vm/wait", &[Served::AUTHORIZATION]);
     let waiting = host.spawn("wait vm");
     host.ok("ps");
 

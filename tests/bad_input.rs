@@ -133,8 +133,9 @@ fn a_guest_that_does_not_get_ready_is_explained_and_removed() {
     needs_kvm!();
     let host = Host::new();
     let run = format!("run -d --name vm --kernel '{}' --cmdline witness.heap=1", witness());
-    let error = host.exits(1, &format!("{run} --ready-line login: --ready-timeout 3s"));
-    assert_has(&error, "no line matched \"login:\" in 3s\n  | READY");
+    let limit = lab_or("20s", "5s");
+    let error = host.exits(1, &format!("{run} --ready-line login: --ready-timeout {limit}"));
+    assert_has(&error, &format!("no line matched \"login:\" in {limit}\n  | READY"));
     assert_eq!(host.names("ps"), [""; 0]);
 }
 

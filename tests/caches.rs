@@ -1,6 +1,5 @@
 //! The memory budget, the disk cache's limit, and the shared cache on real Valkey servers.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -134,8 +133,7 @@ fn with_all_servers_emptied_stopped_or_dead_a_burst_at_the_limit_completes() {
             1 => fleet.servers.iter().for_each(|server| signal(server.pid(), Signal::SIGSTOP)),
             _ => fleet.servers.clear(),
         }
-        host.ok("shutdown");
-        fs::remove_dir_all(host.path("home/cache")).unwrap();
+        host.make_cold();
         let burst =
             [1, 2, 3, 4].map(|n| host.spawn(&format!("snapshot restore s{n} --name vm-{n}")));
         for (mut restore, number) in burst.into_iter().zip(1..) {

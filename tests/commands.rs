@@ -72,10 +72,8 @@ fn a_paused_vm_keeps_its_input_until_it_is_resumed() {
     host.boot("vm", SMALL);
     host.ok("pause vm");
     host.ok("pause vm");
-    assert_has(
-        &host.fails("console vm --send p --expect OK --timeout 300ms"),
-        "the VM vm is paused",
-    );
+    host.ok("console vm --send p");
+    assert_has(&host.fails("console vm --expect OK --timeout 300ms"), "the VM vm is paused");
     host.ok("resume vm");
     wait_until("it answers", || host.ok("logs vm") == "READY\nOK 1\n");
 }

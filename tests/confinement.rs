@@ -167,6 +167,7 @@ fn a_start_past_the_hosts_memory_is_refused_until_a_vm_has_gone() {
         assert_has(&host.fails(start), "its VMs have 96 MiB of memory, and may have 96 MiB");
     }
     assert_eq!(host.json("pool take p")["from_pool"], true);
+    wait_until("the refill is refused", || host.json("pool list")[0]["error"].is_string());
     host.ok("pool rm p");
     host.ok("stop vm-2");
     host.restore("s", "again");

@@ -284,19 +284,21 @@ fn a_vmm_killed_at_any_point_of_a_create_leaves_the_name_absent_or_whole() {
     needs_kvm!();
     let host = Host::new();
     host.snapshot("base", SMALL);
+    let mut made = 0;
     at_every_point(|delay| {
         let pid = host.restore("base", "vm").number("pid");
         assert_eq!(host.ask("vm", "w"), "OK 2");
-        let create = host.spawn("snapshot create vm s");
+        let create = host.spawn(&format!("snapshot create vm s{made}"));
         sleep(delay);
         signal(pid, SIGKILL);
         let finished = succeeded(create);
-        assert_eq!(host.names("snapshot list").len(), 1 + usize::from(finished));
+        made += usize::from(finished);
+        assert_eq!(host.names("snapshot list").len(), 1 + made);
         assert_eq!(host.json("store stats").number("unused_bytes"), 0);
         host.ok("stop vm");
         finished
     });
-    host.restore("s", "clone");
+    host.restore("s0", "clone");
     assert_eq!(host.ask("clone", "v"), "OK 3");
 }
 

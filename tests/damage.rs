@@ -69,7 +69,7 @@ fn the_cause_is_kept_when_no_service_is_there_to_hear_it() {
     assert_eq!(host.ask("vm", "p"), "OK 2");
     let vmm = mvm_vmm::Vmm::new(host.path("home/run/vms/vm/control.sock"));
     host.ok("shutdown --keep-vms");
-    fs::remove_dir_all(host.path("home/store/packs")).unwrap();
+    host.remove("home/store/packs");
     assert!(vmm.console_input(b"v".to_vec()).unwrap());
     wait_until("the VM is stopped", || !is_alive(pid));
     assert_has(host.inspect("vm").text("exit_reason"), "is missing");

@@ -43,9 +43,10 @@ fn leaks(folder: &Path, marker: &[u8]) -> Vec<String> {
 #[test]
 fn no_marker_from_memory_disk_or_devices_is_in_any_object_cache_or_export() {
     needs_kvm!();
-    // They are from the command line, a disk, the initramfs and the name of a device.
+    // They are from the command line, a disk, the initramfs and the name of a device. A short one
+    // would turn up in ciphertext by chance.
     let markers: [&[u8]; 4] =
-        [b"marker-of-memory", &noise("disk", 4096)[..24], &noise("memory", 12), b"uart"];
+        [b"marker-of-memory", &noise("disk", 4096)[..24], &noise("memory", 12), b"virtio-vsock"];
     for (key, compression) in [("none", "off"), ("key", "off"), ("key", "on")] {
         let bucket = Bucket::new();
         let mut host = keyed(Host::on(&bucket));
@@ -101,7 +102,11 @@ fn a_wrong_or_missing_key_and_a_forged_manifest_have_their_own_errors_and_change
     needs_kvm!();
     let host = keyed(Host::new());
     assert_eq!(host.path("key").metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    assert_has(&host.fails("key generate key"), "exists");
+    for (path, cause) in
+        [("key", "may be a key"), ("new/", "names a folder"), ("no/key", "folder does not exist")]
+    {
+        assert_has(&host.fails(&format!("key generate {path}")), cause);
+    }
     host.ok("key generate other");
     for line in ["ps --key", "key change", "snapshot copy s --to x --to-key"] {
         assert!(!host.exits(2, &format!("{line} mvm-key-1:5ec2e7")).contains("5ec2e7"));
@@ -128,6 +133,7 @@ fn a_wrong_or_missing_key_and_a_forged_manifest_have_their_own_errors_and_change
     )
     .unwrap();
 
+    wait_until("the clone has its lease", || !files(&host.path("home/store/leases")).is_empty());
     let before = contents(&host.path("home/store"));
     for (flag, expected) in [
         ("none", "give its key with --key"),

@@ -81,7 +81,7 @@ fn a_bzimage_boots_from_the_cache_and_without_one() {
         assert_eq!(files(&host.path("home/cache/kernels")).len(), 1);
         host.ok("stop vm");
 
-        fs::remove_dir_all(host.path("home/cache")).unwrap();
+        host.remove("home/cache");
         fs::write(host.path("home/cache"), "not a folder").unwrap();
         host.ok(&run(&linux().bzimage, "--memory 256"));
         assert_eq!(host.ask("vm", "check"), healthy(1, 1));

@@ -102,7 +102,7 @@ fn a_replacement_takes_the_name_and_the_time_to_live_and_a_failed_one_changes_no
     let before = host.json("snapshot restore s --name vm --ttl 1h").number("pid");
     assert_eq!(host.ask("vm", "w"), "OK 2");
     host.ok("snapshot copy s --to broken");
-    fs::remove_dir_all(host.path("broken/packs")).unwrap();
+    host.remove("broken/packs");
     assert_has(&host.fails("snapshot restore s --replace vm --store broken --eager"), "is missing");
     assert_has(&host.fails("snapshot restore s --replace vm --tap no-such-tap"), "no-such-tap");
     assert_has(&host.fails("snapshot restore s --replace other"), "no VM named other");

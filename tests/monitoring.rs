@@ -13,7 +13,6 @@ fn metrics_count_what_has_happened() {
     let host = Host::on(&proxy.bucket);
     let served = Served::start(&host, "");
     host.snapshot("s", TINY);
-    fs::remove_dir_all(host.path("home/cache/chunks")).ok();
     host.ok("snapshot restore s --name vm --no-prefetch");
 
     proxy.judge(|_| Verdict::Refuse(503, "SlowDown"));

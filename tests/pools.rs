@@ -99,7 +99,7 @@ fn an_update_never_empties_the_pool_and_one_that_fails_is_undone() {
     host.ask("vm", "w");
     let new = host.json("snapshot create vm new --stop")["id"].clone();
     host.ok("snapshot copy new --to broken");
-    fs::remove_dir_all(host.path("broken/packs")).unwrap();
+    host.remove("broken/packs");
     host.ok("pool create p --snapshot old --size 4 --wait --send v --expect ^OK");
 
     assert_has(&host.fails("pool update p --snapshot new --store broken --wait"), "is missing");
@@ -124,7 +124,7 @@ fn an_update_replaces_the_vms_when_only_the_store_or_its_credentials_are_new() {
     let is_replaced = |host: &Host, flags: &str| {
         let before = members(host);
         host.ok(&format!("pool update p --snapshot s --wait {flags}"));
-        !members(host).is_subset(&before)
+        members(host).is_disjoint(&before)
     };
     assert!(!is_replaced(&host, ""));
     // Like a key, it is among what each VM keeps to reach the bucket.

@@ -104,7 +104,7 @@ fn a_snapshot_taken_while_the_guest_writes_finishes_the_request() {
     let last = requests + 1;
     host.ok(&format!("console clone --send v --expect '^(OK {last}|BAD.*)$' --timeout 4m"));
     let expected: String = (1..=last).map(|count| format!("OK {count}\n")).collect();
-    assert!(before.len() < expected.len() / 2, "the guest was not caught at work");
+    assert!(!before.contains(&format!("OK {requests}\n")), "the guest was not caught at work");
     assert_eq!(before + &host.ok("logs clone"), format!("READY\n{expected}"));
 }
 
@@ -129,7 +129,7 @@ fn an_eager_restore_needs_the_store_no_more() {
     let host = Host::new();
     host.snapshot("s", SMALL);
     host.ok("snapshot restore s --eager --name vm");
-    std::fs::remove_dir_all(host.path("home/store")).unwrap();
+    host.remove("home/store");
     assert_eq!(host.ask("vm", "v"), "OK 2");
 }
 
@@ -141,7 +141,7 @@ fn a_lazy_vm_saved_to_another_store_is_whole_there() {
     host.restore("s", "vm");
     assert_eq!(host.ask("vm", "r"), "OK 2");
     host.ok("snapshot create vm moved --stop --store elsewhere");
-    std::fs::remove_dir_all(host.path("home/store")).unwrap();
+    host.remove("home/store");
     host.ok("snapshot restore moved --name vm --store elsewhere");
     assert_eq!(host.ask("vm", "v"), "OK 3");
 }

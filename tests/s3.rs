@@ -58,11 +58,38 @@ fn the_disk_cache_spares_the_store_and_may_be_damaged_or_deleted() {
     };
     assert!(fetched_by_a_new_handler() > stored * 9 / 10);
     assert!(fetched_by_a_new_handler() < stored / 10);
-    files(&host.path("home/cache")).iter().for_each(|path| flip_a_bit(path));
+    let cached = files(&host.path("home/cache"));
+    cached.iter().filter(|it| it.metadata().unwrap().len() > 0).for_each(|path| flip_a_bit(path));
     assert!(fetched_by_a_new_handler() > stored * 9 / 10);
-    fs::remove_dir_all(host.path("home/cache")).unwrap();
+    host.remove("home/cache");
     fs::write(host.path("home/cache"), "not a folder").unwrap();
     assert!(fetched_by_a_new_handler() > stored * 9 / 10);
+}
+
+#[test]
+fn a_shutdown_waits_for_what_is_on_its_way_into_the_disk_cache() {
+    needs_kvm!();
+    let host = Host::on(&Bucket::new());
+    let stored = host.snapshot("s", TINY).number("stored_bytes");
+    for reads in [
+        &["snapshot copy s --to local"][..],
+        &["snapshot restore s --name vm", &Host::asking("vm", "v")],
+    ] {
+        host.make_cold();
+        // No chunk is written while this is locked.
+        fs::create_dir_all(host.path("home/cache/chunks")).unwrap();
+        let ledger = fs::File::create(host.path("home/cache/chunks/usage")).unwrap();
+        ledger.lock().unwrap();
+        reads.iter().for_each(|line| drop(host.ok(line)));
+        let mut shutdown = host.spawn("shutdown");
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        ledger.unlock().unwrap();
+        assert!(shutdown.wait().unwrap().success());
+
+        host.restore("s", "vm");
+        assert_eq!(host.ask("vm", "v"), "OK 2");
+        assert!(host.inspect("vm").number("fetched_bytes") < stored / 10, "{reads:?}");
+    }
 }
 
 #[test]
@@ -212,7 +239,7 @@ fn a_vm_stalls_visibly_while_the_store_is_silent_and_holds_no_other_up() {
     let proxy = Proxy::new(&bucket);
     let host = Host::on(&proxy.bucket);
     host.ok("snapshot copy s --to local");
-    fs::remove_dir_all(host.path("home/cache")).unwrap();
+    host.make_cold();
     host.ok("snapshot restore s --name patient --fault-timeout 1h");
     host.ok("snapshot restore s --name hasty --fault-timeout 3s");
     assert_eq!([host.ask("patient", "p"), host.ask("hasty", "p")], ["OK 2"; 2]);

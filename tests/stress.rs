@@ -1,6 +1,5 @@
 //! S3 that fails, is slow, is down, or wants new credentials.
 
-use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::thread::sleep;
@@ -15,11 +14,6 @@ fn behind_proxy() -> (HttpProxy, Host) {
     let proxy = HttpProxy::new(&bucket);
     let host = Host::on(&proxy.bucket);
     (proxy, host)
-}
-
-fn make_cold(host: &Host) {
-    host.ok("shutdown");
-    let _ = fs::remove_dir_all(host.path("home/cache"));
 }
 
 #[test]
@@ -40,7 +34,7 @@ fn with_one_reply_in_ten_failed_cut_delayed_or_corrupted_twenty_cold_restores_ar
         fault.unwrap_or(Verdict::Pass)
     });
     for round in 0..20 {
-        make_cold(&host);
+        host.make_cold();
         host.restore("s", "vm");
         assert_eq!(host.ask("vm", "v"), "OK 2");
         if round == 10 {

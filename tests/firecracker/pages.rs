@@ -164,6 +164,8 @@ fn each_vm_reads_the_snapshot_but_for_what_it_has_removed_and_the_server_ends_wi
     second.ask(&format!("touch {} {end}", 10 * MIB));
     second.ask(&format!("remove {start} {end}"));
     assert!(first.memory(&host) == expected && second.memory(&host) == expected);
+    // The server would end if this one had not come yet.
+    third.ask("touch 0 4096");
     drop((first, second));
     assert!(third.memory(&host) == memory);
     drop(third);

@@ -14,7 +14,7 @@ fn the_image_is_paged_in_as_it_is_read_and_its_pages_in_memory_are_not_stored_ag
         let host = Host::with_booted();
         fs::write(host.path("blob"), noise("blob", 8 << 20)).unwrap();
         let sum = run(Command::new("md5sum").arg("blob").current_dir(host.path("")));
-        host.clone_of("booted --name vm");
+        host.clone_of("booted --name vm --no-prefetch");
         host.sh("vm", "md5sum /bin/probe");
         let (before, handler) =
             (host.inspect("vm").number("fetched_bytes"), host.inspect("vm").number("handler_pid"));
@@ -32,7 +32,7 @@ fn the_image_is_paged_in_as_it_is_read_and_its_pages_in_memory_are_not_stored_ag
         // A snapshot needs neither the image's name nor its store.
         host.ok("snapshot copy s --to elsewhere");
         host.ok("shutdown");
-        fs::remove_dir_all(host.path("home/store")).unwrap();
+        host.remove("home/store");
         host.clone_of("s --name vm --store elsewhere");
         let script = "reads() { awk '{print $3}' /sys/block/vda/stat; }; cd /; a=$(reads); md5sum blob; echo $((($(reads) - a) / 8192))";
         assert_eq!(

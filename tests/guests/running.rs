@@ -39,7 +39,9 @@ fn a_detached_command_logs_to_the_console_and_its_status_is_kept() {
         let script = "echo one; sleep 1; touch /up; until test -e /quit; do sleep 0.2; done; echo two >&2; exit 9";
         host.run_image(&format!("busybox --name vm --ready-cmd 'test -e /up' -- sh -c '{script}'"));
         let waiting = host.spawn("wait vm");
-        host.sh("vm", "test -e /up; touch /quit");
+        host.sh("vm", "test -e /up");
+        // The VM may end before this has told its status.
+        host.output("exec vm touch /quit");
         assert_eq!(waiting.wait_with_output().unwrap().stdout, b"9\n");
         let vm = host.json("wait vm");
         assert_eq!((vm.text("state"), vm.number("exit_code")), ("exited", 9));

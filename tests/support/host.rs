@@ -83,6 +83,20 @@ impl Host {
         self.folder.path().join(relative)
     }
 
+    /// Removes a folder in one step, since a service may be writing its leases there.
+    pub fn remove(&self, relative: &str) {
+        let aside = tempfile::tempdir_in(self.path("")).unwrap();
+        fs::rename(self.path(relative), aside.path().join("removed")).unwrap();
+    }
+
+    /// Leaves no page handler and no cache. A service that ran on might write to the cache again.
+    pub fn make_cold(&self) {
+        self.ok("shutdown");
+        if self.path("home/cache").exists() {
+            self.remove("home/cache");
+        }
+    }
+
     /// `line` is split at spaces, except within single quotes.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(&self.program);

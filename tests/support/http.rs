@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -82,7 +83,7 @@ pub enum Verdict {
     Cut,
     /// Half of the reply comes, and the rest after this long.
     Stall(Duration),
-    /// A bit of the body is flipped.
+    /// A byte of the body is changed, and not as it was the time before: that would be lasting damage.
     Corrupt,
 }
 
@@ -132,7 +133,11 @@ fn relay(
     match verdict {
         Verdict::Drop => bytes.clear(),
         Verdict::Cut => bytes.truncate(middle.min(bytes.len() - 1)),
-        Verdict::Corrupt => bytes.iter_mut().skip(middle).take(1).for_each(|byte| *byte ^= 1),
+        Verdict::Corrupt => {
+            static COUNT: AtomicU8 = AtomicU8::new(0);
+            let bit = 1 << (COUNT.fetch_add(1, Relaxed) % 8);
+            bytes.iter_mut().skip(middle).take(1).for_each(|byte| *byte ^= bit);
+        }
         Verdict::Stall(time) => {
             client.write_all(bytes.drain(..middle).as_slice())?;
             thread::sleep(time);

@@ -101,12 +101,21 @@ impl Fields for Value {
     }
 }
 
-/// After SIGKILL, it returns once the process is dead.
+/// After SIGKILL and SIGSTOP, it returns once they have taken effect.
 pub fn signal(pid: u64, signal: Signal) {
     nix::sys::signal::kill(Pid::from_raw(pid.try_into().unwrap()), signal).unwrap();
-    if signal == SIGKILL {
-        wait_until("the process is dead", || !is_alive(pid));
+    match signal {
+        SIGKILL => wait_until("the process is dead", || !is_alive(pid)),
+        Signal::SIGSTOP => wait_until("the process has stopped", || !has_moving_thread(pid)),
+        _ => {}
     }
+}
+
+/// One that waits for a disk does not count: it takes the signal before it does anything else.
+fn has_moving_thread(pid: u64) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut states = threads.filter_map(|it| fs::read_to_string(it.path().join("status")).ok());
+    states.any(|status| status.contains("State:\tR") || status.contains("State:\tS"))
 }
 
 pub fn is_alive(pid: u64) -> bool {
