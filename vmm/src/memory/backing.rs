@@ -62,7 +62,13 @@ impl Backing {
 
     /// Over a file that has all of the RAM, and that no one changes from now on.
     pub fn frozen(file: &File, pages: u32) -> io::Result<Self> {
-        let base = Layer { file: Fd::new(file.try_clone()?), pages: PageSet::with_data_in(file)? };
+        Self::frozen_with(file, pages, PageSet::default())
+    }
+
+    /// `data` is some of the pages that are no holes.
+    pub(super) fn frozen_with(file: &File, pages: u32, mut data: PageSet) -> io::Result<Self> {
+        data.add_data_in(file)?;
+        let base = Layer { file: Fd::new(file.try_clone()?), pages: data };
         let holes = PageRange::best_holes((&PageSet::from(0..pages) - &base.pages).runs(u32::MAX));
         Ok(Self { base: Base::Frozen(base), holes, layers: Vec::new(), freed: PageSet::default() })
     }

@@ -18,10 +18,11 @@ impl Ram {
                 let [offset, len] = [run.offset(), run.bytes()].map(|it| (it as u64).cast_signed());
                 let _ = fallocate(file, punch, offset, len);
             }
+            history.boot_data -= &pages;
             return;
         }
         let pages = &pages - &history.pinned;
-        pages.runs(u32::MAX).for_each(|run| drop(self.mapping.drop_copies(run)));
+        pages.runs(u32::MAX).for_each(|run| drop(self.mapping.evict(run)));
         history.journal.record(&pages);
         history.freed |= &pages;
     }

@@ -76,8 +76,9 @@ impl Mapping {
         self.put(range, file, offset, FLAGS)
     }
 
-    /// Frees the private pages in `range`, which then reads as what was put there.
-    pub fn drop_copies(&self, range: PageRange) -> io::Result<()> {
+    /// Empties the page tables of `range` and frees its private pages. It then reads as what was put
+    /// there, so after `put_shared` it reads as before.
+    pub fn evict(&self, range: PageRange) -> io::Result<()> {
         let address = NonNull::new(self.address_of(range)?).ok_or(ErrorKind::InvalidInput)?;
         // SAFETY: the range lies inside this mapping, and stays mapped.
         Ok(unsafe { mman::madvise(address, range.bytes(), MmapAdvise::MADV_DONTNEED) }?)

@@ -35,6 +35,9 @@ use self::writes::Writes;
 use crate::MachineConfig;
 use crate::error::{Context, Error, Result};
 
+/// The guest's faults wait while so many pages are unmapped.
+const UNMAPPED_AT_ONCE: u32 = 512;
+
 pub(crate) struct Ram {
     mapping: Mapping,
     history: Mutex<History>,
@@ -45,6 +48,8 @@ pub(crate) struct Ram {
 struct History {
     /// Takes all writes, from the boot until the first capture.
     boot_file: Option<File>,
+    /// Pages of that file that are known to be no holes.
+    boot_data: PageSet,
     /// Set at a restore or a freeze, for the first fork to build on.
     first_shared: Option<Shared>,
     /// Tracking slows page faults down, so it begins for these at the first capture.
@@ -70,6 +75,7 @@ impl Ram {
         let mapping = Mapping::new(config.pages()).context("map the guest's memory")?;
         let history = History {
             boot_file: None,
+            boot_data: PageSet::default(),
             first_shared: None,
             unwatched: (0..config.pages()).into(),
             writes: Writes::new()?,
@@ -97,14 +103,18 @@ impl Ram {
         self.mapping.guest()
     }
 
-    /// Does what it can of `settle` while the machine runs. Protecting a page costs more than
-    /// anything else in a pause, since KVM has to drop its own mapping of it.
+    /// Does what it can of `settle` while the machine runs. Protecting or unmapping a page costs
+    /// more than anything else in a pause, since KVM has to drop its own mapping of it.
     pub fn settle_ahead(&self) -> Result<()> {
-        let mut history = self.history.lock();
-        if history.boot_file.is_none() && history.writes.is_tracking() {
-            history.scan(&self.mapping)
-        } else {
-            Ok(())
+        let history = &mut *self.history.lock();
+        match &history.boot_file {
+            Some(file) => {
+                history.boot_data.add_data_in(file).context("examine the memory")?;
+                let mut runs = history.boot_data.runs(UNMAPPED_AT_ONCE);
+                runs.try_for_each(|run| self.mapping.evict(run)).context("unmap the memory")
+            }
+            None if history.writes.is_tracking() => history.scan(&self.mapping),
+            None => Ok(()),
         }
     }
 
@@ -112,8 +122,10 @@ impl Ram {
     pub fn settle(&self) -> Result<Settled<'_>> {
         let (mut history, mapping) = (self.history.lock(), &self.mapping);
         let mut aside = None;
+        let data = std::mem::take(&mut history.boot_data);
         if let Some(file) = &history.boot_file {
-            let backing = Backing::frozen(file, mapping.pages()).context("examine the memory")?;
+            let backing = Backing::frozen_with(file, mapping.pages(), data);
+            let backing = backing.context("examine the memory")?;
             aside = mapping.move_aside().ok();
             let file = history.boot_file.take();
             let zeroed = backing.holes.iter().try_for_each(|&hole| mapping.put_zeroes(hole));

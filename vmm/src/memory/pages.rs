@@ -70,16 +70,31 @@ pub struct PageSet(RoaringBitmap);
 impl PageSet {
     /// The pages of a sparse file that are no holes.
     pub fn with_data_in(file: &File) -> io::Result<Self> {
+        let mut set = Self::default();
+        set.add_data_in(file).map(|()| set)
+    }
+
+    /// Looks only between the pages that it has: the time to find a hole grows with the data before it.
+    pub(super) fn add_data_in(&mut self, file: &File) -> io::Result<()> {
         let number = |page: u64| u32::try_from(page).map_err(io::Error::other);
-        let (mut set, mut end) = (Self::default(), 0);
+        let (known, mut next) = (self.clone(), 0);
+        let mut known = known.runs(u32::MAX).map(PageRange::numbers).peekable();
         loop {
-            let start = match lseek(file, end, Whence::SeekData) {
-                Err(Errno::ENXIO) => return Ok(set),
+            let offset = (u64::from(next) * PAGE_SIZE as u64).cast_signed();
+            let start = match lseek(file, offset, Whence::SeekData) {
+                Err(Errno::ENXIO) => return Ok(()),
                 other => other?,
             };
-            end = lseek(file, start, Whence::SeekHole)?;
             let first = number(start.cast_unsigned() / PAGE_SIZE as u64)?;
-            set.insert(first..number(end.cast_unsigned().div_ceil(PAGE_SIZE as u64))?);
+            while known.next_if(|run| run.end <= first).is_some() {}
+            next = match known.next_if(|run| run.start <= first) {
+                Some(run) => run.end,
+                None => {
+                    let end = lseek(file, start, Whence::SeekHole)?;
+                    number(end.cast_unsigned().div_ceil(PAGE_SIZE as u64))?
+                }
+            };
+            self.insert(first..next);
         }
     }
 
@@ -172,7 +187,23 @@ impl Sub for &PageSet {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::FileExt;
+
     use super::*;
+
+    #[test]
+    fn data_is_found_before_between_and_after_what_is_known() {
+        let file = crate::memory::new_file("test").unwrap();
+        let (mut known, mut written) = (PageSet::default(), PageSet::default());
+        for pages in [&[4, 5, 9][..], &[3, 6], &[0, 7, 8, 10, 20], &[]] {
+            for &page in pages {
+                file.write_all_at(&[1], u64::from(page) * 4096).unwrap();
+                written.insert(page..page + 1);
+            }
+            known.add_data_in(&file).unwrap();
+            assert_eq!(known, written);
+        }
+    }
 
     #[test]
     fn runs_join_up_and_split_at_the_limit() {
