@@ -108,9 +108,8 @@ pub fn create(vmm: &Vmm, resources: &Resources, request: &Create) -> Result<()> 
     )?;
     write_memory(&memory, captured, is_diff).with_context(|| unwritable(mem_file_path))?;
     let bytes = [MAGIC, &body, blake3::hash(&body).as_bytes()].concat();
-    // Both are durable before either takes its name.
-    state.with(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()))?;
-    staged.into_iter().chain([state]).try_for_each(StagedFile::place)?;
+    state.with(|mut file| file.write_all(&bytes))?;
+    StagedFile::place_all(staged.into_iter().chain([state]).collect())?;
     Ok(capture.keep(LABEL)?)
 }
 

@@ -119,8 +119,7 @@ pub async fn export(
     let written = write_memory(&map, &staged, progress).await;
     hold.release().await;
     written?;
-    staged.place()?;
-    state.place()?;
+    StagedFile::place_all(vec![staged, state])?;
     Ok(map.root().bytes() + snapshot.manifest.payload.len() as u64)
 }
 

@@ -21,6 +21,9 @@ pub struct StagedFile<'a> {
 impl<'a> StagedFile<'a> {
     /// A path that will not do is the caller's mistake, and no failure of a store.
     pub fn new(path: &'a Path, if_taken: IfTaken) -> Result<Self> {
+        if path.as_os_str().is_empty() {
+            return Err(Error::Invalid("cannot write a file whose path is empty".to_owned()));
+        }
         if names_a_folder(path) {
             return Err(refusal(path, "it names a folder"));
         }
@@ -48,15 +51,32 @@ impl<'a> StagedFile<'a> {
 
     /// Gives it its name, durably.
     pub fn place(self) -> Result<()> {
-        self.with(File::sync_all)?;
+        Self::place_all(vec![self])
+    }
+
+    /// For files that belong together: nothing slow comes between the first name and the last.
+    pub fn place_all(files: Vec<Self>) -> Result<()> {
+        files.iter().try_for_each(|file| file.with(File::sync_all))?;
+        let paths: Vec<_> = files.into_iter().map(Self::rename).collect::<Result<_>>()?;
+        let sync = |path| sync_folder(path).map_err(|cause| failure(path, cause));
+        paths.into_iter().try_for_each(sync)
+    }
+
+    fn rename(self) -> Result<&'a Path> {
         let Self { staged, path, if_taken } = self;
-        let placed = match if_taken {
+        let renamed = match if_taken {
             IfTaken::Refuse => staged.persist_noclobber(path),
             IfTaken::Replace => staged.persist(path),
         };
-        let synced =
-            placed.map_err(io::Error::from).and_then(|_| File::open(folder(path))?.sync_all());
-        synced.map_err(|cause| failure(path, cause))
+        renamed.map(|_| path).map_err(|cause| failure(path, cause.into()))
+    }
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    match File::open(folder(path)) {
+        // A folder may take files and not be readable, and then there is no way to sync it.
+        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => Ok(()),
+        other => other?.sync_all(),
     }
 }
 

@@ -145,6 +145,7 @@ fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
     vm.ok("PATCH /vm", json!({"state": "Paused"}));
     for (state, memory, cause) in [
         ("a", "./a", "a file each"),
+        ("", "b", "path is empty"),
         ("new/", "b", "names a folder"),
         ("a", "new/", "names a folder"),
         ("a", "no/b", "folder does not exist"),
