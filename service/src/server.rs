@@ -106,7 +106,7 @@ pub async fn serve(home: Home, options: Options) -> Result<()> {
         () = drain(&host, &servers) => {}
         () = signalled() => {}
     }
-    tokio::join!(host.spares.close(&host), host.stores.flush_cache());
+    host.spares.close(&host).await;
     tracing::info!(vms = host.vms.all().len(), "leaving");
     Ok(())
 }
@@ -147,4 +147,5 @@ async fn drain(host: &Host, servers: &[Server]) {
         tracing::warn!("cutting off the calls that are still under way");
     }
     drop(host.writes.write().await);
+    host.stores.flush_cache().await;
 }

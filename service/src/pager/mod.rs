@@ -28,8 +28,8 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// How long `ps` waits for the handler before it shows the VMs as stalled.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
-/// Ending a lease takes a request to a store, which may be down.
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a handler gets to end its leases, or to finish its writes to the disk cache.
+const TIDY_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a send may hold up one of the runtime's threads.
 const QUICK_SEND: Duration = Duration::from_millis(10);
 /// How many handlers in a row may die under one call.
@@ -133,7 +133,7 @@ impl Pager {
     /// Ends this host's leases on what none of its VMs uses. Those that it cannot end run out.
     pub async fn release(&self) {
         let handler = self.handler.clone();
-        let _ = spawn_blocking(move || handler.release(RELEASE_TIMEOUT)).await;
+        let _ = spawn_blocking(move || handler.release(TIDY_TIMEOUT)).await;
     }
 
     /// What a VM that is being recorded has touched.
@@ -225,7 +225,7 @@ impl Pager {
     /// Kills the handler, and lets no other start.
     pub async fn stop(&self) {
         let handler = self.handler.clone();
-        let flush = spawn_blocking(move || handler.flush_cache(SILENCE_LIMIT));
+        let flush = spawn_blocking(move || handler.flush_cache(TIDY_TIMEOUT));
         let _ = tokio::join!(self.release(), flush);
         let mut slot = self.slot.lock().await;
         slot.closed = true;
