@@ -35,6 +35,20 @@ fn snapshots_taken_while_the_guest_rewrites_its_heap_restore_whole() {
 }
 
 #[test]
+fn a_booted_guest_that_is_in_its_only_rewrite_loses_no_write_to_its_first_snapshot() {
+    needs_kvm!();
+    let host = Host::new();
+    host.boot("vm", STANDARD);
+    host.ok("console vm --send w");
+    host.ok("snapshot create vm s");
+    host.restore("s", "clone");
+    for vm in ["vm", "clone"] {
+        host.ok(&format!("console {vm} --send v --expect '^(OK 2|BAD.*)$' --timeout 4m"));
+        assert!(!host.ok(&format!("logs {vm}")).contains("BAD"));
+    }
+}
+
+#[test]
 fn the_guest_answers_and_writes_while_the_store_takes_nothing() {
     needs_kvm!();
     let proxy = Proxy::new(&Bucket::new());

@@ -189,3 +189,29 @@ fn check_size(file: &Fd, pages: u64) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+
+    #[test]
+    fn a_first_capture_has_what_was_written_and_not_what_was_freed_after_the_look_ahead() {
+        let ram = Ram::new(MachineConfig::new(32 << 20, 1).unwrap()).unwrap();
+        ram.boot().unwrap();
+        let address = |page: u32| GuestAddress(u64::from(page) * 4096);
+        let write = |page: u32| ram.guest().write_obj(page, address(page)).unwrap();
+        (10..1500).for_each(write);
+        ram.settle_ahead().unwrap();
+        ram.free(&(1000..1500).into());
+        [9, 1200, 3000].into_iter().for_each(write);
+
+        let (pages, _) = ram.settle().unwrap().changes(None);
+        let pages: Vec<u32> = pages.runs(1).map(|run| run.first).collect();
+        assert_eq!(pages, Vec::from_iter((9..1000).chain([1200, 3000])));
+        for page in pages {
+            assert_eq!(ram.guest().read_obj::<u32>(address(page)).unwrap(), page);
+        }
+    }
+}
