@@ -41,10 +41,9 @@ impl Machine {
         self.run(r#"tar -xf "$1"/mvm-*.tar.gz -C /usr/local --strip-components 1"#, &[&packages()]);
     }
 
-    /// Builds a commit of this checkout, with the dependencies as the tests' own build left them.
-    pub fn install_from_git(&self, revision: &str) {
-        let commit =
-            run(Command::new("git").arg("-C").arg(checkout()).args(["rev-parse", revision]));
+    /// Builds `HEAD` of this checkout, with the dependencies as the tests' own build left them.
+    pub fn install_from_git(&self) {
+        let commit = run(Command::new("git").arg("-C").arg(checkout()).args(["rev-parse", "HEAD"]));
         let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
         let cargo_home = cargo_home.unwrap_or_else(|| env::home_dir().unwrap().join(".cargo"));
         self.overlay(&cargo_home);

@@ -10,6 +10,7 @@ mod machine;
 mod nomad;
 mod packages;
 mod python;
+mod released;
 mod schemathesis;
 mod systemd;
 mod upgrade;
@@ -19,4 +20,9 @@ use std::path::PathBuf;
 fn fixture(name: &str) -> PathBuf {
     let folder = std::env::var_os("MVM_FIXTURES").expect("run these tests with .ci/long");
     PathBuf::from(folder).join(name)
+}
+
+/// The folder with the programs of the last release.
+fn released_programs() -> PathBuf {
+    fixture("released/bin")
 }

@@ -69,6 +69,6 @@ fn the_tarball_runs_the_demo_and_an_image() {
 #[test]
 fn cargo_install_from_git_runs_the_demo_and_an_image() {
     let machine = Machine::new();
-    machine.install_from_git("HEAD");
+    machine.install_from_git();
     works_without_the_checkout(machine);
 }

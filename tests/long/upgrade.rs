@@ -1,12 +1,13 @@
-//! This build takes over from the previous commit's, or from the programs in `MVM_PREVIOUS`.
+//! This build takes over from the last release, or from the programs in `MVM_PREVIOUS`.
 
 use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::installs::programs;
 use super::machine::Machine;
+use super::released_programs;
 use crate::support::*;
 
 /// As a package manager does it: new files under the old names.
@@ -17,10 +18,8 @@ fn put_in_place(machine: &Machine, folder: &Path) {
 
 fn previous() -> Machine {
     let machine = Machine::new();
-    match env::var_os("MVM_PREVIOUS") {
-        Some(folder) => put_in_place(&machine, &std::path::absolute(folder).unwrap()),
-        None => machine.install_from_git("HEAD~1"),
-    }
+    let folder = env::var_os("MVM_PREVIOUS").map_or_else(released_programs, PathBuf::from);
+    put_in_place(&machine, &std::path::absolute(folder).unwrap());
     machine
 }
 
@@ -71,4 +70,10 @@ fn a_new_build_adopts_the_vms_the_pool_and_the_handler_of_the_previous_one() {
     {
         assert_eq!(names.map(|name| machine.ask(name, "v")), [answer; 3]);
     }
+
+    // The pool's record is read again after a full shutdown, and the pool fills with new VMs.
+    machine.ok("shutdown");
+    machine.ok("pool update p --size 2 --wait");
+    assert_eq!(machine.json("pool take p --name refilled")["from_pool"], true);
+    assert_eq!(machine.ask("refilled", "v"), "OK 2");
 }
