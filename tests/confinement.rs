@@ -135,7 +135,7 @@ fn the_handler_takes_no_file_of_a_vmms_making_for_a_base_or_a_userfaultfd() {
             regions: vec![Region { name, map, address: 1 << 30, base, covered: Vec::new() }],
             snapshot: None,
             prefetch: Prefetch::None,
-            fault_timeout: Duration::from_secs(1),
+            fault_timeout: Some(Duration::from_secs(1)),
             uffd: uffd.clone(),
             process: Process::open(host.inspect("s").number("pid").try_into().unwrap()).unwrap(),
             exit: Fd::new(tempfile::tempfile().unwrap()),

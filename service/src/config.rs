@@ -14,7 +14,6 @@ use serde::Deserialize;
 use crate::error::{Error, Result};
 use crate::{Home, text_file};
 
-const FAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const SPARE_VMMS: u32 = 2;
 const MAX_SPARE_VMMS: u32 = 256;
 /// Clones share most of their memory, and touch little of the rest.
@@ -30,8 +29,8 @@ pub struct Config {
     pub store: StoreUrl,
     pub key: KeySource,
     pub compression: bool,
-    /// How long a restored VM may wait for one page before it is stopped.
-    pub fault_timeout: Duration,
+    /// How long a VM may wait for one page before it is stopped. By default there is no limit.
+    pub fault_timeout: Option<Duration>,
     /// How many VMM processes are kept ready for each kind of machine in use.
     pub spare_vmms: u32,
     /// How much memory all VMs together may have.
@@ -154,8 +153,7 @@ impl Config {
             store,
             key: key.map_err(|error| error.to_string())?.unwrap_or_default(),
             compression: written.compression.unwrap_or(true),
-            fault_timeout: amount("fault_timeout", written.fault_timeout, parse_duration)?
-                .unwrap_or(FAULT_TIMEOUT),
+            fault_timeout: amount("fault_timeout", written.fault_timeout, parse_duration)?,
             spare_vmms: spare_vmms.ok_or(format!("spare_vmms: the limit is {MAX_SPARE_VMMS}"))?,
             guest_memory: oversubscribe(
                 host_memory,
@@ -188,7 +186,7 @@ mod tests {
     fn every_spelling_of_a_file_gives_the_same_settings() {
         let expected = Config {
             store: StoreUrl::Dir("/home/snapshots".into()),
-            fault_timeout: Duration::from_secs(120),
+            fault_timeout: Some(Duration::from_secs(120)),
             ..parse("").unwrap()
         };
         for text in [

@@ -42,16 +42,16 @@ fn a_new_build_adopts_the_vms_the_pool_and_the_handler_of_the_previous_one() {
     let handler = || machine.inspect("lazy").number("handler_pid");
     // The path of a program that has been replaced leads nowhere.
     let is_new = |pid: u64| machine.succeeds(&format!(r#"test -e "$(readlink /proc/{pid}/exe)""#));
-    let (before, old_handler, old_service) = (vms(), handler(), machine.service_pid());
+    let (before, old_service) = (vms(), machine.service_pid());
     let pooled = machine.run("jq .pid home/run/backstage/*/record.json", &[]);
 
     put_in_place(&machine, programs());
     assert!(!is_new(old_service));
     machine.ok("shutdown --keep-vms");
-    assert_eq!((vms(), handler()), (before, old_handler));
-    assert!(is_new(machine.service_pid()) && !is_new(old_handler));
+    assert_eq!(vms(), before);
+    assert!(is_new(machine.service_pid()));
 
-    // The new service works with the old VMMs and the old handler.
+    // The new service works with the old VMMs. It keeps the old handler unless that is outdated.
     assert_eq!([machine.ask("booted", "v"), machine.ask("forked", "v")], ["OK 1"; 2]);
     assert_eq!(machine.ask("lazy", "r"), "OK 2");
     assert_eq!(machine.json("pool take p --name taken").number("pid").to_string(), pooled);
@@ -61,7 +61,7 @@ fn a_new_build_adopts_the_vms_the_pool_and_the_handler_of_the_previous_one() {
     machine.restore("later", "new");
 
     // So does a new handler, which has most of their pages still to serve.
-    machine.run(&format!("kill {old_handler}"), &[]);
+    machine.run(&format!("kill {}", handler()), &[]);
     wait_until("there is a new handler", || {
         machine.inspect("lazy")["handler_pid"].as_u64().is_some_and(is_new)
     });

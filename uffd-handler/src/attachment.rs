@@ -19,8 +19,9 @@ pub struct Attachment {
     /// The snapshot that the regions come from, if it is not a booted VM.
     pub snapshot: Option<SnapshotId>,
     pub prefetch: Prefetch,
-    /// How long one page may take before the VM is stopped.
-    pub fault_timeout: Duration,
+    /// How long one page may take before the VM is stopped. With `None`, the VM waits until the
+    /// page comes or is proven damaged.
+    pub fault_timeout: Option<Duration>,
     pub uffd: Fd,
     pub process: Process,
     /// Takes the reason, if the handler has to stop the VM.

@@ -7,7 +7,7 @@ use mvm_store::{Progress, SnapshotId, Trace};
 use mvm_wire::{Channel, Error};
 use nix::sys::socket::{getsockopt, sockopt};
 
-use crate::protocol::{Opening, Request, VERSION};
+use crate::protocol::{Opening, REVISION, Request, VERSION};
 use crate::{Attachment, CacheReport, Counters, Limits, OpenBases, Opened, VmStatus};
 
 /// Whichever handler listens on a socket. Every call blocks.
@@ -40,6 +40,18 @@ impl Handler {
     pub fn pid(&self) -> Result<u32, Error> {
         let peer = getsockopt(self.connect()?.stream(), sockopt::PeerCredentials);
         Ok(peer.map_err(std::io::Error::from)?.pid().unsigned_abs())
+    }
+
+    /// Fails if the handler does not answer, or is from a build that this one must replace.
+    pub fn check_revision(&self, timeout: Duration) -> Result<(), Error> {
+        match self.connect()?.with_timeout(timeout)?.call(&Request::Revision) {
+            Ok(REVISION..) => Ok(()),
+            // The first release refuses the request, which it does not know.
+            Ok(_) | Err(Error::Refused(_)) => {
+                Err(Error::Refused("it is from an earlier version of mvm".to_owned()))
+            }
+            Err(other) => Err(other),
+        }
     }
 
     /// Finds or makes the base for each map.

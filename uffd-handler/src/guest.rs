@@ -222,7 +222,10 @@ impl Guest {
     }
 
     async fn fetch_and_answer(self: Arc<Self>, place: Place, since: Instant) {
-        let fetched = timeout_at(since + self.vm.fault_timeout, self.obtain(place)).await;
+        let fetched = match self.vm.fault_timeout {
+            Some(limit) => timeout_at(since + limit, self.obtain(place)).await.map_err(|_| limit),
+            None => Ok(self.obtain(place).await),
+        };
         let wait = self.waits.lock().remove(&place);
         self.meter.note_fetch(since.elapsed(), !matches!(fetched, Ok(Ok(()))));
         let cause = match fetched {
@@ -231,9 +234,9 @@ impl Guest {
                 Err(cause) => cause.to_string(),
             },
             Ok(Err(error)) => error.to_string(),
-            Err(_) => {
+            Err(limit) => {
                 let cause = wait.as_ref().map_or("", Wait::cause);
-                format!("{cause}, for {} s", self.vm.fault_timeout.as_secs_f32())
+                format!("{cause}, for {} s", limit.as_secs_f32())
             }
         };
         self.vm.stop(&format!("cannot load {}: {cause}", self.describe(place)));

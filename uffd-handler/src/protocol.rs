@@ -10,6 +10,11 @@ use serde::{Deserialize, Serialize};
 use crate::{Attachment, FaultTimes};
 
 pub(crate) const VERSION: u32 = 1;
+/// Raised when the handler's behaviour changes so that a service must not keep an older handler.
+/// `VERSION` stays the same, so that a service which is still old can use a new handler.
+///
+/// Handlers before revision 1 stop every VM that has waited for a page for 60 s.
+pub(crate) const REVISION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -35,6 +40,8 @@ pub(crate) enum Request {
     Release,
     /// Answered once the disk cache has what has been fetched.
     FlushCache,
+    /// Answered with the handler's `REVISION`.
+    Revision,
 }
 
 /// A host's settings. A handler has no limits until it is given them.

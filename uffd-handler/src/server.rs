@@ -21,7 +21,7 @@ use crate::cold::ColdStarts;
 use crate::guest::Guest;
 use crate::meter::FaultMeter;
 use crate::prefetch::{Scripts, Source};
-use crate::protocol::{OpenBases, Opening, Request, VERSION};
+use crate::protocol::{OpenBases, Opening, REVISION, Request, VERSION};
 use crate::{Attachment, CacheReport, Counters, Error, Limits, Opened, VmStatus};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -96,6 +96,7 @@ impl Server {
             }
             Request::Trace(pid) => Ok(channel.reply(&self.trace(pid)?)?),
             Request::Forget(snapshot) => Ok(channel.reply(&self.scripts.forget(snapshot))?),
+            Request::Revision => Ok(channel.reply(&REVISION)?),
             Request::Status => Ok(channel.reply(&self.status())?),
             Request::Tune(limits) => Ok(channel.reply(&self.tune(&limits))?),
             Request::Caches => Ok(channel.reply(&self.caches())?),

@@ -57,7 +57,8 @@ pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode
             _ => Prefetch::Copy,
         },
         fault_timeout: fault_timeout_ms(args.fault_timeout)?
-            .map_or(config.fault_timeout, Duration::from_millis),
+            .map(Duration::from_millis)
+            .or(config.fault_timeout),
         memory_budget: config.limits.memory_budget,
         learned: client.home.learned_cache(),
     })?);

@@ -28,7 +28,7 @@ pub(super) struct Settings {
     pub ttl: Option<Duration>,
     pub ready_timeout: Duration,
     pub hook_timeout: Duration,
-    pub fault_timeout: Duration,
+    pub fault_timeout: Option<Duration>,
     pub config: Config,
     /// What the VM that is being replaced has open, and no other could open anew.
     pub held_ports: Vec<(Port, Fd)>,
@@ -81,7 +81,7 @@ impl Settings {
                 hook_timeout: duration("hook_timeout_ms", instance.hook_timeout_ms)?
                     .unwrap_or(HOOK_TIMEOUT),
                 fault_timeout: duration("fault_timeout_ms", instance.fault_timeout_ms)?
-                    .unwrap_or(config.fault_timeout),
+                    .or(config.fault_timeout),
                 config,
                 instance,
                 metadata,

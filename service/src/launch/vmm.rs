@@ -1,6 +1,8 @@
 //! A VMM, from its order until it runs its machine.
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mvm_snapshotter::Layout;
 use mvm_store::{Progress, Store};
@@ -9,6 +11,7 @@ use mvm_vmm::{CpuModel, DiskFiles, Order, Shell, Source};
 use mvm_wire::Fd;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::disks;
 use super::instance::{Pending, Settings};
@@ -93,10 +96,25 @@ pub(super) async fn start(
         None => None,
     };
     watch.lap("attach");
-    vmm.answer::<()>().await?;
+    wait_until_built(host, &vmm, settings.ready_timeout).await?;
     watch.lap("start");
     let vm = reservation.fill(record, counters, Some(vmm.process.clone()))?;
     vmm.keep = true;
     vm.keep_while_live(paged);
     Ok((vm, pending))
+}
+
+/// Waits until the VMM has loaded its machine, which can touch guest memory. A fault has no deadline
+/// by default, but a VM that has not run has nothing to lose, so a start that is still stalled after
+/// `limit` fails.
+async fn wait_until_built(host: &Host, vmm: &NewVmm, limit: Duration) -> Result<()> {
+    let mut built = pin!(vmm.answer());
+    loop {
+        if let Ok(answer) = timeout(limit, &mut built).await {
+            return answer;
+        }
+        if let Some(stall) = host.pager.report().await.stall(vmm.process.pid) {
+            return Err(Error::Launch(stall));
+        }
+    }
 }

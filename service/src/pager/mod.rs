@@ -1,12 +1,13 @@
 //! Keeps a page handler running, and every restored VM attached to it.
 
+mod paged;
 mod process;
 mod recent;
 
 use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mvm_store::{Progress, SnapshotId, Store, Trace};
 use mvm_uffd_handler::{
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+use self::paged::Paged;
 pub(crate) use self::process::Program;
 use self::recent::{Key, RecentBases};
 use crate::Home;
@@ -53,18 +55,13 @@ struct Slot {
     closed: bool,
 }
 
-/// A VM that every new handler is given, for as long as this lives.
-pub(crate) struct Paged {
-    attachment: Attachment,
-    /// The last that a handler reported. The next one counts on from there.
-    counters: Arc<Mutex<Counters>>,
-}
-
 /// What the handler says of its VMs right now.
 pub(crate) struct Report {
     pub handler_pid: Option<u32>,
     /// The error is why the handler said nothing.
     vms: Result<HashMap<u32, VmStatus>, String>,
+    /// Why the handler does not serve a VM, by the pid of each such VM.
+    unserved: HashMap<u32, String>,
 }
 
 impl Report {
@@ -73,12 +70,16 @@ impl Report {
     }
 
     pub fn stalled_vms(&self) -> usize {
-        self.vms.iter().flat_map(HashMap::values).filter(|vm| vm.stall.is_some()).count()
+        let served = self.vms.iter().flat_map(HashMap::values);
+        served.filter(|vm| vm.stall.is_some()).count() + self.unserved.len()
     }
 
     pub fn stall(&self, pid: u32) -> Option<String> {
         match &self.vms {
-            Ok(vms) => vms.get(&pid)?.stall.clone(),
+            Ok(vms) => match vms.get(&pid) {
+                Some(status) => status.stall.clone(),
+                None => self.unserved.get(&pid).cloned(),
+            },
             Err(cause) => Some(format!("the page handler does not answer: {cause}")),
         }
     }
@@ -173,17 +174,16 @@ impl Pager {
 
     /// Has the VM served by every handler that starts from now on.
     pub fn enrol(&self, attachment: Attachment, counters: Arc<Mutex<Counters>>) -> Arc<Paged> {
-        let paged = Arc::new(Paged { attachment, counters });
+        let paged = Arc::new(Paged::new(attachment, counters));
         self.vms.lock().push(Arc::downgrade(&paged));
         paged
     }
 
-    /// Gives an enrolled VM to the handler that runs. If that fails, `supervise` takes it from there.
+    /// Gives an enrolled VM to the handler that runs. If that fails, `supervise` tries again.
     pub async fn hand_over(&self, vm: Arc<Paged>) {
-        if let Err(error) =
-            self.call(move |handler| hand_over(handler, std::slice::from_ref(&vm))).await
-        {
-            tracing::warn!("{error}");
+        let offered = vm.clone();
+        if let Err(error) = self.call(move |handler| offered.hand_over(handler)).await {
+            vm.mark_unserved(&error);
         }
     }
 
@@ -193,29 +193,31 @@ impl Pager {
             let pid = self.ensure().await.map_err(|error| error.to_string())?.pid;
             Ok((pid, self.status(STATUS_TIMEOUT).await.map_err(|error| error.to_string())))
         };
-        match timeout(2 * STATUS_TIMEOUT, ask).await {
-            Ok(Ok((pid, vms))) => Report { handler_pid: Some(pid), vms },
-            Ok(Err(cause)) => Report { handler_pid: None, vms: Err(cause) },
-            Err(_) => Report { handler_pid: None, vms: Err("it is being replaced".to_owned()) },
-        }
+        let (handler_pid, vms) = match timeout(2 * STATUS_TIMEOUT, ask).await {
+            Ok(Ok((pid, vms))) => (Some(pid), vms),
+            Ok(Err(cause)) => (None, Err(cause)),
+            Err(_) => (None, Err("it is being replaced".to_owned())),
+        };
+        let cause = |vm: Arc<Paged>| Some((vm.attachment.pid, vm.unserved_cause()?));
+        let unserved = self.live_vms().into_iter().filter_map(cause).collect();
+        Report { handler_pid, vms, unserved }
     }
 
     /// Replaces the handler whenever it dies or falls silent, until `stop`.
     pub async fn supervise(&self) {
-        let mut failing_since = None;
+        let mut is_failing = false;
         loop {
             match self.ensure().await {
                 Ok(running) => {
-                    failing_since = None;
+                    is_failing = false;
                     self.watch(&running).await;
                 }
                 Err(Error::ShuttingDown) => return,
                 Err(error) => {
-                    let since = failing_since.get_or_insert_with(|| {
+                    if !std::mem::replace(&mut is_failing, true) {
                         tracing::error!("{error}");
-                        Instant::now()
-                    });
-                    self.stop_overdue(since.elapsed(), &error);
+                    }
+                    self.live_vms().iter().for_each(|vm| vm.mark_unserved(&error));
                     sleep(HEARTBEAT).await;
                 }
             }
@@ -239,7 +241,7 @@ impl Pager {
         let silence = async {
             loop {
                 match self.status(SILENCE_LIMIT).await {
-                    Ok(_) => {}
+                    Ok(_) => self.offer_unserved().await,
                     Err(error) if error.is_shortage() => tracing::warn!("{}", out_of_reach(&error)),
                     Err(_) => break,
                 }
@@ -257,12 +259,14 @@ impl Pager {
         }
     }
 
-    /// With no handler to do it, this keeps the deadline of each VM that waits for a page.
-    fn stop_overdue(&self, outage: Duration, cause: &Error) {
-        for vm in self.live_vms() {
-            if vm.attachment.is_waiting() && outage > vm.attachment.fault_timeout {
-                vm.attachment.stop(&format!("no handler can serve its memory: {cause}"));
-            }
+    /// Offers the handler each VM that it could not take before, since the cause may have passed.
+    async fn offer_unserved(&self) {
+        let (handler, mut vms) = (self.handler.clone(), self.live_vms());
+        vms.retain(|vm| vm.unserved_cause().is_some());
+        if !vms.is_empty() {
+            // If the handler itself has failed, the next heartbeat finds that out.
+            let _ =
+                spawn_blocking(move || vms.iter().try_for_each(|vm| vm.hand_over(&handler))).await;
         }
     }
 
@@ -313,8 +317,9 @@ impl Pager {
             let (handler, vms) = (self.handler.clone(), self.live_vms());
             let limits = self.limits.lock().clone();
             let prepare = move || {
+                handler.check_revision(SILENCE_LIMIT)?;
                 limits.into_iter().try_for_each(|limits| handler.tune(limits, SILENCE_LIMIT))?;
-                hand_over(&handler, &vms)
+                vms.iter().try_for_each(|vm| vm.hand_over(&handler))
             };
             match spawn_blocking(prepare).await? {
                 Ok(()) => return Ok(slot.handler.insert(Arc::new(running)).clone()),
@@ -340,27 +345,6 @@ impl Pager {
     }
 }
 
-impl Paged {
-    fn attach_to(&self, handler: &Handler, is_new: bool) -> Result<(), WireError> {
-        let counters = *self.counters.lock();
-        handler.begin_attach(&self.attachment, counters, is_new, SILENCE_LIMIT)?.wait()
-    }
-}
-
 fn out_of_reach(cause: &WireError) -> Error {
     Error::Handler(format!("cannot reach the page handler: {cause}"))
-}
-
-/// A VM that the handler refuses would wait for ever at its next fault, so it is stopped.
-fn hand_over(handler: &Handler, vms: &[Arc<Paged>]) -> Result<(), WireError> {
-    handler.status(SILENCE_LIMIT)?;
-    for vm in vms {
-        match vm.attach_to(handler, false) {
-            Err(WireError::Refused(reason)) => {
-                vm.attachment.stop(&format!("no handler can serve its memory: {reason}"));
-            }
-            other => other?,
-        }
-    }
-    Ok(())
 }

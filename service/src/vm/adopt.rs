@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use mvm_store::Name;
 use mvm_wire::Process;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{Record, Registry, Vm, VmDir, Watched};
 use crate::error::{Error, Result};
@@ -16,6 +16,8 @@ use crate::host::Host;
 
 /// No request is answered until every VM is with the page handler again, or has had this long.
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
+/// Delay before a VM is adopted again, after this service lacked descriptors or memory for it.
+const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 pub(crate) async fn adopt_all(host: &Arc<Host>) -> Result<()> {
     let mut adoptions = Vec::new();
@@ -68,9 +70,10 @@ async fn adopt(host: &Arc<Host>, registry: &Arc<Registry>, name: Name) -> Result
 
 async fn attach(host: Arc<Host>, vm: Arc<Vm>) {
     let attachment = loop {
-        match vm.call("adopt", |vmm| vmm.lazy_memory()).await {
-            Err(Error::Vmm { cause: mvm_wire::Error::TimedOut, .. }) => {}
-            other => break other.and_then(|memory| vm.dir.attachment(&vm.record(), memory)),
+        let memory = vm.call("adopt", |vmm| vmm.lazy_memory()).await;
+        match memory.and_then(|memory| vm.dir.attachment(&vm.record(), memory)) {
+            Err(error) if is_transient(&error) && !vm.has_ended() => sleep(RETRY_DELAY).await,
+            other => break other,
         }
     };
     match attachment {
@@ -84,6 +87,17 @@ async fn attach(host: Arc<Host>, vm: Arc<Vm>) {
         }
         // No later handler could serve it, and it would hang at a fault without a word.
         Err(error) => vm.kill(&error.to_string()).await,
+    }
+}
+
+/// Whether the cause is a slow VMM or the state of this host, and so no reason to end the VM.
+fn is_transient(error: &Error) -> bool {
+    match error {
+        Error::Vmm { cause, .. } => {
+            matches!(cause, mvm_wire::Error::TimedOut) || cause.is_shortage()
+        }
+        Error::File { .. } | Error::System { .. } => true,
+        _ => false,
     }
 }
 

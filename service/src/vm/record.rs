@@ -20,7 +20,8 @@ pub(crate) struct Record {
     /// What it was asked to be, with the ports that it got, and without its metadata.
     pub instance: Instance,
     pub expires: Option<SystemTime>,
-    pub fault_timeout: Duration,
+    /// Only what the user has set, by a flag, the environment or `config.toml`.
+    pub fault_timeout: Option<Duration>,
     pub hook_timeout: Duration,
     /// Its agent has not been given all that it needs, which no later service could make up for.
     pub is_starting: bool,

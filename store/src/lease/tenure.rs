@@ -19,6 +19,9 @@ use crate::{Result, Store};
 
 /// It is renewed so often in its lifetime, and its holder gives it up one such step early.
 const STEPS: u32 = 4;
+/// The longest delay after a failed renewal. A lease that ran out in an outage protects nothing
+/// until it is written again, so that should follow the store's return closely.
+const SLOWEST_RETRY: Duration = Duration::from_secs(5);
 
 /// It is renewed in the background. Dropping it ends it, also in the background.
 pub(super) struct Tenure {
@@ -149,7 +152,7 @@ impl Objects {
                 }
                 is_failing = renewed.is_err();
             }
-            let pause = if is_failing { step / 8 } else { step };
+            let pause = if is_failing { SLOWEST_RETRY.min(step / 8) } else { step };
             if timeout(pause, ending.changed()).await.is_ok() {
                 break;
             }

@@ -31,7 +31,7 @@ pub struct Serving {
     pub snapshot: SnapshotId,
     pub memory: MapRoot,
     pub prefetch: Prefetch,
-    pub fault_timeout: Duration,
+    pub fault_timeout: Option<Duration>,
     pub memory_budget: u64,
     /// The folder for the working sets that this host has learned.
     pub learned: PathBuf,
