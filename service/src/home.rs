@@ -53,7 +53,7 @@ impl Home {
     }
 
     /// Makes the folder for sockets and VM records, which no other user may enter: the sockets
-    /// control the VMs, and the records hold the store's credentials.
+    /// control the VMs, and the logs hold what their guests have printed.
     pub fn prepare(&self) -> Result<()> {
         for folder in [self.vms(), self.backstage(), self.pools()] {
             let make = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
@@ -84,6 +84,11 @@ impl Home {
 
     pub(crate) fn default_store(&self) -> Result<StoreUrl, mvm_store::Error> {
         StoreUrl::parse_in("store", &self.data)
+    }
+
+    /// The key that the records in `run` are encrypted with, and so not in that folder.
+    pub(crate) fn record_key(&self) -> PathBuf {
+        self.data.join("records.key")
     }
 
     pub(crate) fn lock(&self) -> PathBuf {

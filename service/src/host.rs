@@ -17,6 +17,7 @@ use crate::metrics::Metrics;
 use crate::pager::{Pager, Program};
 use crate::pool::Pools;
 use crate::proxy::Services;
+use crate::record_key::RecordKey;
 use crate::vm::Registry;
 use crate::{Config, Home, Options};
 
@@ -34,6 +35,7 @@ pub(crate) struct Host {
     /// This program. It is looked up at the start, since the path changes with an upgrade.
     own: PathBuf,
     pub stores: Stores,
+    pub record_key: Arc<RecordKey>,
     pub vms: Arc<Registry>,
     /// Spares, the VMs of pools, and those that are being recorded or are about to replace another.
     pub backstage: Arc<Registry>,
@@ -60,10 +62,12 @@ impl Host {
             path: own.with_file_name("mvm-uffd-handler"),
             environment: options.handler_environment,
         };
+        let record_key = Arc::new(RecordKey::new(home.record_key()));
         Ok(Self {
             stores: Stores::new(home.chunk_cache()),
-            vms: Arc::new(Registry::new(home.vms())),
-            backstage: Arc::new(Registry::new(home.backstage())),
+            vms: Arc::new(Registry::new(home.vms(), record_key.clone())),
+            backstage: Arc::new(Registry::new(home.backstage(), record_key.clone())),
+            record_key,
             spares: Spares::default(),
             ledger: Ledger::default(),
             pools: Pools::default(),

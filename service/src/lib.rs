@@ -18,6 +18,7 @@ mod metrics;
 mod pager;
 mod pool;
 mod proxy;
+mod record_key;
 mod server;
 mod snapshots;
 mod stopwatch;

@@ -72,7 +72,8 @@ impl<'a> StagedFile<'a> {
     }
 }
 
-fn sync_folder(path: &Path) -> io::Result<()> {
+/// Syncs the folder that holds `path`, which makes its creation, renaming or removal durable.
+pub fn sync_folder(path: &Path) -> io::Result<()> {
     match File::open(folder(path)) {
         // A folder may take files and not be readable, and then there is no way to sync it.
         Err(cause) if cause.kind() == ErrorKind::PermissionDenied => Ok(()),

@@ -1,17 +1,16 @@
 //! One pool: the VMs that wait in it, and the task that keeps it full.
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use futures::future::join_all;
 use mvm_store::{Hold, Name};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::Spec;
+use super::spec::{Spec, SpecFile};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::launch::{self, Claim, Recipe};
@@ -26,7 +25,7 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(30);
 
 pub(crate) struct Pool {
     pub name: Name,
-    file: PathBuf,
+    file: SpecFile,
     state: watch::Sender<State>,
     /// Locked while VMs are stopped that are members no more.
     draining: tokio::sync::Mutex<()>,
@@ -79,7 +78,7 @@ impl Pool {
     pub fn new(host: &Host, name: Name, spec: Spec) -> Arc<Self> {
         let state = State { spec, members: VecDeque::new(), error: None, is_removed: false };
         Arc::new(Self {
-            file: host.home.pools().join(name.as_str()),
+            file: SpecFile::new(host, &name),
             name,
             state: watch::Sender::new(state),
             draining: Default::default(),
@@ -95,7 +94,7 @@ impl Pool {
         let mut result = Err(Error::UnknownPool(self.name.clone()));
         self.state.send_modify(|state| {
             if !state.is_removed {
-                result = spec.write(&self.file).map_err(Error::file("write", &self.file));
+                result = self.file.write(&spec);
             }
             if result.is_ok() {
                 (state.spec, state.error) = (spec, None);
@@ -194,7 +193,7 @@ impl Pool {
     }
 
     pub fn erase(&self) -> Result<()> {
-        fs::remove_file(&self.file).map_err(Error::file("remove", &self.file))?;
+        self.file.remove()?;
         self.state.send_modify(|state| state.is_removed = true);
         Ok(())
     }

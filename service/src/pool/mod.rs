@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 pub(crate) use self::members::Pool;
 pub(crate) use self::spec::Spec;
+use self::spec::SpecFile;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::launch::{Pinned, Recipe};
@@ -34,7 +35,7 @@ impl Pools {
             else {
                 continue;
             };
-            match Spec::read(&entry.path()) {
+            match SpecFile::new(host, &name).load() {
                 Ok(spec) => drop(self.0.lock().insert(name.clone(), Pool::new(host, name, spec))),
                 Err(error) => tracing::error!(
                     "leaving the pool {name} out, since its file cannot be read: {error}"

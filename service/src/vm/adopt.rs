@@ -10,7 +10,9 @@ use mvm_store::Name;
 use mvm_wire::Process;
 use tokio::time::{sleep, timeout};
 
+use super::record_file::{self, Format};
 use super::{Record, Registry, Vm, VmDir, Watched};
+use crate::Config;
 use crate::error::{Error, Result};
 use crate::host::Host;
 
@@ -36,7 +38,8 @@ async fn adopt(host: &Arc<Host>, registry: &Arc<Registry>, name: Name) -> Result
     let reservation = registry.reserve(name.clone())?;
     let dir = reservation.dir.clone();
     let record = match dir.read_record() {
-        Ok(record) => record,
+        Ok((record, Format::Current)) => record,
+        Ok((record, Format::FirstRelease)) => upgrade(host, &dir, record),
         Err(error)
             if error.kind() != ErrorKind::NotFound && mvm_wire::connect(&dir.socket()).is_ok() =>
         {
@@ -66,6 +69,15 @@ async fn adopt(host: &Arc<Host>, registry: &Arc<Registry>, name: Name) -> Result
         let _ = timeout(ATTACH_TIMEOUT, tokio::spawn(attach(host.clone(), vm))).await;
     }
     Ok(())
+}
+
+/// Rewrites a record of the first release in the current format, which also encrypts its secrets.
+fn upgrade(host: &Host, dir: &VmDir, mut record: Record) -> Record {
+    let configured = Config::load(&host.home).ok().and_then(|config| config.fault_timeout);
+    record_file::upgrade(&mut record, configured);
+    // The old file is still there, for the next service to try again.
+    dir.write_record(&record).unwrap_or_else(|error| tracing::warn!("{error}"));
+    record
 }
 
 async fn attach(host: Arc<Host>, vm: Arc<Vm>) {

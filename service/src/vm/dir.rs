@@ -3,6 +3,7 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use mvm_agent::stream::printable;
 use mvm_store::MapRoot;
@@ -12,10 +13,13 @@ use mvm_wire::{ExitRecord, Fd, Process};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 
 use super::Record;
+use super::record_file::{self, Format};
 use crate::error::{Error, Result};
+use crate::record_key::RecordKey;
 
-#[derive(Clone, Debug)]
-pub(crate) struct VmDir(pub PathBuf);
+/// The folder's path, and the key for the record in it.
+#[derive(Clone)]
+pub(crate) struct VmDir(pub PathBuf, pub(super) Arc<RecordKey>);
 
 impl VmDir {
     pub fn socket(&self) -> PathBuf {
@@ -79,14 +83,14 @@ impl VmDir {
         let path = self.record_file();
         let write = || {
             let staged = path.with_extension("new");
-            fs::write(&staged, serde_json::to_vec(record)?)?;
+            fs::write(&staged, record_file::encode(record, &self.1)?)?;
             fs::rename(staged, &path)
         };
         write().map_err(Error::file("write", &path))
     }
 
-    pub fn read_record(&self) -> io::Result<Record> {
-        Ok(serde_json::from_slice(&fs::read(self.record_file())?)?)
+    pub(super) fn read_record(&self) -> io::Result<(Record, Format)> {
+        record_file::decode(&fs::read(self.record_file())?, &self.1)
     }
 
     pub fn attachment(

@@ -8,6 +8,7 @@ mod console;
 mod dir;
 mod info;
 mod record;
+mod record_file;
 mod registry;
 mod still;
 mod watched;

@@ -14,9 +14,11 @@ use tokio::time::sleep;
 
 use super::{REPLACED, Record, STOPPED, Vm, VmDir, Watched};
 use crate::error::{Error, Result};
+use crate::record_key::RecordKey;
 
 pub(crate) struct Registry {
     folder: PathBuf,
+    record_key: Arc<RecordKey>,
     state: Mutex<State>,
 }
 
@@ -37,8 +39,8 @@ pub(crate) struct Reservation {
 }
 
 impl Registry {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder, state: Mutex::default() }
+    pub fn new(folder: PathBuf, record_key: Arc<RecordKey>) -> Self {
+        Self { folder, record_key, state: Mutex::default() }
     }
 
     pub fn reserve(self: &Arc<Self>, name: Name) -> Result<Reservation> {
@@ -117,7 +119,7 @@ impl Registry {
     }
 
     fn reservation(self: &Arc<Self>, name: Name) -> Reservation {
-        let dir = VmDir(self.folder.join(name.as_str()));
+        let dir = VmDir(self.folder.join(name.as_str()), self.record_key.clone());
         Reservation { registry: self.clone(), name, dir, tenure: Arc::default(), filled: false }
     }
 }

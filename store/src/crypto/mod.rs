@@ -10,6 +10,6 @@ mod tenant;
 
 pub use self::file::generate_key;
 pub(crate) use self::kms::DataKeys;
-pub(crate) use self::secret::Secret;
+pub use self::secret::Secret;
 pub use self::tenant::KeySource;
 pub(crate) use self::tenant::{Envelope, Tenant, Unwrapped};

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::id::random;
 
+/// A 256-bit key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Secret(pub(super) [u8; 32]);
+pub struct Secret(pub(super) [u8; 32]);
 
 impl Secret {
     pub const TAG_LEN: usize = 16;
