@@ -83,6 +83,7 @@ fn a_host_that_lost_its_lease_reads_on_and_its_alarm_stops_deletion() {
     let (proxy, collector) = (HttpProxy::new(&bucket), Host::on(&bucket));
     let host = Host::on(&proxy.bucket);
     collector.snapshot("s", TINY);
+    host.configure("allow_unleased = true");
     proxy.judge(|it| {
         if it.line().contains("/leases/") {
             Verdict::Refuse(403, "AccessDenied")

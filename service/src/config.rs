@@ -36,6 +36,8 @@ pub struct Config {
     /// How much memory all VMs together may have.
     pub guest_memory: u64,
     pub confine: bool,
+    /// Whether VMs may start from a store in which this host cannot write a lease.
+    pub allow_unleased: bool,
     /// The folder that has a cgroup for each VMM.
     pub cgroup: PathBuf,
     pub limits: Limits,
@@ -58,6 +60,7 @@ struct Written {
     shared_cache: Option<Servers>,
     max_cold_starts: Option<usize>,
     lease_time: Option<Amount>,
+    allow_unleased: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -160,6 +163,7 @@ impl Config {
                 written.oversubscription.unwrap_or(OVERSUBSCRIPTION),
             )?,
             confine: written.confine.unwrap_or(true),
+            allow_unleased: written.allow_unleased.unwrap_or(false),
             cgroup: Some(written.cgroup.unwrap_or(CGROUP.into()))
                 .filter(|path| path.is_absolute())
                 .ok_or("cgroup: give an absolute path")?,

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use crate::error::{Error, Result};
 use crate::launch::Spares;
+use crate::lease_check::LeaseChecks;
 use crate::ledger::Ledger;
 use crate::metrics::Metrics;
 use crate::pager::{Pager, Program};
@@ -41,6 +42,7 @@ pub(crate) struct Host {
     pub backstage: Arc<Registry>,
     pub spares: Spares,
     pub ledger: Ledger,
+    pub lease_checks: LeaseChecks,
     pub pools: Pools,
     pub services: Services,
     pub pager: Pager,
@@ -70,6 +72,7 @@ impl Host {
             record_key,
             spares: Spares::default(),
             ledger: Ledger::default(),
+            lease_checks: LeaseChecks::default(),
             pools: Pools::default(),
             services: Services::default(),
             pager: Pager::new(handler, home.clone()),

@@ -45,6 +45,7 @@ pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode
     let is_same = firecracker::is_same_place(&args.socket, &args.state_out);
     ensure!(!is_same, "the socket and the state need a path each");
     check_free(&args.socket)?;
+    mvm_service::require_lease_access(&store, &config).await?;
     let if_taken = if args.force { IfTaken::Replace } else { IfTaken::Refuse };
     firecracker::write_state(&snapshot, &path::absolute(&args.state_out)?, if_taken)?;
     let handler = Arc::new(FirecrackerHandler::new(Serving {

@@ -9,6 +9,7 @@ use super::vmm::{self, Blueprint};
 use super::{clones, disks};
 use crate::error::Result;
 use crate::host::Host;
+use crate::lease_check::Start;
 use crate::stopwatch::Stopwatch;
 use crate::types::{ForkVm, Restored};
 use crate::vm::{Descent, Record, Vm};
@@ -25,6 +26,9 @@ pub(crate) async fn fork(
     let layout = &descent.layout;
     let settings = Settings::new(instance, count.unwrap_or(1), layout.has_agent, &host.home)?;
     settings.check_room(host, count.unwrap_or(1), layout.config)?;
+    if let Some(store) = &descent.store {
+        host.lease_checks.require(host, store, Start::Fork).await?;
+    }
     let reservations = clones::reserve(host, &settings, count, &parent.name)?;
     let mut disk_bases = Vec::new();
     if !layout.disks.is_empty() {

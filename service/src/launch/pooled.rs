@@ -13,6 +13,7 @@ use super::restore::Restorable;
 use super::{clones, vmm};
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::lease_check::Start;
 use crate::stopwatch::Stopwatch;
 use crate::types::{GuestRequest, Instance, Prefetch, Restored};
 use crate::vm::{Question, Record, Reservation, Vm};
@@ -81,7 +82,8 @@ impl Pinned {
 impl Recipe {
     /// Refuses what no refill could make.
     pub async fn check(&self, host: &Host) -> Result<()> {
-        self.prepare(host).await.map(drop)
+        self.prepare(host).await?;
+        host.lease_checks.require(host, &self.snapshot.store, Start::FromStore).await
     }
 
     async fn prepare(&self, host: &Host) -> Result<(Restorable, Settings, Option<Question>)> {

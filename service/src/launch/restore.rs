@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use futures::FutureExt;
 use mvm_snapshotter::{Contents, RestorePlan};
 use mvm_store::{Name, Progress, Snapshot, Store};
 use mvm_uffd_handler::Prefetch;
@@ -11,6 +12,7 @@ use super::vmm::{self, Blueprint};
 use super::{clones, disks, replace};
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::lease_check::Start;
 use crate::stopwatch::Stopwatch;
 use crate::types::{Origin, RestoreSnapshot, Restored};
 use crate::vm::Descent;
@@ -55,7 +57,11 @@ pub(crate) async fn restore(
 
 impl Restorable {
     pub async fn find(host: &Host, store: Store, reference: &Name) -> Result<Self> {
-        let snapshot = store.find(reference).await?;
+        // Both requests run at once, so that the check adds no round trip to a restore. If both
+        // fail, the snapshot's error says more.
+        let check = host.lease_checks.require(host, store.config(), Start::FromStore);
+        let (snapshot, leased) = tokio::try_join!(store.find(reference), check.map(Ok))?;
+        leased?;
         Self::new(host, store, &snapshot).await
     }
 

@@ -18,6 +18,7 @@ use super::instance::{Pending, Settings};
 use super::new_vmm::NewVmm;
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::lease_check::Start;
 use crate::stopwatch::Stopwatch;
 use crate::vm::{Confinement, Descent, Reservation, Vm, VmDir};
 
@@ -44,6 +45,7 @@ pub(super) async fn open_bases(
     layout: &Layout,
     eager: Option<Arc<Progress>>,
 ) -> Result<(Vec<Fd>, Counters)> {
+    host.lease_checks.require(host, store.config(), Start::FromStore).await?;
     let maps = layout.maps().into_iter().map(|(_, map)| map).collect();
     let request = OpenBases { store: store.config().clone(), maps, eager: eager.is_some() };
     let (bases, opening) = host.pager.open_bases(store, request, eager.unwrap_or_default()).await?;

@@ -31,6 +31,12 @@ impl Store {
         let tables = maps.into_iter().map(|map| key::table(map.table)).collect();
         Hold(Tenure::new(self, key::LEASES, tables, true))
     }
+
+    /// Checks that this handle may write leases, without which a [`Hold`] protects nothing. It writes
+    /// an empty lease, which is removed in the background.
+    pub async fn check_lease_access(&self) -> Result<()> {
+        Tenure::new(self, key::LEASES, BTreeSet::new(), false).objects().renew().await
+    }
 }
 
 impl Hold {
