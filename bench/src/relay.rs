@@ -27,8 +27,9 @@ impl Relay {
         let relay = Self { address: listener.local_addr()?, shared: Arc::new(shared) };
         let shared = relay.shared.clone();
         thread::spawn(move || {
-            let open = listener.incoming().take_while(|_| !shared.is_closed.load(SeqCst));
-            for client in open.flatten() {
+            while let Ok((client, _)) = mvm_wire::accept_with_retry(|| listener.accept())
+                && !shared.is_closed.load(SeqCst)
+            {
                 let shared = shared.clone();
                 // A failure closes the connection, and the client reports that.
                 thread::spawn(move || shared.relay(&client));

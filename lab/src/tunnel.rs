@@ -59,7 +59,7 @@ impl Tunnel {
     pub fn listen(self: Arc<Self>, port: u16) -> io::Result<()> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
         thread::spawn(move || {
-            for socket in listener.incoming().flatten() {
+            while let Ok((socket, _)) = mvm_wire::accept_with_retry(|| listener.accept()) {
                 self.attach(self.opened.fetch_add(1, Relaxed), socket, Some(Message::Open(port)));
             }
         });

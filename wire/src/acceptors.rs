@@ -6,9 +6,31 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
+use std::time::Duration;
+
+use nix::libc::{EBADF, EINVAL, ENOTSOCK};
 
 /// With two waiting, one request at a time never starts a thread.
 const MAX_WAITING: usize = 2;
+/// Delay after a failed `accept`. The connection stays in the backlog, so a loop without a delay
+/// would spin until descriptors or memory are free again.
+pub const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
+
+/// Whether an error of `accept` means that the socket does not listen. Every other error concerns
+/// one connection, or a shortage that passes.
+pub fn is_listener_broken(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(EBADF | EINVAL | ENOTSOCK))
+}
+
+/// Calls a blocking `accept` until it gives a connection, or the listener is broken.
+pub fn accept_with_retry<T>(mut accept: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match accept() {
+            Err(error) if !is_listener_broken(&error) => thread::sleep(ACCEPT_RETRY_DELAY),
+            other => return other,
+        }
+    }
+}
 
 struct Acceptors<F> {
     listener: UnixListener,
@@ -17,7 +39,7 @@ struct Acceptors<F> {
     failures: Sender<io::Error>,
 }
 
-/// Calls `answer` with each connection. Returns only once no more can be accepted, with why.
+/// Calls `answer` with each connection. Returns only if the listener is broken, with the error.
 pub fn accept_all(
     listener: UnixListener,
     answer: impl Fn(UnixStream) + Send + Sync + 'static,
@@ -25,11 +47,10 @@ pub fn accept_all(
     let (failures, failure) = mpsc::channel();
     let acceptors =
         Arc::new(Acceptors { listener, answer, waiting: AtomicUsize::new(0), failures });
-    acceptors
-        .add()
-        .err()
-        .or_else(|| failure.recv().ok())
-        .unwrap_or(io::ErrorKind::BrokenPipe.into())
+    while acceptors.add().is_err() {
+        thread::sleep(ACCEPT_RETRY_DELAY);
+    }
+    failure.recv().unwrap_or(io::ErrorKind::BrokenPipe.into())
 }
 
 impl<F: Fn(UnixStream) + Send + Sync + 'static> Acceptors<F> {
@@ -42,7 +63,7 @@ impl<F: Fn(UnixStream) + Send + Sync + 'static> Acceptors<F> {
 
     fn run(self: &Arc<Self>) {
         loop {
-            let stream = match self.listener.accept() {
+            let stream = match accept_with_retry(|| self.listener.accept()) {
                 Ok((stream, _)) => stream,
                 Err(cause) => return drop(self.failures.send(cause)),
             };
@@ -64,6 +85,14 @@ mod tests {
     use std::io::{Read, Write};
 
     use super::*;
+
+    #[test]
+    fn only_a_broken_listener_ends_the_accepting() {
+        use nix::libc::{ECONNABORTED, EMFILE, ENFILE, ENOMEM};
+        let mut errors = [EMFILE, ENFILE, ENOMEM, ECONNABORTED, EBADF].into_iter();
+        let accept = || Err::<(), _>(io::Error::from_raw_os_error(errors.next().unwrap()));
+        assert_eq!(accept_with_retry(accept).unwrap_err().raw_os_error(), Some(EBADF));
+    }
 
     #[test]
     fn no_connection_waits_for_another() {

@@ -15,7 +15,7 @@ mod process;
 mod socket;
 pub mod units;
 
-pub use acceptors::accept_all;
+pub use acceptors::{ACCEPT_RETRY_DELAY, accept_all, accept_with_retry, is_listener_broken};
 pub use channel::{Channel, FdReader};
 pub use exit::ExitRecord;
 pub use fd::Fd;

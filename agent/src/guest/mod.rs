@@ -60,6 +60,7 @@ fn serve() -> io::Result<std::convert::Infallible> {
             .and_then(|stream| thread::Builder::new().spawn(|| server::answer(stream.into())));
         if let Err(error) = served {
             eprintln!("mvm-agent: cannot take a connection: {error}");
+            thread::sleep(mvm_wire::ACCEPT_RETRY_DELAY);
         }
     }
 }

@@ -16,7 +16,7 @@ use mvm_store::{IfTaken, MapReader, PAGE_SIZE, Progress};
 use mvm_uffd_handler::{FirecrackerHandler, Prefetch, Served, Serving};
 use mvm_wire::units::size;
 use serde::Serialize;
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 
 use super::instance::fault_timeout_ms;
@@ -104,8 +104,8 @@ async fn accept(
     let mut result = Ok(());
     while result.is_ok() && (args.keep || !has_served || !peers.is_empty()) {
         tokio::select! {
-            accepted = listener.accept() => {
-                let socket = accepted.and_then(|(socket, _)| socket.into_std());
+            accepted = next_connection(&listener) => {
+                let socket = accepted.and_then(UnixStream::into_std);
                 result = socket.and_then(|socket| {
                     let handler = handler.clone();
                     socket.set_nonblocking(false)?;
@@ -121,6 +121,18 @@ async fn accept(
     handler.close();
     peers.join_all().await.into_iter().flatten().for_each(note);
     result.context("cannot accept a connection")
+}
+
+/// Outlasts a shortage of descriptors, since a failure here ends every VM that is being served.
+async fn next_connection(listener: &UnixListener) -> std::io::Result<UnixStream> {
+    loop {
+        match listener.accept().await {
+            Err(error) if !mvm_wire::is_listener_broken(&error) => {
+                tokio::time::sleep(mvm_wire::ACCEPT_RETRY_DELAY).await;
+            }
+            other => return other.map(|(socket, _)| socket),
+        }
+    }
 }
 
 /// Only a socket that its listener has left behind may be replaced.

@@ -288,7 +288,10 @@ impl Devices {
         if turn.is_multiple_of(2) {
             self.net.lock().work();
         }
-        self.with_vsock(|vsock| vsock.on_timer(turn / 2));
+        self.with_vsock(|vsock| {
+            vsock.accept();
+            vsock.on_timer(turn / 2);
+        });
         self.net.lock().work();
         self.blocks.iter().for_each(|block| block.lock().work());
     }

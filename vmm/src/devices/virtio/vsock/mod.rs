@@ -182,7 +182,12 @@ impl Vsock {
                         added.into_iter().for_each(|it| it.limiters = Some(limiters.clone()));
                     }
                     Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                    Err(_) => break,
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                    // The listener is edge-triggered, so no event reports this connection again.
+                    Err(_) => {
+                        self.events.wake_after(mvm_wire::ACCEPT_RETRY_DELAY);
+                        break;
+                    }
                 }
             }
         }
