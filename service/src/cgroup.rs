@@ -5,6 +5,7 @@ use std::{fs, io};
 
 use mvm_vmm::MachineConfig;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
@@ -13,6 +14,10 @@ const MAX_TASKS: u32 = 512;
 const CPU_PERIOD_US: u32 = 100_000;
 /// For the VMM itself, its page tables and its sockets' buffers.
 const OVERHEAD: u64 = 512 << 20;
+/// The child cgroup that this service moves to, if its own has to hold the VMMs' cgroups.
+const SERVICE_LEAF: &str = "service";
+/// How often the processes are moved, since new ones may be forked meanwhile.
+const MOVE_ATTEMPTS: u32 = 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Cgroup(PathBuf);
@@ -39,11 +44,7 @@ impl Cgroup {
         let own = Self(parent.join(pid.to_string()));
         fs::create_dir_all(&own.0)?;
         if !CONTROLLERS.iter().all(|name| own.0.join(format!("{name}.max")).exists()) {
-            let enable = CONTROLLERS.map(|name| format!("+{name}")).join(" ");
-            for folder in parent.parent().into_iter().chain([parent]) {
-                // The one above need not be writable, if it has them on already.
-                let _ = fs::write(folder.join("cgroup.subtree_control"), &enable);
-            }
+            enable_controllers(parent)?;
         }
         // The devices and a capture get one core between them.
         let quota = (u32::from(config.cpus()) + 1) * CPU_PERIOD_US;
@@ -75,6 +76,52 @@ impl Cgroup {
     fn set(&self, file: &str, value: impl ToString) -> io::Result<()> {
         fs::write(self.0.join(file), value.to_string())
     }
+}
+
+/// Turns the controllers on for the children of `parent`, and first in each ancestor that lacks them.
+fn enable_controllers(parent: &Path) -> io::Result<()> {
+    // Without this, one thread could move a VMM out of the cgroup that another has just put it in.
+    static ENABLING: Mutex<()> = Mutex::new(());
+    let _turn = ENABLING.lock();
+    let lacks_some = |folder: &&Path| {
+        let enabled = fs::read_to_string(folder.join("cgroup.subtree_control"));
+        enabled.is_ok_and(|list| {
+            !CONTROLLERS.iter().all(|&name| list.split_whitespace().any(|it| it == name))
+        })
+    };
+    let folders: Vec<&Path> = parent.ancestors().take_while(lacks_some).collect();
+    folders.into_iter().rev().try_for_each(|folder| {
+        enable_in(folder).map_err(|cause| {
+            io::Error::other(format!("cannot turn on controllers in {}: {cause}", folder.display()))
+        })
+    })
+}
+
+/// The kernel refuses with `EBUSY` while a cgroup other than the root has processes of its own. That
+/// is how a delegated cgroup or a container starts out, with this service in it. So its processes
+/// move to a child, where its limits still apply to them. Another service's cgroup is left alone.
+fn enable_in(folder: &Path) -> io::Result<()> {
+    let controllers = CONTROLLERS.map(|name| format!("+{name}")).join(" ");
+    let enable = || fs::write(folder.join("cgroup.subtree_control"), &controllers);
+    let members = || fs::read_to_string(folder.join("cgroup.procs"));
+    let is_busy = |result: &io::Result<()>| {
+        result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+    };
+    let (mut result, own_pid) = (enable(), std::process::id().to_string());
+    if !is_busy(&result) || !members()?.lines().any(|pid| pid == own_pid) {
+        return result;
+    }
+    let leaf = Cgroup(folder.join(SERVICE_LEAF));
+    fs::create_dir_all(&leaf.0)?;
+    for _ in 0..MOVE_ATTEMPTS {
+        // A process may have ended since. One that cannot be moved makes `enable` fail.
+        members()?.lines().for_each(|pid| drop(leaf.set("cgroup.procs", pid)));
+        result = enable();
+        if !is_busy(&result) {
+            break;
+        }
+    }
+    result
 }
 
 /// The RAM as it was frozen, as it is now, and as a capture holds it.
