@@ -2,26 +2,26 @@
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use mvm_store::{CacheServers, KeySource, StoreUrl, Tuning};
 use mvm_uffd_handler::Limits;
 use mvm_wire::units::{parse_duration, parse_memory};
-use nix::sys::sysinfo::sysinfo;
 use serde::Deserialize;
 
 use crate::error::{Error, Result};
+use crate::memory::MemoryLimits;
 use crate::{Home, text_file};
 
 const SPARE_VMMS: u32 = 2;
 const MAX_SPARE_VMMS: u32 = 256;
-/// Clones share most of their memory, and touch little of the rest.
+/// Clones share most of their memory, and touch little of the rest. If they do touch it, the
+/// memory guard pauses them before the host runs out.
 const OVERSUBSCRIPTION: f64 = 10.0;
 const CGROUP: &str = "/sys/fs/cgroup/mvm";
 const MAX_COLD_STARTS: usize = 32;
 /// Below these, what is fetched could be evicted before it is used, and a lease before it is renewed.
-const MIN_CACHE: u64 = 16 << 20;
+pub(crate) const MIN_CACHE: u64 = 16 << 20;
 const MIN_LEASE_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Debug, PartialEq, Eq)]
@@ -35,6 +35,10 @@ pub struct Config {
     pub spare_vmms: u32,
     /// How much memory all VMs together may have.
     pub guest_memory: u64,
+    /// How much memory VMs may really use, if the user has set that.
+    pub(crate) host_memory: Option<u64>,
+    /// The cgroups whose limits, and whose ancestors' limits, apply to all VMMs.
+    pub(crate) vmm_cgroups: Vec<PathBuf>,
     pub confine: bool,
     /// Whether VMs may start from a store in which this host cannot write a lease.
     pub allow_unleased: bool,
@@ -102,11 +106,6 @@ fn parse_lease_time(text: &str) -> Result<Duration, String> {
         .ok_or(format!("the least is {MIN_LEASE_TIME:?}"))
 }
 
-fn all_memory() -> u64 {
-    static ALL: LazyLock<u64> = LazyLock::new(|| sysinfo().map_or(u64::MAX, |it| it.ram_total()));
-    *ALL
-}
-
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
 fn oversubscribe(bytes: u64, ratio: f64) -> Result<u64, &'static str> {
     let ratio = Some(ratio).filter(|&it| it > 0.0).ok_or("oversubscription: it must be above 0")?;
@@ -121,11 +120,16 @@ impl Config {
             Err(Error::File { cause, .. }) if cause.kind() == ErrorKind::NotFound => String::new(),
             other => other?,
         };
-        Self::parse(&text, path.parent().unwrap_or(&path), home)
+        Self::parse(&text, path.parent().unwrap_or(&path), home, MemoryLimits::current)
             .map_err(|problem| Error::Invalid(format!("{}: {problem}", path.display())))
     }
 
-    fn parse(text: &str, folder: &Path, home: &Home) -> Result<Self, String> {
+    fn parse(
+        text: &str,
+        folder: &Path,
+        home: &Home,
+        memory_limits: impl FnOnce(Option<&Path>) -> MemoryLimits,
+    ) -> Result<Self, String> {
         let written: Written = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             format!("line {}: {}", before.matches('\n').count() + 1, error.message())
@@ -149,9 +153,15 @@ impl Config {
             lease_time: amount("lease_time", written.lease_time, parse_lease_time)?
                 .unwrap_or(default.lease_time),
         };
-        let host_memory = amount("host_memory", written.host_memory, parse_cache_size)?
-            .unwrap_or_else(all_memory);
-        let memory_budget = amount("memory_budget", written.memory_budget, parse_cache_size)?;
+        let confine = written.confine.unwrap_or(true);
+        let cgroup = Some(written.cgroup.unwrap_or(CGROUP.into()))
+            .filter(|path| path.is_absolute())
+            .ok_or("cgroup: give an absolute path")?;
+        let limits = memory_limits(confine.then_some(&cgroup));
+        let host_memory = amount("host_memory", written.host_memory, parse_cache_size)?;
+        let for_vms = host_memory.unwrap_or(limits.vmms);
+        let memory_budget = amount("memory_budget", written.memory_budget, parse_cache_size)?
+            .unwrap_or(for_vms.min(limits.service) / 2);
         Ok(Self {
             store,
             key: key.map_err(|error| error.to_string())?.unwrap_or_default(),
@@ -159,17 +169,17 @@ impl Config {
             fault_timeout: amount("fault_timeout", written.fault_timeout, parse_duration)?,
             spare_vmms: spare_vmms.ok_or(format!("spare_vmms: the limit is {MAX_SPARE_VMMS}"))?,
             guest_memory: oversubscribe(
-                host_memory,
+                for_vms,
                 written.oversubscription.unwrap_or(OVERSUBSCRIPTION),
             )?,
-            confine: written.confine.unwrap_or(true),
+            host_memory,
+            vmm_cgroups: limits.vmm_cgroups,
+            confine,
             allow_unleased: written.allow_unleased.unwrap_or(false),
-            cgroup: Some(written.cgroup.unwrap_or(CGROUP.into()))
-                .filter(|path| path.is_absolute())
-                .ok_or("cgroup: give an absolute path")?,
+            cgroup,
             limits: Limits {
                 tuning,
-                memory_budget: memory_budget.unwrap_or(host_memory / 2),
+                memory_budget,
                 max_cold_starts: Some(written.max_cold_starts.unwrap_or(MAX_COLD_STARTS))
                     .filter(|&it| it > 0)
                     .ok_or("max_cold_starts: the least is 1")?,
@@ -183,7 +193,18 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Result<Config, String> {
-        Config::parse(text, Path::new("/home"), &Home::at(Path::new("/home")))
+        let limits = MemoryLimits { service: 4 << 30, vmms: 64 << 30, vmm_cgroups: Vec::new() };
+        Config::parse(text, Path::new("/home"), &Home::at(Path::new("/home")), |_| limits)
+    }
+
+    #[test]
+    fn each_budget_follows_the_limit_of_the_processes_that_spend_it() {
+        let gib = |text| {
+            let config = parse(text).unwrap();
+            [config.guest_memory, config.limits.memory_budget].map(|bytes| bytes >> 30)
+        };
+        let cases = ["", "host_memory = '32G'", "host_memory = '2G'"];
+        assert_eq!(cases.map(gib), [[640, 2], [320, 2], [20, 1]]);
     }
 
     #[test]

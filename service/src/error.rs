@@ -70,6 +70,8 @@ pub enum Error {
         size(*wanted), size(*promised), size(*limit)
     )]
     HostFull { promised: u64, wanted: u64, limit: u64 },
+    #[error("this host has no room for another VM: {0}; stop some VMs, or start it elsewhere")]
+    LowMemory(String),
     #[error("{0}")]
     Handler(String),
     #[error("cannot {action} {}: {cause}", path.display())]

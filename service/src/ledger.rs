@@ -1,4 +1,4 @@
-//! How much memory this host has promised to its VMs.
+//! How much memory this host has promised to its VMs, and whether it has room for more.
 
 use std::sync::{Arc, Weak};
 
@@ -9,22 +9,32 @@ use crate::vm::Watched;
 
 /// A VM counts with its whole size, for as long as its VMM lives.
 #[derive(Default)]
-pub(crate) struct Ledger(Mutex<Vec<(Weak<Watched>, u64)>>);
+pub(crate) struct Ledger {
+    entries: Mutex<Vec<(Weak<Watched>, u64)>>,
+    /// Set while the memory that is really in use leaves no room, whatever the sizes add up to.
+    shortage: Mutex<Option<String>>,
+}
 
 impl Ledger {
-    /// Refuses what `admit` would, before any work is done for it.
+    /// Refuses what `admit` would, and any start during a shortage, before any work is done for it.
     pub fn check(&self, wanted: u64, limit: u64) -> Result<()> {
-        check(&mut self.0.lock(), wanted, limit)
+        check(&mut self.entries.lock(), wanted, limit)?;
+        self.shortage.lock().clone().map_or(Ok(()), |cause| Err(Error::LowMemory(cause)))
     }
 
     pub fn admit(&self, vmm: &Arc<Watched>, bytes: u64, limit: u64) -> Result<()> {
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         check(&mut entries, bytes, limit).map(|()| entries.push((Arc::downgrade(vmm), bytes)))
+    }
+
+    /// While there is a shortage, `check` refuses every start with its description.
+    pub fn set_shortage(&self, shortage: Option<String>) {
+        *self.shortage.lock() = shortage;
     }
 
     /// For a VM that runs already.
     pub fn note(&self, vmm: &Arc<Watched>, bytes: u64) {
-        self.0.lock().push((Arc::downgrade(vmm), bytes));
+        self.entries.lock().push((Arc::downgrade(vmm), bytes));
     }
 }
 

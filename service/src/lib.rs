@@ -15,6 +15,7 @@ mod images;
 mod launch;
 mod lease_check;
 mod ledger;
+mod memory;
 mod metrics;
 mod pager;
 mod pool;

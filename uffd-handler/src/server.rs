@@ -159,6 +159,9 @@ impl Server {
         self.stores.tune(&limits.tuning);
         self.bases.budget.set_limit(limits.memory_budget);
         self.cold_starts.lock().1 = limits.max_cold_starts;
+        // The budget may have been lowered because the host is running out of memory.
+        let budget = self.bases.budget.clone();
+        self.runtime.spawn_blocking(move || budget.enforce());
     }
 
     fn caches(&self) -> CacheReport {

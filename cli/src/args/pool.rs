@@ -20,7 +20,7 @@ pub enum Pool {
         /// Return once the pool is full
         #[arg(long)]
         wait: bool,
-        /// Stop a VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, 60s]
+        /// Stop a VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, no limit]
         #[arg(long, value_name = "TIME", value_parser = parse_duration)]
         fault_timeout: Option<Duration>,
         #[command(flatten)]

@@ -124,7 +124,7 @@ pub struct EachVm {
     /// How long each of its hooks may take [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub hook_timeout: Option<Duration>,
-    /// Stop the VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, 60s]
+    /// Stop the VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, no limit]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub fault_timeout: Option<Duration>,
 }

@@ -158,7 +158,7 @@ pub struct Serve {
     /// Go on when the last VM has ended, and keep its pages for the next
     #[arg(long)]
     pub keep: bool,
-    /// End a VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, 60s]
+    /// End a VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, no limit]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub fault_timeout: Option<Duration>,
 }

@@ -114,7 +114,9 @@ impl Error {
             Self::Image(error) if error.blame() == Blame::Registry => {
                 (StatusCode::BAD_GATEWAY, "registry_failed")
             }
-            Self::HostFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "host_full"),
+            Self::HostFull { .. } | Self::LowMemory(_) => {
+                (StatusCode::TOO_MANY_REQUESTS, "host_full")
+            }
             Self::ColdStarts(_) => (StatusCode::TOO_MANY_REQUESTS, "too_many_cold_starts"),
             Self::Store(StoreError::NeedsKey { .. } | StoreError::PlainCopy { .. }) => {
                 (StatusCode::FORBIDDEN, "key_needed")

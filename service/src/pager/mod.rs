@@ -47,6 +47,10 @@ pub(crate) struct Pager {
     recent: RecentBases,
     /// What every handler is given.
     limits: Mutex<Option<Limits>>,
+    /// Lowers the memory budget in `limits` while the host has less to spare.
+    budget_cap: Mutex<Option<u64>>,
+    /// Locked while the handler is sent its limits, so that it ends up with the latest.
+    tuning: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -88,8 +92,8 @@ impl Report {
 impl Pager {
     pub fn new(program: Program, home: Home) -> Self {
         let handler = Handler::new(home.handler_socket());
-        let (slot, vms, recent, limits) = Default::default();
-        Self { program, home, handler, slot, vms, recent, limits }
+        let (slot, vms, recent, limits, budget_cap, tuning) = Default::default();
+        Self { program, home, handler, slot, vms, recent, limits, budget_cap, tuning }
     }
 
     pub async fn open_bases(
@@ -113,11 +117,15 @@ impl Pager {
     }
 
     pub async fn tune(&self, limits: &Limits) {
-        let old = self.limits.lock().replace(limits.clone());
-        if old.as_ref() != Some(limits) && self.slot.lock().await.handler.is_some() {
-            let limits = limits.clone();
-            // If this handler is past help, the next is given them.
-            let _ = self.call(move |handler| handler.tune(limits.clone(), SILENCE_LIMIT)).await;
+        if self.limits.lock().replace(limits.clone()).as_ref() != Some(limits) {
+            self.send_limits().await;
+        }
+    }
+
+    /// Keeps the memory budget at `cap` or below, whatever the settings say, until the next call.
+    pub async fn cap_budget(&self, cap: Option<u64>) {
+        if std::mem::replace(&mut *self.budget_cap.lock(), cap) != cap {
+            self.send_limits().await;
         }
     }
 
@@ -270,6 +278,20 @@ impl Pager {
         }
     }
 
+    fn capped_limits(&self) -> Option<Limits> {
+        let (limits, cap) = (self.limits.lock().clone()?, *self.budget_cap.lock());
+        Some(Limits { memory_budget: limits.memory_budget.min(cap.unwrap_or(u64::MAX)), ..limits })
+    }
+
+    async fn send_limits(&self) {
+        let _turn = self.tuning.lock().await;
+        let has_handler = self.slot.lock().await.handler.is_some();
+        if let Some(limits) = self.capped_limits().filter(|_| has_handler) {
+            // If this handler is past help, the next is given them.
+            let _ = self.call(move |handler| handler.tune(limits.clone(), SILENCE_LIMIT)).await;
+        }
+    }
+
     async fn status(&self, limit: Duration) -> Result<HashMap<u32, VmStatus>, WireError> {
         let handler = self.handler.clone();
         let statuses =
@@ -315,7 +337,7 @@ impl Pager {
             let running = process::find_or_start(&self.program, &self.home).await?;
             let running = running.ok_or_else(|| self.failure("does not start"))?;
             let (handler, vms) = (self.handler.clone(), self.live_vms());
-            let limits = self.limits.lock().clone();
+            let limits = self.capped_limits();
             let prepare = move || {
                 handler.check_revision(SILENCE_LIMIT)?;
                 limits.into_iter().try_for_each(|limits| handler.tune(limits, SILENCE_LIMIT))?;

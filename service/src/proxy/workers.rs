@@ -159,7 +159,9 @@ impl Workers {
                 }
                 Err(error) => {
                     let why = match error {
-                        Error::HostFull { .. } | Error::ColdStarts(_) => Refusal::HostBusy,
+                        Error::HostFull { .. } | Error::LowMemory(_) | Error::ColdStarts(_) => {
+                            Refusal::HostBusy
+                        }
                         Error::ShuttingDown => Refusal::ShuttingDown,
                         _ => Refusal::StartFailed,
                     };

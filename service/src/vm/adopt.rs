@@ -21,6 +21,7 @@ const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
 /// Delay before a VM is adopted again, after this service lacked descriptors or memory for it.
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
+/// Also starts the memory guard, which resumes the VMs that an earlier one has left paused.
 pub(crate) async fn adopt_all(host: &Arc<Host>) -> Result<()> {
     let mut adoptions = Vec::new();
     for (registry, folder) in
@@ -31,7 +32,10 @@ pub(crate) async fn adopt_all(host: &Arc<Host>) -> Result<()> {
             adoptions.extend(name.map(|name| adopt(host, registry, name)));
         }
     }
-    join_all(adoptions).await.into_iter().collect()
+    let adopted = join_all(adoptions).await;
+    let host = host.clone();
+    tokio::spawn(async move { crate::memory::guard(&host).await });
+    adopted.into_iter().collect()
 }
 
 async fn adopt(host: &Arc<Host>, registry: &Arc<Registry>, name: Name) -> Result<()> {

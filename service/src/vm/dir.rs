@@ -34,6 +34,11 @@ impl VmDir {
         self.0.join("passt.log")
     }
 
+    /// Exists while the service keeps the VM paused for lack of memory.
+    pub(super) fn memory_pause_marker(&self) -> PathBuf {
+        self.0.join("paused-for-memory")
+    }
+
     fn vmm_log(&self) -> PathBuf {
         self.0.join("vmm.log")
     }

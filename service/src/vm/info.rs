@@ -13,6 +13,8 @@ use crate::types::{self, DiskInfo, Limits, PagingInfo, VmInfo, VmState};
 
 /// How long `ps` waits for a VMM before it shows it as stalled.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const LOW_MEMORY: &str =
+    "the host is short of memory; it goes on once other VMs are stopped or memory is freed";
 
 impl Vm {
     /// `report` is needed for a paged VM.
@@ -29,6 +31,9 @@ impl Vm {
                 (Some(exit), ..) if exit.status.is_some() => (VmState::Exited, None),
                 (Some(_), ..) => (VmState::Failed, None),
                 (None, Err(error), _) => (VmState::Stalled, Some(error.to_string())),
+                (None, Ok(Activity::Paused), _) if self.is_paused_for_memory() => {
+                    (VmState::Stalled, Some(LOW_MEMORY.to_owned()))
+                }
                 (None, Ok(Activity::Paused), _) => (VmState::Paused, None),
                 (None, Ok(_), Some(stall)) => (VmState::Stalled, Some(stall)),
                 (None, Ok(Activity::Frozen), None) => {

@@ -7,6 +7,7 @@ mod ask;
 mod console;
 mod dir;
 mod info;
+mod memory_pause;
 mod record;
 mod record_file;
 mod registry;
@@ -66,6 +67,8 @@ pub(crate) struct Vm {
     adjusting: tokio::sync::Mutex<()>,
     /// Locked by whoever pauses or resumes it, and by a capture that needs it running.
     pausing: tokio::sync::Mutex<()>,
+    /// Whether the service has paused it because the host is short of memory.
+    paused_for_memory: AtomicBool,
 }
 
 impl Vm {
@@ -92,6 +95,7 @@ impl Vm {
         });
         let is_booting = AtomicBool::new(record.is_starting && !record.descent.is_clone());
         let (record, expiry) = (Mutex::new(record), Mutex::default());
+        let paused_for_memory = AtomicBool::new(dir.memory_pause_marker().exists());
         Arc::new(Self {
             name,
             dir,
@@ -107,6 +111,7 @@ impl Vm {
             expiry,
             adjusting: Default::default(),
             pausing: Default::default(),
+            paused_for_memory,
         })
     }
 
@@ -118,6 +123,15 @@ impl Vm {
 
     pub fn has_ended(&self) -> bool {
         self.process.as_ref().is_none_or(|process| process.process().has_ended())
+    }
+
+    /// Its VMM's pid, while that runs.
+    pub fn live_pid(&self) -> Option<u32> {
+        self.process.as_ref().filter(|_| self.exit.borrow().is_none()).map(|process| process.pid)
+    }
+
+    pub fn is_clone(&self) -> bool {
+        self.record.lock().descent.is_clone()
     }
 
     /// What it was restored from.

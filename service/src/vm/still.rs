@@ -35,11 +35,13 @@ impl Vm {
 
     pub async fn pause(&self) -> Result<()> {
         let _turn = self.pausing.lock().await;
+        self.set_paused_for_memory(false);
         self.call("pause", |vmm| vmm.pause()).await
     }
 
     pub async fn resume(&self) -> Result<()> {
         let _turn = self.pausing.lock().await;
+        self.set_paused_for_memory(false);
         self.call("resume", |vmm| vmm.resume()).await
     }
 
