@@ -22,6 +22,7 @@ mod linux;
 mod live;
 mod long;
 mod monitoring;
+mod outages;
 mod pools;
 mod pvh;
 mod restore;
