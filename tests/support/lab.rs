@@ -1,8 +1,9 @@
-//! Runs a test in the lab, by running this same test program there. All such tests share two boots.
+//! Runs a test in the lab, by running this same test program there. All such tests share a few labs.
 
 use std::io::{BufRead, BufReader, Write};
 use std::ops::Div;
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -12,6 +13,15 @@ use super::minio;
 use super::{MVM, busybox_image, linux, peer, web, witness};
 
 const END: &str = "-- end of test --";
+const LAB_MEMORY: u64 = 4 << 30;
+
+/// The labs, each started when a test first needs it. A lab has one CPU, so there is one for each
+/// core, as far as they fit in half of this machine's memory. There are at least two.
+static LABS: LazyLock<Vec<Mutex<Option<Child>>>> = LazyLock::new(|| {
+    let cores = thread::available_parallelism().unwrap().get();
+    let fitting = nix::sys::sysinfo::sysinfo().unwrap().ram_total() / 2 / LAB_MEMORY;
+    (0..cores.min(fitting.try_into().unwrap()).max(2)).map(|_| Mutex::default()).collect()
+});
 
 pub(super) fn is_inside() -> bool {
     env::var_os("MVM_IN_LAB").is_some()
@@ -44,8 +54,6 @@ pub fn with_linux(test: impl FnOnce()) {
 
 /// For a test that needs a machine of its own, as root.
 pub fn in_lab(test: impl FnOnce()) {
-    // A lab has one CPU. Where there are more cores, two keep the memory in bounds.
-    static LABS: [Mutex<Option<Child>>; 2] = [Mutex::new(None), Mutex::new(None)];
     if is_inside() {
         return test();
     }
@@ -71,7 +79,17 @@ fn start() -> Child {
     let port = minio::address().port().to_string();
     command.env(minio::PORT_VARIABLE, &port);
     command
-        .args(["lab", "--forward", &port, "--", "sh", "-c", script])
+        .args([
+            "lab",
+            "--memory",
+            &(LAB_MEMORY >> 20).to_string(),
+            "--forward",
+            &port,
+            "--",
+            "sh",
+            "-c",
+            script,
+        ])
         .arg(env::current_exe().unwrap())
         .arg(END);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
