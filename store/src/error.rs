@@ -62,6 +62,12 @@ impl Error {
         matches!(self, Self::Missing { .. } | Self::Expired { .. } | Self::Damaged { .. })
     }
 
+    /// Whether a write failed because the disk or the bucket is full, or a quota is used up.
+    pub fn is_full(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        matches!(self, Self::Io { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))
+    }
+
     /// Whether something is sound as far as can be seen, and not for this caller to open.
     pub fn is_locked(&self) -> bool {
         matches!(self, Self::NeedsKey { .. } | Self::WrongKey { .. } | Self::NotEncrypted { .. })

@@ -1,9 +1,9 @@
 //! Single requests to S3, each with a deadline.
 
 use std::error::Error as StdError;
-use std::iter;
 use std::ops::Range;
 use std::time::{Duration, Instant};
+use std::{io, iter};
 
 use aws_sdk_s3::Client;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
@@ -69,6 +69,10 @@ impl Connection {
         match (error.code(), status(error)) {
             (Some("NoSuchBucket"), _) => Error::NoBucket { bucket: self.bucket.clone() },
             (Some("NoSuchKey"), _) => Error::Missing { object },
+            (Some("QuotaExceeded" | "XMinioAdminBucketQuotaExceeded"), _) | (_, Some(507)) => {
+                let cause = io::Error::new(io::ErrorKind::StorageFull, cause);
+                Error::Io { action, object, cause }
+            }
             (Some("ExpiredToken" | "InvalidToken" | "AuthorizationHeaderMalformed"), _)
             | (_, Some(301 | 401 | 403)) => Error::Refused { object, cause },
             (None, None) if chain(error).any(|link| link.to_string().contains("credential")) => {
@@ -155,10 +159,16 @@ impl Connection {
         reply.map(drop).map_err(|error| self.error("copy", from, &error))
     }
 
-    pub async fn delete(&self, key: &str) -> Result<()> {
+    /// Returns whether the server only put a delete marker over the object.
+    pub async fn delete(&self, key: &str) -> Result<bool> {
         let request = self.client.delete_object().bucket(&self.bucket).key(self.full_key(key));
         let reply = self.in_time(("delete", key), 0, request.send()).await?;
-        reply.map(drop).map_err(|error| self.error("delete", key, &error))
+        match reply {
+            Ok(reply) => Ok(reply.delete_marker() == Some(true)),
+            // Amazon answers 204 for a key that is absent, and Google Cloud Storage 404.
+            Err(error) if error.code() == Some("NoSuchKey") => Ok(false),
+            Err(error) => Err(self.error("delete", key, &error)),
+        }
     }
 }
 

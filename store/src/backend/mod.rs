@@ -45,6 +45,13 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Succeeds if the key is already absent.
     async fn delete(&self, key: &str) -> Result<()>;
+
+    /// Whether a delete through this handle has only hidden its object behind a delete marker, as
+    /// in a versioned bucket. Such a delete frees no space.
+    #[allow(dead_code)]
+    fn keeps_deleted_objects(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) struct Entry {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -29,13 +29,15 @@ pub(crate) struct S3 {
     current: Mutex<Arc<Connection>>,
     /// Lets requests that fail together share one new client.
     renewing: tokio::sync::Mutex<()>,
+    has_left_marker: AtomicBool,
 }
 
 impl S3 {
     pub async fn connect(bucket: &str, prefix: &str, env: &AwsEnv) -> Result<Self> {
         let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
         let current = Mutex::new(Arc::new(Connection::new(bucket.to_owned(), prefix, env).await?));
-        Ok(Self { env: env.clone(), current, renewing: tokio::sync::Mutex::default() })
+        let (renewing, has_left_marker) = Default::default();
+        Ok(Self { env: env.clone(), current, renewing, has_left_marker })
     }
 
     /// Whether the caller's AWS files are as they were when the client was built.
@@ -155,6 +157,12 @@ impl Backend for S3 {
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        self.attempt(|it| async move { it.delete(key).await }).await
+        let left_marker = self.attempt(|it| async move { it.delete(key).await }).await?;
+        self.has_left_marker.fetch_or(left_marker, Relaxed);
+        Ok(())
+    }
+
+    fn keeps_deleted_objects(&self) -> bool {
+        self.has_left_marker.load(Relaxed)
     }
 }
