@@ -1,21 +1,24 @@
 //! Checks a store without trusting any cache, and says which names each problem affects.
+//!
+//! It looks at one name at a time. Besides the listings, its memory does not grow with the store.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::mem;
 
 use futures::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::optional;
-use crate::gc::Census;
 use crate::id::PackId;
 use crate::locations::{LeafLocations, PackUse};
-use crate::store::Pace;
-use crate::{
-    ContentHash, Error, LeafReader, MapReader, Name, Namespace, Progress, Result, Store, key,
-};
+use crate::store::{PARALLEL_READS, Pace};
+use crate::{ContentHash, Error, Header, LeafReader, MapReader, MapRoot, Name, Namespace};
+use crate::{Progress, Result, Store, key};
 
 const PARALLEL_PACKS: usize = 4;
+/// How many leaves one generation of `PageChecker` remembers: 112 GiB of pages, in 4 MiB.
+const MAX_REMEMBERED: usize = 7 << 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
@@ -49,14 +52,13 @@ pub struct Problem {
     pub images: BTreeSet<Name>,
 }
 
-type Users = BTreeSet<(Namespace, Name)>;
-
+/// A message for each damaged or missing object, by its path or URL.
 #[derive(Default)]
-struct Problems(BTreeMap<String, Problem>);
+struct Damage(BTreeMap<String, String>);
 
-impl Problems {
+impl Damage {
     /// Records damage. Any other error means that the check could not be made, and ends it.
-    fn note<T>(&mut self, result: Result<T>, users: &Users) -> Result<Option<T>> {
+    fn note<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
         let error = match result {
             Ok(value) => return Ok(Some(value)),
             Err(error) => error,
@@ -68,147 +70,228 @@ impl Problems {
         else {
             return Err(error);
         };
-        let problem = self.0.entry(object.clone()).or_insert_with(|| Problem {
-            object: object.clone(),
-            message: error.to_string(),
-            snapshots: BTreeSet::new(),
-            images: BTreeSet::new(),
-        });
-        for (space, name) in users.iter().cloned() {
-            match space {
-                Namespace::Snapshots => problem.snapshots.insert(name),
-                Namespace::Images => problem.images.insert(name),
-            };
-        }
+        self.0.entry(object.clone()).or_insert_with(|| error.to_string());
         Ok(None)
     }
+}
 
-    /// What has gone since the check began, and is not in use any more, is no problem.
-    async fn forget_collected(&mut self, store: &Store) -> Result<()> {
-        let (snapshots, images) = store.list_both().await?;
-        let census = Census::of(store, [snapshots.headers, images.headers].concat()).await?;
-        for object in Vec::from_iter(self.0.keys().cloned()) {
-            let key = object.strip_prefix(&store.object("")).unwrap_or_default();
-            if key::is_map_data(key)
-                && !census.needs(key)
-                && optional(store.backend().read(key, 0..1).await)?.is_none()
-            {
-                self.0.remove(&object);
-            }
-        }
-        Ok(())
-    }
+/// What the check of one name has found.
+#[derive(Default)]
+struct Findings {
+    is_locked: bool,
+    damage: Damage,
+    /// A working set's loss costs only time, so no snapshot is named for it.
+    working_set_damage: Damage,
+}
+
+struct Verifier<'a> {
+    store: Store,
+    /// The size of each pack that was listed.
+    sizes: HashMap<PackId, u64>,
+    /// What reading whole packs has found.
+    damaged_packs: Damage,
+    /// Only a deep check has one.
+    pages: Option<PageChecker>,
+    problems: BTreeMap<String, Problem>,
+    progress: &'a Progress,
 }
 
 impl Store {
     pub async fn verify(&self, depth: Depth, progress: &Progress) -> Result<Report> {
-        let store = self.at(Pace::Direct);
-
-        let before = store.traffic().bytes();
-        let listings = store.list_both().await?;
-        let (snapshots, images) = (listings.0.count(), listings.1.count());
-        let (mut problems, mut readable) = (Problems::default(), Vec::new());
-        for (space, listing) in
-            [(Namespace::Snapshots, listings.0), (Namespace::Images, listings.1)]
-        {
-            for (name, error) in listing.unreadable {
-                problems.note::<()>(Err(error), &[(space, name)].into())?;
-            }
-            readable.extend(listing.headers);
-        }
-
-        let (mut maps, mut locked) = (Vec::new(), 0);
-        let mut used: HashMap<PackId, (u64, Users)> = HashMap::new();
-        for header in readable {
-            // A working set's loss costs only time, so no snapshot is named for it.
-            if let Some(packs) =
-                problems.note(store.working_set_packs(header.set_id()).await, &Users::new())?
-            {
-                problems.note(store.check_packs(&packs).await, &Users::new())?;
-            }
-            let (user, mut is_whole) = (Users::from([(header.space, header.name.clone())]), true);
-            for map in header.maps.values() {
-                let parts = problems.note(store.read_table(map.table).await, &user)?;
-                is_whole &= parts.is_some();
-                for (pack, end) in PackUse::of(&parts.unwrap_or_default()).0 {
-                    let (reach, users) = used.entry(pack).or_default();
-                    *reach = end.max(*reach);
-                    users.extend(user.clone());
-                }
-            }
-            match store.open(&header).await {
-                Err(error) if error.is_locked() => locked += 1,
-                opened => {
-                    let roots = problems
-                        .note(opened, &user)?
-                        .filter(|_| is_whole)
-                        .map(|it| it.manifest.maps);
-                    maps.extend(
-                        roots.unwrap_or_default().into_values().map(|root| (root, user.clone())),
-                    );
-                }
-            }
-        }
-
+        let (store, before) = (self.at(Pace::Direct), self.traffic().bytes());
+        store.root().await.and(store.tenant().await)?;
         let listed = store.backend().list(key::PACKS, "").await?.into_iter();
-        let sizes: HashMap<PackId, u64> =
-            listed.filter_map(|entry| Some((entry.file.parse().ok()?, entry.size))).collect();
-        for (&pack, (reach, users)) in &used {
-            // A listing can lag, so only a read convicts.
-            if sizes.get(&pack).is_none_or(|size| size < reach) {
-                problems.note(store.check_pack(pack, *reach).await, users)?;
-            }
-        }
-
-        if depth == Depth::Deep {
-            // Packs are read twice: whole, and then through the maps.
-            let in_use = sizes.iter().filter(|(pack, _)| used.contains_key(pack));
-            progress.expect(sizes.values().chain(in_use.map(|(_, size)| size)).sum());
-            let checks: Vec<_> = sizes.keys().map(|&id| check_whole_pack(&store, id)).collect();
-            let mut checks = stream::iter(checks).buffer_unordered(PARALLEL_PACKS);
-            while let Some((pack, result)) = checks.next().await {
-                let users = used.remove(&pack).unwrap_or_default().1;
-                problems.note(result, &users)?;
-                progress.advance(sizes[&pack]);
-            }
-            let mut sound = HashSet::new();
-            for (root, user) in maps {
-                let map = MapReader::new(store.clone(), root);
-                problems.note(check_pages(&map, &mut sound, progress).await, &user)?;
-            }
-        }
-
-        if !problems.0.is_empty() {
-            problems.forget_collected(&store).await?;
-        }
-        let read_bytes = store.traffic().bytes() - before;
-        let problems = problems.0.into_values().collect();
-        Ok(Report { snapshots, images, packs: sizes.len(), read_bytes, locked, problems })
-    }
-}
-
-/// One that has gone since it was listed is passed over.
-async fn check_whole_pack(store: &Store, id: PackId) -> (PackId, Result<()>) {
-    (id, optional(store.read_pack(id).await).map(drop))
-}
-
-/// Reads all that a restore could. `sound` spares it the leaves that another map has shown good.
-async fn check_pages(
-    map: &MapReader,
-    sound: &mut HashSet<(ContentHash, LeafLocations)>,
-    progress: &Progress,
-) -> Result<()> {
-    for section in 0..map.section_count() {
-        let before = map.store().traffic().bytes();
-        let part = map.part(section).await?;
-        let (mut locations, mut checked) = (part.leaves.iter(), Vec::new());
-        let is_new = |_, content| {
-            let leaf = locations.next().map(|at| (content, at.clone()));
-            leaf.filter(|leaf| !sound.contains(leaf)).map(|leaf| checked.push(leaf)).is_some()
+        let mut verifier = Verifier {
+            sizes: listed.filter_map(|it| Some((it.file.parse().ok()?, it.size))).collect(),
+            damaged_packs: Damage::default(),
+            pages: (depth == Depth::Deep).then(|| PageChecker::new(&store)),
+            problems: BTreeMap::new(),
+            store,
+            progress,
         };
-        LeafReader::read_all(map.scan_section(section, is_new).await?).await?;
-        sound.extend(checked);
-        progress.advance(map.store().traffic().bytes() - before);
+        if depth == Depth::Deep {
+            verifier.read_packs().await?;
+        }
+        let (snapshots, locked_snapshots) = verifier.check_names(Namespace::Snapshots).await?;
+        let (images, locked_images) = verifier.check_names(Namespace::Images).await?;
+        Ok(Report {
+            snapshots,
+            images,
+            packs: verifier.sizes.len(),
+            read_bytes: self.traffic().bytes() - before,
+            locked: locked_snapshots + locked_images,
+            problems: verifier.problems.into_values().collect(),
+        })
     }
-    Ok(())
+
+    /// Reads every page of one map past all caches, and fails at the first damage.
+    pub async fn verify_map(&self, root: &MapRoot) -> Result<()> {
+        PageChecker::new(self).check(root.clone(), &Progress::default()).await
+    }
+}
+
+impl Verifier<'_> {
+    /// A pack that has gone since it was listed is passed over.
+    async fn read_packs(&mut self) -> Result<()> {
+        // Packs are read twice: whole, and then through the maps.
+        self.progress.expect(2 * self.sizes.values().sum::<u64>());
+        let store = self.store.clone();
+        let read = move |(id, size): (PackId, u64)| {
+            let store = store.clone();
+            async move { (size, optional(store.read_pack(id).await).map(drop)) }
+        };
+        let mut reads = stream::iter(self.sizes.clone()).map(read).buffer_unordered(PARALLEL_PACKS);
+        while let Some((size, result)) = reads.next().await {
+            self.damaged_packs.note(result)?;
+            self.progress.advance(size);
+        }
+        self.report(Damage(self.damaged_packs.0.clone()), None);
+        Ok(())
+    }
+
+    /// Returns how many names there are, and how many of them the caller's key does not open.
+    async fn check_names(&mut self, space: Namespace) -> Result<(usize, usize)> {
+        let store = self.store.within(space);
+        let listed = store.backend().list(key::names(space), "").await?.into_iter();
+        let names: Vec<Name> = listed.filter_map(|entry| entry.file.parse().ok()).collect();
+        let reader = store.clone();
+        let read = move |name: Name| {
+            let store = reader.clone();
+            async move { (store.header(&name).await, name) }
+        };
+        let mut headers = stream::iter(names).map(read).buffered(PARALLEL_READS);
+        let (mut count, mut locked) = (0, 0);
+        while let Some((header, name)) = headers.next().await {
+            let mut found = self.check_name(header).await?;
+            // The name may have been removed or compacted meanwhile, and its packs collected.
+            let has_damage = |it: &Findings| it.damage.0.len() + it.working_set_damage.0.len() > 0;
+            if found.as_ref().is_some_and(has_damage) {
+                found = self.check_name(store.header(&name).await).await?;
+            }
+            let Some(found) = found else { continue };
+            (count, locked) = (count + 1, locked + usize::from(found.is_locked));
+            self.report(found.working_set_damage, None);
+            self.report(found.damage, Some((space, &name)));
+        }
+        Ok((count, locked))
+    }
+
+    /// Gives `None` for a name that has been removed.
+    async fn check_name(&mut self, header: Result<Option<Header>>) -> Result<Option<Findings>> {
+        let (mut found, store) = (Findings::default(), &self.store);
+        let header = match found.damage.note(header)? {
+            Some(Some(header)) => header,
+            Some(None) => return Ok(None),
+            None => return Ok(Some(found)),
+        };
+        let set_packs = store.working_set_packs(header.set_id()).await;
+        if let Some(packs) = found.working_set_damage.note(set_packs)? {
+            found.working_set_damage.note(store.check_packs(&packs).await)?;
+        }
+        let mut has_tables = true;
+        for map in header.maps.values() {
+            let parts = found.damage.note(store.read_table(map.table).await)?;
+            has_tables &= parts.is_some();
+            self.check_packs(PackUse::of(&parts.unwrap_or_default()), &mut found.damage).await?;
+        }
+        let snapshot = match store.open(&header).await {
+            Err(error) if error.is_locked() => {
+                return Ok(Some(Findings { is_locked: true, ..found }));
+            }
+            opened => found.damage.note(opened)?.filter(|_| has_tables),
+        };
+        if let Some((snapshot, pages)) = snapshot.zip(self.pages.as_mut()) {
+            for root in snapshot.manifest.maps.into_values() {
+                found.damage.note(pages.check(root, self.progress).await)?;
+            }
+        }
+        Ok(Some(found))
+    }
+
+    async fn check_packs(&self, used: PackUse, damage: &mut Damage) -> Result<()> {
+        for (pack, end) in used.0 {
+            // A listing can lag, so only a read convicts.
+            if self.sizes.get(&pack).is_none_or(|&size| size < end) {
+                damage.note(self.store.check_pack(pack, end).await)?;
+            }
+            let object = self.store.object(&key::pack(pack));
+            if let Some(message) = self.damaged_packs.0.get(&object) {
+                damage.0.entry(object).or_insert_with(|| message.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn report(&mut self, damage: Damage, user: Option<(Namespace, &Name)>) {
+        for (object, message) in damage.0 {
+            let problem = self.problems.entry(object.clone()).or_insert_with(|| Problem {
+                object,
+                message: message.clone(),
+                snapshots: BTreeSet::new(),
+                images: BTreeSet::new(),
+            });
+            let Some((space, name)) = user else { continue };
+            // What a reader of the map meets says more than what the pack's own index shows.
+            problem.message = message;
+            match space {
+                Namespace::Snapshots => problem.snapshots.insert(name.clone()),
+                Namespace::Images => problem.images.insert(name.clone()),
+            };
+        }
+    }
+}
+
+/// Reads all that a restore of some maps could, past all caches. Maps have most leaves in common,
+/// so it remembers the latest that it has found sound. One that it has forgotten is read again.
+pub(crate) struct PageChecker {
+    store: Store,
+    /// The fingerprints of sound leaves. When `recent` is full, it replaces `older`.
+    recent: HashSet<u128>,
+    older: HashSet<u128>,
+}
+
+impl PageChecker {
+    pub fn new(store: &Store) -> Self {
+        Self { store: store.at(Pace::Direct), recent: HashSet::new(), older: HashSet::new() }
+    }
+
+    pub async fn check(&mut self, root: MapRoot, progress: &Progress) -> Result<()> {
+        let whole = MapReader::new(self.store.clone(), root);
+        for section in 0..whole.section_count() {
+            // A reader keeps the nodes that it has loaded, so each section gets a new one.
+            let (map, before) =
+                (whole.with_same_table(self.store.clone()), self.store.traffic().bytes());
+            let part = map.part(section).await?;
+            let (mut locations, mut seen) = (part.leaves.iter(), Vec::new());
+            let is_new = |_, content| {
+                let leaf = locations.next().map(|at| fingerprint(content, at));
+                seen.extend(leaf);
+                leaf.is_some_and(|it| !self.recent.contains(&it) && !self.older.contains(&it))
+            };
+            LeafReader::read_all(map.scan_section(section, is_new).await?).await?;
+            seen.into_iter().for_each(|leaf| self.remember(leaf));
+            progress.advance(self.store.traffic().bytes() - before);
+        }
+        Ok(())
+    }
+
+    fn remember(&mut self, leaf: u128) {
+        if self.recent.len() == MAX_REMEMBERED {
+            self.older = mem::take(&mut self.recent);
+        }
+        self.recent.insert(leaf);
+    }
+}
+
+/// Equal for two leaves only if they have the same pages, and lie in the same places.
+fn fingerprint(content: ContentHash, at: &LeafLocations) -> u128 {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(&content.0);
+    for location in at.chunks.iter().chain([&at.leaf]) {
+        hasher.update(&location.pack.0);
+        hasher.update(&location.offset.to_le_bytes()).update(&location.len.to_le_bytes());
+    }
+    let mut bytes = [0; 16];
+    hasher.finalize_xof().fill(&mut bytes);
+    u128::from_le_bytes(bytes)
 }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, Semaphore};
 
 use super::node::{Leaf, Node, NodeRef, PageRef, Section};
-use super::{LeafNo, MapRoot, PAGE_SIZE, PageNo};
+use super::{LEAF_PAGES, LeafNo, MapRoot, PAGE_SIZE, PageNo};
 use crate::chunk::{Chunk, ChunkRef};
 use crate::error::Flaw;
 use crate::locations::{PackUse, Part, Table};
@@ -18,6 +18,10 @@ use crate::pack::Location;
 use crate::read::Chunks;
 use crate::store::{IfExpired, PARALLEL_READS};
 use crate::{ChunkId, ContentHash, Error, Result, Store, key};
+
+/// Bounds a bulk read at 16 MiB of chunks, and as much again decoded. A count of leaves would not:
+/// after deduplication, each page of a leaf may lie in another chunk.
+const CHUNKS_IN_FLIGHT: usize = 2 * LEAF_PAGES as usize;
 
 /// Clones share the nodes that any of them has loaded.
 #[derive(Clone)]
@@ -65,6 +69,13 @@ impl MapReader {
     /// A reader that shares this one's nodes, and fetches through another handle on its store.
     pub fn through(&self, store: Store) -> Self {
         Self { store, loaded: self.loaded.clone() }
+    }
+
+    /// A reader that shares what this one has loaded of the location table, but none of its nodes.
+    pub(crate) fn with_same_table(&self, store: Store) -> Self {
+        let (root, table) = (self.root().clone(), Mutex::new(self.loaded.table.lock().clone()));
+        let sections = cells(self.section_count());
+        Self { store, loaded: Arc::new(Loaded { root, sections, table }) }
     }
 
     pub fn root(&self) -> &MapRoot {
@@ -264,7 +275,10 @@ impl LeafReader {
 
     /// Reads and verifies every page of some leaves, in parallel, and keeps none.
     pub(crate) async fn read_all(leaves: Vec<Self>) -> Result<()> {
+        let room = &Semaphore::new(CHUNKS_IN_FLIGHT);
         let reads = stream::iter(leaves).map(|leaf| async move {
+            let chunks = u32::try_from(leaf.leaf.chunks.len()).unwrap_or(LEAF_PAGES);
+            let _share = room.acquire_many(chunks).await;
             tokio::spawn(async move { leaf.read(|_| true).await.map(drop) }).await?
         });
         reads.buffer_unordered(PARALLEL_READS).try_collect().await
