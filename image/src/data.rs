@@ -13,10 +13,57 @@ use crate::error::flaw;
 
 #[derive(Clone)]
 pub(crate) struct Data {
-    pub file: Arc<File>,
+    pub file: Arc<DataFile>,
     pub size: u64,
     /// In ascending order, and apart. What lies between them is zero.
     pub extents: Vec<Extent>,
+}
+
+/// A file on the host that holds file data: a source that is read in place, or a temporary file.
+pub(crate) struct DataFile {
+    file: File,
+    /// With a key, the file's bytes are XORed with the output stream of keyed BLAKE3.
+    key: Option<[u8; 32]>,
+}
+
+impl DataFile {
+    pub fn plain(file: File) -> Arc<Self> {
+        Arc::new(Self { file, key: None })
+    }
+
+    /// Encrypts an empty file under a key that is only ever in memory. No byte of it may be written
+    /// twice, since that would use a part of the key stream again.
+    pub fn encrypted(file: File) -> io::Result<Arc<Self>> {
+        let key = ring::rand::generate(&ring::rand::SystemRandom::new());
+        let key = key.map_err(|_| io::Error::other("the kernel gave no random bytes"))?.expose();
+        Ok(Arc::new(Self { file, key: Some(key) }))
+    }
+
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let count = self.file.read_at(buffer, offset)?;
+        self.apply_key(&mut buffer[..count], offset);
+        Ok(count)
+    }
+
+    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset).map(|()| self.apply_key(buffer, offset))
+    }
+
+    /// Leaves `bytes` as they were written.
+    pub fn write_all_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+        self.apply_key(bytes, offset);
+        self.file.write_all_at(bytes, offset)
+    }
+
+    fn apply_key(&self, bytes: &mut [u8], offset: u64) {
+        let Some(key) = &self.key else { return };
+        let (mut stream, mut pad) = (blake3::Hasher::new_keyed(key).finalize_xof(), [0; 4096]);
+        stream.set_position(offset);
+        for part in bytes.chunks_mut(pad.len()) {
+            stream.fill(&mut pad[..part.len()]);
+            part.iter_mut().zip(&pad).for_each(|(byte, pad)| *byte ^= pad);
+        }
+    }
 }
 
 /// The `len` bytes at offset `at` of the data, which lie at offset `from` of the host's file.
@@ -56,7 +103,7 @@ impl Data {
             extents.push(Extent { at, len: hole - at, from: at });
             end = hole;
         }
-        Ok(Self { file: Arc::new(file), size, extents })
+        Ok(Self { file: DataFile::plain(file), size, extents })
     }
 
     pub fn into_reader(self) -> impl Read + Send {

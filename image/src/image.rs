@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use mvm_store::{Manifest, MapRoot, Name, Snapshot, SnapshotId};
+use mvm_store::{ContentHash, Manifest, MapRoot, NONCE_MAP, Name, Snapshot, SnapshotId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -60,7 +60,12 @@ impl TryFrom<Snapshot> for Image {
 
 /// Words that each identify one state of a source. An archive has two: its file's and its image's.
 #[derive(Clone, Default)]
-pub(crate) struct Versions(Vec<String>);
+pub(crate) struct Versions {
+    words: Vec<String>,
+    /// If the words are a private image's: the secret that each was hashed with. In the clear, a
+    /// digest would confirm a guess at the image's content.
+    secret: Option<ContentHash>,
+}
 
 impl Versions {
     /// Rises when the same source gives another disk, so that older imports are made again.
@@ -68,21 +73,35 @@ impl Versions {
 
     pub fn of(manifest: &Manifest) -> Self {
         let label = manifest.labels.get(VERSION).unwrap_or_default();
-        Self(label.split_whitespace().map(str::to_owned).collect())
+        let secret = manifest.maps.get(NONCE_MAP).map(MapRoot::content);
+        Self { words: label.split_whitespace().map(str::to_owned).collect(), secret }
     }
 
     pub fn with(mut self, kind: &str, state: impl std::fmt::Display) -> Self {
-        self.0.push(format!("{}/{kind}/{state}", Self::LAYOUT));
+        self.words.push(format!("{}/{kind}/{state}", Self::LAYOUT));
         self
     }
 
-    pub fn meets(&self, other: &Self) -> bool {
-        self.0.iter().any(|version| other.0.contains(version))
+    /// Whether a source in this state is the one that a `stored` image was imported from.
+    pub fn meets(&self, stored: &Self) -> bool {
+        self.as_stored(stored.secret).any(|word| stored.words.contains(&word))
+    }
+
+    pub fn are_hidden(&self) -> bool {
+        self.secret.is_some()
+    }
+
+    fn as_stored(&self, secret: Option<ContentHash>) -> impl Iterator<Item = String> {
+        self.words.iter().map(move |word| match secret {
+            Some(secret) => ContentHash::of(format!("{secret} {word}").as_bytes()).to_string(),
+            None => word.clone(),
+        })
     }
 }
 
 pub(crate) fn manifest(
     disk: MapRoot,
+    nonce: Option<MapRoot>,
     config: Option<&Config>,
     source: &str,
     versions: &Versions,
@@ -91,12 +110,15 @@ pub(crate) fn manifest(
     let payload = payload.map_err(|cause| Error::invalid(source, cause))?.unwrap_or_default();
     let mut source = one_line(source);
     source.truncate(source.floor_char_boundary(MAX_LABEL));
-    let labels = [(SOURCE.to_owned(), source), (VERSION.to_owned(), versions.0.join(" "))];
+    let versions = Vec::from_iter(versions.as_stored(nonce.as_ref().map(MapRoot::content)));
+    let labels = [(SOURCE.to_owned(), source), (VERSION.to_owned(), versions.join(" "))];
+    let mut maps = BTreeMap::from([(DISK.to_owned(), disk)]);
+    maps.extend(nonce.map(|nonce| (NONCE_MAP.to_owned(), nonce)));
     Ok(Manifest {
         created: SystemTime::now(),
         parent: None,
         labels: BTreeMap::from(labels).try_into()?,
-        maps: [(DISK.to_owned(), disk)].into(),
+        maps,
         payload: payload.into(),
     })
 }

@@ -5,14 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures::stream;
-use mvm_store::{Draft, IfTaken, MapReader, MapRoot, Name, Progress, Snapshot, Store};
+use mvm_store::{Draft, IfTaken, MapReader, MapRoot, NONCE_MAP, Name, Progress, Snapshot, Store};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
 use crate::disk::{Disk, Pages};
 use crate::image::{self, Versions};
 use crate::source::{Loaded, Opened};
-use crate::work::Work;
+use crate::work::{Stop, Work};
 use crate::{Config, Error, Image, Result, Source};
 
 /// How many runs of up to 512 KiB may wait for the store.
@@ -29,6 +29,14 @@ pub struct Target<'a> {
     pub progress: Arc<Progress>,
 }
 
+impl Target<'_> {
+    fn start_work(&self) -> (Work, Stop) {
+        let (mut work, stop) = Work::start(self.scratch, self.progress.clone());
+        work.encrypts_scratch = self.store.config().key.is_some();
+        (work, stop)
+    }
+}
+
 #[derive(Debug)]
 pub struct Imported {
     pub image: Image,
@@ -39,12 +47,19 @@ pub struct Imported {
 /// Imports a source, unless the name already holds this version of it. On failure the store is as
 /// it was.
 pub async fn import(source: Source, mut target: Target<'_>) -> Result<Imported> {
-    let (work, _stop) = Work::start(target.scratch, target.progress.clone());
+    let (work, _stop) = target.start_work();
     let previous = previous(&target).await?;
     let held = previous.as_ref().map(|(_, versions)| versions.clone()).unwrap_or_default();
     let previous = previous.map(|(image, _)| image);
+    // `mvm run` imports a local source under its default name at each start, which must not read
+    // the whole image. Anyone else who imports again may be doing so to repair it.
+    let is_each_run =
+        !matches!(source, Source::Registry { .. }) && target.name == source.default_name();
+    // What a registry gives to anyone is the only content that is known to hold no secret.
+    let is_public = matches!(source, Source::Registry { credentials: None, .. });
     let whole = match &previous {
-        Some(image) => is_whole(target.store, &image.disk).await?,
+        Some(_) if !is_public && is_guessable(target.store, &held) => false,
+        Some(image) => is_whole(&target, &image.disk, !is_each_run).await?,
         None => false,
     };
 
@@ -60,7 +75,7 @@ pub async fn import(source: Source, mut target: Target<'_>) -> Result<Imported> 
     }
     let relative = previous.filter(|_| whole);
     let relative = relative.map(|image| MapReader::new(target.store.clone(), image.disk));
-    store(opened, &described, Vec::from_iter(relative), &work, target).await
+    store(opened, &described, is_public, Vec::from_iter(relative), &work, target).await
 }
 
 /// Imports a whole root file system from an uncompressed tar, which is read to its end. The image
@@ -72,11 +87,19 @@ pub async fn import_tar(
     relative: Option<MapReader>,
     target: Target<'_>,
 ) -> Result<Imported> {
-    let (work, _stop) = Work::start(target.scratch, target.progress.clone());
+    let (work, _stop) = target.start_work();
     let previous = previous(&target).await?;
+    let previous = previous.filter(|(_, versions)| !is_guessable(target.store, versions));
     let previous = previous.map(|(image, _)| MapReader::new(target.store.clone(), image.disk));
     let relatives = relative.into_iter().chain(previous).collect();
-    store(Opened::stream(tar, config, source.clone()), &source, relatives, &work, target).await
+    let opened = Opened::stream(tar, config, source.clone());
+    store(opened, &source, false, relatives, &work, target).await
+}
+
+/// Whether an image with these versions is encrypted under the store's public salt, as all were in
+/// earlier releases. A private image replaces such a one, and shares no chunk with it.
+fn is_guessable(store: &Store, versions: &Versions) -> bool {
+    store.config().key.is_some() && !versions.are_hidden()
 }
 
 /// What the name holds now, if that is of any use.
@@ -96,8 +119,13 @@ async fn previous(target: &Target<'_>) -> Result<Option<(Image, Versions)>> {
     }
 }
 
-async fn is_whole(store: &Store, disk: &MapRoot) -> Result<bool> {
-    match MapReader::new(store.clone(), disk.clone()).check_packs().await {
+/// Whether all of a disk's packs exist, and with `reads_pages`, whether each page in them is sound.
+async fn is_whole(target: &Target<'_>, disk: &MapRoot, reads_pages: bool) -> Result<bool> {
+    let mut checked = MapReader::new(target.store.clone(), disk.clone()).check_packs().await;
+    if checked.is_ok() && reads_pages {
+        checked = target.store.verify_map(disk).await;
+    }
+    match checked {
         Ok(()) => Ok(true),
         Err(error) if error.is_damage() => Ok(false),
         Err(error) => Err(error.into()),
@@ -107,18 +135,22 @@ async fn is_whole(store: &Store, disk: &MapRoot) -> Result<bool> {
 pub(crate) async fn store(
     Opened { versions, load }: Opened,
     source: &str,
+    is_public: bool,
     relatives: Vec<MapReader>,
     work: &Work,
     target: Target<'_>,
 ) -> Result<Imported> {
     let images = target.store.images();
     let mut draft = images.draft(target.name, target.if_taken).await?;
-    if target.if_taken == IfTaken::Replace {
-        // Importing again is how a damaged image is mended.
-        draft.verify_reused();
+    draft.verify_reused();
+    if is_public {
+        draft.declare_public();
     }
+    // An id, a version and a family are hashes of the content that any reader of the store sees.
+    let hides_hashes = !is_public && images.config().key.is_some();
     let written = async {
         let Loaded { disk, config, family } = work.run(load).await?;
+        let family = family.filter(|_| !hides_hashes);
         let mut learned = false;
         for relative in &relatives {
             learned |= draft.learn_map(relative).await;
@@ -126,11 +158,14 @@ pub(crate) async fn store(
         if let Some(family) = family {
             learned |= draft.learn_latest(family).await;
         }
-        if !learned && let Some(newest) = newest(&images).await {
+        if !learned && let Some(newest) = newest(&images, hides_hashes).await {
             draft.learn_map(&newest).await;
         }
         let disk = write(&mut draft, disk, source, &target.progress).await?;
-        Ok((image::manifest(disk, config.as_ref(), source, &versions)?, family))
+        let nonce = if hides_hashes { Some(draft.write_nonce().await?) } else { None };
+        let mut manifest = image::manifest(disk, nonce, config.as_ref(), source, &versions)?;
+        draft.leave_damaged_packs(&mut manifest.maps, &target.progress).await?;
+        Ok((manifest, family))
     };
     let (manifest, family) = match written.await {
         Ok(written) => written,
@@ -141,8 +176,10 @@ pub(crate) async fn store(
 }
 
 /// It only serves to save space, so a failure to find it is none of the import's.
-async fn newest(images: &Store) -> Option<MapReader> {
-    let headers = images.list().await.ok()?.headers.into_iter().rev().take(MAX_CANDIDATES);
+async fn newest(images: &Store, only_private: bool) -> Option<MapReader> {
+    let headers = images.list().await.ok()?.headers.into_iter().rev();
+    let headers = headers.filter(|it| !only_private || it.map_bytes(NONCE_MAP).is_some());
+    let headers = headers.take(MAX_CANDIDATES);
     let newest: Snapshot = images.open_own(headers.collect()).await.ok()??;
     Some(MapReader::new(images.clone(), Image::try_from(newest).ok()?.disk))
 }

@@ -1,6 +1,6 @@
 //! What the blocking part of an import needs from its caller, and how it is told to stop.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,11 +9,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use mvm_store::Progress;
 use tokio::task::spawn_blocking;
 
+use crate::data::DataFile;
 use crate::{Error, Result};
 
 #[derive(Clone)]
 pub(crate) struct Work {
     scratch: PathBuf,
+    /// The image will be encrypted, so its files must not reach the host's disk in the clear.
+    pub encrypts_scratch: bool,
     pub progress: Arc<Progress>,
     stopped: Arc<AtomicBool>,
 }
@@ -30,7 +33,8 @@ impl Drop for Stop {
 impl Work {
     pub fn start(scratch: &Path, progress: Arc<Progress>) -> (Self, Stop) {
         let stopped = Arc::<AtomicBool>::default();
-        (Self { scratch: scratch.to_owned(), progress, stopped: stopped.clone() }, Stop(stopped))
+        let (scratch, stop) = (scratch.to_owned(), Stop(stopped.clone()));
+        (Self { scratch, encrypts_scratch: false, progress, stopped }, stop)
     }
 
     pub async fn run<T: Send + 'static>(
@@ -45,10 +49,17 @@ impl Work {
         if self.stopped.load(Relaxed) { Err(io::Error::other("it was cancelled")) } else { Ok(()) }
     }
 
-    pub fn scratch_file(&self) -> Result<File> {
-        let made = fs::create_dir_all(&self.scratch);
-        made.and_then(|()| tempfile::tempfile_in(&self.scratch))
-            .map_err(|cause| self.scratch_failed(cause))
+    pub fn scratch_file(&self) -> Result<Arc<DataFile>> {
+        let create = || {
+            fs::create_dir_all(&self.scratch)?;
+            let file = tempfile::tempfile_in(&self.scratch)?;
+            if self.encrypts_scratch {
+                DataFile::encrypted(file)
+            } else {
+                Ok(DataFile::plain(file))
+            }
+        };
+        create().map_err(|cause| self.scratch_failed(cause))
     }
 
     pub fn scratch_failed(&self, cause: io::Error) -> Error {

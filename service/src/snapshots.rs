@@ -31,7 +31,8 @@ pub(crate) async fn create(
     let (memory_bytes, overlays) =
         (lineage.layout.config.memory_bytes(), launch::overlays(&vm.dir, &lineage.layout)?);
     let request = Request { name, labels, if_taken: if_taken(force), is_last: stop };
-    let prepared = Prepared::new(lineage, &store, request).await?;
+    let loaded = vm.call("capture", |vmm| vmm.lazy_memory()).await?;
+    let prepared = Prepared::new(lineage, loaded, &store, request, progress).await?;
     let order = prepared.order(overlays);
     watch.lap("prepare");
 

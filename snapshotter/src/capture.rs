@@ -1,12 +1,17 @@
 //! Takes a snapshot of a running VMM, in three steps. The VM stands still only during the second.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use futures::stream;
+use futures::{Stream, stream};
 use mvm_store::{ContentHash, Draft, IfTaken, Labels, Manifest, MapReader, MapRoot, Name};
-use mvm_store::{Progress, Published, SnapshotId, Store};
-use mvm_vmm::{CaptureOrder, Captured, Overlay};
+use mvm_store::{HostCopy, PageRun, Progress, Published, Scope, SnapshotId, Store};
+use mvm_vmm::{CaptureOrder, Captured, LazyMemory, Overlay, PageRange, PageSet};
+use mvm_wire::Fd;
+use tokio::task::spawn_blocking;
 
 use crate::layout::{MEMORY, disk_name};
 use crate::{Error, Layout, transfer};
@@ -34,40 +39,94 @@ pub struct Lineage {
     pub family: Option<ContentHash>,
 }
 
+/// A stored map that the VM's memory or one of its disks started out as.
+struct Base {
+    map: MapReader,
+    /// The pages of it that this host has loaded.
+    copy: Option<Arc<HostCopy>>,
+    /// It was found sound in the store that is being written, so the new snapshot can refer to it.
+    is_shared: bool,
+}
+
 /// A snapshot that has been found possible. Until `store` succeeds, the store has no new name.
+///
+/// A snapshot is never worse than its VM: each stored page that it refers to, and that the host has
+/// too, is read back first. One that ends the VM, or replaces another snapshot, has all of its
+/// pages read back. What is damaged is stored afresh from memory, or else the snapshot fails.
 pub struct Prepared {
     draft: Draft,
     request: Request,
     lineage: Lineage,
-    /// The new snapshot can refer to the chunks of the layout's maps.
-    is_local: bool,
-    /// The VM's latest snapshot, if that is whole in the store that is being written.
+    /// By the names that their successors have in the new snapshot.
+    bases: BTreeMap<String, Base>,
+    /// The VM's latest snapshot, if that is sound in the store that is being written.
     latest: Option<(SnapshotId, BTreeMap<String, MapReader>)>,
 }
 
 impl Prepared {
-    /// Does all that can fail without the VM's help.
-    pub async fn new(lineage: Lineage, store: &Store, request: Request) -> Result<Self, Error> {
-        let maps = lineage.layout.maps().into_iter();
-        let maps: Vec<_> =
-            maps.map(|(_, map)| MapReader::new(lineage.source.clone(), map)).collect();
-        if let Some(map) = maps.last().filter(|_| lineage.source.is_same_as(store)) {
+    /// Does all that can fail without the VM's help. `loaded` is what the VM has mapped of its bases.
+    pub async fn new(
+        lineage: Lineage,
+        loaded: Option<LazyMemory>,
+        store: &Store,
+        request: Request,
+        progress: &Progress,
+    ) -> Result<Self, Error> {
+        let bases = bases(&lineage, loaded).await?;
+        if let Some(base) = bases.values().next().filter(|_| lineage.source.is_same_as(store)) {
             // A draft would begin a new store where one that this VM needs is only away for now.
-            map.check_store().await?;
+            match base.map.check_store().await {
+                Err(error) if !error.is_damage() => return Err(error.into()),
+                _ => {}
+            }
         }
         let mut draft = store.draft(request.name.clone(), request.if_taken).await?;
-        let is_local = maps.iter().all(|map| draft.can_share(map));
-        for map in maps.iter().filter(|_| is_local) {
-            draft.adopt(map).await?;
+        draft.verify_reused();
+        let parent = lineage.parent.filter(|&id| lineage.origin != Some(id) && !request.is_last);
+        let mut prepared = Self { draft, request, lineage, bases, latest: None };
+        if let Some(id) = parent {
+            prepared.latest = prepared.sound_maps(store, id, progress).await?.map(|it| (id, it));
         }
-        let mut latest = None;
-        if request.is_last {
-            // So it takes nothing on trust, as a snapshot that builds on the latest would.
-            draft.verify_reused();
-        } else if let Some(id) = lineage.parent.filter(|&id| lineage.origin != Some(id)) {
-            latest = whole_maps(store, &mut draft, id).await.map(|maps| (id, maps));
+        if prepared.latest.is_none() {
+            prepared.check_bases(progress).await?;
         }
-        Ok(Self { draft, request, lineage, is_local, latest })
+        Ok(prepared)
+    }
+
+    /// Whether the snapshot takes the place of the VM or of another snapshot.
+    fn destroys_a_copy(&self) -> bool {
+        self.request.is_last || self.draft.replaces_a_name()
+    }
+
+    async fn check_bases(&mut self, progress: &Progress) -> Result<(), mvm_store::Error> {
+        let is_whole = self.destroys_a_copy();
+        for base in self.bases.values_mut() {
+            let scope = if is_whole { Scope::Whole } else { base.held() };
+            base.is_shared = self.draft.can_build_on(&base.map, scope, progress).await?;
+        }
+        Ok(())
+    }
+
+    /// The maps of snapshot `id`, unless it has lost its name or is damaged.
+    async fn sound_maps(
+        &mut self,
+        store: &Store,
+        id: SnapshotId,
+        progress: &Progress,
+    ) -> Result<Option<BTreeMap<String, MapReader>>, mvm_store::Error> {
+        let Ok(Some(snapshot)) = store.with_id(id).await else { return Ok(None) };
+        let is_whole = self.destroys_a_copy() || !self.lineage.source.is_same_as(store);
+        let mut maps = BTreeMap::new();
+        for (name, root) in snapshot.manifest.maps {
+            let map = MapReader::new(store.clone(), root);
+            let scope =
+                self.bases.get(&name).filter(|_| !is_whole).map_or(Scope::Whole, Base::held);
+            if !self.draft.can_build_on(&map, scope, progress).await? {
+                return Ok(None);
+            }
+            maps.insert(name, map);
+        }
+        Ok(Some(maps))
     }
 
     /// What to ask of the VMM.
@@ -96,70 +155,88 @@ impl Prepared {
     /// The disks go first, so that the memory's pages can be found among theirs.
     async fn write_maps(&mut self, captured: Captured, progress: &Progress) -> Result<Maps, Error> {
         let Captured { is_incremental, pages, stream, freed, disks, .. } = captured;
-        self.latest.take_if(|_| !is_incremental);
+        if self.latest.take_if(|_| !is_incremental).is_some() {
+            self.check_bases(progress).await?;
+        }
         let layout = self.lineage.layout.clone();
         if layout.disks.iter().filter(|(shape, _)| !shape.read_only).count() != disks.len() {
             return Err(mvm_wire::Error::Malformed("it has other disks".to_owned()).into());
         }
         progress.expect(pages.bytes());
-        self.learn(pages.len()).await?;
+        self.learn(pages.len()).await;
 
         let (mut maps, mut disks) = (Maps::new(), disks.into_iter());
         for (index, (shape, map)) in layout.disks.iter().enumerate() {
             let name = disk_name(index);
-            let base = self.base(&name, map);
+            let shared = self.shared(&name);
             let changes = if shape.read_only { None } else { disks.next() };
-            let root = match (changes, &base) {
-                (Some(changes), base) => {
-                    let runs = transfer::disk(changes, base.as_ref().map(MapReader::root));
-                    let (runs, bytes) = runs.map_err(mvm_store::Error::Source)?;
+            let root = match (changes, &shared) {
+                (Some(changes), shared) => {
+                    let base = shared.as_ref().map(MapReader::root).or(map.as_ref());
+                    let (runs, bytes) =
+                        transfer::disk(changes, base).map_err(mvm_store::Error::Source)?;
                     progress.expect(bytes);
-                    self.draft.write_map(shape.pages, base.as_ref(), runs, progress).await?
+                    self.write_map(&name, shape.pages, runs, progress).await?
                 }
-                (None, Some(base)) if self.is_local || self.latest.is_some() => base.root().clone(),
-                (None, base) => {
-                    self.draft
-                        .write_map(shape.pages, base.as_ref(), stream::empty(), progress)
-                        .await?
+                (None, Some(shared)) => shared.root().clone(),
+                (None, None) => {
+                    self.write_map(&name, shape.pages, stream::empty(), progress).await?
                 }
             };
             maps.insert(name, root);
         }
-        let base = self.base(MEMORY, &layout.memory);
-        let runs = transfer::memory(stream, (&pages, &freed), base.as_ref().map(MapReader::root));
-        let runs = runs.map_err(mvm_store::Error::Source)?;
-        let root =
-            self.draft.write_map(layout.config.pages(), base.as_ref(), runs, progress).await?;
+        let shared = self.shared(MEMORY);
+        let base = shared.as_ref().map(MapReader::root).or(layout.memory.as_ref());
+        let runs =
+            transfer::memory(stream, (&pages, &freed), base).map_err(mvm_store::Error::Source)?;
+        let root = self.write_map(MEMORY, layout.config.pages(), runs, progress).await?;
         maps.insert(MEMORY.to_owned(), root);
+
+        self.draft.leave_damaged_packs(&mut maps, progress).await?;
+        if self.request.is_last {
+            self.draft.check_maps(&maps, progress).await?;
+        }
         Ok(maps)
     }
 
-    /// The map that the changes are relative to.
-    fn base(&self, name: &str, original: &Option<MapRoot>) -> Option<MapReader> {
+    async fn write_map(
+        &mut self,
+        name: &str,
+        pages: u32,
+        changes: impl Stream<Item = io::Result<PageRun>> + Send,
+        progress: &Progress,
+    ) -> Result<MapRoot, mvm_store::Error> {
+        match (self.shared(name), self.bases.get(name)) {
+            (None, Some(Base { map, copy, .. })) => {
+                self.draft.write_map_afresh((map, copy.clone()), changes, progress).await
+            }
+            (shared, _) => self.draft.write_map(pages, shared.as_ref(), changes, progress).await,
+        }
+    }
+
+    /// The map that the changes are relative to, if the new snapshot can refer to it.
+    fn shared(&self, name: &str) -> Option<MapReader> {
         match &self.latest {
             Some((_, maps)) => maps.get(name).cloned(),
-            None => original.clone().map(|map| MapReader::new(self.lineage.source.clone(), map)),
+            None => self.bases.get(name).filter(|it| it.is_shared).map(|it| it.map.clone()),
         }
     }
 
     /// Learns what the store has already, as far as that is worth it for so many pages.
-    async fn learn(&mut self, changed_pages: u64) -> Result<(), mvm_store::Error> {
-        let Lineage { layout, origin, parent, family, .. } = &self.lineage;
+    async fn learn(&mut self, changed_pages: u64) {
+        let Lineage { origin, parent, family, .. } = self.lineage;
         if self.latest.is_none() {
-            let base = self.base(MEMORY, &layout.memory).filter(|_| self.is_local);
+            let base = self.shared(MEMORY);
             let mut learned = false;
-            if let Some(parent) = parent.filter(|&id| !self.is_local || *origin != Some(id)) {
+            if let Some(parent) = parent.filter(|&id| base.is_none() || origin != Some(id)) {
                 learned = self.draft.learn(parent, base.as_ref()).await;
             }
-            if !learned && let Some(family) = *family {
+            if !learned && let Some(family) = family {
                 self.draft.learn_latest(family).await;
             }
         }
-        for (index, (_, map)) in layout.disks.iter().enumerate() {
-            let base = self.base(&disk_name(index), map);
-            let Some(base) = base.filter(|_| self.is_local || self.latest.is_some()) else {
-                continue;
-            };
+        for index in 0..self.lineage.layout.disks.len() {
+            let Some(base) = self.shared(&disk_name(index)) else { continue };
             // Much of a guest's memory is its cache of these. Learning one reads all its leaves.
             let is_worth_it =
                 self.latest.is_none() || base.root().leaves().count() as u64 <= changed_pages;
@@ -167,21 +244,40 @@ impl Prepared {
                 self.draft.learn_map(&base).await;
             }
         }
-        Ok(())
     }
 }
 
-/// A snapshot that has lost its name or a pack is no ground to build on.
-async fn whole_maps(
-    store: &Store,
-    draft: &mut Draft,
-    id: SnapshotId,
-) -> Option<BTreeMap<String, MapReader>> {
-    let mut maps = BTreeMap::new();
-    for (name, root) in store.with_id(id).await.ok()??.manifest.maps {
-        let map = MapReader::new(store.clone(), root);
-        draft.adopt(&map).await.ok()?;
-        maps.insert(name, map);
+impl Base {
+    /// The pages that the VM has on this host. If that is unknown, it may be all.
+    fn held(&self) -> Scope<'_> {
+        self.copy.as_deref().map_or(Scope::Whole, |copy| Scope::Held { base: &self.map, copy })
     }
-    Some(maps)
+}
+
+async fn bases(
+    Lineage { layout, source, .. }: &Lineage,
+    loaded: Option<LazyMemory>,
+) -> Result<BTreeMap<String, Base>, mvm_store::Error> {
+    let disks = layout.disks.iter().enumerate().map(|(index, (_, map))| (disk_name(index), map));
+    let maps: Vec<(String, MapRoot)> = [(MEMORY.to_owned(), &layout.memory)]
+        .into_iter()
+        .chain(disks)
+        .filter_map(|(name, map)| Some((name, map.clone()?)))
+        .collect();
+    let mut regions = loaded.map(|it| it.regions).unwrap_or_default().into_iter();
+    let mut bases = BTreeMap::new();
+    for (name, root) in maps {
+        let (file, pages) = (regions.next().map(|region| region.base), root.pages());
+        let copy = spawn_blocking(move || host_copy(file?, pages)).await?;
+        let map = MapReader::new(source.clone(), root);
+        bases.insert(name, Base { map, copy, is_shared: false });
+    }
+    Ok(bases)
+}
+
+/// The file comes from the VMM, so it may be anything.
+fn host_copy(file: Fd, pages: u32) -> Option<Arc<HostCopy>> {
+    let file: File = file.into_owned().ok()?;
+    let present = PageSet::with_data_in(&file).ok().filter(|it| it.fits(pages))?;
+    Some(Arc::new(HostCopy::new(file, present.runs(u32::MAX).map(PageRange::numbers))))
 }

@@ -1,21 +1,23 @@
 //! A snapshot in the making. Nothing of it can be seen until its name is written, last of all.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::Stream;
+use futures::{Stream, stream};
 
 use crate::chunk::Coding;
 use crate::crypto::{Envelope, Secret};
 use crate::error::unless_damaged;
-use crate::id::Salt;
+use crate::id::{self, Salt};
 use crate::lease::Lease;
-use crate::map::{self, Audit, Dedup, Target};
+use crate::map::{self, Audit, Base, Dedup, PageSource, Target};
 use crate::packer::Packer;
-use crate::{
-    ContentHash, Error, Header, Manifest, MapReader, MapRoot, Name, Namespace, PageRun, Progress,
-};
-use crate::{Result, Snapshot, SnapshotId, Store, key};
+use crate::{ContentHash, Error, Header, Manifest, MapReader, MapRoot, Name, PageRun, Progress};
+use crate::{PAGE_SIZE, PageNo, Result, Snapshot, SnapshotId, Store, key};
+
+/// The name of the map from [`Draft::write_nonce`] in a manifest.
+pub const NONCE_MAP: &str = "nonce";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IfTaken {
@@ -34,16 +36,18 @@ pub struct Published {
 
 /// End it with `publish` or `discard`. One that is dropped leaves garbage, and no harm.
 pub struct Draft {
-    store: Store,
-    name: Name,
+    pub(crate) store: Store,
+    pub(crate) name: Name,
     if_taken: IfTaken,
     /// What the name held when this began.
     replaced: Option<Header>,
     packer: Packer,
-    dedup: Dedup,
+    pub(crate) dedup: Dedup,
     coding: Coding,
     salt: Salt,
     data_key: Option<(Secret, Envelope)>,
+    /// Its chunks' keys follow from the store's salt, which anyone can read.
+    is_public: bool,
 }
 
 impl Store {
@@ -73,12 +77,8 @@ impl Store {
             None => None,
         };
         let salt = self.root_to_write().await?.salt;
-        // Whoever knows a chunk's salt can test a guess at its content. That is what lets tenants
-        // share an image. They have no memory in common, so a snapshot's salt is never stored.
-        let chunk_salt = data_key.as_ref().map(|_| match self.space() {
-            Namespace::Images => Secret::derive("mvm 1 image salt", &salt.0),
-            Namespace::Snapshots => Secret::random(),
-        });
+        // Whoever knows a chunk's salt can test a guess at its content, so this one is never stored.
+        let chunk_salt = data_key.as_ref().map(|_| Secret::random());
         let lease = Lease::begin(self, Some(key::manifest(self.space(), &name))).await?;
         Ok(Draft {
             store: self.clone(),
@@ -90,6 +90,7 @@ impl Store {
             coding: Coding { compress: self.config().compress, salt: chunk_salt },
             salt,
             data_key,
+            is_public: false,
         })
     }
 
@@ -103,14 +104,32 @@ impl Store {
 }
 
 impl Draft {
-    /// For a caller that is about to give up its own copy of the pages. From now on, `write_map`
-    /// reads back each older chunk or node that would stand in for pages that it is given, and
-    /// stores those afresh if it is damaged.
+    /// For content that is no secret. If it is encrypted, its chunks' keys follow from the store's
+    /// public salt. So tenants who store the same bytes share them, and any reader of the store can
+    /// confirm a guess at them. Call it before the first map is written.
+    pub fn declare_public(&mut self) {
+        if let Some(salt) = &mut self.coding.salt {
+            *salt = Secret::derive("mvm 1 image salt", &self.salt.0);
+            self.is_public = true;
+        }
+    }
+
+    /// Whether publishing it takes the name from an earlier snapshot.
+    pub fn replaces_a_name(&self) -> bool {
+        self.replaced.is_some()
+    }
+
+    /// From now on, `write_map` reads back each older chunk or node that would stand in for pages
+    /// that it is given, and stores those afresh if it is damaged.
     ///
-    /// A base's other pages are still not read. If they lie in a chunk that was found damaged,
-    /// `write_map` fails with that damage.
+    /// A base's other pages are read only by `can_build_on`. If they lie in a chunk that was found
+    /// damaged, `write_map` fails with that damage.
     pub fn verify_reused(&mut self) {
-        self.dedup.audit.get_or_insert_with(|| Audit::new(self.store.clone()));
+        self.audit();
+    }
+
+    pub(crate) fn audit(&mut self) -> Arc<Audit> {
+        self.dedup.audit.get_or_insert_with(|| Audit::new(self.store.clone())).clone()
     }
 
     pub(crate) fn has_found_damage(&self) -> bool {
@@ -171,7 +190,7 @@ impl Draft {
     }
 
     async fn learn_one(&mut self, map: &MapReader, base: Option<&MapReader>) -> Result<bool> {
-        if !self.can_share(map) || map.root().salt != self.salt {
+        if !self.can_share(map) || map.root().salt != self.salt || self.has_found_damage() {
             return Ok(false);
         }
         self.adopt(map).await?;
@@ -211,11 +230,15 @@ impl Draft {
         changes: impl Stream<Item = io::Result<PageRun>> + Send,
         progress: &Progress,
     ) -> Result<MapRoot> {
-        let shared = base.filter(|base| self.can_share(base));
-        if let Some(base) = shared {
-            self.adopt(base).await?;
-        }
-        if self.store.space() == Namespace::Images && self.data_key.is_some() {
+        let base = match base {
+            None => Base::Zero,
+            Some(map) if self.can_share(map) => {
+                self.adopt(map).await?;
+                Base::Local(map.clone())
+            }
+            Some(map) => Base::Foreign(PageSource::new(map.clone(), None)),
+        };
+        if self.is_public {
             let learned =
                 self.dedup.learn_sealed(&self.store, &self.packer.lease, self.salt, pages).await;
             learned.unwrap_or_else(|error| {
@@ -224,10 +247,29 @@ impl Draft {
             // Nothing vouches for another tenant's packs.
             self.verify_reused();
         }
+        self.write_over(pages, base, changes, progress).await
+    }
+
+    pub(crate) async fn write_over(
+        &mut self,
+        pages: u32,
+        base: Base,
+        changes: impl Stream<Item = io::Result<PageRun>> + Send,
+        progress: &Progress,
+    ) -> Result<MapRoot> {
         let Self { store, packer, dedup, coding, salt, .. } = self;
         let target = Target { store, packer, dedup, coding: *coding, salt: *salt };
-        map::write(target, pages, base.map(|base| (base, shared.is_some())), changes, progress)
-            .await
+        map::write(target, pages, base, changes, progress).await
+    }
+
+    /// Writes a map of one random page, to go into the manifest as [`NONCE_MAP`]. An id is a public
+    /// hash of all the maps, so without one it would confirm a guess at the whole content. The
+    /// map's content hash is a secret too, which only those who open the manifest learn.
+    pub async fn write_nonce(&mut self) -> Result<MapRoot> {
+        let mut page = id::random::<32>().to_vec();
+        page.resize(PAGE_SIZE, 0);
+        let run = stream::iter([Ok(PageRun { first: PageNo(0), data: page.into() })]);
+        self.write_over(1, Base::Zero, run, &Progress::default()).await
     }
 
     /// Gives the snapshot its name, and makes it the newest of its `family`.

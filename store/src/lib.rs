@@ -33,6 +33,7 @@ mod packer;
 mod pull;
 mod read;
 mod rename;
+mod repair;
 mod retention;
 mod root;
 mod staged;
@@ -52,7 +53,7 @@ pub use cache::{CacheServers, CacheStats};
 pub use catalog::{Listing, Snapshot};
 pub use config::{AwsEnv, StoreConfig, StoreUrl};
 pub use crypto::{KeySource, Secret, generate_key};
-pub use draft::{Draft, IfTaken, Published};
+pub use draft::{Draft, IfTaken, NONCE_MAP, Published};
 pub use error::{Error, Result};
 pub use gc::{Collected, Collection};
 pub use id::{ChunkId, ContentHash, SnapshotId};
@@ -60,7 +61,8 @@ pub use labels::Labels;
 pub use lease::Hold;
 pub use manifest::{Header, Manifest};
 pub use map::{
-    LEAF_BYTES, LEAF_PAGES, LeafNo, LeafReader, MapReader, MapRoot, PAGE_SIZE, PageNo, PageRun,
+    HostCopy, LEAF_BYTES, LEAF_PAGES, LeafNo, LeafReader, MapReader, MapRoot, PAGE_SIZE, PageNo,
+    PageRun, Scope,
 };
 pub use meter::{Meter, Progress, TierStats, Traffic};
 pub use name::Name;

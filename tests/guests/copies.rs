@@ -48,7 +48,8 @@ async fn save(host: &Host, vmm: &Vmm, parent: Option<SnapshotId>) -> BTreeMap<St
         if_taken: IfTaken::Replace,
         is_last: false,
     };
-    let prepared = Prepared::new(lineage, &store, request).await.unwrap();
+    let prepared =
+        Prepared::new(lineage, None, &store, request, &Progress::default()).await.unwrap();
     let order =
         prepared.order(vec![Overlay { writable: overlay.clone(), read_only: overlay, key: None }]);
     let (captured, _capture) = vmm.capture(order).unwrap();

@@ -2,11 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read, Seek};
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::data::front;
+use crate::data::{DataFile, front};
 use crate::disk::{MAX_BYTES, too_large};
 use crate::work::Work;
 
@@ -14,19 +13,21 @@ const BUFFER: usize = 128 << 10;
 
 pub(super) trait Input: Read {
     /// Passes over `len` bytes, and returns the file and the offset at which they can be read.
-    fn keep(&mut self, len: u64) -> io::Result<(Arc<File>, u64)>;
+    fn keep(&mut self, len: u64) -> io::Result<(Arc<DataFile>, u64)>;
 }
 
 /// An uncompressed tar on the host.
 pub(super) struct InPlace<'a> {
-    reader: BufReader<Arc<File>>,
+    reader: BufReader<File>,
+    file: Arc<DataFile>,
     size: u64,
     work: &'a Work,
 }
 
 impl<'a> InPlace<'a> {
-    pub fn new(file: File, size: u64, work: &'a Work) -> Self {
-        Self { reader: BufReader::new(Arc::new(file)), size, work }
+    pub fn new(file: File, size: u64, work: &'a Work) -> io::Result<Self> {
+        let (reader, file) = (BufReader::new(file.try_clone()?), DataFile::plain(file));
+        Ok(Self { reader, file, size, work })
     }
 }
 
@@ -38,19 +39,19 @@ impl Read for InPlace<'_> {
 }
 
 impl Input for InPlace<'_> {
-    fn keep(&mut self, len: u64) -> io::Result<(Arc<File>, u64)> {
+    fn keep(&mut self, len: u64) -> io::Result<(Arc<DataFile>, u64)> {
         let start = self.reader.stream_position()?;
         if len > self.size.saturating_sub(start) {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         self.reader.seek_relative(len.cast_signed())?;
-        Ok((self.reader.get_ref().clone(), start))
+        Ok((self.file.clone(), start))
     }
 }
 
 /// An unnamed temporary file, for the data of tars that can be read only once.
 pub(crate) struct Spool {
-    file: Arc<File>,
+    file: Arc<DataFile>,
     len: u64,
     buffer: Vec<u8>,
     work: Work,
@@ -61,8 +62,8 @@ impl Spool {
         Ok(Self::in_file(work.scratch_file()?, work))
     }
 
-    pub fn in_file(file: File, work: &Work) -> Self {
-        Self { file: Arc::new(file), len: 0, buffer: vec![0; BUFFER], work: work.clone() }
+    pub fn in_file(file: Arc<DataFile>, work: &Work) -> Self {
+        Self { file, len: 0, buffer: vec![0; BUFFER], work: work.clone() }
     }
 
     pub(super) fn input(&mut self, tar: impl Read) -> impl Input {
@@ -82,7 +83,7 @@ impl<R: Read> Read for Spooling<'_, R> {
 }
 
 impl<R: Read> Input for Spooling<'_, R> {
-    fn keep(&mut self, len: u64) -> io::Result<(Arc<File>, u64)> {
+    fn keep(&mut self, len: u64) -> io::Result<(Arc<DataFile>, u64)> {
         let spool = &mut *self.spool;
         let (start, end) = (spool.len, spool.len.saturating_add(len));
         if end > MAX_BYTES {

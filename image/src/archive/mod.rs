@@ -42,7 +42,7 @@ pub(crate) fn read_file(mut file: File, work: &Work) -> io::Result<Tree> {
     let is_plain = compression::is_plain(&file)?;
     file.rewind()?;
     if is_plain {
-        apply(&mut InPlace::new(file, size, work), Role::Whole, &mut tree)?;
+        apply(&mut InPlace::new(file, size, work)?, Role::Whole, &mut tree)?;
     } else {
         work.progress.expect(size);
         unpack(decompress(work.meter(file))?, Role::Whole, &mut tree, &mut Spool::new(work)?)?;

@@ -2,7 +2,6 @@
 
 use std::io::{self, ErrorKind};
 use std::mem;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use mvm_store::{LEAF_BYTES, PAGE_SIZE, PageNo, PageRun, Progress};

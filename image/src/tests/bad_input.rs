@@ -228,7 +228,7 @@ fn packs_are_taken_back_if_the_source_fails_while_it_is_stored() {
         progress: work.progress.clone(),
     };
     let failed =
-        bench.runtime.block_on(crate::import::store(opened, "root", vec![], &work, target));
+        bench.runtime.block_on(crate::import::store(opened, "root", false, vec![], &work, target));
     assert_fails(&failed.unwrap_err(), Blame::Input, "root/z: it changed during the import");
     assert!(bench.path("store/packs").exists());
     assert!(bench.objects().is_empty());

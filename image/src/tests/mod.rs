@@ -6,6 +6,7 @@ mod credentials;
 mod layers;
 mod long;
 mod metadata;
+mod privacy;
 mod sharing;
 mod sources;
 mod support;

@@ -7,6 +7,7 @@ use futures::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use crate::id::PackId;
 use crate::pack::Location;
 use crate::read::runs;
 use crate::store::PARALLEL_READS;
@@ -17,12 +18,15 @@ pub(crate) struct Audit {
     requests: Semaphore,
     claimed: Mutex<HashSet<(Location, ChunkId)>>,
     damaged: Mutex<HashMap<Location, Error>>,
+    /// Each pack in which a chunk was ever found damaged.
+    damaged_packs: Mutex<HashSet<PackId>>,
 }
 
 impl Audit {
     pub fn new(store: Store) -> Arc<Self> {
         let requests = Semaphore::new(PARALLEL_READS);
-        Arc::new(Self { store, requests, claimed: Mutex::default(), damaged: Mutex::default() })
+        let (claimed, damaged, damaged_packs) = Default::default();
+        Arc::new(Self { store, requests, claimed, damaged, damaged_packs })
     }
 
     /// Checks those of `chunks` that no earlier call was given, in the store and not in a cache.
@@ -42,13 +46,20 @@ impl Audit {
 
     async fn check_run(&self, run: &[(Location, ChunkId)]) -> Result<()> {
         let _turn = self.requests.acquire().await;
-        for (&(at, _), chunk) in run.iter().zip(self.store.read_each(run).await?) {
+        let chunks = match self.store.read_each(run).await {
+            Err(Error::Expired { object }) => {
+                run.iter().map(|_| Err(Error::Expired { object: object.clone() })).collect()
+            }
+            other => other?,
+        };
+        for (&(at, _), chunk) in run.iter().zip(chunks) {
             if let Err(error) = chunk {
                 let mut damaged = self.damaged.lock();
                 if damaged.is_empty() {
                     tracing::warn!("pages that the store should have are stored again: {error}");
                 }
                 damaged.insert(at, error);
+                self.damaged_packs.lock().insert(at.pack);
             }
         }
         Ok(())
@@ -59,7 +70,11 @@ impl Audit {
     }
 
     pub fn found_damage(&self) -> bool {
-        !self.damaged.lock().is_empty()
+        !self.damaged_packs.lock().is_empty()
+    }
+
+    pub fn damaged_packs(&self) -> HashSet<PackId> {
+        self.damaged_packs.lock().clone()
     }
 
     /// Fails if one of `used` was found damaged.

@@ -13,7 +13,7 @@ use crate::lease::Lease;
 use crate::locations::{LeafLocations, PackUse, Part};
 use crate::pack::{self, Location};
 use crate::read::for_all;
-use crate::{ChunkId, ContentHash, Namespace, Result, Store, key};
+use crate::{ChunkId, ContentHash, Header, NONCE_MAP, Namespace, Result, Store, key};
 
 /// 14 GiB of distinct pages, which fill a hash table of 200 MiB. Later pages are still stored,
 /// but not remembered.
@@ -140,6 +140,12 @@ impl Dedup {
         }
     }
 
+    /// Forgets where pages and nodes are stored, so that the next map shares none with earlier ones.
+    pub fn forget(&mut self, space: Namespace) {
+        let (adopted, audit) = (std::mem::take(&mut self.adopted), self.audit.take());
+        *self = Self { adopted, audit, ..Self::new(space) };
+    }
+
     /// Learns the pages of `map`, but for the leaves that it has in common with `base`. The writer
     /// loads those as it needs them, so the work here grows with the difference.
     pub async fn learn(&mut self, map: &MapReader, base: Option<&MapReader>) -> Result<()> {
@@ -165,7 +171,7 @@ impl Dedup {
         Ok(())
     }
 
-    /// Learns from their packs' indexes which chunks other encrypted images have, those nearest in
+    /// Learns from their packs' indexes which chunks other public images have, those nearest in
     /// size first. A writer that comes to the same bytes has the same key, so it needs none of theirs.
     pub async fn learn_sealed(
         &mut self,
@@ -174,7 +180,8 @@ impl Dedup {
         salt: Salt,
         pages: u32,
     ) -> Result<()> {
-        let headers = images.list().await?.headers.into_iter().filter(|it| it.envelope.is_some());
+        let is_public = |it: &Header| it.envelope.is_some() && !it.maps.contains_key(NONCE_MAP);
+        let headers = images.list().await?.headers.into_iter().filter(is_public);
         let mut maps: Vec<_> = headers
             .flat_map(|it| it.maps.into_values().map(move |map| (map, it.created)))
             .collect();

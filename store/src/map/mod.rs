@@ -5,8 +5,10 @@
 
 mod assemble;
 mod audit;
+mod check;
 mod dedup;
 mod diff;
+mod host_copy;
 mod node;
 mod reader;
 mod writer;
@@ -17,13 +19,17 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::audit::Audit;
+pub use self::check::Scope;
+pub(crate) use self::check::check;
 pub(crate) use self::dedup::Dedup;
+pub use self::host_copy::HostCopy;
+pub(crate) use self::host_copy::PageSource;
 pub use self::node::MapRoot;
 pub(crate) use self::node::Tree;
 #[cfg(feature = "fuzzing")]
 pub(crate) use self::node::check_node;
 pub use self::reader::{LeafReader, MapReader};
-pub(crate) use self::writer::{Target, write};
+pub(crate) use self::writer::{Base, Target, write};
 
 pub const PAGE_SIZE: usize = 4096;
 /// A leaf is rewritten when any of its pages changes, and fetched before any of them can be. This

@@ -98,13 +98,27 @@ pub(crate) fn check_node(plain: &[u8]) -> bool {
     Leaf::parse(plain).map(follow).is_ok() | Section::parse(plain).map(|it| it.content()).is_ok()
 }
 
+/// The content hash of a section, from those of its leaves in order.
+pub(super) fn section_content(leaves: impl Iterator<Item = ContentHash>) -> ContentHash {
+    let mut hasher = blake3::Hasher::new_derive_key("mvm 1 section");
+    for leaf in leaves {
+        hasher.update(&leaf.0);
+    }
+    ContentHash(hasher.finalize().into())
+}
+
+/// The content hash of a leaf, from the index and hash of each of its pages in order.
+pub(super) fn leaf_content(pages: impl Iterator<Item = (u8, ContentHash)>) -> ContentHash {
+    let mut hasher = blake3::Hasher::new_derive_key("mvm 1 leaf");
+    for (index, hash) in pages {
+        hasher.update(&[index]).update(&hash.0);
+    }
+    ContentHash(hasher.finalize().into())
+}
+
 impl Node for Section {
     fn content(&self) -> ContentHash {
-        let mut hasher = blake3::Hasher::new_derive_key("mvm 1 section");
-        for leaf in &self.leaves {
-            hasher.update(&leaf.content.0);
-        }
-        ContentHash(hasher.finalize().into())
+        section_content(self.leaves.iter().map(|leaf| leaf.content))
     }
 
     fn is_well_formed(&self) -> bool {
@@ -114,11 +128,7 @@ impl Node for Section {
 
 impl Node for Leaf {
     fn content(&self) -> ContentHash {
-        let mut hasher = blake3::Hasher::new_derive_key("mvm 1 leaf");
-        for page in &self.pages {
-            hasher.update(&[page.index]).update(&page.hash.0);
-        }
-        ContentHash(hasher.finalize().into())
+        leaf_content(self.pages.iter().map(|page| (page.index, page.hash)))
     }
 
     fn is_well_formed(&self) -> bool {

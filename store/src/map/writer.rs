@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 use super::assemble::{Assembler, Destination, NewChunk, NewLeaf};
 use super::dedup::{ChunkCell, Dedup, Home, PageIndex, homes};
 use super::{Audit, CHUNK_PAGES, LEAF_BYTES, LeafNo, MAX_PAGES, MapReader, MapRoot};
-use super::{PAGE_SIZE, PageNo, PageRun};
+use super::{PAGE_SIZE, PageNo, PageRun, PageSource};
 use crate::chunk::Coding;
 use crate::id::Salt;
 use crate::pack::Location;
@@ -36,12 +36,12 @@ pub(crate) struct Target<'a> {
 
 /// The map that unchanged pages come from.
 #[derive(Clone)]
-enum Base {
+pub(crate) enum Base {
     Zero,
     /// In the store being written: its chunks are referred to, and never read.
     Local(MapReader),
-    /// In another store, or encrypted otherwise: its pages are copied.
-    Foreign(MapReader),
+    /// In another store, encrypted otherwise, or damaged: its pages are copied.
+    Foreign(Arc<PageSource>),
 }
 
 /// One leaf's changed pages, by their index in it.
@@ -72,22 +72,22 @@ struct Placed {
     reused: Vec<(u8, (Location, ChunkId), Bytes)>,
 }
 
-/// `base` comes with whether its chunks can be referred to.
 pub(crate) async fn write(
     Target { store, packer, dedup, coding, salt }: Target<'_>,
     pages: u32,
-    base: Option<(&MapReader, bool)>,
+    base: Base,
     changes: impl Stream<Item = io::Result<PageRun>> + Send,
     progress: &Progress,
 ) -> Result<MapRoot> {
-    if pages > MAX_PAGES || base.is_some_and(|(base, _)| base.root().pages() != pages) {
+    let (local, foreign) = match &base {
+        Base::Zero => (None, None),
+        Base::Local(map) => (Some(map), None),
+        Base::Foreign(source) => (None, Some(&source.map)),
+    };
+    if pages > MAX_PAGES || local.or(foreign).is_some_and(|base| base.root().pages() != pages) {
         return Err(Error::Invalid(format!("a map cannot have {pages} pages")));
     }
-    let (base, local, copied) = match base {
-        None => (Base::Zero, None, Vec::new()),
-        Some((map, true)) => (Base::Local(map.clone()), Some(map), Vec::new()),
-        Some((map, false)) => (Base::Foreign(map.clone()), None, map.root().leaves().collect()),
-    };
+    let copied: Vec<LeafNo> = foreign.map(|map| map.root().leaves().collect()).unwrap_or_default();
     progress.expect(copied.len() as u64 * LEAF_BYTES);
 
     let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -170,10 +170,9 @@ async fn hash(Changes { leaf, mut pages, weight }: Changes, base: Base) -> Resul
     {
         inherited = homes(&old.leaf, &old.part().await?.leaves[old.rank]);
     }
-    if let Base::Foreign(map) = &base
-        && let Some(old) = map.leaf(leaf).await?
-    {
-        for (page, bytes) in old.read(|page| !pages.contains_key(&page.index_in_leaf())).await? {
+    if let Base::Foreign(source) = &base {
+        let is_unchanged = |page: PageNo| !pages.contains_key(&page.index_in_leaf());
+        for (page, bytes) in source.read(leaf, is_unchanged).await? {
             pages.entry(page.index_in_leaf()).or_insert(bytes);
         }
     }

@@ -28,11 +28,20 @@ impl Tenants {
     }
 }
 
+/// Saves an image whose content is no secret, or else a snapshot.
+async fn save_as_usual(store: &Store, called: &str, pages: &Pages) -> Published {
+    let mut draft = store.draft(name(called), IfTaken::Replace).await.unwrap();
+    if store.space() == Namespace::Images {
+        draft.declare_public();
+    }
+    publish(draft, SIZE, None, pages).await.unwrap()
+}
+
 #[tokio::test]
 async fn tenants_share_an_images_chunks_under_one_salt_and_never_a_snapshots() {
     let (tenants, pages) = (Tenants::new(), noise(0..3000));
     let stored = async |store: Store, called: &str| {
-        let bytes = save(&store, called, SIZE, None, &pages).await.unwrap().stored_bytes;
+        let bytes = save_as_usual(&store, called, &pages).await.stored_bytes;
         assert!(is_whole(&store, called, &pages).await);
         bytes
     };
@@ -167,9 +176,9 @@ async fn each_copy_of_a_snapshot_has_its_own_working_set_through_tags_and_a_new_
 #[tokio::test]
 async fn an_image_inherits_no_damage_from_another_tenants() {
     let (tenants, pages) = (Tenants::new(), noise(0..100));
-    save(&tenants.get("a").images(), "a", SIZE, None, &pages).await.unwrap();
+    save_as_usual(&tenants.get("a").images(), "a", &pages).await;
     tenants.1.flip(&tenants.1.keys("packs/")[0], 800);
-    save(&tenants.get("b").images(), "b", SIZE, None, &pages).await.unwrap();
+    save_as_usual(&tenants.get("b").images(), "b", &pages).await;
     assert!(is_whole(&tenants.get("b").images(), "b", &pages).await);
 }
 

@@ -109,3 +109,51 @@ async fn copying_over_a_damaged_snapshot_repairs_it() {
         assert!(problems(&store, Depth::Deep).await.iter().all(|it| it.snapshots.is_empty()));
     }
 }
+
+#[tokio::test]
+async fn a_hosts_copy_repairs_a_damaged_base_only_where_it_matches_the_hashes() {
+    use std::os::unix::fs::FileExt;
+    for (target, is_right) in (0..3).flat_map(|target| [(target, true), (target, false)]) {
+        let ((store, memory), pages) = (new_store(), noise(0..400));
+        let old = save(&store, "old", SIZE, None, &pages).await.unwrap().snapshot;
+        damage(&memory, targets(&reader(&store, &old)).await[target]);
+        let file = tempfile::tempfile().unwrap();
+        for (number, bytes) in expected(&pages) {
+            let bytes = if number == 161 && !is_right { page(7) } else { bytes };
+            file.write_all_at(&bytes, PageNo(number).byte_offset()).unwrap();
+        }
+        let copy = Arc::new(HostCopy::new(file, std::iter::once(0..400)));
+
+        let (mut draft, progress) = (careful_draft(&store).await, Progress::default());
+        let base = reader(&store, &old);
+        let scope = Scope::Held { base: &base, copy: &copy };
+        assert!(!draft.can_build_on(&base, scope, &progress).await.unwrap());
+        match draft.write_map_afresh((&base, Some(copy)), stream::empty(), &progress).await {
+            Ok(root) => {
+                let read = read_all(&MapReader::new(store.clone(), root)).await.unwrap();
+                assert!(is_right && read == expected(&pages));
+            }
+            Err(error) => assert!(!is_right && error.is_damage(), "{error}"),
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_pages_that_a_vm_holds_are_those_it_has_loaded_and_those_it_has_written() {
+    let (store, memory) = new_store();
+    let base = save(&store, "base", SIZE, None, &noise(0..400)).await.unwrap().snapshot;
+    let base = reader(&store, &base);
+    let latest = save(&store, "latest", SIZE, Some(&base), &[(130, 9999)].into()).await.unwrap();
+    let latest = reader(&store, &latest.snapshot);
+    let is_sound = async |loaded: Range<u32>| {
+        let copy = HostCopy::new(tempfile::tempfile().unwrap(), std::iter::once(loaded));
+        let (mut draft, scope) =
+            (careful_draft(&store).await, Scope::Held { base: &base, copy: &copy });
+        draft.can_build_on(&latest, scope, &Progress::default()).await.unwrap()
+    };
+    // That chunk has the pages 160 to 175.
+    damage(&memory, targets(&base).await[0]);
+    assert!(is_sound(0..160).await && !is_sound(160..161).await);
+    damage(&memory, latest.part(0).await.unwrap().leaves[1].chunks[1]);
+    assert!(!is_sound(0..0).await);
+}

@@ -1,0 +1,119 @@
+//! Reads a stored map back, past all caches, before a writer builds on it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+
+use super::{Audit, HostCopy, LEAF_BYTES, LeafNo, LeafReader, MapReader, PageNo};
+use crate::pack::Location;
+use crate::store::Pace;
+use crate::{ChunkId, ContentHash, Progress, Result};
+
+/// How many leaves' chunks one task reads and hashes: up to 4 MiB, in few requests.
+const LEAVES_PER_TASK: usize = 8;
+
+/// Which pages of a map are read back.
+#[derive(Clone, Copy)]
+pub enum Scope<'a> {
+    Whole,
+    /// The pages that a VM on `base` has on this host: those in `copy`, and those that differ from
+    /// `base` because the VM wrote them. The work follows what the VM has touched, and not its size.
+    Held {
+        base: &'a MapReader,
+        copy: &'a HostCopy,
+    },
+}
+
+/// Fails with the first damage to the table, a node or a chunk that the pages in `scope` need.
+pub(crate) async fn check(
+    audit: &Arc<Audit>,
+    map: &MapReader,
+    scope: Scope<'_>,
+    progress: &Progress,
+) -> Result<()> {
+    for position in 0..map.section_count() {
+        // A new reader has no node from a cache, and holds only this section's.
+        let direct = map.with_same_table(map.store().at(Pace::Direct));
+        let (leaves, unchanged) = leaves_in_scope(&direct, position, scope).await?;
+        let is_in_scope = |page: PageNo, hash: ContentHash| match scope {
+            Scope::Whole => true,
+            Scope::Held { copy, .. } => copy.has(page) || !unchanged.covers(page, hash),
+        };
+        let weight = leaves.len() as u64 * LEAF_BYTES;
+        progress.expect(weight);
+        let (mut tasks, mut used) = (Vec::new(), Vec::new());
+        for group in leaves.chunks(LEAVES_PER_TASK) {
+            let mut chunks = Vec::new();
+            for leaf in group {
+                chunks.extend(chunks_of(leaf, &is_in_scope).await?);
+            }
+            used.extend(chunks.iter().map(|&(at, _)| at));
+            tasks.push(chunks);
+        }
+        let tasks: Vec<_> = tasks.into_iter().map(|it| tokio::spawn(audit.check(it))).collect();
+        try_join_all(tasks).await?.into_iter().collect::<Result<()>>()?;
+        audit.refuse_damaged(used.into_iter())?;
+        progress.advance(weight);
+    }
+    Ok(())
+}
+
+/// What a base has in one section, as far as it is needed to tell which pages were written.
+#[derive(Default)]
+struct BasePages {
+    /// The leaves that differ from the base's, with the base's hashes of their pages.
+    rewritten: HashMap<LeafNo, HashMap<PageNo, ContentHash>>,
+}
+
+impl BasePages {
+    /// Whether the base has this very page.
+    fn covers(&self, page: PageNo, hash: ContentHash) -> bool {
+        self.rewritten.get(&page.leaf()).is_none_or(|old| old.get(&page) == Some(&hash))
+    }
+}
+
+async fn leaves_in_scope(
+    map: &MapReader,
+    position: usize,
+    scope: Scope<'_>,
+) -> Result<(Vec<LeafReader>, BasePages)> {
+    let mut old = BasePages::default();
+    let Scope::Held { base, copy } = scope else {
+        return Ok((map.scan_section(position, |_, _| true).await?, old));
+    };
+    let (section, base_tree) = (map.root().tree.sections[position], &base.root().tree);
+    let in_base = base_tree.find_section(section.number);
+    if in_base.is_none_or(|it| base_tree.sections[it].node.content != section.node.content) {
+        let (own, others) =
+            (map.leaf_contents(section.number).await?, base.leaf_contents(section.number).await?);
+        let differing = own.into_iter().filter(|(leaf, it)| others.get(leaf) != Some(it));
+        old.rewritten.extend(differing.map(|(leaf, _)| (leaf, HashMap::new())));
+        if let Some(in_base) = in_base {
+            let is_rewritten = |leaf, _| old.rewritten.contains_key(&leaf);
+            for leaf in base.scan_section(in_base, is_rewritten).await? {
+                let hashes = leaf.pages().map(|(page, hash, _)| (page, hash));
+                old.rewritten.insert(leaf.number(), hashes.collect());
+            }
+        }
+    }
+    let is_held = |leaf| copy.has_any_of(leaf) || old.rewritten.contains_key(&leaf);
+    if !section.leaf_numbers().any(is_held) {
+        return Ok((Vec::new(), old));
+    }
+    let leaves = map.scan_section(position, |leaf, _| is_held(leaf)).await?;
+    Ok((leaves, old))
+}
+
+async fn chunks_of(
+    leaf: &LeafReader,
+    is_in_scope: &(impl Fn(PageNo, ContentHash) -> bool + Sync),
+) -> Result<Vec<(Location, ChunkId)>> {
+    let part = leaf.part().await?;
+    let (locations, node) = (&part.leaves[leaf.rank].chunks, &leaf.leaf);
+    let pages = node.pages.iter().filter(|it| is_in_scope(leaf.number().page(it.index), it.hash));
+    let mut chunks: Vec<usize> = pages.map(|page| page.chunk.into()).collect();
+    chunks.sort_unstable();
+    chunks.dedup();
+    Ok(chunks.into_iter().map(|chunk| (locations[chunk], node.chunks[chunk].id)).collect())
+}

@@ -1,0 +1,95 @@
+//! Keeps damage that the store already has out of a snapshot in the making.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use futures::{Stream, stream};
+
+use crate::map::{self, Base, HostCopy, PageSource, Scope};
+use crate::{Draft, MapReader, MapRoot, PageRun, Progress, Result};
+
+impl Draft {
+    /// Reads the pages of `map` that are in `scope` from the store itself, with the nodes above
+    /// them, and fails if any is damaged. No chunk is read twice for one draft.
+    async fn check_map(
+        &mut self,
+        map: &MapReader,
+        scope: Scope<'_>,
+        progress: &Progress,
+    ) -> Result<()> {
+        map::check(&self.audit(), map, scope, progress).await
+    }
+
+    /// Reads all pages and nodes of the maps that are to be published from the store itself, and
+    /// fails if any is damaged.
+    pub async fn check_maps(
+        &mut self,
+        maps: &BTreeMap<String, MapRoot>,
+        progress: &Progress,
+    ) -> Result<()> {
+        for root in maps.values() {
+            let map = MapReader::new(self.store.clone(), root.clone());
+            self.check_map(&map, Scope::Whole, progress).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether this snapshot can refer to `map`: it is in this store, and its pages in `scope` are
+    /// sound there. If so, it is adopted. If not, give it to `write_map_afresh`.
+    pub async fn can_build_on(
+        &mut self,
+        map: &MapReader,
+        scope: Scope<'_>,
+        progress: &Progress,
+    ) -> Result<bool> {
+        if !self.can_share(map) {
+            return Ok(false);
+        }
+        let checked = match self.adopt(map).await {
+            Ok(()) => self.check_map(map, scope, progress).await,
+            failed => failed,
+        };
+        match checked {
+            Err(error) if error.is_damage() => {
+                tracing::warn!("{} will not refer to a damaged map: {error}", self.name);
+                Ok(false)
+            }
+            other => other.map(|()| true),
+        }
+    }
+
+    /// Like `write_map`, but the pages of `base` are copied and never referred to. They come from
+    /// `copy` where that has them. It fails if a page is needed that is neither there nor sound in
+    /// its store.
+    pub async fn write_map_afresh(
+        &mut self,
+        (base, copy): (&MapReader, Option<Arc<HostCopy>>),
+        changes: impl Stream<Item = io::Result<PageRun>> + Send,
+        progress: &Progress,
+    ) -> Result<MapRoot> {
+        let source = Base::Foreign(PageSource::new(base.clone(), copy));
+        self.write_over(base.root().pages(), source, changes, progress).await
+    }
+
+    /// Copies each of `maps` that uses a pack in which this draft has found damage. Such a map is
+    /// sound, but it would keep the pack from being collected, and `verify` would name it.
+    pub async fn leave_damaged_packs(
+        &mut self,
+        maps: &mut BTreeMap<String, MapRoot>,
+        progress: &Progress,
+    ) -> Result<()> {
+        let damaged = self.audit().damaged_packs();
+        if damaged.is_empty() {
+            return Ok(());
+        }
+        self.dedup.forget(self.store.space());
+        for root in maps.values_mut() {
+            let map = MapReader::new(self.store.clone(), root.clone());
+            if map.pack_use().await?.0.keys().any(|pack| damaged.contains(pack)) {
+                *root = self.write_map_afresh((&map, None), stream::empty(), progress).await?;
+            }
+        }
+        Ok(())
+    }
+}
