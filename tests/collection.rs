@@ -165,7 +165,7 @@ fn tags_and_pruning_go_by_label_count_and_age() {
 
     host.exits(2, "snapshot prune --keep 1");
     assert_eq!(host.json("snapshot prune --filter app=web --older-than 1h")["kept"], 3);
-    assert_eq!(host.json("snapshot prune --filter app=web --dry-run")["kept"], 0);
+    assert_eq!(host.json("snapshot prune --filter app=web --keep 0 --dry-run")["kept"], 0);
     assert_has(
         &host.ok("snapshot prune --filter app=web --keep 1 --older-than 1ms"),
         "Removed: 2, kept: 1",

@@ -149,7 +149,7 @@ fn a_wrong_or_missing_key_and_a_forged_manifest_have_their_own_errors_and_change
             "export s file",
             "copy s --to new",
             "create source s --force",
-            "prune --filter a=b",
+            "prune --filter a=b --keep 0",
             "diff s s",
         ] {
             assert_has(&host.fails(&format!("snapshot {command} --key {flag}")), expected);

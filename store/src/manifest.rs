@@ -64,7 +64,7 @@ struct Head {
     writer: [u8; 16],
     created_ns: u64,
     parent: Option<SnapshotId>,
-    labels: Labels,
+    labels: BTreeMap<String, String>,
     maps: BTreeMap<String, Outline>,
     envelope: Option<Envelope>,
 }
@@ -116,7 +116,7 @@ impl Manifest {
             writer: id::random(),
             created_ns: since_epoch.as_nanos().try_into().unwrap_or(u64::MAX),
             parent: self.parent,
-            labels: self.labels.clone(),
+            labels: self.labels.to_stored(),
             maps: self.maps.iter().map(|(name, map)| (name.clone(), outline(map))).collect(),
             envelope: data_key.map(|(_, envelope)| envelope.clone()),
         };
@@ -167,6 +167,7 @@ impl Header {
         }
         let (Head { id, created_ns, parent, labels, maps, envelope, .. }, body) =
             postcard::take_from_bytes(rest)?;
+        let labels = Labels::from_stored(labels).map_err(|it| Flaw::new(it.to_string()))?;
         let created = UNIX_EPOCH + Duration::from_nanos(created_ns);
         let [head, body] =
             [&content[..content.len() - body.len()], body].map(|it| bytes.slice_ref(it));

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use crate::crypto::Unwrapped;
 use crate::read::for_all;
 use crate::{
-    Draft, Error, Header, IfTaken, Labels, Manifest, MapReader, Name, Result, Snapshot, Store,
+    Draft, Error, Header, IfTaken, Labels, Manifest, MapReader, Name, Progress, Result, Snapshot,
+    Store,
 };
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -22,17 +23,25 @@ pub struct Rekeyed {
 }
 
 impl Store {
-    /// Gives a snapshot a second name, with its labels and `labels`.
+    /// Gives a snapshot a second name, with its labels and `labels`. Before it takes the name from
+    /// another snapshot, which may be the last sound one, it reads all of this one.
     pub async fn tag(
         &self,
-        Snapshot { mut manifest, .. }: Snapshot,
+        Snapshot { name: original, mut manifest }: Snapshot,
         name: Name,
         labels: Labels,
         if_taken: IfTaken,
     ) -> Result<Snapshot> {
+        let is_new_name = name != original;
+        if is_new_name {
+            manifest.labels = manifest.labels.inherit();
+        }
         manifest.labels = manifest.labels.with(labels)?;
         let mut draft = self.draft(name, if_taken).await?;
         self.adopt_all(&mut draft, &manifest).await?;
+        if is_new_name && draft.replaces_a_name() {
+            draft.check_maps(&manifest.maps, &Progress::default()).await?;
+        }
         Ok(draft.publish(manifest, None).await?.snapshot)
     }
 

@@ -1,15 +1,18 @@
 //! Removes snapshots by label, age and count.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::read::for_all;
-use crate::{Error, Header, Result, Store};
+use crate::verify::PageChecker;
+use crate::{Error, Header, Progress, Result, Store};
 
+/// At least one of `keep` and `older_than` must be given.
 pub struct Retention {
-    /// A snapshot must have all of these labels.
+    /// A snapshot must have all of these labels, and a tag must have been given one of them itself.
     pub filters: Vec<(String, String)>,
     /// So many of the newest that have them stay, whatever their age.
-    pub keep: usize,
+    pub keep: Option<usize>,
     /// Those that are younger stay too.
     pub older_than: Option<Duration>,
     pub dry_run: bool,
@@ -22,27 +25,24 @@ impl Store {
         if rule.filters.is_empty() {
             return Err(Error::Invalid("give a label to prune by".to_owned()));
         }
-        let mut headers = self.list().await?.headers;
-        headers.retain(|header| header.labels.has_all(&rule.filters));
-        let if_own = |header: Header| async move {
-            match self.open(&header).await {
-                Err(error) if error.is_locked() || error.is_damage() => Ok(Err(error)),
-                other => other.map(|_| Ok(header)),
-            }
-        };
-        let (own, others): (Vec<_>, Vec<_>) =
-            for_all(headers, if_own).await?.into_iter().partition(Result::is_ok);
-        // If none is this caller's, its key is most likely wrong.
-        if let Some(Err(error)) = others.into_iter().next().filter(|_| own.is_empty()) {
-            return Err(error);
+        if rule.keep.is_none() && rule.older_than.is_none() {
+            let hint = "give --keep or --older-than (in the API, keep or older_than_ms); \
+                        --keep 0 removes every match";
+            return Err(Error::Invalid(hint.to_owned()));
         }
-        let mut doomed: Vec<Header> = own.into_iter().flatten().collect();
-        doomed.sort_by_key(|header| (header.created, header.name.clone()));
+        let mut doomed = self.own_matches(&rule.filters).await?;
         let count = doomed.len();
-        doomed.truncate(count.saturating_sub(rule.keep));
-        doomed.retain(|it| {
-            rule.older_than.is_none_or(|age| it.created.elapsed().is_ok_and(|own| own > age))
-        });
+        spare_unmarked_tags(&mut doomed);
+        doomed.sort_by_key(|header| (header.created, header.name.clone()));
+        let is_old = |header: &Header| {
+            rule.older_than.is_none_or(|age| header.created.elapsed().is_ok_and(|own| own > age))
+        };
+        let keep = rule.keep.unwrap_or(0);
+        let first_kept = doomed.partition_point(is_old).min(doomed.len().saturating_sub(keep));
+        let kept = doomed.split_off(first_kept);
+        if !doomed.is_empty() {
+            self.check_survivors(&kept[kept.len().saturating_sub(keep.max(1))..]).await?;
+        }
 
         let mut removed = Vec::new();
         for header in doomed {
@@ -56,4 +56,58 @@ impl Store {
         let kept = count - removed.len();
         Ok((removed, kept))
     }
+
+    async fn own_matches(&self, filters: &[(String, String)]) -> Result<Vec<Header>> {
+        let mut headers = self.list().await?.headers;
+        headers.retain(|header| header.labels.selects_for_pruning(filters));
+        let if_own = |header: Header| async move {
+            match self.open(&header).await {
+                Err(error) if error.is_locked() || error.is_damage() => Ok(Err(error)),
+                other => other.map(|_| Ok(header)),
+            }
+        };
+        let (own, others): (Vec<_>, Vec<_>) =
+            for_all(headers, if_own).await?.into_iter().partition(Result::is_ok);
+        // If none is this caller's, its key is most likely wrong.
+        if let Some(Err(error)) = others.into_iter().next().filter(|_| own.is_empty()) {
+            return Err(error);
+        }
+        Ok(own.into_iter().flatten().collect())
+    }
+
+    /// Reads all of the snapshots that make the older ones dispensable. If one is damaged, an older
+    /// one may be the last that can be restored.
+    async fn check_survivors(&self, survivors: &[Header]) -> Result<()> {
+        let mut checker = PageChecker::new(self);
+        for header in survivors {
+            for root in self.open(header).await?.manifest.maps.into_values() {
+                match checker.check(root, &Progress::default()).await {
+                    Err(error) if error.is_damage() => {
+                        return Err(damaged_survivor(header, &error));
+                    }
+                    other => other?,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn damaged_survivor(header: &Header, cause: &Error) -> Error {
+    let (object, name) = (format!("the snapshot {}", header.name), &header.name);
+    let flaw = crate::error::Flaw::new(format!(
+        "{cause}; nothing was pruned, since it would be kept in place of older ones; \
+         remove it with `mvm snapshot rm {name}`"
+    ));
+    Error::Damaged { object, flaw }
+}
+
+/// A tag that an earlier release made does not say that it is one. It has its original's id and
+/// time, so where two such names match, either may be the tag, and both stay.
+fn spare_unmarked_tags(headers: &mut Vec<Header>) {
+    let mut names = HashMap::<_, usize>::new();
+    for header in headers.iter().filter(|header| !header.labels.is_of_a_tag()) {
+        *names.entry((header.id, header.created)).or_default() += 1;
+    }
+    headers.retain(|it| it.labels.is_of_a_tag() || names[&(it.id, it.created)] == 1);
 }

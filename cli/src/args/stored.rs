@@ -110,15 +110,16 @@ pub enum Snapshot {
         force: bool,
     },
     /// Remove the snapshots that have a label, but for the newest or the young ones
+    #[command(group(ArgGroup::new("policy").required(true).multiple(true)))]
     Prune {
-        /// Only those with this label; may be repeated
+        /// Only those with this label, and no tag that merely inherited it; may be repeated
         #[arg(long = "filter", value_name = "K=V", value_parser = parse_pair, required = true)]
         filters: Vec<(String, String)>,
         /// Keep so many of the newest, whatever their age
-        #[arg(long, value_name = "N", default_value_t = 0)]
-        keep: usize,
+        #[arg(long, value_name = "N", group = "policy")]
+        keep: Option<usize>,
         /// Keep those that are younger
-        #[arg(long, value_name = "TIME", value_parser = parse_span)]
+        #[arg(long, value_name = "TIME", value_parser = parse_span, group = "policy")]
         older_than: Option<Duration>,
         /// Only say what would be removed
         #[arg(long)]

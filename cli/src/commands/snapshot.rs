@@ -78,7 +78,9 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
                 PruneSnapshots { filters, keep, older_than_ms: older_than.map(millis), dry_run };
             let done: SnapshotsPruned = client.post("/store/prune", &request).await?;
             if done.removed.len() + done.kept == 0 {
-                output::warn("no snapshot in this store has those labels");
+                output::warn(
+                    "no snapshot in this store has those labels, but for tags that inherited them",
+                );
             }
             out.show(&done, pruned)?;
         }

@@ -42,8 +42,8 @@ pub struct StoreCollected {
 pub struct PruneSnapshots {
     /// Pairs of a label and its value.
     pub filters: Vec<(String, String)>,
-    #[serde(default)]
-    pub keep: usize,
+    /// Keeps so many of the newest. Give this or `older_than_ms`, or both.
+    pub keep: Option<usize>,
     pub older_than_ms: Option<u64>,
     #[serde(default)]
     pub dry_run: bool,
