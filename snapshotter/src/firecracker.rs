@@ -19,6 +19,8 @@ use mvm_vmm::{PageRange, PageSet};
 use mvm_wire::units::size;
 use tokio::task::spawn_blocking;
 
+use crate::firecracker_state::memory_mib;
+
 pub(crate) const MEMORY: &str = "firecracker-memory";
 /// That of 32 vCPUs has a twentieth of this.
 const MAX_STATE: u64 = 10 << 20;
@@ -68,6 +70,13 @@ pub async fn import(
             size(other)
         )));
     }
+    // Memory that was plugged in later lies after that, so the file may be longer.
+    if let Some(whole) = memory_mib(&payload).filter(|&mib| bytes >> 20 < mib) {
+        return Err(Error::Invalid(format!(
+            "{path} has {} MiB, and the state's guest {whole} MiB; it is cut off, or another VM's",
+            bytes >> 20
+        )));
+    }
     let warning = match (&base, data.len() == u64::from(pages)) {
         (None, false) => Some("has holes, which are taken for zeroes; a diff needs --parent"),
         (Some(_), true) => Some(
@@ -78,6 +87,7 @@ pub async fn import(
 
     let family = ContentHash::of(format!("{MEMORY} {pages}").as_bytes());
     let mut draft = store.draft(name, if_taken).await?;
+    draft.verify_reused();
     if base.is_none() {
         draft.learn_latest(family).await;
     }
@@ -85,15 +95,25 @@ pub async fn import(
     let (file, ranges) = (Arc::new(file), Vec::from_iter(data.runs(LEAF_PAGES)));
     let runs =
         stream::iter(ranges).map(|range| read_run(file.clone(), range)).buffered(PARALLEL_READS);
-    let root = match draft.write_map(pages, base.as_ref(), runs, progress).await {
-        Ok(root) => root,
+    let written = async {
+        let root = draft.write_map(pages, base.as_ref(), runs, progress).await?;
+        let mut maps = BTreeMap::from([(MEMORY.to_owned(), root)]);
+        draft.leave_damaged_packs(&mut maps, progress).await?;
+        // So far, what it has from a parent is unread.
+        if base.is_some() && draft.replaces_a_name() {
+            draft.check_maps(&maps, progress).await?;
+        }
+        Ok(maps)
+    };
+    let maps = match written.await {
+        Ok(maps) => maps,
         Err(error) => return Err(draft.discard(error).await),
     };
     let manifest = Manifest {
         created: SystemTime::now(),
         parent: parent.map(|it| it.manifest.id()),
         labels: Labels::default(),
-        maps: BTreeMap::from([(MEMORY.to_owned(), root)]),
+        maps,
         payload: payload.into(),
     };
     let mut published = draft.publish(manifest, Some(family)).await?;

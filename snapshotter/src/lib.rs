@@ -8,6 +8,7 @@ mod capture;
 mod compat;
 mod error;
 pub mod firecracker;
+mod firecracker_state;
 mod layout;
 mod record;
 mod restore;
