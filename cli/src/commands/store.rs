@@ -44,6 +44,19 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
             if !done.collected.store_exists {
                 output::warn(EMPTY);
             }
+            if done.collected.noncurrent_bytes > 0 {
+                output::warn(
+                    "the bucket is versioned, so no space is freed until a lifecycle rule expires \
+                     its noncurrent versions",
+                );
+            }
+            let waiting = done.collected.expired_bytes + done.collected.waiting_bytes;
+            if done.collected.store_was_full && waiting > 0 {
+                output::warn(format!(
+                    "the store was full, and {} is in its grace period; --grace 0 frees that now",
+                    size(waiting)
+                ));
+            }
             if let Some(first) = done.collected.alarms.first() {
                 output::complain(&format!(
                     "deletion has stopped, since a host has read {}, such as {first}\n\
@@ -99,6 +112,7 @@ fn collected(StoreCollected { dry_run, collected: it, .. }: &StoreCollected) -> 
         ("Dry run", dry_run.then(|| "nothing was changed, and this is what would be".to_owned())),
         ("Deleted", objects(it.deleted_objects, it.deleted_bytes)),
         ("Expired", objects(it.expired_objects, it.expired_bytes)),
+        ("Kept as old versions", (it.noncurrent_bytes > 0).then(|| size(it.noncurrent_bytes))),
         ("Still in grace", Some(size(it.waiting_bytes))),
         (
             "Compacted",

@@ -9,7 +9,7 @@ use super::Shared;
 use super::body::Body;
 use super::extract::Caller;
 use super::reply::{self, Long};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::snapshots;
 use crate::types::{self, CacheInfo, ChangeKey, CollectStore, PruneSnapshots, SaltRotated};
 use crate::types::{SnapshotsPruned, StoreCollected, StoreStats, VerifyStore};
@@ -45,9 +45,16 @@ pub(super) async fn collect(
 ) -> Long<StoreCollected> {
     reply::with_progress(&headers, async move |progress| {
         let (started, grace) = (Instant::now(), grace_ms.map_or(GRACE, Duration::from_millis));
+        // A collection that is cut off leaves a notice that holds writers up until it runs out. So
+        // the service waits for it, and tells it to stop when the time for a drain is over.
+        let _writing = host.writes.read().await;
+        let is_overdue = || host.is_draining() && host.begin_drain() <= tokio::time::Instant::now();
         host.pager.release().await;
-        let collected =
-            caller.store.collect(Collection { grace, dry_run, clear_alarms }, &progress).await?;
+        let how = Collection { grace, dry_run, clear_alarms };
+        let collected = caller.store.collect_until(how, &is_overdue, &progress).await?;
+        if collected.interrupted {
+            return Err(Error::ShuttingDown);
+        }
         host.metrics.note_alarms(&caller.store, collected.alarms.len());
         Ok(StoreCollected { dry_run, collected, total_ms: types::millis(started.elapsed()) })
     })

@@ -25,10 +25,12 @@ pub(super) async fn compact(
     store: &Store,
     census: &Census,
     packs: &[(PackId, u64)],
+    is_told_to_stop: &(dyn Fn() -> bool + Sync),
     progress: &Progress,
 ) -> Result<(HashSet<PackId>, u64)> {
     let mut packer = Packer::new(store.clone(), Lease::begin(store, None).await?);
-    let moves = match copy_live(store, census, packs, &mut packer, progress).await {
+    let moves = match copy_live(store, census, packs, &mut packer, is_told_to_stop, progress).await
+    {
         Ok(moves) => moves,
         Err(error) => {
             packer.take_back().await;
@@ -55,11 +57,15 @@ async fn copy_live(
     census: &Census,
     packs: &[(PackId, u64)],
     packer: &mut Packer,
+    is_told_to_stop: &(dyn Fn() -> bool + Sync),
     progress: &Progress,
 ) -> Result<Moves> {
     let mut moves = Moves::new();
     progress.expect(packs.iter().map(|&(_, size)| size).sum());
     for &(id, size) in packs {
+        if is_told_to_stop() {
+            break;
+        }
         // A damaged pack stays, for `verify` to report.
         let chunks = unless_damaged(store.read_pack(id).await)?.unwrap_or_default();
         for (at, chunk) in chunks.into_iter().filter(|&(at, _)| census.uses(at)) {

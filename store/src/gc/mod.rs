@@ -2,29 +2,29 @@
 //!
 //! Nothing is removed on one look. What a first census finds dead is put on notice, and is removed
 //! only if a second, taken after that, agrees. Even then it is only moved aside, for a grace period.
+//!
+//! Removing comes before compacting, and needs no free block, so it works on a full disk.
 
 mod census;
 mod compact;
 mod inventory;
+mod sweep;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::census::Census;
 pub(crate) use self::inventory::{Inventory, alarms};
+use self::sweep::{Collector, Removal, Step};
 use crate::error::optional;
-use crate::id::PackId;
-use crate::lease::{Lease, Notice};
+use crate::id::{self, LeaseId, PackId};
+use crate::lease::Lease;
 use crate::read::for_all;
-use crate::{Progress, Result, Store, key};
-
-/// Keeps a notice, which writers read, at a few MiB.
-const MAX_NOTICE: usize = 50_000;
-/// The alarms are looked at before each so many removals.
-const BATCH: usize = 256;
+use crate::{Error, Progress, Result, Store, key};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Collection {
@@ -40,7 +40,12 @@ pub struct Collected {
     /// False if nothing was ever written there, or it is not mounted.
     pub store_exists: bool,
     pub deleted_objects: usize,
+    /// The space that was freed, which in a versioned bucket is none.
     pub deleted_bytes: u64,
+    /// What a versioned bucket goes on holding of the objects that were deleted or expired, until a
+    /// lifecycle rule removes their noncurrent versions.
+    #[serde(default)]
+    pub noncurrent_bytes: u64,
     pub expired_objects: usize,
     pub expired_bytes: u64,
     /// What had expired before, and is still in its grace period.
@@ -53,31 +58,42 @@ pub struct Collected {
     pub leases: usize,
     /// Expired objects that were read. While there are any, nothing is removed.
     pub alarms: Vec<String>,
-}
-
-struct Removal {
-    key: String,
-    size: u64,
-    step: Step,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Step {
-    Delete,
-    Expire,
-    DeleteExpired,
+    /// The store refused a write for lack of space, so some packs may be left uncompacted.
+    #[serde(default)]
+    pub store_was_full: bool,
+    /// It was told to stop before it had done all.
+    #[serde(skip)]
+    pub interrupted: bool,
 }
 
 impl Store {
     /// Needs no key. It can be stopped at any point, and the next one goes on from there.
     pub async fn collect(&self, how: Collection, progress: &Progress) -> Result<Collected> {
+        self.collect_until(how, &|| false, progress).await
+    }
+
+    /// Like `collect`, but once `is_told_to_stop` it ends after the step that is under way. Unlike
+    /// a collection that is cut off, it then leaves no notice for writers to wait out.
+    pub async fn collect_until(
+        &self,
+        how: Collection,
+        is_told_to_stop: &(dyn Fn() -> bool + Sync),
+        progress: &Progress,
+    ) -> Result<Collected> {
         let mut report =
             Collected { store_exists: self.root().await?.is_some(), ..Collected::default() };
         if !report.store_exists {
             return Ok(report);
         }
+        let now = match self.now().await {
+            Err(error) if error.is_full() => {
+                report.store_was_full = true;
+                self.now_without_space().await?
+            }
+            other => other?,
+        };
         // A writer's lease comes before its objects, so the census sees that of each that is listed.
-        let (now, inventory) = (self.now().await?, Inventory::take(self).await?);
+        let inventory = Inventory::take(self).await?;
         let (census, alarms) = (Census::take(self, now).await?, alarms(self).await?);
         report.leases = census.leases.live.len();
 
@@ -85,36 +101,27 @@ impl Store {
         let needed: BTreeSet<String> =
             inventory.expired.keys().filter(is_needed).cloned().collect();
         report.revived_objects = needed.len();
-        if !how.dry_run {
-            self.revive(&needed).await?;
-        }
-        if !how.clear_alarms && !alarms.is_empty() {
+        let may_remove = how.clear_alarms || alarms.is_empty();
+        // Bringing back takes a lease. If there is no room for one, it waits until some is made.
+        let revived = if how.dry_run { Ok(()) } else { self.revive(&needed).await };
+        let revives_later = match revived {
+            Err(error) if error.is_full() && may_remove => true,
+            other => other.map(|()| false)?,
+        };
+        if !may_remove {
             return Ok(Collected { alarms, ..report });
         }
 
-        let mut removals = plan(&inventory, &census, &needed, (how.grace, now), &mut report);
-        let mut sparse: Vec<(PackId, u64)> = inventory.packs().collect();
-        sparse.retain(|&(pack, size)| {
-            census.live_bytes(pack).is_some_and(|live| live < size / 2)
-                && !census.is_leased(&key::pack(pack))
-        });
+        let removals = plan(&inventory, &census, &needed, (how.grace, now), &mut report);
+        let sparse = sparse_packs(&inventory, &census);
+        let mut collector = Collector { store: self, now, report, progress, is_told_to_stop };
         if how.dry_run {
-            report.rewritten_bytes = sparse.iter().filter_map(|it| census.live_bytes(it.0)).sum();
-        } else if !sparse.is_empty() {
-            let (emptied, written) = compact::compact(self, &census, &sparse, progress).await?;
-            sparse.retain(|(pack, _)| emptied.contains(pack));
-            report.rewritten_bytes = written;
-        }
-        report.compacted_packs = sparse.len();
-        let step = first_step(how.grace);
-        removals.extend(sparse.into_iter().map(|(id, size)| Removal {
-            key: key::pack(id),
-            size,
-            step,
-        }));
-        if how.dry_run {
-            removals.iter().for_each(|removal| report.count(removal));
-            return Ok(report);
+            let live = sparse.iter().filter_map(|&(pack, _)| census.live_bytes(pack));
+            collector.report.rewritten_bytes = live.sum();
+            collector.report.compacted_packs = sparse.len();
+            let all = removals.into_iter().chain(removals_of(&sparse, how.grace));
+            all.for_each(|removal| collector.count(&removal));
+            return Ok(collector.report);
         }
 
         let mut litter = inventory::litter(self, &census.reached, now).await?;
@@ -122,17 +129,28 @@ impl Store {
         litter.extend(
             census.leases.lapsed.iter().cloned().chain(alarms.iter().map(|it| key::alarm(it))),
         );
-        drop(census);
+        // A census is large, and removing takes another.
+        let census = Some(census).filter(|_| !sparse.is_empty());
         for_all(litter, |key| async move { self.backend().delete(&key).await }).await?;
-        progress.expect(removals.iter().map(|removal| removal.size).sum());
-        for removals in removals.chunks(MAX_NOTICE) {
-            let notice =
-                Notice::give(self, removals.iter().map(|it| it.key.clone()).collect()).await?;
-            let swept = self.sweep(&notice, removals, now, &mut report, progress).await;
-            notice.withdraw().await;
-            swept?;
+        collector.remove_all(&removals).await?;
+        if revives_later {
+            self.revive(&needed).await?;
         }
-        Ok(report)
+        if let Some(census) = census {
+            collector.compact_all(&census, &sparse, how.grace).await?;
+        }
+        Ok(collector.report)
+    }
+
+    /// Like `now`, from the time of an empty file.
+    async fn now_without_space(&self) -> Result<SystemTime> {
+        let file = format!(".tmp{}", LeaseId(id::random()));
+        let key = format!("{}/{file}", key::STAGING);
+        self.backend().write(&key, Bytes::new()).await?;
+        let listed = self.backend().list(key::STAGING, &file).await;
+        self.backend().delete(&key).await?;
+        let missing = || Error::Missing { object: self.object(&key) };
+        listed?.first().map(|entry| entry.modified).ok_or_else(missing)
     }
 
     async fn revive(&self, keys: &BTreeSet<String>) -> Result<()> {
@@ -154,43 +172,59 @@ impl Store {
         lease.release().await;
         Ok(())
     }
+}
 
-    async fn sweep(
-        &self,
-        notice: &Notice,
-        removals: &[Removal],
-        now: SystemTime,
-        report: &mut Collected,
-        progress: &Progress,
+impl Collector<'_> {
+    /// Compacts all of `sparse` at once if there is room, and otherwise a few packs at a time, each
+    /// in the space that the last have left.
+    async fn compact_all(
+        &mut self,
+        census: &Census,
+        mut sparse: &[(PackId, u64)],
+        grace: Duration,
     ) -> Result<()> {
-        let census = Census::take(self, now).await?;
-        let (spared, dead): (Vec<_>, Vec<_>) =
-            removals.iter().partition(|it| census.needs(&it.key));
-        progress.advance(spared.iter().map(|removal| removal.size).sum());
-        // A working set's index goes before its packs, which `plan` has seen to.
-        let (extras, data) = dead.split_at(dead.partition_point(|it| !key::is_map_data(&it.key)));
-        for batch in extras.chunks(BATCH).chain(data.chunks(BATCH)).collect::<Vec<_>>() {
-            report.alarms = alarms(self).await?;
-            if !report.alarms.is_empty() {
-                break;
+        let mut at_once = sparse.len();
+        // With a grace period the old packs stay, so compacting would only take more space.
+        let is_futile = |report: &Collected| report.store_was_full && !grace.is_zero();
+        while at_once > 0 && !sparse.is_empty() && !is_futile(&self.report) && !self.must_stop() {
+            let (packs, rest) = sparse.split_at(at_once.min(sparse.len()));
+            match compact::compact(self.store, census, packs, self.is_told_to_stop, self.progress)
+                .await
+            {
+                Ok((emptied, written)) => {
+                    let mut packs = packs.to_vec();
+                    packs.retain(|(pack, _)| emptied.contains(pack));
+                    self.report.compacted_packs += packs.len();
+                    self.report.rewritten_bytes += written;
+                    self.report.interrupted |= (self.is_told_to_stop)();
+                    self.remove_all(&removals_of(&packs, grace)).await?;
+                    sparse = rest;
+                }
+                Err(error) if error.is_full() => {
+                    self.report.store_was_full = true;
+                    at_once = packs.len() / 2;
+                }
+                Err(error) => return Err(error),
             }
-            for_all(0..batch.len(), |n| notice.carry_out(self.remove_object(batch[n]))).await?;
-            batch.iter().for_each(|removal| report.count(removal));
-            progress.advance(batch.iter().map(|removal| removal.size).sum());
         }
         Ok(())
     }
+}
 
-    async fn remove_object(&self, Removal { key, step, .. }: &Removal) -> Result<()> {
-        match step {
-            Step::Delete => self.backend().delete(key).await,
-            Step::DeleteExpired => self.backend().delete(&key::expired(key)).await,
-            // Another collector may have been first.
-            Step::Expire => {
-                optional(self.backend().rename(key, &key::expired(key)).await).map(drop)
-            }
-        }
-    }
+/// The packs of which less than half is in use, with their sizes. Those with the least come first.
+fn sparse_packs(inventory: &Inventory, census: &Census) -> Vec<(PackId, u64)> {
+    let mut sparse: Vec<(PackId, u64)> = inventory.packs().collect();
+    sparse.retain(|&(pack, size)| {
+        census.live_bytes(pack).is_some_and(|live| live < size / 2)
+            && !census.is_leased(&key::pack(pack))
+    });
+    sparse.sort_by_cached_key(|&(pack, _)| census.live_bytes(pack));
+    sparse
+}
+
+fn removals_of(packs: &[(PackId, u64)], grace: Duration) -> Vec<Removal> {
+    let step = first_step(grace);
+    packs.iter().map(|&(id, size)| Removal { key: key::pack(id), size, step }).collect()
 }
 
 /// What is to become of the objects that the census has no use for. The extras come first.
@@ -224,17 +258,4 @@ fn plan(
 
 fn first_step(grace: Duration) -> Step {
     if grace.is_zero() { Step::Delete } else { Step::Expire }
-}
-
-impl Collected {
-    fn count(&mut self, removal: &Removal) {
-        let (objects, bytes) = match removal.step {
-            Step::Expire => (&mut self.expired_objects, &mut self.expired_bytes),
-            Step::Delete | Step::DeleteExpired => {
-                (&mut self.deleted_objects, &mut self.deleted_bytes)
-            }
-        };
-        *objects += 1;
-        *bytes += removal.size;
-    }
 }

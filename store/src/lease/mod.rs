@@ -13,7 +13,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-pub(crate) use self::record::{Leases, Record};
+pub(crate) use self::record::{EVERYTHING, Leases, Record};
 use self::tenure::Tenure;
 use crate::id::LeaseId;
 use crate::read::for_all;
@@ -145,7 +145,7 @@ impl Lease {
         let mut now = None;
         loop {
             let doomed = self.store.leases(key::COLLECTORS, now).await?.keys;
-            if !keys.iter().any(|key| doomed.contains(key)) {
+            if !doomed.contains(EVERYTHING) && !keys.iter().any(|key| doomed.contains(key)) {
                 return Ok(());
             }
             sleep(POLL_INTERVAL).await;

@@ -20,6 +20,11 @@ const MAGIC: &[u8; 8] = b"mvmleas1";
 const MAX_SIZE: u64 = 64 << 20;
 /// S3 gives times in whole seconds.
 const CLOCK_STEP: Duration = Duration::from_secs(1);
+/// In a collector's notice, this stands for every key. Such a notice is stored as an empty object,
+/// which a full disk still takes.
+pub(crate) const EVERYTHING: &str = "*";
+/// An empty object cannot state its lifetime, so all hosts assume this one.
+const EMPTY_NOTICE_LIFETIME: Duration = Duration::from_secs(60);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Record {
@@ -30,10 +35,14 @@ pub(crate) struct Record {
 
 impl Record {
     pub fn new(lifetime: Duration, keys: BTreeSet<String>) -> Self {
+        let lifetime = if keys.contains(EVERYTHING) { EMPTY_NOTICE_LIFETIME } else { lifetime };
         Self { lifetime_ms: lifetime.as_millis().try_into().unwrap_or(u64::MAX), keys }
     }
 
     pub fn encode(&self) -> Bytes {
+        if self.keys.contains(EVERYTHING) {
+            return Bytes::new();
+        }
         frame::wrap(MAGIC, &to_bytes(self))
     }
 
@@ -98,8 +107,12 @@ impl Store {
         let age = now.and_then(|now| now.duration_since(entry.modified).ok()).unwrap_or_default();
         let advise =
             |flaw| Flaw::new(format!("{flaw}; it is passed over once it is older than lease_time"));
-        let parse =
-            |bytes: &Bytes| Record::decode(bytes).map_err(advise).map_err(self.blame(&object));
+        let parse = |bytes: &Bytes| {
+            if bytes.is_empty() && folder == key::COLLECTORS {
+                return Ok(Record::new(EMPTY_NOTICE_LIFETIME, [EVERYTHING.to_owned()].into()));
+            }
+            Record::decode(bytes).map_err(advise).map_err(self.blame(&object))
+        };
         let Record { lifetime_ms, keys } = match self.read_parsed(&object, MAX_SIZE, parse).await {
             Ok(record) => record,
             Err(Error::Missing { .. }) => return Ok(None),

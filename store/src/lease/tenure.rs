@@ -61,14 +61,15 @@ impl Tenure {
         keys: BTreeSet<String>,
         is_unattended: bool,
     ) -> Self {
-        let lifetime = store.lease_time();
+        let first = Record::new(store.lease_time(), keys);
+        let lifetime = Duration::from_millis(first.lifetime_ms);
         let objects = Arc::new(Objects {
             id: LeaseId(id::random()),
             store: Mutex::new(store.clone()),
             spare: Mutex::default(),
             folder,
             lifetime,
-            first: Record::new(lifetime, keys).encode(),
+            first: first.encode(),
             parts: AtomicU32::new(1),
             term: Mutex::default(),
             in_doubt: AtomicU32::new(0),

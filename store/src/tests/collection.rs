@@ -268,3 +268,63 @@ async fn nothing_is_collected_while_a_manifest_or_a_table_cannot_be_read() {
         assert_eq!(memory.keys(""), before);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_writer_waits_for_an_empty_notice_until_it_is_withdrawn_or_has_run_out() {
+    for is_withdrawn in [true, false] {
+        let (store, memory) = new_store();
+        let old = save(&store, "old", SIZE, None, &noise(0..9)).await.unwrap().snapshot;
+        let (key, began) = ("collectors/0000000000000000.0", tokio::time::Instant::now());
+        memory.write(key, Bytes::new()).await.unwrap();
+        let collector = async {
+            sleep(Duration::from_secs(30)).await;
+            assert!(memory.keys("names/new").is_empty());
+            if is_withdrawn {
+                memory.delete(key).await.unwrap();
+            }
+        };
+        let tag = store.tag(old, name("new"), Labels::default(), IfTaken::Refuse);
+        tokio::join!(tag, collector).0.unwrap();
+        assert_eq!(began.elapsed() > Duration::from_secs(60), !is_withdrawn);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_collection_that_is_told_to_stop_leaves_no_notice_and_the_next_does_the_rest() {
+    for steps in 0.. {
+        let (store, memory) = new_store();
+        let parent = save(&store, "parent", SIZE, None, &noise(0..100)).await.unwrap().snapshot;
+        let zeroes = (10..100).map(|number| (number, 0)).collect();
+        save(&store, "child", SIZE, Some(&reader(&store, &parent)), &zeroes).await.unwrap();
+        remove(&store, "parent").await;
+        let asked = std::sync::atomic::AtomicU32::new(0);
+        let stop = || asked.fetch_add(1, std::sync::atomic::Ordering::Relaxed) >= steps;
+        let how = Collection { grace: Duration::ZERO, dry_run: false, clear_alarms: false };
+        let done = store.collect_until(how, &stop, &Progress::default()).await.unwrap();
+        assert!(memory.keys("collectors/").is_empty() && memory.keys("leases/").is_empty());
+        assert_eq!(collect(&store, 0).await.deleted_objects > 0, done.interrupted);
+        assert!(is_whole(&store, "child", &noise(0..10)).await);
+        if !done.interrupted {
+            return assert!(steps > 3);
+        }
+    }
+}
+
+#[tokio::test]
+async fn pruning_spares_both_names_where_either_may_be_an_earlier_releases_tag() {
+    let (store, _) = new_store();
+    let mut manifest = save(&store, "x", SIZE, None, &noise(0..1)).await.unwrap().snapshot.manifest;
+    let filters = vec![("app".to_owned(), "web".to_owned())];
+    manifest.labels = BTreeMap::from_iter(filters.clone()).try_into().unwrap();
+    for called in ["original", "tag"] {
+        let draft = store.draft(name(called), IfTaken::Refuse).await.unwrap();
+        draft.publish(manifest.clone(), None).await.unwrap();
+    }
+    let rule = Retention { filters, keep: Some(0), older_than: None, dry_run: false };
+    assert_eq!(store.prune(&rule).await.unwrap().1, 2);
+
+    let original = store.find(&name("original")).await.unwrap();
+    store.tag(original, name("tag"), Labels::default(), IfTaken::Replace).await.unwrap();
+    let (removed, _) = store.prune(&rule).await.unwrap();
+    assert_eq!(Vec::from_iter(removed.iter().map(|it| it.name.as_str())), ["original"]);
+}

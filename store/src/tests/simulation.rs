@@ -2,6 +2,7 @@
 //!
 //! Each operation on the store takes a random time, and its host may crash before or after it takes
 //! effect. It may also fail, be left out of a listing, or stop its host for longer than a lease.
+//! A collector may find no room for its notice, and then gives an empty one.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -37,6 +38,8 @@ struct World {
 struct Link {
     world: Arc<World>,
     rng: Mutex<Rng>,
+    /// Only an empty object can be written under `collectors/`.
+    lacks_room: bool,
     is_dead: Mutex<bool>,
     died: Notify,
     stopped_until: Mutex<Instant>,
@@ -97,6 +100,10 @@ impl Backend for Link {
     async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
         if self.world.leases_are_off && key.starts_with(key::LEASES) {
             return Ok(());
+        }
+        if key.starts_with(key::COLLECTORS) && !bytes.is_empty() && self.lacks_room {
+            let cause = io::ErrorKind::StorageFull.into();
+            return Err(Error::Io { action: "write", object: key.to_owned(), cause });
         }
         self.operate(key::is_transient(key), self.world.memory.write(key, bytes)).await
     }
@@ -249,6 +256,7 @@ impl World {
             let link = Arc::new(Link {
                 world: self.clone(),
                 rng: Mutex::new(rng.fork()),
+                lacks_room: rng.u32(..4) == 0,
                 is_dead,
                 died,
                 stopped_until,
@@ -271,7 +279,8 @@ impl World {
             (0..HOSTS).map(|host| self.clone().host(Rng::with_seed(seed * HOSTS + host))),
         )
         .await;
-        sleep(10 * LEASE_TIME).await;
+        // By then leases have run out, and files that were being staged count as abandoned.
+        sleep(70 * LEASE_TIME).await;
         let (store, mut losses) =
             (handle(self.memory.clone(), KeySource::None), self.losses.lock().clone());
         let how = Collection { grace: Duration::ZERO, dry_run: false, clear_alarms: true };
