@@ -17,6 +17,7 @@ mod firecracker;
 mod forks;
 mod golden;
 mod guests;
+mod integrity;
 mod lab;
 mod linux;
 mod live;
