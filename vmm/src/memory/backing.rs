@@ -106,7 +106,7 @@ impl Backing {
             mapper.register(mapping.address(), &data, base.clone())?;
         }
         let mut plain: PageSet = match &self.base {
-            Base::Stored(_) => holes,
+            Base::Stored(_) => holes.clone(),
             Base::Frozen(_) => (0..mapping.pages()).into(),
         };
 
@@ -120,10 +120,14 @@ impl Backing {
             let rest = &layer.pages - &mapped;
             // A userfaultfd puts a page in place for a third of what a write to the mapping costs.
             // And a write would have the page handler fetch what it replaces.
-            let in_plain = layer.read(&(&rest & &plain), |run, bytes| match &filler {
+            let put = |run, bytes: &[u8]| match &filler {
                 Some(filler) => uffd::copy(filler, mapping, run, bytes),
                 None => mapping.write(run, bytes),
-            });
+            };
+            // `UFFDIO_COPY` fails on a range that spans two of the kernel's mappings, and a hole
+            // is a mapping of its own. So no run may cross a hole's edge.
+            let (in_holes, in_base) = (&rest & &holes, &(&rest & &plain) - &holes);
+            let in_plain = layer.read(&in_holes, put).and_then(|()| layer.read(&in_base, put));
             let in_lazy =
                 layer.read(&(&rest - &plain), |run, bytes| mapper.fill(mapping, run, bytes));
             in_plain.and(in_lazy).context("copy what the parent wrote")?;

@@ -214,4 +214,24 @@ mod tests {
             assert_eq!(ram.guest().read_obj::<u32>(address(page)).unwrap(), page);
         }
     }
+
+    #[test]
+    fn a_fork_gets_the_short_runs_that_cross_either_edge_of_a_hole() {
+        let config = MachineConfig::new(32 << 20, 1).unwrap();
+        let (parent, child) = (Ram::new(config).unwrap(), Ram::new(config).unwrap());
+        parent.boot().unwrap();
+        let address = |page: u32| GuestAddress(u64::from(page) * 4096);
+        let write = |page: u32, value: u32| parent.guest().write_obj(value, address(page)).unwrap();
+        let fork = || {
+            let sharing = parent.settle().unwrap().share(parent.turn_to_fork()).unwrap();
+            sharing.finish().unwrap().0
+        };
+        (2000..2010).for_each(|page| write(page, 1));
+        fork();
+        [1999, 2000, 2009, 2010].into_iter().for_each(|page| write(page, 2));
+
+        child.restore(fork(), &mut LazyMapper::prepared()).unwrap();
+        let read = |page| child.guest().read_obj::<u32>(address(page)).unwrap();
+        assert_eq!([1998, 1999, 2000, 2001, 2009, 2010, 2011].map(read), [0, 2, 2, 1, 2, 2, 0]);
+    }
 }
