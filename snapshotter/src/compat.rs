@@ -6,9 +6,9 @@
 use std::collections::BTreeSet;
 
 use mvm_vmm::Register::{self, Eax, Ebx, Ecx, Edx};
-use mvm_vmm::{CpuModel, MachineConfig, MachineState};
+use mvm_vmm::{CpuModel, MachineConfig, MachineState, X87_OMISSIONS};
 
-/// The CPUID registers in which each bit promises a feature.
+/// The CPUID registers in which each bit promises a feature, but for the [`inverted_bits`].
 pub(crate) const FEATURES: &[(u32, u32, Register)] = &[
     (1, 0, Ecx),
     (1, 0, Edx),
@@ -66,21 +66,85 @@ const NAMES: &[((u32, u32, Register), u32, &str)] = &[
     ((7, 1, Eax), 5, "avx512_bf16"),
 ];
 
+/// The bits of `IA32_ARCH_CAPABILITIES`, as Linux names them. Most promise that the CPU lacks a flaw.
+const CAPABILITY_NAMES: &[(u32, &str)] = &[
+    (0, "RDCL_NO"),
+    (1, "IBRS_ALL"),
+    (2, "RSBA"),
+    (4, "SSB_NO"),
+    (5, "MDS_NO"),
+    (7, "TSX_CTRL"),
+    (8, "TAA_NO"),
+    (13, "SBDR_SSDP_NO"),
+    (14, "FBSDP_NO"),
+    (15, "PSDP_NO"),
+    (17, "FB_CLEAR"),
+    (19, "RRSBA"),
+    (20, "BHI_NO"),
+    (24, "PBRSB_NO"),
+    (26, "GDS_NO"),
+    (27, "RFDS_NO"),
+    (28, "RFDS_CLEAR"),
+    (62, "ITS_NO"),
+];
+/// RSBA and RRSBA are inverted: they are set on a CPU that has a flaw.
+const FLAWS: u64 = 1 << 2 | 1 << 19;
+/// SKIP_VMENTRY_L1DFLUSH and PSCHANGE_MC_NO concern only a guest that runs VMs, which none can.
+const FOR_HYPERVISORS: u64 = 1 << 3 | 1 << 6;
+/// FB_CLEAR and RFDS_CLEAR promise a defence. Each is given with the bits that make it needless.
+const DEFENCES: [(u64, u64); 2] = [(1 << 17, 1 << 13 | 1 << 14 | 1 << 15), (1 << 28, 1 << 27)];
+
 #[derive(Clone, Debug)]
 pub struct HostCpu {
     pub model: CpuModel,
     pub scales_tsc: bool,
+    /// What a guest that boots here reads in `IA32_ARCH_CAPABILITIES`.
+    pub arch_capabilities: u64,
 }
 
 impl HostCpu {
     /// Takes tens of milliseconds, so keep the result.
     pub fn probe() -> Result<Self, mvm_vmm::Error> {
-        Ok(Self { model: CpuModel::of_host()?, scales_tsc: CpuModel::host_scales_tsc()? })
+        Ok(Self {
+            model: CpuModel::of_host()?,
+            scales_tsc: CpuModel::host_scales_tsc()?,
+            arch_capabilities: CpuModel::host_arch_capabilities()?,
+        })
     }
 
     /// Why this host cannot run a saved machine, if it cannot.
     pub fn obstacles(&self, state: &MachineState) -> Vec<String> {
-        self.differences(&state.cpu, state.config, state.msrs_in_use())
+        let mut obstacles = self.differences(&state.cpu, state.config, state.msrs_in_use());
+        obstacles
+            .extend(state.arch_capabilities().and_then(|told| self.new_flaws(&state.cpu, told)));
+        obstacles
+    }
+
+    /// A guest chooses its defences against speculation at boot, by what `IA32_ARCH_CAPABILITIES`
+    /// has `told` it. This names the bits that do not hold here, where it would run undefended.
+    fn new_flaws(&self, guest: &CpuModel, told: u64) -> Option<String> {
+        let can_read_msr = guest.register(7, 0, Edx) & 1 << 29 != 0;
+        if !can_read_msr || guest.vendor() != self.model.vendor() {
+            return None;
+        }
+        let own = self.arch_capabilities;
+        let needless = DEFENCES.iter().filter(|&&(_, immunity)| own & immunity == immunity);
+        let ignored = needless.fold(FLAWS | FOR_HYPERVISORS, |bits, (defence, _)| bits | defence);
+        // A newer kernel or microcode reports flaws that the same CPU has always had.
+        let is_same_cpu = guest.register(1, 0, Eax) == self.model.register(1, 0, Eax);
+        let unknown_flaws = if is_same_cpu { 0 } else { own & !told & FLAWS };
+        let wrong = told & !own & !ignored | unknown_flaws;
+        let name = |bit: u32| match CAPABILITY_NAMES.iter().find(|entry| entry.0 == bit) {
+            Some((_, name)) => (*name).to_owned(),
+            None => format!("bit {bit}"),
+        };
+        let names: Vec<String> = (0..64).filter(|bit| wrong >> bit & 1 == 1).map(name).collect();
+        (wrong != 0).then(|| {
+            format!(
+                "its defences against speculation do not cover this host, whose ARCH_CAPABILITIES differ in {}",
+                names.join(", ")
+            )
+        })
     }
 
     /// What a guest relies on and this host lacks. A host may have more than the guest knows of.
@@ -126,6 +190,14 @@ impl HostCpu {
     }
 }
 
+/// The bits of a register in [`FEATURES`] that promise nothing when they are set.
+///
+/// They are not compared. A host's clear bit may only mean that its KVM does not report it, and a
+/// guest's clear bit that an earlier mvm passed that on, or masked the bit with a template.
+pub(crate) fn inverted_bits(place: (u32, u32, Register)) -> u32 {
+    if place == (7, 0, Ebx) { X87_OMISSIONS } else { 0 }
+}
+
 /// Names what `host` lacks of the bits that are `wanted` in each register.
 pub(crate) fn missing_features(
     wanted: impl Fn((u32, u32, Register)) -> u32,
@@ -133,7 +205,8 @@ pub(crate) fn missing_features(
 ) -> Vec<String> {
     let (mut named, mut unnamed) = (Vec::new(), Vec::new());
     for &place @ (leaf, subleaf, register) in FEATURES {
-        let mut missing = wanted(place) & !host.register(leaf, subleaf, register);
+        let mut missing =
+            wanted(place) & !inverted_bits(place) & !host.register(leaf, subleaf, register);
         for &(_, bit, name) in NAMES.iter().filter(|(at, ..)| *at == place) {
             if missing & 1 << bit != 0 {
                 named.push(name.to_owned());
@@ -176,7 +249,7 @@ mod tests {
 
     fn check(host: CpuModel, scales_tsc: bool, guest: &CpuModel, gib: u64, msrs: &[u32]) -> String {
         let config = MachineConfig::new(gib << 30, 1).unwrap();
-        let host = HostCpu { model: host, scales_tsc };
+        let host = HostCpu { model: host, scales_tsc, arch_capabilities: 0 };
         host.differences(guest, config, msrs.iter().copied()).join("; ")
     }
 
@@ -213,6 +286,37 @@ mod tests {
              its TSC runs at 3000000 kHz, and this host's at 2600000 with no scaling; \
              its memory lies past this host's 36 address bits"
         );
+    }
+
+    #[test]
+    fn the_bits_that_say_what_x87_omits_are_no_features() {
+        let mut omitting = model();
+        omitting.cpuid[1].registers[1] |= 1 << 6 | 1 << 13;
+        assert_eq!(check(model(), false, &omitting, 1, &[]), "");
+        assert_eq!(check(omitting, false, &model(), 1, &[]), "");
+    }
+
+    #[test]
+    fn a_host_with_a_flaw_that_the_guest_was_not_told_of_is_refused() {
+        const MDS_NO: u64 = 1 << 5;
+        const RRSBA: u64 = 1 << 19;
+        let mut same = model();
+        same.cpuid[1].registers[3] |= 1 << 29;
+        let mut other = same.clone();
+        other.cpuid.push(CpuidLeaf { leaf: 1, subleaf: None, registers: [0x50654, 0, 0, 0] });
+        let flaws = |guest: &CpuModel, told, arch_capabilities| {
+            let host = HostCpu { model: model(), scales_tsc: false, arch_capabilities };
+            let refusal = host.new_flaws(guest, told)?;
+            Some(refusal.split_once("differ in ").unwrap().1.to_owned())
+        };
+        assert_eq!(flaws(&same, MDS_NO | 1 | 1 << 40, 1).unwrap(), "MDS_NO, bit 40");
+        assert_eq!(flaws(&other, 0, RRSBA).unwrap(), "RRSBA");
+        assert_eq!(flaws(&other, 1 << 28, 0).unwrap(), "RFDS_CLEAR");
+
+        assert_eq!(flaws(&other, RRSBA | 1 << 3, MDS_NO), None, "the host is better");
+        assert_eq!(flaws(&other, 1 << 28, 1 << 27), None, "the host needs no such defence");
+        assert_eq!(flaws(&same, 0, RRSBA), None, "the CPU has not changed");
+        assert_eq!(flaws(&model(), MDS_NO, 0), None, "the guest cannot read the MSR");
     }
 
     #[test]

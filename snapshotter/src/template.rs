@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use self::CpuTemplate::{V2, V3, V4};
 use crate::Error;
-use crate::compat::{FEATURES, missing_features};
+use crate::compat::{FEATURES, inverted_bits, missing_features};
 
 /// A level of the x86-64 psABI.
 #[derive(
@@ -75,6 +75,15 @@ const HOST_MSRS: [u32; 4] = [0xcf, 0x10a, 0x345, 0xc000_0104];
 /// Of an XSAVE area with no more than SSE.
 const LEGACY_AREA: u32 = 576;
 
+const INTEL: &str = "GenuineIntel";
+const AMD: &str = "AuthenticAMD";
+/// The highest leaves that describe anything which a template keeps.
+const LAST_LEAF: u32 = 0xd;
+const LAST_EXTENDED_LEAF: u32 = 0x8000_0008;
+/// The widths of addresses. Servers of every level have them, and they reach the largest VM's RAM.
+const PHYSICAL_BITS: u32 = 40;
+const VIRTUAL_BITS: u32 = 48;
+
 impl CpuTemplate {
     pub fn apply(self, host: &CpuModel) -> Result<CpuModel, Error> {
         let missing = missing_features(|place| self.bits(REQUIRED, place), host);
@@ -84,13 +93,57 @@ impl CpuTemplate {
         let mut model = host.clone();
         for &place @ (leaf, subleaf, register) in FEATURES {
             for entry in model.cpuid.iter_mut().filter(|entry| entry.is(leaf, subleaf)) {
-                entry.registers[register as usize] &=
-                    self.bits(REQUIRED, place) | self.bits(KEPT, place);
+                let kept = self.bits(REQUIRED, place) | self.bits(KEPT, place);
+                let value = &mut entry.registers[register as usize];
+                *value = *value & kept | inverted_bits(place);
             }
         }
         model.msrs.retain(|msr| !HOST_MSRS.contains(msr));
         fit_xsave_area(&mut model);
+        self.hide_identity(&mut model);
         Ok(model)
+    }
+
+    /// Replaces what tells one kind of CPU from another. Kernels, compilers and libraries choose code
+    /// by the model and the highest leaf, and not by the feature bits alone.
+    fn hide_identity(self, model: &mut CpuModel) {
+        let signature = self.signature(&model.vendor());
+        let is_amd = model.vendor() == AMD;
+        model.cpuid.retain(|entry| match entry.leaf {
+            7 => entry.is(7, 0),
+            leaf => matches!(leaf, 0..=LAST_LEAF | 0x4000_0000..=LAST_EXTENDED_LEAF),
+        });
+        for entry in &mut model.cpuid {
+            let eax = &mut entry.registers[Eax as usize];
+            match entry.leaf {
+                0 => *eax = LAST_LEAF.min(*eax),
+                1 => *eax = signature.unwrap_or(*eax),
+                // The highest subleaf.
+                7 => *eax = 0,
+                0x8000_0000 => *eax = LAST_EXTENDED_LEAF.min(*eax),
+                0x8000_0001 if is_amd => *eax = signature.unwrap_or(*eax),
+                // The brand string.
+                0x8000_0002..=0x8000_0004 => entry.registers = [0; 4],
+                0x8000_0008 => *eax = VIRTUAL_BITS << 8 | PHYSICAL_BITS.min(*eax & 0xff),
+                _ => {}
+            }
+        }
+    }
+
+    /// The family, model and stepping of the vendor's first servers of this level, as leaf 1 has them.
+    fn signature(self, vendor: &str) -> Option<u32> {
+        let [v2, v3, v4] = match vendor {
+            // Nehalem-EP, Haswell-EP and Skylake-SP.
+            INTEL => [0x0001_06a5, 0x0003_06f2, 0x0005_0654],
+            // Bulldozer, Zen and Zen 4.
+            AMD => [0x0060_0f12, 0x0080_0f12, 0x00a1_0f11],
+            _ => return None,
+        };
+        Some(match self {
+            V2 => v2,
+            V3 => v3,
+            V4 => v4,
+        })
     }
 
     fn bits(self, table: &[Bits], place: (u32, u32, Register)) -> u32 {
@@ -147,7 +200,8 @@ mod tests {
     fn a_guest_of_a_template_fits_each_host_of_that_level_and_no_older() {
         let config = MachineConfig::new(1 << 30, 1).unwrap();
         let fits = |guest: &CpuModel, host: CpuTemplate| {
-            let host = HostCpu { model: host.apply(&newest()).unwrap(), scales_tsc: false };
+            let model = host.apply(&newest()).unwrap();
+            let host = HostCpu { model, scales_tsc: false, arch_capabilities: 0 };
             host.differences(guest, config, guest.msrs.iter().copied()).is_empty()
         };
         assert!(!fits(&newest(), V4));
@@ -158,6 +212,43 @@ mod tests {
                 [V2, V3, V4].map(|host| guest <= host)
             );
             assert_eq!(model.register(0xd, 0, Ecx), area);
+        }
+    }
+
+    #[test]
+    fn a_guest_of_a_template_sees_one_model_highest_leaf_and_address_width_on_each_host() {
+        let host = |vendor: &str, signature: u32, last_leaf: u32, widths: u32, x87: u32| {
+            let word =
+                |at: usize| u32::from_le_bytes(*vendor.as_bytes()[at..].first_chunk().unwrap());
+            let leaf = |leaf, registers| CpuidLeaf { leaf, subleaf: None, registers };
+            let mut host = newest();
+            for entry in &mut host.cpuid {
+                match (entry.leaf, entry.subleaf) {
+                    (1, _) => entry.registers[0] = signature,
+                    (0x8000_0001, _) => {
+                        entry.registers[0] = if vendor == AMD { signature } else { 0 }
+                    }
+                    (7, Some(0)) => entry.registers[1] &= !x87,
+                    (0x8000_0008, _) => entry.registers[0] = widths,
+                    _ => {}
+                }
+            }
+            host.cpuid.extend([
+                leaf(0, [last_leaf, word(0), word(8), word(4)]),
+                leaf(last_leaf, [1; 4]),
+                leaf(0x8000_0000, [0x8000_0000 + last_leaf, 0, 0, 0]),
+                leaf(0x8000_0002, [signature; 4]),
+            ]);
+            V3.apply(&host).unwrap()
+        };
+        for (vendor, signature) in [(INTEL, 0x306f2), (AMD, 0x80_0f12)] {
+            let guest = host(vendor, 0x806f8, 0x20, 0x30_3934, 0);
+            assert_eq!(guest, host(vendor, 0x50657, 0x16, 0x302e, 1 << 6 | 1 << 13));
+            assert_eq!(
+                [0, 1, 7, 0x8000_0000, 0x8000_0008].map(|leaf| guest.register(leaf, 0, Eax)),
+                [0xd, signature, 0, 0x8000_0008, 0x3028]
+            );
+            assert_eq!(guest.register(7, 0, Ebx) & (1 << 6 | 1 << 13), 1 << 6 | 1 << 13);
         }
     }
 

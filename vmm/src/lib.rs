@@ -30,7 +30,7 @@ pub use control::{
     Activity, Capture, Order, Readiness, Setup, Shell, Source, Status, VmFiles, Vmm,
 };
 pub use control::{serve, try_confinement};
-pub use cpu::{CpuModel, CpuidLeaf, Register};
+pub use cpu::{CpuModel, CpuidLeaf, Register, X87_OMISSIONS};
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub use devices::fuzz;

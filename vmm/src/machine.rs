@@ -8,7 +8,7 @@ use mvm_wire::ExitRecord;
 use crate::boot::{self, BootFiles};
 use crate::chipset::ChipsetState;
 use crate::confine::{Role, Standby};
-use crate::cpu::{Frozen, SavedInstant, Vcpu, VcpuThreads};
+use crate::cpu::{Frozen, SavedInstant, Vcpu, VcpuThreads, restore_tscs};
 use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
 use crate::error::{Error, Result};
 use crate::memory::Ram;
@@ -87,6 +87,7 @@ impl Blank {
         for (vcpu, saved) in self.vcpus.iter_mut().zip(&state.vcpus) {
             vcpu.restore(saved)?;
         }
+        restore_tscs(&self.vcpus, &state.vcpus)?;
         let saved = SavedInstant::new(&self.vcpus[0], &state.vcpus[0], self.cpu.tsc_khz);
         state.chipset.restore(&self.vm.fd, &saved)?;
         let machine = self.finish(state.devices, host)?;

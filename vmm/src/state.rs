@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::chipset::ChipsetState;
-use crate::cpu::{VcpuState, is_untouched};
+use crate::cpu::{ARCH_CAPABILITIES, VcpuState, is_untouched};
 use crate::devices::DevicesState;
 use crate::error::{Error, Result};
 use crate::{CpuModel, DiskShape, MachineConfig};
@@ -60,6 +60,11 @@ impl MachineState {
 
     pub fn has_agent(&self) -> bool {
         self.devices.has_agent()
+    }
+
+    /// What the guest was told in `IA32_ARCH_CAPABILITIES`, if the state holds that MSR.
+    pub fn arch_capabilities(&self) -> Option<u64> {
+        self.vcpus.first()?.msr(ARCH_CAPABILITIES)
     }
 
     /// The MSRs that may hold something of the guest's. A host that lacks one cannot run this machine.

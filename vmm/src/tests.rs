@@ -2,12 +2,15 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::os::unix::thread::JoinHandleExt;
 use std::process::Command;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use mvm_wire::ExitRecord;
+use nix::sys::pthread::pthread_kill;
+use nix::sys::signal::Signal;
 use vm_memory::{Bytes, GuestAddress};
 
 use crate::boot::BootFiles;
@@ -130,6 +133,36 @@ fn a_restored_machine_saves_the_same_state_but_for_its_clocks() {
     }
     assert_eq!(first.vcpus[0].msrs, second.vcpus[0].msrs);
     assert!(first.encode() == second.encode());
+}
+
+#[test]
+fn the_tscs_agree_after_a_restore_however_far_apart_they_were_saved() {
+    let guest = Guest::boot();
+    let mut state = guest.save();
+    // As if the VMM had been held up for three seconds between the two vCPUs.
+    let delay = 3000 * u64::from(state.cpu.tsc_khz);
+    state.vcpus[1].msrs.iter_mut().filter(|msr| msr.0 == TSC).for_each(|msr| msr.1 += delay);
+    let clone = guest.restore(state).unwrap();
+
+    // Each save reads the first vCPU and then the second.
+    let saves = [clone.save(), clone.save()];
+    let readings = saves.iter().flat_map(|state| &state.vcpus).map(|vcpu| vcpu.msr(TSC).unwrap());
+    let readings: Vec<u64> = readings.collect();
+    assert!(readings.is_sorted(), "{readings:?}");
+}
+
+#[test]
+fn a_machine_is_created_while_signals_arrive() {
+    // This installs the handler of the signal.
+    let _guest = Guest::boot();
+    let creator = std::thread::spawn(|| {
+        (0..20).try_for_each(|_| crate::vm::Vm::new(crate::memory::Ram::new(config())?).map(drop))
+    });
+    while !creator.is_finished() {
+        let _ = pthread_kill(creator.as_pthread_t(), Signal::SIGUSR1);
+        sleep(Duration::from_micros(100));
+    }
+    creator.join().unwrap().unwrap();
 }
 
 #[test]

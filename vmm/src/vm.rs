@@ -19,9 +19,20 @@ pub(crate) fn open_kvm() -> Result<Kvm> {
     Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))
 }
 
+/// `KVM_CREATE_VM` locks each of the process's mappings, and gives up with `EINTR` if a signal or
+/// other work for the thread is pending meanwhile. The kernel does not restart the call.
+pub(crate) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
+    loop {
+        match kvm.create_vm() {
+            Err(error) if error.errno() == nix::libc::EINTR => {}
+            other => return other.context("create a VM"),
+        }
+    }
+}
+
 impl Vm {
     pub fn new(ram: Ram) -> Result<Self> {
-        let fd = open_kvm()?.create_vm().context("create a VM")?;
+        let fd = create_vm(&open_kvm()?)?;
         // Slots go in before the interrupt controller: after it, each waits milliseconds for an
         // SRCU grace period.
         for (slot, region) in (0..).zip(ram.guest().iter()) {

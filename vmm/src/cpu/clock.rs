@@ -2,7 +2,7 @@
 //!
 //! Each takes an ioctl of its own, and the thread may lose its core in between. Linux compares the two,
 //! and gives the TSC up if they part by half a millisecond. So a snapshot holds kvmclock as it was at
-//! the first vCPU's saved TSC. KVM keeps the other vCPUs' TSCs with that one.
+//! the first vCPU's saved TSC. The other vCPUs' TSCs are aligned with that one.
 
 use kvm_bindings::kvm_clock_data;
 
@@ -23,7 +23,7 @@ pub(crate) struct SavedInstant<'a> {
 
 impl<'a> SavedInstant<'a> {
     pub fn new(vcpu: &'a Vcpu, saved: &VcpuState, khz: u32) -> Self {
-        let tsc = saved.msrs.iter().find(|it| it.0 == msr::TSC).map_or(0, |it| it.1);
+        let tsc = saved.msr(msr::TSC).unwrap_or(0);
         Self { vcpu, tsc, khz }
     }
 

@@ -28,6 +28,13 @@ pub struct CpuidLeaf {
 const ALL: u32 = u32::MAX;
 const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 
+/// The bits of leaf 7's EBX that are set when a CPU *lacks* something: it updates the x87 data pointer
+/// only at an exception (bit 6), and does not save the x87 CS and DS (bit 13).
+///
+/// A guest that sees them set relies on neither, and so runs on any host. Guests of Intel's CPUs are
+/// always shown them, since KVM may report them as clear on a CPU that has them set.
+pub const X87_OMISSIONS: u32 = 1 << 6 | 1 << 13;
+
 /// A guest that used one of these would lose state in a snapshot.
 const HIDDEN: &[(u32, u32, Register, u32)] = &[
     // Nested virtualization.
@@ -69,6 +76,9 @@ impl CpuidLeaf {
 
 pub(super) fn of_host(kvm: &Kvm) -> Result<Vec<CpuidLeaf>> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("read KVM's CPUID")?;
+    let is_intel =
+        |entry: &kvm_cpuid_entry2| entry.function == 0 && entry.ebx.to_le_bytes() == *b"Genu";
+    let is_intel = supported.as_slice().iter().any(is_intel);
     let convert = |entry: &kvm_cpuid_entry2| {
         let mut leaf = CpuidLeaf {
             leaf: entry.function,
@@ -79,6 +89,9 @@ pub(super) fn of_host(kvm: &Kvm) -> Result<Vec<CpuidLeaf>> {
             if leaf.is(number, subleaf) {
                 leaf.registers[register as usize] &= !bits;
             }
+        }
+        if is_intel && leaf.is(7, 0) {
+            leaf.registers[Ebx as usize] |= X87_OMISSIONS;
         }
         if leaf.leaf == 1 {
             leaf.set(Ecx, (24, 24), kvm.check_extension(Cap::TscDeadlineTimer).into());

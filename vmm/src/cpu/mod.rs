@@ -7,12 +7,14 @@ mod model;
 mod msr;
 mod run;
 mod threads;
+mod tsc;
 mod vcpu;
 mod xsave;
 
 pub(crate) use self::clock::SavedInstant;
-pub use self::cpuid::{CpuidLeaf, Register};
+pub use self::cpuid::{CpuidLeaf, Register, X87_OMISSIONS};
 pub use self::model::CpuModel;
-pub(crate) use self::msr::is_untouched;
+pub(crate) use self::msr::{ARCH_CAPABILITIES, is_untouched};
 pub(crate) use self::threads::{Frozen, VcpuThreads};
+pub(crate) use self::tsc::restore_tscs;
 pub(crate) use self::vcpu::{Vcpu, VcpuState};

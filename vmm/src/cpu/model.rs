@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 use super::{CpuidLeaf, Register, cpuid, msr};
 use crate::error::{Context, Result};
 use crate::state::Saved;
-use crate::vm::open_kvm;
+use crate::vm::{create_vm, open_kvm};
 
 /// What a guest may rely on in its CPUs. It is fixed at boot, and every clone inherits it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ impl CpuModel {
     /// All that this host can offer. It makes a VM to find out, so keep the result.
     pub fn of_host() -> Result<Self> {
         let kvm = open_kvm()?;
-        let vm = kvm.create_vm().context("create a VM")?;
+        let vm = create_vm(&kvm)?;
         vm.create_irq_chip().context("create the interrupt controller")?;
         let vcpu = vm.create_vcpu(0).context("create a vCPU")?;
         let cpuid = cpuid::of_host(&kvm)?;
@@ -35,6 +35,11 @@ impl CpuModel {
     /// Whether this host can run a guest's TSC at a rate other than its own.
     pub fn host_scales_tsc() -> Result<bool> {
         Ok(open_kvm()?.check_extension(kvm_ioctls::Cap::TscControl))
+    }
+
+    /// What `IA32_ARCH_CAPABILITIES` reads as in a guest that boots on this host, or else zero.
+    pub fn host_arch_capabilities() -> Result<u64> {
+        msr::of_host(&open_kvm()?, msr::ARCH_CAPABILITIES)
     }
 
     /// Whether two TSC rates are one, give or take calibration. This is KVM's own tolerance.

@@ -11,6 +11,8 @@ use kvm_ioctls::{Kvm, VcpuFd};
 use crate::error::{Context, Error, Result};
 
 pub(super) const TSC: u32 = 0x10;
+pub(super) const TSC_ADJUST: u32 = 0x3b;
+pub(crate) const ARCH_CAPABILITIES: u32 = 0x10a;
 pub(super) const MISC_ENABLE: u32 = 0x1a0;
 pub(super) const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 pub(super) const TSC_DEADLINE: u32 = 0x6e0;
@@ -48,6 +50,13 @@ pub(super) fn saveable(kvm: &Kvm, vcpu: &VcpuFd) -> Result<Vec<u32>> {
     Ok(candidates.into_iter().filter(wanted).filter(works).collect())
 }
 
+/// The value that KVM offers guests in an MSR that describes the CPU, or zero if it offers none.
+pub(super) fn of_host(kvm: &Kvm, index: u32) -> Result<u64> {
+    let mut msrs = entries([(index, 0)].into_iter());
+    let done = kvm.get_msrs(&mut msrs).context("read the host's MSRs")?;
+    Ok(msrs.as_slice()[..done].first().map_or(0, |msr| msr.data))
+}
+
 pub(super) fn get(vcpu: &VcpuFd, indices: &[u32]) -> Result<Vec<(u32, u64)>> {
     let mut values = Vec::new();
     for batch in indices.chunks(KVM_MAX_MSR_ENTRIES - 1) {
@@ -72,17 +81,10 @@ pub(super) fn set(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
 }
 
 /// Writes saved values back, and returns the MSRs that this host turned out to have. It may lack
-/// one that is untouched.
+/// one that is untouched. The TSC and its deadline are left to [`super::restore_tscs`].
 pub(super) fn restore(vcpu: &VcpuFd, saved: &[(u32, u64)]) -> Result<Vec<u32>> {
-    let tsc = saved.iter().find(|&&(index, _)| index == TSC).map_or(0, |&(_, value)| value);
-    let mut values = saved.to_vec();
-    // The deadline is measured against the TSC, so it goes last.
-    values.sort_by_key(|&(index, _)| index == TSC_DEADLINE);
-    if let Some((TSC_DEADLINE, deadline @ 0)) = values.last_mut() {
-        // The timer may have fired with its interrupt not yet in the saved APIC. A spurious tick
-        // is harmless, and a lost one stops the guest's timers for good.
-        *deadline = tsc;
-    }
+    let (timers, mut values): (Vec<_>, Vec<_>) =
+        saved.iter().copied().partition(|&(index, _)| matches!(index, TSC | TSC_DEADLINE));
     let mut done = 0;
     while let Err(error) = set(vcpu, &values[done..]) {
         let Error::Msr { index, .. } = error else { return Err(error) };
@@ -90,7 +92,7 @@ pub(super) fn restore(vcpu: &VcpuFd, saved: &[(u32, u64)]) -> Result<Vec<u32>> {
         done += values[done..].iter().position(is_dispensable).ok_or(error)?;
         values.remove(done);
     }
-    Ok(values.into_iter().map(|(index, _)| index).collect())
+    Ok(values.into_iter().chain(timers).map(|(index, _)| index).collect())
 }
 
 fn entries(values: impl Iterator<Item = (u32, u64)>) -> Msrs {

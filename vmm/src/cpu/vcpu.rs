@@ -38,6 +38,13 @@ impl Saved for VcpuState {
     const VERSION: u32 = 1;
 }
 
+impl VcpuState {
+    /// The saved value of an MSR, if the host that saved it had that MSR.
+    pub fn msr(&self, index: u32) -> Option<u64> {
+        self.msrs.iter().find(|msr| msr.0 == index).map(|msr| msr.1)
+    }
+}
+
 impl Vcpu {
     pub fn new(vm: &Arc<Vm>, model: &CpuModel, id: u8, count: u8) -> Result<Self> {
         let fd = vm.fd.create_vcpu(id.into()).context("create a vCPU")?;
@@ -79,11 +86,11 @@ impl Vcpu {
         })
     }
 
-    /// May touch guest memory, so a lazy machine's handler must be serving.
+    /// Restores all but the TSC and its deadline, which [`super::restore_tscs`] does afterwards for
+    /// all vCPUs together. May touch guest memory, so a lazy machine's handler must be serving.
     pub fn restore(&mut self, state: &VcpuState) -> Result<()> {
         let fd = &self.fd;
-        // The system registers hold the APIC's base and mode, so they precede the APIC. KVM drops
-        // a TSC deadline unless the APIC's timer is in that mode, so the APIC precedes the MSRs.
+        // The system registers hold the APIC's base and mode, so they precede the APIC.
         // Setting the registers clears pending exceptions, so the events go last.
         fd.set_mp_state(state.mp_state).context("restore the MP state")?;
         fd.set_regs(&state.regs).context("restore the registers")?;
