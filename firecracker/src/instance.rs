@@ -17,7 +17,7 @@ pub struct Instance {
     pub log: Log,
     pub metrics: Reporter,
     program: PathBuf,
-    is_confined: bool,
+    has_seccomp: bool,
     events: UnboundedSender<Event>,
     resources: Resources,
     machine: Option<Machine>,
@@ -27,11 +27,11 @@ impl Instance {
     pub(crate) fn new(
         id: String,
         program: PathBuf,
-        is_confined: bool,
+        has_seccomp: bool,
         events: UnboundedSender<Event>,
     ) -> Self {
         let (log, (metrics, resources, machine)) = (Log::new(id.clone()), Default::default());
-        Self { id, log, metrics, program, is_confined, events, resources, machine }
+        Self { id, log, metrics, program, has_seccomp, events, resources, machine }
     }
 
     pub fn configuration(&self) -> &Resources {
@@ -61,9 +61,9 @@ impl Instance {
     }
 
     pub fn save(&self, request: snapshot::Create) -> Result<()> {
-        let vmm = &self.machine()?.vmm;
+        let machine @ Machine { vmm, .. } = self.machine()?;
         ensure!(vmm.status()?.activity == Activity::Paused, "the VM must be paused for a snapshot");
-        snapshot::create(vmm, &self.resources, &request)
+        snapshot::create(machine, &self.resources, &request)
     }
 
     pub fn set_paused(&self, is_paused: bool) -> Result<()> {
@@ -76,8 +76,8 @@ impl Instance {
         let index = drives.iter().position(|drive| drive.drive_id == update.drive_id);
         let index = index.with_context(|| format!("there is no drive {:?}", update.drive_id))?;
         let (has_new_file, new) = (update.path_on_host.is_some(), drives[index].with(update));
-        if has_new_file {
-            vmm.swap_drive(index, new.open()?)?;
+        if let Some(machine) = self.machine.as_mut().filter(|_| has_new_file) {
+            machine.swap_drive(index, new.open()?)?;
         }
         drives[index] = new;
         Ok(vmm.set_limits(self.resources.limits())?)
@@ -122,13 +122,10 @@ impl Instance {
         source: Source,
         paused: bool,
     ) -> Result<()> {
-        let shell = Shell {
-            config: resources.machine_config.config()?,
-            cpu,
-            is_confined: self.is_confined,
-        };
+        let shell = Shell { config: resources.machine_config.config()?, cpu, is_confined: true };
         let machine = Machine::start(
             &self.program,
+            self.has_seccomp,
             &shell,
             (&resources, source),
             paused,

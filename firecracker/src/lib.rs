@@ -53,7 +53,7 @@ pub struct Options {
     /// The instance's id, for the API and the log
     #[arg(long, default_value = "anonymous-instance")]
     id: String,
-    /// Do not confine the VMM in any way
+    /// Give the VMM no system call filter; the rest of its sandbox stays
     #[arg(long)]
     no_seccomp: bool,
     /// A file or a FIFO for the log

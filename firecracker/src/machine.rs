@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use mvm_vmm::{LazyMemory, Links, Order, Readiness, Setup, Shell, Source, VmFiles, Vmm};
+use mvm_vmm::{DriveFile, LazyMemory, Links, Order, Readiness, Setup, Shell, Source, VmFiles, Vmm};
 use mvm_wire::{ExitRecord, Fd, Process};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tokio::sync::mpsc::UnboundedSender;
@@ -22,6 +22,8 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Machine {
     pub vmm: Vmm,
+    /// The files that the VMM has open, whatever has become of their paths.
+    drives: Vec<DriveFile>,
     process: Process,
     setup: Setup,
     _socket: File,
@@ -31,12 +33,13 @@ pub struct Machine {
 impl Machine {
     pub(crate) fn start(
         program: &Path,
+        has_seccomp: bool,
         shell: &Shell,
         (resources, source): (&Resources, Source),
         paused: bool,
         events: UnboundedSender<Event>,
     ) -> Result<Self> {
-        let drives = resources.drives.iter().map(Drive::open).collect::<Result<_>>()?;
+        let drives = resources.drives.iter().map(Drive::open).collect::<Result<Vec<_>>>()?;
         let (mac, uplink) =
             resources.network_interfaces.first().map(|it| it.open()).transpose()?.unzip();
         let (switchboard, dialing) =
@@ -49,9 +52,11 @@ impl Machine {
             exit: Fd::new(exit.try_clone()?),
         };
 
-        let (setup, _, process) = Setup::spawn(program, io::stderr())?;
+        let spawn = if has_seccomp { Setup::spawn } else { Setup::spawn_without_seccomp };
+        let (setup, _, process) = spawn(program, io::stderr())?;
         let vmm = Vmm::new(format!("/proc/self/fd/{}", socket.as_raw_fd()).into());
-        let machine = Self { vmm, process, setup, _socket: socket, switchboard };
+        let machine =
+            Self { vmm, drives: drives.clone(), process, setup, _socket: socket, switchboard };
         let Self { vmm, process, setup, switchboard, .. } = &machine;
         setup.prepare(shell, &files)?;
         drop(files);
@@ -74,6 +79,22 @@ impl Machine {
             events.send(Event::Ended(exit_record(exit, &process)))
         });
         Ok(machine)
+    }
+
+    pub fn swap_drive(&mut self, index: usize, drive: DriveFile) -> Result<()> {
+        self.vmm.swap_drive(index, drive.clone())?;
+        self.drives[index] = drive;
+        Ok(())
+    }
+
+    /// Makes the guest's writes to its drives durable, even where it cannot flush them itself.
+    pub fn sync_drives(&self) -> io::Result<()> {
+        let mut writable = self.drives.iter().filter(|drive| !drive.read_only);
+        writable.try_for_each(|drive| match nix::unistd::fsync(&drive.file) {
+            // A character device has nothing to sync.
+            Err(nix::errno::Errno::EINVAL) => Ok(()),
+            other => Ok(other?),
+        })
     }
 }
 

@@ -9,10 +9,11 @@ use anyhow::{Context, Result, bail, ensure};
 use mvm_snapshotter::HostCpu;
 use mvm_snapshotter::firecracker::is_same_place;
 use mvm_store::{IfTaken, StagedFile};
-use mvm_vmm::{Backing, CaptureOrder, Captured, CpuModel, MachineState, PAGE_SIZE, Source, Vmm};
+use mvm_vmm::{Backing, CaptureOrder, Captured, CpuModel, MachineState, PAGE_SIZE, Source};
 use mvm_wire::frame;
 use serde::{Deserialize, Serialize};
 
+use crate::machine::Machine;
 use crate::resources::{Resources, check_none, open_regular};
 
 const MAGIC: &[u8] = b"mvmfcst1";
@@ -85,7 +86,7 @@ struct State {
 
 /// A diff goes into the memory file that is there, if that has the right size. No file is changed
 /// that a VM was loaded from: a new one takes its name once it is whole.
-pub fn create(vmm: &Vmm, resources: &Resources, request: &Create) -> Result<()> {
+pub fn create(machine: &Machine, resources: &Resources, request: &Create) -> Result<()> {
     let [snapshot_path, mem_file_path] = &[&request.snapshot_path, &request.mem_file_path]
         .map(|path| path.canonicalize().unwrap_or(path.clone()));
     ensure!(
@@ -101,7 +102,9 @@ pub fn create(vmm: &Vmm, resources: &Resources, request: &Create) -> Result<()> 
 
     let order =
         CaptureOrder { since: is_diff.then(|| LABEL.to_owned()), hold: true, overlays: Vec::new() };
-    let (mut captured, capture) = vmm.capture(order)?;
+    let (mut captured, capture) = machine.vmm.capture(order)?;
+    // The saved guest takes its writes for done, so they must outlast a power cut if the snapshot does.
+    machine.sync_drives().context("cannot sync a drive")?;
     let body = frame::encode(
         VERSION,
         &State { resources: resources.clone(), machine: std::mem::take(&mut captured.state) },

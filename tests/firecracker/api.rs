@@ -174,3 +174,62 @@ fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
         assert_has(&host.fails("firecracker --no-api --config-file vm.json"), cause);
     }
 }
+
+#[test]
+fn no_seccomp_drops_the_filter_and_no_other_layer() {
+    needs_kvm!();
+    let host = Host::new();
+    let [confined, unfiltered] =
+        [("confined", ""), ("unfiltered", "--no-seccomp")].map(|(name, flags)| {
+            let mut vm = start(&host, name, flags);
+            vm.boot_witness();
+            vm.snapshot("Full", name);
+            assert_eq!(vm.ask("v"), "OK 1");
+            sandbox_of(&vmm_of(&vm).to_string())
+        });
+    let own = sandbox_of("self");
+    assert!(confined.0 > own.0 && unfiltered.0 == own.0, "{confined:?}, {unfiltered:?}");
+    assert_eq!(unfiltered.1, confined.1);
+    assert_ne!(unfiltered.1, own.1);
+}
+
+/// How many seccomp filters a process has, and what can be seen of its other layers. Landlock shows
+/// only as `NoNewPrivs`.
+fn sandbox_of(pid: &str) -> (u32, String) {
+    let field = |pid: &str, name: &str| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+        status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().to_owned()
+    };
+    let namespace = |pid: &str| fs::read_link(format!("/proc/{pid}/ns/net")).ok();
+    let layers = (
+        ["CapEff:", "CapBnd:", "NoNewPrivs:"].map(|name| field(pid, name)),
+        field(pid, "Uid:") != field("self", "Uid:"),
+        namespace(pid) != namespace("self"),
+        fs::read_dir(format!("/proc/{pid}/root")).is_ok_and(|root| root.count() == 0),
+    );
+    (field(pid, "Seccomp_filters:").parse().unwrap(), format!("{layers:?}"))
+}
+
+#[test]
+fn a_snapshot_syncs_the_drives() {
+    needs_kvm!();
+    let host = Host::new();
+    let (mut vm, path) = (start(&host, "api", ""), host.path("drive"));
+    fs::write(&path, noise("drive", 1 << 20)).unwrap();
+    vm.ok(
+        "PUT /drives/a",
+        json!({"drive_id": "a", "path_on_host": "drive", "is_root_device": false}),
+    );
+    vm.boot_witness();
+    // ext4, XFS and Btrfs give data no place on the disk until they write it out.
+    let is_unwritten = || {
+        let extents =
+            std::process::Command::new("/usr/sbin/filefrag").arg("-v").arg(&path).output();
+        String::from_utf8_lossy(&extents.unwrap().stdout).contains("delalloc")
+    };
+    if !is_unwritten() {
+        return eprintln!("skipped, since this file system does not show unwritten data");
+    }
+    vm.snapshot("Full", "s");
+    assert!(!is_unwritten());
+}

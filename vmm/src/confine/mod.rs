@@ -53,6 +53,13 @@ impl fmt::Display for Protection {
 /// Returns the layers that are in force. Seccomp is a must, and the others are taken where the host
 /// and the user allow them. Threads that were started earlier are not covered.
 pub(crate) fn confine() -> Result<Vec<Protection>> {
+    let others = confine_without_seccomp();
+    seccomp::install()?;
+    Ok([Protection::Seccomp].into_iter().chain(others).collect())
+}
+
+/// Applies each layer but the system call filter, and returns those that are in force.
+pub(crate) fn confine_without_seccomp() -> Vec<Protection> {
     let has_namespaces = jail::unshare().is_ok();
     let has_empty_root = has_namespaces && jail::enter_empty_root().is_ok();
     jail::drop_bounding_set();
@@ -63,9 +70,8 @@ pub(crate) fn confine() -> Result<Vec<Protection>> {
         (Protection::Namespaces, has_namespaces),
         (Protection::EmptyRoot, has_empty_root),
         (Protection::OwnUid, has_own_uid),
-        (Protection::Seccomp, seccomp::install().map(|()| true)?),
     ];
-    Ok(Protection::ALL.into_iter().filter(|&it| layers.contains(&(it, true))).collect())
+    Protection::ALL.into_iter().filter(|&it| layers.contains(&(it, true))).collect()
 }
 
 /// With no rule, it allows nothing of what the kernel can refuse. Open descriptors stay as they are.

@@ -1,6 +1,7 @@
 //! The service's side of the protocol. Its calls block.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -12,8 +13,8 @@ use mvm_wire::{Channel, Error, Fd, Process, frame};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Order, Request, Shell, Start, Status, TRIAL, VERSION, VmFiles};
-use crate::{Call, DriveFile, Usage};
+use super::{NO_SECCOMP, Order, Request, Shell, Start, Status, TRIAL, VERSION, VmFiles};
+use crate::{Call, DriveFile, Uplink, Usage};
 use crate::{CaptureOrder, Captured, Forked, LazyMemory, Links, Overlay, Protection, RateLimits};
 
 /// Longer than the VMM waits for its vCPUs and devices to stop, so that its own error arrives.
@@ -37,8 +38,19 @@ pub struct Setup(Channel);
 impl Setup {
     /// Starts `mvm-vmm`, with `log` as its standard error. It gets no signal from a terminal.
     pub fn spawn(program: &Path, log: impl Into<Stdio>) -> io::Result<(Self, u32, Process)> {
+        Self::spawn_command(&mut Command::new(program), log.into())
+    }
+
+    /// Like `spawn`, but the VMM's sandbox has no system call filter. Its other layers stay.
+    pub fn spawn_without_seccomp(
+        program: &Path,
+        log: impl Into<Stdio>,
+    ) -> io::Result<(Self, u32, Process)> {
+        Self::spawn_command(Command::new(program).arg(NO_SECCOMP), log.into())
+    }
+
+    fn spawn_command(command: &mut Command, log: Stdio) -> io::Result<(Self, u32, Process)> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(program);
         command.env_clear().current_dir("/").process_group(0);
         let pid =
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(log).spawn()?.id();
@@ -179,6 +191,16 @@ impl Vmm {
     /// Makes a paused machine a new instance, as a restore would, and runs it.
     pub fn relink(&self, links: Links) -> Result<(), Error> {
         self.ask(&Request::Relink(links))
+    }
+
+    /// Plugs the network device into another link. The guest is not told.
+    pub fn replace_uplink(&self, uplink: Uplink) -> Result<(), Error> {
+        self.ask(&Request::ReplaceUplink(uplink))
+    }
+
+    /// Tells the filter on outbound traffic which addresses the host has now.
+    pub fn set_host_addresses(&self, addresses: Vec<Ipv4Addr>) -> Result<(), Error> {
+        self.ask(&Request::SetHostAddresses(addresses))
     }
 
     pub fn capture(&self, order: CaptureOrder) -> Result<(Captured, Capture), Error> {

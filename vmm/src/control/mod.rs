@@ -9,6 +9,8 @@
 mod client;
 mod server;
 
+use std::net::Ipv4Addr;
+
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -16,11 +18,15 @@ use serde_bytes::ByteBuf;
 pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::server::serve;
 use crate::{Backing, CaptureOrder, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
-use crate::{BootProtocol, Call, DriveFile, Fittings, Protection, RateLimits};
+use crate::{BootProtocol, Call, DriveFile, Fittings, Protection, RateLimits, Uplink};
 
 const VERSION: u32 = 1;
+/// Counts the additions to this version. 1 added `ReplaceUplink` and `SetHostAddresses`.
+const REVISION: u32 = 1;
 /// With this argument, the program only confines itself, and prints the layers that it got.
 const TRIAL: &str = "--try-confinement";
+/// With this argument, a confined VMM has every layer but the system call filter.
+const NO_SECCOMP: &str = "--no-seccomp";
 
 /// All of a machine that can be built before it is known what will run on it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +96,9 @@ pub struct Status {
     pub limits: RateLimits,
     /// How many pages the guest is asked to do without, if it has a balloon.
     pub balloon: Option<u32>,
+    /// Which requests the VMM knows, since it can outlive an upgrade. The first release's reads as 0.
+    #[serde(default)]
+    pub revision: u32,
 }
 
 /// Answered once the machine is built and runs, or with why not.
@@ -130,6 +139,10 @@ enum Request {
     Links,
     /// Makes a paused machine a new instance, and runs it.
     Relink(Links),
+    /// Plugs the network device of a machine that may be running into another link.
+    ReplaceUplink(Uplink),
+    /// Renews `Egress::host_addresses`.
+    SetHostAddresses(Vec<Ipv4Addr>),
     /// Answered with `Captured`. A label may follow, to keep the capture under, and is answered too.
     /// A machine that is held stays frozen until the caller closes the connection, or dies.
     Capture(CaptureOrder),

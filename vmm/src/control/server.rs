@@ -12,10 +12,11 @@ use std::{env, thread};
 use mvm_wire::{Channel, ExitRecord, Fd, frame};
 use parking_lot::{Mutex, RwLock};
 
-use super::{Order, Readiness, Request, Shell, Source, Start, Status, TRIAL, VERSION, VmFiles};
+use super::{NO_SECCOMP, REVISION, TRIAL, VERSION};
+use super::{Order, Readiness, Request, Shell, Source, Start, Status, VmFiles};
 use crate::boot::BootFiles;
 use crate::capture::Captures;
-use crate::confine::{Role, Standby, confine, without_admin};
+use crate::confine::{Role, Standby, confine, confine_without_seccomp, without_admin};
 use crate::devices::{Backends, Console, Forward};
 use crate::disk::{Disk, Drive};
 use crate::error::{Context, Error, Result};
@@ -48,8 +49,8 @@ struct Prepared {
 /// Builds the machine that standard input orders, and runs it to its end.
 pub fn serve() -> ExitCode {
     mvm_wire::abort_on_panic();
-    let is_trial = env::args_os().nth(1).is_some_and(|flag| flag == TRIAL);
-    let result = if is_trial { try_confinement() } else { run() };
+    let flag = env::args_os().nth(1).unwrap_or_default();
+    let result = if flag == TRIAL { try_confinement() } else { run(flag != NO_SECCOMP) };
     result.unwrap_or_else(|error| {
         eprintln!("mvm-vmm: {error}");
         ExitCode::FAILURE
@@ -63,14 +64,14 @@ fn try_confinement() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn run() -> Result<ExitCode> {
+fn run(has_seccomp: bool) -> Result<ExitCode> {
     let stdin = io::stdin().as_fd().try_clone_to_owned().context("use standard input")?;
     let setup = Channel::new(stdin.into(), VERSION);
     let (shell, files): (Shell, VmFiles) = setup.receive().inspect_err(|_| {
         eprintln!("mvm-vmm is started by `mvm serve`, and has no use by itself");
     })?;
     let refuse = |error: &Error| drop(setup.refuse(error));
-    let (prepared, protections) = prepare(shell).inspect_err(refuse)?;
+    let (prepared, protections) = prepare(shell, has_seccomp).inspect_err(refuse)?;
     let control = Standby::new(Role::Control, "control").inspect_err(refuse)?;
     let (console, listener) = (Console::new(owned(files.console)?)?, owned(files.control)?);
     setup.reply(&Readiness { protections, has_userfaultfd: prepared.mapper.is_open() })?;
@@ -104,10 +105,15 @@ fn run() -> Result<ExitCode> {
 }
 
 /// Opens all that has a path, and then gives up the means to open more.
-fn prepare(Shell { config, cpu, is_confined }: Shell) -> Result<(Prepared, Vec<Protection>)> {
+fn prepare(shell: Shell, has_seccomp: bool) -> Result<(Prepared, Vec<Protection>)> {
+    let Shell { config, cpu, is_confined } = shell;
     let blank = without_admin(|| Blank::new(config, cpu)).context("lower a capability")??;
     let mapper = LazyMapper::prepared();
-    let protections = if is_confined { confine()? } else { Vec::new() };
+    let protections = match (is_confined, has_seccomp) {
+        (true, true) => confine()?,
+        (true, false) => confine_without_seccomp(),
+        (false, _) => Vec::new(),
+    };
     Ok((Prepared { blank, mapper, crew: Crew::new(config)? }, protections))
 }
 
@@ -167,6 +173,7 @@ impl Server {
                 activity: vcpus.activity(),
                 limits: devices.limits(),
                 balloon: devices.balloon(),
+                revision: REVISION,
             }),
             Request::SetLimits(limits) => channel.reply(&devices.set_limits(&limits)),
             Request::SetBalloon(pages) => channel.reply(&devices.set_balloon(pages)?),
@@ -194,6 +201,14 @@ impl Server {
                 devices.relink(links.clone())?;
                 self.links.lock().0 = links;
                 channel.reply(&vcpus.resume())
+            }
+            Request::ReplaceUplink(uplink) => {
+                devices.replace_uplink(uplink.clone())?;
+                self.links.lock().0.uplink = Some(uplink);
+                channel.reply(&())
+            }
+            Request::SetHostAddresses(addresses) => {
+                channel.reply(&devices.set_host_addresses(addresses))
             }
             Request::Capture(order) => return self.capture(channel, order),
             Request::Fork(overlays) => {

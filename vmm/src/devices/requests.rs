@@ -1,10 +1,11 @@
 //! What the host asks of the devices while they run.
 
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Call, Devices, Forward, RateLimits, Usage};
+use super::{Call, Devices, Forward, RateLimits, Uplink, Usage};
 use crate::disk::Drive;
 use crate::error::{Context, Error, Result};
 
@@ -50,6 +51,15 @@ impl Devices {
 
     pub fn forward(&self, forward: Forward) -> Result<()> {
         self.with_vsock(|vsock| vsock.forward(forward)).context("forward a port")
+    }
+
+    /// The new link's first event gets the device's queues moving again.
+    pub fn replace_uplink(&self, uplink: Uplink) -> Result<()> {
+        self.net.lock().device.plug_in(uplink, &self.events)
+    }
+
+    pub fn set_host_addresses(&self, addresses: Vec<Ipv4Addr>) {
+        self.net.lock().device.set_host_addresses(addresses);
     }
 
     pub fn answer(&self, call: Call, socket: Option<OwnedFd>) {

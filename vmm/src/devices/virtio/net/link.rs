@@ -57,6 +57,11 @@ impl Link {
         Ok(Self { file: fd.into_owned()?, buffer: vec![0; MAX_FRAME].into(), stream })
     }
 
+    /// The filter on what the guest sends. A tap has none.
+    pub fn egress(&mut self) -> Option<&mut Egress> {
+        self.stream.as_mut().map(|stream| &mut stream.egress)
+    }
+
     /// Says whether all that `send` took has left. If the other end has gone, it is lost.
     pub fn flush(&mut self) -> bool {
         let Some(Stream { unsent, .. }) = &mut self.stream else { return true };

@@ -6,6 +6,8 @@ mod egress;
 mod link;
 mod tap;
 
+use std::net::Ipv4Addr;
+
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF};
@@ -49,11 +51,22 @@ impl Net {
         limiters: NetworkLimiters,
         events: &Events,
     ) -> Result<Self> {
-        if let Some(uplink) = &uplink {
-            events.watch(uplink, Source::Network).context("watch the network")?;
+        let mut net = Self { mac, link: None, held: None, limiters };
+        uplink.into_iter().try_for_each(|uplink| net.plug_in(uplink, events))?;
+        Ok(net)
+    }
+
+    /// Replaces the link. Frames that the old one had not yet passed on are lost.
+    pub fn plug_in(&mut self, uplink: Uplink, events: &Events) -> Result<()> {
+        events.watch(&uplink, Source::Network).context("watch the network")?;
+        self.link = Some(Link::new(uplink).context("attach the network")?);
+        Ok(())
+    }
+
+    pub fn set_host_addresses(&mut self, addresses: Vec<Ipv4Addr>) {
+        if let Some(egress) = self.link.as_mut().and_then(Link::egress) {
+            egress.host_addresses = addresses;
         }
-        let link = uplink.map(Link::new).transpose().context("attach the network")?;
-        Ok(Self { mac, link, held: None, limiters })
     }
 
     fn transmit(&mut self, ring: &mut Ring) -> Result<(), Broken> {
