@@ -22,6 +22,7 @@ mod lab;
 mod linux;
 mod live;
 mod long;
+mod machine;
 mod monitoring;
 mod outages;
 mod pools;

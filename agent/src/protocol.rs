@@ -12,6 +12,11 @@ use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
 pub const PORT: u32 = 1;
+/// Takes only [`Request::Connect`] and [`Probe::Port`], and makes the connection as a remote client.
+/// The first release's agent does not listen here.
+pub const REMOTE_PORT: u32 = 2;
+/// With this argument, `mvm-agent` serves only [`REMOTE_PORT`], beside an agent that does not.
+pub const FORWARD_REMOTE: &str = "forward-remote";
 
 /// Where the initramfs has the kernel's modules, named so that they sort in loading order.
 pub const MODULES: &str = "modules";

@@ -48,7 +48,7 @@ pub enum Error {
     /// The agent's own words, made printable.
     #[error("{0}")]
     Guest(String),
-    #[error("cannot listen on {address}: {cause}; pick another port, or 0 for a free one")]
+    #[error("cannot listen on {address}: {cause}{}", listen_hint(cause))]
     Port { address: SocketAddr, cause: io::Error },
     #[error("{0} is not installed; run `mvm setup`")]
     NoTool(&'static str),
@@ -94,6 +94,17 @@ pub enum Error {
     Snapshot(mvm_snapshotter::Error),
     #[error("a background task failed: {0}")]
     Task(#[from] JoinError),
+}
+
+fn listen_hint(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => "; pick another port, or 0 for a free one",
+        io::ErrorKind::AddrNotAvailable => {
+            "; give one of this host's addresses, or 0.0.0.0 for all"
+        }
+        io::ErrorKind::PermissionDenied => "; a port below 1024 needs root",
+        _ => "",
+    }
 }
 
 impl From<mvm_snapshotter::Error> for Error {

@@ -10,6 +10,7 @@ use std::thread;
 use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 
+use crate::machine::wait_for_passt;
 use crate::support::*;
 
 const DOWNLOAD: usize = 2 << 20;
@@ -237,4 +238,112 @@ fn clones_on_an_operators_taps_have_their_own_addresses() {
         assert_has(&host.fails("snapshot restore s --tap tap1"), "another VM has it");
         assert_has(&host.fails("snapshot restore s --tap near"), "it is not a tap");
     });
+}
+
+/// Starts servers that answer `/cgi-bin/who` with the client's address: on loopback alone at port 81,
+/// and on IPv6 alone at port 82. The image's own is on all addresses, at port 80.
+const WHO_SERVERS: &str = "mkdir /www/cgi-bin; \
+    printf '#!/bin/sh\\necho; echo $REMOTE_ADDR' >/www/cgi-bin/who; chmod +x /www/cgi-bin/who; \
+    httpd -p 127.0.0.1:81 -h /www; echo 1 >/proc/sys/net/ipv6/bindv6only; httpd -p 82 -h /www";
+
+/// The address at which the guest sees a client of this port, or nothing if no server answers.
+fn who(address: &str, port: u16) -> String {
+    let ask = || {
+        let mut socket = TcpStream::connect((address, port))?;
+        socket.write_all(b"GET /cgi-bin/who HTTP/1.0\r\nHost: test\r\n\r\n")?;
+        io::read_to_string(socket)
+    };
+    let reply = ask().unwrap_or_default();
+    reply.lines().last().unwrap_or_default().trim_matches(['[', ']']).replace("::ffff:", "")
+}
+
+#[test]
+fn only_a_client_of_the_hosts_loopback_is_local_to_a_guest() {
+    in_lab(|| {
+        let host = Host::with_booted();
+        enter_network(&host);
+        let public = "203.0.113.1";
+        host.clone_of(&format!(
+            "booted --name vm -p 0.0.0.0:80:80 -p {public}:81:81 -p {public}:82:82 -p 91:81"
+        ));
+        host.sh("vm", WHO_SERVERS);
+        assert_eq!([80, 81, 82].map(|port| who(public, port)), ["192.0.0.8", "", "100::8"]);
+        assert_eq!(who("127.0.0.1", 91), "127.0.0.1");
+        assert!(!host.sh("vm", "ip addr").contains("192.0.0."));
+
+        host.ok("snapshot create vm s --stop");
+        let create =
+            format!("service create web --snapshot s {} --listen {public}:80", Host::patience());
+        assert_has(&host.fails(&format!("{create} --port 81")), "listens on loopback alone");
+        host.ok(&format!("{create} --port 80 --pool 1 --queue-timeout {}", PATIENCE.as_secs()));
+        assert_eq!([who(public, 80), who(public, 80)], ["192.0.0.8"; 2]);
+    });
+}
+
+#[test]
+fn a_replacement_keeps_the_other_ports_and_its_network_survives_passt() {
+    in_lab(|| {
+        let host = Host::with_booted();
+        enter_network(&host);
+        host.clone_of("booted --name vm --net out -p 80:80 -p 81:80");
+        let error = host.fails("snapshot restore booted --replace vm -p 203.0.113.2:82:80");
+        assert_has(&error, "give one of this host's addresses");
+        let ports = host.clone_of("booted --replace vm -p 0.0.0.0:80:80")["ports"].clone();
+        assert_eq!(ports.as_array().unwrap().len(), 2, "{ports}");
+        for (address, port) in [("203.0.113.1", 80), ("127.0.0.1", 80), ("127.0.0.1", 81)] {
+            let port = serde_json::json!({"address": address, "host": port});
+            assert!(exchange(&port, b"GET / HTTP/1.0\r\n\r\n").unwrap().ends_with(b"hello\n"));
+        }
+
+        let reaches = |address: &str| {
+            host.sh("vm", &format!("nc -w 5 {address} 1 </dev/null 2>&1 || true")) == "hello"
+        };
+        // As when Nomad or Kubernetes restarts the service.
+        let passt = wait_for_passt(&host);
+        signal(host.service_pid(), SIGKILL);
+        signal(passt, SIGKILL);
+        wait_until("the guest has its network back", || reaches("203.0.113.2"));
+
+        serve("0.0.0.0:1", |mut socket| socket.write_all(b"hello"));
+        ip("addr add 203.0.113.7/24 dev near");
+        wait_until("the host's new address is refused", || {
+            host.sh("vm", "nc 203.0.113.7 1 </dev/null 2>&1 || true").contains("No route to host")
+        });
+    });
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn the_first_releases_running_vms_and_snapshots_take_no_remote_client_for_local() {
+        in_lab(|| {
+            let (mut host, public) = (Host::for_images(), "203.0.113.1");
+            enter_network(&host);
+            host.program = crate::long::released_programs().join("mvm");
+            host.ok(&format!("image import '{}' busybox", busybox_image()));
+            host.run_image("busybox --name vm --ready-port 80 -p 0.0.0.0:80:80 -p 0.0.0.0:81:81");
+            host.sh("vm", WHO_SERVERS);
+            assert_eq!([who(public, 80), who(public, 81)], ["127.0.0.1"; 2]);
+            host.ok("snapshot create vm s");
+            host.ok("shutdown --keep-vms");
+
+            host.program = MVM.into();
+            for _restart in 0..2 {
+                host.ok("ps");
+                wait_until("its port is published anew", || who(public, 80) == "192.0.0.8");
+                assert_eq!(who(public, 81), "");
+                host.ok("shutdown --keep-vms");
+            }
+            host.clone_of("s --replace vm -p 91:81");
+            let seen = [who(public, 80), who(public, 81), who("127.0.0.1", 91)];
+            assert_eq!(seen, ["192.0.0.8", "", "127.0.0.1"]);
+            host.ok(&format!(
+                "service create web --snapshot s --port 80 --listen {public}:90 --queue-timeout {} {}",
+                PATIENCE.as_secs(),
+                Host::patience()
+            ));
+            assert_eq!(who(public, 90), "192.0.0.8");
+        });
+    }
 }

@@ -17,7 +17,8 @@ mod users;
 mod wishes;
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::process::{self, ExitCode};
 use std::{io, thread};
 
@@ -26,11 +27,14 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, VsockAddr};
 
 use crate::Context;
-use crate::protocol::{MODULES, PORT};
+use crate::protocol::{FORWARD_REMOTE, MODULES, PORT, REMOTE_PORT};
 
 /// Returns only on failure, at which the kernel panics and the VM ends.
 pub fn init() -> ExitCode {
-    if process::id() != 1 {
+    if process::id() != 1 && std::env::args_os().nth(1).is_some_and(|it| it == FORWARD_REMOTE) {
+        let Err(error) = forward::serve_remote_as_daemon();
+        eprintln!("mvm-agent: {error}");
+    } else if process::id() != 1 {
         eprintln!("mvm-agent is the first process of a guest, and has no use on a host");
     } else {
         mvm_wire::abort_on_panic();
@@ -46,18 +50,30 @@ fn serve() -> io::Result<std::convert::Infallible> {
     root::mount_devices()?;
     load_modules()?;
     mailbox::open()?;
+    let (remote, listener) = (listen(REMOTE_PORT)?, listen(PORT)?);
+
+    thread::Builder::new().spawn(children::reap).context("start a thread")?;
+    let accept_remote = move || drop(accept_all(&remote, forward::answer_remote));
+    thread::Builder::new().spawn(accept_remote).context("start a thread")?;
+    accept_all(&listener, server::answer)
+}
+
+fn listen(port: u32) -> io::Result<OwnedFd> {
     let listener =
         socket::socket(AddressFamily::Vsock, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
     let listener = listener.context("open a vsock; the kernel needs virtio-vsock")?;
-    socket::bind(listener.as_raw_fd(), &VsockAddr::new(u32::MAX, PORT)).context("bind a vsock")?;
+    socket::bind(listener.as_raw_fd(), &VsockAddr::new(u32::MAX, port)).context("bind a vsock")?;
     socket::listen(&listener, Backlog::MAXCONN).context("listen on a vsock")?;
+    Ok(listener)
+}
 
-    thread::Builder::new().spawn(children::reap).context("start a thread")?;
+/// Answers each connection on a thread of its own.
+fn accept_all(listener: &OwnedFd, answer: fn(UnixStream)) -> io::Result<std::convert::Infallible> {
     loop {
         // A vsock stream takes the same calls as a Unix one.
-        let served = socket::accept4(&listener, SockFlag::SOCK_CLOEXEC)
+        let served = socket::accept4(listener, SockFlag::SOCK_CLOEXEC)
             .map_err(io::Error::from)
-            .and_then(|stream| thread::Builder::new().spawn(|| server::answer(stream.into())));
+            .and_then(|stream| thread::Builder::new().spawn(move || answer(stream.into())));
         if let Err(error) = served {
             eprintln!("mvm-agent: cannot take a connection: {error}");
             thread::sleep(mvm_wire::ACCEPT_RETRY_DELAY);

@@ -1,26 +1,120 @@
-//! Sets the network interfaces up, with the ioctls that need no netlink.
+//! Sets the network interfaces and their routes up.
 
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::{io, mem};
 
 use nix::errno::Errno;
 use nix::libc::{self, c_char, c_short, c_ulong, ifreq, rtentry, sockaddr};
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 
 use crate::Context;
 use crate::protocol::Network;
 
 const ETHERNET: &CStr = c"eth0";
 
+/// The two ends of a remote client's connection, as a server in the guest sees them.
+///
+/// Both are routed over `lo`, so the guest needs no network. No interface has either, so a rule such
+/// as PostgreSQL's `samehost` does not match, and no program takes one for the guest's own address.
+#[derive(Clone, Copy)]
+pub(super) struct RemotePath {
+    pub client: IpAddr,
+    pub server: IpAddr,
+}
+
+/// The client has the IPv4 dummy address, which lies outside the network of `--net out`.
+pub(super) const REMOTE_V4: RemotePath = RemotePath {
+    client: IpAddr::V4(Ipv4Addr::new(192, 0, 0, 8)),
+    server: IpAddr::V4(Ipv4Addr::new(192, 0, 0, 4)),
+};
+/// For a server that takes only IPv6. Both lie in the discard prefix, which no real host uses.
+pub(super) const REMOTE_V6: RemotePath = RemotePath {
+    client: IpAddr::V6(Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 8)),
+    server: IpAddr::V6(Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 4)),
+};
+
 type Argument = libc::__c_anonymous_ifr_ifru;
 
 struct Interfaces(UdpSocket);
 
 pub(super) fn start_loopback() -> io::Result<()> {
-    Interfaces::open()?.set_up(c"lo", true).context("start the loopback interface")
+    Interfaces::open()?.set_up(c"lo", true).context("start the loopback interface")?;
+    add_remote_routes()
+}
+
+/// Routes [`REMOTE_V4`] and [`REMOTE_V6`]. The loopback interface must be up.
+pub(super) fn add_remote_routes() -> io::Result<()> {
+    // With a local route, programs could bind the client's address, and some take that for a test of
+    // whether a client is local. IPv6 has no such side effect, and rejects any other route over `lo`.
+    add_loopback_route(REMOTE_V4.client, libc::RTN_UNICAST)
+        .and_then(|()| add_loopback_route(REMOTE_V4.server, libc::RTN_LOCAL))
+        .context("add the routes for remote clients")?;
+    // A kernel without IPv6 has no server that would need these.
+    for address in [REMOTE_V6.client, REMOTE_V6.server] {
+        let _ = add_loopback_route(address, libc::RTN_LOCAL);
+    }
+    Ok(())
+}
+
+/// Does what `ip route replace KIND ADDRESS dev lo table local` does. No ioctl adds a local route.
+fn add_loopback_route(address: IpAddr, kind: u8) -> io::Result<()> {
+    const HEADER_LEN: usize = size_of::<libc::nlmsghdr>();
+    const LOOPBACK_INDEX: u32 = 1;
+    let (family, octets) = match address {
+        IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
+        IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
+    };
+    let scope = if kind == libc::RTN_LOCAL { libc::RT_SCOPE_HOST } else { libc::RT_SCOPE_LINK };
+    // x86-64 is little-endian, so the first bytes of a number are its narrower form.
+    let (family, prefix_len) = (family.to_le_bytes()[0], (8 * octets.len()).to_le_bytes()[0]);
+    let attribute = |name: u16, value: &[u8]| {
+        [&(4 + value.len()).to_le_bytes()[..2], &name.to_le_bytes(), value].concat()
+    };
+    // A `struct rtmsg`, and its attributes.
+    let body = [
+        &[
+            family,
+            prefix_len,
+            0,
+            0,
+            libc::RT_TABLE_LOCAL,
+            libc::RTPROT_BOOT,
+            scope,
+            kind,
+            0,
+            0,
+            0,
+            0,
+        ][..],
+        &attribute(libc::RTA_DST, &octets),
+        &attribute(libc::RTA_OIF, &LOOPBACK_INDEX.to_le_bytes()),
+    ]
+    .concat();
+    let flags = libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
+    // A `struct nlmsghdr`, with no sequence number or sender.
+    let message = [
+        &(HEADER_LEN + body.len()).to_le_bytes()[..4],
+        &libc::RTM_NEWROUTE.to_le_bytes(),
+        &flags.to_le_bytes()[..2],
+        &[0; 8],
+        &body,
+    ];
+
+    let (flags, protocol) = (SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute);
+    let kernel = socket::socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
+    socket::send(kernel.as_raw_fd(), &message.concat(), MsgFlags::empty())?;
+    // After its header, the answer has zero or a negated errno.
+    let mut answer = [0; HEADER_LEN + 4];
+    socket::recv(kernel.as_raw_fd(), &mut answer, MsgFlags::empty())?;
+    let [.., a, b, c, d] = answer;
+    match i32::from_le_bytes([a, b, c, d]) {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(-code)),
+    }
 }
 
 /// Leaves nothing of the network that a parent was on.

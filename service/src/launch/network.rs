@@ -1,36 +1,21 @@
 //! What a VM's network device is plugged into: passt, or an operator's tap.
 
-use std::fs;
-use std::io;
-use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::process::Stdio;
-use std::time::Duration;
+use std::sync::Arc;
 
-use etherparse::{ArpEthIpv4Packet, ArpOperation, PacketBuilder};
-use ipnet::Ipv4Net;
 use mvm_agent::protocol::Network;
-use mvm_vmm::{Egress, Uplink, open_tap};
+use mvm_vmm::{Uplink, open_tap};
 use mvm_wire::Fd;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
-use tokio::process::Command;
-use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 
+use super::{outbound, passt, ports};
 use crate::error::{Error, Result};
 use crate::types::{Instance, Net};
+use crate::vm::Vm;
 
-/// Every VM has a network to itself, so all have the same addresses. The range is the one that is
-/// set aside for such links, and so hides no other host.
-const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
-const GUEST: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(192, 0, 0, 2), 29);
-const RESOLVER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 3);
-const GATEWAY_MAC: &str = "02:00:00:00:00:01";
-/// Large frames save exits. One of this size still fits in four of the guest's pages.
-const MTU: u16 = 15_000;
-const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// Whether the VM is to have outbound access, through passt.
+pub(super) fn is_outbound(instance: &Instance) -> bool {
+    instance.net == Some(Net::Out) || !instance.allow.is_empty()
+}
 
 pub(super) fn check(instance: &Instance) -> Result<()> {
     let Instance { net, allow, tap, ip, gateway, dns, .. } = instance;
@@ -64,73 +49,23 @@ pub(super) async fn connect(
             Network { mac, mtu, address: instance.ip, gateway: instance.gateway, resolvers };
         return Ok(Some((Uplink::Tap(tap), network)));
     }
-    if instance.net != Some(Net::Out) && instance.allow.is_empty() {
+    if !is_outbound(instance) {
         return Ok(None);
     }
-    let interfaces = nix::ifaddrs::getifaddrs().map_err(io::Error::from);
-    let interfaces = interfaces.map_err(Error::system("list the host's addresses"))?;
-    let host_addresses =
-        interfaces.filter_map(|one| Some(one.address?.as_sockaddr_in()?.ip())).collect();
-    let egress = Egress {
-        gateway: GATEWAY,
-        resolver: RESOLVER,
-        host_addresses,
-        allowed: instance.allow.clone(),
-    };
-    let socket = Fd::new(start_passt(mac, log).await?);
-    let network = Network {
-        mac,
-        mtu: MTU,
-        address: Some(GUEST),
-        gateway: Some(GATEWAY),
-        resolvers: vec![RESOLVER],
-    };
-    Ok(Some((Uplink::Stream { socket, egress }, network)))
+    Ok(Some((passt::start(mac, &instance.allow, log).await?, passt::guest_settings(mac))))
 }
 
-/// passt ends when the socket closes, so it lives exactly as long as the VMM.
-async fn start_passt(mac: [u8; 6], log: &Path) -> Result<OwnedFd> {
-    let program = spawn_blocking(crate::find_passt).await??;
-    let mut command = Command::new(&program);
-    // It copies settings from an interface, and `lo` is there even on a host without a route.
-    command.args(["--foreground", "--fd", "0", "--ipv4-only", "--interface", "lo", "--no-dhcp"]);
-    command.args(["--mac-addr", GATEWAY_MAC, "--netmask", &GUEST.prefix_len().to_string()]);
-    for (flag, address) in
-        [("--address", GUEST.addr()), ("--gateway", GATEWAY), ("--dns-forward", RESOLVER)]
-    {
-        command.arg(flag).arg(address.to_string());
+/// Takes over the network and the published ports of a VM that an earlier service started.
+pub(crate) fn adopt(vm: &Arc<Vm>) {
+    if vm.has_ended() {
+        return;
     }
-    command.arg("--log-file").arg(log).env_clear().current_dir("/").process_group(0);
-    let mut start = move || {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        ours.set_nonblocking(true)?;
-        UnixStream::from_std(ours)
-    };
-    let mut socket = start().map_err(Error::file("start", &program))?;
-    match timeout(START_TIMEOUT, greet(&mut socket, mac)).await {
-        Ok(Ok(())) => socket.into_std().map(Into::into).map_err(Error::system("pass a socket on")),
-        _ => {
-            let log = fs::read_to_string(log).unwrap_or_default();
-            let words = log.trim().lines().last().unwrap_or("it left no message");
-            Err(Error::Launch(format!("passt did not start: {words}")))
+    outbound::supervise(vm);
+    let vm = vm.clone();
+    // A guest that is paused or stalled must not hold the service up.
+    tokio::spawn(async move {
+        if let Err(error) = ports::republish_remote(&vm).await {
+            tracing::error!(vm = %vm.name, "cannot publish its ports anew: {error}");
         }
-    }
-}
-
-/// Asks for the gateway's address as the guest will. An answer shows that passt works.
-async fn greet(socket: &mut UnixStream, mac: [u8; 6]) -> io::Result<()> {
-    let question = ArpEthIpv4Packet {
-        operation: ArpOperation::REQUEST,
-        sender_mac: mac,
-        sender_ipv4: GUEST.addr().octets(),
-        target_mac: [0; 6],
-        target_ipv4: GATEWAY.octets(),
-    };
-    let mut frame = Vec::new();
-    let builder = PacketBuilder::ethernet2(mac, [0xff; 6]).arp(question.into());
-    builder.write(&mut frame).map_err(io::Error::other)?;
-    socket.write_all(&[&frame.len().to_be_bytes()[4..], &frame].concat()).await?;
-    let len = socket.read_u32().await?;
-    tokio::io::copy(&mut socket.take(len.into()), &mut tokio::io::sink()).await.map(drop)
+    });
 }

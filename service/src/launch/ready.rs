@@ -36,6 +36,7 @@ pub(super) async fn finish(
     (pending, startup): (Pending, Startup),
     abandoned: impl Future<Output = ()>,
 ) -> Result<()> {
+    super::outbound::supervise(vm);
     let mut obstacle = "its agent did not answer".to_owned();
     // A clone's time is for its agent, and its hook has a limit of its own.
     let hook = if startup.boot.is_none() { settings.hook_timeout } else { Duration::ZERO };
@@ -98,7 +99,7 @@ async fn steps(
         None => {}
     }
     for (port, listener) in pending.listeners {
-        unless_exited(vm, vm.forward(listener, port.guest).await).await?;
+        unless_exited(vm, super::ports::publish(vm, port, listener).await).await?;
     }
     if vm.record().is_starting { vm.update(|record| record.is_starting = false) } else { Ok(()) }
 }

@@ -7,7 +7,7 @@ use mvm_vmm::{Links, Uplink};
 
 use super::instance::Settings;
 use super::vmm::Blueprint;
-use super::{clones, network};
+use super::{clones, network, outbound, ports};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::stopwatch::Stopwatch;
@@ -34,7 +34,7 @@ pub(super) async fn settings(
     let has_network = given.net.is_some() || given.tap.is_some() || !given.allow.is_empty();
     let instance = Instance {
         name: None,
-        ports: if given.ports.is_empty() { own.ports.clone() } else { given.ports.clone() },
+        ports: ports::merge(&own.ports, &given.ports),
         metadata_base64: given.metadata_base64.clone(),
         ttl_ms: given.ttl_ms,
         ready_timeout_ms: given.ready_timeout_ms.or(own.ready_timeout_ms),
@@ -50,7 +50,7 @@ pub(super) async fn settings(
     }
     let left = record.expires.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default());
     settings.ttl = settings.ttl.or(left);
-    settings.held_ports = own.ports.into_iter().zip(listeners).collect();
+    settings.held_ports = ports::take_over(&settings.instance.ports, &listeners)?;
     if let Some(Uplink::Tap(tap)) = links.uplink {
         settings.held_tap = (settings.instance.tap == own.tap).then_some(tap);
     }
@@ -67,7 +67,9 @@ pub(super) async fn replace(
     let (backstage, name) = (host.backstage.reserve_like("replacement")?, old.name.clone());
     let (new, restored) =
         clones::start(host, backstage, blueprint, settings, watch, Some(name)).await?;
-    crate::wishes::listen(host, &host.vms.exchange(old, new).await?);
+    let vm = host.vms.exchange(old, new).await?;
+    outbound::supervise(&vm);
+    crate::wishes::listen(host, &vm);
     host.metrics.note_start("restore", &restored);
     Ok(restored)
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::Listener;
-use mvm_agent::protocol::{Probe, Request};
 use mvm_store::{Name, Store};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -22,7 +21,6 @@ use crate::stopwatch::Stopwatch;
 use crate::types::{GuestRequest, ServiceInfo, UpdateService};
 use crate::vm::Question;
 
-const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 const LISTEN_RETRY: Duration = Duration::from_secs(1);
 /// For VMs that are still starting when their service ends. They stop themselves, or the next
 /// `mvm serve` does it.
@@ -189,16 +187,7 @@ pub(super) async fn try_out(
     let claim = Claim::new(host, name, settings.instance.clone(), recipe)?.for_service(name);
     let vm = host.vms.get(&claim.restore(host, recipe, Stopwatch::start()).await?.name)?;
     let check = async {
-        match timeout(PROBE_TIMEOUT, vm.tell(&Request::Probe(Probe::Port(port)))).await {
-            Ok(Ok(())) => {}
-            Ok(Err(Error::Guest(_))) => {
-                return Err(Error::NoAnswer(format!(
-                    "nothing listens on port {port} in {snapshot}; take the snapshot after `mvm run --ready-port {port}`"
-                )));
-            }
-            Ok(Err(other)) => return Err(other),
-            Err(_) => return Err(Error::NoAnswer("its agent is silent".to_owned())),
-        }
+        super::upstream::check_server(&vm, snapshot, settings).await?;
         match &warm {
             Some(question) => vm.ask(question).await.map(drop),
             None => Ok(()),

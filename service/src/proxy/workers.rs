@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use mvm_agent::protocol::REMOTE_PORT;
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout};
@@ -9,9 +10,10 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::refusal::Refusal;
 use super::roster::{Generation, Id, Roster, Step};
 use super::settings::Rules;
-use super::upstream::Upstream;
+use super::upstream::{Upstream, check_server};
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::launch::remote;
 use crate::pool::Pool;
 use crate::stopwatch::Stopwatch;
 use crate::types::Load;
@@ -179,7 +181,14 @@ impl Workers {
         let vm = self.host.vms.get(&taken.vm.name)?;
         tracing::debug!(service = %name, vm = %vm.name, from_pool = taken.from_pool, "started a VM");
         self.host.metrics.note_service_start(name, taken.from_pool);
-        Ok(Arc::new(Upstream::new(vm, settings.port)))
+        let agent_port = remote::agent_port(settings.listen.ip());
+        if agent_port == REMOTE_PORT
+            && let Err(error) = check_server(&vm, &spec.recipe.snapshot.name, &settings).await
+        {
+            vm.stop().await;
+            return Err(error);
+        }
+        Ok(Arc::new(Upstream::new(vm, settings.port, agent_port)))
     }
 
     fn note(&self, error: Option<&Error>) {

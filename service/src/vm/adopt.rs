@@ -67,7 +67,10 @@ async fn adopt(host: &Arc<Host>, registry: &Arc<Registry>, name: Name) -> Result
         vm.stop().await;
     } else if record.is_starting || (record.pool.is_some() && !is_backstage) {
         vm.kill("the service ended while it was starting").await;
-    } else if record.descent.store.is_some() {
+    } else if record.descent.store.is_none() {
+        crate::launch::adopt_network(&vm);
+    } else {
+        crate::launch::adopt_network(&vm);
         crate::wishes::listen(host, &vm);
         // A VMM that is slow to answer is waited for behind the scenes.
         let _ = timeout(ATTACH_TIMEOUT, tokio::spawn(attach(host.clone(), vm))).await;

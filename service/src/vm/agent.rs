@@ -73,20 +73,26 @@ impl Vm {
         self.call("reach", move |vmm| vmm.connect(Fd::new(socket), PORT, bytes)).await
     }
 
-    pub async fn forward(&self, listener: Fd, port: u16) -> Result<()> {
-        let greeting = greeting(&Request::Connect { port })?;
-        self.call("publish a port of", move |vmm| vmm.forward(listener, PORT, greeting)).await
+    pub async fn link(&self, request: &Request) -> Result<Link> {
+        self.link_on(PORT, request).await
     }
 
-    pub async fn link(&self, request: &Request) -> Result<Link> {
+    /// Sends a request to one of the agent's vsock ports.
+    pub async fn link_on(&self, agent_port: u32, request: &Request) -> Result<Link> {
         let (ours, theirs) = UnixStream::pair().map_err(Error::system("make a socket"))?;
-        self.join(theirs.into(), greeting(request)?).await?;
+        let bytes = greeting(request)?;
+        self.call("reach", move |vmm| vmm.connect(Fd::new(theirs), agent_port, bytes)).await?;
         Ok(Link(Arc::new(Channel::new(ours, VERSION))))
     }
 
     /// If nothing listens on the port, the first request fails.
     pub async fn connect_http(&self, port: u16) -> Result<HttpConnection> {
-        let link = self.link(&Request::Connect { port }).await?;
+        self.connect_http_on(PORT, port).await
+    }
+
+    /// Like `connect_http`, through one of the agent's vsock ports.
+    pub async fn connect_http_on(&self, agent_port: u32, port: u16) -> Result<HttpConnection> {
+        let link = self.link_on(agent_port, &Request::Connect { port }).await?;
         let stream = link.stream()?;
         let open = async {
             stream.set_nonblocking(true)?;

@@ -1,0 +1,171 @@
+//! A VM's published ports: how they are given to its VMM, and taken over by a replacement.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsFd, AsRawFd};
+
+use mvm_agent::protocol::{PORT, Request};
+use mvm_wire::Fd;
+use nix::sys::socket::{self, Shutdown, sockopt};
+use tokio::net::TcpSocket;
+
+use super::remote;
+use crate::error::{Error, Result};
+use crate::types::Port;
+use crate::vm::{Vm, greeting};
+
+/// As `TcpListener::bind` has it.
+const BACKLOG: u32 = 128;
+
+/// Has the VMM pass each connection to `listener` on to the guest.
+pub(super) async fn publish(vm: &Vm, port: Port, listener: Fd) -> Result<()> {
+    let agent_port = remote::agent_port(port.address);
+    if agent_port != PORT {
+        // The guest's server may start later, so the answer does not matter.
+        remote::is_reachable(vm, port.address, port.guest).await?;
+    }
+    let greeting = greeting(&Request::Connect { port: port.guest })?;
+    vm.call("publish a port of", move |vmm| vmm.forward(listener, agent_port, greeting)).await
+}
+
+/// A VMM of the first release passes remote clients on as local ones, and cannot be told to stop. So
+/// each of its listeners beyond loopback is shut down, and published anew.
+pub(super) async fn republish_remote(vm: &Vm) -> Result<()> {
+    let ports = vm.record().instance.ports;
+    let is_remote = |port: &Port| remote::agent_port(port.address) != PORT;
+    if !ports.iter().any(is_remote) || vm.call("reach", |vmm| vmm.status()).await?.revision > 0 {
+        return Ok(());
+    }
+    // The VMM lists the listeners that it began with first, and then those from an earlier call.
+    let (_, listeners) = vm.call("reach", |vmm| vmm.links()).await?;
+    let republished = listeners.get(ports.len()..).unwrap_or_default();
+    let mut stale = Vec::new();
+    for (port, listener) in ports.into_iter().zip(&listeners).filter(|(port, _)| is_remote(port)) {
+        // It fails if the listener has been shut down already.
+        let _ = socket::shutdown(listener.as_fd().as_raw_fd(), Shutdown::Both);
+        stale.extend(find(republished, port).is_none().then_some(port));
+    }
+    let bind = |port: Port| {
+        let address = host_address(port);
+        let bound = TcpListener::bind(address).map_err(|cause| Error::Port { address, cause });
+        bound.map(|listener| (port, Fd::new(listener)))
+    };
+    // Clients wait in the new listeners until the guest is ready for them.
+    for (port, listener) in stale.into_iter().map(bind).collect::<Result<Vec<_>>>()? {
+        publish(vm, port, listener).await?;
+    }
+    Ok(())
+}
+
+/// The ports of a replacement: the `old` VM's, changed or added to by those that are `given`.
+///
+/// A given port takes the place of the old one with its address and number, or else of all with its
+/// number. One that asks for any free number is there already if only the number differs.
+pub(super) fn merge(old: &[Port], given: &[Port]) -> Vec<Port> {
+    let resolve = |port: &Port| {
+        let same = old.iter().find(|own| port.host == 0 && Port { host: 0, ..**own } == *port);
+        *same.unwrap_or(port)
+    };
+    let mut given: Vec<Port> = given.iter().map(resolve).collect();
+    given.dedup_by(|a, b| a == b && a.host != 0);
+    let is_exact = |port: &Port, own: &Port| host_address(*port) == host_address(*own);
+    let replaces = |port: &Port, own: &Port| {
+        is_exact(port, own) || port.host == own.host && !old.iter().any(|it| is_exact(port, it))
+    };
+    let kept = old.iter().filter(|own| !given.iter().any(|port| replaces(port, own)));
+    kept.chain(&given).copied().collect()
+}
+
+/// Gives a listener for each of `ports` whose number one of the `held` listeners has. The old VM
+/// goes on serving, so no ordinary `bind` could have that number.
+pub(super) fn take_over(ports: &[Port], held: &[Fd]) -> Result<Vec<(Port, Fd)>> {
+    let mut listeners: Vec<(Port, Fd)> = Vec::new();
+    for (index, &port) in ports.iter().enumerate() {
+        let address = host_address(port);
+        let overlaps = |other: &Port| {
+            let is_any = port.address.is_unspecified() || other.address.is_unspecified();
+            let is_same_family = port.address.is_ipv4() == other.address.is_ipv4();
+            other.host == port.host && (other.address == port.address || is_any && is_same_family)
+        };
+        if port.host != 0 && ports[..index].iter().any(overlaps) {
+            return Err(Error::Port { address, cause: io::ErrorKind::AddrInUse.into() });
+        }
+        let has_number = |fd: &&Fd| listening_address(fd).is_some_and(|it| it.port() == port.host);
+        let rivals: Vec<&Fd> = held.iter().filter(has_number).collect();
+        if let Some(listener) = find(held, port) {
+            listeners.push((port, listener.clone()));
+        } else if !rivals.is_empty() {
+            let bound = listen_beside(address, &rivals);
+            listeners.push((port, bound.map_err(|cause| Error::Port { address, cause })?));
+        }
+    }
+    Ok(listeners)
+}
+
+/// Listens on an address that overlaps those of `rivals`, such as 0.0.0.0 beside 127.0.0.1. The kernel
+/// allows that while all have `SO_REUSEPORT`, which is cleared again to keep other programs out.
+fn listen_beside(address: SocketAddr, rivals: &[&Fd]) -> io::Result<Fd> {
+    let share =
+        |on| rivals.iter().try_for_each(|fd| socket::setsockopt(fd, sockopt::ReusePort, &on));
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.set_reuseport(true)?;
+        socket.bind(address)?;
+        let listener = socket.listen(BACKLOG)?.into_std()?;
+        socket::setsockopt(&listener, sockopt::ReusePort, &false)?;
+        Ok(Fd::new(listener))
+    };
+    share(true)?;
+    let listener = listen();
+    share(false)?;
+    listener
+}
+
+fn find(listeners: &[Fd], port: Port) -> Option<&Fd> {
+    listeners.iter().find(|listener| listening_address(listener) == Some(host_address(port)))
+}
+
+/// `None` for a socket that no longer listens.
+fn listening_address(listener: &Fd) -> Option<SocketAddr> {
+    socket::getsockopt(listener, sockopt::AcceptConn).ok().filter(|&is_listening| is_listening)?;
+    listener.clone().into_owned::<TcpListener>().ok()?.local_addr().ok()
+}
+
+fn host_address(port: Port) -> SocketAddr {
+    SocketAddr::new(port.address, port.host)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ports(text: &str) -> Vec<Port> {
+        text.split_whitespace().map(|port| port.parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn a_replacement_keeps_each_port_that_is_not_given_anew() {
+        for (old, given, merged) in [
+            ("80:80 22:22", "", "80:80 22:22"),
+            ("80:80 22:22", "90:80", "80:80 22:22 90:80"),
+            ("80:80 22:22", "80:81", "22:22 80:81"),
+            ("80:80 22:22", "0.0.0.0:80:80", "22:22 0.0.0.0:80:80"),
+            ("0.0.0.0:80:80 [::1]:80:80", "80:80", "80:80"),
+            ("80:80 127.0.0.2:80:81", "80:82", "127.0.0.2:80:81 80:82"),
+            ("40000:80", "0:80 0:81", "40000:80 0:81"),
+        ] {
+            assert_eq!(merge(&ports(old), &ports(given)), ports(merged), "{old} with {given}");
+        }
+    }
+
+    #[tokio::test]
+    async fn two_ports_of_a_replacement_cannot_share_a_listener() {
+        let held = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (number, held) = (held.local_addr().unwrap().port(), [Fd::new(held)]);
+        let take = |text: String| take_over(&ports(&text), &held).map(|taken| taken.len());
+        assert_eq!(take(format!("{number}:80 127.0.0.2:{number}:81 0:82")).unwrap(), 2);
+        assert!(take(format!("{number}:80 {number}:81")).is_err());
+        assert!(take(format!("{number}:80 0.0.0.0:{number}:81")).is_err());
+    }
+}
