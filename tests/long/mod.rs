@@ -23,6 +23,6 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 /// The folder with the programs of the last release.
-fn released_programs() -> PathBuf {
+pub(crate) fn released_programs() -> PathBuf {
     fixture("released/bin")
 }
