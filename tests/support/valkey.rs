@@ -15,9 +15,14 @@ impl Valkey {
     }
 
     pub fn at(address: SocketAddr) -> Self {
+        Self::with(address, &[])
+    }
+
+    pub fn with(address: SocketAddr, flags: &[&str]) -> Self {
         let mut command = Command::new("valkey-server");
         command.args(["--bind", "127.0.0.1", "--save", "", "--port", &address.port().to_string()]);
         let child = command
+            .args(flags)
             .stdout(Stdio::null())
             .spawn()
             .expect("valkey-server is on the PATH; run scripts/test");

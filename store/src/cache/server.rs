@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, FromRedisValue, Pipeline, RedisResult};
+use redis::{AsyncConnectionConfig, Client, ErrorKind, FromRedisValue, Pipeline, RedisResult};
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::{sleep, timeout};
 
@@ -15,6 +15,10 @@ use crate::ChunkId;
 /// No read waits for the slowest of five, so this only matters when two are silent.
 const TIMEOUT: Duration = Duration::from_secs(2);
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
+/// A server that answers with an error stays so until someone changes its settings.
+const PROBE_INTERVAL_AFTER_REFUSAL: Duration = Duration::from_secs(5);
+/// mvm chooses each stripe's server itself, and a cluster's node takes only the keys of its slots.
+const CLUSTER_MODE: &str = "cluster mode is not supported";
 /// Bounds what piles up before a silent server, at 16 KiB each.
 const MAX_STRIPES_IN_FLIGHT: usize = 16_384;
 /// So that the pages of a removed snapshot do not stay for ever.
@@ -26,6 +30,7 @@ pub(super) struct Server {
     client: Client,
     connection: Mutex<Option<MultiplexedConnection>>,
     is_down: AtomicBool,
+    is_cluster_node: AtomicBool,
     room: Semaphore,
 }
 
@@ -37,11 +42,20 @@ impl Server {
         let client = Client::open(format!("redis://{rest}")).ok().filter(|_| is_known)?;
         let name = client.get_connection_info().addr().to_string().to_ascii_lowercase();
         let room = Semaphore::new(MAX_STRIPES_IN_FLIGHT);
-        Some(Self { name, client, connection: Mutex::default(), is_down: false.into(), room })
+        let (connection, is_down, is_cluster_node) = Default::default();
+        Some(Self { name, client, connection, is_down, is_cluster_node, room })
     }
 
     pub fn is_down(&self) -> bool {
         self.is_down.load(Relaxed)
+    }
+
+    /// Its name, with the reason why it is down if waiting will not cure that.
+    pub fn describe(&self) -> String {
+        match self.is_cluster_node.load(Relaxed) {
+            true => format!("{} ({CLUSTER_MODE})", self.name),
+            false => self.name.clone(),
+        }
     }
 
     /// A stripe that it lacks is empty.
@@ -68,8 +82,7 @@ impl Server {
         let _room = self.room.try_acquire_many(batch.len().try_into().ok()?).ok()?;
         match timeout(TIMEOUT, self.query(batch)).await {
             Ok(Ok(value)) => return Some(value),
-            // One that is full and does not evict can still be read.
-            Ok(Err(error)) if error.to_string().contains("OOM") => {}
+            Ok(Err(error)) if refuses_only_writes(&error) => {}
             Ok(Err(error)) => self.give_up(&error.to_string()),
             Err(_) => self.give_up("no reply in time"),
         }
@@ -83,7 +96,9 @@ impl Server {
             None => {
                 let config = AsyncConnectionConfig::new().set_response_timeout(None);
                 let config = config.set_connection_timeout(None);
-                let new = self.client.get_multiplexed_async_connection_with_config(&config).await?;
+                let mut new =
+                    self.client.get_multiplexed_async_connection_with_config(&config).await?;
+                self.refuse_cluster_node(&mut new).await?;
                 slot.insert(new).clone()
             }
         };
@@ -91,24 +106,48 @@ impl Server {
         batch.query_async(&mut connection).await
     }
 
+    async fn refuse_cluster_node(&self, connection: &mut MultiplexedConnection) -> RedisResult<()> {
+        // An ACL or a proxy may refuse INFO, and the server can still be used.
+        let info = redis::cmd("INFO").arg("cluster").query_async::<String>(connection).await;
+        let is_cluster_node = info.is_ok_and(|info| info.contains("cluster_enabled:1"));
+        self.is_cluster_node.store(is_cluster_node, Relaxed);
+        if is_cluster_node {
+            Err((ErrorKind::InvalidClientConfig, CLUSTER_MODE).into())
+        } else {
+            Ok(())
+        }
+    }
+
     fn give_up(self: &Arc<Self>, cause: &str) {
         if self.is_down.swap(true, Relaxed) {
             return;
         }
         tracing::warn!("the cache server {} is down: {cause}", self.name);
-        let (server, mut ping) = (Arc::downgrade(self), redis::pipe());
-        ping.cmd("PING").ignore();
+        // A server may answer PING and refuse these. With XX, nothing is stored.
+        let (server, mut probe) = (Arc::downgrade(self), redis::pipe());
+        probe.cmd("GETRANGE").arg("mvm1:probe").arg(0).arg(0).ignore();
+        probe.cmd("SET").arg("mvm1:probe").arg("").arg("XX").ignore();
         tokio::spawn(async move {
             while let Some(server) = server.upgrade() {
                 *server.connection.lock().await = None;
-                if let Ok(Ok(())) = timeout(TIMEOUT, server.query(&ping)).await {
-                    tracing::info!("the cache server {} is back", server.name);
-                    return server.is_down.store(false, Relaxed);
-                }
-                sleep(PROBE_INTERVAL).await;
+                let pause = match timeout(TIMEOUT, server.query::<()>(&probe)).await {
+                    Err(_) => PROBE_INTERVAL,
+                    Ok(Err(error)) if error.is_io_error() => PROBE_INTERVAL,
+                    Ok(Err(error)) if !refuses_only_writes(&error) => PROBE_INTERVAL_AFTER_REFUSAL,
+                    Ok(_) => {
+                        tracing::info!("the cache server {} is back", server.name);
+                        return server.is_down.store(false, Relaxed);
+                    }
+                };
+                sleep(pause).await;
             }
         });
     }
+}
+
+/// One that is full and does not evict can still be read.
+fn refuses_only_writes(error: &redis::RedisError) -> bool {
+    error.to_string().contains("OOM")
 }
 
 fn key(id: ChunkId) -> String {

@@ -79,7 +79,7 @@ impl SharedCache {
     }
 
     pub fn down(&self) -> Vec<String> {
-        self.servers.iter().filter(|it| it.is_down()).map(|it| it.name.clone()).collect()
+        self.servers.iter().filter(|it| it.is_down()).map(|it| it.describe()).collect()
     }
 
     /// Returns those of the chunks that it has, as soon as no answer that is still out can matter.
