@@ -112,7 +112,7 @@ fn a_store_that_is_away_for_a_while_only_stalls_its_vms() {
     fs::rename(host.path("home/store"), host.path("away")).unwrap();
     let verifying = host.spawn(&Host::asking("vm", "v"));
     assert_has(host.wait_for_state("vm", "stalled").text("stall_reason"), "unmounted or moved");
-    assert_has(&host.exits(0, "store verify"), "holds nothing");
+    assert_has(&host.fails("store verify"), "is gone");
     assert_has(&host.fails("snapshot create vm child"), "is gone");
     fs::rename(host.path("away"), host.path("home/store")).unwrap();
     assert_eq!(verifying.wait_with_output().unwrap().stdout, b"OK 3\n");

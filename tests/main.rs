@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod backends;
 mod bad_input;
 mod bench;
 mod caches;

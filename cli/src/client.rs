@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{self, Read};
 use std::os::unix::net;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
@@ -20,8 +20,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 
-use crate::daemon;
+use crate::{daemon, output};
 
+/// How often a command that keeps having to wait says so.
+const WAIT_NOTICE_INTERVAL: Duration = Duration::from_secs(30);
 const PEEK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The connection broke, so the call may or may not have been carried out.
@@ -50,7 +52,7 @@ impl StoreChoice {
         let (url, key) =
             (self.url.unwrap_or(own.store.clone()), self.key.unwrap_or(own.key.clone()));
         let compress = self.compression.unwrap_or(own.compression);
-        let stores = Stores::new(home.chunk_cache());
+        let stores = Stores::new(home.chunk_cache()).remembering_in(home.known_stores());
         stores.tune(&own.limits.tuning);
         Ok(stores
             .open(&StoreConfig { compress, ..StoreConfig::new(url, AwsEnv::current(), key) })
@@ -152,16 +154,23 @@ impl Client {
             ProgressStyle::with_template("{prefix} {wide_bar} {bytes}/{total_bytes} {elapsed}")?;
         let bar = ProgressBar::no_length().with_style(style).with_prefix(doing.to_owned());
         let (bar, mut buffer) = (bar.with_finish(ProgressFinish::AndClear), Vec::new());
+        let mut next_notice = Instant::now();
         loop {
             buffer.extend(reply.next().await?.ok_or(Lost)?);
             while let Some(end) = buffer.iter().position(|&byte| byte == b'\n') {
                 match parse(buffer.drain(..=end).as_slice())? {
                     Event::Result(result) => return Ok(result),
                     Event::Error(error) => return Err(Refusal(error).into()),
-                    Event::Progress { done_bytes, total_bytes } => bar.update(|state| {
-                        state.set_len(total_bytes);
-                        state.set_pos(done_bytes.min(total_bytes));
-                    }),
+                    Event::Progress { done_bytes, total_bytes, waiting } => {
+                        if let Some(cause) = waiting.filter(|_| Instant::now() >= next_notice) {
+                            next_notice = Instant::now() + WAIT_NOTICE_INTERVAL;
+                            bar.suspend(|| output::warn(format!("waiting to try again: {cause}")));
+                        }
+                        bar.update(|state| {
+                            state.set_len(total_bytes);
+                            state.set_pos(done_bytes.min(total_bytes));
+                        });
+                    }
                 }
             }
         }

@@ -112,6 +112,11 @@ impl Home {
         self.run().join("pools")
     }
 
+    /// Records which store was found at each location. Unlike `run`, it must outlast a reboot.
+    pub fn known_stores(&self) -> PathBuf {
+        self.state.join("known-stores")
+    }
+
     pub fn learned_cache(&self) -> PathBuf {
         self.cache.join("working-sets")
     }

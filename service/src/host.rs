@@ -66,7 +66,9 @@ impl Host {
         };
         let record_key = Arc::new(RecordKey::new(home.record_key()));
         Ok(Self {
-            stores: Stores::new(home.chunk_cache()),
+            stores: Stores::new(home.chunk_cache())
+                .remembering_in(home.known_stores())
+                .waiting_out_throttling(),
             vms: Arc::new(Registry::new(home.vms(), record_key.clone())),
             backstage: Arc::new(Registry::new(home.backstage(), record_key.clone())),
             record_key,

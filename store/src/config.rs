@@ -165,9 +165,13 @@ impl AwsEnv {
 }
 
 impl FromIterator<(String, String)> for AwsEnv {
-    /// Keeps `AWS_*`, and `HOME` for the profiles under it. An empty variable counts as unset.
+    /// Keeps `AWS_*`, `HOME` for the profiles under it, and the variables that name an HTTP proxy.
+    /// An empty variable counts as unset.
     fn from_iter<I: IntoIterator<Item = (String, String)>>(variables: I) -> Self {
-        let wanted = |name: &str| name.starts_with("AWS_") || name == "HOME";
+        const PROXY: [&str; 6] =
+            ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "NO_PROXY", "no_proxy"];
+        let wanted =
+            |name: &str| name.starts_with("AWS_") || name == "HOME" || PROXY.contains(&name);
         Self(variables.into_iter().filter(|(name, v)| wanted(name) && !v.is_empty()).collect())
     }
 }

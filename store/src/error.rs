@@ -17,6 +17,16 @@ pub enum Error {
     Io { action: &'static str, object: String, cause: io::Error },
     #[error("cannot {action} {object}: {cause}")]
     Unavailable { action: &'static str, object: String, cause: String },
+    /// The server asks its clients to slow down.
+    #[error("cannot {action} {object}: {cause}")]
+    Throttled { action: &'static str, object: String, cause: String },
+    #[error(
+        "the bucket {bucket} is in {}; set AWS_REGION, and check the endpoint",
+        region.as_deref().unwrap_or("another region")
+    )]
+    WrongRegion { bucket: String, region: Option<String> },
+    #[error("cannot make a store in {store}, since its server {flaw}; use another server")]
+    Unfit { store: String, flaw: &'static str },
     #[error("access to {object} was refused: {cause}; check the AWS credentials and region")]
     Refused { object: String, cause: String },
     #[error("the bucket {bucket} does not exist; create it, or correct the store's URL")]
@@ -57,7 +67,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the store answered, and what it holds is wrong. Waiting does not cure that.
+    /// Whether the store is provably there, and what it holds is wrong. Waiting does not cure that.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Missing { .. } | Self::Expired { .. } | Self::Damaged { .. })
     }

@@ -64,7 +64,7 @@ pub use map::{
     HostCopy, LEAF_BYTES, LEAF_PAGES, LeafNo, LeafReader, MapReader, MapRoot, PAGE_SIZE, PageNo,
     PageRun, Scope,
 };
-pub use meter::{Meter, Progress, TierStats, Traffic};
+pub use meter::{Meter, Progress, TierStats, Traffic, WaitGuard};
 pub use name::Name;
 pub use namespace::Namespace;
 pub use rename::Rekeyed;

@@ -1,5 +1,6 @@
 //! Counters that one task moves while others watch.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -82,9 +83,48 @@ impl Traffic {
 pub struct Progress {
     done: AtomicU64,
     total: AtomicU64,
+    /// How many requests wait for a server to recover, and the failure of the first.
+    waits: Mutex<Option<(usize, String)>>,
+}
+
+tokio::task_local! {
+    static CURRENT: Arc<Progress>;
+}
+
+/// Shows an operation as waiting until it is dropped.
+pub struct WaitGuard(Arc<Progress>);
+
+impl Drop for WaitGuard {
+    fn drop(&mut self) {
+        self.0.waits.lock().take_if(|(count, _)| {
+            *count -= 1;
+            *count == 0
+        });
+    }
 }
 
 impl Progress {
+    /// Runs `work`, and has the store handles that it uses report their waits here.
+    pub fn watch<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
+        CURRENT.scope(self, work)
+    }
+
+    /// The one that watches this task.
+    pub(crate) fn current() -> Option<Arc<Self>> {
+        CURRENT.try_with(Arc::clone).ok()
+    }
+
+    /// Says that a request has failed with `cause`, and will be tried again.
+    pub fn waiting(self: Arc<Self>, cause: String) -> WaitGuard {
+        self.waits.lock().get_or_insert((0, cause)).0 += 1;
+        WaitGuard(self)
+    }
+
+    /// Why the operation waits, if it does.
+    pub fn wait_cause(&self) -> Option<String> {
+        self.waits.lock().as_ref().map(|(_, cause)| cause.clone())
+    }
+
     pub fn expect(&self, bytes: u64) {
         self.total.fetch_add(bytes, Relaxed);
     }

@@ -16,6 +16,9 @@ pub(crate) struct Root {
     pub salt: Salt,
     /// Its first writer had a key. So a later one that has none has most likely forgotten it.
     pub encrypted: bool,
+    /// The first salt, once that has been rotated. Hosts tell one store from another by it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    id: Option<Salt>,
 }
 
 #[derive(Deserialize)]
@@ -34,7 +37,8 @@ impl Store {
     /// that its VM started from. Returns the new salt.
     pub async fn rotate_salt(&self) -> Result<String> {
         let empty = || Error::Invalid(format!("there is no store in {}", self.config().url));
-        let root = Root { salt: Salt(id::random()), ..self.root().await?.ok_or_else(empty)? };
+        let old = self.root().await?.ok_or_else(empty)?;
+        let root = Root { salt: Salt(id::random()), id: old.id.or(Some(old.salt)), ..old };
         self.backend().write(key::FORMAT, root.encode()).await.map(|()| root.salt.to_string())
     }
 
@@ -58,7 +62,8 @@ impl Store {
         let root = match self.root().await? {
             Some(root) => root,
             None => {
-                let new = Root { format: FORMAT_VERSION, salt: Salt(id::random()), encrypted };
+                let new =
+                    Root { format: FORMAT_VERSION, salt: Salt(id::random()), encrypted, id: None };
                 match self.backend().create(key::FORMAT, new.encode()).await {
                     Ok(true) => new,
                     outcome => self.root().await?.map_or(outcome.map(|_| new), Ok)?,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Throttling};
 use crate::crypto::Tenant;
 use crate::error::Flaw;
 use crate::stores::Common;
@@ -21,6 +21,8 @@ pub struct Store {
     /// Loaded at its first use, so a process that is given maps' roots never sees it.
     tenant: Arc<OnceCell<Option<Tenant>>>,
     traffic: Arc<Traffic>,
+    /// Shared with the back end, and used for KMS too.
+    throttling: Arc<Throttling>,
     space: Namespace,
     pub(crate) pace: Pace,
     pub(crate) if_expired: IfExpired,
@@ -55,10 +57,21 @@ impl Store {
             common,
             tenant: Arc::default(),
             traffic: Arc::default(),
+            throttling: Arc::default(),
             space: Namespace::Snapshots,
             pace: Pace::Bulk,
             if_expired: IfExpired::Fail,
         }
+    }
+
+    pub(crate) fn with_throttling(self, throttling: Arc<Throttling>) -> Self {
+        Self { throttling, ..self }
+    }
+
+    /// Has this handle and its clones give up within seconds when they are throttled. It suits a
+    /// query, which loses nothing by failing.
+    pub fn fail_when_throttled(&self) {
+        self.throttling.set_waits(false);
     }
 
     /// A handle whose names, ids and families are those of images. It shares this one's counters.
@@ -121,7 +134,7 @@ impl Store {
     }
 
     pub(crate) async fn tenant(&self) -> Result<Option<&Tenant>> {
-        let load = || Tenant::load(&self.config.key, &self.config.aws);
+        let load = || Tenant::load(&self.config.key, &self.config.aws, &self.throttling);
         Ok(self.tenant.get_or_try_init(load).await?.as_ref())
     }
 

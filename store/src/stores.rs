@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
 
-use crate::backend::{Backend, Dir, S3};
+use crate::backend::{Backend, Clients, Dir, Guard, KnownStore, S3, Throttling};
 use crate::cache::Caches;
 use crate::crypto::DataKeys;
 use crate::{AwsEnv, CacheServers, CacheStats, Result, Store, StoreConfig, StoreUrl};
@@ -35,6 +36,8 @@ pub struct Stores {
     remote: Mutex<HashMap<(StoreUrl, AwsEnv), Slot>>,
     /// The directory that was opened last.
     local: Mutex<Option<(PathBuf, Arc<Dir>)>>,
+    known_stores: Option<PathBuf>,
+    waits_out_throttling: bool,
 }
 
 pub(crate) struct Common {
@@ -43,7 +46,7 @@ pub(crate) struct Common {
     pub lease_time: Mutex<Duration>,
 }
 
-type Slot = Arc<tokio::sync::Mutex<Option<Arc<S3>>>>;
+type Slot = Arc<tokio::sync::Mutex<Option<Arc<Clients>>>>;
 
 impl Stores {
     /// Each rotation of a caller's credentials makes a new entry, so old ones must go.
@@ -57,7 +60,24 @@ impl Stores {
             data_keys: DataKeys::default(),
             lease_time: Mutex::new(tuning.lease_time),
         };
-        Self { common: Arc::new(common), remote: Mutex::default(), local: Mutex::default() }
+        Self {
+            common: Arc::new(common),
+            remote: Mutex::default(),
+            local: Mutex::default(),
+            known_stores: None,
+            waits_out_throttling: false,
+        }
+    }
+
+    /// Records in `folder` which store is found at each location. A store that is away is then not
+    /// taken for an empty one, by this process or a later one. Otherwise only each handle knows.
+    pub fn remembering_in(self, folder: PathBuf) -> Self {
+        Self { known_stores: Some(folder), ..self }
+    }
+
+    /// Has each request wait for minutes while S3 or KMS throttles it, where it would fail in seconds.
+    pub fn waiting_out_throttling(self) -> Self {
+        Self { waits_out_throttling: true, ..self }
     }
 
     /// It applies to the handles that are open too.
@@ -78,20 +98,51 @@ impl Stores {
     /// Makes no request, and goes by the caller's AWS files as they are now. Each handle counts its
     /// own traffic.
     pub async fn open(&self, config: &StoreConfig) -> Result<Store> {
+        let throttling = Arc::<Throttling>::default();
+        throttling.set_waits(self.waits_out_throttling);
         let backend: Arc<dyn Backend> = match &config.url {
             StoreUrl::Dir(path) => self.dir(path),
             StoreUrl::S3 { bucket, prefix } => {
-                let slot = self.slot((config.url.clone(), config.aws.clone()));
-                let mut slot = slot.lock().await;
-                // Older handles keep the old client, whose keys may well be good still.
-                let s3 = match &*slot {
-                    Some(s3) if s3.is_current().await? => s3.clone(),
-                    _ => Arc::new(S3::connect(bucket, prefix, &config.aws).await?),
-                };
-                slot.insert(s3).clone()
+                let clients = self.clients(config, bucket, prefix).await?;
+                Arc::new(S3::new(clients, throttling.clone()))
             }
         };
-        Ok(Store::new(config.clone(), backend, self.common.clone()))
+        let known = self.known(&config.url, &*backend);
+        let backend = Arc::new(Guard::new(backend, config.url.clone(), known));
+        Ok(Store::new(config.clone(), backend, self.common.clone()).with_throttling(throttling))
+    }
+
+    /// Drops the record of the store at a handle's location, so that handles which are opened later
+    /// accept another store there, or make a new one. Returns whether there was a record.
+    pub async fn forget(&self, store: &Store) -> Result<bool> {
+        let known = self.known(&store.config().url, store.backend());
+        spawn_blocking(move || known.forget()).await?
+    }
+
+    fn known(&self, url: &StoreUrl, backend: &dyn Backend) -> KnownStore {
+        let Some(folder) = &self.known_stores else { return KnownStore::default() };
+        let mut spellings = vec![backend.identity()];
+        // A symbolic link to a store that is unmounted may lead nowhere, so its own path counts too.
+        if matches!(url, StoreUrl::Dir(_)) {
+            spellings.insert(0, url.to_string());
+        }
+        KnownStore::new(folder, spellings)
+    }
+
+    pub(crate) async fn clients(
+        &self,
+        config: &StoreConfig,
+        bucket: &str,
+        prefix: &str,
+    ) -> Result<Arc<Clients>> {
+        let slot = self.slot((config.url.clone(), config.aws.clone()));
+        let mut slot = slot.lock().await;
+        // Older handles keep the old client, whose keys may well be good still.
+        let clients = match &*slot {
+            Some(clients) if clients.is_current().await? => clients.clone(),
+            _ => Arc::new(Clients::connect(bucket, prefix, &config.aws).await?),
+        };
+        Ok(slot.insert(clients).clone())
     }
 
     fn dir(&self, path: &Path) -> Arc<Dir> {

@@ -78,6 +78,10 @@ pub enum Verdict {
     Pass,
     /// S3 never sees the request.
     Refuse(u16, &'static str),
+    /// The same, with a status and the value of `x-amz-bucket-region`.
+    Redirect(u16, &'static str),
+    /// S3 never sees the request, and the caller is told that it succeeded.
+    Pretend,
     /// S3 carries it out, and the caller hears nothing.
     Drop,
     Cut,
@@ -123,6 +127,13 @@ fn relay(
             status,
             &format!("<Error><Code>{code}</Code><Message>No</Message></Error>"),
         );
+    }
+    if verdict == Verdict::Pretend {
+        return reply(client, 200, "");
+    }
+    if let Verdict::Redirect(status, region) = verdict {
+        let headers = format!("x-amz-bucket-region: {region}\r\nContent-Length: 0");
+        return write!(client, "HTTP/1.1 {status} X\r\n{headers}\r\nConnection: close\r\n\r\n");
     }
     let (mut server, mut bytes) = (TcpStream::connect(server)?, Vec::new());
     let head = format!("{}\r\nConnection: close\r\n\r\n", request.head.trim_end());

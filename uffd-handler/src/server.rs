@@ -42,8 +42,13 @@ struct Server {
 
 /// Serves on `socket` until killed, and prints a line once it listens. Returns at once if another
 /// handler has that socket. `cache` is the folder for chunks from remote stores, and `learned` that
-/// for the working sets that this host has learned.
-pub fn serve(socket: &Path, cache: PathBuf, learned: PathBuf) -> Result<(), Error> {
+/// for the working sets that this host has learned. `known_stores` is as for `Stores::remembering_in`.
+pub fn serve(
+    socket: &Path,
+    cache: PathBuf,
+    learned: PathBuf,
+    known_stores: Option<PathBuf>,
+) -> Result<(), Error> {
     mvm_wire::abort_on_panic();
     mvm_wire::raise_descriptor_limit().map_err(Error::system("raise the descriptor limit"))?;
     let lock =
@@ -59,7 +64,7 @@ pub fn serve(socket: &Path, cache: PathBuf, learned: PathBuf) -> Result<(), Erro
     let runtime = Runtime::new().map_err(Error::system("start the runtime"))?;
     let server = Arc::new(Server {
         runtime: runtime.handle().clone(),
-        stores: Stores::new(cache),
+        stores: known_stores.into_iter().fold(Stores::new(cache), Stores::remembering_in),
         bases: Bases::new(),
         cold_starts: Mutex::new((ColdStarts::default(), usize::MAX)),
         faults: Arc::default(),

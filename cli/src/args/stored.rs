@@ -254,6 +254,8 @@ pub enum Store {
     },
     /// Have new snapshots and images share no data with those that exist
     RotateSalt,
+    /// Accept another store, or a new one, where this host's was deleted or replaced on purpose
+    Forget,
     /// Show this host's cache tiers, with their hit rates and latencies
     Caches,
 }

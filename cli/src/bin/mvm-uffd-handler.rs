@@ -15,6 +15,9 @@ struct Args {
     /// The folder for the working sets that this host has learned
     #[arg(long)]
     learned: PathBuf,
+    /// The folder that records which store belongs at each location
+    #[arg(long)]
+    known_stores: Option<PathBuf>,
     #[command(flatten)]
     logging: mvm::Logging,
 }
@@ -22,5 +25,5 @@ struct Args {
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     args.logging.start();
-    Ok(mvm_uffd_handler::serve(&args.socket, args.cache, args.learned)?)
+    Ok(mvm_uffd_handler::serve(&args.socket, args.cache, args.learned, args.known_stores)?)
 }

@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use mvm_service::types::{
-    CacheInfo, CollectStore, SaltRotated, StoreCollected, StoreStats, VerifyStore,
+    CacheInfo, CollectStore, SaltRotated, StoreCollected, StoreForgotten, StoreStats, VerifyStore,
 };
 use mvm_store::{Name, Problem, Report, TierStats};
 use mvm_wire::units::size;
@@ -70,6 +70,11 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
             let done: SaltRotated = client.post("/store/rotate-salt", &()).await?;
             out.show(&done, |done| format!("The salt of {} is now {}", done.store, done.salt))
                 .map(success)
+        }
+        Store::Forget => {
+            let done: StoreForgotten = client.post("/store/forget", &()).await?;
+            let verb = if done.was_known { "has forgotten the" } else { "knows of no" };
+            out.show(&done, |done| format!("This host {verb} store in {}", done.store)).map(success)
         }
         Store::Caches => out.show(&client.get("/caches").await?, caches).map(success),
     }

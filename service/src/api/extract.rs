@@ -144,7 +144,11 @@ impl FromRequestParts<Arc<Host>> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, host: &Arc<Host>) -> Result<Self> {
-        Self::of(&parts.headers, host).await
+        let caller = Self::of(&parts.headers, host).await?;
+        if parts.method.is_safe() {
+            caller.store.fail_when_throttled();
+        }
+        Ok(caller)
     }
 }
 

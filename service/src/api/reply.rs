@@ -57,7 +57,7 @@ where
     F: Future<Output = Result<T>> + Send + 'static,
 {
     let progress = Arc::new(Progress::default());
-    let work = work(progress.clone());
+    let work = progress.clone().watch(work(progress.clone()));
     if headers.get(header::ACCEPT).is_none_or(|accept| accept != EVENT_STREAM) {
         return Long(finish(work).await.into_response(), PhantomData);
     }
@@ -69,7 +69,8 @@ where
             Ok(Err(panic)) => (Event::Error(Error::from(panic).describe().1), None),
             Err(_) => {
                 let (done_bytes, total_bytes) = (progress.done(), progress.total());
-                (Event::Progress { done_bytes, total_bytes }, Some((task, progress)))
+                let waiting = progress.wait_cause();
+                (Event::Progress { done_bytes, total_bytes, waiting }, Some((task, progress)))
             }
         };
         Some((Ok::<_, Infallible>(serde_json::to_string(&event).ok()? + "\n"), state))

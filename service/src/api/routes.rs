@@ -68,6 +68,7 @@ pub(super) fn all() -> Api {
         .post("/v1/store/gc", store::collect, "collectStore", "Free what nothing uses")
         .post("/v1/store/prune", store::prune, "pruneSnapshots", "Remove snapshots by label, age and count")
         .post("/v1/store/rotate-salt", store::rotate_salt, "rotateSalt", "Give the store a new salt")
+        .post("/v1/store/forget", store::forget, "forgetStore", "Accept another store, or a new one, at the store's URL")
         .post("/v1/store/change-key", store::change_key, "changeKey", "Move the caller's names to a new key")
         .get("/v1/caches", store::caches, "getCaches", "Show how each cache tier has done")
 }

@@ -83,6 +83,14 @@ pub(super) async fn rotate_salt(Caller { store, .. }: Caller) -> Result<Json<Sal
     Ok(Json(SaltRotated { store: store.config().url.clone(), salt: store.rotate_salt().await? }))
 }
 
+pub(super) async fn forget(
+    State(host): Shared,
+    Caller { store, .. }: Caller,
+) -> Result<Json<types::StoreForgotten>> {
+    let was_known = host.stores.forget(&store).await?;
+    Ok(Json(types::StoreForgotten { store: store.config().url.clone(), was_known }))
+}
+
 pub(super) async fn change_key(
     State(host): Shared,
     caller: Caller,

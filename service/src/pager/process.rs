@@ -48,6 +48,7 @@ fn command(program: &Program, home: &Home) -> Result<Command> {
     command.envs(program.environment.iter().cloned());
     command.arg("--socket").arg(home.handler_socket()).arg("--cache").arg(home.chunk_cache());
     command.arg("--learned").arg(home.learned_cache());
+    command.arg("--known-stores").arg(home.known_stores());
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log);
     command.current_dir("/").process_group(0);
     Ok(command)

@@ -43,7 +43,13 @@ pub const STREAM_PROTOCOL: &str = "mvm-stream";
 #[serde(rename_all = "snake_case")]
 #[schemars(inline)]
 pub enum Event<T> {
-    Progress { done_bytes: u64, total_bytes: u64 },
+    Progress {
+        done_bytes: u64,
+        total_bytes: u64,
+        /// While the call waits for a server that throttles it or fails: the error that it got.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        waiting: Option<String>,
+    },
     Result(T),
     Error(ErrorBody),
 }

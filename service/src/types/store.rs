@@ -63,6 +63,13 @@ pub struct SaltRotated {
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct StoreForgotten {
+    pub store: StoreUrl,
+    /// Whether this host had used a store there.
+    pub was_known: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ChangeKey {
     pub to_key: KeySource,

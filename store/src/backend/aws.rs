@@ -11,9 +11,11 @@ use aws_sdk_s3::config::{
     RequestChecksumCalculation, ResponseChecksumValidation, SharedHttpClient,
 };
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
+use aws_smithy_http_client::{Builder, Connector};
 use aws_types::service_config::ServiceConfigKey;
 
 use super::credentials::Checked;
+use super::proxy::{self, Scheme};
 use super::settings;
 use crate::{AwsEnv, Error, Result};
 
@@ -28,7 +30,7 @@ pub(crate) async fn sdk_config(aws: &AwsEnv) -> Result<SdkConfig> {
         .operation_attempt_timeout(ATTEMPT_TIMEOUT);
     let loaded = aws_config::defaults(BehaviorVersion::latest())
         .env(settings::sdk_env(aws).await?)
-        .http_client(http_client(aws).await?)
+        .http_client(http_client(aws, Scheme::Https).await?)
         .timeout_config(timeouts.build())
         .load()
         .await;
@@ -45,12 +47,21 @@ pub(crate) async fn sdk_config(aws: &AwsEnv) -> Result<SdkConfig> {
 }
 
 /// Returns a client that makes each request once, the endpoint if it is not Amazon's, and how many
-/// attempts the caller allows.
-pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>, u32)> {
+/// attempts the caller allows. `region` overrides the caller's.
+pub(super) async fn client(
+    aws: &AwsEnv,
+    region: Option<String>,
+) -> Result<(Client, Option<String>, u32)> {
     let shared = sdk_config(aws).await?;
     let endpoint = custom_endpoint(&shared);
     let mut config =
         aws_sdk_s3::config::Builder::from(&shared).retry_config(RetryConfig::disabled());
+    if let Some(region) = region {
+        config = config.region(Region::new(region));
+    }
+    if endpoint.as_ref().is_some_and(|url| url.to_ascii_lowercase().starts_with("http://")) {
+        config = config.http_client(http_client(aws, Scheme::Http).await?);
+    }
     if endpoint.is_some() {
         // Other servers seldom have a DNS name for each bucket, or the newer checksums.
         config = config
@@ -62,7 +73,9 @@ pub(super) async fn client(aws: &AwsEnv) -> Result<(Client, Option<String>, u32)
     Ok((Client::from_conf(config.build()), endpoint, attempts))
 }
 
-async fn http_client(aws: &AwsEnv) -> Result<SharedHttpClient> {
+/// A client takes one proxy, so it is that for the URLs of `scheme`. Others are reached directly.
+async fn http_client(aws: &AwsEnv, scheme: Scheme) -> Result<SharedHttpClient> {
+    let proxy = proxy::config(aws, scheme)?;
     let mut trust = TrustStore::default();
     if let Some(path) = aws.get("AWS_CA_BUNDLE") {
         trust = TrustStore::empty().with_pem_certificate(settings::ca_bundle(path).await?);
@@ -71,10 +84,13 @@ async fn http_client(aws: &AwsEnv) -> Result<SharedHttpClient> {
         .with_trust_store(trust)
         .build()
         .map_err(|cause| Error::Invalid(format!("cannot set up TLS: {cause}")))?;
-    Ok(aws_smithy_http_client::Builder::new()
-        .tls_provider(tls::Provider::Rustls(CryptoMode::Ring))
-        .tls_context(context)
-        .build_https())
+    Ok(Builder::new().build_with_connector_fn(move |settings, components| {
+        let mut connector = Connector::builder().proxy_config(proxy.clone());
+        connector.set_connector_settings(settings.cloned());
+        connector.set_sleep_impl(components.and_then(|it| it.sleep_impl()));
+        let connector = connector.tls_provider(tls::Provider::Rustls(CryptoMode::Ring));
+        connector.tls_context(context.clone()).build()
+    }))
 }
 
 fn custom_endpoint(shared: &SdkConfig) -> Option<String> {

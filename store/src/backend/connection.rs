@@ -29,15 +29,31 @@ pub(super) struct Connection {
     pub bucket: String,
     /// Empty, or ending in a slash.
     pub prefix: String,
+    /// The bucket's region, if the server has said that the caller's is wrong.
+    pub redirected_to: Option<String>,
     client: Client,
     endpoint: Option<String>,
 }
 
 impl Connection {
-    pub async fn new(bucket: String, prefix: String, env: &AwsEnv) -> Result<Self> {
+    pub async fn new(
+        bucket: String,
+        prefix: String,
+        env: &AwsEnv,
+        redirected_to: Option<String>,
+    ) -> Result<Self> {
         let stamp = Stamp::take(env).await?;
-        let (client, endpoint, attempts) = aws::client(env).await?;
-        Ok(Self { made: Instant::now(), stamp, attempts, bucket, prefix, client, endpoint })
+        let (client, endpoint, attempts) = aws::client(env, redirected_to.clone()).await?;
+        Ok(Self {
+            made: Instant::now(),
+            stamp,
+            attempts,
+            bucket,
+            prefix,
+            redirected_to,
+            client,
+            endpoint,
+        })
     }
 
     fn full_key(&self, key: &str) -> String {
@@ -53,8 +69,21 @@ impl Connection {
     }
 
     pub fn unavailable(&self, action: &'static str, key: &str, cause: &str) -> Error {
-        let server = self.endpoint.as_deref().unwrap_or("Amazon S3");
-        Error::Unavailable { action, object: self.url(key), cause: format!("{server}: {cause}") }
+        Error::Unavailable { action, object: self.url(key), cause: self.at_server(cause) }
+    }
+
+    fn at_server(&self, cause: &str) -> String {
+        format!("{}: {cause}", self.endpoint.as_deref().unwrap_or("Amazon S3"))
+    }
+
+    /// The bucket's region, if the reply names one other than the request's.
+    fn other_region<E>(&self, error: &SdkError<E>) -> Option<String> {
+        let named = error.raw_response()?.headers().get("x-amz-bucket-region")?;
+        // It becomes part of a host name.
+        let is_region =
+            !named.is_empty() && named.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+        let is_own = self.client.config().region().is_some_and(|own| own.as_ref() == named);
+        (is_region && !is_own).then(|| named.to_owned())
     }
 
     fn error<E>(&self, action: &'static str, key: &str, error: &SdkError<E>) -> Error
@@ -66,7 +95,14 @@ impl Connection {
             (Some(code), Some(message)) => format!("{} ({code})", message.trim_end_matches('.')),
             _ => status(error).map_or_else(|| root_cause(error), |code| format!("HTTP {code}")),
         };
+        let region = self.other_region(error);
         match (error.code(), status(error)) {
+            (_, Some(status @ (301 | 307 | 400))) if status == 301 || region.is_some() => {
+                Error::WrongRegion { bucket: self.bucket.clone(), region }
+            }
+            (Some("SlowDown"), _) | (_, Some(429 | 503)) => {
+                Error::Throttled { action, object, cause: self.at_server(&cause) }
+            }
             (Some("NoSuchBucket"), _) => Error::NoBucket { bucket: self.bucket.clone() },
             (Some("NoSuchKey"), _) => Error::Missing { object },
             (Some("QuotaExceeded" | "XMinioAdminBucketQuotaExceeded"), _) | (_, Some(507)) => {
@@ -74,10 +110,8 @@ impl Connection {
                 Error::Io { action, object, cause }
             }
             (Some("ExpiredToken" | "InvalidToken" | "AuthorizationHeaderMalformed"), _)
-            | (_, Some(301 | 401 | 403)) => Error::Refused { object, cause },
-            (None, None) if chain(error).any(|link| link.to_string().contains("credential")) => {
-                Error::Refused { object, cause }
-            }
+            | (_, Some(401 | 403)) => Error::Refused { object, cause },
+            (None, None) if is_about_credentials(error) => Error::Refused { object, cause },
             _ => self.unavailable(action, key, &cause),
         }
     }
@@ -132,10 +166,18 @@ impl Connection {
 
     pub async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>> {
         let root = self.full_key(&format!("{folder}/"));
-        let request = self.client.list_objects_v2().bucket(&self.bucket);
-        let mut pages = request.prefix(format!("{root}{prefix}")).into_paginator().send();
-        let mut entries = Vec::new();
+        let list = |prefix: &str| {
+            let request = self.client.list_objects_v2().bucket(&self.bucket);
+            request.prefix(format!("{root}{prefix}")).into_paginator().send()
+        };
+        let (mut pages, mut is_narrowed, mut entries) =
+            (list(prefix), !prefix.is_empty(), Vec::new());
         while let Some(page) = self.in_time(("list", folder), 0, pages.next()).await? {
+            // A directory bucket takes only a prefix that ends in a slash.
+            if is_narrowed && page.as_ref().is_err_and(|error| status(error) == Some(400)) {
+                (pages, is_narrowed, entries) = (list(""), false, Vec::new());
+                continue;
+            }
             let page = page.map_err(|error| self.error("list", folder, &error))?;
             for object in page.contents() {
                 let entry = || {
@@ -147,6 +189,7 @@ impl Connection {
                 entries.push(entry().ok_or_else(garbled)?);
             }
         }
+        entries.retain(|entry| entry.file.starts_with(prefix));
         Ok(entries)
     }
 
@@ -187,8 +230,13 @@ async fn body(mut reply: GetObjectOutput, limit: u64) -> Result<Bytes, String> {
     }
 }
 
-fn status<E>(error: &SdkError<E>) -> Option<u16> {
+pub(crate) fn status<E>(error: &SdkError<E>) -> Option<u16> {
     error.raw_response().map(|response| response.status().as_u16())
+}
+
+/// Whether a request was never sent, because no credentials could be had for it.
+pub(crate) fn is_about_credentials(error: &(dyn StdError + 'static)) -> bool {
+    chain(error).any(|link| link.to_string().contains("credential"))
 }
 
 fn chain<'a>(

@@ -76,7 +76,12 @@ impl Dir {
 #[async_trait]
 impl Backend for Dir {
     fn identity(&self) -> String {
-        self.root.canonicalize().as_ref().unwrap_or(&self.root).display().to_string()
+        // The part of the path that exists is resolved, so that an unmount does not change it.
+        let resolve = |start: &Path| {
+            let rest = self.root.strip_prefix(start).ok()?.components();
+            Some(start.canonicalize().ok()?.components().chain(rest).collect::<PathBuf>())
+        };
+        self.root.ancestors().find_map(resolve).as_ref().unwrap_or(&self.root).display().to_string()
     }
 
     async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
@@ -172,6 +177,9 @@ fn stage(root: &Path, target: &Path, bytes: &[u8], is_durable: bool) -> io::Resu
     let staging = root.join(key::STAGING);
     make_dir(&staging, 0o777)?;
     make_dir(target.parent().unwrap_or(root), 0o777)?;
+    if target.starts_with(root.join(key::PACKS)) {
+        make_collector_dirs(root);
+    }
     let mut file =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(staging)?;
     file.as_file_mut().write_all(bytes)?;
@@ -179,6 +187,14 @@ fn stage(root: &Path, target: &Path, bytes: &[u8], is_durable: bool) -> io::Resu
         file.as_file().sync_all()?;
     }
     Ok(file)
+}
+
+/// A collector has to work on a full disk, where no folder can be made. So its folders are made
+/// as the store fills, if they can be.
+fn make_collector_dirs(root: &Path) {
+    for folder in [key::COLLECTORS, &key::expired(key::PACKS), &key::expired(key::TABLES)] {
+        let _ = make_dir(&root.join(folder), 0o777);
+    }
 }
 
 /// Only the format file starts a store. Any other write without it would leave part of a snapshot
@@ -203,7 +219,7 @@ fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
-fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub(super) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),

@@ -2,12 +2,17 @@
 
 mod archive;
 mod aws;
+mod clients;
 mod connection;
 mod credentials;
 mod dir;
 mod files;
+mod guard;
+mod known;
+mod proxy;
 mod s3;
 mod settings;
+mod throttling;
 
 use std::ops::Range;
 use std::time::SystemTime;
@@ -17,9 +22,13 @@ use bytes::Bytes;
 
 pub(crate) use self::archive::Archive;
 pub(crate) use self::aws::sdk_config;
-pub(crate) use self::connection::root_cause;
+pub(crate) use self::clients::Clients;
+pub(crate) use self::connection::{is_about_credentials, root_cause, status};
 pub(crate) use self::dir::Dir;
+pub(crate) use self::guard::Guard;
+pub(crate) use self::known::KnownStore;
 pub(crate) use self::s3::S3;
+pub(crate) use self::throttling::{Throttling, limit_throttling_wait};
 use crate::Result;
 
 /// A write is atomic, and durable once it returns. One that fails may still have happened.
@@ -45,6 +54,11 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Succeeds if the key is already absent.
     async fn delete(&self, key: &str) -> Result<()>;
+
+    /// Tries out what this trait promises, before a store is made on a server that may not keep it.
+    async fn probe(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Whether a delete through this handle has only hidden its object behind a delete marker, as
     /// in a versioned bucket. Such a delete frees no space.

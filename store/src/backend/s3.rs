@@ -7,109 +7,79 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::connection::Connection;
-use super::files::Stamp;
-use super::{Backend, Entry};
-use crate::{AwsEnv, Error, Result};
+use super::{Backend, Clients, Entry, Throttling};
+use crate::error::optional;
+use crate::{Error, Result, key};
 
 /// No attempt begins later than this after the first.
 const DEADLINE: Duration = Duration::from_secs(40);
 /// Each wait is a random part of a span that doubles, so that hosts do not return in step.
 const BACKOFF: Range<Duration> = Duration::from_millis(20)..Duration::from_secs(2);
-/// How often refusals make a new client though no file changed. A `credential_process` or a
-/// container endpoint may have new keys all the same.
-const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Outlives its clients: one that fails is replaced if newer settings may cure that.
+/// One handle's view of a bucket.
 pub(crate) struct S3 {
-    env: AwsEnv,
-    current: Mutex<Arc<Connection>>,
-    /// Lets requests that fail together share one new client.
-    renewing: tokio::sync::Mutex<()>,
+    clients: Arc<Clients>,
+    throttling: Arc<Throttling>,
     has_left_marker: AtomicBool,
 }
 
 impl S3 {
-    pub async fn connect(bucket: &str, prefix: &str, env: &AwsEnv) -> Result<Self> {
-        let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
-        let current = Mutex::new(Arc::new(Connection::new(bucket.to_owned(), prefix, env).await?));
-        let (renewing, has_left_marker) = Default::default();
-        Ok(Self { env: env.clone(), current, renewing, has_left_marker })
-    }
-
-    /// Whether the caller's AWS files are as they were when the client was built.
-    pub async fn is_current(&self) -> Result<bool> {
-        let now = Stamp::take(&self.env).await?;
-        Ok(self.connection().stamp.holds(&now))
+    pub fn new(clients: Arc<Clients>, throttling: Arc<Throttling>) -> Self {
+        Self { clients, throttling, has_left_marker: AtomicBool::new(false) }
     }
 
     fn connection(&self) -> Arc<Connection> {
-        self.current.lock().clone()
+        self.clients.connection()
     }
 
     /// Runs `request` until it has an answer, or has used up its attempts or its time. The SDK would
-    /// retry only up to a reply's headers.
+    /// retry only up to a reply's headers. A handle that waits out throttling starts afresh after each wait.
     async fn attempt<T, F>(&self, request: impl Fn(Arc<Connection>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let (began, mut span) = (Instant::now(), BACKOFF.start);
-        for _ in 1..self.connection().attempts {
-            match self.attempt_once(&request).await {
-                Err(Error::Unavailable { .. }) if began.elapsed() < DEADLINE => {}
-                other => return other,
-            }
-            sleep(span.mul_f64(fastrand::f64())).await;
-            span = BACKOFF.end.min(2 * span);
-        }
-        self.attempt_once(&request).await
-    }
-
-    /// Runs `request`, and once more if its failure leads to a new client.
-    async fn attempt_once<T, F>(&self, request: impl Fn(Arc<Connection>) -> F) -> Result<T>
-    where
-        F: Future<Output = Result<T>>,
-    {
-        let used = self.connection();
-        match request(used.clone()).await {
-            Err(error @ (Error::Refused { .. } | Error::Unavailable { .. })) => {
-                match self.renew(&used, matches!(error, Error::Refused { .. })).await {
-                    Ok(Some(renewed)) => request(renewed).await,
-                    Ok(None) => Err(error),
-                    Err(cause) => {
-                        tracing::warn!("cannot reload the settings for {}: {cause}", used.url(""));
-                        Err(error)
+        let round = || async {
+            let (began, mut span) = (Instant::now(), BACKOFF.start);
+            for _ in 1..self.connection().attempts {
+                match self.clients.run(&request).await {
+                    Err(error @ Error::Throttled { .. }) if self.throttling.may_wait() => {
+                        return Err(error);
                     }
+                    Err(Error::Unavailable { .. } | Error::Throttled { .. })
+                        if began.elapsed() < DEADLINE => {}
+                    other => return other,
                 }
+                sleep(span.mul_f64(fastrand::f64())).await;
+                span = BACKOFF.end.min(2 * span);
             }
-            other => other,
-        }
+            self.clients.run(&request).await
+        };
+        self.throttling.outlast(round).await
     }
 
-    async fn renew(
-        &self,
-        failed: &Arc<Connection>,
-        refused: bool,
-    ) -> Result<Option<Arc<Connection>>> {
-        let _turn = self.renewing.lock().await;
-        let current = self.connection();
-        if !Arc::ptr_eq(&current, failed) {
-            return Ok(Some(current));
+    /// Returns the first of a back end's promises that the server breaks for `file` in `tmp/`.
+    async fn broken_promise(&self, file: &str, key: &str) -> Result<Option<&'static str>> {
+        // Contents are told apart by their lengths, which a garbled reply leaves as they are.
+        let bytes = |len| Bytes::from(vec![b'x'; len]);
+        let seen = || async {
+            let read = optional(self.read(key, 0..8).await)?.map(|it| it.len() as u64);
+            let listed = self.list(key::STAGING, file).await?.first().map(|it| it.size);
+            Ok::<_, Error>([read, listed])
+        };
+        self.write(key, bytes(1)).await?;
+        if self.attempt(|it| async move { it.create(key, bytes(2)).await }).await? {
+            return Ok(Some("ignores If-None-Match, so two writers could both take one name"));
         }
-        let is_due = refused && failed.made.elapsed() >= RENEWAL_INTERVAL;
-        if !is_due && self.is_current().await? {
-            return Ok(None);
+        let stale = "does not show a change to the reads and listings that follow it, so a \
+                     collector could delete what is in use";
+        if seen().await? != [Some(1); 2] {
+            return Ok(Some(stale));
         }
-        let new = Connection::new(failed.bucket.clone(), failed.prefix.clone(), &self.env).await?;
-        if new.identity() != failed.identity() {
-            return Err(Error::Invalid("they now lead to another server".to_owned()));
-        }
-        let new = Arc::new(new);
-        *self.current.lock() = new.clone();
-        Ok(Some(new))
+        self.write(key, bytes(3)).await?;
+        Ok((seen().await? != [Some(3); 2]).then_some(stale))
     }
 }
 
@@ -160,6 +130,18 @@ impl Backend for S3 {
         let left_marker = self.attempt(|it| async move { it.delete(key).await }).await?;
         self.has_left_marker.fetch_or(left_marker, Relaxed);
         Ok(())
+    }
+
+    async fn probe(&self) -> Result<()> {
+        // A collector clears away such a file if this process dies.
+        let file = format!(".tmp-probe-{:016x}", fastrand::u64(..));
+        let key = format!("{}/{file}", key::STAGING);
+        let broken = self.broken_promise(&file, &key).await;
+        let deleted = self.delete(&key).await;
+        match broken? {
+            Some(flaw) => Err(Error::Unfit { store: self.connection().url(""), flaw }),
+            None => deleted,
+        }
     }
 
     fn keeps_deleted_objects(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,8 @@ use tokio::task::spawn_blocking;
 
 use super::Secret;
 use super::file::FileKey;
-use super::kms::{DataKeys, Kms};
+use super::kms::{DataKeys, Kms, split_alias};
+use crate::backend::Throttling;
 use crate::config::resolve;
 use crate::id::KeyId;
 use crate::{AwsEnv, Error, Result};
@@ -31,8 +33,15 @@ pub enum KeySource {
 /// A manifest's data key, wrapped.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Envelope {
-    File { key: KeyId, wrapped: Vec<u8> },
-    Kms { arn: String, wrapped: Vec<u8> },
+    File {
+        key: KeyId,
+        wrapped: Vec<u8>,
+    },
+    /// `arn` ends in `#alias/NAME` if the writer named the key by an alias.
+    Kms {
+        arn: String,
+        wrapped: Vec<u8>,
+    },
 }
 
 pub(crate) enum Unwrapped {
@@ -72,10 +81,14 @@ impl KeySource {
 }
 
 impl Tenant {
-    pub async fn load(source: &KeySource, aws: &AwsEnv) -> Result<Option<Self>> {
+    pub async fn load(
+        source: &KeySource,
+        aws: &AwsEnv,
+        throttling: &Arc<Throttling>,
+    ) -> Result<Option<Self>> {
         let kind = match source.clone() {
             KeySource::None => return Ok(None),
-            KeySource::Kms(key) => Kind::Kms(Kms::new(key, aws.clone())),
+            KeySource::Kms(key) => Kind::Kms(Kms::new(key, aws.clone(), throttling.clone())),
             KeySource::File(path) => {
                 let key = spawn_blocking(move || FileKey::read(&path)).await?;
                 let failure = |cause: String| Error::Key { key: source.to_string(), cause };
@@ -98,7 +111,9 @@ impl Tenant {
 
     pub async fn unwrap(&self, envelope: &Envelope, known: &DataKeys) -> Result<Unwrapped> {
         match (&self.0, envelope) {
-            (Kind::Kms(kms), Envelope::Kms { wrapped, .. }) => kms.unwrap(wrapped, known).await,
+            (Kind::Kms(kms), Envelope::Kms { arn, wrapped }) => {
+                kms.unwrap(arn, wrapped, known).await
+            }
             (Kind::File(own), Envelope::File { key, wrapped }) if own.id == *key => {
                 let secret = own.wrapping.open(&[], wrapped).and_then(|it| it.try_into().ok());
                 Ok(secret.map_or(Unwrapped::Forged, |it| Unwrapped::Key(Secret(it))))
@@ -120,7 +135,9 @@ impl Envelope {
     pub fn key_name(&self) -> String {
         match self {
             Self::File { key, .. } => key.to_string(),
-            Self::Kms { arn, .. } => arn.chars().filter(char::is_ascii_graphic).take(256).collect(),
+            Self::Kms { arn, .. } => {
+                split_alias(arn).0.chars().filter(char::is_ascii_graphic).take(256).collect()
+            }
         }
     }
 }

@@ -13,6 +13,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
 use super::Record;
+use crate::backend::limit_throttling_wait;
 use crate::id::{self, LeaseId};
 use crate::read::for_all;
 use crate::{Result, Store};
@@ -111,7 +112,9 @@ impl Objects {
     /// Makes a write that relies on the lease. It stays in doubt unless it succeeds.
     pub async fn commit<T>(&self, write: impl Future<Output = Result<T>>) -> Result<T> {
         self.in_doubt.fetch_add(1, SeqCst);
-        let written = write.await?;
+        let age = self.term.lock().renewed.map_or(self.lifetime, |(at, _)| at.elapsed());
+        let time_left = (self.lifetime / STEPS * (STEPS - 1)).saturating_sub(age);
+        let written = limit_throttling_wait(time_left, write).await?;
         self.in_doubt.fetch_sub(1, SeqCst);
         Ok(written)
     }

@@ -140,15 +140,11 @@ async fn opening_sees_at_once_that_a_file_was_changed_or_deleted() {
     ] {
         let bench = Bench::new().await;
         let path = bench.write(file, &profile("first"));
-        let (mut old, backend) = (bench.open(variables).await.unwrap(), Store::backend);
+        let config = bench.open(variables).await.unwrap().config().clone();
+        let clients = async || bench.stores.clients(&config, "b", "p").await.unwrap();
         // While nothing changes, handles come to share one client.
-        loop {
-            let next = bench.open(variables).await.unwrap();
-            if std::ptr::addr_eq(backend(&next), backend(&old)) {
-                break;
-            }
-            old = next;
-        }
+        while !Arc::ptr_eq(&clients().await, &clients().await) {}
+        let old = bench.open(variables).await.unwrap();
         old.root().await.unwrap();
 
         bench.write(file, &profile("other"));

@@ -1,0 +1,92 @@
+//! The S3 client that all of one caller's handles on a store share, and its replacement.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::connection::Connection;
+use super::files::Stamp;
+use crate::{AwsEnv, Error, Result};
+
+/// How often refusals make a new client though no file changed. A `credential_process` or a
+/// container endpoint may have new keys all the same.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Outlives its clients: one that fails is replaced if newer settings may cure that.
+pub(crate) struct Clients {
+    env: AwsEnv,
+    current: Mutex<Arc<Connection>>,
+    /// Lets requests that fail together share one new client.
+    renewing: tokio::sync::Mutex<()>,
+}
+
+impl Clients {
+    pub async fn connect(bucket: &str, prefix: &str, env: &AwsEnv) -> Result<Self> {
+        let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
+        let first = Connection::new(bucket.to_owned(), prefix, env, None).await?;
+        let current = Mutex::new(Arc::new(first));
+        Ok(Self { env: env.clone(), current, renewing: tokio::sync::Mutex::default() })
+    }
+
+    /// Whether the caller's AWS files are as they were when the client was built.
+    pub async fn is_current(&self) -> Result<bool> {
+        let now = Stamp::take(&self.env).await?;
+        Ok(self.connection().stamp.holds(&now))
+    }
+
+    pub(super) fn connection(&self) -> Arc<Connection> {
+        self.current.lock().clone()
+    }
+
+    /// Runs `request`, and once more if its failure leads to a new client.
+    pub(super) async fn run<T, F>(&self, request: impl Fn(Arc<Connection>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        use Error::{Refused, Unavailable, WrongRegion};
+        let used = self.connection();
+        match request(used.clone()).await {
+            Err(error @ (Refused { .. } | Unavailable { .. } | WrongRegion { .. })) => {
+                match self.renew(&used, &error).await {
+                    Ok(Some(renewed)) => request(renewed).await,
+                    Ok(None) => Err(error),
+                    Err(cause) => {
+                        tracing::warn!("cannot reload the settings for {}: {cause}", used.url(""));
+                        Err(error)
+                    }
+                }
+            }
+            other => other,
+        }
+    }
+
+    async fn renew(
+        &self,
+        failed: &Arc<Connection>,
+        error: &Error,
+    ) -> Result<Option<Arc<Connection>>> {
+        let _turn = self.renewing.lock().await;
+        let current = self.connection();
+        if !Arc::ptr_eq(&current, failed) {
+            return Ok(Some(current));
+        }
+        let (is_due, region) = match error {
+            Error::WrongRegion { region: Some(region), .. } => (true, Some(region.clone())),
+            Error::Refused { .. } => (failed.made.elapsed() >= RENEWAL_INTERVAL, None),
+            _ => (false, None),
+        };
+        if !is_due && self.is_current().await? {
+            return Ok(None);
+        }
+        let region = region.or_else(|| failed.redirected_to.clone());
+        let (bucket, prefix) = (failed.bucket.clone(), failed.prefix.clone());
+        let new = Connection::new(bucket, prefix, &self.env, region).await?;
+        if new.identity() != failed.identity() {
+            return Err(Error::Invalid("they now lead to another server".to_owned()));
+        }
+        let new = Arc::new(new);
+        *self.current.lock() = new.clone();
+        Ok(Some(new))
+    }
+}

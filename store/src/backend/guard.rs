@@ -1,0 +1,229 @@
+//! A back end that answers only for the store that belongs at its location.
+//!
+//! A store can be unmounted, moved or emptied, or another can be mounted in its place. Every object
+//! then seems to be missing, and a write would be lost once the right store is back. So writes,
+//! listings and "missing" replies count only while the format file there has the expected id.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::task::spawn_blocking;
+
+use super::{Backend, Entry, KnownStore};
+use crate::error::optional;
+use crate::id::Salt;
+use crate::{Error, Namespace, Result, StoreUrl, key};
+
+/// A look at a bucket costs a round trip, so one look serves the routine requests of this long.
+const REMOTE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// Larger than any format file that `Store::root` accepts.
+const MAX_FORMAT_SIZE: u64 = 2 << 20;
+/// How often the format file is read while its bytes differ each time.
+const GARBLED_ATTEMPTS: usize = 6;
+
+pub(crate) struct Guard {
+    inner: Arc<dyn Backend>,
+    url: StoreUrl,
+    known: KnownStore,
+    /// The store's id. It never changes, so a running VM does not follow `mvm store forget`.
+    expected: OnceLock<Salt>,
+    last_seen: Mutex<Option<Instant>>,
+}
+
+/// What the format file says of which store it is. A store's id is its first salt, and is written
+/// out only once the salt has been rotated.
+#[derive(Deserialize)]
+struct Identity {
+    salt: Salt,
+    id: Option<Salt>,
+}
+
+fn store_id(format: &[u8]) -> Option<Salt> {
+    serde_json::from_slice(format).ok().map(|it: Identity| it.id.unwrap_or(it.salt))
+}
+
+impl Guard {
+    pub fn new(inner: Arc<dyn Backend>, url: StoreUrl, known: KnownStore) -> Self {
+        let guard = Self { inner, url, known, expected: OnceLock::new(), last_seen: None.into() };
+        // A record that cannot be read fails the first request that depends on it.
+        let _ = guard.expected();
+        guard
+    }
+
+    fn is_remote(&self) -> bool {
+        matches!(self.url, StoreUrl::S3 { .. })
+    }
+
+    fn expected(&self) -> Result<Option<Salt>> {
+        match self.expected.get() {
+            Some(&id) => Ok(Some(id)),
+            None => Ok(self.known.id()?.map(|id| *self.expected.get_or_init(|| id))),
+        }
+    }
+
+    /// Takes `id` for the store that belongs here, unless one is known already.
+    async fn adopt(&self, id: Salt) -> Result<()> {
+        if self.expected()?.is_none() && self.expected.set(id).is_ok() {
+            let known = self.known.clone();
+            // A home whose disk is full can still read from the store.
+            if let Err(error) = spawn_blocking(move || known.remember(id)).await? {
+                tracing::warn!("cannot record that {} is in use: {error}", self.url);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the format file. Fails if a store is expected here, and it is gone or another is in its
+    /// place. Bytes that name no store are returned, for `Store::root` to say what is wrong with them.
+    async fn format(&self) -> Result<Option<Bytes>> {
+        let (expected, mut earlier) = (self.expected()?, Vec::new());
+        let format = loop {
+            let Some(bytes) = optional(self.inner.read(key::FORMAT, 0..MAX_FORMAT_SIZE).await)?
+            else {
+                *self.last_seen.lock() = None;
+                return if expected.is_some() { Err(self.gone()) } else { Ok(None) };
+            };
+            // A reply can be garbled into another id, so only the same bytes twice are believed.
+            let is_expected = expected.is_some() && store_id(&bytes) == expected;
+            if is_expected || earlier.contains(&bytes) || earlier.len() == GARBLED_ATTEMPTS {
+                break bytes;
+            }
+            earlier.push(bytes);
+        };
+        if let Some(id) = store_id(&format) {
+            self.adopt(id).await?;
+            let is_right = self.expected.get() == Some(&id);
+            *self.last_seen.lock() = is_right.then(Instant::now);
+            if !is_right {
+                return Err(self.unavailable(
+                    "another store is there than the one that this host has used; mount the right \
+                     one, or run `mvm store forget` to go on with this one",
+                ));
+            }
+        }
+        Ok(Some(format))
+    }
+
+    /// Returns whether the store is there. It is false only where none has ever been found.
+    async fn check(&self) -> Result<bool> {
+        match self.format().await? {
+            Some(format) if store_id(&format).is_none() => {
+                Err(self.unavailable(&format!("its {} is damaged, or too new", key::FORMAT)))
+            }
+            format => Ok(format.is_some()),
+        }
+    }
+
+    /// Like `check`, but a recent look at a bucket will do.
+    async fn check_lately(&self) -> Result<bool> {
+        let is_recent =
+            self.last_seen.lock().is_some_and(|at| at.elapsed() < REMOTE_CHECK_INTERVAL);
+        if self.is_remote() && is_recent { Ok(true) } else { self.check().await }
+    }
+
+    /// Makes a change, in the right store only.
+    async fn change<T>(&self, key: &str, change: impl Future<Output = Result<T>>) -> Result<T> {
+        // Writing a name tells the user that the snapshot is safe.
+        let is_name = Namespace::ALL.iter().any(|&it| key::file_in(key::names(it), key).is_some());
+        let is_there = if is_name { self.check().await? } else { self.check_lately().await? };
+        if !is_there {
+            return Err(self.gone());
+        }
+        let outcome = change.await;
+        // A directory may have been unmounted since the first look.
+        if !self.is_remote() {
+            self.check().await?;
+        }
+        outcome
+    }
+
+    fn gone(&self) -> Error {
+        let question = if self.is_remote() {
+            "is this the right server?"
+        } else {
+            "is it unmounted or moved?"
+        };
+        self.unavailable(&format!(
+            "its {} is gone; {question} If it was deleted on purpose, run `mvm store forget`",
+            key::FORMAT
+        ))
+    }
+
+    fn unavailable(&self, cause: &str) -> Error {
+        let (object, cause) = (self.url.to_string(), cause.to_owned());
+        Error::Unavailable { action: "use the store", object, cause }
+    }
+}
+
+#[async_trait]
+impl Backend for Guard {
+    fn identity(&self) -> String {
+        self.inner.identity()
+    }
+
+    async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
+        if key == key::FORMAT {
+            let missing = || Error::Missing { object: format!("{}/{key}", self.url) };
+            let bytes = self.format().await?.ok_or_else(missing)?;
+            let clip = |at| usize::try_from(at).map_or(bytes.len(), |at| at.min(bytes.len()));
+            return Ok(bytes.slice(clip(range.start)..clip(range.end)));
+        }
+        let first = self.inner.read(key, range.clone()).await;
+        if !matches!(first, Err(Error::Missing { .. })) {
+            return first;
+        }
+        // A missing pack or table ends a VM, so that takes proof. Names and hints are often absent.
+        if self.is_remote() && !key::is_map_data(key) {
+            return self.check_lately().await.and(first);
+        }
+        // The store may have come back since the read, and may go again.
+        self.check().await?;
+        match self.inner.read(key, range).await {
+            Err(missing @ Error::Missing { .. }) => self.check().await.and(Err(missing)),
+            other => other,
+        }
+    }
+
+    async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
+        self.change(key, self.inner.write(key, bytes)).await
+    }
+
+    async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
+        if key != key::FORMAT {
+            return self.change(key, self.inner.create(key, bytes)).await;
+        }
+        if self.format().await?.is_some() {
+            return Ok(false);
+        }
+        self.inner.probe().await?;
+        let is_created = self.inner.create(key, bytes.clone()).await?;
+        if let Some(id) = store_id(&bytes).filter(|_| is_created) {
+            self.adopt(id).await?;
+        }
+        Ok(is_created)
+    }
+
+    async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>> {
+        // A collector takes what no listed name or lease needs for garbage.
+        self.check_lately().await?;
+        let entries = self.inner.list(folder, prefix).await?;
+        self.check_lately().await.map(|_| entries)
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        self.change(to, self.inner.rename(from, to)).await
+    }
+
+    async fn delete(&self, key: &str) -> Result<()> {
+        self.change(key, self.inner.delete(key)).await
+    }
+
+    fn keeps_deleted_objects(&self) -> bool {
+        self.inner.keeps_deleted_objects()
+    }
+}

@@ -1,0 +1,83 @@
+//! A home's record of which store it has found at each location.
+//!
+//! An unmounted store looks like a place where no store has been made yet. Only this record tells
+//! the two apart after a restart.
+
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::dir::unless_absent;
+use crate::id::Salt;
+use crate::{ContentHash, Error, Result, sync_folder};
+
+/// The files that record one location, one for each of its spellings. With none, nothing is kept.
+#[derive(Clone, Default)]
+pub(crate) struct KnownStore(Vec<(PathBuf, String)>);
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    /// For a person who looks through the folder.
+    location: String,
+    id: Salt,
+}
+
+impl KnownStore {
+    pub fn new(folder: &Path, mut spellings: Vec<String>) -> Self {
+        spellings.dedup();
+        let file = |location: &str| format!("{:.32}.json", ContentHash::of(location.as_bytes()));
+        Self(spellings.into_iter().map(|it| (folder.join(file(&it)), it)).collect())
+    }
+
+    /// The id of the store that belongs at the location, if one was ever found there.
+    pub fn id(&self) -> Result<Option<Salt>> {
+        for (path, _) in &self.0 {
+            if let Some(bytes) = unless_absent(fs::read(path)).map_err(failure("read", path))? {
+                let record: Record = serde_json::from_slice(&bytes).map_err(|_| {
+                    let cause = "it is damaged; run `mvm store forget`";
+                    failure("read", path)(io::Error::new(ErrorKind::InvalidData, cause))
+                })?;
+                return Ok(Some(record.id));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn remember(&self, id: Salt) -> Result<()> {
+        for (path, location) in &self.0 {
+            let record = serde_json::json!(Record { location: location.clone(), id });
+            write_durably(path, &format!("{record}\n")).map_err(failure("write", path))?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was a record.
+    pub fn forget(&self) -> Result<bool> {
+        let mut was_known = false;
+        for (path, _) in &self.0 {
+            let removed = fs::remove_file(path).and_then(|()| sync_folder(path));
+            was_known |= unless_absent(removed).map_err(failure("remove", path))?.is_some();
+        }
+        Ok(was_known)
+    }
+}
+
+fn write_durably(path: &Path, text: &str) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    if !folder.is_dir() {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        sync_folder(folder)?;
+    }
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    sync_folder(path)
+}
+
+fn failure(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |cause| Error::Io { action, object: path.display().to_string(), cause }
+}
