@@ -82,7 +82,7 @@ impl Source {
         let described = self.to_string();
         match self {
             Self::Registry { reference, credentials } => {
-                oci::open_registry(reference, credentials.as_ref())
+                oci::open_registry(reference, credentials.as_ref(), work)
             }
             Self::Path(path) | Self::Disk(path) if path.as_os_str().is_empty() => {
                 Err(Error::invalid("\"\"", "the path is empty"))

@@ -13,7 +13,7 @@ use crate::error::one_line;
 use crate::{Config, Error, Result};
 
 /// What registries allow for a manifest.
-const MAX_DOCUMENT: u64 = 4 << 20;
+pub(super) const MAX_DOCUMENT: u64 = 4 << 20;
 
 /// An index or a manifest. Its fields tell which, since the media type is optional.
 #[derive(Deserialize)]

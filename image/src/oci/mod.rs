@@ -7,6 +7,8 @@ mod layers;
 mod local;
 mod reference;
 mod registry;
+mod retry;
+mod session;
 
 use std::collections::BTreeSet;
 use std::io::Read;

@@ -3,7 +3,9 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 
@@ -17,6 +19,14 @@ const LOGIN: &str = "Basic dXNlcjpzZWNyZXQ=";
 
 /// Serves a new image under every name, and returns the host. The name `cut` loses each blob's end.
 fn serve(bench: &Bench) -> String {
+    serve_with(bench, |_, reply| reply)
+}
+
+/// `spoil` is given each request and the right reply, and returns what is sent.
+fn serve_with(
+    bench: &Bench,
+    mut spoil: impl FnMut(&str, Vec<u8>) -> Vec<u8> + Send + 'static,
+) -> String {
     let mut layout = Layout::new(bench.path("oci"));
     let image = layout.image(&[tar([file("a", noise("a", MIB))])], Compression::Gzip, config());
     fs::copy(layout.path_of(&image), bench.path("oci/blobs/latest")).unwrap();
@@ -29,17 +39,18 @@ fn serve(bench: &Bench) -> String {
             let (mut reader, mut request) = (BufReader::new(&mut stream), String::new());
             while reader.read_line(&mut request).await.unwrap() > 2 {}
             // The client may have seen enough.
-            let _ = stream.write_all(&answer(&request, &own, &blobs)).await;
+            let _ = stream.write_all(&spoil(&request, answer(&request, &own, &blobs))).await;
         }
     });
     host
 }
 
+fn reply(head: &str, body: &[u8]) -> Vec<u8> {
+    let length = format!("Content-Length: {}\r\nConnection: close", body.len());
+    [format!("HTTP/1.1 {head}\r\n{length}\r\n\r\n").as_bytes(), body].concat()
+}
+
 fn answer(request: &str, host: &str, blobs: &Path) -> Vec<u8> {
-    let reply = |head: &str, body: &[u8]| {
-        let length = format!("Content-Length: {}\r\nConnection: close", body.len());
-        [format!("HTTP/1.1 {head}\r\n{length}\r\n\r\n").as_bytes(), body].concat()
-    };
     let blob = |name: &str| reply("200 OK", &fs::read(blobs.join(name.replace(':', "/"))).unwrap());
     let path = request.split([' ', '?']).nth(1).unwrap();
     match path.split('/').skip(1).collect::<Vec<_>>()[..] {
@@ -47,6 +58,12 @@ fn answer(request: &str, host: &str, blobs: &Path) -> Vec<u8> {
             reply("200 OK", format!(r#"{{"token": "{TOKEN}"}}"#).as_bytes())
         }
         ["storage", "cut", digest] => blob(digest).into_iter().take(MIB / 2).collect(),
+        ["storage", "ranged", digest] if request.contains("range: bytes=") => {
+            let range = request.split("range: bytes=").nth(1).unwrap();
+            let start: usize = range.split('-').next().unwrap().parse().unwrap();
+            let whole = fs::read(blobs.join(digest.replace(':', "/"))).unwrap();
+            reply("206 Partial Content", &whole[start..])
+        }
         ["storage", _, digest] => blob(digest),
         _ if !request.contains(TOKEN) => {
             let challenge = format!(r#"Bearer realm="http://{host}/token",service="test""#);
@@ -90,4 +107,66 @@ fn a_manifest_other_than_the_pinned_one_is_refused() {
     let bench = Bench::new();
     let pinned = format!("{}/public@sha256:{}", serve(&bench), "0".repeat(64));
     assert_fails(&bench.refuse(source(pinned, None)), Blame::Input, "is damaged: its digest is");
+}
+
+#[test]
+fn a_pull_outlasts_a_rate_limit_a_failure_and_a_dropped_connection_at_each_step() {
+    let bench = Bench::new();
+    let faults =
+        [reply("429 Too Many Requests", b""), reply("502 Bad Gateway", b"<html>"), Vec::new()];
+    let left = ["/token", "/manifests/", "/storage/"].map(|step| (step, faults.to_vec()));
+    let left = Arc::new(Mutex::new(left));
+    let shared = left.clone();
+    let host = serve_with(&bench, move |request, right| {
+        // The manifest's faults wait for a token, and so come after the token service's.
+        let is_due =
+            |step| request.contains(step) && (step != "/manifests/" || request.contains(TOKEN));
+        let mut left = shared.lock();
+        left.iter_mut().find(|it| is_due(it.0)).and_then(|it| it.1.pop()).unwrap_or(right)
+    });
+    let pulled = bench.try_import(source(format!("{host}/public"), None)).unwrap();
+    assert_eq!(pulled.image.id, Bench::new().import(bench.path("oci")).id);
+    assert!(left.lock().iter().all(|(_, faults)| faults.is_empty()));
+}
+
+#[test]
+fn a_blob_that_breaks_off_again_and_again_is_resumed_with_or_without_ranges() {
+    for name in ["ranged", "whole"] {
+        let (bench, mut cuts) = (Bench::new(), 0);
+        let host = serve_with(&bench, move |request, mut right| {
+            if request.contains("/storage/") {
+                cuts += 1;
+                // Without ranges, each reply has to get further than the one before.
+                right.truncate(MIB / 8 * if name == "ranged" { 1 } else { cuts });
+            }
+            right
+        });
+        let pulled = bench.try_import(source(format!("{host}/{name}"), Some("secret"))).unwrap();
+        assert_eq!(pulled.image.id, Bench::new().import(bench.path("oci")).id);
+    }
+}
+
+#[test]
+fn a_token_that_expires_during_a_pull_is_replaced() {
+    let (bench, mut is_expired) = (Bench::new(), false);
+    let host = serve_with(&bench, move |request, right| {
+        is_expired = request.contains("/manifests/") || is_expired && !request.contains("/token");
+        if !is_expired || !request.contains("/blobs/") {
+            return right;
+        }
+        let host = request.split("host: ").nth(1).unwrap().lines().next().unwrap();
+        reply(&format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{host}/token\""), b"")
+    });
+    bench.try_import(source(format!("{host}/public"), None)).unwrap();
+}
+
+#[test]
+fn a_long_rate_limit_at_the_token_service_is_named_at_once() {
+    let bench = Bench::new();
+    let host = serve_with(&bench, |request, right| match request.contains("/token") {
+        true => reply("429 Too Many Requests\r\nRetry-After: 21600", b""),
+        false => right,
+    });
+    let error = bench.refuse(source(format!("{host}/public"), None));
+    assert_fails(&error, Blame::Registry, "the registry's rate limit was reached");
 }
