@@ -135,6 +135,11 @@ impl Vmm {
         self.ask(&Request::SetBalloon(pages))
     }
 
+    /// Gives the host back the pages that a booting guest has only zeroed. It stops the guest briefly.
+    pub fn trim_boot_memory(&self) -> Result<(), Error> {
+        self.ask(&Request::TrimBootMemory)
+    }
+
     pub fn usage(&self) -> Result<Usage, Error> {
         self.ask(&Request::Usage)
     }

@@ -114,6 +114,7 @@ enum Request {
     Status,
     SetLimits(RateLimits),
     SetBalloon(u32),
+    TrimBootMemory,
     Usage,
     /// By its place among the disks and drives.
     SwapDrive(usize, DriveFile),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::limits::RateLimits;
 use super::mailbox::MailboxState;
 use super::uart::UartState;
-use super::virtio::balloon::{BalloonSettings, BalloonState};
+use super::virtio::balloon::{BalloonSettings, BalloonState, PoisonState};
 use super::virtio::block::BlockState;
 use super::virtio::mmio::TransportState;
 use super::virtio::net::NetState;
@@ -80,12 +80,15 @@ impl DevicesState {
         self.blocks.iter().for_each(|block| parts.push(block));
         self.mailbox.iter().for_each(|mailbox| parts.push(mailbox));
         self.balloon.iter().for_each(|balloon| parts.push(balloon));
+        self.balloon.iter().filter_map(BalloonState::poison).for_each(|part| parts.push(&part));
         if !self.limits.is_unlimited() {
             parts.push(&self.limits);
         }
     }
 
     pub fn take_from(parts: &mut Parts) -> Result<Self> {
+        // It only repeats a feature bit that the balloon's transport has.
+        parts.take_all::<PoisonState>()?;
         Ok(Self {
             uart: parts.take()?,
             rng: parts.take()?,

@@ -1,11 +1,23 @@
 //! Gives the pages that a guest has no use for back to the host.
 //!
 //! Dropping a private copy uncovers what lies under it, and the guest makes nothing of a free page's
-//! content. So captures take such a page for zero until it is written again.
+//! content. So captures take such a page for zero until it is written again. A guest that
+//! zeroes what it frees does rely on the content, so its pages are dropped only where zeroes lie
+//! under them.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use nix::fcntl::{FallocateFlags, fallocate};
 
-use super::{PageSet, Ram, Settled};
+use super::backing::Base;
+use super::{Backing, PAGE_SIZE, PageSet, Ram, Settled};
+use crate::error::{Context, Result};
+
+/// Fewer new pages than this are not worth stopping a booting guest for.
+const MIN_TRIMMED_PAGES: u64 = 1024;
+/// How many pages a trim reads at a time.
+const TRIM_BATCH: u32 = 16;
 
 impl Ram {
     /// A page that cannot be freed stays as it is, which costs only memory.
@@ -13,11 +25,7 @@ impl Ram {
         let (history, pages) =
             (&mut *self.history.lock(), pages & &(0..self.mapping.pages()).into());
         if let Some(file) = &history.boot_file {
-            let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-            for run in pages.runs(u32::MAX) {
-                let [offset, len] = [run.offset(), run.bytes()].map(|it| (it as u64).cast_signed());
-                let _ = fallocate(file, punch, offset, len);
-            }
+            punch(file, &pages);
             history.boot_data -= &pages;
             return;
         }
@@ -26,11 +34,115 @@ impl Ram {
         history.journal.record(&pages);
         history.freed |= &pages;
     }
+
+    /// Like `free`, for pages that hold zeroes and must go on reading as zeroes.
+    pub fn free_zeroed(&self, pages: &PageSet) {
+        // Only a capture changes that set, and it locks the balloon first.
+        let pages = pages - &self.history.lock().data_beneath;
+        self.free(&pages);
+    }
+
+    /// Frees the pages that a guest has only zeroed since the last trim. It does nothing once the VM
+    /// has been captured. `stop` must keep the guest and its devices from writing, until its result
+    /// is dropped.
+    pub fn trim_boot_memory<T>(&self, stop: impl FnOnce() -> Result<T>) -> Result<()> {
+        let new_pages = {
+            let history = self.history.lock();
+            let Some(file) = &history.boot_file else { return Ok(()) };
+            let mut pages = history.boot_data.clone();
+            pages.add_data_in(file).context("examine the memory")?;
+            &pages - &history.boot_data
+        };
+        if new_pages.len() < MIN_TRIMMED_PAGES {
+            return Ok(());
+        }
+        let _stopped = stop()?;
+        let history = &mut *self.history.lock();
+        let Some(file) = &history.boot_file else { return Ok(()) };
+        let (mut zeroed, mut buffer) =
+            (PageSet::default(), vec![0; TRIM_BATCH as usize * PAGE_SIZE]);
+        for run in new_pages.runs(TRIM_BATCH) {
+            let bytes = &mut buffer[..run.bytes()];
+            file.read_exact_at(bytes, run.offset() as u64).context("read the memory")?;
+            for (number, page) in run.numbers().zip(bytes.chunks(PAGE_SIZE)) {
+                let set = if page == [0; PAGE_SIZE] { &mut zeroed } else { &mut history.boot_data };
+                set.insert(number..number + 1);
+            }
+        }
+        punch(file, &zeroed);
+        history.boot_data -= &zeroed;
+        Ok(())
+    }
+}
+
+fn punch(file: &File, pages: &PageSet) {
+    let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    for run in pages.runs(u32::MAX) {
+        let [offset, len] = [run.offset(), run.bytes()].map(|it| (it as u64).cast_signed());
+        let _ = fallocate(file, mode, offset, len);
+    }
+}
+
+impl Backing {
+    /// The pages that may not read as zero once their private copy is dropped, in a RAM of `pages`.
+    pub(super) fn data(&self, pages: u32) -> PageSet {
+        let mut data = match &self.base {
+            Base::Stored(_) => &PageSet::from(0..pages) - &self.holes.iter().copied().collect(),
+            Base::Frozen(base) => base.pages.clone(),
+        };
+        self.layers.iter().for_each(|layer| data |= &layer.pages);
+        data
+    }
 }
 
 impl Settled<'_> {
     /// They count as changed, and must not be read: a holder may find a stored base's hole there.
     pub fn freed(&self) -> PageSet {
         self.ram.history.lock().freed.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use vm_memory::{Bytes, GuestAddress};
+
+    use super::*;
+    use crate::MachineConfig;
+
+    fn booted() -> Ram {
+        let ram = Ram::new(MachineConfig::new(32 << 20, 1).unwrap()).unwrap();
+        ram.boot().unwrap();
+        ram
+    }
+
+    fn last_byte(page: u64) -> GuestAddress {
+        GuestAddress(page * 4096 + 4095)
+    }
+
+    #[test]
+    fn a_trim_frees_the_zeroed_pages_and_keeps_one_that_is_written_until_the_guest_stops() {
+        let ram = booted();
+        (0..4000)
+            .for_each(|page| ram.guest().write_obj(u8::from(page == 7), last_byte(page)).unwrap());
+        ram.trim_boot_memory(|| Ok(ram.guest().write_obj(2u8, last_byte(9)))).unwrap();
+        let file = ram.history.lock().boot_file.as_ref().unwrap().metadata().unwrap();
+        // A host with huge pages for shmem keeps more than the two.
+        assert!(file.blocks() * 512 <= 2 << 20);
+        let read = |page| ram.guest().read_obj::<u8>(last_byte(page)).unwrap();
+        assert_eq!([7, 8, 9].map(read), [1, 0, 2]);
+    }
+
+    #[test]
+    fn a_zeroed_page_that_is_freed_does_not_uncover_the_base() {
+        let ram = booted();
+        ram.guest().write_obj(1u8, last_byte(7)).unwrap();
+        drop(ram.settle().unwrap());
+        [7, 5000].into_iter().for_each(|page| ram.guest().write_obj(0u8, last_byte(page)).unwrap());
+        ram.free_zeroed(&(0..8192).into());
+        assert_eq!(ram.guest().read_obj::<u8>(last_byte(7)).unwrap(), 0);
+        let freed = ram.settle().unwrap().freed();
+        assert!(freed.contains(5000) && !freed.contains(7));
     }
 }

@@ -61,6 +61,8 @@ struct History {
     /// A parent's pages that were copied over a stored base. They cannot be freed, since the page
     /// handler would answer no fault there.
     pinned: PageSet,
+    /// The pages under whose private copies the base or a layer may have other bytes than zeroes.
+    data_beneath: PageSet,
 }
 
 /// The RAM at a capture. Keep it until the guest runs again: dropping it can take a while.
@@ -82,6 +84,7 @@ impl Ram {
             journal: Journal::default(),
             freed: PageSet::default(),
             pinned: PageSet::default(),
+            data_beneath: PageSet::default(),
         };
         Ok(Self { mapping, history: Mutex::new(history), shared: Mutex::default() })
     }
@@ -161,6 +164,7 @@ impl History {
         self.unwatched = backing.apply(mapping, mapper)?;
         self.journal.record(&backing.changed());
         self.freed = backing.freed.clone();
+        self.data_beneath = backing.data(mapping.pages());
         self.pinned = &(&backing.changed() - &backing.freed) - &self.unwatched;
         self.first_shared = Some(Shared { backing, mark: self.journal.mark() });
         Ok(())

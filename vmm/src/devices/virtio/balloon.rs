@@ -1,11 +1,16 @@
 //! virtio-balloon: the guest gives pages up, when asked to, or by reporting those that it has free.
 //!
 //! It may use any of them again without a word, so deflating takes no work here.
+//!
+//! A guest that clears what it frees, as Linux does with `init_on_free=1`, reports pages only if it is
+//! offered `F_PAGE_POISON`. It does not clear them again when it allocates them, so the device must
+//! keep the content of those pages.
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
+use vm_memory::{Bytes, GuestAddress};
 
 use super::mmio::TransportState;
 use super::{Broken, Ring, VirtioDevice};
@@ -15,6 +20,7 @@ use crate::state::Saved;
 use crate::vm::Vm;
 
 const F_DEFLATE_ON_OOM: u64 = 1 << 2;
+const F_PAGE_POISON: u64 = 1 << 4;
 const F_REPORTING: u64 = 1 << 5;
 /// Linux lists 256 pages in a request.
 const MAX_LIST: usize = 64 << 10;
@@ -45,15 +51,31 @@ impl Saved for BalloonState {
     const VERSION: u32 = 1;
 }
 
-impl Balloon {
-    /// Takes ranges of addresses, of which only the whole pages in the RAM count.
-    fn free(&self, ranges: impl Iterator<Item = (u64, u64)>) {
-        let mut pages = PageSet::default();
-        ranges
-            .filter_map(|(start, len)| layout::pages_in(start, len))
-            .for_each(|it| pages.insert(it));
-        self.vm.ram.free(&pages);
+/// Saved if the driver has accepted `F_PAGE_POISON`. A VMM that does not know that feature would
+/// corrupt such a guest's memory, and this part makes it refuse the snapshot.
+#[derive(Serialize, Deserialize)]
+pub(in crate::devices) struct PoisonState;
+
+impl Saved for PoisonState {
+    const KIND: &str = "virtio-balloon-poison";
+    const VERSION: u32 = 1;
+}
+
+impl BalloonState {
+    pub fn poison(&self) -> Option<PoisonState> {
+        (self.transport.features() & F_PAGE_POISON != 0).then_some(PoisonState)
     }
+}
+
+/// The whole pages of RAM in ranges of addresses, each given as a start and a length.
+fn pages_in(ranges: impl Iterator<Item = (u64, u64)>) -> PageSet {
+    ranges.filter_map(|(start, len)| layout::pages_in(start, len)).fold(
+        PageSet::default(),
+        |mut pages, range| {
+            pages.insert(range);
+            pages
+        },
+    )
 }
 
 impl VirtioDevice for Balloon {
@@ -64,7 +86,8 @@ impl VirtioDevice for Balloon {
     fn features(&self) -> u64 {
         let BalloonSettings { deflate_on_oom, free_page_reporting, .. } = self.settings;
         let offer = |is_on: bool, feature: u64| if is_on { feature } else { 0 };
-        offer(deflate_on_oom, F_DEFLATE_ON_OOM) | offer(free_page_reporting, F_REPORTING)
+        offer(deflate_on_oom, F_DEFLATE_ON_OOM)
+            | offer(free_page_reporting, F_REPORTING | F_PAGE_POISON)
     }
 
     fn config(&self) -> Vec<u8> {
@@ -76,7 +99,7 @@ impl VirtioDevice for Balloon {
         while let Some(chain) = inflate.take()? {
             let list = chain.readable.to_vec(inflate.memory, MAX_LIST)?;
             let numbers = list.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes));
-            self.free(numbers.map(|number| (u64::from(number) * PAGE, PAGE)));
+            self.vm.ram.free(&pages_in(numbers.map(|number| (u64::from(number) * PAGE, PAGE))));
             inflate.finish(&[(chain.head, 0)])?;
         }
         while let Some(chain) = deflate.take()? {
@@ -85,7 +108,16 @@ impl VirtioDevice for Balloon {
         while features & F_REPORTING != 0
             && let Some(chain) = reports.take()?
         {
-            self.free(chain.writable.ranges());
+            let ranges = chain.writable.ranges();
+            if features & F_PAGE_POISON == 0 {
+                self.vm.ram.free(&pages_in(ranges));
+            } else {
+                // The poison fills each page, so one word shows it. Any but zero cannot be given back.
+                let is_zero = |&(start, _): &(u64, u64)| {
+                    matches!(reports.memory.read_obj::<u32>(GuestAddress(start)), Ok(0))
+                };
+                self.vm.ram.free_zeroed(&pages_in(ranges.filter(is_zero)));
+            }
             reports.finish(&[(chain.head, 0)])?;
         }
         Ok(())

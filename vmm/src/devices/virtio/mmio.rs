@@ -46,6 +46,13 @@ pub(in crate::devices) struct TransportState {
     queues: Vec<SavedQueue>,
 }
 
+impl TransportState {
+    /// The features that the driver has accepted.
+    pub fn features(&self) -> u64 {
+        self.registers.features
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct SavedQueue(#[serde(with = "QueueFields")] QueueState);
 

@@ -1,6 +1,7 @@
 use super::*;
 use crate::PageSet;
 
+const PAGE_POISON: u32 = 1 << 4;
 const REPORTING: u32 = 1 << 5;
 
 fn numbers(pages: &PageSet) -> Vec<u32> {
@@ -29,6 +30,24 @@ fn a_page_that_is_given_up_counts_as_zero_until_it_is_written_again() {
     assert_eq!(freed(&driver), [1000, 1002, 1006]);
     let first_bytes: Vec<u8> = (1000..1008).map(|page| driver.read(page * 4096, 1)[0]).collect();
     assert_eq!(first_bytes, [0, 7, 0, 7, 7, 7, 0, 7]);
+}
+
+#[test]
+fn a_reported_page_keeps_its_poison_and_the_saved_state_says_that_it_must() {
+    let mut driver = Driver::start(Slot::BALLOON, REPORTING | PAGE_POISON, Vec::new(), None);
+    for (page, poison) in [(1000, 0), (1002, 0xaa)] {
+        driver.memory().write_slice(&[poison; 4096], GuestAddress(page * 4096)).unwrap();
+    }
+    driver.offer_raw(2, &[(1000 * 4096, 4096, true), (1002 * 4096, 4096, true)]);
+    driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 2);
+    assert_eq!(numbers(&driver.vm.ram.settle().unwrap().freed()), [1000]);
+    assert_eq!(driver.read(1002 * 4096, 4096), [0xaa; 4096]);
+
+    let mut parts = crate::state::Parts::default();
+    driver.devices.freeze().unwrap().save_with(|| ()).0.push_to(&mut parts);
+    assert!(parts.0.iter().any(|part| part.kind == "virtio-balloon-poison"));
+    crate::devices::DevicesState::take_from(&mut parts).unwrap();
+    assert!(parts.0.is_empty());
 }
 
 #[test]
