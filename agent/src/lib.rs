@@ -11,7 +11,7 @@ pub mod stream;
 use std::fmt::Display;
 use std::io;
 
-pub use guest::init;
+pub use guest::{ZeroingAllocator, init};
 
 /// Says what a call was for. The agent's errors only ever travel to a user, as text.
 trait Context<T> {

@@ -11,6 +11,9 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
+/// Counts the additions to [`VERSION`]. Host and agent tell each other theirs during `Identify`, and
+/// one that tells none has revision 0.
+pub const REVISION: u32 = 1;
 pub const PORT: u32 = 1;
 /// Takes only [`Request::Connect`] and [`Probe::Port`], and makes the connection as a remote client.
 /// The first release's agent does not listen here.
@@ -37,8 +40,8 @@ pub enum Request {
     Exec(Exec),
     /// Refused with the reason, unless the check passes.
     Probe(Probe),
-    /// Prepares for a snapshot. That is undone at the next message, which is `()` and is answered,
-    /// or when the connection ends.
+    /// Prepares for a snapshot, and freezes the guest's processes. That is undone at the next message,
+    /// which is `()` and is answered, or when the connection ends. In a clone, `Identify` undoes it.
     Seal,
     /// Not answered: from here on the connection leads to this TCP port.
     Connect { port: u16 },
@@ -46,7 +49,8 @@ pub enum Request {
     CopyOut { path: PathBuf },
     /// Takes such an archive as frames.
     CopyIn { path: PathBuf, name: Option<PathBuf> },
-    /// Answered with [`Boot::image_config`]. Then it sends a tar of the root as frames.
+    /// Answered with [`Boot::image_config`]. Then it sends a tar of the root as frames, while the
+    /// guest's processes are frozen.
     Export,
     /// Answered with the guest's next [`Wish`]. The host sends what came of it, as an [`Outcome`].
     Wishes,
@@ -118,6 +122,9 @@ pub struct Identity {
     pub hook_timeout: Duration,
     /// The wishes that the host will listen to.
     pub allowed: Vec<Wish>,
+    /// The host's [`REVISION`].
+    #[serde(default)]
+    pub revision: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -135,4 +142,8 @@ pub enum Step {
     /// The host sends the `Duration` since the Unix epoch.
     WhatTime,
     Done,
+    /// The agent's [`REVISION`]. From revision 1, this is the first step.
+    Revision(u32),
+    /// The `post-restore` hook is about to run. From revision 1.
+    HookBegins,
 }

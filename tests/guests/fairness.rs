@@ -70,6 +70,14 @@ fn a_guest_that_frees_200_mib_gives_it_back_and_its_snapshots_leave_it_out() {
             std::os::unix::fs::MetadataExt::blocks(&host.path("memory").metadata().unwrap()) * 512
         };
         host.json(&format!("run -d busybox --name booted --memory 384 {}", Host::patience()));
+        // The kernel has zeroed all of its memory by now, and that was given back as it went.
+        let status = format!("/proc/{}/status", host.inspect("booted").number("pid"));
+        let status = std::fs::read_to_string(status).unwrap();
+        let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+        println!("while it booted, the VMM held up to {peak} KiB");
+        // A real CPU can zero all of it between two trims.
+        assert!(peak.parse::<u64>().unwrap() << 10 < lab_or(256 * MIB, u64::MAX));
+        assert!(pss(host.inspect("booted").number("pid")) < 192 * MIB);
         host.sh("booted", &format!("cp /blob /dev/shm/kept; {fill}"));
         free("booted");
         host.ok("snapshot create booted first --stop");

@@ -122,19 +122,19 @@ fn metadata_reaches_one_vm_and_no_log_snapshot_or_clone() {
         let secret = [b"\xef\xbb\xbf\r\n\0", &noise("secret", (64 << 10) - 6)[..]].concat();
         fs::write(host.path("secret"), &secret).unwrap();
         host.clone_of("booted --name vm --metadata secret");
-        // Reading it would leave copies in the guest. So one process only keeps it open, and another
-        // opens it once it has been replaced for the snapshot.
-        let waiter =
-            "while test $file -ef /dev/fd/3; do sleep 0.05; done; wc -c < $file > /tmp/size";
-        host.sh(
+        // Reading it would leave copies in the guest. So a process only keeps it open, and reads it
+        // through that descriptor after the snapshot.
+        host.background(
             "vm",
-            &format!(
-                "file=/run/mvm/metadata; exec 3< $file; ({waiter}) < /dev/null > /dev/null 2>&1 &"
-            ),
+            "exec 3< /run/mvm/metadata; touch /tmp/open; until test -e /tmp/go; do sleep 0.1; done; wc -c <&3 > /tmp/size",
         );
+        host.sh("vm", "until test -e /tmp/open; do sleep 0.1; done");
         host.ok("snapshot create vm s");
         assert_eq!(
-            host.sh("vm", "until test -s /tmp/size; do sleep 0.1; done; cat /tmp/size"),
+            host.sh(
+                "vm",
+                "touch /tmp/go; until test -s /tmp/size; do sleep 0.1; done; cat /tmp/size"
+            ),
             "65536"
         );
         assert!(host.output("exec -u app vm cat /run/mvm/metadata").stdout == secret);
@@ -201,6 +201,9 @@ fn hooks_run_in_order_and_a_failure_aborts_what_they_are_for() {
         host.ok("snapshot create vm slow --stop");
         let error = host.fails("snapshot restore slow --hook-timeout 1s --ready-timeout 4m");
         assert_has(&error, "the post-restore hook failed: it did not end in 1 s");
+        // The hook's time is not for an agent that has yet to answer.
+        let error = host.exits(1, "snapshot restore booted --ready-timeout 1ms --hook-timeout 4m");
+        assert_has(&error, "its agent did not answer in 1ms");
         assert_eq!(host.names("ps"), [""; 0]);
     });
 }

@@ -4,6 +4,7 @@ mod copies;
 mod disks;
 mod exec;
 mod fairness;
+mod freezing;
 mod identity;
 mod network;
 mod running;

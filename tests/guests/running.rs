@@ -40,8 +40,8 @@ fn a_detached_command_logs_to_the_console_and_its_status_is_kept() {
         host.run_image(&format!("busybox --name vm --ready-cmd 'test -e /up' -- sh -c '{script}'"));
         let waiting = host.spawn("wait vm");
         host.sh("vm", "test -e /up");
-        // The VM may end before this has told its status.
-        host.output("exec vm touch /quit");
+        let error = host.fails("exec vm -- sh -c 'touch /quit; sleep 1000'");
+        assert_has(&error, "the VM vm has ended: its command exited with status 9");
         assert_eq!(waiting.wait_with_output().unwrap().stdout, b"9\n");
         let vm = host.json("wait vm");
         assert_eq!((vm.text("state"), vm.number("exit_code")), ("exited", 9));

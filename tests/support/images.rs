@@ -204,12 +204,13 @@ impl Host {
     }
 }
 
-/// Writes one of a snapshot's page maps to a sparse file.
+/// Writes one of a snapshot's page maps, or an image's `disk`, to a sparse file.
 #[tokio::main(flavor = "current_thread")]
 pub async fn export_map(host: &Host, snapshot: &str, map: &str, target: &Path) {
     let config = StoreConfig::from(StoreUrl::Dir(host.path("home/store")));
     let store = Stores::new(host.path("cache")).open(&config).await.unwrap();
-    let root = store.find(&snapshot.parse().unwrap()).await.unwrap().manifest.maps[map].clone();
+    let catalog = if map == "disk" { store.images() } else { store.clone() };
+    let root = catalog.find(&snapshot.parse().unwrap()).await.unwrap().manifest.maps[map].clone();
     let (file, map) = (File::create(target).unwrap(), MapReader::new(store, root));
     file.set_len(map.root().bytes()).unwrap();
     for number in map.root().leaves() {

@@ -11,6 +11,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{self, Signal, WaitId, WaitIdOptions, WaitOptions};
 
+use super::freezer;
+
 /// Where to report each child's status. A pid is freed only under this lock, and is entered before
 /// the lock that its spawn took is let go. So no status is lost, and no signal goes astray.
 static WATCHED: Mutex<BTreeMap<i32, PipeWriter>> = Mutex::new(BTreeMap::new());
@@ -26,11 +28,13 @@ impl Child {
     /// Takes `command`, so that the child alone holds the descriptors in it.
     pub fn spawn(mut command: Command) -> io::Result<Self> {
         let (status, reporter) = io::pipe()?;
-        let mut watched = WATCHED.lock();
-        let pid = command.spawn()?.id().cast_signed();
-        watched.insert(pid, reporter);
-        SPAWNED.notify_one();
-        Ok(Self { pid, status })
+        freezer::while_thawed(|| {
+            let mut watched = WATCHED.lock();
+            let pid = command.spawn()?.id().cast_signed();
+            watched.insert(pid, reporter);
+            SPAWNED.notify_one();
+            Ok(Self { pid, status })
+        })
     }
 
     /// Goes to its whole group, as a terminal's signals do.

@@ -17,13 +17,16 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long the last words of a failure may take, if something that it left holds its output open.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
+pub(super) fn exists(name: &str) -> bool {
+    Path::new(FOLDER).join(name).symlink_metadata().is_ok()
+}
+
 /// Runs a hook as root, if the image has it. What it prints goes to the console.
 pub(super) fn run(name: &str, main: &Command, timeout: Duration) -> io::Result<()> {
-    let path = format!("{FOLDER}/{name}");
-    if Path::new(&path).symlink_metadata().is_err() {
+    if !exists(name) {
         return Ok(());
     }
-    let (arguments, environment) = (vec![path], main.environment.clone());
+    let (arguments, environment) = (vec![format!("{FOLDER}/{name}")], main.environment.clone());
     let hook = Command { arguments, environment, ..Command::default() };
     complete(&hook, timeout, io::stdout())
         .map_err(|cause| io::Error::other(format!("the {name} hook failed: {cause}")))

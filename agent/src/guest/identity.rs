@@ -1,7 +1,8 @@
-//! What makes a VM itself and not its parent: randomness, time, name and network.
+//! What makes a VM itself and not its parent: randomness, `boot_id`, time, name and network.
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use mvm_wire::Channel;
@@ -16,11 +17,20 @@ const GOOD_ROUND_TRIP: Duration = Duration::from_millis(20);
 const MAX_ROUND_TRIPS: usize = 25;
 const MAX_SETTINGS: usize = 5;
 
-/// `was_networked` says whether the identity that this replaces had a network.
-pub(super) fn assume(identity: &Identity, was_networked: bool, host: &Channel) -> io::Result<()> {
+/// `was_networked` says whether the identity that this replaces had a network. `boot_id` is the file
+/// from [`root::cover_boot_id`].
+pub(super) fn assume(
+    identity: &Identity,
+    was_networked: bool,
+    boot_id: &File,
+    host: &Channel,
+) -> io::Result<()> {
     // VMGenID does this too, but at a time of the kernel's choosing.
     let reseeded = File::open("/dev/urandom").and_then(|file| sys::reseed(file, &identity.entropy));
     reseeded.context("reseed the kernel's generator")?;
+    // Each read of this file gives a new random UUID, in the format of `boot_id`.
+    let uuid = fs::read("/proc/sys/kernel/random/uuid");
+    uuid.and_then(|uuid| boot_id.write_all_at(&uuid, 0)).context("set the boot_id")?;
     set_clock(host).context("set the clock")?;
     let name = &identity.host_name;
     nix::unistd::sethostname(name).context("set the host name")?;

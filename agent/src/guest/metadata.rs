@@ -1,50 +1,42 @@
 //! The file that holds this VM's metadata, and that no snapshot may hold.
 
-use std::fs::{File, Permissions};
-use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::{io, mem};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use mvm_wire::mailbox::MAX_METADATA;
 use parking_lot::Mutex;
 
-use super::{mailbox, root, sys};
+use super::{mailbox, root};
 use crate::Context;
 
-const NAME: &str = "metadata";
-
+/// It is wiped and filled in place while the guest is frozen, so no process finds it empty, not even
+/// through a descriptor from before the snapshot.
 pub(super) struct Metadata(Mutex<File>);
 
 impl Metadata {
     pub fn create() -> io::Result<Self> {
-        Ok(Self(Mutex::new(replace()?)))
+        Ok(Self(Mutex::new(create_file()?)))
     }
 
-    /// Whoever opens the file from now on waits until `fill`, and so never finds it empty.
     pub fn wipe(&self) -> io::Result<()> {
-        let old = mem::replace(&mut *self.0.lock(), replace()?);
-        // The kernel does not clear the pages that it frees.
-        let len = MAX_METADATA.min(old.metadata()?.len().try_into().unwrap_or(0));
-        old.write_all_at(&vec![0; len], 0)?;
-        old.set_len(0)
+        let file = self.0.lock();
+        // A kernel that was booted with `init_on_free=0` does not clear the pages that it frees.
+        let len = MAX_METADATA.min(file.metadata()?.len().try_into().unwrap_or(0));
+        file.write_all_at(&vec![0; len], 0)?;
+        file.set_len(0)
     }
 
+    /// Makes the file anew if the guest has removed it.
     pub fn fill(&self) -> io::Result<()> {
-        let file = self.0.lock();
-        let written = file.write_all_at(&mailbox::metadata(), 0);
-        // It fails if the lease has run out.
-        let _ = sys::set_lease(&*file, false);
-        written.context("write the metadata")
+        let mut file = self.0.lock();
+        if file.metadata()?.nlink() == 0 {
+            *file = create_file()?;
+        }
+        file.write_all_at(&mailbox::metadata(), 0).context("write the metadata")
     }
 }
 
-/// Puts an empty file in place, under a lease. Only a file that no one has open can be leased.
-fn replace() -> io::Result<File> {
-    let replace = || {
-        let file = tempfile::NamedTempFile::new_in(root::own_file(""))?;
-        file.as_file().set_permissions(Permissions::from_mode(0o444))?;
-        sys::set_lease(file.as_file(), true)?;
-        // A rename leaves the lease alone.
-        Ok::<_, io::Error>(file.persist(root::own_file(NAME))?)
-    };
-    replace().context("create the metadata's file")
+fn create_file() -> io::Result<File> {
+    root::create_read_only("metadata").context("create the metadata's file")
 }

@@ -2,12 +2,14 @@
 
 mod children;
 mod forward;
+mod freezer;
 mod hooks;
 mod identity;
 mod mailbox;
 mod metadata;
 mod network;
 mod root;
+mod scrub;
 mod server;
 mod session;
 mod shutdown;
@@ -26,6 +28,7 @@ use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, VsockAddr};
 
+pub use self::scrub::ZeroingAllocator;
 use crate::Context;
 use crate::protocol::{FORWARD_REMOTE, MODULES, PORT, REMOTE_PORT};
 

@@ -1,8 +1,8 @@
 //! Builds the guest's file systems: the image, a writable layer over it, and what containers expect.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::{MetadataExt, chown, chroot, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, chroot, symlink};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -14,6 +14,7 @@ use crate::protocol::Mount;
 /// A tmpfs with what belongs to this one VM.
 const OWN: &str = "/run/mvm";
 const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 const NONE: Option<&str> = None;
 
 /// Source, mount point, type and options.
@@ -42,9 +43,25 @@ pub(super) fn own_file(name: &str) -> PathBuf {
     Path::new(OWN).join(name)
 }
 
+/// Puts a new, empty file among the VM's own, which all users can read.
+pub(super) fn create_read_only(name: &str) -> io::Result<File> {
+    let file = tempfile::NamedTempFile::new_in(OWN)?;
+    file.as_file().set_permissions(Permissions::from_mode(0o444))?;
+    Ok(file.persist(own_file(name))?)
+}
+
+/// Mounts a file over the kernel's `boot_id`, which cannot be changed, and returns it for writing.
+pub(super) fn cover_boot_id() -> io::Result<File> {
+    let file = create_read_only("boot_id")?;
+    bind(&own_file("boot_id"), Path::new(BOOT_ID)).map(|()| file)
+}
+
 /// Leaves the initramfs, for every thread.
 pub(super) fn enter(mounts: &[Mount]) -> io::Result<MountPoints> {
-    ["/image", "/layer", "/root"].into_iter().try_for_each(fs::create_dir_all)?;
+    ["/image", "/layer", "/root", "/proc"].into_iter().try_for_each(fs::create_dir_all)?;
+    // A user namespace may mount a procfs only if there is one with nothing mounted over its files.
+    // This one stays behind in the initramfs for that, since the guest's has `boot_id` covered.
+    attach("proc", Path::new("/proc"), "proc", MsFlags::MS_NOSUID, "")?;
     attach("/dev/vda", Path::new("/image"), "erofs", MsFlags::MS_RDONLY, "")?;
     // Initialising the inode tables would write to all of a sparse disk.
     attach("/dev/vdb", Path::new("/layer"), "ext4", MsFlags::MS_NOATIME, "discard,noinit_itable")?;

@@ -12,16 +12,25 @@ use std::time::Duration;
 use mvm_wire::Channel;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::termios::{self, OutputFlags, SetArg};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
+use super::freezer::{self, Frozen};
 use super::mailbox::{self, Generation};
 use super::metadata::Metadata;
 use super::root::{self, MountPoints};
 use super::session::{self, InClones};
-use super::{forward, hooks, identity, network, shutdown, wishes};
-use crate::protocol::{Boot, Command, Exec, Identity, Probe, Request, Step, VERSION, Wish};
+use super::{forward, hooks, identity, network, scrub, shutdown, wishes};
+use crate::protocol::{
+    Boot, Command, Exec, Identity, Probe, REVISION, Request, Step, VERSION, Wish,
+};
 use crate::stream::{self, Frame};
 use crate::{Context, archive};
+
+/// How long a snapshot waits for frozen processes to finish their system calls, so that none is saved
+/// inside `getrandom`. A call that takes longer is waiting for I/O, and is saved as it is.
+const SETTLE_FOR_SNAPSHOT: Duration = Duration::from_millis(100);
+/// The same for an export, which fails after that, since a write in progress would tear a file.
+const SETTLE_FOR_EXPORT: Duration = Duration::from_secs(60);
 
 static GUEST: OnceLock<Guest> = OnceLock::new();
 
@@ -31,7 +40,12 @@ struct Guest {
     image_config: String,
     mount_points: MountPoints,
     metadata: Metadata,
-    /// Locked while it changes, and from before a snapshot until after it.
+    boot_id: File,
+    /// The image's block device, for [`scrub::drain_page_batches`].
+    image_disk: File,
+    /// Shared by the copies into the guest. An export excludes them, as the freezer cannot.
+    writers: RwLock<()>,
+    /// Locked while it changes, during an export, and from before a snapshot until after it.
     instance: Mutex<Option<Instance>>,
     identified: Condvar,
 }
@@ -42,6 +56,8 @@ struct Instance {
     is_networked: bool,
     hook_timeout: Duration,
     allowed: Vec<Wish>,
+    /// In a clone, the freeze that it was saved in. It lasts until the clone has its own identity.
+    frozen: Option<Frozen>,
 }
 
 pub(super) fn answer(stream: UnixStream) {
@@ -89,9 +105,17 @@ impl Guest {
         let mut console = termios::tcgetattr(io::stdout())?;
         console.output_flags.remove(OutputFlags::OPOST);
         termios::tcsetattr(io::stdout(), SetArg::TCSANOW, &console)?;
-        let (metadata, instance, identified) =
-            (Metadata::create()?, Mutex::default(), Condvar::new());
-        Ok(Self { main, image_config, mount_points, metadata, instance, identified })
+        Ok(Self {
+            main,
+            image_config,
+            mount_points,
+            metadata: Metadata::create()?,
+            boot_id: root::cover_boot_id()?,
+            image_disk: File::open("/dev/vda").context("open the image's disk")?,
+            writers: RwLock::default(),
+            instance: Mutex::default(),
+            identified: Condvar::new(),
+        })
     }
 
     fn answer(&self, request: Request, host: &Channel) -> io::Result<()> {
@@ -146,18 +170,26 @@ impl Guest {
             Request::CopyOut { path } => {
                 begin().and_then(|_| archive::pack(&self.resolve(&path), output()))
             }
-            Request::CopyIn { path, name } => archive::unpack(
-                stream::Reader::new(begin()?),
-                &self.resolve(&path),
-                name.as_deref(),
-                archive::Links::AreFollowed,
-            ),
+            Request::CopyIn { path, name } => {
+                let (tar, _writing) = (stream::Reader::new(begin()?), self.writers.read());
+                let links = archive::Links::AreFollowed;
+                archive::unpack(tar, &self.resolve(&path), name.as_deref(), links)
+            }
             Request::Export => {
+                let (_no_writers, _no_capture) = (self.writers.write(), self.instance());
+                let frozen = freezer::freeze()?;
+                if !frozen.settles_within(SETTLE_FOR_EXPORT) {
+                    return Err(io::Error::other(format!(
+                        "a process in the guest did not finish a system call in {} s, so its files may still change",
+                        SETTLE_FOR_EXPORT.as_secs()
+                    )));
+                }
                 host.reply(&self.image_config)?;
                 self.mount_points
                     .with_bare_root(|root, made| archive::pack_root(root, made, output()))
             }
         };
+        scrub::clear_stack();
         Frame::outcome(outcome).write_to(stream)
     }
 
@@ -171,19 +203,25 @@ impl Guest {
     }
 
     fn identify(&self, identity: &Identity, host: &Channel) -> io::Result<()> {
+        // A host without a revision knows only the steps `WhatTime` and `Done`.
+        let announce = |step: Step| if identity.revision > 0 { host.reply(&step) } else { Ok(()) };
         let mut instance = self.instance.lock();
-        identity::assume(
-            identity,
-            instance.as_ref().is_some_and(|parent| parent.is_networked),
-            host,
-        )?;
+        announce(Step::Revision(REVISION))?;
+        let was_networked = instance.as_ref().is_some_and(|parent| parent.is_networked);
+        identity::assume(identity, was_networked, &self.boot_id, host)?;
         self.metadata.fill()?;
-        if instance.is_some() {
-            hooks::run("post-restore", &self.main, identity.hook_timeout)?;
+        if let Some(parent) = instance.as_mut() {
+            // The thaw comes before the hook, which may need the application to answer.
+            parent.frozen = None;
+            if hooks::exists("post-restore") {
+                announce(Step::HookBegins)?;
+                hooks::run("post-restore", &self.main, identity.hook_timeout)?;
+            }
         }
         let (is_networked, hook_timeout) = (identity.network.is_some(), identity.hook_timeout);
         let (generation, allowed) = (mailbox::generation(), identity.allowed.clone());
-        *instance = Some(Instance { generation, is_networked, hook_timeout, allowed });
+        *instance =
+            Some(Instance { generation, is_networked, hook_timeout, allowed, frozen: None });
         self.identified.notify_all();
         Ok(host.reply(&Step::Done)?)
     }
@@ -199,23 +237,30 @@ impl Guest {
     }
 
     fn seal(&self, host: &Channel) -> io::Result<()> {
-        let instance = self.instance();
-        let own = instance.as_ref().filter(|_| !has_ended(host.stream()));
-        let Some(&Instance { generation, hook_timeout, .. }) = own else { return Ok(()) };
-        let sealed = hooks::run("pre-snapshot", &self.main, hook_timeout)
-            .and_then(|()| self.metadata.wipe());
+        let mut instance = self.instance();
+        let Some(own) = instance.as_mut().filter(|_| !has_ended(host.stream())) else {
+            return Ok(());
+        };
+        let mut frozen = None;
+        let sealed = hooks::run("pre-snapshot", &self.main, own.hook_timeout).and_then(|()| {
+            frozen.insert(freezer::freeze()?).settles_within(SETTLE_FOR_SNAPSHOT);
+            self.metadata.wipe()?;
+            scrub::drain_page_batches(&self.image_disk).context("release freed pages")
+        });
         if sealed.is_ok() {
+            // The connection ends if the capture fails or the service dies, so the thaw needs no message.
             let _ = host.reply(&()).and_then(|()| host.receive::<()>());
-            if mailbox::generation() != generation {
+            if mailbox::generation() != own.generation {
                 // This is a clone, and `identify` is next.
+                own.frozen = frozen;
                 return Ok(());
             }
         }
+        let filled = self.metadata.fill();
+        drop(frozen);
         // A hook that failed may have stopped half of what it was to.
-        let undone = self
-            .metadata
-            .fill()
-            .and_then(|()| hooks::run("post-snapshot", &self.main, hook_timeout));
+        let undone =
+            filled.and_then(|()| hooks::run("post-snapshot", &self.main, own.hook_timeout));
         Ok(host.reply(&sealed.and(undone)?)?)
     }
 

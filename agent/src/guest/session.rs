@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 use super::children::Child;
 use super::spawn::NotStarted;
-use super::{mailbox, sys};
+use super::{mailbox, scrub, shutdown, sys};
 use crate::protocol::{Command, WindowSize};
 use crate::stream::{Frame, INPUT_WINDOW, MAX_DATA};
 
@@ -61,6 +61,7 @@ pub(super) fn run(
         listening.inspect_err(|_| session.child.kill())?;
         let (status, message) =
             session.finish(outputs, timeout, in_clones).inspect_err(|_| session.child.kill())?;
+        shutdown::withhold_if_killed(status);
         let _ = session.send(&Frame::Exit { status, message });
         Ok(status)
     };
@@ -204,7 +205,10 @@ impl Session {
         }
         // What the command left running would die of a closed pipe.
         for (mut file, _) in outputs {
-            let _ = thread::Builder::new().spawn(move || io::copy(&mut file, &mut io::sink()));
+            let _ = thread::Builder::new().spawn(move || {
+                let _ = io::copy(&mut file, &mut io::sink());
+                scrub::clear_stack();
+            });
         }
     }
 }

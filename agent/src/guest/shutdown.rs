@@ -2,7 +2,8 @@
 
 use std::fs;
 use std::os::fd::AsRawFd;
-use std::thread::sleep;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::{park, sleep};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
@@ -15,7 +16,21 @@ use super::{forward, mailbox};
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 const HOST: u32 = 2;
 
+/// Set before the guest's processes are killed.
+static IS_ENDING: AtomicBool = AtomicBool::new(false);
+
+/// Never returns if `status` is that of a command which [`exit`] has killed.
+///
+/// Its caller would take 137 for the command's own status. With no status, the stream ends when the
+/// VM does, and the caller reports why the VM ended, as it does for one that was stopped.
+pub(super) fn withhold_if_killed(status: u8) {
+    while i32::from(status) == 128 + Signal::SIGKILL as i32 && IS_ENDING.load(SeqCst) {
+        park();
+    }
+}
+
 pub(super) fn exit(status: u8) {
+    IS_ENDING.store(true, SeqCst);
     // It fails if there is no other process.
     let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
     let (mut before, mut moved) = (None, Instant::now());

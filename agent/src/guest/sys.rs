@@ -5,7 +5,6 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
-use nix::errno::Errno;
 use nix::libc;
 use nix::pty::Winsize;
 
@@ -35,12 +34,4 @@ pub(super) fn reseed(random: impl AsFd, entropy: &[u8]) -> io::Result<()> {
     unsafe { add_entropy(fd, &PoolInfo { bits: 256, len: 32, bytes }) }?;
     // SAFETY: the request takes no argument.
     Ok(unsafe { reseed_generators(fd) }.map(drop)?)
-}
-
-/// While it is held, others who open the file wait. It cannot be had while one has it open.
-pub(super) fn set_lease(file: impl AsFd, held: bool) -> io::Result<()> {
-    let kind = if held { libc::F_WRLCK } else { libc::F_UNLCK };
-    // SAFETY: the call takes no pointer.
-    Ok(Errno::result(unsafe { libc::fcntl(file.as_fd().as_raw_fd(), libc::F_SETLEASE, kind) })
-        .map(drop)?)
 }

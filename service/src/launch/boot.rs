@@ -28,8 +28,9 @@ const DEFAULT_DISK: u64 = 10 << 30;
 const MIN_DISK: u64 = 16 << 20;
 /// The image and the writable layer over it come first.
 const MAX_ADDED_DISKS: usize = MAX_DISKS - 2;
-/// The console is the application's log, and the kernel's self-tests only slow a boot down.
-const IMAGE_CMDLINE: &str = "loglevel=3 cryptomgr.notests";
+/// The console is the application's log, and the kernel's self-tests only slow a boot down. With
+/// `init_on_free=1` the kernel zeroes what it frees, so no snapshot or clone gets that data.
+const IMAGE_CMDLINE: &str = "loglevel=3 cryptomgr.notests init_on_free=1";
 const BALLOON: BalloonSettings =
     BalloonSettings { pages: 0, deflate_on_oom: true, free_page_reporting: true };
 

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mvm_agent::protocol::{Identity, Network, Wish};
+use mvm_agent::protocol::{Identity, Network, REVISION, Wish};
 use mvm_store::Name;
 use mvm_vmm::{Links, MachineConfig};
 use mvm_wire::Fd;
@@ -155,6 +155,7 @@ impl Settings {
             network,
             hook_timeout: self.hook_timeout,
             allowed: allowed_wishes(&self.instance),
+            revision: REVISION,
         })
     }
 }

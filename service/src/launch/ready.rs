@@ -1,18 +1,21 @@
 //! From running vCPUs to a VM that can take a request.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
 use mvm_agent::protocol::{Boot, Probe, Request, Step};
 use mvm_store::Name;
 use mvm_wire::Channel;
 use regex::bytes::Regex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::instance::{Pending, Settings};
 use crate::error::{Error, Result};
 use crate::vm::Vm;
+
+/// How often the memory that a booting kernel has only zeroed is given back to the host.
+const TRIM_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What a guest that has booted is told, and how it shows that it is ready. A clone needs none.
 #[derive(Default)]
@@ -38,14 +41,18 @@ pub(super) async fn finish(
 ) -> Result<()> {
     super::outbound::supervise(vm);
     let mut obstacle = "its agent did not answer".to_owned();
-    // A clone's time is for its agent, and its hook has a limit of its own.
-    let hook = if startup.boot.is_none() { settings.hook_timeout } else { Duration::ZERO };
-    let steps = timeout(
-        settings.ready_timeout + hook,
-        steps(vm, settings, pending, startup, &mut obstacle),
-    );
+    let hook_began = Arc::new(AtomicBool::new(false));
+    // The `post-restore` hook has a limit of its own, which is added only once the hook runs.
+    let expiry = async {
+        sleep(settings.ready_timeout).await;
+        let extra =
+            if hook_began.load(Ordering::Relaxed) { settings.hook_timeout } else { Duration::ZERO };
+        sleep(extra).await;
+        settings.ready_timeout + extra
+    };
     let result = tokio::select! {
-        result = steps => result,
+        result = steps(vm, settings, pending, startup, hook_began.clone(), &mut obstacle) => Ok(result),
+        waited = expiry => Err(waited),
         () = abandoned => Ok(Err(Error::Launch("its caller has gone".to_owned()))),
     };
     let why = match result {
@@ -53,9 +60,7 @@ pub(super) async fn finish(
         Ok(Err(Error::VmEnded { reason, .. })) => Ok(reason),
         Ok(Err(Error::Guest(words))) => Err(Error::Launch(words)),
         Ok(Err(other)) => Err(other),
-        Err(_) => {
-            Ok(format!("{obstacle} in {}", humantime::format_duration(settings.ready_timeout)))
-        }
+        Err(waited) => Ok(format!("{obstacle} in {}", humantime::format_duration(waited))),
     };
     let console = vm.last_lines().await.unwrap_or_default();
     vm.stop().await;
@@ -68,10 +73,11 @@ async fn steps(
     settings: &Settings,
     pending: Pending,
     startup: Startup,
+    hook_began: Arc<AtomicBool>,
     obstacle: &mut String,
 ) -> Result<()> {
     if let Some(boot) = startup.boot {
-        boot_agent(vm, boot).await?;
+        boot_and_trim(vm, boot).await?;
         vm.is_booting.store(false, Ordering::Relaxed);
     }
     if vm.has_agent() {
@@ -79,7 +85,8 @@ async fn steps(
             startup.host_name.as_ref().unwrap_or(&vm.name).to_string(),
             pending.network,
         )?;
-        let told = vm.link(&Request::Identify(identity)).await?.talk(tell_time).await;
+        let link = vm.link(&Request::Identify(identity)).await?;
+        let told = link.talk(move |agent| follow_identify(agent, &hook_began)).await;
         vm.heard(told).await?;
     }
     if startup.starts_command {
@@ -104,6 +111,25 @@ async fn steps(
     if vm.record().is_starting { vm.update(|record| record.is_starting = false) } else { Ok(()) }
 }
 
+/// With `init_on_free=1`, Linux zeroes all of its memory as it boots, which would make all of it
+/// resident. The balloon would report those pages only seconds later, and a VM may have none.
+async fn boot_and_trim(vm: &Vm, boot: Boot) -> Result<()> {
+    // A trim that fails costs only memory, and the boot shows whether the VM has ended.
+    let trim = async || drop(vm.call("trim", |vmm| vmm.trim_boot_memory()).await);
+    let keep_trimming = async {
+        loop {
+            sleep(TRIM_INTERVAL).await;
+            trim().await;
+        }
+    };
+    tokio::select! {
+        booted = boot_agent(vm, boot) => booted?,
+        () = keep_trimming => {}
+    }
+    trim().await;
+    Ok(())
+}
+
 /// The guest refuses connections until the agent listens.
 async fn boot_agent(vm: &Vm, boot: Boot) -> Result<()> {
     let (request, began) = (Request::Boot(boot), Instant::now());
@@ -115,11 +141,21 @@ async fn boot_agent(vm: &Vm, boot: Boot) -> Result<()> {
     }
 }
 
-fn tell_time(agent: &Channel) -> Result<(), mvm_wire::Error> {
-    while let Step::WhatTime = agent.answer()? {
-        agent.send(&UNIX_EPOCH.elapsed().unwrap_or_default())?;
+/// Answers the agent's steps until it is done, and sets `hook_began` when its hook may be running.
+fn follow_identify(agent: &Channel, hook_began: &AtomicBool) -> Result<(), mvm_wire::Error> {
+    let mut revision = 0;
+    loop {
+        match agent.answer()? {
+            Step::Revision(own) => revision = own,
+            Step::WhatTime => {
+                // An agent of revision 0 does not announce its hook, which follows the clock.
+                hook_began.fetch_or(revision == 0, Ordering::Relaxed);
+                agent.send(&UNIX_EPOCH.elapsed().unwrap_or_default())?;
+            }
+            Step::HookBegins => hook_began.store(true, Ordering::Relaxed),
+            Step::Done => return Ok(()),
+        }
     }
-    Ok(())
 }
 
 async fn wait_for_probe(vm: &Vm, probe: Probe, obstacle: &mut String) -> Result<()> {
@@ -151,5 +187,30 @@ async fn unless_exited(vm: &Vm, result: Result<()>) -> Result<()> {
     match result {
         Err(Error::VmEnded { .. }) if vm.ended().await.status.is_some() => Ok(()),
         other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use mvm_agent::protocol::VERSION;
+
+    use super::*;
+
+    #[test]
+    fn a_hooks_time_is_granted_only_once_a_hook_may_be_running() {
+        for (steps, is_granted) in [
+            (&[Step::Revision(1), Step::WhatTime, Step::Done][..], false),
+            (&[Step::Revision(1), Step::WhatTime, Step::HookBegins, Step::Done], true),
+            (&[Step::WhatTime, Step::Done], true),
+        ] {
+            let ends = <[UnixStream; 2]>::from(UnixStream::pair().unwrap());
+            let [host, agent] = ends.map(|end| Channel::new(end, VERSION));
+            steps.iter().for_each(|step| agent.reply(step).unwrap());
+            let hook_began = AtomicBool::new(false);
+            follow_identify(&host, &hook_began).unwrap();
+            assert_eq!(hook_began.into_inner(), is_granted, "{steps:?}");
+        }
     }
 }
