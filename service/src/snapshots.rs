@@ -37,9 +37,9 @@ pub(crate) async fn create(
     watch.lap("prepare");
 
     let capture = async {
-        let seal = vm.seal().await?;
+        let seal = vm.seal_for_snapshot().await?;
         watch.lap("seal");
-        let captured = vm.call("capture", |vmm| vmm.capture(order)).await?;
+        let captured = seal.capture(order).await?;
         watch.lap("capture");
         if !stop {
             seal.undo().await?;

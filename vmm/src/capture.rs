@@ -111,11 +111,12 @@ impl Captures {
         *self.kept.lock() = Some((label, reading.marks.clone()));
     }
 
-    /// Also returns what is best dropped after the reply.
+    /// Calls `resumed` when the machine runs again. Also returns what is best dropped after the reply.
     pub fn fork(
         &self,
         machine: &Machine,
         overlays: Vec<Overlay>,
+        resumed: impl FnOnce(),
     ) -> Result<(Forked, Option<Backing>)> {
         let fork_turn = machine.ram().turn_to_fork();
         let turn = self.begin(machine)?;
@@ -124,6 +125,7 @@ impl Captures {
         let (disks, _) = seal_disks(machine, overlays, None)?;
         let sharing = ram.share(fork_turn)?;
         drop((still, ram, turn));
+        resumed();
         let (memory, outdated) = sharing.finish()?;
         Ok((Forked { state: state.encode(), memory, disks }, outdated))
     }

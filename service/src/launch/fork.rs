@@ -42,9 +42,10 @@ pub(crate) async fn fork(
     let capture = async {
         let seal = parent.seal().await?;
         watch.lap("seal");
-        let forked = parent.call("fork", |vmm| vmm.fork(overlays)).await?;
+        let finish = parent.call("fork", |vmm| vmm.begin_fork(overlays)).await?;
         watch.lap("capture");
-        seal.undo().await.map(|()| forked)
+        seal.undo().await?;
+        parent.call("fork", |_| finish()).await
     };
     let Forked { state, memory, disks: inherited } = parent.awake(capture).await?;
     let blueprint = Blueprint {

@@ -1,10 +1,10 @@
 //! Gets a guest ready to be copied, and lets it go on afterwards.
 
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mvm_agent::protocol::Request;
-use mvm_vmm::Activity;
+use mvm_vmm::{Activity, Capture, CaptureOrder, Captured};
 use mvm_wire::{Channel, Error as WireError};
 use tokio::time::timeout;
 
@@ -15,7 +15,8 @@ use crate::error::{Error, Result};
 /// How much longer than its hook the agent may take over a step.
 const MARGIN: Duration = Duration::from_secs(60);
 
-/// A guest whose hook has run and whose metadata is wiped. Dropping this undoes both.
+/// A guest whose hook has run, whose processes are frozen and whose metadata is wiped. Dropping this
+/// undoes all three.
 pub(crate) struct Seal<'a> {
     vm: &'a Vm,
     /// `None` for a guest without an agent.
@@ -31,6 +32,15 @@ impl Vm {
         let link = if self.has_agent() { Some(self.link(&Request::Seal).await?) } else { None };
         let seal = Seal { vm: self, link };
         seal.step(Channel::answer).await.map(|()| seal)
+    }
+
+    /// Like `seal`, but first has the VMM do what it can of a capture while the processes still run.
+    pub async fn seal_for_snapshot(&self) -> Result<Seal<'_>> {
+        if self.has_agent() {
+            // The capture does the same work if this fails, as it does in a VMM of the first release.
+            let _ = self.call("capture", |vmm| vmm.prepare_capture()).await;
+        }
+        self.seal().await
     }
 
     pub async fn pause(&self) -> Result<()> {
@@ -64,6 +74,17 @@ impl Vm {
 }
 
 impl Seal<'_> {
+    /// Takes a snapshot's capture. Under an agent, the whole call counts as the pause, since the guest's
+    /// processes are frozen throughout.
+    pub async fn capture(&self, order: CaptureOrder) -> Result<(Captured, Capture)> {
+        let began = Instant::now();
+        let (mut captured, capture) = self.vm.call("capture", |vmm| vmm.capture(order)).await?;
+        if self.link.is_some() {
+            captured.pause = began.elapsed();
+        }
+        Ok((captured, capture))
+    }
+
     /// Like dropping it, but waits for the guest's hook, and reports its failure.
     pub async fn undo(&self) -> Result<()> {
         self.step(|channel| channel.call(&())).await

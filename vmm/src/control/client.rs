@@ -213,9 +213,27 @@ impl Vmm {
         Ok((channel.call(&Request::Capture(order))?, Capture(channel)))
     }
 
+    /// Shortens the `capture` that follows. The machine runs on meanwhile.
+    pub fn prepare_capture(&self) -> Result<(), Error> {
+        self.ask(&Request::PrepareCapture)
+    }
+
+    /// Returns once the instant is fixed, with a call that waits until the written pages are copied.
     /// `overlays` has a new one for each writable disk.
-    pub fn fork(&self, overlays: Vec<Overlay>) -> Result<Forked, Error> {
-        self.ask(&Request::Fork(overlays))
+    pub fn begin_fork(
+        &self,
+        overlays: Vec<Overlay>,
+    ) -> Result<Box<dyn FnOnce() -> Result<Forked, Error> + Send>, Error> {
+        let channel = self.channel()?;
+        match channel.call(&Request::BeginFork(overlays.clone())) {
+            Ok(()) => Ok(Box::new(move || channel.answer())),
+            // A VMM of the first release, which has outlived an upgrade.
+            Err(Error::Refused(cause)) if cause.contains("unknown variant") => {
+                let forked: Forked = self.ask(&Request::Fork(overlays))?;
+                Ok(Box::new(move || Ok(forked)))
+            }
+            Err(error) => Err(error),
+        }
     }
 
     fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Error> {

@@ -22,7 +22,7 @@ use crate::disk::{Disk, Drive};
 use crate::error::{Context, Error, Result};
 use crate::machine::{Blank, Crew, Host, Machine};
 use crate::memory::LazyMapper;
-use crate::{CaptureOrder, LazyMemory, Links, MachineState, Protection};
+use crate::{CaptureOrder, LazyMemory, Links, MachineState, Overlay, Protection};
 
 /// Freeing the last fork's layers takes a core, which this one's children need first.
 const FREEING_DELAY: Duration = Duration::from_millis(20);
@@ -214,13 +214,24 @@ impl Server {
                 channel.reply(&devices.set_host_addresses(addresses))
             }
             Request::Capture(order) => return self.capture(channel, order),
-            Request::Fork(overlays) => {
-                let (forked, _outdated) = self.captures.fork(&self.machine, overlays)?;
-                let replied = channel.reply(&forked);
-                thread::sleep(FREEING_DELAY);
-                replied
+            Request::Fork(overlays) => return self.fork(channel, overlays, || {}),
+            Request::BeginFork(overlays) => {
+                return self.fork(channel, overlays, || drop(channel.reply(&())));
             }
+            Request::PrepareCapture => channel.reply(&self.machine.ram().settle_ahead()?),
         };
+        Ok(replied?)
+    }
+
+    fn fork(
+        &self,
+        channel: &Channel,
+        overlays: Vec<Overlay>,
+        resumed: impl FnOnce(),
+    ) -> Result<()> {
+        let (forked, _outdated) = self.captures.fork(&self.machine, overlays, resumed)?;
+        let replied = channel.reply(&forked);
+        thread::sleep(FREEING_DELAY);
         Ok(replied?)
     }
 
