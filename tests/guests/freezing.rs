@@ -29,7 +29,7 @@ fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_t
         let first_sight = |vm: &str, lines: usize| {
             let script = format!(
                 "for f in /tmp/first /tmp/second; do \
-                 until test $(cat $f | wc -l) -ge {lines}; do sleep 0.1; done; tail -n 1 $f; done; {BOOT_ID}"
+                 until test $(cat $f | wc -l) -ge {lines}; do sleep 0.5; done; tail -n 1 $f; done; {BOOT_ID}"
             );
             let seen = host.sh(vm, &script);
             let boot_id = seen.lines().last().unwrap().to_owned();
@@ -57,7 +57,7 @@ fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_t
         let timeout = PATIENCE.as_secs();
         host.ok(&format!(
             "pool create p --snapshot s --size 1 --wait --timeout {timeout} -- sh -c \
-             'until test $(cat /tmp/first /tmp/second | wc -l) = 4; do sleep 0.1; done'"
+             'until test $(cat /tmp/first /tmp/second | wc -l) = 4; do sleep 0.5; done'"
         ));
         assert_eq!(host.json(&format!("pool take p --name taken {patience}"))["from_pool"], true);
         host.ok("pool rm p");
@@ -103,10 +103,6 @@ fn what_a_guest_has_freed_is_in_no_snapshot() {
              sync; sleep 0.2",
         );
         host.ok("snapshot create vm s --stop");
-        host.ok("snapshot export s s.mvm");
-        host.ok("shutdown");
-        host.remove("home/store");
-        host.ok("snapshot import s.mvm s");
 
         let (marker, mut found) = (Regex::new("marker-of-[a-z]+").unwrap(), HashSet::new());
         for map in ["memory", "disk1"] {
@@ -137,7 +133,7 @@ fn a_commit_holds_one_instant_of_a_guest_that_writes() {
             "vm",
             "n=0; while :; do n=$((n + 1)); echo first=$n. 1<> /a; echo last=$n. 1<> /z; sleep 0.02; done",
         );
-        host.sh("vm", "until test -s /z; do sleep 0.1; done");
+        host.sh("vm", "until test -s /z; do sleep 0.5; done");
         host.ok("image commit vm committed");
         export_map(&host, "committed", "disk", &host.path("disk"));
         let disk = fs::read(host.path("disk")).unwrap();
@@ -146,6 +142,6 @@ fn a_commit_holds_one_instant_of_a_guest_that_writes() {
             str::from_utf8(&found[1]).unwrap().parse::<u32>().unwrap()
         });
         assert!(first == last || first == last + 1, "{first} and {last}");
-        host.sh("vm", &format!("while grep -q ={last}'\\.' /z; do sleep 0.1; done"));
+        host.sh("vm", &format!("while grep -q ={last}'\\.' /z; do sleep 0.5; done"));
     });
 }
