@@ -101,6 +101,7 @@ pub struct Exec {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct WindowSize {
     pub rows: u16,
     pub columns: u16,

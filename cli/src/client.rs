@@ -28,7 +28,9 @@ const PEEK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The connection broke, so the call may or may not have been carried out.
 #[derive(Debug, thiserror::Error)]
-#[error("the service ended before it answered; run the command again")]
+#[error(
+    "the service ended before it answered, so the command may have taken effect; check that before you repeat it"
+)]
 pub struct Lost;
 
 #[derive(Clone)]
@@ -118,8 +120,9 @@ impl Client {
         self.send(Method::DELETE, path, Bytes::new()).await?.json().await
     }
 
+    /// For a route that takes no body, pass `&()`.
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
-        self.send(Method::POST, path, serde_json::to_vec(body)?.into()).await?.json().await
+        self.send(Method::POST, path, encode(body)?).await?.json().await
     }
 
     pub async fn patch<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
@@ -229,6 +232,12 @@ async fn exchange(
     let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender.send_request(request).await.map_err(|_| Lost)?)
+}
+
+/// `()` would be written as `null`, which the API refuses, so it is sent as an empty body.
+fn encode(body: &impl Serialize) -> Result<Bytes> {
+    let json = serde_json::to_vec(body)?;
+    Ok(if json == b"null" { Bytes::new() } else { json.into() })
 }
 
 fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {

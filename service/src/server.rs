@@ -2,6 +2,7 @@
 
 use std::fs::{File, TryLockError};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -124,7 +125,7 @@ async fn adopt(host: &Arc<Host>) -> Result<()> {
     Ok(())
 }
 
-fn start<L: Listener<Addr: Clone + Sync + 'static>>(
+fn start<L: Listener<Io: AsFd, Addr: Clone + Sync + 'static>>(
     listener: L,
     tls: Option<Arc<Tls>>,
     router: Router,

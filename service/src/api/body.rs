@@ -32,6 +32,8 @@ impl<T: DeserializeOwned> FromRequest<Arc<Host>> for Body<T> {
 }
 
 impl<T: DeserializeOwned + JsonSchema> Part for Body<T> {
+    const READS_BODY: bool = true;
+
     fn describe(operation: &mut Operation) {
         let schema = operation.schema::<T>();
         operation.request(JSON, schema, parse::<T>(b"").is_err());
@@ -50,9 +52,24 @@ impl FromRequest<Arc<Host>> for Typed {
 }
 
 impl Part for Typed {
+    const READS_BODY: bool = true;
+
     fn describe(operation: &mut Operation) {
         operation.request("application/octet-stream", json!({}), false);
     }
+}
+
+/// Reads the body of a request whose route takes none, and returns the request without it. As on
+/// other routes, `{}` is the same as an empty body.
+pub(super) async fn expect_empty(request: Request) -> Result<Request> {
+    let (head, body) = request.into_parts();
+    let bytes = read(Request::new(body), "a request's body", MAX_JSON).await?;
+    let problem = match parse::<Map<String, Value>>(&bytes).map(|it| it.into_iter().next()) {
+        Ok(None) => return Ok(Request::from_parts(head, axum::body::Body::empty())),
+        Ok(Some((name, _))) => format!("unknown field `{name}`"),
+        Err(cause) => cause,
+    };
+    Err(Error::Invalid(format!("bad request body: {problem}; this route takes no body")))
 }
 
 /// A body that announces too much is refused before any of it is read.

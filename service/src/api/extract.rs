@@ -1,11 +1,12 @@
 //! The parts of a request's head. Each failure to read one is an `Error` like any other.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Path, Query};
-use axum::http::HeaderMap;
 use axum::http::header::UPGRADE;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue};
 use hyper::upgrade::OnUpgrade;
 use mvm_store::{AwsEnv, KeySource, Name, Store, StoreConfig, StoreUrl};
 use serde_json::json;
@@ -60,6 +61,8 @@ impl FromRequestParts<Arc<Host>> for LogQuery {
 }
 
 impl Part for LogQuery {
+    const QUERY: &[&str] = &["offset", "follow"];
+
     fn describe(operation: &mut Operation) {
         operation.query::<u64>("offset", "How many bytes to leave out");
         operation.query::<bool>("follow", "Go on until the VM ends");
@@ -76,12 +79,14 @@ impl FromRequestParts<Arc<Host>> for Force {
         match parts.uri.query() {
             None | Some("" | "force=false") => Ok(Self(false)),
             Some("force=true") => Ok(Self(true)),
-            Some(_) => Err(Error::Invalid("the only query is force=true".to_owned())),
+            Some(_) => Err(Error::Invalid("give force once, as true or false".to_owned())),
         }
     }
 }
 
 impl Part for Force {
+    const QUERY: &[&str] = &["force"];
+
     fn describe(operation: &mut Operation) {
         operation.query::<bool>("force", "Remove it even if the caller's key does not open it");
     }
@@ -112,8 +117,7 @@ pub(super) struct Caller {
 
 impl Caller {
     async fn of(headers: &HeaderMap, host: &Host) -> Result<Self> {
-        let header = headers.get(STORE_HEADER).map(|value| value.as_bytes());
-        let pairs = form_urlencoded::parse(header.unwrap_or_default());
+        let pairs = form_urlencoded::parse(store_header(headers)?);
         let given = |name: &str| pairs.clone().find(|(key, _)| key == name).map(|(_, value)| value);
         let Config { store, key, compression, .. } = host.config().await?;
         let url = given("url").map_or(Ok(store), |url| url.parse())?;
@@ -138,6 +142,28 @@ impl Caller {
             StoreConfig::new(url.unwrap_or(own.url), self.aws.clone(), key.unwrap_or(own.key));
         Ok(host.stores.open(&StoreConfig { compress: own.compress, ..config }).await?)
     }
+}
+
+/// The value of `Mvm-Store`, or nothing. Each of its settings has a default, so one that was
+/// mistyped or repeated could send the call to another store, or have it write without a key.
+fn store_header(headers: &HeaderMap) -> Result<&[u8]> {
+    let refuse = |problem: String| Err(Error::Invalid(format!("bad Mvm-Store header: {problem}")));
+    let mut values = headers.get_all(STORE_HEADER).iter();
+    let value = values.next().map(HeaderValue::as_bytes).unwrap_or_default();
+    if values.next().is_some() {
+        return refuse("it is given more than once".to_owned());
+    }
+    let mut seen = HashSet::new();
+    for (name, _) in form_urlencoded::parse(value) {
+        // `AwsEnv` keeps the variables that it knows, and drops the rest.
+        let variable = AwsEnv::from_iter([(name.to_string(), "set".to_owned())]);
+        if !["url", "key", "compression"].contains(&&*name) && variable == AwsEnv::default() {
+            return refuse(format!("unknown setting {name:?}"));
+        } else if let Some(name) = seen.replace(name) {
+            return refuse(format!("{name:?} is given more than once"));
+        }
+    }
+    Ok(value)
 }
 
 impl FromRequestParts<Arc<Host>> for Caller {

@@ -5,6 +5,7 @@ mod extract;
 mod guest;
 mod host;
 mod images;
+mod inputs;
 mod openapi;
 mod pools;
 mod reply;
@@ -22,13 +23,13 @@ use std::time::Instant;
 use axum::Router;
 use axum::extract::Request;
 use axum::http::{Method, Uri};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::Response;
 
 pub(crate) use self::tokens::Tokens;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::types;
+use crate::{http, types};
 
 /// The one route that needs no token.
 const HEALTH: &str = "/health";
@@ -43,7 +44,14 @@ pub(crate) fn router(host: &Arc<Host>, tokens: Option<Tokens>) -> Router {
     if let Some(tokens) = tokens {
         router = router.layer(from_fn_with_state(Arc::new(tokens), tokens::check));
     }
+    let router = router.layer(from_fn(check_host));
     router.layer(from_fn_with_state(host.clone(), note)).with_state(host.clone())
+}
+
+async fn check_host(request: Request, next: Next) -> Result<Response> {
+    let checked = http::check_host(request.version(), request.headers());
+    checked.map_err(|problem| Error::Invalid(problem.to_owned()))?;
+    Ok(next.run(request).await)
 }
 
 async fn note(host: Shared, request: Request, next: Next) -> Response {

@@ -1,11 +1,13 @@
 //! Builds the router and its OpenAPI document together. What the document says of an operation
-//! comes from the types of its handler, so the two cannot drift apart.
+//! comes from the types of its handler, so the two cannot drift apart. The same types say which
+//! query parameters and body a route reads, and a request with any other is refused.
 
 use std::sync::Arc;
 
 use axum::extract::State;
 use axum::handler::Handler;
 use axum::http::HeaderMap;
+use axum::middleware::from_fn_with_state;
 use axum::routing::{MethodFilter, on};
 use axum::{Json, Router};
 use schemars::generate::SchemaSettings;
@@ -13,6 +15,7 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 
 use super::HEALTH;
+use super::inputs::{self, Inputs};
 use crate::error::Result;
 use crate::host::Host;
 use crate::types::{Failure, STORE_HEADER};
@@ -60,6 +63,10 @@ impl Operation<'_> {
 
 /// A handler's argument or result.
 pub(super) trait Part {
+    /// The query parameters that it reads.
+    const QUERY: &[&str] = &[];
+    const READS_BODY: bool = false;
+
     fn describe(_: &mut Operation) {}
 }
 
@@ -82,6 +89,7 @@ impl<T: JsonSchema> Part for Json<T> {
 /// A handler whose arguments and result are all `Part`s.
 pub(super) trait Described<Arguments> {
     fn describe(operation: &mut Operation);
+    fn inputs() -> Inputs;
 }
 
 macro_rules! described {
@@ -94,6 +102,11 @@ macro_rules! described {
             fn describe(operation: &mut Operation) {
                 $($argument::describe(operation);)*
                 R::Output::describe(operation);
+            }
+
+            fn inputs() -> Inputs {
+                let query: &[&[&str]] = &[$($argument::QUERY),*];
+                Inputs { query: query.concat(), has_body: false $(|| $argument::READS_BODY)* }
             }
         }
     )*};
@@ -118,7 +131,8 @@ macro_rules! methods {
             name: &'static str,
             summary: &'static str,
         ) -> Self {
-            self.router = self.router.route(path, on(MethodFilter::$filter, handler));
+            let check = from_fn_with_state(Arc::new(H::inputs()), inputs::check);
+            self.router = self.router.route(path, on(MethodFilter::$filter, handler).route_layer(check));
             self.entries.push(([path, stringify!($method), name, summary], H::describe));
             self
         }

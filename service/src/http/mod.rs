@@ -1,20 +1,23 @@
 //! Serves HTTP/1.1 on a listener, for the API and for each service.
 
+mod host_header;
 mod tls;
 
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::pin::pin;
+use std::os::fd::AsFd;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::response::Response;
 use axum::serve::{Listener, ListenerExt};
-use hyper::Request;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
+use hyper::{Request, Version};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -23,6 +26,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+pub(crate) use self::host_header::check_host;
 pub(crate) use self::tls::Tls;
 use crate::error::{Error, Result};
 
@@ -70,7 +74,7 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
 impl Server {
     pub fn start<L, A, F>(mut listener: L, tls: Option<Arc<Tls>>, answer: A) -> Self
     where
-        L: Listener<Addr: Clone + Sync + 'static>,
+        L: Listener<Io: AsFd, Addr: Clone + Sync + 'static>,
         A: Fn(Request<Incoming>, L::Addr) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = Response> + Send + 'static,
     {
@@ -86,12 +90,18 @@ impl Server {
                 let (answer, stage, tls) = (answer.clone(), stage.clone(), tls.clone());
                 let answer = move |request| answer(request, peer.clone());
                 connections.spawn(async move {
-                    let Some(tls) = tls else { return converse(stream, answer, stage).await };
+                    let Some(tls) = tls else {
+                        return converse(stream, answer, stage)
+                            .await
+                            .iter()
+                            .for_each(reset_on_close);
+                    };
                     let handshake = timeout(HANDSHAKE_TIMEOUT, tls.acceptor().accept(stream));
                     let shaken = tokio::select! {
                         shaken = handshake => shaken,
                         () = reached(stage.clone(), Stage::Closing) => return,
                     };
+                    // TLS needs no reset: it marks an orderly close by itself.
                     if let Ok(Ok(stream)) = shaken {
                         converse(stream, answer, stage).await;
                     }
@@ -126,24 +136,46 @@ async fn reached(mut stage: watch::Receiver<Stage>, wanted: Stage) {
     let _ = stage.wait_for(|&now| now >= wanted).await;
 }
 
-async fn converse<F: Future<Output = Response>>(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+/// Makes closing the socket send a TCP reset. A response to an HTTP/1.0 client, such as nginx by
+/// default, may have no length, and then only a reset tells the client that it is not whole.
+fn reset_on_close(socket: &impl AsFd) {
+    let _ = setsockopt(socket, sockopt::Linger, &nix::libc::linger { l_onoff: 1, l_linger: 0 });
+}
+
+/// Serves one connection. Gives the stream back if a response to HTTP/1.0 failed midway.
+async fn converse<S, F>(
+    stream: S,
     answer: impl Fn(Request<Incoming>) -> F,
     stage: watch::Receiver<Stage>,
-) {
-    let service = service_fn(move |request| {
+) -> Option<S>
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    F: Future<Output = Response>,
+{
+    let is_http_10 = &AtomicBool::new(false);
+    let service = service_fn(move |request: Request<Incoming>| {
+        is_http_10.store(request.version() == Version::HTTP_10, Ordering::Relaxed);
         let response = answer(request);
         async { Ok::<_, Infallible>(response.await) }
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD);
-    let mut connection =
-        pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
-    // A connection's errors are its client's.
-    tokio::select! {
+    let mut connection = builder.serve_connection(TokioIo::new(stream), service).with_upgrades();
+    let ended = tokio::select! {
         biased;
-        _ = connection.as_mut() => return,
-        () = reached(stage.clone(), Stage::Closing) => connection.as_mut().graceful_shutdown(),
-    }
-    let _ = connection.await;
+        outcome = &mut connection => Some(outcome),
+        () = reached(stage.clone(), Stage::Closing) => None,
+    };
+    let outcome = match ended {
+        Some(outcome) => outcome,
+        None => {
+            Pin::new(&mut connection).graceful_shutdown();
+            (&mut connection).await
+        }
+    };
+    // To hyper, a response's body that fails is a "user" error. All others are the client's.
+    let is_cut_off = outcome.is_err_and(|error| error.is_user());
+    let parts =
+        connection.into_parts().filter(|_| is_cut_off && is_http_10.load(Ordering::Relaxed));
+    parts.map(|parts| parts.io.into_inner())
 }

@@ -168,6 +168,7 @@ pub struct Exec {
 /// The size of a terminal.
 // The agent runs in guests, and stays free of schemas.
 #[derive(JsonSchema)]
+#[schemars(deny_unknown_fields)]
 #[expect(dead_code, reason = "it only describes `WindowSize`")]
 struct Terminal {
     rows: u16,
