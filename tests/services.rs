@@ -121,7 +121,7 @@ fn a_service_scales_from_zero_and_back_and_switches_under_load() {
             }
             assert_has(
                 &String::from_utf8_lossy(&refused.stderr),
-                "nothing listens on port 8000 in booted",
+                "nothing listens on port 8000 in booted; take the snapshot after `mvm run -d --ready-port 8000`",
             );
             assert!(switched.status.success(), "{switched:?}");
         });
@@ -136,6 +136,36 @@ fn a_service_scales_from_zero_and_back_and_switches_under_load() {
         assert_eq!(host.json("service rm web"), json!([{"name": "web"}]));
         assert!(host.names("ps").is_empty() && TcpStream::connect(address).is_err());
     });
+}
+
+fn check_host_and_forwarding_headers(host: &Host, address: SocketAddr) {
+    for hosts in ["", "Host: a\r\nHost: b\r\n", "Host: a/b\r\n"] {
+        let reply =
+            Connection::open(address).send(format!("GET /head HTTP/1.1\r\n{hosts}\r\n")).reply();
+        assert_eq!((reply.status, reply.header("mvm-error")), (400, Some("invalid")), "{hosts}");
+    }
+    let claims = [
+        "Forwarded: host=claimed",
+        "X-Forwarded-For: claimed",
+        "X-Forwarded-Host: claimed",
+        "X-Forwarded-Proto: claimed",
+    ];
+    let seen = || Connection::open(address).begin("GET /head", &claims).reply().body;
+    let assert_none_passes = || {
+        let head = seen();
+        assert!(!head.contains("claimed"), "{head}");
+        for own in ["For: 127.0.0.1", "Host: test", "Proto: http"] {
+            assert_has(&head, &format!("X-Forwarded-{own}\r"));
+        }
+    };
+    assert_none_passes();
+    let updated = host.json("service update web --trust-proxy 10.0.0.0/8 --trust-proxy 127.0.0.1");
+    assert_eq!(updated["trusted_proxies"], json!(["10.0.0.0/8", "127.0.0.1/32"]));
+    let head = seen();
+    claims.iter().for_each(|claim| assert_has(&head, claim));
+    assert_has(&head, "X-Forwarded-For: claimed, 127.0.0.1\r");
+    host.ok("service update web --trust-proxy none");
+    assert_none_passes();
 }
 
 #[test]
@@ -153,6 +183,7 @@ fn streams_pass_and_each_failure_has_its_answer() {
             "{head}"
         );
         assert_eq!(open().get("/none").status, 404);
+        check_host_and_forwarding_headers(&host, address);
 
         let (mut held, bytes) = (hold(address), noise("upload", 1 << 20));
         let mut echoed = Vec::new();

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand};
-use mvm_service::types::Net;
+use mvm_service::types::{AddressRange, Net};
 use mvm_store::Name;
 use mvm_vmm::Allow;
 use mvm_wire::units::parse_duration;
@@ -38,6 +38,9 @@ pub struct CreateService {
     /// Where to take requests, on loopback unless ADDR is given; port 0 picks a free one
     #[arg(long, value_name = "[ADDR:]PORT", value_parser = parse_address)]
     pub listen: SocketAddr,
+    /// Pass on the Forwarded and X-Forwarded-* headers of this load balancer; may be repeated
+    #[arg(long = "trust-proxy", value_name = "CIDR")]
+    pub trusted_proxies: Vec<AddressRange>,
     /// Have each pooled VM answer a GET of this path before it is paused
     #[arg(long, value_name = "PATH")]
     pub warm: Option<String>,
@@ -54,6 +57,7 @@ pub struct CreateService {
     ArgGroup::new("change").required(true).multiple(true).args([
         "snapshot", "port", "metadata", "pool", "concurrency", "max_vms", "queue", "idle_timeout",
         "queue_timeout", "response_timeout", "fresh", "requests_per_vm", "max_age",
+        "trusted_proxies",
     ])
 ))]
 pub struct UpdateService {
@@ -67,6 +71,9 @@ pub struct UpdateService {
     /// Switch to VMs that have this in /run/mvm/metadata; - is standard input
     #[arg(long, value_name = "FILE")]
     pub metadata: Option<PathBuf>,
+    /// Replace the load balancers whose Forwarded and X-Forwarded-* headers pass; may be repeated
+    #[arg(long = "trust-proxy", value_name = "CIDR|none", value_parser = |text: &str| or_none(text, str::parse::<AddressRange>))]
+    pub trusted_proxies: Option<Vec<OrNone<AddressRange>>>,
     #[command(flatten)]
     pub scaling: Scaling,
 }

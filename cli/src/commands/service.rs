@@ -17,6 +17,7 @@ pub async fn run(client: &Client, out: Output, command: Service) -> Result<ExitC
                 snapshot: args.snapshot,
                 port: args.port,
                 listen: args.listen,
+                trusted_proxies: args.trusted_proxies,
                 warm: args.warm,
                 prefetch: args.prefetch.into(),
                 net: args.each.net,
@@ -43,6 +44,9 @@ pub async fn run(client: &Client, out: Output, command: Service) -> Result<ExitC
                 snapshot: args.snapshot,
                 port: args.port,
                 metadata_base64: args.metadata.as_deref().map(read_metadata).transpose()?,
+                trusted_proxies: args
+                    .trusted_proxies
+                    .map(|ranges| ranges.into_iter().filter_map(|range| range.0).collect()),
                 scaling: args.scaling.into(),
             };
             let service: ServiceInfo =

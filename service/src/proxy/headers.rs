@@ -6,13 +6,35 @@ use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use axum::http::{Uri, Version, request, response};
 
 use super::refusal;
+use crate::http;
+use crate::types::AddressRange;
 
 /// `Transfer-Encoding` is not among them: hyper frames the body anew, as that header says.
 const HOP_BY_HOP: [&str; 6] =
     ["connection", "expect", "keep-alive", "proxy-authorization", "proxy-connection", "upgrade"];
 
-/// Returns `None` for a request that names no path, as `CONNECT` does.
+/// Removes the headers in which a proxy tells a server about the original request, unless `client`
+/// is a proxy that the service trusts. Servers base links, redirects and access rules on them.
+pub(super) fn drop_untrusted(headers: &mut HeaderMap, client: IpAddr, trusted: &[AddressRange]) {
+    let is_trusted = trusted.iter().any(|range| range.contains(client));
+    let is_dropped = |name: &&HeaderName| {
+        // CGI and WSGI servers read `_` in a name as `-`. Proxies use only the spelling with `-`,
+        // and pass the other on from their clients, so that one is never trusted.
+        let plain = name.as_str().replace('_', "-");
+        let is_forwarding =
+            plain.starts_with("x-forwarded-") || ["forwarded", "x-real-ip"].contains(&&*plain);
+        is_forwarding && (!is_trusted || plain != name.as_str())
+    };
+    let dropped: Vec<HeaderName> = headers.keys().filter(is_dropped).cloned().collect();
+    for name in dropped {
+        headers.remove(name);
+    }
+}
+
+/// Returns `None` for a request that has no single valid `Host`, or that names no path, as `CONNECT`
+/// does. The forwarding headers that `drop_untrusted` has left are kept.
 pub(super) fn to_guest(head: &mut request::Parts, client: IpAddr) -> Option<()> {
+    http::check_host(head.version, &head.headers).ok()?;
     let headers = &mut head.headers;
     strip(headers, true);
     let authority =
@@ -67,7 +89,8 @@ mod tests {
     fn passed(target: &str, given: &[(&str, &str)]) -> Option<Vec<String>> {
         let request =
             given.iter().fold(Request::get(target), |it, &(name, value)| it.header(name, value));
-        let (mut head, ()) = request.body(()).unwrap().into_parts();
+        // This version may leave `Host` out.
+        let (mut head, ()) = request.version(Version::HTTP_10).body(()).unwrap().into_parts();
         to_guest(&mut head, "::ffff:10.0.0.2".parse().unwrap())?;
         let lines =
             head.headers.iter().map(|(name, value)| format!("{name}: {}", value.to_str().unwrap()));
@@ -98,6 +121,27 @@ mod tests {
         ];
         assert_eq!(passed("http://user@app/a?b", &given).unwrap(), expected);
         assert_eq!(passed("app:443", &[]), None);
+    }
+
+    #[test]
+    fn only_a_trusted_proxy_describes_the_original_request() {
+        let left = |trusted: &str| {
+            let names = ["accept", "forwarded", "x-forwarded-port", "x-real-ip", "x_forwarded_for"];
+            let value = HeaderValue::from_static("1");
+            let mut headers: HeaderMap = names
+                .map(|name| (HeaderName::from_static(name), value.clone()))
+                .into_iter()
+                .collect();
+            let client = "::ffff:10.0.0.2".parse().unwrap();
+            drop_untrusted(&mut headers, client, &[trusted.parse().unwrap()]);
+            names.into_iter().filter(|&name| headers.contains_key(name)).collect::<Vec<_>>()
+        };
+        for other in ["10.0.0.3", "10.0.1.0/24", "::1"] {
+            assert_eq!(left(other), ["accept"]);
+        }
+        for own in ["10.0.0.2", "10.9.9.9/8", "::ffff:10.0.0.2"] {
+            assert_eq!(left(own), ["accept", "forwarded", "x-forwarded-port", "x-real-ip"]);
+        }
     }
 
     #[test]

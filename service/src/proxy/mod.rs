@@ -92,7 +92,8 @@ impl Services {
             ..Instance::default()
         };
         let (listener, listen) = http::listen(request.listen)?;
-        let settings = ServiceSettings { port, listen, scaling, instance };
+        let trusted_proxies = request.trusted_proxies;
+        let settings = ServiceSettings { port, listen, scaling, trusted_proxies, instance };
         try_out(host, &name, &recipe, &settings).await?;
 
         let spec = Spec {

@@ -26,7 +26,7 @@ pub(super) enum Refusal {
     GuestFailed,
     #[error("the VM did not respond in time")]
     GuestTimeout,
-    #[error("the request cannot be passed on")]
+    #[error("the request has no single valid Host header, names no path, or broke off")]
     Invalid,
 }
 

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::Listener;
+use hyper::body::Incoming;
 use mvm_store::{Name, Store};
 use parking_lot::Mutex;
+use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::relay;
 use super::settings::{Rules, ServiceSettings};
 use super::workers::Workers;
+use super::{headers, relay};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::http::{self, Server};
@@ -50,10 +52,15 @@ impl Service {
         })
     }
 
-    pub fn open(&self, listener: impl Listener<Addr = SocketAddr>) {
+    pub fn open(&self, listener: impl Listener<Io = TcpStream, Addr = SocketAddr>) {
         let (mut door, workers) = (self.door.lock(), self.workers.clone());
         if matches!(*door, Door::Waiting(_)) {
-            let answer = move |request, client| relay::answer(workers.clone(), request, client);
+            let answer = move |mut request: hyper::Request<Incoming>, client: SocketAddr| {
+                let settings = workers.pool.spec().service;
+                let trusted = settings.as_ref().map_or(&[][..], |it| &it.trusted_proxies);
+                headers::drop_untrusted(request.headers_mut(), client.ip(), trusted);
+                relay::answer(workers.clone(), request, client)
+            };
             *door = Door::Open(Server::start(listener, None, answer));
         }
     }
@@ -94,6 +101,7 @@ impl Service {
             snapshot_id: pool.snapshot_id,
             port: settings.port,
             listen: settings.listen,
+            trusted_proxies: settings.trusted_proxies.clone(),
             scaling: settings.scaling,
             load: self.workers.load(),
             pooled: pool.ready - pool.outdated,
@@ -104,11 +112,12 @@ impl Service {
     /// Changes nothing unless a VM of the new kind has been seen to work.
     pub async fn update(&self, store: &Store, request: UpdateService) -> Result<()> {
         let (_updating, Workers { host, pool, .. }) = (self.updating.lock().await, &*self.workers);
-        let UpdateService { snapshot, port, metadata_base64, scaling } = request;
+        let UpdateService { snapshot, port, metadata_base64, trusted_proxies, scaling } = request;
         let is_switch = snapshot.is_some() || port.is_some() || metadata_base64.is_some();
         let (mut settings, mut recipe) =
             (ServiceSettings::clone(&*self.settings()?), pool.spec().recipe);
         settings.scaling = scaling.over(settings.scaling);
+        settings.trusted_proxies = trusted_proxies.unwrap_or(settings.trusted_proxies);
         let rules = Rules::new(&settings.scaling)?;
         if is_switch {
             settings.port = port.unwrap_or(settings.port);

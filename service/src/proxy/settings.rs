@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::types::{self, Instance, MAX_CONCURRENCY, MAX_COUNT, MAX_QUEUE, Scaling};
+use crate::types::{self, AddressRange, Instance, MAX_CONCURRENCY, MAX_COUNT, MAX_QUEUE, Scaling};
 
 /// What a pool's file holds if the pool is a service's. New fields need defaults.
 #[derive(Clone, Serialize, Deserialize)]
@@ -14,6 +14,9 @@ pub(crate) struct ServiceSettings {
     pub(super) port: u16,
     pub(super) listen: SocketAddr,
     pub(super) scaling: Scaling,
+    /// The clients whose forwarding headers reach the guest.
+    #[serde(default)]
+    pub(super) trusted_proxies: Vec<AddressRange>,
     /// For each of its VMs.
     pub(super) instance: Instance,
 }

@@ -1,5 +1,7 @@
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
 
+use ipnet::IpNet;
 use mvm_store::{Name, SnapshotId};
 use mvm_vmm::Allow;
 use schemars::JsonSchema;
@@ -20,6 +22,9 @@ pub struct CreateService {
     pub port: u16,
     /// `ADDRESS:PORT` on the host. Port 0 picks a free one.
     pub listen: SocketAddr,
+    /// The load balancers whose `Forwarded` and `X-Forwarded-*` headers reach the guest.
+    #[serde(default)]
+    pub trusted_proxies: Vec<AddressRange>,
     /// A path that each pooled VM is asked for before it is paused.
     pub warm: Option<String>,
     #[serde(default)]
@@ -43,8 +48,41 @@ pub struct UpdateService {
     pub snapshot: Option<Name>,
     pub port: Option<u16>,
     pub metadata_base64: Option<String>,
+    /// Replaces the whole list.
+    pub trusted_proxies: Option<Vec<AddressRange>>,
     #[serde(flatten)]
     pub scaling: ScalingChange,
+}
+
+/// An IPv4 or IPv6 address, or a range as `ADDRESS/PREFIX`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+pub struct AddressRange(#[schemars(with = "String")] IpNet);
+
+impl AddressRange {
+    /// An IPv4 client of a listener on `[::]` has an IPv4-mapped address, which counts as IPv4.
+    pub(crate) fn contains(&self, address: IpAddr) -> bool {
+        self.0.contains(&address.to_canonical())
+    }
+}
+
+impl FromStr for AddressRange {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let single = text.trim().parse().map(|address: IpAddr| address.to_canonical().into());
+        single.or_else(|_| text.trim().parse()).map(Self).map_err(|_| {
+            format!("{text:?} is no address or range; write it like 10.0.0.7 or 10.0.0.0/8")
+        })
+    }
+}
+
+impl TryFrom<String> for AddressRange {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
 }
 
 /// The fields of `Scaling` that are to change. Null lifts the last two limits.
@@ -128,6 +166,8 @@ pub struct ServiceInfo {
     pub snapshot_id: SnapshotId,
     pub port: u16,
     pub listen: SocketAddr,
+    #[serde(default)]
+    pub trusted_proxies: Vec<AddressRange>,
     #[serde(flatten)]
     pub scaling: Scaling,
     #[serde(flatten)]
