@@ -200,7 +200,10 @@ pub struct Fork {
 fn parse_disk(text: &str) -> Result<Disk, &'static str> {
     let (rest, read_only) = match text.rsplit_once(':') {
         Some((rest, mode)) if mode.eq_ignore_ascii_case("ro") => (rest, true),
-        Some((rest, mode)) if mode.eq_ignore_ascii_case("rw") => (rest, false),
+        Some((_, mode)) if mode.eq_ignore_ascii_case("rw") => {
+            return Err("the guest writes to a copy, and the source never changes; \
+                        leave :rw out if a writable copy is what you want");
+        }
         _ => (text, false),
     };
     match rest.rsplit_once(':').unwrap_or((rest, "")) {

@@ -1,7 +1,7 @@
 use std::path::{self, Path};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use mvm_image::{Reference, Source};
 use mvm_service::types::{
     CommitImage, ImageImported, ImageInfo, ImageList, ImageSource, ImportImage,
@@ -48,46 +48,87 @@ pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCod
 }
 
 /// The name in the store of what `run` was given as IMAGE, which is imported if need be.
+///
+/// An import puts files in a store that others may read. So a text that is a path here and could
+/// also mean an image in the store or in a registry is refused.
 pub async fn resolve(client: &Client, text: &Path) -> Result<Name> {
-    if let Some(name) = stored(client, text).await? {
-        return Ok(name);
+    let is_here = Source::is_path(text);
+    if let Some(image) = stored(client, text).await? {
+        if is_here {
+            check_same_source(text, &image)?;
+        }
+        return Ok(image.name);
     }
-    let is_path = text.is_absolute()
+    let is_only_path = text.is_absolute()
         || text.starts_with(".")
         || text.starts_with("..")
-        || Source::is_path(text);
-    let source = match text.to_str().filter(|_| !is_path) {
-        Some(text) => {
+        || is_here && has_tar_suffix(text);
+    let source = match text.to_str().filter(|_| !is_only_path).map(str::parse::<Reference>) {
+        Some(Ok(reference)) if is_here => {
+            let (text, full) = (text.display().to_string(), reference.to_string());
+            let other = if full == text {
+                format!("run `mvm image pull {full}` and use the name that it prints")
+            } else {
+                format!("{full} for the registry's")
+            };
+            bail!(
+                "{text} is both a path here and an image in a registry; write ./{text} for the path, or {other}"
+            );
+        }
+        Some(reference) if !is_here => {
             // As with Docker, what was pulled once is used without asking the registry.
             let pulled =
-                Source::Registry { reference: text.parse()?, credentials: None }.default_name();
-            if let Some(name) = stored(client, Path::new(pulled.as_str())).await? {
-                return Ok(name);
+                Source::Registry { reference: reference?, credentials: None }.default_name();
+            if let Some(image) = stored(client, Path::new(pulled.as_str())).await? {
+                return Ok(image.name);
             }
-            ImageSource::Registry(text.to_owned())
+            ImageSource::Registry(text.display().to_string())
         }
-        None => ImageSource::Path(path::absolute(text)?),
+        _ => ImageSource::Path(path::absolute(text)?),
     };
     Ok(import(client, source, None, false).await?.info.name)
 }
 
-/// Likewise for the source of a `--disk`.
+/// Likewise for the source of a `--disk`, which is a file or an image in the store.
 pub async fn resolve_disk(client: &Client, text: &Path) -> Result<Name> {
-    if !text.exists()
-        && let Some(name) = stored(client, text).await?
-    {
-        return Ok(name);
+    match stored(client, text).await? {
+        Some(image) if !text.exists() => return Ok(image.name),
+        Some(image) => check_same_source(text, &image)?,
+        None => {}
     }
     Ok(import(client, ImageSource::Disk(path::absolute(text)?), None, false).await?.info.name)
 }
 
-async fn stored(client: &Client, text: &Path) -> Result<Option<Name>> {
+/// Refuses a text that names both a path and a stored image, unless the image was imported from
+/// that path, as after `mvm image import rootfs rootfs`.
+fn check_same_source(text: &Path, image: &ImageInfo) -> Result<()> {
+    if path::absolute(text)? != Path::new(&image.source) {
+        let text = text.display();
+        bail!(
+            "{text} is both a path here and an image in the store; write ./{text} for the path, or {:.12} for the image",
+            image.id
+        );
+    }
+    Ok(())
+}
+
+/// Whether `text` is like `app.tar` or `app.tar.gz:v1`. Those parse as references too, but they
+/// are surely meant as files.
+fn has_tar_suffix(text: &Path) -> bool {
+    let name = text.file_name().unwrap_or_default().to_string_lossy();
+    let name = name.rsplit_once(':').map_or(&*name, |(file, _tag)| file);
+    [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd", ".tzst"]
+        .iter()
+        .any(|it| name.ends_with(it))
+}
+
+async fn stored(client: &Client, text: &Path) -> Result<Option<ImageInfo>> {
     let Some(name) = text.to_str().and_then(|text| text.parse::<Name>().ok()) else {
         return Ok(None);
     };
-    match client.get::<ImageInfo>(&format!("/images/{name}")).await {
+    match client.get(&format!("/images/{name}")).await {
         Err(error) if Refusal::is(&error, "not_found") => Ok(None),
-        other => Ok(Some(other?.name)),
+        other => other.map(Some),
     }
 }
 
