@@ -240,6 +240,7 @@ fn an_ordinary_user_is_told_what_access_is_missing_and_then_succeeds() {
             "cannot use userfaultfd: Operation not permitted",
         );
         assert_has(&remedies(), "/dev/userfaultfd");
+        assert_has(&host.fails("health"), "it cannot use userfaultfd");
         host.exits(1, "doctor");
         assert_eq!(host.names("ps"), [""; 0]);
 

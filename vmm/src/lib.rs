@@ -44,3 +44,4 @@ pub use memory::{
     Backing, LazyMemory, LazyRegion, PAGE_SIZE, PageRange, PageSet, check_userfaultfd,
 };
 pub use state::MachineState;
+pub use vm::check_kvm;

@@ -15,6 +15,14 @@ pub(crate) struct Vm {
     pub ram: Ram,
 }
 
+/// Checks that `/dev/kvm` can be opened now, and is KVM. It makes no VM, so it is cheap.
+pub fn check_kvm() -> Result<()> {
+    if open_kvm()?.get_api_version() < 0 {
+        return Err(Error::NoKvm(std::io::Error::last_os_error()));
+    }
+    Ok(())
+}
+
 pub(crate) fn open_kvm() -> Result<Kvm> {
     Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use mvm_service::types::{Health, ServerInfo, Shutdown};
-use mvm_service::{Error, Options, Remote};
+use mvm_service::{Config, Error, Home, Options, Remote};
+use mvm_store::KeySource;
 use mvm_wire::Process;
 use tokio::time::{Instant, sleep};
 
@@ -19,6 +20,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn serve(client: &Client, args: Server) -> Result<ExitCode> {
     let Server { listen, token_file, tls_cert, tls_key, drain_timeout, logging } = args;
+    check_key_variable(&client.home)?;
     logging.start();
     let remote = listen.zip(token_file).map(|(address, token_file)| Remote {
         address,
@@ -35,6 +37,21 @@ pub async fn serve(client: &Client, args: Server) -> Result<ExitCode> {
         }
         other => other.map(super::success),
     }
+}
+
+/// The service has no key of its own: a call that names none gets that of `config.toml`. So with
+/// only `MVM_KEY` set, the operator would expect encryption, and such calls would get none.
+fn check_key_variable(home: &Home) -> Result<()> {
+    let has_key =
+        super::from_env("MVM_KEY", str::parse::<KeySource>)?.is_some_and(|it| it.is_some());
+    // A mistake in the file fails every call, so none is stored without a key then.
+    ensure!(
+        !has_key || !Config::load(home).is_ok_and(|config| config.key == KeySource::None),
+        "`mvm serve` does not use MVM_KEY, so API calls that name no key would not be encrypted\n\
+         Set `key` in {}, or unset MVM_KEY for this command",
+        home.config_file().display()
+    );
+    Ok(())
 }
 
 /// A service that was started on demand gives way to any other, and to one that is asked for.
@@ -65,6 +82,8 @@ pub async fn health(client: &Client, out: Output) -> Result<ExitCode> {
         "draining" => "it is draining".to_owned(),
         "config" => format!("{} has a mistake", client.home.config_file().display()),
         "kvm" => "it cannot use KVM; see `mvm doctor`".to_owned(),
+        "userfaultfd" => "it cannot use userfaultfd; see `mvm doctor`".to_owned(),
+        "vmm" => "the program mvm-vmm is missing from the folder of its own program".to_owned(),
         "handler" => {
             format!("its page handler does not answer; see {}", client.home.log().display())
         }

@@ -50,7 +50,10 @@ pub(super) async fn health(State(host): Shared) -> Health {
     let checks = [
         ("draining", !host.is_draining()),
         ("config", Config::load(&host.home).is_ok()),
-        ("kvm", host.cpu().await.is_ok()),
+        // The CPU's model is kept once it is known, so it does not show that KVM is still there.
+        ("kvm", mvm_vmm::check_kvm().is_ok() && host.cpu().await.is_ok()),
+        ("userfaultfd", mvm_vmm::check_userfaultfd().is_ok()),
+        ("vmm", host.program("mvm-vmm").is_file()),
         ("handler", host.pager.report().await.is_answered()),
     ];
     let failed = checks.into_iter().filter(|(_, is_well)| !is_well);

@@ -25,6 +25,6 @@ pub struct Shutdown {
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Health {
     pub ok: bool,
-    /// Any of `draining`, `config`, `kvm` and `handler`.
+    /// Any of `draining`, `config`, `kvm`, `userfaultfd`, `vmm` and `handler`.
     pub problems: Vec<String>,
 }
