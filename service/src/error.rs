@@ -19,13 +19,17 @@ pub enum Error {
     VmExists(Name),
     #[error("there is no pool named {0}; see `mvm pool list`")]
     UnknownPool(Name),
-    #[error("a pool named {0} already exists; change it with `mvm pool update {0}`")]
+    #[error(
+        "a pool named {0} already exists; pick another name, or change that pool with `mvm pool update {0}`"
+    )]
     PoolExists(Name),
     #[error("there is no service named {0}; see `mvm service list`")]
     UnknownService(Name),
-    #[error("a service named {0} already exists; change it with `mvm service update {0}`")]
+    #[error(
+        "a service named {0} already exists; pick another name, or change that service with `mvm service update {0}`"
+    )]
     ServiceExists(Name),
-    #[error("this service has no route {0}; restart it if mvm was upgraded")]
+    #[error("mvm {version} has no route {0}; /v1/openapi.json lists its routes", version = env!("CARGO_PKG_VERSION"))]
     UnknownRoute(String),
     #[error("this route does not take {0}")]
     WrongMethod(String),
@@ -41,7 +45,7 @@ pub enum Error {
     VmEnded { name: Name, reason: String },
     #[error("the VM {0} is paused; run `mvm resume {0}` first")]
     Paused(Name),
-    #[error("the VM {0} is still booting; wait until `mvm run` has returned")]
+    #[error("the VM {0} is still booting; try again in a moment")]
     Booting(Name),
     #[error("the VM {0} runs no image, so it has no agent; use `mvm console`")]
     NoAgent(Name),
@@ -66,12 +70,18 @@ pub enum Error {
     )]
     ColdStarts(usize),
     #[error(
-        "this host has no room for {} more: its VMs have {} of memory, and may have {}; stop some, or raise oversubscription",
-        size(*wanted), size(*promised), size(*limit)
+        "this host has no room for {} more: its VMs have {} of memory, and may have {}; {}, or raise oversubscription",
+        size(*wanted), size(*promised), size(*limit),
+        if wanted > limit { "ask for less" } else { "stop some" }
     )]
     HostFull { promised: u64, wanted: u64, limit: u64 },
     #[error("this host has no room for another VM: {0}; stop some VMs, or start it elsewhere")]
     LowMemory(String),
+    #[error(
+        "--eager would load {} MiB, and memory_budget is {} MiB; leave --eager out, or raise memory_budget",
+        needed >> 20, budget >> 20
+    )]
+    OverBudget { needed: u64, budget: u64 },
     #[error("{0}")]
     Handler(String),
     #[error("cannot {action} {}: {cause}", path.display())]

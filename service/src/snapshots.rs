@@ -114,8 +114,9 @@ pub(crate) async fn pull(
     if !request.only_working_set {
         store.pull_maps(&manifest, progress).await?;
     } else if !has_working_set {
+        let command = if own.is_some() { "record" } else { "serve --record" };
         return Err(Error::Invalid(format!(
-            "{name} has no working set; make one with `mvm snapshot record`"
+            "{name} has no working set; make one with `mvm snapshot {command}`"
         )));
     }
     if let Some(Contents { state, .. }) = own {

@@ -37,8 +37,6 @@ pub enum Error {
     Store(#[from] mvm_store::Error),
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
-    #[error("--eager would load {} MiB, and memory_budget is {} MiB", needed >> 20, budget >> 20)]
-    OverBudget { needed: u64, budget: u64 },
     #[error("the page handler was replaced while it recorded; try again")]
     NotRecording,
     #[error("cannot serve that VMM: {0}")]

@@ -87,6 +87,8 @@ pub enum Opened {
     Bases(Vec<Fd>, Counters),
     /// So many cold starts are under way, which is the limit.
     Busy(usize),
+    /// An eager load needs more bytes than the memory budget has, so nothing was loaded.
+    OverBudget { needed: u64, budget: u64 },
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

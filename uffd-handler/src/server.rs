@@ -118,7 +118,7 @@ impl Server {
         let needed = maps.iter().map(|map| map.leaves().count() as u64 * LEAF_BYTES);
         let (needed, budget) = (if eager { needed.sum() } else { 0 }, self.bases.budget.limit());
         if needed > budget {
-            return Err(Error::OverBudget { needed, budget });
+            return Ok(channel.reply(&Opening::Done(Opened::OverBudget { needed, budget }))?);
         }
         // They are all held until the reply, so that none is swept while another loads.
         let opening = Arc::new(());

@@ -83,6 +83,7 @@ impl Error {
     fn describe(&self) -> (StatusCode, ErrorBody) {
         let (status, code) = match self {
             Self::Invalid(_)
+            | Self::OverBudget { .. }
             | Self::Machine(mvm_vmm::Error::Limit(_))
             | Self::Store(StoreError::Invalid(_) | StoreError::Ambiguous { .. }) => {
                 (StatusCode::BAD_REQUEST, "invalid")

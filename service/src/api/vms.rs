@@ -111,7 +111,8 @@ impl Part for Log {
 
 /// If the service leaves, the body is cut off, so that it does not look like the VM's end.
 pub(super) async fn log(State(host): Shared, NamedVm(vm): NamedVm, query: LogQuery) -> Result<Log> {
-    let log = vm.log(query.offset, query.follow).await?.boxed();
+    // No log is this long, and a read at an offset near 2^63 would fail instead of finding the end.
+    let log = vm.log(query.offset.min(1 << 62), query.follow).await?.boxed();
     let pieces = stream::unfold((log, host), async |(mut log, host)| {
         let piece = tokio::select! {
             piece = log.next() => piece?,

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use mvm_vmm::{BootProtocol, check_kernel};
 use mvm_wire::Fd;
+use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::error::{Error, Result};
@@ -70,12 +71,18 @@ fn open_regular(action: &'static str, path: &Path) -> Result<File> {
             return Err(io::Error::other("the path must be absolute"));
         }
         // Opening a FIFO would otherwise wait for a writer.
-        let file = OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)?;
+        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
         if file.metadata()?.is_file() {
             Ok(file)
         } else {
             Err(io::Error::other("it is not a regular file"))
         }
     };
-    open().map_err(Error::file(action, path))
+    // The caller chose the path, so only a failing disk or a shortage is the host's fault.
+    open().map_err(|cause| match cause.raw_os_error() {
+        Some(libc::EIO | libc::EMFILE | libc::ENFILE | libc::ENOMEM) => {
+            Error::file(action, path)(cause)
+        }
+        _ => Error::Invalid(format!("cannot {action} {}: {cause}", path.display())),
+    })
 }

@@ -109,6 +109,7 @@ impl Pager {
         }
         match self.call(move |handler| handler.open_bases(request.clone(), &progress)).await? {
             Opened::Busy(count) => Err(Error::ColdStarts(count)),
+            Opened::OverBudget { needed, budget } => Err(Error::OverBudget { needed, budget }),
             Opened::Bases(bases, spent) => {
                 self.recent.insert(key, bases.clone());
                 Ok((bases, spent))

@@ -18,12 +18,17 @@ pub(super) struct FileKey {
 
 /// Writes a new key that only its owner can read, and returns its id. It replaces no file.
 pub fn generate_key(path: &Path) -> Result<String> {
-    if path.is_file() {
-        return Err(Error::Invalid(format!(
+    // `StagedFile` suggests --force for a file that exists, but no flag may overwrite a key.
+    write_new_key(path).map_err(|error| match error {
+        Error::Invalid(_) if path.is_file() => Error::Invalid(format!(
             "{} exists, and may be a key that is in use; give another name",
             path.display()
-        )));
-    }
+        )),
+        other => other,
+    })
+}
+
+fn write_new_key(path: &Path) -> Result<String> {
     let (secret, staged) = (Secret::random(), StagedFile::new(path, IfTaken::Refuse)?);
     staged.with(|mut file| writeln!(file, "{PREFIX}{}", hex::encode(secret.0)))?;
     staged.place().map(|()| FileKey::new(secret).id.to_string())
