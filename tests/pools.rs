@@ -200,6 +200,8 @@ fn the_example_script_bootstraps_pools_from_a_bucket_and_can_be_run_again() {
     let (builder, host) = (Host::on(&bucket), Host::on(&bucket));
     builder.boot("vm", SMALL);
     builder.ok("snapshot create vm unrelated");
+    // The script starts no service.
+    host.ok("ps");
     let bootstrap = || {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/bootstrap-pools");
         run(std::process::Command::new(script)

@@ -14,8 +14,12 @@ use anyhow::{Context, Result, bail};
 use mvm_service::Home;
 use nix::libc;
 
+use crate::commands::{from_env, parse_switch};
+
 /// Set for a service that a command starts. It leaves quietly if another got there first.
 pub const ON_DEMAND: &str = "MVM_ON_DEMAND";
+/// With this variable off, a command fails if no service runs, and starts none.
+const AUTOSTART: &str = "MVM_AUTOSTART";
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Any number of commands may do this at once: the services that they start race for a lock.
@@ -51,6 +55,10 @@ pub fn connect(home: &Home) -> Result<UnixStream> {
 }
 
 fn start(home: &Home) -> Result<Child> {
+    if from_env(AUTOSTART, parse_switch)? == Some(false) {
+        let socket = home.socket();
+        bail!("no service listens at {}, and {AUTOSTART} is off; start it first", socket.display());
+    }
     home.prepare()?;
     let log = OpenOptions::new().append(true).create(true).open(home.log());
     let log = log.with_context(|| format!("cannot open {}", home.log().display()))?;

@@ -60,7 +60,7 @@ spec:
           args:
             - |
               while :; do
-                # Any other command would start a service of its own, inside this container.
+                # The service's container may start later than this one.
                 until mvm health >/dev/null 2>&1; do sleep 1; done
                 mvm-bootstrap-pools
                 sleep 60

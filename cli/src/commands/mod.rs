@@ -104,7 +104,7 @@ fn or_env<T, E: std::fmt::Display>(
     flag.map_or_else(|| from_env(name, parse), |value| Ok(Some(value)))
 }
 
-fn parse_switch(text: &str) -> Result<bool, &'static str> {
+pub fn parse_switch(text: &str) -> Result<bool, &'static str> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "true" | "on" | "yes" => Ok(true),
         "0" | "false" | "off" | "no" => Ok(false),
@@ -113,7 +113,7 @@ fn parse_switch(text: &str) -> Result<bool, &'static str> {
 }
 
 /// An empty variable counts as unset.
-fn from_env<T, E: std::fmt::Display>(
+pub fn from_env<T, E: std::fmt::Display>(
     name: &str,
     parse: impl Fn(&str) -> Result<T, E>,
 ) -> Result<Option<T>> {
