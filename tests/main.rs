@@ -28,6 +28,7 @@ mod monitoring;
 mod outages;
 mod pools;
 mod pvh;
+mod requests;
 mod restore;
 mod s3;
 mod services;
