@@ -60,7 +60,9 @@ fn a_host_with_too_little_room_keeps_the_vms_that_fit_and_moves_them_on() {
     host.ok("snapshot create vm v1 --label pool=p --label pool-size=4");
     host.ok("snapshot create vm unlabelled --stop");
     let make_room_for = |vms: u64| {
-        host.configure(&format!("host_memory = {}\noversubscription = 1", vms * TINY.memory));
+        // This limits the sum of the VMs' sizes, and leaves plenty of real memory.
+        let ratio = (vms * TINY.memory) as f64 / 4096.0;
+        host.configure(&format!("host_memory = 4096\noversubscription = {ratio}"));
     };
     let round = |snapshot: &str, ready: u64| {
         let (is_ok, printed) = bootstrap(&host);
