@@ -62,7 +62,6 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Whether a delete through this handle has only hidden its object behind a delete marker, as
     /// in a versioned bucket. Such a delete frees no space.
-    #[allow(dead_code)]
     fn keeps_deleted_objects(&self) -> bool {
         false
     }
