@@ -45,6 +45,10 @@ for share in /shares/*; do
     mount -t 9p -o "$options" "${share##*/}" "/new$(cat "$share")"
 done
 
+# A nested page fault is very slow here, and a guest's kernel zeroes all of its memory as it boots.
+huge=/new/sys/kernel/mm/transparent_hugepage/shmem_enabled
+[ ! -f "$huge" ] || echo advise >"$huge"
+
 hostname lab
 ip link set lo up
 exec switch_root /new "$(cat /program)" lab --inside

@@ -2,86 +2,10 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::os::unix::net::UnixStream;
 
-use mvm_agent::protocol::{PORT, Request, VERSION};
-use mvm_vmm::Vmm;
-use mvm_wire::{Channel, Fd, frame};
 use regex::bytes::Regex;
 
 use crate::support::*;
-
-const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
-
-#[test]
-fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_thaws() {
-    with_linux(|| {
-        let (host, patience) = (Host::with_booted(), Host::patience());
-        host.clone_of("booted --name parent");
-        // The second watcher shares a cgroup of the guest's own with the agent.
-        host.background("parent", "exec probe watch > /tmp/first");
-        host.background(
-            "parent",
-            "cd /sys/fs/cgroup; mkdir own idle; echo 1 > idle/cgroup.freeze; \
-             echo 0 > own/cgroup.procs; echo 1 > own/cgroup.procs; exec probe watch > /tmp/second",
-        );
-        // Waits until both watchers have noticed this VM, and gives what they saw first.
-        let first_sight = |vm: &str, lines: usize| {
-            let script = format!(
-                "for f in /tmp/first /tmp/second; do \
-                 until test $(cat $f | wc -l) -ge {lines}; do sleep 0.5; done; tail -n 1 $f; done; {BOOT_ID}"
-            );
-            let seen = host.sh(vm, &script);
-            let boot_id = seen.lines().last().unwrap().to_owned();
-            assert_eq!(seen, format!("{vm} {boot_id}\n{vm} {boot_id}\n{boot_id}"));
-            boot_id
-        };
-        let parent_id = first_sight("parent", 1);
-        let mut boot_ids = HashSet::from([parent_id.clone()]);
-        let mut check = |vm: &str, lines| assert!(boot_ids.insert(first_sight(vm, lines)), "{vm}");
-
-        host.ok("snapshot create parent s");
-        host.clone_of("s --name restored");
-        check("restored", 2);
-        host.clone_of("s --replace restored");
-        check("restored", 2);
-        host.ok("stop restored");
-        host.ok(&format!("fork parent --name forked {patience}"));
-        check("forked", 2);
-        // The freeze that the guest made for itself stays, and so does its right to mount a procfs.
-        host.sh(
-            "forked",
-            "grep 1 /sys/fs/cgroup/idle/cgroup.freeze; unshare -Urpf --mount-proc true",
-        );
-        host.ok("stop forked");
-        let timeout = PATIENCE.as_secs();
-        host.ok(&format!(
-            "pool create p --snapshot s --size 1 --wait --timeout {timeout} -- sh -c \
-             'until test $(cat /tmp/first /tmp/second | wc -l) = 4; do sleep 0.5; done'"
-        ));
-        assert_eq!(host.json(&format!("pool take p --name taken {patience}"))["from_pool"], true);
-        host.ok("pool rm p");
-        check("taken", 3);
-        host.ok("stop taken");
-
-        // A service that dies, or whose capture fails, closes this connection with no other word.
-        let (ours, theirs) = UnixStream::pair().unwrap();
-        let vmm = Vmm::new(host.path("home/run/vms/parent/control.sock"));
-        vmm.connect(Fd::new(theirs), PORT, frame::encode(VERSION, &Request::Seal).unwrap())
-            .unwrap();
-        Channel::new(ours, VERSION).answer::<()>().unwrap();
-        let is_served = format!("wget -qO- localhost; {BOOT_ID}");
-        assert_eq!(host.sh("parent", &is_served), format!("hello\n{parent_id}"));
-
-        // Here the service is gone before the freeze begins.
-        host.sh("parent", "echo 'echo in the hook; sleep 1' > /tmp/pre-snapshot");
-        let mut create = host.spawn("snapshot create parent abandoned");
-        wait_until("the hook runs", || host.ok("logs parent").contains("in the hook"));
-        signal(host.service_pid(), SIGKILL);
-        create.wait().unwrap();
-        assert_eq!(host.sh("parent", &is_served), format!("hello\n{parent_id}"));
-    });
-}
 
 #[test]
 fn what_a_guest_has_freed_is_in_no_snapshot() {
@@ -144,4 +68,89 @@ fn a_commit_holds_one_instant_of_a_guest_that_writes() {
         assert!(first == last || first == last + 1, "{first} and {last}");
         host.sh("vm", &format!("while grep -q ={last}'\\.' /z; do sleep 0.5; done"));
     });
+}
+
+mod long {
+    use std::os::unix::net::UnixStream;
+
+    use mvm_agent::protocol::{PORT, Request, VERSION};
+    use mvm_vmm::Vmm;
+    use mvm_wire::{Channel, Fd, frame};
+
+    use super::*;
+    use crate::guests::identity::BOOT_ID;
+
+    #[test]
+    fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_thaws() {
+        with_linux(|| {
+            let (host, patience) = (Host::with_booted(), Host::patience());
+            host.clone_of("booted --name parent");
+            // The second watcher shares a cgroup of the guest's own with the agent.
+            host.background("parent", "exec probe watch > /tmp/first");
+            host.background(
+                "parent",
+                "cd /sys/fs/cgroup; mkdir own idle; echo 1 > idle/cgroup.freeze; \
+             echo 0 > own/cgroup.procs; echo 1 > own/cgroup.procs; exec probe watch > /tmp/second",
+            );
+            // Waits until both watchers have noticed this VM, and gives what they saw first.
+            let first_sight = |vm: &str, lines: usize| {
+                let script = format!(
+                    "for f in /tmp/first /tmp/second; do \
+                 until test $(cat $f | wc -l) -ge {lines}; do sleep 0.5; done; tail -n 1 $f; done; cat {BOOT_ID}"
+                );
+                let seen = host.sh(vm, &script);
+                let boot_id = seen.lines().last().unwrap().to_owned();
+                assert_eq!(seen, format!("{vm} {boot_id}\n{vm} {boot_id}\n{boot_id}"));
+                boot_id
+            };
+            let parent_id = first_sight("parent", 1);
+            let mut boot_ids = HashSet::from([parent_id.clone()]);
+            let mut check =
+                |vm: &str, lines| assert!(boot_ids.insert(first_sight(vm, lines)), "{vm}");
+
+            host.ok("snapshot create parent s");
+            host.clone_of("s --name restored");
+            check("restored", 2);
+            host.clone_of("s --replace restored");
+            check("restored", 2);
+            host.ok("stop restored");
+            host.ok(&format!("fork parent --name forked {patience}"));
+            check("forked", 2);
+            // The freeze that the guest made for itself stays, and so does its right to mount a procfs.
+            host.sh(
+                "forked",
+                "grep 1 /sys/fs/cgroup/idle/cgroup.freeze; unshare -Urpf --mount-proc true",
+            );
+            host.ok("stop forked");
+            let timeout = PATIENCE.as_secs();
+            host.ok(&format!(
+                "pool create p --snapshot s --size 1 --wait --timeout {timeout} -- sh -c \
+             'until test $(cat /tmp/first /tmp/second | wc -l) = 4; do sleep 0.5; done'"
+            ));
+            assert_eq!(
+                host.json(&format!("pool take p --name taken {patience}"))["from_pool"],
+                true
+            );
+            host.ok("pool rm p");
+            check("taken", 3);
+            host.ok("stop taken");
+
+            // A service that dies, or whose capture fails, closes this connection with no other word.
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let vmm = Vmm::new(host.path("home/run/vms/parent/control.sock"));
+            vmm.connect(Fd::new(theirs), PORT, frame::encode(VERSION, &Request::Seal).unwrap())
+                .unwrap();
+            Channel::new(ours, VERSION).answer::<()>().unwrap();
+            let is_served = format!("wget -qO- localhost; cat {BOOT_ID}");
+            assert_eq!(host.sh("parent", &is_served), format!("hello\n{parent_id}"));
+
+            // Here the service is gone before the freeze begins.
+            host.sh("parent", "echo 'echo in the hook; sleep 1' > /tmp/pre-snapshot");
+            let mut create = host.spawn("snapshot create parent abandoned");
+            wait_until("the hook runs", || host.ok("logs parent").contains("in the hook"));
+            signal(host.service_pid(), SIGKILL);
+            create.wait().unwrap();
+            assert_eq!(host.sh("parent", &is_served), format!("hello\n{parent_id}"));
+        });
+    }
 }

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use crate::support::*;
 
+pub(super) const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+
 /// The guest's wall clock is ahead of the host's by between these, in milliseconds.
 fn clock_error(host: &Host, vm: &str) -> (f64, f64) {
     let mut clock =
@@ -47,16 +49,18 @@ fn ten_clones_each_have_their_own_randomness_and_name_and_the_right_time() {
             ),
             "virtio_rng.0\n99"
         );
+        host.sh("parent", &format!("cat {BOOT_ID}"));
         host.ok("snapshot create parent s --stop");
 
         // One at a time, as the lab's one CPU would otherwise decide how long a round trip takes.
-        let mut first_reads = HashSet::new();
+        let (mut first_reads, mut boot_ids) = (HashSet::new(), HashSet::new());
         for name in (1..=10).map(|number| format!("clone-{number}")) {
             host.clone_of(&format!("s --name {name}"));
             let seen = host.sh(&name, "hostname; cat /etc/hostname; hostname -i; cat /tmp/first");
             let (names, first) = seen.rsplit_once('\n').unwrap();
             assert_eq!(names, format!("{name}\n{name}\n127.0.1.1"));
             assert!(first.len() == 32 && first_reads.insert(first.to_owned()));
+            assert!(boot_ids.insert(host.ok(&format!("exec {name} cat {BOOT_ID}"))));
             let (least, most) = clock_error(&host, &name);
             println!("{name}: its clock is ahead by {least:.1} to {most:.1} ms");
             assert!(-1000.0 < least && most < 1000.0);

@@ -1,5 +1,6 @@
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mvm_agent::protocol::{Boot, Command, Mount, Probe};
 use mvm_image::Image;
@@ -31,6 +32,8 @@ const MAX_ADDED_DISKS: usize = MAX_DISKS - 2;
 /// The console is the application's log, and the kernel's self-tests only slow a boot down. With
 /// `init_on_free=1` the kernel zeroes what it frees, so no snapshot or clone gets that data.
 const IMAGE_CMDLINE: &str = "loglevel=3 cryptomgr.notests init_on_free=1";
+/// Added to the default ready timeout for each GiB of memory, which that kernel zeroes as it boots.
+const ZEROING_SECONDS_PER_GIB: u64 = 4;
 const BALLOON: BalloonSettings =
     BalloonSettings { pages: 0, deflate_on_oom: true, free_page_reporting: true };
 
@@ -47,7 +50,11 @@ pub(crate) async fn run(
     )?;
     check(&request).map_err(Error::Invalid)?;
     let has_agent = request.image.is_some();
-    let settings = Settings::new(request.instance.clone(), 1, has_agent, &host.home)?;
+    let mut settings = Settings::new(request.instance.clone(), 1, has_agent, &host.home)?;
+    if has_agent && request.instance.ready_timeout_ms.is_none() {
+        let gib = config.memory_bytes() >> 30;
+        settings.ready_timeout += Duration::from_secs(gib * ZEROING_SECONDS_PER_GIB);
+    }
     let mut startup = Startup { check: ready_check(&request)?, ..Startup::default() };
     let reservation = match request.instance.name.clone() {
         Some(name) => host.vms.reserve(name)?,

@@ -1,5 +1,6 @@
 //! From running vCPUs to a VM that can take a request.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
@@ -8,14 +9,16 @@ use mvm_agent::protocol::{Boot, Probe, Request, Step};
 use mvm_store::Name;
 use mvm_wire::Channel;
 use regex::bytes::Regex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::instance::{Pending, Settings};
 use crate::error::{Error, Result};
 use crate::vm::Vm;
 
-/// How often the memory that a booting kernel has only zeroed is given back to the host.
-const TRIM_INTERVAL: Duration = Duration::from_millis(100);
+/// The least time between two returns to the host of memory that a booting kernel has only zeroed.
+const MIN_TRIM_INTERVAL: Duration = Duration::from_millis(100);
+/// The longest such time, which bounds what a large VM holds on the way.
+const MAX_TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a guest that has booted is told, and how it shows that it is ready. A clone needs none.
 #[derive(Default)]
@@ -115,18 +118,17 @@ async fn steps(
 /// resident. The balloon would report those pages only seconds later, and a VM may have none.
 async fn boot_and_trim(vm: &Vm, boot: Boot) -> Result<()> {
     // A trim that fails costs only memory, and the boot shows whether the VM has ended.
-    let trim = async || drop(vm.call("trim", |vmm| vmm.trim_boot_memory()).await);
-    let keep_trimming = async {
-        loop {
-            sleep(TRIM_INTERVAL).await;
-            trim().await;
+    let trim = |is_booting: bool| vm.call("trim", move |vmm| vmm.trim_boot_memory(is_booting));
+    let (mut booting, began) = (pin!(boot_agent(vm, boot)), Instant::now());
+    loop {
+        let _ = trim(true).await;
+        // A slow host must not spend its time on trims instead of the boot.
+        let interval = (began.elapsed() / 16).clamp(MIN_TRIM_INTERVAL, MAX_TRIM_INTERVAL);
+        if let Ok(booted) = timeout(interval, &mut booting).await {
+            break booted?;
         }
-    };
-    tokio::select! {
-        booted = boot_agent(vm, boot) => booted?,
-        () = keep_trimming => {}
     }
-    trim().await;
+    let _ = trim(false).await;
     Ok(())
 }
 

@@ -95,6 +95,8 @@ fn controlling() -> Vec<Call> {
     let narrow = vec![
         (SYS_clone, Only::Is(0, number(FORK))),
         (SYS_madvise, Only::Is(2, number(MADV_DONTFORK))),
+        (SYS_madvise, Only::Is(2, number(MADV_HUGEPAGE))),
+        (SYS_madvise, Only::Is(2, number(MADV_NOHUGEPAGE))),
         // A datagram socket could send to any path.
         (SYS_socketpair, Only::Begin(number(AF_UNIX), number(SOCK_STREAM | SOCK_CLOEXEC))),
     ];

@@ -136,8 +136,9 @@ impl Vmm {
     }
 
     /// Gives the host back the pages that a booting guest has only zeroed. It stops the guest briefly.
-    pub fn trim_boot_memory(&self) -> Result<(), Error> {
-        self.ask(&Request::TrimBootMemory)
+    /// The last call has `is_booting` false.
+    pub fn trim_boot_memory(&self, is_booting: bool) -> Result<(), Error> {
+        self.ask(&Request::TrimBootMemory { is_booting })
     }
 
     pub fn usage(&self) -> Result<Usage, Error> {

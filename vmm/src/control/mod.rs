@@ -114,7 +114,9 @@ enum Request {
     Status,
     SetLimits(RateLimits),
     SetBalloon(u32),
-    TrimBootMemory,
+    TrimBootMemory {
+        is_booting: bool,
+    },
     Usage,
     /// By its place among the disks and drives.
     SwapDrive(usize, DriveFile),

@@ -177,9 +177,8 @@ impl Server {
             }),
             Request::SetLimits(limits) => channel.reply(&devices.set_limits(&limits)),
             Request::SetBalloon(pages) => channel.reply(&devices.set_balloon(pages)?),
-            Request::TrimBootMemory => {
-                channel.reply(&self.machine.ram().trim_boot_memory(|| self.machine.freeze())?)
-            }
+            Request::TrimBootMemory { is_booting } => channel
+                .reply(&self.machine.ram().trim_boot_memory(is_booting, || self.machine.freeze())?),
             Request::Usage => channel.reply(&devices.usage()),
             Request::SwapDrive(index, drive) => channel
                 .reply(&devices.swap_drive(index, Drive::new(drive).context("open a drive")?)?),

@@ -45,10 +45,19 @@ impl Ram {
     /// Frees the pages that a guest has only zeroed since the last trim. It does nothing once the VM
     /// has been captured. `stop` must keep the guest and its devices from writing, until its result
     /// is dropped.
-    pub fn trim_boot_memory<T>(&self, stop: impl FnOnce() -> Result<T>) -> Result<()> {
+    ///
+    /// While the guest `is_booting`, it gets huge pages if the host allows those for shared memory, so
+    /// that zeroing 2 MiB takes one fault instead of 512. Afterwards they would only waste memory.
+    pub fn trim_boot_memory<T>(
+        &self,
+        is_booting: bool,
+        stop: impl FnOnce() -> Result<T>,
+    ) -> Result<()> {
         let new_pages = {
             let history = self.history.lock();
             let Some(file) = &history.boot_file else { return Ok(()) };
+            // It fails on a kernel without transparent huge pages, which costs only time.
+            let _ = self.mapping.use_huge_pages(is_booting);
             let mut pages = history.boot_data.clone();
             pages.add_data_in(file).context("examine the memory")?;
             &pages - &history.boot_data
@@ -126,7 +135,7 @@ mod tests {
         let ram = booted();
         (0..4000)
             .for_each(|page| ram.guest().write_obj(u8::from(page == 7), last_byte(page)).unwrap());
-        ram.trim_boot_memory(|| Ok(ram.guest().write_obj(2u8, last_byte(9)))).unwrap();
+        ram.trim_boot_memory(false, || Ok(ram.guest().write_obj(2u8, last_byte(9)))).unwrap();
         let file = ram.history.lock().boot_file.as_ref().unwrap().metadata().unwrap();
         // A host with huge pages for shmem keeps more than the two.
         assert!(file.blocks() * 512 <= 2 << 20);

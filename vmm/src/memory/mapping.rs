@@ -84,6 +84,14 @@ impl Mapping {
         Ok(unsafe { mman::madvise(address, range.bytes(), MmapAdvise::MADV_DONTNEED) }?)
     }
 
+    /// Says whether later faults should bring in transparent huge pages.
+    pub fn use_huge_pages(&self, is_on: bool) -> io::Result<()> {
+        let address = NonNull::new(self.address()).ok_or(ErrorKind::InvalidInput)?;
+        let advice = if is_on { MmapAdvise::MADV_HUGEPAGE } else { MmapAdvise::MADV_NOHUGEPAGE };
+        // SAFETY: this advice changes nothing that this process sees.
+        Ok(unsafe { mman::madvise(address, self.len(), advice) }?)
+    }
+
     /// Has all writes go to `file`.
     pub fn put_shared(&self, file: &File) -> io::Result<()> {
         self.put(self.all(), file, 0, MapFlags::MAP_SHARED)
