@@ -122,7 +122,7 @@ impl Client {
 
     /// For a route that takes no body, pass `&()`.
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
-        self.send(Method::POST, path, encode(body)?).await?.json().await
+        self.send(Method::POST, path, serde_json::to_vec(body)?.into()).await?.json().await
     }
 
     pub async fn patch<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
@@ -232,12 +232,6 @@ async fn exchange(
     let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender.send_request(request).await.map_err(|_| Lost)?)
-}
-
-/// `()` would be written as `null`, which the API refuses, so it is sent as an empty body.
-fn encode(body: &impl Serialize) -> Result<Bytes> {
-    let json = serde_json::to_vec(body)?;
-    Ok(if json == b"null" { Bytes::new() } else { json.into() })
 }
 
 fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {

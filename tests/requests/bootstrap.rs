@@ -37,19 +37,19 @@ fn a_round_that_changes_nothing_pulls_nothing() {
     let bucket = Bucket::new();
     let (builder, host) = (Host::on(&bucket), Host::on(&bucket));
     builder.boot("vm", TINY);
-    builder.ok("snapshot create vm s --stop --label pool=p --label pool-size=1");
+    let snapshot = builder.json("snapshot create vm s --stop --label pool=p --label pool-size=1");
     host.ok("ps");
     let cached = || -> u64 {
         files(&host.path("home/cache")).iter().flat_map(|it| it.metadata()).map(|it| it.len()).sum()
     };
     assert!(bootstrap(&host).0);
-    let snapshot_bytes = TINY.heap << 20;
-    wait_until("the cache has the snapshot", || cached() > snapshot_bytes / 2);
+    let most_of_it = snapshot.number("stored_bytes") * 3 / 4;
+    wait_until("the cache has the snapshot", || cached() > most_of_it);
     host.make_cold();
     host.ok("pool update p --wait");
     let (is_ok, printed) = bootstrap(&host);
     assert!(is_ok && !printed.contains("Pulled"), "{printed}");
-    assert!(cached() < snapshot_bytes / 2);
+    assert!(cached() < most_of_it);
 }
 
 #[test]

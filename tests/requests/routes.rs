@@ -138,6 +138,9 @@ fn every_route_refuses_a_query_parameter_or_a_field_that_it_does_not_know() {
         assert!(tried.iter().any(|body| body.contains(nested)), "{nested} was not reached");
     }
     assert_eq!(served.call(&format!("POST /v1/vms/{NAME}/pause"), "text").status, 400);
+    for nothing in ["", "{}", "null"] {
+        assert_eq!(served.call("GET /v1/vms", nothing).status, 200, "{nothing}");
+    }
     assert_eq!(host.ask(NAME, "v"), "OK 1");
     assert_eq!(host.names("snapshot list"), [NAME]);
 }

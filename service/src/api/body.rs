@@ -59,13 +59,15 @@ impl Part for Typed {
     }
 }
 
-/// Reads the body of a request whose route takes none, and returns the request without it. As on
-/// other routes, `{}` is the same as an empty body.
+/// Reads the body of a request whose route takes none, and returns the request without it. `{}`
+/// and `null` are accepted: they ask for nothing, and JSON clients send them for want of a body.
 pub(super) async fn expect_empty(request: Request) -> Result<Request> {
     let (head, body) = request.into_parts();
     let bytes = read(Request::new(body), "a request's body", MAX_JSON).await?;
+    let request = Request::from_parts(head, axum::body::Body::empty());
     let problem = match parse::<Map<String, Value>>(&bytes).map(|it| it.into_iter().next()) {
-        Ok(None) => return Ok(Request::from_parts(head, axum::body::Body::empty())),
+        Ok(None) => return Ok(request),
+        Err(_) if bytes.trim_ascii() == b"null" => return Ok(request),
         Ok(Some((name, _))) => format!("unknown field `{name}`"),
         Err(cause) => cause,
     };
