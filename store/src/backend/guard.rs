@@ -17,6 +17,7 @@ use tokio::task::spawn_blocking;
 use super::{Backend, Entry, KnownStore};
 use crate::error::optional;
 use crate::id::Salt;
+use crate::root::FORMAT_VERSION;
 use crate::{Error, Namespace, Result, StoreUrl, key};
 
 /// A look at a bucket costs a round trip, so one look serves the routine requests of this long.
@@ -112,9 +113,7 @@ impl Guard {
     /// Returns whether the store is there. It is false only where none has ever been found.
     async fn check(&self) -> Result<bool> {
         match self.format().await? {
-            Some(format) if store_id(&format).is_none() => {
-                Err(self.unavailable(&format!("its {} is damaged, or too new", key::FORMAT)))
-            }
+            Some(format) if store_id(&format).is_none() => Err(self.unidentified(&format)),
             format => Ok(format.is_some()),
         }
     }
@@ -140,6 +139,18 @@ impl Guard {
             self.check().await?;
         }
         outcome
+    }
+
+    /// Says why a format file names no store.
+    fn unidentified(&self, format: &[u8]) -> Error {
+        let json: serde_json::Value = serde_json::from_slice(format).unwrap_or_default();
+        match json["format"].as_u64().and_then(|found| u32::try_from(found).ok()) {
+            Some(found) if found > FORMAT_VERSION => {
+                let object = format!("the store {}", self.url);
+                Error::NewerFormat { object, found, known: FORMAT_VERSION }
+            }
+            _ => self.unavailable(&format!("its {} is damaged", key::FORMAT)),
+        }
     }
 
     fn gone(&self) -> Error {
