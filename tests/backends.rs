@@ -358,7 +358,8 @@ fn only_a_refusal_by_kms_is_a_403() {
     host.ok("shutdown");
     host.ok("ps");
     let variables = host.environment.iter().map(|(name, value)| (name.display(), value.display()));
-    let variables: String = variables.map(|(name, value)| format!("&{name}={value}")).collect();
+    let variables = variables.map(|(name, value)| format!("&{name}={value}"));
+    let variables: String = variables.filter(|pair| pair.starts_with("&AWS_")).collect();
     for (failure, status) in [
         ((400, "ThrottlingException"), "502"),
         ((500, "KMSInternalException"), "502"),

@@ -35,9 +35,8 @@ fn a_clone_is_saved_without_loading_what_it_never_touched() {
     proxy.hold_after(usize::try_from(stored).unwrap() / scaled(50));
     host.restore("s", "vm");
     assert_eq!(host.ask("vm", "p"), "OK 2");
-    assert!(
-        host.json("snapshot create vm child --stop").number("stored_bytes") * scaled(100) < stored
-    );
+    // With `--stop`, all that the snapshot refers to would be read back and checked.
+    assert!(host.json("snapshot create vm child").number("stored_bytes") * scaled(100) < stored);
 
     let other = Host::on(&bucket);
     other.restore("child", "vm");
