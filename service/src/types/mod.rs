@@ -32,7 +32,8 @@ pub use self::snapshots::*;
 pub use self::store::*;
 pub use self::vms::*;
 
-/// The caller's store, form-encoded: `url`, `key`, `compression`, and any `AWS_*` variables and `HOME`.
+/// The caller's store, form-encoded: `url`, `key`, `compression`, any `AWS_*` variables, `HOME`, and
+/// the variables that name a proxy.
 pub const STORE_HEADER: &str = "mvm-store";
 /// With this in `Accept`, a long call answers with a line of [`Event`] at a time.
 pub const EVENT_STREAM: &str = "application/x-ndjson";
