@@ -15,7 +15,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::*;
 
-const SCHEDULES: u64 = 1000;
 const HOSTS: u64 = 4;
 const STEPS: usize = 8;
 const SIZE: u32 = 3 * LEAF_PAGES;
@@ -327,18 +326,23 @@ fn simulate(seed: u64, leases_are_off: bool) -> (Vec<String>, [u32; 4]) {
     )
 }
 
-/// `MVM_FIRST_SEED` explores others.
-#[test]
-fn no_schedule_loses_a_named_snapshot_or_a_running_vm_or_leaves_garbage() {
+/// Runs `count` schedules, in which each kind of event in `World::coverage` must happen at least
+/// `min_events` times. `MVM_FIRST_SEED` explores others.
+fn check_schedules(count: u64, min_events: u32) {
     let (first, mut totals) =
         (std::env::var("MVM_FIRST_SEED").map_or(0, |it| it.parse().unwrap()), [0; 4]);
-    for seed in first..first + SCHEDULES {
+    for seed in first..first + count {
         let (losses, coverage) = simulate(seed, false);
         assert_eq!(losses, [""; 0], "with seed {seed}");
         totals.iter_mut().zip(coverage).for_each(|(total, count)| *total += count);
     }
     println!("crashes, compacted packs, deleted objects and checked VMs: {totals:?}");
-    assert!(totals.iter().all(|&total| total >= 100), "{totals:?}");
+    assert!(totals.iter().all(|&total| total >= min_events), "{totals:?}");
+}
+
+#[test]
+fn no_schedule_loses_a_named_snapshot_or_a_running_vm_or_leaves_garbage() {
+    check_schedules(150, 8);
 }
 
 #[test]
@@ -349,4 +353,11 @@ fn without_leases_both_snapshots_and_vms_are_lost() {
         losses.iter().any(|it| it.contains(" is lost"))
             && losses.iter().any(|it| it.starts_with("a VM"))
     );
+}
+
+mod long {
+    #[test]
+    fn none_of_a_thousand_schedules_loses_anything_or_leaves_garbage() {
+        super::check_schedules(1000, 100);
+    }
 }
