@@ -272,6 +272,11 @@ fn only_a_client_of_the_hosts_loopback_is_local_to_a_guest() {
         assert!(!host.sh("vm", "ip addr").contains("192.0.0."));
 
         host.ok("snapshot create vm s --stop");
+        host.clone_of(&format!("s -p {public}:81:81"));
+        wait_until("the log explains the closed port", || {
+            let log = fs::read_to_string(host.path("home/run/service.log")).unwrap();
+            log.contains("port 81, which listens on loopback alone")
+        });
         let create =
             format!("service create web --snapshot s {} --listen {public}:80", Host::patience());
         assert_has(&host.fails(&format!("{create} --port 81")), "listens on loopback alone");

@@ -1,8 +1,9 @@
 //! A VM's published ports: how they are given to its VMM, and taken over by a replacement.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
 
 use mvm_agent::protocol::{PORT, Request};
 use mvm_wire::Fd;
@@ -18,19 +19,35 @@ use crate::vm::{Vm, greeting};
 const BACKLOG: u32 = 128;
 
 /// Has the VMM pass each connection to `listener` on to the guest.
-pub(super) async fn publish(vm: &Vm, port: Port, listener: Fd) -> Result<()> {
+pub(super) async fn publish(vm: &Arc<Vm>, port: Port, listener: Fd) -> Result<()> {
     let agent_port = remote::agent_port(port.address);
-    if agent_port != PORT {
-        // The guest's server may start later, so the answer does not matter.
-        remote::is_reachable(vm, port.address, port.guest).await?;
+    // The guest's server may start later, so a port that leads nowhere is published all the same.
+    if agent_port != PORT && !remote::is_reachable(vm, port.address, port.guest).await? {
+        tokio::spawn(warn_if_on_loopback(vm.clone(), port));
     }
     let greeting = greeting(&Request::Connect { port: port.guest })?;
     vm.call("publish a port of", move |vmm| vmm.forward(listener, agent_port, greeting)).await
 }
 
+/// Explains why a port's remote clients are turned away, if its server listens on loopback alone.
+async fn warn_if_on_loopback(vm: Arc<Vm>, port: Port) {
+    let reaches = |address| remote::is_reachable(&vm, address, port.guest);
+    // A server on all addresses may have started since the remote probe, so that is made again.
+    if reaches(Ipv4Addr::LOCALHOST.into()).await.unwrap_or(false)
+        && !reaches(port.address).await.unwrap_or(true)
+    {
+        let (address, guest) = (host_address(port), port.guest);
+        tracing::warn!(
+            vm = %vm.name,
+            "clients of {address} cannot reach the guest's server on port {guest}, which listens on \
+             loopback alone; have it listen on 0.0.0.0, or publish the port on 127.0.0.1"
+        );
+    }
+}
+
 /// A VMM of the first release passes remote clients on as local ones, and cannot be told to stop. So
 /// each of its listeners beyond loopback is shut down, and published anew.
-pub(super) async fn republish_remote(vm: &Vm) -> Result<()> {
+pub(super) async fn republish_remote(vm: &Arc<Vm>) -> Result<()> {
     let ports = vm.record().instance.ports;
     let is_remote = |port: &Port| remote::agent_port(port.address) != PORT;
     if !ports.iter().any(is_remote) || vm.call("reach", |vmm| vmm.status()).await?.revision > 0 {
