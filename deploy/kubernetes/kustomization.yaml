@@ -9,4 +9,4 @@ images:
   # Where you pushed the image of the Containerfile.
   - name: mvm
     newName: registry.example/mvm
-    newTag: 0.1.0
+    newTag: 0.2.0
