@@ -37,6 +37,8 @@ pub struct Config {
     pub guest_memory: u64,
     /// How much memory VMs may really use, if the user has set that.
     pub(crate) host_memory: Option<u64>,
+    /// Whether the memory guard may refuse starts and pause VMs.
+    pub(crate) memory_guard: bool,
     /// The cgroups whose limits, and whose ancestors' limits, apply to all VMMs.
     pub(crate) vmm_cgroups: Vec<PathBuf>,
     pub confine: bool,
@@ -65,6 +67,7 @@ struct Written {
     max_cold_starts: Option<usize>,
     lease_time: Option<Amount>,
     allow_unleased: Option<bool>,
+    memory_guard: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -173,6 +176,7 @@ impl Config {
                 written.oversubscription.unwrap_or(OVERSUBSCRIPTION),
             )?,
             host_memory,
+            memory_guard: written.memory_guard.unwrap_or(true),
             vmm_cgroups: limits.vmm_cgroups,
             confine,
             allow_unleased: written.allow_unleased.unwrap_or(false),

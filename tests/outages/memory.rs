@@ -73,6 +73,23 @@ fn vms_that_outgrow_the_host_are_paused_and_can_be_saved_or_go_on() {
 }
 
 #[test]
+fn a_host_that_only_looks_full_can_turn_the_guard_off() {
+    needs_kvm!();
+    let host = Host::new();
+    host.snapshot("s", SMALL);
+    host.restore("s", "vm");
+    assert_eq!(host.ask("vm", "w"), "OK 2");
+    let settings = "host_memory = 16\noversubscription = 1000";
+    host.configure(settings);
+    wait_until("a start is refused", || {
+        !host.output("snapshot restore s --ttl 1s").status.success()
+    });
+    assert_has(&host.fails("snapshot restore s"), "host_memory has");
+    host.configure(&format!("{settings}\nmemory_guard = false"));
+    wait_until("a start succeeds", || host.output("snapshot restore s").status.success());
+}
+
+#[test]
 fn in_a_delegated_cgroup_vmms_get_limits_and_the_budgets_follow_an_ancestors() {
     in_lab(|| {
         let host = Host::new();

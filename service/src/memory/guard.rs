@@ -83,6 +83,9 @@ async fn watch_vms(host: &Host, measurements: &watch::Sender<Measured>, shared_b
 
 /// The headroom under each limit that applies to VMs. `shared_bytes` is what the page handler holds.
 fn measure(host: &Host, config: Option<&Config>, shared_bytes: u64) -> Vec<Headroom> {
+    if config.is_some_and(|config| !config.memory_guard) {
+        return Vec::new();
+    }
     let mut all = Vec::from_iter(Headroom::of_machine());
     let Some(config) = config else { return all };
     let cgroups = config.vmm_cgroups.iter().flat_map(|cgroup| cgroup.ancestors());
@@ -121,7 +124,10 @@ async fn fit_shared_pages(
     shared_bytes: &AtomicU64,
 ) {
     while measurements.changed().await.is_ok() {
-        let Some((headroom, config)) = measurements.borrow_and_update().clone() else { continue };
+        let Some((headroom, config)) = measurements.borrow_and_update().clone() else {
+            host.pager.cap_budget(None).await;
+            continue;
+        };
         let spare = headroom.above_reserve().saturating_sub_unsigned(headroom.reserve() / 2);
         let is_ample = u64::try_from(spare).is_ok_and(|it| it >= config.limits.memory_budget);
         if is_ample && config.host_memory.is_none() {

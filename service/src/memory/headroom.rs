@@ -28,15 +28,16 @@ impl Headroom {
         Some(Self { scope: "the machine".to_owned(), limit: field(&text, "MemTotal")?, available })
     }
 
-    /// That of one cgroup, of either version, if it has a limit. Its page cache can be reclaimed, so
-    /// that counts as available. The kernel does not count shared memory among those pages.
+    /// That of one cgroup, of either version, if it has a limit. Its page cache and, in version 2, its
+    /// dentries and inodes can be reclaimed, so they count as available. The kernel does not count shared
+    /// memory among those pages.
     pub fn of_cgroup(folder: &Path) -> Option<Self> {
-        let versions = [
-            ("memory.max", "memory.current", ["active_file", "inactive_file"]),
+        let versions: [(&str, &str, &[&str]); 2] = [
+            ("memory.max", "memory.current", &["active_file", "inactive_file", "slab_reclaimable"]),
             (
                 "memory.limit_in_bytes",
                 "memory.usage_in_bytes",
-                ["total_active_file", "total_inactive_file"],
+                &["total_active_file", "total_inactive_file"],
             ),
         ];
         versions.into_iter().find_map(|(limit, usage, caches)| {
@@ -104,7 +105,8 @@ mod tests {
             Headroom::of_cgroup(folder.path()).map(|headroom| headroom.available)
         };
         let v2 = |limit| {
-            let statistics = "file 500\nshmem 470\ninactive_file 10\nactive_file 20\n";
+            let statistics =
+                "file 500\nshmem 470\ninactive_file 10\nactive_file 20\nslab_reclaimable 5\n";
             [("memory.max", limit), ("memory.current", "900\n"), ("memory.stat", statistics)]
         };
         let v1 = |limit| {
@@ -113,7 +115,7 @@ mod tests {
             [("memory.limit_in_bytes", limit), usage, ("memory.stat", statistics)]
         };
         let cases = [v2("1000\n"), v2("max\n"), v1("1000\n"), v1("9223372036854771712\n")];
-        assert_eq!(cases.map(available), [Some(130), None, Some(130), None]);
+        assert_eq!(cases.map(available), [Some(135), None, Some(130), None]);
     }
 
     #[test]
