@@ -2,9 +2,9 @@
 //! be collected and checked whatever state it is in.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::json;
 
@@ -322,18 +322,8 @@ fn a_firecracker_memory_file_that_is_cut_off_at_a_whole_mib_is_refused() {
 #[test]
 fn a_collection_frees_a_disk_that_has_no_free_block() {
     let mut host = Host::new();
-    fs::create_dir(host.path("disk")).unwrap();
-    // The mount lasts until this process's input closes, and is reached through its root.
-    let mut holder = Command::new("unshare")
-        .args(["-Urm", "sh", "-c", r#"mount -t tmpfs -o size=8m disk "$0" && echo && read -r _"#])
-        .arg(host.path("disk"))
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    holder.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    let disk = PathBuf::from(format!("/proc/{}/root{}", holder.id(), host.path("disk").display()));
-    host.set("MVM_STORE", disk.join("store"));
+    let disk = SmallDisk::new(&host);
+    host.set("MVM_STORE", disk.path.join("store"));
     // `kept` uses a third of the pack of `sparse`, and there is room to compact that only after
     // the pack of `dead` has gone.
     for (name, seed, mib) in [("dead", "dead", 2), ("sparse", "kept", 3), ("kept", "kept", 1)] {
@@ -341,8 +331,7 @@ fn a_collection_frees_a_disk_that_has_no_free_block() {
         host.ok(&format!("image import {name} {name} --raw"));
     }
     host.ok("image rm dead sparse");
-    let mut filler = File::create(disk.join("filler")).unwrap();
-    while filler.write_all(&[1; 4096]).is_ok() {}
+    let mut filler = disk.fill();
 
     assert_eq!(host.json("store gc --grace 0 --dry-run").number("compacted_packs"), 1);
     assert_has(&host.exits(0, "store gc"), "--grace 0 frees that now");
@@ -350,8 +339,20 @@ fn a_collection_frees_a_disk_that_has_no_free_block() {
     assert!(done.number("deleted_bytes") > 5 << 20 && done["compacted_packs"] == 1, "{done}");
     filler.write_all(&vec![1; 3 * MIB]).unwrap();
     assert_eq!(host.json("store verify --deep").number("images"), 1);
-    drop(holder.stdin.take());
-    holder.wait().unwrap();
+}
+
+#[test]
+fn a_disk_that_is_too_full_for_a_lease_still_restores() {
+    needs_kvm!();
+    let mut host = Host::new();
+    let disk = SmallDisk::new(&host);
+    host.set("MVM_STORE", disk.path.join("store"));
+    host.snapshot("s", TINY);
+    host.ok("shutdown");
+    disk.fill();
+    host.restore("s", "vm");
+    assert_eq!(host.ask("vm", "v"), "OK 2");
+    host.ok("shutdown");
 }
 
 fn import_and_remove_an_image(host: &Host) {

@@ -36,7 +36,8 @@ pub(crate) enum Start {
 
 impl LeaseChecks {
     /// Makes a request at most once in the time for which a lease goes without renewal. An outage of
-    /// a store that has passed before refuses nothing: the handler writes the lease when it can.
+    /// a store that has passed before refuses nothing, and nor does a full disk: the handler writes the
+    /// lease when it can.
     pub async fn require(&self, host: &Host, store: &StoreConfig, start: Start) -> Result<()> {
         let (config, caller) = (Config::load(&host.home)?, (store.url.clone(), store.aws.clone()));
         let passed = self.0.lock().get(&caller).copied();
@@ -55,7 +56,7 @@ impl LeaseChecks {
             }
             Err(error) => {
                 self.0.lock().remove(&caller);
-                return Err(refusal(&error));
+                return Err(explain(error));
             }
         }
         let mut entries = self.0.lock();
@@ -72,14 +73,18 @@ pub async fn require_lease_access(store: &Store, config: &Config) -> Result<()> 
     if config.allow_unleased {
         return Ok(());
     }
-    write_lease(store, FIRST_CHECK_TIMEOUT).await.map_err(|error| refusal(&error))
+    write_lease(store, FIRST_CHECK_TIMEOUT).await.map_err(explain)
 }
 
 async fn write_lease(store: &Store, limit: Duration) -> Result<(), StoreError> {
-    timeout(limit, store.check_lease_access()).await.unwrap_or_else(|_| {
-        let (object, cause) = (store.config().url.to_string(), "no reply in time".to_owned());
-        Err(StoreError::Unavailable { action: "write to", object, cause })
-    })
+    match timeout(limit, store.check_lease_access()).await {
+        Ok(Err(error)) if error.is_full() => Ok(()),
+        Ok(result) => result,
+        Err(_) => {
+            let (object, cause) = (store.config().url.to_string(), "no reply in time".to_owned());
+            Err(StoreError::Unavailable { action: "write to", object, cause })
+        }
+    }
 }
 
 /// Whether the store answered that this host may not write, which waiting does not cure.
@@ -93,7 +98,11 @@ fn is_denial(error: &StoreError) -> bool {
     }
 }
 
-fn refusal(cause: &StoreError) -> Error {
+/// Adds the remedies to a denial. Any other failure is an outage, which none of them would help.
+fn explain(cause: StoreError) -> Error {
+    if !is_denial(&cause) {
+        return cause.into();
+    }
     Error::Launch(format!(
         "this host cannot write a lease, so `mvm store gc` could delete pages that the VM needs \
          ({cause}); let it write under leases/, start from a `mvm snapshot copy` in a local store, \

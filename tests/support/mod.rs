@@ -7,6 +7,7 @@ mod images;
 mod lab;
 mod minio;
 mod proxy;
+mod small_disk;
 mod valkey;
 
 use std::collections::HashMap;
@@ -30,6 +31,7 @@ pub use self::images::{busybox_image, export_map};
 pub(crate) use self::lab::{in_lab, lab_or, needs_kvm, scaled, with_linux};
 pub use self::minio::Bucket;
 pub use self::proxy::Proxy;
+pub use self::small_disk::SmallDisk;
 pub use self::valkey::Valkey;
 
 /// Enough for any step in the lab on a busy machine.
