@@ -78,22 +78,39 @@ pub async fn import(source: Source, mut target: Target<'_>) -> Result<Imported> 
     store(opened, &described, is_public, Vec::from_iter(relative), &work, target).await
 }
 
-/// Imports a whole root file system from an uncompressed tar, which is read to its end. The image
-/// shares pages with `relative`.
-pub async fn import_tar(
-    tar: impl Read + Send + 'static,
-    config: Config,
-    source: String,
-    relative: Option<MapReader>,
-    target: Target<'_>,
-) -> Result<Imported> {
-    let (work, _stop) = target.start_work();
-    let previous = previous(&target).await?;
-    let previous = previous.filter(|(_, versions)| !is_guessable(target.store, versions));
-    let previous = previous.map(|(image, _)| MapReader::new(target.store.clone(), image.disk));
-    let relatives = relative.into_iter().chain(previous).collect();
-    let opened = Opened::stream(tar, config, source.clone());
-    store(opened, &source, false, relatives, &work, target).await
+/// An import of a whole root file system from an uncompressed tar, in two steps. The tar's sender
+/// may be frozen until it has been read, so the first step does all that must wait for the store.
+pub struct TarImport<'a> {
+    draft: Draft,
+    relatives: Vec<MapReader>,
+    target: Target<'a>,
+}
+
+impl<'a> TarImport<'a> {
+    /// Fails if the store, the key or the name cannot be used. The image will share pages with
+    /// `relative`.
+    pub async fn begin(relative: Option<MapReader>, target: Target<'a>) -> Result<Self> {
+        let previous = previous(&target).await?;
+        let previous = previous.filter(|(_, versions)| !is_guessable(target.store, versions));
+        let previous = previous.map(|(image, _)| MapReader::new(target.store.clone(), image.disk));
+        let (relatives, images) =
+            (relative.into_iter().chain(previous).collect(), target.store.images());
+        let draft = images.draft(target.name.clone(), target.if_taken).await?;
+        Ok(Self { draft, relatives, target })
+    }
+
+    /// Reads `tar` to its end before it waits for the store again.
+    pub async fn finish(
+        self,
+        tar: impl Read + Send + 'static,
+        config: Config,
+        source: String,
+    ) -> Result<Imported> {
+        let Self { draft, relatives, target } = self;
+        let (work, _stop) = target.start_work();
+        let opened = Opened::stream(tar, config, source.clone());
+        fill(draft, opened, &source, false, relatives, &work, target).await
+    }
 }
 
 /// Whether an image with these versions is encrypted under the store's public salt, as all were in
@@ -133,6 +150,21 @@ async fn is_whole(target: &Target<'_>, disk: &MapRoot, reads_pages: bool) -> Res
 }
 
 pub(crate) async fn store(
+    opened: Opened,
+    source: &str,
+    is_public: bool,
+    relatives: Vec<MapReader>,
+    work: &Work,
+    target: Target<'_>,
+) -> Result<Imported> {
+    let images = target.store.images();
+    let draft = images.draft(target.name.clone(), target.if_taken).await?;
+    fill(draft, opened, source, is_public, relatives, work, target).await
+}
+
+/// Loads the source, writes it to `draft` and publishes that.
+async fn fill(
+    mut draft: Draft,
     Opened { versions, load }: Opened,
     source: &str,
     is_public: bool,
@@ -141,7 +173,6 @@ pub(crate) async fn store(
     target: Target<'_>,
 ) -> Result<Imported> {
     let images = target.store.images();
-    let mut draft = images.draft(target.name, target.if_taken).await?;
     draft.verify_reused();
     if is_public {
         draft.declare_public();

@@ -23,6 +23,6 @@ mod tests;
 
 pub use error::{Blame, Error, Result};
 pub use image::{Config, Image, SOURCE};
-pub use import::{Imported, Target, import, import_tar};
+pub use import::{Imported, TarImport, Target, import};
 pub use oci::{Credentials, Reference};
 pub use source::Source;

@@ -85,10 +85,6 @@ pub(crate) async fn commit(
     let (started, _writing) = (Instant::now(), host.writes.read().await);
     vm.check_agent().await?;
     check_key(vm, store)?;
-    let link = vm.link(&Request::Export).await?;
-    let config: String = vm.heard(link.talk(Channel::answer).await).await?;
-    let config = serde_json::from_str(&config)
-        .map_err(|_| Error::Guest("the agent has lost the image's settings".to_owned()))?;
 
     let descent = vm.record().descent;
     let is_local = match &descent.store {
@@ -99,9 +95,17 @@ pub(crate) async fn commit(
         descent.layout.disks.into_iter().next().and_then(|(_, map)| map).filter(|_| is_local);
     let relative = root.map(|map| MapReader::new(store.clone(), map));
     let (name, if_taken) = (request.name, if_taken(request.force));
-    let target = Target { store, name, if_taken, scratch: &host.home.scratch(), progress };
+    let scratch = host.home.scratch();
+    let target = Target { store, name, if_taken, scratch: &scratch, progress };
+    let import = mvm_image::TarImport::begin(relative, target).await?;
+
+    // The guest is frozen from here until its tar has been read, which never waits for the store.
+    let link = vm.link(&Request::Export).await?;
+    let config: String = vm.heard(link.talk(Channel::answer).await).await?;
+    let config = serde_json::from_str(&config)
+        .map_err(|_| Error::Guest("the agent has lost the image's settings".to_owned()))?;
     let (tar, source) = (stream::Reader::new(link.stream()?), format!("the VM {}", vm.name));
-    match mvm_image::import_tar(tar, config, source, relative, target).await {
+    match import.finish(tar, config, source).await {
         Ok(image) => Ok(imported(image, started)),
         // The stream is cut off if the VM ends under it.
         Err(error) => Err(vm.check_agent().await.err().unwrap_or(error.into())),

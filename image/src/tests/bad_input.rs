@@ -266,3 +266,14 @@ fn garbled_headers_give_an_error_or_a_disk_and_never_a_panic() {
     }
     assert!((500..4500).contains(&refused), "{refused}");
 }
+
+#[test]
+fn a_taken_name_is_refused_before_a_tar_is_asked_for() {
+    let bench = Bench::new();
+    let name = bench.import(bench.write("root.tar", tar([file("a", "")]))).name;
+    let (scratch, if_taken) = (bench.path("scratch"), mvm_store::IfTaken::Refuse);
+    let progress = std::sync::Arc::default();
+    let target = crate::Target { store: &bench.store, name, if_taken, scratch: &scratch, progress };
+    let error = bench.runtime.block_on(crate::TarImport::begin(None, target)).err().unwrap();
+    assert_fails(&error, crate::Blame::Store, "already exists");
+}

@@ -94,7 +94,8 @@ impl Bench {
         let task = self.runtime.spawn(async move {
             let (store, scratch, progress) = (&store, &scratch, Arc::default());
             let target = Target { store, name, if_taken: IfTaken::Replace, scratch, progress };
-            crate::import_tar(tar, config, "a stream".to_owned(), relative, target).await
+            let import = crate::TarImport::begin(relative, target).await?;
+            import.finish(tar, config, "a stream".to_owned()).await
         });
         self.runtime.block_on(task).unwrap()
     }
