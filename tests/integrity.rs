@@ -211,6 +211,27 @@ fn pruning_needs_a_policy_and_spares_a_tag_that_only_inherited_the_label() {
     assert_eq!(host.names("snapshot list"), ["stable"]);
 }
 
+#[test]
+fn pruning_counts_the_names_of_one_snapshot_once_and_says_which_it_spares() {
+    needs_kvm!();
+    let host = Host::new();
+    host.boot("vm", TINY);
+    for name in ["s1", "s2", "s3"] {
+        host.ask("vm", "r");
+        host.ok(&format!("snapshot create vm {name} --label a=b"));
+    }
+    host.ok("snapshot tag s3 tag --label a=b");
+    host.ok("snapshot prune --filter a=b --keep 2");
+    assert_eq!(host.names("snapshot list"), ["s2", "s3", "tag"]);
+    host.ok("snapshot prune --filter a=b --keep 1");
+    assert_eq!(host.names("snapshot list"), ["s3", "tag"]);
+
+    host.ok("snapshot export s3 file");
+    host.ok("snapshot import file twin");
+    assert_has(&host.exits(0, "snapshot prune --filter a=b --keep 0"), "spared s3, twin");
+    assert_eq!(host.json("snapshot prune --filter a=b --keep 0")["spared"], json!(["s3", "twin"]));
+}
+
 /// Writes an image of the folder `root` as the OCI layout `layout`, and serves it as a registry.
 /// Returns its reference there, and the digests of its layer and its manifest.
 fn publish_image(host: &Host) -> (String, [String; 2]) {

@@ -68,7 +68,7 @@ pub use meter::{Meter, Progress, TierStats, Traffic, WaitGuard};
 pub use name::Name;
 pub use namespace::Namespace;
 pub use rename::Rekeyed;
-pub use retention::Retention;
+pub use retention::{Pruned, Retention};
 pub use staged::{StagedFile, sync_folder};
 pub use stats::Stats;
 pub use store::Store;

@@ -1,27 +1,37 @@
 //! Removes snapshots by label, age and count.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use crate::read::for_all;
 use crate::verify::PageChecker;
-use crate::{Error, Header, Progress, Result, Store};
+use crate::{Error, Header, Name, Progress, Result, Store};
 
 /// At least one of `keep` and `older_than` must be given.
 pub struct Retention {
     /// A snapshot must have all of these labels, and a tag must have been given one of them itself.
     pub filters: Vec<(String, String)>,
-    /// So many of the newest that have them stay, whatever their age.
+    /// So many of the newest that have them stay, whatever their age. All names of one id count once.
     pub keep: Option<usize>,
     /// Those that are younger stay too.
     pub older_than: Option<Duration>,
     pub dry_run: bool,
 }
 
+/// What pruning did, or would do.
+#[derive(Debug)]
+pub struct Pruned {
+    /// Oldest first.
+    pub removed: Vec<Header>,
+    /// How many names with those labels stay, `spared` among them.
+    pub kept: usize,
+    /// The names that the rule would remove, but that may be tags.
+    pub spared: Vec<Name>,
+}
+
 impl Store {
-    /// Sees only the snapshots that this caller can open. Returns those that it has removed, or
-    /// would, oldest first, and how many with those labels it keeps.
-    pub async fn prune(&self, rule: &Retention) -> Result<(Vec<Header>, usize)> {
+    /// Sees only the snapshots that this caller can open.
+    pub async fn prune(&self, rule: &Retention) -> Result<Pruned> {
         if rule.filters.is_empty() {
             return Err(Error::Invalid("give a label to prune by".to_owned()));
         }
@@ -30,18 +40,30 @@ impl Store {
                         --keep 0 removes every match";
             return Err(Error::Invalid(hint.to_owned()));
         }
-        let mut doomed = self.own_matches(&rule.filters).await?;
-        let count = doomed.len();
-        spare_unmarked_tags(&mut doomed);
-        doomed.sort_by_key(|header| (header.created, header.name.clone()));
-        let is_old = |header: &Header| {
-            rule.older_than.is_none_or(|age| header.created.elapsed().is_ok_and(|own| own > age))
+        let mut matches = self.own_matches(&rule.filters).await?;
+        matches.sort_by_key(|header| (header.created, header.name.clone()));
+        let (count, maybe_tags) = (matches.len(), unmarked_tags(&matches));
+        let mut newest = HashSet::new();
+        for header in matches.iter().rev() {
+            if newest.len() < rule.keep.unwrap_or(0) {
+                newest.insert(header.id);
+            }
+        }
+        let is_due = |header: &Header| {
+            let is_older = |age: Duration| header.created.elapsed().is_ok_and(|own| own > age);
+            !newest.contains(&header.id) && rule.older_than.is_none_or(is_older)
         };
-        let keep = rule.keep.unwrap_or(0);
-        let first_kept = doomed.partition_point(is_old).min(doomed.len().saturating_sub(keep));
-        let kept = doomed.split_off(first_kept);
+        let (due, mut survivors): (Vec<Header>, Vec<Header>) =
+            matches.into_iter().partition(is_due);
+        let (spared, doomed): (Vec<Header>, Vec<Header>) =
+            due.into_iter().partition(|header| maybe_tags.contains(&header.name));
+        if newest.is_empty() {
+            survivors = Vec::from_iter(survivors.pop());
+        } else {
+            survivors.retain(|header| newest.contains(&header.id));
+        }
         if !doomed.is_empty() {
-            self.check_survivors(&kept[kept.len().saturating_sub(keep.max(1))..]).await?;
+            self.check_survivors(&survivors).await?;
         }
 
         let mut removed = Vec::new();
@@ -53,8 +75,8 @@ impl Store {
                 removed.push(header);
             }
         }
-        let kept = count - removed.len();
-        Ok((removed, kept))
+        let spared = spared.into_iter().map(|header| header.name).collect();
+        Ok(Pruned { kept: count - removed.len(), removed, spared })
     }
 
     async fn own_matches(&self, filters: &[(String, String)]) -> Result<Vec<Header>> {
@@ -104,10 +126,10 @@ fn damaged_survivor(header: &Header, cause: &Error) -> Error {
 
 /// A tag that an earlier release made does not say that it is one. It has its original's id and
 /// time, so where two such names match, either may be the tag, and both stay.
-fn spare_unmarked_tags(headers: &mut Vec<Header>) {
-    let mut names = HashMap::<_, usize>::new();
+fn unmarked_tags(headers: &[Header]) -> HashSet<Name> {
+    let mut groups = HashMap::<_, Vec<Name>>::new();
     for header in headers.iter().filter(|header| !header.labels.is_of_a_tag()) {
-        *names.entry((header.id, header.created)).or_default() += 1;
+        groups.entry((header.id, header.created)).or_default().push(header.name.clone());
     }
-    headers.retain(|it| it.labels.is_of_a_tag() || names[&(it.id, it.created)] == 1);
+    groups.into_values().filter(|names| names.len() > 1).flatten().collect()
 }

@@ -82,6 +82,14 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
                     "no snapshot in this store has those labels, but for tags that inherited them",
                 );
             }
+            if !done.spared.is_empty() {
+                let names: Vec<&str> = done.spared.iter().map(Name::as_str).collect();
+                output::warn(format!(
+                    "spared {}: each has another's id and time, so it may be a tag; \
+                     use `mvm snapshot rm` on those that should go",
+                    names.join(", ")
+                ));
+            }
             out.show(&done, pruned)?;
         }
     }
@@ -126,7 +134,7 @@ fn diff(diff: &SnapshotDiff) -> String {
     format!("{}\nThe state of the vCPUs and devices {state}.", table.trim_end())
 }
 
-fn pruned(SnapshotsPruned { dry_run, removed, kept }: &SnapshotsPruned) -> String {
+fn pruned(SnapshotsPruned { dry_run, removed, kept, .. }: &SnapshotsPruned) -> String {
     let verb = if *dry_run { "Would remove" } else { "Removed" };
     let lines = removed
         .iter()

@@ -68,12 +68,13 @@ pub(super) async fn prune(
     reply::finish(async move {
         let PruneSnapshots { filters, keep, older_than_ms, dry_run } = request;
         let older_than = older_than_ms.map(Duration::from_millis);
-        let (removed, kept) =
+        let mvm_store::Pruned { removed, kept, spared } =
             caller.store.prune(&Retention { filters, keep, older_than, dry_run }).await?;
         Ok(SnapshotsPruned {
             dry_run,
             removed: removed.into_iter().map(snapshots::info).collect(),
             kept,
+            spared,
         })
     })
     .await

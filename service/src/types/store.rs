@@ -54,6 +54,10 @@ pub struct SnapshotsPruned {
     pub dry_run: bool,
     pub removed: Vec<SnapshotInfo>,
     pub kept: usize,
+    /// The names that are kept only because each may be a tag of another: they share an id and a
+    /// time, and none records which labels it inherited.
+    #[serde(default)]
+    pub spared: Vec<mvm_store::Name>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

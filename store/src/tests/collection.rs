@@ -321,10 +321,11 @@ async fn pruning_spares_both_names_where_either_may_be_an_earlier_releases_tag()
         draft.publish(manifest.clone(), None).await.unwrap();
     }
     let rule = Retention { filters, keep: Some(0), older_than: None, dry_run: false };
-    assert_eq!(store.prune(&rule).await.unwrap().1, 2);
+    let pruned = store.prune(&rule).await.unwrap();
+    assert_eq!((pruned.kept, pruned.spared), (2, vec![name("original"), name("tag")]));
 
     let original = store.find(&name("original")).await.unwrap();
     store.tag(original, name("tag"), Labels::default(), IfTaken::Replace).await.unwrap();
-    let (removed, _) = store.prune(&rule).await.unwrap();
+    let removed = store.prune(&rule).await.unwrap().removed;
     assert_eq!(Vec::from_iter(removed.iter().map(|it| it.name.as_str())), ["original"]);
 }
