@@ -115,6 +115,51 @@ fn a_store_that_was_deleted_is_made_anew_only_once_it_is_forgotten() {
     }
 }
 
+#[test]
+fn a_store_that_a_vm_or_a_pool_uses_is_neither_forgotten_nor_replaced_for_want_of_a_record() {
+    needs_kvm!();
+    let host = with_disk(Host::new());
+    host.snapshot("s", TINY);
+    host.restore("s", "vm");
+    host.ok("pool create p --snapshot s --size 0");
+    assert_has(&host.fails("store forget"), "the VM vm, the pool p");
+    assert_eq!(host.http("POST", "/v1/store/forget", "").0, 409);
+    host.ok("pool rm p");
+
+    // The first release kept no record of its stores.
+    let lose_store_and_record = |user: &str| {
+        host.ok("shutdown --keep-vms");
+        fs::rename(host.path("home/store"), host.path("away")).unwrap();
+        host.remove("home/known-stores");
+        assert_has(&host.fails(IMPORT), "unmounted or moved");
+        assert_has(&host.fails("store forget"), user);
+        let diagnosis = String::from_utf8(host.output("doctor").stdout).unwrap();
+        assert_has(&diagnosis, "remedy: mount the store");
+        fs::rename(host.path("away"), host.path("home/store")).unwrap();
+    };
+    lose_store_and_record("the VM vm");
+    assert_eq!(host.ask("vm", "v"), "OK 2");
+    host.ok("stop vm");
+    host.ok("pool create p --snapshot s --size 0");
+    lose_store_and_record("the pool p");
+    host.ok("pool rm p");
+    assert_eq!(host.json("store forget")["was_known"], true);
+}
+
+#[test]
+fn a_store_whose_salt_the_first_release_has_rotated_is_mended_as_the_error_says() {
+    let host = with_disk(Host::new());
+    host.ok(IMPORT);
+    let path = host.path("home/store/mvm-store.json");
+    let mut format: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let id = std::mem::replace(&mut format["salt"], json!("0".repeat(32)));
+    fs::write(&path, format.to_string()).unwrap();
+    assert_has(&host.fails("image list"), &format!("add \"id\": {id} to its mvm-store.json"));
+    format["id"] = id;
+    fs::write(&path, format.to_string()).unwrap();
+    assert_eq!(host.names("image list"), ["data"]);
+}
+
 /// Throttles a snapshot at each of `steps` in turn, until it has said so and `time` has passed.
 fn snapshot_is_throttled(config: &str, steps: &[&'static str], time: Duration) {
     let proxy = HttpProxy::new(&Bucket::new());

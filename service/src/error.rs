@@ -90,6 +90,8 @@ pub enum Error {
     System { action: &'static str, cause: io::Error },
     #[error("a service is already running for {}", .0.display())]
     AlreadyRunning(PathBuf),
+    #[error("the store {store} is in use by {users}; bring it back, or stop or remove them first")]
+    StoreInUse { store: String, users: String },
     #[error("the service is shutting down")]
     ShuttingDown,
     #[error(transparent)]

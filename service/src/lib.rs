@@ -24,6 +24,7 @@ mod record_key;
 mod server;
 mod snapshots;
 mod stopwatch;
+mod store_users;
 mod text_file;
 mod tools;
 pub mod types;

@@ -4,6 +4,9 @@ use crate::{Name, Namespace, key};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The `action` of the errors which say that the expected store is not at its location.
+pub(crate) const USE_STORE: &str = "use the store";
+
 /// Each message is one line that includes its cause. An `object` is a full path or URL.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -70,6 +73,11 @@ impl Error {
     /// Whether the store is provably there, and what it holds is wrong. Waiting does not cure that.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Missing { .. } | Self::Expired { .. } | Self::Damaged { .. })
+    }
+
+    /// Whether the store that belongs at the location is gone, or cannot be recognised there.
+    pub fn is_store_away(&self) -> bool {
+        matches!(self, Self::Unavailable { action: USE_STORE, .. })
     }
 
     /// Whether a write failed because the disk or the bucket is full, or a quota is used up.

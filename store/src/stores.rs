@@ -119,6 +119,14 @@ impl Stores {
         spawn_blocking(move || known.forget()).await?
     }
 
+    /// Records that there is a store at a handle's location, without a look at it. No new store is
+    /// then made there, and the first that is found is taken for the right one.
+    pub async fn note_in_use(&self, store: &Store) -> Result<()> {
+        let known = self.known(&store.config().url, store.backend());
+        spawn_blocking(move || if known.is_recorded() { Ok(()) } else { known.remember(None) })
+            .await?
+    }
+
     fn known(&self, url: &StoreUrl, backend: &dyn Backend) -> KnownStore {
         let Some(folder) = &self.known_stores else { return KnownStore::default() };
         let mut spellings = vec![backend.identity()];

@@ -103,6 +103,7 @@ impl Error {
             | Self::ServiceExists(_)
             | Self::Store(StoreError::NameTaken { .. }) => (StatusCode::CONFLICT, "name_taken"),
             Self::VmEnded { .. } => (StatusCode::CONFLICT, "vm_ended"),
+            Self::StoreInUse { .. } => (StatusCode::CONFLICT, "store_in_use"),
             Self::Paused(_) => (StatusCode::CONFLICT, "vm_paused"),
             Self::Booting(_) => (StatusCode::CONFLICT, "vm_booting"),
             Self::NoAgent(_) => (StatusCode::CONFLICT, "no_agent"),

@@ -88,7 +88,7 @@ pub(super) async fn forget(
     State(host): Shared,
     Caller { store, .. }: Caller,
 ) -> Result<Json<types::StoreForgotten>> {
-    let was_known = host.stores.forget(&store).await?;
+    let was_known = crate::store_users::forget(&host, &store).await?;
     Ok(Json(types::StoreForgotten { store: store.config().url.clone(), was_known }))
 }
 

@@ -55,6 +55,10 @@ impl Pinned {
         })
     }
 
+    pub fn store(&self) -> &StoreConfig {
+        &self.store
+    }
+
     /// Whether `vm` is of this snapshot, and reads it from this store with these credentials.
     pub fn is_source_of(&self, vm: &Vm) -> bool {
         vm.descends_from(self.id, &self.store)

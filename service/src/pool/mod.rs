@@ -42,6 +42,10 @@ impl Pools {
                 ),
             }
         }
+        for pool in self.all() {
+            let store = pool.spec().recipe.snapshot.store().clone();
+            crate::store_users::note_adopted(host, &store).await;
+        }
         for vm in host.backstage.all() {
             let pool = vm.record().pool.and_then(|name| self.0.lock().get(&name).cloned());
             match pool {
@@ -51,6 +55,11 @@ impl Pools {
         }
         self.0.lock().values().for_each(|pool| pool.keep_full(host));
         Ok(())
+    }
+
+    /// Those of services too.
+    pub fn all(&self) -> Vec<Arc<Pool>> {
+        self.0.lock().values().cloned().collect()
     }
 
     pub fn list(&self) -> Vec<PoolInfo> {

@@ -61,6 +61,9 @@ async fn adopt(host: &Arc<Host>, registry: &Arc<Registry>, name: Name) -> Result
     process
         .iter()
         .for_each(|vmm| host.ledger.note(vmm, record.descent.layout.config.memory_bytes()));
+    if let (Some(store), true) = (&record.descent.store, process.is_some()) {
+        crate::store_users::note_adopted(host, store).await;
+    }
     let vm = reservation.fill(record.clone(), Arc::default(), process)?;
     let is_backstage = Arc::ptr_eq(registry, &host.backstage);
     if is_backstage && record.pool.is_none() {

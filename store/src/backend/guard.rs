@@ -15,7 +15,7 @@ use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
 use super::{Backend, Entry, KnownStore};
-use crate::error::optional;
+use crate::error::{USE_STORE, optional};
 use crate::id::Salt;
 use crate::root::FORMAT_VERSION;
 use crate::{Error, Namespace, Result, StoreUrl, key};
@@ -72,7 +72,7 @@ impl Guard {
         if self.expected()?.is_none() && self.expected.set(id).is_ok() {
             let known = self.known.clone();
             // A home whose disk is full can still read from the store.
-            if let Err(error) = spawn_blocking(move || known.remember(id)).await? {
+            if let Err(error) = spawn_blocking(move || known.remember(Some(id))).await? {
                 tracing::warn!("cannot record that {} is in use: {error}", self.url);
             }
         }
@@ -87,7 +87,8 @@ impl Guard {
             let Some(bytes) = optional(self.inner.read(key::FORMAT, 0..MAX_FORMAT_SIZE).await)?
             else {
                 *self.last_seen.lock() = None;
-                return if expected.is_some() { Err(self.gone()) } else { Ok(None) };
+                let is_known = expected.is_some() || self.known.is_recorded();
+                return if is_known { Err(self.gone()) } else { Ok(None) };
             };
             // A reply can be garbled into another id, so only the same bytes twice are believed.
             let is_expected = expected.is_some() && store_id(&bytes) == expected;
@@ -98,13 +99,15 @@ impl Guard {
         };
         if let Some(id) = store_id(&format) {
             self.adopt(id).await?;
-            let is_right = self.expected.get() == Some(&id);
-            *self.last_seen.lock() = is_right.then(Instant::now);
-            if !is_right {
-                return Err(self.unavailable(
+            let other = self.expected.get().filter(|&&own| own != id);
+            *self.last_seen.lock() = other.is_none().then(Instant::now);
+            if let Some(own) = other {
+                return Err(self.unavailable(&format!(
                     "another store is there than the one that this host has used; mount the right \
-                     one, or run `mvm store forget` to go on with this one",
-                ));
+                     one, or run `mvm store forget` to go on with this one. If it is the same \
+                     store, and mvm 0.1.0 has rotated its salt, add \"id\": \"{own}\" to its {}",
+                    key::FORMAT
+                )));
             }
         }
         Ok(Some(format))
@@ -167,7 +170,7 @@ impl Guard {
 
     fn unavailable(&self, cause: &str) -> Error {
         let (object, cause) = (self.url.to_string(), cause.to_owned());
-        Error::Unavailable { action: "use the store", object, cause }
+        Error::Unavailable { action: USE_STORE, object, cause }
     }
 }
 

@@ -22,7 +22,8 @@ pub(crate) struct KnownStore(Vec<(PathBuf, String)>);
 struct Record {
     /// For a person who looks through the folder.
     location: String,
-    id: Salt,
+    /// None if a VM or a pool shows that there is a store, and it has not been seen since.
+    id: Option<Salt>,
 }
 
 impl KnownStore {
@@ -40,13 +41,20 @@ impl KnownStore {
                     let cause = "it is damaged; run `mvm store forget`";
                     failure("read", path)(io::Error::new(ErrorKind::InvalidData, cause))
                 })?;
-                return Ok(Some(record.id));
+                if record.id.is_some() {
+                    return Ok(record.id);
+                }
             }
         }
         Ok(None)
     }
 
-    pub fn remember(&self, id: Salt) -> Result<()> {
+    /// Whether a store belongs at the location, even if its id is not known.
+    pub fn is_recorded(&self) -> bool {
+        self.0.iter().any(|(path, _)| path.exists())
+    }
+
+    pub fn remember(&self, id: Option<Salt>) -> Result<()> {
         for (path, location) in &self.0 {
             let record = serde_json::json!(Record { location: location.clone(), id });
             write_durably(path, &format!("{record}\n")).map_err(failure("write", path))?;

@@ -100,12 +100,7 @@ pub async fn run(out: Output, url: Result<StoreChoice>) -> Result<ExitCode> {
             Warning,
             "run `mvm setup`, or install QEMU and a static busybox and set MVM_LINUX",
         ),
-        Check::of(
-            "store",
-            store(url).await,
-            Failed,
-            "correct --store, MVM_STORE, config.toml or AWS_*",
-        ),
+        store_check(store(url).await),
     ];
     checks.extend(isolation::checks());
     let diagnosis = Diagnosis { ok: checks.iter().all(|check| check.status != Failed), checks };
@@ -160,6 +155,16 @@ fn images() -> Result<String> {
 
 fn passt() -> Result<String> {
     Ok(mvm_service::find_passt()?.display().to_string())
+}
+
+fn store_check(result: Result<String>) -> Check {
+    let cause = result.as_ref().err().and_then(|it| it.downcast_ref::<mvm_store::Error>());
+    let remedy = if cause.is_some_and(mvm_store::Error::is_store_away) {
+        "mount the store, or bring it back; if it was deleted on purpose, run `mvm store forget`"
+    } else {
+        "correct --store, MVM_STORE, config.toml or AWS_*"
+    };
+    Check::of("store", result, Status::Failed, remedy)
 }
 
 async fn store(choice: Result<StoreChoice>) -> Result<String> {
