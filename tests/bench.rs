@@ -23,42 +23,6 @@ fn samples(report: &Value, name: &str) -> usize {
 }
 
 #[test]
-fn each_kind_keeps_its_samples_writes_its_plots_and_leaves_nothing_else() {
-    needs_kvm!();
-    let bucket = Bucket::new();
-    let (mut host, servers) = (Host::on(&bucket), [(); 5].map(|()| Valkey::start()));
-    let addresses = servers.each_ref().map(|server| server.1.to_string()).join(",");
-    for (line, series, count) in [
-        (
-            format!("restore --runs 1 --concurrency 2 --encrypted --s3 {} --delay 5ms", bucket.url),
-            "mvm/s3/reply",
-            2,
-        ),
-        ("snapshot --runs 1".to_owned(), "mvm/after-rewrite/pause", 1),
-        ("fork --runs 1 --sizes 64".to_owned(), "mvm/64MiB/running", 1),
-        ("store --runs 1 --counts 1,3".to_owned(), "mvm/gc-3/total", 1),
-        (
-            format!("cache --runs 1 --delay 5ms --s3 {} --servers {addresses}", bucket.url),
-            "mvm/one-slow/chunk-p99",
-            1,
-        ),
-        ("pool --runs 2".to_owned(), "mvm/warmed/reply", 2),
-        ("density --count 3".to_owned(), "mvm/clone/memory", 3),
-    ] {
-        let report = bench(&mut host, &format!("{line} {SMALL_GUEST} --output out"));
-        assert_eq!(samples(&report, series), count);
-        let (kind, measure) = (line.split(' ').next().unwrap(), series.rsplit('/').next().unwrap());
-        assert!(
-            fs::read_to_string(host.path(&format!("out/{kind}-{measure}.svg")))
-                .unwrap()
-                .starts_with("<svg")
-        );
-        assert!(host.path(&format!("out/{kind}.json")).exists());
-    }
-    assert_eq!(host.names("snapshot list").len(), 0);
-}
-
-#[test]
 fn what_a_host_lacks_for_a_workload_is_named_and_the_rest_is_measured() {
     let mut host = Host::new();
     host.install();
@@ -101,4 +65,48 @@ fn a_users_snapshot_is_measured_without_a_change_to_its_store() {
     assert_eq!(samples(&report, "mvm/cold/reply"), 1);
     assert_eq!(files(&host.path("home/store")), before);
     assert_has(&host.exits(1, "bench pool --snapshot none --send r --expect OK"), "none");
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn each_kind_keeps_its_samples_writes_its_plots_and_leaves_nothing_else() {
+        needs_kvm!();
+        let bucket = Bucket::new();
+        let (mut host, servers) = (Host::on(&bucket), [(); 5].map(|()| Valkey::start()));
+        let addresses = servers.each_ref().map(|server| server.1.to_string()).join(",");
+        for (line, series, count) in [
+            (
+                format!(
+                    "restore --runs 1 --concurrency 2 --encrypted --s3 {} --delay 5ms",
+                    bucket.url
+                ),
+                "mvm/s3/reply",
+                2,
+            ),
+            ("snapshot --runs 1".to_owned(), "mvm/after-rewrite/pause", 1),
+            ("fork --runs 1 --sizes 64".to_owned(), "mvm/64MiB/running", 1),
+            ("store --runs 1 --counts 1,3".to_owned(), "mvm/gc-3/total", 1),
+            (
+                format!("cache --runs 1 --delay 5ms --s3 {} --servers {addresses}", bucket.url),
+                "mvm/one-slow/chunk-p99",
+                1,
+            ),
+            ("pool --runs 2".to_owned(), "mvm/warmed/reply", 2),
+            ("density --count 3".to_owned(), "mvm/clone/memory", 3),
+        ] {
+            let report = bench(&mut host, &format!("{line} {SMALL_GUEST} --output out"));
+            assert_eq!(samples(&report, series), count);
+            let (kind, measure) =
+                (line.split(' ').next().unwrap(), series.rsplit('/').next().unwrap());
+            assert!(
+                fs::read_to_string(host.path(&format!("out/{kind}-{measure}.svg")))
+                    .unwrap()
+                    .starts_with("<svg")
+            );
+            assert!(host.path(&format!("out/{kind}.json")).exists());
+        }
+        assert_eq!(host.names("snapshot list").len(), 0);
+    }
 }

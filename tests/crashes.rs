@@ -257,29 +257,6 @@ fn succeeded(command: Child) -> bool {
 }
 
 #[test]
-fn a_service_killed_at_any_point_of_a_create_leaves_a_sound_store_and_a_running_vm() {
-    needs_kvm!();
-    for host in [Host::new(), Host::on(&Bucket::new())] {
-        host.boot("vm", SMALL);
-        let mut count = 0;
-        at_every_point(|delay| {
-            count += 1;
-            assert_eq!(host.ask("vm", "w"), format!("OK {count}"));
-            let service = host.service_pid();
-            let create = host.spawn("snapshot create vm s --force");
-            sleep(delay);
-            signal(service, SIGKILL);
-            // A command that came too late for the old service has started a new one.
-            let finished = succeeded(create) && delay > Duration::from_millis(20);
-            host.ok("store verify --deep");
-            finished
-        });
-        host.restore("s", "clone");
-        assert_eq!(host.ask("clone", "v"), format!("OK {}", count + 1));
-    }
-}
-
-#[test]
 fn a_vmm_killed_at_any_point_of_a_create_leaves_the_name_absent_or_whole() {
     needs_kvm!();
     let host = Host::new();
@@ -327,4 +304,31 @@ fn a_service_killed_at_any_point_of_a_restore_leaves_no_stray_process() {
         assert_eq!(files(&vms), [""; 0].map(std::path::PathBuf::from));
         finished
     });
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_service_killed_at_any_point_of_a_create_leaves_a_sound_store_and_a_running_vm() {
+        needs_kvm!();
+        for host in [Host::new(), Host::on(&Bucket::new())] {
+            host.boot("vm", SMALL);
+            let mut count = 0;
+            at_every_point(|delay| {
+                count += 1;
+                assert_eq!(host.ask("vm", "w"), format!("OK {count}"));
+                let service = host.service_pid();
+                let create = host.spawn("snapshot create vm s --force");
+                sleep(delay);
+                signal(service, SIGKILL);
+                // A command that came too late for the old service has started a new one.
+                let finished = succeeded(create) && delay > Duration::from_millis(20);
+                host.ok("store verify --deep");
+                finished
+            });
+            host.restore("s", "clone");
+            assert_eq!(host.ask("clone", "v"), format!("OK {}", count + 1));
+        }
+    }
 }

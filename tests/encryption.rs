@@ -263,44 +263,6 @@ fn a_tenant_moves_from_a_file_to_kms_without_a_pack_being_rewritten() {
 }
 
 #[test]
-fn a_guests_writes_to_its_disk_are_encrypted_in_its_overlay_and_survive_forks_and_snapshots() {
-    with_linux(|| {
-        let mut host = Host::with_booted();
-        host.ok("key generate key");
-        host.ok("snapshot copy booted --to sealed --to-key key");
-        host.set("MVM_STORE", "sealed");
-        host.set("MVM_KEY", "key");
-        let pid = host.clone_of("booted --name vm").number("pid");
-        host.sh("vm", "yes marker-of-the-overlay | head -n 9999 > /file; sync");
-        let overlays =
-            fs::read_dir(format!("/proc/{pid}/fd")).unwrap().map(|entry| entry.unwrap().path());
-        let overlay = overlays
-            .into_iter()
-            .find(|it| it.read_link().is_ok_and(|to| to.to_string_lossy().contains("overlay-")));
-        let (file, mut written, mut next) =
-            (fs::File::open(overlay.unwrap()).unwrap(), Vec::new(), 0);
-        while let Ok(start) = lseek(&file, next, Whence::SeekData) {
-            let mut page = [0; 4096];
-            file.read_exact_at(&mut page, start.cast_unsigned()).unwrap();
-            written.extend(page);
-            next = start + 4096;
-        }
-        assert!(written.len() > 200_000 && !has(&written, b"marker-of"));
-
-        host.ok(&format!("fork vm --name child {}", Host::patience()));
-        host.ok("snapshot create child s --stop");
-        host.clone_of("s --name clone");
-        assert_eq!(
-            host.sh(
-                "clone",
-                "echo 3 > /proc/sys/vm/drop_caches; grep -c ^marker-of-the-overlay$ /file"
-            ),
-            "9999"
-        );
-    });
-}
-
-#[test]
 fn an_image_is_listed_as_locked_without_its_key() {
     let host = keyed(Host::new());
     fs::write(host.path("disk"), [1; 4096]).unwrap();
@@ -308,5 +270,47 @@ fn an_image_is_listed_as_locked_without_its_key() {
     for (flag, kind) in [("", "raw disk"), ("--key none", "locked")] {
         assert_has(&host.ok(&format!("image list {flag}")), kind);
         assert_eq!(host.json(&format!("image list {flag}"))[0]["locked"], kind == "locked");
+    }
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_guests_writes_to_its_disk_are_encrypted_in_its_overlay_and_survive_forks_and_snapshots() {
+        with_linux(|| {
+            let mut host = Host::with_booted();
+            host.ok("key generate key");
+            host.ok("snapshot copy booted --to sealed --to-key key");
+            host.set("MVM_STORE", "sealed");
+            host.set("MVM_KEY", "key");
+            let pid = host.clone_of("booted --name vm").number("pid");
+            host.sh("vm", "yes marker-of-the-overlay | head -n 9999 > /file; sync");
+            let overlays =
+                fs::read_dir(format!("/proc/{pid}/fd")).unwrap().map(|entry| entry.unwrap().path());
+            let overlay = overlays.into_iter().find(|it| {
+                it.read_link().is_ok_and(|to| to.to_string_lossy().contains("overlay-"))
+            });
+            let (file, mut written, mut next) =
+                (fs::File::open(overlay.unwrap()).unwrap(), Vec::new(), 0);
+            while let Ok(start) = lseek(&file, next, Whence::SeekData) {
+                let mut page = [0; 4096];
+                file.read_exact_at(&mut page, start.cast_unsigned()).unwrap();
+                written.extend(page);
+                next = start + 4096;
+            }
+            assert!(written.len() > 200_000 && !has(&written, b"marker-of"));
+
+            host.ok(&format!("fork vm --name child {}", Host::patience()));
+            host.ok("snapshot create child s --stop");
+            host.clone_of("s --name clone");
+            assert_eq!(
+                host.sh(
+                    "clone",
+                    "echo 3 > /proc/sys/vm/drop_caches; grep -c ^marker-of-the-overlay$ /file"
+                ),
+                "9999"
+            );
+        });
     }
 }

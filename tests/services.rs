@@ -73,71 +73,6 @@ fn finish(mut held: Connection) {
     assert_eq!(held.send_chunk(b"").chunk().unwrap(), b"");
 }
 
-#[test]
-fn a_service_scales_from_zero_and_back_and_switches_under_load() {
-    with_linux(|| {
-        let host = host_with(&["v1", "v2"]);
-        let address = create(&host, "--max-vms 3 --idle-timeout 2s");
-        assert_eq!(host.names("ps"), [""; 0]);
-
-        let barrier = &Barrier::new(200);
-        let ask = |number: u32| {
-            let mut connection = Connection::open(address);
-            barrier.wait();
-            say(&mut connection, &format!("n{number}"))
-        };
-        let answers: Vec<Said> = thread::scope(|scope| {
-            let threads: Vec<_> = (0..200).map(|number| scope.spawn(move || ask(number))).collect();
-            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-        });
-        let distinct: BTreeSet<_> = answers.iter().map(|said| (&said.vm, said.count)).collect();
-        let vms: BTreeSet<_> = answers.iter().map(|said| &said.vm).collect();
-        assert!(distinct.len() == 200 && vms.len() <= 3, "{answers:?}");
-        wait_for(&host, "vms", 0);
-        assert_eq!(host.names("ps"), [""; 0]);
-
-        host.ok("service update web --max-vms 2 --concurrency 4 --idle-timeout 1h");
-        let (is_switched, counts) = (AtomicBool::new(false), [const { AtomicUsize::new(0) }; 2]);
-        let load = || {
-            let mut connection = Connection::open(address);
-            let began = Instant::now();
-            while counts[1].load(SeqCst) < 20 {
-                assert!(began.elapsed() < 3 * PATIENCE, "the switch never came");
-                let must_be_new = is_switched.load(SeqCst);
-                let is_new = say(&mut connection, "load").version == "v2";
-                assert!(is_new || !must_be_new);
-                counts[usize::from(is_new)].fetch_add(1, SeqCst);
-            }
-        };
-        let held = hold(address);
-        thread::scope(|scope| {
-            (0..3).for_each(|_| drop(scope.spawn(load)));
-            wait_until("the load is on", || counts[0].load(SeqCst) >= 20);
-            let refused = host.output("service update web --snapshot booted");
-            let switched = host.output("service update web --snapshot v2");
-            is_switched.store(true, SeqCst);
-            if !switched.status.success() {
-                counts[1].store(20, SeqCst);
-            }
-            assert_has(
-                &String::from_utf8_lossy(&refused.stderr),
-                "nothing listens on port 8000 in booted; take the snapshot after `mvm run -d --ready-port 8000`",
-            );
-            assert!(switched.status.success(), "{switched:?}");
-        });
-        finish(held);
-        wait_until("only new VMs are left", || {
-            host.json("ps")
-                .as_array()
-                .unwrap()
-                .iter()
-                .all(|vm| vm["snapshot"] == "v2" && vm["service"] == "web")
-        });
-        assert_eq!(host.json("service rm web"), json!([{"name": "web"}]));
-        assert!(host.names("ps").is_empty() && TcpStream::connect(address).is_err());
-    });
-}
-
 fn check_host_and_forwarding_headers(host: &Host, address: SocketAddr) {
     for hosts in ["", "Host: a\r\nHost: b\r\n", "Host: a/b\r\n"] {
         let reply =
@@ -249,57 +184,6 @@ fn streams_pass_and_each_failure_has_its_answer() {
 }
 
 #[test]
-fn a_service_keeps_its_limits_drains_and_comes_back_after_a_restart() {
-    with_linux(|| {
-        let host = host_with(&["v1"]);
-        let mut served = Served::start(&host, &format!("--drain-timeout {}", PATIENCE.as_secs()));
-        fs::write(host.path("metadata"), "for each").unwrap();
-        let address = create(&host, "--fresh --pool 1 --warm /say/warm --metadata metadata");
-        assert_has(&host.fails("pool create web --snapshot v1 --size 1"), "a service named web");
-        assert_has(&host.fails("pool take web"), "no pool named web");
-        wait_for(&host, "pooled", 1);
-        let mut client = Connection::open(address);
-        let (warmed, next) = (say(&mut client, "a"), say(&mut client, "b"));
-        assert!(warmed.count == 2 && warmed.vm != next.vm, "{warmed:?} {next:?}");
-        assert!(served.metric(r#"mvm_service_starts_total{service="web",source="pool"}"#) >= 1);
-        assert_eq!(
-            served.metric(r#"mvm_service_requests_total{service="web",outcome="answered"}"#),
-            2
-        );
-
-        host.ok("service update web --requests-per-vm none --pool 0");
-        wait_for(&host, "vms", 0);
-        let mut client = Connection::open(address);
-        let (kept, held) = (say(&mut client, "a"), hold(address));
-        let upgrade = ["Connection: upgrade", "Upgrade: mvm-stream"];
-        let mut exec = served.begin(
-            &format!("POST /v1/vms/{}/exec", kept.vm),
-            &upgrade,
-            r#"{"command": ["cat", "/run/mvm/metadata"]}"#,
-        );
-        let mut frame = [0; 13];
-        assert_eq!(exec.reply().status, 101);
-        exec.0.read_exact(&mut frame).unwrap();
-        assert_eq!(&frame, b"\x01\x08\0\0\0for each");
-
-        served.signal(Signal::SIGTERM);
-        wait_until("it listens no more", || TcpStream::connect(address).is_err());
-        assert_has(&host.fails("health"), "it is draining");
-        finish(held);
-        served.wait();
-
-        let squatter = TcpListener::bind(address).unwrap();
-        assert_eq!(host.names("ps"), [""; 0]);
-        assert_has(service(&host).text("error"), "cannot listen");
-        drop(squatter);
-        wait_until("it listens again", || service(&host)["error"].is_null());
-        let orphan = host.inspect(&say(&mut Connection::open(address), "a").vm).number("pid");
-        signal(host.service_pid(), SIGKILL);
-        assert!(host.names("ps").is_empty() && !is_alive(orphan));
-    });
-}
-
-#[test]
 fn a_service_that_cannot_work_is_refused() {
     needs_kvm!();
     let (host, taken) = (Host::new(), TcpListener::bind("127.0.0.1:0").unwrap());
@@ -322,4 +206,130 @@ fn a_service_that_cannot_work_is_refused() {
     assert_has(&host.fails("service update web --fresh"), "no service named web");
     host.exits(2, "service update web");
     assert!(host.names("service list").is_empty() && host.names("ps").is_empty());
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_service_scales_from_zero_and_back_and_switches_under_load() {
+        with_linux(|| {
+            let host = host_with(&["v1", "v2"]);
+            let address = create(&host, "--max-vms 3 --idle-timeout 2s");
+            assert_eq!(host.names("ps"), [""; 0]);
+
+            let barrier = &Barrier::new(200);
+            let ask = |number: u32| {
+                let mut connection = Connection::open(address);
+                barrier.wait();
+                say(&mut connection, &format!("n{number}"))
+            };
+            let answers: Vec<Said> = thread::scope(|scope| {
+                let threads: Vec<_> =
+                    (0..200).map(|number| scope.spawn(move || ask(number))).collect();
+                threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+            });
+            let distinct: BTreeSet<_> = answers.iter().map(|said| (&said.vm, said.count)).collect();
+            let vms: BTreeSet<_> = answers.iter().map(|said| &said.vm).collect();
+            assert!(distinct.len() == 200 && vms.len() <= 3, "{answers:?}");
+            wait_for(&host, "vms", 0);
+            assert_eq!(host.names("ps"), [""; 0]);
+
+            host.ok("service update web --max-vms 2 --concurrency 4 --idle-timeout 1h");
+            let (is_switched, counts) =
+                (AtomicBool::new(false), [const { AtomicUsize::new(0) }; 2]);
+            let load = || {
+                let mut connection = Connection::open(address);
+                let began = Instant::now();
+                while counts[1].load(SeqCst) < 20 {
+                    assert!(began.elapsed() < 3 * PATIENCE, "the switch never came");
+                    let must_be_new = is_switched.load(SeqCst);
+                    let is_new = say(&mut connection, "load").version == "v2";
+                    assert!(is_new || !must_be_new);
+                    counts[usize::from(is_new)].fetch_add(1, SeqCst);
+                }
+            };
+            let held = hold(address);
+            thread::scope(|scope| {
+                (0..3).for_each(|_| drop(scope.spawn(load)));
+                wait_until("the load is on", || counts[0].load(SeqCst) >= 20);
+                let refused = host.output("service update web --snapshot booted");
+                let switched = host.output("service update web --snapshot v2");
+                is_switched.store(true, SeqCst);
+                if !switched.status.success() {
+                    counts[1].store(20, SeqCst);
+                }
+                assert_has(
+                    &String::from_utf8_lossy(&refused.stderr),
+                    "nothing listens on port 8000 in booted; take the snapshot after `mvm run -d --ready-port 8000`",
+                );
+                assert!(switched.status.success(), "{switched:?}");
+            });
+            finish(held);
+            wait_until("only new VMs are left", || {
+                host.json("ps")
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .all(|vm| vm["snapshot"] == "v2" && vm["service"] == "web")
+            });
+            assert_eq!(host.json("service rm web"), json!([{"name": "web"}]));
+            assert!(host.names("ps").is_empty() && TcpStream::connect(address).is_err());
+        });
+    }
+
+    #[test]
+    fn a_service_keeps_its_limits_drains_and_comes_back_after_a_restart() {
+        with_linux(|| {
+            let host = host_with(&["v1"]);
+            let mut served =
+                Served::start(&host, &format!("--drain-timeout {}", PATIENCE.as_secs()));
+            fs::write(host.path("metadata"), "for each").unwrap();
+            let address = create(&host, "--fresh --pool 1 --warm /say/warm --metadata metadata");
+            assert_has(
+                &host.fails("pool create web --snapshot v1 --size 1"),
+                "a service named web",
+            );
+            assert_has(&host.fails("pool take web"), "no pool named web");
+            wait_for(&host, "pooled", 1);
+            let mut client = Connection::open(address);
+            let (warmed, next) = (say(&mut client, "a"), say(&mut client, "b"));
+            assert!(warmed.count == 2 && warmed.vm != next.vm, "{warmed:?} {next:?}");
+            assert!(served.metric(r#"mvm_service_starts_total{service="web",source="pool"}"#) >= 1);
+            assert_eq!(
+                served.metric(r#"mvm_service_requests_total{service="web",outcome="answered"}"#),
+                2
+            );
+
+            host.ok("service update web --requests-per-vm none --pool 0");
+            wait_for(&host, "vms", 0);
+            let mut client = Connection::open(address);
+            let (kept, held) = (say(&mut client, "a"), hold(address));
+            let upgrade = ["Connection: upgrade", "Upgrade: mvm-stream"];
+            let mut exec = served.begin(
+                &format!("POST /v1/vms/{}/exec", kept.vm),
+                &upgrade,
+                r#"{"command": ["cat", "/run/mvm/metadata"]}"#,
+            );
+            let mut frame = [0; 13];
+            assert_eq!(exec.reply().status, 101);
+            exec.0.read_exact(&mut frame).unwrap();
+            assert_eq!(&frame, b"\x01\x08\0\0\0for each");
+
+            served.signal(Signal::SIGTERM);
+            wait_until("it listens no more", || TcpStream::connect(address).is_err());
+            assert_has(&host.fails("health"), "it is draining");
+            finish(held);
+            served.wait();
+
+            let squatter = TcpListener::bind(address).unwrap();
+            assert_eq!(host.names("ps"), [""; 0]);
+            assert_has(service(&host).text("error"), "cannot listen");
+            drop(squatter);
+            wait_until("it listens again", || service(&host)["error"].is_null());
+            let orphan = host.inspect(&say(&mut Connection::open(address), "a").vm).number("pid");
+            signal(host.service_pid(), SIGKILL);
+            assert!(host.names("ps").is_empty() && !is_alive(orphan));
+        });
+    }
 }

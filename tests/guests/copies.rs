@@ -60,51 +60,6 @@ async fn save(host: &Host, vmm: &Vmm, parent: Option<SnapshotId>) -> BTreeMap<St
 }
 
 #[test]
-fn an_incremental_snapshot_equals_a_full_one_of_the_same_instant_under_disk_and_network_load() {
-    with_linux(|| {
-        let (host, server) = (Host::with_booted(), TcpListener::bind("127.0.0.1:0").unwrap());
-        let address = server.local_addr().unwrap();
-        thread::spawn(move || {
-            for (number, mut client) in server.incoming().flatten().enumerate() {
-                let _ = client.write_all(&noise(&number.to_string(), 200_000));
-            }
-        });
-        host.clone_of(&format!("booted --name vm --allow {address}"));
-        // Direct reads are written to the guest's memory by the VMM alone, as are the frames.
-        let load = format!(
-            "n=0; while :; do n=$((n + 1)); nc 192.0.0.1 {} > /load$((n % 3)); sync; \
-             dd if=/dev/vda of=/dev/null iflag=direct bs=64k count=2 skip=$((n % 99)); echo $n > /dev/shm/n; done",
-            address.port()
-        );
-        host.sh("vm", "echo 0 > /dev/shm/n");
-        host.background("vm", &load);
-        let rounds = || host.sh("vm", "cat /dev/shm/n").parse::<u32>().unwrap_or(0);
-        let work = || {
-            let before = rounds();
-            wait_until("it has done more", || rounds() > before + 3);
-        };
-        work();
-        host.ok("snapshot create vm first");
-        work();
-        let parent = host.json("snapshot create vm second").text("id").parse().unwrap();
-        work();
-
-        let vmm = Vmm::new(host.path("home/run/vms/vm/control.sock"));
-        vmm.pause().unwrap();
-        // Its devices go on until their queues are full. Equal ends show that they have stopped.
-        let mut before = save(&host, &vmm, None);
-        wait_until("nothing changes", || {
-            let (incremental, after) = (save(&host, &vmm, Some(parent)), save(&host, &vmm, None));
-            let is_still = std::mem::replace(&mut before, after) == before;
-            assert!(!is_still || incremental == before);
-            is_still
-        });
-        vmm.resume().unwrap();
-        work();
-    });
-}
-
-#[test]
 fn forks_have_their_own_disks_and_identities_and_outlive_their_parent() {
     with_linux(|| {
         let host = Host::with_booted();
@@ -139,91 +94,148 @@ fn forks_have_their_own_disks_and_identities_and_outlive_their_parent() {
     });
 }
 
-#[test]
-fn a_guest_saves_and_forks_itself_only_as_far_as_it_is_allowed() {
-    with_linux(|| {
-        let host = Host::with_booted();
-        let id = |name: &str| host.json(&format!("snapshot inspect {name}")).text("id").to_owned();
-        let answer = |vm: &str, file: &str| {
-            host.sh(vm, &format!("until test -s /tmp/{file}; do sleep 0.1; done; cat /tmp/{file}"))
-        };
-        host.clone_of("booted --name vm --guest-snapshot own --guest-forks 1 --ttl 1h");
-        signal(host.service_pid(), SIGKILL);
-        // A clone ends the commands of `exec`, so these must have left theirs by then.
-        let wish = |file: &str| {
-            host.background("vm", &format!("until test -e /tmp/go-{file}; do sleep 0.1; done; sleep 2; cat /run/mvm/{file} > /tmp/{file}"));
-            host.sh("vm", &format!("touch /tmp/go-{file}"));
-        };
-        wish("snapshot");
-        assert_eq!(answer("vm", "snapshot"), format!("saved {}", id("own")));
-        host.clone_of("own --name clone");
-        assert_eq!(answer("clone", "snapshot"), "restored");
-        assert_has(&host.sh("clone", "cat /run/mvm/snapshot"), "error this VM was started without");
-        host.ok("stop clone");
+mod long {
+    use super::*;
 
-        wish("fork");
-        let line = answer("vm", "fork");
-        let child = line.strip_prefix("parent ").unwrap_or_else(|| panic!("{line}"));
-        assert_eq!([answer(child, "fork"), host.sh(child, "hostname")], ["child", child]);
-        assert!(host.inspect(child)["expires"].is_string());
-        assert_eq!(host.sh("vm", "cat /run/mvm/fork"), "error this VM has no fork left");
-        assert_has(&host.sh(child, "cat /run/mvm/fork"), "--guest-forks");
-        assert_eq!(host.names("ps").len(), 2);
-    });
-}
-
-#[test]
-fn a_take_gives_identity_metadata_ports_and_network_and_a_rollback_keeps_them() {
-    with_linux(|| {
-        let (host, server) = (Host::with_booted(), TcpListener::bind("127.0.0.1:0").unwrap());
-        let (address, patience) = (server.local_addr().unwrap(), PATIENCE.as_secs());
-        thread::spawn(move || {
-            server.incoming().flatten().try_for_each(|mut it| it.write_all(b"outside"))
-        });
-        host.clone_of("booted --name vm");
-        host.sh("vm", "echo 'echo $(hostname) $(cat /run/mvm/metadata) > /www/who; ! grep -q fail /run/mvm/metadata' > /tmp/post-restore");
-        host.ok("snapshot create vm s --stop");
-        assert_has(
-            &host.fails(&format!("snapshot record s --http 80/none --timeout {patience}")),
-            "404",
-        );
-        assert_has(
-            &host.fails(&format!("snapshot record s --timeout {patience} -- ls /none")),
-            "status 1 (ls:",
-        );
-        let recorded =
-            host.json(&format!("snapshot record s --timeout {patience} -- md5sum /blob"));
-        assert!(recorded.number("pages") > 2048, "the disk's blocks count too: {recorded}");
-
-        fs::write(host.path("metadata"), "mine").unwrap();
-        let outside = format!("nc 192.0.0.1 {}", address.port());
-        let mut vm = Value::Null;
-        for (name, warm) in
-            [("cold", String::new()), ("warm", format!("--http 80/ --timeout {patience}"))]
-        {
-            host.ok(&format!("pool create p --snapshot s --size 1 --wait {warm}"));
-            signal(host.service_pid(), SIGKILL);
-            vm = host.json(&format!(
-                "pool take p --name {name} --metadata metadata -p 0:80 --allow {address} {}",
-                Host::patience()
-            ));
-            host.ok("pool rm p");
-            assert_eq!(
-                (&vm["from_pool"], get(&vm, "/who")),
-                (&true.into(), format!("{name} mine"))
+    #[test]
+    fn an_incremental_snapshot_equals_a_full_one_of_the_same_instant_under_disk_and_network_load() {
+        with_linux(|| {
+            let (host, server) = (Host::with_booted(), TcpListener::bind("127.0.0.1:0").unwrap());
+            let address = server.local_addr().unwrap();
+            thread::spawn(move || {
+                for (number, mut client) in server.incoming().flatten().enumerate() {
+                    let _ = client.write_all(&noise(&number.to_string(), 200_000));
+                }
+            });
+            host.clone_of(&format!("booted --name vm --allow {address}"));
+            // Direct reads are written to the guest's memory by the VMM alone, as are the frames.
+            let load = format!(
+                "n=0; while :; do n=$((n + 1)); nc 192.0.0.1 {} > /load$((n % 3)); sync; \
+                 dd if=/dev/vda of=/dev/null iflag=direct bs=64k count=2 skip=$((n % 99)); echo $n > /dev/shm/n; done",
+                address.port()
             );
-            assert_eq!(host.sh(name, &outside), "outside");
-        }
+            host.sh("vm", "echo 0 > /dev/shm/n");
+            host.background("vm", &load);
+            let rounds = || host.sh("vm", "cat /dev/shm/n").parse::<u32>().unwrap_or(0);
+            let work = || {
+                let before = rounds();
+                wait_until("it has done more", || rounds() > before + 3);
+            };
+            work();
+            host.ok("snapshot create vm first");
+            work();
+            let parent = host.json("snapshot create vm second").text("id").parse().unwrap();
+            work();
 
-        host.sh("warm", "echo changed > /www/index.html");
-        fs::write(host.path("bad"), "fail").unwrap();
-        let error = host.exits(1, "snapshot restore s --replace warm --metadata bad");
-        assert_has(&error, "post-restore hook failed");
-        assert_eq!(get(&vm, "/"), "changed");
-        assert_eq!(host.clone_of("s --replace warm")["ports"], vm["ports"]);
-        assert_eq!(
-            [get(&vm, "/"), get(&vm, "/who"), host.sh("warm", &outside)],
-            ["hello", "warm mine", "outside"]
-        );
-    });
+            let vmm = Vmm::new(host.path("home/run/vms/vm/control.sock"));
+            vmm.pause().unwrap();
+            // Its devices go on until their queues are full. Equal ends show that they have stopped.
+            let mut before = save(&host, &vmm, None);
+            wait_until("nothing changes", || {
+                let (incremental, after) =
+                    (save(&host, &vmm, Some(parent)), save(&host, &vmm, None));
+                let is_still = std::mem::replace(&mut before, after) == before;
+                assert!(!is_still || incremental == before);
+                is_still
+            });
+            vmm.resume().unwrap();
+            work();
+        });
+    }
+
+    #[test]
+    fn a_guest_saves_and_forks_itself_only_as_far_as_it_is_allowed() {
+        with_linux(|| {
+            let host = Host::with_booted();
+            let id =
+                |name: &str| host.json(&format!("snapshot inspect {name}")).text("id").to_owned();
+            let answer = |vm: &str, file: &str| {
+                host.sh(
+                    vm,
+                    &format!("until test -s /tmp/{file}; do sleep 0.1; done; cat /tmp/{file}"),
+                )
+            };
+            host.clone_of("booted --name vm --guest-snapshot own --guest-forks 1 --ttl 1h");
+            signal(host.service_pid(), SIGKILL);
+            // A clone ends the commands of `exec`, so these must have left theirs by then.
+            let wish = |file: &str| {
+                host.background("vm", &format!("until test -e /tmp/go-{file}; do sleep 0.1; done; sleep 2; cat /run/mvm/{file} > /tmp/{file}"));
+                host.sh("vm", &format!("touch /tmp/go-{file}"));
+            };
+            wish("snapshot");
+            assert_eq!(answer("vm", "snapshot"), format!("saved {}", id("own")));
+            host.clone_of("own --name clone");
+            assert_eq!(answer("clone", "snapshot"), "restored");
+            assert_has(
+                &host.sh("clone", "cat /run/mvm/snapshot"),
+                "error this VM was started without",
+            );
+            host.ok("stop clone");
+
+            wish("fork");
+            let line = answer("vm", "fork");
+            let child = line.strip_prefix("parent ").unwrap_or_else(|| panic!("{line}"));
+            assert_eq!([answer(child, "fork"), host.sh(child, "hostname")], ["child", child]);
+            assert!(host.inspect(child)["expires"].is_string());
+            assert_eq!(host.sh("vm", "cat /run/mvm/fork"), "error this VM has no fork left");
+            assert_has(&host.sh(child, "cat /run/mvm/fork"), "--guest-forks");
+            assert_eq!(host.names("ps").len(), 2);
+        });
+    }
+
+    #[test]
+    fn a_take_gives_identity_metadata_ports_and_network_and_a_rollback_keeps_them() {
+        with_linux(|| {
+            let (host, server) = (Host::with_booted(), TcpListener::bind("127.0.0.1:0").unwrap());
+            let (address, patience) = (server.local_addr().unwrap(), PATIENCE.as_secs());
+            thread::spawn(move || {
+                server.incoming().flatten().try_for_each(|mut it| it.write_all(b"outside"))
+            });
+            host.clone_of("booted --name vm");
+            host.sh("vm", "echo 'echo $(hostname) $(cat /run/mvm/metadata) > /www/who; ! grep -q fail /run/mvm/metadata' > /tmp/post-restore");
+            host.ok("snapshot create vm s --stop");
+            assert_has(
+                &host.fails(&format!("snapshot record s --http 80/none --timeout {patience}")),
+                "404",
+            );
+            assert_has(
+                &host.fails(&format!("snapshot record s --timeout {patience} -- ls /none")),
+                "status 1 (ls:",
+            );
+            let recorded =
+                host.json(&format!("snapshot record s --timeout {patience} -- md5sum /blob"));
+            assert!(recorded.number("pages") > 2048, "the disk's blocks count too: {recorded}");
+
+            fs::write(host.path("metadata"), "mine").unwrap();
+            let outside = format!("nc 192.0.0.1 {}", address.port());
+            let mut vm = Value::Null;
+            for (name, warm) in
+                [("cold", String::new()), ("warm", format!("--http 80/ --timeout {patience}"))]
+            {
+                host.ok(&format!("pool create p --snapshot s --size 1 --wait {warm}"));
+                signal(host.service_pid(), SIGKILL);
+                vm = host.json(&format!(
+                    "pool take p --name {name} --metadata metadata -p 0:80 --allow {address} {}",
+                    Host::patience()
+                ));
+                host.ok("pool rm p");
+                assert_eq!(
+                    (&vm["from_pool"], get(&vm, "/who")),
+                    (&true.into(), format!("{name} mine"))
+                );
+                assert_eq!(host.sh(name, &outside), "outside");
+            }
+
+            host.sh("warm", "echo changed > /www/index.html");
+            fs::write(host.path("bad"), "fail").unwrap();
+            let error = host.exits(1, "snapshot restore s --replace warm --metadata bad");
+            assert_has(&error, "post-restore hook failed");
+            assert_eq!(get(&vm, "/"), "changed");
+            assert_eq!(host.clone_of("s --replace warm")["ports"], vm["ports"]);
+            assert_eq!(
+                [get(&vm, "/"), get(&vm, "/who"), host.sh("warm", &outside)],
+                ["hello", "warm mine", "outside"]
+            );
+        });
+    }
 }

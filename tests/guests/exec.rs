@@ -90,88 +90,6 @@ fn a_command_has_its_own_streams_settings_and_status() {
 }
 
 #[test]
-fn a_command_gets_signals_and_a_terminal_and_ends_with_its_caller() {
-    with_linux(|| {
-        let host = host_with_vm();
-        // It reads none of its input, and there is more of that than all buffers hold.
-        let mut trapping =
-            started(&host, "-i", "trap 'exit 7' TERM; echo ready; sleep 1000 & wait");
-        let mut stdin = trapping.stdin.take().unwrap();
-        stdin.write_all(&[0; 300 << 10]).unwrap();
-        std::thread::spawn(move || stdin.write_all(&vec![0; 8 << 20]));
-        signal(trapping.id().into(), Signal::SIGTERM);
-        assert_eq!(trapping.wait().unwrap().code(), Some(7));
-
-        let unread = started(&host, "--timeout 3s", "echo ready; exec yes");
-        wait_until("its time is up", || host.sh("vm", "pidof yes | wc -w") == "0");
-        assert_eq!(unread.wait_with_output().unwrap().status.code(), Some(124));
-
-        let mut doomed = started(&host, "", "echo ready; sleep 1001");
-        doomed.kill().and_then(|()| doomed.wait()).unwrap();
-        host.sh("vm", "(sleep 0.1 &); (while echo; do sleep 0.2; done; touch /tmp/cut) &");
-        wait_until("no sleeper or zombie is left", || {
-            host.sh("vm", "ps -o stat,args | grep -c '^Z\\|sleep 100[01]$' || true") == "0"
-        });
-        host.sh("vm", "test ! -e /tmp/cut");
-
-        let size = nix::pty::Winsize { ws_row: 33, ws_col: 111, ws_xpixel: 0, ws_ypixel: 0 };
-        let terminal = nix::pty::openpty(&size, None).unwrap();
-        let end = || terminal.slave.try_clone().unwrap();
-        let script = "trap 'stty size' WINCH; tty; stty size; while :; do sleep 0.1; done";
-        let mut shell = host
-            .command("exec -it vm sh -c")
-            .arg(script)
-            .stdin(end())
-            .stdout(end())
-            .spawn()
-            .unwrap();
-        let (mut screen, mut seen) = (File::from(terminal.master), String::new());
-        let mut read_until = |screen: &mut File, text: &str| {
-            while !seen.contains(text) {
-                let mut byte = [0];
-                screen.read_exact(&mut byte).unwrap();
-                seen.push(byte[0].into());
-            }
-        };
-        read_until(&mut screen, "/dev/pts/");
-        read_until(&mut screen, "33 111");
-        run(std::process::Command::new("stty").args(["rows", "44"]).stdin(end()));
-        signal(shell.id().into(), Signal::SIGWINCH);
-        read_until(&mut screen, "44 111");
-        screen.write_all(b"\x03").unwrap();
-        assert_eq!(shell.wait().unwrap().code(), Some(130));
-    });
-}
-
-#[test]
-fn a_command_outlives_the_service_a_pause_and_a_snapshot_but_is_not_cloned() {
-    with_linux(|| {
-        let host = host_with_vm();
-        let mut talker = started(&host, "-i", "echo ready; exec cat -u");
-        signal(host.service_pid(), SIGKILL);
-        host.ok("pause vm");
-        assert_has(&host.fails("exec vm true"), "is paused");
-        for create in ["s", "t"].map(|name| host.spawn(&format!("snapshot create vm {name}"))) {
-            let output = create.wait_with_output().unwrap();
-            assert!(output.status.success(), "{output:?}");
-        }
-        assert_eq!(host.inspect("vm")["state"], "paused");
-        host.ok("resume vm");
-        assert_eq!(host.sh("vm", "pidof cat | wc -w"), "1");
-        host.clone_of("s --name clone");
-        wait_until("the clone has ended it", || host.sh("clone", "pidof cat | wc -w") == "0");
-        talker.stdin.take().unwrap().write_all(b"still here").unwrap();
-        assert_eq!(talker.wait_with_output().unwrap().stdout, b"still here");
-
-        let sleeper = started(&host, "", "echo ready; sleep 1000");
-        host.ok("stop vm");
-        let output = sleeper.wait_with_output().unwrap();
-        assert_eq!(output.status.code(), Some(1));
-        assert_has(&String::from_utf8_lossy(&output.stderr), "has ended: it was stopped");
-    });
-}
-
-#[test]
 fn files_are_copied_both_ways() {
     with_linux(|| {
         let (host, content) = (host_with_vm(), noise("file", 2 << 20));
@@ -197,26 +115,114 @@ fn files_are_copied_both_ways() {
     });
 }
 
-#[test]
-fn nonsense_from_a_guest_is_an_error_and_harms_nothing() {
-    with_linux(|| {
-        let host = host_with_vm();
-        let (service, vmm) = (host.service_pid(), host.inspect("vm").number("pid"));
-        for (kind, cause) in [
-            (0, "protocol version"),
-            (1, "past the limit"),
-            (2, "malformed message"),
-            (3, "[2J   no"),
-        ] {
-            host.sh("vm", &format!("echo probe babble {kind} > /tmp/pre-snapshot"));
-            let error = host.fails("snapshot create vm s");
-            assert!(error.contains(cause) && !error.contains('\x1b'), "{error}");
-        }
-        assert_has(&host.fails("exec vm probe babble 0"), "malformed frame");
-        let (status, reply) =
-            host.http("POST", "/v1/vms/vm/exec", r#"{"command": ["probe", "babble", "0"]}"#);
-        assert_eq!((status, reply["error"].text("code")), (422, "guest_failed"));
-        assert_eq!(host.sh("vm", "echo alive"), "alive");
-        assert!(is_alive(service) && is_alive(vmm) && host.names("snapshot list") == ["booted"]);
-    });
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_command_gets_signals_and_a_terminal_and_ends_with_its_caller() {
+        with_linux(|| {
+            let host = host_with_vm();
+            // It reads none of its input, and there is more of that than all buffers hold.
+            let mut trapping =
+                started(&host, "-i", "trap 'exit 7' TERM; echo ready; sleep 1000 & wait");
+            let mut stdin = trapping.stdin.take().unwrap();
+            stdin.write_all(&[0; 300 << 10]).unwrap();
+            std::thread::spawn(move || stdin.write_all(&vec![0; 8 << 20]));
+            signal(trapping.id().into(), Signal::SIGTERM);
+            assert_eq!(trapping.wait().unwrap().code(), Some(7));
+
+            let unread = started(&host, "--timeout 3s", "echo ready; exec yes");
+            wait_until("its time is up", || host.sh("vm", "pidof yes | wc -w") == "0");
+            assert_eq!(unread.wait_with_output().unwrap().status.code(), Some(124));
+
+            let mut doomed = started(&host, "", "echo ready; sleep 1001");
+            doomed.kill().and_then(|()| doomed.wait()).unwrap();
+            host.sh("vm", "(sleep 0.1 &); (while echo; do sleep 0.2; done; touch /tmp/cut) &");
+            wait_until("no sleeper or zombie is left", || {
+                host.sh("vm", "ps -o stat,args | grep -c '^Z\\|sleep 100[01]$' || true") == "0"
+            });
+            host.sh("vm", "test ! -e /tmp/cut");
+
+            let size = nix::pty::Winsize { ws_row: 33, ws_col: 111, ws_xpixel: 0, ws_ypixel: 0 };
+            let terminal = nix::pty::openpty(&size, None).unwrap();
+            let end = || terminal.slave.try_clone().unwrap();
+            let script = "trap 'stty size' WINCH; tty; stty size; while :; do sleep 0.1; done";
+            let mut shell = host
+                .command("exec -it vm sh -c")
+                .arg(script)
+                .stdin(end())
+                .stdout(end())
+                .spawn()
+                .unwrap();
+            let (mut screen, mut seen) = (File::from(terminal.master), String::new());
+            let mut read_until = |screen: &mut File, text: &str| {
+                while !seen.contains(text) {
+                    let mut byte = [0];
+                    screen.read_exact(&mut byte).unwrap();
+                    seen.push(byte[0].into());
+                }
+            };
+            read_until(&mut screen, "/dev/pts/");
+            read_until(&mut screen, "33 111");
+            run(std::process::Command::new("stty").args(["rows", "44"]).stdin(end()));
+            signal(shell.id().into(), Signal::SIGWINCH);
+            read_until(&mut screen, "44 111");
+            screen.write_all(b"\x03").unwrap();
+            assert_eq!(shell.wait().unwrap().code(), Some(130));
+        });
+    }
+
+    #[test]
+    fn a_command_outlives_the_service_a_pause_and_a_snapshot_but_is_not_cloned() {
+        with_linux(|| {
+            let host = host_with_vm();
+            let mut talker = started(&host, "-i", "echo ready; exec cat -u");
+            signal(host.service_pid(), SIGKILL);
+            host.ok("pause vm");
+            assert_has(&host.fails("exec vm true"), "is paused");
+            for create in ["s", "t"].map(|name| host.spawn(&format!("snapshot create vm {name}"))) {
+                let output = create.wait_with_output().unwrap();
+                assert!(output.status.success(), "{output:?}");
+            }
+            assert_eq!(host.inspect("vm")["state"], "paused");
+            host.ok("resume vm");
+            assert_eq!(host.sh("vm", "pidof cat | wc -w"), "1");
+            host.clone_of("s --name clone");
+            wait_until("the clone has ended it", || host.sh("clone", "pidof cat | wc -w") == "0");
+            talker.stdin.take().unwrap().write_all(b"still here").unwrap();
+            assert_eq!(talker.wait_with_output().unwrap().stdout, b"still here");
+
+            let sleeper = started(&host, "", "echo ready; sleep 1000");
+            host.ok("stop vm");
+            let output = sleeper.wait_with_output().unwrap();
+            assert_eq!(output.status.code(), Some(1));
+            assert_has(&String::from_utf8_lossy(&output.stderr), "has ended: it was stopped");
+        });
+    }
+
+    #[test]
+    fn nonsense_from_a_guest_is_an_error_and_harms_nothing() {
+        with_linux(|| {
+            let host = host_with_vm();
+            let (service, vmm) = (host.service_pid(), host.inspect("vm").number("pid"));
+            for (kind, cause) in [
+                (0, "protocol version"),
+                (1, "past the limit"),
+                (2, "malformed message"),
+                (3, "[2J   no"),
+            ] {
+                host.sh("vm", &format!("echo probe babble {kind} > /tmp/pre-snapshot"));
+                let error = host.fails("snapshot create vm s");
+                assert!(error.contains(cause) && !error.contains('\x1b'), "{error}");
+            }
+            assert_has(&host.fails("exec vm probe babble 0"), "malformed frame");
+            let (status, reply) =
+                host.http("POST", "/v1/vms/vm/exec", r#"{"command": ["probe", "babble", "0"]}"#);
+            assert_eq!((status, reply["error"].text("code")), (422, "guest_failed"));
+            assert_eq!(host.sh("vm", "echo alive"), "alive");
+            assert!(
+                is_alive(service) && is_alive(vmm) && host.names("snapshot list") == ["booted"]
+            );
+        });
+    }
 }

@@ -47,29 +47,6 @@ fn what_a_guest_has_freed_is_in_no_snapshot() {
     });
 }
 
-#[test]
-fn a_commit_holds_one_instant_of_a_guest_that_writes() {
-    with_linux(|| {
-        let host = Host::with_booted();
-        host.clone_of("booted --name vm");
-        // The image's 10 MiB lie between these two files in the export.
-        host.background(
-            "vm",
-            "n=0; while :; do n=$((n + 1)); echo first=$n. 1<> /a; echo last=$n. 1<> /z; sleep 0.02; done",
-        );
-        host.sh("vm", "until test -s /z; do sleep 0.5; done");
-        host.ok("image commit vm committed");
-        export_map(&host, "committed", "disk", &host.path("disk"));
-        let disk = fs::read(host.path("disk")).unwrap();
-        let [first, last] = ["first", "last"].map(|name| {
-            let found = Regex::new(&format!(r"{name}=(\d+)\.\n")).unwrap().captures(&disk).unwrap();
-            str::from_utf8(&found[1]).unwrap().parse::<u32>().unwrap()
-        });
-        assert!(first == last || first == last + 1, "{first} and {last}");
-        host.sh("vm", &format!("while grep -q ={last}'\\.' /z; do sleep 0.5; done"));
-    });
-}
-
 mod long {
     use std::os::unix::net::UnixStream;
 
@@ -78,7 +55,6 @@ mod long {
     use mvm_wire::{Channel, Fd, frame};
 
     use super::*;
-    use crate::guests::identity::BOOT_ID;
 
     #[test]
     fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_thaws() {
@@ -151,6 +127,30 @@ mod long {
             signal(host.service_pid(), SIGKILL);
             create.wait().unwrap();
             assert_eq!(host.sh("parent", &is_served), format!("hello\n{parent_id}"));
+        });
+    }
+
+    #[test]
+    fn a_commit_holds_one_instant_of_a_guest_that_writes() {
+        with_linux(|| {
+            let host = Host::with_booted();
+            host.clone_of("booted --name vm");
+            // The image's 10 MiB lie between these two files in the export.
+            host.background(
+                "vm",
+                "n=0; while :; do n=$((n + 1)); echo first=$n. 1<> /a; echo last=$n. 1<> /z; sleep 0.02; done",
+            );
+            host.sh("vm", "until test -s /z; do sleep 0.5; done");
+            host.ok("image commit vm committed");
+            export_map(&host, "committed", "disk", &host.path("disk"));
+            let disk = fs::read(host.path("disk")).unwrap();
+            let [first, last] = ["first", "last"].map(|name| {
+                let found =
+                    Regex::new(&format!(r"{name}=(\d+)\.\n")).unwrap().captures(&disk).unwrap();
+                str::from_utf8(&found[1]).unwrap().parse::<u32>().unwrap()
+            });
+            assert!(first == last || first == last + 1, "{first} and {last}");
+            host.sh("vm", &format!("while grep -q ={last}'\\.' /z; do sleep 0.5; done"));
         });
     }
 }

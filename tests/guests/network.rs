@@ -27,73 +27,6 @@ fn exchange(port: &Value, request: &[u8]) -> io::Result<Vec<u8>> {
     })
 }
 
-#[test]
-fn each_clone_answers_on_its_own_ports_from_the_first_connection() {
-    with_linux(|| {
-        let host = Host::with_booted();
-        let parent = host.clone_of("booted --name vm -p 0:80");
-        host.background("vm", "nc -ll -p 7 -e cat");
-        wait_until("it listens", || host.sh("vm", "netstat -ltn").contains(":7 "));
-        let mut open = TcpStream::connect((
-            "127.0.0.1",
-            u16::try_from(parent["ports"][0].number("host")).unwrap(),
-        ))
-        .unwrap();
-        open.write_all(b"GET / HT").unwrap();
-        host.ok("snapshot create vm s");
-        open.write_all(b"TP/1.0\r\n\r\n").unwrap();
-        assert!(io::read_to_string(open).unwrap().ends_with("\r\n\r\nhello\n"));
-
-        assert_has(&host.fails("snapshot restore s --count 2 -p 8080:80"), "cannot share a port");
-        assert_eq!(host.clone_of("s")["ports"], serde_json::json!([]));
-        let clones = host.clone_of("s --count 2 -p 0:80 -p 127.0.0.2:0:7 -p 0:9");
-        signal(host.service_pid(), SIGKILL);
-        for clone in clones.as_array().unwrap() {
-            let [web, echo, closed] = &clone["ports"].as_array().unwrap()[..] else {
-                panic!("{clone}")
-            };
-            assert_eq!([web.text("address"), echo.text("address")], ["127.0.0.1", "127.0.0.2"]);
-            assert!(exchange(web, b"GET / HTTP/1.0\r\n\r\n").unwrap().ends_with(b"hello\n"));
-            let bytes = noise(clone.text("name"), 2 << 20);
-            assert!(exchange(echo, &bytes).unwrap() == bytes);
-            assert_eq!(exchange(closed, b"").unwrap_or_default(), b"");
-            assert_eq!(host.inspect(clone.text("name"))["ports"], clone["ports"]);
-            host.ok(&format!("stop {}", clone.text("name")));
-            assert!(exchange(web, b"").is_err());
-        }
-    });
-}
-
-#[test]
-fn what_a_command_sends_just_before_it_ends_arrives_whole() {
-    with_linux(|| {
-        let (host, server) = (Host::with_booted(), TcpListener::bind("127.0.0.1:0").unwrap());
-        let outbound = format!(
-            "nc 192.0.0.1 {} -e head -c 3000000 /blob",
-            server.local_addr().unwrap().port()
-        );
-        let script = format!("{outbound} & nc -l -p 7 -e head -c 3000000 /blob; wait");
-        let allow = server.local_addr().unwrap();
-        let vm = host.run_image(&format!("busybox --name vm -p 0:7 --allow {allow} --ready-cmd 'netstat -ltn | grep :7' -- sh -c '{script}'"));
-        let client = TcpStream::connect((
-            "127.0.0.1",
-            u16::try_from(vm["ports"][0].number("host")).unwrap(),
-        ));
-        let read_slowly = |mut socket: TcpStream| {
-            let mut bytes = Vec::new();
-            while (&mut socket).take(30_000).read_to_end(&mut bytes).unwrap() > 0 {
-                thread::sleep(std::time::Duration::from_millis(100));
-            }
-            assert!(bytes == noise("blob", 3_000_000), "{} bytes", bytes.len());
-        };
-        thread::scope(|scope| {
-            scope.spawn(|| read_slowly(server.accept().unwrap().0));
-            read_slowly(client.unwrap());
-        });
-        assert_eq!(host.ok("wait vm"), "0\n");
-    });
-}
-
 fn ip(commands: &str) {
     commands.split("; ").for_each(|command| drop(run(Command::new("ip").args(command.split(' ')))));
 }
@@ -184,62 +117,6 @@ fn outbound_traffic_reaches_only_what_is_public_or_allowed() {
     });
 }
 
-#[test]
-fn three_clones_move_20_mib_at_once() {
-    in_lab(|| {
-        let host = Host::with_booted();
-        let reports = enter_network(&host);
-        let clones = host
-            .names(&format!("snapshot restore booted --count 3 --net out {}", Host::patience()));
-        let script = "nc 203.0.113.2 2 -e dd of=/down bs=64k; nc 203.0.113.2 3 -e cat /blob /down /blob /down";
-        let (blob, download) = (noise("blob", 8 << 20), noise("download", DOWNLOAD));
-        let expected = blake3::hash(&[&blob[..], &download].concat().repeat(2));
-        let moving: Vec<_> = clones
-            .iter()
-            .map(|vm| host.command(&format!("exec {vm} sh -ec")).arg(script).spawn().unwrap())
-            .collect();
-        for clone in moving {
-            let output = clone.wait_with_output().unwrap();
-            assert!(output.status.success(), "{output:?}");
-            assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), expected);
-        }
-    });
-}
-
-#[test]
-fn clones_on_an_operators_taps_have_their_own_addresses() {
-    in_lab(|| {
-        let host = Host::with_booted();
-        enter_network(&host);
-        let mut macs = Vec::new();
-        for n in 1..=2 {
-            ip(&format!(
-                "tuntap add tap{n} mode tap; addr add 10.8.{n}.1/24 dev tap{n}; link set tap{n} up mtu 4000"
-            ));
-            let parent = if n == 1 { "booted" } else { "s" };
-            host.clone_of(&format!("{parent} --name vm-{n} --tap tap{n} --ip 10.8.{n}.2/24 --gateway 10.8.{n}.1 --dns 10.9.0.2"));
-            let web = serde_json::json!({"address": format!("10.8.{n}.2"), "host": 80});
-            host.sh(
-                &format!("vm-{n}"),
-                "ln -sf /blob /www/blob; ip route | grep default; grep 10.9.0.2 /etc/resolv.conf",
-            );
-            assert!(
-                exchange(&web, b"GET /blob HTTP/1.0\r\n\r\n")
-                    .unwrap()
-                    .ends_with(&noise("blob", 8 << 20))
-            );
-            macs.push(host.sh(
-                &format!("vm-{n}"),
-                "grep 4000 /sys/class/net/eth0/mtu; cat /sys/class/net/eth0/address",
-            ));
-            host.ok(&format!("snapshot create vm-{n} s --force"));
-        }
-        assert_ne!(macs[0], macs[1]);
-        assert_has(&host.fails("snapshot restore s --tap tap1"), "another VM has it");
-        assert_has(&host.fails("snapshot restore s --tap near"), "it is not a tap");
-    });
-}
-
 /// Starts servers that answer `/cgi-bin/who` with the client's address: on loopback alone at port 81,
 /// and on IPv6 alone at port 82. The image's own is on all addresses, at port 80.
 const WHO_SERVERS: &str = "mkdir /www/cgi-bin; \
@@ -285,38 +162,6 @@ fn only_a_client_of_the_hosts_loopback_is_local_to_a_guest() {
     });
 }
 
-#[test]
-fn a_replacement_keeps_the_other_ports_and_its_network_survives_passt() {
-    in_lab(|| {
-        let host = Host::with_booted();
-        enter_network(&host);
-        host.clone_of("booted --name vm --net out -p 80:80 -p 81:80");
-        let error = host.fails("snapshot restore booted --replace vm -p 203.0.113.2:82:80");
-        assert_has(&error, "give one of this host's addresses");
-        let ports = host.clone_of("booted --replace vm -p 0.0.0.0:80:80")["ports"].clone();
-        assert_eq!(ports.as_array().unwrap().len(), 2, "{ports}");
-        for (address, port) in [("203.0.113.1", 80), ("127.0.0.1", 80), ("127.0.0.1", 81)] {
-            let port = serde_json::json!({"address": address, "host": port});
-            assert!(exchange(&port, b"GET / HTTP/1.0\r\n\r\n").unwrap().ends_with(b"hello\n"));
-        }
-
-        let reaches = |address: &str| {
-            host.sh("vm", &format!("nc -w 5 {address} 1 </dev/null 2>&1 || true")) == "hello"
-        };
-        // As when Nomad or Kubernetes restarts the service.
-        let passt = wait_for_passt(&host);
-        signal(host.service_pid(), SIGKILL);
-        signal(passt, SIGKILL);
-        wait_until("the guest has its network back", || reaches("203.0.113.2"));
-
-        serve("0.0.0.0:1", |mut socket| socket.write_all(b"hello"));
-        ip("addr add 203.0.113.7/24 dev near");
-        wait_until("the host's new address is refused", || {
-            host.sh("vm", "nc 203.0.113.7 1 </dev/null 2>&1 || true").contains("No route to host")
-        });
-    });
-}
-
 mod long {
     use super::*;
 
@@ -349,6 +194,167 @@ mod long {
                 Host::patience()
             ));
             assert_eq!(who(public, 90), "192.0.0.8");
+        });
+    }
+
+    #[test]
+    fn each_clone_answers_on_its_own_ports_from_the_first_connection() {
+        with_linux(|| {
+            let host = Host::with_booted();
+            let parent = host.clone_of("booted --name vm -p 0:80");
+            host.background("vm", "nc -ll -p 7 -e cat");
+            wait_until("it listens", || host.sh("vm", "netstat -ltn").contains(":7 "));
+            let mut open = TcpStream::connect((
+                "127.0.0.1",
+                u16::try_from(parent["ports"][0].number("host")).unwrap(),
+            ))
+            .unwrap();
+            open.write_all(b"GET / HT").unwrap();
+            host.ok("snapshot create vm s");
+            open.write_all(b"TP/1.0\r\n\r\n").unwrap();
+            assert!(io::read_to_string(open).unwrap().ends_with("\r\n\r\nhello\n"));
+
+            assert_has(
+                &host.fails("snapshot restore s --count 2 -p 8080:80"),
+                "cannot share a port",
+            );
+            assert_eq!(host.clone_of("s")["ports"], serde_json::json!([]));
+            let clones = host.clone_of("s --count 2 -p 0:80 -p 127.0.0.2:0:7 -p 0:9");
+            signal(host.service_pid(), SIGKILL);
+            for clone in clones.as_array().unwrap() {
+                let [web, echo, closed] = &clone["ports"].as_array().unwrap()[..] else {
+                    panic!("{clone}")
+                };
+                assert_eq!([web.text("address"), echo.text("address")], ["127.0.0.1", "127.0.0.2"]);
+                assert!(exchange(web, b"GET / HTTP/1.0\r\n\r\n").unwrap().ends_with(b"hello\n"));
+                let bytes = noise(clone.text("name"), 2 << 20);
+                assert!(exchange(echo, &bytes).unwrap() == bytes);
+                assert_eq!(exchange(closed, b"").unwrap_or_default(), b"");
+                assert_eq!(host.inspect(clone.text("name"))["ports"], clone["ports"]);
+                host.ok(&format!("stop {}", clone.text("name")));
+                assert!(exchange(web, b"").is_err());
+            }
+        });
+    }
+
+    #[test]
+    fn what_a_command_sends_just_before_it_ends_arrives_whole() {
+        with_linux(|| {
+            let (host, server) = (Host::with_booted(), TcpListener::bind("127.0.0.1:0").unwrap());
+            let outbound = format!(
+                "nc 192.0.0.1 {} -e head -c 3000000 /blob",
+                server.local_addr().unwrap().port()
+            );
+            let script = format!("{outbound} & nc -l -p 7 -e head -c 3000000 /blob; wait");
+            let allow = server.local_addr().unwrap();
+            let vm = host.run_image(&format!("busybox --name vm -p 0:7 --allow {allow} --ready-cmd 'netstat -ltn | grep :7' -- sh -c '{script}'"));
+            let client = TcpStream::connect((
+                "127.0.0.1",
+                u16::try_from(vm["ports"][0].number("host")).unwrap(),
+            ));
+            let read_slowly = |mut socket: TcpStream| {
+                let mut bytes = Vec::new();
+                while (&mut socket).take(30_000).read_to_end(&mut bytes).unwrap() > 0 {
+                    thread::sleep(std::time::Duration::from_millis(100));
+                }
+                assert!(bytes == noise("blob", 3_000_000), "{} bytes", bytes.len());
+            };
+            thread::scope(|scope| {
+                scope.spawn(|| read_slowly(server.accept().unwrap().0));
+                read_slowly(client.unwrap());
+            });
+            assert_eq!(host.ok("wait vm"), "0\n");
+        });
+    }
+
+    #[test]
+    fn three_clones_move_20_mib_at_once() {
+        in_lab(|| {
+            let host = Host::with_booted();
+            let reports = enter_network(&host);
+            let clones = host.names(&format!(
+                "snapshot restore booted --count 3 --net out {}",
+                Host::patience()
+            ));
+            let script = "nc 203.0.113.2 2 -e dd of=/down bs=64k; nc 203.0.113.2 3 -e cat /blob /down /blob /down";
+            let (blob, download) = (noise("blob", 8 << 20), noise("download", DOWNLOAD));
+            let expected = blake3::hash(&[&blob[..], &download].concat().repeat(2));
+            let moving: Vec<_> = clones
+                .iter()
+                .map(|vm| host.command(&format!("exec {vm} sh -ec")).arg(script).spawn().unwrap())
+                .collect();
+            for clone in moving {
+                let output = clone.wait_with_output().unwrap();
+                assert!(output.status.success(), "{output:?}");
+                assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), expected);
+            }
+        });
+    }
+
+    #[test]
+    fn clones_on_an_operators_taps_have_their_own_addresses() {
+        in_lab(|| {
+            let host = Host::with_booted();
+            enter_network(&host);
+            let mut macs = Vec::new();
+            for n in 1..=2 {
+                ip(&format!(
+                    "tuntap add tap{n} mode tap; addr add 10.8.{n}.1/24 dev tap{n}; link set tap{n} up mtu 4000"
+                ));
+                let parent = if n == 1 { "booted" } else { "s" };
+                host.clone_of(&format!("{parent} --name vm-{n} --tap tap{n} --ip 10.8.{n}.2/24 --gateway 10.8.{n}.1 --dns 10.9.0.2"));
+                let web = serde_json::json!({"address": format!("10.8.{n}.2"), "host": 80});
+                host.sh(
+                    &format!("vm-{n}"),
+                    "ln -sf /blob /www/blob; ip route | grep default; grep 10.9.0.2 /etc/resolv.conf",
+                );
+                assert!(
+                    exchange(&web, b"GET /blob HTTP/1.0\r\n\r\n")
+                        .unwrap()
+                        .ends_with(&noise("blob", 8 << 20))
+                );
+                macs.push(host.sh(
+                    &format!("vm-{n}"),
+                    "grep 4000 /sys/class/net/eth0/mtu; cat /sys/class/net/eth0/address",
+                ));
+                host.ok(&format!("snapshot create vm-{n} s --force"));
+            }
+            assert_ne!(macs[0], macs[1]);
+            assert_has(&host.fails("snapshot restore s --tap tap1"), "another VM has it");
+            assert_has(&host.fails("snapshot restore s --tap near"), "it is not a tap");
+        });
+    }
+
+    #[test]
+    fn a_replacement_keeps_the_other_ports_and_its_network_survives_passt() {
+        in_lab(|| {
+            let host = Host::with_booted();
+            enter_network(&host);
+            host.clone_of("booted --name vm --net out -p 80:80 -p 81:80");
+            let error = host.fails("snapshot restore booted --replace vm -p 203.0.113.2:82:80");
+            assert_has(&error, "give one of this host's addresses");
+            let ports = host.clone_of("booted --replace vm -p 0.0.0.0:80:80")["ports"].clone();
+            assert_eq!(ports.as_array().unwrap().len(), 2, "{ports}");
+            for (address, port) in [("203.0.113.1", 80), ("127.0.0.1", 80), ("127.0.0.1", 81)] {
+                let port = serde_json::json!({"address": address, "host": port});
+                assert!(exchange(&port, b"GET / HTTP/1.0\r\n\r\n").unwrap().ends_with(b"hello\n"));
+            }
+
+            let reaches = |address: &str| {
+                host.sh("vm", &format!("nc -w 5 {address} 1 </dev/null 2>&1 || true")) == "hello"
+            };
+            // As when Nomad or Kubernetes restarts the service.
+            let passt = wait_for_passt(&host);
+            signal(host.service_pid(), SIGKILL);
+            signal(passt, SIGKILL);
+            wait_until("the guest has its network back", || reaches("203.0.113.2"));
+
+            serve("0.0.0.0:1", |mut socket| socket.write_all(b"hello"));
+            ip("addr add 203.0.113.7/24 dev near");
+            wait_until("the host's new address is refused", || {
+                host.sh("vm", "nc 203.0.113.7 1 </dev/null 2>&1 || true")
+                    .contains("No route to host")
+            });
         });
     }
 }

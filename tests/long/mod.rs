@@ -1,8 +1,11 @@
-//! The tests of `.ci/long`, which makes the files that they need.
+//! Tests that only `.ci/long` runs. It makes the files that they need.
 
 mod bench;
 mod cycles;
+mod disks;
+mod fairness;
 mod go_sdk;
+mod identity;
 mod installs;
 mod kernel;
 mod kubernetes;
@@ -11,6 +14,7 @@ mod nomad;
 mod packages;
 mod python;
 mod released;
+mod running;
 mod schemathesis;
 mod systemd;
 mod upgrade;

@@ -89,34 +89,41 @@ fn a_host_that_only_looks_full_can_turn_the_guard_off() {
     wait_until("a start succeeds", || host.output("snapshot restore s").status.success());
 }
 
-#[test]
-fn in_a_delegated_cgroup_vmms_get_limits_and_the_budgets_follow_an_ancestors() {
-    in_lab(|| {
-        let host = Host::new();
-        host.snapshot("s", STANDARD);
-        host.ok("shutdown");
-        let slice = Path::new("/sys/fs/cgroup/slice");
-        let unit = slice.join("unit");
-        fs::create_dir_all(&unit).unwrap();
-        for folder in [Path::new("/sys/fs/cgroup"), slice] {
-            fs::write(folder.join("cgroup.subtree_control"), "+cpu +memory +pids").unwrap();
-        }
-        fs::write(slice.join("memory.max"), "256M").unwrap();
-        host.configure(&format!("cgroup = '{}/vms'", unit.display()));
-        // The service that this starts is in the unit's cgroup, and so are its children.
-        let mut start = Command::new("sh");
-        start.args(["-c", r#"echo $$ >"$1/cgroup.procs" && exec "$0" ps"#]);
-        run(start.arg(&host.program).arg(&unit).env_clear().envs(host.environment.clone()));
+mod long {
+    use super::*;
 
-        assert!(host.json("store caches").number("memory_budget_bytes") <= 128 << 20);
-        assert_has(&host.fails("snapshot restore s --count 6"), "and may have 2.5 GiB");
-        let writers = host.names("snapshot restore s --name writer --count 4");
-        let pid = host.inspect(&writers[0]).number("pid");
-        assert_eq!(fs::read_to_string(unit.join(format!("vms/{pid}/pids.max"))).unwrap(), "512\n");
+    #[test]
+    fn in_a_delegated_cgroup_vmms_get_limits_and_the_budgets_follow_an_ancestors() {
+        in_lab(|| {
+            let host = Host::new();
+            host.snapshot("s", STANDARD);
+            host.ok("shutdown");
+            let slice = Path::new("/sys/fs/cgroup/slice");
+            let unit = slice.join("unit");
+            fs::create_dir_all(&unit).unwrap();
+            for folder in [Path::new("/sys/fs/cgroup"), slice] {
+                fs::write(folder.join("cgroup.subtree_control"), "+cpu +memory +pids").unwrap();
+            }
+            fs::write(slice.join("memory.max"), "256M").unwrap();
+            host.configure(&format!("cgroup = '{}/vms'", unit.display()));
+            // The service that this starts is in the unit's cgroup, and so are its children.
+            let mut start = Command::new("sh");
+            start.args(["-c", r#"echo $$ >"$1/cgroup.procs" && exec "$0" ps"#]);
+            run(start.arg(&host.program).arg(&unit).env_clear().envs(host.environment.clone()));
 
-        assert!(!write_until_stalled(&host, &writers).is_empty());
-        assert_has(&fs::read_to_string(slice.join("memory.events")).unwrap(), "oom_kill 0\n");
-        host.ok(&format!("stop {}", writers[1..].join(" ")));
-        assert_goes_on(&host, &writers[0]);
-    });
+            assert!(host.json("store caches").number("memory_budget_bytes") <= 128 << 20);
+            assert_has(&host.fails("snapshot restore s --count 6"), "and may have 2.5 GiB");
+            let writers = host.names("snapshot restore s --name writer --count 4");
+            let pid = host.inspect(&writers[0]).number("pid");
+            assert_eq!(
+                fs::read_to_string(unit.join(format!("vms/{pid}/pids.max"))).unwrap(),
+                "512\n"
+            );
+
+            assert!(!write_until_stalled(&host, &writers).is_empty());
+            assert_has(&fs::read_to_string(slice.join("memory.events")).unwrap(), "oom_kill 0\n");
+            host.ok(&format!("stop {}", writers[1..].join(" ")));
+            assert_goes_on(&host, &writers[0]);
+        });
+    }
 }

@@ -14,6 +14,8 @@ use super::fixtures::{build, probe};
 use super::lab::is_inside;
 use super::{Host, MVM, PATIENCE, linux, noise, run};
 
+pub const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+
 /// It serves `/www` on port 80, and each hook runs the script of its name in `/tmp`, if any.
 const CONFIG: &[&str] = &[
     "--config.entrypoint=env",

@@ -27,7 +27,7 @@ pub use self::fixtures::{build, interrupts, linux, peer, probe, pvh_guest, web, 
 pub use self::forge::forge;
 pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
 pub use self::http::{HttpProxy, Verdict, serve};
-pub use self::images::{busybox_image, export_map};
+pub use self::images::{BOOT_ID, busybox_image, export_map};
 pub(crate) use self::lab::{in_lab, lab_or, needs_kvm, scaled, with_linux};
 pub use self::minio::Bucket;
 pub use self::proxy::Proxy;

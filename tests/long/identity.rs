@@ -8,8 +8,6 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use crate::support::*;
 
-pub(super) const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
-
 /// The guest's wall clock is ahead of the host's by between these, in milliseconds.
 fn clock_error(host: &Host, vm: &str) -> (f64, f64) {
     let mut clock =
