@@ -4,3 +4,4 @@ mod copies;
 mod exec;
 mod freezing;
 mod network;
+mod running;

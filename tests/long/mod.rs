@@ -14,7 +14,6 @@ mod nomad;
 mod packages;
 mod python;
 mod released;
-mod running;
 mod schemathesis;
 mod systemd;
 mod upgrade;

@@ -11,62 +11,6 @@ fn line(arguments: &str) -> String {
     format!("run --memory 256 {} {arguments}", Host::patience())
 }
 
-#[test]
-fn a_foreground_run_is_the_images_command() {
-    with_linux(|| {
-        let host = Host::for_images();
-        let script =
-            "head -n 1; echo $FROM_ENTRYPOINT $FROM_IMAGE $A $(id -u) $PWD; echo err >&2; exit 5";
-        let mut command = host.command(&line(&format!(
-            "'{}' -e A=1 -u app -w new -- sh -c '{script}'",
-            busybox_image()
-        )));
-        let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
-        // It stays open, which must not keep the VM from ending.
-        let mut input = child.stdin.take().unwrap();
-        writeln!(input, "typed").unwrap();
-        let output = child.wait_with_output().unwrap();
-        assert_eq!(String::from_utf8_lossy(&output.stdout), "typed\nyes a b 1 1000 /www/new\n");
-        assert_eq!((output.status.code(), &output.stderr[..]), (Some(5), &b"err\n"[..]));
-        assert_eq!(host.names("ps"), [""; 0]);
-    });
-}
-
-#[test]
-fn a_detached_command_logs_to_the_console_and_its_status_is_kept() {
-    with_linux(|| {
-        let host = Host::with_booted();
-        let script = "echo one; sleep 1; touch /up; until test -e /quit; do sleep 0.2; done; echo two >&2; exit 9";
-        host.run_image(&format!("busybox --name vm --ready-cmd 'test -e /up' -- sh -c '{script}'"));
-        let waiting = host.spawn("wait vm");
-        host.sh("vm", "test -e /up");
-        let error = host.fails("exec vm -- sh -c 'touch /quit; sleep 1000'");
-        assert_has(&error, "the VM vm has ended: its command exited with status 9");
-        assert_eq!(waiting.wait_with_output().unwrap().stdout, b"9\n");
-        let vm = host.json("wait vm");
-        assert_eq!((vm.text("state"), vm.number("exit_code")), ("exited", 9));
-        assert!(host.ok("logs vm").ends_with("one\ntwo\n"));
-        assert_has(&host.fails("exec vm true"), "its command exited with status 9");
-    });
-}
-
-#[test]
-fn a_guest_that_cannot_start_is_explained_and_removed() {
-    with_linux(|| {
-        let host = Host::with_booted();
-        assert_has(
-            &host.fails(&line("-d busybox --entrypoint absent")),
-            "cannot run \"absent\": No such file",
-        );
-        let error =
-            host.exits(1, &line("-d busybox --ready-port 81 -- sh -c 'echo last words; exit 3'"));
-        assert_has(&error, "did not get ready: its command exited with status 3");
-        assert_has(&error, "\n  | last words");
-        assert_eq!(host.names("ps"), [""; 0]);
-        assert_eq!(files(&host.path("home/run/vms")).len(), 0);
-    });
-}
-
 /// The witness stands in for a kernel that never starts the agent.
 #[test]
 fn mistakes_are_refused_before_a_guest_boots() {
@@ -179,38 +123,99 @@ const DESCRIBE: &str = r#"
     find . -type f | sort | xargs sha256sum
     find . -type f | sort | xargs stat -c '%i %n' | awk '{ if (!($1 in first)) first[$1] = $2; print $2, first[$1] }'"#;
 
-#[test]
-fn the_tree_in_the_guest_is_what_umoci_unpacks_and_a_commit_keeps_changes_to_it() {
-    in_lab(|| {
-        let host = Host::with_booted();
-        host.clone_of("booted --name vm");
-        run(Command::new("umoci")
-            .args(["unpack", "--image", &format!("{}:v1", busybox_image())])
-            .arg(host.path("bundle")));
-        for folder in ["tree", "bin", "www"] {
-            let script = format!("cd /{folder}; {DESCRIBE}");
-            let expected = run(Command::new("chroot")
-                .arg(host.path("bundle/rootfs"))
-                .args(["/bin/sh", "-ec", &script]));
-            assert_eq!(host.sh("vm", &script), expected.trim_end());
-        }
-        assert_eq!(
-            host.sh("vm", "cd /tree; find . -type f | sort | xargs"),
-            "./first ./opaque/new ./second ./third"
-        );
+mod long {
+    use super::*;
 
-        host.sh("vm", "cd /tree; echo more >> second; mv opaque moved; rm first; ln third fourth; echo x > $(printf %0200d 0); chown 70000 pipe");
-        let script = format!("cd /tree; {DESCRIBE}");
-        let changed = host.sh("vm", &script);
-        assert_has(&changed, "./third 11 3");
-        assert!(host.json("image commit vm changed").number("stored_bytes") < 1 << 20);
-        host.ok("stop vm");
-        // A commit holds none of the mount points, and keeps the image's settings.
-        host.run_image("changed --name vm --ready-port 80 --disk changed:/mnt:ro");
-        assert_eq!(host.sh("vm", &script), changed);
-        assert_eq!(
-            host.sh("vm", "cd /mnt; echo * etc/*"),
-            "bin blob etc tmp tree www etc/mvm etc/passwd"
-        );
-    });
+    #[test]
+    fn a_foreground_run_is_the_images_command() {
+        with_linux(|| {
+            let host = Host::for_images();
+            let script = "head -n 1; echo $FROM_ENTRYPOINT $FROM_IMAGE $A $(id -u) $PWD; echo err >&2; exit 5";
+            let mut command = host.command(&line(&format!(
+                "'{}' -e A=1 -u app -w new -- sh -c '{script}'",
+                busybox_image()
+            )));
+            let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+            // It stays open, which must not keep the VM from ending.
+            let mut input = child.stdin.take().unwrap();
+            writeln!(input, "typed").unwrap();
+            let output = child.wait_with_output().unwrap();
+            assert_eq!(String::from_utf8_lossy(&output.stdout), "typed\nyes a b 1 1000 /www/new\n");
+            assert_eq!((output.status.code(), &output.stderr[..]), (Some(5), &b"err\n"[..]));
+            assert_eq!(host.names("ps"), [""; 0]);
+        });
+    }
+
+    #[test]
+    fn a_detached_command_logs_to_the_console_and_its_status_is_kept() {
+        with_linux(|| {
+            let host = Host::with_booted();
+            let script = "echo one; sleep 1; touch /up; until test -e /quit; do sleep 0.2; done; echo two >&2; exit 9";
+            host.run_image(&format!(
+                "busybox --name vm --ready-cmd 'test -e /up' -- sh -c '{script}'"
+            ));
+            let waiting = host.spawn("wait vm");
+            host.sh("vm", "test -e /up");
+            let error = host.fails("exec vm -- sh -c 'touch /quit; sleep 1000'");
+            assert_has(&error, "the VM vm has ended: its command exited with status 9");
+            assert_eq!(waiting.wait_with_output().unwrap().stdout, b"9\n");
+            let vm = host.json("wait vm");
+            assert_eq!((vm.text("state"), vm.number("exit_code")), ("exited", 9));
+            assert!(host.ok("logs vm").ends_with("one\ntwo\n"));
+            assert_has(&host.fails("exec vm true"), "its command exited with status 9");
+        });
+    }
+
+    #[test]
+    fn a_guest_that_cannot_start_is_explained_and_removed() {
+        with_linux(|| {
+            let host = Host::with_booted();
+            assert_has(
+                &host.fails(&line("-d busybox --entrypoint absent")),
+                "cannot run \"absent\": No such file",
+            );
+            let error = host
+                .exits(1, &line("-d busybox --ready-port 81 -- sh -c 'echo last words; exit 3'"));
+            assert_has(&error, "did not get ready: its command exited with status 3");
+            assert_has(&error, "\n  | last words");
+            assert_eq!(host.names("ps"), [""; 0]);
+            assert_eq!(files(&host.path("home/run/vms")).len(), 0);
+        });
+    }
+
+    #[test]
+    fn the_tree_in_the_guest_is_what_umoci_unpacks_and_a_commit_keeps_changes_to_it() {
+        in_lab(|| {
+            let host = Host::with_booted();
+            host.clone_of("booted --name vm");
+            run(Command::new("umoci")
+                .args(["unpack", "--image", &format!("{}:v1", busybox_image())])
+                .arg(host.path("bundle")));
+            for folder in ["tree", "bin", "www"] {
+                let script = format!("cd /{folder}; {DESCRIBE}");
+                let expected = run(Command::new("chroot")
+                    .arg(host.path("bundle/rootfs"))
+                    .args(["/bin/sh", "-ec", &script]));
+                assert_eq!(host.sh("vm", &script), expected.trim_end());
+            }
+            assert_eq!(
+                host.sh("vm", "cd /tree; find . -type f | sort | xargs"),
+                "./first ./opaque/new ./second ./third"
+            );
+
+            host.sh("vm", "cd /tree; echo more >> second; mv opaque moved; rm first; ln third fourth; echo x > $(printf %0200d 0); chown 70000 pipe");
+            let script = format!("cd /tree; {DESCRIBE}");
+            let changed = host.sh("vm", &script);
+            assert_has(&changed, "./third 11 3");
+            assert!(host.json("image commit vm changed").number("stored_bytes") < 1 << 20);
+            host.ok("stop vm");
+            // A commit holds none of the mount points, and keeps the image's settings.
+            host.run_image("changed --name vm --ready-port 80 --disk changed:/mnt:ro");
+            assert_eq!(host.sh("vm", &script), changed);
+            assert_eq!(
+                host.sh("vm", "cd /mnt; echo * etc/*"),
+                "bin blob etc tmp tree www etc/mvm etc/passwd"
+            );
+        });
+    }
 }
