@@ -89,32 +89,6 @@ fn a_command_has_its_own_streams_settings_and_status() {
     });
 }
 
-#[test]
-fn files_are_copied_both_ways() {
-    with_linux(|| {
-        let (host, content) = (host_with_vm(), noise("file", 2 << 20));
-        fs::create_dir_all(host.path("a b/empty")).unwrap();
-        fs::write(host.path("a b/$(x):é"), &content).unwrap();
-        symlink("/etc/passwd", host.path("a b/link")).unwrap();
-        host.ok("cp 'a b' vm:/tmp");
-        host.ok("cp './a b/$(x):é' vm:renamed");
-        host.sh("vm", "cmp /tmp/a*/*x* /www/renamed; chmod 750 /tmp/a*/*x*");
-        host.ok("cp 'vm:/tmp/a b' back");
-        assert!(fs::read(host.path("back/$(x):é")).unwrap() == content);
-        assert_eq!(host.path("back/$(x):é").metadata().unwrap().mode() & 0o777, 0o750);
-        assert!(host.path("back/empty").is_dir() && host.path("back/link").is_symlink());
-
-        assert_has(&host.fails("cp vm:/absent out"), "cannot read /absent: No such file");
-        assert_has(&host.fails("cp absent vm:/"), "cannot read absent: No such file");
-        assert_has(
-            &host.fails("cp back vm:/absent/folder"),
-            "cannot copy to /absent/folder: No such file",
-        );
-        assert_has(&host.exits(2, "cp back out"), "VM:PATH");
-        assert!(!host.path("out").exists());
-    });
-}
-
 mod long {
     use super::*;
 
@@ -223,6 +197,32 @@ mod long {
             assert!(
                 is_alive(service) && is_alive(vmm) && host.names("snapshot list") == ["booted"]
             );
+        });
+    }
+
+    #[test]
+    fn files_are_copied_both_ways() {
+        with_linux(|| {
+            let (host, content) = (host_with_vm(), noise("file", 2 << 20));
+            fs::create_dir_all(host.path("a b/empty")).unwrap();
+            fs::write(host.path("a b/$(x):é"), &content).unwrap();
+            symlink("/etc/passwd", host.path("a b/link")).unwrap();
+            host.ok("cp 'a b' vm:/tmp");
+            host.ok("cp './a b/$(x):é' vm:renamed");
+            host.sh("vm", "cmp /tmp/a*/*x* /www/renamed; chmod 750 /tmp/a*/*x*");
+            host.ok("cp 'vm:/tmp/a b' back");
+            assert!(fs::read(host.path("back/$(x):é")).unwrap() == content);
+            assert_eq!(host.path("back/$(x):é").metadata().unwrap().mode() & 0o777, 0o750);
+            assert!(host.path("back/empty").is_dir() && host.path("back/link").is_symlink());
+
+            assert_has(&host.fails("cp vm:/absent out"), "cannot read /absent: No such file");
+            assert_has(&host.fails("cp absent vm:/"), "cannot read absent: No such file");
+            assert_has(
+                &host.fails("cp back vm:/absent/folder"),
+                "cannot copy to /absent/folder: No such file",
+            );
+            assert_has(&host.exits(2, "cp back out"), "VM:PATH");
+            assert!(!host.path("out").exists());
         });
     }
 }

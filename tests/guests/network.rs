@@ -83,40 +83,6 @@ fn resolve(socket: &UdpSocket) {
     }
 }
 
-#[test]
-fn outbound_traffic_reaches_only_what_is_public_or_allowed() {
-    in_lab(|| {
-        let host = Host::with_booted();
-        enter_network(&host);
-        serve("0.0.0.0:1", |mut socket| socket.write_all(b"hello"));
-        host.clone_of("booted --name sibling -p 203.0.113.1:8080:80");
-        let targets = "203.0.113.2:1 name.test:1 10.9.0.2:1 169.254.9.2:1 192.0.0.1:1 203.0.113.1:1 203.0.113.1:8080";
-        let script = format!(
-            "for to in {targets}; do \
-                 if printf 'GET / HTTP/1.0\\n\\n' | nc ${{to%:*}} ${{to#*:}} 2>&1 | grep -q hello; then echo $to; fi; \
-             done | xargs"
-        );
-        let mut parent = "booted";
-        for (flags, reached) in [
-            (
-                "--allow 10.9.0.0/24 --allow 169.254.9.2:1 --allow 127.0.0.1:1 --allow 203.0.113.1",
-                targets,
-            ),
-            ("--net out --allow 10.9.0.2:2", "203.0.113.2:1 name.test:1"),
-            ("", ""),
-        ] {
-            // Each is a clone of the one before, and inherits none of its access.
-            host.clone_of(&format!("{parent} --name vm {flags}"));
-            assert_eq!(host.sh("vm", &script), reached, "{flags}");
-            host.ok("snapshot create vm s --stop --force");
-            parent = "s";
-        }
-        wait_until("no passt is left", || {
-            !run(Command::new("busybox").arg("ps")).contains("--dns-forward")
-        });
-    });
-}
-
 /// Starts servers that answer `/cgi-bin/who` with the client's address: on loopback alone at port 81,
 /// and on IPv6 alone at port 82. The image's own is on all addresses, at port 80.
 const WHO_SERVERS: &str = "mkdir /www/cgi-bin; \
@@ -354,6 +320,40 @@ mod long {
             wait_until("the host's new address is refused", || {
                 host.sh("vm", "nc 203.0.113.7 1 </dev/null 2>&1 || true")
                     .contains("No route to host")
+            });
+        });
+    }
+
+    #[test]
+    fn outbound_traffic_reaches_only_what_is_public_or_allowed() {
+        in_lab(|| {
+            let host = Host::with_booted();
+            enter_network(&host);
+            serve("0.0.0.0:1", |mut socket| socket.write_all(b"hello"));
+            host.clone_of("booted --name sibling -p 203.0.113.1:8080:80");
+            let targets = "203.0.113.2:1 name.test:1 10.9.0.2:1 169.254.9.2:1 192.0.0.1:1 203.0.113.1:1 203.0.113.1:8080";
+            let script = format!(
+                "for to in {targets}; do \
+                     if printf 'GET / HTTP/1.0\\n\\n' | nc ${{to%:*}} ${{to#*:}} 2>&1 | grep -q hello; then echo $to; fi; \
+                 done | xargs"
+            );
+            let mut parent = "booted";
+            for (flags, reached) in [
+                (
+                    "--allow 10.9.0.0/24 --allow 169.254.9.2:1 --allow 127.0.0.1:1 --allow 203.0.113.1",
+                    targets,
+                ),
+                ("--net out --allow 10.9.0.2:2", "203.0.113.2:1 name.test:1"),
+                ("", ""),
+            ] {
+                // Each is a clone of the one before, and inherits none of its access.
+                host.clone_of(&format!("{parent} --name vm {flags}"));
+                assert_eq!(host.sh("vm", &script), reached, "{flags}");
+                host.ok("snapshot create vm s --stop --force");
+                parent = "s";
+            }
+            wait_until("no passt is left", || {
+                !run(Command::new("busybox").arg("ps")).contains("--dns-forward")
             });
         });
     }

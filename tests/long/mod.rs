@@ -1,9 +1,11 @@
 //! Tests that only `.ci/long` runs. It makes the files that they need.
 
 mod bench;
+mod copies;
 mod cycles;
 mod disks;
 mod fairness;
+mod freezing;
 mod go_sdk;
 mod identity;
 mod installs;
