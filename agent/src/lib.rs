@@ -6,7 +6,6 @@
 pub mod archive;
 mod guest;
 pub mod protocol;
-pub mod stream;
 
 use std::fmt::Display;
 use std::io;

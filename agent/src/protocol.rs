@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::Ipv4Net;
+use mvm_wire::stream::WindowSize;
 use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
@@ -24,7 +25,7 @@ pub const FORWARD_REMOTE: &str = "forward-remote";
 /// Where the initramfs has the kernel's modules, named so that they sort in loading order.
 pub const MODULES: &str = "modules";
 
-/// Each is answered with `()`, unless it says otherwise. Those that [frames](crate::stream) follow
+/// Each is answered with `()`, unless it says otherwise. Those that [frames](mvm_wire::stream) follow
 /// get no answer, so the host can join a client's own socket to the guest and step aside.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -42,7 +43,8 @@ pub enum Request {
     Probe(Probe),
     /// Prepares for a snapshot, and freezes the guest's processes. That is undone at the next message,
     /// which is `()` and is answered, or when the connection ends. In a clone, `Identify` undoes it.
-    Seal,
+    #[serde(rename = "Seal")]
+    Quiesce,
     /// Not answered: from here on the connection leads to this TCP port.
     Connect { port: u16 },
     /// Sends an [archive](crate::archive) of a path as frames.
@@ -52,13 +54,14 @@ pub enum Request {
     /// Answered with [`Boot::image_config`]. Then it sends a tar of the root as frames, while the
     /// guest's processes are frozen.
     Export,
-    /// Answered with the guest's next [`Wish`]. The host sends what came of it, as an [`Outcome`].
-    Wishes,
+    /// Answered with the guest's next [`GuestAction`]. The host sends what came of it, as an [`Outcome`].
+    #[serde(rename = "Wishes")]
+    NextAction,
 }
 
 /// What a guest can ask for itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Wish {
+pub enum GuestAction {
     Snapshot,
     Fork,
 }
@@ -100,13 +103,6 @@ pub struct Exec {
     pub timeout: Option<Duration>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct WindowSize {
-    pub rows: u16,
-    pub columns: u16,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Probe {
     Port(u16),
@@ -122,7 +118,7 @@ pub struct Identity {
     pub network: Option<Network>,
     pub hook_timeout: Duration,
     /// The wishes that the host will listen to.
-    pub allowed: Vec<Wish>,
+    pub allowed: Vec<GuestAction>,
     /// The host's [`REVISION`].
     #[serde(default)]
     pub revision: u32,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use mvm_vmm::{Activity, CpuModel, Shell, Source};
+use mvm_vmm::{Activity, CpuModel, MachineShape, Source};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::log::Log;
@@ -122,11 +122,12 @@ impl Instance {
         source: Source,
         paused: bool,
     ) -> Result<()> {
-        let shell = Shell { config: resources.machine_config.config()?, cpu, is_confined: true };
+        let shape =
+            MachineShape { config: resources.machine_config.config()?, cpu, is_confined: true };
         let machine = Machine::start(
             &self.program,
             self.has_seccomp,
-            &shell,
+            &shape,
             (&resources, source),
             paused,
             self.events.clone(),

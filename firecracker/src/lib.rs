@@ -122,9 +122,9 @@ pub async fn serve(options: Options, vmm: PathBuf, mut on_start: impl FnMut()) -
             }
         }
     };
-    let level = if exit.status.is_some() { Level::Info } else { Level::Error };
+    let level = if exit.outcome.is_ok() { Level::Info } else { Level::Error };
     instance.lock().log.write(level, format_args!("the VM has ended: {}", exit.reason));
-    if exit.status.is_none() {
+    if exit.outcome.is_err() {
         bail!("the VM failed: {}", exit.reason);
     }
     Ok(())

@@ -9,7 +9,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use mvm_vmm::{DriveFile, LazyMemory, Links, Order, Readiness, Setup, Shell, Source, VmFiles, Vmm};
+use mvm_vmm::{
+    DriveFile, LazyMemory, Links, LoadRequest, MachineShape, Readiness, Setup, Source, VmFiles, Vmm,
+};
 use mvm_wire::{ExitRecord, Fd, Process};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tokio::sync::mpsc::UnboundedSender;
@@ -34,7 +36,7 @@ impl Machine {
     pub(crate) fn start(
         program: &Path,
         has_seccomp: bool,
-        shell: &Shell,
+        shape: &MachineShape,
         (resources, source): (&Resources, Source),
         paused: bool,
         events: UnboundedSender<Event>,
@@ -58,14 +60,14 @@ impl Machine {
         let machine =
             Self { vmm, drives: drives.clone(), process, setup, _socket: socket, switchboard };
         let Self { vmm, process, setup, switchboard, .. } = &machine;
-        setup.prepare(shell, &files)?;
+        setup.prepare(shape, &files)?;
         drop(files);
         setup.answer::<Readiness>()?;
-        setup.order(&Order { source, disks: Vec::new(), drives, links })?;
+        setup.load(&LoadRequest { source, disks: Vec::new(), drives, links })?;
         // The guest runs only once all that could fail is done.
         setup.start_tied(true)?;
         setup.answer::<Option<LazyMemory>>().and_then(|_| setup.answer::<()>())?;
-        let bell = vmm.console_bell()?;
+        let bell = vmm.console_notifier()?;
         switchboard.iter().try_for_each(|it| it.serve(vmm))?;
         if !paused {
             vmm.resume()?;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use mvm_snapshotter::HostCpu;
 use mvm_snapshotter::firecracker::is_same_place;
 use mvm_store::{IfTaken, StagedFile};
-use mvm_vmm::{Backing, CaptureOrder, Captured, CpuModel, MachineState, PAGE_SIZE, Source};
+use mvm_vmm::{Backing, CaptureRequest, Captured, CpuModel, MachineState, PAGE_SIZE, Source};
 use mvm_wire::frame;
 use serde::{Deserialize, Serialize};
 
@@ -100,8 +100,11 @@ pub fn create(machine: &Machine, resources: &Resources, request: &Create) -> Res
     let state = StagedFile::new(snapshot_path, IfTaken::Replace)?;
     let (memory, staged) = open_memory(mem_file_path, bytes, is_diff)?;
 
-    let order =
-        CaptureOrder { since: is_diff.then(|| LABEL.to_owned()), hold: true, overlays: Vec::new() };
+    let order = CaptureRequest {
+        since: is_diff.then(|| LABEL.to_owned()),
+        hold: true,
+        overlays: Vec::new(),
+    };
     let (mut captured, capture) = machine.vmm.capture(order)?;
     // The saved guest takes its writes for done, so they must outlast a power cut if the snapshot does.
     machine.sync_drives().context("cannot sync a drive")?;

@@ -5,12 +5,12 @@
 
 use std::io;
 
-use mvm_agent::protocol::{Request, Step, VERSION, Wish};
-use mvm_agent::stream::{Frame, Reader};
+use mvm_agent::protocol::{GuestAction, Request, Step, VERSION};
 use mvm_store::fuzz::{manifest, map, pack};
 use mvm_vmm::MachineState;
 use mvm_vmm::fuzz::{balloon, block, net, rng, vsock};
 use mvm_wire::frame;
+use mvm_wire::stream::{Frame, Reader};
 use serde::de::DeserializeOwned;
 
 /// Says whether the input was taken.
@@ -40,7 +40,7 @@ fn agent(input: &[u8]) -> bool {
         reads::<Result<(), String>>,
         reads::<Result<String, String>>,
         reads::<Result<Step, String>>,
-        reads::<Result<Wish, String>>,
+        reads::<Result<GuestAction, String>>,
     ];
     let is_message = readers.map(|reads| reads(input) | reads(&message)).contains(&true);
     let mut rest = input;

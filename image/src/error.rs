@@ -2,6 +2,8 @@ use std::fmt::Display;
 use std::io;
 use std::path::PathBuf;
 
+use mvm_api::ErrorCode;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Each message is one line that includes its cause. An `object` is a path, a reference, or a part
@@ -36,20 +38,9 @@ pub enum Error {
     Store(#[from] mvm_store::Error),
 }
 
-/// Where the remedy for an error lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Blame {
-    /// What the caller named is missing, unreadable, damaged or of no use.
-    Input,
-    /// The registry cannot be reached, fails or refuses.
-    Registry,
-    Host,
-    /// The store's own error says more.
-    Store,
-}
-
 impl Error {
-    pub fn blame(&self) -> Blame {
+    /// The code under which the API reports this error.
+    pub fn code(&self) -> ErrorCode {
         match self {
             Self::Reference { .. }
             | Self::Unreadable { .. }
@@ -57,10 +48,10 @@ impl Error {
             | Self::Digest { .. }
             | Self::Platform { .. }
             | Self::Credentials { .. }
-            | Self::NotFound { .. } => Blame::Input,
-            Self::Denied { .. } | Self::Registry { .. } => Blame::Registry,
-            Self::Scratch { .. } | Self::Task(_) => Blame::Host,
-            Self::Store(_) => Blame::Store,
+            | Self::NotFound { .. } => ErrorCode::BadImage,
+            Self::Denied { .. } | Self::Registry { .. } => ErrorCode::RegistryFailed,
+            Self::Scratch { .. } | Self::Task(_) => ErrorCode::HostFailed,
+            Self::Store(error) => error.code(),
         }
     }
 

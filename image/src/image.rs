@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use mvm_api::ImageConfig;
 use mvm_store::{ContentHash, Manifest, MapRoot, NONCE_MAP, Name, Snapshot, SnapshotId};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use crate::error::one_line;
 use crate::{Error, Result};
@@ -17,19 +16,6 @@ const VERSION: &str = "version";
 /// The most that the store lets a label hold.
 const MAX_LABEL: usize = 1024;
 
-/// How to run an image. Its JSON is part of the image's id.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-#[schemars(rename = "ImageConfig")]
-pub struct Config {
-    pub entrypoint: Vec<String>,
-    pub cmd: Vec<String>,
-    /// Each is `K=V`.
-    pub env: Vec<String>,
-    pub working_dir: Option<String>,
-    pub user: Option<String>,
-}
-
 #[derive(Clone, Debug)]
 pub struct Image {
     pub name: Name,
@@ -39,7 +25,7 @@ pub struct Image {
     pub source: String,
     pub disk: MapRoot,
     /// A raw disk has none.
-    pub config: Option<Config>,
+    pub config: Option<ImageConfig>,
 }
 
 impl TryFrom<Snapshot> for Image {
@@ -102,7 +88,7 @@ impl Versions {
 pub(crate) fn manifest(
     disk: MapRoot,
     nonce: Option<MapRoot>,
-    config: Option<&Config>,
+    config: Option<&ImageConfig>,
     source: &str,
     versions: &Versions,
 ) -> Result<Manifest> {

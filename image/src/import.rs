@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use futures::stream;
+use mvm_api::ImageConfig;
 use mvm_store::{Draft, IfTaken, MapReader, MapRoot, NONCE_MAP, Name, Progress, Snapshot, Store};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -13,7 +14,7 @@ use crate::disk::{Disk, Pages};
 use crate::image::{self, Versions};
 use crate::source::{Loaded, Opened};
 use crate::work::{Stop, Work};
-use crate::{Config, Error, Image, Result, Source};
+use crate::{Error, Image, Result, Source};
 
 /// How many runs of up to 512 KiB may wait for the store.
 const QUEUED_RUNS: usize = 8;
@@ -103,7 +104,7 @@ impl<'a> TarImport<'a> {
     pub async fn finish(
         self,
         tar: impl Read + Send + 'static,
-        config: Config,
+        config: ImageConfig,
         source: String,
     ) -> Result<Imported> {
         let Self { draft, relatives, target } = self;

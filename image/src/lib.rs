@@ -21,8 +21,8 @@ mod work;
 #[cfg(test)]
 mod tests;
 
-pub use error::{Blame, Error, Result};
-pub use image::{Config, Image, SOURCE};
+pub use error::{Error, Result};
+pub use image::{Image, SOURCE};
 pub use import::{Imported, TarImport, Target, import};
-pub use oci::{Credentials, Reference};
+pub use oci::Reference;
 pub use source::Source;

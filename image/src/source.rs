@@ -7,6 +7,8 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use mvm_api::Credentials;
+use mvm_api::ImageConfig;
 use mvm_store::{ContentHash, Name};
 
 use crate::archive::{self, Role, Spool};
@@ -17,7 +19,7 @@ use crate::image::Versions;
 use crate::oci::{self, Files};
 use crate::tree::Tree;
 use crate::work::Work;
-use crate::{Config, Credentials, Error, Reference, Result};
+use crate::{Error, Reference, Result};
 
 #[derive(Clone, Debug)]
 pub enum Source {
@@ -42,7 +44,7 @@ type Load = Box<dyn FnOnce(&Work) -> Result<Loaded> + Send>;
 
 pub(crate) struct Loaded {
     pub disk: Disk,
-    pub config: Option<Config>,
+    pub config: Option<ImageConfig>,
     /// Equal for images that are built on the same first layer.
     pub family: Option<ContentHash>,
 }
@@ -132,7 +134,7 @@ impl Opened {
     }
 
     /// A root file system as a tar that can be read only once, and so has no version.
-    pub fn stream(tar: impl Read + Send + 'static, config: Config, described: String) -> Self {
+    pub fn stream(tar: impl Read + Send + 'static, config: ImageConfig, described: String) -> Self {
         Self::new(Versions::default(), move |work| {
             let mut tree = Tree::new();
             archive::unpack(work.meter(tar), Role::Whole, &mut tree, &mut Spool::new(work)?)
@@ -142,14 +144,14 @@ impl Opened {
     }
 
     fn root(versions: Versions, tree: Tree, described: String) -> Self {
-        Self::new(versions, move |_| Loaded::files(tree, Config::default(), None, &described))
+        Self::new(versions, move |_| Loaded::files(tree, ImageConfig::default(), None, &described))
     }
 }
 
 impl Loaded {
     pub fn files(
         tree: Tree,
-        config: Config,
+        config: ImageConfig,
         family: Option<ContentHash>,
         described: &str,
     ) -> Result<Self> {

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use futures::{Stream, stream};
 use mvm_store::{ContentHash, Draft, IfTaken, Labels, Manifest, MapReader, MapRoot, Name};
 use mvm_store::{HostCopy, PageRun, Progress, Published, Scope, SnapshotId, Store};
-use mvm_vmm::{CaptureOrder, Captured, LazyMemory, Overlay, PageRange, PageSet};
+use mvm_vmm::{CaptureRequest, Captured, LazyMemory, Overlay, PageRange, PageSet};
 use mvm_wire::Fd;
 use tokio::task::spawn_blocking;
 
@@ -130,9 +130,9 @@ impl Prepared {
     }
 
     /// What to ask of the VMM.
-    pub fn order(&self, overlays: Vec<Overlay>) -> CaptureOrder {
+    pub fn capture_request(&self, overlays: Vec<Overlay>) -> CaptureRequest {
         let since = self.latest.as_ref().map(|(id, _)| id.to_string());
-        CaptureOrder { since, hold: self.request.is_last, overlays }
+        CaptureRequest { since, hold: self.request.is_last, overlays }
     }
 
     /// Stores what the VMM answered. Have it keep the capture under the new snapshot's id.

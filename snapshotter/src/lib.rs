@@ -21,6 +21,6 @@ pub use error::Error;
 pub use layout::{Layout, memory_bytes};
 pub use record::{Recorded, record};
 pub use restore::{Contents, RestorePlan};
-pub use template::CpuTemplate;
+pub use template::apply_template;
 
 const _: () = assert!(mvm_store::PAGE_SIZE == mvm_vmm::PAGE_SIZE);

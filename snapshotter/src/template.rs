@@ -2,29 +2,12 @@
 //!
 //! A template lists what stays, so a feature that is newer than this file is hidden as well.
 
-use std::str::FromStr;
-
+use mvm_api::CpuTemplate::{self, V2, V3, V4};
 use mvm_vmm::CpuModel;
 use mvm_vmm::Register::{self, Eax, Ebx, Ecx, Edx};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
-use self::CpuTemplate::{V2, V3, V4};
 use crate::Error;
 use crate::compat::{FEATURES, inverted_bits, missing_features};
-
-/// A level of the x86-64 psABI.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-pub enum CpuTemplate {
-    #[serde(rename = "x86-64-v2")]
-    V2,
-    #[serde(rename = "x86-64-v3")]
-    V3,
-    #[serde(rename = "x86-64-v4")]
-    V4,
-}
 
 /// From a level on, these bits of a CPUID register stay.
 type Bits = (CpuTemplate, (u32, u32, Register), &'static [u32]);
@@ -84,72 +67,72 @@ const LAST_EXTENDED_LEAF: u32 = 0x8000_0008;
 const PHYSICAL_BITS: u32 = 40;
 const VIRTUAL_BITS: u32 = 48;
 
-impl CpuTemplate {
-    pub fn apply(self, host: &CpuModel) -> Result<CpuModel, Error> {
-        let missing = missing_features(|place| self.bits(REQUIRED, place), host);
-        if !missing.is_empty() {
-            return Err(Error::Template(missing));
-        }
-        let mut model = host.clone();
-        for &place @ (leaf, subleaf, register) in FEATURES {
-            for entry in model.cpuid.iter_mut().filter(|entry| entry.is(leaf, subleaf)) {
-                let kept = self.bits(REQUIRED, place) | self.bits(KEPT, place);
-                let value = &mut entry.registers[register as usize];
-                *value = *value & kept | inverted_bits(place);
-            }
-        }
-        model.msrs.retain(|msr| !HOST_MSRS.contains(msr));
-        fit_xsave_area(&mut model);
-        self.hide_identity(&mut model);
-        Ok(model)
+/// Returns the CPU model that a guest of `template` is shown on `host`. Fails if the host is below
+/// that level.
+pub fn apply_template(template: CpuTemplate, host: &CpuModel) -> Result<CpuModel, Error> {
+    let missing = missing_features(|place| bits(template, REQUIRED, place), host);
+    if !missing.is_empty() {
+        return Err(Error::Template(missing));
     }
-
-    /// Replaces what tells one kind of CPU from another. Kernels, compilers and libraries choose code
-    /// by the model and the highest leaf, and not by the feature bits alone.
-    fn hide_identity(self, model: &mut CpuModel) {
-        let signature = self.signature(&model.vendor());
-        let is_amd = model.vendor() == AMD;
-        model.cpuid.retain(|entry| match entry.leaf {
-            7 => entry.is(7, 0),
-            leaf => matches!(leaf, 0..=LAST_LEAF | 0x4000_0000..=LAST_EXTENDED_LEAF),
-        });
-        for entry in &mut model.cpuid {
-            let eax = &mut entry.registers[Eax as usize];
-            match entry.leaf {
-                0 => *eax = LAST_LEAF.min(*eax),
-                1 => *eax = signature.unwrap_or(*eax),
-                // The highest subleaf.
-                7 => *eax = 0,
-                0x8000_0000 => *eax = LAST_EXTENDED_LEAF.min(*eax),
-                0x8000_0001 if is_amd => *eax = signature.unwrap_or(*eax),
-                // The brand string.
-                0x8000_0002..=0x8000_0004 => entry.registers = [0; 4],
-                0x8000_0008 => *eax = VIRTUAL_BITS << 8 | PHYSICAL_BITS.min(*eax & 0xff),
-                _ => {}
-            }
+    let mut model = host.clone();
+    for &place @ (leaf, subleaf, register) in FEATURES {
+        for entry in model.cpuid.iter_mut().filter(|entry| entry.is(leaf, subleaf)) {
+            let kept = bits(template, REQUIRED, place) | bits(template, KEPT, place);
+            let value = &mut entry.registers[register as usize];
+            *value = *value & kept | inverted_bits(place);
         }
     }
+    model.msrs.retain(|msr| !HOST_MSRS.contains(msr));
+    fit_xsave_area(&mut model);
+    hide_identity(template, &mut model);
+    Ok(model)
+}
 
-    /// The family, model and stepping of the vendor's first servers of this level, as leaf 1 has them.
-    fn signature(self, vendor: &str) -> Option<u32> {
-        let [v2, v3, v4] = match vendor {
-            // Nehalem-EP, Haswell-EP and Skylake-SP.
-            INTEL => [0x0001_06a5, 0x0003_06f2, 0x0005_0654],
-            // Bulldozer, Zen and Zen 4.
-            AMD => [0x0060_0f12, 0x0080_0f12, 0x00a1_0f11],
-            _ => return None,
-        };
-        Some(match self {
-            V2 => v2,
-            V3 => v3,
-            V4 => v4,
-        })
+/// Replaces what tells one kind of CPU from another. Kernels, compilers and libraries choose code
+/// by the model and the highest leaf, and not by the feature bits alone.
+fn hide_identity(template: CpuTemplate, model: &mut CpuModel) {
+    let signature = signature(template, &model.vendor());
+    let is_amd = model.vendor() == AMD;
+    model.cpuid.retain(|entry| match entry.leaf {
+        7 => entry.is(7, 0),
+        leaf => matches!(leaf, 0..=LAST_LEAF | 0x4000_0000..=LAST_EXTENDED_LEAF),
+    });
+    for entry in &mut model.cpuid {
+        let eax = &mut entry.registers[Eax as usize];
+        match entry.leaf {
+            0 => *eax = LAST_LEAF.min(*eax),
+            1 => *eax = signature.unwrap_or(*eax),
+            // The highest subleaf.
+            7 => *eax = 0,
+            0x8000_0000 => *eax = LAST_EXTENDED_LEAF.min(*eax),
+            0x8000_0001 if is_amd => *eax = signature.unwrap_or(*eax),
+            // The brand string.
+            0x8000_0002..=0x8000_0004 => entry.registers = [0; 4],
+            0x8000_0008 => *eax = VIRTUAL_BITS << 8 | PHYSICAL_BITS.min(*eax & 0xff),
+            _ => {}
+        }
     }
+}
 
-    fn bits(self, table: &[Bits], place: (u32, u32, Register)) -> u32 {
-        let rows = table.iter().filter(|&&(level, own, _)| level <= self && own == place);
-        rows.flat_map(|(_, _, bits)| *bits).fold(0, |mask, bit| mask | 1 << bit)
-    }
+/// The family, model and stepping of the vendor's first servers of this level, as leaf 1 has them.
+fn signature(template: CpuTemplate, vendor: &str) -> Option<u32> {
+    let [v2, v3, v4] = match vendor {
+        // Nehalem-EP, Haswell-EP and Skylake-SP.
+        INTEL => [0x0001_06a5, 0x0003_06f2, 0x0005_0654],
+        // Bulldozer, Zen and Zen 4.
+        AMD => [0x0060_0f12, 0x0080_0f12, 0x00a1_0f11],
+        _ => return None,
+    };
+    Some(match template {
+        V2 => v2,
+        V3 => v3,
+        V4 => v4,
+    })
+}
+
+fn bits(template: CpuTemplate, table: &[Bits], place: (u32, u32, Register)) -> u32 {
+    let rows = table.iter().filter(|&&(level, own, _)| level <= template && own == place);
+    rows.flat_map(|(_, _, bits)| *bits).fold(0, |mask, bit| mask | 1 << bit)
 }
 
 /// Takes out the components of the features that have gone, and the room for them.
@@ -161,19 +144,6 @@ fn fit_xsave_area(model: &mut CpuModel) {
     let size = ends.fold(LEGACY_AREA, u32::max);
     for entry in model.cpuid.iter_mut().filter(|entry| entry.is(0xd, 0)) {
         entry.registers = [kept, size, size, 0];
-    }
-}
-
-impl FromStr for CpuTemplate {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().to_ascii_lowercase().replace('_', "-").trim_start_matches("x86-64-") {
-            "v2" => Ok(V2),
-            "v3" => Ok(V3),
-            "v4" => Ok(V4),
-            _ => Err("it is one of x86-64-v2, x86-64-v3 and x86-64-v4"),
-        }
     }
 }
 
@@ -200,13 +170,13 @@ mod tests {
     fn a_guest_of_a_template_fits_each_host_of_that_level_and_no_older() {
         let config = MachineConfig::new(1 << 30, 1).unwrap();
         let fits = |guest: &CpuModel, host: CpuTemplate| {
-            let model = host.apply(&newest()).unwrap();
+            let model = apply_template(host, &newest()).unwrap();
             let host = HostCpu { model, scales_tsc: false, arch_capabilities: 0 };
             host.differences(guest, config, guest.msrs.iter().copied()).is_empty()
         };
         assert!(!fits(&newest(), V4));
         for (guest, area) in [(V2, 576), (V3, 832), (V4, 2688)] {
-            let model = guest.apply(&newest()).unwrap();
+            let model = apply_template(guest, &newest()).unwrap();
             assert_eq!(
                 [V2, V3, V4].map(|host| fits(&model, host)),
                 [V2, V3, V4].map(|host| guest <= host)
@@ -239,7 +209,7 @@ mod tests {
                 leaf(0x8000_0000, [0x8000_0000 + last_leaf, 0, 0, 0]),
                 leaf(0x8000_0002, [signature; 4]),
             ]);
-            V3.apply(&host).unwrap()
+            apply_template(V3, &host).unwrap()
         };
         for (vendor, signature) in [(INTEL, 0x306f2), (AMD, 0x80_0f12)] {
             let guest = host(vendor, 0x806f8, 0x20, 0x30_3934, 0);
@@ -254,7 +224,8 @@ mod tests {
 
     #[test]
     fn a_host_below_the_level_is_told_what_it_lacks() {
-        let refusal = V4.apply(&V3.apply(&newest()).unwrap()).unwrap_err().to_string();
+        let refusal =
+            apply_template(V4, &apply_template(V3, &newest()).unwrap()).unwrap_err().to_string();
         assert!(refusal.contains("avx512f, avx512bw, avx512vl"), "{refusal}");
     }
 }

@@ -5,7 +5,6 @@ use std::path::{self, Path, PathBuf};
 use std::str::FromStr;
 use std::{env, fmt};
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, KeySource, Result};
@@ -33,9 +32,8 @@ impl From<StoreUrl> for StoreConfig {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-#[schemars(description = "An absolute path, or s3://bucket/prefix")]
 pub enum StoreUrl {
     /// An absolute path.
     Dir(PathBuf),
@@ -112,6 +110,12 @@ impl TryFrom<String> for StoreUrl {
 
     fn try_from(text: String) -> Result<Self> {
         text.parse()
+    }
+}
+
+impl From<&StoreUrl> for mvm_api::StoreUrl {
+    fn from(url: &StoreUrl) -> Self {
+        Self(url.to_string())
     }
 }
 

@@ -1,5 +1,7 @@
 use std::io;
 
+use mvm_api::{ErrorCode, InvalidName};
+
 use crate::{Name, Namespace, key};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -69,7 +71,29 @@ pub enum Error {
     Task(#[from] tokio::task::JoinError),
 }
 
+impl From<InvalidName> for Error {
+    fn from(error: InvalidName) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
 impl Error {
+    /// The code under which the API reports this error.
+    pub fn code(&self) -> ErrorCode {
+        match self {
+            Self::Invalid(_) | Self::Ambiguous { .. } => ErrorCode::Invalid,
+            Self::UnknownSnapshot { .. } => ErrorCode::NotFound,
+            Self::NameTaken { .. } => ErrorCode::NameTaken,
+            Self::NeedsKey { .. } | Self::PlainCopy { .. } => ErrorCode::KeyNeeded,
+            Self::WrongKey { .. } => ErrorCode::WrongKey,
+            Self::NotEncrypted { .. } => ErrorCode::NotEncrypted,
+            Self::Key { .. } => ErrorCode::KeyFailed,
+            Self::NewerFormat { .. } => ErrorCode::Incompatible,
+            _ if self.is_damage() => ErrorCode::StoreDamaged,
+            _ => ErrorCode::StoreFailed,
+        }
+    }
+
     /// Whether the store is provably there, and what it holds is wrong. Waiting does not cure that.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Missing { .. } | Self::Expired { .. } | Self::Damaged { .. })

@@ -51,7 +51,8 @@ pub fn manifest(input: &[u8]) -> bool {
     for root in maps.iter().flat_map(|maps| maps.values()).chain(&root) {
         assert!(root.holes().iter().all(|hole| hole.end.0 <= root.pages()));
     }
-    let key = SetKey::new(SnapshotId(input.first_chunk().copied().unwrap_or_default()), []);
+    let key =
+        SetKey::new(SnapshotId::from(input.first_chunk::<32>().copied().unwrap_or_default()), []);
     let set = WorkingSet::decode(&frame::wrap(working_set::MAGIC, input), key);
     maps.is_some() | set.is_ok() | Record::decode(&frame::wrap(b"mvmleas1", input)).is_ok()
 }

@@ -1,104 +1,36 @@
 //! One type for each kind of identifier, so that none can stand in for another.
 
-use std::borrow::Cow;
-use std::fmt;
-use std::str::FromStr;
+use mvm_api::hex_id;
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-
-/// Defines an id that is hex in text formats and bare bytes in binary ones.
-macro_rules! id {
-    ($(#[$doc:meta])* $visibility:vis $name:ident, $len:literal) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        $visibility struct $name(pub(crate) [u8; $len]);
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(&hex::encode(self.0))
-            }
-        }
-
-        impl fmt::Debug for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(f, "{}({self:.12})", stringify!($name))
-            }
-        }
-
-        impl FromStr for $name {
-            type Err = hex::FromHexError;
-
-            fn from_str(text: &str) -> Result<Self, Self::Err> {
-                hex::FromHex::from_hex(text).map(Self)
-            }
-        }
-
-        impl Serialize for $name {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                if serializer.is_human_readable() {
-                    serializer.collect_str(self)
-                } else {
-                    self.0.serialize(serializer)
-                }
-            }
-        }
-
-        impl JsonSchema for $name {
-            fn schema_name() -> Cow<'static, str> {
-                stringify!($name).into()
-            }
-
-            fn json_schema(_: &mut SchemaGenerator) -> Schema {
-                json_schema!({"type": "string", "pattern": format!("^[0-9a-f]{{{}}}$", 2 * $len)})
-            }
-        }
-
-        impl<'de> Deserialize<'de> for $name {
-            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                if deserializer.is_human_readable() {
-                    String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
-                } else {
-                    Deserialize::deserialize(deserializer).map(Self)
-                }
-            }
-        }
-    };
-}
-
-id!(
+hex_id!(
     /// The BLAKE3 of a chunk's stored bytes.
     pub ChunkId, 32
 );
-id!(
+hex_id!(
     /// The hash of a page, or of a range of pages, however they are stored.
     pub ContentHash, 32
 );
-id!(
-    /// The hash of a snapshot's pages and payload, however they are stored.
-    pub SnapshotId, 32
-);
-id!(
+hex_id!(
     /// Names a working set.
     pub(crate) SetId, 32
 );
-id!(
+hex_id!(
     /// Names a pack. A deleted pack's name never comes back.
     pub(crate) PackId, 16
 );
-id!(
+hex_id!(
     /// Names a location table. It is no hash, because the table may be rewritten in place.
     pub(crate) TableId, 16
 );
-id!(
+hex_id!(
     /// Names a lease. The ids of the packs and tables that its holder writes start with it.
     pub(crate) LeaseId, 8
 );
-id!(
+hex_id!(
     /// A store's public salt. Only maps that were written under the same one share pages.
     pub(crate) Salt, 16
 );
-id!(
+hex_id!(
     /// Tells key files apart, and says nothing else about them.
     pub(crate) KeyId, 8
 );

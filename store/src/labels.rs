@@ -1,6 +1,5 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -10,7 +9,7 @@ use crate::{Error, Result};
 const INHERITED: &str = "mvm:inherited";
 
 /// A user's notes on a snapshot, within limits.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>", into = "BTreeMap<String, String>")]
 pub struct Labels {
     values: BTreeMap<String, String>,
@@ -104,6 +103,12 @@ impl TryFrom<BTreeMap<String, String>> for Labels {
             return Err(Error::Invalid(format!("the label {INHERITED} is reserved")));
         }
         check(&values).map(|()| Self { values, inherited: None })
+    }
+}
+
+impl From<Labels> for mvm_api::Labels {
+    fn from(labels: Labels) -> Self {
+        Self(labels.values)
     }
 }
 

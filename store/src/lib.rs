@@ -26,7 +26,6 @@ mod locations;
 mod manifest;
 mod map;
 mod meter;
-mod name;
 mod namespace;
 mod pack;
 mod packer;
@@ -49,14 +48,14 @@ pub mod fuzz;
 #[cfg(test)]
 mod tests;
 
-pub use cache::{CacheServers, CacheStats};
+pub use cache::CacheServers;
 pub use catalog::{Listing, Snapshot};
 pub use config::{AwsEnv, StoreConfig, StoreUrl};
 pub use crypto::{KeySource, Secret, generate_key};
 pub use draft::{Draft, IfTaken, NONCE_MAP, Published};
 pub use error::{Error, Result};
-pub use gc::{Collected, Collection};
-pub use id::{ChunkId, ContentHash, SnapshotId};
+pub use gc::Collection;
+pub use id::{ChunkId, ContentHash};
 pub use labels::Labels;
 pub use lease::Hold;
 pub use manifest::{Header, Manifest};
@@ -64,14 +63,12 @@ pub use map::{
     HostCopy, LEAF_BYTES, LEAF_PAGES, LeafNo, LeafReader, MapReader, MapRoot, PAGE_SIZE, PageNo,
     PageRun, Scope,
 };
-pub use meter::{Meter, Progress, TierStats, Traffic, WaitGuard};
-pub use name::Name;
+pub use meter::{Meter, Progress, Traffic, WaitGuard};
+pub use mvm_api::{Name, SnapshotId};
 pub use namespace::Namespace;
-pub use rename::Rekeyed;
 pub use retention::{Pruned, Retention};
-pub use staged::{StagedFile, sync_folder};
-pub use stats::Stats;
+pub use staged::StagedFile;
 pub use store::Store;
 pub use stores::{Stores, Tuning};
-pub use verify::{Depth, Problem, Report};
+pub use verify::Depth;
 pub use working_set::{Piece, SetKey, Touch, Trace, WorkingSet};

@@ -95,7 +95,7 @@ impl Manifest {
         for (name, map) in &self.maps {
             hasher.update(&ContentHash::of(name.as_bytes()).0).update(&map.content().0);
         }
-        SnapshotId(hasher.finalize().into())
+        SnapshotId::from(*hasher.finalize().as_bytes())
     }
 
     /// With a data key, it opens only as the object `key`.

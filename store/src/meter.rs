@@ -5,19 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
+use mvm_api::TierStats;
 use parking_lot::Mutex;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-/// How one tier has done.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct TierStats {
-    pub hits: u64,
-    pub misses: u64,
-    /// Of the lookups that found anything. One may be for many chunks.
-    pub p50_ms: f64,
-    pub p99_ms: f64,
-}
 
 pub struct Meter {
     hits: AtomicU64,

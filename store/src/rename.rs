@@ -1,7 +1,6 @@
 //! New manifests for data that is there: under another name, or under another key.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use mvm_api::Rekeyed;
 
 use crate::crypto::Unwrapped;
 use crate::read::for_all;
@@ -9,18 +8,6 @@ use crate::{
     Draft, Error, Header, IfTaken, Labels, Manifest, MapReader, Name, Progress, Result, Snapshot,
     Store,
 };
-
-#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct Rekeyed {
-    pub snapshots: usize,
-    pub images: usize,
-    /// Those that had the new key before.
-    pub already: usize,
-    /// Those that neither key opens.
-    pub others: usize,
-    /// Why each of the rest still has the old key.
-    pub failures: Vec<String>,
-}
 
 impl Store {
     /// Gives a snapshot a second name, with its labels and `labels`. Before it takes the name from

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
+use mvm_files::{folder_of, sync_folder};
 use tempfile::NamedTempFile;
 
 use crate::{Error, IfTaken, Result};
@@ -33,7 +34,7 @@ impl<'a> StagedFile<'a> {
             Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(refusal(path, cause)),
             _ => {}
         }
-        let staged = NamedTempFile::with_prefix_in(".mvm-staged-", folder(path));
+        let staged = NamedTempFile::with_prefix_in(".mvm-staged-", folder_of(path));
         let staged = staged.map_err(|cause| match cause.kind() {
             ErrorKind::NotFound
             | ErrorKind::PermissionDenied
@@ -72,24 +73,10 @@ impl<'a> StagedFile<'a> {
     }
 }
 
-/// Syncs the folder that holds `path`, which makes its creation, renaming or removal durable.
-pub fn sync_folder(path: &Path) -> io::Result<()> {
-    match File::open(folder(path)) {
-        // A folder may take files and not be readable, and then there is no way to sync it.
-        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => Ok(()),
-        other => other?.sync_all(),
-    }
-}
-
 /// `Path`'s own methods overlook such an ending.
 fn names_a_folder(path: &Path) -> bool {
     let path = path.as_os_str().as_encoded_bytes();
     path.ends_with(b"/") || path.ends_with(b"/.")
-}
-
-fn folder(path: &Path) -> &Path {
-    // A bare name's parent is empty, which nothing can open.
-    path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn refusal(path: &Path, problem: impl Display) -> Error {

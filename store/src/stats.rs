@@ -1,25 +1,7 @@
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use mvm_api::Stats;
 
 use crate::gc::{Census, Inventory, alarms};
 use crate::{Namespace, Result, Store, key};
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Stats {
-    pub snapshots: usize,
-    pub images: usize,
-    pub packs: usize,
-    /// The sizes of all the snapshots' maps, as if each were a plain file.
-    pub logical_bytes: u64,
-    /// Packs, location tables, working sets and manifests.
-    pub stored_bytes: u64,
-    /// Packs that no snapshot or image uses.
-    pub unused_bytes: u64,
-    /// What is waiting out its grace period. It is not part of `stored_bytes`.
-    pub expired_bytes: u64,
-    /// Expired objects that were read.
-    pub alarms: Vec<String>,
-}
 
 impl Store {
     /// Needs no key, and writes nothing.

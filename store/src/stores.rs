@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use mvm_api::CacheStats;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
@@ -12,7 +13,7 @@ use tokio::task::spawn_blocking;
 use crate::backend::{Backend, Clients, Dir, Guard, KnownStore, S3, Throttling};
 use crate::cache::Caches;
 use crate::crypto::DataKeys;
-use crate::{AwsEnv, CacheServers, CacheStats, Result, Store, StoreConfig, StoreUrl};
+use crate::{AwsEnv, CacheServers, Result, Store, StoreConfig, StoreUrl};
 
 /// A host's settings, whichever stores it uses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

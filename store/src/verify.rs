@@ -6,8 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem;
 
 use futures::{StreamExt, stream};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use mvm_api::{Problem, StoreVerified};
 
 use crate::error::optional;
 use crate::id::PackId;
@@ -27,29 +26,6 @@ pub enum Depth {
     /// Also every byte of every pack, and every page of each map that the caller can open, matches
     /// its hash.
     Deep,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "StoreVerified")]
-pub struct Report {
-    pub snapshots: usize,
-    pub images: usize,
-    pub packs: usize,
-    pub read_bytes: u64,
-    /// How many names the caller's key does not open. Only their tables and packs were checked.
-    pub locked: usize,
-    pub problems: Vec<Problem>,
-}
-
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Problem {
-    /// The path or URL of the damaged or missing object.
-    pub object: String,
-    pub message: String,
-    /// The snapshots that use it.
-    pub snapshots: BTreeSet<Name>,
-    /// The images that use it.
-    pub images: BTreeSet<Name>,
 }
 
 /// A message for each damaged or missing object, by its path or URL.
@@ -97,7 +73,7 @@ struct Verifier<'a> {
 }
 
 impl Store {
-    pub async fn verify(&self, depth: Depth, progress: &Progress) -> Result<Report> {
+    pub async fn verify(&self, depth: Depth, progress: &Progress) -> Result<StoreVerified> {
         let (store, before) = (self.at(Pace::Direct), self.traffic().bytes());
         store.root().await.and(store.tenant().await)?;
         let listed = store.backend().list(key::PACKS, "").await?.into_iter();
@@ -114,7 +90,7 @@ impl Store {
         }
         let (snapshots, locked_snapshots) = verifier.check_names(Namespace::Snapshots).await?;
         let (images, locked_images) = verifier.check_names(Namespace::Images).await?;
-        Ok(Report {
+        Ok(StoreVerified {
             snapshots,
             images,
             packs: verifier.sizes.len(),

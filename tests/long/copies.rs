@@ -51,7 +51,7 @@ async fn save(host: &Host, vmm: &Vmm, parent: Option<SnapshotId>) -> BTreeMap<St
     let prepared =
         Prepared::new(lineage, None, &store, request, &Progress::default()).await.unwrap();
     let order =
-        prepared.order(vec![Overlay { writable: overlay.clone(), read_only: overlay, key: None }]);
+        prepared.capture_request(vec![Overlay { writable: overlay.clone(), read_only: overlay, key: None }]);
     let (captured, _capture) = vmm.capture(order).unwrap();
     assert_eq!(captured.is_incremental, parent.is_some());
     assert!(!captured.pages.is_empty() && !captured.disks[0].layers.is_empty());

@@ -65,7 +65,7 @@ fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_t
         // A service that dies, or whose capture fails, closes this connection with no other word.
         let (ours, theirs) = UnixStream::pair().unwrap();
         let vmm = Vmm::new(host.path("home/run/vms/parent/control.sock"));
-        vmm.connect(Fd::new(theirs), PORT, frame::encode(VERSION, &Request::Seal).unwrap())
+        vmm.connect(Fd::new(theirs), PORT, frame::encode(VERSION, &Request::Quiesce).unwrap())
             .unwrap();
         Channel::new(ours, VERSION).answer::<()>().unwrap();
         let is_served = format!("wget -qO- localhost; cat {BOOT_ID}");

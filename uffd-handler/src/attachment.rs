@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use mvm_store::{MapRoot, SnapshotId, StoreConfig};
-use mvm_wire::{ExitRecord, Fd, Process};
+use mvm_wire::{ExitRecord, FailureKind, Fd, Process};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
@@ -72,12 +72,13 @@ impl Attachment {
     }
 
     /// A guest must never get a wrong page, so one that cannot get the right page ends here.
-    pub fn stop(&self, reason: &str) {
+    pub fn stop(&self, kind: FailureKind, reason: &str) {
         if self.process.has_ended() {
             return;
         }
         tracing::error!("stopping a VM: {reason}");
-        let noted = ExitRecord::failure(reason).append_to(&self.exit);
+        let record = ExitRecord { outcome: Err(kind), reason: reason.to_owned() };
+        let noted = record.append_to(&self.exit);
         if let Err(error) = noted.and(self.process.kill()) {
             tracing::error!("while stopping a VM: {error}");
         }

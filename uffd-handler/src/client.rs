@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use mvm_store::{Progress, SnapshotId, Trace};
-use mvm_wire::{Channel, Error};
+use mvm_wire::{Channel, Error, FailureKind, Refusal};
 use nix::sys::socket::{getsockopt, sockopt};
 
 use crate::protocol::{Opening, REVISION, Request, VERSION};
@@ -48,7 +48,8 @@ impl Handler {
             Ok(REVISION..) => Ok(()),
             // The first release refuses the request, which it does not know.
             Ok(_) | Err(Error::Refused(_)) => {
-                Err(Error::Refused("it is from an earlier version of mvm".to_owned()))
+                let message = "it is from an earlier version of mvm";
+                Err(Error::Refused(Refusal::new(FailureKind::Incompatible, message)))
             }
             Err(other) => Err(other),
         }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use std::{io, mem};
 
 use mvm_store::{ContentHash, PageNo, SetKey, Store, Trace};
+use mvm_wire::FailureKind;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
@@ -142,7 +143,7 @@ impl Guest {
     /// Returns when the VM has ended.
     pub fn serve(self: &Arc<Self>, runtime: &Handle) {
         if let Err(cause) = self.read_faults(runtime) {
-            self.vm.stop(&format!("its page faults cannot be served: {cause}"));
+            self.vm.stop(FailureKind::Host, &format!("its page faults cannot be served: {cause}"));
         }
     }
 
@@ -228,18 +229,18 @@ impl Guest {
         };
         let wait = self.waits.lock().remove(&place);
         self.meter.note_fetch(since.elapsed(), !matches!(fetched, Ok(Ok(()))));
-        let cause = match fetched {
+        let (kind, cause) = match fetched {
             Ok(Ok(())) => match self.answer(place) {
                 Ok(()) => return,
-                Err(cause) => cause.to_string(),
+                Err(cause) => (FailureKind::Host, cause.to_string()),
             },
-            Ok(Err(error)) => error.to_string(),
+            Ok(Err(error)) => (error.kind(), error.to_string()),
             Err(limit) => {
                 let cause = wait.as_ref().map_or("", Wait::cause);
-                format!("{cause}, for {} s", limit.as_secs_f32())
+                (FailureKind::Store, format!("{cause}, for {} s", limit.as_secs_f32()))
             }
         };
-        self.vm.stop(&format!("cannot load {}: {cause}", self.describe(place)));
+        self.vm.stop(kind, &format!("cannot load {}: {cause}", self.describe(place)));
     }
 
     /// Races a fetch of its own against those that are under way.

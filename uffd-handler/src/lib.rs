@@ -31,6 +31,9 @@ pub use server::serve;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
+use mvm_api::ErrorCode;
+use mvm_wire::FailureKind;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -46,6 +49,16 @@ pub enum Error {
 }
 
 impl Error {
+    /// Where the cause lies, for the daemon to report.
+    fn kind(&self) -> FailureKind {
+        let Self::Store(error) = self else { return FailureKind::Host };
+        match error.code() {
+            ErrorCode::StoreDamaged => FailureKind::StoreDamaged,
+            ErrorCode::Incompatible => FailureKind::Incompatible,
+            _ => FailureKind::Store,
+        }
+    }
+
     fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
         move |cause| Self::System { action, cause: cause.into() }
     }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use mvm_store::{Meter, TierStats};
+use mvm_api::TierStats;
+use mvm_store::Meter;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 

@@ -3,7 +3,8 @@
 use std::ops::Add;
 use std::time::Duration;
 
-use mvm_store::{CacheStats, MapRoot, SnapshotId, StoreConfig, TierStats, Traffic, Tuning};
+use mvm_api::{CacheStats, TierStats};
+use mvm_store::{MapRoot, SnapshotId, StoreConfig, Traffic, Tuning};
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +14,9 @@ pub(crate) const VERSION: u32 = 1;
 /// Raised when the handler's behaviour changes so that a service must not keep an older handler.
 /// `VERSION` stays the same, so that a service which is still old can use a new handler.
 ///
-/// Handlers before revision 1 stop every VM that has waited for a page for 60 s.
-pub(crate) const REVISION: u32 = 1;
+/// Handlers before revision 1 stop every VM that has waited for a page for 60 s. Handlers before
+/// revision 2 do not say what kind a failure is.
+pub(crate) const REVISION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {

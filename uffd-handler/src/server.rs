@@ -83,7 +83,7 @@ pub fn serve(
     let failure = mvm_wire::accept_all(listener, move |stream| {
         let channel = Channel::new(stream, VERSION);
         // If the caller has gone, there is no one to tell.
-        let _ = server.answer(&channel).or_else(|error| channel.refuse(&error));
+        let _ = server.answer(&channel).or_else(|error| channel.refuse(error.kind(), &error));
     });
     Err(Error::system("accept a connection")(failure))
 }

@@ -18,7 +18,7 @@ use crate::memory::{Holder, Mark};
 use crate::{Backing, DiskChanges, Overlay, PageSet};
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct CaptureOrder {
+pub struct CaptureRequest {
     /// The label that an earlier capture was kept under. If it was the last to be kept, this one
     /// has only what has changed since.
     pub since: Option<String>,
@@ -33,7 +33,7 @@ pub struct Captured {
     /// An encoded [`crate::MachineState`].
     #[serde(with = "serde_bytes")]
     pub state: Vec<u8>,
-    /// Whether the changes are from `CaptureOrder::since`. If not, they are from the VM's stored
+    /// Whether the changes are from `CaptureRequest::since`. If not, they are from the VM's stored
     /// bases, or from zero where it has none.
     pub is_incremental: bool,
     /// The pages of the RAM that may have changed.
@@ -81,7 +81,7 @@ impl Captures {
     pub fn snapshot<'a>(
         &self,
         machine: &'a Machine,
-        order: CaptureOrder,
+        order: CaptureRequest,
     ) -> Result<(Captured, Reading<'a>)> {
         let kept =
             self.kept.lock().clone().filter(|(label, _)| order.since.as_ref() == Some(label));

@@ -1,5 +1,7 @@
 use std::io;
 
+use mvm_wire::FailureKind;
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Each message is one line that includes its cause.
@@ -29,6 +31,24 @@ pub enum Error {
     DidNotStop(&'static str),
     #[error(transparent)]
     Wire(#[from] mvm_wire::Error),
+}
+
+impl Error {
+    /// Where the cause lies, for the process that asked for the failed operation.
+    pub fn kind(&self) -> FailureKind {
+        match self {
+            Self::Limit(_) | Self::NotAKernel(_) | Self::TooLittleMemory { .. } => {
+                FailureKind::Input
+            }
+            Self::BadState(_) | Self::NewerState { .. } => FailureKind::Incompatible,
+            Self::NoKvm(_)
+            | Self::NoUserfaultfd(_)
+            | Self::System { .. }
+            | Self::Msr { .. }
+            | Self::DidNotStop(_)
+            | Self::Wire(_) => FailureKind::Host,
+        }
+    }
 }
 
 /// Says what a system call was for.

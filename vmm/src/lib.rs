@@ -19,15 +19,20 @@ mod memory;
 mod state;
 mod vm;
 
+/// The messages that [`Setup`] and [`Vmm`] send, for a test that stands in for the VMM.
+pub mod protocol {
+    pub use crate::control::{REVISION, Request, Start, VERSION};
+}
+
 #[cfg(test)]
 mod tests;
 
 pub use boot::{BootProtocol, check_kernel};
-pub use capture::{CaptureOrder, Captured, Forked};
+pub use capture::{CaptureRequest, Captured, Forked};
 pub use config::MachineConfig;
 pub use confine::Protection;
 pub use control::{
-    Activity, Capture, Order, Readiness, Setup, Shell, Source, Status, VmFiles, Vmm,
+    Activity, Capture, LoadRequest, MachineShape, Readiness, Setup, Source, Status, VmFiles, Vmm,
 };
 pub use control::{serve, try_confinement};
 pub use cpu::{CpuModel, CpuidLeaf, Register, X87_OMISSIONS};
@@ -35,7 +40,7 @@ pub use cpu::{CpuModel, CpuidLeaf, Register, X87_OMISSIONS};
 #[doc(hidden)]
 pub use devices::fuzz;
 pub use devices::{Allow, Egress, Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
-pub use devices::{BalloonSettings, Fittings, Limit, Rate, RateLimits};
+pub use devices::{BalloonSettings, DeviceConfig, Limit, Rate, RateLimits};
 pub use devices::{Call, Count, Dialing, Usage, open_tap};
 pub use disk::{DiskChanges, DiskFiles, DiskLayer, DiskShape, MAX_DISK_BYTES, MAX_DISKS};
 pub use disk::{DriveFile, Overlay, OverlayFile, OverlayKey};

@@ -13,7 +13,7 @@ use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
 use crate::error::{Error, Result};
 use crate::memory::Ram;
 use crate::vm::Vm;
-use crate::{CpuModel, Fittings, MachineConfig, MachineState};
+use crate::{CpuModel, DeviceConfig, MachineConfig, MachineState};
 
 /// What a machine is connected to on this host. None of it is part of a snapshot.
 pub(crate) struct Host {
@@ -65,7 +65,12 @@ impl Blank {
         &self.vm.ram
     }
 
-    pub fn boot(self, files: BootFiles, fittings: Fittings, host: Host) -> Result<Machine> {
+    pub fn boot(
+        self,
+        files: BootFiles,
+        device_config: DeviceConfig,
+        host: Host,
+    ) -> Result<Machine> {
         self.vm.ram.boot()?;
         self.vcpus.iter().try_for_each(Vcpu::power_on)?;
         let disks = host.backends.shapes();
@@ -74,9 +79,9 @@ impl Blank {
             self.vm.ram.guest(),
             &self.vcpus[0],
             files,
-            &fittings.slots(disks.len()),
+            &device_config.slots(disks.len()),
         )?;
-        self.finish(DevicesState::at_power_on(disks, fittings), host)
+        self.finish(DevicesState::at_power_on(disks, device_config), host)
     }
 
     /// The RAM must have its content.

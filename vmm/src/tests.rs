@@ -212,10 +212,7 @@ fn a_capture_does_not_undo_a_pause_nor_a_resume_a_capture() {
     guest.send("q");
     assert!(guest.exits.recv_timeout(Duration::from_millis(200)).is_err());
     drop(frozen);
-    assert_eq!(
-        guest.exits.recv().unwrap(),
-        ExitRecord { status: Some(0), reason: "the guest reset".into() }
-    );
+    assert_eq!(guest.exits.recv().unwrap(), ExitRecord::exited(0, "the guest reset"));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::fd::in_transit;
-use crate::{Error, Fd, frame};
+use crate::{Error, FailureKind, Fd, Refusal, frame};
 
 /// The kernel's limit for one message.
 const MAX_FDS: usize = 253;
@@ -67,13 +67,19 @@ impl Channel {
     }
 
     /// Answers a request with a failure, which the caller gets as `Error::Refused`.
-    pub fn refuse(&self, error: &impl Display) -> Result<(), Error> {
+    pub fn refuse(&self, kind: FailureKind, error: &impl Display) -> Result<(), Error> {
+        self.send(&Err::<(), _>(Refusal::new(kind, error)))
+    }
+
+    /// Like `refuse`, with a message alone. The agent uses this: a host does not trust a guest to
+    /// say whose fault a failure is, and every version of mvm can read this form.
+    pub fn refuse_without_kind(&self, error: &impl Display) -> Result<(), Error> {
         self.send(&Err::<(), _>(error.to_string()))
     }
 
     /// Waits for what `reply` or `refuse` sent.
     pub fn answer<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        self.receive::<Result<T, String>>()?.map_err(Error::Refused)
+        self.receive::<Result<T, Refusal>>()?.map_err(Error::Refused)
     }
 
     pub fn call<T: DeserializeOwned>(&self, request: &impl Serialize) -> Result<T, Error> {
@@ -144,9 +150,13 @@ mod tests {
     }
 
     #[test]
-    fn a_refusal_arrives_in_the_other_sides_words() {
+    fn a_refusal_arrives_with_its_kind_and_message() {
         let (a, b) = pair();
-        a.refuse(&"no such page").unwrap();
-        assert_eq!(b.answer::<u64>().unwrap_err().to_string(), "no such page");
+        a.refuse(FailureKind::StoreDamaged, &"no such page").unwrap();
+        a.refuse_without_kind(&"no such page").unwrap();
+        for kind in [FailureKind::StoreDamaged, FailureKind::Unspecified] {
+            let Err(Error::Refused(refusal)) = b.answer::<u64>() else { panic!("no refusal") };
+            assert_eq!((refusal.kind, &*refusal.message), (kind, "no such page"));
+        }
     }
 }

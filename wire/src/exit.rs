@@ -1,35 +1,72 @@
+//! The exit file of a VM, which says why the VM ended.
+
 use std::io;
 use std::os::fd::AsFd;
 
+use crate::FailureKind;
+
+/// How a failure's kind is written in place of an exit status. Any other kind is written as `-`.
+const KIND_WORDS: [(FailureKind, &str); 2] =
+    [(FailureKind::Store, "store"), (FailureKind::StoreDamaged, "store-damaged")];
+
 /// Why a VM ended.
 ///
-/// Whoever ends a VM appends a line to its exit file, and the first line stands. So the cause
-/// survives even if no service is running to hear it.
+/// Whoever ends a VM appends a line to its exit file, and the first line counts. So the cause is
+/// kept even if no daemon is running at the time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExitRecord {
-    /// The status that the guest ended with, or `None` if it did not end in good order.
-    pub status: Option<u8>,
+    /// The status that the guest exited with, or the kind of failure that ended it.
+    pub outcome: Result<u8, FailureKind>,
     pub reason: String,
 }
 
 impl ExitRecord {
+    /// For a guest that ended by itself, in good order.
+    pub fn exited(status: u8, reason: impl Into<String>) -> Self {
+        Self { outcome: Ok(status), reason: reason.into() }
+    }
+
+    /// For a VM that crashed or was killed.
     pub fn failure(reason: impl Into<String>) -> Self {
-        Self { status: None, reason: reason.into() }
+        Self { outcome: Err(FailureKind::Unspecified), reason: reason.into() }
     }
 
+    /// The exit status for a command that has waited for the VM.
     pub fn code(&self) -> u8 {
-        self.status.unwrap_or(1)
+        self.outcome.unwrap_or(1)
     }
 
-    /// One write, so that lines from several processes do not mix.
+    /// Appends the record as one line. It is one write, so lines from several processes do not mix.
     pub fn append_to(&self, file: impl AsFd) -> io::Result<()> {
-        let status = self.status.map_or("-".to_owned(), |status| status.to_string());
-        let line = format!("{status} {}\n", self.reason.replace('\n', " "));
+        let word = |kind| KIND_WORDS.iter().find(|(own, _)| *own == kind).map(|(_, word)| *word);
+        let outcome = match self.outcome {
+            Ok(status) => status.to_string(),
+            Err(kind) => word(kind).unwrap_or("-").to_owned(),
+        };
+        let line = format!("{outcome} {}\n", self.reason.replace('\n', " "));
         Ok(rustix::io::write(file, line.as_bytes()).map(drop)?)
     }
 
+    /// Parses the first line of an exit file.
     pub fn first_in(text: &str) -> Option<Self> {
-        let (status, reason) = text.lines().next()?.split_once(' ')?;
-        Some(Self { status: status.parse().ok(), reason: reason.to_owned() })
+        let (outcome, reason) = text.lines().next()?.split_once(' ')?;
+        let kind = KIND_WORDS.iter().find(|(_, word)| *word == outcome).map(|(kind, _)| *kind);
+        let outcome = outcome.parse().map_err(|_| kind.unwrap_or(FailureKind::Unspecified));
+        Some(Self { outcome, reason: reason.to_owned() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_keeps_its_status_or_its_kind_in_the_file() {
+        let damaged = ExitRecord { outcome: Err(FailureKind::StoreDamaged), reason: "a b".into() };
+        for record in [ExitRecord::exited(3, "a b"), ExitRecord::failure("a b"), damaged] {
+            let (reader, writer) = io::pipe().unwrap();
+            record.append_to(writer).unwrap();
+            assert_eq!(ExitRecord::first_in(&io::read_to_string(reader).unwrap()), Some(record));
+        }
     }
 }

@@ -8,6 +8,8 @@ use std::io::{self, ErrorKind, Read};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::Refusal;
+
 const MAX_LEN: u32 = 32 << 20;
 const MAX_DEPTH: usize = 32;
 
@@ -21,9 +23,8 @@ pub enum Error {
     Version { theirs: u32, ours: u32 },
     #[error("malformed message: {0}")]
     Malformed(String),
-    /// The other side's own words.
-    #[error("{0}")]
-    Refused(String),
+    #[error(transparent)]
+    Refused(Refusal),
     #[error("{0}")]
     Io(io::Error),
 }

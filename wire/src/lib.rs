@@ -12,7 +12,9 @@ mod fd;
 pub mod frame;
 pub mod mailbox;
 mod process;
+mod refusal;
 mod socket;
+pub mod stream;
 pub mod units;
 
 pub use acceptors::{ACCEPT_RETRY_DELAY, accept_all, accept_with_retry, is_listener_broken};
@@ -21,4 +23,5 @@ pub use exit::ExitRecord;
 pub use fd::Fd;
 pub use frame::Error;
 pub use process::{Process, abort_on_panic, raise_descriptor_limit};
+pub use refusal::{FailureKind, Refusal};
 pub use socket::{bind, connect};

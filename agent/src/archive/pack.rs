@@ -10,7 +10,7 @@ use tar::{Builder, EntryType, Header};
 
 use super::ITEM;
 use crate::Context;
-use crate::stream::MAX_DATA;
+use mvm_wire::stream::MAX_DATA;
 
 /// Files in /proc and /sys claim to be this long or empty, whatever they hold.
 const UNSURE_SIZE: u64 = 4096;

@@ -148,7 +148,7 @@ fn place(from: &Path, to: &Path, write_into: bool) -> io::Result<()> {
 }
 
 fn shown(path: &Path) -> String {
-    crate::stream::printable(&path.to_string_lossy())
+    mvm_wire::stream::printable(&path.to_string_lossy())
 }
 
 /// The tar crate's outer messages name the staging folder, and not the cause.
@@ -157,6 +157,6 @@ fn innermost(error: io::Error) -> io::Error {
         std::iter::successors(Some(&error as &dyn std::error::Error), |&link| link.source());
     io::Error::new(
         error.kind(),
-        crate::stream::printable(&chain.last().unwrap_or(&error).to_string()),
+        mvm_wire::stream::printable(&chain.last().unwrap_or(&error).to_string()),
     )
 }

@@ -17,7 +17,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage,
 use super::network::{self, REMOTE_V4, REMOTE_V6, RemotePath};
 use crate::Context;
 use crate::protocol::{Probe, REMOTE_PORT, Request, VERSION};
-use crate::stream::MAX_DATA;
+use mvm_wire::stream::MAX_DATA;
 
 /// How many servers' bytes are still being passed to the host.
 static SENDING: AtomicUsize = AtomicUsize::new(0);
@@ -63,10 +63,10 @@ pub(super) fn answer_remote(stream: UnixStream) {
         Ok(Request::Probe(Probe::Port(port))) => {
             let _ = match connect_as_remote(port) {
                 Ok(_) => host.reply(&()),
-                Err(error) => host.refuse(&error),
+                Err(error) => host.refuse_without_kind(&error),
             };
         }
-        _ => drop(host.refuse(&"this port only leads to TCP ports")),
+        _ => drop(host.refuse_without_kind(&"this port only leads to TCP ports")),
     }
 }
 

@@ -21,10 +21,10 @@ use super::root::{self, MountPoints};
 use super::session::{self, InClones};
 use super::{forward, hooks, identity, network, scrub, shutdown, wishes};
 use crate::protocol::{
-    Boot, Command, Exec, Identity, Probe, REVISION, Request, Step, VERSION, Wish,
+    Boot, Command, Exec, GuestAction, Identity, Probe, REVISION, Request, Step, VERSION,
 };
-use crate::stream::{self, Frame};
 use crate::{Context, archive};
+use mvm_wire::stream::{self, Frame};
 
 /// How long a snapshot waits for frozen processes to finish their system calls, so that none is saved
 /// inside `getrandom`. A call that takes longer is waiting for I/O, and is saved as it is.
@@ -55,7 +55,7 @@ struct Instance {
     generation: Generation,
     is_networked: bool,
     hook_timeout: Duration,
-    allowed: Vec<Wish>,
+    allowed: Vec<GuestAction>,
     /// In a clone, the freeze that it was saved in. It lasts until the clone has its own identity.
     frozen: Option<Frozen>,
 }
@@ -63,7 +63,7 @@ struct Instance {
 pub(super) fn answer(stream: UnixStream) {
     let host = Channel::new(stream, VERSION);
     let request = host.receive();
-    if let Ok(Request::Wishes) = request {
+    if let Ok(Request::NextAction) = request {
         return wishes::offer(host);
     }
     let answered =
@@ -78,12 +78,12 @@ pub(super) fn answer(stream: UnixStream) {
             (_, None) => Err(io::Error::other("the guest is still starting")),
         });
     // If the host has gone, there is no one to tell.
-    let _ = answered.or_else(|error| host.refuse(&error));
+    let _ = answered.or_else(|error| host.refuse_without_kind(&error));
     // Other threads may still hold the connection.
     let _ = host.stream().shutdown(Shutdown::Both);
 }
 
-fn permit(wish: Wish) -> Option<Generation> {
+fn permit(wish: GuestAction) -> Option<Generation> {
     let instance = GUEST.get()?.instance();
     instance.as_ref().filter(|own| own.allowed.contains(&wish)).map(|own| own.generation)
 }
@@ -131,12 +131,12 @@ impl Guest {
         };
         let output = || stream::Writer(host.stream(), Frame::Output);
         let outcome = match request {
-            Request::Boot(_) | Request::Wishes => {
+            Request::Boot(_) | Request::NextAction => {
                 return Err(io::Error::other("the guest has booted already"));
             }
             Request::Identify(identity) => return self.identify(&identity, host),
             Request::Start => return self.start(host),
-            Request::Seal => return self.seal(host),
+            Request::Quiesce => return self.seal(host),
             Request::Probe(Probe::Port(port)) => {
                 return Ok(host.reply(&forward::connect(port).map(drop)?)?);
             }

@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 use super::children::Child;
 use super::spawn::NotStarted;
 use super::{mailbox, scrub, shutdown, sys};
-use crate::protocol::{Command, WindowSize};
-use crate::stream::{Frame, INPUT_WINDOW, MAX_DATA};
+use crate::protocol::Command;
+use mvm_wire::stream::{Frame, INPUT_WINDOW, MAX_DATA, WindowSize};
 
 /// What `timeout(1)` exits with.
 const TIMED_OUT: u8 = 124;

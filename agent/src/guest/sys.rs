@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use nix::libc;
 use nix::pty::Winsize;
 
-use crate::protocol::WindowSize;
+use mvm_wire::stream::WindowSize;
 
 pub(super) fn resize(terminal: impl AsFd, size: WindowSize) -> io::Result<()> {
     nix::ioctl_write_ptr_bad!(set_size, libc::TIOCSWINSZ, Winsize);

@@ -15,7 +15,7 @@ use super::mailbox::{self, Generation};
 use super::root;
 use super::server::has_ended;
 use crate::Context;
-use crate::protocol::{Outcome, Wish};
+use crate::protocol::{GuestAction, Outcome};
 
 /// How often a wish that no host listens to checks that it is still allowed.
 const RECHECK: Duration = Duration::from_secs(1);
@@ -25,7 +25,7 @@ static LISTENER: Mutex<Option<Channel>> = Mutex::new(None);
 static OFFERED: Condvar = Condvar::new();
 
 /// Waits until the guest has an identity of its own. Gives that, if it is allowed the wish.
-type Permit = fn(Wish) -> Option<Generation>;
+type Permit = fn(GuestAction) -> Option<Generation>;
 
 struct Words {
     file: &'static str,
@@ -34,22 +34,22 @@ struct Words {
     clone: &'static str,
 }
 
-fn words(wish: Wish) -> Words {
+fn words(wish: GuestAction) -> Words {
     match wish {
-        Wish::Snapshot => Words {
+        GuestAction::Snapshot => Words {
             file: "snapshot",
             flag: "--guest-snapshot",
             original: "saved",
             clone: "restored",
         },
-        Wish::Fork => {
+        GuestAction::Fork => {
             Words { file: "fork", flag: "--guest-forks", original: "parent", clone: "child" }
         }
     }
 }
 
 pub(super) fn start(permit: Permit) -> io::Result<()> {
-    for wish in [Wish::Snapshot, Wish::Fork] {
+    for wish in [GuestAction::Snapshot, GuestAction::Fork] {
         renew(wish)?;
         thread::Builder::new().spawn(move || {
             let Err(error) = serve(wish, permit);
@@ -64,7 +64,7 @@ pub(super) fn offer(host: Channel) {
     OFFERED.notify_all();
 }
 
-fn serve(wish: Wish, permit: Permit) -> io::Result<std::convert::Infallible> {
+fn serve(wish: GuestAction, permit: Permit) -> io::Result<std::convert::Infallible> {
     loop {
         // This waits for a reader. The next one gets a pipe of its own.
         let pipe = File::options().write(true).open(root::own_file(words(wish).file));
@@ -75,14 +75,14 @@ fn serve(wish: Wish, permit: Permit) -> io::Result<std::convert::Infallible> {
     }
 }
 
-fn renew(wish: Wish) -> io::Result<()> {
+fn renew(wish: GuestAction) -> io::Result<()> {
     let path = root::own_file(words(wish).file);
     let staged = path.with_extension("new");
     let made = nix::unistd::mkfifo(&staged, Mode::from_bits_truncate(0o644));
     made.map_err(io::Error::from).and_then(|()| fs::rename(staged, path)).context("make a pipe")
 }
 
-fn pass_on(wish: Wish, permit: Permit) -> String {
+fn pass_on(wish: GuestAction, permit: Permit) -> String {
     let words = words(wish);
     let (generation, host) = loop {
         let Some(generation) = permit(wish) else {

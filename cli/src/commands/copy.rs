@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use mvm_agent::archive;
-use mvm_agent::stream::{Frame, Reader, Writer};
+use mvm_wire::stream::{Frame, Reader, Writer};
 use mvm_service::types::CopyFiles;
 use mvm_store::Name;
 use serde_json::json;

@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures::{StreamExt, stream};
-use mvm_agent::protocol::WindowSize;
-use mvm_agent::stream::{Frame, INPUT_WINDOW, MAX_DATA};
+use mvm_wire::stream::WindowSize;
+use mvm_wire::stream::{Frame, INPUT_WINDOW, MAX_DATA};
 use mvm_lab::RawMode;
 use mvm_service::types::{self, ExecResult};
 use mvm_store::Name;

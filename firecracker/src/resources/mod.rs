@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use mvm_vmm::{
-    BalloonSettings, BootProtocol, Fittings, MAX_DISKS, MachineConfig, PAGE_SIZE, RateLimits,
+    BalloonSettings, BootProtocol, DeviceConfig, MAX_DISKS, MachineConfig, PAGE_SIZE, RateLimits,
     Source,
 };
 use mvm_wire::Fd;
@@ -188,7 +188,7 @@ impl Resources {
                 pages.map(|pages| BalloonSettings { pages, deflate_on_oom, free_page_reporting })
             },
         );
-        let fittings = Fittings {
+        let device_config = DeviceConfig {
             has_agent: false,
             balloon: balloon.transpose()?,
             limits: self.limits(),
@@ -201,7 +201,7 @@ impl Resources {
         let (own, rest) = args.split_at(args.find(" -- ").unwrap_or(args.len()));
         let root = self.drives.first().and_then(Drive::root_arguments).unwrap_or_default();
         let cmdline = format!("{} {root}{rest}", own.trim()).trim().to_owned();
-        Ok(Source::Boot { kernel, initrd, cmdline, protocol: BootProtocol::Auto, fittings })
+        Ok(Source::Boot { kernel, initrd, cmdline, protocol: BootProtocol::Auto, device_config })
     }
 }
 

@@ -2,11 +2,10 @@
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::{env, fmt, fs};
+use std::{env, fs};
 
 use docker_credential::{CredentialRetrievalError as Failure, DockerCredential};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use mvm_api::Credentials;
 
 use super::json::without_bom;
 use super::reference::{DOCKER_HUB, Reference};
@@ -17,19 +16,6 @@ use crate::{Error, Result};
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
 /// The user name with which Azure's registry, their main issuer, takes an identity token.
 const TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
-
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Credentials {
-    pub username: String,
-    pub password: String,
-}
-
-impl fmt::Debug for Credentials {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
-    }
-}
 
 impl Reference {
     /// Looks in this process's `$DOCKER_CONFIG` or `~/.docker`, and runs the credential helper that

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::io::Read;
 
+use mvm_api::ImageConfig;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 use super::digest::Digest;
 use crate::error::one_line;
-use crate::{Config, Error, Result};
+use crate::{Error, Result};
 
 /// What registries allow for a manifest.
 pub(super) const MAX_DOCUMENT: u64 = 4 << 20;
@@ -44,7 +45,7 @@ pub(super) struct Platform {
 }
 
 #[derive(Deserialize)]
-pub(super) struct ImageConfig {
+pub(super) struct ConfigBlob {
     #[serde(flatten)]
     pub platform: Platform,
     #[serde(default, deserialize_with = "or_default")]
@@ -107,7 +108,7 @@ impl Display for Platform {
     }
 }
 
-impl From<Run> for Config {
+impl From<Run> for ImageConfig {
     fn from(run: Run) -> Self {
         let mut env = run.env.unwrap_or_default();
         env.retain(|variable| variable.contains('='));

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use mvm_store::ContentHash;
 
 use super::digest::{Checked, Digest};
-use super::json::{self, ImageConfig};
+use super::json::{self, ConfigBlob};
 use crate::archive::{self, Role, Spool};
 use crate::disk::{MAX_BYTES, too_large};
 use crate::source::Loaded;
@@ -35,7 +35,7 @@ impl Recipe<'_> {
         if let Some(digest) = &self.config.digest {
             digest.check(&bytes, &object)?;
         }
-        let ImageConfig { platform, config, rootfs } = json::parse(&bytes, &object)?;
+        let ConfigBlob { platform, config, rootfs } = json::parse(&bytes, &object)?;
         let rootfs = rootfs.ok_or_else(|| Error::invalid(source, "it is not a container image"))?;
         if !platform.runs_here() {
             return Err(Error::Platform { object: source.to_owned(), found: platform.to_string() });

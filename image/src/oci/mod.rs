@@ -13,7 +13,6 @@ mod session;
 use std::collections::BTreeSet;
 use std::io::Read;
 
-pub use self::credentials::Credentials;
 use self::digest::Digest;
 use self::json::{Descriptor, Document};
 use self::layers::{Blob, Recipe};

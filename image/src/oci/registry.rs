@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
+use mvm_api::Credentials;
 use reqwest::header::{ACCEPT, HeaderMap, HeaderValue, RANGE};
 use reqwest::{Response, StatusCode};
 use tokio::runtime::Handle;
@@ -11,7 +12,7 @@ use tokio::runtime::Handle;
 use super::digest::Digest;
 use super::retry::{Failure, Retries};
 use super::session::{self, Session};
-use super::{Blobs, Credentials, Reference, json, manifest_of};
+use super::{Blobs, Reference, json, manifest_of};
 use crate::Result;
 use crate::image::Versions;
 use crate::source::Opened;

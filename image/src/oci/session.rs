@@ -4,14 +4,15 @@ use std::time::Duration;
 use std::{env, iter};
 
 use http_auth::ChallengeParser;
+use mvm_api::Credentials;
 use parking_lot::Mutex;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use reqwest::{Client, NoProxy, Proxy, RequestBuilder, Response, StatusCode};
 use serde::Deserialize;
 
+use super::Reference;
 use super::reference::DOCKER_HUB;
 use super::retry::Failure;
-use super::{Credentials, Reference};
 use crate::error::one_line;
 use crate::{Error, Result};
 

@@ -3,6 +3,8 @@
 use std::fs;
 use std::io::{self, Cursor, Read};
 
+use mvm_api::ErrorCode;
+use mvm_api::ImageConfig;
 use tar::EntryType;
 
 use super::support::*;
@@ -10,7 +12,7 @@ use crate::archive::{self, Role, Spool};
 use crate::disk::Disk;
 use crate::tree::Tree;
 use crate::work::Work;
-use crate::{Blame, Config, Error, Source};
+use crate::{Error, Source};
 
 fn layer(name: &str) -> Vec<u8> {
     tar([file(name, noise(name, 100_000))])
@@ -18,7 +20,7 @@ fn layer(name: &str) -> Vec<u8> {
 
 #[track_caller]
 fn assert_refused(bench: &Bench, name: &str, words: &str) {
-    assert_fails(&bench.refuse(Source::Path(bench.path(name))), Blame::Input, words);
+    assert_fails(&bench.refuse(Source::Path(bench.path(name))), ErrorCode::BadImage, words);
 }
 
 #[test]
@@ -42,7 +44,7 @@ fn a_wrong_digest_is_refused_wherever_it_is() {
                 fs::write(&path, damaged).unwrap();
                 let error = bench.refuse(Source::Path(bench.path("oci")));
                 assert!(matches!(error, Error::Digest { .. }), "{error}");
-                assert_fails(&error, Blame::Input, object);
+                assert_fails(&error, ErrorCode::BadImage, object);
             }
             fs::write(&path, whole).unwrap();
         }
@@ -110,8 +112,8 @@ fn a_stream_that_fails_after_its_last_entry_is_refused() {
     }
     let bench = Bench::new();
     let failed =
-        bench.import_stream(Cursor::new(layer("a")).chain(Broken), Config::default(), None);
-    assert_fails(&failed.unwrap_err(), Blame::Input, "the sender gave up");
+        bench.import_stream(Cursor::new(layer("a")).chain(Broken), ImageConfig::default(), None);
+    assert_fails(&failed.unwrap_err(), ErrorCode::BadImage, "the sender gave up");
     assert!(bench.objects().is_empty());
 }
 
@@ -198,8 +200,16 @@ fn what_is_no_source_at_all_is_refused() {
     ] {
         assert_refused(&bench, name, words);
     }
-    assert_fails(&bench.refuse(Source::Disk(bench.path("empty"))), Blame::Input, "it is empty");
-    assert_fails(&bench.refuse(Source::Path("root.tar".into())), Blame::Input, "not absolute");
+    assert_fails(
+        &bench.refuse(Source::Disk(bench.path("empty"))),
+        ErrorCode::BadImage,
+        "it is empty",
+    );
+    assert_fails(
+        &bench.refuse(Source::Path("root.tar".into())),
+        ErrorCode::BadImage,
+        "not absolute",
+    );
 }
 
 #[test]
@@ -229,7 +239,7 @@ fn packs_are_taken_back_if_the_source_fails_while_it_is_stored() {
     };
     let failed =
         bench.runtime.block_on(crate::import::store(opened, "root", false, vec![], &work, target));
-    assert_fails(&failed.unwrap_err(), Blame::Input, "root/z: it changed during the import");
+    assert_fails(&failed.unwrap_err(), ErrorCode::BadImage, "root/z: it changed during the import");
     assert!(bench.path("store/packs").exists());
     assert!(bench.objects().is_empty());
 }
@@ -275,5 +285,5 @@ fn a_taken_name_is_refused_before_a_tar_is_asked_for() {
     let progress = std::sync::Arc::default();
     let target = crate::Target { store: &bench.store, name, if_taken, scratch: &scratch, progress };
     let error = bench.runtime.block_on(crate::TarImport::begin(None, target)).err().unwrap();
-    assert_fails(&error, crate::Blame::Store, "already exists");
+    assert_fails(&error, ErrorCode::NameTaken, "already exists");
 }

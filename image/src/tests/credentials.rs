@@ -2,10 +2,12 @@
 
 use std::env;
 
+use mvm_api::Credentials;
+use mvm_api::ErrorCode;
 use serde_json::json;
 
 use super::support::*;
-use crate::{Blame, Credentials, Reference};
+use crate::Reference;
 
 #[test]
 fn credentials_come_from_dockers_configuration() {
@@ -28,9 +30,9 @@ fn credentials_come_from_dockers_configuration() {
     }
     assert!(!format!("{expected:?}").contains("pass:word"));
     assert_eq!(find("python", "").unwrap(), None);
-    assert_fails(&find("python", "{").unwrap_err(), Blame::Input, "does not parse");
+    assert_fails(&find("python", "{").unwrap_err(), ErrorCode::BadImage, "does not parse");
     let helper = find("python", r#"{"credsStore": "not-installed"}"#).unwrap_err();
-    assert_fails(&helper, Blame::Input, "cannot be run");
+    assert_fails(&helper, ErrorCode::BadImage, "cannot be run");
 }
 
 #[test]
@@ -41,7 +43,11 @@ fn the_helper_that_docker_config_names_is_asked() {
         let expected = Credentials { username: "user".into(), password: "secret".into() };
         assert_eq!(find("known.example/app").unwrap(), Some(expected));
         assert_eq!(find("unknown.example/app").unwrap(), None);
-        assert_fails(&find("locked.example/app").unwrap_err(), Blame::Input, "the vault is locked");
+        assert_fails(
+            &find("locked.example/app").unwrap_err(),
+            ErrorCode::BadImage,
+            "the vault is locked",
+        );
         return;
     }
     let bench = Bench::new();

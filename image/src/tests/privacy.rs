@@ -5,10 +5,10 @@ use std::io::{self, Cursor, Read};
 use std::path::PathBuf;
 use std::sync::mpsc::{Sender, channel};
 
+use mvm_api::ImageConfig;
 use mvm_store::{AwsEnv, KeySource, StoreConfig, Stores, generate_key};
 
 use super::support::*;
-use crate::Config;
 
 fn give_new_key(bench: &mut Bench, tenant: &str) {
     generate_key(&bench.path(tenant)).unwrap();
@@ -23,7 +23,7 @@ fn two_tenants_who_commit_the_same_files_share_no_chunk_and_no_id() {
     let [(own_id, own), (guessed_id, guessed)] = ["owner", "guesser"].map(|tenant| {
         give_new_key(&mut bench, tenant);
         let files = Cursor::new(tar([file("pin", "1234")]));
-        let image = bench.import_stream(files, Config::default(), None).unwrap().image;
+        let image = bench.import_stream(files, ImageConfig::default(), None).unwrap().image;
         let chunks = bench.chunks(&image);
         bench.runtime.block_on(bench.store.images().remove(&image.name, false)).unwrap();
         (image.id, chunks)
@@ -56,7 +56,7 @@ fn an_encrypted_images_files_do_not_wait_on_the_hosts_disk_in_the_clear() {
         let (sender, seen) = channel();
         let stream =
             Cursor::new(files.clone()).chain(ReportOpenFiles(bench.path("scratch"), sender));
-        let image = bench.import_stream(stream, Config::default(), None).unwrap().image;
+        let image = bench.import_stream(stream, ImageConfig::default(), None).unwrap().image;
         let scratch = seen.recv().unwrap();
         assert!(scratch.len() > secret.len());
         assert_eq!(scratch.windows(16).any(|part| part == &secret[..16]), !has_key);

@@ -2,8 +2,10 @@
 
 use std::io::Cursor;
 
+use mvm_api::ImageConfig;
+
 use super::support::*;
-use crate::{Config, Source};
+use crate::Source;
 
 /// Like a distribution with an interpreter: 4,000 small files in 200 folders, and a few libraries
 /// that take as much again. Half of each file compresses away.
@@ -65,7 +67,7 @@ fn a_streamed_tar_shares_pages_with_its_relative() {
     let large = file("large", noise("large", 4 * MIB));
     let relative = bench.import(bench.write("root.tar", tar([large.clone()])));
     bench.import(bench.write("newer.tar", tar([file("a", "")])));
-    let config = Config { cmd: vec!["sh".into()], ..Config::default() };
+    let config = ImageConfig { cmd: vec!["sh".into()], ..ImageConfig::default() };
     let stream = Cursor::new(tar([file("added", "1"), large]));
     let imported = bench.import_stream(stream, config.clone(), Some(&relative)).unwrap();
     assert!(imported.stored_bytes < 100_000, "{}", imported.stored_bytes);

@@ -4,11 +4,13 @@ use std::fs::{self, File};
 use std::io::Cursor;
 use std::os::unix::fs::FileExt;
 
+use mvm_api::ErrorCode;
+use mvm_api::ImageConfig;
 use mvm_store::{Depth, IfTaken, Progress};
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::{Blame, Config, Source};
+use crate::Source;
 
 fn layers() -> [Vec<u8>; 3] {
     let base = tar([file("bin/app", noise("app", 300_000)), file("etc/old", "1")]);
@@ -54,7 +56,7 @@ fn the_id_depends_on_the_files_and_not_on_their_order_spelling_or_layers() {
         assert_eq!(bench.import(path).id, id);
     }
     assert_eq!(bench.import(bench.layout("oci", &layered, Compression::None)).id, id);
-    let streamed = bench.import_stream(Cursor::new(one), Config::default(), None).unwrap();
+    let streamed = bench.import_stream(Cursor::new(one), ImageConfig::default(), None).unwrap();
     assert_eq!(streamed.image.id, id);
     let changed = tar([folder("d"), file("d/a", &large), file("z", &large), file("m", "1")]);
     assert_ne!(bench.import(bench.write("changed.tar", changed)).id, id);
@@ -73,14 +75,14 @@ fn the_run_configuration_is_kept_and_counts_towards_the_id() {
     layout.tag("bare", layout.image(&layers(), Compression::None, with_run));
 
     let (run, bare) = (bench.import("oci:run"), bench.import("oci:bare"));
-    let expected = Config {
+    let expected = ImageConfig {
         entrypoint: vec!["python3".into(), "-u".into()],
         cmd: vec!["app.py".into()],
         env: vec!["A=b=c".into(), "EMPTY=".into()],
         working_dir: Some("/srv".into()),
         user: Some("app:70000".into()),
     };
-    assert_eq!((run.config, bare.config), (Some(expected), Some(Config::default())));
+    assert_eq!((run.config, bare.config), (Some(expected), Some(ImageConfig::default())));
     assert_eq!(run.disk.content(), bare.disk.content());
     assert_ne!(run.id, bare.id);
 }
@@ -110,8 +112,8 @@ fn one_of_several_images_must_be_named() {
     layout.tag("two", marked(&layout, "2"));
     assert_eq!(names(&bench.list(&bench.import("oci:two"))), ["2"]);
     let refuse = |name| bench.refuse(Source::Path(bench.path(name)));
-    assert_fails(&refuse("oci"), Blame::Input, "name one as PATH:TAG, from: one, two");
-    assert_fails(&refuse("oci:three"), Blame::Input, "the tags are: one, two");
+    assert_fails(&refuse("oci"), ErrorCode::BadImage, "name one as PATH:TAG, from: one, two");
+    assert_fails(&refuse("oci:three"), ErrorCode::BadImage, "the tags are: one, two");
 }
 
 #[test]
@@ -179,7 +181,11 @@ fn a_taken_name_is_refused_unless_its_image_only_needs_mending() {
         bench.import_as(Source::Path(path), "app", IfTaken::Refuse)
     };
     let id = import("1").unwrap().image.id;
-    assert_fails(&import("2").unwrap_err(), Blame::Store, "an image named app already exists");
+    assert_fails(
+        &import("2").unwrap_err(),
+        ErrorCode::NameTaken,
+        "an image named app already exists",
+    );
 
     bench.shell("rm store/packs/*");
     assert_eq!(import("1").unwrap().image.id, id);

@@ -5,12 +5,14 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use mvm_api::Credentials;
+use mvm_api::ErrorCode;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 
 use super::support::*;
-use crate::{Blame, Credentials, Source};
+use crate::Source;
 
 /// A JSON web token, which the client looks into for its expiry.
 const TOKEN: &str = "eyJhbGciOiJSUzI1NiIsInR5cCI6IkpXVCJ9.eyJleHAiOjk5OTk5OTk5OTl9.c2ln";
@@ -88,8 +90,12 @@ fn a_token_is_fetched_with_or_without_credentials() {
     let host = serve(&bench);
     let id = Bench::new().import(bench.path("oci")).id;
     let private = |password| source(format!("{host}/private"), password);
-    assert_fails(&bench.refuse(private(None)), Blame::Registry, "without credentials");
-    assert_fails(&bench.refuse(private(Some("wrong"))), Blame::Registry, "credentials given");
+    assert_fails(&bench.refuse(private(None)), ErrorCode::RegistryFailed, "without credentials");
+    assert_fails(
+        &bench.refuse(private(Some("wrong"))),
+        ErrorCode::RegistryFailed,
+        "credentials given",
+    );
     for source in [private(Some("secret")), source(format!("{host}/public"), None)] {
         assert_eq!(bench.try_import(source).unwrap().image.id, id);
     }
@@ -99,14 +105,18 @@ fn a_token_is_fetched_with_or_without_credentials() {
 fn a_download_that_breaks_off_is_blamed_on_the_registry() {
     let bench = Bench::new();
     let error = bench.refuse(source(format!("{}/cut", serve(&bench)), Some("secret")));
-    assert_fails(&error, Blame::Registry, "cannot fetch layer 1 of");
+    assert_fails(&error, ErrorCode::RegistryFailed, "cannot fetch layer 1 of");
 }
 
 #[test]
 fn a_manifest_other_than_the_pinned_one_is_refused() {
     let bench = Bench::new();
     let pinned = format!("{}/public@sha256:{}", serve(&bench), "0".repeat(64));
-    assert_fails(&bench.refuse(source(pinned, None)), Blame::Input, "is damaged: its digest is");
+    assert_fails(
+        &bench.refuse(source(pinned, None)),
+        ErrorCode::BadImage,
+        "is damaged: its digest is",
+    );
 }
 
 #[test]
@@ -168,5 +178,5 @@ fn a_long_rate_limit_at_the_token_service_is_named_at_once() {
         false => right,
     });
     let error = bench.refuse(source(format!("{host}/public"), None));
-    assert_fails(&error, Blame::Registry, "the registry's rate limit was reached");
+    assert_fails(&error, ErrorCode::RegistryFailed, "the registry's rate limit was reached");
 }

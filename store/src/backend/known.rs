@@ -8,11 +8,12 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use mvm_files::sync_folder;
 use serde::{Deserialize, Serialize};
 
 use super::dir::unless_absent;
 use crate::id::Salt;
-use crate::{ContentHash, Error, Result, sync_folder};
+use crate::{ContentHash, Error, Result};
 
 /// The files that record one location, one for each of its spellings. With none, nothing is kept.
 #[derive(Clone, Default)]

@@ -15,9 +15,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use mvm_api::CacheStats;
 use parking_lot::Mutex;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 pub(crate) use self::disk::DiskCache;
 use self::flights::{Flights, Lead};
@@ -26,7 +25,7 @@ use self::shared::SharedCache;
 use crate::chunk::Chunk;
 use crate::read::{Chunks, by_id};
 use crate::store::Pace;
-use crate::{ChunkId, Meter, Result, TierStats};
+use crate::{ChunkId, Meter, Result};
 
 /// How long bulk reads wait for another's fetch, which may be from a store that is down.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -34,22 +33,6 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const LATE_AFTER: u32 = 3;
 const MIN_HEDGE_DELAY: Duration = Duration::from_millis(50);
 const MAX_HEDGE_DELAY: Duration = Duration::from_secs(1);
-
-/// What one process has read since it started. Hits and misses count chunks.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct CacheStats {
-    pub disk: TierStats,
-    pub shared: TierStats,
-    pub store: TierStats,
-    pub disk_bytes: u64,
-    pub disk_limit_bytes: u64,
-    pub servers: usize,
-    pub servers_down: Vec<String>,
-    pub hedged_requests: u64,
-    /// Reads of objects that a collection had expired. Each raises an alarm.
-    #[serde(default)]
-    pub expired_reads: u64,
-}
 
 pub(crate) struct Caches {
     pub disk: DiskCache,

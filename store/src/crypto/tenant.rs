@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
@@ -18,9 +17,8 @@ use crate::id::KeyId;
 use crate::{AwsEnv, Error, Result};
 
 /// Where a tenant's key is. It holds no secret itself.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-#[schemars(description = "The absolute path of a key file, kms:KEY, or none")]
 pub enum KeySource {
     #[default]
     None,

@@ -14,8 +14,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use mvm_api::Collected;
 
 pub(crate) use self::census::Census;
 pub(crate) use self::inventory::{Inventory, alarms};
@@ -32,38 +31,6 @@ pub struct Collection {
     pub grace: Duration,
     pub dry_run: bool,
     pub clear_alarms: bool,
-}
-
-/// What a collection did, or would do.
-#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct Collected {
-    /// False if nothing was ever written there, or it is not mounted.
-    pub store_exists: bool,
-    pub deleted_objects: usize,
-    /// The space that was freed, which in a versioned bucket is none.
-    pub deleted_bytes: u64,
-    /// What a versioned bucket goes on holding of the objects that were deleted or expired, until a
-    /// lifecycle rule removes their noncurrent versions.
-    #[serde(default)]
-    pub noncurrent_bytes: u64,
-    pub expired_objects: usize,
-    pub expired_bytes: u64,
-    /// What had expired before, and is still in its grace period.
-    pub waiting_bytes: u64,
-    pub compacted_packs: usize,
-    /// The size of the packs that replace them.
-    pub rewritten_bytes: u64,
-    /// Expired objects that turned out to be needed, and are back.
-    pub revived_objects: usize,
-    pub leases: usize,
-    /// Expired objects that were read. While there are any, nothing is removed.
-    pub alarms: Vec<String>,
-    /// The store refused a write for lack of space, so some packs may be left uncompacted.
-    #[serde(default)]
-    pub store_was_full: bool,
-    /// It was told to stop before it had done all.
-    #[serde(skip)]
-    pub interrupted: bool,
 }
 
 impl Store {

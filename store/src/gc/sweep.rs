@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use super::{Census, Collected, alarms};
+use mvm_api::Collected;
+
+use super::{Census, alarms};
 use crate::error::optional;
 use crate::lease::{EVERYTHING, Notice};
 use crate::read::for_all;

@@ -23,6 +23,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures::stream;
+use mvm_api::{Collected, Problem};
 use parking_lot::Mutex;
 use proptest::test_runner::{Config, RngSeed};
 

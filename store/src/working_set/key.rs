@@ -33,11 +33,11 @@ impl SetId {
     /// Takes the tables of the maps that are encrypted.
     fn new(snapshot: SnapshotId, mut tables: Vec<TableId>) -> Self {
         if tables.is_empty() {
-            return Self(snapshot.0);
+            return Self(*snapshot.as_bytes());
         }
         tables.sort_unstable();
         let input: Vec<u8> =
-            snapshot.0.into_iter().chain(tables.iter().flat_map(|it| it.0)).collect();
+            snapshot.as_bytes().iter().copied().chain(tables.iter().flat_map(|it| it.0)).collect();
         Self(blake3::derive_key("mvm 1 working set id", &input))
     }
 }
@@ -49,8 +49,12 @@ impl SetKey {
         let (tables, mut roots): (Vec<TableId>, Vec<[u8; 32]>) =
             encrypted.map(|map| (map.table, ContentHash::of(&to_bytes(&map.tree)).0)).unzip();
         roots.sort_unstable();
-        let derive =
-            || Secret::derive("mvm 1 working set", &[&snapshot.0, roots.as_flattened()].concat());
+        let derive = || {
+            Secret::derive(
+                "mvm 1 working set",
+                &[snapshot.as_bytes(), roots.as_flattened()].concat(),
+            )
+        };
         Self {
             snapshot,
             id: SetId::new(snapshot, tables),

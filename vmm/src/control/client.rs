@@ -9,13 +9,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use mvm_wire::{Channel, Error, Fd, Process, frame};
+use mvm_wire::{Channel, Error, FailureKind, Fd, Process, Refusal, frame};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{NO_SECCOMP, Order, Request, Shell, Start, Status, TRIAL, VERSION, VmFiles};
+use super::{
+    LoadRequest, MachineShape, NO_SECCOMP, Request, Start, Status, TRIAL, VERSION, VmFiles,
+};
 use crate::{Call, DriveFile, Uplink, Usage};
-use crate::{CaptureOrder, Captured, Forked, LazyMemory, Links, Overlay, Protection, RateLimits};
+use crate::{CaptureRequest, Captured, Forked, LazyMemory, Links, Overlay, Protection, RateLimits};
 
 /// Longer than the VMM waits for its vCPUs and devices to stop, so that its own error arrives.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -24,7 +26,8 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 pub fn try_confinement(program: &Path) -> Result<Vec<Protection>, Error> {
     let output = Command::new(program).arg(TRIAL).output()?;
     if !output.status.success() {
-        return Err(Error::Refused(String::from_utf8_lossy(&output.stderr).trim().to_owned()));
+        let message = String::from_utf8_lossy(&output.stderr);
+        return Err(Error::Refused(Refusal::new(FailureKind::Host, message.trim())));
     }
     frame::read(VERSION, &output.stdout[..])
 }
@@ -57,14 +60,14 @@ impl Setup {
         Ok((Self(Channel::new(ours, VERSION)), pid, Process::open(pid)?))
     }
 
-    /// Comes first, at any time before `order`. Answered with its [`super::Readiness`].
-    pub fn prepare(&self, shell: &Shell, files: &VmFiles) -> Result<(), Error> {
-        self.send(&(shell, files))
+    /// Comes first, at any time before `load`. Answered with its [`super::Readiness`].
+    pub fn prepare(&self, shape: &MachineShape, files: &VmFiles) -> Result<(), Error> {
+        self.send(&(shape, files))
     }
 
     /// Answered with an `Option<LazyMemory>`, which a page handler must get.
-    pub fn order(&self, order: &Order) -> Result<(), Error> {
-        self.send(order)
+    pub fn load(&self, request: &LoadRequest) -> Result<(), Error> {
+        self.send(request)
     }
 
     /// Answered once the machine is built, and runs unless `paused`. That may wait for a page, and
@@ -170,7 +173,7 @@ impl Vmm {
 
     /// An eventfd that is signalled after each write to the console's file. Watch it
     /// edge-triggered and never read it, so that any number of followers can share it.
-    pub fn console_bell(&self) -> Result<OwnedFd, Error> {
+    pub fn console_notifier(&self) -> Result<OwnedFd, Error> {
         Ok(self.ask::<Fd>(&Request::ConsoleBell)?.into_owned()?)
     }
 
@@ -209,7 +212,7 @@ impl Vmm {
         self.ask(&Request::SetHostAddresses(addresses))
     }
 
-    pub fn capture(&self, order: CaptureOrder) -> Result<(Captured, Capture), Error> {
+    pub fn capture(&self, order: CaptureRequest) -> Result<(Captured, Capture), Error> {
         let channel = self.channel()?;
         Ok((channel.call(&Request::Capture(order))?, Capture(channel)))
     }
@@ -228,8 +231,8 @@ impl Vmm {
         let channel = self.channel()?;
         match channel.call(&Request::BeginFork(overlays.clone())) {
             Ok(()) => Ok(Box::new(move || channel.answer())),
-            // A VMM of the first release, which has outlived an upgrade.
-            Err(Error::Refused(cause)) if cause.contains("unknown variant") => {
+            // A VMM of 0.1.0 that has outlived an upgrade knows neither this request nor kinds.
+            Err(Error::Refused(Refusal { kind: FailureKind::Unspecified, .. })) => {
                 let forked: Forked = self.ask(&Request::Fork(overlays))?;
                 Ok(Box::new(move || Ok(forked)))
             }

@@ -1,6 +1,6 @@
 //! How the service drives a VMM.
 //!
-//! A VMM gets its `Shell` and then its `Order` on standard input, which is a socket, and exits if
+//! A VMM gets its `MachineShape` and then its `LoadRequest` on standard input, which is a socket, and exits if
 //! that closes before `Start`. So a service that dies halfway leaves no process behind. From then on
 //! the VMM needs no one, and serves one `Request` on each connection to its control socket.
 //!
@@ -17,12 +17,12 @@ use serde_bytes::ByteBuf;
 
 pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::server::serve;
-use crate::{Backing, CaptureOrder, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
-use crate::{BootProtocol, Call, DriveFile, Fittings, Protection, RateLimits, Uplink};
+use crate::{Backing, CaptureRequest, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
+use crate::{BootProtocol, Call, DeviceConfig, DriveFile, Protection, RateLimits, Uplink};
 
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 /// Counts the additions to this version. 1 added `ReplaceUplink` and `SetHostAddresses`.
-const REVISION: u32 = 1;
+pub const REVISION: u32 = 1;
 /// With this argument, the program only confines itself, and prints the layers that it got.
 const TRIAL: &str = "--try-confinement";
 /// With this argument, a confined VMM has every layer but the system call filter.
@@ -30,13 +30,13 @@ const NO_SECCOMP: &str = "--no-seccomp";
 
 /// All of a machine that can be built before it is known what will run on it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shell {
+pub struct MachineShape {
     pub config: MachineConfig,
     pub cpu: CpuModel,
     pub is_confined: bool,
 }
 
-/// The answer to a `Shell`.
+/// The answer to a `MachineShape`.
 #[derive(Serialize, Deserialize)]
 pub struct Readiness {
     pub protections: Vec<Protection>,
@@ -47,7 +47,7 @@ pub struct Readiness {
 /// Answered like `Request::LazyMemory` as soon as the bases are mapped, since restoring a vCPU can
 /// fault.
 #[derive(Serialize, Deserialize)]
-pub struct Order {
+pub struct LoadRequest {
     pub source: Source,
     pub disks: Vec<DiskFiles>,
     pub drives: Vec<DriveFile>,
@@ -62,7 +62,8 @@ pub enum Source {
         cmdline: String,
         #[serde(default)]
         protocol: BootProtocol,
-        fittings: Fittings,
+        #[serde(rename = "fittings")]
+        device_config: DeviceConfig,
     },
     Restore {
         /// An encoded [`crate::MachineState`].
@@ -103,14 +104,14 @@ pub struct Status {
 
 /// Answered once the machine is built and runs, or with why not.
 #[derive(Serialize, Deserialize)]
-struct Start {
-    paused: bool,
+pub struct Start {
+    pub paused: bool,
     /// The VMM ends when its standard input does.
-    is_tied: bool,
+    pub is_tied: bool,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Request {
+pub enum Request {
     Status,
     SetLimits(RateLimits),
     SetBalloon(u32),
@@ -148,7 +149,7 @@ enum Request {
     SetHostAddresses(Vec<Ipv4Addr>),
     /// Answered with `Captured`. A label may follow, to keep the capture under, and is answered too.
     /// A machine that is held stays frozen until the caller closes the connection, or dies.
-    Capture(CaptureOrder),
+    Capture(CaptureRequest),
     /// Answered with `Forked`.
     Fork(Vec<Overlay>),
     /// Like `Fork`, but first answered with `()` when the machine runs again and the copying begins.

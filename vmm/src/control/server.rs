@@ -12,8 +12,8 @@ use std::{env, thread};
 use mvm_wire::{Channel, ExitRecord, Fd, frame};
 use parking_lot::{Mutex, RwLock};
 
+use super::{LoadRequest, MachineShape, Readiness, Request, Source, Start, Status, VmFiles};
 use super::{NO_SECCOMP, REVISION, TRIAL, VERSION};
-use super::{Order, Readiness, Request, Shell, Source, Start, Status, VmFiles};
 use crate::boot::BootFiles;
 use crate::capture::Captures;
 use crate::confine::{Role, Standby, confine, confine_without_seccomp, without_admin};
@@ -22,7 +22,7 @@ use crate::disk::{Disk, Drive};
 use crate::error::{Context, Error, Result};
 use crate::machine::{Blank, Crew, Host, Machine};
 use crate::memory::LazyMapper;
-use crate::{CaptureOrder, LazyMemory, Links, MachineState, Overlay, Protection};
+use crate::{CaptureRequest, LazyMemory, Links, MachineState, Overlay, Protection};
 
 /// Freeing the last fork's layers takes a core, which this one's children need first.
 const FREEING_DELAY: Duration = Duration::from_millis(20);
@@ -67,11 +67,11 @@ fn try_confinement() -> Result<ExitCode> {
 fn run(has_seccomp: bool) -> Result<ExitCode> {
     let stdin = io::stdin().as_fd().try_clone_to_owned().context("use standard input")?;
     let setup = Channel::new(stdin.into(), VERSION);
-    let (shell, files): (Shell, VmFiles) = setup.receive().inspect_err(|_| {
+    let (shape, files): (MachineShape, VmFiles) = setup.receive().inspect_err(|_| {
         eprintln!("mvm-vmm is started by `mvm serve`, and has no use by itself");
     })?;
-    let refuse = |error: &Error| drop(setup.refuse(error));
-    let (prepared, protections) = prepare(shell, has_seccomp).inspect_err(refuse)?;
+    let refuse = |error: &Error| drop(setup.refuse(error.kind(), error));
+    let (prepared, protections) = prepare(shape, has_seccomp).inspect_err(refuse)?;
     let control = Standby::new(Role::Control, "control").inspect_err(refuse)?;
     let (console, listener) = (Console::new(owned(files.console)?)?, owned(files.control)?);
     setup.reply(&Readiness { protections, has_userfaultfd: prepared.mapper.is_open() })?;
@@ -96,7 +96,7 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     Role::Device.take()?;
 
     let record = exit.recv().unwrap_or_else(|_| ExitRecord::failure("the VMM lost its threads"));
-    if record.status.is_some() {
+    if record.outcome.is_ok() {
         server.machine.devices.flush();
     }
     let _replied = server.replying.try_write_for(LAST_REPLIES);
@@ -105,8 +105,8 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
 }
 
 /// Opens all that has a path, and then gives up the means to open more.
-fn prepare(shell: Shell, has_seccomp: bool) -> Result<(Prepared, Vec<Protection>)> {
-    let Shell { config, cpu, is_confined } = shell;
+fn prepare(shape: MachineShape, has_seccomp: bool) -> Result<(Prepared, Vec<Protection>)> {
+    let MachineShape { config, cpu, is_confined } = shape;
     let blank = without_admin(|| Blank::new(config, cpu)).context("lower a capability")??;
     let mapper = LazyMapper::prepared();
     let protections = match (is_confined, has_seccomp) {
@@ -123,7 +123,7 @@ fn build(
     console: Console,
     exits: Sender<ExitRecord>,
 ) -> Result<Server> {
-    let Order { source, disks, drives, links } = setup.receive()?;
+    let LoadRequest { source, disks, drives, links } = setup.receive()?;
     if let Source::Restore { memory, .. } = &source {
         blank.ram().restore(memory.clone(), &mut mapper)?;
     }
@@ -135,9 +135,9 @@ fn build(
     let (host, lazy) = (Host { backends, exits, crew }, mapper.finish()?);
     setup.reply(&lazy)?;
     let machine = match source {
-        Source::Boot { kernel, initrd, cmdline, protocol, fittings } => {
+        Source::Boot { kernel, initrd, cmdline, protocol, device_config } => {
             let (kernel, initrd) = (owned(kernel)?, initrd.map(owned).transpose()?);
-            blank.boot(BootFiles { kernel, initrd, cmdline, protocol }, fittings, host)?
+            blank.boot(BootFiles { kernel, initrd, cmdline, protocol }, device_config, host)?
         }
         Source::Restore { state, .. } => blank.restore(MachineState::decode(&state)?, host)?,
     };
@@ -156,7 +156,7 @@ impl Server {
         let failure = mvm_wire::accept_all(listener, move |stream| {
             let channel = Channel::new(stream, VERSION);
             // If the caller has gone, there is no one to tell.
-            let _ = self.answer(&channel).or_else(|error| channel.refuse(&error));
+            let _ = self.answer(&channel).or_else(|error| channel.refuse(error.kind(), &error));
         });
         let _ =
             exits.send(ExitRecord::failure(format!("the VMM's control socket failed: {failure}")));
@@ -234,7 +234,7 @@ impl Server {
         Ok(replied?)
     }
 
-    fn capture(&self, channel: &Channel, order: CaptureOrder) -> Result<()> {
+    fn capture(&self, channel: &Channel, order: CaptureRequest) -> Result<()> {
         let (captured, reading) = self.captures.snapshot(&self.machine, order)?;
         let replied = channel.reply(&captured);
         // The holder ends when its stream has no reader left.

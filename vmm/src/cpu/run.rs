@@ -64,7 +64,7 @@ impl Vcpu {
         let reason = match event {
             PowerEvent::Exit(status) => {
                 let reason = format!("its command exited with status {status}");
-                return ExitRecord { status: Some(status), reason };
+                return ExitRecord::exited(status, reason);
             }
             PowerEvent::Off => "the guest powered off",
             PowerEvent::Reset if self.vm.ram.guest().read_obj(RESET_FLAG).ok() == Some(WARM) => {
@@ -72,6 +72,6 @@ impl Vcpu {
             }
             PowerEvent::Reset => "the guest reset",
         };
-        ExitRecord { status: Some(0), reason: reason.to_owned() }
+        ExitRecord::exited(0, reason)
     }
 }

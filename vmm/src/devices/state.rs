@@ -18,7 +18,7 @@ use crate::state::Parts;
 
 /// What a machine is booted with, besides its disks.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Fittings {
+pub struct DeviceConfig {
     pub has_agent: bool,
     pub balloon: Option<BalloonSettings>,
     pub limits: RateLimits,
@@ -28,7 +28,7 @@ pub struct Fittings {
     pub hides_net: bool,
 }
 
-impl Fittings {
+impl DeviceConfig {
     /// The virtio devices that the guest is told of.
     pub(crate) fn slots(&self, disks: usize) -> Vec<Slot> {
         let fixed = [
@@ -54,8 +54,8 @@ pub(crate) struct DevicesState {
 }
 
 impl DevicesState {
-    pub fn at_power_on(disks: Vec<DiskShape>, fittings: Fittings) -> Self {
-        let Fittings { has_agent, balloon, limits, .. } = fittings;
+    pub fn at_power_on(disks: Vec<DiskShape>, device_config: DeviceConfig) -> Self {
+        let DeviceConfig { has_agent, balloon, limits, .. } = device_config;
         let balloon =
             balloon.map(|settings| BalloonState { settings, transport: TransportState::default() });
         let block = |shape| BlockState { shape, transport: TransportState::default() };

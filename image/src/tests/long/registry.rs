@@ -5,10 +5,11 @@ use std::process::{Child, Command};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use mvm_api::ErrorCode;
 use serde_json::{Value, json};
 
 use crate::tests::support::*;
-use crate::{Blame, Error, Reference, Source};
+use crate::{Error, Reference, Source};
 
 struct Registry {
     process: Child,
@@ -97,7 +98,11 @@ fn a_tag_is_followed_and_a_digest_stays() {
     assert_eq!(pull(&format!("team/app:latest@{}", digest(&old))).image.id, local("oci:old"));
 
     for absent in ["team/app:absent", "absent", &format!("team/app@sha256:{}", "0".repeat(64))] {
-        assert_fails(&bench.refuse(registry.source(absent)), Blame::Input, "the registry has no");
+        assert_fails(
+            &bench.refuse(registry.source(absent)),
+            ErrorCode::BadImage,
+            "the registry has no",
+        );
     }
 }
 
@@ -115,7 +120,11 @@ fn an_index_of_either_format_yields_the_amd64_image() {
     registry.push(&bench, "--format v2s2 oci:oci:both", "app:docker");
     registry.push(&bench, "oci:oci:arm", "app:arm");
 
-    assert_fails(&bench.refuse(registry.source("app:arm")), Blame::Input, "is for linux/arm64");
+    assert_fails(
+        &bench.refuse(registry.source("app:arm")),
+        ErrorCode::BadImage,
+        "is for linux/arm64",
+    );
     for name in ["app:oci", "app:docker", &format!("app@{}", digest(&index))] {
         let image = bench.try_import(registry.source(name)).unwrap().image;
         assert_eq!(names(&bench.list(&image)), ["amd", "base"], "{name}");
@@ -136,8 +145,12 @@ fn a_guarded_registry_takes_the_credentials_of_a_login() {
 
     let mut wrong = credentials.clone().unwrap();
     wrong.password = "guessed".into();
-    assert_fails(&bench.refuse(source(None)), Blame::Registry, "without credentials");
-    assert_fails(&bench.refuse(source(Some(wrong))), Blame::Registry, "with the credentials given");
+    assert_fails(&bench.refuse(source(None)), ErrorCode::RegistryFailed, "without credentials");
+    assert_fails(
+        &bench.refuse(source(Some(wrong))),
+        ErrorCode::RegistryFailed,
+        "with the credentials given",
+    );
     let image = bench.try_import(source(credentials)).unwrap().image;
     assert_eq!(names(&bench.list(&image)), ["a"]);
 }
@@ -154,7 +167,7 @@ fn a_layer_that_the_registry_has_damaged_is_refused() {
     let mut bytes = fs::read(bench.path(&blob)).unwrap();
 
     bench.write(&blob, &bytes[..MIB / 2]);
-    assert_fails(&bench.refuse(registry.source("app:v1")), Blame::Input, "it is cut off");
+    assert_fails(&bench.refuse(registry.source("app:v1")), ErrorCode::BadImage, "it is cut off");
     bytes[MIB / 2] ^= 1;
     bench.write(&blob, bytes);
     let error = bench.refuse(registry.source("app:v1"));

@@ -8,13 +8,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 
+use mvm_api::ErrorCode;
+use mvm_api::ImageConfig;
 use mvm_store::{ChunkId, IfTaken, LeafReader, MapReader, Store, StoreConfig};
 use mvm_store::{Progress, StoreUrl, Stores};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use super::{Compression, Layout, Listing, config, erofs, list_folder, run};
-use crate::{Blame, Config, Error, Image, Imported, Result, Source, Target};
+use crate::{Error, Image, Imported, Result, Source, Target};
 
 pub struct Bench {
     pub runtime: Runtime,
@@ -62,7 +64,8 @@ impl Bench {
 
     /// Imports in a task of its own, as a service does.
     pub fn import_as(&self, source: Source, name: &str, if_taken: IfTaken) -> Result<Imported> {
-        let (store, scratch, name) = (self.store.clone(), self.path("scratch"), name.parse()?);
+        let (store, scratch, name) =
+            (self.store.clone(), self.path("scratch"), name.parse().unwrap());
         let progress = Arc::<Progress>::default();
         let task = self.runtime.spawn(async move {
             let (store, scratch) = (&store, &scratch);
@@ -86,10 +89,11 @@ impl Bench {
     pub fn import_stream(
         &self,
         tar: impl Read + Send + 'static,
-        config: Config,
+        config: ImageConfig,
         relative: Option<&Image>,
     ) -> Result<Imported> {
-        let (store, scratch, name) = (self.store.clone(), self.path("scratch"), "stream".parse()?);
+        let (store, scratch, name) =
+            (self.store.clone(), self.path("scratch"), "stream".parse().unwrap());
         let relative = relative.map(|image| self.reader(image));
         let task = self.runtime.spawn(async move {
             let (store, scratch, progress) = (&store, &scratch, Arc::default());
@@ -166,9 +170,9 @@ impl Bench {
 }
 
 #[track_caller]
-pub fn assert_fails(error: &Error, blame: Blame, words: &str) {
+pub fn assert_fails(error: &Error, code: ErrorCode, words: &str) {
     let message = error.to_string();
     assert!(message.contains(words), "{message:?} does not say {words:?}");
     assert!(!message.contains(char::is_control), "{message:?}");
-    assert_eq!(error.blame(), blame, "{message}");
+    assert_eq!(error.code(), code, "{message}");
 }

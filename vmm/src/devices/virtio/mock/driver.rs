@@ -16,7 +16,7 @@ use crate::layout::Slot;
 use crate::memory::{Ram, new_file};
 use crate::state::Parts;
 use crate::vm::Vm;
-use crate::{BalloonSettings, Egress, Fittings, Links, MachineConfig, Uplink};
+use crate::{BalloonSettings, DeviceConfig, Egress, Links, MachineConfig, Uplink};
 
 pub const MEMORY: u64 = 16 << 20;
 pub const SIZE: u16 = 256;
@@ -66,9 +66,9 @@ impl Driver {
 
     pub fn start_with(slot: Slot, features: u32, disks: Vec<Disk>, links: Links) -> Self {
         let balloon = BalloonSettings { pages: 0, deflate_on_oom: true, free_page_reporting: true };
-        let fittings = Fittings { balloon: Some(balloon), ..Fittings::default() };
+        let device_config = DeviceConfig { balloon: Some(balloon), ..DeviceConfig::default() };
         let (vm, devices) = build(
-            DevicesState::at_power_on(disks.iter().map(Disk::shape).collect(), fittings),
+            DevicesState::at_power_on(disks.iter().map(Disk::shape).collect(), device_config),
             disks,
             links,
         );

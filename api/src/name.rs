@@ -1,10 +1,15 @@
+//! The names of VMs, snapshots, images, pools and services.
+
 use std::fmt;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+/// Why some text is no [`Name`].
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidName(String);
 
 /// A name that is safe as a file name, an object key and a part of a URL.
 #[derive(
@@ -23,9 +28,9 @@ impl Name {
 }
 
 impl TryFrom<String> for Name {
-    type Error = Error;
+    type Error = InvalidName;
 
-    fn try_from(text: String) -> Result<Self, Error> {
+    fn try_from(text: String) -> Result<Self, InvalidName> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-');
         let problem = if text.is_empty() {
             "a name cannot be empty".to_owned()
@@ -39,14 +44,14 @@ impl TryFrom<String> for Name {
         } else {
             return Ok(Self(text));
         };
-        Err(Error::Invalid(problem))
+        Err(InvalidName(problem))
     }
 }
 
 impl FromStr for Name {
-    type Err = Error;
+    type Err = InvalidName;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
+    fn from_str(text: &str) -> Result<Self, InvalidName> {
         text.to_owned().try_into()
     }
 }

@@ -1,9 +1,12 @@
+//! Container images.
+
+use std::fmt;
 use std::path::PathBuf;
 
-use mvm_image::{Config, Credentials};
-use mvm_store::{Name, SnapshotId};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::{Name, SnapshotId};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -39,7 +42,7 @@ pub struct ImageInfo {
     pub created: String,
     pub source: String,
     /// A raw disk has none, and neither has what is locked.
-    pub config: Option<Config>,
+    pub config: Option<ImageConfig>,
     pub encrypted: bool,
     /// The caller's key does not open it.
     pub locked: bool,
@@ -58,4 +61,30 @@ pub struct ImageList {
     pub images: Vec<ImageInfo>,
     /// Why each of the other names could not be read.
     pub unreadable: Vec<String>,
+}
+
+/// How to run an image. Its JSON is part of the image's id.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ImageConfig {
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    /// Each is `K=V`.
+    pub env: Vec<String>,
+    pub working_dir: Option<String>,
+    pub user: Option<String>,
+}
+
+/// A login for a registry.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Credentials {
+    pub username: String,
+    pub password: String,
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credentials").field("username", &self.username).finish_non_exhaustive()
+    }
 }

@@ -4,12 +4,20 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 
-use crate::protocol::WindowSize;
+use serde::{Deserialize, Serialize};
 
 pub const MAX_DATA: usize = 64 << 10;
 /// How many `Input` frames may be without their `InputTaken`. A sender that keeps to this is never
 /// held up, so its signals arrive even if the command reads nothing.
 pub const INPUT_WINDOW: usize = 4;
+
+/// The size of a terminal, in characters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -76,6 +84,44 @@ impl Frame {
     pub fn outcome(result: io::Result<()>) -> Self {
         let message = result.err().map(|error| error.to_string());
         Self::Exit { status: message.is_some().into(), message: message.unwrap_or_default() }
+    }
+}
+
+/// All that a command has printed, and how it ended.
+#[derive(Debug)]
+pub struct CommandOutput {
+    pub status: u8,
+    pub stdout: String,
+    pub stderr: String,
+    /// Why the command did not start, or was killed.
+    pub error: Option<String>,
+}
+
+impl CommandOutput {
+    /// The most output that is collected. More fails with `ErrorKind::FileTooLarge`.
+    const LIMIT: usize = 16 << 20;
+
+    /// Reads frames up to the `Exit` frame. Bytes that are not UTF-8 are replaced.
+    pub fn collect(mut next: impl FnMut() -> io::Result<Frame>) -> io::Result<Self> {
+        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        while stdout.len() + stderr.len() <= Self::LIMIT {
+            match next()? {
+                Frame::Output(bytes) => stdout.extend(bytes),
+                Frame::Error(bytes) => stderr.extend(bytes),
+                Frame::Exit { status, message } => {
+                    let [stdout, stderr] =
+                        [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+                    let error = Some(message).filter(|message| !message.is_empty());
+                    return Ok(Self { status, stdout, stderr, error });
+                }
+                _ => {}
+            }
+        }
+        let problem = format!(
+            "the command printed more than the {} MiB that JSON may hold",
+            Self::LIMIT >> 20
+        );
+        Err(io::Error::new(ErrorKind::FileTooLarge, problem))
     }
 }
 

@@ -1,16 +1,18 @@
+//! Services, which are HTTP proxies that start VMs of a snapshot on demand.
+
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
-use mvm_store::{Name, SnapshotId};
-use mvm_vmm::Allow;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_COUNT, Net, Prefetch, given};
+use crate::{MAX_COUNT, Name, Net, Prefetch, SnapshotId, present};
 
-pub(crate) const MAX_CONCURRENCY: u32 = 10_000;
-pub(crate) const MAX_QUEUE: u32 = 10_000;
+/// The most requests that one VM of a service may have at once.
+pub const MAX_CONCURRENCY: u32 = 10_000;
+/// The longest that a service's queue may be.
+pub const MAX_QUEUE: u32 = 10_000;
 
 // It may hold secrets, so it has no `Debug`.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -31,8 +33,7 @@ pub struct CreateService {
     pub prefetch: Prefetch,
     pub net: Option<Net>,
     #[serde(default)]
-    #[schemars(with = "Vec<String>")]
-    pub allow: Vec<Allow>,
+    pub allow: Vec<String>,
     pub metadata_base64: Option<String>,
     pub ready_timeout_ms: Option<u64>,
     pub hook_timeout_ms: Option<u64>,
@@ -61,7 +62,7 @@ pub struct AddressRange(#[schemars(with = "String")] IpNet);
 
 impl AddressRange {
     /// An IPv4 client of a listener on `[::]` has an IPv4-mapped address, which counts as IPv4.
-    pub(crate) fn contains(&self, address: IpAddr) -> bool {
+    pub fn contains(&self, address: IpAddr) -> bool {
         self.0.contains(&address.to_canonical())
     }
 }
@@ -102,10 +103,10 @@ pub struct ScalingChange {
     pub queue_timeout_ms: Option<u64>,
     pub response_timeout_ms: Option<u64>,
     /// With 1, each request has a fresh VM. Null lifts the limit.
-    #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub requests_per_vm: Option<Option<u64>>,
     /// Null lifts the limit.
-    #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub max_age_ms: Option<Option<u64>>,
 }
 
@@ -144,7 +145,8 @@ impl Default for Scaling {
 }
 
 impl ScalingChange {
-    pub(crate) fn over(self, old: Scaling) -> Scaling {
+    /// Returns `old` with these changes.
+    pub fn apply_to(self, old: Scaling) -> Scaling {
         Scaling {
             pool: self.pool.unwrap_or(old.pool),
             concurrency: self.concurrency.unwrap_or(old.concurrency),

@@ -1,8 +1,9 @@
-use mvm_store::{Name, SnapshotId};
+//! Pools of VMs that are restored ahead of time.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{GuestRequest, Instance, Prefetch, Restored};
+use crate::{GuestRequest, Instance, Name, Prefetch, Restored, SnapshotId};
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -1,3 +1,5 @@
+//! The choices that apply only to a boot.
+
 use std::str::FromStr;
 
 use schemars::JsonSchema;
@@ -26,12 +28,28 @@ impl FromStr for BootProtocol {
     }
 }
 
-impl From<BootProtocol> for mvm_vmm::BootProtocol {
-    fn from(protocol: BootProtocol) -> Self {
-        match protocol {
-            BootProtocol::Auto => Self::Auto,
-            BootProtocol::Linux => Self::Linux,
-            BootProtocol::Pvh => Self::Pvh,
+/// A level of the x86-64 psABI.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub enum CpuTemplate {
+    #[serde(rename = "x86-64-v2")]
+    V2,
+    #[serde(rename = "x86-64-v3")]
+    V3,
+    #[serde(rename = "x86-64-v4")]
+    V4,
+}
+
+impl FromStr for CpuTemplate {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim().to_ascii_lowercase().replace('_', "-").trim_start_matches("x86-64-") {
+            "v2" => Ok(Self::V2),
+            "v3" => Ok(Self::V3),
+            "v4" => Ok(Self::V4),
+            _ => Err("it is one of x86-64-v2, x86-64-v3 and x86-64-v4"),
         }
     }
 }

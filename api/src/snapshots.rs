@@ -1,13 +1,19 @@
+//! Snapshots, and the VMs that are started from them.
+
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use mvm_store::{KeySource, Labels, Name, SnapshotId, StoreUrl};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DiskInfo, GuestRequest, Instance, Port};
+use crate::{DiskInfo, GuestRequest, Instance, KeySource, Name, Port, SnapshotId, StoreUrl};
 
 /// The most VMs that one restore or fork may start, and that a pool or a service may have.
-pub(crate) const MAX_COUNT: u32 = 1000;
+pub const MAX_COUNT: u32 = 1000;
+
+/// A user's notes on a snapshot: at most 64, with keys of up to 128 bytes and values of up to 1024.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Labels(pub BTreeMap<String, String>);
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -68,16 +74,6 @@ pub enum Prefetch {
     Copy,
     /// Each page is fetched at its fault. Nothing is learned or read ahead.
     None,
-}
-
-impl From<Prefetch> for mvm_uffd_handler::Prefetch {
-    fn from(prefetch: Prefetch) -> Self {
-        match prefetch {
-            Prefetch::Map => Self::Map,
-            Prefetch::Copy => Self::Copy,
-            Prefetch::None => Self::None,
-        }
-    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -1,3 +1,5 @@
+//! Requests that the daemon sends to a guest for a caller.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

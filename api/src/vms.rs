@@ -1,15 +1,12 @@
+//! VMs, and the commands that run in them.
+
 use std::collections::BTreeMap;
-use std::io;
 use std::path::PathBuf;
 
-use mvm_agent::protocol::WindowSize;
-use mvm_agent::stream::Frame;
-use mvm_store::{Name, SnapshotId};
-use mvm_vmm::Protection;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{BootProtocol, CpuTemplate, Instance, Limits, Port, given};
+use crate::{BootProtocol, CpuTemplate, Instance, Limits, Name, Port, SnapshotId, present};
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -82,8 +79,8 @@ pub struct VmInfo {
     pub cpus: u8,
     pub memory_bytes: u64,
     pub disks: Vec<DiskInfo>,
-    #[schemars(with = "Vec<String>")]
-    pub protections: Vec<Protection>,
+    /// The layers of its VMM's sandbox, such as `seccomp`.
+    pub protections: Vec<String>,
     pub limits: Limits,
     /// How much the guest is asked to do without, if it has a balloon.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -149,7 +146,7 @@ pub struct InputSent {
 #[serde(default, deny_unknown_fields)]
 pub struct UpdateVm {
     /// Counted from now. Null lifts the limit.
-    #[serde(deserialize_with = "given", skip_serializing_if = "Option::is_none")]
+    #[serde(deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub ttl_ms: Option<Option<u64>>,
     pub limits: Limits,
     pub balloon_bytes: Option<u64>,
@@ -160,19 +157,16 @@ pub struct UpdateVm {
 pub struct Exec {
     #[serde(flatten)]
     pub process: Process,
-    #[schemars(with = "Option<Terminal>")]
-    pub terminal: Option<WindowSize>,
+    pub terminal: Option<Terminal>,
     pub timeout_ms: Option<u64>,
 }
 
 /// The size of a terminal.
-// The agent runs in guests, and stays free of schemas.
-#[derive(JsonSchema)]
-#[schemars(deny_unknown_fields)]
-#[expect(dead_code, reason = "it only describes `WindowSize`")]
-struct Terminal {
-    rows: u16,
-    columns: u16,
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Terminal {
+    pub rows: u16,
+    pub columns: u16,
 }
 
 /// The reply to an `Exec` that asked for no stream.
@@ -185,39 +179,10 @@ pub struct ExecResult {
     pub error: Option<String>,
 }
 
-impl ExecResult {
-    /// How much output it can hold.
-    const LIMIT: usize = 16 << 20;
-
-    /// Reads frames up to the last. What is not UTF-8 is replaced.
-    pub fn collect(mut next: impl FnMut() -> io::Result<Frame>) -> io::Result<Self> {
-        let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
-        while stdout.len() + stderr.len() <= Self::LIMIT {
-            match next()? {
-                Frame::Output(bytes) => stdout.extend(bytes),
-                Frame::Error(bytes) => stderr.extend(bytes),
-                Frame::Exit { status, message } => {
-                    let [stdout, stderr] =
-                        [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-                    let error = Some(message).filter(|message| !message.is_empty());
-                    return Ok(Self { exit_code: status, stdout, stderr, error });
-                }
-                _ => {}
-            }
-        }
-        let problem = format!(
-            "the command printed more than the {} MiB that JSON may hold",
-            Self::LIMIT >> 20
-        );
-        Err(io::Error::new(io::ErrorKind::FileTooLarge, problem))
-    }
-}
-
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Attach {
-    #[schemars(with = "Option<Terminal>")]
-    pub terminal: Option<WindowSize>,
+    pub terminal: Option<Terminal>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -1,12 +1,14 @@
+//! The settings that each VM has for itself, whichever way it was started.
+
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
 use ipnet::Ipv4Net;
-use mvm_store::Name;
-use mvm_vmm::Allow;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::Name;
 
 /// What belongs to one VM, and to none of its clones.
 // It may hold secrets, so it has no `Debug` beyond its name.
@@ -17,8 +19,7 @@ pub struct Instance {
     pub ports: Vec<Port>,
     pub net: Option<Net>,
     /// Each is `ADDRESS[/PREFIX][:PORT]`.
-    #[schemars(with = "Vec<String>")]
-    pub allow: Vec<Allow>,
+    pub allow: Vec<String>,
     pub tap: Option<String>,
     /// The guest's address on the tap, as `ADDRESS/PREFIX`.
     #[schemars(with = "Option<String>")]

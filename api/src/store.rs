@@ -1,15 +1,31 @@
-use mvm_store::{CacheStats, Collected, KeySource, StoreUrl, TierStats};
-use mvm_uffd_handler::CacheReport;
+//! The store as a whole, and the caches in front of it.
+
+use std::fmt;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::SnapshotInfo;
+use crate::{CacheStats, Collected, Name, SnapshotInfo, Stats, TierStats};
+
+/// An absolute path, or s3://bucket/prefix
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct StoreUrl(pub String);
+
+impl fmt::Display for StoreUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The absolute path of a key file, kms:KEY, or none
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct KeySource(pub String);
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct StoreStats {
     pub store: StoreUrl,
     #[serde(flatten)]
-    pub stats: mvm_store::Stats,
+    pub stats: Stats,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -57,7 +73,7 @@ pub struct SnapshotsPruned {
     /// The names that are kept only because each may be a tag of another: they share an id and a
     /// time, and none records which labels it inherited.
     #[serde(default)]
-    pub spared: Vec<mvm_store::Name>,
+    pub spared: Vec<Name>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -89,19 +105,4 @@ pub struct CacheInfo {
     pub cold_starts: usize,
     #[serde(flatten)]
     pub chunks: CacheStats,
-}
-
-impl From<CacheReport> for CacheInfo {
-    fn from(report: CacheReport) -> Self {
-        let CacheReport {
-            memory,
-            memory_bytes,
-            memory_budget_bytes,
-            evicted_bytes,
-            cold_starts,
-            chunks,
-            ..
-        } = report;
-        Self { memory, memory_bytes, memory_budget_bytes, evicted_bytes, cold_starts, chunks }
-    }
 }

@@ -1,7 +1,9 @@
+//! The daemon itself.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The process of `mvm serve`.
+/// The daemon, which is the process of `mvm serve`.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ServerInfo {
     pub version: String,

@@ -1,0 +1,61 @@
+//! Writes a file so that a reader sees either its old content or its new content, whole.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+use tempfile::NamedTempFile;
+
+/// Whether a write must survive a power cut.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// The file and its folder are synced before the call returns.
+    Synced,
+    /// After a power cut the file may be old, empty or missing. That is enough for a cache.
+    Unsynced,
+}
+
+/// Writes `content` to a temporary file beside `path`, and renames that to `path`. The folder must
+/// exist. Only the owner can read the new file.
+pub fn replace(path: &Path, content: &[u8], durability: Durability) -> io::Result<()> {
+    let mut file = NamedTempFile::new_in(folder_of(path))?;
+    file.write_all(content)?;
+    if durability == Durability::Synced {
+        file.as_file().sync_all()?;
+    }
+    file.persist(path)?;
+    if durability == Durability::Synced { sync_folder(path) } else { Ok(()) }
+}
+
+/// Syncs the folder that holds `path`, which makes its creation, renaming or removal durable.
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    match File::open(folder_of(path)) {
+        // A folder may take files and not be readable, and then there is no way to sync it.
+        Err(cause) if cause.kind() == ErrorKind::PermissionDenied => Ok(()),
+        other => other?.sync_all(),
+    }
+}
+
+/// The folder that holds `path`. Unlike `Path::parent`, it gives `.` for a bare name.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_reader_of_the_old_file_keeps_its_content_and_no_other_file_is_left() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        replace(&path, b"old", Durability::Unsynced).unwrap();
+        let old = File::open(&path).unwrap();
+        replace(&path, b"new", Durability::Synced).unwrap();
+        assert_eq!(io::read_to_string(old).unwrap(), "old");
+        assert_eq!(fs::read(&path).unwrap(), b"new");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+}
