@@ -86,7 +86,7 @@ pub enum ErrorCode {
     QueueFull,
     /// From a service: no VM was free in time.
     QueueTimeout,
-    /// From a service: the host has no room for another VM.
+    /// From a service, or a pool that is being filled: the host has no room for another VM just now.
     HostBusy,
     /// From a service: the VM did not respond in time.
     GuestTimeout,

@@ -33,7 +33,7 @@ pub struct UpdatePool {
     pub wait: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PoolInfo {
     pub name: Name,
     pub snapshot: Name,

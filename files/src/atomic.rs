@@ -6,6 +6,8 @@ use std::path::Path;
 
 use tempfile::NamedTempFile;
 
+const TEMPORARY_PREFIX: &str = ".tmp";
+
 /// Whether a write must survive a power cut.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
@@ -18,13 +20,18 @@ pub enum Durability {
 /// Writes `content` to a temporary file beside `path`, and renames that to `path`. The folder must
 /// exist. Only the owner can read the new file.
 pub fn replace(path: &Path, content: &[u8], durability: Durability) -> io::Result<()> {
-    let mut file = NamedTempFile::new_in(folder_of(path))?;
+    let mut file = NamedTempFile::with_prefix_in(TEMPORARY_PREFIX, folder_of(path))?;
     file.write_all(content)?;
     if durability == Durability::Synced {
         file.as_file().sync_all()?;
     }
     file.persist(path)?;
     if durability == Durability::Synced { sync_folder(path) } else { Ok(()) }
+}
+
+/// Whether a file of this name is one that `replace` leaves behind if its process is killed.
+pub fn is_temporary(file_name: &str) -> bool {
+    file_name.starts_with(TEMPORARY_PREFIX)
 }
 
 /// Syncs the folder that holds `path`, which makes its creation, renaming or removal durable.

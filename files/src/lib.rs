@@ -1,10 +1,12 @@
-//! File operations that several crates need: replacing a file atomically, and finding the data in
-//! a sparse one. This crate knows nothing of what the files hold.
+//! File operations that several crates need: replacing a file atomically, finding the data in a sparse
+//! one, and reading a small text file. This crate knows nothing of what the files hold.
 
 #![forbid(unsafe_code)]
 
 mod atomic;
 mod sparse;
+mod text;
 
-pub use atomic::{Durability, folder_of, replace, sync_folder};
+pub use atomic::{Durability, folder_of, is_temporary, replace, sync_folder};
 pub use sparse::{data_ranges, next_data, next_hole};
+pub use text::read_text;

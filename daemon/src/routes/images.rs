@@ -1,0 +1,64 @@
+//! The routes for images.
+
+use std::time::Instant;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::HeaderMap;
+use mvm_api::{CommitImage, ImageImported, ImageInfo, ImageList, ImportImage, Removed};
+use mvm_runtime::{Capturer, WriteGate};
+
+use super::Use;
+use super::body::Body;
+use super::extract::{Caller, Force, Named, NamedVm};
+use super::reply::{self, ProgressReply};
+use crate::config::LiveConfig;
+use crate::error::Result;
+use crate::images;
+
+pub(super) async fn list(caller: Caller) -> Result<Json<ImageList>> {
+    images::list(&caller.store).await.map(Json)
+}
+
+pub(super) async fn inspect(Named(name): Named, caller: Caller) -> Result<Json<ImageInfo>> {
+    images::find(&caller.store, &name).await.map(images::info).map(Json)
+}
+
+pub(super) async fn remove(
+    Named(name): Named,
+    Force(force): Force,
+    caller: Caller,
+) -> Result<Json<Removed>> {
+    reply::detached(
+        async move { Ok(Removed { name: caller.store.images().remove(&name, force).await? }) },
+    )
+    .await
+}
+
+pub(super) async fn import(
+    State(config): Use<LiveConfig>,
+    State(writes): Use<WriteGate>,
+    headers: HeaderMap,
+    caller: Caller,
+    Body(request): Body<ImportImage>,
+) -> ProgressReply<ImageImported> {
+    reply::with_progress(&headers, async move |progress| {
+        let _writing = writes.enter().await;
+images::import(&config.home.scratch(), &caller.store, request, progress).await
+    })
+    .await
+}
+
+pub(super) async fn commit(
+    State(capturer): Use<Capturer>,
+    headers: HeaderMap,
+    NamedVm(vm): NamedVm,
+    caller: Caller,
+    Body(request): Body<CommitImage>,
+) -> ProgressReply<ImageImported> {
+    reply::with_progress(&headers, async move |progress| {
+        let started = Instant::now();
+Ok(images::imported(capturer.commit(&vm, &caller.store, request, progress).await?, started))
+    })
+    .await
+}

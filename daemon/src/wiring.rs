@@ -1,0 +1,121 @@
+//! Builds the daemon's components, connects them, and has them adopt what an earlier daemon left.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use axum::extract::FromRef;
+use mvm_pools::{Pools, Services};
+use mvm_runtime::{BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryGuard, Pager};
+use mvm_runtime::{RecordKey, Registry, SettingsSource, Spares, VmFolders, WriteGate};
+use mvm_store::Stores;
+use tokio::sync::mpsc;
+
+use crate::config::{Config, LiveConfig};
+use crate::error::Result;
+use crate::metrics::Metrics;
+use crate::shutdown::ShutdownState;
+use crate::{Home, Options};
+
+/// The facts about this process that the API reports.
+pub(crate) struct DaemonFacts {
+    pub is_on_demand: bool,
+    pub vmm_program: PathBuf,
+}
+
+/// Defines `Components`, from which a route extracts just those that it uses, as `State<Arc<T>>`.
+macro_rules! components {
+    ($($field:ident: $type:ty,)*) => {
+        /// The router's state. No handler takes it whole.
+        #[derive(Clone)]
+        pub(crate) struct Components {
+            $(pub $field: Arc<$type>,)*
+        }
+
+        $(impl FromRef<Components> for Arc<$type> {
+            fn from_ref(components: &Components) -> Self {
+                components.$field.clone()
+            }
+        })*
+    };
+}
+
+components! {
+    facts: DaemonFacts,
+    config: LiveConfig,
+    shutdown: ShutdownState,
+    metrics: Metrics,
+    stores: Stores,
+    writes: WriteGate,
+    cpu: HostCpuProbe,
+    pager: Pager,
+    registry: Registry,
+    launcher: Launcher,
+    capturer: Capturer,
+    pools: Pools,
+    services: Services,
+}
+
+/// Returns once the VMs, pools and services have been adopted, and their background tasks run.
+pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
+    // The path is looked up now, since an upgrade replaces the program.
+    let own = std::env::current_exe().map_err(mvm_runtime::Error::system("find mvm's programs"))?;
+    let facts = DaemonFacts { is_on_demand: options.is_on_demand, vmm_program: own.with_file_name("mvm-vmm") };
+    let settings = {
+        let home = home.clone();
+        SettingsSource::new(move || Ok(Config::load(&home)?.host))
+    };
+    let stores = Stores::new(home.chunk_cache()).remembering_in(home.known_stores());
+    let stores = Arc::new(stores.waiting_out_throttling());
+    let pager = Arc::new(Pager::new(HandlerProgram {
+        path: own.with_file_name("mvm-uffd-handler"),
+        environment: options.handler_environment,
+        socket: home.handler_socket(),
+        log: home.log(),
+        chunk_cache: home.chunk_cache(),
+        learned_cache: home.learned_cache(),
+        known_stores: home.known_stores(),
+    }));
+    let record_key = Arc::new(RecordKey::new(home.record_key()));
+    let folders = VmFolders { named: home.vms(), unnamed: home.unnamed_vms() };
+    let registry = Arc::new(Registry::new(folders, record_key.clone()));
+    let (metrics, writes, cpu): (Arc<Metrics>, Arc<WriteGate>, Arc<HostCpuProbe>) = Default::default();
+    let (ready_vms, ready_vm_receiver) = mpsc::unbounded_channel();
+    let launcher = Arc::new(Launcher {
+        registry: registry.clone(),
+        spares: Arc::new(Spares::new(facts.vmm_program.clone(), home.unnamed_vms(), settings.clone())),
+        pager: pager.clone(),
+        ledger: Arc::default(),
+        stores: stores.clone(),
+        cpu: cpu.clone(),
+        lease_checks: Default::default(),
+        settings: settings.clone(),
+        boot_paths: BootPaths { agent: own.with_file_name("mvm-agent"), kernel_cache: home.kernel_cache() },
+        observer: metrics.clone(),
+        ready_vms,
+    });
+    let capturer = Arc::new(Capturer {
+        stores: stores.clone(),
+        writes: writes.clone(),
+        observer: metrics.clone(),
+        scratch: home.scratch(),
+    });
+    let config = Arc::new(LiveConfig { home: home.clone(), stores: stores.clone(), pager: pager.clone() });
+
+    // A mistake in the file is for the next request to report.
+    let _ = config.reload().await;
+    let probe = cpu.clone();
+    tokio::spawn(async move { probe.get().await.map(drop) });
+    home.migrate()?;
+    mvm_runtime::adopt_all(&launcher).await?;
+    // The guard also resumes the VMs that an earlier one has left paused.
+    let (ledger, spares) = (launcher.ledger.clone(), launcher.spares.clone());
+    tokio::spawn(MemoryGuard { registry: registry.clone(), ledger, pager: pager.clone(), settings }.run());
+    let pools = Arc::new(Pools::adopt(launcher.clone(), home.pools(), record_key).await?);
+    let services = Arc::new(Services::adopt(pools.clone(), launcher.clone(), metrics.clone()).await);
+    tokio::spawn(mvm_runtime::serve_guest_actions(ready_vm_receiver, launcher.clone(), capturer.clone()));
+    let supervisor = pager.clone();
+    tokio::spawn(async move { tokio::join!(supervisor.supervise(), spares.maintain()) });
+
+    let (facts, shutdown) = (Arc::new(facts), Arc::new(ShutdownState::new(options.drain_timeout)));
+    Ok(Components { facts, config, shutdown, metrics, stores, writes, cpu, pager, registry, launcher, capturer, pools, services })
+}

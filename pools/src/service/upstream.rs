@@ -1,0 +1,88 @@
+//! The HTTP server in one VM, and the idle connections to it.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use axum::body::Body;
+use mvm_api::Name;
+use mvm_runtime::{Agent, Error, HttpConnection, Result, Vm};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use crate::spec::ServiceSettings;
+
+/// How long an idle connection may be reused. Servers close one after 2 s or more, and a request that
+/// met such a close could not be told from one that had crashed its server.
+const REUSE_WITHIN: Duration = Duration::from_secs(1);
+/// How long to wait for an idle connection. One whose response has been read is ready within a few polls.
+const READY_WITHIN: Duration = Duration::from_millis(20);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct Upstream {
+    pub vm: Vm,
+    pub agent: Agent,
+    /// Where the server listens in the guest.
+    port: u16,
+    /// The address that the service listens on, which decides whether the guest takes the clients for
+    /// local or remote. A service has one address, so each connection suits each of its clients.
+    host_address: IpAddr,
+    /// Each has the time at which it became idle. The newest comes last.
+    idle: Mutex<Vec<(Instant, HttpConnection<Body>)>>,
+}
+
+impl Upstream {
+    pub fn new(vm: Vm, agent: Agent, settings: &ServiceSettings) -> Self {
+        let (port, host_address) = (settings.port, settings.listen.ip());
+        Self { vm, agent, port, host_address, idle: Mutex::default() }
+    }
+
+    /// Returns an idle connection or a new one, and says whether it has been used before.
+    pub async fn connect(&self) -> Result<(HttpConnection<Body>, bool)> {
+        while let Some(mut connection) = self.pop_idle() {
+            if let Ok(Ok(())) = timeout(READY_WITHIN, connection.sender.ready()).await {
+                return Ok((connection, true));
+            }
+        }
+        Ok((self.agent.connect_http(self.host_address, self.port).await?, false))
+    }
+
+    /// Keeps a connection whose response has been read, for the next request.
+    pub fn keep(&self, connection: HttpConnection<Body>) {
+        if !connection.sender.is_closed() {
+            self.idle.lock().push((Instant::now(), connection));
+        }
+    }
+
+    /// The stale connections are closed first, since a server may take only one connection at a time.
+    fn pop_idle(&self) -> Option<HttpConnection<Body>> {
+        let mut idle = self.idle.lock();
+        idle.retain(|(since, _)| since.elapsed() < REUSE_WITHIN);
+        idle.pop().map(|(_, connection)| connection)
+    }
+}
+
+/// Checks that the service's clients would reach a server in the guest, which is a clone of `snapshot`.
+pub(super) async fn check_server(
+    agent: &Agent,
+    snapshot: &Name,
+    settings: &ServiceSettings,
+) -> Result<()> {
+    let ServiceSettings { port, listen, .. } = *settings;
+    let check = async {
+        if agent.is_reachable(listen.ip(), port).await? {
+            return Ok(());
+        }
+        let is_on_loopback = agent.is_reachable(Ipv4Addr::LOCALHOST.into(), port).await?;
+        Err(Error::NoAnswer(if is_on_loopback {
+            format!(
+                "the server on port {port} in {snapshot} listens on loopback alone, where clients of {listen} cannot reach it; have it listen on 0.0.0.0"
+            )
+        } else {
+            format!(
+                "nothing listens on port {port} in {snapshot}; take the snapshot after `mvm run -d --ready-port {port}`"
+            )
+        }))
+    };
+    let checked = timeout(PROBE_TIMEOUT, check).await;
+    checked.unwrap_or_else(|_| Err(Error::NoAnswer("its agent is silent".to_owned())))
+}

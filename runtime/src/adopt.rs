@@ -1,0 +1,155 @@
+//! Takes over the VMs that an earlier daemon has left, from their folders.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use mvm_store::{StoreConfig, Stores};
+use mvm_wire::Process;
+use tokio::time::{sleep, timeout};
+
+use crate::error::{Error, Result};
+use crate::launch::Launcher;
+use crate::network::ports;
+use crate::pager::{self, Pager};
+use crate::process::AsyncProcess;
+use crate::record::Record;
+use crate::record::file::{self as record_file, Format};
+use crate::vm::{Place, Readiness, Reservation, State, VmView, spawn_owner};
+use crate::vmm::{VmDir, VmmProcess};
+
+/// How long adoption waits for a VM to be with the page handler again. The daemon answers no request
+/// before that. A VM that takes longer is attached in the background.
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
+/// Delay before a VM is attached again, after this daemon lacked descriptors or memory for it.
+const RETRY_DELAY: Duration = Duration::from_millis(500);
+
+/// Gives each VM in the registry's folders an owner task. Unnamed VMs are stopped unless they are on
+/// standby. A VM that was still starting is ended, and stays listed as failed.
+pub async fn adopt_all(launcher: &Launcher) -> Result<()> {
+    let (folders, mut adoptions) = (launcher.registry.folders(), Vec::new());
+    for (folder, place) in [(&folders.named, Place::Named as fn(_) -> _), (&folders.unnamed, Place::Unnamed)] {
+        for entry in fs::read_dir(folder).map_err(Error::file("list", folder))?.flatten() {
+            if let Some(name) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+                adoptions.push(adopt(launcher, launcher.registry.reserve(place(name))?));
+            }
+        }
+    }
+    join_all(adoptions).await.into_iter().collect()
+}
+
+/// Records that this host uses a store, in case nothing says so yet: 0.1.0 kept no such record. Without
+/// it, a new store could be made at that location while the real one is unmounted.
+pub async fn note_store_in_use(stores: &Stores, config: &StoreConfig) {
+    let noted = async { stores.note_in_use(&stores.open(config).await?).await };
+    if let Err(error) = noted.await {
+        tracing::warn!("cannot record that {} is in use: {error}", config.url);
+    }
+}
+
+async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
+    let (name, dir) = (place.name().clone(), Arc::new(VmDir::open(place.path())?));
+    let record = match dir.read_record(place.record_key()) {
+        Ok((record, Format::Current)) => record,
+        Ok((mut record, Format::V1)) => {
+            let configured = launcher.settings.load().ok().and_then(|it| it.fault_timeout);
+            record_file::upgrade(&mut record, configured);
+            // This also encrypts its secrets. If it fails, the next daemon tries again.
+            dir.write_record(&record, place.record_key()).unwrap_or_else(|e| tracing::warn!("{e}"));
+            record
+        }
+        Err(error) if error.kind() != ErrorKind::NotFound && is_listening(&dir) => {
+            tracing::error!("leaving the VM {name} alone, since its record cannot be read: {error}");
+            // The name stays taken for as long as this daemon runs.
+            std::mem::forget(place);
+            return Ok(());
+        }
+        // Without a record, the VMM was never told to start, and has exited by itself.
+        Err(_) => {
+            dir.remove();
+            return Ok(());
+        }
+    };
+
+    // A named VM with a standby label was in the middle of being taken.
+    let was_starting = place.is_named() && (record.is_starting || record.standby_group.is_some());
+    let is_left_over = !place.is_named() && record.standby_group.is_none();
+    let state = match find_process(&dir, &record)? {
+        None => State::Ended(dir.exit_record(None)),
+        Some(process) => {
+            let vmm = VmmProcess::new(name.clone(), process, dir.clone());
+            match was_starting {
+                true => State::Ended(vmm.kill("the daemon ended while it was starting").await),
+                false => State::Adopted(vmm),
+            }
+        }
+    };
+    let (record, counters) = (Arc::new(record), Arc::default());
+    let view = VmView { name, state, readiness: Readiness::Ready, record, dir, counters };
+    let vm = spawn_owner(place, view.clone())?;
+    if is_left_over {
+        vm.stop().await;
+        return Ok(());
+    }
+    let Some(vmm) = view.state.vmm().cloned() else { return Ok(()) };
+    launcher.ledger.add_running(vmm.process(), view.record.source.layout.config.memory_bytes());
+    // A guest that is paused or stalled must not hold the daemon up.
+    tokio::spawn(republish_ports(vmm.clone(), view.record.clone()));
+    let _ = launcher.ready_vms.send(vm);
+    if let Some(store) = view.store() {
+        note_store_in_use(&launcher.stores, store).await;
+        let _ = timeout(ATTACH_TIMEOUT, tokio::spawn(attach(launcher.pager.clone(), vmm, view))).await;
+    }
+    Ok(())
+}
+
+async fn republish_ports(vmm: VmmProcess, record: Arc<Record>) {
+    if let Err(error) = ports::republish_remote(&vmm, record.instance.ports.clone()).await {
+        tracing::error!(vm = %vmm.name, "cannot publish its ports anew: {error}");
+    }
+}
+
+/// Has the page handler serve an adopted VM.
+async fn attach(pager: Arc<Pager>, vmm: VmmProcess, view: VmView) {
+    let attachment = loop {
+        let memory = vmm.call("adopt", |vmm| vmm.lazy_memory()).await;
+        match memory.and_then(|memory| pager::attachment(&view.record, &view.dir, memory)) {
+            Err(error) if is_transient(&error) && vmm.exit().is_none() => sleep(RETRY_DELAY).await,
+            other => break other,
+        }
+    };
+    match attachment {
+        Ok(None) => {}
+        Ok(Some(attachment)) => {
+            let paged = pager.register(attachment, view.counters);
+            vmm.keep_until_exit(paged.clone());
+            pager.hand_over(paged).await;
+        }
+        // No later handler could serve it, and it would hang at its next fault with no explanation.
+        Err(error) => drop(vmm.kill(&error.to_string()).await),
+    }
+}
+
+/// Whether the cause is a slow VMM or the state of this host, and so no reason to end the VM.
+fn is_transient(error: &Error) -> bool {
+    match error {
+        Error::Vmm { cause, .. } => {
+            matches!(cause, mvm_wire::Error::TimedOut) || cause.is_shortage()
+        }
+        Error::File { .. } | Error::System { .. } => true,
+        _ => false,
+    }
+}
+
+/// Opens the VMM's process, if it still runs. The pid alone may be another process's by now. But only
+/// the VMM holds its control socket, so if that accepts after the pid was opened, the pid was the VMM's.
+fn find_process(dir: &VmDir, record: &Record) -> Result<Option<AsyncProcess>> {
+    let process = Process::open(record.pid).ok().filter(|_| is_listening(dir));
+    process.map(|process| AsyncProcess::new(record.pid, process)).transpose()
+}
+
+fn is_listening(dir: &VmDir) -> bool {
+    mvm_wire::connect(&dir.socket()).is_ok()
+}

@@ -1,0 +1,177 @@
+//! Saves a running VM to a store: as a snapshot, or its files as an image.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mvm_agent::protocol::Request as AgentRequest;
+use mvm_api::{CommitImage, CreateSnapshot, SnapshotCreated, millis};
+use mvm_image::{Imported, TarImport, Target};
+use mvm_snapshotter::{Lineage, Prepared, Request};
+use mvm_store::{IfTaken, MapReader, Progress, Snapshot, Store, Stores};
+use mvm_wire::{Channel, stream};
+use tokio::task::spawn_blocking;
+
+use crate::disks;
+use crate::error::{Error, Result};
+use crate::guest::{QuiesceGuard, run_resumed};
+use crate::observer::Observer;
+use crate::record::VmSource;
+use crate::stopwatch::Stopwatch;
+use crate::vm::{Vm, VmView};
+use crate::write_gate::WriteGate;
+
+/// Takes snapshots of VMs, and makes images of their files.
+pub struct Capturer {
+    pub stores: Arc<Stores>,
+    pub writes: Arc<WriteGate>,
+    pub observer: Arc<dyn Observer>,
+    /// The folder for temporary files.
+    pub scratch: PathBuf,
+}
+
+impl Capturer {
+    /// Snapshots `vm`, which `request` names. On failure the VM goes on as it was, and the store has no
+    /// new name.
+    pub async fn snapshot(
+        &self,
+        vm: &Vm,
+        store: Store,
+        request: CreateSnapshot,
+        progress: &Progress,
+    ) -> Result<SnapshotCreated> {
+        let (mut watch, _writing) = (Stopwatch::start(), self.writes.enter().await);
+        let (CreateSnapshot { name, stop, force, labels, .. }, view) = (request, vm.view());
+        let labels = labels.0.try_into()?;
+        check_key(&view, &store)?;
+        let (vmm, layout) = (view.vmm()?, &view.record.source.layout);
+        let lineage = self.lineage(&view.record.source, &store).await?;
+        let overlays = disks::new_overlays(&view.dir, layout).map_err(|e| vmm.ended_or(e))?;
+        let request = Request { name, labels, if_taken: if_taken(force), is_last: stop };
+        let loaded = vmm.call("capture", |vmm| vmm.lazy_memory()).await?;
+        let prepared = Prepared::new(lineage, loaded, &store, request, progress).await?;
+        let request = prepared.capture_request(overlays);
+        watch.lap("prepare");
+
+        let lock = vm.lock_for_capture(vmm).await?;
+        let capture = async {
+            if layout.has_agent {
+                // This shortens the time for which the guest's processes are frozen. If it fails, as it
+                // does in a VMM of 0.1.0, the capture does the same work.
+                let _ = vmm.call("capture", |vmm| vmm.prepare_capture()).await;
+            }
+            let quiesced = QuiesceGuard::new(vmm, &view.record).await?;
+            watch.lap("seal");
+            let began = Instant::now();
+            let (mut captured, capture) = vmm.call("capture", |vmm| vmm.capture(request)).await?;
+            if layout.has_agent {
+                // The guest's processes were frozen for the whole call.
+                captured.pause = began.elapsed();
+            }
+            watch.lap("capture");
+            if !stop {
+                quiesced.resume_guest().await?;
+            }
+            Ok((captured, capture, quiesced))
+        };
+        let (captured, capture, _quiesced) =
+            run_resumed(vmm, lock.was_paused && layout.has_agent, capture).await?;
+        // A VM that is to be stopped stays frozen and locked, so that nothing happens to it meanwhile.
+        let _lock = stop.then_some(lock);
+        watch.lap("unseal");
+
+        let (pause, captured_bytes, storing) = (captured.pause, captured.pages.bytes(), Instant::now());
+        let published = prepared.store(captured, progress).await?;
+        let pause = pause + if stop { storing.elapsed() } else { Duration::ZERO };
+        watch.lap("store");
+
+        let Snapshot { name, manifest } = published.snapshot;
+        let id = manifest.id();
+        if stop {
+            vm.stop().await;
+        } else if spawn_blocking(move || capture.keep(&id.to_string())).await?.is_ok() {
+            // The VMM has kept the capture, so the next snapshot can store only the changes.
+            match vm.edit_record(vmm, move |record| record.source.parent = Some(id)).await {
+                Ok(()) | Err(Error::VmEnded { .. }) => {}
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+        watch.lap("finish");
+        let created = SnapshotCreated {
+            name,
+            id,
+            pause_ms: millis(pause),
+            total_ms: watch.total_ms(),
+            memory_bytes: layout.config.memory_bytes(),
+            stored_bytes: published.stored_bytes,
+            captured_bytes,
+            phases: watch.phases,
+        };
+        self.observer.snapshot_created(&created);
+        Ok(created)
+    }
+
+    /// Makes an image of a VM's files, with the settings of the image that it booted.
+    pub async fn commit(
+        &self,
+        vm: &Vm,
+        store: &Store,
+        request: CommitImage,
+        progress: Arc<Progress>,
+    ) -> Result<Imported> {
+        let _writing = self.writes.enter().await;
+        let (agent, view) = vm.agent_and_view().await?;
+        check_key(&view, store)?;
+
+        // In the VM's own store, the new image shares the chunks of the one that it booted.
+        let is_own_store = match view.store() {
+            Some(own) => self.stores.open(own).await.is_ok_and(|own| own.is_same_as(store)),
+            None => false,
+        };
+        let root = view.record.source.layout.disks.first().and_then(|(_, map)| map.clone());
+        let relative = root.filter(|_| is_own_store).map(|map| MapReader::new(store.clone(), map));
+        let (name, if_taken) = (request.name, if_taken(request.force));
+        let target = Target { store, name, if_taken, scratch: &self.scratch, progress };
+        let import = TarImport::begin(relative, target).await?;
+
+        // The guest is frozen from here until its tar has been read, which never waits for the store.
+        let connection = agent.connect(&AgentRequest::Export).await?;
+        let config: String = connection.run(Channel::answer).await?;
+        let config = serde_json::from_str(&config)
+            .map_err(|_| Error::Guest("the agent has lost the image's settings".to_owned()))?;
+        let tar = stream::Reader::new(connection.stream()?);
+        match import.finish(tar, config, format!("the VM {}", vm.name())).await {
+            Ok(image) => Ok(image),
+            // The tar is also cut off if the VM ends, and then that is the better error.
+            Err(error) => Err(agent.check_alive().await.err().unwrap_or(error.into())),
+        }
+    }
+
+    async fn lineage(&self, source: &VmSource, target: &Store) -> Result<Lineage> {
+        let own = match &source.store {
+            Some(config) => Some(self.stores.open(config).await?),
+            None => None,
+        };
+        Ok(Lineage {
+            layout: source.layout.clone(),
+            // In the same store the caller's credentials serve too, and they may be newer.
+            source: own.filter(|own| !own.is_same_as(target)).unwrap_or(target.clone()),
+            origin: source.snapshot_id(),
+            parent: source.parent,
+            family: source.family,
+        })
+    }
+}
+
+/// Refuses to store a VM without a key if its pages came from the store encrypted.
+fn check_key(vm: &VmView, store: &Store) -> Result<()> {
+    if vm.record.source.layout.is_encrypted() && !store.config().key.is_some() {
+        return Err(mvm_store::Error::NeedsKey { what: format!("the VM {}", vm.name) }.into());
+    }
+    Ok(())
+}
+
+/// What a request's `force` field means to the store.
+pub fn if_taken(force: bool) -> IfTaken {
+    if force { IfTaken::Replace } else { IfTaken::Refuse }
+}

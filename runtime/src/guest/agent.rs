@@ -1,0 +1,153 @@
+//! Connections to the agent in a guest, over vsock. Nothing that the agent sends is trusted, and it may
+//! never answer at all.
+
+use std::error::Error as StdError;
+use std::io;
+use std::net::{IpAddr, Shutdown};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
+
+use hyper::body::Body;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use mvm_agent::protocol::{PORT, REMOTE_PORT, Request, VERSION};
+use mvm_wire::stream::printable;
+use mvm_wire::{Channel, Error as WireError, Fd, frame};
+use tokio::sync::oneshot;
+
+use crate::error::{Error, Result};
+use crate::vmm::VmmProcess;
+
+/// The agent of one VMM's guest.
+#[derive(Clone)]
+pub struct Agent {
+    pub(super) vmm: VmmProcess,
+}
+
+/// A connection on which a request has been sent. Dropping it closes the connection, which also ends
+/// any wait on it.
+pub(crate) struct AgentConnection {
+    agent: Agent,
+    channel: Arc<Channel>,
+}
+
+/// An HTTP/1.1 connection to a server in the guest, for requests with bodies of type `B`. Dropping it
+/// closes the connection.
+pub struct HttpConnection<B> {
+    pub sender: SendRequest<B>,
+    _connection: AgentConnection,
+}
+
+/// The agent's vsock port for the clients of a host listener on `address`. The guest's server takes
+/// connections through `PORT` for local ones, and those through `REMOTE_PORT` for remote ones.
+pub(crate) fn agent_port(address: IpAddr) -> u32 {
+    if address.to_canonical().is_loopback() { PORT } else { REMOTE_PORT }
+}
+
+/// The bytes that begin a connection to the agent.
+pub(crate) fn encode_request(request: &Request) -> Result<Vec<u8>> {
+    frame::encode(VERSION, request).map_err(|error| Error::Invalid(error.to_string()))
+}
+
+impl Agent {
+    pub(crate) fn new(vmm: VmmProcess) -> Self {
+        Self { vmm }
+    }
+
+    /// Makes a request that has one answer, without a value.
+    pub(crate) async fn call(&self, request: &Request) -> Result<()> {
+        self.connect(request).await?.run(Channel::answer).await
+    }
+
+    /// Opens a connection, and sends `request` on it.
+    pub(crate) async fn connect(&self, request: &Request) -> Result<AgentConnection> {
+        self.connect_on(PORT, request).await
+    }
+
+    pub(super) async fn connect_on(&self, port: u32, request: &Request) -> Result<AgentConnection> {
+        let (ours, theirs) = UnixStream::pair().map_err(Error::system("make a socket"))?;
+        let bytes = encode_request(request)?;
+        self.vmm.call("reach", move |vmm| vmm.connect(Fd::new(theirs), port, bytes)).await?;
+        Ok(AgentConnection { agent: self.clone(), channel: Arc::new(Channel::new(ours, VERSION)) })
+    }
+
+    /// Connects to `port` in the guest, for the clients of a host listener on `address`. If nothing
+    /// listens on the port, the first request fails.
+    pub async fn connect_http<B>(&self, address: IpAddr, port: u16) -> Result<HttpConnection<B>>
+    where
+        B: Body<Data: Send, Error: Into<Box<dyn StdError + Send + Sync>>> + Send + 'static,
+    {
+        let connection = self.connect_on(agent_port(address), &Request::Connect { port }).await?;
+        let stream = connection.stream()?;
+        let open = async {
+            stream.set_nonblocking(true)?;
+            let stream = TokioIo::new(tokio::net::UnixStream::from_std(stream)?);
+            // Some small servers know a header only in its usual case.
+            let handshake = http1::Builder::new().title_case_headers(true).handshake(stream);
+            handshake.await.map_err(io::Error::other)
+        };
+        let (sender, driver) = open.await.map_err(Error::system("connect to a guest"))?;
+        tokio::spawn(driver.with_upgrades());
+        Ok(HttpConnection { sender, _connection: connection })
+    }
+
+    /// Fails unless the VMM still answers. That tells a connection which the guest has closed from one
+    /// that ended with the VM.
+    pub async fn check_alive(&self) -> Result<()> {
+        self.vmm.call("reach", |vmm| vmm.status()).await.map(drop)
+    }
+
+    /// Converts the error of an exchange. If the VM has ended under it, it gives the reason for that.
+    pub(crate) async fn explain(&self, cause: WireError) -> Error {
+        if let WireError::Refused(refusal) = &cause {
+            return Error::Guest(printable(&refusal.message));
+        }
+        match self.vmm.explain("reach", cause).await {
+            Error::Vmm { name, cause, .. } => {
+                let cause = match cause {
+                    WireError::Closed => "it hung up".to_owned(),
+                    other => printable(&other.to_string()),
+                };
+                Error::Guest(format!("the agent in the VM {name} has failed: {cause}"))
+            }
+            other => other,
+        }
+    }
+}
+
+impl AgentConnection {
+    /// A second descriptor of the connection.
+    pub fn stream(&self) -> Result<UnixStream> {
+        self.channel.stream().try_clone().map_err(Error::system("copy a socket"))
+    }
+
+    /// Runs a blocking exchange of messages with the agent.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        exchange: impl FnOnce(&Channel) -> Result<T, WireError> + Send + 'static,
+    ) -> Result<T> {
+        match self.run_raw(exchange).await {
+            Ok(value) => Ok(value),
+            Err(cause) => Err(self.agent.explain(cause).await),
+        }
+    }
+
+    /// Like `run`, for a caller that expects certain errors, and passes the rest to `Agent::explain`.
+    pub async fn run_raw<T: Send + 'static>(
+        &self,
+        exchange: impl FnOnce(&Channel) -> Result<T, WireError> + Send + 'static,
+    ) -> Result<T, WireError> {
+        // The guest decides how long this takes, so it gets a thread outside the runtime's pool.
+        let (channel, (sender, receiver)) = (self.channel.clone(), oneshot::channel());
+        let thread = thread::Builder::new().name("agent".to_owned());
+        thread.spawn(move || drop(sender.send(exchange(&channel)))).map_err(WireError::Io)?;
+        receiver.await.unwrap_or(Err(WireError::Closed))
+    }
+}
+
+impl Drop for AgentConnection {
+    fn drop(&mut self) {
+        let _ = self.channel.stream().shutdown(Shutdown::Both);
+    }
+}

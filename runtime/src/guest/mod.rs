@@ -1,0 +1,15 @@
+//! The ways into a guest: its serial console, and the agent in a guest that runs an image.
+
+mod agent;
+mod console;
+mod exec;
+mod quiesce;
+mod remote;
+mod request;
+
+pub use self::agent::{Agent, HttpConnection};
+pub(crate) use self::agent::{agent_port, encode_request};
+pub use self::console::{Console, LineMatcher};
+pub use self::exec::StreamRequest;
+pub(crate) use self::quiesce::{QuiesceGuard, run_resumed};
+pub use self::request::CheckedRequest;

@@ -1,0 +1,63 @@
+//! Clones a running VM from its own memory and disks. Nothing goes through the store.
+
+use mvm_api::{ForkVm, Restored};
+use mvm_vmm::{Forked, MachineState, Source};
+
+use super::Launcher;
+use super::instance::InstanceSettings;
+use super::load::MachineTemplate;
+use crate::disks;
+use crate::error::Result;
+use crate::guest::{QuiesceGuard, run_resumed};
+use crate::lease_check::History;
+use crate::observer::StartKind;
+use crate::record::VmSource;
+use crate::stopwatch::Stopwatch;
+use crate::vm::Vm;
+
+impl Launcher {
+    /// Starts all the children that were asked for, or none. The parent goes on either way.
+    pub async fn fork(&self, parent: &Vm, request: ForkVm, mut watch: Stopwatch) -> Result<Vec<Restored>> {
+        let (ForkVm { instance, count }, view) = (request, parent.view());
+        let (record, layout) = (&view.record, &view.record.source.layout);
+        let host = self.settings.load()?;
+        let settings = InstanceSettings::new(instance, count.unwrap_or(1), layout.has_agent, host)?;
+        self.check_room(count.unwrap_or(1), layout.config, &settings.host)?;
+        if let Some(store) = &record.source.store {
+            let store = self.stores.open(store).await?;
+            self.lease_checks.require(&store, History::HasPassed, &settings.host).await?;
+        }
+        let places = self.reserve_names(settings.instance.name.as_ref(), count, view.name.as_str())?;
+
+        let vmm = view.vmm()?;
+        let lock = parent.lock_for_capture(vmm).await?;
+        let mut disk_bases = Vec::new();
+        if !layout.disks.is_empty() {
+            let lazy = vmm.call("fork", |vmm| vmm.lazy_memory()).await?;
+            let regions = lazy.into_iter().flat_map(|lazy| lazy.regions);
+            disk_bases.extend(regions.skip(layout.memory.iter().len()).map(|region| region.base));
+        }
+        disks::raise_memory_limit(&record.confinement, &view.dir, layout).map_err(|e| vmm.ended_or(e))?;
+        let overlays = disks::new_overlays(&view.dir, layout).map_err(|e| vmm.ended_or(e))?;
+        let begin = async {
+            let quiesced = QuiesceGuard::new(vmm, record).await?;
+            watch.lap("seal");
+            let finish = vmm.call("fork", |vmm| vmm.begin_fork(overlays)).await?;
+            watch.lap("capture");
+            quiesced.resume_guest().await.map(|()| finish)
+        };
+        let finish = run_resumed(vmm, lock.was_paused && layout.has_agent, begin).await?;
+        drop(lock);
+        // The parent runs on while the VMM copies the pages that it had written.
+        let Forked { state, memory, disks: inherited } = vmm.call("fork", |_| finish()).await?;
+        let template = MachineTemplate {
+            cpu: MachineState::decode(&state)?.cpu,
+            guest: Source::Restore { state, memory },
+            disks: disks::plan(layout, disk_bases, inherited),
+            source: VmSource { forked_from: Some(view.name.clone()), ..record.source.clone() },
+            store_reads: Default::default(),
+        };
+        watch.lap("unseal");
+        self.start_clones(StartKind::Fork, &template, places, &settings, watch).await
+    }
+}

@@ -1,0 +1,52 @@
+//! The settings for a rollback, in which a clone takes the place of a VM.
+
+use mvm_api::Instance;
+use mvm_vmm::{Links, Uplink};
+
+use super::instance::InstanceSettings;
+use crate::error::{Error, Result};
+use crate::network::{self, ports};
+use crate::settings::HostSettings;
+use crate::vm::{Readiness, VmView};
+
+/// Returns the `old` VM's settings, with those that are `given` in their place. The clone also gets
+/// the old VM's listeners, tap and metadata, which only its VMM has. The old VM's owner passes the time
+/// to live on, since an update can change that until the last moment.
+pub(super) async fn settings(
+    old: &VmView,
+    given: Instance,
+    has_agent: bool,
+    host: HostSettings,
+) -> Result<InstanceSettings> {
+    network::check(&given)?;
+    if old.readiness != Readiness::Ready {
+        return Err(Error::Booting(old.name.clone()));
+    }
+    let (links, listeners) = match async { old.vmm()?.call("reach", |vmm| vmm.links()).await }.await {
+        Err(Error::VmEnded { .. }) => (Links::default(), Vec::new()),
+        other => other?,
+    };
+    let own = &old.record.instance;
+    let has_network = given.net.is_some() || given.tap.is_some() || !given.allow.is_empty();
+    let instance = Instance {
+        name: None,
+        ports: ports::merge(&own.ports, &given.ports),
+        metadata_base64: given.metadata_base64.clone(),
+        ttl_ms: given.ttl_ms,
+        ready_timeout_ms: given.ready_timeout_ms.or(own.ready_timeout_ms),
+        hook_timeout_ms: given.hook_timeout_ms.or(own.hook_timeout_ms),
+        fault_timeout_ms: given.fault_timeout_ms.or(own.fault_timeout_ms),
+        guest_snapshot: given.guest_snapshot.clone().or(own.guest_snapshot.clone()),
+        guest_forks: given.guest_forks.or(own.guest_forks),
+        ..if has_network { given } else { own.clone() }
+    };
+    let mut settings = InstanceSettings::new(instance, 1, has_agent, host)?;
+    if settings.instance.metadata_base64.is_none() {
+        settings.metadata = links.metadata;
+    }
+    settings.inherited_ports = ports::take_over(&settings.instance.ports, &listeners)?;
+    if let Some(Uplink::Tap(tap)) = links.uplink {
+        settings.inherited_tap = (settings.instance.tap == own.tap).then_some(tap);
+    }
+    Ok(settings)
+}

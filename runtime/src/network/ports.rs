@@ -1,0 +1,191 @@
+//! A VM's published ports: how they are given to its VMM, and taken over by a replacement.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, AsRawFd};
+
+use mvm_agent::protocol::{PORT, Request};
+use mvm_api::Port;
+use mvm_wire::Fd;
+use nix::sys::socket::{self, Shutdown, sockopt};
+use tokio::net::TcpSocket;
+
+use crate::error::{ListenError, Result};
+use crate::guest::{Agent, agent_port, encode_request};
+use crate::vmm::VmmProcess;
+
+/// The same backlog as `TcpListener::bind` uses.
+const BACKLOG: u32 = 128;
+
+/// Opens a listener for `port`. The result has the number that it got, if 0 was asked for.
+pub(crate) fn listen(port: Port) -> Result<(Port, Fd)> {
+    let address = host_address(port);
+    let bound = TcpListener::bind(address).and_then(|listener| {
+        Ok((Port { host: listener.local_addr()?.port(), ..port }, Fd::new(listener)))
+    });
+    Ok(bound.map_err(|cause| ListenError { address, cause })?)
+}
+
+/// Has the VMM pass each connection to `listener` on to the guest.
+pub(crate) async fn publish(vmm: &VmmProcess, port: Port, listener: Fd) -> Result<()> {
+    let (agent, agent_port) = (Agent::new(vmm.clone()), agent_port(port.address));
+    // The guest's server may start later, so a port that leads nowhere is published all the same.
+    if agent_port != PORT && !agent.is_reachable(port.address, port.guest).await? {
+        tokio::spawn(warn_if_on_loopback(vmm.clone(), port));
+    }
+    let greeting = encode_request(&Request::Connect { port: port.guest })?;
+    vmm.call("publish a port of", move |vmm| vmm.forward(listener, agent_port, greeting)).await
+}
+
+/// Explains why a port's remote clients are turned away, if its server listens on loopback alone.
+async fn warn_if_on_loopback(vmm: VmmProcess, port: Port) {
+    let agent = Agent::new(vmm.clone());
+    let reaches = |address| agent.is_reachable(address, port.guest);
+    // A server on all addresses may have started since the remote probe, so that is made again.
+    if reaches(Ipv4Addr::LOCALHOST.into()).await.unwrap_or(false)
+        && !reaches(port.address).await.unwrap_or(true)
+    {
+        let (address, guest) = (host_address(port), port.guest);
+        tracing::warn!(
+            vm = %vmm.name,
+            "clients of {address} cannot reach the guest's server on port {guest}, which listens on \
+             loopback alone; have it listen on 0.0.0.0, or publish the port on 127.0.0.1"
+        );
+    }
+}
+
+/// A VMM of 0.1.0 passes remote clients on as local ones, and cannot be told to stop. So
+/// each of its listeners beyond loopback is shut down, and published anew.
+pub(crate) async fn republish_remote(vmm: &VmmProcess, ports: Vec<Port>) -> Result<()> {
+    let is_remote = |port: &Port| agent_port(port.address) != PORT;
+    if !ports.iter().any(is_remote) || vmm.call("reach", |vmm| vmm.status()).await?.revision > 0 {
+        return Ok(());
+    }
+    // The VMM lists the listeners that it began with first, and then those from an earlier call.
+    let (_, listeners) = vmm.call("reach", |vmm| vmm.links()).await?;
+    let republished = listeners.get(ports.len()..).unwrap_or_default();
+    let mut stale = Vec::new();
+    for (port, listener) in ports.into_iter().zip(&listeners).filter(|(port, _)| is_remote(port)) {
+        // It fails if the listener has been shut down already.
+        let _ = socket::shutdown(listener.as_fd().as_raw_fd(), Shutdown::Both);
+        stale.extend(find(republished, port).is_none().then_some(port));
+    }
+    // Clients wait in the new listeners until the guest is ready for them.
+    for (port, listener) in stale.into_iter().map(listen).collect::<Result<Vec<_>>>()? {
+        publish(vmm, port, listener).await?;
+    }
+    Ok(())
+}
+
+/// The ports of a replacement: the `old` VM's, changed or added to by those that are `given`.
+///
+/// A given port takes the place of the old one with its address and number, or else of all with its
+/// number. A given port that asks for any free number keeps the old port that differs only in its number.
+pub(crate) fn merge(old: &[Port], given: &[Port]) -> Vec<Port> {
+    let resolve = |port: &Port| {
+        let same = old.iter().find(|own| port.host == 0 && Port { host: 0, ..**own } == *port);
+        *same.unwrap_or(port)
+    };
+    let mut given: Vec<Port> = given.iter().map(resolve).collect();
+    given.dedup_by(|a, b| a == b && a.host != 0);
+    let is_exact = |port: &Port, own: &Port| host_address(*port) == host_address(*own);
+    let replaces = |port: &Port, own: &Port| {
+        is_exact(port, own) || port.host == own.host && !old.iter().any(|it| is_exact(port, it))
+    };
+    let kept = old.iter().filter(|own| !given.iter().any(|port| replaces(port, own)));
+    kept.chain(&given).copied().collect()
+}
+
+/// Returns a listener for each of `ports` whose number is in use by `held`, the listeners of the VM that
+/// is being replaced. That VM is still serving, so an ordinary `bind` to such a number would fail.
+pub(crate) fn take_over(ports: &[Port], held: &[Fd]) -> Result<Vec<(Port, Fd)>> {
+    let mut listeners: Vec<(Port, Fd)> = Vec::new();
+    for (index, &port) in ports.iter().enumerate() {
+        let address = host_address(port);
+        let overlaps = |other: &Port| {
+            let is_any = port.address.is_unspecified() || other.address.is_unspecified();
+            let is_same_family = port.address.is_ipv4() == other.address.is_ipv4();
+            other.host == port.host && (other.address == port.address || is_any && is_same_family)
+        };
+        if port.host != 0 && ports[..index].iter().any(overlaps) {
+            return Err(ListenError { address, cause: io::ErrorKind::AddrInUse.into() }.into());
+        }
+        let has_number = |fd: &&Fd| listening_address(fd).is_some_and(|it| it.port() == port.host);
+        let overlapping: Vec<&Fd> = held.iter().filter(has_number).collect();
+        if let Some(listener) = find(held, port) {
+            listeners.push((port, listener.clone()));
+        } else if !overlapping.is_empty() {
+            let bound = listen_beside(address, &overlapping);
+            listeners.push((port, bound.map_err(|cause| ListenError { address, cause })?));
+        }
+    }
+    Ok(listeners)
+}
+
+/// Listens on an address that overlaps those of `overlapping`, such as 0.0.0.0 beside 127.0.0.1. The kernel
+/// allows that while all have `SO_REUSEPORT`, which is cleared again to keep other programs out.
+fn listen_beside(address: SocketAddr, overlapping: &[&Fd]) -> io::Result<Fd> {
+    let share =
+        |on| overlapping.iter().try_for_each(|fd| socket::setsockopt(fd, sockopt::ReusePort, &on));
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.set_reuseport(true)?;
+        socket.bind(address)?;
+        let listener = socket.listen(BACKLOG)?.into_std()?;
+        socket::setsockopt(&listener, sockopt::ReusePort, &false)?;
+        Ok(Fd::new(listener))
+    };
+    share(true)?;
+    let listener = listen();
+    share(false)?;
+    listener
+}
+
+fn find(listeners: &[Fd], port: Port) -> Option<&Fd> {
+    listeners.iter().find(|listener| listening_address(listener) == Some(host_address(port)))
+}
+
+/// The address of a listener, or `None` for a socket that no longer listens.
+fn listening_address(listener: &Fd) -> Option<SocketAddr> {
+    socket::getsockopt(listener, sockopt::AcceptConn).ok().filter(|&is_listening| is_listening)?;
+    listener.clone().into_owned::<TcpListener>().ok()?.local_addr().ok()
+}
+
+pub(crate) fn host_address(port: Port) -> SocketAddr {
+    SocketAddr::new(port.address, port.host)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ports(text: &str) -> Vec<Port> {
+        text.split_whitespace().map(|port| port.parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn a_replacement_keeps_each_port_that_is_not_given_anew() {
+        for (old, given, merged) in [
+            ("80:80 22:22", "", "80:80 22:22"),
+            ("80:80 22:22", "90:80", "80:80 22:22 90:80"),
+            ("80:80 22:22", "80:81", "22:22 80:81"),
+            ("80:80 22:22", "0.0.0.0:80:80", "22:22 0.0.0.0:80:80"),
+            ("0.0.0.0:80:80 [::1]:80:80", "80:80", "80:80"),
+            ("80:80 127.0.0.2:80:81", "80:82", "127.0.0.2:80:81 80:82"),
+            ("40000:80", "0:80 0:81", "40000:80 0:81"),
+        ] {
+            assert_eq!(merge(&ports(old), &ports(given)), ports(merged), "{old} with {given}");
+        }
+    }
+
+    #[tokio::test]
+    async fn two_ports_of_a_replacement_cannot_share_a_listener() {
+        let held = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (number, held) = (held.local_addr().unwrap().port(), [Fd::new(held)]);
+        let take = |text: String| take_over(&ports(&text), &held).map(|taken| taken.len());
+        assert_eq!(take(format!("{number}:80 127.0.0.2:{number}:81 0:82")).unwrap(), 2);
+        assert!(take(format!("{number}:80 {number}:81")).is_err());
+        assert!(take(format!("{number}:80 0.0.0.0:{number}:81")).is_err());
+    }
+}

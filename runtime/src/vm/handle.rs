@@ -1,0 +1,135 @@
+//! The handle through which all other code reaches a VM's owner task.
+
+use mvm_api::{Name, UpdateVm};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::owner::{Command, Reply};
+use super::{CaptureLock, Machine, PauseReason, Readiness, State, VmView};
+use crate::error::{Error, Result};
+use crate::guest::{Agent, CheckedRequest};
+use crate::record::Record;
+use crate::vmm::VmmProcess;
+
+/// A handle on one VM. It follows the VM through rollbacks, and never comes to mean a later VM that
+/// has the same name. Once the VM has been stopped, its commands fail with `Error::VmEnded`.
+#[derive(Clone)]
+pub struct Vm {
+    pub(super) name: Name,
+    pub(super) commands: mpsc::Sender<Command>,
+    /// Set once, by whoever first asks for the VM's end. A stop is no command in the queue, because it
+    /// must not wait behind a call to a VMM that hangs.
+    pub(super) is_stopping: watch::Sender<bool>,
+    pub(super) views: watch::Receiver<VmView>,
+}
+
+impl Vm {
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// The VM as its owner last published it. This does not wait for the owner.
+    pub fn view(&self) -> VmView {
+        self.views.borrow().clone()
+    }
+
+    /// Ends the VM, removes its files and frees its name, and returns when all that is done. Returns
+    /// false if another caller, or the VM's time to live, had begun that already.
+    pub async fn stop(&self) -> bool {
+        let was_stopping = self.is_stopping.send_replace(true);
+        self.commands.closed().await;
+        !was_stopping
+    }
+
+    pub async fn pause(&self) -> Result<()> {
+        self.request(|reply| Command::Pause(PauseReason::Requested, reply)).await
+    }
+
+    pub async fn resume(&self) -> Result<()> {
+        self.request(|reply| Command::Resume(PauseReason::Requested, reply)).await
+    }
+
+    /// Changes the time to live, the rate limits or the balloon. A request that is refused changes nothing.
+    pub async fn update(&self, request: UpdateVm) -> Result<()> {
+        self.request(|reply| Command::Update(request, reply)).await
+    }
+
+    /// The guest's agent, if it can answer a user's request now.
+    pub async fn agent(&self) -> Result<Agent> {
+        self.agent_and_view().await.map(|(agent, _)| agent)
+    }
+
+    /// Sends the guest one request. Returns what the guest printed, or the body of its response.
+    pub async fn ask(&self, request: &CheckedRequest) -> Result<String> {
+        let view = self.view();
+        request.send(view.vmm()?, self.agent()).await
+    }
+
+    /// Like `agent`, with the view that the agent belongs to.
+    pub(crate) async fn agent_and_view(&self) -> Result<(Agent, VmView)> {
+        let _ = self.views.clone().wait_for(|view| !matches!(view.state, State::Adopted(_))).await;
+        let (view, name) = (self.view(), self.name.clone());
+        if !view.has_agent() {
+            Err(Error::NoAgent(name))
+        } else if view.exit().is_some() {
+            Err(view.ended_error())
+        } else if view.state.pause_reason().is_some() {
+            Err(Error::Paused(name))
+        } else if view.readiness == Readiness::Booting {
+            Err(Error::Booting(name))
+        } else {
+            Ok((Agent::new(view.vmm()?.clone()), view))
+        }
+    }
+
+    /// Waits until `vmm` can be captured, and keeps it from being paused, resumed, replaced or captured
+    /// by others until the lock is dropped. Fails if `vmm` is no longer this VM's process.
+    pub(crate) async fn lock_for_capture(&self, vmm: &VmmProcess) -> Result<CaptureLock> {
+        self.request(|reply| Command::BeginCapture(vmm.clone(), reply)).await
+    }
+
+    /// Changes the record, unless `vmm` is no longer this VM's process. The change holds for this
+    /// daemon even if it cannot be written down for the next.
+    pub(crate) async fn edit_record(
+        &self,
+        vmm: &VmmProcess,
+        edit: impl FnOnce(&mut Record) + Send + 'static,
+    ) -> Result<()> {
+        self.request(|reply| Command::EditRecord(vmm.clone(), Box::new(edit), reply)).await
+    }
+
+    pub(crate) async fn set_readiness(&self, readiness: Readiness) -> Result<()> {
+        self.request(|reply| Command::SetReadiness(readiness, reply)).await
+    }
+
+    /// Gives this VM another machine, and ends the one that it had. On failure `machine` is ended.
+    pub(crate) async fn replace_machine(&self, machine: Machine) -> Result<()> {
+        self.request(|reply| Command::Replace(Box::new(machine), reply)).await
+    }
+
+    /// Takes the machine out of this VM, for another VM to have. This VM is gone afterwards, whether
+    /// or not that succeeds.
+    pub(crate) async fn release(&self) -> Result<Machine> {
+        let released = self.request(Command::Release).await;
+        if released.is_err() {
+            self.stop().await;
+        }
+        released
+    }
+
+    /// Pauses or resumes the VM for the memory guard, without waiting for the result. It does nothing
+    /// while other commands are queued, since the guard asks again within milliseconds.
+    pub(crate) fn set_paused_for_memory(&self, is_paused: bool) {
+        if self.commands.capacity() == self.commands.max_capacity() {
+            let (command, (reply, _)) =
+                (if is_paused { Command::Pause } else { Command::Resume }, oneshot::channel());
+            let _ = self.commands.try_send(command(PauseReason::LowMemory, reply));
+        }
+    }
+
+    async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        // If the owner has ended, the command is dropped, and with it `reply`.
+        let _ = self.commands.send(command(reply)).await;
+        answer.await.unwrap_or_else(|_| Err(self.view().ended_error()))
+    }
+}

@@ -1,0 +1,96 @@
+//! What the API shows of a VM.
+
+use std::time::Duration;
+
+use mvm_api::{DiskInfo, PagingInfo, VmInfo, VmState, timestamp};
+use mvm_snapshotter::Layout;
+use mvm_uffd_handler::Counters;
+use mvm_vmm::{Activity, PAGE_SIZE, Protection, Status};
+use mvm_wire::ExitRecord;
+
+use super::update::describe_limits;
+use super::{PauseReason, VmView};
+use crate::error::Result;
+use crate::pager::PagerReport;
+
+/// How long `ps` waits for a VMM before it shows the VM as stalled.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
+const LOW_MEMORY: &str =
+    "the host is short of memory; it goes on once other VMs are stopped or memory is freed";
+
+impl VmView {
+    /// Describes the VM. It asks the VMM directly, so a busy owner task does not hold it up, and a VMM
+    /// that hangs shows as stalled. `report` is needed for a VM that has a store.
+    pub async fn info(&self, report: Option<&PagerReport>) -> VmInfo {
+        let status = self.vmm_status().await;
+        let (record, source, exit) = (&self.record, &self.record.source, self.exit());
+        let report = report.filter(|_| source.store.is_some() && exit.is_none());
+        let (state, stall_reason) = match &exit {
+            Some(exit) if exit.outcome.is_ok() => (VmState::Exited, None),
+            Some(_) => (VmState::Failed, None),
+            None => self.live_state(&status, report.and_then(|it| it.stall(record.pid))),
+        };
+        let (status, counters) = (status.ok(), *self.counters.lock());
+        let Counters { faults, fetched_bytes, store_requests, .. } = counters;
+        let handler_pid = report.and_then(|report| report.handler_pid);
+        let paging = PagingInfo { handler_pid, faults, fetched_bytes, store_requests };
+        VmInfo {
+            name: self.name.clone(),
+            state,
+            pid: record.pid,
+            ports: if exit.is_none() { record.instance.ports.clone() } else { Vec::new() },
+            cpus: source.layout.config.cpus(),
+            memory_bytes: source.layout.config.memory_bytes(),
+            disks: disk_infos(&source.layout),
+            protections: record.confinement.protections.iter().map(Protection::to_string).collect(),
+            limits: status.as_ref().map(|it| describe_limits(&it.limits)).unwrap_or_default(),
+            balloon_bytes: status.and_then(|it| Some(u64::from(it.balloon?) * PAGE_SIZE as u64)),
+            created: timestamp(record.created),
+            expires: record.expires.map(timestamp),
+            image: source.image.clone(),
+            forked_from: source.forked_from.clone(),
+            service: record.managed_by.clone(),
+            stall_reason,
+            exit_code: exit.as_ref().map(ExitRecord::code),
+            exit_reason: exit.map(|exit| exit.reason),
+            origin: source.origin.clone(),
+            paging: source.store.is_some().then_some(paging),
+        }
+    }
+
+    async fn vmm_status(&self) -> Result<Status> {
+        self.vmm()?.call("reach", |vmm| vmm.with_timeout(STATUS_TIMEOUT).status()).await
+    }
+
+    /// The state of a VM whose process lives, and why it is stalled if it is. `page_stall` is why the
+    /// page handler keeps it waiting, if it does.
+    fn live_state(
+        &self,
+        status: &Result<Status>,
+        page_stall: Option<String>,
+    ) -> (VmState, Option<String>) {
+        let stalled = |reason: String| (VmState::Stalled, Some(reason));
+        let is_for_memory = || {
+            // The marker is there from before the owner has published the pause.
+            self.state.pause_reason() == Some(PauseReason::LowMemory)
+                || self.dir.has_memory_pause_marker()
+        };
+        match (status.as_ref().map(|status| status.activity), page_stall) {
+            (Err(error), _) => stalled(error.to_string()),
+            (Ok(Activity::Paused), _) if is_for_memory() => stalled(LOW_MEMORY.to_owned()),
+            (Ok(Activity::Paused), _) => (VmState::Paused, None),
+            (Ok(_), Some(reason)) => stalled(reason),
+            (Ok(Activity::Frozen), None) => stalled("it is being captured".to_owned()),
+            (Ok(Activity::Running), None) => (VmState::Running, None),
+        }
+    }
+}
+
+/// The API's description of each disk in a layout.
+pub fn disk_infos(layout: &Layout) -> Vec<DiskInfo> {
+    let info = |(shape, _): &(mvm_vmm::DiskShape, _)| DiskInfo {
+        size_bytes: shape.bytes(),
+        read_only: shape.read_only,
+    };
+    layout.disks.iter().map(info).collect()
+}

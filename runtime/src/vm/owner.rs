@@ -1,0 +1,394 @@
+//! The task that owns a VM. It is the only code that changes the VM's state, record or name.
+//!
+//! It carries out commands one at a time, in the order of their arrival. Two things do not wait their
+//! turn. A stop kills the VMM at once, which also ends the command that is under way. And during a
+//! capture, which can be long, the commands that cannot disturb it overtake those that can.
+
+use std::collections::VecDeque;
+use std::future::pending;
+use std::ops::ControlFlow;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use mvm_api::UpdateVm;
+use mvm_vmm::Activity;
+use mvm_wire::ExitRecord;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::{Machine, PauseReason, REPLACED, Readiness, Reservation, STOPPED, State, Vm, VmView};
+use super::update;
+use crate::error::{Error, Result};
+use crate::network;
+use crate::record::Record;
+use crate::vmm::{KillOnDrop, VmmProcess};
+
+/// More senders than this wait until there is room.
+const QUEUE_LENGTH: usize = 16;
+/// Delay before an adopted VMM that did not answer is asked for its status again.
+const STATUS_RETRY_DELAY: Duration = Duration::from_millis(500);
+
+pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
+
+/// What the owner can be asked to do. The methods of [`Vm`] describe each.
+pub(super) enum Command {
+    Pause(PauseReason, Reply<()>),
+    Resume(PauseReason, Reply<()>),
+    Update(UpdateVm, Reply<()>),
+    BeginCapture(VmmProcess, Reply<CaptureLock>),
+    EditRecord(VmmProcess, Box<dyn FnOnce(&mut Record) + Send>, Reply<()>),
+    SetReadiness(Readiness, Reply<()>),
+    Replace(Box<Machine>, Reply<()>),
+    Release(Reply<Machine>),
+}
+
+impl Command {
+    fn can_run_during_capture(&self) -> bool {
+        matches!(self, Self::Update(..) | Self::EditRecord(..) | Self::SetReadiness(..))
+    }
+}
+
+/// The right to capture a VM. The VM is in the state `Capturing` until this is dropped.
+pub(crate) struct CaptureLock {
+    /// Whether the VM was paused. The holder must leave it so, if it lets the guest run meanwhile.
+    pub was_paused: bool,
+    _done: oneshot::Sender<()>,
+}
+
+/// What the owner wakes up for, apart from a stop.
+enum Event {
+    Command(Command),
+    ProcessEnded(ExitRecord),
+    CaptureEnded,
+    /// An adopted VMM has said what it is doing.
+    StatusKnown(Activity),
+}
+
+struct Owner {
+    /// The VM's state. Others see a change once it is published.
+    vm: VmView,
+    views: watch::Sender<VmView>,
+    is_stopping: watch::Sender<bool>,
+    place: Reservation,
+    /// The commands that wait for a capture to end.
+    deferred: VecDeque<Command>,
+    /// Closes when the `CaptureLock` is dropped. It is there only in the state `Capturing`.
+    capture_done: Option<oneshot::Receiver<()>>,
+    /// The tasks that serve the current process. They are aborted when it ends or is given away.
+    process_tasks: JoinSet<()>,
+    /// Declared last, so that it closes last: `Vm::stop` returns when it does.
+    commands: mpsc::Receiver<Command>,
+}
+
+/// Starts the owner task of a new VM, and enters the VM in the registry at `place`. The VM's folder
+/// must be there already. This fails only if the registry has been closed.
+pub(crate) fn spawn_owner(place: Reservation, vm: VmView) -> Result<Vm> {
+    let ((sender, commands), (views, receiver)) =
+        (mpsc::channel(QUEUE_LENGTH), watch::channel(vm.clone()));
+    let is_stopping = watch::Sender::new(false);
+    let handle = Vm {
+        name: vm.name.clone(),
+        commands: sender,
+        is_stopping: is_stopping.clone(),
+        views: receiver,
+    };
+    place.publish(&handle)?;
+    let (deferred, capture_done, process_tasks) = Default::default();
+    let owner =
+        Owner { vm, views, is_stopping, place, deferred, capture_done, process_tasks, commands };
+    tokio::spawn(owner.run());
+    Ok(handle)
+}
+
+impl Owner {
+    async fn run(mut self) {
+        self.start_process_tasks();
+        let mut is_stopping = self.is_stopping.subscribe();
+        loop {
+            let (vmm, ttl) = (self.vm.state.vmm().cloned(), self.vm.record.remaining_ttl());
+            let mut stop = pin!(stop_is_due(&mut is_stopping, ttl));
+            let event = tokio::select! {
+                biased;
+                () = &mut stop => break,
+                event = self.next_event() => event,
+            };
+            let mut work = pin!(self.handle(event));
+            let flow = tokio::select! {
+                biased;
+                flow = &mut work => flow,
+                () = stop => {
+                    vmm.iter().for_each(|vmm| vmm.start_kill(STOPPED));
+                    if work.await.is_break() {
+                        return;
+                    }
+                    break;
+                }
+            };
+            if flow.is_break() {
+                return;
+            }
+        }
+        self.remove().await;
+    }
+
+    async fn next_event(&mut self) -> Event {
+        let (state, is_capturing) = (&self.vm.state, self.capture_done.is_some());
+        let process_ended = async {
+            match state.vmm() {
+                Some(vmm) => vmm.ended().await,
+                None => pending().await,
+            }
+        };
+        let next = async {
+            if let State::Adopted(vmm) = state {
+                return Event::StatusKnown(ask_activity(vmm).await);
+            }
+            if !is_capturing && let Some(command) = self.deferred.pop_front() {
+                return Event::Command(command);
+            }
+            // The registry holds a sender for as long as this task runs.
+            while let Some(command) = self.commands.recv().await {
+                if !is_capturing || command.can_run_during_capture() {
+                    return Event::Command(command);
+                }
+                self.deferred.push_back(command);
+            }
+            pending().await
+        };
+        let capture_ended = async {
+            match &mut self.capture_done {
+                Some(done) => drop(done.await),
+                None => pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            exit = process_ended => Event::ProcessEnded(exit),
+            () = capture_ended => Event::CaptureEnded,
+            event = next => event,
+        }
+    }
+
+    /// Breaks if the VM has given its machine away, and so is gone.
+    async fn handle(&mut self, event: Event) -> ControlFlow<()> {
+        match (event, self.vm.state.clone()) {
+            (Event::Command(command), _) => return self.carry_out(command).await,
+            (Event::ProcessEnded(exit), _) => {
+                self.process_tasks.abort_all();
+                self.enter(State::Ended(exit));
+            }
+            (Event::CaptureEnded, State::Capturing(vmm, None)) => self.enter(State::Running(vmm)),
+            (Event::CaptureEnded, State::Capturing(vmm, Some(reason))) => {
+                self.enter(State::Paused(vmm, reason));
+            }
+            (Event::StatusKnown(Activity::Paused), State::Adopted(vmm)) => {
+                let is_marked = self.vm.dir.has_memory_pause_marker();
+                let reason = if is_marked { PauseReason::LowMemory } else { PauseReason::Requested };
+                self.enter(State::Paused(vmm, reason));
+            }
+            (Event::StatusKnown(_), State::Adopted(vmm)) => {
+                self.vm.dir.set_memory_pause_marker(false);
+                self.enter(State::Running(vmm));
+            }
+            // `next_event` gives these two only in the states above.
+            (Event::CaptureEnded | Event::StatusKnown(_), _) => {}
+        }
+        ControlFlow::Continue(())
+    }
+
+    async fn carry_out(&mut self, command: Command) -> ControlFlow<()> {
+        // A caller that has gone away needs no reply.
+        match command {
+            Command::Pause(reason, reply) => drop(reply.send(self.pause(reason).await)),
+            Command::Resume(reason, reply) => drop(reply.send(self.resume(reason).await)),
+            Command::Update(request, reply) => drop(reply.send(self.update(request).await)),
+            Command::BeginCapture(vmm, reply) => drop(reply.send(self.begin_capture(vmm))),
+            Command::EditRecord(vmm, edit, reply) => {
+                drop(reply.send(self.check_process(&vmm).and_then(|()| self.edit_record(edit))));
+            }
+            Command::SetReadiness(stage, reply) => drop(reply.send(self.set_readiness(stage))),
+            Command::Replace(machine, reply) => drop(reply.send(self.replace(*machine).await)),
+            Command::Release(reply) => {
+                let machine = self.release();
+                let is_gone = machine.is_ok();
+                drop(reply.send(machine));
+                if is_gone {
+                    return ControlFlow::Break(());
+                }
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    async fn pause(&mut self, reason: PauseReason) -> Result<()> {
+        let (vmm, before) = (self.vm.vmm()?.clone(), self.vm.state.pause_reason());
+        let is_for_memory = reason == PauseReason::LowMemory;
+        if is_for_memory && before.is_some() {
+            return Ok(());
+        }
+        // The marker comes first, so that a crash of the daemon leaves no VM paused without it.
+        if is_for_memory {
+            self.vm.dir.set_memory_pause_marker(true);
+        }
+        let paused = vmm.call("pause", |vmm| vmm.pause()).await;
+        if is_for_memory != paused.is_ok() {
+            self.vm.dir.set_memory_pause_marker(false);
+        }
+        paused?;
+        if is_for_memory {
+            tracing::warn!(vm = %self.vm.name, "paused a VM that was growing, since memory is short");
+        }
+        self.enter(State::Paused(vmm, reason));
+        Ok(())
+    }
+
+    /// A caller can end any pause. The memory guard ends only its own.
+    async fn resume(&mut self, reason: PauseReason) -> Result<()> {
+        let (vmm, before) = (self.vm.vmm()?.clone(), self.vm.state.pause_reason());
+        if reason == PauseReason::LowMemory && before != Some(reason) {
+            return Ok(());
+        }
+        vmm.call("resume", |vmm| vmm.resume()).await?;
+        if before == Some(PauseReason::LowMemory) {
+            self.vm.dir.set_memory_pause_marker(false);
+        }
+        if reason == PauseReason::LowMemory {
+            tracing::info!(vm = %self.vm.name, "resumed a VM, since memory is available again");
+        }
+        self.enter(State::Running(vmm));
+        Ok(())
+    }
+
+    async fn update(&mut self, request: UpdateVm) -> Result<()> {
+        let ttl = update::apply(&self.vm, request).await?;
+        let Some(ttl) = ttl else { return Ok(()) };
+        self.edit_record(|record| record.expires = ttl.map(|ttl| SystemTime::now() + ttl))
+    }
+
+    fn begin_capture(&mut self, vmm: VmmProcess) -> Result<CaptureLock> {
+        self.check_process(&vmm)?;
+        if self.vm.readiness == Readiness::Booting {
+            return Err(Error::Booting(self.vm.name.clone()));
+        }
+        let (pause_reason, (done, receiver)) = (self.vm.state.pause_reason(), oneshot::channel());
+        self.enter(State::Capturing(vmm, pause_reason));
+        self.capture_done = Some(receiver);
+        Ok(CaptureLock { was_paused: pause_reason.is_some(), _done: done })
+    }
+
+    fn set_readiness(&mut self, readiness: Readiness) -> Result<()> {
+        self.vm.readiness = readiness;
+        if readiness == Readiness::Ready && self.vm.record.is_starting {
+            return self.edit_record(|record| record.is_starting = false);
+        }
+        self.publish();
+        Ok(())
+    }
+
+    /// One rename swaps the two machines' folders, so this daemon and the next always find exactly one
+    /// of them under the VM's name. A new machine without a time to live keeps the VM's.
+    async fn replace(&mut self, mut machine: Machine) -> Result<()> {
+        // Whoever is starting this VM stops it if that fails, and would stop the new machine with it.
+        if self.vm.readiness != Readiness::Ready {
+            return Err(Error::Booting(self.vm.name.clone()));
+        }
+        if machine.record.expires.is_none() && self.vm.record.expires.is_some() {
+            machine.record.expires = self.vm.record.expires;
+            machine.vmm.dir().write_record(&machine.record, self.place.record_key())?;
+        }
+        self.vm.dir.exchange(machine.vmm.dir())?;
+        let (new, cleanup) = machine.into_view(self.vm.name.clone(), State::Running, Readiness::Ready);
+        cleanup.disarm();
+        let old = std::mem::replace(&mut self.vm, new);
+        self.publish();
+        self.start_process_tasks();
+        if let Some(vmm) = old.state.vmm() {
+            vmm.kill(REPLACED).await;
+        }
+        old.dir.remove();
+        Ok(())
+    }
+
+    fn release(&mut self) -> Result<Machine> {
+        let vmm = self.vm.vmm()?.clone();
+        // The flag makes a later `stop` say that it has stopped nothing.
+        if vmm.exit().is_some() || self.is_stopping.send_replace(true) {
+            return Err(self.vm.ended_error());
+        }
+        let (record, counters) = (Record::clone(&self.vm.record), self.vm.counters.clone());
+        Ok(Machine { cleanup: KillOnDrop::new(&vmm), vmm, record, counters })
+    }
+
+    /// Ends the VM. Its folder first moves to an unnamed place, which frees the name in one step: a
+    /// daemon that starts after a crash here finds an unnamed VM, and finishes the removal.
+    async fn remove(mut self) {
+        if !self.is_stopping.send_replace(true) {
+            tracing::info!(vm = %self.vm.name, "stopping a VM whose time to live is over");
+        }
+        self.process_tasks.abort_all();
+        self.place.give_up_name(&self.vm.dir);
+        if let Some(vmm) = self.vm.state.vmm().cloned() {
+            self.enter(State::Ended(vmm.kill(STOPPED).await));
+        }
+        self.vm.dir.remove();
+    }
+
+    /// Fails unless `vmm` is the VM's process, since a caller's work may be older than a rollback.
+    fn check_process(&self, vmm: &VmmProcess) -> Result<()> {
+        if self.vm.state.vmm() == Some(vmm) {
+            return Ok(());
+        }
+        Err(vmm.ended_error(vmm.exit().unwrap_or_else(|| ExitRecord::failure(REPLACED))))
+    }
+
+    fn edit_record(&mut self, edit: impl FnOnce(&mut Record)) -> Result<()> {
+        edit(Arc::make_mut(&mut self.vm.record));
+        let written = self.vm.dir.write_record(&self.vm.record, self.place.record_key());
+        self.publish();
+        written
+    }
+
+    fn enter(&mut self, state: State) {
+        self.vm.state = state;
+        self.capture_done = None;
+        self.publish();
+    }
+
+    fn publish(&self) {
+        self.views.send_replace(self.vm.clone());
+    }
+
+    fn start_process_tasks(&mut self) {
+        self.process_tasks = JoinSet::new();
+        let instance = &self.vm.record.instance;
+        if let Some(vmm) = self.vm.state.vmm().filter(|_| network::is_outbound(instance)) {
+            self.process_tasks.spawn(network::keep_outbound_up(vmm.clone(), instance.allow.clone()));
+        }
+    }
+}
+
+/// Returns when the VM has been asked to stop, or when `ttl` has passed.
+async fn stop_is_due(is_stopping: &mut watch::Receiver<bool>, ttl: Option<Duration>) {
+    let expiry = async {
+        match ttl {
+            Some(ttl) => sleep(ttl).await,
+            None => pending().await,
+        }
+    };
+    tokio::select! {
+        _ = is_stopping.wait_for(|&is_stopping| is_stopping) => {}
+        () = expiry => {}
+    }
+}
+
+/// Asks a VMM whether it is paused, until it answers.
+async fn ask_activity(vmm: &VmmProcess) -> Activity {
+    loop {
+        match vmm.call("reach", |vmm| vmm.status()).await {
+            Ok(status) => return status.activity,
+            Err(_) => sleep(STATUS_RETRY_DELAY).await,
+        }
+    }
+}

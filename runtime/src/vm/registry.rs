@@ -1,0 +1,174 @@
+//! The list of this host's VMs, and the folder that each has.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use mvm_api::Name;
+use parking_lot::Mutex;
+
+use super::Vm;
+use crate::error::{Error, Result};
+use crate::record_key::RecordKey;
+use crate::vmm::{VmDir, random_name};
+
+/// How many random digits a generated VM name has, and an unnamed VM's folder. The folder has enough
+/// never to repeat, since a machine that is moving to another VM keeps it without a reservation.
+const NAME_DIGITS: usize = 6;
+const FOLDER_DIGITS: usize = 16;
+
+/// The two folders that hold the VMs' own folders. They must be on one file system.
+pub struct VmFolders {
+    /// For the VMs that users see. Each one's folder has its name.
+    pub named: PathBuf,
+    /// For standby VMs, spare VMMs, and the VMs that are being recorded, are about to replace another,
+    /// or are being removed.
+    pub unnamed: PathBuf,
+}
+
+/// Where a VM's folder is.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Place {
+    Named(Name),
+    Unnamed(Name),
+}
+
+/// Maps names to VMs. It holds only their handles: each VM's state is with its owner task.
+pub struct Registry {
+    folders: VmFolders,
+    record_key: Arc<RecordKey>,
+    entries: Mutex<Entries>,
+}
+
+#[derive(Default)]
+struct Entries {
+    /// The value is `None` while the place is reserved for a VM that is being started.
+    places: BTreeMap<Place, Option<Vm>>,
+    is_closed: bool,
+}
+
+/// The exclusive right to a place. A start takes it first, and hands it to the VM's owner task.
+/// Dropping it frees the place, and takes its VM off the list.
+pub(crate) struct Reservation {
+    registry: Arc<Registry>,
+    place: Place,
+}
+
+impl Registry {
+    pub fn new(folders: VmFolders, record_key: Arc<RecordKey>) -> Self {
+        Self { folders, record_key, entries: Mutex::default() }
+    }
+
+    pub fn get(&self, name: &Name) -> Result<Vm> {
+        let vm = self.entries.lock().places.get(&Place::Named(name.clone())).cloned().flatten();
+        vm.ok_or_else(|| Error::UnknownVm(name.clone()))
+    }
+
+    /// The VMs that users see, sorted by name.
+    pub fn named(&self) -> Vec<Vm> {
+        self.select(|place| matches!(place, Place::Named(_)))
+    }
+
+    pub fn unnamed(&self) -> Vec<Vm> {
+        self.select(|place| matches!(place, Place::Unnamed(_)))
+    }
+
+    pub fn all(&self) -> Vec<Vm> {
+        self.select(|_| true)
+    }
+
+    /// Makes every later start fail with `Error::ShuttingDown`.
+    pub fn close(&self) {
+        self.entries.lock().is_closed = true;
+    }
+
+    pub async fn stop_all(&self) {
+        join_all(self.all().iter().map(Vm::stop)).await;
+    }
+
+    pub(crate) fn folders(&self) -> &VmFolders {
+        &self.folders
+    }
+
+    pub(crate) fn reserve(self: &Arc<Self>, place: Place) -> Result<Reservation> {
+        let mut entries = self.entries.lock();
+        if entries.places.contains_key(&place) {
+            let (Place::Named(name) | Place::Unnamed(name)) = place;
+            return Err(Error::VmExists(name));
+        }
+        entries.places.insert(place.clone(), None);
+        Ok(Reservation { registry: self.clone(), place })
+    }
+
+    /// Reserves a name that is `stem` with a random ending.
+    pub(crate) fn reserve_generated(self: &Arc<Self>, stem: &str) -> Result<Reservation> {
+        loop {
+            if let Ok(reservation) = self.reserve(Place::Named(random_name(stem, NAME_DIGITS)?)) {
+                return Ok(reservation);
+            }
+        }
+    }
+
+    /// Reserves a place that users do not see. `purpose` begins the folder's name, for an operator.
+    pub(crate) fn reserve_unnamed(self: &Arc<Self>, purpose: &str) -> Result<Reservation> {
+        self.reserve(Place::Unnamed(random_name(purpose, FOLDER_DIGITS)?))
+    }
+
+    fn select(&self, is_wanted: impl Fn(&Place) -> bool) -> Vec<Vm> {
+        let entries = self.entries.lock();
+        let wanted = entries.places.iter().filter(|(place, _)| is_wanted(place));
+        wanted.filter_map(|(_, vm)| vm.clone()).collect()
+    }
+}
+
+impl Reservation {
+    /// The VM's name, or for an unnamed place that of its folder.
+    pub fn name(&self) -> &Name {
+        let (Place::Named(name) | Place::Unnamed(name)) = &self.place;
+        name
+    }
+
+    pub fn is_named(&self) -> bool {
+        matches!(self.place, Place::Named(_))
+    }
+
+    /// Where the VM's folder belongs.
+    pub fn path(&self) -> PathBuf {
+        let VmFolders { named, unnamed } = &self.registry.folders;
+        if self.is_named() { named } else { unnamed }.join(self.name().as_str())
+    }
+
+    pub fn record_key(&self) -> &RecordKey {
+        &self.registry.record_key
+    }
+
+    /// Lists `vm` at this place.
+    pub(super) fn publish(&self, vm: &Vm) -> Result<()> {
+        let mut entries = self.registry.entries.lock();
+        if entries.is_closed {
+            return Err(Error::ShuttingDown);
+        }
+        entries.places.insert(self.place.clone(), Some(vm.clone()));
+        Ok(())
+    }
+
+    /// Moves a named VM and its folder to an unnamed place, which frees the name. If the folder cannot
+    /// be moved, as on a full disk, the name stays taken until this reservation is dropped.
+    pub(super) fn give_up_name(&mut self, dir: &VmDir) {
+        let unnamed = self.is_named().then(|| random_name("stopping", FOLDER_DIGITS).ok());
+        let Some(name) = unnamed.flatten() else { return };
+        if dir.move_to(self.registry.folders.unnamed.join(name.as_str())).is_ok() {
+            let places = &mut self.registry.entries.lock().places;
+            let vm = places.remove(&self.place).flatten();
+            self.place = Place::Unnamed(name);
+            places.insert(self.place.clone(), vm);
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.registry.entries.lock().places.remove(&self.place);
+    }
+}

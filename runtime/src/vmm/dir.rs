@@ -1,0 +1,186 @@
+//! A VM's folder, which holds all that the next daemon needs in order to adopt the VM.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use mvm_api::Name;
+use mvm_files::Durability;
+use mvm_vmm::VmFiles;
+use mvm_wire::stream::printable;
+use mvm_wire::{ExitRecord, Fd};
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+use crate::record::Record;
+use crate::record::file::{self, Format};
+use crate::record_key::RecordKey;
+
+const SOCKET: &str = "control.sock";
+const CONSOLE_LOG: &str = "console.log";
+const NETWORK_LOG: &str = "passt.log";
+const VMM_LOG: &str = "vmm.log";
+const EXIT: &str = "exit";
+const RECORD: &str = "record.json";
+/// Exists while the VM is paused because the host is short of memory.
+const MEMORY_PAUSE_MARKER: &str = "paused-for-memory";
+
+/// An open VM folder.
+///
+/// The folder is renamed when its VM gets or loses a name, and another VM may then have the old path.
+/// So its files are reached through the descriptor, which always leads to this VM's own.
+pub(crate) struct VmDir {
+    folder: File,
+    location: Mutex<PathBuf>,
+}
+
+impl VmDir {
+    pub fn open(path: PathBuf) -> Result<Self> {
+        let folder = File::open(&path).map_err(Error::file("open", &path))?;
+        Ok(Self { folder, location: Mutex::new(path) })
+    }
+
+    pub fn create(path: PathBuf) -> Result<Self> {
+        fs::create_dir_all(&path).map_err(Error::file("create", &path))?;
+        Self::open(path.clone()).inspect_err(|_| drop(fs::remove_dir(path)))
+    }
+
+    /// Where the folder is now. Use it for messages, and for other processes.
+    pub fn location(&self) -> PathBuf {
+        self.location.lock().clone()
+    }
+
+    /// A path to the folder that stays right across renames. It works only in this process, and only
+    /// while `self` lives.
+    pub fn stable_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.folder.as_raw_fd()).into()
+    }
+
+    /// The stable path of the VMM's control socket.
+    pub fn socket(&self) -> PathBuf {
+        self.stable_path().join(SOCKET)
+    }
+
+    /// Makes the files of a new VMM, and the log for its standard error.
+    pub fn create_vmm_files(&self) -> Result<(VmFiles, File)> {
+        let control = Fd::new(self.with_file("listen on", SOCKET, mvm_wire::bind)?);
+        let console = Fd::new(self.with_file("open", CONSOLE_LOG, append)?);
+        let files = VmFiles { control, console, exit: Fd::new(self.open_exit_file()?) };
+        Ok((files, self.with_file("open", VMM_LOG, append)?))
+    }
+
+    pub fn open_console_log(&self) -> Result<File> {
+        self.with_file("open", CONSOLE_LOG, |path| File::open(path))
+    }
+
+    pub fn create_network_log(&self) -> Result<File> {
+        self.with_file("create", NETWORK_LOG, |path| File::create(path))
+    }
+
+    pub fn open_exit_file(&self) -> Result<File> {
+        self.with_file("open", EXIT, append)
+    }
+
+    pub fn move_to(&self, target: PathBuf) -> Result<()> {
+        let mut location = self.location.lock();
+        fs::rename(&*location, &target).map_err(Error::file("create", &target))?;
+        *location = target;
+        Ok(())
+    }
+
+    /// Swaps the places of two folders in one step, so that neither path is ever missing.
+    pub fn exchange(&self, other: &Self) -> Result<()> {
+        let (own, theirs) = (self.location(), other.location());
+        let swapped = renameat2(AT_FDCWD, &own, AT_FDCWD, &theirs, RenameFlags::RENAME_EXCHANGE);
+        swapped.map_err(io::Error::from).map_err(Error::file("replace", &own))?;
+        *self.location.lock() = theirs;
+        *other.location.lock() = own;
+        Ok(())
+    }
+
+    /// Deletes the folder. Call it at most once, since another VM may get its path afterwards.
+    pub fn remove(&self) {
+        // The record goes first, because adoption clears away a folder that has none.
+        let _ = fs::remove_file(self.stable_path().join(RECORD));
+        let location = self.location();
+        match fs::remove_dir_all(&location) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                tracing::warn!("cannot remove {}: {error}", location.display());
+            }
+            _ => {}
+        }
+    }
+
+    /// The write is not synced: a record matters only while its VM runs, and a power cut ends the VM.
+    pub fn write_record(&self, record: &Record, key: &RecordKey) -> Result<()> {
+        self.with_file("write", RECORD, |path| {
+            mvm_files::replace(path, &file::encode(record, key)?, Durability::Unsynced)
+        })
+    }
+
+    pub fn read_record(&self, key: &RecordKey) -> io::Result<(Record, Format)> {
+        file::decode(&fs::read(self.stable_path().join(RECORD))?, key)
+    }
+
+    pub fn has_memory_pause_marker(&self) -> bool {
+        self.stable_path().join(MEMORY_PAUSE_MARKER).exists()
+    }
+
+    /// The marker lets the next daemon tell a pause for lack of memory from a user's pause. If it
+    /// cannot be written, that daemon leaves the VM paused until the user resumes it.
+    pub fn set_memory_pause_marker(&self, is_set: bool) {
+        let marker = self.stable_path().join(MEMORY_PAUSE_MARKER);
+        let _ = if is_set { fs::write(marker, []) } else { fs::remove_file(marker) };
+    }
+
+    /// Appends to the exit file. If that fails, the VM's exit reason is only less exact.
+    pub fn note_exit(&self, record: &ExitRecord) {
+        let _ = self.open_exit_file().map(|file| record.append_to(&file));
+    }
+
+    /// Why the VM ended. `wait_status` describes how its process ended, if this daemon was its parent.
+    /// That and the VMM's log stand in for a reason if nobody has written one.
+    pub fn exit_record(&self, wait_status: Option<String>) -> ExitRecord {
+        ExitRecord::first_in(&self.first_lines(EXIT, 1).concat()).unwrap_or_else(|| {
+            let how = wait_status.unwrap_or_else(|| "was killed, or the host restarted".to_owned());
+            let log = self.first_lines(VMM_LOG, 2);
+            let log = if log.is_empty() { String::new() } else { format!(" ({})", log.join(" ")) };
+            let record = ExitRecord::failure(format!("its VMM {how}{log}"));
+            self.note_exit(&record);
+            record
+        })
+    }
+
+    /// Reads the start of a file that the VMM can write, and that may therefore hold anything.
+    fn first_lines(&self, name: &str, count: usize) -> Vec<String> {
+        let mut start = Vec::new();
+        let file = File::open(self.stable_path().join(name));
+        let _ = file.and_then(|file| file.take(16 << 10).read_to_end(&mut start));
+        let text = String::from_utf8_lossy(&start);
+        text.lines().filter(|line| !line.is_empty()).take(count).map(printable).collect()
+    }
+
+    /// Runs `work` on the stable path of a file. An error names the file by its ordinary path.
+    fn with_file<T>(
+        &self,
+        action: &'static str,
+        name: &str,
+        work: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> Result<T> {
+        let result = work(&self.stable_path().join(name));
+        result.map_err(|cause| Error::File { action, path: self.location().join(name), cause })
+    }
+}
+
+fn append(path: &Path) -> io::Result<File> {
+    OpenOptions::new().append(true).create(true).open(path)
+}
+
+/// A name for a VM or its folder: `stem`, a hyphen, and so many random hex digits, at most 16.
+pub(crate) fn random_name(stem: &str, digits: usize) -> Result<Name> {
+    let random = getrandom::u64().map_err(io::Error::from).map_err(Error::system("pick a name"))?;
+    let suffix = &format!("{random:016x}")[..digits];
+    Ok(format!("{stem:.*}-{suffix}", Name::MAX_LEN - 1 - digits).parse()?)
+}

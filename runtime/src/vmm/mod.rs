@@ -1,0 +1,11 @@
+//! One VMM process and its folder: how it is spawned, reached and ended.
+
+mod dir;
+mod new_vmm;
+mod process;
+mod spares;
+
+pub(crate) use self::dir::{VmDir, random_name};
+pub(crate) use self::new_vmm::NewVmm;
+pub(crate) use self::process::{KillOnDrop, VmmProcess};
+pub use self::spares::Spares;
