@@ -6,8 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use rustix::fs::{Mode, OFlags, SeekFrom, seek};
-use rustix::io::Errno;
+use mvm_files::data_ranges;
+use rustix::fs::{Mode, OFlags};
 
 use crate::error::flaw;
 
@@ -91,17 +91,14 @@ impl Data {
     /// The first `size` bytes of a file, less its holes.
     pub fn of(file: File, size: u64) -> io::Result<Self> {
         let (mut extents, mut end) = (Vec::new(), 0);
-        while end < size {
-            let found = seek(&file, SeekFrom::Data(end))
-                .and_then(|at| Ok((at, seek(&file, SeekFrom::Hole(at))?)));
-            let (at, hole) = match found {
-                Ok((at, hole)) if end <= at && at < hole => (at.min(size), hole.min(size)),
-                Err(Errno::NXIO) => break,
-                // This file system cannot tell where its holes are.
-                _ => (end, size),
-            };
-            extents.push(Extent { at, len: hole - at, from: at });
-            end = hole;
+        for range in data_ranges(&file) {
+            // Where the file system cannot tell where its holes are, all the rest counts as data.
+            let range = range.unwrap_or(end..size);
+            if range.start >= size {
+                break;
+            }
+            end = range.end.min(size);
+            extents.push(Extent { at: range.start, len: end - range.start, from: range.start });
         }
         Ok(Self { file: DataFile::plain(file), size, extents })
     }

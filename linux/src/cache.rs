@@ -1,9 +1,11 @@
 //! Files that are slow to make. Each ends in the hash of the rest, so damage only costs time.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+
+use mvm_files::{Durability, folder_of, replace};
 
 /// The length of the content, if the file is there and intact.
 pub(crate) fn check(path: &Path) -> Option<u64> {
@@ -16,11 +18,7 @@ pub(crate) fn check(path: &Path) -> Option<u64> {
 }
 
 pub(crate) fn write(path: &Path, content: &[u8]) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(content)?;
-    file.write_all(blake3::hash(content).as_bytes())?;
-    file.persist(path)?;
-    Ok(())
+    fs::create_dir_all(folder_of(path))?;
+    let hash = blake3::hash(content);
+    replace(path, &[content, hash.as_bytes().as_slice()].concat(), Durability::Unsynced)
 }

@@ -4,11 +4,11 @@
 //! the two apart after a restart.
 
 use std::fs::{self, DirBuilder};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use mvm_files::sync_folder;
+use mvm_files::{Durability, folder_of, replace, sync_folder};
 use serde::{Deserialize, Serialize};
 
 use super::dir::unless_absent;
@@ -75,16 +75,12 @@ impl KnownStore {
 }
 
 fn write_durably(path: &Path, text: &str) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
+    let folder = folder_of(path);
     if !folder.is_dir() {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         sync_folder(folder)?;
     }
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(text.as_bytes())?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    sync_folder(path)
+    replace(path, text.as_bytes(), Durability::Synced)
 }
 
 fn failure(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {

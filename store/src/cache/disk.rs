@@ -6,7 +6,7 @@
 
 use std::cmp::Reverse;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use mvm_files::{Durability, folder_of, replace};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -128,12 +129,8 @@ impl Folder {
 
     fn write(&self, chunk: &Chunk) -> io::Result<()> {
         let path = self.path(chunk.id());
-        let folder = path.parent().unwrap_or(&self.root);
-        make_folder(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(chunk.stored())?;
-        file.persist(&path)?;
-        Ok(())
+        make_folder(folder_of(&path))?;
+        replace(&path, chunk.stored(), Durability::Unsynced)
     }
 
     /// Returns what is left.

@@ -6,11 +6,10 @@ use std::ops::Range;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use mvm_files::data_ranges;
 use mvm_store::{LEAF_BYTES, LeafNo, MapRoot, PAGE_SIZE};
-use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::unistd::{Whence, lseek};
 
 use crate::link;
 
@@ -55,16 +54,6 @@ pub(super) fn punch(file: &File, leaf: LeafNo) -> io::Result<()> {
 
 /// The runs of pages that take up memory.
 pub(super) fn occupied(file: &File) -> io::Result<Vec<Range<u32>>> {
-    let page = |offset: i64| {
-        u32::try_from(offset.cast_unsigned() / PAGE_SIZE as u64).map_err(io::Error::other)
-    };
-    let (mut runs, mut end) = (Vec::new(), 0);
-    loop {
-        let start = match lseek(file, end, Whence::SeekData) {
-            Err(Errno::ENXIO) => return Ok(runs),
-            other => other?,
-        };
-        end = lseek(file, start, Whence::SeekHole)?;
-        runs.push(page(start)?..page(end)?);
-    }
+    let page = |offset: u64| u32::try_from(offset / PAGE_SIZE as u64).map_err(io::Error::other);
+    data_ranges(file).map(|range| range.and_then(|it| Ok(page(it.start)?..page(it.end)?))).collect()
 }

@@ -1,14 +1,15 @@
 //! Notes what a clone touches: for a recording, or to learn a working set where there is none.
 
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{DirBuilder, File};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use mvm_files::{Durability, folder_of, replace};
 use mvm_store::{ContentHash, PageNo, SetKey, Touch, Trace};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -84,7 +85,7 @@ impl Script {
                 let (file, key, trace) = (self.file.clone(), self.key, log.trace());
                 saved = trace.touches.len();
                 if let Ok(Err(error)) =
-                    spawn_blocking(move || write(file, &trace.encode(key))).await
+                    spawn_blocking(move || write(&file, &trace.encode(key))).await
                 {
                     tracing::debug!("cannot keep a learned working set: {error}");
                 }
@@ -110,9 +111,7 @@ pub(super) async fn read(path: PathBuf, key: SetKey) -> Option<Trace> {
     spawn_blocking(read).await.ok()?
 }
 
-fn write(path: PathBuf, bytes: &[u8]) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&path))?;
-    let staged = path.with_extension("new");
-    fs::write(&staged, bytes)?;
-    fs::rename(staged, path)
+fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder_of(path))?;
+    replace(path, bytes, Durability::Unsynced)
 }
