@@ -4,6 +4,7 @@ use proptest::sample::Index;
 
 use super::*;
 use crate::chunk::{Chunk, Coding};
+use crate::error::Flaw;
 use crate::id::PackId;
 use crate::pack::{self, Location, PackBuilder};
 
@@ -21,6 +22,20 @@ fn build(contents: &[Vec<u8>]) -> (Bytes, Vec<(ChunkId, Location)>) {
     let chunks = contents.iter().map(|plain| Coding::PLAIN.encode(plain).1);
     let placed = chunks.map(|chunk| (chunk.id(), builder.push(&chunk))).collect();
     (builder.finish().1, placed)
+}
+
+/// A pack of `data`, with an index of these ids and lengths, and the right trailer for that index.
+fn with_index(data: &[u8], entries: &[([u8; 32], u32)]) -> Bytes {
+    let mut bytes = data.to_vec();
+    for (id, len) in entries {
+        bytes.extend_from_slice(id);
+        bytes.extend(len.to_le_bytes());
+    }
+    let hash = blake3::hash(&bytes[data.len()..]);
+    bytes.extend(u32::try_from(entries.len()).unwrap().to_le_bytes());
+    bytes.extend_from_slice(hash.as_bytes());
+    bytes.extend_from_slice(b"mvmpack1");
+    bytes.into()
 }
 
 proptest! {
@@ -56,9 +71,30 @@ proptest! {
         assert!(pack::parse(ID, &bytes.slice(cut + 1..)).is_err());
     }
 
+    /// The trailer's count and hash are right, so the noise gets as far as the index's parser.
     #[test]
-    fn noise_with_the_right_ending_is_refused(noise in vec(any::<u8>(), 0..200)) {
-        assert!(pack::parse(ID, &[&noise[..], b"mvmpack1"].concat().into()).is_err());
+    fn noise_with_the_right_ending_is_refused(
+        data in vec(any::<u8>(), 1..200),
+        entries in vec((any::<[u8; 32]>(), prop_oneof![0..100u32, any::<u32>()]), 1..6),
+    ) {
+        let total: u64 = entries.iter().map(|&(_, len)| u64::from(len)).sum();
+        if total != data.len() as u64 {
+            let flaw = pack::parse(ID, &with_index(&data, &entries)).unwrap_err();
+            assert_eq!(flaw, Flaw::new("its index does not fit its data"));
+        }
+
+        // With lengths that add up, the index is parsed, and only the chunks' hashes are wrong.
+        let (mut entries, mut left) = (entries, u32::try_from(data.len()).unwrap());
+        for (_, len) in &mut entries {
+            *len = left.min(*len);
+            left -= *len;
+        }
+        entries[0].1 += left;
+        let bytes = with_index(&data, &entries);
+        let index = pack::index(ID, 0, &bytes).unwrap();
+        assert_eq!(index.iter().map(|(at, id)| (id.0, at.len)).collect::<Vec<_>>(), entries);
+        let wrong_hash = Chunk::verify(index[0].1, Bytes::new()).unwrap_err();
+        assert_eq!(pack::parse(ID, &bytes).unwrap_err(), wrong_hash);
     }
 }
 
