@@ -4,26 +4,29 @@ use bytes::Bytes;
 
 use crate::crypto::Unwrapped;
 use crate::error::optional;
+use crate::format_file::FORMAT_VERSION;
 use crate::manifest::{self, DecodeError};
-use crate::read::for_all;
-use crate::root::FORMAT_VERSION;
+use crate::read::run_concurrently;
 use crate::{
     ContentHash, Error, Header, Manifest, Name, Namespace, Result, SnapshotId, Store, key,
 };
 
-/// Shorter hex words are too likely to be mistyped names.
+/// The shortest prefix that is looked up as an id. Shorter hex words are too likely to be mistyped
+/// names.
 const MIN_ID_PREFIX: usize = 4;
 
+/// An opened snapshot or image, with the name under which it was found.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     pub name: Name,
     pub manifest: Manifest,
 }
 
-/// One damaged manifest does not hide the others.
+/// The names in a store. Unreadable manifests are listed apart, so that one does not hide the
+/// others.
 #[derive(Debug, Default)]
 pub struct Listing {
-    /// Oldest first.
+    /// The readable manifests, oldest first.
     pub headers: Vec<Header>,
     pub unreadable: Vec<(Name, Error)>,
 }
@@ -40,6 +43,7 @@ impl Store {
         Ok(self.find_with_header(reference).await?.1)
     }
 
+    /// Like `find`, and also returns the manifest's public header.
     pub async fn find_with_header(&self, reference: &Name) -> Result<(Header, Snapshot)> {
         let mut headers = self.resolve(reference).await?;
         let snapshot = self.open_any(&headers).await?;
@@ -47,9 +51,9 @@ impl Store {
         Ok((headers.remove(0), snapshot))
     }
 
-    /// Needs no key.
+    /// Lists the snapshots, or the images, of this handle's namespace. This needs no key.
     pub async fn list(&self) -> Result<Listing> {
-        self.root().await.and(self.tenant().await)?;
+        self.format_file().await.and(self.tenant().await)?;
         let entries = self.backend().list(key::names(self.space()), "").await?;
         let names: Vec<Name> = entries.into_iter().filter_map(|e| e.file.parse().ok()).collect();
         let read = |name| async move {
@@ -61,7 +65,7 @@ impl Store {
             }
         };
         let mut listing = Listing::default();
-        for result in for_all(names, read).await? {
+        for result in run_concurrently(names, read).await? {
             match result {
                 Ok(header) => listing.headers.extend(header),
                 Err(unreadable) => listing.unreadable.push(unreadable),
@@ -71,7 +75,8 @@ impl Store {
         Ok(listing)
     }
 
-    /// A caller with a key opens only what that key vouches for, under the name that it has.
+    /// Decrypts and checks the manifest behind a header. A caller with a key opens only a manifest
+    /// that was sealed with that key, and under this very name.
     pub async fn open(&self, header: &Header) -> Result<Snapshot> {
         let what = || format!("the {} {} in {}", header.space, header.name, self.config().url);
         let data_key = match (self.tenant().await?, &header.envelope) {
@@ -79,7 +84,7 @@ impl Store {
             (None, Some(_)) => return Err(Error::NeedsKey { what: what() }),
             (Some(_), None) => return Err(Error::NotEncrypted { what: what() }),
             (Some(tenant), Some(envelope)) => {
-                match tenant.unwrap(envelope, &self.common.data_keys).await? {
+                match tenant.unwrap(envelope, &self.shared_state.data_keys).await? {
                     Unwrapped::Key(key) => Ok(Some(key)),
                     Unwrapped::Forged => Err(manifest::tampered()),
                     Unwrapped::Foreign => {
@@ -93,12 +98,12 @@ impl Store {
             }
         };
         let manifest =
-            data_key.and_then(|key| header.open(key)).map_err(self.blame(&header.key()))?;
+            data_key.and_then(|key| header.open(key)).map_err(self.damage_in(&header.key()))?;
         Ok(Snapshot { name: header.name.clone(), manifest })
     }
 
-    /// Removes a name, even one whose manifest is damaged, and returns it. An encrypted one takes
-    /// its key, or `force`. The data stays until it is collected.
+    /// Removes a name, even one whose manifest is damaged, and returns it. Removing an encrypted
+    /// snapshot needs its key, or `force`. The data stays until it is garbage-collected.
     pub async fn remove(&self, reference: &Name, force: bool) -> Result<Name> {
         let header = match self.resolve(reference).await {
             Ok(several) if several.len() > 1 => return Err(self.ambiguous(reference, &several)),
@@ -114,15 +119,17 @@ impl Store {
         if !force {
             self.check_ownership(&header).await?;
         }
-        self.unname(&header).await.map(|()| header.name)
+        self.delete_name(&header).await.map(|()| header.name)
     }
 
-    pub(crate) async fn unname(&self, header: &Header) -> Result<()> {
+    /// Deletes a manifest, and then its id hint.
+    pub(crate) async fn delete_name(&self, header: &Header) -> Result<()> {
         self.backend().delete(&header.key()).await?;
         self.backend().delete(&key::id_hint(header.space, header.id, &header.name)).await
     }
 
-    /// Keeps a caller with the wrong key, or none, from removing or replacing another's by mistake.
+    /// Fails if the caller's key does not open an encrypted snapshot. This keeps a caller from
+    /// removing or replacing another tenant's snapshot by mistake.
     pub(crate) async fn check_ownership(&self, header: &Header) -> Result<()> {
         match self.open(header).await {
             Err(Error::Damaged { .. } | Error::NotEncrypted { .. }) => Ok(()),
@@ -130,14 +137,14 @@ impl Store {
         }
     }
 
-    /// Whether the name still holds that very manifest.
+    /// Whether the header's name still holds the very manifest that the header was read from.
     pub(crate) async fn still_has(&self, header: &Header) -> Result<bool> {
-        let now = self.within(header.space).header(&header.name).await?;
+        let now = self.in_namespace(header.space).header(&header.name).await?;
         Ok(now.is_some_and(|now| now.is_same_as(header)))
     }
 
-    /// The snapshot that was last published in `family`, if its name still exists and it is this
-    /// caller's.
+    /// The snapshot that was last published in `family`, if its name still exists and the caller's
+    /// key opens it.
     pub(crate) async fn latest(&self, family: ContentHash) -> Result<Option<Snapshot>> {
         let key = key::latest(self.space(), family);
         let hint = optional(self.read(&key, 0..Name::MAX_LEN as u64).await)?;
@@ -147,12 +154,12 @@ impl Store {
         }
     }
 
-    /// One of the names of a snapshot, if any is left that is this caller's.
+    /// Opens the snapshot with this id under any of its names that the caller's key opens.
     pub async fn with_id(&self, id: SnapshotId) -> Result<Option<Snapshot>> {
         self.open_own(self.with_id_prefix(&id.to_string()).await?).await
     }
 
-    /// The first of them that is this caller's.
+    /// Opens the first of `headers` that the caller's key opens, if there is one.
     pub async fn open_own(&self, headers: Vec<Header>) -> Result<Option<Snapshot>> {
         match headers.is_empty() {
             true => Ok(None),
@@ -164,17 +171,18 @@ impl Store {
         }
     }
 
-    /// The listings of snapshots and of images, whichever this handle is for.
+    /// Lists both the snapshots and the images, whichever namespace this handle has.
     pub(crate) async fn list_both(&self) -> Result<(Listing, Listing)> {
-        let (snapshots, images) = (self.within(Namespace::Snapshots), self.images());
+        let (snapshots, images) = (self.in_namespace(Namespace::Snapshots), self.images());
         tokio::try_join!(snapshots.list(), images.list())
     }
 
+    /// Reads the public header of a name, or returns `None` if the name does not exist.
     pub(crate) async fn header(&self, name: &Name) -> Result<Option<Header>> {
         let key = key::manifest(self.space(), name);
         let parse = |bytes: &Bytes| {
             Header::decode(self.space(), name.clone(), bytes).map_err(|error| match error {
-                DecodeError::Flawed(flaw) => self.blame(&key)(flaw),
+                DecodeError::Flawed(flaw) => self.damage_in(&key)(flaw),
                 DecodeError::Newer(found) => {
                     Error::NewerFormat { object: self.object(&key), found, known: FORMAT_VERSION }
                 }
@@ -183,7 +191,8 @@ impl Store {
         optional(self.read_parsed(&key, manifest::MAX_SIZE, parse).await)
     }
 
-    /// There must be at least one.
+    /// Opens the first of `headers` that the caller's key opens, or else fails as the last one
+    /// does. There must be at least one header.
     async fn open_any(&self, headers: &[Header]) -> Result<Snapshot> {
         let mut opened = self.open(&headers[0]).await;
         for header in &headers[1..] {
@@ -194,11 +203,12 @@ impl Store {
         opened
     }
 
-    /// The name, or else the one or more names of the one snapshot whose id starts with it.
+    /// The header of the name `reference`. If there is no such name, the headers of all names of
+    /// the one snapshot whose id starts with `reference`.
     async fn resolve(&self, reference: &Name) -> Result<Vec<Header>> {
-        let (root, named, tenant) =
-            tokio::join!(self.root(), self.header(reference), self.tenant());
-        if let Some(header) = root.and(tenant).and(named)? {
+        let (format, named, tenant) =
+            tokio::join!(self.format_file(), self.header(reference), self.tenant());
+        if let Some(header) = format.and(tenant).and(named)? {
             return Ok(vec![header]);
         }
         let prefix = reference.as_str().to_ascii_lowercase();
@@ -216,13 +226,14 @@ impl Store {
         }
     }
 
+    /// Finds names through the id hints, and confirms each hint against its manifest.
     async fn with_id_prefix(&self, prefix: &str) -> Result<Vec<Header>> {
         let hints = self.backend().list(key::ids(self.space()), prefix).await?;
         let hints: Vec<_> =
             hints.iter().filter_map(|hint| key::parse_id_hint(&hint.file)).collect();
         let confirm =
             |(id, name)| async move { Ok(self.header(&name).await?.filter(|it| it.id == id)) };
-        Ok(for_all(hints, confirm).await?.into_iter().flatten().collect())
+        Ok(run_concurrently(hints, confirm).await?.into_iter().flatten().collect())
     }
 
     fn ambiguous(&self, reference: &Name, matches: &[Header]) -> Error {

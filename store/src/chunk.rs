@@ -1,5 +1,5 @@
-//! The unit of compression, encryption and verification: a codec byte, then up to 64 KiB in that
-//! codec, and perhaps all of that sealed.
+//! Chunks, the unit of compression, encryption and verification. A chunk is a codec byte followed
+//! by up to 64 KiB of data in that codec. In an encrypted map, all of that is encrypted.
 
 use std::cell::RefCell;
 use std::io;
@@ -22,29 +22,30 @@ thread_local! {
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
-/// Stored bytes that are known to match their id.
+/// A chunk's stored bytes, which are known to match its id.
 #[derive(Clone, Debug)]
 pub(crate) struct Chunk {
     id: ChunkId,
     stored: Bytes,
 }
 
-/// What a reader needs of a chunk, besides its place.
+/// What a reader needs of a chunk besides its location: its id, and its key if it is encrypted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct ChunkRef {
     pub id: ChunkId,
     pub key: Option<Secret>,
 }
 
-/// How a writer makes chunks.
+/// How a writer compresses and encrypts chunks.
 #[derive(Clone, Copy)]
 pub(crate) struct Coding {
     pub compress: bool,
-    /// Without one, they are not encrypted.
+    /// The secret from which each chunk's key is derived. Without one, chunks are not encrypted.
     pub salt: Option<Secret>,
 }
 
 impl Coding {
+    /// Compresses and encrypts up to `Chunk::MAX_PLAIN` bytes into a chunk.
     pub fn encode(&self, plain: &[u8]) -> (ChunkRef, Chunk) {
         assert!(plain.len() <= Chunk::MAX_PLAIN, "writers cut chunks to size");
         let mut stored = self.pack(plain);
@@ -53,7 +54,7 @@ impl Coding {
         (ChunkRef { id, key }, Chunk { id, stored: stored.into() })
     }
 
-    /// Gives a codec byte and the shorter of the codings that are allowed.
+    /// Returns a codec byte and the data, compressed if that is allowed and makes it shorter.
     pub fn pack(&self, plain: &[u8]) -> Vec<u8> {
         let compress = |compressor: &mut Compressor| -> io::Result<Vec<u8>> {
             compressor.set_compression_level(ZSTD_LEVEL)?;
@@ -82,6 +83,7 @@ impl Chunk {
         Ok(Self { id, stored })
     }
 
+    /// Decrypts and decompresses the chunk.
     pub fn decode(&self, key: Option<Secret>) -> Result<Bytes, Flaw> {
         let Some(key) = key else { return decompress(&self.stored, Self::MAX_PLAIN) };
         let opened = key.open_convergent(&self.stored);
@@ -100,6 +102,7 @@ impl Chunk {
     }
 }
 
+/// Reverses `Coding::pack`, and refuses data that would be longer than `limit`.
 pub(crate) fn decompress(stored: &Bytes, limit: usize) -> Result<Bytes, Flaw> {
     match stored.split_first() {
         Some((&RAW, plain)) if plain.len() <= limit => Ok(stored.slice(1..)),

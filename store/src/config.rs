@@ -9,17 +9,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, KeySource, Result};
 
+/// Everything that is needed to open a store.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct StoreConfig {
     pub url: StoreUrl,
     pub aws: AwsEnv,
     pub key: KeySource,
-    /// Whether what is written is compressed. Either kind can be read.
+    /// Whether new chunks are compressed. Both kinds of chunk can always be read.
     pub compress: bool,
 }
 
 impl StoreConfig {
-    /// Keeps `aws` only where the store or the key needs it.
+    /// Drops `aws` unless the store is in S3 or the key is in KMS.
     pub fn new(url: StoreUrl, aws: AwsEnv, key: KeySource) -> Self {
         let is_needed = matches!(url, StoreUrl::S3 { .. }) || matches!(key, KeySource::Kms(_));
         Self { url, aws: if is_needed { aws } else { AwsEnv::default() }, key, compress: true }
@@ -32,6 +33,7 @@ impl From<StoreUrl> for StoreConfig {
     }
 }
 
+/// A store's location, in a normal form so that two spellings of it compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum StoreUrl {
@@ -90,7 +92,7 @@ pub(crate) fn resolve(path: &str, dir: &Path) -> Result<PathBuf, String> {
     Ok(path.components().collect())
 }
 
-/// For text without `://`: whether it starts with a scheme all the same.
+/// Whether text without `://` starts with a URL scheme all the same, as `s3:bucket` does.
 fn is_mistyped_url(text: &str) -> bool {
     let schemes = ["s3", "file", "http", "https"];
     text.split_once(':')
@@ -135,9 +137,10 @@ impl fmt::Display for StoreUrl {
     }
 }
 
-/// The environment variables that tell the AWS SDK who the caller is. It holds secrets.
+/// The environment variables that tell the AWS SDK who the caller is. They may hold secrets.
 ///
-/// Passing these on, and not the credentials they lead to, lets any process refresh those.
+/// The variables are passed between processes, rather than the credentials that they lead to, so
+/// that any process can refresh the credentials.
 #[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AwsEnv(BTreeMap<String, String>);
 

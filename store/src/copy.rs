@@ -7,14 +7,16 @@ use crate::{
 };
 use crate::{Error, SetKey, Snapshot, Store};
 
-/// How many of the target's snapshots, and of its images, a copy looks for its pages in.
+/// How many of the target store's snapshots, and how many of its images, a copy deduplicates
+/// against.
 const MAX_RELATIVES: usize = 4;
 
 impl Store {
-    /// Copies a snapshot from `source` into this store, with its working set. Its id stays the same,
-    /// and the pages that its relatives here have are not sent.
+    /// Copies a snapshot from `source` into this store, with its working set. Its id stays the
+    /// same.
     ///
-    /// Those are read back, so replacing a damaged copy repairs it.
+    /// Pages that related snapshots in this store already have are not sent. They are read back
+    /// instead, so replacing a damaged copy repairs it.
     pub async fn copy_from(
         &self,
         source: &Store,
@@ -28,6 +30,7 @@ impl Store {
         copy
     }
 
+    /// Does the work of `copy_from`, while a lease protects the source.
     async fn copy_held(
         &self,
         source: &Store,
@@ -40,15 +43,15 @@ impl Store {
             other => other?,
         };
         draft.verify_reused();
-        // They only save space, so a failure to find them is none of the copy's.
+        // Relatives only save space, so a failure to find them does not fail the copy.
         for relative in self.relatives(&manifest).await.unwrap_or_default() {
             let found = self.open_own(vec![relative]).await;
             draft.learn_from(found, None).await;
         }
         let mut copy = copy_maps(&mut draft, source, manifest.clone(), progress).await;
         if copy.is_ok() && draft.has_found_damage() {
-            // That copy is sound, but may use the rest of a damaged pack. One that shares nothing
-            // lets the pack be deleted, and is not named by `verify`.
+            // That copy is sound, but may use the rest of a damaged pack. Copy again and share
+            // nothing, so that the pack can be collected and `verify` does not name the copy.
             draft.discard(()).await;
             draft = self.draft(name, if_taken).await?;
             copy = copy_maps(&mut draft, source, manifest.clone(), progress).await;
@@ -67,7 +70,8 @@ impl Store {
         Ok(published)
     }
 
-    /// The nearest in descent, and then the newest, among those with a map of the same size.
+    /// The snapshots and images in this store that most likely share pages with `manifest`. Among
+    /// those with a map of the same size, the closest in ancestry come first, and then the newest.
     async fn relatives(&self, manifest: &Manifest) -> Result<Vec<Header>> {
         let (id, parent, (snapshots, images)) =
             (manifest.id(), manifest.parent, self.list_both().await?);
@@ -93,6 +97,8 @@ impl Store {
         Ok(nearest(snapshots.headers).chain(nearest(images.headers)).collect())
     }
 
+    /// Copies the working set, unless a sound equal one is here already. Returns the bytes that
+    /// were written.
     async fn copy_working_set(
         &self,
         source: &Store,

@@ -1,4 +1,5 @@
-//! A snapshot in the making. Nothing of it can be seen until its name is written, last of all.
+//! A snapshot or image that is being written. Nothing of it is visible until its name is written,
+//! which happens last.
 
 use std::io;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use crate::crypto::{Envelope, Secret};
 use crate::error::unless_damaged;
 use crate::id::{self, Salt};
 use crate::lease::Lease;
-use crate::map::{self, Audit, Base, Dedup, PageSource, Target};
+use crate::map::{self, Base, Dedup, PageSource, ReuseVerifier, Target};
 use crate::packer::Packer;
 use crate::{ContentHash, Error, Header, Manifest, MapReader, MapRoot, Name, PageRun, Progress};
 use crate::{PAGE_SIZE, PageNo, Result, Snapshot, SnapshotId, Store, key};
@@ -19,39 +20,44 @@ use crate::{PAGE_SIZE, PageNo, Result, Snapshot, SnapshotId, Store, key};
 /// The name of the map from [`Draft::write_nonce`] in a manifest.
 pub const NONCE_MAP: &str = "nonce";
 
+/// What to do if a name or a file exists already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IfTaken {
     Refuse,
     Replace,
 }
 
+/// A snapshot that has just been written.
 #[derive(Debug)]
 pub struct Published {
     pub snapshot: Snapshot,
-    /// What the store grew by.
+    /// How many bytes the store grew by.
     pub stored_bytes: u64,
-    /// What a copy had to leave out.
+    /// Messages about what a copy had to leave out.
     pub warnings: Vec<String>,
 }
 
-/// End it with `publish` or `discard`. One that is dropped leaves garbage, and no harm.
+/// A snapshot or image that is being written, under a lease. Write its maps, and end it with
+/// `publish` or `discard`. A draft that is just dropped leaves garbage for the collector, and does
+/// no harm.
 pub struct Draft {
     pub(crate) store: Store,
     pub(crate) name: Name,
     if_taken: IfTaken,
-    /// What the name held when this began.
+    /// The manifest that the name held when the draft began.
     replaced: Option<Header>,
     packer: Packer,
     pub(crate) dedup: Dedup,
     coding: Coding,
     salt: Salt,
     data_key: Option<(Secret, Envelope)>,
-    /// Its chunks' keys follow from the store's salt, which anyone can read.
+    /// Whether the chunks' keys are derived from the store's salt, which anyone can read.
     is_public: bool,
 }
 
 impl Store {
-    /// Fails at once if the store or the key cannot be used, or the name cannot be had.
+    /// Begins a draft. It fails at once if the store or the key cannot be used, or the name is
+    /// taken.
     pub async fn draft(&self, name: Name, if_taken: IfTaken) -> Result<Draft> {
         let replaced = match (if_taken, self.header(&name).await) {
             (_, Ok(None)) | (IfTaken::Replace, Err(Error::Damaged { .. })) => None,
@@ -66,6 +72,7 @@ impl Store {
         self.draft_over(replaced, name, if_taken).await
     }
 
+    /// Like `draft`, for a caller that has already checked what the name holds.
     pub(crate) async fn draft_over(
         &self,
         replaced: Option<Header>,
@@ -76,8 +83,9 @@ impl Store {
             Some(tenant) => Some(tenant.new_data_key().await?),
             None => None,
         };
-        let salt = self.root_to_write().await?.salt;
-        // Whoever knows a chunk's salt can test a guess at its content, so this one is never stored.
+        let salt = self.format_file_for_write().await?.salt;
+        // Whoever knows a chunk's salt can test a guess at its content, so this one is never
+        // stored.
         let chunk_salt = data_key.as_ref().map(|_| Secret::random());
         let lease = Lease::begin(self, Some(key::manifest(self.space(), &name))).await?;
         Ok(Draft {
@@ -104,9 +112,11 @@ impl Store {
 }
 
 impl Draft {
-    /// For content that is no secret. If it is encrypted, its chunks' keys follow from the store's
-    /// public salt. So tenants who store the same bytes share them, and any reader of the store can
-    /// confirm a guess at them. Call it before the first map is written.
+    /// Declares that the content is no secret. Call this before the first map is written.
+    ///
+    /// If the draft is encrypted, its chunks' keys are then derived from the store's public salt.
+    /// So tenants who store the same bytes share them, and any reader of the store can confirm a
+    /// guess at them.
     pub fn declare_public(&mut self) {
         if let Some(salt) = &mut self.coding.salt {
             *salt = Secret::derive("mvm 1 image salt", &self.salt.0);
@@ -114,35 +124,37 @@ impl Draft {
         }
     }
 
-    /// Whether publishing it takes the name from an earlier snapshot.
+    /// Whether publishing the draft takes the name from an earlier snapshot.
     pub fn replaces_a_name(&self) -> bool {
         self.replaced.is_some()
     }
 
-    /// From now on, `write_map` reads back each older chunk or node that would stand in for pages
-    /// that it is given, and stores those afresh if it is damaged.
+    /// From now on, `write_map` reads back each older chunk or node that it would reuse for the
+    /// pages that it is given. If one is damaged, those pages are stored afresh.
     ///
     /// A base's other pages are read only by `can_build_on`. If they lie in a chunk that was found
     /// damaged, `write_map` fails with that damage.
     pub fn verify_reused(&mut self) {
-        self.audit();
+        self.verifier();
     }
 
-    pub(crate) fn audit(&mut self) -> Arc<Audit> {
-        self.dedup.audit.get_or_insert_with(|| Audit::new(self.store.clone())).clone()
+    /// Turns on the verification of reused chunks, and returns the verifier.
+    pub(crate) fn verifier(&mut self) -> Arc<ReuseVerifier> {
+        self.dedup.verifier.get_or_insert_with(|| ReuseVerifier::new(self.store.clone())).clone()
     }
 
     pub(crate) fn has_found_damage(&self) -> bool {
-        self.dedup.audit.as_ref().is_some_and(|audit| audit.found_damage())
+        self.dedup.verifier.as_ref().is_some_and(|verifier| verifier.found_damage())
     }
 
-    /// Whether this snapshot can refer to a map's chunks. If not, it has to copy them.
+    /// Whether this draft can refer to a map's chunks, which takes the same store and the same kind
+    /// of encryption. Otherwise it has to copy them.
     pub fn can_share(&self, map: &MapReader) -> bool {
         map.store().is_same_as(&self.store) && map.root().is_encrypted() == self.data_key.is_some()
     }
 
-    /// Keeps a map that can be shared from being collected, and checks that its packs are there.
-    /// Call it before a root that `write_map` has not made goes into the manifest.
+    /// Adds a shareable map to the draft's lease, and checks that its packs exist. Call this for
+    /// any root that goes into the manifest and that `write_map` did not return.
     pub async fn adopt(&mut self, map: &MapReader) -> Result<()> {
         let (lease, table) = (&self.packer.lease, key::table(map.root().table));
         if self.dedup.adopted.contains(&map.root().table) {
@@ -165,9 +177,10 @@ impl Draft {
         Ok(())
     }
 
-    /// Lets this snapshot share pages with snapshot `id`, where that differs from `base`, a map in
-    /// this store. It only saves space, so a snapshot that has lost its name or a pack is passed
-    /// over, and the result is false.
+    /// Indexes the pages of snapshot `id` for deduplication, except those that it has in common
+    /// with `base`, a map in this store. Returns whether any map was indexed.
+    ///
+    /// Deduplication only saves space, so a snapshot that has lost its name or a pack is skipped.
     pub async fn learn(&mut self, id: SnapshotId, base: Option<&MapReader>) -> bool {
         let found = self.store.with_id(id).await;
         self.learn_from(found, base).await
@@ -218,11 +231,12 @@ impl Draft {
         learned.unwrap_or(false)
     }
 
-    /// Writes a map of `pages` pages that equals `base`, or zeroes, but for `changes`. Those come
-    /// in ascending order, and the caller adds their size to `progress`.
+    /// Writes a map of `pages` pages: the content of `base`, or zeroes, with `changes` applied. The
+    /// changes must come in ascending order, and the caller adds their size to the total of
+    /// `progress`.
     ///
-    /// The data of a base that can be shared is not read, but for what `verify_reused` asks. That
-    /// of any other is copied.
+    /// A base that `can_share` accepts is referred to, and its data is read only as far as
+    /// `verify_reused` asks. Any other base is copied.
     pub async fn write_map(
         &mut self,
         pages: u32,
@@ -239,12 +253,14 @@ impl Draft {
             Some(map) => Base::Foreign(PageSource::new(map.clone(), None)),
         };
         if self.is_public {
-            let learned =
-                self.dedup.learn_sealed(&self.store, &self.packer.lease, self.salt, pages).await;
+            let learned = self
+                .dedup
+                .learn_encrypted_chunks(&self.store, &self.packer.lease, self.salt, pages)
+                .await;
             learned.unwrap_or_else(|error| {
                 tracing::warn!("{} will share no chunks with others' images: {error}", self.name)
             });
-            // Nothing vouches for another tenant's packs.
+            // Another tenant's packs cannot be trusted.
             self.verify_reused();
         }
         self.write_over(pages, base, changes, progress).await
@@ -262,9 +278,10 @@ impl Draft {
         map::write(target, pages, base, changes, progress).await
     }
 
-    /// Writes a map of one random page, to go into the manifest as [`NONCE_MAP`]. An id is a public
-    /// hash of all the maps, so without one it would confirm a guess at the whole content. The
-    /// map's content hash is a secret too, which only those who open the manifest learn.
+    /// Writes a map of one random page, to go into the manifest as [`NONCE_MAP`]. A snapshot's id
+    /// is a public hash of all its maps, so without a nonce the id would confirm a guess at the
+    /// whole content. The nonce map's content hash also serves as a secret that only those who open
+    /// the manifest learn.
     pub async fn write_nonce(&mut self) -> Result<MapRoot> {
         let mut page = id::random::<32>().to_vec();
         page.resize(PAGE_SIZE, 0);
@@ -272,7 +289,9 @@ impl Draft {
         self.write_over(1, Base::Zero, run, &Progress::default()).await
     }
 
-    /// Gives the snapshot its name, and makes it the newest of its `family`.
+    /// Writes the manifest under the draft's name, which makes the snapshot visible, and ends the
+    /// lease. The snapshot becomes the newest of `family`, a group of similar snapshots that
+    /// `learn_latest` looks up.
     pub async fn publish(
         self,
         manifest: Manifest,
@@ -306,7 +325,8 @@ impl Draft {
             let error = self.store.name_taken(&self.name);
             return Err(self.discard(error).await);
         }
-        // This process may have been stopped, for longer than its lease, just before that write.
+        // This process may have been suspended for longer than its lease just before that write. If
+        // data was collected meanwhile, the name is put back as it was.
         if let Err(error @ Error::LeaseLost { .. }) = lease.confirm().await
             && self.has_lost_data(&manifest).await
             && is_ours().await
@@ -332,7 +352,8 @@ impl Draft {
         })
     }
 
-    /// A pack that the lease kept may be gone only because its chunks were moved.
+    /// Whether a pack that the manifest needs is gone. This reads the location tables anew, since a
+    /// pack in the lease may be gone only because its chunks were moved.
     async fn has_lost_data(&self, manifest: &Manifest) -> bool {
         for root in manifest.maps.values() {
             let map = MapReader::new(self.store.clone(), root.clone());
@@ -345,7 +366,7 @@ impl Draft {
 
     /// Deletes what was written, so that a disk which filled up is usable again. Returns `cause`.
     pub async fn discard<E>(self, cause: E) -> E {
-        self.packer.take_back().await;
+        self.packer.delete_written().await;
         cause
     }
 }

@@ -1,3 +1,5 @@
+//! The store's errors, and the API code of each.
+
 use std::io;
 
 use mvm_api::{ErrorCode, InvalidName};
@@ -6,22 +8,26 @@ use crate::{Name, Namespace, key};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// The `action` of the errors which say that the expected store is not at its location.
-pub(crate) const USE_STORE: &str = "use the store";
-
-/// Each message is one line that includes its cause. An `object` is a full path or URL.
+/// Why an operation on a store failed. Each message is one line that includes its cause. An
+/// `object` is a full path or URL.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{object} is missing")]
     Missing { object: String },
+    /// The collector has moved the object aside, where it waits out its grace period.
     #[error("{object} has expired; if it is still needed, `mvm store gc` brings it back")]
     Expired { object: String },
     #[error("{object} is damaged: {flaw}")]
     Damaged { object: String, flaw: Flaw },
     #[error("cannot {action} {object}: {cause}")]
     Io { action: &'static str, object: String, cause: io::Error },
+    /// The server is out of reach or failing. Another attempt may succeed.
     #[error("cannot {action} {object}: {cause}")]
     Unavailable { action: &'static str, object: String, cause: String },
+    /// The store that belongs at the location is gone, or cannot be recognised there. It may be
+    /// unmounted, so waiting can cure this.
+    #[error("cannot use the store {store}: {cause}")]
+    StoreAway { store: String, cause: String },
     /// The server asks its clients to slow down.
     #[error("cannot {action} {object}: {cause}")]
     Throttled { action: &'static str, object: String, cause: String },
@@ -30,6 +36,7 @@ pub enum Error {
         region.as_deref().unwrap_or("another region")
     )]
     WrongRegion { bucket: String, region: Option<String> },
+    /// The server lacks a guarantee that a store needs.
     #[error("cannot make a store in {store}, since its server {flaw}; use another server")]
     Unfit { store: String, flaw: &'static str },
     #[error("access to {object} was refused: {cause}; check the AWS credentials and region")]
@@ -94,14 +101,15 @@ impl Error {
         }
     }
 
-    /// Whether the store is provably there, and what it holds is wrong. Waiting does not cure that.
+    /// Whether the store is provably there, and an object in it is missing or wrong. Waiting does
+    /// not cure that.
     pub fn is_damage(&self) -> bool {
         matches!(self, Self::Missing { .. } | Self::Expired { .. } | Self::Damaged { .. })
     }
 
     /// Whether the store that belongs at the location is gone, or cannot be recognised there.
     pub fn is_store_away(&self) -> bool {
-        matches!(self, Self::Unavailable { action: USE_STORE, .. })
+        matches!(self, Self::StoreAway { .. })
     }
 
     /// Whether a write failed because the disk or the bucket is full, or a quota is used up.
@@ -110,7 +118,7 @@ impl Error {
         matches!(self, Self::Io { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))
     }
 
-    /// Whether something is sound as far as can be seen, and not for this caller to open.
+    /// Whether a snapshot looks sound, but the caller's key, or lack of one, does not open it.
     pub fn is_locked(&self) -> bool {
         matches!(self, Self::NeedsKey { .. } | Self::WrongKey { .. } | Self::NotEncrypted { .. })
     }
@@ -121,7 +129,7 @@ impl Error {
     }
 }
 
-/// What is wrong with some stored bytes. The caller adds where they came from.
+/// What is wrong with some stored bytes. The caller adds which object they came from.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Flaw(String);
@@ -131,6 +139,7 @@ impl Flaw {
         Self(what.into())
     }
 
+    /// Fails with `what` unless the condition `holds`.
     pub(crate) fn unless(holds: bool, what: &str) -> Result<(), Self> {
         if holds { Ok(()) } else { Err(Self::new(what)) }
     }

@@ -1,17 +1,17 @@
-//! The parsers of all that is read from a store, for a fuzzer. None may panic, or allocate beyond
-//! its limits. Each says whether it took the input.
+//! Entry points for a fuzzer into the parsers of everything that is read from a store. None may
+//! panic, or allocate beyond its limits. Each returns whether it accepted the input.
 //!
-//! Checksums are put right first, since a fuzzer would never get past them.
+//! Checksums are corrected first, since a fuzzer would never get past them.
 
 use bytes::Bytes;
 
 use crate::chunk::Chunk;
 use crate::id::PackId;
-use crate::lease::Record;
+use crate::lease::LeaseRecord;
 use crate::{ChunkId, Header, MapRoot, Namespace, SetKey, SnapshotId, WorkingSet, frame};
 use crate::{locations, manifest, map, pack as packs, working_set};
 
-/// Takes a pack as it is, and as a chunk.
+/// Parses the input both as a pack and as a chunk.
 pub fn pack(input: &[u8]) -> bool {
     let mut bytes = input.to_vec();
     if let Some(end) = input.len().checked_sub(packs::TRAILER_LEN)
@@ -28,7 +28,8 @@ pub fn pack(input: &[u8]) -> bool {
     chunks.is_ok() | as_chunk.is_ok()
 }
 
-/// Takes a node's plain bytes, a location table, or one part of that without its checksum.
+/// Parses the input as a node's plain bytes, as a location table, and as one part of a table
+/// without its checksum.
 pub fn map(input: &[u8]) -> bool {
     let len = (input.len() as u64 + 8).to_le_bytes();
     let sum = blake3::hash(input);
@@ -41,12 +42,12 @@ pub fn map(input: &[u8]) -> bool {
     map::check_node(input) | tables[0] | tables[1]
 }
 
-/// Takes what lies between the magic word and the checksum of a manifest, a working set or a lease.
+/// Parses the input as the content of the frame of a manifest, of a working set and of a lease.
 pub fn manifest(input: &[u8]) -> bool {
     let name = "name".parse().expect("that is a name");
     let header = Header::decode(Namespace::Snapshots, name, &frame::wrap(manifest::MAGIC, input));
     let maps = header.ok().and_then(|header| header.open(None).ok()).map(|it| it.maps);
-    // An id cannot be put right, so the roots are also tried by themselves.
+    // A manifest's id cannot be corrected here, so the input is also parsed as a map's root alone.
     let root = postcard::from_bytes::<MapRoot>(input).ok().filter(|it| it.tree.is_well_formed());
     for root in maps.iter().flat_map(|maps| maps.values()).chain(&root) {
         assert!(root.holes().iter().all(|hole| hole.end.0 <= root.pages()));
@@ -54,5 +55,5 @@ pub fn manifest(input: &[u8]) -> bool {
     let key =
         SetKey::new(SnapshotId::from(input.first_chunk::<32>().copied().unwrap_or_default()), []);
     let set = WorkingSet::decode(&frame::wrap(working_set::MAGIC, input), key);
-    maps.is_some() | set.is_ok() | Record::decode(&frame::wrap(b"mvmleas1", input)).is_ok()
+    maps.is_some() | set.is_ok() | LeaseRecord::decode(&frame::wrap(b"mvmleas1", input)).is_ok()
 }

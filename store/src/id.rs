@@ -23,7 +23,8 @@ hex_id!(
     pub(crate) TableId, 16
 );
 hex_id!(
-    /// Names a lease. The ids of the packs and tables that its holder writes start with it.
+    /// Names a lease. The ids of the packs and tables that are written under the lease start with
+    /// this id.
     pub(crate) LeaseId, 8
 );
 hex_id!(
@@ -36,6 +37,7 @@ hex_id!(
 );
 
 impl LeaseId {
+    /// A random id for a pack or table that is written under this lease.
     pub fn new_object(self) -> [u8; 16] {
         let mut id = random();
         id[..8].copy_from_slice(&self.0);

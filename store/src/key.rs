@@ -1,4 +1,5 @@
-//! Where each kind of object lies, relative to the store's root.
+//! The layout of a store: the key of each kind of object, which is its path relative to the store's
+//! root. For encryption keys, see `crypto`.
 
 use crate::id::{PackId, SetId, TableId};
 use crate::{ContentHash, Name, Namespace, SnapshotId};
@@ -7,12 +8,15 @@ pub(crate) const FORMAT: &str = "mvm-store.json";
 pub(crate) const PACKS: &str = "packs";
 pub(crate) const TABLES: &str = "locations";
 pub(crate) const WORKING_SETS: &str = "working-sets";
+/// The folder of the writers' and readers' leases.
 pub(crate) const LEASES: &str = "leases";
+/// The folder of the collectors' deletion notices.
 pub(crate) const COLLECTORS: &str = "collectors";
 pub(crate) const ALARMS: &str = "alarms";
-/// In a directory, files are written here and then moved into place.
+/// The staging folder. A directory store writes files here, and then moves them into place.
 pub(crate) const STAGING: &str = "tmp";
 
+/// The folder of a namespace's manifests.
 pub(crate) fn names(space: Namespace) -> &'static str {
     match space {
         Namespace::Snapshots => "names",
@@ -20,6 +24,7 @@ pub(crate) fn names(space: Namespace) -> &'static str {
     }
 }
 
+/// The folder of a namespace's id hints.
 pub(crate) fn ids(space: Namespace) -> &'static str {
     match space {
         Namespace::Snapshots => "ids",
@@ -44,7 +49,8 @@ pub(crate) fn file_in<'a>(folder: &str, key: &'a str) -> Option<&'a str> {
     key.strip_prefix(folder)?.strip_prefix('/')
 }
 
-/// Whether it is a pack or a table, which are only asked for because something refers to them.
+/// Whether the key is a pack's or a table's. These are only read because something refers to them,
+/// so a missing one is damage.
 pub(crate) fn is_map_data(key: &str) -> bool {
     matches!(key.split_once('/'), Some((PACKS | TABLES, _)))
 }
@@ -53,7 +59,8 @@ pub(crate) fn manifest(space: Namespace, name: &Name) -> String {
     format!("{}/{name}", names(space))
 }
 
-/// An empty object that says which name to try for an id. The manifest has the last word.
+/// The key of an id hint: an empty object that says which name to try for an id. Only the manifest
+/// is authoritative.
 pub(crate) fn id_hint(space: Namespace, id: SnapshotId, name: &Name) -> String {
     format!("{}/{id}.{name}", ids(space))
 }
@@ -63,6 +70,7 @@ pub(crate) fn parse_id_hint(file: &str) -> Option<(SnapshotId, Name)> {
     Some((id.parse().ok()?, name.parse().ok()?))
 }
 
+/// The folder of a namespace's family hints.
 pub(crate) fn families(space: Namespace) -> &'static str {
     match space {
         Namespace::Snapshots => "latest",
@@ -70,7 +78,7 @@ pub(crate) fn families(space: Namespace) -> &'static str {
     }
 }
 
-/// Holds the name of the newest snapshot in a family of similar ones.
+/// The key of a family hint, which holds the name of the newest in a family of similar snapshots.
 pub(crate) fn latest(space: Namespace, family: ContentHash) -> String {
     format!("{}/{family}", families(space))
 }
@@ -80,16 +88,17 @@ pub(crate) fn expired(key: &str) -> String {
     format!("expired/{key}")
 }
 
-/// An empty object that says that an expired pack or table was read.
+/// The key of an alarm: an empty object that says that an expired pack or table was read.
 pub(crate) fn alarm(key: &str) -> String {
     format!("{ALARMS}/{}", key.replace('/', "."))
 }
 
+/// The key that an alarm's file name stands for.
 pub(crate) fn parse_alarm(file: &str) -> String {
     file.replace('.', "/")
 }
 
-/// Whether it matters only for as long as its writer's machine is up.
+/// Whether the object matters only while its writer's machine is up, and so need not be synced.
 pub(crate) fn is_transient(key: &str) -> bool {
     matches!(key.split_once('/'), Some((LEASES | COLLECTORS, _)))
 }

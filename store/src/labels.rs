@@ -1,19 +1,21 @@
+//! The key-value labels of a snapshot, and which of them a tag has inherited from its original.
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-/// In a stored manifest, this label marks a tag. Its value is a mask in hex, whose bit `n` says that
-/// the `n`th of the other labels was inherited. It is never shown.
+/// In a stored manifest, this label marks a tag. Its value is a mask in hex, whose bit `n` says
+/// that the `n`th of the other labels was inherited. It is never shown.
 const INHERITED: &str = "mvm:inherited";
 
-/// A user's notes on a snapshot, within limits.
+/// A user's labels on a snapshot. Their number and lengths are limited.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>", into = "BTreeMap<String, String>")]
 pub struct Labels {
     values: BTreeMap<String, String>,
-    /// For a tag: the keys that it has only because its original had them.
+    /// For a tag, the keys that it has only because its original had them. Otherwise `None`.
     inherited: Option<BTreeSet<String>>,
 }
 
@@ -34,8 +36,8 @@ impl Labels {
         self.values.iter().map(|(key, value)| (key.as_str(), value.as_str()))
     }
 
-    /// Like `has_all`, but inherited labels are not enough. A tag is how a user keeps a snapshot, so
-    /// the rule that prunes its original must not take it too.
+    /// Like `has_all`, but at least one wanted label must not be inherited. A tag is how a user
+    /// keeps a snapshot, so the rule that prunes the original must not remove the tag too.
     pub(crate) fn selects_for_pruning(&self, wanted: &[(String, String)]) -> bool {
         let is_own = |key| self.inherited.as_ref().is_none_or(|keys| !keys.contains(key));
         self.has_all(wanted) && wanted.iter().any(|(key, _)| is_own(key))
@@ -50,7 +52,8 @@ impl Labels {
         Self { inherited: Some(self.values.keys().cloned().collect()), ..self }
     }
 
-    /// Those of `other` win, and do not count as inherited.
+    /// Adds the labels of `other`, which replace those with the same keys and do not count as
+    /// inherited.
     pub(crate) fn with(mut self, other: Self) -> Result<Self> {
         if let Some(keys) = &mut self.inherited {
             keys.retain(|key| !other.values.contains_key(key));
@@ -59,7 +62,7 @@ impl Labels {
         check(&self.to_stored()).map(|()| self)
     }
 
-    /// As a manifest holds them.
+    /// The labels as a manifest stores them.
     pub(crate) fn to_stored(&self) -> BTreeMap<String, String> {
         let mut stored = self.values.clone();
         if let Some(inherited) = &self.inherited {

@@ -1,8 +1,14 @@
-//! Content-addressed pages in a directory or an S3 bucket.
+//! Content-addressed storage of pages, in a directory or an S3 bucket.
 //!
-//! A snapshot here is a name, an opaque payload and a few page maps. An image is the same, under
-//! a separate set of names. This crate knows nothing of VMs. It hands out no byte before checking
-//! its hash, and `docs/format.md` describes what it writes.
+//! A snapshot here is a named manifest with an opaque payload and a few page maps. An image is the
+//! same, under a separate set of names. A page map is a hash tree over pages. Pages are stored in
+//! compressed and optionally encrypted chunks, and chunks are stored in packs.
+//!
+//! Open a [`Store`] through [`Stores`]. Write a snapshot with a [`Draft`], and read its pages with
+//! a [`MapReader`].
+//!
+//! This crate knows nothing of VMs. It hands out no byte before checking its hash.
+//! `docs/internals/format.md` describes what it writes.
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +22,7 @@ mod crypto;
 mod draft;
 mod error;
 mod export;
+mod format_file;
 mod frame;
 mod gc;
 mod id;
@@ -34,7 +41,6 @@ mod read;
 mod rename;
 mod repair;
 mod retention;
-mod root;
 mod staged;
 mod stats;
 mod store;
@@ -71,4 +77,4 @@ pub use staged::StagedFile;
 pub use store::Store;
 pub use stores::{Stores, Tuning};
 pub use verify::Depth;
-pub use working_set::{Piece, SetKey, Touch, Trace, WorkingSet};
+pub use working_set::{SetKey, Touch, Trace, WorkingSet, WorkingSetChunk};

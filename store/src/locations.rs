@@ -1,8 +1,9 @@
-//! A map's location table: where each of its chunks lies.
+//! A page map's location table, which gives the pack, offset and length of each of the map's
+//! chunks.
 //!
-//! The table mirrors the map's shape, with one part for each section, so it needs no chunk ids and
-//! no key to be read or rewritten. It is not authenticated, since each chunk is checked by its
-//! hash. Its checksums only put the blame for damage on the right object.
+//! The table mirrors the map's shape, with one part for each section. So it holds no chunk ids, and
+//! can be read or rewritten without a key. It is not authenticated, since each chunk is checked
+//! against its hash. Its checksums only serve to report damage against the right object.
 
 use std::collections::{BTreeSet, HashMap};
 use std::iter;
@@ -22,18 +23,22 @@ use crate::{Result, Store, key};
 const MAGIC: &[u8; 8] = b"mvmlocs1";
 const CHECKSUM_LEN: usize = 8;
 const MAX_PART_LEN: u64 = 1 << 20;
-/// Read along with the header. It covers the parts for the first half GiB or so of data.
+/// How many bytes are read along with the header. They cover the parts for the first half GiB or so
+/// of data.
 const FIRST_READ: u64 = 64 << 10;
-/// Several times what a map of 1 TiB takes, unless each of its pages lies in another chunk.
+/// The largest table that is read. It is several times what a map of 1 TiB takes, unless each of
+/// its pages lies in another chunk.
 const MAX_SIZE: u64 = 1 << 30;
 
-/// The locations under one section.
+/// The part of a table for one section: the locations of the section's node, and of everything
+/// below it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Part {
     pub section: Location,
     pub leaves: Vec<LeafLocations>,
 }
 
+/// The locations of a leaf's node and of its data chunks.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct LeafLocations {
     pub leaf: Location,
@@ -102,6 +107,7 @@ impl Part {
     }
 }
 
+/// Encodes a table, one part at a time.
 #[derive(Default)]
 pub(crate) struct TableBuilder {
     ends: Vec<usize>,
@@ -133,10 +139,10 @@ impl TableBuilder {
 }
 
 impl Store {
-    /// All of a table's parts, for a reader that has no key to its map.
+    /// Reads all of a table's parts. This needs no key to the map.
     pub(crate) async fn read_table(&self, id: TableId) -> Result<Vec<Part>> {
         let key = key::table(id);
-        self.read_parsed(&key, MAX_SIZE, |bytes| decode(bytes).map_err(self.blame(&key))).await
+        self.read_parsed(&key, MAX_SIZE, |bytes| decode(bytes).map_err(self.damage_in(&key))).await
     }
 }
 
@@ -162,7 +168,8 @@ pub(crate) fn decode(table: &[u8]) -> Result<Vec<Part>, Flaw> {
     split().ok_or_else(|| Flaw::new("its header is wrong"))?.into_iter().map(Part::decode).collect()
 }
 
-/// One reading of a table, loaded a part at a time. To see a rewritten table, make a new one.
+/// A table that is loaded one part at a time, and caches what it has read. To see a table that was
+/// rewritten since, make a new `Table`.
 pub(crate) struct Table {
     key: String,
     first_bytes: OnceCell<Bytes>,
@@ -181,12 +188,12 @@ impl Table {
                 async || store.read(&self.key, 0..self.header_len() + FIRST_READ).await;
             let first = self.first_bytes.get_or_try_init(first_read).await?;
             let range = self.range(first, index).ok_or_else(|| Flaw::new("its header is wrong"));
-            let range = range.map_err(store.blame(&self.key))?;
+            let range = range.map_err(store.damage_in(&self.key))?;
             let bytes = match crate::read::slice(first, &range) {
                 Some(bytes) => bytes,
                 None => store.read(&self.key, range).await?,
             };
-            Part::decode(&bytes).map(Arc::new).map_err(store.blame(&self.key))
+            Part::decode(&bytes).map(Arc::new).map_err(store.damage_in(&self.key))
         };
         self.parts[index].get_or_try_init(load).await.cloned()
     }
@@ -195,6 +202,7 @@ impl Table {
         (MAGIC.len() + 8 + 8 * self.parts.len()) as u64
     }
 
+    /// The byte range of a part within the table, or `None` if the header is wrong.
     fn range(&self, header: &[u8], index: usize) -> Option<Range<u64>> {
         let (words, _) = header.strip_prefix(MAGIC)?.as_chunks();
         let word = |n: usize| words.get(n).copied().map(u64::from_le_bytes);
@@ -204,7 +212,7 @@ impl Table {
     }
 }
 
-/// How far into each pack some locations reach.
+/// The packs that some locations lie in, each with the length that it must have to hold them.
 #[derive(Default, PartialEq)]
 pub(crate) struct PackUse(pub HashMap<PackId, u64>);
 

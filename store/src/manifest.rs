@@ -1,5 +1,5 @@
-//! The one object that makes a snapshot exist: a head that anyone can read, and a body with the
-//! payload and the maps' roots, which may be sealed.
+//! The manifest, the one object that makes a snapshot exist. It has a head that anyone can read,
+//! and a body with the payload and the maps' roots, which may be encrypted.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -11,10 +11,10 @@ use serde_bytes::ByteBuf;
 use crate::chunk::{self, Coding};
 use crate::crypto::{Envelope, Secret};
 use crate::error::Flaw;
+use crate::format_file::FORMAT_VERSION;
 use crate::frame::{self, to_bytes};
 use crate::id::{self, Salt, TableId};
 use crate::map::Tree;
-use crate::root::FORMAT_VERSION;
 use crate::{
     ContentHash, Error, Labels, MapRoot, Name, Namespace, PAGE_SIZE, Result, SnapshotId, key,
 };
@@ -23,18 +23,21 @@ pub(crate) const MAGIC: &[u8; 8] = b"mvmsnap\n";
 pub(crate) const MAX_SIZE: u64 = 4 << 20;
 const MAX_PAYLOAD: usize = 16 << 20;
 
+/// The content of a snapshot or image.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Manifest {
     pub created: SystemTime,
-    /// The snapshot that this one descends from. Reading this one never needs it.
+    /// The snapshot that this one descends from. Reading this snapshot never needs the parent.
     pub parent: Option<SnapshotId>,
     pub labels: Labels,
     pub maps: BTreeMap<String, MapRoot>,
-    /// Whatever else belongs to the snapshot's content. It is meant to be small.
+    /// The rest of the snapshot's content, such as device state. It is opaque to the store, and
+    /// meant to be small.
     pub payload: Bytes,
 }
 
-/// What a manifest says without a key. Nothing vouches for it until it is opened.
+/// What can be read of a manifest without a key. None of it is authenticated until the manifest is
+/// opened.
 #[derive(Clone, Debug)]
 pub struct Header {
     pub name: Name,
@@ -43,35 +46,38 @@ pub struct Header {
     pub parent: Option<SnapshotId>,
     pub labels: Labels,
     pub(crate) space: Namespace,
-    pub(crate) maps: BTreeMap<String, Outline>,
+    pub(crate) maps: BTreeMap<String, MapSummary>,
     pub(crate) envelope: Option<Envelope>,
     head: Bytes,
     body: Bytes,
 }
 
-/// What a collector and a listing need of a map.
+/// What a collector and a listing need to know of a map.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Outline {
+pub(crate) struct MapSummary {
     pub pages: u32,
     pub table: TableId,
     pub salt: Salt,
 }
 
+/// The stored form of a manifest's public part.
 #[derive(Serialize, Deserialize)]
 struct Head {
     id: SnapshotId,
-    /// Tells a writer that reads a name back whether the write was its own.
+    /// Random bytes, by which a writer that reads a name back can tell whether the write was its
+    /// own.
     writer: [u8; 16],
     created_ns: u64,
     parent: Option<SnapshotId>,
     labels: BTreeMap<String, String>,
-    maps: BTreeMap<String, Outline>,
+    maps: BTreeMap<String, MapSummary>,
     envelope: Option<Envelope>,
 }
 
+/// The stored form of a manifest's private part.
 #[derive(Serialize, Deserialize)]
 struct Body {
-    /// In the order of `Head::maps`.
+    /// The maps' roots, in the order of `Head::maps`.
     trees: Vec<Tree>,
     payload: ByteBuf,
 }
@@ -88,7 +94,8 @@ impl<F: Into<Flaw>> From<F> for DecodeError {
 }
 
 impl Manifest {
-    /// Hashes the pages and the payload. Labels, times, keys and the layout in packs do not count.
+    /// The snapshot's id, a hash of its pages and its payload. Labels, times, keys and the layout
+    /// in packs do not affect it.
     pub fn id(&self) -> SnapshotId {
         let mut hasher = blake3::Hasher::new_derive_key("mvm 1 snapshot");
         hasher.update(&ContentHash::of(&self.payload).0);
@@ -98,7 +105,8 @@ impl Manifest {
         SnapshotId::from(*hasher.finalize().as_bytes())
     }
 
-    /// With a data key, it opens only as the object `key`.
+    /// Encodes the manifest. With a data key, the body is encrypted, and decrypts only if the
+    /// manifest is stored under the object key `key`.
     pub(crate) fn encode(
         &self,
         key: &str,
@@ -109,15 +117,15 @@ impl Manifest {
             return Err(Error::Invalid("a manifest and its maps are encrypted alike".to_owned()));
         }
         let since_epoch = self.created.duration_since(UNIX_EPOCH).unwrap_or_default();
-        let outline =
-            |map: &MapRoot| Outline { pages: map.pages(), table: map.table, salt: map.salt };
+        let summary =
+            |map: &MapRoot| MapSummary { pages: map.pages(), table: map.table, salt: map.salt };
         let head = Head {
             id: self.id(),
             writer: id::random(),
             created_ns: since_epoch.as_nanos().try_into().unwrap_or(u64::MAX),
             parent: self.parent,
             labels: self.labels.to_stored(),
-            maps: self.maps.iter().map(|(name, map)| (name.clone(), outline(map))).collect(),
+            maps: self.maps.iter().map(|(name, map)| (name.clone(), summary(map))).collect(),
             envelope: data_key.map(|(_, envelope)| envelope.clone()),
         };
         let head = [&FORMAT_VERSION.to_le_bytes()[..], &to_bytes(&head)].concat();
@@ -136,11 +144,12 @@ impl Manifest {
 }
 
 impl Header {
-    /// The id or the ARN of the key that it is encrypted with.
+    /// The id or the ARN of the key that the manifest is encrypted with.
     pub fn key_name(&self) -> Option<String> {
         self.envelope.as_ref().map(Envelope::key_name)
     }
 
+    /// The size in bytes of the map called `name`.
     pub fn map_bytes(&self, name: &str) -> Option<u64> {
         self.maps.get(name).map(|map| map.bytes())
     }
@@ -149,12 +158,12 @@ impl Header {
         key::manifest(self.space, &self.name)
     }
 
-    /// Whether both come from one write.
+    /// Whether both headers come from the same write of a manifest.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         self.head == other.head
     }
 
-    /// The very bytes that it was read from.
+    /// The exact bytes that the header was read from.
     pub(crate) fn encode(&self) -> Bytes {
         frame::wrap(MAGIC, &[&self.head[..], &self.body].concat())
     }
@@ -174,7 +183,8 @@ impl Header {
         Ok(Self { name, id, created, parent, labels, space, maps, envelope, head, body })
     }
 
-    /// `data_key` is what the envelope holds, if there is one.
+    /// Decrypts the body and checks it against the id. `data_key` is the unwrapped key of the
+    /// envelope, if there is one.
     pub(crate) fn open(&self, data_key: Option<Secret>) -> Result<Manifest, Flaw> {
         let unseal = |key: Secret| key.open(&context(&self.head, &self.key()), &self.body);
         let opened = data_key.map(|key| unseal(key).ok_or_else(tampered)).transpose()?;
@@ -182,7 +192,7 @@ impl Header {
             postcard::from_bytes(opened.as_deref().unwrap_or(&self.body))?;
         let is_sound = trees.len() == self.maps.len() && trees.iter().all(Tree::is_well_formed);
         Flaw::unless(is_sound, "the root of a page map is malformed")?;
-        let root = |((name, &Outline { table, salt, .. }), tree): ((&String, _), Tree)| {
+        let root = |((name, &MapSummary { table, salt, .. }), tree): ((&String, _), Tree)| {
             (name.clone(), MapRoot { tree, table, salt, is_encrypted: data_key.is_some() })
         };
         let manifest = Manifest {
@@ -197,7 +207,7 @@ impl Header {
     }
 }
 
-impl Outline {
+impl MapSummary {
     pub fn bytes(self) -> u64 {
         u64::from(self.pages) * PAGE_SIZE as u64
     }
@@ -207,7 +217,8 @@ pub(crate) fn tampered() -> Flaw {
     Flaw::new("it fails authentication, so it was changed or renamed by someone without its key")
 }
 
-/// What a body's seal covers besides the body.
+/// The associated data that a body's encryption authenticates: the head, and the manifest's object
+/// key.
 fn context(head: &[u8], key: &str) -> Vec<u8> {
     [head, key.as_bytes()].concat()
 }

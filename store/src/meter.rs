@@ -1,4 +1,5 @@
-//! Counters that one task moves while others watch.
+//! Counters that one task updates while others read them: cache statistics, store traffic, and the
+//! progress of long operations.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,6 +9,7 @@ use hdrhistogram::Histogram;
 use mvm_api::TierStats;
 use parking_lot::Mutex;
 
+/// The hits, misses and latencies of one cache tier.
 pub struct Meter {
     hits: AtomicU64,
     misses: AtomicU64,
@@ -22,6 +24,7 @@ impl Default for Meter {
 }
 
 impl Meter {
+    /// Counts one lookup. Its latency is recorded only if it had a hit.
     pub fn note(&self, hits: usize, misses: usize, took: Duration) {
         self.hits.fetch_add(hits as u64, Relaxed);
         self.misses.fetch_add(misses as u64, Relaxed);
@@ -93,17 +96,19 @@ impl Drop for WaitGuard {
 }
 
 impl Progress {
-    /// Runs `work`, and has the store handles that it uses report their waits here.
+    /// Runs `work` with this as the task's progress, so that the store handles that it uses report
+    /// their waits here.
     pub fn watch<F: Future>(self: Arc<Self>, work: F) -> impl Future<Output = F::Output> {
         CURRENT.scope(self, work)
     }
 
-    /// The one that watches this task.
+    /// The progress that `watch` has set for this task.
     pub(crate) fn current() -> Option<Arc<Self>> {
         CURRENT.try_with(Arc::clone).ok()
     }
 
-    /// Says that a request has failed with `cause`, and will be tried again.
+    /// Shows the operation as waiting until the guard is dropped, because a request has failed with
+    /// `cause` and will be tried again.
     pub fn waiting(self: Arc<Self>, cause: String) -> WaitGuard {
         self.waits.lock().get_or_insert((0, cause)).0 += 1;
         WaitGuard(self)
@@ -114,15 +119,17 @@ impl Progress {
         self.waits.lock().as_ref().map(|(_, cause)| cause.clone())
     }
 
+    /// Adds work to the total.
     pub fn expect(&self, bytes: u64) {
         self.total.fetch_add(bytes, Relaxed);
     }
 
+    /// Counts work as done.
     pub fn advance(&self, bytes: u64) {
         self.done.fetch_add(bytes, Relaxed);
     }
 
-    /// Mirrors work that another process does.
+    /// Sets both counters, to mirror work that another process does.
     pub fn set(&self, done: u64, total: u64) {
         self.total.store(total, Relaxed);
         self.done.store(done, Relaxed);

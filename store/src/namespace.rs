@@ -1,3 +1,5 @@
+//! The two sets of names in a store.
+
 use std::fmt;
 
 /// A set of names. Snapshots and images have one each, and share all that lies below a manifest.
@@ -17,7 +19,7 @@ impl Namespace {
     }
 }
 
-/// What one member is called, in messages and on the command line.
+/// Writes "snapshot" or "image", as messages and the command line do.
 impl fmt::Display for Namespace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

@@ -1,7 +1,8 @@
-//! A pack: chunks end to end, then an index of them. A hash covers every byte.
+//! The pack format: chunks end to end, then an index of them, then a trailer. The trailer has the
+//! index's hash and the index has each chunk's hash, so every byte is covered.
 //!
-//! Readers go straight to a chunk's range. The index makes a pack checkable, and its chunks
-//! movable, without any page map.
+//! Readers go straight to a chunk's range, and skip the index. With the index, a pack can be
+//! checked, and its chunks moved, without any page map.
 
 use std::ops::Range;
 
@@ -17,9 +18,9 @@ const TARGET_SIZE: usize = 8 << 20;
 pub(crate) const MAX_SIZE: u64 = 16 << 20;
 
 const MAGIC: &[u8; 8] = b"mvmpack1";
-/// A chunk's id and its length.
+/// The size of an index entry: a chunk's id and its length.
 pub(crate) const ENTRY_LEN: usize = 32 + 4;
-/// The index's count and hash, and the magic word.
+/// The size of the trailer: the number of index entries, the index's hash, and the magic word.
 pub(crate) const TRAILER_LEN: usize = 4 + 32 + MAGIC.len();
 
 /// Where a chunk lies.
@@ -36,6 +37,7 @@ impl Location {
     }
 }
 
+/// Builds one pack in memory.
 pub(crate) struct PackBuilder {
     id: PackId,
     data: Vec<u8>,
@@ -89,7 +91,8 @@ pub(crate) fn parse(id: PackId, pack: &Bytes) -> Result<Vec<(Location, Chunk)>, 
     index(id, 0, pack)?.into_iter().map(check).collect()
 }
 
-/// Lists a pack's chunks, given all of it from the offset `start` on.
+/// Parses a pack's index, and checks that its lengths add up. `tail` is the pack from the offset
+/// `start` to its end.
 pub(crate) fn index(
     pack: PackId,
     start: u64,
@@ -109,6 +112,7 @@ pub(crate) fn index(
     Flaw::unless(fits, "its index does not fit its data").map(|()| chunks)
 }
 
+/// Splits a pack into its data and its index, if the trailer is right.
 fn split(pack: &[u8]) -> Option<(&[u8], &[u8])> {
     let (rest, hash) = pack.strip_suffix(MAGIC)?.split_last_chunk::<32>()?;
     let (rest, count) = rest.split_last_chunk()?;

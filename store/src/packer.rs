@@ -14,13 +14,15 @@ use crate::lease::Lease;
 use crate::pack::{Location, PackBuilder};
 use crate::{Result, Store, key};
 
-/// Bounds the memory that waits for a slow store, at 8 MiB each.
+/// How many packs are uploaded at once. At 8 MiB each, this bounds the memory that waits for a slow
+/// store.
 const PARALLEL_UPLOADS: usize = 4;
 
-/// Writes the new objects of one snapshot, and remembers them so that it can take them back.
+/// Writes the new packs and tables of one snapshot, and remembers them so that it can delete them
+/// after a failure.
 pub(crate) struct Packer {
     store: Store,
-    /// Keeps what is written from being collected, until a name refers to it.
+    /// Protects what is written from the collector, until a name refers to it.
     pub lease: Arc<Lease>,
     open: PackBuilder,
     uploads: JoinSet<Result<()>>,
@@ -45,12 +47,12 @@ impl Packer {
         self.written_bytes
     }
 
-    /// Whether a pack is one of this packer's own.
+    /// Whether this packer has written the pack, or is filling it.
     pub fn has_filled(&self, pack: PackId) -> bool {
         pack == self.open.id() || self.written.contains(&key::pack(pack))
     }
 
-    /// The location can be read once `flush` has returned.
+    /// Adds a chunk to the open pack. Its location can be read once `flush` has returned.
     pub async fn add(&mut self, chunk: &Chunk) -> Result<Location> {
         let location = self.open.push(chunk);
         if self.open.is_full() {
@@ -83,8 +85,9 @@ impl Packer {
         self.wait_until_at_most(0).await
     }
 
-    /// Deletes what was written, as far as the store allows. No name may refer to any of it.
-    pub async fn take_back(mut self) {
+    /// Deletes what was written, as far as the store allows, and ends the lease. No name may refer
+    /// to any of it.
+    pub async fn delete_written(mut self) {
         while self.uploads.join_next().await.is_some() {}
         let (backend, written) = (self.store.backend(), self.written);
         let deletes = stream::iter(written).map(|key| async move { backend.delete(&key).await });

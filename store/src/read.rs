@@ -1,4 +1,5 @@
-//! The reads that everything else is built on.
+//! The store's low-level reads of objects and chunks. They handle expired objects, hedge urgent
+//! requests, and read garbled replies again.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -14,18 +15,19 @@ use crate::error::{Flaw, optional};
 use crate::id::PackId;
 use crate::locations::PackUse;
 use crate::pack::{self, Location};
-use crate::store::{IfExpired, PARALLEL_READS, Pace};
+use crate::store::{IfExpired, PARALLEL_READS, ReadMode};
 use crate::{ChunkId, Error, Result, Store, key};
 
-/// How often bytes are read that are wrong in another way each time.
+/// How often an object is read again while its bytes are wrong in a different way each time.
 const GARBLED_ATTEMPTS: usize = 6;
-/// An urgent request is under way at most this many times at once.
-const MAX_RACERS: u32 = 3;
+/// How many copies of an urgent request may be under way at once.
+const MAX_HEDGED_REQUESTS: u32 = 3;
 
 pub(crate) type Chunks = HashMap<ChunkId, Chunk>;
 
 impl Store {
-    /// A pack or table is only `Missing` from a store that is itself there.
+    /// Reads a range of an object. A missing pack or table is looked for under `expired/`, and is
+    /// reported as `Missing` only if the store itself is there.
     pub(crate) async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         match self.request(key, range.clone()).await {
             Err(Error::Missing { object }) if key::is_map_data(key) => {
@@ -42,6 +44,7 @@ impl Store {
         }
     }
 
+    /// Looks for an object under `expired/`, and treats it as `if_expired` says.
     async fn read_expired(&self, key: &str, range: Range<u64>) -> Result<Option<Bytes>> {
         let range = if self.if_expired == IfExpired::Fail { 0..1 } else { range };
         let Some(bytes) = optional(self.request(&key::expired(key), range).await)? else {
@@ -52,7 +55,7 @@ impl Store {
             IfExpired::Fail => return Err(Error::Expired { object }),
             IfExpired::Read => {}
             IfExpired::ReadAndRaiseAlarm => {
-                self.common.caches.note_expired_read();
+                self.shared_state.caches.note_expired_read();
                 match self.backend().create(&key::alarm(key), Bytes::new()).await {
                     Ok(_) => {
                         tracing::error!("{object} has expired and is in use; run `mvm store gc`")
@@ -66,8 +69,10 @@ impl Store {
         Ok(Some(bytes))
     }
 
+    /// Makes one read of the back end, and counts it. If an urgent read of a remote store is late,
+    /// it is sent again and the first reply wins.
     async fn request(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
-        let (caches, is_small) = (&self.common.caches, range.end - range.start <= 1 << 20);
+        let (caches, is_small) = (&self.shared_state.caches, range.end - range.start <= 1 << 20);
         let once = || async {
             let began = Instant::now();
             self.traffic().count_request();
@@ -78,23 +83,23 @@ impl Store {
             }
             Ok(bytes)
         };
-        if self.pace != Pace::Urgent || !self.is_remote() {
+        if self.read_mode != ReadMode::Urgent || !self.is_remote() {
             return once().await;
         }
-        let mut racers = FuturesUnordered::new();
-        for count in 1..MAX_RACERS {
-            racers.push(once());
-            if let Ok(Some(result)) = timeout(caches.hedge_delay() * count, racers.next()).await {
+        let mut attempts = FuturesUnordered::new();
+        for count in 1..MAX_HEDGED_REQUESTS {
+            attempts.push(once());
+            if let Ok(Some(result)) = timeout(caches.hedge_delay() * count, attempts.next()).await {
                 return result;
             }
             caches.note_hedge();
         }
-        racers.push(once());
-        racers.select_next_some().await
+        attempts.push(once());
+        attempts.select_next_some().await
     }
 
-    /// Reads a whole object. Bytes that `parse` refuses may have been garbled on the way, so only
-    /// the same bytes twice are final.
+    /// Reads and parses a whole object. Bytes that `parse` refuses may have been garbled on the
+    /// way, so the error is final only when the same bytes arrive twice.
     pub(crate) async fn read_parsed<T>(
         &self,
         key: &str,
@@ -106,7 +111,7 @@ impl Store {
             let bytes = self.read(key, 0..limit + 1).await?;
             if bytes.len() as u64 > limit {
                 let flaw = Flaw::new(format!("it is larger than the limit of {} MiB", limit >> 20));
-                return Err(self.blame(key)(flaw));
+                return Err(self.damage_in(key)(flaw));
             }
             match parse(&bytes) {
                 Err(_) if !refused.contains(&bytes) && refused.len() < GARBLED_ATTEMPTS => {
@@ -123,9 +128,9 @@ impl Store {
         ids: Vec<ChunkId>,
         fetch: impl Fn(Vec<ChunkId>) -> F,
     ) -> Result<Chunks> {
-        let caches = &self.common.caches;
-        match self.is_remote() && self.pace != Pace::Direct {
-            true => caches.get(ids, self.pace, fetch).await,
+        let caches = &self.shared_state.caches;
+        match self.is_remote() && self.read_mode != ReadMode::Uncached {
+            true => caches.get(ids, self.read_mode, fetch).await,
             false => Ok(by_id(caches.fetch(ids, &fetch).await?)),
         }
     }
@@ -144,8 +149,8 @@ impl Store {
         self.read_each(run).await?.into_iter().collect()
     }
 
-    /// Reads one of `runs`. Damage is reported for each chunk that it affects, and as with
-    /// `read_parsed`, only once it has been seen twice.
+    /// Reads a run of adjacent chunks in one request, and gives a result for each chunk. As in
+    /// `read_parsed`, damage is reported only once the same bytes have arrived twice.
     pub(crate) async fn read_each(
         &self,
         run: &[(Location, ChunkId)],
@@ -161,7 +166,7 @@ impl Store {
             let check = |&(at, id): &(Location, ChunkId)| {
                 let stored = slice(&bytes, &(at.range().start - start..at.range().end - start));
                 let chunk = stored.ok_or_else(cut_off).and_then(|it| Chunk::verify(id, it));
-                chunk.map_err(self.blame(&key))
+                chunk.map_err(self.damage_in(&key))
             };
             let chunks: Vec<_> = run.iter().map(check).collect();
             let is_final = refused.contains(&bytes) || refused.len() == GARBLED_ATTEMPTS;
@@ -176,7 +181,7 @@ impl Store {
     pub(crate) async fn read_pack(&self, id: PackId) -> Result<Vec<(Location, Chunk)>> {
         let (store, key) = (self.clone(), key::pack(id));
         let read = async move {
-            let parse = |bytes: &_| pack::parse(id, bytes).map_err(store.blame(&key));
+            let parse = |bytes: &_| pack::parse(id, bytes).map_err(store.damage_in(&key));
             store.read_parsed(&key, pack::MAX_SIZE, parse).await
         };
         tokio::spawn(read).await?
@@ -184,23 +189,24 @@ impl Store {
 
     /// Checks that packs exist and are long enough, without reading them.
     pub(crate) async fn check_packs(&self, used: &PackUse) -> Result<()> {
-        for_all(used.0.clone(), |(id, end)| self.check_pack(id, end)).await.map(drop)
+        run_concurrently(used.0.clone(), |(id, end)| self.check_pack(id, end)).await.map(drop)
     }
 
     pub(crate) async fn check_pack(&self, id: PackId, end: u64) -> Result<()> {
         self.check_length(key::pack(id), end).await
     }
 
+    /// Checks that an object exists and has at least `end` bytes.
     pub(crate) async fn check_length(&self, key: String, end: u64) -> Result<()> {
         if self.read(&key, end - 1..end).await?.is_empty() {
-            return Err(self.blame(&key)(cut_off()));
+            return Err(self.damage_in(&key)(cut_off()));
         }
         Ok(())
     }
 }
 
 /// Runs `work` on all items, a few at a time, and gives the results in any order.
-pub(crate) async fn for_all<I, T, F: Future<Output = Result<T>>>(
+pub(crate) async fn run_concurrently<I, T, F: Future<Output = Result<T>>>(
     items: impl IntoIterator<Item = I>,
     work: impl FnMut(I) -> F,
 ) -> Result<Vec<T>> {
@@ -221,7 +227,8 @@ fn cut_off() -> Flaw {
     Flaw::new("it is cut off")
 }
 
-/// `Bytes::slice` for a range that came from a store.
+/// Like `Bytes::slice`, but returns `None` instead of panicking, for a range that came from a
+/// store.
 pub(crate) fn slice(bytes: &Bytes, range: &Range<u64>) -> Option<Bytes> {
     let range = usize::try_from(range.start).ok()?..usize::try_from(range.end).ok()?;
     bytes.get(range).map(|part| bytes.slice_ref(part))

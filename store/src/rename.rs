@@ -1,17 +1,18 @@
-//! New manifests for data that is there: under another name, or under another key.
+//! Tagging and changing keys. Both write a new manifest for data that is already stored.
 
 use mvm_api::Rekeyed;
 
 use crate::crypto::Unwrapped;
-use crate::read::for_all;
+use crate::read::run_concurrently;
 use crate::{
     Draft, Error, Header, IfTaken, Labels, Manifest, MapReader, Name, Progress, Result, Snapshot,
     Store,
 };
 
 impl Store {
-    /// Gives a snapshot a second name, with its labels and `labels`. Before it takes the name from
-    /// another snapshot, which may be the last sound one, it reads all of this one.
+    /// Gives a snapshot a second name, with its own labels and `labels`. If that takes the name
+    /// from another snapshot, which may be the last sound one, all of this snapshot is read back
+    /// first.
     pub async fn tag(
         &self,
         Snapshot { name: original, mut manifest }: Snapshot,
@@ -32,8 +33,8 @@ impl Store {
         Ok(draft.publish(manifest, None).await?.snapshot)
     }
 
-    /// Seals each manifest that this handle's key opens with that of `new`, a handle on the same
-    /// store. No other object changes. If it is stopped, running it again does the rest.
+    /// Re-encrypts each manifest that this handle's key opens with the key of `new`, a handle on
+    /// the same store. No other object changes. If this is cut off, running it again does the rest.
     pub async fn change_key(&self, new: &Self) -> Result<Rekeyed> {
         let (Some(old), Some(tenant)) = (self.tenant().await?, new.tenant().await?) else {
             let how = "give the old key with --key and the new one as the argument";
@@ -42,7 +43,7 @@ impl Store {
             )));
         };
         let (_, trial) = tenant.new_data_key().await?;
-        if let Unwrapped::Key(_) = old.unwrap(&trial, &self.common.data_keys).await? {
+        if let Unwrapped::Key(_) = old.unwrap(&trial, &self.shared_state.data_keys).await? {
             return Err(Error::Invalid("the old key and the new one are the same".to_owned()));
         }
         let (snapshots, images) = self.list_both().await?;
@@ -55,7 +56,8 @@ impl Store {
             [(snapshots.headers, &mut report.snapshots), (images.headers, &mut report.images)]
         {
             for outcome in
-                for_all(headers, |it| async move { Ok(self.reseal(new, it).await) }).await?
+                run_concurrently(headers, |it| async move { Ok(self.reencrypt(new, it).await) })
+                    .await?
             {
                 match outcome {
                     Ok(true) => *count += 1,
@@ -68,14 +70,14 @@ impl Store {
         Ok(report)
     }
 
-    /// Says whether there was anything to do.
-    async fn reseal(&self, new: &Self, header: Header) -> Result<bool> {
+    /// Re-encrypts one manifest with the key of `new`. Returns false if it has that key already.
+    async fn reencrypt(&self, new: &Self, header: Header) -> Result<bool> {
         let Snapshot { name, manifest } = match self.open(&header).await {
             Err(error) if error.is_locked() => return new.open(&header).await.map(|_| false),
             other => other?,
         };
         let mut draft = new
-            .within(header.space)
+            .in_namespace(header.space)
             .draft_over(Some(header.clone()), name.clone(), IfTaken::Replace)
             .await?;
         self.adopt_all(&mut draft, &manifest).await?;

@@ -1,4 +1,5 @@
-//! Keeps damage that the store already has out of a snapshot in the making.
+//! The methods of `Draft` that keep damage in the store out of a new snapshot. They read older maps
+//! back, and copy the maps that are damaged.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,7 +19,7 @@ impl Draft {
         scope: Scope<'_>,
         progress: &Progress,
     ) -> Result<()> {
-        map::check(&self.audit(), map, scope, progress).await
+        map::check(&self.verifier(), map, scope, progress).await
     }
 
     /// Reads all pages and nodes of the maps that are to be published from the store itself, and
@@ -35,8 +36,9 @@ impl Draft {
         Ok(())
     }
 
-    /// Whether this snapshot can refer to `map`: it is in this store, and its pages in `scope` are
-    /// sound there. If so, it is adopted. If not, give it to `write_map_afresh`.
+    /// Whether this draft can refer to `map`: the map is in this store, and its pages in `scope`
+    /// are sound there. If so, the map is added to the draft's lease. If not, pass it to
+    /// `write_map_afresh`.
     pub async fn can_build_on(
         &mut self,
         map: &MapReader,
@@ -60,8 +62,8 @@ impl Draft {
     }
 
     /// Like `write_map`, but the pages of `base` are copied and never referred to. They come from
-    /// `copy` where that has them. It fails if a page is needed that is neither there nor sound in
-    /// its store.
+    /// `copy` where it has them. This fails if a needed page is neither in `copy` nor sound in the
+    /// store.
     pub async fn write_map_afresh(
         &mut self,
         (base, copy): (&MapReader, Option<Arc<HostCopy>>),
@@ -72,14 +74,14 @@ impl Draft {
         self.write_over(base.root().pages(), source, changes, progress).await
     }
 
-    /// Copies each of `maps` that uses a pack in which this draft has found damage. Such a map is
+    /// Rewrites each of `maps` that uses a pack in which this draft has found damage. Such a map is
     /// sound, but it would keep the pack from being collected, and `verify` would name it.
     pub async fn leave_damaged_packs(
         &mut self,
         maps: &mut BTreeMap<String, MapRoot>,
         progress: &Progress,
     ) -> Result<()> {
-        let damaged = self.audit().damaged_packs();
+        let damaged = self.verifier().damaged_packs();
         if damaged.is_empty() {
             return Ok(());
         }

@@ -3,17 +3,19 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use crate::read::for_all;
+use crate::read::run_concurrently;
 use crate::verify::PageChecker;
 use crate::{Error, Header, Name, Progress, Result, Store};
 
-/// At least one of `keep` and `older_than` must be given.
+/// A rule for which snapshots to remove. At least one of `keep` and `older_than` must be given.
 pub struct Retention {
-    /// A snapshot must have all of these labels, and a tag must have been given one of them itself.
+    /// The labels that select snapshots. A snapshot must have all of them, and a tag must have been
+    /// given one of them itself, and not only have inherited it.
     pub filters: Vec<(String, String)>,
-    /// So many of the newest that have them stay, whatever their age. All names of one id count once.
+    /// How many of the newest selected snapshots stay, whatever their age. All names of one id
+    /// count once.
     pub keep: Option<usize>,
-    /// Those that are younger stay too.
+    /// Only snapshots that are older than this are removed.
     pub older_than: Option<Duration>,
     pub dry_run: bool,
 }
@@ -21,16 +23,16 @@ pub struct Retention {
 /// What pruning did, or would do.
 #[derive(Debug)]
 pub struct Pruned {
-    /// Oldest first.
+    /// The removed names, oldest first.
     pub removed: Vec<Header>,
-    /// How many names with those labels stay, `spared` among them.
+    /// How many of the selected names stay, including `spared`.
     pub kept: usize,
-    /// The names that the rule would remove, but that may be tags.
+    /// The names that the rule would remove, but that stay because they may be tags.
     pub spared: Vec<Name>,
 }
 
 impl Store {
-    /// Sees only the snapshots that this caller can open.
+    /// Removes the snapshots that `rule` selects, among those that the caller's key opens.
     pub async fn prune(&self, rule: &Retention) -> Result<Pruned> {
         if rule.filters.is_empty() {
             return Err(Error::Invalid("give a label to prune by".to_owned()));
@@ -55,23 +57,23 @@ impl Store {
         };
         let (due, mut survivors): (Vec<Header>, Vec<Header>) =
             matches.into_iter().partition(is_due);
-        let (spared, doomed): (Vec<Header>, Vec<Header>) =
+        let (spared, to_remove): (Vec<Header>, Vec<Header>) =
             due.into_iter().partition(|header| maybe_tags.contains(&header.name));
         if newest.is_empty() {
             survivors = Vec::from_iter(survivors.pop());
         } else {
             survivors.retain(|header| newest.contains(&header.id));
         }
-        if !doomed.is_empty() {
+        if !to_remove.is_empty() {
             self.check_survivors(&survivors).await?;
         }
 
         let mut removed = Vec::new();
-        for header in doomed {
+        for header in to_remove {
             if rule.dry_run {
                 removed.push(header);
             } else if self.still_has(&header).await? {
-                self.unname(&header).await?;
+                self.delete_name(&header).await?;
                 removed.push(header);
             }
         }
@@ -79,6 +81,7 @@ impl Store {
         Ok(Pruned { kept: count - removed.len(), removed, spared })
     }
 
+    /// The snapshots that `filters` select and that the caller's key opens.
     async fn own_matches(&self, filters: &[(String, String)]) -> Result<Vec<Header>> {
         let mut headers = self.list().await?.headers;
         headers.retain(|header| header.labels.selects_for_pruning(filters));
@@ -89,16 +92,16 @@ impl Store {
             }
         };
         let (own, others): (Vec<_>, Vec<_>) =
-            for_all(headers, if_own).await?.into_iter().partition(Result::is_ok);
-        // If none is this caller's, its key is most likely wrong.
+            run_concurrently(headers, if_own).await?.into_iter().partition(Result::is_ok);
+        // If the caller can open none of them, its key is most likely wrong, so report that.
         if let Some(Err(error)) = others.into_iter().next().filter(|_| own.is_empty()) {
             return Err(error);
         }
         Ok(own.into_iter().flatten().collect())
     }
 
-    /// Reads all of the snapshots that make the older ones dispensable. If one is damaged, an older
-    /// one may be the last that can be restored.
+    /// Reads back all pages of the snapshots that are kept in place of older ones. If one of them
+    /// is damaged, an older one may be the last that can be restored.
     async fn check_survivors(&self, survivors: &[Header]) -> Result<()> {
         let mut checker = PageChecker::new(self);
         for header in survivors {
@@ -124,8 +127,9 @@ fn damaged_survivor(header: &Header, cause: &Error) -> Error {
     Error::Damaged { object, flaw }
 }
 
-/// A tag that an earlier release made does not say that it is one. It has its original's id and
-/// time, so where two such names match, either may be the tag, and both stay.
+/// The names that may be tags made by an earlier release, which did not mark its tags. Such a tag
+/// has its original's id and time. Where two names match in both, either may be the tag, so both
+/// stay.
 fn unmarked_tags(headers: &[Header]) -> HashSet<Name> {
     let mut groups = HashMap::<_, Vec<Name>>::new();
     for header in headers.iter().filter(|header| !header.labels.is_of_a_tag()) {

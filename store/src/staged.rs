@@ -1,4 +1,4 @@
-//! A file that a user has named, and that appears only when it is whole.
+//! Writes an output file that a user has named, so that the file appears only when it is complete.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -12,7 +12,8 @@ use crate::{Error, IfTaken, Result};
 
 const TAKEN: &str = "it exists; pick another name, or use --force";
 
-/// Only its owner can read it. It is removed if it is dropped before it is placed.
+/// A temporary file beside its final path. Only its owner can read it, and it is removed if it is
+/// dropped before `place`.
 pub struct StagedFile<'a> {
     staged: NamedTempFile,
     path: &'a Path,
@@ -20,7 +21,8 @@ pub struct StagedFile<'a> {
 }
 
 impl<'a> StagedFile<'a> {
-    /// A path that will not do is the caller's mistake, and no failure of a store.
+    /// Creates the temporary file. An unusable path gives `Error::Invalid`, since it is the
+    /// caller's mistake and no failure of a store.
     pub fn new(path: &'a Path, if_taken: IfTaken) -> Result<Self> {
         if path.as_os_str().is_empty() {
             return Err(Error::Invalid("cannot write a file whose path is empty".to_owned()));
@@ -50,12 +52,13 @@ impl<'a> StagedFile<'a> {
         work(self.staged.as_file()).map_err(|cause| failure(self.path, cause))
     }
 
-    /// Gives it its name, durably.
+    /// Syncs the file, and renames it to its final path.
     pub fn place(self) -> Result<()> {
         Self::place_all(vec![self])
     }
 
-    /// For files that belong together: nothing slow comes between the first name and the last.
+    /// Like `place`, for files that belong together. All are synced first, so that nothing slow
+    /// comes between the renames.
     pub fn place_all(files: Vec<Self>) -> Result<()> {
         files.iter().try_for_each(|file| file.with(File::sync_all))?;
         let paths: Vec<_> = files.into_iter().map(Self::rename).collect::<Result<_>>()?;
@@ -73,7 +76,7 @@ impl<'a> StagedFile<'a> {
     }
 }
 
-/// `Path`'s own methods overlook such an ending.
+/// Whether the path ends in `/` or `/.`, which the methods of `Path` overlook.
 fn names_a_folder(path: &Path) -> bool {
     let path = path.as_os_str().as_encoded_bytes();
     path.ends_with(b"/") || path.ends_with(b"/.")
@@ -90,7 +93,7 @@ fn failure(path: &Path, cause: io::Error) -> Error {
     }
 }
 
-/// For an error in making a temporary file, whose name means nothing to the user.
+/// Drops the temporary file's name from an error, since it means nothing to the user.
 fn without_path(error: io::Error) -> io::Error {
     match error.kind() {
         ErrorKind::NotFound => io::Error::other("its folder does not exist"),

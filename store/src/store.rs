@@ -1,4 +1,5 @@
-//! A handle on one store.
+//! `Store`, a handle on one store. Most of its methods are in the modules for their subjects, such
+//! as `catalog`, `draft`, `read` and `gc`.
 
 use std::sync::Arc;
 
@@ -7,59 +8,68 @@ use tokio::sync::OnceCell;
 use crate::backend::{Backend, Throttling};
 use crate::crypto::Tenant;
 use crate::error::Flaw;
-use crate::stores::Common;
+use crate::stores::SharedState;
 use crate::{Error, Namespace, Result, StoreConfig, StoreUrl, Traffic};
 
 /// How many requests one bulk operation keeps in flight.
 pub(crate) const PARALLEL_READS: usize = 16;
 
+/// One caller's handle on a store, with that caller's credentials and key. It is cheap to clone.
 #[derive(Clone)]
 pub struct Store {
     config: Arc<StoreConfig>,
     backend: Arc<dyn Backend>,
-    pub(crate) common: Arc<Common>,
-    /// Loaded at its first use, so a process that is given maps' roots never sees it.
+    pub(crate) shared_state: Arc<SharedState>,
+    /// The tenant's key. It is loaded at its first use, so a process that is only given maps' roots
+    /// never sees it.
     tenant: Arc<OnceCell<Option<Tenant>>>,
     traffic: Arc<Traffic>,
-    /// Shared with the back end, and used for KMS too.
+    /// The handle's response to throttling, shared with its back end and its KMS client.
     throttling: Arc<Throttling>,
     space: Namespace,
-    pub(crate) pace: Pace,
+    pub(crate) read_mode: ReadMode,
     pub(crate) if_expired: IfExpired,
 }
 
-/// What a read of chunks is for.
+/// The purpose of a handle's reads, which decides how they use the caches and whether they are
+/// hedged.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Pace {
+pub(crate) enum ReadMode {
+    /// An ordinary read through the caches.
     Bulk,
-    /// A guest is waiting. A request that is late is made again, and the first reply wins.
+    /// A guest is waiting. A request that is late is sent again, and the first reply wins.
     Urgent,
-    /// Filling the caches. It waits until they have the chunks.
-    Patient,
-    /// Checking the store itself, past all caches.
-    Direct,
+    /// A read that fills the caches, and waits until they have the chunks.
+    FillCaches,
+    /// A read that checks the store itself, and bypasses all caches.
+    Uncached,
 }
 
 /// What a read does about a pack or table that is waiting out its grace period.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum IfExpired {
     Fail,
+    /// Reads the object, and leaves an alarm in the store, which stops collectors from removing more.
     ReadAndRaiseAlarm,
-    /// For a collector, which brings back what is needed by itself.
+    /// Reads the object. This is for a collector, which revives the needed objects itself.
     Read,
 }
 
 impl Store {
-    pub(crate) fn new(config: StoreConfig, backend: Arc<dyn Backend>, common: Arc<Common>) -> Self {
+    pub(crate) fn new(
+        config: StoreConfig,
+        backend: Arc<dyn Backend>,
+        shared_state: Arc<SharedState>,
+    ) -> Self {
         Self {
             config: Arc::new(config),
             backend,
-            common,
+            shared_state,
             tenant: Arc::default(),
             traffic: Arc::default(),
             throttling: Arc::default(),
             space: Namespace::Snapshots,
-            pace: Pace::Bulk,
+            read_mode: ReadMode::Bulk,
             if_expired: IfExpired::Fail,
         }
     }
@@ -68,28 +78,28 @@ impl Store {
         Self { throttling, ..self }
     }
 
-    /// Has this handle and its clones give up within seconds when they are throttled. It suits a
-    /// query, which loses nothing by failing.
+    /// Makes this handle and its clones give up within seconds when they are throttled. That suits
+    /// a query, which loses nothing by failing.
     pub fn fail_when_throttled(&self) {
         self.throttling.set_waits(false);
     }
 
     /// A handle whose names, ids and families are those of images. It shares this one's counters.
     pub fn images(&self) -> Self {
-        self.within(Namespace::Images)
+        self.in_namespace(Namespace::Images)
     }
 
     /// A handle for the reads that a guest is waiting for. It shares this one's counters.
     pub fn urgent(&self) -> Self {
-        self.at(Pace::Urgent)
+        self.with_read_mode(ReadMode::Urgent)
     }
 
-    pub(crate) fn within(&self, space: Namespace) -> Self {
+    pub(crate) fn in_namespace(&self, space: Namespace) -> Self {
         Self { space, ..self.clone() }
     }
 
-    pub(crate) fn at(&self, pace: Pace) -> Self {
-        Self { pace, ..self.clone() }
+    pub(crate) fn with_read_mode(&self, read_mode: ReadMode) -> Self {
+        Self { read_mode, ..self.clone() }
     }
 
     pub(crate) fn on_expiry(&self, if_expired: IfExpired) -> Self {
@@ -108,13 +118,14 @@ impl Store {
         matches!(self.config.url, StoreUrl::S3 { .. })
     }
 
-    /// Equal for two handles only if they reach the same objects and name the same key. Those who
-    /// differ in it do not trust each other's manifests, so they share no memory.
+    /// The handle's trust domain: a string that is equal for two handles only if they reach the
+    /// same objects and name the same key. Callers in different realms do not trust each other's
+    /// manifests, so their VMs share no memory.
     pub fn realm(&self) -> String {
         format!("{}\0{}", self.backend.identity(), self.config.key)
     }
 
-    /// Whether both reach the same objects, whatever their credentials and keys.
+    /// Whether both handles reach the same objects, whatever their credentials and keys.
     pub fn is_same_as(&self, other: &Self) -> bool {
         self.backend.identity() == other.backend.identity()
     }
@@ -126,7 +137,7 @@ impl Store {
 
     /// See [`crate::Stores::flush_cache`].
     pub async fn flush_cache(&self) {
-        self.common.caches.disk.flush().await;
+        self.shared_state.caches.disk.flush().await;
     }
 
     pub(crate) fn backend(&self) -> &dyn Backend {
@@ -143,7 +154,8 @@ impl Store {
         format!("{}/{key}", self.config.url)
     }
 
-    pub(crate) fn blame(&self, key: &str) -> impl FnOnce(Flaw) -> Error {
+    /// Returns a function that turns a flaw into an `Error::Damaged` for the object `key`.
+    pub(crate) fn damage_in(&self, key: &str) -> impl FnOnce(Flaw) -> Error {
         move |flaw| Error::Damaged { object: self.object(key), flaw }
     }
 }

@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
-use crate::backend::{Backend, Clients, Dir, Guard, KnownStore, S3, Throttling};
+use crate::backend::{Backend, Dir, IdentityGuard, KnownStore, S3, SharedClient, Throttling};
 use crate::cache::Caches;
-use crate::crypto::DataKeys;
+use crate::crypto::DataKeyCache;
 use crate::{AwsEnv, CacheServers, Result, Store, StoreConfig, StoreUrl};
 
-/// A host's settings, whichever stores it uses.
+/// A host's cache and lease settings, which apply to every store that it uses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tuning {
     pub disk_cache_bytes: u64,
@@ -33,7 +33,7 @@ impl Default for Tuning {
 
 /// Opens stores, and keeps their connections and credentials for the next caller.
 pub struct Stores {
-    pub(crate) common: Arc<Common>,
+    pub(crate) shared_state: Arc<SharedState>,
     remote: Mutex<HashMap<(StoreUrl, AwsEnv), Slot>>,
     /// The directory that was opened last.
     local: Mutex<Option<(PathBuf, Arc<Dir>)>>,
@@ -41,28 +41,32 @@ pub struct Stores {
     waits_out_throttling: bool,
 }
 
-pub(crate) struct Common {
+/// The state that all handles from one `Stores` share.
+pub(crate) struct SharedState {
     pub caches: Caches,
-    pub data_keys: DataKeys,
+    pub data_keys: DataKeyCache,
     pub lease_time: Mutex<Duration>,
 }
 
-type Slot = Arc<tokio::sync::Mutex<Option<Arc<Clients>>>>;
+/// One caller's S3 client. It is locked while the client is built, so that concurrent callers share
+/// it.
+type Slot = Arc<tokio::sync::Mutex<Option<Arc<SharedClient>>>>;
 
 impl Stores {
-    /// Each rotation of a caller's credentials makes a new entry, so old ones must go.
+    /// The most S3 clients that are kept. Each rotation of a caller's credentials adds one, so old
+    /// ones must go.
     const MAX_REMOTE: usize = 32;
 
     /// `cache` is the folder that holds chunks from remote stores.
     pub fn new(cache: PathBuf) -> Self {
         let tuning = Tuning::default();
-        let common = Common {
+        let shared_state = SharedState {
             caches: Caches::new(&cache, tuning.disk_cache_bytes),
-            data_keys: DataKeys::default(),
+            data_keys: DataKeyCache::default(),
             lease_time: Mutex::new(tuning.lease_time),
         };
         Self {
-            common: Arc::new(common),
+            shared_state: Arc::new(shared_state),
             remote: Mutex::default(),
             local: Mutex::default(),
             known_stores: None,
@@ -70,47 +74,51 @@ impl Stores {
         }
     }
 
-    /// Records in `folder` which store is found at each location. A store that is away is then not
-    /// taken for an empty one, by this process or a later one. Otherwise only each handle knows.
+    /// Records in `folder` which store is found at each location. A store that is unmounted or
+    /// moved is then not taken for an empty one, by this process or a later one. Without this, each
+    /// handle knows only the store that it has seen itself.
     pub fn remembering_in(self, folder: PathBuf) -> Self {
         Self { known_stores: Some(folder), ..self }
     }
 
-    /// Has each request wait for minutes while S3 or KMS throttles it, where it would fail in seconds.
+    /// Makes each request retry for minutes while S3 or KMS throttles it. Without this, it fails
+    /// within seconds.
     pub fn waiting_out_throttling(self) -> Self {
         Self { waits_out_throttling: true, ..self }
     }
 
-    /// It applies to the handles that are open too.
+    /// Applies new settings, also to the handles that are already open.
     pub fn tune(&self, tuning: &Tuning) {
-        self.common.caches.tune(tuning.disk_cache_bytes, &tuning.shared_cache);
-        *self.common.lease_time.lock() = tuning.lease_time;
+        self.shared_state.caches.tune(tuning.disk_cache_bytes, &tuning.shared_cache);
+        *self.shared_state.lease_time.lock() = tuning.lease_time;
     }
 
     pub fn cache_stats(&self) -> CacheStats {
-        self.common.caches.stats()
+        self.shared_state.caches.stats()
     }
 
-    /// Reads fill the disk cache in the background, so call this before the process ends.
+    /// Waits for the disk cache's pending writes. Reads fill that cache in the background, so call
+    /// this before the process ends.
     pub async fn flush_cache(&self) {
-        self.common.caches.disk.flush().await;
+        self.shared_state.caches.disk.flush().await;
     }
 
-    /// Makes no request, and goes by the caller's AWS files as they are now. Each handle counts its
-    /// own traffic.
+    /// Opens a handle, with the caller's AWS files as they are now. This makes no request to the
+    /// store. Each handle counts its own traffic.
     pub async fn open(&self, config: &StoreConfig) -> Result<Store> {
         let throttling = Arc::<Throttling>::default();
         throttling.set_waits(self.waits_out_throttling);
         let backend: Arc<dyn Backend> = match &config.url {
             StoreUrl::Dir(path) => self.dir(path),
             StoreUrl::S3 { bucket, prefix } => {
-                let clients = self.clients(config, bucket, prefix).await?;
-                Arc::new(S3::new(clients, throttling.clone()))
+                let shared_client = self.shared_client(config, bucket, prefix).await?;
+                Arc::new(S3::new(shared_client, throttling.clone()))
             }
         };
         let known = self.known(&config.url, &*backend);
-        let backend = Arc::new(Guard::new(backend, config.url.clone(), known));
-        Ok(Store::new(config.clone(), backend, self.common.clone()).with_throttling(throttling))
+        let backend = Arc::new(IdentityGuard::new(backend, config.url.clone(), known));
+        Ok(Store::new(config.clone(), backend, self.shared_state.clone())
+            .with_throttling(throttling))
     }
 
     /// Drops the record of the store at a handle's location, so that handles which are opened later
@@ -120,8 +128,8 @@ impl Stores {
         spawn_blocking(move || known.forget()).await?
     }
 
-    /// Records that there is a store at a handle's location, without a look at it. No new store is
-    /// then made there, and the first that is found is taken for the right one.
+    /// Records that there is a store at a handle's location, without reading it. No new store is
+    /// then created there, and the first store that is found there is accepted as the right one.
     pub async fn note_in_use(&self, store: &Store) -> Result<()> {
         let known = self.known(&store.config().url, store.backend());
         spawn_blocking(move || if known.is_recorded() { Ok(()) } else { known.remember(None) })
@@ -131,27 +139,29 @@ impl Stores {
     fn known(&self, url: &StoreUrl, backend: &dyn Backend) -> KnownStore {
         let Some(folder) = &self.known_stores else { return KnownStore::default() };
         let mut spellings = vec![backend.identity()];
-        // A symbolic link to a store that is unmounted may lead nowhere, so its own path counts too.
+        // A symbolic link to a store that is unmounted may lead nowhere, so its own path counts
+        // too.
         if matches!(url, StoreUrl::Dir(_)) {
             spellings.insert(0, url.to_string());
         }
         KnownStore::new(folder, spellings)
     }
 
-    pub(crate) async fn clients(
+    /// Returns the caller's S3 client, and builds a new one if the caller's AWS files have changed.
+    pub(crate) async fn shared_client(
         &self,
         config: &StoreConfig,
         bucket: &str,
         prefix: &str,
-    ) -> Result<Arc<Clients>> {
+    ) -> Result<Arc<SharedClient>> {
         let slot = self.slot((config.url.clone(), config.aws.clone()));
         let mut slot = slot.lock().await;
         // Older handles keep the old client, whose keys may well be good still.
-        let clients = match &*slot {
-            Some(clients) if clients.is_current().await? => clients.clone(),
-            _ => Arc::new(Clients::connect(bucket, prefix, &config.aws).await?),
+        let shared_client = match &*slot {
+            Some(shared_client) if shared_client.is_current().await? => shared_client.clone(),
+            _ => Arc::new(SharedClient::connect(bucket, prefix, &config.aws).await?),
         };
-        Ok(slot.insert(clients).clone())
+        Ok(slot.insert(shared_client).clone())
     }
 
     fn dir(&self, path: &Path) -> Arc<Dir> {

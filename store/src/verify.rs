@@ -1,6 +1,6 @@
-//! Checks a store without trusting any cache, and says which names each problem affects.
+//! Checks a store without trusting any cache, and reports which names each problem affects.
 //!
-//! It looks at one name at a time. Besides the listings, its memory does not grow with the store.
+//! It checks one name at a time. Apart from the listings, its memory does not grow with the store.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem;
@@ -11,7 +11,7 @@ use mvm_api::{Problem, StoreVerified};
 use crate::error::optional;
 use crate::id::PackId;
 use crate::locations::{LeafLocations, PackUse};
-use crate::store::{PARALLEL_READS, Pace};
+use crate::store::{PARALLEL_READS, ReadMode};
 use crate::{ContentHash, Error, Header, LeafReader, MapReader, MapRoot, Name, Namespace};
 use crate::{Progress, Result, Store, key};
 
@@ -19,6 +19,7 @@ const PARALLEL_PACKS: usize = 4;
 /// How many leaves one generation of `PageChecker` remembers: 112 GiB of pages, in 4 MiB.
 const MAX_REMEMBERED: usize = 7 << 15;
 
+/// How much of a store `verify` checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Depth {
     /// Manifests and location tables are sound, and the packs they use exist.
@@ -56,26 +57,29 @@ impl Damage {
 struct Findings {
     is_locked: bool,
     damage: Damage,
-    /// A working set's loss costs only time, so no snapshot is named for it.
+    /// Damage to the working set. Its loss costs only time, so the report names no snapshot for it.
     working_set_damage: Damage,
 }
 
+/// The state of one run of `verify`.
 struct Verifier<'a> {
     store: Store,
     /// The size of each pack that was listed.
     sizes: HashMap<PackId, u64>,
-    /// What reading whole packs has found.
+    /// The damage that was found by reading whole packs.
     damaged_packs: Damage,
-    /// Only a deep check has one.
+    /// Reads the maps' pages. Only a deep check has one.
     pages: Option<PageChecker>,
     problems: BTreeMap<String, Problem>,
     progress: &'a Progress,
 }
 
 impl Store {
+    /// Checks the store. Damage is listed in the result, and an error means that the check could
+    /// not be made.
     pub async fn verify(&self, depth: Depth, progress: &Progress) -> Result<StoreVerified> {
-        let (store, before) = (self.at(Pace::Direct), self.traffic().bytes());
-        store.root().await.and(store.tenant().await)?;
+        let (store, before) = (self.with_read_mode(ReadMode::Uncached), self.traffic().bytes());
+        store.format_file().await.and(store.tenant().await)?;
         let listed = store.backend().list(key::PACKS, "").await?.into_iter();
         let mut verifier = Verifier {
             sizes: listed.filter_map(|it| Some((it.file.parse().ok()?, it.size))).collect(),
@@ -107,7 +111,7 @@ impl Store {
 }
 
 impl Verifier<'_> {
-    /// A pack that has gone since it was listed is passed over.
+    /// Reads and checks every listed pack. A pack that has gone since it was listed is skipped.
     async fn read_packs(&mut self) -> Result<()> {
         // Packs are read twice: whole, and then through the maps.
         self.progress.expect(2 * self.sizes.values().sum::<u64>());
@@ -127,7 +131,7 @@ impl Verifier<'_> {
 
     /// Returns how many names there are, and how many of them the caller's key does not open.
     async fn check_names(&mut self, space: Namespace) -> Result<(usize, usize)> {
-        let store = self.store.within(space);
+        let store = self.store.in_namespace(space);
         let listed = store.backend().list(key::names(space), "").await?.into_iter();
         let names: Vec<Name> = listed.filter_map(|entry| entry.file.parse().ok()).collect();
         let reader = store.clone();
@@ -139,7 +143,8 @@ impl Verifier<'_> {
         let (mut count, mut locked) = (0, 0);
         while let Some((header, name)) = headers.next().await {
             let mut found = self.check_name(header).await?;
-            // The name may have been removed or compacted meanwhile, and its packs collected.
+            // Check again before reporting damage: the name may have been removed or compacted
+            // meanwhile, and its packs collected.
             let has_damage = |it: &Findings| it.damage.0.len() + it.working_set_damage.0.len() > 0;
             if found.as_ref().is_some_and(has_damage) {
                 found = self.check_name(store.header(&name).await).await?;
@@ -152,7 +157,7 @@ impl Verifier<'_> {
         Ok((count, locked))
     }
 
-    /// Gives `None` for a name that has been removed.
+    /// Checks one name, or returns `None` if it has been removed.
     async fn check_name(&mut self, header: Result<Option<Header>>) -> Result<Option<Findings>> {
         let (mut found, store) = (Findings::default(), &self.store);
         let header = match found.damage.note(header)? {
@@ -186,7 +191,7 @@ impl Verifier<'_> {
 
     async fn check_packs(&self, used: PackUse, damage: &mut Damage) -> Result<()> {
         for (pack, end) in used.0 {
-            // A listing can lag, so only a read convicts.
+            // A listing can lag, so only a read proves that a pack is missing or short.
             if self.sizes.get(&pack).is_none_or(|&size| size < end) {
                 damage.note(self.store.check_pack(pack, end).await)?;
             }
@@ -198,6 +203,7 @@ impl Verifier<'_> {
         Ok(())
     }
 
+    /// Adds `damage` to the problems, each as affecting the name `user`.
     fn report(&mut self, damage: Damage, user: Option<(Namespace, &Name)>) {
         for (object, message) in damage.0 {
             let problem = self.problems.entry(object.clone()).or_insert_with(|| Problem {
@@ -207,7 +213,8 @@ impl Verifier<'_> {
                 images: BTreeSet::new(),
             });
             let Some((space, name)) = user else { continue };
-            // What a reader of the map meets says more than what the pack's own index shows.
+            // Prefer this message: the error that a reader of the map meets says more than the
+            // pack's own index does.
             problem.message = message;
             match space {
                 Namespace::Snapshots => problem.snapshots.insert(name.clone()),
@@ -217,8 +224,9 @@ impl Verifier<'_> {
     }
 }
 
-/// Reads all that a restore of some maps could, past all caches. Maps have most leaves in common,
-/// so it remembers the latest that it has found sound. One that it has forgotten is read again.
+/// Reads every page that a restore of some maps could read, bypassing all caches. Maps have most
+/// leaves in common, so it remembers the latest leaves that it found sound. A leaf that it has
+/// forgotten is read again.
 pub(crate) struct PageChecker {
     store: Store,
     /// The fingerprints of sound leaves. When `recent` is full, it replaces `older`.
@@ -228,7 +236,11 @@ pub(crate) struct PageChecker {
 
 impl PageChecker {
     pub fn new(store: &Store) -> Self {
-        Self { store: store.at(Pace::Direct), recent: HashSet::new(), older: HashSet::new() }
+        Self {
+            store: store.with_read_mode(ReadMode::Uncached),
+            recent: HashSet::new(),
+            older: HashSet::new(),
+        }
     }
 
     pub async fn check(&mut self, root: MapRoot, progress: &Progress) -> Result<()> {
@@ -259,7 +271,8 @@ impl PageChecker {
     }
 }
 
-/// Equal for two leaves only if they have the same pages, and lie in the same places.
+/// A hash that is equal for two leaves only if they have the same pages, stored at the same
+/// locations.
 fn fingerprint(content: ContentHash, at: &LeafLocations) -> u128 {
     let mut hasher = blake3::Hasher::new();
     hasher.update(&content.0);

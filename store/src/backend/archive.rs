@@ -1,4 +1,5 @@
-//! Objects as the members of one tar file. Unpacked, it is a directory store.
+//! A back end that keeps objects as the members of one tar file, for `mvm snapshot export` and
+//! `import`. Unpacked, the file is a directory store.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -15,17 +16,21 @@ use tokio::task::spawn_blocking;
 use super::{Backend, Entry};
 use crate::{Error, Namespace, Result, key};
 
+/// The size of a tar block, and of a member's header.
 const BLOCK: u64 = 512;
+/// The length of a tar's end marker.
 const END_LEN: u64 = 2 * BLOCK;
-/// Eight times what a snapshot of 1 TiB has.
+/// The most members that are read. It is eight times what a snapshot of 1 TiB has.
 const MAX_MEMBERS: usize = 1 << 20;
 
+/// A tar file as a store's back end.
 pub(crate) struct Archive {
     name: String,
     file: Arc<File>,
     index: Mutex<Index>,
 }
 
+/// The byte range of each member's data, and the offset at which the next member would start.
 #[derive(Default)]
 struct Index {
     members: HashMap<String, Range<u64>>,
@@ -33,12 +38,13 @@ struct Index {
 }
 
 impl Archive {
-    /// Writes to an empty file.
+    /// Starts a new archive in `file`, which must be empty.
     pub fn create(name: String, file: File) -> Self {
         Self { name, file: Arc::new(file), index: Mutex::default() }
     }
 
-    /// It has the members up to the first that is cut off or wrong. Also says whether that is all.
+    /// Indexes the members of `file`, up to the first that is cut off or malformed. The flag says
+    /// whether the file is complete, with room for its end marker.
     pub fn open(name: String, file: File) -> io::Result<(Self, bool)> {
         let (len, mut index) = (file.metadata()?.len(), Index::default());
         let mut tar = tar::Archive::new(&file);
@@ -54,7 +60,7 @@ impl Archive {
         Ok((Self { name, file: Arc::new(file), index: Mutex::new(index) }, is_whole))
     }
 
-    /// Ends it, and makes it durable.
+    /// Writes the end marker, and syncs the file.
     pub async fn finish(&self) -> Result<()> {
         let len = self.index.lock().end + END_LEN;
         self.with_file("write", move |file| file.set_len(len).and_then(|()| file.sync_all())).await
@@ -94,7 +100,7 @@ impl Backend for Archive {
     }
 
     async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
-        // No one else uses the file, and it has one name.
+        // Leases and id hints are left out, since no one else uses the file and it holds one name.
         if key::is_transient(key) || key.starts_with(key::ids(Namespace::Snapshots)) {
             return Ok(());
         }
@@ -125,7 +131,7 @@ impl Backend for Archive {
         if exists { Ok(false) } else { self.write(key, bytes).await.map(|()| true) }
     }
 
-    /// Nothing in it is found by a listing.
+    /// Always empty. An archive's objects are only ever read by their keys.
     async fn list(&self, _: &str, _: &str) -> Result<Vec<Entry>> {
         Ok(Vec::new())
     }

@@ -14,16 +14,17 @@ use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider:
 use aws_smithy_http_client::{Builder, Connector};
 use aws_types::service_config::ServiceConfigKey;
 
-use super::credentials::Checked;
+use super::credentials::CheckedProvider;
 use super::proxy::{self, Scheme};
 use super::settings;
 use crate::{AwsEnv, Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// Long enough to upload a pack at 1 Mbit/s.
+/// The limit for one attempt at a request. It is long enough to upload a pack at 1 Mbit/s.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(90);
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 
+/// The SDK's configuration for a caller, shared by the S3 and KMS clients.
 pub(crate) async fn sdk_config(aws: &AwsEnv) -> Result<SdkConfig> {
     let timeouts = TimeoutConfig::builder()
         .connect_timeout(CONNECT_TIMEOUT)
@@ -36,8 +37,8 @@ pub(crate) async fn sdk_config(aws: &AwsEnv) -> Result<SdkConfig> {
         .await;
     let mut config = loaded.to_builder();
     if let Some(chain) = loaded.credentials_provider() {
-        config =
-            config.credentials_provider(SharedCredentialsProvider::new(Checked::new(chain, aws)));
+        config = config
+            .credentials_provider(SharedCredentialsProvider::new(CheckedProvider::new(chain, aws)));
     }
     if loaded.region().is_none() {
         config = config.region(Region::from_static("us-east-1"));
@@ -46,8 +47,9 @@ pub(crate) async fn sdk_config(aws: &AwsEnv) -> Result<SdkConfig> {
     Ok(config.retry_config(retries.with_initial_backoff(FIRST_BACKOFF)).build())
 }
 
-/// Returns a client that makes each request once, the endpoint if it is not Amazon's, and how many
-/// attempts the caller allows. `region` overrides the caller's.
+/// Builds an S3 client that never retries by itself. Also returns the endpoint, if it is not
+/// Amazon's, and how many attempts the caller's settings allow. `region` overrides the caller's
+/// region.
 pub(super) async fn client(
     aws: &AwsEnv,
     region: Option<String>,
@@ -73,7 +75,8 @@ pub(super) async fn client(
     Ok((Client::from_conf(config.build()), endpoint, attempts))
 }
 
-/// A client takes one proxy, so it is that for the URLs of `scheme`. Others are reached directly.
+/// Builds an HTTP client with the caller's CA bundle and proxy. A client takes only one proxy, so
+/// it gets the proxy for URLs of `scheme`, and reaches other URLs directly.
 async fn http_client(aws: &AwsEnv, scheme: Scheme) -> Result<SharedHttpClient> {
     let proxy = proxy::config(aws, scheme)?;
     let mut trust = TrustStore::default();
@@ -93,6 +96,7 @@ async fn http_client(aws: &AwsEnv, scheme: Scheme) -> Result<SharedHttpClient> {
     }))
 }
 
+/// The S3 endpoint that the caller's environment or profile sets, if any.
 fn custom_endpoint(shared: &SdkConfig) -> Option<String> {
     let key = ServiceConfigKey::builder()
         .service_id("S3")

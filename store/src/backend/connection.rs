@@ -1,10 +1,12 @@
-//! Single requests to S3, each with a deadline.
+//! Single requests to S3, each with a deadline, and the translation of the SDK's errors into ours.
+//! Retries are the job of `s3`.
 
 use std::error::Error as StdError;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{io, iter};
 
+use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_s3::Client;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::operation::get_object::GetObjectOutput;
@@ -12,22 +14,25 @@ use aws_sdk_s3::operation::put_object::builders::PutObjectFluentBuilder;
 use bytes::{Bytes, BytesMut};
 use tokio::time::timeout;
 
-use super::files::Stamp;
+use super::aws_files::FilesStamp;
 use super::{Entry, aws};
 use crate::{AwsEnv, Error, Result};
 
 /// How long a request waits for its reply's headers, and then for each piece of its body.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
-/// An upload gets a second more for each so many bytes.
+/// The slowest upload that is waited for, in bytes a second. An upload's deadline grows with its
+/// size.
 const SLOWEST_UPLOAD: usize = 128 << 10;
 
-/// A client, with the settings that held when it was made.
+/// An S3 client for one bucket and prefix, with the settings from which it was built.
 pub(super) struct Connection {
-    pub made: Instant,
-    pub stamp: Stamp,
+    pub built_at: Instant,
+    /// The state of the caller's AWS files when the client was built.
+    pub stamp: FilesStamp,
+    /// How many attempts at a request the caller's settings allow.
     pub attempts: u32,
     pub bucket: String,
-    /// Empty, or ending in a slash.
+    /// The prefix of all keys. It is empty, or ends in a slash.
     pub prefix: String,
     /// The bucket's region, if the server has said that the caller's is wrong.
     pub redirected_to: Option<String>,
@@ -42,10 +47,10 @@ impl Connection {
         env: &AwsEnv,
         redirected_to: Option<String>,
     ) -> Result<Self> {
-        let stamp = Stamp::take(env).await?;
+        let stamp = FilesStamp::take(env).await?;
         let (client, endpoint, attempts) = aws::client(env, redirected_to.clone()).await?;
         Ok(Self {
-            made: Instant::now(),
+            built_at: Instant::now(),
             stamp,
             attempts,
             bucket,
@@ -79,13 +84,14 @@ impl Connection {
     /// The bucket's region, if the reply names one other than the request's.
     fn other_region<E>(&self, error: &SdkError<E>) -> Option<String> {
         let named = error.raw_response()?.headers().get("x-amz-bucket-region")?;
-        // It becomes part of a host name.
+        // The name becomes part of a host name, so it is checked.
         let is_region =
             !named.is_empty() && named.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
         let is_own = self.client.config().region().is_some_and(|own| own.as_ref() == named);
         (is_region && !is_own).then(|| named.to_owned())
     }
 
+    /// Classifies an SDK error by its code and HTTP status.
     fn error<E>(&self, action: &'static str, key: &str, error: &SdkError<E>) -> Error
     where
         E: ProvideErrorMetadata + StdError + 'static,
@@ -116,15 +122,16 @@ impl Connection {
         }
     }
 
-    /// The inner error is the server's, or the network's.
-    async fn in_time<T>(
+    /// Awaits `request` under a deadline that allows for `upload` bytes. The outer error is the
+    /// timeout, and the request's own result is returned inside.
+    async fn with_deadline<T>(
         &self,
         (action, key): (&'static str, &str),
         upload: usize,
         request: impl Future<Output = T>,
     ) -> Result<T> {
         let limit = SILENCE_TIMEOUT + Duration::from_secs((upload / SLOWEST_UPLOAD) as u64);
-        // The SDK's futures are large, and would be part of every caller's.
+        // The SDK's futures are large. Unboxed, they would be part of every caller's future.
         let reply = timeout(limit, Box::pin(request)).await;
         reply.map_err(|_| self.unavailable(action, key, "no reply in time"))
     }
@@ -140,7 +147,7 @@ impl Connection {
         }
         let request = self.client.get_object().bucket(&self.bucket).key(self.full_key(key));
         let request = request.range(format!("bytes={}-{}", range.start, range.end - 1));
-        match self.in_time(("read", key), 0, request.send()).await? {
+        match self.with_deadline(("read", key), 0, request.send()).await? {
             Ok(reply) => {
                 let bytes = body(reply, range.end - range.start).await;
                 bytes.map_err(|cause| self.unavailable("read", key, &cause))
@@ -151,13 +158,15 @@ impl Connection {
     }
 
     pub async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
-        let reply = self.in_time(("write", key), bytes.len(), self.put(key, bytes).send()).await?;
+        let reply =
+            self.with_deadline(("write", key), bytes.len(), self.put(key, bytes).send()).await?;
         reply.map(drop).map_err(|error| self.error("write", key, &error))
     }
 
+    /// Writes an object unless it exists, and returns whether it was written.
     pub async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
         let (len, request) = (bytes.len(), self.put(key, bytes).if_none_match("*"));
-        match self.in_time(("write", key), len, request.send()).await? {
+        match self.with_deadline(("write", key), len, request.send()).await? {
             Ok(_) => Ok(true),
             Err(error) if status(&error) == Some(412) => Ok(false),
             Err(error) => Err(self.error("write", key, &error)),
@@ -172,7 +181,7 @@ impl Connection {
         };
         let (mut pages, mut is_narrowed, mut entries) =
             (list(prefix), !prefix.is_empty(), Vec::new());
-        while let Some(page) = self.in_time(("list", folder), 0, pages.next()).await? {
+        while let Some(page) = self.with_deadline(("list", folder), 0, pages.next()).await? {
             // A directory bucket takes only a prefix that ends in a slash.
             if is_narrowed && page.as_ref().is_err_and(|error| status(error) == Some(400)) {
                 (pages, is_narrowed, entries) = (list(""), false, Vec::new());
@@ -198,14 +207,14 @@ impl Connection {
         let source: String = form_urlencoded::byte_serialize(source.as_bytes()).collect();
         let request = self.client.copy_object().bucket(&self.bucket).key(self.full_key(to));
         let request = request.copy_source(source.replace('+', "%20").replace("%2F", "/"));
-        let reply = self.in_time(("copy", from), 0, request.send()).await?;
+        let reply = self.with_deadline(("copy", from), 0, request.send()).await?;
         reply.map(drop).map_err(|error| self.error("copy", from, &error))
     }
 
-    /// Returns whether the server only put a delete marker over the object.
+    /// Deletes an object. Returns whether the server only put a delete marker over it.
     pub async fn delete(&self, key: &str) -> Result<bool> {
         let request = self.client.delete_object().bucket(&self.bucket).key(self.full_key(key));
-        let reply = self.in_time(("delete", key), 0, request.send()).await?;
+        let reply = self.with_deadline(("delete", key), 0, request.send()).await?;
         match reply {
             Ok(reply) => Ok(reply.delete_marker() == Some(true)),
             // Amazon answers 204 for a key that is absent, and Google Cloud Storage 404.
@@ -215,6 +224,7 @@ impl Connection {
     }
 }
 
+/// Reads a reply's body, and fails if it stalls or is longer than `limit`.
 async fn body(mut reply: GetObjectOutput, limit: u64) -> Result<Bytes, String> {
     let mut bytes = BytesMut::new();
     loop {
@@ -236,7 +246,12 @@ pub(crate) fn status<E>(error: &SdkError<E>) -> Option<u16> {
 
 /// Whether a request was never sent, because no credentials could be had for it.
 pub(crate) fn is_about_credentials(error: &(dyn StdError + 'static)) -> bool {
-    chain(error).any(|link| link.to_string().contains("credential"))
+    // Every failure of a provider is a `CredentialsError`. The SDK's cache of credentials has no
+    // type for its own failures (a provider that hangs, or returns expired keys), only a message.
+    let is_from_cache = |cause: &str| {
+        cause.starts_with("credential resolution ") || cause.starts_with("credential source ")
+    };
+    chain(error).any(|link| link.is::<CredentialsError>()) || is_from_cache(&root_cause(error))
 }
 
 fn chain<'a>(
@@ -245,8 +260,20 @@ fn chain<'a>(
     iter::successors(Some(error), |&link| link.source())
 }
 
-/// The SDK's outer messages say little ("dispatch failure"), and its innermost says what happened.
+/// The innermost message of an error, on one line. The SDK's outer messages say little ("dispatch
+/// failure").
 pub(crate) fn root_cause(error: &(dyn StdError + 'static)) -> String {
     let cause = chain(error).last().unwrap_or(error).to_string();
     cause.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_about_credentials_by_its_type_and_not_by_a_word_in_its_message() {
+        assert!(is_about_credentials(&CredentialsError::provider_error("the process failed")));
+        assert!(!is_about_credentials(&io::Error::other("cannot resolve credentials.example")));
+    }
 }

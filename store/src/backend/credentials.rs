@@ -1,24 +1,26 @@
-//! The SDK's chain of credential providers, with checks on what it gives and plain errors.
+//! A wrapper of the SDK's chain of credential providers, which validates the credentials and makes
+//! the chain's errors readable.
 
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{self, ProvideCredentials, SharedCredentialsProvider, future};
 use parking_lot::Mutex;
 
-use super::files::profile_files;
+use super::aws_files::profile_files;
 use super::root_cause;
 use super::settings::fits_header;
 use crate::AwsEnv;
 
+/// The SDK's provider chain, with those checks.
 #[derive(Debug)]
-pub(super) struct Checked {
+pub(super) struct CheckedProvider {
     chain: SharedCredentialsProvider,
     /// The caller's profile and where it is looked for, for messages.
     profile: String,
     last_failure: Mutex<Option<String>>,
 }
 
-impl Checked {
+impl CheckedProvider {
     pub fn new(chain: SharedCredentialsProvider, aws: &AwsEnv) -> Self {
         let (profile, [keys, config]) =
             (aws.get("AWS_PROFILE").unwrap_or("default"), profile_files(aws));
@@ -27,6 +29,10 @@ impl Checked {
         Self { chain, profile, last_failure: Mutex::default() }
     }
 
+    /// Rewrites an error of the chain so that it names the profile and its files.
+    ///
+    /// The SDK gives a broken profile no kind that tells it from other errors, so its messages are
+    /// matched here. If they change, only the wording of our message suffers.
     fn explain(&self, error: CredentialsError) -> CredentialsError {
         let (profile, cause, mut last) =
             (&self.profile, root_cause(&error), self.last_failure.lock());
@@ -39,7 +45,7 @@ impl Checked {
         } else if let Some(last) = &*last
             && cause.ends_with("error already taken")
         {
-            // The SDK says only once what is wrong with a profile.
+            // The SDK says only once what is wrong with a profile, so repeat the earlier message.
             CredentialsError::invalid_configuration(last.clone())
         } else {
             error
@@ -50,7 +56,8 @@ impl Checked {
 
     async fn load(&self) -> provider::Result {
         let keys = self.chain.provide_credentials().await.map_err(|error| self.explain(error))?;
-        // The signer panics on these, and a process or an endpoint may give anything.
+        // The signer panics on control characters, and a process or an endpoint may return
+        // anything.
         if !fits_header(keys.access_key_id()) || !keys.session_token().is_none_or(fits_header) {
             let cause = "the credentials hold a line break or another control character";
             return Err(CredentialsError::invalid_configuration(cause));
@@ -59,7 +66,7 @@ impl Checked {
     }
 }
 
-impl ProvideCredentials for Checked {
+impl ProvideCredentials for CheckedProvider {
     fn provide_credentials<'a>(&'a self) -> future::ProvideCredentials<'a>
     where
         Self: 'a,

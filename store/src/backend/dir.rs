@@ -1,4 +1,4 @@
-//! Objects as files under one directory.
+//! A back end that keeps each object as a file under one directory.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, IoSliceMut, Read, Seek, SeekFrom, Write};
@@ -18,13 +18,16 @@ use tempfile::NamedTempFile;
 use super::{Backend, Entry};
 use crate::{Error, Result, key};
 
+/// The largest read that is tried on the async thread, from the page cache.
 const MAX_CACHED_READ: usize = 128 << 10;
 /// The magic numbers of ext4, XFS, Btrfs and tmpfs.
 const LOCAL: [FsWord; 4] = [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994];
 
+/// A directory as a store's back end.
 pub(crate) struct Dir {
     root: PathBuf,
-    /// Whether the last read found it on a disk or in memory, where opening a file cannot hang.
+    /// Whether the last read found the store on a local disk or in memory, where opening a file
+    /// cannot hang.
     is_local: Arc<AtomicBool>,
 }
 
@@ -33,7 +36,8 @@ impl Dir {
         Self { root, is_local: Arc::default() }
     }
 
-    /// Reads a little from the page cache, without the two thread switches of a read that may wait.
+    /// Tries a small read from the page cache without blocking. That saves the two thread switches
+    /// of a read on the blocking pool. Returns `None` if the read would have to wait, or fails.
     fn read_cached(&self, key: &str, range: &Range<u64>) -> Option<Bytes> {
         if !self.is_local.load(Relaxed) {
             return None;
@@ -49,7 +53,8 @@ impl Dir {
         (read == Ok(len)).then(|| bytes.into())
     }
 
-    /// Runs `work` on the root and the key's path, off the async threads.
+    /// Runs `work` on the blocking pool with the store's root and the key's path, and names the
+    /// path in any error.
     async fn with_path<T: Send + 'static>(
         &self,
         action: &'static str,
@@ -166,7 +171,11 @@ impl Backend for Dir {
     }
 }
 
-/// Makes a temporary file of `bytes`, and the folder that it is to be moved into.
+/// Writes `bytes` to a temporary file in the store's staging folder, and creates the folder of
+/// `target`. The caller renames the file into place.
+///
+/// `mvm_files::replace` does not fit here. A listing must never show a temporary file, a collector
+/// looks for abandoned ones in the staging folder, and the file's mode must follow the umask.
 fn stage(root: &Path, target: &Path, bytes: &[u8], is_durable: bool) -> io::Result<NamedTempFile> {
     if is_gone(root, target) {
         return Err(ErrorKind::NotFound.into());
@@ -189,21 +198,23 @@ fn stage(root: &Path, target: &Path, bytes: &[u8], is_durable: bool) -> io::Resu
     Ok(file)
 }
 
-/// A collector has to work on a full disk, where no folder can be made. So its folders are made
-/// as the store fills, if they can be.
+/// Creates the folders that the collector needs, as far as it can. The collector has to work on a
+/// full disk, where no folder can be made, so they are made while the store fills.
 fn make_collector_dirs(root: &Path) {
     for folder in [key::COLLECTORS, &key::expired(key::PACKS), &key::expired(key::TABLES)] {
         let _ = make_dir(&root.join(folder), 0o777);
     }
 }
 
-/// Only the format file starts a store. Any other write without it would leave part of a snapshot
-/// in the place of a store that is unmounted or moved.
+/// Whether the store has vanished from `root`, so that `target` must not be written. Only the
+/// format file starts a store. Any other write without that file would leave part of a snapshot in
+/// the place of a store that is unmounted or moved.
 fn is_gone(root: &Path, target: &Path) -> bool {
     let format = root.join(key::FORMAT);
     target != format && matches!(format.try_exists(), Ok(false))
 }
 
+/// Creates a folder and its parents, durably.
 fn make_dir(path: &Path, mode: u32) -> io::Result<()> {
     if path.is_dir() {
         return Ok(());
@@ -219,6 +230,7 @@ fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
+/// Turns a "not found" error into `Ok(None)`.
 pub(super) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),

@@ -1,4 +1,4 @@
-//! A home's record of which store it has found at each location.
+//! The record, in mvm's home folder, of which store was found at each location.
 //!
 //! An unmounted store looks like a place where no store has been made yet. Only this record tells
 //! the two apart after a restart.
@@ -15,15 +15,18 @@ use super::dir::unless_absent;
 use crate::id::Salt;
 use crate::{ContentHash, Error, Result};
 
-/// The files that record one location, one for each of its spellings. With none, nothing is kept.
+/// The record of one location, as a file and a spelling for each way to write that location. If the
+/// list is empty, nothing is recorded.
 #[derive(Clone, Default)]
 pub(crate) struct KnownStore(Vec<(PathBuf, String)>);
 
+/// The JSON content of a record's file.
 #[derive(Serialize, Deserialize)]
 struct Record {
-    /// For a person who looks through the folder.
+    /// The location in plain text, for a person who looks through the folder.
     location: String,
-    /// None if a VM or a pool shows that there is a store, and it has not been seen since.
+    /// The store's id. It is `None` if a VM or a pool shows that there is a store, but the store
+    /// has not been read since.
     id: Option<Salt>,
 }
 
@@ -55,6 +58,7 @@ impl KnownStore {
         self.0.iter().any(|(path, _)| path.exists())
     }
 
+    /// Records durably that a store belongs at the location.
     pub fn remember(&self, id: Option<Salt>) -> Result<()> {
         for (path, location) in &self.0 {
             let record = serde_json::json!(Record { location: location.clone(), id });
@@ -63,7 +67,7 @@ impl KnownStore {
         Ok(())
     }
 
-    /// Returns whether there was a record.
+    /// Deletes the record, and returns whether there was one.
     pub fn forget(&self) -> Result<bool> {
         let mut was_known = false;
         for (path, _) in &self.0 {

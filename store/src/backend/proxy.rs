@@ -4,8 +4,9 @@ use aws_smithy_http_client::proxy::ProxyConfig;
 
 use crate::{AwsEnv, Error, Result};
 
-/// Always reached directly, since a proxy has a loopback and a link of its own. The endpoints that
-/// give credentials to containers and to EC2 instances are at these addresses.
+/// The addresses that are never reached through a proxy, since a proxy has a loopback and a
+/// link-local network of its own. The endpoints that give credentials to containers and to EC2
+/// instances are at these addresses.
 const DIRECT: &str = "localhost,127.0.0.0/8,::1,169.254.0.0/16,fd00:ec2::/32";
 
 #[derive(Clone, Copy)]
@@ -23,7 +24,8 @@ pub(super) fn config(aws: &AwsEnv, scheme: Scheme) -> Result<ProxyConfig> {
     };
     let Some((name, url)) = first(&names) else { return Ok(ProxyConfig::disabled()) };
     let exceptions = first(&["no_proxy", "NO_PROXY"]).map_or("", |(_, value)| value);
-    // The client would apply it to names only, and not to addresses.
+    // `*` is handled here, because the client would apply it to host names only, and not to
+    // addresses.
     if exceptions.split(',').any(|it| it.trim() == "*") {
         return Ok(ProxyConfig::disabled());
     }

@@ -1,4 +1,5 @@
-//! Objects under a prefix of an S3 bucket, through failures of the network and changes of keys.
+//! A back end that keeps objects under a prefix of an S3 bucket. It retries requests through
+//! network failures and changes of credentials.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,41 +11,44 @@ use bytes::Bytes;
 use tokio::time::sleep;
 
 use super::connection::Connection;
-use super::{Backend, Clients, Entry, Throttling};
+use super::{Backend, Entry, SharedClient, Throttling};
 use crate::error::optional;
 use crate::{Error, Result, key};
 
-/// No attempt begins later than this after the first.
+/// No retry begins later than this after a request's first attempt.
 const DEADLINE: Duration = Duration::from_secs(40);
-/// Each wait is a random part of a span that doubles, so that hosts do not return in step.
+/// The first and the longest backoff. Each wait is a random part of a span that doubles, so that
+/// hosts do not retry in step.
 const BACKOFF: Range<Duration> = Duration::from_millis(20)..Duration::from_secs(2);
 
-/// One handle's view of a bucket.
+/// One store handle's access to a bucket.
 pub(crate) struct S3 {
-    clients: Arc<Clients>,
+    shared_client: Arc<SharedClient>,
     throttling: Arc<Throttling>,
+    /// Whether a delete has left a delete marker, which shows that the bucket is versioned.
     has_left_marker: AtomicBool,
 }
 
 impl S3 {
-    pub fn new(clients: Arc<Clients>, throttling: Arc<Throttling>) -> Self {
-        Self { clients, throttling, has_left_marker: AtomicBool::new(false) }
+    pub fn new(shared_client: Arc<SharedClient>, throttling: Arc<Throttling>) -> Self {
+        Self { shared_client, throttling, has_left_marker: AtomicBool::new(false) }
     }
 
     fn connection(&self) -> Arc<Connection> {
-        self.clients.connection()
+        self.shared_client.connection()
     }
 
-    /// Runs `request` until it has an answer, or has used up its attempts or its time. The SDK would
-    /// retry only up to a reply's headers. A handle that waits out throttling starts afresh after each wait.
-    async fn attempt<T, F>(&self, request: impl Fn(Arc<Connection>) -> F) -> Result<T>
+    /// Runs `request` until it has an answer, or has used up its attempts or its time. The SDK's
+    /// own retries are not enough, since they end once a reply's headers have arrived. If the
+    /// handle waits out throttling, the attempts start afresh after each wait.
+    async fn with_retries<T, F>(&self, request: impl Fn(Arc<Connection>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
         let round = || async {
             let (began, mut span) = (Instant::now(), BACKOFF.start);
             for _ in 1..self.connection().attempts {
-                match self.clients.run(&request).await {
+                match self.shared_client.run(&request).await {
                     Err(error @ Error::Throttled { .. }) if self.throttling.may_wait() => {
                         return Err(error);
                     }
@@ -55,13 +59,14 @@ impl S3 {
                 sleep(span.mul_f64(fastrand::f64())).await;
                 span = BACKOFF.end.min(2 * span);
             }
-            self.clients.run(&request).await
+            self.shared_client.run(&request).await
         };
-        self.throttling.outlast(round).await
+        self.throttling.retry_while_throttled(round).await
     }
 
-    /// Returns the first of a back end's promises that the server breaks for `file` in `tmp/`.
-    async fn broken_promise(&self, file: &str, key: &str) -> Result<Option<&'static str>> {
+    /// Tests the server with a file in `tmp/`, and describes the first of `Backend`'s guarantees
+    /// that it breaks.
+    async fn broken_guarantee(&self, file: &str, key: &str) -> Result<Option<&'static str>> {
         // Contents are told apart by their lengths, which a garbled reply leaves as they are.
         let bytes = |len| Bytes::from(vec![b'x'; len]);
         let seen = || async {
@@ -70,7 +75,7 @@ impl S3 {
             Ok::<_, Error>([read, listed])
         };
         self.write(key, bytes(1)).await?;
-        if self.attempt(|it| async move { it.create(key, bytes(2)).await }).await? {
+        if self.with_retries(|it| async move { it.create(key, bytes(2)).await }).await? {
             return Ok(Some("ignores If-None-Match, so two writers could both take one name"));
         }
         let stale = "does not show a change to the reads and listings that follow it, so a \
@@ -91,12 +96,12 @@ impl Backend for S3 {
 
     async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         let range = &range;
-        self.attempt(|it| async move { it.read(key, range.clone()).await }).await
+        self.with_retries(|it| async move { it.read(key, range.clone()).await }).await
     }
 
     async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
         let bytes = &bytes;
-        self.attempt(|it| async move { it.write(key, bytes.clone()).await }).await
+        self.with_retries(|it| async move { it.write(key, bytes.clone()).await }).await
     }
 
     async fn create(&self, key: &str, bytes: Bytes) -> Result<bool> {
@@ -105,12 +110,13 @@ impl Backend for S3 {
             tries.fetch_add(1, Relaxed);
             it.create(key, bytes.clone()).await
         };
-        let is_created = self.attempt(create).await?;
+        let is_created = self.with_retries(create).await?;
         if is_created || tries.load(Relaxed) == 1 {
             return Ok(is_created);
         }
-        // If a reply was lost, the next attempt is refused on account of our own write. That may
-        // have been replaced since, so another's bytes do not prove that it never was there.
+        // If a reply was lost, the next attempt is refused because of our own write. That write may
+        // have been replaced since, so another writer's bytes do not prove that ours were never
+        // there.
         match self.read(key, 0..bytes.len() as u64 + 1).await? == bytes {
             true => Ok(true),
             false => Err(self.connection().unavailable("write", key, "another writer has it")),
@@ -118,25 +124,25 @@ impl Backend for S3 {
     }
 
     async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>> {
-        self.attempt(|it| async move { it.list(folder, prefix).await }).await
+        self.with_retries(|it| async move { it.list(folder, prefix).await }).await
     }
 
     async fn rename(&self, from: &str, to: &str) -> Result<()> {
-        self.attempt(|it| async move { it.copy(from, to).await }).await?;
+        self.with_retries(|it| async move { it.copy(from, to).await }).await?;
         self.delete(from).await
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
-        let left_marker = self.attempt(|it| async move { it.delete(key).await }).await?;
+        let left_marker = self.with_retries(|it| async move { it.delete(key).await }).await?;
         self.has_left_marker.fetch_or(left_marker, Relaxed);
         Ok(())
     }
 
     async fn probe(&self) -> Result<()> {
-        // A collector clears away such a file if this process dies.
+        // If this process dies, a collector deletes the file, because its name starts with `.tmp`.
         let file = format!(".tmp-probe-{:016x}", fastrand::u64(..));
         let key = format!("{}/{file}", key::STAGING);
-        let broken = self.broken_promise(&file, &key).await;
+        let broken = self.broken_guarantee(&file, &key).await;
         let deleted = self.delete(&key).await;
         match broken? {
             Some(flaw) => Err(Error::Unfit { store: self.connection().url(""), flaw }),

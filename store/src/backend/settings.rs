@@ -1,5 +1,5 @@
-//! Checks a caller's AWS settings before the SDK sees them. It panics on several that are wrong,
-//! and a panic ends a process that serves other callers too.
+//! Validates a caller's AWS settings before the SDK sees them. The SDK panics on several wrong
+//! settings, and a panic would end a process that serves other callers too.
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
@@ -14,7 +14,7 @@ use rustls::pki_types::pem::PemObject;
 
 use crate::{AwsEnv, Error, Result};
 
-/// What goes into a request's signature, as a variable and as a profile's key.
+/// The settings that go into a request's signature: each one's variable, and its key in a profile.
 const SIGNED: [(&str, &str); 5] = [
     ("AWS_ACCESS_KEY_ID", "aws_access_key_id"),
     ("AWS_SECRET_ACCESS_KEY", "aws_secret_access_key"),
@@ -22,6 +22,7 @@ const SIGNED: [(&str, &str); 5] = [
     ("AWS_REGION", "region"),
     ("AWS_DEFAULT_REGION", "region"),
 ];
+/// The variables that must hold an HTTP URL.
 const URLS: [&str; 6] = [
     "AWS_ENDPOINT_URL_KMS",
     "AWS_ENDPOINT_URL",
@@ -33,11 +34,13 @@ const URLS: [&str; 6] = [
 const DEFAULT_ATTEMPTS: &str = "8";
 const RELATIVE_URL: &str = "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI";
 
-/// The environment to give the SDK.
+/// Validates the caller's settings, and returns the environment for the SDK, with mvm's defaults
+/// added.
 pub(super) async fn sdk_env(aws: &AwsEnv) -> Result<Env> {
     let mut variables: HashMap<String, String> =
         aws.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-    // Files that do not parse give the SDK no settings either. It says so if it needs them.
+    // Profile files that do not parse give the SDK no settings either. The SDK reports that if it
+    // needs them.
     let profiles = profiles(&Env::from(variables.clone())).await.unwrap_or_default();
     check(aws, &profiles)?;
 
@@ -59,7 +62,8 @@ async fn profiles(env: &Env) -> Option<ProfileSet> {
     profile::load(&Fs::real(), env, &Default::default(), None).await.ok()
 }
 
-/// The messages leave the values out, since some are secret.
+/// Refuses the settings on which the SDK would panic. The messages leave the values out, since some
+/// are secret.
 fn check(aws: &AwsEnv, profiles: &ProfileSet) -> Result<()> {
     let refuse = |what: &str, why: &str| Err(Error::Invalid(format!("cannot use {what}: {why}")));
     let in_profile = |key: &str, name: &str| format!("{key} of the AWS profile {name:?}");
@@ -104,6 +108,7 @@ fn check(aws: &AwsEnv, profiles: &ProfileSet) -> Result<()> {
     Ok(())
 }
 
+/// Whether a value can be sent in an HTTP header.
 pub(super) fn fits_header(value: &str) -> bool {
     !value.contains(char::is_control)
 }

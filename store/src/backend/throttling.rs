@@ -1,4 +1,4 @@
-//! Waiting for a server that asks its clients to slow down.
+//! Retries of requests that S3 or KMS throttles.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,11 +10,13 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Error, Progress, Result};
 
-/// How long one request is repeated. S3 can take minutes to scale up for a busy prefix.
+/// The longest time for which one request is retried. S3 can take minutes to scale up for a busy
+/// prefix.
 const MAX_WAIT: Duration = Duration::from_secs(600);
-/// Each pause is a random part of a span that doubles, so that hosts do not return in step.
+/// The first and the longest backoff. Each pause is a random part of a span that doubles, so that
+/// hosts do not retry in step.
 const BACKOFF: Range<Duration> = Duration::from_millis(100)..Duration::from_secs(8);
-/// A shorter wait is routine, and is not reported.
+/// A wait is logged and shown to the user once it has lasted this long. A shorter one is routine.
 const REPORT_AFTER: Duration = Duration::from_secs(1);
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -22,8 +24,8 @@ tokio::task_local! {
     static DEADLINE: Instant;
 }
 
-/// Runs `work`, whose requests wait out throttling for no longer than `limit` from now. It is for a
-/// write that is only safe while a lease stands.
+/// Runs `work`, and lets its throttled requests retry for at most `limit` from now. This is for a
+/// write that is safe only while a lease is valid.
 pub(crate) async fn limit_throttling_wait<T>(limit: Duration, work: impl Future<Output = T>) -> T {
     DEADLINE.scope(Instant::now() + limit, work).await
 }
@@ -31,13 +33,13 @@ pub(crate) async fn limit_throttling_wait<T>(limit: Duration, work: impl Future<
 /// How the requests of one handle on a store respond to throttling.
 #[derive(Default)]
 pub(crate) struct Throttling {
-    /// If not, `Error::Throttled` goes to the caller.
+    /// Whether throttled requests are retried. If not, the caller gets `Error::Throttled`.
     waits: AtomicBool,
-    /// When a request last gave up. The cleanup that follows does not wait as long again.
+    /// When a request last gave up. The cleanup that follows a failure must not wait as long again.
     gave_up: Mutex<Option<Instant>>,
     logged: Mutex<Option<Instant>>,
-    /// That of the operation which uses the handle. It is kept here because uploads run in tasks
-    /// of their own, where `Progress::current` is not set.
+    /// The progress of the operation that uses the handle. It is kept here because uploads run in
+    /// tasks of their own, where `Progress::current` is not set.
     progress: Mutex<Weak<Progress>>,
 }
 
@@ -47,7 +49,7 @@ impl Throttling {
     }
 
     /// Repeats `request` for as long as it is throttled, up to a limit.
-    pub async fn outlast<T, F>(&self, request: impl Fn() -> F) -> Result<T>
+    pub async fn retry_while_throttled<T, F>(&self, request: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
@@ -76,6 +78,7 @@ impl Throttling {
         }
     }
 
+    /// Whether a throttled request should be retried now.
     pub fn may_wait(&self) -> bool {
         self.waits.load(Relaxed) && self.gave_up.lock().is_none_or(|at| at.elapsed() > MAX_WAIT)
     }
@@ -101,7 +104,7 @@ mod tests {
             let is_over = began.elapsed().as_secs() >= seconds;
             if is_over { Ok(()) } else { Err(Error::Throttled { action: "write", object, cause }) }
         };
-        throttling.outlast(request).await.err().map(|_| began.elapsed().as_secs())
+        throttling.retry_while_throttled(request).await.err().map(|_| began.elapsed().as_secs())
     }
 
     fn waiting() -> Throttling {

@@ -1,10 +1,12 @@
-//! The tiers in front of a remote store: the local disk, and servers that a fleet shares.
+//! The cache tiers in front of a remote store: the local disk, and then the servers that a fleet
+//! shares.
 //!
-//! None is trusted, and no failure in one fails a read. Each chunk is checked by its hash, and
-//! whatever is wrong counts as a miss. Chunks are kept as they are stored, so encrypted ones stay so.
+//! No tier is trusted, and no failure in a tier fails a read. Each chunk is checked against its
+//! hash, and a wrong one counts as a miss. Chunks are cached as they are stored, so encrypted
+//! chunks stay encrypted.
 
 mod disk;
-mod flights;
+mod in_flight;
 mod server;
 mod shared;
 mod stripes;
@@ -19,27 +21,28 @@ use mvm_api::CacheStats;
 use parking_lot::Mutex;
 
 pub(crate) use self::disk::DiskCache;
-use self::flights::{Flights, Lead};
+use self::in_flight::{FetchClaim, InFlightFetches};
 pub use self::shared::CacheServers;
 use self::shared::SharedCache;
 use crate::chunk::Chunk;
 use crate::read::{Chunks, by_id};
-use crate::store::Pace;
+use crate::store::ReadMode;
 use crate::{ChunkId, Meter, Result};
 
-/// How long bulk reads wait for another's fetch, which may be from a store that is down.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// A request is late after so many of the usual round trips.
-const LATE_AFTER: u32 = 3;
+/// How long a bulk read waits for another caller's fetch, which may be from a store that is down.
+const BULK_MAX_WAIT: Duration = Duration::from_secs(5);
+/// An urgent request is sent again (hedged) after this many average round trips.
+const HEDGE_AFTER_ROUND_TRIPS: u32 = 3;
 const MIN_HEDGE_DELAY: Duration = Duration::from_millis(50);
 const MAX_HEDGE_DELAY: Duration = Duration::from_secs(1);
 
+/// The caches of one process, and their statistics.
 pub(crate) struct Caches {
     pub disk: DiskCache,
     shared: Mutex<Option<Arc<SharedCache>>>,
-    flights: Arc<Flights>,
+    in_flight: Arc<InFlightFetches>,
     meters: Meters,
-    /// A moving average.
+    /// A moving average of the round trip to the store.
     round_trip: Mutex<Option<Duration>>,
     hedges: AtomicU64,
     expired_reads: AtomicU64,
@@ -54,11 +57,11 @@ struct Meters {
 
 impl Caches {
     pub fn new(folder: &Path, disk_bytes: u64) -> Self {
-        let (shared, flights, meters, round_trip, hedges, expired_reads) = Default::default();
+        let (shared, in_flight, meters, round_trip, hedges, expired_reads) = Default::default();
         Self {
             disk: DiskCache::new(folder, disk_bytes),
             shared,
-            flights,
+            in_flight,
             meters,
             round_trip,
             hedges,
@@ -66,6 +69,7 @@ impl Caches {
         }
     }
 
+    /// Applies the host's cache settings.
     pub fn tune(&self, disk_bytes: u64, servers: &CacheServers) {
         self.disk.set_limit(disk_bytes);
         let mut shared = self.shared.lock();
@@ -90,63 +94,71 @@ impl Caches {
         }
     }
 
-    /// Callers that miss the same chunk share one fetch. An urgent one waits for another's only as
-    /// long as it would for a request of its own.
+    /// Gets chunks from the nearest tier that has them, and calls `fetch` for those that only the
+    /// store has.
+    ///
+    /// Callers that miss the same chunk share one fetch. An urgent caller waits for another's fetch
+    /// only as long as it would wait before it hedged a request of its own.
     pub async fn get<F: Future<Output = Result<Vec<Chunk>>>>(
         &self,
         mut ids: Vec<ChunkId>,
-        pace: Pace,
+        read_mode: ReadMode,
         fetch: impl Fn(Vec<ChunkId>) -> F,
     ) -> Result<Chunks> {
         // A working set may have one chunk many times.
         let mut seen = HashSet::new();
         ids.retain(|&id| seen.insert(id));
-        let (lead, others) = self.flights.join(ids);
-        let patience = if pace == Pace::Urgent { self.hedge_delay() } else { PATIENCE };
+        let (claim, others) = self.in_flight.join(ids);
+        let max_wait =
+            if read_mode == ReadMode::Urgent { self.hedge_delay() } else { BULK_MAX_WAIT };
         let follow = async {
-            let (mut found, late) = others.wait(patience).await;
-            found.extend(self.load(late, None, pace, &fetch).await?);
+            let (mut found, late) = others.wait(max_wait).await;
+            found.extend(self.load(late, None, read_mode, &fetch).await?);
             Ok(found)
         };
         let (mut own, followed) =
-            tokio::try_join!(self.load(lead.ids(), Some(lead), pace, &fetch), follow)?;
+            tokio::try_join!(self.load(claim.ids(), Some(claim), read_mode, &fetch), follow)?;
         own.extend(followed);
         Ok(own)
     }
 
+    /// Looks for chunks on the disk, in the shared cache and then in the store, and writes them to
+    /// the tiers that missed.
     async fn load<F: Future<Output = Result<Vec<Chunk>>>>(
         &self,
         mut missing: Vec<ChunkId>,
-        lead: Option<Lead>,
-        pace: Pace,
+        claim: Option<FetchClaim>,
+        read_mode: ReadMode,
         fetch: &impl Fn(Vec<ChunkId>) -> F,
     ) -> Result<Chunks> {
         if missing.is_empty() {
             return Ok(Chunks::new());
         }
-        let cached = look(&self.meters.disk, self.disk.get(missing.clone()), &mut missing).await;
+        let cached = look_up(&self.meters.disk, self.disk.get(missing.clone()), &mut missing).await;
         let (shared, mut new) = (self.shared.lock().clone(), Vec::new());
         if let Some(shared) = shared.as_ref().filter(|_| !missing.is_empty()) {
-            new = look(&self.meters.shared, shared.get(missing.clone()), &mut missing).await;
+            new = look_up(&self.meters.shared, shared.get(missing.clone()), &mut missing).await;
         }
-        let mut spreading = None;
+        let mut shared_write = None;
         if !missing.is_empty() {
             let fetched = self.fetch(missing, fetch).await?;
-            spreading = shared.map(|shared| shared.put(fetched.clone()));
+            shared_write = shared.map(|shared| shared.put(fetched.clone()));
             new.extend(fetched);
         }
         let found = by_id([cached, new.clone()].concat());
-        lead.iter().for_each(|lead| lead.land(&found));
-        if pace == Pace::Patient {
-            futures::future::join_all(spreading).await;
+        claim.iter().for_each(|claim| claim.complete(&found));
+        if read_mode == ReadMode::FillCaches {
+            futures::future::join_all(shared_write).await;
             self.disk.put_now(new).await?;
         } else {
-            // Until the disk has them, they are still to be had from the flight.
-            self.disk.put(new, lead);
+            // The claim lives until the disk has the chunks, so that other callers get them from it
+            // meanwhile.
+            self.disk.put(new, claim);
         }
         Ok(found)
     }
 
+    /// Reads chunks from the store through `fetch`, and counts that in the statistics.
     pub async fn fetch<F: Future<Output = Result<Vec<Chunk>>>>(
         &self,
         ids: Vec<ChunkId>,
@@ -175,14 +187,15 @@ impl Caches {
         self.hedges.fetch_add(1, Relaxed);
     }
 
+    /// How long an urgent request may take before it is sent again.
     pub fn hedge_delay(&self) -> Duration {
         let usual = self.round_trip.lock().unwrap_or(2 * MIN_HEDGE_DELAY);
-        (usual * LATE_AFTER).clamp(MIN_HEDGE_DELAY, MAX_HEDGE_DELAY)
+        (usual * HEDGE_AFTER_ROUND_TRIPS).clamp(MIN_HEDGE_DELAY, MAX_HEDGE_DELAY)
     }
 }
 
-/// Takes what `lookup` finds out of `missing`.
-async fn look(
+/// Awaits one tier's `lookup`, counts its hits and misses, and removes the hits from `missing`.
+async fn look_up(
     meter: &Meter,
     lookup: impl Future<Output = Vec<Chunk>>,
     missing: &mut Vec<ChunkId>,

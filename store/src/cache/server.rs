@@ -1,4 +1,5 @@
-//! One Valkey or Redis server. Once it fails it is left alone, until it answers a probe.
+//! The connection to one Valkey or Redis server of the shared cache. A server that fails is marked
+//! as down, and gets no requests until it answers a probe.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,26 +13,30 @@ use tokio::time::{sleep, timeout};
 use super::stripes;
 use crate::ChunkId;
 
-/// No read waits for the slowest of five, so this only matters when two are silent.
+/// The limit for one batch of commands. No read waits for the slowest of five servers, so this
+/// matters only when two are silent.
 const TIMEOUT: Duration = Duration::from_secs(2);
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
-/// A server that answers with an error stays so until someone changes its settings.
+/// The probe interval for a server that answers with an error. It will go on doing so until someone
+/// changes its settings.
 const PROBE_INTERVAL_AFTER_REFUSAL: Duration = Duration::from_secs(5);
-/// mvm chooses each stripe's server itself, and a cluster's node takes only the keys of its slots.
+/// Why a cluster's node is refused: mvm chooses each stripe's server itself, and a node takes only
+/// the keys of its own slots.
 const CLUSTER_MODE: &str = "cluster mode is not supported";
-/// Bounds what piles up before a silent server, at 16 KiB each.
+/// Bounds the stripes that pile up for a silent server. Each takes up to 16 KiB.
 const MAX_STRIPES_IN_FLIGHT: usize = 16_384;
-/// So that the pages of a removed snapshot do not stay for ever.
+/// How long a server keeps a stripe, so that the pages of a removed snapshot do not stay for ever.
 const EXPIRY_SECONDS: u64 = 7 * 24 * 3600;
 
+/// One cache server, and whether it is up.
 pub(super) struct Server {
-    /// Its address, without a password.
+    /// The server's address, without a password.
     pub name: String,
     client: Client,
     connection: Mutex<Option<MultiplexedConnection>>,
     is_down: AtomicBool,
     is_cluster_node: AtomicBool,
-    room: Semaphore,
+    permits: Semaphore,
 }
 
 impl Server {
@@ -41,16 +46,17 @@ impl Server {
         let is_known = ["redis", "valkey"].iter().any(|it| scheme.eq_ignore_ascii_case(it));
         let client = Client::open(format!("redis://{rest}")).ok().filter(|_| is_known)?;
         let name = client.get_connection_info().addr().to_string().to_ascii_lowercase();
-        let room = Semaphore::new(MAX_STRIPES_IN_FLIGHT);
+        let permits = Semaphore::new(MAX_STRIPES_IN_FLIGHT);
         let (connection, is_down, is_cluster_node) = Default::default();
-        Some(Self { name, client, connection, is_down, is_cluster_node, room })
+        Some(Self { name, client, connection, is_down, is_cluster_node, permits })
     }
 
     pub fn is_down(&self) -> bool {
         self.is_down.load(Relaxed)
     }
 
-    /// Its name, with the reason why it is down if waiting will not cure that.
+    /// The server's name for a report, with the reason why it is down if waiting will not cure
+    /// that.
     pub fn describe(&self) -> String {
         match self.is_cluster_node.load(Relaxed) {
             true => format!("{} ({CLUSTER_MODE})", self.name),
@@ -58,7 +64,8 @@ impl Server {
         }
     }
 
-    /// A stripe that it lacks is empty.
+    /// Reads this server's stripe of each chunk. A stripe that the server lacks is empty. Returns
+    /// `None` if the server did not answer.
     pub async fn get(self: &Arc<Self>, ids: &[ChunkId]) -> Option<Vec<Vec<u8>>> {
         let mut batch = redis::pipe();
         for &id in ids {
@@ -75,16 +82,17 @@ impl Server {
         self.run::<()>(&batch).await;
     }
 
+    /// Runs a batch, unless the server is down or too busy. A failure marks the server as down.
     async fn run<T: FromRedisValue>(self: &Arc<Self>, batch: &Pipeline) -> Option<T> {
         if self.is_down() || batch.is_empty() {
             return None;
         }
-        let _room = self.room.try_acquire_many(batch.len().try_into().ok()?).ok()?;
+        let _permits = self.permits.try_acquire_many(batch.len().try_into().ok()?).ok()?;
         match timeout(TIMEOUT, self.query(batch)).await {
             Ok(Ok(value)) => return Some(value),
             Ok(Err(error)) if refuses_only_writes(&error) => {}
-            Ok(Err(error)) => self.give_up(&error.to_string()),
-            Err(_) => self.give_up("no reply in time"),
+            Ok(Err(error)) => self.mark_down(&error.to_string()),
+            Err(_) => self.mark_down("no reply in time"),
         }
         None
     }
@@ -118,12 +126,14 @@ impl Server {
         }
     }
 
-    fn give_up(self: &Arc<Self>, cause: &str) {
+    /// Marks the server as down, and starts a task that probes it until it is back.
+    fn mark_down(self: &Arc<Self>, cause: &str) {
         if self.is_down.swap(true, Relaxed) {
             return;
         }
         tracing::warn!("the cache server {} is down: {cause}", self.name);
-        // A server may answer PING and refuse these. With XX, nothing is stored.
+        // The probe uses the real commands, since a server may answer PING and refuse these. With
+        // XX, nothing is stored.
         let (server, mut probe) = (Arc::downgrade(self), redis::pipe());
         probe.cmd("GETRANGE").arg("mvm1:probe").arg(0).arg(0).ignore();
         probe.cmd("SET").arg("mvm1:probe").arg("").arg("XX").ignore();
@@ -145,9 +155,11 @@ impl Server {
     }
 }
 
-/// One that is full and does not evict can still be read.
+/// Whether the server is out of memory. A server that is full and does not evict can still be read.
 fn refuses_only_writes(error: &redis::RedisError) -> bool {
-    error.to_string().contains("OOM")
+    // The error of a pipeline has no code of its own, but one for each command that failed.
+    let failures = error.clone().into_server_errors();
+    failures.is_some_and(|failures| failures.iter().any(|(_, it)| it.code() == "OOM"))
 }
 
 fn key(id: ChunkId) -> String {

@@ -1,5 +1,5 @@
-//! A cache that hosts share. Each chunk lies in stripes on five servers, and a read takes the first
-//! four that answer. So one server that is slow or gone costs nothing.
+//! The chunk cache that hosts share. Each chunk is stored as five stripes on five servers, and a
+//! read uses the first four that answer. So one server that is slow or gone costs nothing.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -19,7 +19,8 @@ use crate::{ChunkId, Error, Result};
 
 const MAX_SERVERS: usize = 256;
 
-/// No server, or at least five different ones. Their addresses may hold passwords.
+/// The addresses of the shared cache's servers: none, or at least five different ones. They may
+/// hold passwords, so `Debug` shows only their number.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CacheServers(Vec<String>);
 
@@ -52,23 +53,26 @@ impl fmt::Debug for CacheServers {
     }
 }
 
+/// The client of the shared cache.
 pub(super) struct SharedCache {
     pub config: CacheServers,
     servers: Vec<Arc<Server>>,
 }
 
-/// What has come of one chunk so far.
+/// The replies that have arrived for one chunk so far.
 #[derive(Default)]
-struct Gathered {
+struct StripeReplies {
     stripes: Vec<Vec<u8>>,
-    /// The server that each came from.
+    /// The server that each of `stripes` came from.
     holders: Vec<usize>,
-    /// Those that answered, and had none.
+    /// The servers that answered, and had no stripe.
     lacking: Vec<usize>,
-    heard: usize,
+    /// How many servers have answered or failed.
+    answered: usize,
     chunk: Option<Chunk>,
 }
 
+/// The stripes to write, by the index of their server.
 type Writes = HashMap<usize, Vec<(ChunkId, Vec<u8>)>>;
 
 impl SharedCache {
@@ -78,22 +82,25 @@ impl SharedCache {
         (servers.len() >= TOTAL).then(|| Self { config: config.clone(), servers })
     }
 
+    /// Describes the servers that are down.
     pub fn down(&self) -> Vec<String> {
         self.servers.iter().filter(|it| it.is_down()).map(|it| it.describe()).collect()
     }
 
-    /// Returns those of the chunks that it has, as soon as no answer that is still out can matter.
+    /// Returns those of the chunks that the cache has, as soon as no outstanding reply can change
+    /// the result.
     pub async fn get(self: &Arc<Self>, ids: Vec<ChunkId>) -> Vec<Chunk> {
         let (reply, found) = oneshot::channel();
         tokio::spawn(self.clone().gather(ids, reply));
         found.await.unwrap_or_default()
     }
 
+    /// Writes the stripes of `chunks` in the background.
     pub fn put(self: Arc<Self>, chunks: Vec<Chunk>) -> JoinHandle<()> {
         tokio::spawn(async move {
             let mut writes = Writes::new();
             for chunk in chunks {
-                for (server, stripe) in self.homes(chunk.id()).zip(stripes::split(&chunk)) {
+                for (server, stripe) in self.servers_for(chunk.id()).zip(stripes::split(&chunk)) {
                     writes.entry(server).or_default().push((chunk.id(), stripe));
                 }
             }
@@ -101,32 +108,34 @@ impl SharedCache {
         })
     }
 
-    /// Goes on after its reply, to put back the stripes that turn out lost or wrong.
+    /// Asks the servers for stripes, and sends the chunks to `reply`. It then waits for the
+    /// remaining servers, and rewrites the stripes that turned out to be lost or wrong.
     async fn gather(self: Arc<Self>, ids: Vec<ChunkId>, reply: oneshot::Sender<Vec<Chunk>>) {
-        let mut questions: HashMap<usize, Vec<ChunkId>> = HashMap::new();
+        let mut requests: HashMap<usize, Vec<ChunkId>> = HashMap::new();
         for &id in &ids {
-            self.homes(id).for_each(|server| questions.entry(server).or_default().push(id));
+            self.servers_for(id).for_each(|server| requests.entry(server).or_default().push(id));
         }
         let ask = |(number, ids): (usize, Vec<ChunkId>)| {
             let server = self.servers[number].clone();
             async move { (number, server.get(&ids).await, ids) }
         };
-        let mut answers: FuturesUnordered<_> = questions.into_iter().map(ask).collect();
-        let mut all: HashMap<_, _> = ids.into_iter().map(|id| (id, Gathered::default())).collect();
+        let mut answers: FuturesUnordered<_> = requests.into_iter().map(ask).collect();
+        let mut all: HashMap<_, _> =
+            ids.into_iter().map(|id| (id, StripeReplies::default())).collect();
         let mut reply = Some(reply);
         while let Some((server, stripes, ids)) = answers.next().await {
             let mut stripes = stripes.into_iter().flatten();
             for id in ids {
                 all.entry(id).or_default().add(id, server, stripes.next());
             }
-            if let Some(reply) = reply.take_if(|_| all.values().all(Gathered::is_settled)) {
+            if let Some(reply) = reply.take_if(|_| all.values().all(StripeReplies::is_settled)) {
                 let _ = reply.send(all.values().filter_map(|it| it.chunk.clone()).collect());
-                // The caller goes first.
+                // Let the caller run before the repairs.
                 tokio::task::yield_now().await;
             }
         }
         let mut writes = Writes::new();
-        all.into_values().for_each(|gathered| gathered.mend(&mut writes));
+        all.into_values().for_each(|replies| replies.queue_repairs(&mut writes));
         self.write(writes).await;
     }
 
@@ -136,8 +145,9 @@ impl SharedCache {
         join_all(puts).await;
     }
 
-    /// Rendezvous hashing: a server that joins or leaves takes one stripe of a chunk at most.
-    fn homes(&self, id: ChunkId) -> impl Iterator<Item = usize> + use<> {
+    /// The five servers of a chunk, by rendezvous hashing. A server that joins or leaves moves at
+    /// most one stripe of a chunk.
+    fn servers_for(&self, id: ChunkId) -> impl Iterator<Item = usize> + use<> {
         let rank = |server: &Server| *blake3::keyed_hash(&id.0, server.name.as_bytes()).as_bytes();
         let mut numbers: Vec<usize> = (0..self.servers.len()).collect();
         numbers.sort_by_cached_key(|&number| rank(&self.servers[number]));
@@ -145,10 +155,10 @@ impl SharedCache {
     }
 }
 
-impl Gathered {
-    /// `stripe` is `None` if the server gave no answer.
+impl StripeReplies {
+    /// Records one server's reply. `stripe` is `None` if the server gave no answer.
     fn add(&mut self, id: ChunkId, server: usize, stripe: Option<Vec<u8>>) {
-        self.heard += 1;
+        self.answered += 1;
         match stripe {
             None => {}
             Some(stripe) if stripe.is_empty() => self.lacking.push(server),
@@ -160,12 +170,14 @@ impl Gathered {
         }
     }
 
+    /// Whether the chunk has been found, or can no longer be found.
     fn is_settled(&self) -> bool {
-        let unheard = TOTAL - self.heard;
-        self.chunk.is_some() || unheard == 0 || self.stripes.len() + unheard < NEEDED
+        let outstanding = TOTAL - self.answered;
+        self.chunk.is_some() || outstanding == 0 || self.stripes.len() + outstanding < NEEDED
     }
 
-    fn mend(mut self, writes: &mut Writes) {
+    /// If the chunk was found, adds its missing or wrong stripes to `writes`.
+    fn queue_repairs(mut self, writes: &mut Writes) {
         let Some(chunk) = self.chunk else { return };
         let mut unplaced = stripes::split(&chunk);
         for (stripe, server) in self.stripes.iter().zip(self.holders) {
@@ -195,7 +207,7 @@ mod tests {
         let moved = (0..1000u32).map(|number| {
             let id = ChunkId::of(&number.to_le_bytes());
             let names = |cache: &SharedCache| -> HashSet<String> {
-                cache.homes(id).map(|home| cache.servers[home].name.clone()).collect()
+                cache.servers_for(id).map(|server| cache.servers[server].name.clone()).collect()
             };
             assert_eq!(names(&new).len(), TOTAL);
             names(&new).difference(&names(&old)).count()

@@ -1,7 +1,8 @@
-//! Cuts a chunk into five stripes, of which any four give it back: its quarters, and their parity.
+//! Erasure coding for the shared cache. A chunk is cut into five stripes, its four quarters and
+//! their XOR parity, and any four of them give the chunk back.
 //!
-//! A stripe is its number, the chunk's `u32` length, and its data. It says its number itself, so it
-//! stays of use when a change of servers gives its holder another rank.
+//! A stripe consists of its number, the chunk's `u32` length, and its data. It carries its own
+//! number, so it stays usable when a change of servers gives its server another rank.
 
 use crate::ChunkId;
 use crate::chunk::Chunk;
@@ -20,7 +21,7 @@ pub(super) fn split(chunk: &Chunk) -> Vec<Vec<u8>> {
     data.chunks(width).zip(0..).map(|(part, number)| [&[number], &len[..], part].concat()).collect()
 }
 
-/// Finds the chunk if any four of `stripes` are right.
+/// Rebuilds the chunk, if any four of `stripes` are right.
 pub(super) fn join(id: ChunkId, stripes: &[Vec<u8>]) -> Option<Chunk> {
     let without = |skipped: usize| {
         let others = stripes.iter().enumerate().filter(|&(position, _)| position != skipped);
@@ -31,6 +32,7 @@ pub(super) fn join(id: ChunkId, stripes: &[Vec<u8>]) -> Option<Chunk> {
     without(NEEDED).or_else(|| (0..spare * NEEDED).find_map(without))
 }
 
+/// Joins four stripes into a chunk's bytes, which are not verified yet.
 fn assemble<'a>(stripes: impl Iterator<Item = &'a [u8]>) -> Option<Vec<u8>> {
     let (mut parts, mut len) = ([None; TOTAL], 0);
     for stripe in stripes {

@@ -11,12 +11,16 @@ use crate::{Error, IfTaken, Result, StagedFile};
 const PREFIX: &str = "mvm-key-1:";
 const MAX_SIZE: u64 = 4096;
 
+/// A tenant's key, as read from a file.
 pub(super) struct FileKey {
+    /// The key's public id, which manifests record.
     pub id: KeyId,
+    /// The key that wraps manifests' data keys.
     pub wrapping: Secret,
 }
 
-/// Writes a new key that only its owner can read, and returns its id. It replaces no file.
+/// Writes a new key file that only its owner can read, and returns the key's id. It never replaces
+/// a file.
 pub fn generate_key(path: &Path) -> Result<String> {
     // `StagedFile` suggests --force for a file that exists, but no flag may overwrite a key.
     write_new_key(path).map_err(|error| match error {
@@ -35,7 +39,7 @@ fn write_new_key(path: &Path) -> Result<String> {
 }
 
 impl FileKey {
-    /// The error never quotes the file.
+    /// Reads a key file. An error never quotes the file's content.
     pub fn read(path: &Path) -> io::Result<Self> {
         if !fs::metadata(path)?.is_file() {
             return Err(io::Error::other("it is not a regular file"));

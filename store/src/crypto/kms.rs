@@ -1,4 +1,4 @@
-//! A tenant's key that stays in AWS KMS.
+//! A tenant's key that stays in AWS KMS. KMS generates and unwraps each manifest's data key.
 
 use std::collections::HashMap;
 use std::error::Error as StdError;
@@ -17,33 +17,38 @@ use super::{Envelope, Secret, Unwrapped};
 use crate::backend::{Throttling, is_about_credentials, root_cause, sdk_config, status};
 use crate::{AwsEnv, Error, Result};
 
-/// KMS binds each data key to this pair, and a key policy can require it.
+/// The encryption context. KMS binds each data key to this pair, and a key policy can require it.
 const CONTEXT: (&str, &str) = ("purpose", "mvm manifest");
-/// For so long, restores of one snapshot by one caller share a request. A revocation takes as long.
-const REMEMBERED_FOR: Duration = Duration::from_secs(300);
-/// In an envelope, it parts the key's ARN from the alias that the writer named the key by.
+/// How long an unwrapped data key is cached, so that restores of one snapshot by one caller share a
+/// request. Revoking a key takes this long to have an effect.
+const CACHE_TIME: Duration = Duration::from_secs(300);
+/// Separates the key's ARN, in an envelope, from the alias by which the writer named the key.
 const ALIAS_SEPARATOR: char = '#';
 
-/// A caller, its key, and an envelope's key and wrapped data key.
-type Question = (AwsEnv, String, String, Vec<u8>);
-/// It is locked while KMS is asked, so that the others in a burst wait for that answer.
-type Answer = Arc<tokio::sync::Mutex<Option<(Instant, Secret)>>>;
+/// What identifies a request to unwrap: the caller's environment, the caller's key, the envelope's
+/// key and the wrapped data key.
+type UnwrapRequest = (AwsEnv, String, String, Vec<u8>);
+/// An unwrapped data key, and when KMS returned it. It is locked while KMS is asked, so that
+/// concurrent callers wait for that one reply.
+type CachedDataKey = Arc<tokio::sync::Mutex<Option<(Instant, Secret)>>>;
 
+/// The data keys that KMS has recently unwrapped for this process.
 #[derive(Default)]
-pub(crate) struct DataKeys(Mutex<HashMap<Question, Answer>>);
+pub(crate) struct DataKeyCache(Mutex<HashMap<UnwrapRequest, CachedDataKey>>);
 
-impl DataKeys {
-    fn answer(&self, question: Question) -> Answer {
-        let mut answers = self.0.lock();
-        answers.retain(|_, answer| {
-            Arc::strong_count(answer) > 1 || answer.try_lock().is_ok_and(|it| fresh(*it).is_some())
+impl DataKeyCache {
+    /// Returns the entry for a request, which may be empty, and drops the expired entries.
+    fn entry(&self, request: UnwrapRequest) -> CachedDataKey {
+        let mut entries = self.0.lock();
+        entries.retain(|_, cached| {
+            Arc::strong_count(cached) > 1 || cached.try_lock().is_ok_and(|it| fresh(*it).is_some())
         });
-        answers.entry(question).or_default().clone()
+        entries.entry(request).or_default().clone()
     }
 }
 
-fn fresh(answer: Option<(Instant, Secret)>) -> Option<Secret> {
-    answer.filter(|(since, _)| since.elapsed() < REMEMBERED_FOR).map(|(_, secret)| secret)
+fn fresh(cached: Option<(Instant, Secret)>) -> Option<Secret> {
+    cached.filter(|(since, _)| since.elapsed() < CACHE_TIME).map(|(_, secret)| secret)
 }
 
 /// Splits an envelope's key into the ARN and the alias, if the writer used one.
@@ -51,6 +56,7 @@ pub(super) fn split_alias(key: &str) -> (&str, Option<&str>) {
     key.split_once(ALIAS_SEPARATOR).map_or((key, None), |(arn, alias)| (arn, Some(alias)))
 }
 
+/// One caller's access to its KMS key.
 pub(crate) struct Kms {
     key: String,
     aws: AwsEnv,
@@ -69,7 +75,7 @@ impl Kms {
             request.key_spec(DataKeySpec::Aes256).encryption_context(CONTEXT.0, CONTEXT.1);
         let send =
             || async { Box::pin(request.clone().send()).await.map_err(|it| self.error(&it)) };
-        let reply = self.throttling.outlast(send).await?;
+        let reply = self.throttling.retry_while_throttled(send).await?;
         let (secret, mut arn) = (self.secret(reply.plaintext)?, reply.key_id.unwrap_or_default());
         if let Some((_, alias)) = self.alias() {
             arn = format!("{arn}{ALIAS_SEPARATOR}{alias}");
@@ -79,12 +85,18 @@ impl Kms {
         Ok((secret, Envelope::Kms { arn, wrapped: wrapped.into_inner() }))
     }
 
-    /// Each request names a key of the caller's, so KMS opens nothing that another has wrapped.
-    pub async fn unwrap(&self, arn: &str, wrapped: &[u8], known: &DataKeys) -> Result<Unwrapped> {
-        let answer = known.answer((self.aws.clone(), self.key.clone(), arn.into(), wrapped.into()));
-        let ask = || async {
-            let mut answer = answer.lock().await;
-            if let Some(secret) = fresh(*answer) {
+    /// Unwraps a data key. Each request names the caller's own key, so KMS unwraps nothing that
+    /// another tenant's key has wrapped.
+    pub async fn unwrap(
+        &self,
+        arn: &str,
+        wrapped: &[u8],
+        cache: &DataKeyCache,
+    ) -> Result<Unwrapped> {
+        let cached = cache.entry((self.aws.clone(), self.key.clone(), arn.into(), wrapped.into()));
+        let request_key = || async {
+            let mut cached = cached.lock().await;
+            if let Some(secret) = fresh(*cached) {
                 return Ok(Unwrapped::Key(secret));
             }
             let unwrapped = match (self.decrypt(&self.key, wrapped).await?, self.former_key(arn)) {
@@ -92,23 +104,25 @@ impl Kms {
                 (unwrapped, _) => unwrapped,
             };
             if let Unwrapped::Key(secret) = unwrapped {
-                *answer = Some((Instant::now(), secret));
+                *cached = Some((Instant::now(), secret));
             }
             Ok(unwrapped)
         };
-        self.throttling.outlast(ask).await
+        self.throttling.retry_while_throttled(request_key).await
     }
 
-    /// If the caller named an alias: the start of its ARN, which may be empty, and `alias/NAME`.
+    /// If the caller named its key by an alias, returns the start of the alias's ARN, which may be
+    /// empty, and `alias/NAME`.
     fn alias(&self) -> Option<(&str, &str)> {
         self.key.find("alias/").map(|start| self.key.split_at(start))
     }
 
-    /// The key that the caller's alias pointed to when it wrapped an envelope, if it did.
+    /// If the envelope was wrapped through the caller's alias, returns the key that the alias
+    /// pointed to at that time. The alias may have been moved to a new key since.
     ///
-    /// The manifest's seal covers the envelope, so another tenant's manifest that is changed to claim
-    /// this alias fails authentication. An alias only ever points into its own account and region,
-    /// so the envelope is believed for the key's id alone.
+    /// The manifest's authentication covers the envelope, so another tenant's manifest that is
+    /// changed to claim this alias fails to open. An alias only ever points into its own account
+    /// and region, so only the key's id is taken from the envelope.
     fn former_key(&self, envelope_key: &str) -> Option<String> {
         let ((account, own_alias), (arn, alias)) = (self.alias()?, split_alias(envelope_key));
         let (_, id) = arn.rsplit_once(":key/").filter(|_| alias == Some(own_alias))?;
@@ -148,7 +162,8 @@ impl Kms {
         bytes.map(Secret).ok_or_else(|| self.failure("KMS gave no key of 256 bits"))
     }
 
-    /// Only a refusal is the key's fault. KMS may also be busy, failing or out of reach.
+    /// Classifies an error from KMS. Only a refusal is the key's fault: KMS may also be throttling,
+    /// failing or out of reach.
     fn error<E: ProvideErrorMetadata + StdError + 'static>(&self, error: &SdkError<E>) -> Error {
         let cause = match (error.code(), error.message()) {
             (Some(code), message) => format!("{} ({code})", message.unwrap_or("KMS refused")),

@@ -1,7 +1,8 @@
-//! Keys. A tenant's key wraps each manifest's, and each node of a map holds its children's.
+//! Encryption keys. A tenant's key wraps each manifest's data key, a manifest holds the roots of
+//! its maps, and each node of a map holds the keys of its children.
 //!
-//! So a map's root is all that its reader needs, and a change of the tenant's key touches only
-//! manifests. `docs/encryption.md` says what this hides, and from whom.
+//! So a reader of a map needs only the map's root, and a change of the tenant's key rewrites only
+//! manifests. `docs/reference/encryption.md` says what this hides, and from whom.
 
 mod file;
 mod kms;
@@ -9,7 +10,7 @@ mod secret;
 mod tenant;
 
 pub use self::file::generate_key;
-pub(crate) use self::kms::DataKeys;
+pub(crate) use self::kms::DataKeyCache;
 pub use self::secret::Secret;
 pub use self::tenant::KeySource;
 pub(crate) use self::tenant::{Envelope, Tenant, Unwrapped};

@@ -18,29 +18,35 @@ impl Secret {
         Self(random())
     }
 
+    /// Derives a key from `material`, for the one purpose that `context` names.
     pub fn derive(context: &str, material: &[u8]) -> Self {
         Self(blake3::derive_key(context, material))
     }
 
-    /// Encrypts `message` under a key that follows from it and from this salt, and returns that key.
-    /// No key meets two messages, so the nonce can be fixed.
+    /// Convergent encryption: derives a key from `message` and this secret salt, encrypts `message`
+    /// in place, and returns the key. No key ever encrypts two different messages, so the nonce can
+    /// be fixed.
     pub fn seal_convergently(&self, message: &mut Vec<u8>) -> Self {
         let key = Self(blake3::keyed_hash(&self.0, message).into());
         key.encrypt([0; NONCE_LEN], &[], message);
         key
     }
 
+    /// Decrypts what `seal_convergently` encrypted under this key.
     pub fn open_convergent(&self, sealed: &[u8]) -> Option<Vec<u8>> {
         self.decrypt([0; NONCE_LEN], &[], sealed)
     }
 
-    /// Gives a random nonce and the encrypted message, which opens only with the same `context`.
+    /// Returns a random nonce followed by the encrypted message, which decrypts only with the same
+    /// `context`.
     pub fn seal(&self, context: &[u8], mut message: Vec<u8>) -> Vec<u8> {
         let nonce = random();
         self.encrypt(nonce, context, &mut message);
         [&nonce[..], &message].concat()
     }
 
+    /// Decrypts what `seal` returned, or returns `None` if the key, the context or the bytes are
+    /// wrong.
     pub fn open(&self, context: &[u8], sealed: &[u8]) -> Option<Vec<u8>> {
         let (nonce, sealed) = sealed.split_first_chunk()?;
         self.decrypt(*nonce, context, sealed)

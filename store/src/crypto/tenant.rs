@@ -10,13 +10,13 @@ use tokio::task::spawn_blocking;
 
 use super::Secret;
 use super::file::FileKey;
-use super::kms::{DataKeys, Kms, split_alias};
+use super::kms::{DataKeyCache, Kms, split_alias};
 use crate::backend::Throttling;
 use crate::config::resolve;
 use crate::id::KeyId;
 use crate::{AwsEnv, Error, Result};
 
-/// Where a tenant's key is. It holds no secret itself.
+/// Where a tenant's key is kept. This value holds no secret itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum KeySource {
@@ -28,7 +28,7 @@ pub enum KeySource {
     Kms(String),
 }
 
-/// A manifest's data key, wrapped.
+/// A manifest's data key, wrapped with a tenant's key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Envelope {
     File {
@@ -42,14 +42,16 @@ pub(crate) enum Envelope {
     },
 }
 
+/// The outcome of unwrapping an envelope.
 pub(crate) enum Unwrapped {
     Key(Secret),
-    /// It is another key's.
+    /// The envelope was wrapped with another key.
     Foreign,
-    /// It claims to be this key's, and is not.
+    /// The envelope claims to be wrapped with this key, but fails authentication.
     Forged,
 }
 
+/// A tenant's key, ready for use.
 pub(crate) struct Tenant(Kind);
 
 enum Kind {
@@ -96,6 +98,7 @@ impl Tenant {
         Ok(Some(Self(kind)))
     }
 
+    /// Makes a data key for a new manifest, and returns it both plain and wrapped.
     pub async fn new_data_key(&self) -> Result<(Secret, Envelope)> {
         match &self.0 {
             Kind::Kms(kms) => kms.new_data_key().await,
@@ -107,10 +110,10 @@ impl Tenant {
         }
     }
 
-    pub async fn unwrap(&self, envelope: &Envelope, known: &DataKeys) -> Result<Unwrapped> {
+    pub async fn unwrap(&self, envelope: &Envelope, cache: &DataKeyCache) -> Result<Unwrapped> {
         match (&self.0, envelope) {
             (Kind::Kms(kms), Envelope::Kms { arn, wrapped }) => {
-                kms.unwrap(arn, wrapped, known).await
+                kms.unwrap(arn, wrapped, cache).await
             }
             (Kind::File(own), Envelope::File { key, wrapped }) if own.id == *key => {
                 let secret = own.wrapping.open(&[], wrapped).and_then(|it| it.try_into().ok());
@@ -129,7 +132,8 @@ impl Tenant {
 }
 
 impl Envelope {
-    /// The key that it claims to be wrapped with.
+    /// The id or ARN of the key that the envelope claims to be wrapped with, made safe for a
+    /// message.
     pub fn key_name(&self) -> String {
         match self {
             Self::File { key, .. } => key.to_string(),

@@ -1,4 +1,4 @@
-//! All in a store that a collector might remove.
+//! Lists the objects in a store that the collector might remove.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
@@ -6,21 +6,24 @@ use std::time::{Duration, SystemTime};
 use crate::backend::Entry;
 use crate::error::optional;
 use crate::id::{PackId, SetId};
-use crate::read::for_all;
+use crate::read::run_concurrently;
 use crate::{ContentHash, Name, Namespace, Result, Store, key};
 
-/// A staged file that is older has lost its writer.
+/// A file in the staging folder that is older than this has been abandoned by its writer.
 const STAGING_TIME: Duration = Duration::from_secs(3600);
 
-/// By key. What mvm would not have written is left out, and so is left alone.
+/// Listed objects by their keys. An object whose name mvm would not have chosen is left out, and so
+/// is never removed.
 pub(crate) type Objects = BTreeMap<String, Entry>;
 
+/// The objects that the collector considers, by kind.
 pub(crate) struct Inventory {
     /// Packs and tables.
     pub data: Objects,
-    /// Those that have expired, by the keys that they had.
+    /// The packs and tables that are waiting out their grace period, by the keys that they had
+    /// before.
     pub expired: Objects,
-    /// Working sets and hints for ids. Their loss costs no page, so they get no grace.
+    /// Working sets and id hints. Their loss costs no page, so they get no grace period.
     pub extras: Objects,
 }
 
@@ -52,22 +55,24 @@ impl Inventory {
     }
 }
 
-/// The keys that were read after they had expired.
+/// The keys of the objects that were read after they had expired. Each shows that a collector
+/// removed something in use.
 pub(crate) async fn alarms(store: &Store) -> Result<Vec<String>> {
     let entries = store.backend().list(key::ALARMS, "").await?;
     let keys = entries.iter().map(|entry| key::parse_alarm(&entry.file));
     Ok(keys.filter(|key| key::is_map_data(key)).collect())
 }
 
-/// Staged files without a writer, and families' hints without a name. Nothing can come to need them.
-pub(super) async fn litter(
+/// The keys of abandoned staged files, and of family hints whose name is gone. Nothing can come to
+/// need these, so they are deleted without a notice.
+pub(super) async fn stale_keys(
     store: &Store,
     reached: &HashSet<String>,
     now: SystemTime,
 ) -> Result<Vec<String>> {
     let staged = list(store, &[key::STAGING], |file| file.starts_with(".tmp")).await?;
     let staged = staged.into_iter().filter(|(_, entry)| age(entry, now) > STAGING_TIME);
-    let mut litter: Vec<String> = staged.map(|(key, _)| key).collect();
+    let mut stale_keys: Vec<String> = staged.map(|(key, _)| key).collect();
     for space in Namespace::ALL {
         let hints =
             list(store, &[key::families(space)], |it| it.parse::<ContentHash>().is_ok()).await?;
@@ -78,9 +83,9 @@ pub(super) async fn litter(
             let is_named = name.is_ok_and(|name| reached.contains(&key::manifest(space, &name)));
             Ok((!is_named && entry.modified <= now).then_some(key))
         };
-        litter.extend(for_all(hints, check).await?.into_iter().flatten());
+        stale_keys.extend(run_concurrently(hints, check).await?.into_iter().flatten());
     }
-    Ok(litter)
+    Ok(stale_keys)
 }
 
 pub(super) fn age(entry: &Entry, now: SystemTime) -> Duration {

@@ -1,13 +1,15 @@
-//! Frees what no name and no lease needs, while any number of hosts read, write and collect.
+//! Garbage collection: frees what no name and no lease needs, while any number of hosts read, write
+//! and collect.
 //!
-//! Nothing is removed on one look. What a first census finds dead is put on notice, and is removed
-//! only if a second, taken after that, agrees. Even then it is only moved aside, for a grace period.
+//! Nothing is removed after a single scan. What a first scan finds dead is listed in a deletion
+//! notice, which writers read. It is removed only if a second scan, after the notice, finds it dead
+//! too. Even then it is only moved under `expired/`, where it stays for a grace period.
 //!
-//! Removing comes before compacting, and needs no free block, so it works on a full disk.
+//! Removal comes before compaction and needs no free block, so it works on a full disk.
 
-mod census;
 mod compact;
 mod inventory;
+mod live_set;
 mod sweep;
 
 use std::collections::BTreeSet;
@@ -16,39 +18,42 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use mvm_api::Collected;
 
-pub(crate) use self::census::Census;
 pub(crate) use self::inventory::{Inventory, alarms};
+pub(crate) use self::live_set::LiveSet;
 use self::sweep::{Collector, Removal, Step};
 use crate::error::optional;
 use crate::id::{self, LeaseId, PackId};
 use crate::lease::Lease;
-use crate::read::for_all;
+use crate::read::run_concurrently;
 use crate::{Error, Progress, Result, Store, key};
 
+/// The options of one garbage collection.
 #[derive(Clone, Copy, Debug)]
 pub struct Collection {
-    /// How long what has expired stays readable.
+    /// How long an expired object stays readable before it is deleted.
     pub grace: Duration,
     pub dry_run: bool,
+    /// Whether to delete the alarms and go on. Otherwise an alarm stops all removals.
     pub clear_alarms: bool,
 }
 
 impl Store {
-    /// Needs no key. It can be stopped at any point, and the next one goes on from there.
+    /// Collects garbage. This needs no key. It can be cut off at any point, and the next collection
+    /// goes on from there.
     pub async fn collect(&self, how: Collection, progress: &Progress) -> Result<Collected> {
         self.collect_until(how, &|| false, progress).await
     }
 
-    /// Like `collect`, but once `is_told_to_stop` it ends after the step that is under way. Unlike
-    /// a collection that is cut off, it then leaves no notice for writers to wait out.
+    /// Like `collect`, but once `should_stop` returns true, it ends after the step that is under
+    /// way. Unlike a collection that is cut off, it then leaves no notice for writers to wait out.
     pub async fn collect_until(
         &self,
         how: Collection,
-        is_told_to_stop: &(dyn Fn() -> bool + Sync),
+        should_stop: &(dyn Fn() -> bool + Sync),
         progress: &Progress,
     ) -> Result<Collected> {
         let mut report =
-            Collected { store_exists: self.root().await?.is_some(), ..Collected::default() };
+            Collected { store_exists: self.format_file().await?.is_some(), ..Collected::default() };
         if !report.store_exists {
             return Ok(report);
         }
@@ -59,17 +64,19 @@ impl Store {
             }
             other => other?,
         };
-        // A writer's lease comes before its objects, so the census sees that of each that is listed.
+        // The listing comes first. A writer takes its lease before it writes objects, so the scan
+        // sees the lease of each listed object.
         let inventory = Inventory::take(self).await?;
-        let (census, alarms) = (Census::take(self, now).await?, alarms(self).await?);
-        report.leases = census.leases.live.len();
+        let (live_set, alarms) = (LiveSet::scan(self, now).await?, alarms(self).await?);
+        report.leases = live_set.leases.live.len();
 
-        let is_needed = |key: &&String| census.reached.contains(*key) || alarms.contains(key);
+        let is_needed = |key: &&String| live_set.reached.contains(*key) || alarms.contains(key);
         let needed: BTreeSet<String> =
             inventory.expired.keys().filter(is_needed).cloned().collect();
         report.revived_objects = needed.len();
         let may_remove = how.clear_alarms || alarms.is_empty();
-        // Bringing back takes a lease. If there is no room for one, it waits until some is made.
+        // Reviving objects takes a lease. If there is no room for one, it is put off until removals
+        // have made some.
         let revived = if how.dry_run { Ok(()) } else { self.revive(&needed).await };
         let revives_later = match revived {
             Err(error) if error.is_full() && may_remove => true,
@@ -79,11 +86,11 @@ impl Store {
             return Ok(Collected { alarms, ..report });
         }
 
-        let removals = plan(&inventory, &census, &needed, (how.grace, now), &mut report);
-        let sparse = sparse_packs(&inventory, &census);
-        let mut collector = Collector { store: self, now, report, progress, is_told_to_stop };
+        let removals = plan(&inventory, &live_set, &needed, (how.grace, now), &mut report);
+        let sparse = sparse_packs(&inventory, &live_set);
+        let mut collector = Collector { store: self, now, report, progress, should_stop };
         if how.dry_run {
-            let live = sparse.iter().filter_map(|&(pack, _)| census.live_bytes(pack));
+            let live = sparse.iter().filter_map(|&(pack, _)| live_set.live_bytes(pack));
             collector.report.rewritten_bytes = live.sum();
             collector.report.compacted_packs = sparse.len();
             let all = removals.into_iter().chain(removals_of(&sparse, how.grace));
@@ -91,25 +98,27 @@ impl Store {
             return Ok(collector.report);
         }
 
-        let mut litter = inventory::litter(self, &census.reached, now).await?;
-        litter.extend(self.leases(key::COLLECTORS, Some(now)).await?.lapsed);
-        litter.extend(
-            census.leases.lapsed.iter().cloned().chain(alarms.iter().map(|it| key::alarm(it))),
+        let mut stale_keys = inventory::stale_keys(self, &live_set.reached, now).await?;
+        stale_keys.extend(self.leases(key::COLLECTORS, Some(now)).await?.lapsed);
+        stale_keys.extend(
+            live_set.leases.lapsed.iter().cloned().chain(alarms.iter().map(|it| key::alarm(it))),
         );
-        // A census is large, and removing takes another.
-        let census = Some(census).filter(|_| !sparse.is_empty());
-        for_all(litter, |key| async move { self.backend().delete(&key).await }).await?;
+        // A live set is large, and removal builds another, so keep this one only if compaction
+        // needs it.
+        let live_set = Some(live_set).filter(|_| !sparse.is_empty());
+        run_concurrently(stale_keys, |key| async move { self.backend().delete(&key).await })
+            .await?;
         collector.remove_all(&removals).await?;
         if revives_later {
             self.revive(&needed).await?;
         }
-        if let Some(census) = census {
-            collector.compact_all(&census, &sparse, how.grace).await?;
+        if let Some(live_set) = live_set {
+            collector.compact_all(&live_set, &sparse, how.grace).await?;
         }
         Ok(collector.report)
     }
 
-    /// Like `now`, from the time of an empty file.
+    /// Like `now`, but reads the time of an empty file, which a full disk still takes.
     async fn now_without_space(&self) -> Result<SystemTime> {
         let file = format!(".tmp{}", LeaseId(id::random()));
         let key = format!("{}/{file}", key::STAGING);
@@ -120,6 +129,7 @@ impl Store {
         listed?.first().map(|entry| entry.modified).ok_or_else(missing)
     }
 
+    /// Moves expired objects that are needed back to their keys.
     async fn revive(&self, keys: &BTreeSet<String>) -> Result<()> {
         if keys.is_empty() {
             return Ok(());
@@ -128,25 +138,26 @@ impl Store {
         lease.keep(keys.clone()).await?;
         let revive = |key: String| async move {
             let expired = key::expired(&key);
-            // A table that is in both places may have been rewritten since.
+            // If the object is in both places, keep the live one: a table may have been rewritten
+            // since it expired.
             let revived = match optional(self.backend().read(&key, 0..1).await)? {
                 Some(_) => self.backend().delete(&expired).await,
                 None => self.backend().rename(&expired, &key).await,
             };
             optional(revived)
         };
-        lease.commit(for_all(keys.clone(), revive)).await?;
+        lease.commit(run_concurrently(keys.clone(), revive)).await?;
         lease.release().await;
         Ok(())
     }
 }
 
 impl Collector<'_> {
-    /// Compacts all of `sparse` at once if there is room, and otherwise a few packs at a time, each
-    /// in the space that the last have left.
+    /// Compacts all of the `sparse` packs at once if there is room. Otherwise it takes a few packs
+    /// at a time, each batch in the space that the earlier ones have freed.
     async fn compact_all(
         &mut self,
-        census: &Census,
+        live_set: &LiveSet,
         mut sparse: &[(PackId, u64)],
         grace: Duration,
     ) -> Result<()> {
@@ -155,7 +166,7 @@ impl Collector<'_> {
         let is_futile = |report: &Collected| report.store_was_full && !grace.is_zero();
         while at_once > 0 && !sparse.is_empty() && !is_futile(&self.report) && !self.must_stop() {
             let (packs, rest) = sparse.split_at(at_once.min(sparse.len()));
-            match compact::compact(self.store, census, packs, self.is_told_to_stop, self.progress)
+            match compact::compact(self.store, live_set, packs, self.should_stop, self.progress)
                 .await
             {
                 Ok((emptied, written)) => {
@@ -163,7 +174,7 @@ impl Collector<'_> {
                     packs.retain(|(pack, _)| emptied.contains(pack));
                     self.report.compacted_packs += packs.len();
                     self.report.rewritten_bytes += written;
-                    self.report.interrupted |= (self.is_told_to_stop)();
+                    self.report.interrupted |= (self.should_stop)();
                     self.remove_all(&removals_of(&packs, grace)).await?;
                     sparse = rest;
                 }
@@ -178,14 +189,15 @@ impl Collector<'_> {
     }
 }
 
-/// The packs of which less than half is in use, with their sizes. Those with the least come first.
-fn sparse_packs(inventory: &Inventory, census: &Census) -> Vec<(PackId, u64)> {
+/// The packs of which less than half is in use, with their sizes. Those with the fewest live bytes
+/// come first.
+fn sparse_packs(inventory: &Inventory, live_set: &LiveSet) -> Vec<(PackId, u64)> {
     let mut sparse: Vec<(PackId, u64)> = inventory.packs().collect();
     sparse.retain(|&(pack, size)| {
-        census.live_bytes(pack).is_some_and(|live| live < size / 2)
-            && !census.is_leased(&key::pack(pack))
+        live_set.live_bytes(pack).is_some_and(|live| live < size / 2)
+            && !live_set.is_leased(&key::pack(pack))
     });
-    sparse.sort_by_cached_key(|&(pack, _)| census.live_bytes(pack));
+    sparse.sort_by_cached_key(|&(pack, _)| live_set.live_bytes(pack));
     sparse
 }
 
@@ -194,10 +206,11 @@ fn removals_of(packs: &[(PackId, u64)], grace: Duration) -> Vec<Removal> {
     packs.iter().map(|&(id, size)| Removal { key: key::pack(id), size, step }).collect()
 }
 
-/// What is to become of the objects that the census has no use for. The extras come first.
+/// Decides what to do with each object that is not live. Working sets and id hints come first in
+/// the result.
 fn plan(
     inventory: &Inventory,
-    census: &Census,
+    live_set: &LiveSet,
     revived: &BTreeSet<String>,
     (grace, now): (Duration, SystemTime),
     report: &mut Collected,
@@ -209,13 +222,14 @@ fn plan(
         (&inventory.expired, Step::DeleteExpired),
     ] {
         for (key, entry) in objects.iter().filter(|(key, _)| !revived.contains(*key)) {
-            // One that is in both places is about to expire anew.
+            // An object that is both live and expired is about to expire anew, so its grace period
+            // restarts.
             let is_waiting = step == Step::DeleteExpired
                 && (inventory::age(entry, now) < grace
                     || !grace.is_zero() && inventory.data.contains_key(key));
             if is_waiting {
                 report.waiting_bytes += entry.size;
-            } else if !census.needs(key) {
+            } else if !live_set.needs(key) {
                 removals.push(Removal { key: key.clone(), size: entry.size, step });
             }
         }
@@ -223,6 +237,7 @@ fn plan(
     removals
 }
 
+/// What happens first to a dead pack or table.
 fn first_step(grace: Duration) -> Step {
     if grace.is_zero() { Step::Delete } else { Step::Expire }
 }

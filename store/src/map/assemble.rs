@@ -1,12 +1,13 @@
-//! The last step of writing a map: packs its chunks and builds its nodes from the bottom up.
+//! The last step of writing a page map: puts its new chunks into packs, and builds its leaves,
+//! sections and location table from the bottom up.
 
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::sync::Arc;
 
-use super::dedup::{ChunkCell, Home, NodeKey, Nodes};
+use super::dedup::{ChunkCell, NodeKey, Nodes, PageSlot};
 use super::node::{Leaf, Node, NodeRef, PageRef, Section, SectionRef};
-use super::{Audit, LeafNo, MapReader, MapRoot, Tree};
+use super::{LeafNo, MapReader, MapRoot, ReuseVerifier, Tree};
 use crate::chunk::{Chunk, ChunkRef, Coding};
 use crate::id::Salt;
 use crate::locations::{LeafLocations, PackUse, Part, TableBuilder};
@@ -14,29 +15,34 @@ use crate::pack::Location;
 use crate::packer::Packer;
 use crate::{ChunkId, ContentHash, Result, Store};
 
+/// An encoded chunk, and the cell that receives its location once it is packed.
 pub(super) type NewChunk = (ChunkCell, (ChunkRef, Chunk));
 
-/// A leaf that replaces the base's. It lists every page that is not zero.
+/// A leaf that replaces the base map's leaf of the same number. It lists every page that is not
+/// zero.
 pub(super) struct NewLeaf {
     pub number: LeafNo,
-    pub pages: BTreeMap<u8, (ContentHash, Home)>,
+    pub pages: BTreeMap<u8, (ContentHash, PageSlot)>,
 }
 
-/// Where chunks go, unless they are there already.
+/// The packer that takes new chunks, and the indexes of the nodes and chunks that are stored
+/// already.
 pub(super) struct Destination<'a> {
     pub packer: &'a mut Packer,
     pub nodes: &'a mut Nodes,
-    pub sealed: &'a HashMap<ChunkId, Location>,
-    pub audit: Option<&'a Arc<Audit>>,
+    pub encrypted_chunks: &'a HashMap<ChunkId, Location>,
+    pub verifier: Option<&'a Arc<ReuseVerifier>>,
     pub coding: Coding,
 }
 
+/// Builds one map from its changed leaves and the unchanged parts of its base.
 pub(super) struct Assembler<'a> {
     to: Destination<'a>,
     base: Option<&'a MapReader>,
-    /// How many of the base's sections are dealt with.
+    /// How many of the base's sections have been taken over or replaced.
     base_done: usize,
-    /// The current section's leaves. They are packed together, so one request can read them all.
+    /// The new leaves of the current section. They are packed together, so one request can read
+    /// them all.
     pending: Vec<NewLeaf>,
     tree: Tree,
     table: TableBuilder,
@@ -56,12 +62,15 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    /// Leaves must come in ascending order.
+    /// Packs a leaf's new chunks, and queues the leaf for its section. Leaves must come in
+    /// ascending order.
     pub async fn add(&mut self, leaf: NewLeaf, chunks: Vec<NewChunk>) -> Result<()> {
         if self.pending.last().is_some_and(|last| last.number.section() != leaf.number.section()) {
             self.close_section().await?;
         }
-        let known = |(_, (chunk, _)): &NewChunk| Some((*self.to.sealed.get(&chunk.id)?, chunk.id));
+        let known = |(_, (chunk, _)): &NewChunk| {
+            Some((*self.to.encrypted_chunks.get(&chunk.id)?, chunk.id))
+        };
         self.to.read_back(chunks.iter().filter_map(known).collect()).await?;
         for (cell, (reference, chunk)) in chunks {
             let location = self.to.place(&chunk).await?;
@@ -71,15 +80,17 @@ impl<'a> Assembler<'a> {
         Ok(())
     }
 
-    /// Makes the map durable.
+    /// Takes over the rest of the base, makes the map durable, and returns its root.
     pub async fn finish(mut self, store: &Store, salt: Salt) -> Result<MapRoot> {
         self.close_section().await?;
         self.keep_base_sections(u32::MAX).await?;
-        // Pages that the caller did not supply cannot be moved out of a damaged chunk.
-        if let Some(audit) = self.to.audit.filter(|audit| audit.found_damage()) {
-            audit.refuse_damaged(self.table.locations())?;
+        // Pages that the caller did not supply cannot be moved out of a damaged chunk, so that
+        // damage is an error.
+        if let Some(verifier) = self.to.verifier.filter(|verifier| verifier.found_damage()) {
+            verifier.refuse_damaged(self.table.locations())?;
         }
-        // The caller may be about to give up its only good copy of the pages in older packs.
+        // Lease and check the older packs, since the caller may be about to give up its only good
+        // copy of their pages.
         let packer = self.to.packer;
         self.used.0.retain(|&pack, _| !packer.has_filled(pack));
         packer.lease.keep(self.used.keys().collect::<Vec<_>>()).await?;
@@ -101,7 +112,8 @@ impl<'a> Assembler<'a> {
         Ok(())
     }
 
-    /// The leaves that the base has in a section, if it has any.
+    /// Returns the base's leaves in the section `number`, after taking over the base's sections
+    /// before it.
     async fn take_base_section(
         &mut self,
         number: u32,
@@ -118,6 +130,8 @@ impl<'a> Assembler<'a> {
         Ok(section.leaf_numbers().zip(refs.iter().copied().zip(part.leaves.clone())).collect())
     }
 
+    /// Merges the pending leaves with the base's, and stores the nodes of those leaves and of their
+    /// section.
     async fn close_section(&mut self) -> Result<()> {
         let Some(number) = self.pending.first().map(|leaf| leaf.number.section()) else {
             return Ok(());
@@ -158,38 +172,44 @@ impl<'a> Assembler<'a> {
 }
 
 impl Destination<'_> {
-    /// Where an earlier writer has stored a node.
+    /// The location and id of an equal node that an earlier writer has stored, if there is one.
     fn older(&self, key: &NodeKey) -> Option<(Location, ChunkId)> {
         let &(node, at) = self.nodes.0.get(key)?;
         (!self.packer.has_filled(at.pack)).then_some((at, node.chunk.id))
     }
 
-    /// With an audit, it finds those that are damaged, so that they are stored again.
+    /// Reads older chunks back, if there is a verifier, so that damaged ones are stored again
+    /// instead of being reused.
     async fn read_back(&self, chunks: Vec<(Location, ChunkId)>) -> Result<()> {
-        match self.audit {
-            Some(audit) => audit.check(chunks).await,
+        match self.verifier {
+            Some(verifier) => verifier.check(chunks).await,
             None => Ok(()),
         }
     }
 
     fn is_sound(&self, at: Location) -> bool {
-        self.audit.is_none_or(|audit| !audit.is_damaged(at))
+        self.verifier.is_none_or(|verifier| !verifier.is_damaged(at))
     }
 
+    /// Returns the location of a sound stored copy of the chunk, and packs the chunk if there is
+    /// none.
     async fn place(&mut self, chunk: &Chunk) -> Result<Location> {
-        match self.sealed.get(&chunk.id()) {
+        match self.encrypted_chunks.get(&chunk.id()) {
             Some(&at) if at.len as usize == chunk.stored().len() && self.is_sound(at) => Ok(at),
             _ => self.packer.add(chunk).await,
         }
     }
 
+    /// Like `place`, for a leaf's or a section's node.
     async fn place_node(&mut self, key: NodeKey, node: impl Node) -> Result<(NodeRef, Location)> {
         if let Some(&known) = self.nodes.0.get(&key).filter(|&&(_, at)| self.is_sound(at)) {
             return Ok(known);
         }
         let (reference, chunk) = node.encode(self.coding);
-        self.read_back(Vec::from_iter(self.sealed.get(&chunk.id()).map(|&at| (at, chunk.id()))))
-            .await?;
+        self.read_back(Vec::from_iter(
+            self.encrypted_chunks.get(&chunk.id()).map(|&at| (at, chunk.id())),
+        ))
+        .await?;
         let placed = (reference, self.place(&chunk).await?);
         self.nodes.0.insert(key, placed);
         Ok(placed)
@@ -197,18 +217,18 @@ impl Destination<'_> {
 }
 
 impl NewLeaf {
-    /// Gives the node, and the locations of its chunks.
+    /// Builds the leaf's node, and lists the locations of its chunks.
     fn build(&self) -> (Leaf, Vec<Location>) {
         let (mut leaf, mut locations) = (Leaf::default(), Vec::new());
-        for (&index, (hash, home)) in &self.pages {
-            let &(id, location) = home.chunk.get().expect("chunks are packed in leaf order");
+        for (&index, (hash, page_slot)) in &self.pages {
+            let &(id, location) = page_slot.chunk.get().expect("chunks are packed in leaf order");
             let chunk = leaf.chunks.iter().rposition(|&known| known == id).unwrap_or_else(|| {
                 leaf.chunks.push(id);
                 locations.push(location);
                 locations.len() - 1
             });
             let chunk = chunk.try_into().expect("a leaf has no more chunks than pages");
-            leaf.pages.push(PageRef { index, hash: *hash, chunk, slot: home.slot });
+            leaf.pages.push(PageRef { index, hash: *hash, chunk, slot: page_slot.slot });
         }
         (leaf, locations)
     }

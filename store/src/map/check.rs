@@ -1,13 +1,14 @@
-//! Reads a stored map back, past all caches, before a writer builds on it.
+//! Reads a stored map back from the store itself, bypassing all caches, before a writer builds on
+//! it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
 
-use super::{Audit, HostCopy, LEAF_BYTES, LeafNo, LeafReader, MapReader, PageNo};
+use super::{HostCopy, LEAF_BYTES, LeafNo, LeafReader, MapReader, PageNo, ReuseVerifier};
 use crate::pack::Location;
-use crate::store::Pace;
+use crate::store::ReadMode;
 use crate::{ChunkId, ContentHash, Progress, Result};
 
 /// How many leaves' chunks one task reads and hashes: up to 4 MiB, in few requests.
@@ -17,24 +18,26 @@ const LEAVES_PER_TASK: usize = 8;
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
     Whole,
-    /// The pages that a VM on `base` has on this host: those in `copy`, and those that differ from
-    /// `base` because the VM wrote them. The work follows what the VM has touched, and not its size.
+    /// The pages that a VM on `base` holds on this host: those in `copy`, and those that differ
+    /// from `base` because the VM wrote them. So the work grows with what the VM has touched, and
+    /// not with its size.
     Held {
         base: &'a MapReader,
         copy: &'a HostCopy,
     },
 }
 
-/// Fails with the first damage to the table, a node or a chunk that the pages in `scope` need.
+/// Reads the table, the nodes and the chunks that the pages in `scope` need, and fails at the first
+/// damage.
 pub(crate) async fn check(
-    audit: &Arc<Audit>,
+    verifier: &Arc<ReuseVerifier>,
     map: &MapReader,
     scope: Scope<'_>,
     progress: &Progress,
 ) -> Result<()> {
     for position in 0..map.section_count() {
         // A new reader has no node from a cache, and holds only this section's.
-        let direct = map.with_same_table(map.store().at(Pace::Direct));
+        let direct = map.with_same_table(map.store().with_read_mode(ReadMode::Uncached));
         let (leaves, unchanged) = leaves_in_scope(&direct, position, scope).await?;
         let is_in_scope = |page: PageNo, hash: ContentHash| match scope {
             Scope::Whole => true,
@@ -51,9 +54,9 @@ pub(crate) async fn check(
             used.extend(chunks.iter().map(|&(at, _)| at));
             tasks.push(chunks);
         }
-        let tasks: Vec<_> = tasks.into_iter().map(|it| tokio::spawn(audit.check(it))).collect();
+        let tasks: Vec<_> = tasks.into_iter().map(|it| tokio::spawn(verifier.check(it))).collect();
         try_join_all(tasks).await?.into_iter().collect::<Result<()>>()?;
-        audit.refuse_damaged(used.into_iter())?;
+        verifier.refuse_damaged(used.into_iter())?;
         progress.advance(weight);
     }
     Ok(())
@@ -67,12 +70,14 @@ struct BasePages {
 }
 
 impl BasePages {
-    /// Whether the base has this very page.
+    /// Whether the base has the same content at this page.
     fn covers(&self, page: PageNo, hash: ContentHash) -> bool {
         self.rewritten.get(&page.leaf()).is_none_or(|old| old.get(&page) == Some(&hash))
     }
 }
 
+/// Loads the leaves of one section that hold a page in `scope`, and the base's hashes for the
+/// leaves that differ.
 async fn leaves_in_scope(
     map: &MapReader,
     position: usize,
@@ -105,6 +110,7 @@ async fn leaves_in_scope(
     Ok((leaves, old))
 }
 
+/// The chunks that hold those of a leaf's pages that are in scope.
 async fn chunks_of(
     leaf: &LeafReader,
     is_in_scope: &(impl Fn(PageNo, ContentHash) -> bool + Sync),

@@ -1,36 +1,37 @@
-//! What a writer knows to be stored already. There is no global index: it learns from a few maps.
+//! A writer's deduplication index: the pages, nodes and chunks that it knows to be stored already.
+//! There is no global index, so a writer fills its own from a few related maps.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use super::node::{Leaf, NodeRef};
-use super::{Audit, LeafReader, MapReader};
+use super::{LeafReader, MapReader, ReuseVerifier};
 use crate::chunk::ChunkRef;
 use crate::error::unless_damaged;
 use crate::id::{Salt, TableId};
 use crate::lease::Lease;
 use crate::locations::{LeafLocations, PackUse, Part};
 use crate::pack::{self, Location};
-use crate::read::for_all;
+use crate::read::run_concurrently;
 use crate::{ChunkId, ContentHash, Header, NONCE_MAP, Namespace, Result, Store, key};
 
-/// 14 GiB of distinct pages, which fill a hash table of 200 MiB. Later pages are still stored,
-/// but not remembered.
+/// The most pages in the index: 14 GiB of distinct pages, in a hash table of 200 MiB. Later pages
+/// are still stored, but not indexed.
 const MAX_PAGES: usize = 7 << 19;
-/// How many of its own new pages an image remembers: 896 MiB, in a table of 12 MiB. Disks repeat
-/// themselves less than RAM does, and an import's memory must not follow the size of its source.
+/// How many of an image's own new pages are indexed: 896 MiB, in a table of 12 MiB. Disks repeat
+/// themselves less than RAM does, and an import's memory must not grow with the size of its source.
 const MAX_NEW_IMAGE_PAGES: usize = 7 << 15;
 
-/// How many encrypted images an image looks for its chunks in.
-const MAX_SEALED_RELATIVES: usize = 4;
+/// How many encrypted images a new image looks for its chunks in.
+const MAX_ENCRYPTED_RELATIVES: usize = 4;
 
-/// A chunk's reference and location. A new chunk gets them when it is packed, which is before any leaf
-/// that refers to it is assembled.
+/// A chunk's reference and location. A new chunk gets them when it is packed, which is before any
+/// leaf that refers to it is assembled.
 pub(super) type ChunkCell = Arc<OnceLock<(ChunkRef, Location)>>;
 
-/// A node's content, and where its children lie. Two nodes that agree in both can stand in for each
-/// other, though their keys differ.
+/// A node's content hash, and the locations of its children. Two nodes that agree in both are
+/// interchangeable, even if their encryption keys differ.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) struct NodeKey(ContentHash, Vec<Location>);
 
@@ -44,6 +45,7 @@ impl NodeKey {
     }
 }
 
+/// The stored leaves and sections that can be reused.
 #[derive(Default)]
 pub(super) struct Nodes(pub HashMap<NodeKey, (NodeRef, Location)>);
 
@@ -56,73 +58,79 @@ impl Nodes {
     }
 }
 
-/// Where one page is, or is about to be.
+/// The chunk that holds a page, or is about to, and the page's position in that chunk.
 #[derive(Clone)]
-pub(super) struct Home {
+pub(super) struct PageSlot {
     pub chunk: ChunkCell,
     pub slot: u8,
-    /// Whether the chunk is this writer's own.
+    /// Whether this writer made the chunk.
     pub is_new: bool,
 }
 
-impl Home {
+impl PageSlot {
     /// The chunk, if an earlier writer stored it.
     pub fn older_chunk(&self) -> Option<(Location, ChunkId)> {
         self.chunk.get().filter(|_| !self.is_new).map(|&(chunk, at)| (at, chunk.id))
     }
 }
 
+/// Everything that one draft can reuse.
 pub(crate) struct Dedup {
     pub(super) pages: PageIndex,
     /// The leaves and sections that are stored.
     pub(super) nodes: Nodes,
-    /// The chunks of images that it has no key to.
-    pub(super) sealed: HashMap<ChunkId, Location>,
-    /// The maps that the writer's lease keeps.
+    /// The chunks of other tenants' public images, which this writer has no key to, by their ids.
+    pub(super) encrypted_chunks: HashMap<ChunkId, Location>,
+    /// The maps that the writer's lease protects.
     pub adopted: HashSet<TableId>,
-    /// Without one, all of that is taken on trust.
-    pub audit: Option<Arc<Audit>>,
+    /// Reads reused chunks back. Without a verifier, they are trusted.
+    pub verifier: Option<Arc<ReuseVerifier>>,
 }
 
+/// Where pages are stored, by their hashes.
 pub(super) struct PageIndex {
-    homes: HashMap<ContentHash, Home>,
+    page_slots: HashMap<ContentHash, PageSlot>,
+    /// How many more of the writer's own pages may be indexed.
     room_for_new: usize,
 }
 
 impl PageIndex {
-    pub fn get(&self, hash: &ContentHash) -> Option<Home> {
-        self.homes.get(hash).cloned()
+    pub fn get(&self, hash: &ContentHash) -> Option<PageSlot> {
+        self.page_slots.get(hash).cloned()
     }
 
-    pub fn insert(&mut self, hash: ContentHash, home: &Home) {
+    pub fn insert(&mut self, hash: ContentHash, page_slot: &PageSlot) {
         if !self.is_full() {
-            self.homes.entry(hash).or_insert_with(|| home.clone());
+            self.page_slots.entry(hash).or_insert_with(|| page_slot.clone());
         }
     }
 
     /// Like `insert`, for a page that this writer stores.
-    pub fn insert_new(&mut self, hash: ContentHash, home: &Home) {
+    pub fn insert_new(&mut self, hash: ContentHash, page_slot: &PageSlot) {
         if let Some(room) = self.room_for_new.checked_sub(1) {
             self.room_for_new = room;
-            self.insert(hash, home);
+            self.insert(hash, page_slot);
         }
     }
 
     fn is_full(&self) -> bool {
-        self.homes.len() >= MAX_PAGES
+        self.page_slots.len() >= MAX_PAGES
     }
 }
 
-/// The index, hash and home of each page of a stored leaf.
-pub(super) fn homes(leaf: &Leaf, at: &LeafLocations) -> Vec<(u8, ContentHash, Home)> {
+/// The index, the hash and the slot of each page of a stored leaf.
+pub(super) fn page_slots(leaf: &Leaf, at: &LeafLocations) -> Vec<(u8, ContentHash, PageSlot)> {
     let chunks = leaf.chunks.iter().zip(&at.chunks);
     let cells: Vec<ChunkCell> = chunks.map(|(&id, &at)| Arc::new((id, at).into())).collect();
-    let home = |chunk: u8, slot: u8| Home {
+    let page_slot = |chunk: u8, slot: u8| PageSlot {
         chunk: cells[usize::from(chunk)].clone(),
         slot,
         is_new: false,
     };
-    leaf.pages.iter().map(|page| (page.index, page.hash, home(page.chunk, page.slot))).collect()
+    leaf.pages
+        .iter()
+        .map(|page| (page.index, page.hash, page_slot(page.chunk, page.slot)))
+        .collect()
 }
 
 impl Dedup {
@@ -132,22 +140,23 @@ impl Dedup {
             Namespace::Images => MAX_NEW_IMAGE_PAGES,
         };
         Self {
-            pages: PageIndex { homes: HashMap::new(), room_for_new },
+            pages: PageIndex { page_slots: HashMap::new(), room_for_new },
             nodes: Nodes::default(),
-            sealed: HashMap::new(),
+            encrypted_chunks: HashMap::new(),
             adopted: HashSet::new(),
-            audit: None,
+            verifier: None,
         }
     }
 
-    /// Forgets where pages and nodes are stored, so that the next map shares none with earlier ones.
+    /// Forgets where pages and nodes are stored, so that the next map shares none with earlier
+    /// ones.
     pub fn forget(&mut self, space: Namespace) {
-        let (adopted, audit) = (std::mem::take(&mut self.adopted), self.audit.take());
-        *self = Self { adopted, audit, ..Self::new(space) };
+        let (adopted, verifier) = (std::mem::take(&mut self.adopted), self.verifier.take());
+        *self = Self { adopted, verifier, ..Self::new(space) };
     }
 
-    /// Learns the pages of `map`, but for the leaves that it has in common with `base`. The writer
-    /// loads those as it needs them, so the work here grows with the difference.
+    /// Indexes the pages of `map`, except the leaves that it has in common with `base`. The writer
+    /// loads those as it needs them, so the work here grows only with the difference.
     pub async fn learn(&mut self, map: &MapReader, base: Option<&MapReader>) -> Result<()> {
         for (position, section) in map.root().tree.sections.iter().enumerate() {
             if self.pages.is_full() {
@@ -171,9 +180,10 @@ impl Dedup {
         Ok(())
     }
 
-    /// Learns from their packs' indexes which chunks other public images have, those nearest in
-    /// size first. A writer that comes to the same bytes has the same key, so it needs none of theirs.
-    pub async fn learn_sealed(
+    /// Indexes the chunks of other encrypted public images, those nearest in size first. The ids
+    /// come from their packs' indexes. A writer that encrypts the same bytes derives the same chunk
+    /// key, so it needs none of the other tenants' keys.
+    pub async fn learn_encrypted_chunks(
         &mut self,
         images: &Store,
         lease: &Lease,
@@ -188,7 +198,7 @@ impl Dedup {
         maps.retain(|(map, _)| map.salt == salt && !self.adopted.contains(&map.table));
         maps.sort_by_key(|&(map, created)| (map.pages.abs_diff(pages), Reverse(created)));
         let mut used = PackUse::default();
-        for (map, _) in maps.into_iter().take(MAX_SEALED_RELATIVES) {
+        for (map, _) in maps.into_iter().take(MAX_ENCRYPTED_RELATIVES) {
             let parts = unless_damaged(images.read_table(map.table).await)?.unwrap_or_default();
             used.add(parts.iter().flat_map(Part::locations));
         }
@@ -198,15 +208,19 @@ impl Dedup {
                 unless_damaged(images.read(&key::pack(id), end..pack::MAX_SIZE.max(end)).await)?;
             Ok(tail.and_then(|tail| pack::index(id, end, &tail).ok()).unwrap_or_default())
         };
-        self.sealed.extend(
-            for_all(used.0, read_index).await?.into_iter().flatten().map(|(at, id)| (id, at)),
+        self.encrypted_chunks.extend(
+            run_concurrently(used.0, read_index)
+                .await?
+                .into_iter()
+                .flatten()
+                .map(|(at, id)| (id, at)),
         );
         Ok(())
     }
 
     async fn learn_leaf(&mut self, leaf: &LeafReader) -> Result<()> {
-        for (_, hash, home) in homes(&leaf.leaf, &leaf.part().await?.leaves[leaf.rank]) {
-            self.pages.insert(hash, &home);
+        for (_, hash, page_slot) in page_slots(&leaf.leaf, &leaf.part().await?.leaves[leaf.rank]) {
+            self.pages.insert(hash, &page_slot);
         }
         Ok(())
     }

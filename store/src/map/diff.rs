@@ -6,7 +6,8 @@ use super::{LeafNo, MapReader, PageNo};
 use crate::{ContentHash, Result};
 
 impl MapReader {
-    /// How many pages differ. One that a map does not reach counts as zero.
+    /// Counts the pages that differ between two maps. A page beyond the end of a map counts as
+    /// zero.
     pub async fn count_differences(&self, other: &Self) -> Result<u64> {
         let sections = [self, other].into_iter().flat_map(|map| &map.root().tree.sections);
         let mut count = 0;
@@ -24,7 +25,7 @@ impl MapReader {
         Ok(count)
     }
 
-    /// The content of each leaf in the section with this number.
+    /// The content hash of each leaf in the section with this number.
     pub(super) async fn leaf_contents(&self, number: u32) -> Result<HashMap<LeafNo, ContentHash>> {
         let Some(position) = self.root().tree.find_section(number) else {
             return Ok(HashMap::new());
@@ -33,7 +34,7 @@ impl MapReader {
         Ok(self.root().tree.sections[position].leaf_numbers().zip(contents).collect())
     }
 
-    /// The pages of a section's leaves that are not as in `others`.
+    /// The page hashes of those leaves of a section whose content differs from that in `others`.
     async fn pages_unlike(
         &self,
         number: u32,

@@ -1,6 +1,7 @@
-//! The pages of a stored map that this host holds in memory, as a second source for them.
+//! The pages of a stored map that this host holds in memory, as a second source for them when the
+//! store is damaged.
 //!
-//! Nothing vouches for the file, so its bytes are used only where they match a hash from the map.
+//! The file is not trusted, so its bytes are used only where they match a hash from the map.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -45,7 +46,8 @@ impl HostCopy {
         self.present.get(&page.leaf()).is_some_and(|mask| mask >> page.index_in_leaf() & 1 == 1)
     }
 
-    /// A page that cannot be read is left out, like one that the file does not have.
+    /// Reads and hashes the pages of one leaf. A page that cannot be read is left out, like one
+    /// that the file does not have.
     async fn read(self: &Arc<Self>, leaf: LeafNo) -> Result<LeafPages> {
         let copy = self.clone();
         let read_page = move |page: PageNo| {
@@ -59,13 +61,14 @@ impl HostCopy {
     }
 }
 
-/// Reads the pages of a map that is being copied: from the host's copy where that is right, and
-/// otherwise from the map's store. So it survives damage to whatever the host holds.
+/// Reads the pages of a map that is being copied: from the host's copy where that matches the map,
+/// and otherwise from the map's store. So a copy survives damage in the store to any page that the
+/// host holds.
 pub(crate) struct PageSource {
     pub(super) map: MapReader,
     copy: Option<Arc<HostCopy>>,
-    /// For each section whose node is lost: its leaves' content hashes, if the host's copy has all
-    /// of its pages.
+    /// For each section whose node is damaged: the content hashes of its leaves, if the host's copy
+    /// has all of the section's pages.
     whole_sections: Vec<OnceCell<Option<Vec<ContentHash>>>>,
 }
 
@@ -104,8 +107,9 @@ impl PageSource {
         Ok(pages)
     }
 
-    /// Whether `held` is exactly what a leaf lists whose node is lost. The content hash in its
-    /// section tells. If that node is lost too, the root's hash of the whole section does.
+    /// For a leaf whose node is damaged, whether `held` is exactly the leaf's pages. The leaf's
+    /// content hash in its section decides that. If the section's node is damaged too, the root's
+    /// hash of the whole section decides.
     async fn is_whole_leaf(&self, number: LeafNo, held: &LeafPages) -> Result<bool> {
         let tree = &self.map.root().tree;
         let (Some(copy), Some((position, rank))) = (&self.copy, tree.find_leaf(number)) else {

@@ -1,16 +1,17 @@
-//! Page maps: hash trees that say what each page of a region holds, and in which chunk.
+//! Page maps: hash trees that say what each page of a memory or a disk holds, and in which chunk.
 //!
-//! A root lists sections, a section lists leaves, and a leaf lists pages. What is not listed is
-//! zero. Every map is complete by itself; similar ones share their nodes and chunks.
+//! A root lists sections (64 MiB each), a section lists leaves (512 KiB each), and a leaf lists
+//! pages. What is not listed is zero. Every map is complete by itself, and similar maps share their
+//! nodes and chunks.
 
 mod assemble;
-mod audit;
 mod check;
 mod dedup;
 mod diff;
 mod host_copy;
 mod node;
 mod reader;
+mod verifier;
 mod writer;
 
 use std::fmt;
@@ -18,7 +19,6 @@ use std::fmt;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::audit::Audit;
 pub use self::check::Scope;
 pub(crate) use self::check::check;
 pub(crate) use self::dedup::Dedup;
@@ -29,16 +29,17 @@ pub(crate) use self::node::Tree;
 #[cfg(feature = "fuzzing")]
 pub(crate) use self::node::check_node;
 pub use self::reader::{LeafReader, MapReader};
+pub(crate) use self::verifier::ReuseVerifier;
 pub(crate) use self::writer::{Base, Target, write};
 
 pub const PAGE_SIZE: usize = 4096;
-/// A leaf is rewritten when any of its pages changes, and fetched before any of them can be. This
-/// size keeps both at about 5 KiB.
+/// The pages in a leaf. A leaf's node is rewritten when any of its pages changes, and must be
+/// fetched before any of them. This size keeps both costs at about 5 KiB.
 pub const LEAF_PAGES: u32 = u128::BITS;
 pub const LEAF_BYTES: u64 = LEAF_PAGES as u64 * PAGE_SIZE as u64;
 const SECTION_LEAVES: u32 = u128::BITS;
 pub(crate) const CHUNK_PAGES: usize = crate::chunk::Chunk::MAX_PLAIN / PAGE_SIZE;
-/// 1 TiB.
+/// The largest map: 1 TiB.
 const MAX_PAGES: u32 = 1 << 28;
 
 /// A page's position in its map.

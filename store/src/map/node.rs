@@ -1,4 +1,5 @@
-//! The nodes of a page map as they are stored, and the checks on the way back in.
+//! The stored form of a page map's root, sections and leaves, and the checks on them when they are
+//! read.
 
 use std::ops::Range;
 
@@ -12,16 +13,17 @@ use crate::error::Flaw;
 use crate::frame::to_bytes;
 use crate::id::{Salt, TableId};
 
-/// All that is needed to read one map from its store. That includes its keys.
+/// The root of a page map. It is all that is needed to read the map from its store, keys included.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MapRoot {
     pub(crate) tree: Tree,
     pub(crate) table: TableId,
-    /// The store's, when it was written.
+    /// The store's salt at the time when the map was written.
     pub(crate) salt: Salt,
     pub(crate) is_encrypted: bool,
 }
 
+/// A map's size, and its sections that are not all zero.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Tree {
     pub(super) pages: u32,
@@ -29,6 +31,7 @@ pub(crate) struct Tree {
     pub(super) sections: Vec<SectionRef>,
 }
 
+/// A root's entry for one section.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct SectionRef {
     pub number: u32,
@@ -37,18 +40,21 @@ pub(super) struct SectionRef {
     pub node: NodeRef,
 }
 
+/// How to fetch and decrypt a node, and the content hash that the node must have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct NodeRef {
     pub chunk: ChunkRef,
     pub content: ContentHash,
 }
 
+/// A section's node, which lists its leaves that are not all zero.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Section {
     /// One for each bit of `SectionRef::leaves`.
     pub leaves: Vec<NodeRef>,
 }
 
+/// A leaf's node, which lists its pages that are not zero, and the chunks that hold them.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Leaf {
     pub chunks: Vec<ChunkRef>,
@@ -56,19 +62,24 @@ pub(super) struct Leaf {
     pub pages: Vec<PageRef>,
 }
 
+/// A leaf's entry for one page.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct PageRef {
+    /// The page's position in its leaf.
     pub index: u8,
     pub hash: ContentHash,
     /// An index into `Leaf::chunks`.
     pub chunk: u8,
-    /// Which page of that chunk.
+    /// The page's position in that chunk.
     pub slot: u8,
 }
 
+/// A section or a leaf. Each is stored as a chunk.
 pub(super) trait Node: Serialize + DeserializeOwned {
+    /// A hash of the pages below the node, which does not depend on how they are stored.
     fn content(&self) -> ContentHash;
 
+    /// Whether all counts and indexes are within bounds.
     fn is_well_formed(&self) -> bool;
 
     fn encode(&self, coding: Coding) -> (NodeRef, Chunk) {
@@ -199,7 +210,7 @@ impl MapRoot {
         u64::from(self.tree.pages) * PAGE_SIZE as u64
     }
 
-    /// Equal for two roots only if one hold serves for both.
+    /// The id of the map's location table. Two roots can share one `Hold` only if this is equal.
     pub fn location(&self) -> [u8; 16] {
         self.table.0
     }
@@ -208,7 +219,7 @@ impl MapRoot {
         self.is_encrypted
     }
 
-    /// Equal for two maps exactly if all their pages are.
+    /// The map's content hash. It is equal for two maps exactly if all their pages are.
     pub fn content(&self) -> ContentHash {
         self.tree.content()
     }

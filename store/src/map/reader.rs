@@ -19,11 +19,13 @@ use crate::read::Chunks;
 use crate::store::{IfExpired, PARALLEL_READS};
 use crate::{ChunkId, ContentHash, Error, Result, Store, key};
 
-/// Bounds a bulk read at 16 MiB of chunks, and as much again decoded. A count of leaves would not:
-/// after deduplication, each page of a leaf may lie in another chunk.
+/// How many chunks a bulk read holds at once: 16 MiB, and as much again decoded. A count of leaves
+/// would not bound the memory, because after deduplication each page of a leaf may lie in another
+/// chunk.
 const CHUNKS_IN_FLIGHT: usize = 2 * LEAF_PAGES as usize;
 
-/// Clones share the nodes that any of them has loaded.
+/// Reads and verifies the pages of one map. Clones of a reader share the nodes that any of them has
+/// loaded.
 #[derive(Clone)]
 pub struct MapReader {
     store: Store,
@@ -43,13 +45,13 @@ struct LoadedSection {
 
 /// A chunk's position under its section, which is also its position in the location table.
 #[derive(Clone, Copy)]
-enum Place {
+enum ChunkPosition {
     Section,
     Leaf(usize),
     Data { leaf: usize, chunk: usize },
 }
 
-impl Place {
+impl ChunkPosition {
     fn in_part(self, part: &Part) -> Option<Location> {
         match self {
             Self::Section => Some(part.section),
@@ -86,7 +88,7 @@ impl MapReader {
         &self.store
     }
 
-    /// Gives `None` for a leaf that is all zero.
+    /// Loads a leaf, or returns `None` if the leaf is all zero.
     pub async fn leaf(&self, number: LeafNo) -> Result<Option<LeafReader>> {
         let Some((section, rank)) = self.root().tree.find_leaf(number) else {
             return Ok(None);
@@ -96,7 +98,8 @@ impl MapReader {
         Ok(Some(LeafReader { map: self.clone(), number, section, rank, leaf: leaf.clone() }))
     }
 
-    /// Loads the leaves of a section that `wanted` picks, in few requests, and keeps none.
+    /// Loads the leaves of a section that `wanted` picks, in few requests. The reader does not
+    /// cache them.
     pub(crate) async fn scan_section(
         &self,
         section: usize,
@@ -132,7 +135,7 @@ impl MapReader {
         self.part_through(&self.store, section).await
     }
 
-    /// Has the location table read again when it is next needed.
+    /// Drops the cached location table, so that it is read again when it is next needed.
     pub(crate) fn reload(&self) {
         *self.loaded.table.lock() = Arc::new(Table::new(self.root().table, self.section_count()));
     }
@@ -151,7 +154,7 @@ impl MapReader {
         self.store.check_packs(&self.pack_use().await?).await
     }
 
-    /// Checks that its location table is there, and so its store.
+    /// Checks that the map's location table exists, which also shows that its store is there.
     pub async fn check_store(&self) -> Result<()> {
         self.store.check_length(key::table(self.root().table), 1).await
     }
@@ -169,7 +172,8 @@ impl MapReader {
     async fn section(&self, section: usize) -> Result<&LoadedSection> {
         let load = async || {
             let reference = self.root().tree.sections[section];
-            let chunks = self.chunks(section, &[(Place::Section, reference.node.chunk.id)]).await?;
+            let chunks =
+                self.chunks(section, &[(ChunkPosition::Section, reference.node.chunk.id)]).await?;
             let node: Section = self.decode(&chunks, reference.node)?;
             if node.leaves.len() != reference.leaves.count_ones() as usize {
                 return Err(self.malformed(Flaw::new("a section has the wrong number of leaves")));
@@ -181,7 +185,8 @@ impl MapReader {
 
     async fn load_leaves(&self, section: usize, ranks: &[usize]) -> Result<Vec<Arc<Leaf>>> {
         let refs = self.leaf_refs(section).await?;
-        let wanted: Vec<_> = ranks.iter().map(|&n| (Place::Leaf(n), refs[n].chunk.id)).collect();
+        let wanted: Vec<_> =
+            ranks.iter().map(|&n| (ChunkPosition::Leaf(n), refs[n].chunk.id)).collect();
         let chunks = self.chunks(section, &wanted).await?;
         ranks.iter().map(|&rank| self.decode(&chunks, refs[rank]).map(Arc::new)).collect()
     }
@@ -191,13 +196,15 @@ impl MapReader {
     }
 
     /// Gets every chunk in `wanted`. The table is only read for those that are not cached.
-    async fn chunks(&self, section: usize, wanted: &[(Place, ChunkId)]) -> Result<Chunks> {
-        let places: &HashMap<ChunkId, Place> = &wanted.iter().map(|&(at, id)| (id, at)).collect();
+    async fn chunks(&self, section: usize, wanted: &[(ChunkPosition, ChunkId)]) -> Result<Chunks> {
+        let places: &HashMap<ChunkId, ChunkPosition> =
+            &wanted.iter().map(|&(at, id)| (id, at)).collect();
         let fetch = |ids: Vec<ChunkId>| async move {
             let wanted: Vec<_> = ids.into_iter().map(|id| (places[&id], id)).collect();
             let mut fetched = self.fetch(&self.store, section, &wanted).await;
-            // The chunks may have moved since the table was read. Only if it still leads to an
-            // expired pack has a collector gone wrong.
+            // The chunks may have been moved since the table was read. Only if a fresh table still
+            // leads to an expired pack has a collector gone wrong, and then the pack is read and an
+            // alarm is raised.
             if fetched.as_ref().is_err_and(Error::is_damage) {
                 self.reload();
                 fetched = self.fetch(&self.store, section, &wanted).await;
@@ -217,7 +224,7 @@ impl MapReader {
         &self,
         store: &Store,
         section: usize,
-        wanted: &[(Place, ChunkId)],
+        wanted: &[(ChunkPosition, ChunkId)],
     ) -> Result<Vec<Chunk>> {
         let part = self.part_through(store, section).await?;
         let located = wanted.iter().map(|&(place, id)| Some((place.in_part(&part)?, id)));
@@ -226,10 +233,13 @@ impl MapReader {
     }
 
     pub(super) fn table_mismatch(&self) -> Error {
-        self.store.blame(&key::table(self.root().table))(Flaw::new("it does not fit its page map"))
+        self.store.damage_in(&key::table(self.root().table))(Flaw::new(
+            "it does not fit its page map",
+        ))
     }
 
-    /// For bytes that match their hash and make no sense, so the fault is their writer's.
+    /// The error for bytes that match their hash but make no sense. Their writer is at fault, and
+    /// no one object is.
     fn malformed(&self, flaw: Flaw) -> Error {
         let object = format!("map {:.12} in {}", self.root().content(), self.store.config().url);
         Error::Damaged { object, flaw }
@@ -240,12 +250,13 @@ fn cells<T>(count: usize) -> Vec<OnceCell<T>> {
     iter::repeat_with(OnceCell::new).take(count).collect()
 }
 
-/// The pages of one leaf that are not zero.
+/// Reads the pages of one leaf that are not zero.
 #[derive(Clone)]
 pub struct LeafReader {
     map: MapReader,
     number: LeafNo,
     section: usize,
+    /// The leaf's position among its section's leaves that are not zero.
     pub(super) rank: usize,
     pub(super) leaf: Arc<Leaf>,
 }
@@ -267,7 +278,8 @@ impl LeafReader {
     /// pages of this leaf that lie in those chunks.
     pub async fn read(&self, wanted: impl Fn(PageNo) -> bool) -> Result<Vec<(PageNo, Bytes)>> {
         let pages = self.leaf.pages.iter().filter(|page| wanted(self.number.page(page.index)));
-        let place = |page: &PageRef| Place::Data { leaf: self.rank, chunk: page.chunk.into() };
+        let place =
+            |page: &PageRef| ChunkPosition::Data { leaf: self.rank, chunk: page.chunk.into() };
         let wanted: Vec<_> = pages.map(|page| (place(page), self.chunk(page).id)).collect();
         let chunks = self.map.chunks(self.section, &wanted).await?;
         self.unpack(&chunks).map_err(|flaw| self.map.malformed(flaw))
@@ -284,6 +296,7 @@ impl LeafReader {
         reads.buffer_unordered(PARALLEL_READS).try_collect().await
     }
 
+    /// The location table's part for the leaf's section, checked against the leaf.
     pub(super) async fn part(&self) -> Result<Arc<Part>> {
         let part = self.map.part(self.section).await?;
         if part.leaves[self.rank].chunks.len() != self.leaf.chunks.len() {
@@ -292,6 +305,7 @@ impl LeafReader {
         Ok(part)
     }
 
+    /// Decodes `chunks`, and verifies the leaf's pages in them against their hashes.
     fn unpack(&self, chunks: &Chunks) -> Result<Vec<(PageNo, Bytes)>, Flaw> {
         let decode =
             |it: &ChunkRef| chunks.get(&it.id).map(|chunk| chunk.decode(it.key)).transpose();

@@ -1,8 +1,9 @@
 //! Turns a base map and a stream of changed pages into a new map.
 //!
-//! Leaves flow through four steps, a bounded number at a time: hash (in parallel), deduplicate (in
-//! order), encode (in parallel) and assemble (in order). Packs upload behind the last.
-//! With an audit, the chunks that deduplication chose are read back (in parallel) after it.
+//! Leaves flow through a pipeline, a bounded number at a time: hash (in parallel), deduplicate (in
+//! order), encode (in parallel) and assemble (in order). Packs are uploaded in the background after
+//! that. With a verifier, the chunks that deduplication chose are read back (in parallel) before
+//! the encoding.
 
 use std::collections::BTreeMap;
 use std::iter::Peekable;
@@ -15,8 +16,8 @@ use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt, future, stream};
 use tokio::task::spawn_blocking;
 
 use super::assemble::{Assembler, Destination, NewChunk, NewLeaf};
-use super::dedup::{ChunkCell, Dedup, Home, PageIndex, homes};
-use super::{Audit, CHUNK_PAGES, LEAF_BYTES, LeafNo, MAX_PAGES, MapReader, MapRoot};
+use super::dedup::{ChunkCell, Dedup, PageIndex, PageSlot, page_slots};
+use super::{CHUNK_PAGES, LEAF_BYTES, LeafNo, MAX_PAGES, MapReader, MapRoot, ReuseVerifier};
 use super::{PAGE_SIZE, PageNo, PageRun, PageSource};
 use crate::chunk::Coding;
 use crate::id::Salt;
@@ -38,9 +39,10 @@ pub(crate) struct Target<'a> {
 #[derive(Clone)]
 pub(crate) enum Base {
     Zero,
-    /// In the store being written: its chunks are referred to, and never read.
+    /// A map in the store that is being written. Its chunks are referred to, and never read.
     Local(MapReader),
-    /// In another store, encrypted otherwise, or damaged: its pages are copied.
+    /// A map that is in another store, is encrypted differently, or is damaged. Its pages are
+    /// copied.
     Foreign(Arc<PageSource>),
 }
 
@@ -52,26 +54,31 @@ struct Changes {
     weight: u64,
 }
 
+/// A leaf after the hashing step.
 struct Hashed {
     leaf: LeafNo,
     weight: u64,
-    inherited: Vec<(u8, ContentHash, Home)>,
-    /// A zero page has no hash.
+    /// The pages that a local base has in this leaf.
+    inherited: Vec<(u8, ContentHash, PageSlot)>,
+    /// The changed pages. A zero page has no hash.
     changed: Vec<(u8, Option<ContentHash>, Bytes)>,
 }
 
 /// The pages of a chunk that is yet to be compressed.
 type Unpacked = (ChunkCell, Vec<Bytes>);
 
-/// A leaf whose pages all have a home.
+/// A leaf after deduplication, in which every page has a slot in some chunk.
 struct Placed {
     leaf: NewLeaf,
     weight: u64,
     unpacked: Vec<Unpacked>,
-    /// The changed pages whose home is an earlier writer's chunk.
+    /// The changed pages that were found in an earlier writer's chunk. Their bytes are kept in case
+    /// that chunk is damaged.
     reused: Vec<(u8, (Location, ChunkId), Bytes)>,
 }
 
+/// Writes a map of `pages` pages, which is `base` with `changes` applied, and returns its root once
+/// it is durable.
 pub(crate) async fn write(
     Target { store, packer, dedup, coding, salt }: Target<'_>,
     pages: u32,
@@ -91,21 +98,24 @@ pub(crate) async fn write(
     progress.expect(copied.len() as u64 * LEAF_BYTES);
 
     let cores = thread::available_parallelism().map_or(1, usize::from);
-    let Dedup { pages: index, nodes, sealed, audit, .. } = dedup;
-    let audit = audit.as_ref();
+    let Dedup { pages: index, nodes, encrypted_chunks, verifier, .. } = dedup;
+    let verifier = verifier.as_ref();
     let leaves = by_leaf(changes, pages, copied)
         .map_ok(|changes| tokio::spawn(hash(changes, base.clone())).map_ok_or_else(failed, |r| r))
         .try_buffered(PARALLEL_READS.max(cores))
-        .map_ok(|hashed| read_back(deduplicate(hashed, index), audit))
-        .try_buffered(if audit.is_some() { PARALLEL_READS } else { 1 })
+        .map_ok(|hashed| read_back(deduplicate(hashed, index), verifier))
+        .try_buffered(if verifier.is_some() { PARALLEL_READS } else { 1 })
         .map_ok(|placed| {
-            let Placed { leaf, weight, unpacked, .. } = avoid_damage(placed, audit);
+            let Placed { leaf, weight, unpacked, .. } = avoid_damage(placed, verifier);
             spawn_blocking(move || (leaf, encode(unpacked, coding), weight)).err_into()
         })
         .try_buffered(2 * cores);
 
-    let mut assembler =
-        Assembler::new(Destination { packer, nodes, sealed, audit, coding }, pages, local);
+    let mut assembler = Assembler::new(
+        Destination { packer, nodes, encrypted_chunks, verifier, coding },
+        pages,
+        local,
+    );
     let mut leaves = pin!(leaves);
     while let Some((leaf, chunks, weight)) = leaves.try_next().await? {
         assembler.add(leaf, chunks).await?;
@@ -118,7 +128,8 @@ fn failed<T>(error: tokio::task::JoinError) -> Result<T> {
     Err(error.into())
 }
 
-/// Regroups runs by leaf, and weaves in the leaves that are `copied` whether they changed or not.
+/// Groups the changed pages by leaf, and merges in the leaves that are `copied` whether they
+/// changed or not.
 fn by_leaf(
     runs: impl Stream<Item = io::Result<PageRun>> + Send,
     pages: u32,
@@ -163,12 +174,13 @@ async fn next_leaf<S: Stream<Item = Result<(PageNo, Bytes)>>>(
     Ok(Some((Changes { leaf, pages, weight }, (changed, copied))))
 }
 
+/// Loads what the base has in a leaf, and hashes the pages that are to be written.
 async fn hash(Changes { leaf, mut pages, weight }: Changes, base: Base) -> Result<Hashed> {
     let mut inherited = Vec::new();
     if let Base::Local(map) = &base
         && let Some(old) = map.leaf(leaf).await?
     {
-        inherited = homes(&old.leaf, &old.part().await?.leaves[old.rank]);
+        inherited = page_slots(&old.leaf, &old.part().await?.leaves[old.rank]);
     }
     if let Base::Foreign(source) = &base {
         let is_unchanged = |page: PageNo| !pages.contains_key(&page.index_in_leaf());
@@ -183,12 +195,13 @@ async fn hash(Changes { leaf, mut pages, weight }: Changes, base: Base) -> Resul
     Ok(Hashed { leaf, weight, inherited, changed })
 }
 
-/// Finds each page a home: where it was, where its equal is, or in a new chunk.
+/// Gives each page a slot: its old one if it is unchanged, or that of an equal page, or one in a
+/// new chunk.
 fn deduplicate(hashed: Hashed, index: &mut PageIndex) -> Placed {
     let mut pages = BTreeMap::new();
-    for (page, hash, home) in hashed.inherited {
-        index.insert(hash, &home);
-        pages.insert(page, (hash, home));
+    for (page, hash, page_slot) in hashed.inherited {
+        index.insert(hash, &page_slot);
+        pages.insert(page, (hash, page_slot));
     }
     let (mut unpacked, mut reused) = (Vec::new(), Vec::new());
     for (page, hash, bytes) in hashed.changed {
@@ -197,24 +210,25 @@ fn deduplicate(hashed: Hashed, index: &mut PageIndex) -> Placed {
             continue;
         };
         if pages.get(&page).is_none_or(|(old, _)| *old != hash) {
-            let home = index.get(&hash).unwrap_or_else(|| {
-                let home = append(&mut unpacked, bytes.clone());
-                index.insert_new(hash, &home);
-                home
+            let page_slot = index.get(&hash).unwrap_or_else(|| {
+                let page_slot = append(&mut unpacked, bytes.clone());
+                index.insert_new(hash, &page_slot);
+                page_slot
             });
-            pages.insert(page, (hash, home));
+            pages.insert(page, (hash, page_slot));
         }
         reused.extend(pages[&page].1.older_chunk().map(|chunk| (page, chunk, bytes)));
     }
     Placed { leaf: NewLeaf { number: hashed.leaf, pages }, weight: hashed.weight, unpacked, reused }
 }
 
+/// Reads back the older chunks that the leaf would reuse, if there is a verifier.
 fn read_back(
     placed: Placed,
-    audit: Option<&Arc<Audit>>,
+    verifier: Option<&Arc<ReuseVerifier>>,
 ) -> impl Future<Output = Result<Placed>> + use<> {
     let chunks = placed.reused.iter().map(|&(_, chunk, _)| chunk);
-    let check = audit.map(|audit| tokio::spawn(audit.check(chunks.collect())));
+    let check = verifier.map(|verifier| tokio::spawn(verifier.check(chunks.collect())));
     async move {
         if let Some(check) = check {
             check.await??;
@@ -223,25 +237,26 @@ fn read_back(
     }
 }
 
-/// Moves the changed pages whose home is damaged into new chunks.
-fn avoid_damage(mut placed: Placed, audit: Option<&Arc<Audit>>) -> Placed {
+/// Moves the pages that would reuse a damaged chunk into new chunks.
+fn avoid_damage(mut placed: Placed, verifier: Option<&Arc<ReuseVerifier>>) -> Placed {
     for (page, (at, _), bytes) in placed.reused.drain(..) {
-        if audit.is_some_and(|audit| audit.is_damaged(at))
-            && let Some((_, home)) = placed.leaf.pages.get_mut(&page)
+        if verifier.is_some_and(|verifier| verifier.is_damaged(at))
+            && let Some((_, page_slot)) = placed.leaf.pages.get_mut(&page)
         {
-            *home = append(&mut placed.unpacked, bytes);
+            *page_slot = append(&mut placed.unpacked, bytes);
         }
     }
     placed
 }
 
-fn append(unpacked: &mut Vec<Unpacked>, page: Bytes) -> Home {
+/// Adds a page to the leaf's last new chunk, or starts another if that is full.
+fn append(unpacked: &mut Vec<Unpacked>, page: Bytes) -> PageSlot {
     let (cell, mut pages) =
         unpacked.pop_if(|(_, pages)| pages.len() < CHUNK_PAGES).unwrap_or_default();
     let slot = pages.len().try_into().expect("a chunk has few pages");
     pages.push(page);
     unpacked.push((cell.clone(), pages));
-    Home { chunk: cell, slot, is_new: true }
+    PageSlot { chunk: cell, slot, is_new: true }
 }
 
 fn encode(unpacked: Vec<Unpacked>, coding: Coding) -> Vec<NewChunk> {

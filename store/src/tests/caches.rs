@@ -5,7 +5,7 @@ use futures::future::join_all;
 use super::*;
 use crate::cache::DiskCache;
 use crate::chunk::{Chunk, Coding};
-use crate::store::Pace;
+use crate::store::ReadMode;
 
 fn chunks(seeds: Range<u32>) -> Vec<Chunk> {
     seeds.map(|seed| Coding::PLAIN.encode(&page(2 * seed + 1).repeat(4)[..4000]).1).collect()
@@ -112,7 +112,7 @@ async fn misses_for_one_chunk_at_once_make_one_fetch() {
     join_all((0..16).map(|number| read_page([&map, &urgent][number as usize % 2].clone(), number)))
         .await;
     assert_eq!(traffic.requests() - before, 1);
-    let stats = map.store().common.caches.stats();
+    let stats = map.store().shared_state.caches.stats();
     assert_eq!((stats.disk.hits, stats.disk.misses, stats.store.hits), (0, 3, 3));
 }
 
@@ -125,7 +125,7 @@ async fn a_slow_chunk_that_one_caller_wants_many_times_is_fetched_once() {
         Ok(chunk.clone())
     };
     let (stores, id) = (Stores::new(folder.path().to_owned()), chunk[0].id());
-    let found = stores.common.caches.get(vec![id; 6], Pace::Patient, fetch).await;
+    let found = stores.shared_state.caches.get(vec![id; 6], ReadMode::FillCaches, fetch).await;
     assert_eq!((found.unwrap().len(), asked.lock().clone()), (1, vec![id]));
 }
 
@@ -140,5 +140,5 @@ async fn a_fault_waits_neither_for_a_late_reply_nor_for_a_late_prefetch() {
     read_page(urgent, 1).await;
     // The clock is simulated, and the three late replies take an hour.
     assert!(began.elapsed() < Duration::from_secs(1));
-    assert_eq!(map.store().common.caches.stats().hedged_requests, 2);
+    assert_eq!(map.store().shared_state.caches.stats().hedged_requests, 2);
 }

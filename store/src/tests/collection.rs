@@ -95,7 +95,7 @@ async fn a_collection_between_a_dedup_hit_and_the_commit_takes_nothing_of_it() {
 }
 
 /// Leaves out a key of each listing, and can stop renewing leases or be slow.
-struct Careless {
+struct Unreliable {
     memory: Arc<Memory>,
     hidden: &'static str,
     renews: Mutex<bool>,
@@ -105,7 +105,7 @@ struct Careless {
 }
 
 #[async_trait::async_trait]
-impl Backend for Careless {
+impl Backend for Unreliable {
     fn identity(&self) -> String {
         self.memory.identity()
     }
@@ -147,9 +147,9 @@ impl Backend for Careless {
     }
 }
 
-fn careless(memory: &Arc<Memory>) -> (Store, Arc<Careless>) {
+fn unreliable(memory: &Arc<Memory>) -> (Store, Arc<Unreliable>) {
     let (delays, renewal_time) = Default::default();
-    let backend = Arc::new(Careless {
+    let backend = Arc::new(Unreliable {
         memory: memory.clone(),
         hidden: "hidden",
         renews: Mutex::new(true),
@@ -163,7 +163,7 @@ fn careless(memory: &Arc<Memory>) -> (Store, Arc<Careless>) {
 async fn a_name_that_no_listing_shows_keeps_its_data() {
     let ((store, memory), pages) = (new_store(), noise(0..100));
     save(&store, "hidden", SIZE, None, &pages).await.unwrap();
-    let (collector, _) = careless(&memory);
+    let (collector, _) = unreliable(&memory);
     assert!(collector.list().await.unwrap().headers.is_empty());
     assert_eq!(collect(&collector, 0).await.deleted_objects, 0);
     assert!(is_whole(&store, "hidden", &pages).await);
@@ -173,7 +173,7 @@ async fn a_name_that_no_listing_shows_keeps_its_data() {
 async fn a_writer_that_was_stopped_past_its_lease_commits_only_if_all_is_still_there() {
     for is_collected in [false, true] {
         let ((store, memory), pages) = (new_store(), noise(0..100));
-        let (writer, backend) = careless(&memory);
+        let (writer, backend) = unreliable(&memory);
         let mut draft = writer.draft(name("s"), IfTaken::Refuse).await.unwrap();
         let runs = expected(&pages)
             .into_iter()
@@ -209,7 +209,7 @@ async fn a_writer_that_was_stopped_past_its_lease_commits_only_if_all_is_still_t
 async fn a_name_that_is_replaced_while_the_store_is_too_slow_for_a_lease_stays() {
     let ((store, memory), pages) = (new_store(), noise(100..200));
     save(&store, "s", SIZE, None, &noise(0..100)).await.unwrap();
-    let (writer, backend) = careless(&memory);
+    let (writer, backend) = unreliable(&memory);
     *backend.delays.lock() = [1000, 1000];
     save(&writer, "s", SIZE, None, &pages).await.unwrap();
     assert!(is_whole(&store, "s", &pages).await);
@@ -219,7 +219,7 @@ async fn a_name_that_is_replaced_while_the_store_is_too_slow_for_a_lease_stays()
 async fn a_replacement_whose_data_was_collected_during_its_write_puts_the_old_one_back() {
     let ((store, memory), pages) = (new_store(), noise(0..100));
     save(&store, "s", SIZE, None, &pages).await.unwrap();
-    let (writer, backend) = careless(&memory);
+    let (writer, backend) = unreliable(&memory);
     *backend.delays.lock() = [2000, 0];
     let collector = async {
         sleep(Duration::from_secs(1)).await;
@@ -237,14 +237,15 @@ async fn a_replacement_whose_data_was_collected_during_its_write_puts_the_old_on
 async fn a_collector_that_was_stopped_past_its_notice_deletes_nothing_more() {
     let (store, memory) = new_store();
     save(&store, "s", SIZE, None, &noise(0..1)).await.unwrap();
-    let (collector, backend) = careless(&memory);
-    let notice =
-        crate::lease::Notice::give(&collector, ["names/s".to_owned()].into()).await.unwrap();
+    let (collector, backend) = unreliable(&memory);
+    let notice = crate::lease::DeletionNotice::post(&collector, ["names/s".to_owned()].into())
+        .await
+        .unwrap();
     *backend.renews.lock() = false;
     sleep(Duration::from_secs(1000)).await;
     for _ in 0..2 {
         assert!(matches!(
-            notice.carry_out(memory.delete("names/s")).await,
+            notice.run_removal(memory.delete("names/s")).await,
             Err(Error::LeaseLost { .. })
         ));
         *backend.renews.lock() = true;

@@ -25,10 +25,10 @@ async fn a_store_that_is_away_is_unavailable_until_it_is_back() {
             fs::create_dir(&root).unwrap();
         }
         for map in [&needs_table, &needs_pack] {
-            assert!(matches!(read_all(map).await, Err(Error::Unavailable { .. })));
+            assert!(matches!(read_all(map).await, Err(Error::StoreAway { .. })));
         }
-        assert!(matches!(publish(draft, 200, None, &pages).await, Err(Error::Unavailable { .. })));
-        assert!(matches!(store.list().await, Err(Error::Unavailable { .. })));
+        assert!(matches!(publish(draft, 200, None, &pages).await, Err(Error::StoreAway { .. })));
+        assert!(matches!(store.list().await, Err(Error::StoreAway { .. })));
 
         fs::rename(&away, &root).unwrap();
         for map in [&needs_table, &needs_pack] {
@@ -71,7 +71,7 @@ async fn no_request_is_answered_by_an_empty_mount_point_or_by_another_store() {
                 backend.rename("names/other", "names/t").await,
                 backend.delete("names/other").await,
             ] {
-                assert!(matches!(outcome, Err(Error::Unavailable { .. })), "{outcome:?}");
+                assert!(matches!(outcome, Err(Error::StoreAway { .. })), "{outcome:?}");
             }
         }
         assert_eq!(root.join("names/other").exists(), has_other_store);

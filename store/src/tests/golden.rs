@@ -68,7 +68,7 @@ async fn check(store: &Store) -> Vec<String> {
     let set = store.working_set(manifest.set_key()).await.unwrap().unwrap();
     let touches = set.trace.touches.iter().map(|it| (it.page.0, it.is_written, it.is_zero));
     assert!(touches.eq(TOUCHED.map(|page| (page, page == 1, page == 5))));
-    let pieces: Vec<Piece> = set.read(store).try_collect().await.unwrap();
+    let pieces: Vec<WorkingSetChunk> = set.read(store).try_collect().await.unwrap();
     assert!(pieces[0].decode().unwrap() == [page(3), page(2)].concat());
     store.list().await.unwrap().headers.iter().map(|it| format!("{} {}", it.name, it.id)).collect()
 }

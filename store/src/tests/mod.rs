@@ -53,13 +53,13 @@ fn new_store() -> (Store, Arc<Memory>) {
 /// Another host's, with this key.
 fn handle(backend: Arc<dyn Backend>, key: KeySource) -> Store {
     let config = StoreConfig::new("/memory".parse().unwrap(), AwsEnv::default(), key);
-    Store::new(config, backend, Stores::new("/nonexistent".into()).common)
+    Store::new(config, backend, Stores::new("/nonexistent".into()).shared_state)
 }
 
 /// One that takes the store for a remote one, and so has caches.
 fn cached(backend: Arc<dyn Backend>, folder: &std::path::Path) -> Store {
     let config = StoreConfig::from("s3://memory".parse::<StoreUrl>().unwrap());
-    Store::new(config, backend, Stores::new(folder.to_owned()).common)
+    Store::new(config, backend, Stores::new(folder.to_owned()).shared_state)
 }
 
 async fn collect(store: &Store, grace_seconds: u64) -> Collected {

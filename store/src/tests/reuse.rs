@@ -45,7 +45,7 @@ async fn a_good_copy_in_the_disk_cache_hides_no_damage() {
     let (store, memory) = new_store();
     let (folder, pages) = (tempfile::tempdir().unwrap(), noise(0..400));
     let cached = cached(memory.clone(), folder.path());
-    let cache = &cached.common.caches.disk;
+    let cache = &cached.shared_state.caches.disk;
     let map = reader(&cached, &save(&store, "old", SIZE, None, &pages).await.unwrap().snapshot);
     read_all(&map).await.unwrap();
     let leaf = map.leaf(LeafNo(1)).await.unwrap().unwrap();

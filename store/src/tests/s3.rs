@@ -11,7 +11,7 @@ use super::*;
 
 const KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "first"), ("AWS_SECRET_ACCESS_KEY", "s")];
 
-struct Bench {
+struct Fixture {
     home: TempDir,
     stores: Stores,
     endpoint: String,
@@ -19,16 +19,16 @@ struct Bench {
     accepted: Arc<Mutex<&'static str>>,
 }
 
-impl Bench {
+impl Fixture {
     async fn new() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let home = tempfile::tempdir().unwrap();
         fs::create_dir(home.path().join(".aws")).unwrap();
         let stores = Stores::new(home.path().join("cache"));
-        let bench = Self { home, stores, endpoint, accepted: Arc::new(Mutex::new("first")) };
-        tokio::spawn(serve(listener, bench.accepted.clone()));
-        bench
+        let fixture = Self { home, stores, endpoint, accepted: Arc::new(Mutex::new("first")) };
+        tokio::spawn(serve(listener, fixture.accepted.clone()));
+        fixture
     }
 
     fn write(&self, file: &str, text: &str) -> PathBuf {
@@ -48,7 +48,7 @@ impl Bench {
 
     async fn request(&self, variables: &[(&str, &str)]) -> Result<(), String> {
         let store = self.open(variables).await.map_err(|error| error.to_string())?;
-        store.root().await.map(drop).map_err(|error| error.to_string())
+        store.format_file().await.map(drop).map_err(|error| error.to_string())
     }
 }
 
@@ -67,9 +67,9 @@ async fn serve(listener: TcpListener, accepted: Arc<Mutex<&'static str>>) {
 
 #[tokio::test]
 async fn a_bad_ca_bundle_is_refused_by_name() {
-    let (bench, good) = (Bench::new().await, include_str!("ca.pem"));
+    let (fixture, good) = (Fixture::new().await, include_str!("ca.pem"));
     let not_der = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
-    let path = bench.home.path().join("ca.pem");
+    let path = fixture.home.path().join("ca.pem");
     let variables = [KEYS[0], KEYS[1], ("AWS_CA_BUNDLE", path.to_str().unwrap())];
     for (text, why) in [
         ("", "it holds no certificate in PEM form"),
@@ -77,24 +77,24 @@ async fn a_bad_ca_bundle_is_refused_by_name() {
         (&good[..200], "its certificate 1 is malformed"),
         (&format!("{good}{not_der}"), "its certificate 2 is malformed"),
     ] {
-        bench.write("ca.pem", text);
+        fixture.write("ca.pem", text);
         let expected = format!("cannot use AWS_CA_BUNDLE {}: {why}", path.display());
-        assert_eq!(bench.request(&variables).await, Err(expected));
+        assert_eq!(fixture.request(&variables).await, Err(expected));
     }
-    bench.write("ca.pem", good);
-    bench.request(&variables).await.unwrap();
+    fixture.write("ca.pem", good);
+    fixture.request(&variables).await.unwrap();
 }
 
 #[tokio::test]
 async fn no_value_of_a_variable_panics() {
-    let bench = Bench::new().await;
+    let fixture = Fixture::new().await;
     let names = "ACCESS_KEY_ID SECRET_ACCESS_KEY SESSION_TOKEN ACCOUNT_ID REGION DEFAULT_REGION PROFILE \
         MAX_ATTEMPTS RETRY_MODE DEFAULTS_MODE SDK_UA_APP_ID EXECUTION_ENV USE_FIPS_ENDPOINT \
         USE_DUALSTACK_ENDPOINT CONFIG_FILE SHARED_CREDENTIALS_FILE CA_BUNDLE AUTH_SCHEME_PREFERENCE \
         REQUEST_CHECKSUM_CALCULATION REQUEST_MIN_COMPRESSION_SIZE_BYTES SIGV4A_SIGNING_REGION_SET";
     for name in names.split(' ').map(|name| format!("AWS_{name}")) {
         for value in ["0", "a\r", "é ü", "sigv4a"] {
-            if let Err(error) = bench.request(&[KEYS[0], KEYS[1], (&name, value)]).await {
+            if let Err(error) = fixture.request(&[KEYS[0], KEYS[1], (&name, value)]).await {
                 assert!(!error.contains('\n'), "{error}");
             }
         }
@@ -116,9 +116,9 @@ async fn bad_settings_in_a_profile_are_refused_by_name() {
         ),
         (process.to_owned(), Some("the credentials hold a line break")),
     ] {
-        let bench = Bench::new().await;
-        bench.write(".aws/config", &format!("[default]\n{profile}\n"));
-        match (bench.request(&[]).await, expected) {
+        let fixture = Fixture::new().await;
+        fixture.write(".aws/config", &format!("[default]\n{profile}\n"));
+        match (fixture.request(&[]).await, expected) {
             (Ok(()), None) => {}
             (Err(error), Some(expected)) if error.contains(expected) => {}
             (other, _) => panic!("{profile}: {other:?}"),
@@ -138,87 +138,88 @@ async fn opening_sees_at_once_that_a_file_was_changed_or_deleted() {
         ("keys", &[("AWS_SHARED_CREDENTIALS_FILE", "~/keys")]),
         ("keys", &[("AWS_CONFIG_FILE", "~/keys")]),
     ] {
-        let bench = Bench::new().await;
-        let path = bench.write(file, &profile("first"));
-        let config = bench.open(variables).await.unwrap().config().clone();
-        let clients = async || bench.stores.clients(&config, "b", "p").await.unwrap();
+        let fixture = Fixture::new().await;
+        let path = fixture.write(file, &profile("first"));
+        let config = fixture.open(variables).await.unwrap().config().clone();
+        let shared_client = async || fixture.stores.shared_client(&config, "b", "p").await.unwrap();
         // While nothing changes, handles come to share one client.
-        while !Arc::ptr_eq(&clients().await, &clients().await) {}
-        let old = bench.open(variables).await.unwrap();
-        old.root().await.unwrap();
+        while !Arc::ptr_eq(&shared_client().await, &shared_client().await) {}
+        let old = fixture.open(variables).await.unwrap();
+        old.format_file().await.unwrap();
 
-        bench.write(file, &profile("other"));
-        assert!(bench.request(variables).await.unwrap_err().contains("InvalidAccessKeyId"));
-        bench.write(file, &profile("first"));
-        bench.request(variables).await.unwrap();
+        fixture.write(file, &profile("other"));
+        assert!(fixture.request(variables).await.unwrap_err().contains("InvalidAccessKeyId"));
+        fixture.write(file, &profile("first"));
+        fixture.request(variables).await.unwrap();
         fs::remove_file(path).unwrap();
-        assert!(bench.request(variables).await.unwrap_err().contains("no credentials"));
-        old.root().await.unwrap();
+        assert!(fixture.request(variables).await.unwrap_err().contains("no credentials"));
+        old.format_file().await.unwrap();
     }
 }
 
 #[tokio::test]
 async fn opening_sees_at_once_that_the_ca_bundle_was_changed() {
-    let bench = Bench::new().await;
-    let path = bench.write("ca.pem", include_str!("ca.pem"));
+    let fixture = Fixture::new().await;
+    let path = fixture.write("ca.pem", include_str!("ca.pem"));
     let variables = [KEYS[0], KEYS[1], ("AWS_CA_BUNDLE", path.to_str().unwrap())];
-    bench.request(&variables).await.unwrap();
-    bench.write("ca.pem", "");
-    assert!(bench.request(&variables).await.unwrap_err().contains("no certificate"));
+    fixture.request(&variables).await.unwrap();
+    fixture.write("ca.pem", "");
+    assert!(fixture.request(&variables).await.unwrap_err().contains("no certificate"));
 }
 
 #[tokio::test]
 async fn a_handle_that_is_refused_picks_up_rotated_keys() {
-    let bench = Bench::new().await;
-    bench.write(".aws/credentials", &profile("first"));
-    let store = bench.open(&[]).await.unwrap();
-    store.root().await.unwrap();
+    let fixture = Fixture::new().await;
+    fixture.write(".aws/credentials", &profile("first"));
+    let store = fixture.open(&[]).await.unwrap();
+    store.format_file().await.unwrap();
 
-    *bench.accepted.lock() = "other";
-    assert!(matches!(store.root().await, Err(Error::Refused { .. })));
-    bench.write(".aws/credentials", &profile("other"));
-    store.root().await.unwrap();
+    *fixture.accepted.lock() = "other";
+    assert!(matches!(store.format_file().await, Err(Error::Refused { .. })));
+    fixture.write(".aws/credentials", &profile("other"));
+    store.format_file().await.unwrap();
 }
 
 #[tokio::test]
 async fn a_handle_that_is_refused_asks_its_credential_process_again() {
-    let bench = Bench::new().await;
+    let fixture = Fixture::new().await;
     let json = |key| format!(r#"{{"Version":1,"AccessKeyId":"{key}","SecretAccessKey":"s"}}"#);
-    let path = bench.write("keys", &json("first"));
-    bench.write(".aws/config", &format!("[default]\ncredential_process=cat {}\n", path.display()));
-    let store = bench.open(&[]).await.unwrap();
-    *bench.accepted.lock() = "other";
-    assert!(matches!(store.root().await, Err(Error::Refused { .. })));
-    bench.write("keys", &json("other"));
-    let accepted = async { while store.root().await.is_err() {} };
+    let path = fixture.write("keys", &json("first"));
+    fixture
+        .write(".aws/config", &format!("[default]\ncredential_process=cat {}\n", path.display()));
+    let store = fixture.open(&[]).await.unwrap();
+    *fixture.accepted.lock() = "other";
+    assert!(matches!(store.format_file().await, Err(Error::Refused { .. })));
+    fixture.write("keys", &json("other"));
+    let accepted = async { while store.format_file().await.is_err() {} };
     tokio::time::timeout(std::time::Duration::from_secs(30), accepted).await.unwrap();
 }
 
 #[tokio::test]
 async fn missing_credentials_are_explained_in_full_every_time() {
     for (variables, name) in [(&[][..], "default"), (&[("AWS_PROFILE", "typo")], "typo")] {
-        let bench = Bench::new().await;
-        bench.write(".aws/credentials", &profile("first").replace("default", "work"));
+        let fixture = Fixture::new().await;
+        fixture.write(".aws/credentials", &profile("first").replace("default", "work"));
         let expected = format!(
             "access to s3://b/p/mvm-store.json was refused: there are no credentials in \
              AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, nor for the profile \"{name}\" in \
              {0}/.aws/credentials or {0}/.aws/config; check the AWS credentials and region",
-            bench.home.path().display()
+            fixture.home.path().display()
         );
-        let store = bench.open(variables).await.unwrap();
+        let store = fixture.open(variables).await.unwrap();
         for _ in 0..10 {
-            assert_eq!(store.root().await.unwrap_err().to_string(), expected);
+            assert_eq!(store.format_file().await.unwrap_err().to_string(), expected);
         }
     }
 }
 
 #[tokio::test]
 async fn a_file_that_does_not_parse_is_explained_in_full_every_time() {
-    let bench = Bench::new().await;
-    bench.write(".aws/credentials", "[default\n");
-    let store = bench.open(&[]).await.unwrap();
+    let fixture = Fixture::new().await;
+    fixture.write(".aws/credentials", "[default\n");
+    let store = fixture.open(&[]).await.unwrap();
     for _ in 0..10 {
-        let error = store.root().await.unwrap_err().to_string();
+        let error = store.format_file().await.unwrap_err().to_string();
         assert!(
             error.contains(".aws/credentials or") && error.contains("could not parse"),
             "{error}"

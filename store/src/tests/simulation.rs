@@ -198,7 +198,7 @@ impl World {
         let (hold, map) = (store.hold(snapshot.manifest.maps.values()), reader(store, &snapshot));
         map.leaf(map.root().leaves().next().unwrap()).await?;
         sleep(Duration::from_secs(1)).await;
-        if !hold.stands() {
+        if !hold.is_valid() {
             return Ok(());
         }
         store.find(&snapshot.name).await?;
@@ -209,7 +209,7 @@ impl World {
             Ok(()) => self.create(store, rng, Some(&snapshot), false).await,
             failed => failed,
         };
-        if hold.stands() {
+        if hold.is_valid() {
             self.coverage[3].fetch_add(1, Relaxed);
             self.losses.lock().extend(
                 result.err().filter(Error::is_damage).map(|it| format!("a VM found that {it}")),
@@ -261,7 +261,7 @@ impl World {
                 stopped_until,
             });
             let store = handle(link.clone(), KeySource::None);
-            *store.common.lease_time.lock() = LEASE_TIME;
+            *store.shared_state.lease_time.lock() = LEASE_TIME;
             let mut own = rng.fork();
             // Any step may fail: the store does, and others remove what it was to start from.
             tokio::select! {

@@ -23,7 +23,8 @@ async fn recorded() -> (Store, Arc<Memory>, SetKey, Pages, Vec<String>) {
     (store, memory, id, pages, own)
 }
 
-/// Checks each piece that arrives, even after an error. Returns how many pages and errors there were.
+/// Checks each piece that arrives, even after an error. Returns how many pages and errors there
+/// were.
 async fn check(store: &Store, id: SetKey, pages: &Pages) -> (usize, usize) {
     let set = store.working_set(id).await.unwrap().unwrap();
     let (pieces, errors): (Vec<_>, Vec<_>) =

@@ -1,14 +1,17 @@
+//! Derives the object id and the encryption key of a snapshot's working set.
+
 use crate::crypto::Secret;
 use crate::error::Flaw;
 use crate::frame::to_bytes;
 use crate::id::{SetId, TableId};
 use crate::{ContentHash, Header, Manifest, MapRoot, SnapshotId};
 
-/// Finds and opens one snapshot's working set.
+/// What is needed to find and decrypt one snapshot's working set.
 ///
-/// An encrypted snapshot's has a secret that follows from the keys in its maps' roots, and an id
-/// that follows from their tables. So both hold under every name of the snapshot and through a
-/// change of the tenant's key, and a copy that is encrypted afresh, or not at all, has others.
+/// For an encrypted snapshot, the secret is derived from the keys in its maps' roots, and the id
+/// from their location tables. So both stay the same under every name of the snapshot, and through
+/// a change of the tenant's key. A copy that is encrypted afresh, or not at all, has a different
+/// secret and id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SetKey {
     pub snapshot: SnapshotId,
@@ -30,7 +33,7 @@ impl Header {
 }
 
 impl SetId {
-    /// Takes the tables of the maps that are encrypted.
+    /// Derives the id from the location tables of the snapshot's encrypted maps.
     fn new(snapshot: SnapshotId, mut tables: Vec<TableId>) -> Self {
         if tables.is_empty() {
             return Self(*snapshot.as_bytes());
@@ -43,7 +46,7 @@ impl SetId {
 }
 
 impl SetKey {
-    /// Takes all of the snapshot's maps, in any order.
+    /// Derives the key from all of the snapshot's maps, in any order.
     pub fn new<'a>(snapshot: SnapshotId, maps: impl IntoIterator<Item = &'a MapRoot>) -> Self {
         let encrypted = maps.into_iter().filter(|map| map.is_encrypted);
         let (tables, mut roots): (Vec<TableId>, Vec<[u8; 32]>) =
@@ -62,6 +65,7 @@ impl SetKey {
         }
     }
 
+    /// Encrypts `plain`, if the snapshot is encrypted.
     pub(super) fn seal(&self, context: &[u8], plain: Vec<u8>) -> Vec<u8> {
         match self.secret {
             Some(secret) => secret.seal(context, plain),

@@ -1,7 +1,8 @@
-//! The pages that a snapshot's clones touch first, stored again in that order.
+//! A snapshot's working set: the pages that its clones touch first, stored a second time in that
+//! order.
 //!
-//! Deduplication scatters them over many chunks. This copy is read in a few large requests, and
-//! without the page maps. It is no part of the snapshot's id, and can be replaced or lost.
+//! Deduplication scatters those pages over many chunks. This copy is read in a few large requests,
+//! and without the page maps. It is no part of the snapshot's id, so it can be replaced or lost.
 
 mod key;
 mod read;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 pub use self::key::SetKey;
-pub use self::read::Piece;
+pub use self::read::WorkingSetChunk;
 use crate::chunk::{Chunk, ChunkRef};
 use crate::error::{Flaw, optional};
 use crate::frame::{self, to_bytes};
@@ -25,30 +26,32 @@ use crate::{ContentHash, PageNo, Result, Store};
 pub(crate) const MAGIC: &[u8; 8] = b"mvmwset1";
 const MAX_INDEX: u64 = 4 << 20;
 
-/// One page, at its first touch.
+/// A guest's first access to one page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Touch {
     /// An index into [`Trace::maps`].
     pub map: u8,
     pub page: PageNo,
+    /// Whether the guest wrote to the page.
     pub is_written: bool,
-    /// It is zero in the snapshot, so it takes no room in a chunk.
+    /// Whether the page is zero in the snapshot, and so takes no room in a chunk.
     pub is_zero: bool,
 }
 
 /// The pages that a clone touched, in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trace {
-    /// The content of each map. Pages only ever go to a map that has the same.
+    /// The content hash of each map. Pages are only ever put into a map with that same hash.
     pub maps: Vec<ContentHash>,
     pub touches: Vec<Touch>,
 }
 
 impl Trace {
-    /// 512 MiB.
+    /// The most pages in a trace: 512 MiB.
     pub const MAX_PAGES: usize = 1 << 17;
 
-    /// For a host that keeps one that it has learned. It is sealed if its snapshot is.
+    /// Encodes a trace that a host has learned and keeps locally. It is encrypted if its snapshot
+    /// is.
     pub fn encode(&self, key: SetKey) -> Vec<u8> {
         key.seal(b"trace", to_bytes(self))
     }
@@ -58,19 +61,21 @@ impl Trace {
     }
 }
 
+/// The index of a stored working set: its trace, and where its pages are.
 pub struct WorkingSet {
     pub trace: Trace,
-    /// They hold the pages that are not zero. All but the last are full.
+    /// The chunks that hold the trace's pages that are not zero. All but the last are full.
     chunks: Vec<(Location, ChunkRef)>,
 }
 
+/// The stored form of the index.
 #[derive(Serialize, Deserialize)]
 struct Stored {
     id: SetId,
     /// A pack, an offset and a length for each chunk, outside the body so that a collector needs
     /// no key.
     locations: Vec<(PackId, u32, u32)>,
-    /// The trace and the chunks, sealed if the snapshot is.
+    /// The trace and the chunks' references, encrypted if the snapshot is.
     body: ByteBuf,
 }
 
@@ -92,17 +97,18 @@ impl Stored {
 }
 
 impl Store {
-    /// Reads the index alone, in one request.
+    /// Reads the index of a snapshot's working set in one request, or returns `None` if there is
+    /// none.
     pub async fn working_set(&self, key: SetKey) -> Result<Option<WorkingSet>> {
         let object = crate::key::working_set(key.id);
-        let parse = |bytes: &Bytes| WorkingSet::decode(bytes, key).map_err(self.blame(&object));
+        let parse = |bytes: &Bytes| WorkingSet::decode(bytes, key).map_err(self.damage_in(&object));
         optional(self.read_parsed(&object, MAX_INDEX, parse).await)
     }
 
-    /// Needs no key. A snapshot without a working set uses none.
+    /// The packs that a working set uses, which are none if it does not exist. This needs no key.
     pub(crate) async fn working_set_packs(&self, id: SetId) -> Result<PackUse> {
         let (object, mut used) = (crate::key::working_set(id), PackUse::default());
-        let parse = |bytes: &Bytes| Stored::decode(bytes, id).map_err(self.blame(&object));
+        let parse = |bytes: &Bytes| Stored::decode(bytes, id).map_err(self.damage_in(&object));
         let stored = optional(self.read_parsed(&object, MAX_INDEX, parse).await)?;
         used.add(stored.into_iter().flat_map(|(locations, _)| locations));
         Ok(used)

@@ -1,3 +1,5 @@
+//! Writes a snapshot's working set from a trace.
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
@@ -16,8 +18,9 @@ use crate::{Error, LeafNo, MapReader, PAGE_SIZE, PageNo, Progress, Result, Store
 type Pages = HashMap<(u8, PageNo), Bytes>;
 
 impl Store {
-    /// Replaces a snapshot's working set, and returns what the store grew by. The pages are read
-    /// from `maps`, which `touches` refer to by position, and which also say which are zero.
+    /// Replaces a snapshot's working set, and returns how many bytes the store grew by. The pages
+    /// are read from `maps`, which `touches` refer to by position. Each touch's `is_zero` is set
+    /// from the maps too.
     pub async fn write_working_set(
         &self,
         key: SetKey,
@@ -53,7 +56,7 @@ impl Store {
         let chunks = match packed.await {
             Ok(chunks) => chunks,
             Err(error) => {
-                packer.take_back().await;
+                packer.delete_written().await;
                 return Err(error);
             }
         };
@@ -66,7 +69,7 @@ impl Store {
     }
 }
 
-/// Leaves out those that are zero.
+/// Reads the touched pages, and leaves out those that are zero.
 async fn read_pages(maps: &[MapReader], touches: &[Touch], progress: &Progress) -> Result<Pages> {
     let mut leaves: BTreeMap<(u8, LeafNo), HashSet<PageNo>> = BTreeMap::new();
     for touch in touches {
@@ -79,7 +82,7 @@ async fn read_pages(maps: &[MapReader], touches: &[Touch], progress: &Progress) 
             let map = map.ok_or_else(|| Error::Invalid("a page lies in no map".to_owned()))?;
             let Some(leaf) = map.leaf(leaf).await? else { return Ok(Vec::new()) };
             let pages = leaf.read(|page| wanted.contains(&page)).await?.into_iter();
-            // A copy lets go of the rest of the chunk.
+            // Copy the page, so that the rest of its chunk can be freed.
             let keep =
                 |(page, bytes): (PageNo, Bytes)| ((index, page), Bytes::copy_from_slice(&bytes));
             Ok::<_, Error>(pages.filter(|(page, _)| wanted.contains(page)).map(keep).collect())

@@ -1,4 +1,5 @@
-//! Reads back the older chunks that a writer means to use in place of data that it holds.
+//! Reads back the older chunks that a writer is about to reuse for data that it holds, so that a
+//! new snapshot does not inherit damage.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -13,39 +14,42 @@ use crate::read::runs;
 use crate::store::PARALLEL_READS;
 use crate::{ChunkId, Error, Result, Store};
 
-pub(crate) struct Audit {
+/// Verifies chunks for one draft, each of them once, and remembers which are damaged.
+pub(crate) struct ReuseVerifier {
     store: Store,
     requests: Semaphore,
+    /// The chunks that have been read, or are being read.
     claimed: Mutex<HashSet<(Location, ChunkId)>>,
     damaged: Mutex<HashMap<Location, Error>>,
     /// Each pack in which a chunk was ever found damaged.
     damaged_packs: Mutex<HashSet<PackId>>,
 }
 
-impl Audit {
+impl ReuseVerifier {
     pub fn new(store: Store) -> Arc<Self> {
         let requests = Semaphore::new(PARALLEL_READS);
         let (claimed, damaged, damaged_packs) = Default::default();
         Arc::new(Self { store, requests, claimed, damaged, damaged_packs })
     }
 
-    /// Checks those of `chunks` that no earlier call was given, in the store and not in a cache.
-    /// So `is_damaged` holds for all of them once this call and the earlier ones have ended.
+    /// Reads those of `chunks` that no earlier call was given, from the store itself and not from a
+    /// cache. So `is_damaged` is reliable for all of `chunks` only once this call and the earlier
+    /// ones have ended.
     pub(super) fn check(
         self: &Arc<Self>,
         mut chunks: Vec<(Location, ChunkId)>,
     ) -> impl Future<Output = Result<()>> + Send + use<> {
         chunks.retain(|&chunk| self.claimed.lock().insert(chunk));
         chunks.sort_unstable();
-        let audit = self.clone();
+        let verifier = self.clone();
         async move {
-            let checks: Vec<_> = runs(&chunks).map(|run| audit.check_run(run)).collect();
+            let checks: Vec<_> = runs(&chunks).map(|run| verifier.check_run(run)).collect();
             try_join_all(checks).await.map(drop)
         }
     }
 
     async fn check_run(&self, run: &[(Location, ChunkId)]) -> Result<()> {
-        let _turn = self.requests.acquire().await;
+        let _permit = self.requests.acquire().await;
         let chunks = match self.store.read_each(run).await {
             Err(Error::Expired { object }) => {
                 run.iter().map(|_| Err(Error::Expired { object: object.clone() })).collect()
@@ -83,7 +87,8 @@ impl Audit {
         let Some((at, error)) = used.find_map(|at| damaged.remove_entry(&at)) else {
             return Ok(());
         };
-        // The verdict leaves with the error, so another map must come to it anew.
+        // The error has been taken out of `damaged`, so another map that uses the chunk must read
+        // it again.
         self.claimed.lock().retain(|&(claimed, _)| claimed != at);
         Err(error)
     }

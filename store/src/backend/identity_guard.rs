@@ -1,4 +1,4 @@
-//! A back end that answers only for the store that belongs at its location.
+//! A wrapper of a back end, which makes sure that the expected store is at the location.
 //!
 //! A store can be unmounted, moved or emptied, or another can be mounted in its place. Every object
 //! then seems to be missing, and a write would be lost once the right store is back. So writes,
@@ -15,29 +15,32 @@ use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
 use super::{Backend, Entry, KnownStore};
-use crate::error::{USE_STORE, optional};
+use crate::error::optional;
+use crate::format_file::FORMAT_VERSION;
 use crate::id::Salt;
-use crate::root::FORMAT_VERSION;
 use crate::{Error, Namespace, Result, StoreUrl, key};
 
-/// A look at a bucket costs a round trip, so one look serves the routine requests of this long.
+/// How long one check of a bucket's id serves for routine requests. Each check costs a round trip.
 const REMOTE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
-/// Larger than any format file that `Store::root` accepts.
+/// The most that is read of a format file. It is more than `Store::format_file` accepts.
 const MAX_FORMAT_SIZE: u64 = 2 << 20;
-/// How often the format file is read while its bytes differ each time.
+/// How often the format file is read again while its bytes differ each time.
 const GARBLED_ATTEMPTS: usize = 6;
 
-pub(crate) struct Guard {
+/// A back end that fails with `Error::StoreAway` unless the expected store is there.
+pub(crate) struct IdentityGuard {
     inner: Arc<dyn Backend>,
     url: StoreUrl,
     known: KnownStore,
-    /// The store's id. It never changes, so a running VM does not follow `mvm store forget`.
+    /// The id of the expected store. Once set it never changes, so a running VM does not follow
+    /// `mvm store forget` to another store.
     expected: OnceLock<Salt>,
+    /// When the format file last had the expected id.
     last_seen: Mutex<Option<Instant>>,
 }
 
-/// What the format file says of which store it is. A store's id is its first salt, and is written
-/// out only once the salt has been rotated.
+/// The fields of the format file that identify a store. A store's id is its first salt, and `id` is
+/// written only once the salt has been rotated.
 #[derive(Deserialize)]
 struct Identity {
     salt: Salt,
@@ -48,10 +51,11 @@ fn store_id(format: &[u8]) -> Option<Salt> {
     serde_json::from_slice(format).ok().map(|it: Identity| it.id.unwrap_or(it.salt))
 }
 
-impl Guard {
+impl IdentityGuard {
     pub fn new(inner: Arc<dyn Backend>, url: StoreUrl, known: KnownStore) -> Self {
         let guard = Self { inner, url, known, expected: OnceLock::new(), last_seen: None.into() };
-        // A record that cannot be read fails the first request that depends on it.
+        // An error is ignored here. If the record cannot be read, the first request that needs it
+        // fails.
         let _ = guard.expected();
         guard
     }
@@ -67,11 +71,11 @@ impl Guard {
         }
     }
 
-    /// Takes `id` for the store that belongs here, unless one is known already.
+    /// Records `id` as the store that belongs here, unless one is known already.
     async fn adopt(&self, id: Salt) -> Result<()> {
         if self.expected()?.is_none() && self.expected.set(id).is_ok() {
             let known = self.known.clone();
-            // A home whose disk is full can still read from the store.
+            // A host whose own disk is full can still read from the store.
             if let Err(error) = spawn_blocking(move || known.remember(Some(id))).await? {
                 tracing::warn!("cannot record that {} is in use: {error}", self.url);
             }
@@ -79,8 +83,9 @@ impl Guard {
         Ok(())
     }
 
-    /// Reads the format file. Fails if a store is expected here, and it is gone or another is in its
-    /// place. Bytes that name no store are returned, for `Store::root` to say what is wrong with them.
+    /// Reads the format file. Fails if a store is expected here, and it is gone or another is in
+    /// its place. Bytes without a store id are returned, so that `Store::format_file` can say what
+    /// is wrong with them.
     async fn format(&self) -> Result<Option<Bytes>> {
         let (expected, mut earlier) = (self.expected()?, Vec::new());
         let format = loop {
@@ -102,7 +107,7 @@ impl Guard {
             let other = self.expected.get().filter(|&&own| own != id);
             *self.last_seen.lock() = other.is_none().then(Instant::now);
             if let Some(own) = other {
-                return Err(self.unavailable(&format!(
+                return Err(self.store_away(&format!(
                     "another store is there than the one that this host has used; mount the right \
                      one, or run `mvm store forget` to go on with this one. If it is the same \
                      store, and mvm 0.1.0 has rotated its salt, add \"id\": \"{own}\" to its {}",
@@ -113,7 +118,8 @@ impl Guard {
         Ok(Some(format))
     }
 
-    /// Returns whether the store is there. It is false only where none has ever been found.
+    /// Fails unless the expected store is there. Returns false if there is no store, and none has
+    /// ever been found here.
     async fn check(&self) -> Result<bool> {
         match self.format().await? {
             Some(format) if store_id(&format).is_none() => Err(self.unidentified(&format)),
@@ -121,18 +127,19 @@ impl Guard {
         }
     }
 
-    /// Like `check`, but a recent look at a bucket will do.
-    async fn check_lately(&self) -> Result<bool> {
+    /// Like `check`, but for a bucket a recent check is enough.
+    async fn check_cached(&self) -> Result<bool> {
         let is_recent =
             self.last_seen.lock().is_some_and(|at| at.elapsed() < REMOTE_CHECK_INTERVAL);
         if self.is_remote() && is_recent { Ok(true) } else { self.check().await }
     }
 
-    /// Makes a change, in the right store only.
+    /// Runs a write or a delete of `key`, but only in the expected store.
     async fn change<T>(&self, key: &str, change: impl Future<Output = Result<T>>) -> Result<T> {
-        // Writing a name tells the user that the snapshot is safe.
+        // Writing a name tells the user that the snapshot is safe, so that always gets a fresh
+        // check.
         let is_name = Namespace::ALL.iter().any(|&it| key::file_in(key::names(it), key).is_some());
-        let is_there = if is_name { self.check().await? } else { self.check_lately().await? };
+        let is_there = if is_name { self.check().await? } else { self.check_cached().await? };
         if !is_there {
             return Err(self.gone());
         }
@@ -144,7 +151,7 @@ impl Guard {
         outcome
     }
 
-    /// Says why a format file names no store.
+    /// The error for a format file that has no store id.
     fn unidentified(&self, format: &[u8]) -> Error {
         let json: serde_json::Value = serde_json::from_slice(format).unwrap_or_default();
         match json["format"].as_u64().and_then(|found| u32::try_from(found).ok()) {
@@ -152,7 +159,7 @@ impl Guard {
                 let object = format!("the store {}", self.url);
                 Error::NewerFormat { object, found, known: FORMAT_VERSION }
             }
-            _ => self.unavailable(&format!("its {} is damaged", key::FORMAT)),
+            _ => self.store_away(&format!("its {} is damaged", key::FORMAT)),
         }
     }
 
@@ -162,20 +169,19 @@ impl Guard {
         } else {
             "is it unmounted or moved?"
         };
-        self.unavailable(&format!(
+        self.store_away(&format!(
             "its {} is gone; {question} If it was deleted on purpose, run `mvm store forget`",
             key::FORMAT
         ))
     }
 
-    fn unavailable(&self, cause: &str) -> Error {
-        let (object, cause) = (self.url.to_string(), cause.to_owned());
-        Error::Unavailable { action: USE_STORE, object, cause }
+    fn store_away(&self, cause: &str) -> Error {
+        Error::StoreAway { store: self.url.to_string(), cause: cause.to_owned() }
     }
 }
 
 #[async_trait]
-impl Backend for Guard {
+impl Backend for IdentityGuard {
     fn identity(&self) -> String {
         self.inner.identity()
     }
@@ -191,9 +197,10 @@ impl Backend for Guard {
         if !matches!(first, Err(Error::Missing { .. })) {
             return first;
         }
-        // A missing pack or table ends a VM, so that takes proof. Names and hints are often absent.
+        // A missing pack or table ends a VM, so it needs a fresh check. Names and hints are often
+        // absent, and a recent check will do for them.
         if self.is_remote() && !key::is_map_data(key) {
-            return self.check_lately().await.and(first);
+            return self.check_cached().await.and(first);
         }
         // The store may have come back since the read, and may go again.
         self.check().await?;
@@ -223,10 +230,11 @@ impl Backend for Guard {
     }
 
     async fn list(&self, folder: &str, prefix: &str) -> Result<Vec<Entry>> {
-        // A collector takes what no listed name or lease needs for garbage.
-        self.check_lately().await?;
+        // A falsely empty listing is dangerous: a collector deletes whatever no listed name or
+        // lease needs.
+        self.check_cached().await?;
         let entries = self.inner.list(folder, prefix).await?;
-        self.check_lately().await.map(|_| entries)
+        self.check_cached().await.map(|_| entries)
     }
 
     async fn rename(&self, from: &str, to: &str) -> Result<()> {

@@ -1,27 +1,28 @@
-//! The S3 client that all of one caller's handles on a store share, and its replacement.
+//! The S3 client that all of one caller's handles on a store share. It is rebuilt when a request
+//! fails and newer settings or credentials may cure that.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::aws_files::FilesStamp;
 use super::connection::Connection;
-use super::files::Stamp;
 use crate::{AwsEnv, Error, Result};
 
-/// How often refusals make a new client though no file changed. A `credential_process` or a
-/// container endpoint may have new keys all the same.
+/// The shortest time between two rebuilds that are caused by a refusal alone. Though no file has
+/// changed, a `credential_process` or a container endpoint may have new keys.
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Outlives its clients: one that fails is replaced if newer settings may cure that.
-pub(crate) struct Clients {
+/// The current S3 connection of one caller, and the environment from which to rebuild it.
+pub(crate) struct SharedClient {
     env: AwsEnv,
     current: Mutex<Arc<Connection>>,
-    /// Lets requests that fail together share one new client.
+    /// Held during a rebuild, so that requests that fail together share one new client.
     renewing: tokio::sync::Mutex<()>,
 }
 
-impl Clients {
+impl SharedClient {
     pub async fn connect(bucket: &str, prefix: &str, env: &AwsEnv) -> Result<Self> {
         let prefix = if prefix.is_empty() { String::new() } else { format!("{prefix}/") };
         let first = Connection::new(bucket.to_owned(), prefix, env, None).await?;
@@ -31,15 +32,15 @@ impl Clients {
 
     /// Whether the caller's AWS files are as they were when the client was built.
     pub async fn is_current(&self) -> Result<bool> {
-        let now = Stamp::take(&self.env).await?;
-        Ok(self.connection().stamp.holds(&now))
+        let now = FilesStamp::take(&self.env).await?;
+        Ok(self.connection().stamp.is_unchanged(&now))
     }
 
     pub(super) fn connection(&self) -> Arc<Connection> {
         self.current.lock().clone()
     }
 
-    /// Runs `request`, and once more if its failure leads to a new client.
+    /// Runs `request`. If it fails and the client is rebuilt for that, runs it once more.
     pub(super) async fn run<T, F>(&self, request: impl Fn(Arc<Connection>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -61,19 +62,21 @@ impl Clients {
         }
     }
 
+    /// Returns a connection to retry with after `failed` gave `error`, or `None` if a new one would
+    /// fare no better.
     async fn renew(
         &self,
         failed: &Arc<Connection>,
         error: &Error,
     ) -> Result<Option<Arc<Connection>>> {
-        let _turn = self.renewing.lock().await;
+        let _renewing = self.renewing.lock().await;
         let current = self.connection();
         if !Arc::ptr_eq(&current, failed) {
             return Ok(Some(current));
         }
         let (is_due, region) = match error {
             Error::WrongRegion { region: Some(region), .. } => (true, Some(region.clone())),
-            Error::Refused { .. } => (failed.made.elapsed() >= RENEWAL_INTERVAL, None),
+            Error::Refused { .. } => (failed.built_at.elapsed() >= RENEWAL_INTERVAL, None),
             _ => (false, None),
         };
         if !is_due && self.is_current().await? {
