@@ -1,3 +1,6 @@
+//! The description of a VM that the daemon gives to a handler, so that the handler can serve the
+//! VM's page faults.
+
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -8,70 +11,81 @@ use mvm_wire::{ExitRecord, FailureKind, Fd, Process};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
-use crate::uffd::{Faults, Span};
+use crate::uffd::{Span, Userfaultfd};
 
-/// All that a handler, or its successor, needs to serve one VM.
+/// Everything that a handler needs to serve one VM. The daemon keeps it, and sends it again to a
+/// new handler if the first one dies.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attachment {
+    /// The id of the VMM's process.
     pub pid: u32,
     pub store: StoreConfig,
     pub regions: Vec<Region>,
-    /// The snapshot that the regions come from, if it is not a booted VM.
+    /// The snapshot that the VM was restored from, or `None` for a booted VM.
     pub snapshot: Option<SnapshotId>,
     pub prefetch: Prefetch,
     /// How long one page may take before the VM is stopped. With `None`, the VM waits until the
     /// page comes or is proven damaged.
     pub fault_timeout: Option<Duration>,
+    /// The userfaultfd with which the VMM has registered the regions.
     pub uffd: Fd,
     pub process: Process,
-    /// Takes the reason, if the handler has to stop the VM.
+    /// The VM's exit file. If the handler has to stop the VM, it writes the reason there.
     pub exit: Fd,
 }
 
 /// A range of the VMM's address space that reads as a page map: its RAM, or one of its disks.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Region {
-    /// What messages call it.
+    /// The region's name in messages.
     pub name: String,
     pub map: MapRoot,
+    /// Where the region starts in the VMM's address space.
     pub address: u64,
+    /// The base file that the VMM has mapped at `address`.
     pub base: Fd,
-    /// The pages that a fork has from its parent. The base's must never be put there.
+    /// The pages that a fork inherits from its parent's layers. The handler must never map the
+    /// base's older pages there.
     pub covered: Vec<Range<u32>>,
 }
 
-/// What is done for a VM besides answering its faults.
+/// What the handler does for a VM besides answering its faults.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Prefetch {
     /// Maps the working set, with copies of the pages that will be written, and reads ahead.
     #[default]
     Map,
-    /// Like `Map`, with copies of all of it.
+    /// Like `Map`, but gives the VM a private copy of every page of the working set.
     Copy,
+    /// Only answers faults.
     None,
-    /// Maps no page until it is touched, and notes the order.
+    /// Maps no page until it is touched, and records the order of the touches.
     Record,
 }
 
 impl Prefetch {
+    /// Whether the handler maps a working set and reads ahead.
     pub fn is_on(self) -> bool {
         matches!(self, Self::Map | Self::Copy)
     }
 }
 
 impl Attachment {
-    /// Whether a fault is unanswered, for use while no handler runs. A fault that a dead handler
-    /// had read shows from the second call on.
+    /// Whether the VM has an unanswered fault. The daemon polls this while no handler runs.
+    ///
+    /// A fault that a dead handler had already read is invisible. Each call wakes the VM's threads
+    /// so that such a fault recurs, and the next call reports it.
     pub fn is_waiting(&self) -> bool {
         let unread =
             poll(&mut [PollFd::new(self.uffd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO);
-        // If that fails, the next call tries again.
+        // If the wake-up fails, the next call tries again.
         let _ = self.open().and_then(|(_, spans)| spans.iter().try_for_each(Span::wake_all));
         unread == Ok(1)
     }
 
-    /// A guest must never get a wrong page, so one that cannot get the right page ends here.
+    /// Writes `reason` to the VM's exit file, and kills the VMM. A guest must never get a wrong
+    /// page, so it is stopped when the right page cannot be had.
     pub fn stop(&self, kind: FailureKind, reason: &str) {
         if self.process.has_ended() {
             return;
@@ -84,9 +98,9 @@ impl Attachment {
         }
     }
 
-    /// The userfaultfd, and the span of each region in it.
-    pub(crate) fn open(&self) -> io::Result<(Faults, Vec<Span>)> {
-        let faults = Faults::new(self.uffd.clone().into_owned()?)?;
+    /// Opens the VM's userfaultfd, and returns it with the address span of each region.
+    pub(crate) fn open(&self) -> io::Result<(Userfaultfd, Vec<Span>)> {
+        let faults = Userfaultfd::new(self.uffd.clone().into_owned()?)?;
         let span = |region: &Region| faults.span(region.address, region.map.pages());
         let spans = self.regions.iter().map(span).collect::<io::Result<_>>()?;
         Ok((faults, spans))

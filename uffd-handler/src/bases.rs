@@ -1,4 +1,5 @@
-//! The bases that this handler holds, one for each page map in use, and their leases.
+//! The bases that this handler holds, one for each page map in use, and the store leases that keep
+//! those maps from being garbage-collected.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -16,18 +17,21 @@ use crate::budget::Budget;
 /// How long a base outlives its last clone, so that the next restore finds it resident.
 const LINGER: Duration = Duration::from_secs(60);
 
-/// Its methods that take a store must be called within the runtime.
+/// All of a handler's bases. The methods that take a store must be called within the Tokio runtime,
+/// because they start to renew a lease.
 pub(crate) struct Bases {
     entries: Mutex<Vec<Entry>>,
     pub budget: Arc<Budget>,
 }
 
 struct Entry {
-    /// Pages are shared only among those who read them from the same store, with the same key.
+    /// The store's realm and the map's content hash. Pages are shared only among VMs that read them
+    /// from the same store, with the same key.
     key: (String, ContentHash),
     inode: u64,
     base: Arc<Base>,
-    /// Equal maps may lie in different places, and each VM reads from its own.
+    /// A lease for each location of the map. Maps with equal content may be stored in different
+    /// places, and each VM reads from its own.
     holds: HashMap<[u8; 16], Hold>,
     last_used: Instant,
 }
@@ -42,12 +46,13 @@ impl Bases {
         self.entries.lock().iter().any(|entry| entry.key == key)
     }
 
-    /// The base for a new clone.
+    /// Finds or creates the base for a new clone.
     pub fn open(&self, store: &Store, root: &MapRoot) -> Result<Arc<Base>, Error> {
         self.find_or_add(store, root, None, Base::create)
     }
 
-    /// The base that a clone has mapped.
+    /// Finds the base whose `file` a running clone has mapped. If an earlier handler created the
+    /// file, this handler takes it over.
     pub fn of_clone(&self, store: &Store, root: &MapRoot, file: &File) -> Result<Arc<Base>, Error> {
         self.find_or_add(store, root, Some(inode(file)?), |map, budget| {
             Base::inherit(file, map, budget)
@@ -67,13 +72,16 @@ impl Bases {
         self.budget.enforce();
     }
 
-    /// Takes the leases from the bases that are not in use. A base's next clone takes a new one.
+    /// Removes and returns the leases of the bases that are not in use. The next clone of such a
+    /// base takes a new lease.
     pub fn idle_holds(&self, is_in_use: impl Fn(&Arc<Base>) -> bool) -> Vec<Hold> {
         let mut entries = self.entries.lock();
         let idle = entries.iter_mut().filter(|entry| !is_in_use(&entry.base));
         idle.flat_map(|entry| std::mem::take(&mut entry.holds).into_values()).collect()
     }
 
+    /// Finds a base by the inode that a clone has `mapped`, or else by its key. Adds the one from
+    /// `make` if there is none, and makes sure that the map is leased.
     fn find_or_add(
         &self,
         store: &Store,

@@ -1,7 +1,8 @@
-//! Keeps all bases together within a size, by giving up the leaves that were wanted longest ago.
+//! Keeps all bases together within a memory budget, by evicting leaves with a second-chance queue.
 //!
-//! A guest's use of a page that it has mapped shows nowhere. So a leaf that is still in use comes
-//! back by a fault, and one that any clone has faulted on gets a second chance.
+//! The handler cannot see a guest use a page that is already mapped. So an evicted leaf that is
+//! still in use comes back through a fault, and a leaf that any clone has faulted on gets a second
+//! chance.
 
 use std::collections::VecDeque;
 use std::sync::Weak;
@@ -12,11 +13,12 @@ use parking_lot::Mutex;
 
 use crate::base::Base;
 
+/// The memory limit for all bases, their current use, and the eviction queue.
 pub(crate) struct Budget {
     limit: AtomicU64,
     pages: AtomicU64,
     evicted_pages: AtomicU64,
-    /// Each leaf that has pages in a base's file, once.
+    /// The eviction queue. Each leaf that has pages in a base's file is in it once.
     queue: Mutex<VecDeque<(Weak<Base>, LeafNo)>>,
 }
 
@@ -42,19 +44,20 @@ impl Budget {
         self.evicted_pages.load(Relaxed) * PAGE_SIZE as u64
     }
 
-    /// `new_leaf` is the leaf, if these are its first pages.
+    /// Counts pages that a base has gained. If they are their leaf's first, `new_leaf` names the
+    /// leaf, which joins the eviction queue.
     pub fn charge(&self, pages: u32, new_leaf: Option<(Weak<Base>, LeafNo)>) {
         self.pages.fetch_add(pages.into(), Relaxed);
         new_leaf.into_iter().for_each(|leaf| self.queue.lock().push_back(leaf));
     }
 
-    /// For a base that has gone.
+    /// Stops counting the pages of a base that was dropped, and removes its leaves from the queue.
     pub fn refund(&self, pages: u64) {
         self.pages.fetch_sub(pages, Relaxed);
         self.queue.lock().retain(|(base, _)| base.strong_count() > 0);
     }
 
-    /// The caller must hold no base's lock.
+    /// Evicts leaves until the bases fit the limit. The caller must not hold a lock of any base.
     pub fn enforce(&self) {
         while self.used() > self.limit() {
             let Some((weak, leaf)) = self.queue.lock().pop_front() else { return };

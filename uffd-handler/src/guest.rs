@@ -1,7 +1,8 @@
-//! Serves the faults of one VM.
+//! Serves the page faults of one VM.
 //!
-//! Each VM has a thread, which answers at once for pages that the base has. Each other fault gets a
-//! task of its own. So no fault queues behind another's fetch, whether of this VM or a neighbour.
+//! Each VM has a thread, which reads its faults and answers at once for pages that the base has.
+//! Every other fault gets a task of its own, which fetches the page. So no fault queues behind
+//! another's fetch, whether of this VM or of a neighbour.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;
@@ -20,47 +21,55 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::base::Base;
 use crate::bases::Bases;
+use crate::mapping::{FaultAround, RegionMapping};
 use crate::masks::by_leaf;
 use crate::meter::{FaultMeter, STALL_AFTER};
-use crate::prefetch::{Log, Script, Scripts};
-use crate::uffd::{Faults, Span};
-use crate::window::{Reach, Window};
+use crate::prefetch::{PrefetchPlan, PrefetchPlans, TouchLog};
+use crate::uffd::{Span, Userfaultfd};
 use crate::{Attachment, Counters, Error, Prefetch, VmStatus};
 
-/// Damage that is found this many times running is in the store, and was not in transit.
+/// How many fetches in a row must find damage before the VM is stopped. By then the damage is in
+/// the store, and did not happen in transit.
 const DAMAGE_ATTEMPTS: u32 = 3;
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
-/// How long a fault shares the read of a working set before it makes its own.
-const SHARED_READ: Duration = Duration::from_millis(50);
-/// A replay takes a core, which the last steps of the restore need more.
+/// How long a fault waits for a working set read that will bring its page, before it starts its own
+/// fetch.
+const WORKING_SET_WAIT: Duration = Duration::from_millis(50);
+/// The delay before a working set is mapped into a VM. Mapping takes a core, which the last steps
+/// of the restore need more.
 const REPLAY_DELAY: Duration = Duration::from_micros(500);
 
+/// One VM that the handler serves.
 pub(crate) struct Guest {
     pub vm: Attachment,
     store: Store,
-    faults: Faults,
-    /// One for each of the attachment's regions.
-    pub windows: Vec<Window>,
-    script: OnceLock<Arc<Script>>,
+    faults: Userfaultfd,
+    /// One mapping for each of the attachment's regions, in the same order.
+    pub mappings: Vec<RegionMapping>,
+    plan: OnceLock<Arc<PrefetchPlan>>,
+    /// Whether the working set is being mapped into the VM.
     is_replaying: AtomicBool,
-    /// While it is recorded, or learned from.
-    log: Mutex<Option<Arc<Log>>>,
-    /// What the VM had cost before it came to this handler.
+    /// The pages that the VM touches, while it is recorded or a working set is learned from it.
+    log: Mutex<Option<Arc<TouchLog>>>,
+    /// The VM's counters from before it was attached to this handler.
     earlier: Counters,
     fault_count: AtomicU64,
-    /// Shared by all VMs.
+    /// The fault latencies of all VMs together.
     meter: Arc<FaultMeter>,
-    waits: Mutex<HashMap<Place, Wait>>,
+    /// The faults whose pages are being fetched.
+    waits: Mutex<HashMap<RegionPage, PendingFault>>,
 }
 
+/// A page of one of the VM's regions.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Place {
+struct RegionPage {
     region: usize,
     page: PageNo,
 }
 
-struct Wait {
+/// A fault that waits for a fetch.
+struct PendingFault {
     since: Instant,
     last_error: Option<String>,
 }
@@ -68,26 +77,26 @@ struct Wait {
 impl Guest {
     pub fn new(
         vm: Attachment,
-        (faults, spans): (Faults, Vec<Span>),
+        (faults, spans): (Userfaultfd, Vec<Span>),
         store: Store,
         bases: &Bases,
         earlier: Counters,
         meter: Arc<FaultMeter>,
     ) -> Result<Self, Error> {
-        let mut windows = Vec::new();
+        let mut mappings = Vec::new();
         for (region, span) in vm.regions.iter().zip(spans) {
             let file = region.base.clone().into_owned().map_err(Error::system("open a base"))?;
             let base = bases.of_clone(&store, &region.map, &file)?;
             let reader = base.reader(store.clone(), region.map.clone());
-            windows.push(Window::new(span, base, reader, &region.covered));
+            mappings.push(RegionMapping::new(span, base, reader, &region.covered));
         }
-        let (script, is_replaying, log, fault_count, waits) = Default::default();
+        let (plan, is_replaying, log, fault_count, waits) = Default::default();
         Ok(Self {
             vm,
             store,
             faults,
-            windows,
-            script,
+            mappings,
+            plan,
             is_replaying,
             log,
             earlier,
@@ -97,29 +106,31 @@ impl Guest {
         })
     }
 
-    /// Does for a VM that is about to start what its `Prefetch` asks.
-    pub fn prefetch(self: &Arc<Self>, scripts: &Scripts, runtime: &Handle) {
-        let maps: Vec<ContentHash> = self.windows.iter().map(|it| it.base.content).collect();
+    /// Starts what the `Prefetch` setting of a new VM asks for: recording its touches, or mapping
+    /// its working set in the background. If the snapshot has no working set, one may be learned
+    /// from this VM.
+    pub fn prefetch(self: &Arc<Self>, plans: &PrefetchPlans, runtime: &Handle) {
+        let maps: Vec<ContentHash> = self.mappings.iter().map(|it| it.base.content).collect();
         if self.vm.prefetch == Prefetch::Record {
-            *self.log.lock() = Some(Arc::new(Log::new(maps, Trace::MAX_PAGES)));
+            *self.log.lock() = Some(Arc::new(TouchLog::new(maps, Trace::MAX_PAGES)));
             return;
         }
         let Some(snapshot) = self.vm.snapshot.filter(|_| self.vm.prefetch.is_on()) else { return };
-        let sources = self.windows.iter().map(|it| (it.base.clone(), it.reader.clone())).collect();
+        let sources = self.mappings.iter().map(|it| (it.base.clone(), it.reader.clone())).collect();
         let key = SetKey::new(snapshot, self.vm.regions.iter().map(|region| &region.map));
-        let Some(script) = scripts.open(key, sources, runtime) else { return };
-        // A fork is past what a restore does first.
+        let Some(plan) = plans.open(key, sources, runtime) else { return };
+        // A fork has already done what a restored VM does first, so nothing is learned from a fork.
         if self.vm.regions.iter().all(|region| region.covered.is_empty()) {
-            *self.log.lock() = script.enrol(maps);
+            *self.log.lock() = plan.start_learning(maps);
         }
         self.is_replaying.store(true, Relaxed);
-        let (guest, script) = (self.clone(), self.script.get_or_init(|| script).clone());
+        let (guest, plan) = (self.clone(), self.plan.get_or_init(|| plan).clone());
         runtime.spawn(async move {
             sleep(REPLAY_DELAY).await;
-            let replayed = script.replay(&guest).await;
+            let replayed = plan.replay(&guest).await;
             guest.is_replaying.store(false, Relaxed);
             match (replayed, guest.log()) {
-                (Ok(false), Some(log)) => script.learn(&log, &guest).await,
+                (Ok(false), Some(log)) => plan.learn(&log, &guest).await,
                 (Err(error), _) => tracing::warn!("cannot map a working set: {error}"),
                 _ => {}
             }
@@ -128,25 +139,26 @@ impl Guest {
     }
 
     pub fn uses(&self, base: *const Base) -> bool {
-        self.windows.iter().any(|window| Arc::as_ptr(&window.base) == base)
+        self.mappings.iter().any(|mapping| Arc::as_ptr(&mapping.base) == base)
     }
 
-    /// Whether it is waiting for a page, or for its working set.
+    /// Whether the VM is waiting for a page, or its working set is still being mapped.
     pub fn is_waiting(&self) -> bool {
         self.is_replaying.load(Relaxed) || !self.waits.lock().is_empty()
     }
 
-    pub fn log(&self) -> Option<Arc<Log>> {
+    pub fn log(&self) -> Option<Arc<TouchLog>> {
         self.log.lock().clone()
     }
 
-    /// Returns when the VM has ended.
+    /// Answers the VM's faults on this thread, and returns when the VM has ended.
     pub fn serve(self: &Arc<Self>, runtime: &Handle) {
         if let Err(cause) = self.read_faults(runtime) {
             self.vm.stop(FailureKind::Host, &format!("its page faults cannot be served: {cause}"));
         }
     }
 
+    /// The VM's counters, and what it waits for if it has stalled.
     pub fn status(&self) -> VmStatus {
         let mut counters = Counters::from(self.store.traffic());
         counters.faults = self.fault_count.load(Relaxed);
@@ -161,7 +173,7 @@ impl Guest {
 
     fn read_faults(self: &Arc<Self>, runtime: &Handle) -> io::Result<()> {
         // An earlier handler may have read faults and died before it answered them.
-        self.windows.iter().try_for_each(|window| window.span.wake_all())?;
+        self.mappings.iter().try_for_each(|mapping| mapping.span.wake_all())?;
         let mut waited = self.earlier.waited;
         loop {
             let mut watched = [self.faults.as_fd(), self.vm.process.as_fd()]
@@ -171,15 +183,15 @@ impl Guest {
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
-            while let Some(address) = self.faults.next(self.windows.first().map(|it| &it.span))? {
+            while let Some(address) = self.faults.next(self.mappings.first().map(|it| &it.span))? {
                 self.fault_count.fetch_add(1, Relaxed);
                 let place = self.locate(address)?;
-                let window = &self.windows[place.region];
+                let mapping = &self.mappings[place.region];
                 let since = Instant::now() - mem::take(&mut waited);
                 if self.vm.prefetch.is_on() {
-                    read_ahead(window, place.page, runtime);
+                    read_ahead(mapping, place.page, runtime);
                 }
-                if window.has(place.page) {
+                if mapping.has(place.page) {
                     self.answer(place)?;
                     self.meter.note_hit(since.elapsed());
                 } else if self.begin_wait(place, since) {
@@ -190,42 +202,53 @@ impl Guest {
         }
     }
 
-    fn answer(&self, Place { region, page }: Place) -> io::Result<()> {
-        let near = if self.vm.prefetch == Prefetch::Record { Reach::Page } else { Reach::Near };
-        let logged = self.log().zip(u8::try_from(region).ok());
-        let reach = match logged {
-            Some((log, map)) if log.note(map, self.windows[region].around(page, near)) => near,
-            // Its neighbours may be due to get copies.
-            _ if self.is_replaying.load(Relaxed) => Reach::Page,
-            _ => Reach::Far,
+    /// Maps a page that the base has, with some of its neighbours, and wakes the thread that
+    /// faulted.
+    fn answer(&self, RegionPage { region, page }: RegionPage) -> io::Result<()> {
+        let near = if self.vm.prefetch == Prefetch::Record {
+            FaultAround::Page
+        } else {
+            FaultAround::Near
         };
-        self.windows[region].answer(page, reach)
+        let logged = self.log().zip(u8::try_from(region).ok());
+        let fault_around = match logged {
+            Some((log, map)) if log.note(map, self.mappings[region].around(page, near)) => near,
+            // The working set may be about to give the VM private copies of the neighbours.
+            _ if self.is_replaying.load(Relaxed) => FaultAround::Page,
+            _ => FaultAround::Far,
+        };
+        self.mappings[region].answer(page, fault_around)
     }
 
-    fn locate(&self, address: usize) -> io::Result<Place> {
-        let in_window = |(region, window): (usize, &Window)| {
-            Some(Place { region, page: window.span.page_at(address)? })
+    fn locate(&self, address: usize) -> io::Result<RegionPage> {
+        let in_mapping = |(region, mapping): (usize, &RegionMapping)| {
+            Some(RegionPage { region, page: mapping.span.page_at(address)? })
         };
-        let place = self.windows.iter().enumerate().find_map(in_window);
+        let place = self.mappings.iter().enumerate().find_map(in_mapping);
         place.ok_or_else(|| io::Error::other("a fault is out of range"))
     }
 
-    fn describe(&self, Place { region, page }: Place) -> String {
+    fn describe(&self, RegionPage { region, page }: RegionPage) -> String {
         format!("{page} of its {}", self.vm.regions[region].name)
     }
 
-    /// Says whether the page still needs a task. One that is under way wakes all who wait.
-    fn begin_wait(&self, place: Place, since: Instant) -> bool {
+    /// Records that a fault waits for a page, and returns whether a task must be started to fetch
+    /// it. If a task is under way already, that task wakes every thread that waits for the page.
+    fn begin_wait(&self, place: RegionPage, since: Instant) -> bool {
         let mut waits = self.waits.lock();
         let is_new = !waits.contains_key(&place);
-        waits.entry(place).or_insert(Wait { since, last_error: None });
+        waits.entry(place).or_insert(PendingFault { since, last_error: None });
         is_new
     }
 
-    async fn fetch_and_answer(self: Arc<Self>, place: Place, since: Instant) {
+    /// Fetches a page and maps it. Stops the VM if the page is damaged, or the fault timeout
+    /// passes.
+    async fn fetch_and_answer(self: Arc<Self>, place: RegionPage, since: Instant) {
         let fetched = match self.vm.fault_timeout {
-            Some(limit) => timeout_at(since + limit, self.obtain(place)).await.map_err(|_| limit),
-            None => Ok(self.obtain(place).await),
+            Some(limit) => {
+                timeout_at(since + limit, self.wait_for_page(place)).await.map_err(|_| limit)
+            }
+            None => Ok(self.wait_for_page(place).await),
         };
         let wait = self.waits.lock().remove(&place);
         self.meter.note_fetch(since.elapsed(), !matches!(fetched, Ok(Ok(()))));
@@ -236,35 +259,37 @@ impl Guest {
             },
             Ok(Err(error)) => (error.kind(), error.to_string()),
             Err(limit) => {
-                let cause = wait.as_ref().map_or("", Wait::cause);
+                let cause = wait.as_ref().map_or("", PendingFault::cause);
                 (FailureKind::Store, format!("{cause}, for {} s", limit.as_secs_f32()))
             }
         };
         self.vm.stop(kind, &format!("cannot load {}: {cause}", self.describe(place)));
     }
 
-    /// Races a fetch of its own against those that are under way.
-    async fn obtain(&self, place: Place) -> Result<(), Error> {
-        let window @ Window { base, .. } = &self.windows[place.region];
+    /// Waits until the base has the page. This races a fetch of its own against the loads that are
+    /// already under way.
+    async fn wait_for_page(&self, place: RegionPage) -> Result<(), Error> {
+        let mapping @ RegionMapping { base, .. } = &self.mappings[place.region];
         let own = async {
-            if self.script.get().is_some_and(|it| it.is_about_to_bring(base.content, place.page)) {
-                sleep(SHARED_READ).await;
+            if self.plan.get().is_some_and(|it| it.is_about_to_load(base.content, place.page)) {
+                sleep(WORKING_SET_WAIT).await;
             }
             self.fetch(place).await
         };
         tokio::select! {
             biased;
             result = own => result,
-            () = base.wait_until(|| window.has(place.page)) => Ok(()),
+            () = base.wait_until(|| mapping.has(place.page)) => Ok(()),
         }
     }
 
-    /// Keeps trying while the store is merely out of reach.
-    async fn fetch(&self, place: Place) -> Result<(), Error> {
-        let window = &self.windows[place.region];
+    /// Fetches the page, and retries for as long as the store is merely out of reach. It gives up
+    /// on repeated damage, or when the VM has ended.
+    async fn fetch(&self, place: RegionPage) -> Result<(), Error> {
+        let mapping = &self.mappings[place.region];
         let (mut damaged, mut delay) = (0, FIRST_RETRY);
-        let reader = window.reader.through(self.store.urgent());
-        while let Err(error) = window.load(&reader, place.page).await {
+        let reader = mapping.reader.through(self.store.urgent());
+        while let Err(error) = mapping.load(&reader, place.page).await {
             damaged = match &error {
                 Error::Store(error) if error.is_damage() => damaged + 1,
                 _ => 0,
@@ -282,16 +307,17 @@ impl Guest {
     }
 }
 
-/// A failure is left for the fault that needs the page.
-fn read_ahead(window: &Window, page: PageNo, runtime: &Handle) {
-    for (leaf, wanted) in by_leaf(window.ahead.lock().on_fault(page)) {
-        if window.base.lacks(leaf, wanted) {
-            runtime.spawn(window.base.clone().load_some(window.reader.clone(), leaf, wanted));
+/// Starts to fetch the pages after a sequential fault. A failure is ignored, since the fault that
+/// needs the page tries again.
+fn read_ahead(mapping: &RegionMapping, page: PageNo, runtime: &Handle) {
+    for (leaf, wanted) in by_leaf(mapping.read_ahead.lock().on_fault(page)) {
+        if mapping.base.lacks(leaf, wanted) {
+            runtime.spawn(mapping.base.clone().load_some(mapping.reader.clone(), leaf, wanted));
         }
     }
 }
 
-impl Wait {
+impl PendingFault {
     fn cause(&self) -> &str {
         self.last_error.as_deref().unwrap_or("the store has not answered")
     }

@@ -1,25 +1,29 @@
-//! Serves guests' page faults from a store. One handler process serves all the VMs of a host.
+//! The page handler, which serves guests' page faults from a store through userfaultfd. One handler
+//! process serves all the VMs of a host.
 //!
-//! All VMs that use one page map share its *base*, a sparse shared-memory file. The handler
-//! fills it with verified pages and maps them into whichever clone faults. It keeps no state that
-//! its successor needs, so it can be killed at any time. It knows nothing of KVM.
+//! All VMs that use one page map share its *base*, a sparse shared-memory file. The handler fills
+//! the base with verified pages, and maps them into whichever VM faults. It keeps no state that a
+//! later handler needs, so it can be killed at any time. This crate knows nothing of KVM.
+//!
+//! To follow a fault, start in `guest`, which reads it. `base` fetches the page, `mapping` picks
+//! what to map, and `uffd` makes the system calls.
 
-mod ahead;
 mod attachment;
 mod base;
 mod bases;
 mod budget;
 mod client;
-mod cold;
+mod cold_starts;
 mod firecracker;
 mod guest;
+mod mapping;
 mod masks;
 mod meter;
 mod prefetch;
 mod protocol;
+mod read_ahead;
 mod server;
 mod uffd;
-mod window;
 
 pub use attachment::{Attachment, Prefetch, Region};
 pub use client::{Attaching, Handler};
@@ -34,6 +38,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use mvm_api::ErrorCode;
 use mvm_wire::FailureKind;
 
+/// Why the handler could not carry out a request, or serve a fault.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -64,7 +69,8 @@ impl Error {
     }
 }
 
-/// The path that leads to a descriptor's file, and says what that is.
-fn link(fd: impl AsFd) -> String {
+/// The path of a descriptor under `/proc`. Opening it reopens the file, and reading the link says
+/// what kind of file it is.
+fn proc_fd_path(fd: impl AsFd) -> String {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }

@@ -1,20 +1,21 @@
-//! Sets of pages within one leaf, with a bit for each.
+//! Sets of pages within one leaf of a page map, as 128-bit masks with a bit for each page.
 
 use std::iter;
 use std::ops::Range;
 
 use mvm_store::{LEAF_PAGES, LeafNo, PageNo};
 
+/// The mask of a single page.
 pub(crate) fn bit(page: PageNo) -> u128 {
     1 << page.index_in_leaf()
 }
 
-/// For a run that lies in one leaf.
+/// The mask of a run of pages, which must lie in one leaf.
 pub(crate) fn mask(pages: &Range<PageNo>) -> u128 {
     !u128::MAX.unbounded_shl(pages.end.0 - pages.start.0) << pages.start.index_in_leaf()
 }
 
-/// Cuts any run at the ends of leaves.
+/// Splits a run of pages at leaf boundaries, and gives each leaf with its mask.
 pub(crate) fn by_leaf(mut pages: Range<u32>) -> impl Iterator<Item = (LeafNo, u128)> {
     iter::from_fn(move || {
         let first = PageNo(pages.next()?);
@@ -23,7 +24,7 @@ pub(crate) fn by_leaf(mut pages: Range<u32>) -> impl Iterator<Item = (LeafNo, u1
     })
 }
 
-/// The runs of set bits in a leaf's mask.
+/// The runs of consecutive pages in a leaf's mask.
 pub(crate) fn runs(leaf: LeafNo, mut mask: u128) -> impl Iterator<Item = Range<PageNo>> {
     let origin = leaf.page(0).0;
     iter::from_fn(move || {

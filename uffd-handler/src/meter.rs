@@ -1,4 +1,4 @@
-//! How long the faults of all VMs have waited.
+//! Latency histograms of the page faults of all VMs.
 
 use std::time::Duration;
 
@@ -9,25 +9,28 @@ use serde::{Deserialize, Serialize};
 
 /// A VM that has waited this long for a page shows as stalled.
 pub(crate) const STALL_AFTER: Duration = Duration::from_secs(1);
-/// In seconds. The first few tell mapping from decoding, and the rest a disk from a network.
+/// The upper bounds of the histogram's buckets, in seconds. The first few tell mapping from
+/// decoding, and the rest tell a disk from a network.
 const BOUNDS: [f64; 16] = [
     1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0,
     10.0,
 ];
 
+/// How long faults took to answer.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FaultTimes {
-    /// Those whose page was in its base.
+    /// The faults whose page was already in its base.
     pub resident: Latencies,
+    /// The faults whose page had to be fetched.
     pub fetched: Latencies,
-    /// Those that took long enough to show as a stall, or ended their VM.
+    /// How many faults took long enough to show as a stall, or ended their VM.
     pub stalls: u64,
 }
 
 /// A histogram that carries its bounds, since its reader may be of another version.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Latencies {
-    /// Each has an upper bound in seconds, and counts what fits no bucket before it.
+    /// Each bucket's upper bound in seconds, and its count. The counts are not cumulative.
     pub buckets: Vec<(f64, u64)>,
     pub sum: Duration,
 }
@@ -47,6 +50,7 @@ impl Latencies {
     }
 }
 
+/// Collects the hit rate and the latencies of faults.
 #[derive(Default)]
 pub(crate) struct FaultMeter {
     tier: Meter,
@@ -63,7 +67,7 @@ impl FaultMeter {
         self.tier.note(0, 1, Duration::ZERO);
     }
 
-    /// For the end of a miss.
+    /// Records the end of the fetch that followed a miss.
     pub fn note_fetch(&self, took: Duration, has_failed: bool) {
         let mut times = self.times.lock();
         times.fetched.note(took);

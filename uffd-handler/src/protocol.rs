@@ -1,4 +1,4 @@
-//! What the service asks of the handler: one request on each connection.
+//! The messages between the daemon and the handler. Each connection carries one request.
 
 use std::ops::Add;
 use std::time::Duration;
@@ -10,20 +10,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Attachment, FaultTimes};
 
+/// The version of the wire format.
 pub(crate) const VERSION: u32 = 1;
-/// Raised when the handler's behaviour changes so that a service must not keep an older handler.
-/// `VERSION` stays the same, so that a service which is still old can use a new handler.
+/// Raised when the handler's behaviour changes so that a daemon must not keep an older handler.
+/// `VERSION` stays the same, so that a daemon which is still old can use a new handler.
 ///
 /// Handlers before revision 1 stop every VM that has waited for a page for 60 s. Handlers before
 /// revision 2 do not say what kind a failure is.
 pub(crate) const REVISION: u32 = 2;
 
+/// What the daemon asks of the handler.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Answered with `Opening`, until that is `Done`.
+    /// Finds or creates bases. The replies are `OpenReply::Loading`, and then one
+    /// `OpenReply::Done`.
     OpenBases(OpenBases),
-    /// `counters` is what the VM has cost so far. A VM that is being served is left alone, and only
-    /// one that `is_new` gets its working set.
+    /// Starts to serve a VM, unless it is being served already. `counters` are the VM's counters so
+    /// far. Only a VM that `is_new` gets its working set.
     Attach {
         vm: Box<Attachment>,
         counters: Counters,
@@ -50,15 +53,16 @@ pub(crate) enum Request {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub tuning: Tuning,
-    /// For all bases together.
+    /// How many bytes all bases together may take.
     pub memory_budget: u64,
+    /// How many cold starts may be under way at once.
     pub max_cold_starts: usize,
 }
 
 /// What a handler has served since it started.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CacheReport {
-    /// Its hits and misses count faults.
+    /// The bases as a cache tier. Its hits and misses count faults.
     pub memory: TierStats,
     #[serde(default)]
     pub faults: FaultTimes,
@@ -66,40 +70,47 @@ pub struct CacheReport {
     pub memory_budget_bytes: u64,
     pub evicted_bytes: u64,
     pub cold_starts: usize,
+    /// The tiers below the bases, which hold chunks.
     pub chunks: CacheStats,
 }
 
+/// A request for the bases of some page maps.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OpenBases {
     pub store: StoreConfig,
     pub maps: Vec<MapRoot>,
-    /// Waits until the bases are full.
+    /// Whether to fetch every page before replying.
     pub eager: bool,
 }
 
+/// One of the replies to `Request::OpenBases`.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Opening {
+pub(crate) enum OpenReply {
     Loading { done: u64, total: u64 },
     Done(Opened),
 }
 
+/// The outcome of a request for bases.
 #[derive(Serialize, Deserialize)]
 pub enum Opened {
-    /// A read-only descriptor of each base.
+    /// A read-only descriptor of each base, and the store traffic that opening them caused.
     Bases(Vec<Fd>, Counters),
-    /// So many cold starts are under way, which is the limit.
+    /// The request was refused, because this many cold starts are under way, which is the limit.
     Busy(usize),
     /// An eager load needs more bytes than the memory budget has, so nothing was loaded.
     OverBudget { needed: u64, budget: u64 },
 }
 
+/// What serving one VM has cost.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Counters {
     pub faults: u64,
-    /// Read from the store on this VM's behalf. The disk cache and the base cost nothing.
+    /// The bytes read from the store on this VM's behalf. Hits in the disk cache or the base do not
+    /// count.
     pub fetched_bytes: u64,
     pub store_requests: u64,
-    /// For how long its oldest fault has been waiting. The next handler keeps to that deadline.
+    /// How long the VM's oldest unanswered fault has waited. A new handler counts the fault timeout
+    /// on from here.
     pub waited: Duration,
 }
 
@@ -126,9 +137,10 @@ impl Add for Counters {
     }
 }
 
+/// What the handler reports about one VM.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct VmStatus {
     pub counters: Counters,
-    /// Why the VM has been waiting for a page for long, if it has.
+    /// What the VM is waiting for and why, if it has stalled on a page.
     pub stall: Option<String>,
 }

@@ -1,4 +1,4 @@
-//! The `mvm-uffd-handler` program.
+//! The `mvm-uffd-handler` program: it answers the daemon's requests, and runs a thread for each VM.
 
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
@@ -17,32 +17,36 @@ use tokio::runtime::{Handle, Runtime};
 use tokio::time::timeout;
 
 use crate::bases::Bases;
-use crate::cold::ColdStarts;
+use crate::cold_starts::ColdStarts;
 use crate::guest::Guest;
 use crate::meter::FaultMeter;
-use crate::prefetch::{Scripts, Source};
-use crate::protocol::{OpenBases, Opening, REVISION, Request, VERSION};
+use crate::prefetch::{BaseSource, PrefetchPlans};
+use crate::protocol::{OpenBases, OpenReply, REVISION, Request, VERSION};
 use crate::{Attachment, CacheReport, Counters, Error, Limits, Opened, VmStatus};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The state of the handler's process.
 struct Server {
     runtime: Handle,
     stores: Stores,
     bases: Bases,
-    scripts: Scripts,
-    /// With their limit.
+    plans: PrefetchPlans,
+    /// The cold starts, and their limit.
     cold_starts: Mutex<(ColdStarts, usize)>,
     faults: Arc<FaultMeter>,
-    /// Shared from when a VM takes its leases until it is among the guests.
+    /// Held shared from when a VM takes its leases until it is in `guests`, so that `release` does
+    /// not take those leases for idle ones.
     attaching: RwLock<()>,
     guests: Mutex<HashMap<u32, Arc<Guest>>>,
 }
 
 /// Serves on `socket` until killed, and prints a line once it listens. Returns at once if another
-/// handler has that socket. `cache` is the folder for chunks from remote stores, and `learned` that
-/// for the working sets that this host has learned. `known_stores` is as for `Stores::remembering_in`.
+/// handler has that socket.
+///
+/// `cache` is the folder for chunks from remote stores, and `learned` is the folder for the working
+/// sets that this host has learned. `known_stores` is passed to `Stores::remembering_in`.
 pub fn serve(
     socket: &Path,
     cache: PathBuf,
@@ -58,7 +62,7 @@ pub fn serve(
         other => other.map_err(Error::system("take the lock"))?,
     }
     let listener = mvm_wire::bind(socket).map_err(Error::system("listen"))?;
-    // The service that would read this may have died already.
+    // The daemon that would read this line may have died already.
     let _ = writeln!(io::stdout(), "listening");
 
     let runtime = Runtime::new().map_err(Error::system("start the runtime"))?;
@@ -69,7 +73,7 @@ pub fn serve(
         cold_starts: Mutex::new((ColdStarts::default(), usize::MAX)),
         faults: Arc::default(),
         attaching: RwLock::default(),
-        scripts: Scripts::new(learned),
+        plans: PrefetchPlans::new(learned),
         guests: Mutex::default(),
     });
     let sweeper = server.clone();
@@ -77,7 +81,7 @@ pub fn serve(
         loop {
             thread::sleep(SWEEP_INTERVAL);
             sweeper.bases.sweep();
-            sweeper.scripts.sweep();
+            sweeper.plans.sweep();
         }
     })?;
     let failure = mvm_wire::accept_all(listener, move |stream| {
@@ -100,7 +104,7 @@ impl Server {
                 Ok(channel.reply(&self.attach(*vm, counters, is_new)?)?)
             }
             Request::Trace(pid) => Ok(channel.reply(&self.trace(pid)?)?),
-            Request::Forget(snapshot) => Ok(channel.reply(&self.scripts.forget(snapshot))?),
+            Request::Forget(snapshot) => Ok(channel.reply(&self.plans.forget(snapshot))?),
             Request::Revision => Ok(channel.reply(&REVISION)?),
             Request::Status => Ok(channel.reply(&self.status())?),
             Request::Tune(limits) => Ok(channel.reply(&self.tune(&limits))?),
@@ -118,32 +122,35 @@ impl Server {
         let needed = maps.iter().map(|map| map.leaves().count() as u64 * LEAF_BYTES);
         let (needed, budget) = (if eager { needed.sum() } else { 0 }, self.bases.budget.limit());
         if needed > budget {
-            return Ok(channel.reply(&Opening::Done(Opened::OverBudget { needed, budget }))?);
+            return Ok(channel.reply(&OpenReply::Done(Opened::OverBudget { needed, budget }))?);
         }
-        // They are all held until the reply, so that none is swept while another loads.
+        // All the bases are held until the reply, so that none is swept while another loads.
         let opening = Arc::new(());
         let sources = match self.admit(&store, maps, &opening)? {
             Ok(sources) => sources,
-            Err(count) => return Ok(channel.reply(&Opening::Done(Opened::Busy(count)))?),
+            Err(count) => return Ok(channel.reply(&OpenReply::Done(Opened::Busy(count)))?),
         };
         for (base, reader) in sources.iter().filter(|_| eager) {
             let mut loading = pin!(base.load_all(reader, &progress));
             while timeout(PROGRESS_INTERVAL, &mut loading).await.ok().transpose()?.is_none() {
-                channel
-                    .reply(&Opening::Loading { done: progress.done(), total: progress.total() })?;
+                channel.reply(&OpenReply::Loading {
+                    done: progress.done(),
+                    total: progress.total(),
+                })?;
             }
         }
         let files = sources.iter().map(|(base, _)| base.read_only.clone()).collect();
-        Ok(channel.reply(&Opening::Done(Opened::Bases(files, store.traffic().into())))?)
+        Ok(channel.reply(&OpenReply::Done(Opened::Bases(files, store.traffic().into())))?)
     }
 
-    /// Gives the count of cold starts instead, if this would be one too many.
+    /// Opens the bases of `maps`. If that would be one cold start too many, the inner error is the
+    /// number of cold starts under way.
     fn admit(
         &self,
         store: &Store,
         maps: Vec<MapRoot>,
         opening: &Arc<()>,
-    ) -> Result<Result<Vec<Source>, usize>, Error> {
+    ) -> Result<Result<Vec<BaseSource>, usize>, Error> {
         let (starts, limit) = &mut *self.cold_starts.lock();
         let cold = maps.iter().position(|map| store.is_remote() && !self.bases.has(store, map));
         if let Some(count) =
@@ -155,7 +162,7 @@ impl Server {
             let base = self.bases.open(store, &map)?;
             Ok((base.clone(), base.reader(store.clone(), map)))
         });
-        let sources: Vec<Source> = sources.collect::<Result<_, Error>>()?;
+        let sources: Vec<BaseSource> = sources.collect::<Result<_, Error>>()?;
         cold.into_iter().for_each(|position| starts.begin(&sources[position].0, opening));
         Ok(Ok(sources))
     }
@@ -184,6 +191,7 @@ impl Server {
         }
     }
 
+    /// Ends the leases of the bases that no running VM uses.
     fn release(&self) {
         let attaching = self.attaching.write();
         let guests = self.live_guests();
@@ -197,6 +205,7 @@ impl Server {
         self.guests.lock().values().filter(|guest| !guest.vm.process.has_ended()).cloned().collect()
     }
 
+    /// Starts a thread that serves the VM's faults, unless the VM is being served already.
     fn attach(
         self: &Arc<Self>,
         vm: Attachment,
@@ -213,7 +222,7 @@ impl Server {
             return Ok(());
         }
         if is_new {
-            guest.prefetch(&self.scripts, &self.runtime);
+            guest.prefetch(&self.plans, &self.runtime);
         }
         let (server, served) = (self.clone(), guest.clone());
         spawn(format!("vm-{pid}"), move || {

@@ -1,4 +1,5 @@
-//! Another process's memory, as far as its userfaultfd reaches it, in terms of pages.
+//! A wrapper of userfaultfd that works in pages. It reads a VMM's faults, and maps pages into that
+//! VMM's memory.
 
 #![allow(unsafe_code)]
 
@@ -16,61 +17,67 @@ use parking_lot::RwLock;
 use roaring::RoaringBitmap;
 use userfaultfd::{Event, Uffd};
 
-/// The pages in a huge one.
-pub(crate) const HUGE: u32 = 512;
+/// The number of 4 KiB pages in a huge page.
+pub(crate) const PAGES_PER_HUGE_PAGE: u32 = 512;
 
 /// One VMM's userfaultfd.
-pub(crate) struct Faults(Arc<Uffd>);
+pub(crate) struct Userfaultfd(Arc<Uffd>);
 
-/// Where the pages of one map lie in the memory that is registered with it.
+/// Where the pages of one page map lie in the VMM memory that is registered with a userfaultfd.
 pub(crate) struct Span {
     uffd: Arc<Uffd>,
-    pieces: Vec<Piece>,
-    /// How many pages fault and are mapped as one: 1, or `HUGE`.
+    segments: Vec<Segment>,
+    /// How many pages fault and are mapped as one: 1, or `PAGES_PER_HUGE_PAGE`.
     pub unit: u32,
-    /// Only for memory that maps no base. These are the pages that its VMM has discarded, and which
-    /// must be zero from then on. Mapping holds it shared, and reading an event exclusively, since the
-    /// kernel discards as soon as the event is read.
+    /// The pages that the VMM has discarded, which must read as zero from then on. Only anonymous
+    /// memory, which maps no base, has this set.
+    ///
+    /// Mapping pages holds the lock shared. Reading an event holds it exclusively, since the kernel
+    /// discards the pages as soon as the event is read.
     removed: Option<RwLock<RoaringBitmap>>,
 }
 
-pub(crate) struct Piece {
+/// A run of a map's pages that is contiguous in the VMM's address space.
+pub(crate) struct Segment {
     pages: Range<u32>,
     address: usize,
 }
 
+/// What to put into the pages that are being mapped.
 #[derive(Clone, Copy)]
 pub(crate) enum Fill<'a> {
-    /// The page that the base has at the same offset.
+    /// The page that the base has at the same offset, through `UFFDIO_CONTINUE`.
     Base,
+    /// The kernel's zero page.
     Zero,
-    /// A private page. There are bytes for the whole run.
+    /// Private copies of these bytes, which cover the whole run.
     Copy(&'a [u8]),
 }
 
-impl Faults {
-    /// Refuses any other kind of file, whose bytes would be taken for the kernel's messages.
+impl Userfaultfd {
+    /// Wraps a descriptor from a VMM. Any other kind of file is refused, because its bytes would be
+    /// taken for the kernel's messages.
     pub fn new(uffd: OwnedFd) -> io::Result<Self> {
-        if fs::read_link(crate::link(&uffd))? != Path::new("anon_inode:[userfaultfd]") {
+        if fs::read_link(crate::proc_fd_path(&uffd))? != Path::new("anon_inode:[userfaultfd]") {
             return Err(io::Error::other("the descriptor is no userfaultfd"));
         }
         // SAFETY: the descriptor is open, and its ownership passes to the `Uffd`.
         Ok(Self(Arc::new(unsafe { Uffd::from_raw_fd(uffd.into_raw_fd()) })))
     }
 
-    /// For a mapping of a whole base.
+    /// The span of a whole base that the VMM has mapped at `address`.
     pub fn span(&self, address: u64, pages: u32) -> io::Result<Span> {
-        let pieces = vec![Piece::new(0..pages, address)?];
-        Ok(Span { uffd: self.0.clone(), pieces, unit: 1, removed: None })
+        let segments = vec![Segment::new(0..pages, address)?];
+        Ok(Span { uffd: self.0.clone(), segments, unit: 1, removed: None })
     }
 
-    /// For anonymous memory, which can only be given copies.
-    pub fn private_span(&self, pieces: Vec<Piece>, unit: u32) -> Span {
-        Span { uffd: self.0.clone(), pieces, unit, removed: Some(RwLock::default()) }
+    /// The span of anonymous memory, which can only be given copies of pages.
+    pub fn private_span(&self, segments: Vec<Segment>, unit: u32) -> Span {
+        Span { uffd: self.0.clone(), segments, unit, removed: Some(RwLock::default()) }
     }
 
-    /// The address of a fault, or `None` when none is waiting to be read. `private` is told of what
-    /// is discarded meanwhile.
+    /// Reads the address of the next fault, or returns `None` if no fault is queued. Pages that the
+    /// VMM has discarded meanwhile are recorded in `private`.
     pub fn next(&self, private: Option<&Span>) -> io::Result<Option<usize>> {
         let mut removed = private.and_then(|span| Some((span, span.removed.as_ref()?.write())));
         loop {
@@ -78,9 +85,9 @@ impl Faults {
                 (None, _) => return Ok(None),
                 (Some(Event::Pagefault { addr, .. }), _) => return Ok(Some(addr.addr())),
                 (Some(Event::Remove { start, end }), Some((span, removed))) => {
-                    for piece in &span.pieces {
+                    for segment in &span.segments {
                         removed.insert_range(
-                            piece.page_near(start.addr())..piece.page_near(end.addr()),
+                            segment.page_near(start.addr())..segment.page_near(end.addr()),
                         );
                     }
                 }
@@ -92,7 +99,7 @@ impl Faults {
     }
 }
 
-impl Piece {
+impl Segment {
     pub fn new(pages: Range<u32>, address: u64) -> io::Result<Self> {
         let address = usize::try_from(address).map_err(io::Error::other)?;
         if address.checked_add(pages.len() * PAGE_SIZE).is_none() {
@@ -101,16 +108,18 @@ impl Piece {
         Ok(Self { pages, address })
     }
 
-    /// The page at an address, or else the nearer end.
+    /// The page at an address. An address outside the segment gives its start or its end.
     fn page_near(&self, address: usize) -> u32 {
         let offset = u32::try_from(address.saturating_sub(self.address) / PAGE_SIZE);
         self.pages.start.saturating_add(offset.unwrap_or(u32::MAX)).min(self.pages.end)
     }
 
+    /// The part of `pages` that lies in this segment.
     fn part_of(&self, pages: &Range<PageNo>) -> Range<u32> {
         pages.start.0.max(self.pages.start)..pages.end.0.min(self.pages.end)
     }
 
+    /// The address and the length in bytes of `count` pages from `first`.
     fn range(&self, first: u32, count: u32) -> (*mut c_void, usize) {
         let start = self.address + (first - self.pages.start) as usize * PAGE_SIZE;
         (ptr::without_provenance_mut(start), count as usize * PAGE_SIZE)
@@ -118,26 +127,29 @@ impl Piece {
 }
 
 impl Span {
+    /// Whether this is anonymous memory, and not a mapping of a base.
     pub fn is_private(&self) -> bool {
         self.removed.is_some()
     }
 
+    /// Whether the VMM has discarded the page.
     pub fn is_removed(&self, page: PageNo) -> bool {
         self.removed.as_ref().is_some_and(|removed| removed.read().contains(page.0))
     }
 
     /// The first page of the unit that an address lies in.
     pub fn page_at(&self, address: usize) -> Option<PageNo> {
-        let after = self.pieces.iter().filter(|piece| piece.address <= address);
-        let mut found = after.map(|piece| (piece.page_near(address), piece.pages.end));
+        let after = self.segments.iter().filter(|segment| segment.address <= address);
+        let mut found = after.map(|segment| (segment.page_near(address), segment.pages.end));
         found.find(|(page, end)| page < end).map(|(page, _)| PageNo(page - page % self.unit))
     }
 
-    /// Maps whole units without waking anyone. Those that the guest has already are left as they are.
+    /// Maps whole units, and wakes no thread. Pages that the guest already has are left as they
+    /// are.
     pub fn map(&self, pages: Range<PageNo>, fill: Fill) -> io::Result<()> {
         let removed = self.removed.as_ref().map(RwLock::read);
-        for piece in &self.pieces {
-            let Range { start: mut next, end } = piece.part_of(&pages);
+        for segment in &self.segments {
+            let Range { start: mut next, end } = segment.part_of(&pages);
             while next < end {
                 let (run, is_removed) = removed.as_ref().map_or((next..end, false), |removed| {
                     let is_removed = removed.contains(next);
@@ -153,26 +165,27 @@ impl Span {
                 };
                 next = run.end;
                 match fill {
-                    // The kernel has no huge page of zeroes to lend.
+                    // The kernel has no shared zero page for huge pages, so zeroes are copied.
                     Fill::Zero if self.unit > 1 => self.map_run(
-                        piece,
+                        segment,
                         run.clone(),
                         Fill::Copy(&vec![0; run.len() * PAGE_SIZE]),
                     )?,
-                    _ => self.map_run(piece, run, fill)?,
+                    _ => self.map_run(segment, run, fill)?,
                 }
             }
         }
         Ok(())
     }
 
-    /// Lets whatever waits for these pages try again. If one is still absent, it faults anew.
+    /// Wakes the threads that wait for these pages. If a page is still absent, its thread faults
+    /// again.
     pub fn wake(&self, pages: Range<PageNo>) -> io::Result<()> {
-        self.pieces.iter().try_for_each(|piece| {
-            let Some(part) = Some(piece.part_of(&pages)).filter(|it| !it.is_empty()) else {
+        self.segments.iter().try_for_each(|segment| {
+            let Some(part) = Some(segment.part_of(&pages)).filter(|it| !it.is_empty()) else {
                 return Ok(());
             };
-            let (start, len) = piece.range(part.start, part.end - part.start);
+            let (start, len) = segment.range(part.start, part.end - part.start);
             self.uffd.wake(start, len).map_err(io_error)
         })
     }
@@ -181,10 +194,10 @@ impl Span {
         self.wake(PageNo(0)..PageNo(u32::MAX))
     }
 
-    fn map_run(&self, piece: &Piece, run: Range<u32>, fill: Fill) -> io::Result<()> {
+    fn map_run(&self, segment: &Segment, run: Range<u32>, fill: Fill) -> io::Result<()> {
         let (mut next, mut longest) = (run.start, u32::MAX);
         while next < run.end {
-            let (start, len) = piece.range(next, longest.min(run.end - next));
+            let (start, len) = segment.range(next, longest.min(run.end - next));
             let done = match fill {
                 Fill::Base => self.uffd.r#continue(start, len, false),
                 // SAFETY: the range is in the VMM's address space, so no memory of ours changes.
@@ -201,13 +214,14 @@ impl Span {
                 // A page that was write-protected and then freed leaves a marker, which the kernel
                 // replaces with a copy and not with the zero page.
                 Err(Errno::EEXIST) if matches!(fill, Fill::Zero) && run.len() == 1 => {
-                    return self.map_run(piece, run, Fill::Copy(&[0; PAGE_SIZE]));
+                    return self.map_run(segment, run, Fill::Copy(&[0; PAGE_SIZE]));
                 }
                 Err(Errno::EEXIST) => next += self.unit,
-                // It stopped partway, and the crate does not say where.
+                // The call stopped partway, and the crate does not say where. Go on a unit at a
+                // time.
                 Err(Errno::EAGAIN) if longest > self.unit => longest = self.unit,
-                // An event is unread, and the guest faults again if it needs the page. After the
-                // others, the VMM is gone.
+                // `EAGAIN` means that an event is unread, and the guest faults again if it needs
+                // the page. The other two mean that the VMM is gone.
                 Err(Errno::EAGAIN | Errno::ESRCH | Errno::ENOENT) => break,
                 Err(errno) => return Err(errno.into()),
             }
@@ -216,13 +230,13 @@ impl Span {
     }
 }
 
-impl AsFd for Faults {
+impl AsFd for Userfaultfd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-/// The crate's `Errno` is that of an older nix.
+/// Extracts the error number. The `userfaultfd` crate has the `Errno` of an older nix.
 fn errno(error: userfaultfd::Error) -> Errno {
     use userfaultfd::Error::{CopyFailed, PartiallyCopied, SystemError, ZeropageFailed};
     match error {
@@ -268,7 +282,7 @@ mod tests {
         .unwrap();
         uffd.write_protect(page, PAGE_SIZE).unwrap();
 
-        let span = Faults(Arc::new(uffd)).span(page.addr() as u64, 1).unwrap();
+        let span = Userfaultfd(Arc::new(uffd)).span(page.addr() as u64, 1).unwrap();
         span.map(PageNo(0)..PageNo(1), Fill::Zero).unwrap();
         let (mut entry, offset) = ([0; 8], page.addr() / PAGE_SIZE * 8);
         File::open("/proc/self/pagemap").unwrap().read_exact_at(&mut entry, offset as u64).unwrap();

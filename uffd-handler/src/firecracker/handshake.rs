@@ -1,4 +1,5 @@
-//! What Firecracker sends when it connects: a JSON array of regions with no framing, and a userfaultfd.
+//! What Firecracker sends when it connects: a JSON array of regions with no framing, and a
+//! userfaultfd.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
@@ -8,41 +9,44 @@ use mvm_store::PAGE_SIZE;
 use mvm_wire::{Fd, FdReader};
 use serde::Deserialize;
 
-use crate::uffd::{HUGE, Piece};
+use crate::uffd::{PAGES_PER_HUGE_PAGE, Segment};
 
 const MAX_LEN: u64 = 64 << 10;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const PAGE: u64 = PAGE_SIZE as u64;
 
+/// One region of guest memory, as Firecracker describes it.
 #[derive(Deserialize)]
 pub(super) struct Region {
     base_host_virt_addr: u64,
     size: u64,
-    /// In the memory file.
+    /// The region's offset in the snapshot's memory.
     offset: u64,
-    /// From Firecracker 1.12 on.
+    /// In bytes. Firecracker sends this from 1.12 on.
     page_size: Option<u64>,
-    /// From 1.7 on. It is in bytes too.
+    /// Firecracker sends this from 1.7 on. Despite its name, it is in bytes too.
     page_size_kib: Option<u64>,
 }
 
-/// Gives `None` for a caller that sent no descriptor, and so waits for nothing.
+/// Receives the userfaultfd and the regions. Returns `None` if the caller sent no descriptor, and
+/// so waits for no page.
 pub(super) fn receive(socket: &UnixStream) -> Option<(Fd, Result<Vec<Region>, String>)> {
     socket.set_read_timeout(Some(TIMEOUT)).ok()?;
     let mut reader = FdReader::new(socket);
     let mut text = BufReader::new((&mut reader).take(MAX_LEN));
     text.fill_buf().ok()?;
-    // It stops at the closing bracket. The other side keeps the socket open.
+    // Parsing stops at the closing bracket, because Firecracker keeps the socket open.
     let regions = Vec::deserialize(&mut serde_json::Deserializer::from_reader(text));
     let regions = regions.map_err(|cause| format!("its list of regions is malformed: {cause}"));
     Some((reader.into_fds().into_iter().next()?, regions))
 }
 
-/// Where a memory of so many `bytes` lies, and how many pages fault as one.
-pub(super) fn place(mut regions: Vec<Region>, bytes: u64) -> Result<(Vec<Piece>, u32), String> {
+/// Checks that the regions cover exactly `bytes` of memory. Returns where the pages lie in the VMM,
+/// and how many pages fault as one unit.
+pub(super) fn place(mut regions: Vec<Region>, bytes: u64) -> Result<(Vec<Segment>, u32), String> {
     let page_size = |region: &Region| region.page_size.or(region.page_size_kib).unwrap_or(PAGE);
     let size = regions.first().map_or(PAGE, page_size);
-    let unit = [1, HUGE].into_iter().find(|&unit| u64::from(unit) * PAGE == size);
+    let unit = [1, PAGES_PER_HUGE_PAGE].into_iter().find(|&unit| u64::from(unit) * PAGE == size);
     let unit = unit.filter(|_| regions.iter().all(|region| page_size(region) == size));
     let unit = unit.ok_or("its pages must all be of 4 KiB, or all of 2 MiB")?;
 
@@ -54,17 +58,17 @@ pub(super) fn place(mut regions: Vec<Region>, bytes: u64) -> Result<(Vec<Piece>,
         ));
     }
     regions.sort_by_key(|region| region.offset);
-    let (mut pieces, mut end) = (Vec::new(), 0);
+    let (mut segments, mut end) = (Vec::new(), 0);
     for Region { base_host_virt_addr: address, size: len, offset, .. } in regions {
         if offset != end || !address.is_multiple_of(size) || !len.is_multiple_of(size) {
             return Err("its regions overlap, or are not whole pages".to_owned());
         }
         end += len;
         let number = |bytes: u64| u32::try_from(bytes / PAGE).map_err(io::Error::other);
-        let piece = || Piece::new(number(offset)?..number(end)?, address);
-        pieces.push(piece().map_err(|cause| cause.to_string())?);
+        let segment = || Segment::new(number(offset)?..number(end)?, address);
+        segments.push(segment().map_err(|cause| cause.to_string())?);
     }
-    Ok((pieces, unit))
+    Ok((segments, unit))
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
-//! Serves one snapshot's memory to Firecracker, by its page-fault protocol.
+//! Serves one snapshot's memory to Firecracker processes, through Firecracker's userfaultfd
+//! protocol.
 //!
-//! Its guest's memory is anonymous, so each VM gets copies from the base. It cannot be handed to a
-//! successor either, so a VM that this cannot serve is ended.
+//! Firecracker's guest memory is anonymous, so each VM gets copies of the base's pages. Such a VM
+//! cannot be handed to another handler either, so a VM that this handler cannot serve is killed.
 
 mod handshake;
 
@@ -22,10 +23,11 @@ use tokio::runtime::Handle;
 use crate::base::Base;
 use crate::bases::Bases;
 use crate::guest::Guest;
-use crate::prefetch::Scripts;
-use crate::uffd::Faults;
+use crate::prefetch::PrefetchPlans;
+use crate::uffd::Userfaultfd;
 use crate::{Attachment, Counters, Error, Prefetch, Region};
 
+/// What a `FirecrackerHandler` serves, and its settings.
 pub struct Serving {
     pub store: Store,
     pub snapshot: SnapshotId,
@@ -37,43 +39,44 @@ pub struct Serving {
     pub learned: PathBuf,
 }
 
-/// A VMM that has ended.
+/// The report on a VMM that was served until it ended.
 pub struct Served {
     pub pid: u32,
     pub counters: Counters,
-    /// Why the handler ended it, if it did.
+    /// Why the handler killed the VMM, if it did.
     pub failure: Option<String>,
-    /// With `Prefetch::Record`.
+    /// The pages that the guest touched, in order. It is empty unless `Prefetch::Record` was set.
     pub touches: Vec<Touch>,
 }
 
+/// A page handler for any number of Firecracker VMs that are restored from one snapshot.
 pub struct FirecrackerHandler {
     serving: Serving,
     runtime: Handle,
     bases: Bases,
     base: Arc<Base>,
-    scripts: Scripts,
-    /// `None` once it is closed.
+    plans: PrefetchPlans,
+    /// The VMs that are being served, or `None` after `close`.
     guests: Mutex<Option<Vec<Weak<Guest>>>>,
 }
 
 impl FirecrackerHandler {
-    /// Begins to fetch the working set. Call it within a runtime.
+    /// Creates the base, and starts to fetch the working set. Call this within the Tokio runtime.
     pub fn new(serving: Serving) -> Result<Self, Error> {
         let Serving { store, snapshot, memory, .. } = &serving;
-        let (runtime, bases, scripts) =
-            (Handle::current(), Bases::new(), Scripts::new(serving.learned.clone()));
+        let (runtime, bases, plans) =
+            (Handle::current(), Bases::new(), PrefetchPlans::new(serving.learned.clone()));
         bases.budget.set_limit(serving.memory_budget);
         let base = bases.open(store, memory)?;
         if serving.prefetch.is_on() {
             let source = (base.clone(), base.reader(store.clone(), memory.clone()));
-            scripts.open(SetKey::new(*snapshot, [memory]), vec![source], &runtime);
+            plans.open(SetKey::new(*snapshot, [memory]), vec![source], &runtime);
         }
-        Ok(Self { serving, runtime, bases, base, scripts, guests: Mutex::new(Some(Vec::new())) })
+        Ok(Self { serving, runtime, bases, base, plans, guests: Mutex::new(Some(Vec::new())) })
     }
 
-    /// Blocks until the caller's process has ended, of which the socket gives no sign. A caller that
-    /// sends no userfaultfd is passed over.
+    /// Serves the VMM at the other end of `socket`, and blocks until its process has ended, of
+    /// which the socket gives no sign. Returns `None` if the caller sends no userfaultfd.
     pub fn serve(&self, socket: &UnixStream) -> Result<Option<Served>, Error> {
         let peer =
             getsockopt(socket, sockopt::PeerCredentials).map_err(Error::system("find the VMM"))?;
@@ -86,7 +89,7 @@ impl FirecrackerHandler {
         let exit =
             memfd_create("exit", MFdFlags::MFD_CLOEXEC).map_err(Error::system("create a file"))?;
         let vm = self.attachment(pid, process.clone(), uffd, Fd::new(exit));
-        // It would wait for ever at its first fault.
+        // A VMM that cannot be served is killed, or it would wait for ever at its first fault.
         let guest = self.attach(vm, regions).inspect_err(|_| drop(process.kill()))?;
         guest.serve(&self.runtime);
 
@@ -99,14 +102,14 @@ impl FirecrackerHandler {
         }))
     }
 
-    /// Ends the VMs that it serves, and all that come after.
+    /// Kills the VMs that are being served, and any that connect later.
     pub fn close(&self) {
         for guest in self.guests.lock().take().iter().flatten().filter_map(Weak::upgrade) {
             let _ = guest.vm.process.kill();
         }
     }
 
-    /// Ends its lease. No VM may be left.
+    /// Ends the lease on the snapshot's memory. All VMs must have ended.
     pub async fn release(&self) {
         futures::future::join_all(
             self.bases.idle_holds(|_| false).into_iter().map(|it| it.release()),
@@ -128,10 +131,11 @@ impl FirecrackerHandler {
         regions: Result<Vec<handshake::Region>, String>,
     ) -> Result<Arc<Guest>, Error> {
         let placed = regions.and_then(|it| handshake::place(it, self.serving.memory.bytes()));
-        let (pieces, unit) = placed.map_err(Error::Handshake)?;
-        let faults = vm.uffd.clone().into_owned().and_then(Faults::new);
+        let (segments, unit) = placed.map_err(Error::Handshake)?;
+        let faults = vm.uffd.clone().into_owned().and_then(Userfaultfd::new);
         let faults = faults.map_err(|cause| Error::Handshake(cause.to_string()))?;
-        let (spans, store) = (vec![faults.private_span(pieces, unit)], self.serving.store.clone());
+        let (spans, store) =
+            (vec![faults.private_span(segments, unit)], self.serving.store.clone());
         let _runtime = self.runtime.enter();
         let guest = Guest::new(
             vm,
@@ -146,11 +150,12 @@ impl FirecrackerHandler {
             guests.as_mut().ok_or(Error::Handshake("the handler is closing".to_owned()))?;
         guests.retain(|guest| guest.strong_count() > 0);
         guests.push(Arc::downgrade(&guest));
-        guest.prefetch(&self.scripts, &self.runtime);
+        guest.prefetch(&self.plans, &self.runtime);
         Ok(guest)
     }
 }
 
+/// Reads from a VM's exit file why the handler stopped the VM, if it did.
 fn reason(exit: &Fd) -> io::Result<Option<String>> {
     let (mut file, mut text): (File, _) = (exit.clone().into_owned()?, String::new());
     file.rewind().and_then(|()| file.read_to_string(&mut text))?;

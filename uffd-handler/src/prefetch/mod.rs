@@ -1,7 +1,8 @@
-//! Brings a snapshot's working set into its bases once, and into each clone while that starts.
+//! Prefetching of a snapshot's working set: the pages that its clones touch first.
 //!
-//! It comes from a recording in the store, or else from what this host has learned. Whatever goes
-//! wrong here only leaves the pages to be fetched at their faults.
+//! The working set is fetched into the bases once (`load`), and mapped into each clone while that
+//! clone starts (`replay`). It comes from a recording in the store, or else from what this host has
+//! learned (`learn`). If anything fails here, the pages are simply fetched at their faults.
 
 mod learn;
 mod load;
@@ -16,67 +17,80 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-pub(crate) use self::learn::Log;
-pub(crate) use self::load::Source;
+pub(crate) use self::learn::TouchLog;
+pub(crate) use self::load::BaseSource;
 use crate::base::Base;
 
-/// A fault on one of the next so many pages to arrive does best to wait for that.
+/// A fault on one of this many pages that are next to be loaded waits briefly for the load, instead
+/// of fetching the page at once.
 const IMMINENT_PAGES: usize = 2048;
 
-/// The working set of one snapshot on this host.
-pub(crate) struct Script {
+/// The working set of one snapshot on this host, and how much of it has been loaded.
+pub(crate) struct PrefetchPlan {
     key: SetKey,
-    stage: watch::Sender<Stage>,
-    /// Where a learned one is kept.
+    progress: watch::Sender<LoadProgress>,
+    /// The file in which a learned working set is kept.
     file: PathBuf,
     /// The log of the clone that is being learned from.
-    lesson: Mutex<Weak<Log>>,
+    learning_log: Mutex<Weak<TouchLog>>,
 }
 
+/// How far the loading of a working set has come.
 #[derive(Clone, Default)]
-struct Stage {
+struct LoadProgress {
+    /// The working set's pages, once they are known.
     trace: Option<Arc<Trace>>,
-    /// The bases have this many of its pages.
+    /// How many pages from the start of the trace are in the bases.
     ready: usize,
-    /// Nothing more is on its way.
+    /// Whether loading has ended, with or without success.
     is_done: bool,
-    /// The store could not say whether it has a recording, so the next clone asks again.
-    is_makeshift: bool,
+    /// Whether the store failed to say if it has a recording. If so, the next clone asks again.
+    is_provisional: bool,
 }
 
-pub(crate) struct Scripts {
+/// The prefetch plans of all snapshots in use.
+pub(crate) struct PrefetchPlans {
     folder: PathBuf,
-    /// Each lasts as long as the base of its snapshot's memory.
+    /// Each plan lasts as long as the base of its snapshot's memory.
     all: Mutex<HashMap<SnapshotId, Vec<Entry>>>,
 }
 
-type Entry = (Weak<Base>, Arc<Script>);
+type Entry = (Weak<Base>, Arc<PrefetchPlan>);
 
-impl Scripts {
+impl PrefetchPlans {
     pub fn new(folder: PathBuf) -> Self {
         Self { folder, all: Mutex::default() }
     }
 
-    /// Finds the script, or begins to load it. The first source is the memory.
-    pub fn open(&self, key: SetKey, sources: Vec<Source>, runtime: &Handle) -> Option<Arc<Script>> {
+    /// Finds a snapshot's plan, or creates it and starts to load it. The first of `sources` must be
+    /// the snapshot's memory.
+    pub fn open(
+        &self,
+        key: SetKey,
+        sources: Vec<BaseSource>,
+        runtime: &Handle,
+    ) -> Option<Arc<PrefetchPlan>> {
         let memory = Arc::downgrade(&sources.first()?.0);
         let mut all = self.all.lock();
         let known = all.entry(key.snapshot).or_default();
-        known.retain(|(_, script)| !script.stage.borrow().is_makeshift);
-        if let Some((_, script)) = known.iter().find(|(base, _)| base.ptr_eq(&memory)) {
-            return Some(script.clone());
+        known.retain(|(_, plan)| !plan.progress.borrow().is_provisional);
+        if let Some((_, plan)) = known.iter().find(|(base, _)| base.ptr_eq(&memory)) {
+            return Some(plan.clone());
         }
-        let (stage, file) = (watch::Sender::default(), self.folder.join(key.snapshot.to_string()));
-        let script = Arc::new(Script { key, stage, file, lesson: Mutex::default() });
-        known.push((memory, script.clone()));
-        runtime.spawn(script.clone().load(sources));
-        Some(script)
+        let (progress, file) =
+            (watch::Sender::default(), self.folder.join(key.snapshot.to_string()));
+        let plan = Arc::new(PrefetchPlan { key, progress, file, learning_log: Mutex::default() });
+        known.push((memory, plan.clone()));
+        runtime.spawn(plan.clone().load(sources));
+        Some(plan)
     }
 
+    /// Drops a snapshot's plans, so that its next clone looks for a working set again.
     pub fn forget(&self, snapshot: SnapshotId) {
         self.all.lock().remove(&snapshot);
     }
 
+    /// Drops the plans whose bases have been freed.
     pub fn sweep(&self) {
         self.all.lock().retain(|_, known| {
             known.retain(|(base, _)| base.strong_count() > 0);
@@ -85,9 +99,12 @@ impl Scripts {
     }
 }
 
-impl Script {
-    pub fn is_about_to_bring(&self, map: ContentHash, page: PageNo) -> bool {
-        let Stage { trace: Some(trace), ready, is_done: false, .. } = &*self.stage.borrow() else {
+impl PrefetchPlan {
+    /// Whether `page` is among the next pages that loading will put into the base of `map`.
+    pub fn is_about_to_load(&self, map: ContentHash, page: PageNo) -> bool {
+        let LoadProgress { trace: Some(trace), ready, is_done: false, .. } =
+            &*self.progress.borrow()
+        else {
             return false;
         };
         let mut next = trace.touches.iter().skip(*ready).take(IMMINENT_PAGES);
@@ -95,14 +112,14 @@ impl Script {
     }
 }
 
-/// Whether two touches are of neighbouring pages in one leaf.
-fn adjoin(one: &Touch, next: &Touch) -> bool {
+/// Whether `next` is the page right after `one`, in the same leaf of the same map.
+fn are_adjacent(one: &Touch, next: &Touch) -> bool {
     one.map == next.map
         && one.page.leaf() == next.page.leaf()
         && next.page.0.checked_sub(1) == Some(one.page.0)
 }
 
-/// The pages of touches that each adjoin the next.
+/// The page range of a run of adjacent touches.
 fn pages_of(run: &[Touch]) -> std::ops::Range<PageNo> {
     run[0].page..PageNo(run[run.len() - 1].page.0.saturating_add(1))
 }

@@ -1,27 +1,35 @@
-//! Tells when a VM is going through a region in order, and what to fetch ahead of it.
+//! Read-ahead: detects that a VM faults on a region's pages in ascending order, and picks the pages
+//! to fetch before the VM reaches them.
 
 use std::ops::Range;
 
 use mvm_store::PageNo;
 
-/// Few faults are sequential, so a short streak proves nothing.
+/// How many sequential faults in a row start read-ahead. Few faults are sequential, so a shorter
+/// streak proves nothing.
 const MIN_STREAK: u32 = 4;
-/// A fault maps up to a chunk when nothing is resident, and up to 2 MiB when all is.
+/// The largest gap, in pages, between two faults that count as sequential. A fault maps up to one
+/// chunk when nothing is resident.
 const MAX_STEP: u32 = 16;
+/// The largest gap within the pages that were read ahead. There, one fault maps up to 2 MiB.
 const MAX_STEP_AHEAD: u32 = 512;
-const PAGES: Range<u32> = 32..2048;
+/// The smallest and the largest read-ahead window, in pages. The window doubles each time.
+const WINDOW_PAGES: Range<u32> = 32..2048;
 
+/// The read-ahead state of one region of one VM.
 #[derive(Default)]
 pub(crate) struct ReadAhead {
+    /// The page of the latest fault.
     last: u32,
     streak: u32,
-    /// How far the streak has been asked for, and how far ahead that was.
+    /// The end of the pages that have been requested for this streak.
     end: u32,
+    /// The current window, in pages.
     size: u32,
 }
 
 impl ReadAhead {
-    /// Takes each fault, and returns the pages to begin to fetch.
+    /// Records a fault, and returns the pages to start fetching. The range is usually empty.
     pub fn on_fault(&mut self, PageNo(page): PageNo) -> Range<u32> {
         let reach = (self.last + MAX_STEP).max(self.end.min(self.last + MAX_STEP_AHEAD));
         if page == self.last {
@@ -34,7 +42,7 @@ impl ReadAhead {
         if self.streak < MIN_STREAK || self.end.saturating_sub(page) > self.size / 2 {
             return 0..0;
         }
-        self.size = (2 * self.size).clamp(PAGES.start, PAGES.end);
+        self.size = (2 * self.size).clamp(WINDOW_PAGES.start, WINDOW_PAGES.end);
         let start = self.end.max(page + 1);
         self.end = page + self.size;
         start..self.end
