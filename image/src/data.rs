@@ -1,4 +1,4 @@
-//! A file's bytes, held as places in a file on the host and never in memory.
+//! The content of an image's files, held as extents of a file on the host, and never in memory.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Read};
@@ -11,11 +11,13 @@ use rustix::fs::{Mode, OFlags};
 
 use crate::error::flaw;
 
+/// The content of one file or raw disk.
 #[derive(Clone)]
 pub(crate) struct Data {
     pub file: Arc<DataFile>,
     pub size: u64,
-    /// In ascending order, and apart. What lies between them is zero.
+    /// The parts that hold data, in ascending order and without overlap. What lies between them is
+    /// zero.
     pub extents: Vec<Extent>,
 }
 
@@ -49,7 +51,7 @@ impl DataFile {
         self.file.read_exact_at(buffer, offset).map(|()| self.apply_key(buffer, offset))
     }
 
-    /// Leaves `bytes` as they were written.
+    /// Writes `bytes` at `offset`. If the file is encrypted, `bytes` is encrypted in place.
     pub fn write_all_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<()> {
         self.apply_key(bytes, offset);
         self.file.write_all_at(bytes, offset)
@@ -79,7 +81,7 @@ pub(crate) fn open(path: &Path) -> io::Result<(File, Metadata)> {
     let regular = |metadata: Metadata| {
         metadata.is_file().then_some(metadata).ok_or_else(|| flaw("it is not a regular file"))
     };
-    // Merely to open some devices has effects.
+    // Check before opening, since merely opening some devices has effects.
     regular(path.metadata()?)?;
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
@@ -88,7 +90,7 @@ pub(crate) fn open(path: &Path) -> io::Result<(File, Metadata)> {
 }
 
 impl Data {
-    /// The first `size` bytes of a file, less its holes.
+    /// The first `size` bytes of a host file, with its holes left out of the extents.
     pub fn of(file: File, size: u64) -> io::Result<Self> {
         let (mut extents, mut end) = (Vec::new(), 0);
         for range in data_ranges(&file) {

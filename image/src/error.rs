@@ -1,3 +1,5 @@
+//! The errors of an import, and helpers that make untrusted text safe for a message.
+
 use std::fmt::Display;
 use std::io;
 use std::path::PathBuf;
@@ -6,8 +8,8 @@ use mvm_api::ErrorCode;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Each message is one line that includes its cause. An `object` is a path, a reference, or a part
-/// of what one names.
+/// Why an import failed. Each message is one line that includes its cause. An `object` is a path,
+/// an image reference, or a part of an image.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{text} is not an image reference: {flaw}")]
@@ -59,7 +61,8 @@ impl Error {
         Self::Invalid { object: object.to_string(), flaw: one_line(flaw) }
     }
 
-    /// Names what was being read. An error of this crate that came up through `Read` is unwrapped.
+    /// Returns a function that turns an I/O error into an error about `object`. An error of this
+    /// crate that came up through `Read` is unwrapped instead.
     pub(crate) fn reading(object: impl Display) -> impl FnOnce(io::Error) -> Self {
         move |cause| match cause.downcast::<Self>() {
             Ok(own) => own,
@@ -80,7 +83,8 @@ impl From<Error> for io::Error {
     }
 }
 
-/// What is wrong with some input. The caller adds where it came from, with `Error::reading`.
+/// An error that says what is wrong with some input. The caller adds where the input came from,
+/// with `Error::reading`.
 pub(crate) fn flaw(what: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.into())
 }
@@ -90,7 +94,7 @@ pub(crate) fn one_line(text: impl Display) -> String {
     shorten(text.to_string().trim(), 500).replace(char::is_control, " ")
 }
 
-/// A name from a source, for a message.
+/// Quotes and shortens a name from a source, for a message.
 pub(crate) fn quoted(name: &[u8]) -> String {
     format!("{:?}", shorten(&String::from_utf8_lossy(name), 120))
 }

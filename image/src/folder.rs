@@ -11,16 +11,17 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{lgetxattr, llistxattr, major, minor};
 use rustix::io::Errno;
 
+use crate::context::ImportContext;
 use crate::data::{self, Data};
 use crate::error::flaw;
 use crate::tree::{Attributes, Content, Kind, Tree, Xattrs};
-use crate::work::Work;
 use crate::{Error, Result};
 
 /// The most that Linux returns for one attribute, or for the list of their names.
 const XATTR_BUFFER: usize = 64 << 10;
 
-/// Changes whenever any of some files does, without reading them.
+/// A hash of some files' metadata. It changes whenever one of the files does, and is taken without
+/// reading them.
 #[derive(Default)]
 pub(crate) struct Fingerprint(blake3::Hasher);
 
@@ -38,7 +39,7 @@ impl fmt::Display for Fingerprint {
     }
 }
 
-/// A regular file as the walk found it.
+/// A regular file of the host, as the walk found it. It is opened only when its data is needed.
 pub(crate) struct HostFile {
     path: PathBuf,
     identity: (u64, u64),
@@ -46,6 +47,7 @@ pub(crate) struct HostFile {
 }
 
 impl HostFile {
+    /// Opens the file, and fails if it was replaced or has shrunk since the walk.
     pub fn open(&self) -> Result<Data> {
         let opened = data::open(&self.path).and_then(|(file, now)| {
             if (now.dev(), now.ino()) != self.identity || now.len() < self.size {
@@ -57,15 +59,17 @@ impl HostFile {
     }
 }
 
+/// The state of a walk over a folder.
 struct Walk {
     tree: Tree,
     fingerprint: Fingerprint,
-    /// The first name of each file that has several.
+    /// The first name of each file that has several hard links, by its device and inode.
     linked: HashMap<(u64, u64), PathBuf>,
     buffer: Vec<u8>,
 }
 
-pub(crate) fn read(root: &Path, work: &Work) -> Result<(Tree, Fingerprint)> {
+/// Reads the metadata of everything under `root` into a tree.
+pub(crate) fn read(root: &Path, context: &ImportContext) -> Result<(Tree, Fingerprint)> {
     let mut walk = Walk {
         tree: Tree::new(),
         fingerprint: Fingerprint::default(),
@@ -76,7 +80,7 @@ pub(crate) fn read(root: &Path, work: &Work) -> Result<(Tree, Fingerprint)> {
     while let Some(inside) = pending.pop() {
         // For the root this ends in a slash, so that a link to it is followed.
         let path = root.join(&inside);
-        let children = work.go_on().and_then(|()| walk.visit(&path, &inside));
+        let children = context.check_cancelled().and_then(|()| walk.visit(&path, &inside));
         pending.extend(children.map_err(Error::reading(path.display()))?);
     }
     Ok((walk.tree, walk.fingerprint))
@@ -86,31 +90,31 @@ impl Walk {
     /// Adds one file, and returns its children.
     fn visit(&mut self, path: &Path, inside: &Path) -> io::Result<Vec<PathBuf>> {
         let (file, name) = (fs::symlink_metadata(path)?, inside.as_os_str().as_bytes());
-        let (form, identity) = (file.file_type(), (file.dev(), file.ino()));
+        let (file_type, identity) = (file.file_type(), (file.dev(), file.ino()));
         let device = || (major(file.rdev()).into(), minor(file.rdev()).into());
         let mut children = Vec::new();
-        let kind = if form.is_dir() {
+        let kind = if file_type.is_dir() {
             for entry in fs::read_dir(path)? {
                 children.push(inside.join(entry?.file_name()));
             }
             children.sort_unstable();
             Kind::folder()
-        } else if form.is_file() {
+        } else if file_type.is_file() {
             Kind::File(Content::Host(HostFile {
                 path: path.to_owned(),
                 identity,
                 size: file.len(),
             }))
-        } else if form.is_symlink() {
+        } else if file_type.is_symlink() {
             Kind::Symlink(fs::read_link(path)?.into_os_string().into_vec())
-        } else if form.is_char_device() {
+        } else if file_type.is_char_device() {
             Kind::CharDevice(device().try_into()?)
-        } else if form.is_block_device() {
+        } else if file_type.is_block_device() {
             Kind::BlockDevice(device().try_into()?)
-        } else if form.is_fifo() {
+        } else if file_type.is_fifo() {
             Kind::Fifo
         } else {
-            // A socket is of no use without its process.
+            // A socket is skipped, since it is of no use without its process.
             return Ok(children);
         };
 
@@ -119,7 +123,7 @@ impl Walk {
             self.tree.link(name, first.as_os_str().as_bytes())?;
             return Ok(children);
         }
-        if !form.is_dir() && file.nlink() > 1 {
+        if !file_type.is_dir() && file.nlink() > 1 {
             self.linked.insert(identity, inside.to_owned());
         }
         let attributes = Attributes {

@@ -10,17 +10,19 @@ use mvm_store::{Draft, IfTaken, MapReader, MapRoot, NONCE_MAP, Name, Progress, S
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
-use crate::disk::{Disk, Pages};
-use crate::image::{self, Versions};
-use crate::source::{Loaded, Opened};
-use crate::work::{Stop, Work};
+use crate::context::{CancelGuard, ImportContext};
+use crate::disk::{Disk, PageWriter};
+use crate::image::{self, SourceVersions};
+use crate::source::{LoadedSource, OpenedSource};
 use crate::{Error, Image, Result, Source};
 
 /// How many runs of up to 512 KiB may wait for the store.
 const QUEUED_RUNS: usize = 8;
-/// Among so many of the newest images, one is looked for that the caller can open.
+/// How many of the newest images are tried, to find one that the caller can open and deduplicate
+/// against.
 const MAX_CANDIDATES: usize = 16;
 
+/// Where an import puts its image.
 pub struct Target<'a> {
     pub store: &'a Store,
     pub name: Name,
@@ -31,24 +33,25 @@ pub struct Target<'a> {
 }
 
 impl Target<'_> {
-    fn start_work(&self) -> (Work, Stop) {
-        let (mut work, stop) = Work::start(self.scratch, self.progress.clone());
-        work.encrypts_scratch = self.store.config().key.is_some();
-        (work, stop)
+    fn start_context(&self) -> (ImportContext, CancelGuard) {
+        let (mut context, guard) = ImportContext::start(self.scratch, self.progress.clone());
+        context.encrypts_scratch = self.store.config().key.is_some();
+        (context, guard)
     }
 }
 
+/// The result of an import.
 #[derive(Debug)]
 pub struct Imported {
     pub image: Image,
-    /// What the store grew by. It is 0 if the image was up to date.
+    /// How many bytes the store grew by. It is 0 if the image was up to date.
     pub stored_bytes: u64,
 }
 
 /// Imports a source, unless the name already holds this version of it. On failure the store is as
 /// it was.
 pub async fn import(source: Source, mut target: Target<'_>) -> Result<Imported> {
-    let (work, _stop) = target.start_work();
+    let (context, _cancel_on_drop) = target.start_context();
     let previous = previous(&target).await?;
     let held = previous.as_ref().map(|(_, versions)| versions.clone()).unwrap_or_default();
     let previous = previous.map(|(image, _)| image);
@@ -65,22 +68,24 @@ pub async fn import(source: Source, mut target: Target<'_>) -> Result<Imported> 
     };
 
     let described = source.to_string();
-    let current = if whole { held.clone() } else { Versions::default() };
-    let opened = work.run(move |work| source.open(&current, work)).await?;
-    if opened.versions.meets(&held) {
+    let current = if whole { held.clone() } else { SourceVersions::default() };
+    let opened = context.run(move |context| source.open(&current, context)).await?;
+    if opened.versions.matches(&held) {
         if whole && let Some(image) = previous {
             return Ok(Imported { image, stored_bytes: 0 });
         }
-        // Mending an image takes nothing from anyone.
+        // The name holds this same version, so replacing it only repairs it, and needs no
+        // `--force`.
         target.if_taken = IfTaken::Replace;
     }
     let relative = previous.filter(|_| whole);
     let relative = relative.map(|image| MapReader::new(target.store.clone(), image.disk));
-    store(opened, &described, is_public, Vec::from_iter(relative), &work, target).await
+    store(opened, &described, is_public, Vec::from_iter(relative), &context, target).await
 }
 
-/// An import of a whole root file system from an uncompressed tar, in two steps. The tar's sender
-/// may be frozen until it has been read, so the first step does all that must wait for the store.
+/// An import of a whole root file system from an uncompressed tar stream, in two steps. The VM that
+/// sends the tar may be frozen until the tar has been read, so `begin` does everything beforehand
+/// that must wait for the store.
 pub struct TarImport<'a> {
     draft: Draft,
     relatives: Vec<MapReader>,
@@ -100,7 +105,8 @@ impl<'a> TarImport<'a> {
         Ok(Self { draft, relatives, target })
     }
 
-    /// Reads `tar` to its end before it waits for the store again.
+    /// Reads `tar` to its end, without waiting for the store, and then stores and publishes the
+    /// image.
     pub async fn finish(
         self,
         tar: impl Read + Send + 'static,
@@ -108,25 +114,25 @@ impl<'a> TarImport<'a> {
         source: String,
     ) -> Result<Imported> {
         let Self { draft, relatives, target } = self;
-        let (work, _stop) = target.start_work();
-        let opened = Opened::stream(tar, config, source.clone());
-        fill(draft, opened, &source, false, relatives, &work, target).await
+        let (context, _cancel_on_drop) = target.start_context();
+        let opened = OpenedSource::stream(tar, config, source.clone());
+        fill(draft, opened, &source, false, relatives, &context, target).await
     }
 }
 
-/// Whether an image with these versions is encrypted under the store's public salt, as all were in
-/// earlier releases. A private image replaces such a one, and shares no chunk with it.
-fn is_guessable(store: &Store, versions: &Versions) -> bool {
+/// Whether an image with these versions is encrypted under the store's public salt, as all images
+/// were in earlier releases. A private import replaces such an image, and shares no chunk with it.
+fn is_guessable(store: &Store, versions: &SourceVersions) -> bool {
     store.config().key.is_some() && !versions.are_hidden()
 }
 
-/// What the name holds now, if that is of any use.
-async fn previous(target: &Target<'_>) -> Result<Option<(Image, Versions)>> {
+/// The image that the target's name holds now, unless it is absent or unusable.
+async fn previous(target: &Target<'_>) -> Result<Option<(Image, SourceVersions)>> {
     use mvm_store::Error::{Ambiguous, Damaged, NotEncrypted, UnknownSnapshot};
     match target.store.images().find(&target.name).await {
         // A name can also be the start of another image's id.
         Ok(found) if found.name == target.name => {
-            let versions = Versions::of(&found.manifest);
+            let versions = SourceVersions::of(&found.manifest);
             Ok(Image::try_from(found).ok().map(|image| (image, versions)))
         }
         Ok(_)
@@ -150,27 +156,28 @@ async fn is_whole(target: &Target<'_>, disk: &MapRoot, reads_pages: bool) -> Res
     }
 }
 
+/// Begins a draft under the target's name, and imports the source into it.
 pub(crate) async fn store(
-    opened: Opened,
+    opened: OpenedSource,
     source: &str,
     is_public: bool,
     relatives: Vec<MapReader>,
-    work: &Work,
+    context: &ImportContext,
     target: Target<'_>,
 ) -> Result<Imported> {
     let images = target.store.images();
     let draft = images.draft(target.name.clone(), target.if_taken).await?;
-    fill(draft, opened, source, is_public, relatives, work, target).await
+    fill(draft, opened, source, is_public, relatives, context, target).await
 }
 
 /// Loads the source, writes it to `draft` and publishes that.
 async fn fill(
     mut draft: Draft,
-    Opened { versions, load }: Opened,
+    OpenedSource { versions, load }: OpenedSource,
     source: &str,
     is_public: bool,
     relatives: Vec<MapReader>,
-    work: &Work,
+    context: &ImportContext,
     target: Target<'_>,
 ) -> Result<Imported> {
     let images = target.store.images();
@@ -178,10 +185,11 @@ async fn fill(
     if is_public {
         draft.declare_public();
     }
-    // An id, a version and a family are hashes of the content that any reader of the store sees.
+    // An id, a version and a family are hashes of the content that any reader of the store can see,
+    // so a private image hides them.
     let hides_hashes = !is_public && images.config().key.is_some();
     let written = async {
-        let Loaded { disk, config, family } = work.run(load).await?;
+        let LoadedSource { disk, config, family } = context.run(load).await?;
         let family = family.filter(|_| !hides_hashes);
         let mut learned = false;
         for relative in &relatives {
@@ -207,7 +215,8 @@ async fn fill(
     Ok(Imported { image: published.snapshot.try_into()?, stored_bytes: published.stored_bytes })
 }
 
-/// It only serves to save space, so a failure to find it is none of the import's.
+/// The disk of the newest image that the caller can open, to deduplicate against. That only saves
+/// space, so a failure gives `None`.
 async fn newest(images: &Store, only_private: bool) -> Option<MapReader> {
     let headers = images.list().await.ok()?.headers.into_iter().rev();
     let headers = headers.filter(|it| !only_private || it.map_bytes(NONCE_MAP).is_some());
@@ -216,6 +225,8 @@ async fn newest(images: &Store, only_private: bool) -> Option<MapReader> {
     Some(MapReader::new(images.clone(), Image::try_from(newest).ok()?.disk))
 }
 
+/// Writes the disk as a page map. A blocking thread produces the pages while the store consumes
+/// them.
 async fn write(
     draft: &mut Draft,
     disk: Disk,
@@ -223,10 +234,10 @@ async fn write(
     progress: &Arc<Progress>,
 ) -> Result<MapRoot> {
     let (sender, mut receiver) = mpsc::channel(QUEUED_RUNS);
-    let (count, pages) = (disk.pages(), Pages::new(sender.clone(), progress.clone()));
+    let (count, pages) = (disk.pages(), PageWriter::new(sender.clone(), progress.clone()));
     let producer = spawn_blocking(move || {
         if let Err(error) = disk.write(pages) {
-            // If nobody listens, the store has failed first and has the better story.
+            // If no one listens, the store has failed first, and its error is the one to report.
             let _ = sender.blocking_send(Err::<_, io::Error>(error));
         }
     });

@@ -2,11 +2,12 @@
 //!
 //! Layers are applied to a tree in memory, without root, and the tree is written as EROFS. The same
 //! files give the same bytes on any host. This crate knows nothing of VMs, and trusts no source.
-//! `docs/images.md` describes what is kept, the limits and the layout.
+//! `docs/reference/images.md` describes what is kept, the limits and the layout.
 
 #![forbid(unsafe_code)]
 
 mod archive;
+mod context;
 mod data;
 mod disk;
 mod error;
@@ -16,7 +17,6 @@ mod import;
 mod oci;
 mod source;
 mod tree;
-mod work;
 
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,5 @@
-//! The kinds of source, and how each is told from the others and read.
+//! The kinds of source that can be imported, how a path's kind is detected, and how each kind is
+//! opened.
 
 use std::ffi::OsStr;
 use std::fmt;
@@ -11,16 +12,17 @@ use mvm_api::Credentials;
 use mvm_api::ImageConfig;
 use mvm_store::{ContentHash, Name};
 
-use crate::archive::{self, Role, Spool};
+use crate::archive::{self, Spool, TarKind};
+use crate::context::ImportContext;
 use crate::data::{self, Data};
 use crate::disk::Disk;
 use crate::folder::{self, Fingerprint};
-use crate::image::Versions;
-use crate::oci::{self, Files};
+use crate::image::SourceVersions;
+use crate::oci::{self, FileSource};
 use crate::tree::Tree;
-use crate::work::Work;
 use crate::{Error, Reference, Result};
 
+/// What an image is imported from.
 #[derive(Clone, Debug)]
 pub enum Source {
     Registry {
@@ -35,17 +37,20 @@ pub enum Source {
 }
 
 /// A source whose version is known, with the costly part of reading it still to come.
-pub(crate) struct Opened {
-    pub versions: Versions,
+pub(crate) struct OpenedSource {
+    pub versions: SourceVersions,
     pub load: Load,
 }
 
-type Load = Box<dyn FnOnce(&Work) -> Result<Loaded> + Send>;
+/// Does the costly part of reading a source.
+type Load = Box<dyn FnOnce(&ImportContext) -> Result<LoadedSource> + Send>;
 
-pub(crate) struct Loaded {
+/// A source that has been read, as a disk that is ready to be written.
+pub(crate) struct LoadedSource {
     pub disk: Disk,
     pub config: Option<ImageConfig>,
-    /// Equal for images that are built on the same first layer.
+    /// A hash that is equal for images that are built on the same first layer, and so are likely to
+    /// share pages.
     pub family: Option<ContentHash>,
 }
 
@@ -56,7 +61,7 @@ impl Source {
         text.exists() || split_tag(text).is_some()
     }
 
-    /// A readable name that is the same each time, and another for each source.
+    /// A readable image name that is always the same for this source, and differs between sources.
     pub fn default_name(&self) -> Name {
         let last_part = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
         // Collecting the components drops `.` and doubled or trailing slashes.
@@ -80,11 +85,15 @@ impl Source {
     }
 
     /// Finds the source's version, and does as little as it can if that is one of `current`.
-    pub(crate) fn open(self, current: &Versions, work: &Work) -> Result<Opened> {
+    pub(crate) fn open(
+        self,
+        current: &SourceVersions,
+        context: &ImportContext,
+    ) -> Result<OpenedSource> {
         let described = self.to_string();
         match self {
             Self::Registry { reference, credentials } => {
-                oci::open_registry(reference, credentials.as_ref(), work)
+                oci::open_registry(reference, credentials.as_ref(), context)
             }
             Self::Path(path) | Self::Disk(path) if path.as_os_str().is_empty() => {
                 Err(Error::invalid("\"\"", "the path is empty"))
@@ -96,16 +105,16 @@ impl Source {
                 let (path, tag) = split_tag(&path).map_or((&*path, None), |(p, t)| (p, Some(t)));
                 let metadata = fs::metadata(path).map_err(Error::reading(&described))?;
                 if metadata.is_dir() {
-                    open_folder(path, tag, described, work)
+                    open_folder(path, tag, described, context)
                 } else {
-                    open_tar(path, tag, described, current, work)
+                    open_tar(path, tag, described, current, context)
                 }
             }
             Self::Disk(path) => {
                 let (file, metadata) = data::open(&path).map_err(Error::reading(&described))?;
-                Ok(Opened::new(stat_version("disk", &metadata, None), move |_| {
+                Ok(OpenedSource::new(stat_version("disk", &metadata, None), move |_| {
                     let disk = Data::of(file, metadata.len()).and_then(Disk::raw);
-                    Ok(Loaded {
+                    Ok(LoadedSource {
                         disk: disk.map_err(Error::reading(described))?,
                         config: None,
                         family: None,
@@ -125,30 +134,38 @@ impl fmt::Display for Source {
     }
 }
 
-impl Opened {
+impl OpenedSource {
     pub fn new(
-        versions: Versions,
-        load: impl FnOnce(&Work) -> Result<Loaded> + Send + 'static,
+        versions: SourceVersions,
+        load: impl FnOnce(&ImportContext) -> Result<LoadedSource> + Send + 'static,
     ) -> Self {
         Self { versions, load: Box::new(load) }
     }
 
     /// A root file system as a tar that can be read only once, and so has no version.
     pub fn stream(tar: impl Read + Send + 'static, config: ImageConfig, described: String) -> Self {
-        Self::new(Versions::default(), move |work| {
+        Self::new(SourceVersions::default(), move |context| {
             let mut tree = Tree::new();
-            archive::unpack(work.meter(tar), Role::Whole, &mut tree, &mut Spool::new(work)?)
-                .map_err(Error::reading(&described))?;
-            Loaded::files(tree, config, None, &described)
+            archive::unpack(
+                context.meter(tar),
+                TarKind::RootFs,
+                &mut tree,
+                &mut Spool::new(context)?,
+            )
+            .map_err(Error::reading(&described))?;
+            LoadedSource::files(tree, config, None, &described)
         })
     }
 
-    fn root(versions: Versions, tree: Tree, described: String) -> Self {
-        Self::new(versions, move |_| Loaded::files(tree, ImageConfig::default(), None, &described))
+    fn root(versions: SourceVersions, tree: Tree, described: String) -> Self {
+        Self::new(versions, move |_| {
+            LoadedSource::files(tree, ImageConfig::default(), None, &described)
+        })
     }
 }
 
-impl Loaded {
+impl LoadedSource {
+    /// Lays a tree out as an EROFS disk.
     pub fn files(
         tree: Tree,
         config: ImageConfig,
@@ -160,45 +177,54 @@ impl Loaded {
     }
 }
 
-fn open_folder(path: &Path, tag: Option<&str>, described: String, work: &Work) -> Result<Opened> {
+fn open_folder(
+    path: &Path,
+    tag: Option<&str>,
+    described: String,
+    context: &ImportContext,
+) -> Result<OpenedSource> {
     let folder = path.to_owned();
     if folder.holds_images() {
-        return oci::open_local(folder, tag, described, Versions::default());
+        return oci::open_local(folder, tag, described, SourceVersions::default());
     }
-    let (tree, fingerprint) = folder::read(path, work)?;
-    Ok(Opened::root(Versions::default().with("folder", fingerprint), tree, described))
+    let (tree, fingerprint) = folder::read(path, context)?;
+    Ok(OpenedSource::root(SourceVersions::default().with("folder", fingerprint), tree, described))
 }
 
-/// Only all of a tar's entries tell what it is, so any tar is first read as a root file system.
+/// Opens a tar of images or of a root file system. Only all of its entries tell which it is, so any
+/// tar is first read as a root file system. If the file is unchanged, even that is put off.
 fn open_tar(
     path: &Path,
     tag: Option<&str>,
     described: String,
-    current: &Versions,
-    work: &Work,
-) -> Result<Opened> {
+    current: &SourceVersions,
+    context: &ImportContext,
+) -> Result<OpenedSource> {
     let (file, metadata) = data::open(path).map_err(Error::reading(&described))?;
     let versions = stat_version("tar", &metadata, tag);
-    if versions.meets(current) {
+    if versions.matches(current) {
         let (path, tag) = (path.to_owned(), tag.map(str::to_owned));
-        return Ok(Opened::new(versions, move |work| {
-            (open_tar(&path, tag.as_deref(), described, &Versions::default(), work)?.load)(work)
+        return Ok(OpenedSource::new(versions, move |context| {
+            (open_tar(&path, tag.as_deref(), described, &SourceVersions::default(), context)?.load)(
+                context,
+            )
         }));
     }
-    let tree = archive::read_file(file, work).map_err(Error::reading(&described))?;
+    let tree = archive::read_file(file, context).map_err(Error::reading(&described))?;
     if tree.holds_images() {
         oci::open_local(tree, tag, described, versions)
     } else if tag.is_some() {
         Err(Error::invalid(described, "it is a root file system, and has no tags"))
     } else {
-        Ok(Opened::root(versions, tree, described))
+        Ok(OpenedSource::root(versions, tree, described))
     }
 }
 
-fn stat_version(kind: &str, metadata: &Metadata, tag: Option<&str>) -> Versions {
+/// A file's version, from its metadata and the tag that picks an image in it.
+fn stat_version(kind: &str, metadata: &Metadata, tag: Option<&str>) -> SourceVersions {
     let mut fingerprint = Fingerprint::default();
     fingerprint.add(tag.unwrap_or_default().as_bytes(), metadata);
-    Versions::default().with(kind, fingerprint)
+    SourceVersions::default().with(kind, fingerprint)
 }
 
 /// Splits `PATH:TAG`, unless it exists as it stands. Both parts may hold colons.

@@ -1,4 +1,5 @@
-//! Files that are slow to make. Each ends in the hash of the rest, so damage only costs time.
+//! A cache of files that are slow to make. Each file ends in the hash of its content, so damage is
+//! detected and only costs time.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -7,7 +8,7 @@ use std::path::Path;
 
 use mvm_files::{Durability, folder_of, replace};
 
-/// The length of the content, if the file is there and intact.
+/// The length of a cached file's content, if the file exists and matches its hash.
 pub(crate) fn check(path: &Path) -> Option<u64> {
     let file = File::open(path).ok()?;
     let len = file.metadata().ok()?.len().checked_sub(blake3::OUT_LEN as u64)?;
@@ -17,6 +18,7 @@ pub(crate) fn check(path: &Path) -> Option<u64> {
         .then_some(len)
 }
 
+/// Writes `content` and its hash to `path`, atomically.
 pub(crate) fn write(path: &Path, content: &[u8]) -> io::Result<()> {
     fs::create_dir_all(folder_of(path))?;
     let hash = blake3::hash(content);

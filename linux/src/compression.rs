@@ -1,6 +1,8 @@
+//! Decompresses kernels and modules.
+
 use std::io::{self, Read};
 
-/// No kernel or module is anywhere near this large.
+/// The most that a stream may expand to. No kernel or module is anywhere near this large.
 const MAX_SIZE: u64 = 1 << 30;
 
 /// Decodes the gzip, xz or zstd stream that `bytes` starts with, and ignores what follows it.

@@ -1,4 +1,5 @@
-//! The distribution's kernel package, whether installed or only unpacked.
+//! Finds the distribution's kernel package, whether installed or only unpacked, and reads its
+//! modules.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -8,17 +9,20 @@ use std::{env, io};
 use crate::Error;
 use crate::compression::decompress;
 
+/// A kernel package: the kernel's file, and the folder of its modules.
 #[derive(Clone, Debug)]
 pub struct Kernel {
+    /// The kernel's release, as `uname -r` prints it.
     pub release: String,
     /// A bzImage.
     pub image: PathBuf,
     modules: PathBuf,
 }
 
+/// A kernel module, read into memory.
 pub struct Module {
     pub name: String,
-    /// Uncompressed, so that any `insmod` takes it.
+    /// The module's file, uncompressed so that any `insmod` takes it.
     pub bytes: Vec<u8>,
 }
 
@@ -81,6 +85,8 @@ impl Kernel {
         self.collect(names, false)
     }
 
+    /// Reads the named modules and their dependencies. Unless `all` is set, a name that the package
+    /// lacks is skipped.
     fn collect(&self, names: &[&str], all: bool) -> Result<Vec<Module>, Error> {
         let mut files = HashMap::new();
         index(&self.modules, &mut files).map_err(Error::reading(&self.modules))?;
@@ -93,6 +99,7 @@ impl Kernel {
         Ok(modules)
     }
 
+    /// Appends a module to `modules` after its dependencies, unless it is in `done`.
     fn load(
         &self,
         name: &str,
@@ -117,6 +124,7 @@ impl Kernel {
     }
 }
 
+/// Adds the path of every module below `folder` to `files`, by the module's name.
 fn index(folder: &Path, files: &mut HashMap<String, PathBuf>) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
@@ -133,7 +141,8 @@ fn module_name(path: &Path) -> Option<String> {
     Some(path.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
 }
 
-/// A module's `.modinfo` section is a list of `key=value` strings.
+/// The names of the modules that a module depends on. They are in its `.modinfo` section, which is
+/// a list of `key=value` strings.
 fn dependencies(module: &[u8]) -> impl Iterator<Item = &str> {
     let list = module.split(|&byte| byte == 0).find_map(|text| text.strip_prefix(b"depends="));
     let list = list.and_then(|list| str::from_utf8(list).ok()).unwrap_or_default();

@@ -1,4 +1,5 @@
-//! The initramfs of a guest that runs an image.
+//! Builds the initramfs of a guest that runs an image: the agent, and the kernel modules that it
+//! needs.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -7,8 +8,9 @@ use std::path::Path;
 
 use crate::{Error, Initramfs, Kernel, cache};
 
-/// What a guest needs is named by the agent when it turns out to be missing. The file systems ask
-/// for their checksum by name, so it is not among their dependencies.
+/// The modules that a guest may need. One that the kernel lacks is left out, and the agent names it
+/// if it turns out to be needed. `crc32c_generic` is listed because the file systems ask for their
+/// checksum by name, so it is not among their dependencies.
 const MODULES: &[&str] = &[
     "virtio_mmio",
     "virtio_blk",
@@ -24,8 +26,9 @@ const MODULES: &[&str] = &[
     "squashfs",
 ];
 
-/// An archive with `agent` as `/init`, and in `folder` the modules for the kernel file `image`. A
-/// kernel that lies in no package must have its drivers built in. The result is kept in `cache`.
+/// Builds an archive with `agent` as `/init`, and with the modules for the kernel file `image` in
+/// `folder`. A kernel that lies in no package must have its drivers built in. The result is kept in
+/// the folder `cache`.
 pub fn guest_initramfs(
     image: &Path,
     agent: &Path,
@@ -54,7 +57,7 @@ pub fn guest_initramfs(
         archive.add_modules(folder, kernel.available_modules(MODULES)?);
     }
     archive.write_to(&mut bytes).map_err(Error::reading(image))?;
-    // Without the cache, the next boot is slower and no worse.
+    // If the cache cannot be written, the next boot is only slower.
     let _ = cache::write(&path, &bytes);
     Ok(bytes)
 }

@@ -1,3 +1,5 @@
+//! Writes initramfs archives, in cpio's "newc" format.
+
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::{env, fs};
@@ -10,7 +12,8 @@ use crate::{Error, Module};
 /// the same bytes.
 #[derive(Default)]
 pub struct Initramfs {
-    /// Sorted, so each folder precedes what it holds. A folder has no content.
+    /// The content of each path, or `None` for a folder. The paths are sorted, so each folder
+    /// precedes what it holds.
     entries: BTreeMap<String, Option<Vec<u8>>>,
 }
 
@@ -31,7 +34,8 @@ impl Initramfs {
         self.entries.insert(path.to_owned(), Some(bytes));
     }
 
-    /// Their names in `folder` sort in the order given.
+    /// Adds modules to `folder`, under names that sort in the order given, which is the order to
+    /// load them in.
     pub fn add_modules(&mut self, folder: &str, modules: Vec<Module>) {
         for (index, module) in modules.into_iter().enumerate() {
             self.add(&format!("{folder}/{index:02}-{}.ko", module.name), module.bytes);
@@ -52,7 +56,8 @@ impl Initramfs {
     }
 }
 
-/// Debian's two busybox packages install to the same path, and only one runs without a libc.
+/// Finds a statically linked busybox. Debian's two busybox packages install to the same path, and
+/// only one of them runs without a libc.
 fn static_busybox() -> Option<Vec<u8>> {
     const LOADER: &[u8] = b"/ld-linux";
     let is_static =

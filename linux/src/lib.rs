@@ -1,5 +1,5 @@
-//! Linux as files: the distribution's kernel and modules, bzImage unpacking, and initramfs
-//! archives. It runs nothing.
+//! Linux as files: finds the distribution's kernel and modules, unpacks a bzImage, and writes
+//! initramfs archives. This crate runs nothing, and knows nothing of VMs or stores.
 
 #![forbid(unsafe_code)]
 
@@ -18,6 +18,7 @@ pub use guest::guest_initramfs;
 pub use initramfs::Initramfs;
 pub use unpack::{cached_elf, is_bzimage};
 
+/// Why a kernel, a module or busybox could not be found or read.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read {}: {cause}", path.display())]

@@ -1,4 +1,5 @@
-//! Takes the ELF kernel out of a bzImage, once, so that no guest spends its boot on that.
+//! Extracts the ELF kernel from a bzImage and caches it, so that no guest spends its boot on
+//! decompression.
 
 use std::fs::File;
 use std::io;
@@ -10,8 +11,9 @@ use crate::compression::decompress;
 
 const MAX_PAYLOAD: u32 = 256 << 20;
 
-/// The path of `kernel`'s ELF form in the folder `cache`. Gives `None` if the kernel is no bzImage,
-/// or is compressed in a way that only it can undo.
+/// The path of `kernel`'s ELF form in the folder `cache`, which is written if need be. Returns
+/// `None` if the kernel is no bzImage, or is compressed in a way that only its own boot code can
+/// undo.
 pub fn cached_elf(kernel: &File, cache: &Path) -> io::Result<Option<PathBuf>> {
     let Some(payload) = payload(kernel) else { return Ok(None) };
     let path = cache.join(blake3::hash(&payload).to_hex().as_str());
@@ -19,17 +21,19 @@ pub fn cached_elf(kernel: &File, cache: &Path) -> io::Result<Option<PathBuf>> {
         return Ok(Some(path));
     }
     let Some(elf) = decompress(&payload)? else { return Ok(None) };
-    // An ELF loader never looks at the hash that follows.
+    // The cache appends a hash, which an ELF loader never looks at.
     cache::write(&path, &elf)?;
     Ok(Some(path))
 }
 
+/// Whether the file has the magic word of the x86 boot protocol's setup header.
 pub fn is_bzimage(kernel: &File) -> bool {
     let mut magic = [0; 4];
     kernel.read_exact_at(&mut magic, 0x202).is_ok() && magic == *b"HdrS"
 }
 
-/// The offsets are those of the x86 boot protocol's setup header.
+/// Reads the compressed kernel out of a bzImage. The offsets are those of the x86 boot protocol's
+/// setup header.
 fn payload(kernel: &File) -> Option<Vec<u8>> {
     let mut header = [0; 0x250];
     kernel.read_exact_at(&mut header, 0).ok()?;

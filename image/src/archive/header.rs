@@ -8,6 +8,7 @@ use crate::error::flaw;
 pub(super) const BLOCK: u64 = 512;
 const CHECKSUM: Range<usize> = 148..156;
 
+/// Whether `block` is a tar header with the right checksum.
 pub(super) fn is_sound(block: &[u8]) -> bool {
     let sum = |value: fn(u8) -> i64| -> i64 {
         let bytes = block.iter().enumerate();
@@ -20,7 +21,8 @@ pub(super) fn is_sound(block: &[u8]) -> bool {
         })
 }
 
-/// A field is octal text, blank for zero, or binary if its first bit is set.
+/// Parses a numeric field, which is octal text, blank for zero, or binary if its first bit is set.
+/// `what` names the field in an error.
 pub(super) fn number<T: TryFrom<i128>>(field: &[u8], what: &str) -> io::Result<T> {
     let value = match field {
         [first @ 0x80..=0xff, rest @ ..] => {

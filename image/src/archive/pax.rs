@@ -6,6 +6,7 @@ use super::header::{bad, decimal};
 use super::sparse::Sparse;
 use crate::tree::Xattrs;
 
+/// The values that override or extend the next entry's header.
 #[derive(Default)]
 pub(super) struct Extensions {
     pub path: Option<Vec<u8>>,
@@ -49,7 +50,8 @@ impl Extensions {
     }
 }
 
-/// A record is `LENGTH KEY=VALUE\n`. Only the length says where it ends: a value holds any bytes.
+/// Splits off the first record, `LENGTH KEY=VALUE\n`, as its key, its value and the rest. Only the
+/// length says where a record ends, since a value may hold any bytes.
 fn split_record(records: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
     let space = records.iter().position(|&byte| byte == b' ')?;
     let (record, rest) = records.split_at_checked(decimal(&records[..space], "").ok()?)?;
@@ -58,6 +60,7 @@ fn split_record(records: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
     Some((&pair[..equals], &pair[equals + 1..], rest))
 }
 
+/// Parses a decimal time into seconds and nanoseconds.
 fn time(text: &[u8]) -> Option<(i64, u32)> {
     let text = str::from_utf8(text).ok()?;
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));

@@ -8,17 +8,18 @@ use super::header::{self, BLOCK, bad, number, until_nul};
 use super::input::Input;
 use super::pax::Extensions;
 use super::sparse::Sparse;
-use super::{Role, at_entry};
+use super::{TarKind, at_entry};
 use crate::data::Data;
 use crate::disk::{MAX_BYTES, too_large};
 use crate::error::flaw;
 use crate::tree::{Attributes, Content, Inode, Kind};
 
-/// The most that one PAX header or long name can hold.
+/// The most bytes that one PAX header or long name can hold.
 const MAX_EXTENSION: u64 = 1 << 20;
-/// How many of those one entry can have.
+/// How many extended headers one entry can have.
 const MAX_EXTENSIONS: usize = 16;
 
+/// One entry of a tar.
 pub(super) struct Entry {
     pub path: Vec<u8>,
     pub body: Body,
@@ -29,31 +30,35 @@ pub(super) enum Body {
     HardLink(Vec<u8>),
 }
 
+/// A reader of a tar's entries.
 pub(super) struct Reader<'a, I> {
     input: &'a mut I,
-    role: Role,
+    tar_kind: TarKind,
+    /// Whether a valid header has been read, which shows that the input is a tar.
     started: bool,
 }
 
 impl<'a, I: Input> Reader<'a, I> {
-    pub fn new(input: &'a mut I, role: Role) -> Self {
-        Self { input, role, started: false }
+    pub fn new(input: &'a mut I, tar_kind: TarKind) -> Self {
+        Self { input, tar_kind, started: false }
     }
 
+    /// Reads the next entry, or returns `None` at the tar's end.
     pub fn next(&mut self) -> io::Result<Option<Entry>> {
-        let mut more = Extensions::default();
+        let mut extensions = Extensions::default();
         for _ in 0..=MAX_EXTENSIONS {
             let Some(header) = self.header()? else { return Ok(None) };
             match header.as_old().linkflag[0] {
-                b'x' => more.add_records(&self.extension(&header)?)?,
-                b'L' => more.path = Some(until_nul(&self.extension(&header)?).to_vec()),
-                b'K' => more.target = Some(until_nul(&self.extension(&header)?).to_vec()),
+                b'x' => extensions.add_records(&self.extension(&header)?)?,
+                b'L' => extensions.path = Some(until_nul(&self.extension(&header)?).to_vec()),
+                b'K' => extensions.target = Some(until_nul(&self.extension(&header)?).to_vec()),
                 // Container runtimes pass over global headers and volume labels too.
                 b'g' | b'V' => drop(self.extension(&header)?),
                 _ => {
-                    let path = more.sparse.path.take().or(more.path.take());
+                    let path = extensions.sparse.path.take().or(extensions.path.take());
                     let path = path.unwrap_or_else(|| header.path_bytes().into_owned());
-                    let body = self.body(&header, &path, more).map_err(|e| at_entry(&path, e))?;
+                    let body =
+                        self.body(&header, &path, extensions).map_err(|e| at_entry(&path, e))?;
                     return Ok(Some(Entry { path, body }));
                 }
             }
@@ -64,7 +69,7 @@ impl<'a, I: Input> Reader<'a, I> {
     fn header(&mut self) -> io::Result<Option<Header>> {
         let block = self.read_up_to(BLOCK)?;
         let (is_whole, is_zero) = (block.len() as u64 == BLOCK, block.iter().all(|&b| b == 0));
-        if is_zero && (is_whole || self.role == Role::Layer) {
+        if is_zero && (is_whole || self.tar_kind == TarKind::Layer) {
             Ok(None)
         } else if header::is_sound(&block) {
             self.started = true;
@@ -90,10 +95,15 @@ impl<'a, I: Input> Reader<'a, I> {
         self.skip_padding(size).map(|()| bytes)
     }
 
-    fn body(&mut self, header: &Header, path: &[u8], mut more: Extensions) -> io::Result<Body> {
+    fn body(
+        &mut self,
+        header: &Header,
+        path: &[u8],
+        mut extensions: Extensions,
+    ) -> io::Result<Body> {
         let fields = header.as_old();
-        let target = more.target.unwrap_or_else(|| until_nul(&fields.linkname).to_vec());
-        let size = || more.size.map_or_else(|| number(&fields.size, "size"), Ok);
+        let target = extensions.target.unwrap_or_else(|| until_nul(&fields.linkname).to_vec());
+        let size = || extensions.size.map_or_else(|| number(&fields.size, "size"), Ok);
         // GNU's and POSIX's headers have these fields in the same place.
         let device = || {
             let (major, minor) = header.as_bytes()[329..345].split_at(8);
@@ -101,10 +111,12 @@ impl<'a, I: Input> Reader<'a, I> {
         };
         let kind = match fields.linkflag[0] {
             0 | b'0' if path.ends_with(b"/") && size()? == 0 => Kind::folder(),
-            0 | b'0' | b'7' => self.file(size()?, more.sparse)?,
+            0 | b'0' | b'7' => self.file(size()?, extensions.sparse)?,
             b'S' => {
-                more.sparse.read_old(header.as_gnu().ok_or_else(|| bad("header"))?, self.input)?;
-                self.file(size()?, more.sparse)?
+                extensions
+                    .sparse
+                    .read_old(header.as_gnu().ok_or_else(|| bad("header"))?, self.input)?;
+                self.file(size()?, extensions.sparse)?
             }
             b'1' => return Ok(Body::HardLink(target)),
             b'2' => Kind::Symlink(target),
@@ -116,14 +128,17 @@ impl<'a, I: Input> Reader<'a, I> {
         };
         let attributes = Attributes {
             mode: (number::<u32>(&fields.mode, "mode")? & 0o7777) as u16,
-            uid: more.uid.map_or_else(|| number(&fields.uid, "uid"), Ok)?,
-            gid: more.gid.map_or_else(|| number(&fields.gid, "gid"), Ok)?,
-            mtime: more.mtime.map_or_else(|| number(&fields.mtime, "time").map(|s| (s, 0)), Ok)?,
-            xattrs: more.xattrs,
+            uid: extensions.uid.map_or_else(|| number(&fields.uid, "uid"), Ok)?,
+            gid: extensions.gid.map_or_else(|| number(&fields.gid, "gid"), Ok)?,
+            mtime: extensions
+                .mtime
+                .map_or_else(|| number(&fields.mtime, "time").map(|s| (s, 0)), Ok)?,
+            xattrs: extensions.xattrs,
         };
         Ok(Body::Inode(Inode { attributes, kind }))
     }
 
+    /// Reads a regular file whose data takes `stored` bytes of the tar.
     fn file(&mut self, stored: u64, mut sparse: Sparse) -> io::Result<Kind> {
         let stored =
             stored.checked_sub(sparse.read_front(self.input)?).ok_or_else(|| bad("size"))?;
@@ -131,12 +146,12 @@ impl<'a, I: Input> Reader<'a, I> {
         if size > MAX_BYTES {
             return Err(too_large());
         }
-        let (file, start) = self.input.keep(stored)?;
+        let (file, start) = self.input.set_aside(stored)?;
         self.skip_padding(stored)?;
         Ok(Kind::File(Content::Data(Data { file, size, extents: sparse.extents(start, stored)? })))
     }
 
-    /// If the tar ends here, the search for the next header finds that out.
+    /// Skips to the next block. If the tar ends here, reading the next header reports that.
     fn skip_padding(&mut self, size: u64) -> io::Result<()> {
         self.read_up_to(size.next_multiple_of(BLOCK) - size).map(drop)
     }

@@ -11,19 +11,21 @@ use crate::error::flaw;
 const MAX_EXTENTS: usize = 1 << 20;
 const MAP: &str = "sparse map";
 
+/// What a tar says about one sparse file.
 #[derive(Default)]
 pub(super) struct Sparse {
-    /// The file's own name. The header's is for readers that know no sparse files.
+    /// The file's real name. The name in the header is for readers that know no sparse files.
     pub path: Option<Vec<u8>>,
-    /// The size with the holes. A file that has none given is not sparse.
+    /// The file's size including its holes. A file without this is not sparse.
     pub size: Option<u64>,
     /// Whether the map is text in front of the data.
     map_in_data: bool,
-    /// Offsets and lengths in turn.
+    /// The map, as offsets and lengths in turn.
     numbers: Vec<u64>,
 }
 
 impl Sparse {
+    /// Takes a PAX record whose key had the prefix `GNU.sparse.`.
     pub fn add_record(&mut self, key: &[u8], value: &[u8]) -> io::Result<()> {
         match key {
             b"name" => self.path = Some(value.to_vec()),

@@ -1,5 +1,5 @@
-//! EROFS's structures, as Linux's `fs/erofs/erofs_fs.h` defines them. None needs a feature bit
-//! that an older kernel would refuse.
+//! Encodes EROFS's on-disk structures, as Linux's `fs/erofs/erofs_fs.h` defines them. None needs a
+//! feature bit that an older kernel would refuse.
 
 use std::io;
 
@@ -12,7 +12,8 @@ pub(super) const SUPERBLOCK_AT: u64 = 1024;
 pub(super) const SUPERBLOCK_SIZE: u64 = 128;
 /// An inode's number is its offset in these units.
 pub(super) const SLOT: u64 = 32;
-/// The extended form. The compact one has no time of its own, and 16 bits for owners.
+/// The size of an extended inode. The compact form is not used, since it has no time of its own,
+/// and only 16 bits for owners.
 pub(super) const INODE_SIZE: u64 = 64;
 
 const MAGIC: u32 = 0xe0f5_e1e2;
@@ -24,7 +25,7 @@ const DIRENT_SIZE: usize = 12;
 
 /// Where an inode's data is.
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum DataPlacement {
     Nowhere,
     /// Right after the inode and its attributes, in the same block.
     Inline,
@@ -32,12 +33,12 @@ pub(super) enum Place {
     Blocks(u64),
 }
 
-/// What an inode's record holds beside what the tree knows.
-pub(super) struct Record {
+/// The fields of an on-disk inode that the layout decides, and the tree does not know.
+pub(super) struct InodeRecord {
     pub serial: usize,
     pub links: u32,
     pub size: u64,
-    pub place: Place,
+    pub place: DataPlacement,
 }
 
 pub(super) struct Dirent<'a> {
@@ -62,15 +63,15 @@ pub(super) fn superblock(root_at: u64, inodes: usize, size: u64) -> io::Result<V
     Ok(fields.concat())
 }
 
-/// An inode with its extended attributes.
-pub(super) fn inode(inode: &Inode, record: &Record) -> io::Result<Vec<u8>> {
+/// Encodes an inode, followed by its extended attributes.
+pub(super) fn inode(inode: &Inode, record: &InodeRecord) -> io::Result<Vec<u8>> {
     let (attributes, xattrs) = (&inode.attributes, xattrs(&inode.attributes.xattrs)?);
     let xattr_count = xattrs.len().checked_sub(XATTR_HEADER).map_or(0, |len| len / 4 + 1);
     let (format, address) = match (&inode.kind, record.place) {
         (Kind::CharDevice(device) | Kind::BlockDevice(device), _) => (EXTENDED, device.0),
-        (_, Place::Nowhere) => (EXTENDED, 0),
-        (_, Place::Inline) => (EXTENDED | FLAT_INLINE, 0),
-        (_, Place::Blocks(at)) => (EXTENDED, fit(at / BLOCK)?),
+        (_, DataPlacement::Nowhere) => (EXTENDED, 0),
+        (_, DataPlacement::Inline) => (EXTENDED | FLAT_INLINE, 0),
+        (_, DataPlacement::Blocks(at)) => (EXTENDED, fit(at / BLOCK)?),
     };
     let fields: [&[u8]; 14] = [
         &format.to_le_bytes(),
@@ -103,9 +104,9 @@ pub(super) fn xattrs(xattrs: &Xattrs) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A folder's data. Each block has its fixed-size entries first, and then their names.
+/// Encodes a folder's data. Each block has its fixed-size entries first, and then their names.
 pub(super) fn directory(mut entries: Vec<Dirent<'_>>) -> io::Result<Vec<u8>> {
-    // Linux searches by halves, and some names sort before the dots.
+    // Linux does a binary search, and some names sort before `.` and `..`.
     entries.sort_by_key(|entry| entry.name);
     let (mut bytes, mut rest) = (Vec::new(), &entries[..]);
     while !rest.is_empty() {
@@ -142,7 +143,7 @@ fn type_codes(kind: &Kind) -> (u16, u8) {
     }
 }
 
-/// The tree's limits keep each value within its field.
+/// Converts a value to its field's type. The tree's limits keep each value within its field.
 fn fit<T>(value: impl TryInto<T>) -> io::Result<T> {
     value.try_into().map_err(|_| too_large())
 }

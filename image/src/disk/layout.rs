@@ -1,29 +1,32 @@
-//! Decides where each part of a tree lies on the disk.
+//! Decides where each part of a tree lies on an EROFS disk, and writes the parts in that order.
 //!
-//! First come the inodes, packed tight with small folders and link targets, so that looking up
-//! paths fetches few chunks. Then large folders, small files and large files. File data starts on
-//! a page, so a page of the guest's cache equals one of the disk. Large files and groups of small
-//! ones start on a leaf of the page map, so that a change elsewhere leaves their leaves as they are.
+//! First come the inodes, packed tightly with small folders and link targets, so that looking up
+//! paths fetches few chunks. Then come large folders, small files and large files. File data starts
+//! on a page, so a page of the guest's cache equals a page of the disk. Large files and groups of
+//! small ones start on a leaf of the page map, so that a change elsewhere leaves their leaves as
+//! they are.
 
 use std::io;
 
 use mvm_store::LEAF_BYTES;
 
-use super::erofs::{self, Dirent, INODE_SIZE, Place, Record, SLOT};
-use super::{BLOCK, MAX_BYTES, Pages, too_large};
+use super::erofs::{self, DataPlacement, Dirent, INODE_SIZE, InodeRecord, SLOT};
+use super::{BLOCK, MAX_BYTES, PageWriter, too_large};
 use crate::tree::{InodeNo, Kind, Tree};
 
-/// A file of this size gets leaves of its own.
+/// A file of at least this size gets leaves of its own.
 const LARGE: u64 = LEAF_BYTES / 2;
-/// The mean size of a group. Smaller ones make more leaves, and larger ones shift more files.
+/// The mean size of a group of small files. Smaller groups make more leaves, and in larger groups a
+/// change shifts more files.
 const GROUP_BLOCKS: u64 = 2 * LEAF_BYTES / BLOCK;
 
+/// The position of every inode and of its data.
 pub(super) struct Layout {
-    /// In the order of their inodes on the disk: the children of each folder side by side.
+    /// The inodes in their order on the disk, with the children of each folder side by side.
     nodes: Vec<Node>,
     /// For each of the tree's inodes that has a name, its index in `nodes`.
     index: Vec<Option<usize>>,
-    /// The nodes whose data takes blocks, in the order of those.
+    /// The nodes whose data takes whole blocks, in the order of those blocks.
     in_blocks: Vec<usize>,
     inodes_end: u64,
     pub size: u64,
@@ -32,10 +35,11 @@ pub(super) struct Layout {
 struct Node {
     inode: InodeNo,
     parent: InodeNo,
-    /// Of its first path.
+    /// A hash of the inode's first path.
     path_hash: u64,
+    /// The inode's byte offset on the disk.
     at: u64,
-    record: Record,
+    record: InodeRecord,
 }
 
 impl Layout {
@@ -49,7 +53,7 @@ impl Layout {
         Ok(layout)
     }
 
-    pub fn write(&self, tree: &Tree, pages: &mut Pages) -> io::Result<()> {
+    pub fn write(&self, tree: &Tree, pages: &mut PageWriter) -> io::Result<()> {
         let in_blocks = || self.in_blocks.iter().map(|&index| &self.nodes[index]);
         let sizes = in_blocks().map(|node| node.record.size).chain([self.inodes_end]);
         pages.expect(sizes.map(|size| size.next_multiple_of(BLOCK)).sum());
@@ -58,13 +62,13 @@ impl Layout {
         pages.write(erofs::SUPERBLOCK_AT, &superblock)?;
         for node in &self.nodes {
             let mut bytes = erofs::inode(&tree[node.inode], &node.record)?;
-            if let Place::Inline = node.record.place {
+            if let DataPlacement::Inline = node.record.place {
                 bytes.extend(self.listing_or_target(tree, node)?);
             }
             pages.write(node.at, &bytes)?;
         }
         for node in in_blocks() {
-            let Place::Blocks(at) = node.record.place else { continue };
+            let DataPlacement::Blocks(at) = node.record.place else { continue };
             match &tree[node.inode].kind {
                 Kind::File(content) => pages.copy(at, &content.open()?)?,
                 _ => pages.write(at, &self.listing_or_target(tree, node)?)?,
@@ -93,10 +97,12 @@ impl Layout {
         }
     }
 
+    /// Counts one link to an inode, adds its node if it is new, and returns the node's index.
     fn enter(&mut self, inode: InodeNo, parent: InodeNo, path_hash: u64) -> usize {
         let index = *self.index[inode.0].get_or_insert(self.nodes.len());
         if index == self.nodes.len() {
-            let record = Record { serial: index + 1, links: 0, size: 0, place: Place::Nowhere };
+            let record =
+                InodeRecord { serial: index + 1, links: 0, size: 0, place: DataPlacement::Nowhere };
             self.nodes.push(Node { inode, parent, path_hash, at: 0, record });
         }
         self.nodes[index].record.links += 1;
@@ -113,7 +119,7 @@ impl Layout {
             let mut len = INODE_SIZE + erofs::xattrs(&inode.attributes.xattrs)?.len() as u64;
             node.record.size = if let Kind::File(file) = &inode.kind { file.size() } else { data };
             if data > 0 && len + data <= BLOCK {
-                node.record.place = Place::Inline;
+                node.record.place = DataPlacement::Inline;
                 len += data;
             } else if data > 0 {
                 too_long.push(index);
@@ -134,7 +140,8 @@ impl Layout {
             files.partition(|&index| self.nodes[index].record.size < LARGE);
         self.size = self.size.next_multiple_of(LEAF_BYTES);
         for index in small {
-            // Whether a file starts a group depends on that file alone.
+            // Whether a file starts a group depends only on its own path and size, so other changes
+            // do not move the groups' boundaries.
             let Node { path_hash, record, .. } = &self.nodes[index];
             let starts_group = path_hash % GROUP_BLOCKS < record.size.div_ceil(BLOCK);
             self.place_data(index, if starts_group { LEAF_BYTES } else { BLOCK })?;
@@ -148,7 +155,7 @@ impl Layout {
         if end > MAX_BYTES {
             return Err(too_large());
         }
-        record.place = Place::Blocks(at);
+        record.place = DataPlacement::Blocks(at);
         self.size = end.next_multiple_of(BLOCK);
         self.in_blocks.push(index);
         Ok(())
@@ -173,6 +180,7 @@ impl Layout {
     }
 }
 
+/// The hash of a path, from the hash of its folder and its last name.
 fn extend_hash(folder: u64, name: &[u8]) -> u64 {
     let mut hash = [0; 8];
     blake3::Hasher::new().update(&folder.to_le_bytes()).update(name).finalize_xof().fill(&mut hash);

@@ -1,4 +1,4 @@
-//! The bytes of a disk, as a stream of pages for the store.
+//! Produces the bytes of a disk, raw or EROFS, as a stream of pages for the store.
 
 mod erofs;
 mod layout;
@@ -9,15 +9,17 @@ use std::io;
 use mvm_store::PAGE_SIZE;
 
 use self::layout::Layout;
-pub(crate) use self::pages::Pages;
+pub(crate) use self::pages::PageWriter;
 use crate::data::Data;
 use crate::error::flaw;
 use crate::tree::Tree;
 
+/// The largest disk that can be imported.
 pub(crate) const MAX_BYTES: u64 = 256 << 30;
 /// The size of a page, and of a block of the file system.
 const BLOCK: u64 = PAGE_SIZE as u64;
 
+/// A disk whose size and layout are known, and that is ready to be written.
 pub(crate) struct Disk {
     pages: u32,
     content: Content,
@@ -48,7 +50,7 @@ impl Disk {
         self.pages
     }
 
-    pub fn write(self, mut pages: Pages) -> io::Result<()> {
+    pub fn write(self, mut pages: PageWriter) -> io::Result<()> {
         match &self.content {
             Content::Raw(data) => {
                 pages.expect(data.extents.iter().map(|e| e.len.next_multiple_of(BLOCK)).sum());

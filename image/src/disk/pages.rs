@@ -1,4 +1,5 @@
-//! Gathers writes at rising offsets into runs of whole pages. What is not written is zero.
+//! Gathers writes at ascending offsets into runs of whole pages, and sends them to the store. What
+//! is not written is zero.
 
 use std::io::{self, ErrorKind};
 use std::mem;
@@ -10,16 +11,18 @@ use tokio::sync::mpsc::Sender;
 use super::{BLOCK, page_count};
 use crate::data::Data;
 
-pub(crate) struct Pages {
+/// The writer of a disk's bytes. It blocks while the store is behind.
+pub(crate) struct PageWriter {
     sender: Sender<io::Result<PageRun>>,
     progress: Arc<Progress>,
-    /// What the progress bar expects and the store has not been sent.
+    /// The bytes that the progress bar expects, and that have not been sent to the store.
     unsent: u64,
+    /// The offset on the disk of `run`, the pages that are being gathered.
     start: u64,
     run: Vec<u8>,
 }
 
-impl Pages {
+impl PageWriter {
     pub fn new(sender: Sender<io::Result<PageRun>>, progress: Arc<Progress>) -> Self {
         Self { sender, progress, unsent: 0, start: 0, run: Vec::new() }
     }
@@ -48,11 +51,12 @@ impl Pages {
 
     pub(super) fn finish(mut self) -> io::Result<()> {
         self.flush()?;
-        // These were holes.
+        // What was expected and never sent was holes.
         self.progress.advance(self.unsent);
         Ok(())
     }
 
+    /// Adds `len` bytes at offset `at`. `next` is called to fill in each part of them.
     fn fill(
         &mut self,
         mut at: u64,

@@ -14,12 +14,14 @@ use crate::{Error, Result};
 
 /// The name under which Docker files its credentials for Docker Hub.
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
-/// The user name with which Azure's registry, their main issuer, takes an identity token.
+/// The user name that is sent with an identity token. Azure's registry, the main issuer of such
+/// tokens, expects it.
 const TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
 
 impl Reference {
-    /// Looks in this process's `$DOCKER_CONFIG` or `~/.docker`, and runs the credential helper that
-    /// is named there, if any. It blocks.
+    /// Finds the credentials for this reference's registry. It looks in this process's
+    /// `$DOCKER_CONFIG` or `~/.docker`, and runs the credential helper that is named there, if any.
+    /// It blocks.
     pub fn docker_credentials(&self) -> Result<Option<Credentials>> {
         let named = env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty());
         match named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".docker"))) {
@@ -42,7 +44,7 @@ impl Reference {
             .map_err(|cause| failed(format!("it does not parse: {cause}")))?;
         drop_blanks(&mut json);
         let server = if self.registry == DOCKER_HUB { DOCKER_HUB_KEY } else { &self.registry };
-        let server = filed_as(&json, server).unwrap_or(server);
+        let server = docker_hub_name(&json, server).unwrap_or(server);
         match docker_credential::get_credential_from_reader(json.to_string().as_bytes(), server) {
             Ok(DockerCredential::UsernamePassword(username, password)) => {
                 Ok((!password.is_empty()).then_some(Credentials { username, password }))
@@ -51,6 +53,7 @@ impl Reference {
                 Ok(Some(Credentials { username: TOKEN_USER.to_owned(), password }))
             }
             Err(Failure::NoCredentialConfigured) => Ok(None),
+            // The helpers' protocol has no code for this case, only these words.
             Err(Failure::HelperFailure { stdout, .. })
                 if stdout.contains("credentials not found") =>
             {
@@ -67,7 +70,8 @@ impl Reference {
     }
 }
 
-/// Docker takes an empty or null field for an absent one. The parser's limit bounds the depth.
+/// Removes empty and null fields, which Docker treats as absent. The JSON parser's limit bounds the
+/// depth of the recursion.
 fn drop_blanks(json: &mut serde_json::Value) {
     if let Some(fields) = json.as_object_mut() {
         fields.retain(|_, value| !value.is_null() && value != "");
@@ -75,8 +79,9 @@ fn drop_blanks(json: &mut serde_json::Value) {
     }
 }
 
-/// Other tools file Docker Hub under other names.
-fn filed_as(json: &serde_json::Value, server: &str) -> Option<&'static str> {
+/// If `server` is Docker Hub, the name under which the configuration has it. Other tools use other
+/// names than Docker does.
+fn docker_hub_name(json: &serde_json::Value, server: &str) -> Option<&'static str> {
     let has = |name: &&str| json["auths"].get(name).or(json["credHelpers"].get(name)).is_some();
     let names = [DOCKER_HUB_KEY, "index.docker.io", DOCKER_HUB];
     names.into_iter().find(has).filter(|_| server == DOCKER_HUB_KEY)

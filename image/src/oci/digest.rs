@@ -1,3 +1,5 @@
+//! The digests that name and verify an image's manifests and blobs.
+
 use std::fmt;
 use std::io::{self, Read};
 
@@ -40,6 +42,7 @@ impl Digest {
         self.0.split_once(':').unwrap_or_default()
     }
 
+    /// Fails unless `bytes` have this digest. `object` names them in the error.
     pub fn check(&self, bytes: &[u8], object: impl fmt::Display) -> Result<()> {
         self.compare(ring::digest::digest(self.algorithm(), bytes), object)
     }
@@ -57,14 +60,14 @@ impl Digest {
     }
 }
 
-/// Hashes what passes through it.
-pub(super) struct Checked<'a, R> {
+/// A reader that hashes what passes through it, to compare that with an expected digest.
+pub(super) struct DigestReader<'a, R> {
     reader: R,
     expected: &'a Digest,
     context: Context,
 }
 
-impl<'a, R: Read> Checked<'a, R> {
+impl<'a, R: Read> DigestReader<'a, R> {
     pub fn new(reader: R, expected: &'a Digest) -> Self {
         Self { reader, expected, context: Context::new(expected.algorithm()) }
     }
@@ -75,7 +78,7 @@ impl<'a, R: Read> Checked<'a, R> {
     }
 }
 
-impl<R: Read> Read for Checked<'_, R> {
+impl<R: Read> Read for DigestReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         self.context.update(&buffer[..count]);

@@ -1,5 +1,5 @@
-//! The few fields of OCI's and Docker's documents that matter here. Go writes `null` for any that
-//! is empty.
+//! The few fields of OCI's and Docker's JSON documents that matter here. Go writes `null` for an
+//! empty field, so most fields accept it.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -13,7 +13,7 @@ use super::digest::Digest;
 use crate::error::one_line;
 use crate::{Error, Result};
 
-/// What registries allow for a manifest.
+/// The largest document that is read, which is what registries allow for a manifest.
 pub(super) const MAX_DOCUMENT: u64 = 4 << 20;
 
 /// An index or a manifest. Its fields tell which, since the media type is optional.
@@ -25,6 +25,7 @@ pub(super) struct Document {
     pub layers: Vec<Descriptor>,
 }
 
+/// A reference from an index or a manifest to a manifest or a blob.
 #[derive(Deserialize)]
 pub(super) struct Descriptor {
     pub digest: Digest,
@@ -44,24 +45,27 @@ pub(super) struct Platform {
     pub variant: String,
 }
 
+/// An image's configuration.
 #[derive(Deserialize)]
 pub(super) struct ConfigBlob {
     #[serde(flatten)]
     pub platform: Platform,
     #[serde(default, deserialize_with = "or_default")]
-    pub config: Run,
+    pub config: RunConfig,
     pub rootfs: Option<RootFs>,
 }
 
 #[derive(Deserialize)]
 pub(super) struct RootFs {
+    /// The digest of each layer's uncompressed tar.
     #[serde(default, deserialize_with = "or_default")]
     pub diff_ids: Vec<Digest>,
 }
 
+/// The part of an image's configuration that says how to run it.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Run {
+pub(super) struct RunConfig {
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
     env: Option<Vec<String>>,
@@ -72,7 +76,7 @@ pub(super) struct Run {
 /// One image in the `manifest.json` of `docker save`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Saved {
+pub(super) struct SavedImage {
     pub config: String,
     #[serde(default, deserialize_with = "or_default")]
     pub repo_tags: Vec<String>,
@@ -81,13 +85,14 @@ pub(super) struct Saved {
 }
 
 impl Descriptor {
-    /// The longest first.
+    /// The names that the annotations give the image, with the full name first.
     pub fn tags(&self) -> Vec<String> {
         let keys = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
         keys.iter().filter_map(|&key| self.annotations.get(key)?.clone()).collect()
     }
 
-    /// Builders list signatures and bills of materials as if they were images.
+    /// Whether this is a signature or a bill of materials, which builders list as if they were
+    /// images.
     pub fn is_attestation(&self) -> bool {
         self.annotations.contains_key("vnd.docker.reference.type")
             || self.annotations.contains_key("io.containerd.manifest.subject")
@@ -108,8 +113,8 @@ impl Display for Platform {
     }
 }
 
-impl From<Run> for ImageConfig {
-    fn from(run: Run) -> Self {
+impl From<RunConfig> for ImageConfig {
+    fn from(run: RunConfig) -> Self {
         let mut env = run.env.unwrap_or_default();
         env.retain(|variable| variable.contains('='));
         Self {
@@ -122,6 +127,7 @@ impl From<Run> for ImageConfig {
     }
 }
 
+/// Reads a document, and refuses one that is larger than `MAX_DOCUMENT`.
 pub(super) fn read(reader: impl Read, object: impl Display) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     reader.take(MAX_DOCUMENT + 1).read_to_end(&mut bytes).map_err(Error::reading(&object))?;

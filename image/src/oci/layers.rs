@@ -4,32 +4,37 @@ use std::io::{self, ErrorKind, Read};
 
 use mvm_store::ContentHash;
 
-use super::digest::{Checked, Digest};
+use super::digest::{Digest, DigestReader};
 use super::json::{self, ConfigBlob};
-use crate::archive::{self, Role, Spool};
+use crate::archive::{self, Spool, TarKind};
+use crate::context::ImportContext;
 use crate::disk::{MAX_BYTES, too_large};
-use crate::source::Loaded;
+use crate::source::LoadedSource;
 use crate::tree::Tree;
-use crate::work::Work;
 use crate::{Error, Result};
 
-pub(super) struct Recipe<'a> {
+/// The blobs that make up one image, none of which has been opened yet.
+pub(super) struct ImageBlobs<'a> {
     pub config: Blob<'a>,
     pub layers: Vec<Blob<'a>>,
 }
 
+/// An image's configuration, or one of its layers.
 pub(super) struct Blob<'a> {
-    /// Old `docker save` archives give none for a layer, whose diff id must then do.
+    /// The blob's digest. Old `docker save` archives give none for a layer, which is then checked
+    /// only against its diff id.
     pub digest: Option<Digest>,
     pub size: u64,
     pub open: Open<'a>,
 }
 
-/// Takes what the blob is called in messages.
+/// Opens a blob. The argument is the blob's name in messages.
 type Open<'a> = Box<dyn FnOnce(&str) -> Result<Box<dyn Read>> + 'a>;
 
-impl Recipe<'_> {
-    pub fn load(self, source: &str, work: &Work) -> Result<Loaded> {
+impl ImageBlobs<'_> {
+    /// Verifies the configuration, applies the layers to an empty tree, and lays that out as a
+    /// disk.
+    pub fn load(self, source: &str, context: &ImportContext) -> Result<LoadedSource> {
         let object = format!("the configuration of {source}");
         let bytes = json::read((self.config.open)(&object)?, &object)?;
         if let Some(digest) = &self.config.digest {
@@ -51,20 +56,20 @@ impl Recipe<'_> {
             return Err(Error::reading(source)(too_large()));
         }
 
-        work.progress.expect(size);
-        let (mut tree, mut spool) = (Tree::new(), Spool::new(work)?);
+        context.progress.expect(size);
+        let (mut tree, mut spool) = (Tree::new(), Spool::new(context)?);
         for (index, (layer, diff_id)) in self.layers.into_iter().zip(&rootfs.diff_ids).enumerate() {
             let object = format!("layer {} of {source}", index + 1);
-            layer.read(&object, work, |blob| {
+            layer.read(&object, context, |blob| {
                 let tar = archive::decompress(blob).map_err(Error::reading(&object))?;
-                let mut tar = Checked::new(tar, diff_id);
-                archive::unpack(&mut tar, Role::Layer, &mut tree, &mut spool)
+                let mut tar = DigestReader::new(tar, diff_id);
+                archive::unpack(&mut tar, TarKind::Layer, &mut tree, &mut spool)
                     .map_err(Error::reading(&object))?;
                 tar.finish(format!("the content of {object}"))
             })?;
         }
         let family = rootfs.diff_ids.first().map(|id| ContentHash::of(id.to_string().as_bytes()));
-        Loaded::files(tree, config.into(), family, source)
+        LoadedSource::files(tree, config.into(), family, source)
     }
 }
 
@@ -73,14 +78,15 @@ impl Blob<'_> {
     fn read(
         self,
         object: &str,
-        work: &Work,
+        context: &ImportContext,
         consume: impl FnOnce(&mut dyn Read) -> Result<()>,
     ) -> Result<()> {
-        let mut blob = work.meter((self.open)(object)?).take(self.size);
+        let mut blob = context.meter((self.open)(object)?).take(self.size);
         let Some(digest) = &self.digest else { return consume(&mut blob) };
-        let mut checked = Checked::new(&mut blob, digest);
+        let mut checked = DigestReader::new(&mut blob, digest);
         let consumed = consume(&mut checked);
-        // Damage tends to show first as nonsense. The digest names the true cause.
+        // A damaged blob tends to show first as a parse error. Check the digest, which names the
+        // true cause.
         if matches!(consumed, Ok(()) | Err(Error::Invalid { .. } | Error::Digest { .. })) {
             io::copy(&mut checked, &mut io::sink()).map_err(Error::reading(object))?;
             let matched = checked.finish(object);

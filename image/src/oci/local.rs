@@ -1,27 +1,31 @@
-//! Images in an OCI layout or in the form of `docker save`, as a folder or inside a tar.
+//! Reads images from an OCI layout or from the output of `docker save`, either as a folder or
+//! inside a tar.
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Component, Path, PathBuf};
 
 use super::digest::Digest;
-use super::json::{self, Descriptor, Document, Saved};
-use super::layers::{Blob, Recipe};
-use super::{Blobs, Reference};
+use super::json::{self, Descriptor, Document, SavedImage};
+use super::layers::{Blob, ImageBlobs};
+use super::{BlobSource, Reference};
 use crate::data::{self, Data};
 use crate::error::{flaw, quoted};
-use crate::image::Versions;
-use crate::source::Opened;
+use crate::image::SourceVersions;
+use crate::source::OpenedSource;
 use crate::tree::Tree;
 use crate::{Error, Result};
 
 const INDEX: &str = "index.json";
 const SAVED: &str = "manifest.json";
 
-pub(crate) trait Files: Send + 'static {
+/// A set of files that may hold images.
+pub(crate) trait FileSource: Send + 'static {
+    /// The content of the file at `path`, if there is one.
     fn find(&self, path: &str) -> io::Result<Option<Data>>;
 
-    /// Whether these are images, and not a root file system. That may have a `manifest.json` too.
+    /// Whether the files are container images, and not a root file system. A root file system may
+    /// have a `manifest.json` too.
     fn holds_images(&self) -> bool {
         let has = |path| matches!(self.find(path), Ok(Some(_)));
         let lists_images = || read_saved(self, SAVED).is_ok_and(|saved| !saved.is_empty());
@@ -30,7 +34,7 @@ pub(crate) trait Files: Send + 'static {
 }
 
 /// A folder of the host.
-impl Files for PathBuf {
+impl FileSource for PathBuf {
     fn find(&self, path: &str) -> io::Result<Option<Data>> {
         let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         if !Path::new(path).components().all(stays) {
@@ -45,15 +49,16 @@ impl Files for PathBuf {
 }
 
 /// The entries of a tar.
-impl Files for Tree {
+impl FileSource for Tree {
     fn find(&self, path: &str) -> io::Result<Option<Data>> {
         Ok(self.file(path)?.map(|content| content.open()).transpose()?)
     }
 }
 
+/// An OCI layout as a source of blobs.
 struct Layout<F>(F);
 
-impl<F: Files> Blobs for Layout<F> {
+impl<F: FileSource> BlobSource for Layout<F> {
     fn manifest(&self, digest: &Digest, object: &str) -> Result<Vec<u8>> {
         json::read(self.blob(digest, object)?, object)
     }
@@ -64,13 +69,14 @@ impl<F: Files> Blobs for Layout<F> {
     }
 }
 
+/// Picks the image with `tag`, or else the only image, and finds its version.
 pub(crate) fn open(
-    files: impl Files,
+    files: impl FileSource,
     tag: Option<&str>,
     source: String,
-    versions: Versions,
-) -> Result<Opened> {
-    // Docker's newer archives have both lists.
+    versions: SourceVersions,
+) -> Result<OpenedSource> {
+    // Docker's newer archives have both lists, and then the OCI index is used.
     if matches!(files.find(INDEX), Ok(None)) && matches!(files.find(SAVED), Ok(Some(_))) {
         return open_saved(files, tag, source, versions);
     }
@@ -94,13 +100,14 @@ pub(crate) fn open(
     super::open(layout, top, source, versions)
 }
 
+/// Like `open`, for the older form of `docker save`, which has no OCI index.
 fn open_saved(
-    files: impl Files,
+    files: impl FileSource,
     tag: Option<&str>,
     source: String,
-    versions: Versions,
-) -> Result<Opened> {
-    let tags = |image: &Saved| image.repo_tags.clone();
+    versions: SourceVersions,
+) -> Result<OpenedSource> {
+    let tags = |image: &SavedImage| image.repo_tags.clone();
     let mut images = choose(read_saved(&files, &super::manifest_of(&source))?, tags, tag, &source)?;
     if images.len() > 1 {
         return Err(several(&images, tags, &source));
@@ -109,7 +116,7 @@ fn open_saved(
     // This form has no manifest digest. The configuration covers the layers just as well.
     let object = format!("the configuration of {source}");
     let config = read_document(&files, &image.config, &object)?;
-    Ok(Opened::new(versions.with("saved", Digest::of(&config)), move |work| {
+    Ok(OpenedSource::new(versions.with("saved", Digest::of(&config)), move |context| {
         let blob = |path: &str, digest| {
             let data = get(&files, path, &source)?;
             let size = data.size;
@@ -117,25 +124,26 @@ fn open_saved(
         };
         let config = blob(&image.config, digest_in_name(&image.config))?;
         let layers = image.layers.iter().map(|path| blob(path, None)).collect::<Result<_>>()?;
-        Recipe { config, layers }.load(&source, work)
+        ImageBlobs { config, layers }.load(&source, context)
     }))
 }
 
-/// Writers call a configuration `HASH.json`, `sha256:HASH` or `blobs/sha256/HASH`.
+/// The digest in a configuration's file name, which is `HASH.json`, `sha256:HASH` or
+/// `blobs/sha256/HASH`.
 fn digest_in_name(path: &str) -> Option<Digest> {
     let hash = path.trim_end_matches(".json").rsplit(['/', ':']).next()?;
     format!("sha256:{hash}").try_into().ok()
 }
 
-fn read_saved(files: &(impl Files + ?Sized), object: &str) -> Result<Vec<Saved>> {
+fn read_saved(files: &(impl FileSource + ?Sized), object: &str) -> Result<Vec<SavedImage>> {
     json::parse(&read_document(files, SAVED, object)?, object)
 }
 
-fn read_document(files: &(impl Files + ?Sized), path: &str, object: &str) -> Result<Vec<u8>> {
+fn read_document(files: &(impl FileSource + ?Sized), path: &str, object: &str) -> Result<Vec<u8>> {
     json::read(get(files, path, object)?.into_reader(), object)
 }
 
-fn get(files: &(impl Files + ?Sized), path: &str, object: &str) -> Result<Data> {
+fn get(files: &(impl FileSource + ?Sized), path: &str, object: &str) -> Result<Data> {
     let found = files.find(path).map_err(Error::reading(object))?;
     found.ok_or_else(|| Error::invalid(object, format!("{} is missing", quoted(path.as_bytes()))))
 }
@@ -163,6 +171,7 @@ fn choose<T>(
     Ok(found)
 }
 
+/// The error for a source with several images, of which none was picked.
 fn several<T>(images: &[T], tags: impl Fn(&T) -> Vec<String>, source: &str) -> Error {
     let tags = list(images, tags);
     Error::invalid(source, format!("it holds several images; name one as PATH:TAG, from: {tags}"))

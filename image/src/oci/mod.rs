@@ -15,20 +15,21 @@ use std::io::Read;
 
 use self::digest::Digest;
 use self::json::{Descriptor, Document};
-use self::layers::{Blob, Recipe};
-pub(crate) use self::local::{Files, open as open_local};
+use self::layers::{Blob, ImageBlobs};
+pub(crate) use self::local::{FileSource, open as open_local};
 pub use self::reference::Reference;
 pub(crate) use self::registry::open as open_registry;
 use crate::error::one_line;
-use crate::image::Versions;
-use crate::source::Opened;
+use crate::image::SourceVersions;
+use crate::source::OpenedSource;
 use crate::{Error, Result};
 
-/// An index may list indexes.
+/// How deeply indexes may list other indexes.
 const MAX_NESTING: usize = 8;
 
-/// Gives bytes as it has them. The caller checks them, and names them as `object` in messages.
-trait Blobs: Send + 'static {
+/// A registry or an OCI layout. It returns bytes unverified, and the caller checks them. `object`
+/// names them in messages.
+trait BlobSource: Send + 'static {
     fn manifest(&self, digest: &Digest, object: &str) -> Result<Vec<u8>>;
 
     fn blob(&self, digest: &Digest, object: &str) -> Result<Box<dyn Read>>;
@@ -36,25 +37,25 @@ trait Blobs: Send + 'static {
 
 /// Goes from an index or a manifest, whose bytes match `digest`, down to the image for this host.
 fn open(
-    blobs: impl Blobs,
+    blobs: impl BlobSource,
     (mut digest, mut bytes): (Digest, Vec<u8>),
     source: String,
-    versions: Versions,
-) -> Result<Opened> {
+    versions: SourceVersions,
+) -> Result<OpenedSource> {
     for _ in 0..MAX_NESTING {
         match json::parse(&bytes, manifest_of(&source))? {
             Document { manifests: Some(listed), .. } => {
                 (digest, bytes) = fetch(&blobs, &listed, &source)?;
             }
             Document { config: Some(config), layers, .. } => {
-                return Ok(Opened::new(versions.with("oci", digest), move |work| {
+                return Ok(OpenedSource::new(versions.with("oci", digest), move |context| {
                     let blob = |descriptor: Descriptor| {
                         let (blobs, digest) = (&blobs, descriptor.digest.clone());
                         let open = Box::new(move |object: &str| blobs.blob(&digest, object));
                         Blob { digest: Some(descriptor.digest), size: descriptor.size, open }
                     };
                     let layers = layers.into_iter().map(blob).collect();
-                    Recipe { config: blob(config), layers }.load(&source, work)
+                    ImageBlobs { config: blob(config), layers }.load(&source, context)
                 }));
             }
             _ => {
@@ -69,7 +70,11 @@ fn open(
 }
 
 /// Gets the manifest for this host from among those that an index lists.
-fn fetch(blobs: &impl Blobs, listed: &[Descriptor], source: &str) -> Result<(Digest, Vec<u8>)> {
+fn fetch(
+    blobs: &impl BlobSource,
+    listed: &[Descriptor],
+    source: &str,
+) -> Result<(Digest, Vec<u8>)> {
     let images = || listed.iter().filter(|entry| !entry.is_attestation());
     let fit = images().filter(|entry| entry.platform.as_ref().is_none_or(|p| p.runs_here()));
     // The plainest variant runs on any CPU. One that names no platform is the last resort.

@@ -1,3 +1,5 @@
+//! Parses and prints image references, such as `python:3.12` or `quay.io/a/b@sha256:...`.
+
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -8,18 +10,19 @@ use crate::{Error, Result};
 
 pub(super) const DOCKER_HUB: &str = "docker.io";
 
-/// An image in a registry, spelled out as Docker does: `python` is `docker.io/library/python:latest`.
+/// An image in a registry, spelled out as Docker does: `python` is
+/// `docker.io/library/python:latest`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reference {
     pub(super) registry: String,
     pub(super) repository: String,
     pub(super) tag: Option<String>,
-    /// It wins over the tag.
+    /// If there is both a digest and a tag, the digest decides.
     pub(super) digest: Option<Digest>,
 }
 
 impl Reference {
-    /// The last part of the name, and the tag.
+    /// The last part of the repository's name, and the tag, for use in an image's default name.
     pub(crate) fn short(&self) -> String {
         let last = self.repository.rsplit('/').next().unwrap_or_default();
         self.tag.as_ref().map_or_else(|| last.to_owned(), |tag| format!("{last}-{tag}"))

@@ -1,4 +1,4 @@
-//! Fetches manifests and blobs from a registry, for a thread that may block.
+//! Fetches manifests and blobs from a registry. The calls block, so they run on a blocking thread.
 
 use std::io::{self, Read};
 use std::sync::Arc;
@@ -12,11 +12,11 @@ use tokio::runtime::Handle;
 use super::digest::Digest;
 use super::retry::{Failure, Retries};
 use super::session::{self, Session};
-use super::{Blobs, Reference, json, manifest_of};
+use super::{BlobSource, Reference, json, manifest_of};
 use crate::Result;
-use crate::image::Versions;
-use crate::source::Opened;
-use crate::work::Work;
+use crate::context::ImportContext;
+use crate::image::SourceVersions;
+use crate::source::OpenedSource;
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
@@ -27,22 +27,24 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
 struct Registry {
     runtime: Handle,
     session: Arc<Session>,
-    work: Work,
+    context: ImportContext,
 }
 
+/// Fetches a reference's manifest, which gives its version. The layers are fetched when it is
+/// loaded.
 pub(crate) fn open(
     reference: Reference,
     credentials: Option<&Credentials>,
-    work: &Work,
-) -> Result<Opened> {
+    context: &ImportContext,
+) -> Result<OpenedSource> {
     let (source, Reference { tag, digest, .. }) = (reference.to_string(), reference.clone());
     let session = Arc::new(Session::new(reference, credentials.cloned())?);
-    let registry = Registry { runtime: Handle::current(), session, work: work.clone() };
+    let registry = Registry { runtime: Handle::current(), session, context: context.clone() };
     let name = digest.as_ref().map(Digest::to_string).or(tag).unwrap_or_default();
     let (bytes, claimed) = registry.pull_manifest(&name, &source)?;
     let digest = digest.or(claimed).unwrap_or_else(|| Digest::of(&bytes));
     digest.check(&bytes, manifest_of(&source))?;
-    super::open(registry, (digest, bytes), source, Versions::default())
+    super::open(registry, (digest, bytes), source, SourceVersions::default())
 }
 
 impl Registry {
@@ -60,13 +62,13 @@ impl Registry {
         loop {
             match self.runtime.block_on(attempt()) {
                 Ok((bytes, claimed)) => return Ok((json::read(&bytes[..], object)?, claimed)),
-                Err(failure) => retries.pause_after(failure, &self.work)?,
+                Err(failure) => retries.pause_after(failure, &self.context)?,
             }
         }
     }
 }
 
-impl Blobs for Registry {
+impl BlobSource for Registry {
     fn manifest(&self, digest: &Digest, object: &str) -> Result<Vec<u8>> {
         Ok(self.pull_manifest(&digest.to_string(), object)?.0)
     }
@@ -74,7 +76,7 @@ impl Blobs for Registry {
     fn blob(&self, digest: &Digest, object: &str) -> Result<Box<dyn Read>> {
         Ok(Box::new(Download {
             registry: self.clone(),
-            // By its digest alone, so that no URL in a manifest is followed.
+            // A blob is fetched by its digest alone, so that no URL in a manifest is followed.
             path: format!("blobs/{digest}"),
             object: object.to_owned(),
             reply: None,
@@ -84,19 +86,19 @@ impl Blobs for Registry {
     }
 }
 
-/// A blob whose download goes on from where a connection broke. The caller checks its digest.
+/// A reader of a blob, which resumes where a connection broke. The caller checks the blob's digest.
 struct Download {
     registry: Registry,
     path: String,
     object: String,
-    /// With the offset in the blob of its next byte.
+    /// The open reply, and the offset in the blob of its next byte.
     reply: Option<(Response, u64)>,
     received: u64,
     unread: Bytes,
 }
 
 impl Download {
-    /// Returns bytes that have not come before, or none at the blob's end.
+    /// Returns the next bytes that have not been received before. They are empty at the blob's end.
     async fn next_piece(&mut self) -> Result<Bytes, Failure> {
         let (mut reply, mut offset) = match self.reply.take() {
             Some(open) => open,
@@ -117,7 +119,8 @@ impl Download {
     }
 
     async fn request_rest(&self) -> Result<(Response, u64), Failure> {
-        // From the last byte that came: a range that starts at the blob's end would be refused.
+        // Ask from the last byte that was received, since a range that starts at the blob's end
+        // would be refused.
         let start = self.received.saturating_sub(1);
         let range = HeaderValue::try_from(format!("bytes={start}-")).ok().filter(|_| start > 0);
         let headers = range.map(|range| (RANGE, range)).into_iter().collect();
@@ -135,7 +138,7 @@ impl Read for Download {
             self.unread = loop {
                 match runtime.block_on(self.next_piece()) {
                     Ok(piece) => break piece,
-                    Err(failure) => retries.pause_after(failure, &self.registry.work)?,
+                    Err(failure) => retries.pause_after(failure, &self.registry.context)?,
                 }
             };
         }

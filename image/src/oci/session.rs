@@ -19,10 +19,11 @@ use crate::{Error, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a registry may be silent.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
-/// For a whole token or manifest, however it trickles in.
+/// The limit for reading a whole token or manifest, however slowly it trickles in.
 const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_TOKEN_OR_ERROR: u64 = 1 << 20;
 
+/// An HTTP client for one repository, and its current login.
 pub(super) struct Session {
     client: Client,
     reference: Reference,
@@ -30,9 +31,10 @@ pub(super) struct Session {
     login: Mutex<Login>,
 }
 
+/// How requests are authorised.
 #[derive(Clone)]
 enum Login {
-    /// The registry has not asked for one.
+    /// The registry has not asked for a login.
     None,
     Basic,
     Bearer(HeaderValue),
@@ -58,7 +60,7 @@ struct ErrorDetail {
 
 impl Session {
     pub fn new(reference: Reference, credentials: Option<Credentials>) -> Result<Self> {
-        let client = client(&reference).map_err(|it| unreachable(&reference.to_string(), &it))?;
+        let client = client(&reference).map_err(|it| request_error(&reference.to_string(), &it))?;
         Ok(Self { client, reference, credentials, login: Mutex::new(Login::None) })
     }
 
@@ -82,7 +84,8 @@ impl Session {
             }
         };
         let mut reply = send(request(), object).await?;
-        // The host that a blob is redirected to must not choose where the credentials go.
+        // Only the registry's own challenge is answered. The host that a blob is redirected to must
+        // not choose where the credentials go.
         let is_own = reqwest::Url::parse(&url).is_ok_and(|it| it.origin() == reply.url().origin());
         if reply.status() == StatusCode::UNAUTHORIZED && is_own {
             let login = self.log_in(reply.headers(), object).await?;
@@ -121,6 +124,7 @@ impl Session {
         header.map(Login::Bearer).ok_or(Failure::Final(Error::Registry { object, cause }))
     }
 
+    /// Classifies a reply that is no success.
     async fn refusal(&self, reply: Response, object: &str) -> Failure {
         let (status, asked) = (reply.status(), reply.headers().get(RETRY_AFTER));
         let asked = asked.and_then(|it| it.to_str().ok()?.parse().ok()).map(Duration::from_secs);
@@ -155,14 +159,15 @@ impl Session {
 }
 
 fn client(reference: &Reference) -> reqwest::Result<Client> {
-    // It fails only if the process has a provider already, and any will do.
+    // This fails only if the process has a TLS provider already, and any provider will do.
     #[allow(deprecated, reason = "the S3 client uses ring too, and aws-lc is a long build in C")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let mut client = Client::builder()
         .connect_timeout(CONNECT_TIMEOUT)
         .read_timeout(READ_TIMEOUT)
         .user_agent(concat!("mvm/", env!("CARGO_PKG_VERSION")));
-    // A proxy has another loopback. Exceptions apply only to a proxy that is named here.
+    // A proxy has its own loopback, so a registry on ours must be reached directly. The client
+    // applies exceptions only to a proxy that is set explicitly.
     let names = ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
     let proxy = names.iter().find_map(|name| env::var(name).ok().filter(|it| !it.is_empty()));
     if let Some(proxy) = proxy.filter(|_| reference.is_loopback()) {
@@ -186,7 +191,7 @@ fn bearer_challenge(headers: &HeaderMap) -> Option<(String, Option<String>)> {
 
 async fn send(request: RequestBuilder, object: &str) -> Result<Response, Failure> {
     request.send().await.map_err(|error| match error.is_builder() || error.is_redirect() {
-        true => Failure::Final(unreachable(object, &error.without_url())),
+        true => Failure::Final(request_error(object, &error.without_url())),
         false => broken(object, error),
     })
 }
@@ -207,15 +212,16 @@ pub(super) async fn body(
         Ok(bytes)
     };
     let timed = tokio::time::timeout(DOCUMENT_TIMEOUT, read).await;
-    timed.map_err(|elapsed| Failure::Broken(unreachable(object, &elapsed)))?
+    timed.map_err(|elapsed| Failure::Broken(request_error(object, &elapsed)))?
 }
 
 pub(super) fn broken(object: &str, error: reqwest::Error) -> Failure {
-    Failure::Broken(unreachable(object, &error.without_url()))
+    Failure::Broken(request_error(object, &error.without_url()))
 }
 
-/// The innermost cause says what happened. Outer ones repeat the URL, which may be a signed one.
-fn unreachable(object: &str, failure: &(dyn std::error::Error + 'static)) -> Error {
+/// The error for a failed request. It gives only the innermost cause, which says what happened.
+/// Outer causes repeat the URL, which may be a signed one.
+fn request_error(object: &str, failure: &(dyn std::error::Error + 'static)) -> Error {
     let cause = iter::successors(Some(failure), |cause| cause.source()).last().unwrap_or(failure);
     Error::Registry { object: object.to_owned(), cause: one_line(cause) }
 }

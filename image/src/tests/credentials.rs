@@ -11,9 +11,12 @@ use crate::Reference;
 
 #[test]
 fn credentials_come_from_dockers_configuration() {
-    let bench = Bench::new();
+    let fixture = Fixture::new();
     let find = |reference: &str, config: &str| {
-        reference.parse::<Reference>().unwrap().credentials_in(&bench.write("config.json", config))
+        reference
+            .parse::<Reference>()
+            .unwrap()
+            .credentials_in(&fixture.write("config.json", config))
     };
     // This is `user:pass:word`.
     let filed =
@@ -50,7 +53,7 @@ fn the_helper_that_docker_config_names_is_asked() {
         );
         return;
     }
-    let bench = Bench::new();
+    let fixture = Fixture::new();
     let helper = r#"#!/bin/sh
         read -r host
         case $host in
@@ -58,10 +61,11 @@ fn the_helper_that_docker_config_names_is_asked() {
         locked.example) echo 'the vault is locked' >&2; exit 1 ;;
         *) echo 'credentials not found in native keychain'; exit 1 ;;
         esac"#;
-    bench.write("helper", helper);
-    bench.write("docker/config.json", r#"{"auths": {"known.example": {}}, "credsStore": "test"}"#);
-    bench.shell("install -D helper bin/docker-credential-test");
-    let (config, path) = (bench.path("docker"), bench.path("bin"));
+    fixture.write("helper", helper);
+    fixture
+        .write("docker/config.json", r#"{"auths": {"known.example": {}}, "credsStore": "test"}"#);
+    fixture.shell("install -D helper bin/docker-credential-test");
+    let (config, path) = (fixture.path("docker"), fixture.path("bin"));
     let output = run(this_test().env(IN_CHILD, "1").env("DOCKER_CONFIG", config).env("PATH", path));
     assert!(output.contains("1 passed"), "{output}");
 }

@@ -5,11 +5,11 @@ use super::support::*;
 /// Imports layers, and checks the disk against `umoci`, as `fsck.erofs` unpacks it and as it lies.
 #[track_caller]
 fn flatten(layers: Vec<Vec<Entry>>) -> Listing {
-    let bench = Bench::new();
+    let fixture = Fixture::new();
     let layers: Vec<_> = layers.into_iter().map(tar).collect();
-    let image = bench.import(bench.layout("oci", &layers, Compression::Gzip));
-    let (listing, expected) = (bench.list(&image), bench.umoci("oci"));
-    assert_same(&bench.extract(&image), &expected, |_, _| ());
+    let image = fixture.import(fixture.layout("oci", &layers, Compression::Gzip));
+    let (listing, expected) = (fixture.list(&image), fixture.umoci("oci"));
+    assert_same(&fixture.extract(&image), &expected, |_, _| ());
     // umoci dates the folders that it changes by the clock, and hosts differ in their link counts.
     assert_same(&listing, &expected, |listing, node| {
         let first_name = listing.iter().find(|(_, other)| other.inode == node.inode).unwrap().0;
@@ -150,25 +150,25 @@ fn folders_and_files_of_sizes_around_each_boundary_are_kept() {
 #[test]
 fn random_layers_give_the_tree_that_umoci_does() {
     for seed in 0..40 {
-        let mut dice = Dice::new(&seed.to_string());
+        let mut rng = SeededRng::new(&seed.to_string());
         let mut layers = vec![vec![file("anchor", "")]];
-        layers.extend((0..4).map(|_| random_layer(&mut dice)));
+        layers.extend((0..4).map(|_| random_layer(&mut rng)));
         println!("seed {seed}");
         assert!(flatten(layers).contains_key("anchor"));
     }
 }
 
 /// Folders and other files have names of their own, so that no entry lies below a file.
-fn random_layer(dice: &mut Dice) -> Vec<Entry> {
+fn random_layer(rng: &mut SeededRng) -> Vec<Entry> {
     let (mut entries, mut linkable) = (Vec::new(), "anchor".to_owned());
     for _ in 0..12 {
-        let [first, second] = [(); 2].map(|()| ["a", "b"][dice.below(2)]);
-        let parent = [format!("{first}/"), format!("{first}/{second}/")][dice.below(2)].clone();
-        let name = ["x", "y", "z"][dice.below(3)];
+        let [first, second] = [(); 2].map(|()| ["a", "b"][rng.below(2)]);
+        let parent = [format!("{first}/"), format!("{first}/{second}/")][rng.below(2)].clone();
+        let name = ["x", "y", "z"][rng.below(3)];
         let path = format!("{parent}{name}");
         // Builders list the folders above each entry.
-        entries.extend([folder(first), folder(&parent).mode([0o755, 0o700][dice.below(2)])]);
-        entries.push(match dice.below(9) {
+        entries.extend([folder(first), folder(&parent).mode([0o755, 0o700][rng.below(2)])]);
+        entries.push(match rng.below(9) {
             0 => file(format!("{parent}.wh..wh..opq"), ""),
             1 => file(format!("{parent}.wh.{name}"), ""),
             2 => file(format!("{first}/.wh.{second}"), ""),
@@ -176,7 +176,7 @@ fn random_layer(dice: &mut Dice) -> Vec<Entry> {
             4 if path != linkable => symlink(&path, "nowhere"),
             _ => {
                 linkable.clone_from(&path);
-                file(&path, noise(&dice.below(99).to_string(), dice.below(9000)))
+                file(&path, noise(&rng.below(99).to_string(), rng.below(9000)))
             }
         });
     }

@@ -11,15 +11,15 @@ use super::support::*;
 /// `cap_net_raw+ep`, and the permitted bits 1 and 3, which make a newline.
 const CAPABILITY: [u8; 20] = [1, 0, 0, 2, b'\n', 0x20, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
 
-fn list(bench: &Bench, entries: impl IntoIterator<Item = Entry>) -> Listing {
-    bench.list(&bench.import(bench.layout("oci", &[tar(entries)], Compression::Gzip)))
+fn list(fixture: &Fixture, entries: impl IntoIterator<Item = Entry>) -> Listing {
+    fixture.list(&fixture.import(fixture.layout("oci", &[tar(entries)], Compression::Gzip)))
 }
 
 #[test]
 fn setuid_large_owners_capabilities_and_mode_0000_need_no_root() {
-    let bench = Bench::new();
+    let fixture = Fixture::new();
     let listing = list(
-        &bench,
+        &fixture,
         [
             folder("./").mode(0o711).owner(1, 2),
             file("su", "1").mode(0o6755),
@@ -38,7 +38,7 @@ fn setuid_large_owners_capabilities_and_mode_0000_need_no_root() {
     assert_eq!((listing["closed"].mode, listing["closed/shadow"].mode), (0o40000, 0o100_000));
     assert_eq!(listing["closed/shadow"].content, b"secret");
 
-    let dump = bench.shell("dump.erofs --path=/owned disk");
+    let dump = fixture.shell("dump.erofs --path=/owned disk");
     assert!(dump.contains("Uid: 70000") && dump.contains("Gid: 70001"), "{dump}");
 }
 
@@ -56,7 +56,7 @@ fn extended_attributes_are_kept_but_for_the_overlays_and_selinuxs() {
     let entry = kept.iter().fold(folder("d"), |entry, (name, value)| entry.xattr(name, value));
     let entry = dropped.iter().fold(entry, |entry, name| entry.xattr(name, "y"));
     let small = symlink("d/link", "target").xattr("trusted.x", "odd");
-    let listing = list(&Bench::new(), [entry, small, file("after", "1")]);
+    let listing = list(&Fixture::new(), [entry, small, file("after", "1")]);
     assert_eq!(listing["d"].xattrs, kept.map(|(name, value)| (name.to_owned(), value)).into());
     assert_eq!(listing["d/link"].xattrs["trusted.x"], b"odd");
     assert_eq!(listing["d/link"].content, b"target");
@@ -66,7 +66,7 @@ fn extended_attributes_are_kept_but_for_the_overlays_and_selinuxs() {
 #[test]
 fn device_nodes_and_fifos_are_kept() {
     let listing = list(
-        &Bench::new(),
+        &Fixture::new(),
         [
             special("null", Char, (1, 3)).mode(0o666),
             special("disk", Block, (4095, 0xf_ffff)).mode(0o660).owner(0, 6),
@@ -84,7 +84,7 @@ fn device_nodes_and_fifos_are_kept() {
 fn times_are_kept_to_the_nanosecond() {
     let at = |time: &str| file(time, "").pax("mtime", time);
     let entries = [at("5000000000.123456789"), at("-1.25"), file("implied/plain", "")];
-    let listing = list(&Bench::new(), entries);
+    let listing = list(&Fixture::new(), entries);
     let times = ["5000000000.123456789", "-1.25", "implied/plain", "implied"];
     assert_eq!(
         times.map(|name| listing[name].mtime),
@@ -94,30 +94,31 @@ fn times_are_kept_to_the_nanosecond() {
 
 #[test]
 fn a_folder_keeps_its_owners_times_links_and_attributes() {
-    let bench = Bench::new();
-    let noted = bench.write("root/etc/noted", "1");
+    let fixture = Fixture::new();
+    let noted = fixture.write("root/etc/noted", "1");
     setxattr(&noted, "user.note", b"kept", XattrFlags::empty()).unwrap();
-    bench.shell("cd root; ln etc/noted hard; ln -s /etc/hostname soft; mkfifo -m 640 pipe");
-    let listing = bench.list(&bench.import("root"));
-    assert_same(&listing, &list_folder(&bench.path("root")), |_, node| (node.owner, node.mtime));
+    fixture.shell("cd root; ln etc/noted hard; ln -s /etc/hostname soft; mkfifo -m 640 pipe");
+    let listing = fixture.list(&fixture.import("root"));
+    assert_same(&listing, &list_folder(&fixture.path("root")), |_, node| (node.owner, node.mtime));
     assert_eq!(listing["hard"], listing["etc/noted"]);
     assert_eq!(listing["hard"].xattrs["user.note"], b"kept");
 }
 
 #[test]
 fn each_format_of_gnu_tar_gives_the_disk_that_its_folder_does() {
-    let bench = Bench::new();
+    let fixture = Fixture::new();
     let long = format!("{0}/{0}", "n".repeat(120));
-    bench.write(&format!("root/{long}"), "long");
-    let sparse = File::create(bench.path("root/sparse")).unwrap();
+    fixture.write(&format!("root/{long}"), "long");
+    let sparse = File::create(fixture.path("root/sparse")).unwrap();
     sparse.set_len(5_000_001).unwrap();
     // More parts than fit in a header and one further block.
     for part in 1..70 {
         sparse.write_all_at(&noise(&part.to_string(), 5000), part * 65_000).unwrap();
     }
-    bench.shell(&format!("cd root; ln {long} z; ln -s {long} s; find . -exec touch -hd @9 {{}} +"));
-    let image = bench.import("root");
-    assert_same(&bench.extract(&image), &list_folder(&bench.path("root")), |_, _| ());
+    fixture
+        .shell(&format!("cd root; ln {long} z; ln -s {long} s; find . -exec touch -hd @9 {{}} +"));
+    let image = fixture.import("root");
+    assert_same(&fixture.extract(&image), &list_folder(&fixture.path("root")), |_, _| ());
     for (number, options) in [
         "--format=gnu",
         "--format=gnu --sparse",
@@ -129,7 +130,7 @@ fn each_format_of_gnu_tar_gives_the_disk_that_its_folder_does() {
     .into_iter()
     .enumerate()
     {
-        bench.shell(&format!("tar {options} -cf {number}.tar -C root ."));
-        assert_eq!(bench.import(format!("{number}.tar")).id, image.id, "{options}");
+        fixture.shell(&format!("tar {options} -cf {number}.tar -C root ."));
+        assert_eq!(fixture.import(format!("{number}.tar")).id, image.id, "{options}");
     }
 }

@@ -20,23 +20,23 @@ const TOKEN: &str = "eyJhbGciOiJSUzI1NiIsInR5cCI6IkpXVCJ9.eyJleHAiOjk5OTk5OTk5OT
 const LOGIN: &str = "Basic dXNlcjpzZWNyZXQ=";
 
 /// Serves a new image under every name, and returns the host. The name `cut` loses each blob's end.
-fn serve(bench: &Bench) -> String {
-    serve_with(bench, |_, reply| reply)
+fn serve(fixture: &Fixture) -> String {
+    serve_with(fixture, |_, reply| reply)
 }
 
 /// `spoil` is given each request and the right reply, and returns what is sent.
 fn serve_with(
-    bench: &Bench,
+    fixture: &Fixture,
     mut spoil: impl FnMut(&str, Vec<u8>) -> Vec<u8> + Send + 'static,
 ) -> String {
-    let mut layout = Layout::new(bench.path("oci"));
+    let mut layout = Layout::new(fixture.path("oci"));
     let image = layout.image(&[tar([file("a", noise("a", MIB))])], Compression::Gzip, config());
-    fs::copy(layout.path_of(&image), bench.path("oci/blobs/latest")).unwrap();
+    fs::copy(layout.path_of(&image), fixture.path("oci/blobs/latest")).unwrap();
     layout.tag("v1", image);
-    let listener = bench.runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-    let (host, blobs) = (listener.local_addr().unwrap().to_string(), bench.path("oci/blobs"));
+    let listener = fixture.runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+    let (host, blobs) = (listener.local_addr().unwrap().to_string(), fixture.path("oci/blobs"));
     let own = host.clone();
-    bench.runtime.spawn(async move {
+    fixture.runtime.spawn(async move {
         while let Ok((mut stream, _)) = listener.accept().await {
             let (mut reader, mut request) = (BufReader::new(&mut stream), String::new());
             while reader.read_line(&mut request).await.unwrap() > 2 {}
@@ -86,34 +86,34 @@ fn source(reference: String, password: Option<&str>) -> Source {
 
 #[test]
 fn a_token_is_fetched_with_or_without_credentials() {
-    let bench = Bench::new();
-    let host = serve(&bench);
-    let id = Bench::new().import(bench.path("oci")).id;
+    let fixture = Fixture::new();
+    let host = serve(&fixture);
+    let id = Fixture::new().import(fixture.path("oci")).id;
     let private = |password| source(format!("{host}/private"), password);
-    assert_fails(&bench.refuse(private(None)), ErrorCode::RegistryFailed, "without credentials");
+    assert_fails(&fixture.refuse(private(None)), ErrorCode::RegistryFailed, "without credentials");
     assert_fails(
-        &bench.refuse(private(Some("wrong"))),
+        &fixture.refuse(private(Some("wrong"))),
         ErrorCode::RegistryFailed,
         "credentials given",
     );
     for source in [private(Some("secret")), source(format!("{host}/public"), None)] {
-        assert_eq!(bench.try_import(source).unwrap().image.id, id);
+        assert_eq!(fixture.try_import(source).unwrap().image.id, id);
     }
 }
 
 #[test]
 fn a_download_that_breaks_off_is_blamed_on_the_registry() {
-    let bench = Bench::new();
-    let error = bench.refuse(source(format!("{}/cut", serve(&bench)), Some("secret")));
+    let fixture = Fixture::new();
+    let error = fixture.refuse(source(format!("{}/cut", serve(&fixture)), Some("secret")));
     assert_fails(&error, ErrorCode::RegistryFailed, "cannot fetch layer 1 of");
 }
 
 #[test]
 fn a_manifest_other_than_the_pinned_one_is_refused() {
-    let bench = Bench::new();
-    let pinned = format!("{}/public@sha256:{}", serve(&bench), "0".repeat(64));
+    let fixture = Fixture::new();
+    let pinned = format!("{}/public@sha256:{}", serve(&fixture), "0".repeat(64));
     assert_fails(
-        &bench.refuse(source(pinned, None)),
+        &fixture.refuse(source(pinned, None)),
         ErrorCode::BadImage,
         "is damaged: its digest is",
     );
@@ -121,29 +121,29 @@ fn a_manifest_other_than_the_pinned_one_is_refused() {
 
 #[test]
 fn a_pull_outlasts_a_rate_limit_a_failure_and_a_dropped_connection_at_each_step() {
-    let bench = Bench::new();
+    let fixture = Fixture::new();
     let faults =
         [reply("429 Too Many Requests", b""), reply("502 Bad Gateway", b"<html>"), Vec::new()];
     let left = ["/token", "/manifests/", "/storage/"].map(|step| (step, faults.to_vec()));
     let left = Arc::new(Mutex::new(left));
     let shared = left.clone();
-    let host = serve_with(&bench, move |request, right| {
+    let host = serve_with(&fixture, move |request, right| {
         // The manifest's faults wait for a token, and so come after the token service's.
         let is_due =
             |step| request.contains(step) && (step != "/manifests/" || request.contains(TOKEN));
         let mut left = shared.lock();
         left.iter_mut().find(|it| is_due(it.0)).and_then(|it| it.1.pop()).unwrap_or(right)
     });
-    let pulled = bench.try_import(source(format!("{host}/public"), None)).unwrap();
-    assert_eq!(pulled.image.id, Bench::new().import(bench.path("oci")).id);
+    let pulled = fixture.try_import(source(format!("{host}/public"), None)).unwrap();
+    assert_eq!(pulled.image.id, Fixture::new().import(fixture.path("oci")).id);
     assert!(left.lock().iter().all(|(_, faults)| faults.is_empty()));
 }
 
 #[test]
 fn a_blob_that_breaks_off_again_and_again_is_resumed_with_or_without_ranges() {
     for name in ["ranged", "whole"] {
-        let (bench, mut cuts) = (Bench::new(), 0);
-        let host = serve_with(&bench, move |request, mut right| {
+        let (fixture, mut cuts) = (Fixture::new(), 0);
+        let host = serve_with(&fixture, move |request, mut right| {
             if request.contains("/storage/") {
                 cuts += 1;
                 // Without ranges, each reply has to get further than the one before.
@@ -151,15 +151,15 @@ fn a_blob_that_breaks_off_again_and_again_is_resumed_with_or_without_ranges() {
             }
             right
         });
-        let pulled = bench.try_import(source(format!("{host}/{name}"), Some("secret"))).unwrap();
-        assert_eq!(pulled.image.id, Bench::new().import(bench.path("oci")).id);
+        let pulled = fixture.try_import(source(format!("{host}/{name}"), Some("secret"))).unwrap();
+        assert_eq!(pulled.image.id, Fixture::new().import(fixture.path("oci")).id);
     }
 }
 
 #[test]
 fn a_token_that_expires_during_a_pull_is_replaced() {
-    let (bench, mut is_expired) = (Bench::new(), false);
-    let host = serve_with(&bench, move |request, right| {
+    let (fixture, mut is_expired) = (Fixture::new(), false);
+    let host = serve_with(&fixture, move |request, right| {
         is_expired = request.contains("/manifests/") || is_expired && !request.contains("/token");
         if !is_expired || !request.contains("/blobs/") {
             return right;
@@ -167,16 +167,16 @@ fn a_token_that_expires_during_a_pull_is_replaced() {
         let host = request.split("host: ").nth(1).unwrap().lines().next().unwrap();
         reply(&format!("401 No\r\nWWW-Authenticate: Bearer realm=\"http://{host}/token\""), b"")
     });
-    bench.try_import(source(format!("{host}/public"), None)).unwrap();
+    fixture.try_import(source(format!("{host}/public"), None)).unwrap();
 }
 
 #[test]
 fn a_long_rate_limit_at_the_token_service_is_named_at_once() {
-    let bench = Bench::new();
-    let host = serve_with(&bench, |request, right| match request.contains("/token") {
+    let fixture = Fixture::new();
+    let host = serve_with(&fixture, |request, right| match request.contains("/token") {
         true => reply("429 Too Many Requests\r\nRetry-After: 21600", b""),
         false => right,
     });
-    let error = bench.refuse(source(format!("{host}/public"), None));
+    let error = fixture.refuse(source(format!("{host}/public"), None));
     assert_fails(&error, ErrorCode::RegistryFailed, "the registry's rate limit was reached");
 }

@@ -7,6 +7,7 @@ use crate::data::Data;
 use crate::error::flaw;
 use crate::folder::HostFile;
 
+/// An index into a tree's list of inodes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct InodeNo(pub usize);
 
@@ -44,17 +45,20 @@ impl Kind {
 #[derive(Default)]
 pub(crate) struct Folder {
     pub entries: BTreeMap<Box<[u8]>, Link>,
-    /// The last layer that hid what lower ones had put here. Doing so twice would find nothing.
+    /// The last layer that hid what lower layers had put here. Doing so twice in one layer would
+    /// find nothing.
     pub(super) cleared_by: u32,
 }
 
+/// A folder's entry for one name.
 #[derive(Clone, Copy)]
 pub(crate) struct Link {
     pub inode: InodeNo,
-    /// The last layer that wrote this name, or one below it.
+    /// The last layer that wrote this name, or any path below it.
     pub(super) layer: u32,
 }
 
+/// Where a regular file's data is: in a tar or a spool, or in a host file that is opened later.
 pub(crate) enum Content {
     Data(Data),
     Host(HostFile),
@@ -93,10 +97,12 @@ impl TryFrom<(u64, u64)> for Device {
     }
 }
 
-/// Extended attributes, by EROFS's number for the start of their name, and the rest of it.
+/// A file's extended attributes. Each is keyed by EROFS's number for its name's prefix, and the
+/// rest of its name.
 #[derive(Default)]
 pub(crate) struct Xattrs {
     values: BTreeMap<(u8, Vec<u8>), Vec<u8>>,
+    /// A bound on the bytes that the attributes take.
     weight: usize,
 }
 
@@ -112,11 +118,12 @@ impl Xattrs {
         (6, b"security."),
     ];
 
+    /// Whether an attribute of this name is kept in an image.
     pub fn keeps(name: &[u8]) -> bool {
         Self::split(name).is_some()
     }
 
-    /// Passes over the attributes that are not kept.
+    /// Adds an attribute, unless it is one that images do not keep.
     pub fn insert(&mut self, name: &[u8], value: &[u8]) -> io::Result<()> {
         let Some((prefix, rest)) = Self::split(name) else { return Ok(()) };
         self.weight += Self::OVERHEAD + name.len() + value.len();
@@ -136,7 +143,8 @@ impl Xattrs {
     }
 
     fn split(name: &[u8]) -> Option<(u8, &[u8])> {
-        // The first would steer the guest's overlay, and the second is the building host's affair.
+        // The first would steer the guest's overlayfs, and the SELinux label concerns only the host
+        // that built the image.
         if name.starts_with(b"trusted.overlay.") || name == b"security.selinux" || name.contains(&0)
         {
             return None;

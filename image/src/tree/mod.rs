@@ -1,7 +1,7 @@
-//! A file system in memory, less its file data, and the rules by which layers change it.
+//! A file system in memory, without its file data, and the rules by which layers change it.
 //!
 //! Inodes lie in one list and are never freed. So nothing here recurses, not even a drop, and the
-//! limits count all that was ever added.
+//! limits count everything that was ever added.
 
 mod inode;
 mod path;
@@ -15,11 +15,13 @@ use crate::data::Extent;
 use crate::error::{flaw, quoted};
 
 const MAX_ENTRIES: usize = 2_000_000;
-/// For names, link targets, extended attributes and the maps of sparse files.
+/// The most bytes of names, link targets, extended attributes and maps of sparse files.
 const MAX_WEIGHT: usize = 512 << 20;
 
+/// The files of an image, with their attributes and the places of their data.
 pub(crate) struct Tree {
     inodes: Vec<Inode>,
+    /// The number of the layer that is being applied.
     layer: u32,
     entries: usize,
     weight: usize,
@@ -45,12 +47,13 @@ impl Tree {
         self.inodes.len()
     }
 
-    /// From here on, whiteouts hide all that is in the tree so far.
+    /// Starts the next layer. Its whiteouts can hide everything that is in the tree so far.
     pub fn start_layer(&mut self) {
         self.layer += 1;
     }
 
-    /// Replaces what is at `path`. But a folder that meets a folder changes only its attributes.
+    /// Adds a file, and replaces whatever is at `path`. A folder that is added over a folder
+    /// changes only that folder's attributes.
     pub fn add(&mut self, path: &[u8], mut attributes: Attributes, kind: Kind) -> io::Result<()> {
         let weight = match &kind {
             Kind::Symlink(target) => {
@@ -63,7 +66,7 @@ impl Tree {
             Kind::File(Content::Data(data)) => data.extents.len() * size_of::<Extent>(),
             _ => 0,
         };
-        self.weigh(weight + attributes.xattrs.weight())?;
+        self.count_bytes(weight + attributes.xattrs.weight())?;
 
         let (names, is_folder) = (path::split(path)?, matches!(kind, Kind::Folder(_)));
         let Some((name, parents)) = names.split_last() else {
@@ -107,7 +110,7 @@ impl Tree {
         if matches!(hidden, b"" | b"." | b"..") {
             return Err(flaw("the whiteout names no file"));
         }
-        self.count()?;
+        self.count_entry()?;
         let (layer, Some(parent)) = (self.layer, self.lookup(parents)?) else { return Ok(true) };
         if hidden == b".wh..opq" {
             self.clear(parent);
@@ -177,16 +180,18 @@ impl Tree {
         InodeNo(self.inodes.len() - 1)
     }
 
+    /// Enters `inode` in the folder `parent` under `name`.
     fn bind(&mut self, parent: InodeNo, name: &[u8], inode: InodeNo) -> io::Result<()> {
-        self.count()?;
-        self.weigh(name.len())?;
+        self.count_entry()?;
+        self.count_bytes(name.len())?;
         let link = Link { inode, layer: self.layer };
         let folder = self.folder_mut(parent).ok_or_else(|| flaw("its parent is not a folder"))?;
         folder.entries.insert(name.into(), link);
         Ok(())
     }
 
-    fn count(&mut self) -> io::Result<()> {
+    /// Counts one entry against `MAX_ENTRIES`.
+    fn count_entry(&mut self) -> io::Result<()> {
         self.entries += 1;
         if self.entries > MAX_ENTRIES {
             return Err(flaw(format!("the image has more than {MAX_ENTRIES} entries")));
@@ -194,7 +199,8 @@ impl Tree {
         Ok(())
     }
 
-    fn weigh(&mut self, bytes: usize) -> io::Result<()> {
+    /// Counts `bytes` against `MAX_WEIGHT`.
+    fn count_bytes(&mut self, bytes: usize) -> io::Result<()> {
         self.weight += bytes;
         if self.weight > MAX_WEIGHT {
             let limit = MAX_WEIGHT >> 20;

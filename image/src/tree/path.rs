@@ -1,11 +1,12 @@
-//! Follows paths as a process would whose root is the tree's. No link leads out of it.
+//! Resolves paths in a tree, as a process would whose root is the tree's root. No link leads out of
+//! the tree.
 
 use std::io;
 
 use super::{InodeNo, Kind, Tree};
 use crate::error::flaw;
 
-/// Linux's own limits.
+/// This and the next two are Linux's own limits.
 pub(super) const MAX_PATH: usize = 4095;
 const MAX_NAME: usize = 255;
 const MAX_SYMLINKS: usize = 40;
@@ -18,7 +19,7 @@ pub(super) struct Step {
     pub inode: Option<InodeNo>,
 }
 
-/// The names in an entry's path. A `..` undoes the name before it, even that of a link.
+/// Splits an entry's path into its names. A `..` undoes the name before it, even that of a link.
 pub(super) fn split(path: &[u8]) -> io::Result<Vec<&[u8]>> {
     if path.len() > MAX_PATH {
         return Err(flaw(format!("the path is longer than {MAX_PATH} bytes")));
@@ -49,7 +50,7 @@ fn checked(name: &[u8]) -> io::Result<&[u8]> {
 }
 
 impl Tree {
-    /// Follows every link in `names`, the last included.
+    /// Resolves `names` to a path without links. Every link is followed, the last included.
     pub(super) fn resolve(&self, names: &[&[u8]]) -> io::Result<Vec<Step>> {
         let mut ahead: Vec<&[u8]> = names.iter().rev().copied().collect();
         let (mut steps, mut symlinks) = (Vec::new(), 0);

@@ -40,7 +40,7 @@ fn import(mib: u64) {
         }
         writer.write_all(&[0; 1024]).unwrap();
     });
-    let imported = Bench::new().import_stream(reader, ImageConfig::default(), None).unwrap();
+    let imported = Fixture::new().import_stream(reader, ImageConfig::default(), None).unwrap();
     assert!(imported.stored_bytes > (mib << 20) / 16);
     let status = fs::read_to_string("/proc/self/status").unwrap();
     println!("{}", status.lines().find(|line| line.starts_with("VmHWM:")).unwrap());

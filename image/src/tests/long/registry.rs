@@ -18,26 +18,26 @@ struct Registry {
 
 impl Registry {
     /// With `guarded`, it serves only `user` with the password `secret`.
-    fn start(bench: &Bench, guarded: bool) -> Self {
+    fn start(fixture: &Fixture, guarded: bool) -> Self {
         let mut config = json!({
             "version": "0.1",
-            "storage": {"filesystem": {"rootdirectory": bench.path("registry")}},
+            "storage": {"filesystem": {"rootdirectory": fixture.path("registry")}},
             "http": {"addr": "127.0.0.1:0"},
         });
         if guarded {
-            bench.shell("htpasswd -Bbc users user secret 2>&1");
-            config["auth"] = json!({"htpasswd": {"realm": "test", "path": bench.path("users")}});
+            fixture.shell("htpasswd -Bbc users user secret 2>&1");
+            config["auth"] = json!({"htpasswd": {"realm": "test", "path": fixture.path("users")}});
         }
-        let log = File::create(bench.path("registry.log")).unwrap();
+        let log = File::create(fixture.path("registry.log")).unwrap();
         let mut command = Command::new("docker-registry");
-        command.arg("serve").arg(bench.write("registry.yml", config.to_string()));
+        command.arg("serve").arg(fixture.write("registry.yml", config.to_string()));
         // Newer versions export traces unless told not to.
         command.env("OTEL_TRACES_EXPORTER", "none").stdout(log.try_clone().unwrap()).stderr(log);
         let mut registry = Self { process: command.spawn().unwrap(), host: String::new() };
 
         let deadline = Instant::now() + Duration::from_secs(60);
         loop {
-            let log = fs::read_to_string(bench.path("registry.log")).unwrap();
+            let log = fs::read_to_string(fixture.path("registry.log")).unwrap();
             let announced = log.split_once("listening on ").and_then(|(_, s)| s.split_once('"'));
             if let Some((host, _)) = announced {
                 registry.host = host.to_owned();
@@ -49,9 +49,9 @@ impl Registry {
         }
     }
 
-    fn push(&self, bench: &Bench, from: &str, to: &str) {
+    fn push(&self, fixture: &Fixture, from: &str, to: &str) {
         let options = "--all --dest-tls-verify=false --dest-creds user:secret";
-        bench.skopeo_copy(&format!("{options} {from} docker://{}/{to}", self.host));
+        fixture.skopeo_copy(&format!("{options} {from} docker://{}/{to}", self.host));
     }
 
     fn reference(&self, name: &str) -> Reference {
@@ -82,24 +82,25 @@ fn digest(descriptor: &Value) -> &str {
 
 #[test]
 fn a_tag_is_followed_and_a_digest_stays() {
-    let bench = Bench::new();
-    let (registry, mut layout) = (Registry::start(&bench, false), Layout::new(bench.path("oci")));
+    let fixture = Fixture::new();
+    let (registry, mut layout) =
+        (Registry::start(&fixture, false), Layout::new(fixture.path("oci")));
     let old = image(&layout, "old", config());
     layout.tag("old", old.clone());
     layout.tag("new", image(&layout, "new", config()));
-    let local = |source| Bench::new().import(bench.path(source)).id;
-    let pull = |name: &str| bench.try_import(registry.source(name)).unwrap();
+    let local = |source| Fixture::new().import(fixture.path(source)).id;
+    let pull = |name: &str| fixture.try_import(registry.source(name)).unwrap();
 
-    registry.push(&bench, "oci:oci:old", "team/app:latest");
+    registry.push(&fixture, "oci:oci:old", "team/app:latest");
     assert_eq!(pull("team/app").image.id, local("oci:old"));
     assert_eq!(pull("team/app").stored_bytes, 0);
-    registry.push(&bench, "oci:oci:new", "team/app:latest");
+    registry.push(&fixture, "oci:oci:new", "team/app:latest");
     assert_eq!(pull("team/app").image.id, local("oci:new"));
     assert_eq!(pull(&format!("team/app:latest@{}", digest(&old))).image.id, local("oci:old"));
 
     for absent in ["team/app:absent", "absent", &format!("team/app@sha256:{}", "0".repeat(64))] {
         assert_fails(
-            &bench.refuse(registry.source(absent)),
+            &fixture.refuse(registry.source(absent)),
             ErrorCode::BadImage,
             "the registry has no",
         );
@@ -108,68 +109,71 @@ fn a_tag_is_followed_and_a_digest_stays() {
 
 #[test]
 fn an_index_of_either_format_yields_the_amd64_image() {
-    let bench = Bench::new();
-    let (registry, mut layout) = (Registry::start(&bench, false), Layout::new(bench.path("oci")));
+    let fixture = Fixture::new();
+    let (registry, mut layout) =
+        (Registry::start(&fixture, false), Layout::new(fixture.path("oci")));
     let arm = image(&layout, "arm", json!({"os": "linux", "architecture": "arm64"}));
     let amd = image(&layout, "amd", config());
     let listed = [for_platform(arm, "linux/arm64"), for_platform(amd, "linux/amd64")];
     let index = layout.index(&listed);
     layout.tag("both", index.clone());
     layout.tag("arm", layout.index(&listed[..1]));
-    registry.push(&bench, "oci:oci:both", "app:oci");
-    registry.push(&bench, "--format v2s2 oci:oci:both", "app:docker");
-    registry.push(&bench, "oci:oci:arm", "app:arm");
+    registry.push(&fixture, "oci:oci:both", "app:oci");
+    registry.push(&fixture, "--format v2s2 oci:oci:both", "app:docker");
+    registry.push(&fixture, "oci:oci:arm", "app:arm");
 
     assert_fails(
-        &bench.refuse(registry.source("app:arm")),
+        &fixture.refuse(registry.source("app:arm")),
         ErrorCode::BadImage,
         "is for linux/arm64",
     );
     for name in ["app:oci", "app:docker", &format!("app@{}", digest(&index))] {
-        let image = bench.try_import(registry.source(name)).unwrap().image;
-        assert_eq!(names(&bench.list(&image)), ["amd", "base"], "{name}");
+        let image = fixture.try_import(registry.source(name)).unwrap().image;
+        assert_eq!(names(&fixture.list(&image)), ["amd", "base"], "{name}");
     }
 }
 
 #[test]
 fn a_guarded_registry_takes_the_credentials_of_a_login() {
-    let bench = Bench::new();
-    let registry = Registry::start(&bench, true);
-    bench.layout("oci", &[tar([file("a", "1")])], Compression::Zstd);
-    registry.push(&bench, "oci:oci:v1", "app:v1");
+    let fixture = Fixture::new();
+    let registry = Registry::start(&fixture, true);
+    fixture.layout("oci", &[tar([file("a", "1")])], Compression::Zstd);
+    registry.push(&fixture, "oci:oci:v1", "app:v1");
     let login = "login --tls-verify=false --authfile config.json -u user -p secret";
-    bench.shell(&format!("skopeo {login} {}", registry.host));
-    let credentials = registry.reference("app").credentials_in(&bench.path("config.json")).unwrap();
+    fixture.shell(&format!("skopeo {login} {}", registry.host));
+    let credentials =
+        registry.reference("app").credentials_in(&fixture.path("config.json")).unwrap();
     let source =
         |credentials| Source::Registry { reference: registry.reference("app:v1"), credentials };
 
     let mut wrong = credentials.clone().unwrap();
     wrong.password = "guessed".into();
-    assert_fails(&bench.refuse(source(None)), ErrorCode::RegistryFailed, "without credentials");
+    assert_fails(&fixture.refuse(source(None)), ErrorCode::RegistryFailed, "without credentials");
     assert_fails(
-        &bench.refuse(source(Some(wrong))),
+        &fixture.refuse(source(Some(wrong))),
         ErrorCode::RegistryFailed,
         "with the credentials given",
     );
-    let image = bench.try_import(source(credentials)).unwrap().image;
-    assert_eq!(names(&bench.list(&image)), ["a"]);
+    let image = fixture.try_import(source(credentials)).unwrap().image;
+    assert_eq!(names(&fixture.list(&image)), ["a"]);
 }
 
 #[test]
 fn a_layer_that_the_registry_has_damaged_is_refused() {
-    let bench = Bench::new();
-    let (registry, mut layout) = (Registry::start(&bench, false), Layout::new(bench.path("oci")));
+    let fixture = Fixture::new();
+    let (registry, mut layout) =
+        (Registry::start(&fixture, false), Layout::new(fixture.path("oci")));
     let image = image(&layout, "a", config());
     layout.tag("v1", image.clone());
-    registry.push(&bench, "oci:oci:v1", "app:v1");
+    registry.push(&fixture, "oci:oci:v1", "app:v1");
     let hash = digest(&layout.read(&image)["layers"][0]).replace("sha256:", "");
     let blob = format!("registry/docker/registry/v2/blobs/sha256/{}/{hash}/data", &hash[..2]);
-    let mut bytes = fs::read(bench.path(&blob)).unwrap();
+    let mut bytes = fs::read(fixture.path(&blob)).unwrap();
 
-    bench.write(&blob, &bytes[..MIB / 2]);
-    assert_fails(&bench.refuse(registry.source("app:v1")), ErrorCode::BadImage, "it is cut off");
+    fixture.write(&blob, &bytes[..MIB / 2]);
+    assert_fails(&fixture.refuse(registry.source("app:v1")), ErrorCode::BadImage, "it is cut off");
     bytes[MIB / 2] ^= 1;
-    bench.write(&blob, bytes);
-    let error = bench.refuse(registry.source("app:v1"));
+    fixture.write(&blob, bytes);
+    let error = fixture.refuse(registry.source("app:v1"));
     assert!(matches!(error, Error::Digest { .. }), "{error}");
 }

@@ -1,5 +1,5 @@
-mod bench;
 mod erofs;
+mod fixture;
 mod layout;
 mod listing;
 mod tar;
@@ -7,7 +7,7 @@ mod tar;
 use std::process::Command;
 use std::{env, thread};
 
-pub use self::bench::{Bench, assert_fails};
+pub use self::fixture::{Fixture, assert_fails};
 pub use self::layout::{Compression, Layout, config, for_platform};
 pub use self::listing::{Listing, Node, assert_same, list_folder, names};
 pub use self::tar::{Entry, MTIME, file, folder, hard_link, special, symlink, tar};
@@ -22,9 +22,9 @@ pub fn noise(seed: &str, len: usize) -> Vec<u8> {
 }
 
 /// Numbers that are the same in each run.
-pub struct Dice(blake3::OutputReader);
+pub struct SeededRng(blake3::OutputReader);
 
-impl Dice {
+impl SeededRng {
     pub fn new(seed: &str) -> Self {
         Self(blake3::Hasher::new().update(seed.as_bytes()).finalize_xof())
     }

@@ -18,13 +18,13 @@ use tokio::runtime::Runtime;
 use super::{Compression, Layout, Listing, config, erofs, list_folder, run};
 use crate::{Error, Image, Imported, Result, Source, Target};
 
-pub struct Bench {
+pub struct Fixture {
     pub runtime: Runtime,
     pub store: Store,
     folder: TempDir,
 }
 
-impl Bench {
+impl Fixture {
     pub fn new() -> Self {
         let (runtime, folder) = (Runtime::new().unwrap(), TempDir::new().unwrap());
         let config = StoreConfig::from(StoreUrl::Dir(folder.path().join("store")));
@@ -43,7 +43,7 @@ impl Bench {
         path
     }
 
-    /// Runs a shell command in the bench's folder.
+    /// Runs a shell command in the fixture's folder.
     pub fn shell(&self, line: &str) -> String {
         run(Command::new("sh")
             .arg("-ec")
@@ -62,7 +62,7 @@ impl Bench {
         self.path(name)
     }
 
-    /// Imports in a task of its own, as a service does.
+    /// Imports in a task of its own, as the daemon does.
     pub fn import_as(&self, source: Source, name: &str, if_taken: IfTaken) -> Result<Imported> {
         let (store, scratch, name) =
             (self.store.clone(), self.path("scratch"), name.parse().unwrap());
