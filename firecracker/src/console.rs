@@ -15,7 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 const RETRY: Duration = Duration::from_millis(10);
 
 /// Returns when either has ended.
-pub fn pass_input(vmm: &Vmm) {
+pub fn forward_input(vmm: &Vmm) {
     let mut buffer = [0; 4096];
     while let Ok(len @ 1..) = io::stdin().read(&mut buffer) {
         while let Ok(false) = vmm.console_input(buffer[..len].to_vec()) {
@@ -26,12 +26,12 @@ pub fn pass_input(vmm: &Vmm) {
 
 /// Returns when the VMM has ended, and all of its log is out. A reader that falls further behind than
 /// the log reaches loses the part between.
-pub fn pass_output(log: &File, bell: &OwnedFd, vmm: &Process) {
+pub fn forward_output(log: &File, notifier: &OwnedFd, vmm: &Process) {
     let (mut offset, mut buffer) = (0, [0; 16 << 10]);
     loop {
         let has_ended = vmm.has_ended();
         // This makes it ring anew for whatever the reads below miss.
-        let _ = nix::unistd::read(bell, &mut [0; 8]);
+        let _ = nix::unistd::read(notifier, &mut [0; 8]);
         let kept_from = || log.metadata().map_or(0, |it| it.len().saturating_sub(MAX_LOG));
         offset = offset.max(kept_from());
         while let Ok(len @ 1..) = log.read_at(&mut buffer, offset) {
@@ -42,7 +42,8 @@ pub fn pass_output(log: &File, bell: &OwnedFd, vmm: &Process) {
         if has_ended {
             return;
         }
-        let mut watched = [bell.as_fd(), vmm.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let mut watched =
+            [notifier.as_fd(), vmm.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let _ = poll(&mut watched, PollTimeout::NONE);
     }
 }

@@ -8,14 +8,14 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::log::Log;
 use crate::machine::Machine;
-use crate::metrics::Reporter;
+use crate::metrics::MetricsWriter;
 use crate::resources::{DriveUpdate, InterfaceUpdate, Resources};
 use crate::{Event, snapshot};
 
 pub struct Instance {
     pub id: String,
     pub log: Log,
-    pub metrics: Reporter,
+    pub metrics: MetricsWriter,
     program: PathBuf,
     has_seccomp: bool,
     events: UnboundedSender<Event>,
@@ -54,8 +54,8 @@ impl Instance {
     }
 
     pub fn load(&mut self, request: snapshot::Load) -> Result<()> {
-        let is_blank = *self.resources()? == Resources::default();
-        ensure!(is_blank, "a snapshot cannot be loaded once a VM has been configured");
+        let is_unconfigured = *self.resources()? == Resources::default();
+        ensure!(is_unconfigured, "a snapshot cannot be loaded once a VM has been configured");
         let (resources, cpu, source) = snapshot::open(&request)?;
         self.start(resources, cpu, source, !request.resume_vm)
     }

@@ -36,7 +36,7 @@ use self::metrics::Metrics;
 /// The release whose API this is.
 pub const RELEASE: &str = concat!("v1.14.0+mvm.", env!("CARGO_PKG_VERSION"));
 const VERSION: &str = RELEASE.split_at(1).1;
-const LAST_REQUEST: Duration = Duration::from_secs(60);
+const LAST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const METRICS_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
@@ -79,12 +79,15 @@ enum Event {
 }
 
 /// Ends the VM when it is dropped.
-struct Guard(Arc<Mutex<Instance>>);
+struct ShutdownGuard(Arc<Mutex<Instance>>);
 
-impl Drop for Guard {
+impl Drop for ShutdownGuard {
     fn drop(&mut self) {
         // A snapshot in progress is finished first. Past that, the VMM ends with this process.
-        self.0.try_lock_for(LAST_REQUEST).into_iter().for_each(|mut instance| instance.end());
+        self.0
+            .try_lock_for(LAST_REQUEST_TIMEOUT)
+            .into_iter()
+            .for_each(|mut instance| instance.end());
     }
 }
 
@@ -102,7 +105,7 @@ pub async fn serve(options: Options, vmm: PathBuf, mut on_start: impl FnMut()) -
     if let Some(metrics_path) = options.metrics_path {
         instance.metrics.configure(Metrics { metrics_path })?;
     }
-    let Guard(instance) = &Guard(Arc::new(Mutex::new(instance)));
+    let ShutdownGuard(instance) = &ShutdownGuard(Arc::new(Mutex::new(instance)));
     let api = (!options.no_api).then(|| http::Api::bind(options.api_sock)).transpose()?;
     if let Some(path) = &options.config_file {
         config_file::boot(&mut instance.lock(), path)?;

@@ -46,7 +46,7 @@ impl Log {
     }
 
     pub fn configure(&mut self, new: Logger) -> Result<()> {
-        self.file = new.log_path.as_deref().map(open_sink).transpose()?.or(self.file.take());
+        self.file = new.log_path.as_deref().map(open_output).transpose()?.or(self.file.take());
         self.level = new.level.unwrap_or(self.level);
         self.shows_level = new.show_level.unwrap_or(self.shows_level);
         self.shows_origin = new.show_log_origin.unwrap_or(self.shows_origin);
@@ -73,7 +73,7 @@ impl Log {
 }
 
 /// Opened for reading too, so that a FIFO needs no reader yet.
-pub fn open_sink(path: &Path) -> Result<File> {
+pub fn open_output(path: &Path) -> Result<File> {
     let opened = File::options()
         .read(true)
         .append(true)

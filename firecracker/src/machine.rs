@@ -17,7 +17,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::resources::{Drive, Resources};
-use crate::vsock::Switchboard;
+use crate::vsock::VsockMuxer;
 use crate::{Event, console};
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,7 +29,7 @@ pub struct Machine {
     process: Process,
     setup: Setup,
     _socket: File,
-    switchboard: Option<Switchboard>,
+    vsock_muxer: Option<VsockMuxer>,
 }
 
 impl Machine {
@@ -44,10 +44,11 @@ impl Machine {
         let drives = resources.drives.iter().map(Drive::open).collect::<Result<Vec<_>>>()?;
         let (mac, uplink) =
             resources.network_interfaces.first().map(|it| it.open()).transpose()?.unzip();
-        let (switchboard, dialing) =
-            resources.vsock.as_ref().map(Switchboard::bind).transpose()?.unzip();
-        let links = Links { mac: mac.unwrap_or_default(), uplink, dialing, metadata: Vec::new() };
-        let ((control, socket), log, exit) = (nameless_socket()?, memory_file()?, memory_file()?);
+        let (vsock_muxer, hybrid_vsock) =
+            resources.vsock.as_ref().map(VsockMuxer::bind).transpose()?.unzip();
+        let links =
+            Links { mac: mac.unwrap_or_default(), uplink, hybrid_vsock, metadata: Vec::new() };
+        let ((control, socket), log, exit) = (unlinked_socket()?, memory_file()?, memory_file()?);
         let files = VmFiles {
             control,
             console: Fd::new(log.try_clone()?),
@@ -58,8 +59,8 @@ impl Machine {
         let (setup, _, process) = spawn(program, io::stderr())?;
         let vmm = Vmm::new(format!("/proc/self/fd/{}", socket.as_raw_fd()).into());
         let machine =
-            Self { vmm, drives: drives.clone(), process, setup, _socket: socket, switchboard };
-        let Self { vmm, process, setup, switchboard, .. } = &machine;
+            Self { vmm, drives: drives.clone(), process, setup, _socket: socket, vsock_muxer };
+        let Self { vmm, process, setup, vsock_muxer, .. } = &machine;
         setup.prepare(shape, &files)?;
         drop(files);
         setup.answer::<Readiness>()?;
@@ -67,17 +68,17 @@ impl Machine {
         // The guest runs only once all that could fail is done.
         setup.start_tied(true)?;
         setup.answer::<Option<LazyMemory>>().and_then(|_| setup.answer::<()>())?;
-        let bell = vmm.console_notifier()?;
-        switchboard.iter().try_for_each(|it| it.serve(vmm))?;
+        let notifier = vmm.console_notifier()?;
+        vsock_muxer.iter().try_for_each(|it| it.serve(vmm))?;
         if !paused {
             vmm.resume()?;
         }
 
         let _ = events.send(Event::Started);
         let (vmm, process) = (vmm.clone(), process.clone());
-        thread::spawn(move || console::pass_input(&vmm));
+        thread::spawn(move || console::forward_input(&vmm));
         thread::spawn(move || {
-            console::pass_output(&log, &bell, &process);
+            console::forward_output(&log, &notifier, &process);
             events.send(Event::Ended(exit_record(exit, &process)))
         });
         Ok(machine)
@@ -109,7 +110,7 @@ impl Drop for Machine {
 }
 
 /// A listener, and the only way that is left to reach it.
-fn nameless_socket() -> io::Result<(Fd, File)> {
+fn unlinked_socket() -> io::Result<(Fd, File)> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("control.sock");
     let listener = mvm_wire::bind(&path)?;

@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, ensure};
-use mvm_vmm::{Count, Usage};
+use mvm_vmm::{IoCount, Usage};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::log::open_sink;
+use crate::log::open_output;
 use crate::resources::Resources;
 
 const BLOCK: [&str; 4] = ["read_count", "read_bytes", "write_count", "write_bytes"];
@@ -24,17 +24,17 @@ pub struct Metrics {
 }
 
 #[derive(Default)]
-pub struct Reporter {
+pub struct MetricsWriter {
     file: Option<File>,
     reported: Usage,
     /// All of them, and those that failed.
     requests: (u64, u64),
 }
 
-impl Reporter {
+impl MetricsWriter {
     pub fn configure(&mut self, new: Metrics) -> Result<()> {
         ensure!(self.file.is_none(), "the metrics have a path already");
-        open_sink(&new.metrics_path).map(|file| self.file = Some(file))
+        open_output(&new.metrics_path).map(|file| self.file = Some(file))
     }
 
     pub fn count_request(&mut self, is_ok: bool) {
@@ -46,7 +46,7 @@ impl Reporter {
         let Some(file) = &mut self.file else { return Ok(()) };
         let (old, (requests, failures)) =
             (mem::replace(&mut self.reported, usage), mem::take(&mut self.requests));
-        let network = growth(self.reported.network, old.network);
+        let network = delta(self.reported.network, old.network);
         let mut line = json!({
             "utc_timestamp_ms": UNIX_EPOCH.elapsed()?.as_millis(),
             "api_server": {"requests_count": requests, "requests_fails": failures},
@@ -58,7 +58,7 @@ impl Reporter {
         let mut total = [0u64; 4];
         for (index, (drive, &new)) in resources.drives.iter().zip(&self.reported.disks).enumerate()
         {
-            let own = growth(new, old.disks.get(index).copied().unwrap_or_default());
+            let own = delta(new, old.disks.get(index).copied().unwrap_or_default());
             total = std::array::from_fn(|n| total[n].saturating_add(own[n]));
             line[format!("block_{}", drive.drive_id)] = named(BLOCK, own);
         }
@@ -67,7 +67,7 @@ impl Reporter {
     }
 }
 
-fn growth(new: [Count; 2], old: [Count; 2]) -> [u64; 4] {
+fn delta(new: [IoCount; 2], old: [IoCount; 2]) -> [u64; 4] {
     let [new, old] = [new, old].map(|[a, b]| [a.operations, a.bytes, b.operations, b.bytes]);
     std::array::from_fn(|n| new[n].saturating_sub(old[n]))
 }

@@ -100,12 +100,12 @@ pub fn create(machine: &Machine, resources: &Resources, request: &Create) -> Res
     let state = StagedFile::new(snapshot_path, IfTaken::Replace)?;
     let (memory, staged) = open_memory(mem_file_path, bytes, is_diff)?;
 
-    let order = CaptureRequest {
+    let capture_request = CaptureRequest {
         since: is_diff.then(|| LABEL.to_owned()),
         hold: true,
         overlays: Vec::new(),
     };
-    let (mut captured, capture) = machine.vmm.capture(order)?;
+    let (mut captured, capture) = machine.vmm.capture(capture_request)?;
     // The saved guest takes its writes for done, so they must outlast a power cut if the snapshot does.
     machine.sync_drives().context("cannot sync a drive")?;
     let body = frame::encode(
@@ -142,11 +142,11 @@ pub fn open(request: &Load) -> Result<(Resources, CpuModel, Source)> {
     }
 
     let state = MachineState::decode(&machine)?;
-    let obstacles = HostCpu::probe()?.obstacles(&state);
+    let incompatibilities = HostCpu::probe()?.incompatibilities(&state);
     ensure!(
-        obstacles.is_empty(),
+        incompatibilities.is_empty(),
         "the snapshot was taken on another kind of CPU: {}",
-        obstacles.join("; ")
+        incompatibilities.join("; ")
     );
     let file = open_regular(path)?;
     // The VMM's mapping keeps this, and with it diffs out of the file.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result};
-use mvm_vmm::{Call, Dialing, Vmm};
+use mvm_vmm::{ConnectRequest, HybridVsock, Vmm};
 use mvm_wire::Fd;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
@@ -18,50 +18,56 @@ const MAX_LINE: usize = 32;
 const LINE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Its socket goes when it is dropped.
-pub struct Switchboard {
+pub struct VsockMuxer {
     path: PathBuf,
     listener: UnixListener,
-    calls: UnixDatagram,
+    connect_requests: UnixDatagram,
 }
 
-impl Switchboard {
-    pub fn bind(&Vsock { guest_cid, uds_path: ref path, .. }: &Vsock) -> Result<(Self, Dialing)> {
-        let (dialing, calls) = Dialing::new(guest_cid)?;
+impl VsockMuxer {
+    pub fn bind(
+        &Vsock { guest_cid, uds_path: ref path, .. }: &Vsock,
+    ) -> Result<(Self, HybridVsock)> {
+        let (hybrid_vsock, connect_requests) = HybridVsock::new(guest_cid)?;
         let listener = UnixListener::bind(path)
             .with_context(|| format!("cannot listen on {}", path.display()))?;
-        Ok((Self { path: path.clone(), listener, calls }, dialing))
+        Ok((Self { path: path.clone(), listener, connect_requests }, hybrid_vsock))
     }
 
     pub fn serve(&self, vmm: &Vmm) -> io::Result<()> {
         let (listener, own) = (self.listener.try_clone()?, vmm.clone());
-        thread::spawn(move || mvm_wire::accept_all(listener, move |socket| connect(&own, socket)));
-        let (calls, vmm, path) = (self.calls.try_clone()?, vmm.clone(), self.path.clone());
         thread::spawn(move || {
-            while let Ok(call) = Call::receive(&calls) {
+            mvm_wire::accept_all(listener, move |socket| connect_to_guest(&own, socket))
+        });
+        let (connect_requests, vmm, path) =
+            (self.connect_requests.try_clone()?, vmm.clone(), self.path.clone());
+        thread::spawn(move || {
+            while let Ok(connect_request) = ConnectRequest::receive(&connect_requests) {
                 let mut target = path.clone().into_os_string();
-                target.push(format!("_{}", call.host_port));
-                let _ = vmm.answer(call, dial(target.as_ref()).ok());
+                target.push(format!("_{}", connect_request.host_port));
+                let _ =
+                    vmm.complete_connect(connect_request, connect_to_host(target.as_ref()).ok());
             }
         });
         Ok(())
     }
 }
 
-impl Drop for Switchboard {
+impl Drop for VsockMuxer {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
     }
 }
 
 /// A listener whose backlog is full refuses, and so holds up no other port's calls.
-fn dial(path: &Path) -> nix::Result<Fd> {
+fn connect_to_host(path: &Path) -> nix::Result<Fd> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let own = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
     socket::connect(own.as_raw_fd(), &UnixAddr::new(path)?).map(|()| Fd::new(own))
 }
 
 /// Whatever goes wrong, the caller sees its socket closed.
-fn connect(vmm: &Vmm, socket: UnixStream) {
+fn connect_to_guest(vmm: &Vmm, socket: UnixStream) {
     if let Some(port) = read_port(&socket) {
         let _ = vmm.connect(Fd::new(socket), port, Vec::new());
     }

@@ -45,7 +45,7 @@ struct Base {
     /// The pages of it that this host has loaded.
     copy: Option<Arc<HostCopy>>,
     /// It was found sound in the store that is being written, so the new snapshot can refer to it.
-    is_shared: bool,
+    is_reusable: bool,
 }
 
 /// A snapshot that has been found possible. Until `store` succeeds, the store has no new name.
@@ -85,7 +85,7 @@ impl Prepared {
         let parent = lineage.parent.filter(|&id| lineage.origin != Some(id) && !request.is_last);
         let mut prepared = Self { draft, request, lineage, bases, latest: None };
         if let Some(id) = parent {
-            prepared.latest = prepared.sound_maps(store, id, progress).await?.map(|it| (id, it));
+            prepared.latest = prepared.verified_maps(store, id, progress).await?.map(|it| (id, it));
         }
         if prepared.latest.is_none() {
             prepared.check_bases(progress).await?;
@@ -102,13 +102,13 @@ impl Prepared {
         let is_whole = self.destroys_a_copy();
         for base in self.bases.values_mut() {
             let scope = if is_whole { Scope::Whole } else { base.held() };
-            base.is_shared = self.draft.can_build_on(&base.map, scope, progress).await?;
+            base.is_reusable = self.draft.can_build_on(&base.map, scope, progress).await?;
         }
         Ok(())
     }
 
     /// The maps of snapshot `id`, unless it has lost its name or is damaged.
-    async fn sound_maps(
+    async fn verified_maps(
         &mut self,
         store: &Store,
         id: SnapshotId,
@@ -163,12 +163,12 @@ impl Prepared {
             return Err(mvm_wire::Error::Malformed("it has other disks".to_owned()).into());
         }
         progress.expect(pages.bytes());
-        self.learn(pages.len()).await;
+        self.index_stored_pages(pages.len()).await;
 
         let (mut maps, mut disks) = (Maps::new(), disks.into_iter());
         for (index, (shape, map)) in layout.disks.iter().enumerate() {
             let name = disk_name(index);
-            let shared = self.shared(&name);
+            let shared = self.reusable_map(&name);
             let changes = if shape.read_only { None } else { disks.next() };
             let root = match (changes, &shared) {
                 (Some(changes), shared) => {
@@ -185,7 +185,7 @@ impl Prepared {
             };
             maps.insert(name, root);
         }
-        let shared = self.shared(MEMORY);
+        let shared = self.reusable_map(MEMORY);
         let base = shared.as_ref().map(MapReader::root).or(layout.memory.as_ref());
         let runs =
             transfer::memory(stream, (&pages, &freed), base).map_err(mvm_store::Error::Source)?;
@@ -206,7 +206,7 @@ impl Prepared {
         changes: impl Stream<Item = io::Result<PageRun>> + Send,
         progress: &Progress,
     ) -> Result<MapRoot, mvm_store::Error> {
-        match (self.shared(name), self.bases.get(name)) {
+        match (self.reusable_map(name), self.bases.get(name)) {
             (None, Some(Base { map, copy, .. })) => {
                 self.draft.write_map_afresh((map, copy.clone()), changes, progress).await
             }
@@ -215,18 +215,18 @@ impl Prepared {
     }
 
     /// The map that the changes are relative to, if the new snapshot can refer to it.
-    fn shared(&self, name: &str) -> Option<MapReader> {
+    fn reusable_map(&self, name: &str) -> Option<MapReader> {
         match &self.latest {
             Some((_, maps)) => maps.get(name).cloned(),
-            None => self.bases.get(name).filter(|it| it.is_shared).map(|it| it.map.clone()),
+            None => self.bases.get(name).filter(|it| it.is_reusable).map(|it| it.map.clone()),
         }
     }
 
     /// Learns what the store has already, as far as that is worth it for so many pages.
-    async fn learn(&mut self, changed_pages: u64) {
+    async fn index_stored_pages(&mut self, changed_pages: u64) {
         let Lineage { origin, parent, family, .. } = self.lineage;
         if self.latest.is_none() {
-            let base = self.shared(MEMORY);
+            let base = self.reusable_map(MEMORY);
             let mut learned = false;
             if let Some(parent) = parent.filter(|&id| base.is_none() || origin != Some(id)) {
                 learned = self.draft.learn(parent, base.as_ref()).await;
@@ -236,7 +236,7 @@ impl Prepared {
             }
         }
         for index in 0..self.lineage.layout.disks.len() {
-            let Some(base) = self.shared(&disk_name(index)) else { continue };
+            let Some(base) = self.reusable_map(&disk_name(index)) else { continue };
             // Much of a guest's memory is its cache of these. Learning one reads all its leaves.
             let is_worth_it =
                 self.latest.is_none() || base.root().leaves().count() as u64 <= changed_pages;
@@ -270,7 +270,7 @@ async fn bases(
         let (file, pages) = (regions.next().map(|region| region.base), root.pages());
         let copy = spawn_blocking(move || host_copy(file?, pages)).await?;
         let map = MapReader::new(source.clone(), root);
-        bases.insert(name, Base { map, copy, is_shared: false });
+        bases.insert(name, Base { map, copy, is_reusable: false });
     }
     Ok(bases)
 }

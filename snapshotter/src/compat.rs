@@ -113,16 +113,19 @@ impl HostCpu {
     }
 
     /// Why this host cannot run a saved machine, if it cannot.
-    pub fn obstacles(&self, state: &MachineState) -> Vec<String> {
-        let mut obstacles = self.differences(&state.cpu, state.config, state.msrs_in_use());
-        obstacles
-            .extend(state.arch_capabilities().and_then(|told| self.new_flaws(&state.cpu, told)));
-        obstacles
+    pub fn incompatibilities(&self, state: &MachineState) -> Vec<String> {
+        let mut incompatibilities = self.differences(&state.cpu, state.config, state.msrs_in_use());
+        incompatibilities.extend(
+            state.arch_capabilities().and_then(|guest_capabilities| {
+                self.unmitigated_flaws(&state.cpu, guest_capabilities)
+            }),
+        );
+        incompatibilities
     }
 
     /// A guest chooses its defences against speculation at boot, by what `IA32_ARCH_CAPABILITIES`
-    /// has `told` it. This names the bits that do not hold here, where it would run undefended.
-    fn new_flaws(&self, guest: &CpuModel, told: u64) -> Option<String> {
+    /// has `guest_capabilities` it. This names the bits that do not hold here, where it would run undefended.
+    fn unmitigated_flaws(&self, guest: &CpuModel, guest_capabilities: u64) -> Option<String> {
         let can_read_msr = guest.register(7, 0, Edx) & 1 << 29 != 0;
         if !can_read_msr || guest.vendor() != self.model.vendor() {
             return None;
@@ -132,8 +135,8 @@ impl HostCpu {
         let ignored = needless.fold(FLAWS | FOR_HYPERVISORS, |bits, (defence, _)| bits | defence);
         // A newer kernel or microcode reports flaws that the same CPU has always had.
         let is_same_cpu = guest.register(1, 0, Eax) == self.model.register(1, 0, Eax);
-        let unknown_flaws = if is_same_cpu { 0 } else { own & !told & FLAWS };
-        let wrong = told & !own & !ignored | unknown_flaws;
+        let unknown_flaws = if is_same_cpu { 0 } else { own & !guest_capabilities & FLAWS };
+        let wrong = guest_capabilities & !own & !ignored | unknown_flaws;
         let name = |bit: u32| match CAPABILITY_NAMES.iter().find(|entry| entry.0 == bit) {
             Some((_, name)) => (*name).to_owned(),
             None => format!("bit {bit}"),
@@ -304,9 +307,9 @@ mod tests {
         same.cpuid[1].registers[3] |= 1 << 29;
         let mut other = same.clone();
         other.cpuid.push(CpuidLeaf { leaf: 1, subleaf: None, registers: [0x50654, 0, 0, 0] });
-        let flaws = |guest: &CpuModel, told, arch_capabilities| {
+        let flaws = |guest: &CpuModel, guest_capabilities, arch_capabilities| {
             let host = HostCpu { model: model(), scales_tsc: false, arch_capabilities };
-            let refusal = host.new_flaws(guest, told)?;
+            let refusal = host.unmitigated_flaws(guest, guest_capabilities)?;
             Some(refusal.split_once("differ in ").unwrap().1.to_owned())
         };
         assert_eq!(flaws(&same, MDS_NO | 1 | 1 << 40, 1).unwrap(), "MDS_NO, bit 40");

@@ -170,7 +170,7 @@ fn read_state(path: &Path) -> Result<Vec<u8>> {
     open(path)
         .and_then(|file| file.take(MAX_STATE).read_to_end(&mut bytes))
         .map_err(unreadable(path))?;
-    let is_sound = bytes.split_last_chunk().is_some_and(|(state, &sum)| {
+    let is_valid = bytes.split_last_chunk().is_some_and(|(state, &sum)| {
         sum != [0; 8]
             && crc_fast::checksum(CrcAlgorithm::Crc64Redis, state) == u64::from_le_bytes(sum)
     });
@@ -180,7 +180,7 @@ fn read_state(path: &Path) -> Result<Vec<u8>> {
             path.display()
         ))
     };
-    is_sound.then_some(bytes).ok_or_else(refusal)
+    is_valid.then_some(bytes).ok_or_else(refusal)
 }
 
 /// Also gives its size, and its pages that are no holes.

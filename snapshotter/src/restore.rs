@@ -49,7 +49,7 @@ pub struct RestorePlan {
 impl RestorePlan {
     pub fn new(snapshot: &Snapshot, contents: Contents, host: &HostCpu) -> Result<Self, Error> {
         let Contents { state, layout } = contents;
-        let differences = host.obstacles(&state);
+        let differences = host.incompatibilities(&state);
         if !differences.is_empty() {
             return Err(Error::Incompatible { name: snapshot.name.clone(), differences });
         }

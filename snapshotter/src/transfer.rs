@@ -23,7 +23,8 @@ pub(crate) fn memory(
     let stream: UnixStream = stream.into_owned()?;
     stream.set_nonblocking(true)?;
     let sent = pages.runs(LEAF_PAGES).map(|range| (range, true));
-    let mut ranges: Vec<_> = sent.chain(hiding_data(freed, base).map(|it| (it, false))).collect();
+    let mut ranges: Vec<_> =
+        sent.chain(ranges_over_base_data(freed, base).map(|it| (it, false))).collect();
     ranges.sort_by_key(|(range, _)| range.first);
     let state = (tokio::net::UnixStream::from_std(stream)?, ranges.into_iter());
     Ok(stream::try_unfold(state, async |(mut stream, mut ranges)| {
@@ -47,7 +48,10 @@ async fn receive(stream: &mut tokio::net::UnixStream, len: usize) -> io::Result<
 }
 
 /// A guest may give up all of a disk or of its memory, and most of that is zero already.
-fn hiding_data(zeroed: &PageSet, base: Option<&MapRoot>) -> impl Iterator<Item = PageRange> {
+fn ranges_over_base_data(
+    zeroed: &PageSet,
+    base: Option<&MapRoot>,
+) -> impl Iterator<Item = PageRange> {
     zeroed.runs(LEAF_PAGES).filter(move |range| {
         let ends = [range.first, range.first + range.count - 1].map(|page| PageNo(page).leaf());
         base.is_some_and(|base| ends.into_iter().any(|leaf| !base.is_zero(leaf)))
@@ -59,7 +63,7 @@ pub(crate) fn disk(
     changes: DiskChanges,
     base: Option<&MapRoot>,
 ) -> io::Result<(impl Stream<Item = io::Result<PageRun>> + Send + use<>, u64)> {
-    let discarded = hiding_data(&changes.discarded, base);
+    let discarded = ranges_over_base_data(&changes.discarded, base);
     let mut ranges: Vec<(PageRange, Option<Arc<OverlayFile>>)> =
         discarded.map(|range| (range, None)).collect();
     for layer in changes.layers {

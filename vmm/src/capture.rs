@@ -13,8 +13,8 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Result};
-use crate::machine::{Machine, Still};
-use crate::memory::{Holder, Mark};
+use crate::machine::{FrozenMachine, Machine};
+use crate::memory::{HolderProcess, JournalMark};
 use crate::{Backing, DiskChanges, Overlay, PageSet};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -59,56 +59,56 @@ pub struct Forked {
 }
 
 #[derive(Default)]
-pub(crate) struct Captures {
+pub(crate) struct CaptureState {
     /// One capture at a time tidies and seals the disks.
-    turn: Mutex<()>,
+    exclusive: Mutex<()>,
     kept: Mutex<Option<(String, Arc<Marks>)>>,
 }
 
 struct Marks {
-    ram: Mark,
-    disks: Vec<Mark>,
+    ram: JournalMark,
+    disks: Vec<JournalMark>,
 }
 
 /// A capture that is being read. Dropping it lets a held machine go on.
-pub(crate) struct Reading<'a> {
-    _hold: Option<Still<'a>>,
+pub(crate) struct ActiveCapture<'a> {
+    _hold: Option<FrozenMachine<'a>>,
     marks: Arc<Marks>,
-    _holder: Holder,
+    _holder: HolderProcess,
 }
 
-impl Captures {
+impl CaptureState {
     pub fn snapshot<'a>(
         &self,
         machine: &'a Machine,
-        order: CaptureRequest,
-    ) -> Result<(Captured, Reading<'a>)> {
+        request: CaptureRequest,
+    ) -> Result<(Captured, ActiveCapture<'a>)> {
         let kept =
-            self.kept.lock().clone().filter(|(label, _)| order.since.as_ref() == Some(label));
+            self.kept.lock().clone().filter(|(label, _)| request.since.as_ref() == Some(label));
         let since = kept.as_ref().map(|(_, marks)| &**marks);
         let (sink, stream) = UnixStream::pair().context("make a socket")?;
 
-        let _turn = self.begin(machine)?;
-        machine.ram().settle_ahead()?;
-        let (began, still) = (Instant::now(), machine.freeze()?);
-        let (state, ram) = (still.save()?, machine.ram().settle()?);
-        let (disks, disk_marks) = seal_disks(machine, order.overlays, since)?;
+        let _exclusive = self.lock_and_compact(machine)?;
+        machine.ram().prepare_capture()?;
+        let (began, frozen) = (Instant::now(), machine.freeze()?);
+        let (state, ram) = (frozen.save()?, machine.ram().capture()?);
+        let (disks, disk_marks) = seal_disks(machine, request.overlays, since)?;
         let (mut pages, ram_mark) = ram.changes(since.map(|marks| &marks.ram));
         let freed = &pages & &ram.freed();
         pages -= &freed;
         let holder = ram.send(&pages, sink.as_fd())?;
-        let hold = order.hold.then_some(still);
+        let hold = request.hold.then_some(frozen);
         let pause = began.elapsed();
 
         let (state, stream, is_incremental) = (state.encode(), Fd::new(stream), since.is_some());
         let marks = Arc::new(Marks { ram: ram_mark, disks: disk_marks });
         let captured = Captured { state, is_incremental, pages, stream, freed, disks, pause };
-        Ok((captured, Reading { _hold: hold, marks, _holder: holder }))
+        Ok((captured, ActiveCapture { _hold: hold, marks, _holder: holder }))
     }
 
     /// Lets the next capture be relative to this one.
-    pub fn keep(&self, label: String, reading: &Reading) {
-        *self.kept.lock() = Some((label, reading.marks.clone()));
+    pub fn keep(&self, label: String, active: &ActiveCapture) {
+        *self.kept.lock() = Some((label, active.marks.clone()));
     }
 
     /// Calls `resumed` when the machine runs again. Also returns what is best dropped after the reply.
@@ -118,22 +118,25 @@ impl Captures {
         overlays: Vec<Overlay>,
         resumed: impl FnOnce(),
     ) -> Result<(Forked, Option<Backing>)> {
-        let fork_turn = machine.ram().turn_to_fork();
-        let turn = self.begin(machine)?;
-        let still = machine.freeze()?;
-        let (state, ram) = (still.save()?, machine.ram().settle()?);
+        let fork_guard = machine.ram().lock_for_fork();
+        let exclusive = self.lock_and_compact(machine)?;
+        let frozen = machine.freeze()?;
+        let (state, ram) = (frozen.save()?, machine.ram().capture()?);
         let (disks, _) = seal_disks(machine, overlays, None)?;
-        let sharing = ram.share(fork_turn)?;
-        drop((still, ram, turn));
+        let pending = ram.begin_fork(fork_guard)?;
+        drop((frozen, ram, exclusive));
         resumed();
-        let (memory, outdated) = sharing.finish()?;
+        let (memory, outdated) = pending.finish()?;
         Ok((Forked { state: state.encode(), memory, disks }, outdated))
     }
 
-    fn begin(&self, machine: &Machine) -> Result<MutexGuard<'_, ()>> {
-        let turn = self.turn.lock();
+    fn lock_and_compact(&self, machine: &Machine) -> Result<MutexGuard<'_, ()>> {
+        let exclusive = self.exclusive.lock();
         let mut disks = machine.devices.writable_disks.iter();
-        disks.try_for_each(|disk| disk.tidy()).context("merge a disk's layers").map(|()| turn)
+        disks
+            .try_for_each(|disk| disk.compact())
+            .context("merge a disk's layers")
+            .map(|()| exclusive)
     }
 }
 
@@ -141,7 +144,7 @@ fn seal_disks(
     machine: &Machine,
     overlays: Vec<Overlay>,
     since: Option<&Marks>,
-) -> Result<(Vec<DiskChanges>, Vec<Mark>)> {
+) -> Result<(Vec<DiskChanges>, Vec<JournalMark>)> {
     let disks = &machine.devices.writable_disks;
     if overlays.len() != disks.len() {
         return Err(Error::Limit("a capture needs an overlay for each writable disk".to_owned()));

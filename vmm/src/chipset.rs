@@ -7,9 +7,9 @@ use kvm_bindings::{KVM_IRQCHIP_IOAPIC, KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_S
 use kvm_ioctls::VmFd;
 use serde::{Deserialize, Serialize};
 
-use crate::cpu::SavedInstant;
+use crate::cpu::TscReference;
 use crate::error::{Context, Result};
-use crate::state::Saved;
+use crate::state::StatePart;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ChipsetState {
@@ -17,7 +17,7 @@ pub(crate) struct ChipsetState {
     pub clock_ns: u64,
 }
 
-impl Saved for ChipsetState {
+impl StatePart for ChipsetState {
     const KIND: &str = "chipset";
     const VERSION: u32 = 1;
 }
@@ -33,7 +33,7 @@ impl ChipsetState {
     }
 
     /// The vCPUs must be restored first, because the I/O APIC delivers what was pending.
-    pub fn restore(&self, vm: &VmFd, saved: &SavedInstant) -> Result<()> {
+    pub fn restore(&self, vm: &VmFd, saved: &TscReference) -> Result<()> {
         saved.set_clock_ns(self.clock_ns)?;
         for chip in &self.irqchips {
             vm.set_irqchip(chip).context("restore an interrupt controller")?;

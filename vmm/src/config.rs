@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::memory::PAGE_SIZE;
-use crate::state::Saved;
+use crate::state::StatePart;
 
 const MIB: u64 = 1 << 20;
 
@@ -67,7 +67,7 @@ impl From<MachineConfig> for (u64, u32) {
     }
 }
 
-impl Saved for MachineConfig {
+impl StatePart for MachineConfig {
     const KIND: &str = "machine";
     const VERSION: u32 = 1;
 }

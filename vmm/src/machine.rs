@@ -7,8 +7,8 @@ use mvm_wire::ExitRecord;
 
 use crate::boot::{self, BootFiles};
 use crate::chipset::ChipsetState;
-use crate::confine::{Role, Standby};
-use crate::cpu::{Frozen, SavedInstant, Vcpu, VcpuThreads, restore_tscs};
+use crate::confine::{ParkedThread, ThreadRole};
+use crate::cpu::{FrozenVcpus, TscReference, Vcpu, VcpuThreads, restore_tscs};
 use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
 use crate::error::{Error, Result};
 use crate::memory::Ram;
@@ -16,22 +16,23 @@ use crate::vm::Vm;
 use crate::{CpuModel, DeviceConfig, MachineConfig, MachineState};
 
 /// What a machine is connected to on this host. None of it is part of a snapshot.
-pub(crate) struct Host {
+pub(crate) struct HostResources {
     pub backends: Backends,
     pub exits: Sender<ExitRecord>,
-    pub crew: Crew,
+    pub threads: MachineThreads,
 }
 
 /// The threads of a machine.
-pub(crate) struct Crew {
-    vcpus: Vec<Standby>,
-    events: Standby,
+pub(crate) struct MachineThreads {
+    vcpus: Vec<ParkedThread>,
+    events: ParkedThread,
 }
 
-impl Crew {
+impl MachineThreads {
     pub fn new(config: MachineConfig) -> Result<Self> {
-        let vcpus = (0..config.cpus()).map(|id| Standby::new(Role::Vcpu, &format!("vcpu{id}")));
-        let events = Standby::new(Role::Device, "events")?;
+        let vcpus =
+            (0..config.cpus()).map(|id| ParkedThread::new(ThreadRole::Vcpu, &format!("vcpu{id}")));
+        let events = ParkedThread::new(ThreadRole::Device, "events")?;
         Ok(Self { vcpus: vcpus.collect::<Result<_>>()?, events })
     }
 }
@@ -47,14 +48,14 @@ pub(crate) struct Machine {
 }
 
 /// A machine up to the point where a boot and a restore differ. It can be made ahead of either.
-pub(crate) struct Blank {
+pub(crate) struct PreparedMachine {
     config: MachineConfig,
     cpu: CpuModel,
     vm: Arc<Vm>,
     vcpus: Vec<Vcpu>,
 }
 
-impl Blank {
+impl PreparedMachine {
     pub fn new(config: MachineConfig, cpu: CpuModel) -> Result<Self> {
         let vm = Arc::new(Vm::new(Ram::new(config)?)?);
         let vcpus = (0..config.cpus()).map(|id| Vcpu::new(&vm, &cpu, id, config.cpus()));
@@ -69,7 +70,7 @@ impl Blank {
         self,
         files: BootFiles,
         device_config: DeviceConfig,
-        host: Host,
+        host: HostResources,
     ) -> Result<Machine> {
         self.vm.ram.boot()?;
         self.vcpus.iter().try_for_each(Vcpu::power_on)?;
@@ -85,7 +86,7 @@ impl Blank {
     }
 
     /// The RAM must have its content.
-    pub fn restore(mut self, state: MachineState, host: Host) -> Result<Machine> {
+    pub fn restore(mut self, state: MachineState, host: HostResources) -> Result<Machine> {
         if state.config != self.config || state.cpu != self.cpu {
             return Err(Error::BadState("it is of another machine".to_owned()));
         }
@@ -93,20 +94,20 @@ impl Blank {
             vcpu.restore(saved)?;
         }
         restore_tscs(&self.vcpus, &state.vcpus)?;
-        let saved = SavedInstant::new(&self.vcpus[0], &state.vcpus[0], self.cpu.tsc_khz);
+        let saved = TscReference::new(&self.vcpus[0], &state.vcpus[0], self.cpu.tsc_khz);
         state.chipset.restore(&self.vm.fd, &saved)?;
         let machine = self.finish(state.devices, host)?;
-        machine.devices.announce_generation().map(|()| machine)
+        machine.devices.notify_new_generation().map(|()| machine)
     }
 
-    fn finish(self, devices: DevicesState, host: Host) -> Result<Machine> {
+    fn finish(self, devices: DevicesState, host: HostResources) -> Result<Machine> {
         let Self { config, cpu, vm, vcpus } = self;
         let console = host.backends.console.clone();
         let devices = Arc::new(Devices::new(&vm, devices, host.backends)?);
         let vcpus =
-            VcpuThreads::spawn(vcpus.into_iter().zip(host.crew.vcpus), &devices, &host.exits)?;
+            VcpuThreads::spawn(vcpus.into_iter().zip(host.threads.vcpus), &devices, &host.exits)?;
         let served = devices.clone();
-        host.crew.events.run(move || {
+        host.threads.events.run(move || {
             let failure = |cause| ExitRecord::failure(format!("its devices failed: {cause}"));
             let _ = served.serve().or_else(|cause| host.exits.send(failure(cause)));
         });
@@ -119,21 +120,21 @@ impl Machine {
         &self.vm.ram
     }
 
-    pub fn freeze(&self) -> Result<Still<'_>> {
+    pub fn freeze(&self) -> Result<FrozenMachine<'_>> {
         let vcpus = self.vcpus.freeze()?;
-        Ok(Still { machine: self, devices: self.devices.freeze()?, vcpus })
+        Ok(FrozenMachine { machine: self, devices: self.devices.freeze()?, vcpus })
     }
 }
 
 /// A machine in which nothing changes until this is dropped: its state, memory and disks all belong
 /// to one instant.
-pub(crate) struct Still<'a> {
+pub(crate) struct FrozenMachine<'a> {
     machine: &'a Machine,
     devices: FrozenDevices<'a>,
-    vcpus: Frozen<'a>,
+    vcpus: FrozenVcpus<'a>,
 }
 
-impl Still<'_> {
+impl FrozenMachine<'_> {
     pub fn save(&self) -> Result<MachineState> {
         let Machine { config, cpu, vm, .. } = self.machine;
         let (devices, rest) = self.devices.save_with(|| {

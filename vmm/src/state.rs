@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::{CpuModel, DiskShape, MachineConfig};
 
 /// The stored form of one part. Any change to its fields needs a new version.
-pub(crate) trait Saved: Serialize + DeserializeOwned {
+pub(crate) trait StatePart: Serialize + DeserializeOwned {
     const KIND: &str;
     const VERSION: u32;
 }
@@ -85,13 +85,13 @@ pub(crate) struct Part {
 }
 
 impl Parts {
-    pub fn push<S: Saved>(&mut self, state: &S) {
+    pub fn push<S: StatePart>(&mut self, state: &S) {
         let (kind, data) = (S::KIND.to_owned(), to_bytes(state).into());
         self.0.push_back(Part { kind, version: S::VERSION, data });
     }
 
     /// Removes the first part of a kind.
-    pub fn take<S: Saved>(&mut self) -> Result<S> {
+    pub fn take<S: StatePart>(&mut self) -> Result<S> {
         let position = self.0.iter().position(|part| part.kind == S::KIND);
         match position.and_then(|position| self.0.remove(position)) {
             Some(part) if part.version == S::VERSION => from_bytes(&part.data),
@@ -100,7 +100,7 @@ impl Parts {
         }
     }
 
-    pub fn take_all<S: Saved>(&mut self) -> Result<Vec<S>> {
+    pub fn take_all<S: StatePart>(&mut self) -> Result<Vec<S>> {
         let count = self.0.iter().filter(|part| part.kind == S::KIND).count();
         (0..count).map(|_| self.take()).collect()
     }

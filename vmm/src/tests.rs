@@ -15,7 +15,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use crate::boot::BootFiles;
 use crate::devices::{Backends, Console};
-use crate::machine::{Blank, Crew, Host, Machine};
+use crate::machine::{HostResources, Machine, MachineThreads, PreparedMachine};
 use crate::state::{Part, Parts, from_bytes, to_bytes};
 use crate::{CpuModel, Error, MachineConfig, MachineState};
 
@@ -33,13 +33,13 @@ fn config() -> MachineConfig {
 }
 
 impl Guest {
-    fn build(make: impl FnOnce(Host) -> Result<Machine, Error>) -> Result<Self, Error> {
+    fn build(make: impl FnOnce(HostResources) -> Result<Machine, Error>) -> Result<Self, Error> {
         let (log, (sender, exits)) = (tempfile::tempfile().unwrap(), mpsc::channel());
         let console = Console::new(log.try_clone().unwrap()).unwrap();
         let backends =
             Backends { console, disks: Vec::new(), drives: Vec::new(), links: Default::default() };
-        let crew = Crew::new(config())?;
-        Ok(Self { machine: make(Host { backends, exits: sender, crew })?, log, exits })
+        let threads = MachineThreads::new(config())?;
+        Ok(Self { machine: make(HostResources { backends, exits: sender, threads })?, log, exits })
     }
 
     fn boot() -> Self {
@@ -53,7 +53,8 @@ impl Guest {
             protocol: Default::default(),
         };
         let cpu = CpuModel::of_host().unwrap();
-        let boot = |host| Blank::new(config(), cpu)?.boot(files, Default::default(), host);
+        let boot =
+            |host| PreparedMachine::new(config(), cpu)?.boot(files, Default::default(), host);
         let guest = Self::build(boot).unwrap();
         guest.machine.vcpus.resume();
         guest.wait_for("READY\n");
@@ -69,11 +70,11 @@ impl Guest {
 
     /// A paused machine with `state`, and a copy of this one's memory.
     fn restore(&self, state: MachineState) -> Result<Self, Error> {
-        let (blank, mut bytes) =
-            (Blank::new(state.config, state.cpu.clone()).unwrap(), vec![0; MEMORY]);
+        let (prepared, mut bytes) =
+            (PreparedMachine::new(state.config, state.cpu.clone()).unwrap(), vec![0; MEMORY]);
         self.machine.ram().guest().read_slice(&mut bytes, GuestAddress(0)).unwrap();
-        blank.ram().guest().write_slice(&bytes, GuestAddress(0)).unwrap();
-        Self::build(|host| blank.restore(state, host))
+        prepared.ram().guest().write_slice(&bytes, GuestAddress(0)).unwrap();
+        Self::build(|host| prepared.restore(state, host))
     }
 
     fn output(&self) -> String {

@@ -6,7 +6,7 @@ use linux_loader::loader::bootparam::{boot_params, setup_header};
 use vm_memory::{ByteValued, GuestAddress, GuestMemoryMmap};
 use zerocopy::IntoBytes;
 
-use super::{Handover, RFLAGS_RESERVED, low, write};
+use super::{BootInfo, RFLAGS_RESERVED, low, write};
 use crate::error::{Context, Result};
 use crate::layout;
 
@@ -18,14 +18,14 @@ const EFER_LONG_MODE: u64 = 1 << 10 | 1 << 8;
 const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 const GDT_LIMIT: u16 = 4 * 8 - 1;
 
-pub(super) fn parameters(mut hdr: setup_header, handover: &Handover) -> Vec<u8> {
+pub(super) fn parameters(mut hdr: setup_header, boot_info: &BootInfo) -> Vec<u8> {
     hdr.type_of_loader = 0xff;
     hdr.cmd_line_ptr = low(layout::CMDLINE.0);
-    if let Some((start, len)) = handover.initrd {
+    if let Some((start, len)) = boot_info.initrd {
         (hdr.ramdisk_image, hdr.ramdisk_size) = (low(start.0), low(len));
     }
     let mut params = boot_params { hdr, acpi_rsdp_addr: layout::ACPI.0, ..Default::default() };
-    for &entry in &handover.memory_map {
+    for &entry in &boot_info.memory_map {
         params.e820_table[usize::from(params.e820_entries)] = entry;
         params.e820_entries += 1;
     }

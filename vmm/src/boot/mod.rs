@@ -48,7 +48,7 @@ pub(crate) struct BootFiles {
 }
 
 /// What either protocol tells a kernel, besides what lies at fixed addresses.
-struct Handover {
+struct BootInfo {
     /// Its start and its length.
     initrd: Option<(GuestAddress, u64)>,
     memory_map: Vec<boot_e820_entry>,
@@ -93,14 +93,14 @@ pub(crate) fn load(
     write(memory, layout::ACPI, &acpi::tables(config.cpus(), slots))?;
 
     let initrd = files.initrd.map(|_| (initrd_start, initrd_len));
-    let handover = Handover { initrd, memory_map: memory_map(config) };
+    let boot_info = BootInfo { initrd, memory_map: memory_map(config) };
     match image.entry {
         Entry::Linux { address, header } => {
-            write(memory, layout::BOOT_PARAMS, &linux::parameters(header, &handover))?;
+            write(memory, layout::BOOT_PARAMS, &linux::parameters(header, &boot_info))?;
             linux::enter(memory, &vcpu.fd, address)
         }
         Entry::Pvh { address, .. } => {
-            write(memory, layout::BOOT_PARAMS, &pvh::start_info(&handover))?;
+            write(memory, layout::BOOT_PARAMS, &pvh::start_info(&boot_info))?;
             pvh::enter(memory, &vcpu.fd, address)
         }
     }

@@ -22,14 +22,14 @@ impl Notes {
         for segment in segments.iter().filter(|segment| segment.p_type == PT_NOTE) {
             let mut bytes = vec![0; segment.p_filesz.min(MAX_SEGMENT) as usize];
             if file.read_exact_at(&mut bytes, segment.p_offset).is_ok() {
-                notes.take_in(&bytes);
+                notes.parse(&bytes);
             }
         }
         notes
     }
 
     /// Stops at the first note that is not whole.
-    fn take_in(&mut self, mut bytes: &[u8]) -> Option<()> {
+    fn parse(&mut self, mut bytes: &[u8]) -> Option<()> {
         loop {
             let [name_len, value_len, kind] = [(); 3].map(|()| word(field(&mut bytes, 4)?));
             match (field(&mut bytes, name_len?)?, kind?, field(&mut bytes, value_len?)?) {
@@ -66,7 +66,7 @@ mod tests {
         .concat();
         for len in 0..=bytes.len() {
             let mut notes = Notes::default();
-            notes.take_in(&bytes[..len]);
+            notes.parse(&bytes[..len]);
             let pvh_entry = (len == bytes.len()).then_some(0x20_0000);
             assert_eq!(notes, Notes { pvh_entry, is_linux: len >= 24 });
         }

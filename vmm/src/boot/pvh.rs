@@ -8,7 +8,7 @@ use linux_loader::loader::elf::start_info::{
 use vm_memory::{ByteValued, GuestAddress, GuestMemoryMmap};
 use zerocopy::IntoBytes;
 
-use super::{Handover, RFLAGS_RESERVED, low, write};
+use super::{BootInfo, RFLAGS_RESERVED, low, write};
 use crate::error::{Context, Result};
 use crate::layout;
 
@@ -23,7 +23,7 @@ const GDT: [u64; 4] = [0, 0x00cf_9b00_0000_ffff, 0x00cf_9300_0000_ffff, 0x0000_8
 const GDT_LIMIT: u16 = 4 * 8 - 1;
 
 /// The start info, followed by the list of modules and the memory map that it points to.
-pub(super) fn start_info(handover: &Handover) -> Vec<u8> {
+pub(super) fn start_info(boot_info: &BootInfo) -> Vec<u8> {
     let mut bytes = vec![0; size_of::<hvm_start_info>()];
     let end = |bytes: &[u8]| layout::BOOT_PARAMS.0 + bytes.len() as u64;
     let mut info = hvm_start_info {
@@ -31,15 +31,15 @@ pub(super) fn start_info(handover: &Handover) -> Vec<u8> {
         version: VERSION,
         cmdline_paddr: layout::CMDLINE.0,
         rsdp_paddr: layout::ACPI.0,
-        memmap_entries: low(handover.memory_map.len() as u64),
+        memmap_entries: low(boot_info.memory_map.len() as u64),
         ..Default::default()
     };
-    if let Some((start, size)) = handover.initrd {
+    if let Some((start, size)) = boot_info.initrd {
         (info.nr_modules, info.modlist_paddr) = (1, end(&bytes));
         bytes.extend(hvm_modlist_entry { paddr: start.0, size, ..Default::default() }.as_slice());
     }
     info.memmap_paddr = end(&bytes);
-    for range in &handover.memory_map {
+    for range in &boot_info.memory_map {
         let (addr, size, type_) = (range.addr, range.size, range.r#type);
         bytes.extend(hvm_memmap_table_entry { addr, size, type_, reserved: 0 }.as_slice());
     }

@@ -2,9 +2,9 @@
 //!
 //! `docs/security.md` says what each layer stops.
 
-mod calls;
 mod jail;
 mod seccomp;
+mod syscalls;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -15,7 +15,7 @@ use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetSt
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::jail::without_admin;
-pub(crate) use self::threads::{Role, Standby};
+pub(crate) use self::threads::{ParkedThread, ThreadRole};
 use crate::error::Result;
 
 /// One layer between a VMM and its host.

@@ -13,36 +13,41 @@ use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use seccompiler::{BackendError, BpfProgram, SeccompAction};
 use seccompiler::{SeccompCondition, SeccompFilter, SeccompRule, TargetArch};
 
-use super::Role;
-use super::calls::{self, Call, Only};
+use super::ThreadRole;
+use super::syscalls::{self, Args, SyscallRule};
 use crate::error::{Context, Result};
 
 /// What a shell reports for a process that `SIGSYS` has killed.
 pub(super) const STATUS: c_int = 128 + libc::SIGSYS;
 
 /// Set once the process is confined.
-static NARROWER: OnceLock<[(Role, BpfProgram); 3]> = OnceLock::new();
+static ROLE_FILTERS: OnceLock<[(ThreadRole, BpfProgram); 3]> = OnceLock::new();
 
-/// Puts this thread, and all that it starts, under the list of `Role::Setup`.
+/// Puts this thread, and all that it starts, under the list of `ThreadRole::Setup`.
 pub(super) fn install() -> Result<()> {
     let action = SigAction::new(SigHandler::SigAction(report), SaFlags::empty(), SigSet::all());
     // SAFETY: the handler neither allocates nor locks.
     unsafe { signal::sigaction(Signal::SIGSYS, &action) }.context("install a signal handler")?;
 
-    let allowing = |role| compile(&calls::of(role), SeccompAction::Allow, SeccompAction::Trap);
+    let allowing =
+        |role| compile(&syscalls::allowed_for(role), SeccompAction::Allow, SeccompAction::Trap);
     let narrower = |role| allowing(role).map(|program| (role, program));
-    let programs = [narrower(Role::Vcpu)?, narrower(Role::Device)?, narrower(Role::Control)?];
-    let failing = calls::FAILING.map(|call| (call, Only::Any));
+    let programs = [
+        narrower(ThreadRole::Vcpu)?,
+        narrower(ThreadRole::Device)?,
+        narrower(ThreadRole::Control)?,
+    ];
+    let failing = syscalls::FAILING.map(|call| (call, Args::Any));
     let no_such_call = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
     apply(&compile(&failing, no_such_call, SeccompAction::Allow)?)?;
-    apply(&allowing(Role::Setup)?)?;
-    NARROWER.get_or_init(|| programs);
+    apply(&allowing(ThreadRole::Setup)?)?;
+    ROLE_FILTERS.get_or_init(|| programs);
     Ok(())
 }
 
 /// Adds a role's filter to this thread's. In a process that is not confined, it does nothing.
-pub(super) fn narrow(role: Role) -> Result<()> {
-    let mut own = NARROWER.get().into_iter().flatten().filter(|(of, _)| *of == role);
+pub(super) fn add_role_filter(role: ThreadRole) -> Result<()> {
+    let mut own = ROLE_FILTERS.get().into_iter().flatten().filter(|(of, _)| *of == role);
     own.try_for_each(|(_, program)| apply(program))
 }
 
@@ -50,7 +55,11 @@ fn apply(program: &BpfProgram) -> Result<()> {
     seccompiler::apply_filter(program).map_err(io::Error::other).context("filter system calls")
 }
 
-fn compile(calls: &[Call], listed: SeccompAction, other: SeccompAction) -> Result<BpfProgram> {
+fn compile(
+    calls: &[SyscallRule],
+    listed: SeccompAction,
+    other: SeccompAction,
+) -> Result<BpfProgram> {
     let compile = || -> Result<BpfProgram, BackendError> {
         let mut rules: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
         for &(call, only) in calls {
@@ -58,12 +67,12 @@ fn compile(calls: &[Call], listed: SeccompAction, other: SeccompAction) -> Resul
             // The kernel looks at no more than the lower half of any of these.
             let test = |position, how, value| SeccompCondition::new(position, Dword, how, value);
             own.push(SeccompRule::new(match only {
-                Only::Any => continue,
+                Args::Any => continue,
                 // An empty list of rules is what allows all, so it must stay empty.
-                _ if calls.contains(&(call, Only::Any)) => continue,
-                Only::Is(position, value) => vec![test(position, Eq, value)?],
-                Only::Begin(first, second) => vec![test(0, Eq, first)?, test(1, Eq, second)?],
-                Only::Lacks(position, bits) => vec![test(position, MaskedEq(bits), 0)?],
+                _ if calls.contains(&(call, Args::Any)) => continue,
+                Args::Is(position, value) => vec![test(position, Eq, value)?],
+                Args::FirstTwoAre(first, second) => vec![test(0, Eq, first)?, test(1, Eq, second)?],
+                Args::LacksBits(position, bits) => vec![test(position, MaskedEq(bits), 0)?],
             })?);
         }
         SeccompFilter::new(rules, other, listed, TargetArch::x86_64)?.try_into()

@@ -28,13 +28,13 @@ fn exit(status: i32) -> ! {
 
 #[test]
 fn a_call_outside_a_threads_list_ends_the_process_and_is_named() {
-    use Role::*;
+    use ThreadRole::*;
     const KVM_RUN: i64 = 0xae80;
     const TIOCSTI: i64 = 0x5412;
     let (executable, anonymous) = (libc::PROT_EXEC.into(), libc::MAP_ANONYMOUS.into());
     let new_user = i64::from(libc::CLONE_NEWUSER | libc::SIGCHLD);
     // Each fails harmlessly where it is allowed.
-    let cases: [(Role, i64, [i64; 4], bool); _] = [
+    let cases: [(ThreadRole, i64, [i64; 4], bool); _] = [
         (Setup, libc::SYS_socket, [-1; 4], false),
         (Setup, libc::SYS_execve, [0; 4], false),
         (Setup, libc::SYS_open, [0; 4], false),

@@ -9,7 +9,7 @@ use crate::error::{Context, Result};
 
 /// A thread keeps its starter's filters, so it can only take a role whose list is part of that one's.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum ThreadRole {
     /// Builds the machine, and then takes the role of a device.
     Setup,
     /// Answers the service.
@@ -20,36 +20,36 @@ pub(crate) enum Role {
 }
 
 thread_local! {
-    static OWN: Cell<Role> = const { Cell::new(Role::Setup) };
+    static CURRENT_ROLE: Cell<ThreadRole> = const { Cell::new(ThreadRole::Setup) };
 }
 
 type Job = Box<dyn FnOnce() + Send>;
 
 /// A thread that is under its filter, and waits for its work. Both take time that a restore lacks.
-pub(crate) struct Standby {
+pub(crate) struct ParkedThread {
     jobs: Sender<Job>,
     thread: JoinHandle<()>,
 }
 
-impl Role {
+impl ThreadRole {
     /// Gives the calling thread this role.
-    pub fn take(self) -> Result<()> {
-        if OWN.replace(self) == self { Ok(()) } else { seccomp::narrow(self) }
+    pub fn enter(self) -> Result<()> {
+        if CURRENT_ROLE.replace(self) == self { Ok(()) } else { seccomp::add_role_filter(self) }
     }
 
     pub fn spawn(self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-        let inherited = OWN.get();
+        let inherited = CURRENT_ROLE.get();
         let confined = move || {
-            OWN.set(inherited);
-            self.take().expect("no thread runs without its filter");
+            CURRENT_ROLE.set(inherited);
+            self.enter().expect("no thread runs without its filter");
             body();
         };
         thread::Builder::new().name(name.to_owned()).spawn(confined).context("start a thread")
     }
 }
 
-impl Standby {
-    pub fn new(role: Role, name: &str) -> Result<Self> {
+impl ParkedThread {
+    pub fn new(role: ThreadRole, name: &str) -> Result<Self> {
         let ((jobs, job), (is_ready, ready)) = (mpsc::channel::<Job>(), mpsc::channel::<()>());
         let thread = role.spawn(name, move || {
             drop(is_ready);

@@ -14,17 +14,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{
-    LoadRequest, MachineShape, NO_SECCOMP, Request, Start, Status, TRIAL, VERSION, VmFiles,
+    LoadRequest, MachineShape, NO_SECCOMP, Request, Start, Status, TRY_CONFINEMENT, VERSION,
+    VmFiles,
 };
-use crate::{Call, DriveFile, Uplink, Usage};
 use crate::{CaptureRequest, Captured, Forked, LazyMemory, Links, Overlay, Protection, RateLimits};
+use crate::{ConnectRequest, DriveFile, Uplink, Usage};
 
 /// Longer than the VMM waits for its vCPUs and devices to stop, so that its own error arrives.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The layers that `mvm-vmm` would have, if this process started it.
 pub fn try_confinement(program: &Path) -> Result<Vec<Protection>, Error> {
-    let output = Command::new(program).arg(TRIAL).output()?;
+    let output = Command::new(program).arg(TRY_CONFINEMENT).output()?;
     if !output.status.success() {
         let message = String::from_utf8_lossy(&output.stderr);
         return Err(Error::Refused(Refusal::new(FailureKind::Host, message.trim())));
@@ -126,100 +127,104 @@ impl Vmm {
     }
 
     pub fn status(&self) -> Result<Status, Error> {
-        self.ask(&Request::Status)
+        self.request(&Request::Status)
     }
 
     pub fn set_limits(&self, limits: RateLimits) -> Result<(), Error> {
-        self.ask(&Request::SetLimits(limits))
+        self.request(&Request::SetLimits(limits))
     }
 
     /// Asks the guest to do without so many pages.
     pub fn set_balloon(&self, pages: u32) -> Result<(), Error> {
-        self.ask(&Request::SetBalloon(pages))
+        self.request(&Request::SetBalloon(pages))
     }
 
     /// Gives the host back the pages that a booting guest has only zeroed. It stops the guest briefly.
     /// The last call has `is_booting` false.
     pub fn trim_boot_memory(&self, is_booting: bool) -> Result<(), Error> {
-        self.ask(&Request::TrimBootMemory { is_booting })
+        self.request(&Request::TrimBootMemory { is_booting })
     }
 
     pub fn usage(&self) -> Result<Usage, Error> {
-        self.ask(&Request::Usage)
+        self.request(&Request::Usage)
     }
 
     /// `index` is its place among the disks and drives.
     pub fn swap_drive(&self, index: usize, drive: DriveFile) -> Result<(), Error> {
-        self.ask(&Request::SwapDrive(index, drive))
+        self.request(&Request::SwapDrive(index, drive))
     }
 
     /// Joins the guest's call to a stream socket, or else refuses it.
-    pub fn answer(&self, call: Call, socket: Option<Fd>) -> Result<(), Error> {
-        self.ask(&Request::Answer(call, socket))
+    pub fn complete_connect(
+        &self,
+        connect_request: ConnectRequest,
+        socket: Option<Fd>,
+    ) -> Result<(), Error> {
+        self.request(&Request::CompleteConnect(connect_request, socket))
     }
 
     pub fn pause(&self) -> Result<(), Error> {
-        self.ask(&Request::Pause)
+        self.request(&Request::Pause)
     }
 
     pub fn resume(&self) -> Result<(), Error> {
-        self.ask(&Request::Resume)
+        self.request(&Request::Resume)
     }
 
     /// Says whether there was room for all of it. If not, none was taken.
     pub fn console_input(&self, bytes: Vec<u8>) -> Result<bool, Error> {
-        self.ask(&Request::ConsoleInput(bytes.into()))
+        self.request(&Request::ConsoleInput(bytes.into()))
     }
 
     /// An eventfd that is signalled after each write to the console's file. Watch it
     /// edge-triggered and never read it, so that any number of followers can share it.
     pub fn console_notifier(&self) -> Result<OwnedFd, Error> {
-        Ok(self.ask::<Fd>(&Request::ConsoleBell)?.into_owned()?)
+        Ok(self.request::<Fd>(&Request::ConsoleNotifier)?.into_owned()?)
     }
 
     pub fn lazy_memory(&self) -> Result<Option<LazyMemory>, Error> {
-        self.ask(&Request::LazyMemory)
+        self.request(&Request::LazyMemory)
     }
 
     /// Joins a stream socket to a vsock port in the guest, which gets `greeting` first. That waits
     /// while the guest has no driver. If nothing listens there, the VMM closes the socket.
     pub fn connect(&self, socket: Fd, port: u32, greeting: Vec<u8>) -> Result<(), Error> {
-        self.ask(&Request::Connect { socket, port, greeting: greeting.into() })
+        self.request(&Request::Connect { socket, port, greeting: greeting.into() })
     }
 
     /// Does the same from now on with each connection to a TCP listener.
     pub fn forward(&self, listener: Fd, port: u32, greeting: Vec<u8>) -> Result<(), Error> {
-        self.ask(&Request::Forward { listener, port, greeting: greeting.into() })
+        self.request(&Request::Forward { listener, port, greeting: greeting.into() })
     }
 
     /// Also gives the listeners of `forward`, in order.
     pub fn links(&self) -> Result<(Links, Vec<Fd>), Error> {
-        self.ask(&Request::Links)
+        self.request(&Request::Links)
     }
 
     /// Makes a paused machine a new instance, as a restore would, and runs it.
     pub fn relink(&self, links: Links) -> Result<(), Error> {
-        self.ask(&Request::Relink(links))
+        self.request(&Request::Relink(links))
     }
 
     /// Plugs the network device into another link. The guest is not told.
     pub fn replace_uplink(&self, uplink: Uplink) -> Result<(), Error> {
-        self.ask(&Request::ReplaceUplink(uplink))
+        self.request(&Request::ReplaceUplink(uplink))
     }
 
     /// Tells the filter on outbound traffic which addresses the host has now.
     pub fn set_host_addresses(&self, addresses: Vec<Ipv4Addr>) -> Result<(), Error> {
-        self.ask(&Request::SetHostAddresses(addresses))
+        self.request(&Request::SetHostAddresses(addresses))
     }
 
-    pub fn capture(&self, order: CaptureRequest) -> Result<(Captured, Capture), Error> {
+    pub fn capture(&self, request: CaptureRequest) -> Result<(Captured, Capture), Error> {
         let channel = self.channel()?;
-        Ok((channel.call(&Request::Capture(order))?, Capture(channel)))
+        Ok((channel.call(&Request::Capture(request))?, Capture(channel)))
     }
 
     /// Shortens the `capture` that follows. The machine runs on meanwhile.
     pub fn prepare_capture(&self) -> Result<(), Error> {
-        self.ask(&Request::PrepareCapture)
+        self.request(&Request::PrepareCapture)
     }
 
     /// Returns once the instant is fixed, with a call that waits until the written pages are copied.
@@ -233,14 +238,14 @@ impl Vmm {
             Ok(()) => Ok(Box::new(move || channel.answer())),
             // A VMM of 0.1.0 that has outlived an upgrade knows neither this request nor kinds.
             Err(Error::Refused(Refusal { kind: FailureKind::Unspecified, .. })) => {
-                let forked: Forked = self.ask(&Request::Fork(overlays))?;
+                let forked: Forked = self.request(&Request::Fork(overlays))?;
                 Ok(Box::new(move || Ok(forked)))
             }
             Err(error) => Err(error),
         }
     }
 
-    fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Error> {
+    fn request<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Error> {
         self.channel()?.call(request)
     }
 

@@ -18,13 +18,15 @@ use serde_bytes::ByteBuf;
 pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::server::serve;
 use crate::{Backing, CaptureRequest, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
-use crate::{BootProtocol, Call, DeviceConfig, DriveFile, Protection, RateLimits, Uplink};
+use crate::{
+    BootProtocol, ConnectRequest, DeviceConfig, DriveFile, Protection, RateLimits, Uplink,
+};
 
 pub const VERSION: u32 = 1;
 /// Counts the additions to this version. 1 added `ReplaceUplink` and `SetHostAddresses`.
 pub const REVISION: u32 = 1;
 /// With this argument, the program only confines itself, and prints the layers that it got.
-const TRIAL: &str = "--try-confinement";
+const TRY_CONFINEMENT: &str = "--try-confinement";
 /// With this argument, a confined VMM has every layer but the system call filter.
 const NO_SECCOMP: &str = "--no-seccomp";
 
@@ -121,12 +123,14 @@ pub enum Request {
     Usage,
     /// By its place among the disks and drives.
     SwapDrive(usize, DriveFile),
-    Answer(Call, Option<Fd>),
+    #[serde(rename = "Answer")]
+    CompleteConnect(ConnectRequest, Option<Fd>),
     Pause,
     Resume,
     ConsoleInput(ByteBuf),
     /// Answered with an eventfd that is signalled after each write to the console's file.
-    ConsoleBell,
+    #[serde(rename = "ConsoleBell")]
+    ConsoleNotifier,
     /// Answered with an `Option<LazyMemory>`.
     LazyMemory,
     Connect {

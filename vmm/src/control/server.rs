@@ -13,14 +13,14 @@ use mvm_wire::{Channel, ExitRecord, Fd, frame};
 use parking_lot::{Mutex, RwLock};
 
 use super::{LoadRequest, MachineShape, Readiness, Request, Source, Start, Status, VmFiles};
-use super::{NO_SECCOMP, REVISION, TRIAL, VERSION};
+use super::{NO_SECCOMP, REVISION, TRY_CONFINEMENT, VERSION};
 use crate::boot::BootFiles;
-use crate::capture::Captures;
-use crate::confine::{Role, Standby, confine, confine_without_seccomp, without_admin};
+use crate::capture::CaptureState;
+use crate::confine::{ParkedThread, ThreadRole, confine, confine_without_seccomp, without_admin};
 use crate::devices::{Backends, Console, Forward};
 use crate::disk::{Disk, Drive};
 use crate::error::{Context, Error, Result};
-use crate::machine::{Blank, Crew, Host, Machine};
+use crate::machine::{HostResources, Machine, MachineThreads, PreparedMachine};
 use crate::memory::LazyMapper;
 use crate::{CaptureRequest, LazyMemory, Links, MachineState, Overlay, Protection};
 
@@ -32,7 +32,7 @@ const LAST_REPLIES: Duration = Duration::from_secs(1);
 struct Server {
     machine: Machine,
     lazy: Option<LazyMemory>,
-    captures: Captures,
+    captures: CaptureState,
     /// With the listeners, for a VM that takes this one's place.
     links: Mutex<(Links, Vec<Fd>)>,
     /// Shared by the requests that may make the guest end, until their callers know of their success.
@@ -41,16 +41,16 @@ struct Server {
 
 /// What is ready before the order comes.
 struct Prepared {
-    blank: Blank,
+    machine: PreparedMachine,
     mapper: LazyMapper,
-    crew: Crew,
+    threads: MachineThreads,
 }
 
 /// Builds the machine that standard input orders, and runs it to its end.
 pub fn serve() -> ExitCode {
     mvm_wire::abort_on_panic();
     let flag = env::args_os().nth(1).unwrap_or_default();
-    let result = if flag == TRIAL { try_confinement() } else { run(flag != NO_SECCOMP) };
+    let result = if flag == TRY_CONFINEMENT { try_confinement() } else { run(flag != NO_SECCOMP) };
     result.unwrap_or_else(|error| {
         eprintln!("mvm-vmm: {error}");
         ExitCode::FAILURE
@@ -72,7 +72,7 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     })?;
     let refuse = |error: &Error| drop(setup.refuse(error.kind(), error));
     let (prepared, protections) = prepare(shape, has_seccomp).inspect_err(refuse)?;
-    let control = Standby::new(Role::Control, "control").inspect_err(refuse)?;
+    let control = ParkedThread::new(ThreadRole::Control, "control").inspect_err(refuse)?;
     let (console, listener) = (Console::new(owned(files.console)?)?, owned(files.control)?);
     setup.reply(&Readiness { protections, has_userfaultfd: prepared.mapper.is_open() })?;
 
@@ -81,7 +81,7 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     let Start { paused, is_tied } = setup.receive()?;
     if is_tied {
         let exits = exits.clone();
-        Standby::new(Role::Device, "tie")?.run(move || {
+        ParkedThread::new(ThreadRole::Device, "tie")?.run(move || {
             let _ = io::stdin().read(&mut [0]);
             let _ = exits.send(ExitRecord::failure("the program that started it has ended"));
         });
@@ -93,7 +93,7 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     let _ = setup.reply(&());
     let accepting = server.clone();
     control.run(move || accepting.accept(listener, &exits));
-    Role::Device.take()?;
+    ThreadRole::Device.enter()?;
 
     let record = exit.recv().unwrap_or_else(|_| ExitRecord::failure("the VMM lost its threads"));
     if record.outcome.is_ok() {
@@ -107,44 +107,45 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
 /// Opens all that has a path, and then gives up the means to open more.
 fn prepare(shape: MachineShape, has_seccomp: bool) -> Result<(Prepared, Vec<Protection>)> {
     let MachineShape { config, cpu, is_confined } = shape;
-    let blank = without_admin(|| Blank::new(config, cpu)).context("lower a capability")??;
+    let machine =
+        without_admin(|| PreparedMachine::new(config, cpu)).context("lower a capability")??;
     let mapper = LazyMapper::prepared();
     let protections = match (is_confined, has_seccomp) {
         (true, true) => confine()?,
         (true, false) => confine_without_seccomp(),
         (false, _) => Vec::new(),
     };
-    Ok((Prepared { blank, mapper, crew: Crew::new(config)? }, protections))
+    Ok((Prepared { machine, mapper, threads: MachineThreads::new(config)? }, protections))
 }
 
 fn build(
     setup: &Channel,
-    Prepared { blank, mut mapper, crew }: Prepared,
+    Prepared { machine, mut mapper, threads }: Prepared,
     console: Console,
     exits: Sender<ExitRecord>,
 ) -> Result<Server> {
     let LoadRequest { source, disks, drives, links } = setup.receive()?;
     if let Source::Restore { memory, .. } = &source {
-        blank.ram().restore(memory.clone(), &mut mapper)?;
+        machine.ram().restore(memory.clone(), &mut mapper)?;
     }
     let disks = disks.into_iter().map(|disk| Disk::open(disk, &mut mapper));
     let drives =
         drives.into_iter().map(Drive::new).collect::<io::Result<_>>().context("open a drive")?;
     let backends =
         Backends { console, disks: disks.collect::<Result<_>>()?, drives, links: links.clone() };
-    let (host, lazy) = (Host { backends, exits, crew }, mapper.finish()?);
+    let (host, lazy) = (HostResources { backends, exits, threads }, mapper.finish()?);
     setup.reply(&lazy)?;
     let machine = match source {
         Source::Boot { kernel, initrd, cmdline, protocol, device_config } => {
             let (kernel, initrd) = (owned(kernel)?, initrd.map(owned).transpose()?);
-            blank.boot(BootFiles { kernel, initrd, cmdline, protocol }, device_config, host)?
+            machine.boot(BootFiles { kernel, initrd, cmdline, protocol }, device_config, host)?
         }
-        Source::Restore { state, .. } => blank.restore(MachineState::decode(&state)?, host)?,
+        Source::Restore { state, .. } => machine.restore(MachineState::decode(&state)?, host)?,
     };
     Ok(Server {
         machine,
         lazy,
-        captures: Captures::default(),
+        captures: CaptureState::default(),
         links: Mutex::new((links, Vec::new())),
         replying: RwLock::default(),
     })
@@ -182,13 +183,12 @@ impl Server {
             Request::Usage => channel.reply(&devices.usage()),
             Request::SwapDrive(index, drive) => channel
                 .reply(&devices.swap_drive(index, Drive::new(drive).context("open a drive")?)?),
-            Request::Answer(call, socket) => {
-                channel.reply(&devices.answer(call, socket.map(owned).transpose()?))
-            }
+            Request::CompleteConnect(connect_request, socket) => channel
+                .reply(&devices.complete_connect(connect_request, socket.map(owned).transpose()?)),
             Request::Pause => channel.reply(&vcpus.pause()?),
             Request::Resume => channel.reply(&vcpus.resume()),
             Request::ConsoleInput(bytes) => channel.reply(&devices.console_input(&bytes)),
-            Request::ConsoleBell => channel.reply(&console.bell()),
+            Request::ConsoleNotifier => channel.reply(&console.notifier()),
             Request::LazyMemory => channel.reply(&self.lazy),
             Request::Connect { socket, port, greeting } => {
                 channel.reply(&devices.connect(owned(socket)?, port, greeting.into_vec())?)
@@ -212,12 +212,12 @@ impl Server {
             Request::SetHostAddresses(addresses) => {
                 channel.reply(&devices.set_host_addresses(addresses))
             }
-            Request::Capture(order) => return self.capture(channel, order),
+            Request::Capture(request) => return self.capture(channel, request),
             Request::Fork(overlays) => return self.fork(channel, overlays, || {}),
             Request::BeginFork(overlays) => {
                 return self.fork(channel, overlays, || drop(channel.reply(&())));
             }
-            Request::PrepareCapture => channel.reply(&self.machine.ram().settle_ahead()?),
+            Request::PrepareCapture => channel.reply(&self.machine.ram().prepare_capture()?),
         };
         Ok(replied?)
     }
@@ -234,15 +234,15 @@ impl Server {
         Ok(replied?)
     }
 
-    fn capture(&self, channel: &Channel, order: CaptureRequest) -> Result<()> {
-        let (captured, reading) = self.captures.snapshot(&self.machine, order)?;
+    fn capture(&self, channel: &Channel, request: CaptureRequest) -> Result<()> {
+        let (captured, active) = self.captures.snapshot(&self.machine, request)?;
         let replied = channel.reply(&captured);
         // The holder ends when its stream has no reader left.
         drop(captured);
         if replied.is_ok()
             && let Ok(label) = channel.receive()
         {
-            channel.reply(&self.captures.keep(label, &reading))?;
+            channel.reply(&self.captures.keep(label, &active))?;
             let _ = channel.stream().read(&mut [0]);
         }
         Ok(())

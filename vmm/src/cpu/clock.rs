@@ -15,13 +15,13 @@ const LONGEST_LEAD_NS: i64 = 300_000;
 const ATTEMPTS: usize = 10;
 
 /// Measures from the instant at which a vCPU's TSC had its saved value.
-pub(crate) struct SavedInstant<'a> {
+pub(crate) struct TscReference<'a> {
     vcpu: &'a Vcpu,
     tsc: u64,
     khz: u32,
 }
 
-impl<'a> SavedInstant<'a> {
+impl<'a> TscReference<'a> {
     pub fn new(vcpu: &'a Vcpu, saved: &VcpuState, khz: u32) -> Self {
         let tsc = saved.msr(msr::TSC).unwrap_or(0);
         Self { vcpu, tsc, khz }

@@ -11,10 +11,10 @@ mod tsc;
 mod vcpu;
 mod xsave;
 
-pub(crate) use self::clock::SavedInstant;
+pub(crate) use self::clock::TscReference;
 pub use self::cpuid::{CpuidLeaf, Register, X87_OMISSIONS};
 pub use self::model::CpuModel;
 pub(crate) use self::msr::{ARCH_CAPABILITIES, is_untouched};
-pub(crate) use self::threads::{Frozen, VcpuThreads};
+pub(crate) use self::threads::{FrozenVcpus, VcpuThreads};
 pub(crate) use self::tsc::restore_tscs;
 pub(crate) use self::vcpu::{Vcpu, VcpuState};

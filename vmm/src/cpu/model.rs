@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CpuidLeaf, Register, cpuid, msr};
 use crate::error::{Context, Result};
-use crate::state::Saved;
+use crate::state::StatePart;
 use crate::vm::{create_vm, open_kvm};
 
 /// What a guest may rely on in its CPUs. It is fixed at boot, and every clone inherits it.
@@ -14,7 +14,7 @@ pub struct CpuModel {
     pub tsc_khz: u32,
 }
 
-impl Saved for CpuModel {
+impl StatePart for CpuModel {
     const KIND: &str = "cpu-model";
     const VERSION: u32 = 1;
 }

@@ -9,9 +9,9 @@ use mvm_wire::ExitRecord;
 use parking_lot::{Condvar, Mutex};
 
 use super::kick::Kick;
-use super::{SavedInstant, Vcpu, VcpuState};
+use super::{TscReference, Vcpu, VcpuState};
 use crate::Activity;
-use crate::confine::Standby;
+use crate::confine::ParkedThread;
 use crate::devices::Devices;
 use crate::error::{Error, Result};
 
@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(crate) struct VcpuThreads {
-    gate: Arc<Gate>,
+    gate: Arc<PauseGate>,
     threads: Vec<VcpuThread>,
 }
 
@@ -30,7 +30,7 @@ struct VcpuThread {
     handle: JoinHandle<()>,
 }
 
-struct Gate {
+struct PauseGate {
     state: Mutex<GateState>,
     changed: Condvar,
 }
@@ -43,18 +43,18 @@ struct GateState {
 }
 
 /// Keeps the vCPUs stopped until it is dropped, so no error can leave a machine frozen.
-pub(crate) struct Frozen<'a>(&'a VcpuThreads);
+pub(crate) struct FrozenVcpus<'a>(&'a VcpuThreads);
 
 impl VcpuThreads {
     /// The vCPUs start out paused. The first to see the machine end reports it on `exits`.
     pub fn spawn(
-        vcpus: impl Iterator<Item = (Vcpu, Standby)>,
+        vcpus: impl Iterator<Item = (Vcpu, ParkedThread)>,
         devices: &Arc<Devices>,
         exits: &Sender<ExitRecord>,
     ) -> Result<Self> {
         let state = Mutex::new(GateState { paused: true, holds: 0, running: 0 });
-        let gate = Arc::new(Gate { state, changed: Condvar::new() });
-        let spawn = |(vcpu, thread): (Vcpu, Standby)| {
+        let gate = Arc::new(PauseGate { state, changed: Condvar::new() });
+        let spawn = |(vcpu, thread): (Vcpu, ParkedThread)| {
             let kick = Kick::new(&vcpu.fd)?;
             let vcpu = Arc::new(Mutex::new(vcpu));
             let (gate, own, devices, exits) =
@@ -85,8 +85,8 @@ impl VcpuThreads {
         self.gate.update(|state| state.paused = false);
     }
 
-    pub fn freeze(&self) -> Result<Frozen<'_>> {
-        let frozen = Frozen(self);
+    pub fn freeze(&self) -> Result<FrozenVcpus<'_>> {
+        let frozen = FrozenVcpus(self);
         let mut state = self.gate.state.lock();
         state.holds += 1;
         for thread in &self.threads {
@@ -99,7 +99,7 @@ impl VcpuThreads {
     }
 }
 
-impl Gate {
+impl PauseGate {
     /// The body of a vCPU's thread.
     fn run(&self, vcpu: &Mutex<Vcpu>, kick: Kick, devices: &Devices) -> ExitRecord {
         loop {
@@ -125,17 +125,17 @@ impl Gate {
     }
 }
 
-impl Frozen<'_> {
+impl FrozenVcpus<'_> {
     /// Also gives what kvmclock read when the first one's TSC was saved.
     pub fn save(&self, tsc_khz: u32) -> Result<(Vec<VcpuState>, u64)> {
         let threads = &self.0.threads;
         let saved = threads.iter().map(|it| it.vcpu.lock().save()).collect::<Result<Vec<_>>>()?;
-        let clock_ns = SavedInstant::new(&threads[0].vcpu.lock(), &saved[0], tsc_khz).clock_ns()?;
+        let clock_ns = TscReference::new(&threads[0].vcpu.lock(), &saved[0], tsc_khz).clock_ns()?;
         Ok((saved, clock_ns))
     }
 }
 
-impl Drop for Frozen<'_> {
+impl Drop for FrozenVcpus<'_> {
     fn drop(&mut self) {
         self.0.gate.update(|state| state.holds -= 1);
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CpuModel, cpuid, msr, xsave};
 use crate::error::{Context, Result};
-use crate::state::Saved;
+use crate::state::StatePart;
 use crate::vm::Vm;
 
 pub(crate) struct Vcpu {
@@ -33,7 +33,7 @@ pub(crate) struct VcpuState {
     events: kvm_vcpu_events,
 }
 
-impl Saved for VcpuState {
+impl StatePart for VcpuState {
     const KIND: &str = "vcpu";
     const VERSION: u32 = 1;
 }

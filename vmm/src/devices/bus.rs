@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use super::PowerEvent;
 
 /// The guest chooses the offset, within the device's range, and the length.
-pub(super) trait Device: Send {
+pub(super) trait BusDevice: Send {
     fn read(&mut self, offset: u64, data: &mut [u8]);
 
     fn write(&mut self, offset: u64, data: &[u8]) -> Option<PowerEvent>;
@@ -19,7 +19,7 @@ pub(super) fn read_from(bytes: &[u8], offset: u64, data: &mut [u8]) {
     data.iter_mut().zip(source).for_each(|(to, from)| *to = *from);
 }
 
-type Shared = Arc<Mutex<dyn Device>>;
+type Shared = Arc<Mutex<dyn BusDevice>>;
 
 /// Routes port or MMIO accesses. It is fixed before the guest runs, so a lookup takes no lock.
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl Bus {
         device.lock().write(offset, data)
     }
 
-    fn find(&self, address: u64) -> Option<(u64, &Mutex<dyn Device>)> {
+    fn find(&self, address: u64) -> Option<(u64, &Mutex<dyn BusDevice>)> {
         let (range, device) = self.devices.iter().find(|(range, _)| range.contains(&address))?;
         Some((address - range.start, device))
     }

@@ -20,25 +20,25 @@ const TRIM_STEP: u64 = 1 << 20;
 pub(crate) struct Console {
     log: Arc<File>,
     len: u64,
-    bell: Fd,
+    notifier: Fd,
 }
 
 impl Console {
     pub fn new(log: File) -> Result<Self> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
-        let bell = Fd::new(OwnedFd::from(bell.context("create an eventfd")?));
-        Ok(Self { log: Arc::new(log), len: 0, bell })
+        let notifier = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        let notifier = Fd::new(OwnedFd::from(notifier.context("create an eventfd")?));
+        Ok(Self { log: Arc::new(log), len: 0, notifier })
     }
 
-    pub fn bell(&self) -> Fd {
-        self.bell.clone()
+    pub fn notifier(&self) -> Fd {
+        self.notifier.clone()
     }
 }
 
 impl Write for Console {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = (&*self.log).write(bytes)?;
-        nix::unistd::write(&self.bell, &1u64.to_ne_bytes())?;
+        nix::unistd::write(&self.notifier, &1u64.to_ne_bytes())?;
         let step = self.len / TRIM_STEP;
         self.len += written as u64;
         if self.len / TRIM_STEP > step && self.len > MAX_LOG + TRIM_STEP {

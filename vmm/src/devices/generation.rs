@@ -5,7 +5,7 @@
 use acpi_tables::{Aml, AmlSink, aml};
 
 use super::PowerEvent;
-use super::bus::{Device, read_from};
+use super::bus::{BusDevice, read_from};
 use crate::error::{Context, Result};
 use crate::layout;
 
@@ -40,7 +40,7 @@ impl Generation {
     }
 }
 
-impl Device for Generation {
+impl BusDevice for Generation {
     fn read(&mut self, offset: u64, data: &mut [u8]) {
         read_from(&self.0, offset, data);
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::events::Events;
-use crate::state::Saved;
+use crate::state::StatePart;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
@@ -41,7 +41,7 @@ pub struct RateLimits {
     pub from_guest: Limit,
 }
 
-impl Saved for RateLimits {
+impl StatePart for RateLimits {
     const KIND: &str = "rate-limits";
     const VERSION: u32 = 1;
 }
@@ -56,12 +56,12 @@ impl RateLimits {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Count {
+pub struct IoCount {
     pub operations: u64,
     pub bytes: u64,
 }
 
-impl Count {
+impl IoCount {
     pub(super) fn add(&mut self, bytes: usize) {
         (self.operations, self.bytes) =
             (self.operations + 1, self.bytes.saturating_add(bytes as u64));
@@ -71,8 +71,8 @@ impl Count {
 /// What the devices have done since their VMM started, each towards the guest and then from it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
-    pub disks: Vec<[Count; 2]>,
-    pub network: [Count; 2],
+    pub disks: Vec<[IoCount; 2]>,
+    pub network: [IoCount; 2],
 }
 
 /// Those of one machine.
@@ -92,7 +92,7 @@ pub(super) struct NetworkLimiters {
 #[derive(Clone)]
 pub(super) struct Limiter {
     buckets: Arc<Mutex<Buckets>>,
-    used: Arc<Mutex<Count>>,
+    used: Arc<Mutex<IoCount>>,
     events: Arc<Events>,
 }
 
@@ -134,7 +134,7 @@ impl Limiters {
 
 impl Limiter {
     /// If it is not, the event thread has the devices try again when it is.
-    pub fn is_open(&self) -> bool {
+    pub fn has_tokens(&self) -> bool {
         let wait = self.buckets.lock().wait(Instant::now());
         wait.inspect(|&wait| self.events.wake_after(wait)).is_none()
     }
@@ -145,7 +145,7 @@ impl Limiter {
         self.used.lock().add(bytes);
     }
 
-    pub fn used(&self) -> Count {
+    pub fn used(&self) -> IoCount {
         *self.used.lock()
     }
 }

@@ -6,9 +6,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::PowerEvent;
-use super::bus::{Device, read_from};
+use super::bus::{BusDevice, read_from};
 use super::generation::Generation;
-use crate::state::Saved;
+use crate::state::StatePart;
 
 pub(super) struct Mailbox(Vec<u8>);
 
@@ -16,7 +16,7 @@ pub(super) struct Mailbox(Vec<u8>);
 #[derive(Serialize, Deserialize)]
 pub(super) struct MailboxState;
 
-impl Saved for MailboxState {
+impl StatePart for MailboxState {
     const KIND: &str = "mailbox";
     const VERSION: u32 = 1;
 }
@@ -27,7 +27,7 @@ impl Mailbox {
     }
 }
 
-impl Device for Mailbox {
+impl BusDevice for Mailbox {
     fn read(&mut self, offset: u64, data: &mut [u8]) {
         read_from(&self.0, offset, data);
     }

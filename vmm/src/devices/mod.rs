@@ -23,13 +23,13 @@ use acpi_tables::AmlSink;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
-use self::bus::{Bus, Device};
+use self::bus::{Bus, BusDevice};
 pub(crate) use self::console::Console;
 pub use self::console::MAX_LOG;
 use self::events::{Events, Source};
 use self::generation::Generation;
 use self::limits::Limiters;
-pub use self::limits::{Count, Limit, Rate, RateLimits, Usage};
+pub use self::limits::{IoCount, Limit, Rate, RateLimits, Usage};
 use self::mailbox::{Mailbox, MailboxState};
 pub(crate) use self::power::{PowerEvent, SOFT_OFF};
 use self::power::{ResetPort, SleepPort};
@@ -48,8 +48,8 @@ use self::virtio::net::{Net, NetState};
 use self::virtio::rng::{Rng, RngState};
 pub(crate) use self::virtio::vsock::Forward;
 use self::virtio::vsock::Vsock;
-pub use self::virtio::vsock::{Call, Dialing};
-use crate::disk::{Disk, DiskShape, Drive, MAX_DISKS, Medium};
+pub use self::virtio::vsock::{ConnectRequest, HybridVsock};
+use crate::disk::{BlockBackend, Disk, DiskShape, Drive, MAX_DISKS};
 use crate::error::{Context, Error, Result};
 use crate::layout::{self, Slot};
 use crate::vm::Vm;
@@ -80,7 +80,8 @@ impl Backends {
 pub struct Links {
     pub mac: [u8; 6],
     pub uplink: Option<Uplink>,
-    pub dialing: Option<Dialing>,
+    #[serde(rename = "dialing")]
+    pub hybrid_vsock: Option<HybridVsock>,
     /// For the agent. It is kept in the VMM's memory, and nowhere else on the host.
     #[serde(with = "serde_bytes")]
     pub metadata: Vec<u8>,
@@ -144,7 +145,7 @@ impl Devices {
         ports.insert(layout::SLEEP_PORT.into(), 1, shared(SleepPort));
 
         let mut mmio = Bus::default();
-        let Links { mac, uplink, dialing, metadata } = backends.links;
+        let Links { mac, uplink, hybrid_vsock, metadata } = backends.links;
         let mailbox = state.mailbox.map(|_| shared(Mailbox::new(generation, &metadata)));
         if let Some(mailbox) = &mailbox {
             use mvm_wire::mailbox::{ADDRESS, SIZE};
@@ -152,12 +153,13 @@ impl Devices {
         }
         let (len, generation) = (generation.0.len() as u64, shared(generation));
         mmio.insert(layout::GENERATION.into(), len, generation.clone());
-        let mut plug = |slot: Slot, device: Arc<Mutex<dyn Device>>| {
+        let mut plug = |slot: Slot, device: Arc<Mutex<dyn BusDevice>>| {
             mmio.insert(slot.address().into(), layout::SLOT_SIZE.into(), device);
         };
         let rng = shared(Mmio::new(vm, Slot::RNG, Rng, state.rng.0)?);
         plug(Slot::RNG, rng.clone());
-        let vsock = Vsock::new(&state.vsock, dialing, limiters.network.clone(), events.clone());
+        let vsock =
+            Vsock::new(&state.vsock, hybrid_vsock, limiters.network.clone(), events.clone());
         let vsock = shared(Mmio::new(vm, Slot::VSOCK, vsock, state.vsock.transport)?);
         plug(Slot::VSOCK, vsock.clone());
         let net = Net::new(mac, uplink, limiters.network.clone(), &events)?;
@@ -165,7 +167,7 @@ impl Devices {
         plug(Slot::NET, net.clone());
         let mut blocks: Vec<Shared<Block>> = Vec::new();
         let mut writable_disks: Vec<Arc<Disk>> = backends.disks.into_iter().map(Arc::new).collect();
-        let disks = writable_disks.iter().map(|disk| disk.clone() as Arc<dyn Medium>);
+        let disks = writable_disks.iter().map(|disk| disk.clone() as Arc<dyn BlockBackend>);
         let media = disks.chain(backends.drives.into_iter().map(|drive| Arc::new(drive) as _));
         for ((slot, disk), saved) in
             Slot::disks().zip(media.zip(limiters.disks.clone())).zip(state.blocks)
@@ -209,7 +211,7 @@ impl Devices {
     }
 
     /// Tells a restored guest that it is a clone.
-    pub fn announce_generation(&self) -> Result<()> {
+    pub fn notify_new_generation(&self) -> Result<()> {
         self.generation_irq.pulse()
     }
 
@@ -220,7 +222,7 @@ impl Devices {
             Net::new(mac, uplink, self.limiters.network.clone(), &self.events)?;
         *self.generation.lock() = generation;
         self.mailbox.iter().for_each(|it| *it.lock() = Mailbox::new(generation, &metadata));
-        self.announce_generation()
+        self.notify_new_generation()
     }
 
     /// The body of the event thread. It starts with whatever a snapshot caught in the queues, which
@@ -228,12 +230,12 @@ impl Devices {
     pub fn serve(&self) -> io::Result<()> {
         let mut turn = 0;
         self.work_limited(turn);
-        self.rng.lock().work();
-        self.balloon.iter().for_each(|balloon| balloon.lock().work());
+        self.rng.lock().process_queues();
+        self.balloon.iter().for_each(|balloon| balloon.lock().process_queues());
         loop {
             for source in self.events.wait()? {
                 match source {
-                    Source::Network => self.net.lock().work(),
+                    Source::Network => self.net.lock().process_queues(),
                     Source::Timer => {
                         turn += 1;
                         self.work_limited(turn);
@@ -286,20 +288,20 @@ impl Devices {
     /// Whoever comes first may empty a bucket that others share, so they take turns at that.
     fn work_limited(&self, turn: usize) {
         if turn.is_multiple_of(2) {
-            self.net.lock().work();
+            self.net.lock().process_queues();
         }
         self.with_vsock(|vsock| {
             vsock.accept();
             vsock.on_timer(turn / 2);
         });
-        self.net.lock().work();
-        self.blocks.iter().for_each(|block| block.lock().work());
+        self.net.lock().process_queues();
+        self.blocks.iter().for_each(|block| block.lock().process_queues());
     }
 
     fn with_vsock<T>(&self, change: impl FnOnce(&mut Vsock) -> T) -> T {
         let mut vsock = self.vsock.lock();
         let result = change(&mut vsock.device);
-        vsock.work();
+        vsock.process_queues();
         result
     }
 }

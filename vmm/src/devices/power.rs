@@ -1,6 +1,6 @@
 //! The two ports through which a guest ends its machine. They have no state.
 
-use super::bus::Device;
+use super::bus::BusDevice;
 
 /// The ACPI sleep type of S5, as the guest finds it in `_S5_`.
 pub(crate) const SOFT_OFF: u8 = 5;
@@ -16,7 +16,7 @@ pub(crate) enum PowerEvent {
 /// The command port of an i8042 keyboard controller, of which only the reset line is wired up.
 pub(super) struct ResetPort;
 
-impl Device for ResetPort {
+impl BusDevice for ResetPort {
     /// The status: nothing to read, and ready for a command.
     fn read(&mut self, _: u64, data: &mut [u8]) {
         data.fill(0);
@@ -31,7 +31,7 @@ impl Device for ResetPort {
 /// The sleep control and status registers of hardware-reduced ACPI.
 pub(super) struct SleepPort;
 
-impl Device for SleepPort {
+impl BusDevice for SleepPort {
     fn read(&mut self, _: u64, data: &mut [u8]) {
         data.fill(0);
     }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Call, Devices, Forward, RateLimits, Uplink, Usage};
+use super::{ConnectRequest, Devices, Forward, RateLimits, Uplink, Usage};
 use crate::disk::Drive;
 use crate::error::{Context, Error, Result};
 
@@ -36,7 +36,7 @@ impl Devices {
         let mut balloon = self.balloon.as_ref().ok_or_else(missing)?.lock();
         balloon.device.settings.pages = pages;
         *self.balloon_pages.lock() = Some(pages);
-        balloon.announce_config();
+        balloon.notify_config_change();
         Ok(())
     }
 
@@ -55,15 +55,15 @@ impl Devices {
 
     /// The new link's first event gets the device's queues moving again.
     pub fn replace_uplink(&self, uplink: Uplink) -> Result<()> {
-        self.net.lock().device.plug_in(uplink, &self.events)
+        self.net.lock().device.set_uplink(uplink, &self.events)
     }
 
     pub fn set_host_addresses(&self, addresses: Vec<Ipv4Addr>) {
         self.net.lock().device.set_host_addresses(addresses);
     }
 
-    pub fn answer(&self, call: Call, socket: Option<OwnedFd>) {
-        self.with_vsock(|vsock| vsock.answer(call, socket));
+    pub fn complete_connect(&self, connect_request: ConnectRequest, socket: Option<OwnedFd>) {
+        self.with_vsock(|vsock| vsock.complete_connect(connect_request, socket));
     }
 
     /// The requests in flight end on the old one.
@@ -71,7 +71,7 @@ impl Devices {
         let missing = || Error::Limit("it has no such drive".to_owned());
         let mut block = self.blocks.get(index).ok_or_else(missing)?.lock();
         block.device.disk = Arc::new(drive);
-        block.announce_config();
+        block.notify_config_change();
         Ok(())
     }
 }

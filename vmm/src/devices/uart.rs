@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, SerialState, Trigger};
 
-use super::bus::Device;
+use super::bus::BusDevice;
 use super::{Console, IrqLine, PowerEvent};
 use crate::error::{Error, Result};
 use crate::layout;
-use crate::state::Saved;
+use crate::state::StatePart;
 
 /// How many bytes may wait for the guest to read them.
 pub const MAX_CONSOLE_INPUT: usize = 64 << 10;
@@ -35,7 +35,7 @@ pub(super) struct UartState {
     waiting: VecDeque<u8>,
 }
 
-impl Saved for UartState {
+impl StatePart for UartState {
     const KIND: &str = "uart";
     const VERSION: u32 = 1;
 }
@@ -116,7 +116,7 @@ impl Uart {
 }
 
 /// A string instruction moves several bytes through one register.
-impl Device for Uart {
+impl BusDevice for Uart {
     fn read(&mut self, offset: u64, data: &mut [u8]) {
         for byte in data {
             *byte = self.serial.read(offset.to_le_bytes()[0]);

@@ -11,7 +11,7 @@ use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
 use super::{OverlayFile, OverlayKey};
-use crate::memory::{Journal, Mark, PageSet};
+use crate::memory::{DirtyJournal, JournalMark, PageSet};
 
 /// Each takes a descriptor in every fork, and in the message that starts one.
 const MAX_SEALED: usize = 8;
@@ -45,14 +45,14 @@ pub struct DiskChanges {
     pub discarded: PageSet,
 }
 
-pub(super) struct Top {
+pub(super) struct TopOverlay {
     pub file: Arc<OverlayFile>,
     read_only: Fd,
     key: Option<OverlayKey>,
     pages: PageSet,
 }
 
-struct Sealed {
+struct SealedLayer {
     layer: DiskLayer,
     file: Arc<OverlayFile>,
     /// How many pages it had when it was sealed. Those that were written again still take space.
@@ -60,22 +60,22 @@ struct Sealed {
 }
 
 #[derive(Clone)]
-pub(super) enum Source {
+pub(super) enum PageSource {
     Base,
     Zero,
     File(Arc<OverlayFile>),
 }
 
 pub(super) struct Layers {
-    pub top: Top,
-    sealed: Vec<Sealed>,
+    pub top: TopOverlay,
+    sealed: Vec<SealedLayer>,
     discarded: PageSet,
     /// What the guest has changed since the last capture.
     recent: PageSet,
-    journal: Journal,
+    journal: DirtyJournal,
 }
 
-impl Top {
+impl TopOverlay {
     pub fn new(Overlay { writable, read_only, key }: Overlay) -> io::Result<Self> {
         Ok(Self {
             file: Arc::new(OverlayFile::new(writable, key)?),
@@ -86,7 +86,7 @@ impl Top {
     }
 }
 
-impl Sealed {
+impl SealedLayer {
     fn new(layer: DiskLayer) -> io::Result<Self> {
         Ok(Self { file: Arc::new(layer.open()?), size: layer.pages.len(), layer })
     }
@@ -94,26 +94,32 @@ impl Sealed {
 
 impl Layers {
     /// The overlay of a disk that starts out with nothing else may hold its first content.
-    pub fn new(overlay: Overlay, below: DiskChanges, is_blank: bool) -> io::Result<Self> {
-        let mut top = Top::new(overlay)?;
-        if is_blank {
+    pub fn new(overlay: Overlay, below: DiskChanges, has_no_content: bool) -> io::Result<Self> {
+        let mut top = TopOverlay::new(overlay)?;
+        if has_no_content {
             top.pages = top.file.adopt_content()?;
         }
         let mut recent = top.pages.clone();
         recent |= &below.discarded;
         below.layers.iter().for_each(|layer| recent |= &layer.pages);
-        let sealed = below.layers.into_iter().map(Sealed::new).collect::<io::Result<_>>()?;
-        Ok(Self { top, sealed, discarded: below.discarded, recent, journal: Journal::default() })
+        let sealed = below.layers.into_iter().map(SealedLayer::new).collect::<io::Result<_>>()?;
+        Ok(Self {
+            top,
+            sealed,
+            discarded: below.discarded,
+            recent,
+            journal: DirtyJournal::default(),
+        })
     }
 
-    pub fn source(&self, page: u32) -> Source {
+    pub fn source(&self, page: u32) -> PageSource {
         if self.is_on_top(page) {
-            return Source::File(self.top.file.clone());
+            return PageSource::File(self.top.file.clone());
         }
         match self.sealed.iter().find(|sealed| sealed.layer.pages.contains(page)) {
-            Some(sealed) => Source::File(sealed.file.clone()),
-            None if self.discarded.contains(page) => Source::Zero,
-            None => Source::Base,
+            Some(sealed) => PageSource::File(sealed.file.clone()),
+            None if self.discarded.contains(page) => PageSource::Zero,
+            None => PageSource::Base,
         }
     }
 
@@ -140,23 +146,27 @@ impl Layers {
     }
 
     /// The pages of a layer that should be moved to the top, so that it can go.
-    pub fn surplus(&self) -> Option<PageSet> {
-        let live = |sealed: &&Sealed| sealed.layer.pages.len();
-        let is_crowded = self.sealed.len() >= MAX_SEALED;
-        let candidates = self.sealed.iter().filter(|it| is_crowded || live(it) < it.size / 8);
+    pub fn pages_to_merge(&self) -> Option<PageSet> {
+        let live = |sealed: &&SealedLayer| sealed.layer.pages.len();
+        let has_too_many = self.sealed.len() >= MAX_SEALED;
+        let candidates = self.sealed.iter().filter(|it| has_too_many || live(it) < it.size / 8);
         candidates.min_by_key(live).map(|sealed| sealed.layer.pages.clone())
     }
 
     /// Returns what has changed since `mark`, or else since the base, and a mark for this instant.
-    pub fn seal(&mut self, next: Top, mark: Option<&Mark>) -> io::Result<(DiskChanges, Mark)> {
+    pub fn seal(
+        &mut self,
+        next: TopOverlay,
+        mark: Option<&JournalMark>,
+    ) -> io::Result<(DiskChanges, JournalMark)> {
         if !self.top.pages.is_empty() {
             let (file, pages) = (self.top.read_only.clone(), self.top.pages.clone());
-            self.sealed.push(Sealed::new(DiskLayer { file, key: self.top.key, pages })?);
+            self.sealed.push(SealedLayer::new(DiskLayer { file, key: self.top.key, pages })?);
             self.top = next;
         }
         self.journal.record(&std::mem::take(&mut self.recent));
         let changed = self.journal.since(mark);
-        let layers = self.sealed.iter().map(|Sealed { layer, .. }| DiskLayer {
+        let layers = self.sealed.iter().map(|SealedLayer { layer, .. }| DiskLayer {
             file: layer.file.clone(),
             key: layer.key,
             pages: &layer.pages & &changed,
@@ -174,7 +184,7 @@ impl Layers {
     }
 }
 
-impl PartialEq for Source {
+impl PartialEq for PageSource {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::File(one), Self::File(other)) => Arc::ptr_eq(one, other),

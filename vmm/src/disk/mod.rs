@@ -1,8 +1,8 @@
 //! A disk's content: a shared base that is paged in on demand, under layers of what was written.
 
+mod backend;
 mod file;
 mod layers;
-mod medium;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -17,13 +17,13 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH};
 use vm_memory::{MmapRegion, VolatileMemory};
 
+pub use self::backend::DriveFile;
+pub(crate) use self::backend::{BlockBackend, Drive};
 pub use self::file::{OverlayFile, OverlayKey};
 pub use self::layers::{DiskChanges, DiskLayer, Overlay};
-use self::layers::{Layers, Source, Top};
-pub use self::medium::DriveFile;
-pub(crate) use self::medium::{Drive, Medium};
+use self::layers::{Layers, PageSource, TopOverlay};
 use crate::error::{Context, Error, Result};
-use crate::memory::{LazyMapper, Mark, PAGE_SIZE};
+use crate::memory::{JournalMark, LazyMapper, PAGE_SIZE};
 
 pub const MAX_DISKS: usize = 10;
 pub const MAX_DISK_BYTES: u64 = 256 << 30;
@@ -71,26 +71,30 @@ impl Disk {
 
     fn over(base: Option<MmapRegion>, files: DiskFiles) -> io::Result<Self> {
         let DiskFiles { pages, inherited, overlay, .. } = files;
-        let is_blank = base.is_none() && inherited.layers.is_empty();
+        let has_no_content = base.is_none() && inherited.layers.is_empty();
         let layers =
-            overlay.map(|overlay| Layers::new(overlay, inherited, is_blank)).transpose()?;
+            overlay.map(|overlay| Layers::new(overlay, inherited, has_no_content)).transpose()?;
         Ok(Self { pages, base, layers: layers.map(Mutex::new), writing: RwLock::new(()) })
     }
 
     /// Gets rid of the layers that are too many, or nearly all dead. The guest may run meanwhile,
     /// but `seal` may not.
-    pub fn tidy(&self) -> io::Result<()> {
+    pub fn compact(&self) -> io::Result<()> {
         let Ok(top) = self.top() else { return Ok(()) };
-        let surplus = || self.layers().map(|layers| layers.surplus());
-        while let Some(pages) = surplus()? {
+        let pages_to_merge = || self.layers().map(|layers| layers.pages_to_merge());
+        while let Some(pages) = pages_to_merge()? {
             pages.runs(1).try_for_each(|page| self.copy_up(&top, page.offset() as u64))?;
         }
         Ok(())
     }
 
     /// Fixes what has changed since `mark`, or else since the base. No request may be in flight.
-    pub fn seal(&self, next: Overlay, mark: Option<&Mark>) -> io::Result<(DiskChanges, Mark)> {
-        self.layers()?.seal(Top::new(next)?, mark)
+    pub fn seal(
+        &self,
+        next: Overlay,
+        mark: Option<&JournalMark>,
+    ) -> io::Result<(DiskChanges, JournalMark)> {
+        self.layers()?.seal(TopOverlay::new(next)?, mark)
     }
 
     /// Moves the page at `offset` to the top, so that a part of it can be written.
@@ -100,7 +104,7 @@ impl Disk {
         while !self.layers()?.is_on_top(pages.start) {
             let before = source()?;
             self.read(offset, &mut bytes)?;
-            let _alone = self.writing.write();
+            let _exclusive = self.writing.write();
             if source()? == before && !self.layers()?.is_on_top(pages.start) {
                 top.write(&bytes, offset)?;
                 self.layers()?.note_moved(pages.clone());
@@ -126,7 +130,7 @@ impl Disk {
     }
 }
 
-impl Medium for Disk {
+impl BlockBackend for Disk {
     fn shape(&self) -> DiskShape {
         DiskShape { pages: self.pages, read_only: self.layers.is_none() }
     }
@@ -142,15 +146,15 @@ impl Medium for Disk {
     /// Waits for the page handler where the base lacks a page.
     fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
         let (pages, layers) = (self.pages_of(offset, buffer.len() as u64)?, self.layers().ok());
-        let source = |page| layers.as_ref().map_or(Source::Base, |layers| layers.source(page));
-        let sources: Vec<Source> = pages.map(source).collect();
+        let source = |page| layers.as_ref().map_or(PageSource::Base, |layers| layers.source(page));
+        let sources: Vec<PageSource> = pages.map(source).collect();
         drop(layers);
-        for run in sources.chunk_by(Source::eq) {
+        for run in sources.chunk_by(PageSource::eq) {
             let len = (run.len() * PAGE_SIZE - index(offset % PAGE)).min(buffer.len());
             let (part, rest) = buffer.split_at_mut(len);
             match (&run[0], &self.base) {
-                (Source::File(file), _) => file.read(part, offset)?,
-                (Source::Base, Some(base)) => {
+                (PageSource::File(file), _) => file.read(part, offset)?,
+                (PageSource::Base, Some(base)) => {
                     base.get_slice(index(offset), len).map_err(io::Error::other)?.copy_to(part);
                 }
                 _ => part.fill(0),

@@ -68,7 +68,7 @@ proptest! {
                 disk.discard(start as u64, (end - start) as u64).unwrap();
             }
             if is_captured {
-                disk.tidy().unwrap();
+                disk.compact().unwrap();
                 let (all, _) = disk.seal(overlay(PAGES), None).unwrap();
                 let (recent, next) = disk.seal(overlay(PAGES), mark.as_ref()).unwrap();
                 assert!(all.layers.len() <= 8);

@@ -11,7 +11,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 use super::mapping::Mapping;
-use super::{Layer, LazyMapper, PAGE_SIZE, PageRange, PageSet, check_size, uffd};
+use super::{LazyMapper, PAGE_SIZE, PageRange, PageSet, SparseLayer, check_size, uffd};
 use crate::error::{Context, Error, Result};
 
 /// A shorter run of a layer is quicker to copy than to map.
@@ -32,14 +32,14 @@ pub struct Backing {
     /// there neither waits for the page handler nor makes the base grow.
     pub(super) holes: Vec<PageRange>,
     /// What the VMs that this one was forked from have written over that. No two overlap.
-    pub(super) layers: Vec<Packed>,
+    pub(super) layers: Vec<PackedLayer>,
     /// What their guests have given up. No layer has any of it.
     pub(super) freed: PageSet,
 }
 
 /// A layer whose pages lie end to end, which takes half the time to write.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Packed {
+pub(super) struct PackedLayer {
     pub file: Fd,
     pub stored: PageSet,
     /// Those of them that no later layer has.
@@ -51,7 +51,7 @@ pub(super) enum Base {
     /// A page handler fills it from a snapshot.
     Stored(Fd),
     /// The RAM of a booted VM at its first capture. Its other pages are zero.
-    Frozen(Layer),
+    Frozen(SparseLayer),
 }
 
 impl Backing {
@@ -68,7 +68,7 @@ impl Backing {
     /// `data` is some of the pages that are no holes.
     pub(super) fn frozen_with(file: &File, pages: u32, mut data: PageSet) -> io::Result<Self> {
         data.add_data_in(file)?;
-        let base = Layer { file: Fd::new(file.try_clone()?), pages: data };
+        let base = SparseLayer { file: Fd::new(file.try_clone()?), pages: data };
         let holes = PageRange::best_holes((&PageSet::from(0..pages) - &base.pages).runs(u32::MAX));
         Ok(Self { base: Base::Frozen(base), holes, layers: Vec::new(), freed: PageSet::default() })
     }
@@ -89,18 +89,18 @@ impl Backing {
     ///
     /// KVM walks each range that is mapped anew, so none is mapped twice.
     pub(super) fn apply(&self, mapping: &Mapping, mapper: &mut LazyMapper) -> Result<PageSet> {
-        let (Base::Stored(base) | Base::Frozen(Layer { file: base, .. })) = &self.base;
+        let (Base::Stored(base) | Base::Frozen(SparseLayer { file: base, .. })) = &self.base;
         check_size(base, mapping.pages().into())?;
         self.layers.iter().try_for_each(|layer| check_size(&layer.file, layer.stored.len()))?;
-        let is_sound = |layer: &Packed| (&layer.pages - &layer.stored).is_empty();
-        if !(self.changed().fits(mapping.pages()) && self.layers.iter().all(is_sound)) {
+        let is_valid = |layer: &PackedLayer| (&layer.pages - &layer.stored).is_empty();
+        if !(self.changed().fits(mapping.pages()) && self.layers.iter().all(is_valid)) {
             return Err(Error::BadState("a layer does not fit".to_owned()));
         }
 
         let holes: PageSet = self.holes.iter().copied().collect();
         let data: Vec<PageRange> =
             (&PageSet::from(0..mapping.pages()) - &holes).runs(u32::MAX).collect();
-        let map = |&range: &PageRange| mapping.put_private(range, base, range.offset() as u64);
+        let map = |&range: &PageRange| mapping.map_private(range, base, range.offset() as u64);
         data.iter().try_for_each(map).context("map the memory's base")?;
         if let Base::Stored(base) = &self.base {
             mapper.register(mapping.address(), &data, base.clone())?;
@@ -110,8 +110,8 @@ impl Backing {
             Base::Frozen(_) => (0..mapping.pages()).into(),
         };
 
-        let filler = mapper.filler.take_if(|_| !self.layers.is_empty());
-        let filler = filler.and_then(|it| uffd::put_over(it, mapping, &plain).ok());
+        let copy_uffd = mapper.copy_uffd.take_if(|_| !self.layers.is_empty());
+        let copy_uffd = copy_uffd.and_then(|it| uffd::register_for_copy(it, mapping, &plain).ok());
         let mut mapped = PageSet::default();
         for layer in &self.layers {
             let most = MAX_MAPPED_RUNS / self.layers.len();
@@ -120,8 +120,8 @@ impl Backing {
             let rest = &layer.pages - &mapped;
             // A userfaultfd puts a page in place for a third of what a write to the mapping costs.
             // And a write would have the page handler fetch what it replaces.
-            let put = |run, bytes: &[u8]| match &filler {
-                Some(filler) => uffd::copy(filler, mapping, run, bytes),
+            let put = |run, bytes: &[u8]| match &copy_uffd {
+                Some(copy_uffd) => uffd::copy(copy_uffd, mapping, run, bytes),
                 None => mapping.write(run, bytes),
             };
             // `UFFDIO_COPY` fails on a range that spans two of the kernel's mappings, and a hole
@@ -131,7 +131,7 @@ impl Backing {
             let in_lazy =
                 layer.read(&(&rest - &plain), |run, bytes| mapper.fill(mapping, run, bytes));
             in_plain.and(in_lazy).context("copy what the parent wrote")?;
-            let map = |&run: &PageRange| mapping.put_private(run, &layer.file, layer.offset(run));
+            let map = |&run: &PageRange| mapping.map_private(run, &layer.file, layer.offset(run));
             runs.iter().try_for_each(map).context("map what the parent wrote")?;
             mapper.cover(&layer.pages);
         }
@@ -140,7 +140,7 @@ impl Backing {
     }
 }
 
-impl Packed {
+impl PackedLayer {
     fn offset(&self, run: PageRange) -> u64 {
         self.stored.count_below(run.first) * PAGE_SIZE as u64
     }

@@ -8,67 +8,70 @@ use std::os::fd::AsFd;
 use mvm_wire::Fd;
 use parking_lot::MutexGuard;
 
-use super::backing::{self, Base, Packed};
-use super::{Backing, Holder, Mark, PageSet, Ram, Settled};
+use super::backing::{self, Base, PackedLayer};
+use super::{Backing, CapturedRam, HolderProcess, JournalMark, PageSet, Ram};
 use crate::error::{Context, Error, Result};
 
 /// Up to this many pages take less time to copy in the pause than a holder takes to start.
 const MAX_COPIED_IN_PAUSE: u64 = 4096;
 
 /// What the RAM read as at `mark`.
-pub(super) struct Shared {
+pub(super) struct ForkPoint {
     pub backing: Backing,
-    pub mark: Mark,
+    pub mark: JournalMark,
 }
 
 /// The right to fork, which is taken before the machine is stopped.
-pub(crate) struct Turn<'a>(MutexGuard<'a, Option<Shared>>);
+pub(crate) struct ForkGuard<'a>(MutexGuard<'a, Option<ForkPoint>>);
 
 /// A fork whose layer may still be filling.
-pub(crate) struct Sharing<'a> {
-    turn: Turn<'a>,
-    next: Shared,
-    holder: Option<Holder>,
+pub(crate) struct PendingFork<'a> {
+    guard: ForkGuard<'a>,
+    next: ForkPoint,
+    holder: Option<HolderProcess>,
 }
 
 impl Ram {
-    pub fn turn_to_fork(&self) -> Turn<'_> {
-        Turn(self.shared.lock())
+    pub fn lock_for_fork(&self) -> ForkGuard<'_> {
+        ForkGuard(self.last_fork.lock())
     }
 }
 
-impl Settled<'_> {
-    pub fn share<'a>(&self, mut turn: Turn<'a>) -> Result<Sharing<'a>> {
-        *turn.0 = turn.0.take().or_else(|| self.ram.history.lock().first_shared.take());
-        let last = turn.0.as_ref().ok_or_else(|| Error::BadState("it has no base".to_owned()))?;
+impl CapturedRam<'_> {
+    pub fn begin_fork<'a>(&self, mut guard: ForkGuard<'a>) -> Result<PendingFork<'a>> {
+        *guard.0 = guard.0.take().or_else(|| self.ram.state.lock().first_fork_point.take());
+        let last = guard.0.as_ref().ok_or_else(|| Error::BadState("it has no base".to_owned()))?;
         let (mut pages, mark) = self.changes(Some(&last.mark));
         let (mut backing, mapping, mut holder) = (last.backing.clone(), &self.ram.mapping, None);
         backing.freed = self.freed();
         pages -= &backing.freed;
         backing.layers.iter_mut().for_each(|layer| layer.pages -= &backing.freed);
-        make_room(&mut backing.layers, &mut pages);
+        merge_small_layers(&mut backing.layers, &mut pages);
         if !pages.is_empty() {
             let mut copy = || -> std::io::Result<File> {
                 let file = backing::new_file("mvm-layer")?;
                 if pages.len() > MAX_COPIED_IN_PAUSE {
-                    holder = Some(Holder::start(mapping, &pages, file.as_fd())?);
+                    holder = Some(HolderProcess::start(mapping, &pages, file.as_fd())?);
                 } else {
                     mapping.gather(&pages)?.write_to(file.as_fd())?;
                 }
                 Ok(file)
             };
             let file = Fd::new(copy().context("copy the written pages")?);
-            backing.layers.push(Packed { file, stored: pages.clone(), pages });
+            backing.layers.push(PackedLayer { file, stored: pages.clone(), pages });
         }
-        Ok(Sharing { turn, next: Shared { backing, mark }, holder })
+        Ok(PendingFork { guard, next: ForkPoint { backing, mark }, holder })
     }
 }
 
-impl Sharing<'_> {
-    /// The `Settled` must be gone, since it may hold a writable mapping of a frozen base.
+impl PendingFork<'_> {
+    /// The `CapturedRam` must be gone, since it may hold a writable mapping of a frozen base.
     /// Also returns the last fork's, whose layers take a while to free.
     pub fn finish(mut self) -> Result<(Backing, Option<Backing>)> {
-        self.holder.iter_mut().try_for_each(Holder::wait).context("copy the written pages")?;
+        self.holder
+            .iter_mut()
+            .try_for_each(HolderProcess::wait)
+            .context("copy the written pages")?;
         let backing = self.next.backing.clone();
         let frozen = match &backing.base {
             Base::Frozen(base) => Some(&base.file),
@@ -76,16 +79,16 @@ impl Sharing<'_> {
         };
         let mut files = backing.layers.iter().map(|layer| &layer.file).chain(frozen);
         files.try_for_each(backing::seal).context("seal the memory")?;
-        Ok((backing, self.turn.0.replace(self.next).map(|last| last.backing)))
+        Ok((backing, self.guard.0.replace(self.next).map(|last| last.backing)))
     }
 }
 
 /// Takes `pages` out of the layers, and adds to it the layers that are too small to keep. Each that
 /// stays is over twice the size of the next, so there are few, and a page is seldom copied again.
-fn make_room(layers: &mut Vec<Packed>, pages: &mut PageSet) {
+fn merge_small_layers(layers: &mut Vec<PackedLayer>, pages: &mut PageSet) {
     layers.iter_mut().for_each(|layer| layer.pages -= pages);
     layers.retain(|layer| !layer.pages.is_empty());
-    let kept = |layers: &[Packed], new: u64| {
+    let kept = |layers: &[PackedLayer], new: u64| {
         let sizes: Vec<u64> = layers.iter().map(|layer| layer.pages.len()).chain([new]).collect();
         sizes.is_sorted_by(|older, newer| *older > 2 * newer)
     };
@@ -106,9 +109,9 @@ mod tests {
         let mut copied = 0;
         for fork in 0..1000 {
             let mut pages = PageSet::from(fork * 10..fork * 10 + 15);
-            make_room(&mut layers, &mut pages);
+            merge_small_layers(&mut layers, &mut pages);
             copied += pages.len();
-            layers.push(Packed { file: file.clone(), stored: pages.clone(), pages });
+            layers.push(PackedLayer { file: file.clone(), stored: pages.clone(), pages });
             let held: u64 = layers.iter().map(|layer| layer.pages.len()).sum();
             assert!(layers.len() <= 10 && held == u64::from(fork * 10 + 15));
         }

@@ -11,7 +11,7 @@ use std::os::unix::fs::FileExt;
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::backing::Base;
-use super::{Backing, PAGE_SIZE, PageSet, Ram, Settled};
+use super::{Backing, CapturedRam, PAGE_SIZE, PageSet, Ram};
 use crate::error::{Context, Result};
 
 /// Fewer new pages than this are not worth stopping a booting guest for.
@@ -22,23 +22,22 @@ const TRIM_BATCH: u32 = 16;
 impl Ram {
     /// A page that cannot be freed stays as it is, which costs only memory.
     pub fn free(&self, pages: &PageSet) {
-        let (history, pages) =
-            (&mut *self.history.lock(), pages & &(0..self.mapping.pages()).into());
-        if let Some(file) = &history.boot_file {
+        let (state, pages) = (&mut *self.state.lock(), pages & &(0..self.mapping.pages()).into());
+        if let Some(file) = &state.boot_file {
             punch(file, &pages);
-            history.boot_data -= &pages;
+            state.boot_data -= &pages;
             return;
         }
-        let pages = &pages - &history.pinned;
+        let pages = &pages - &state.pinned;
         pages.runs(u32::MAX).for_each(|run| drop(self.mapping.evict(run)));
-        history.journal.record(&pages);
-        history.freed |= &pages;
+        state.journal.record(&pages);
+        state.freed |= &pages;
     }
 
     /// Like `free`, for pages that hold zeroes and must go on reading as zeroes.
     pub fn free_zeroed(&self, pages: &PageSet) {
         // Only a capture changes that set, and it locks the balloon first.
-        let pages = pages - &self.history.lock().data_beneath;
+        let pages = pages - &self.state.lock().nonzero_in_backing;
         self.free(&pages);
     }
 
@@ -54,32 +53,32 @@ impl Ram {
         stop: impl FnOnce() -> Result<T>,
     ) -> Result<()> {
         let new_pages = {
-            let history = self.history.lock();
-            let Some(file) = &history.boot_file else { return Ok(()) };
+            let state = self.state.lock();
+            let Some(file) = &state.boot_file else { return Ok(()) };
             // It fails on a kernel without transparent huge pages, which costs only time.
             let _ = self.mapping.use_huge_pages(is_booting);
-            let mut pages = history.boot_data.clone();
+            let mut pages = state.boot_data.clone();
             pages.add_data_in(file).context("examine the memory")?;
-            &pages - &history.boot_data
+            &pages - &state.boot_data
         };
         if new_pages.len() < MIN_TRIMMED_PAGES {
             return Ok(());
         }
         let _stopped = stop()?;
-        let history = &mut *self.history.lock();
-        let Some(file) = &history.boot_file else { return Ok(()) };
+        let state = &mut *self.state.lock();
+        let Some(file) = &state.boot_file else { return Ok(()) };
         let (mut zeroed, mut buffer) =
             (PageSet::default(), vec![0; TRIM_BATCH as usize * PAGE_SIZE]);
         for run in new_pages.runs(TRIM_BATCH) {
             let bytes = &mut buffer[..run.bytes()];
             file.read_exact_at(bytes, run.offset() as u64).context("read the memory")?;
             for (number, page) in run.numbers().zip(bytes.chunks(PAGE_SIZE)) {
-                let set = if page == [0; PAGE_SIZE] { &mut zeroed } else { &mut history.boot_data };
+                let set = if page == [0; PAGE_SIZE] { &mut zeroed } else { &mut state.boot_data };
                 set.insert(number..number + 1);
             }
         }
         punch(file, &zeroed);
-        history.boot_data -= &zeroed;
+        state.boot_data -= &zeroed;
         Ok(())
     }
 }
@@ -104,10 +103,10 @@ impl Backing {
     }
 }
 
-impl Settled<'_> {
+impl CapturedRam<'_> {
     /// They count as changed, and must not be read: a holder may find a stored base's hole there.
     pub fn freed(&self) -> PageSet {
-        self.ram.history.lock().freed.clone()
+        self.ram.state.lock().freed.clone()
     }
 }
 
@@ -136,7 +135,7 @@ mod tests {
         (0..4000)
             .for_each(|page| ram.guest().write_obj(u8::from(page == 7), last_byte(page)).unwrap());
         ram.trim_boot_memory(false, || Ok(ram.guest().write_obj(2u8, last_byte(9)))).unwrap();
-        let file = ram.history.lock().boot_file.as_ref().unwrap().metadata().unwrap();
+        let file = ram.state.lock().boot_file.as_ref().unwrap().metadata().unwrap();
         // A host with huge pages for shmem keeps more than the two.
         assert!(file.blocks() * 512 <= 2 << 20);
         let read = |page| ram.guest().read_obj::<u8>(last_byte(page)).unwrap();
@@ -147,11 +146,11 @@ mod tests {
     fn a_zeroed_page_that_is_freed_does_not_uncover_the_base() {
         let ram = booted();
         ram.guest().write_obj(1u8, last_byte(7)).unwrap();
-        drop(ram.settle().unwrap());
+        drop(ram.capture().unwrap());
         [7, 5000].into_iter().for_each(|page| ram.guest().write_obj(0u8, last_byte(page)).unwrap());
         ram.free_zeroed(&(0..8192).into());
         assert_eq!(ram.guest().read_obj::<u8>(last_byte(7)).unwrap(), 0);
-        let freed = ram.settle().unwrap().freed();
+        let freed = ram.capture().unwrap().freed();
         assert!(freed.contains(5000) && !freed.contains(7));
     }
 }

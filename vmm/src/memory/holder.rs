@@ -17,9 +17,9 @@ use super::PageSet;
 use super::mapping::Mapping;
 
 /// Dropping it waits for the process, which ends with its work, or when its reader goes.
-pub(crate) struct Holder(Option<Pid>);
+pub(crate) struct HolderProcess(Option<Pid>);
 
-impl Holder {
+impl HolderProcess {
     /// Has `pages` written to `target` end to end.
     ///
     /// The fork has no userfaultfd, and would read zeroes where a stored base has not been paged in.
@@ -63,7 +63,7 @@ impl Holder {
     }
 }
 
-impl Drop for Holder {
+impl Drop for HolderProcess {
     fn drop(&mut self) {
         let _ = self.wait();
     }

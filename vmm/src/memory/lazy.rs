@@ -38,7 +38,7 @@ pub(crate) struct LazyMapper {
     /// Why there is none.
     failure: Option<Error>,
     /// Another, for copying a parent's pages into plain memory.
-    pub(super) filler: Option<Uffd>,
+    pub(super) copy_uffd: Option<Uffd>,
     regions: Vec<LazyRegion>,
 }
 
@@ -46,7 +46,7 @@ impl LazyMapper {
     /// Opens what a confined process could not. A failure is left for the first base to report.
     pub fn prepared() -> Self {
         match uffd::open() {
-            Ok(own) => Self { uffd: Some(own), filler: uffd::open().ok(), ..Self::default() },
+            Ok(own) => Self { uffd: Some(own), copy_uffd: uffd::open().ok(), ..Self::default() },
             Err(error) => Self { failure: Some(error), ..Self::default() },
         }
     }

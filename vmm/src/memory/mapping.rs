@@ -32,10 +32,10 @@ pub(super) struct Mapping {
 }
 
 /// Page tables that were moved out of the way. Dropping this frees them, which takes a while.
-pub(crate) struct Aside(NonNull<c_void>, usize);
+pub(crate) struct DetachedMapping(NonNull<c_void>, usize);
 
 /// Runs of pages, ready to be written end to end.
-pub(super) struct Gather<'a>(Vec<libc::iovec>, PhantomData<&'a Mapping>);
+pub(super) struct IoVecs<'a>(Vec<libc::iovec>, PhantomData<&'a Mapping>);
 
 /// Writes go to private copies, so `file` may be read-only. Without one, the memory is zeroed.
 pub(super) fn map(file: Option<File>, pages: u32) -> io::Result<MmapRegion> {
@@ -64,7 +64,7 @@ impl Mapping {
     }
 
     /// Puts fresh, zeroed memory in the place of `range`.
-    pub fn put_zeroes(&self, range: PageRange) -> io::Result<()> {
+    pub fn map_zeroes(&self, range: PageRange) -> io::Result<()> {
         let (address, len) = self.place(range)?;
         // SAFETY: the range lies inside this mapping.
         unsafe { mman::mmap_anonymous(Some(address), len, PROT, FLAGS | MapFlags::MAP_FIXED) }?;
@@ -72,12 +72,12 @@ impl Mapping {
     }
 
     /// Puts a part of `file` there, to be copied on write.
-    pub fn put_private(&self, range: PageRange, file: impl AsFd, offset: u64) -> io::Result<()> {
+    pub fn map_private(&self, range: PageRange, file: impl AsFd, offset: u64) -> io::Result<()> {
         self.put(range, file, offset, FLAGS)
     }
 
     /// Empties the page tables of `range` and frees its private pages. It then reads as what was put
-    /// there, so after `put_shared` it reads as before.
+    /// there, so after `map_shared` it reads as before.
     pub fn evict(&self, range: PageRange) -> io::Result<()> {
         let address = NonNull::new(self.address_of(range)?).ok_or(ErrorKind::InvalidInput)?;
         // SAFETY: the range lies inside this mapping, and stays mapped.
@@ -93,27 +93,28 @@ impl Mapping {
     }
 
     /// Has all writes go to `file`.
-    pub fn put_shared(&self, file: &File) -> io::Result<()> {
+    pub fn map_shared(&self, file: &File) -> io::Result<()> {
         self.put(self.all(), file, 0, MapFlags::MAP_SHARED)
     }
 
-    /// Empties a mapping from `put_shared` without the cost of tearing it down, so that replacing
+    /// Empties a mapping from `map_shared` without the cost of tearing it down, so that replacing
     /// it is quick. It reads as before.
-    pub fn move_aside(&self) -> io::Result<Aside> {
+    pub fn detach_page_tables(&self) -> io::Result<DetachedMapping> {
         let keep_range = MRemapFlags::from_bits_retain(libc::MREMAP_DONTUNMAP);
         let (flags, len) = (MRemapFlags::MREMAP_MAYMOVE | keep_range, self.len());
         let address = NonNull::new(self.address()).ok_or(ErrorKind::InvalidInput)?;
         // SAFETY: the old range stays mapped, and the kernel picks a free one for the new.
-        let aside = Aside(unsafe { mman::mremap(address, len, len, flags, None) }?, len);
+        let detached =
+            DetachedMapping(unsafe { mman::mremap(address, len, len, flags, None) }?, len);
         // A holder that had it too would keep the file from being sealed.
         // SAFETY: this advice changes nothing that this process sees.
-        unsafe { mman::madvise(aside.0, len, MmapAdvise::MADV_DONTFORK) }?;
-        Ok(aside)
+        unsafe { mman::madvise(detached.0, len, MmapAdvise::MADV_DONTFORK) }?;
+        Ok(detached)
     }
 
-    pub fn gather(&self, pages: &PageSet) -> io::Result<Gather<'_>> {
+    pub fn gather(&self, pages: &PageSet) -> io::Result<IoVecs<'_>> {
         let part = |run| Ok(libc::iovec { iov_base: self.address_of(run)?, iov_len: run.bytes() });
-        Ok(Gather(pages.runs(u32::MAX).map(part).collect::<io::Result<_>>()?, PhantomData))
+        Ok(IoVecs(pages.runs(u32::MAX).map(part).collect::<io::Result<_>>()?, PhantomData))
     }
 
     pub fn write(&self, range: PageRange, bytes: &[u8]) -> io::Result<()> {
@@ -170,7 +171,7 @@ impl Mapping {
     }
 }
 
-impl Gather<'_> {
+impl IoVecs<'_> {
     /// It neither allocates nor locks, so a forked process may call it.
     pub fn write_to(&mut self, target: BorrowedFd) -> io::Result<()> {
         let mut rest = &mut self.0[..];
@@ -197,9 +198,9 @@ impl Gather<'_> {
     }
 }
 
-impl Drop for Aside {
+impl Drop for DetachedMapping {
     fn drop(&mut self) {
-        // SAFETY: `move_aside` made this mapping, and nothing points into it.
+        // SAFETY: `detach_page_tables` made this mapping, and nothing points into it.
         let _ = unsafe { mman::munmap(self.0, self.1) };
     }
 }

@@ -22,16 +22,16 @@ use vm_memory::GuestMemoryMmap;
 
 pub use self::backing::Backing;
 pub(crate) use self::backing::new_file;
-use self::fork::Shared;
-pub(crate) use self::holder::Holder;
-pub(crate) use self::journal::{Journal, Mark};
+use self::fork::ForkPoint;
+pub(crate) use self::holder::HolderProcess;
+pub(crate) use self::journal::{DirtyJournal, JournalMark};
 pub(crate) use self::lazy::LazyMapper;
 pub use self::lazy::{LazyMemory, LazyRegion};
-use self::mapping::{Aside, Mapping};
-use self::pages::Layer;
+use self::mapping::{DetachedMapping, Mapping};
+use self::pages::SparseLayer;
 pub use self::pages::{PAGE_SIZE, PageRange, PageSet};
 pub use self::uffd::check_userfaultfd;
-use self::writes::Writes;
+use self::writes::WriteTracker;
 use crate::MachineConfig;
 use crate::error::{Context, Error, Result};
 
@@ -40,147 +40,147 @@ const UNMAPPED_AT_ONCE: u32 = 512;
 
 pub(crate) struct Ram {
     mapping: Mapping,
-    history: Mutex<History>,
+    state: Mutex<RamState>,
     /// Locked from the start of a fork until its layer is whole.
-    shared: Mutex<Option<Shared>>,
+    last_fork: Mutex<Option<ForkPoint>>,
 }
 
-struct History {
+struct RamState {
     /// Takes all writes, from the boot until the first capture.
     boot_file: Option<File>,
     /// Pages of that file that are known to be no holes.
     boot_data: PageSet,
     /// Set at a restore or a freeze, for the first fork to build on.
-    first_shared: Option<Shared>,
+    first_fork_point: Option<ForkPoint>,
     /// Tracking slows page faults down, so it begins for these at the first capture.
-    unwatched: PageSet,
-    writes: Writes,
-    journal: Journal,
+    untracked: PageSet,
+    writes: WriteTracker,
+    journal: DirtyJournal,
     /// What the guest has given up, and not written since.
     freed: PageSet,
     /// A parent's pages that were copied over a stored base. They cannot be freed, since the page
     /// handler would answer no fault there.
     pinned: PageSet,
     /// The pages under whose private copies the base or a layer may have other bytes than zeroes.
-    data_beneath: PageSet,
+    nonzero_in_backing: PageSet,
 }
 
 /// The RAM at a capture. Keep it until the guest runs again: dropping it can take a while.
-pub(crate) struct Settled<'a> {
+pub(crate) struct CapturedRam<'a> {
     ram: &'a Ram,
-    _aside: Option<Aside>,
+    _detached: Option<DetachedMapping>,
 }
 
 impl Ram {
     /// Zeroes, which `boot` or `restore` replace.
     pub fn new(config: MachineConfig) -> Result<Self> {
         let mapping = Mapping::new(config.pages()).context("map the guest's memory")?;
-        let history = History {
+        let state = RamState {
             boot_file: None,
             boot_data: PageSet::default(),
-            first_shared: None,
-            unwatched: (0..config.pages()).into(),
-            writes: Writes::new()?,
-            journal: Journal::default(),
+            first_fork_point: None,
+            untracked: (0..config.pages()).into(),
+            writes: WriteTracker::new()?,
+            journal: DirtyJournal::default(),
             freed: PageSet::default(),
             pinned: PageSet::default(),
-            data_beneath: PageSet::default(),
+            nonzero_in_backing: PageSet::default(),
         };
-        Ok(Self { mapping, history: Mutex::new(history), shared: Mutex::default() })
+        Ok(Self { mapping, state: Mutex::new(state), last_fork: Mutex::default() })
     }
 
     pub fn boot(&self) -> Result<()> {
         let file = new_file("mvm-ram").context("create the memory")?;
         file.set_len(self.mapping.len() as u64).context("create the memory")?;
-        self.mapping.put_shared(&file).context("map the guest's memory")?;
-        self.history.lock().boot_file = Some(file);
+        self.mapping.map_shared(&file).context("map the guest's memory")?;
+        self.state.lock().boot_file = Some(file);
         Ok(())
     }
 
     /// A stored base goes under `mapper`, which must have no other yet.
     pub fn restore(&self, backing: Backing, mapper: &mut LazyMapper) -> Result<()> {
-        self.history.lock().begin_on(backing, &self.mapping, mapper)
+        self.state.lock().switch_to_backing(backing, &self.mapping, mapper)
     }
 
     pub fn guest(&self) -> &GuestMemoryMmap {
         self.mapping.guest()
     }
 
-    /// Does what it can of `settle` while the machine runs. Protecting or unmapping a page costs
+    /// Does what it can of `capture` while the machine runs. Protecting or unmapping a page costs
     /// more than anything else in a pause, since KVM has to drop its own mapping of it.
-    pub fn settle_ahead(&self) -> Result<()> {
-        let history = &mut *self.history.lock();
-        match &history.boot_file {
+    pub fn prepare_capture(&self) -> Result<()> {
+        let state = &mut *self.state.lock();
+        match &state.boot_file {
             Some(file) => {
-                history.boot_data.add_data_in(file).context("examine the memory")?;
-                let mut runs = history.boot_data.runs(UNMAPPED_AT_ONCE);
+                state.boot_data.add_data_in(file).context("examine the memory")?;
+                let mut runs = state.boot_data.runs(UNMAPPED_AT_ONCE);
                 runs.try_for_each(|run| self.mapping.evict(run)).context("unmap the memory")
             }
-            None if history.writes.is_tracking() => history.scan(&self.mapping),
+            None if state.writes.is_tracking() => state.scan(&self.mapping),
             None => Ok(()),
         }
     }
 
     /// Brings the journal up to date. The machine must stand still.
-    pub fn settle(&self) -> Result<Settled<'_>> {
-        let (mut history, mapping) = (self.history.lock(), &self.mapping);
-        let mut aside = None;
-        let data = std::mem::take(&mut history.boot_data);
-        if let Some(file) = &history.boot_file {
+    pub fn capture(&self) -> Result<CapturedRam<'_>> {
+        let (mut state, mapping) = (self.state.lock(), &self.mapping);
+        let mut detached = None;
+        let data = std::mem::take(&mut state.boot_data);
+        if let Some(file) = &state.boot_file {
             let backing = Backing::frozen_with(file, mapping.pages(), data);
             let backing = backing.context("examine the memory")?;
-            aside = mapping.move_aside().ok();
-            let file = history.boot_file.take();
-            let zeroed = backing.holes.iter().try_for_each(|&hole| mapping.put_zeroes(hole));
-            let begin = |()| history.begin_on(backing, mapping, &mut LazyMapper::default());
+            detached = mapping.detach_page_tables().ok();
+            let file = state.boot_file.take();
+            let zeroed = backing.holes.iter().try_for_each(|&hole| mapping.map_zeroes(hole));
+            let begin = |()| state.switch_to_backing(backing, mapping, &mut LazyMapper::default());
             if let Err(error) = zeroed.context("map zeroed memory").and_then(begin) {
                 // Nothing has written since, so the file is still all of the RAM.
-                let undone = file.iter().try_for_each(|file| mapping.put_shared(file));
+                let undone = file.iter().try_for_each(|file| mapping.map_shared(file));
                 undone.expect("the guest cannot go on without its memory");
-                history.boot_file = file;
+                state.boot_file = file;
                 return Err(error);
             }
         }
-        history.scan(mapping)?;
-        Ok(Settled { ram: self, _aside: aside })
+        state.scan(mapping)?;
+        Ok(CapturedRam { ram: self, _detached: detached })
     }
 }
 
-impl History {
+impl RamState {
     fn scan(&mut self, mapping: &Mapping) -> Result<()> {
-        self.writes.watch(mapping, &std::mem::take(&mut self.unwatched));
+        self.writes.track(mapping, &std::mem::take(&mut self.untracked));
         let written = self.writes.scan(mapping)?;
         self.journal.record(&written);
         self.freed -= &written;
         Ok(())
     }
 
-    fn begin_on(
+    fn switch_to_backing(
         &mut self,
         backing: Backing,
         mapping: &Mapping,
         mapper: &mut LazyMapper,
     ) -> Result<()> {
-        self.unwatched = backing.apply(mapping, mapper)?;
+        self.untracked = backing.apply(mapping, mapper)?;
         self.journal.record(&backing.changed());
         self.freed = backing.freed.clone();
-        self.data_beneath = backing.data(mapping.pages());
-        self.pinned = &(&backing.changed() - &backing.freed) - &self.unwatched;
-        self.first_shared = Some(Shared { backing, mark: self.journal.mark() });
+        self.nonzero_in_backing = backing.data(mapping.pages());
+        self.pinned = &(&backing.changed() - &backing.freed) - &self.untracked;
+        self.first_fork_point = Some(ForkPoint { backing, mark: self.journal.mark() });
         Ok(())
     }
 }
 
-impl Settled<'_> {
+impl CapturedRam<'_> {
     /// What has changed since `mark`, or else since the stored base, and a mark for this instant.
-    pub fn changes(&self, mark: Option<&Mark>) -> (PageSet, Mark) {
-        let journal = &mut self.ram.history.lock().journal;
+    pub fn changes(&self, mark: Option<&JournalMark>) -> (PageSet, JournalMark) {
+        let journal = &mut self.ram.state.lock().journal;
         (journal.since(mark), journal.mark())
     }
 
     /// Has pages from `changes` written to `stream` end to end, as they are now.
-    pub fn send(&self, pages: &PageSet, stream: BorrowedFd) -> Result<Holder> {
-        Holder::start(&self.ram.mapping, pages, stream).context("hold the memory")
+    pub fn send(&self, pages: &PageSet, stream: BorrowedFd) -> Result<HolderProcess> {
+        HolderProcess::start(&self.ram.mapping, pages, stream).context("hold the memory")
     }
 }
 
@@ -207,11 +207,11 @@ mod tests {
         let address = |page: u32| GuestAddress(u64::from(page) * 4096);
         let write = |page: u32| ram.guest().write_obj(page, address(page)).unwrap();
         (10..1500).for_each(write);
-        ram.settle_ahead().unwrap();
+        ram.prepare_capture().unwrap();
         ram.free(&(1000..1500).into());
         [9, 1200, 3000].into_iter().for_each(write);
 
-        let (pages, _) = ram.settle().unwrap().changes(None);
+        let (pages, _) = ram.capture().unwrap().changes(None);
         let pages: Vec<u32> = pages.runs(1).map(|run| run.first).collect();
         assert_eq!(pages, Vec::from_iter((9..1000).chain([1200, 3000])));
         for page in pages {
@@ -227,8 +227,8 @@ mod tests {
         let address = |page: u32| GuestAddress(u64::from(page) * 4096);
         let write = |page: u32, value: u32| parent.guest().write_obj(value, address(page)).unwrap();
         let fork = || {
-            let sharing = parent.settle().unwrap().share(parent.turn_to_fork()).unwrap();
-            sharing.finish().unwrap().0
+            let pending = parent.capture().unwrap().begin_fork(parent.lock_for_fork()).unwrap();
+            pending.finish().unwrap().0
         };
         (2000..2010).for_each(|page| write(page, 1));
         fork();

@@ -58,7 +58,7 @@ impl From<Range<u32>> for PageRange {
 
 /// Some pages of a file that no one writes to any more, each at its own offset.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Layer {
+pub(super) struct SparseLayer {
     pub file: Fd,
     pub pages: PageSet,
 }

@@ -45,7 +45,11 @@ pub(super) fn track(uffd: &Uffd, mapping: &Mapping, range: PageRange) -> io::Res
 }
 
 /// Readies one for `copy` alone. Nothing may touch `pages` until it is dropped.
-pub(super) fn put_over(uffd: Uffd, mapping: &Mapping, pages: &PageSet) -> io::Result<Uffd> {
+pub(super) fn register_for_copy(
+    uffd: Uffd,
+    mapping: &Mapping,
+    pages: &PageSet,
+) -> io::Result<Uffd> {
     for run in pages.runs(u32::MAX) {
         uffd.register(mapping.address_of(run)?, run.bytes()).map_err(io_error)?;
     }

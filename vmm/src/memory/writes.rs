@@ -17,7 +17,7 @@ use super::mapping::Mapping;
 use super::{PAGE_SIZE, PageSet, uffd};
 use crate::error::{Context, Result};
 
-pub(super) struct Writes {
+pub(super) struct WriteTracker {
     /// Opened early, so that a capture needs no `/proc`.
     pagemap: File,
     /// Protects what no page handler's userfaultfd does. `None` where the kernel cannot.
@@ -44,14 +44,14 @@ struct Scan {
 
 nix::ioctl_readwrite!(pagemap_scan, b'f', 16, Scan);
 
-impl Writes {
+impl WriteTracker {
     pub fn new() -> Result<Self> {
         let pagemap = File::open("/proc/self/pagemap").context("open /proc/self/pagemap")?;
         Ok(Self { pagemap, tracker: uffd::open_tracker().ok() })
     }
 
     /// Call it before the first scan, with all that is under no other userfaultfd.
-    pub fn watch(&mut self, mapping: &Mapping, pages: &PageSet) {
+    pub fn track(&mut self, mapping: &Mapping, pages: &PageSet) {
         self.tracker.take_if(|tracker| {
             pages.runs(u32::MAX).any(|run| uffd::track(tracker, mapping, run).is_err())
         });
@@ -71,7 +71,7 @@ impl Writes {
                 Err(_) => self.tracker = None,
             }
         }
-        self.own_copies(mapping).context("read the page map")
+        self.private_pages(mapping).context("read the page map")
     }
 
     fn protect_written(&self, mapping: &Mapping) -> io::Result<PageSet> {
@@ -111,7 +111,7 @@ impl Writes {
         Ok(set)
     }
 
-    fn own_copies(&self, mapping: &Mapping) -> io::Result<PageSet> {
+    fn private_pages(&self, mapping: &Mapping) -> io::Result<PageSet> {
         const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
         const FILE: u64 = 1 << 61;
         const BATCH: u32 = 8192;
@@ -142,9 +142,9 @@ mod tests {
     #[test]
     fn a_scan_finds_the_writes_since_the_last_or_all_where_the_kernel_cannot_track() {
         for may_track in [true, false] {
-            let (mapping, mut writes) = (Mapping::new(64).unwrap(), Writes::new().unwrap());
+            let (mapping, mut writes) = (Mapping::new(64).unwrap(), WriteTracker::new().unwrap());
             writes.tracker.take_if(|_| !may_track);
-            writes.watch(&mapping, &(0..64).into());
+            writes.track(&mapping, &(0..64).into());
             let is_tracked = writes.tracker.is_some();
             let mut after_writing = |pages: &[u64]| {
                 for page in pages {

@@ -13,10 +13,10 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::mmio::TransportState;
-use super::{Broken, Ring, VirtioDevice};
+use super::{ProtocolError, Ring, VirtioDevice};
 use crate::layout;
 use crate::memory::{PAGE_SIZE, PageSet};
-use crate::state::Saved;
+use crate::state::StatePart;
 use crate::vm::Vm;
 
 const F_DEFLATE_ON_OOM: u64 = 1 << 2;
@@ -46,7 +46,7 @@ pub(in crate::devices) struct BalloonState {
     pub transport: TransportState,
 }
 
-impl Saved for BalloonState {
+impl StatePart for BalloonState {
     const KIND: &str = "virtio-balloon";
     const VERSION: u32 = 1;
 }
@@ -56,7 +56,7 @@ impl Saved for BalloonState {
 #[derive(Serialize, Deserialize)]
 pub(in crate::devices) struct PoisonState;
 
-impl Saved for PoisonState {
+impl StatePart for PoisonState {
     const KIND: &str = "virtio-balloon-poison";
     const VERSION: u32 = 1;
 }
@@ -94,19 +94,19 @@ impl VirtioDevice for Balloon {
         self.settings.pages.to_le_bytes().to_vec()
     }
 
-    fn work(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Broken> {
-        let [inflate, deflate, reports] = rings else { return Err(Broken) };
-        while let Some(chain) = inflate.take()? {
+    fn process_queues(&mut self, rings: &mut [Ring], features: u64) -> Result<(), ProtocolError> {
+        let [inflate, deflate, reports] = rings else { return Err(ProtocolError) };
+        while let Some(chain) = inflate.pop()? {
             let list = chain.readable.to_vec(inflate.memory, MAX_LIST)?;
             let numbers = list.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes));
             self.vm.ram.free(&pages_in(numbers.map(|number| (u64::from(number) * PAGE, PAGE))));
-            inflate.finish(&[(chain.head, 0)])?;
+            inflate.add_used(&[(chain.head, 0)])?;
         }
-        while let Some(chain) = deflate.take()? {
-            deflate.finish(&[(chain.head, 0)])?;
+        while let Some(chain) = deflate.pop()? {
+            deflate.add_used(&[(chain.head, 0)])?;
         }
         while features & F_REPORTING != 0
-            && let Some(chain) = reports.take()?
+            && let Some(chain) = reports.pop()?
         {
             let ranges = chain.writable.ranges();
             if features & F_PAGE_POISON == 0 {
@@ -118,7 +118,7 @@ impl VirtioDevice for Balloon {
                 };
                 self.vm.ram.free_zeroed(&pages_in(ranges.filter(is_zero)));
             }
-            reports.finish(&[(chain.head, 0)])?;
+            reports.add_used(&[(chain.head, 0)])?;
         }
         Ok(())
     }

@@ -9,8 +9,8 @@ use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::{Queue, QueueState, QueueT};
 
-use super::{Broken, QUEUE_SIZE, Ring, VirtioDevice};
-use crate::devices::bus::{Device, read_from};
+use super::{ProtocolError, QUEUE_SIZE, Ring, VirtioDevice};
+use crate::devices::bus::{BusDevice, read_from};
 use crate::devices::{IrqLine, PowerEvent};
 use crate::error::{Error, Result};
 use crate::layout::{self, Slot};
@@ -102,7 +102,7 @@ impl<D: VirtioDevice> Mmio<D> {
     }
 
     /// Lets the device do all that it can, and tells the driver of what was done.
-    pub fn work(&mut self) {
+    pub fn process_queues(&mut self) {
         let state =
             self.registers.status & (VIRTIO_CONFIG_S_DRIVER_OK | VIRTIO_CONFIG_S_NEEDS_RESET);
         if state != VIRTIO_CONFIG_S_DRIVER_OK {
@@ -110,12 +110,12 @@ impl<D: VirtioDevice> Mmio<D> {
         }
         let memory = self.irq.vm.ram.guest();
         let mut rings: Vec<Ring> = self.queues.iter_mut().map(|q| Ring::new(q, memory)).collect();
-        let worked = self.device.work(&mut rings, self.registers.features);
+        let worked = self.device.process_queues(&mut rings, self.registers.features);
         let mut causes = 0;
         for ring in &mut rings {
             causes |= if ring.wants_interrupt() { VIRTIO_MMIO_INT_VRING } else { 0 };
         }
-        if let Err(Broken) = worked {
+        if let Err(ProtocolError) = worked {
             self.registers.status |= VIRTIO_CONFIG_S_NEEDS_RESET;
             causes |= VIRTIO_MMIO_INT_CONFIG;
         }
@@ -123,7 +123,7 @@ impl<D: VirtioDevice> Mmio<D> {
     }
 
     /// Tells the driver to read the device's configuration again.
-    pub fn announce_config(&mut self) {
+    pub fn notify_config_change(&mut self) {
         let is_driven = self.registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
         self.raise(if is_driven { VIRTIO_MMIO_INT_CONFIG } else { 0 });
     }
@@ -172,7 +172,7 @@ impl<D: VirtioDevice> Mmio<D> {
                 registers.features |= u64::from(value).unbounded_shl(shift);
             }
             VIRTIO_MMIO_QUEUE_SEL => registers.queue = value,
-            VIRTIO_MMIO_QUEUE_NOTIFY => self.work(),
+            VIRTIO_MMIO_QUEUE_NOTIFY => self.process_queues(),
             VIRTIO_MMIO_INTERRUPT_ACK => registers.interrupts &= !value,
             VIRTIO_MMIO_STATUS => self.set_status(value),
             // A device that runs may rely on its queues staying as they are.
@@ -211,11 +211,11 @@ impl<D: VirtioDevice> Mmio<D> {
         for queue in &mut self.queues {
             queue.set_event_idx(features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
         }
-        self.work();
+        self.process_queues();
     }
 }
 
-impl<D: VirtioDevice> Device for Mmio<D> {
+impl<D: VirtioDevice> BusDevice for Mmio<D> {
     fn read(&mut self, offset: u64, data: &mut [u8]) {
         match u32::try_from(offset) {
             Ok(register @ ..VIRTIO_MMIO_CONFIG) => {

@@ -1,6 +1,6 @@
 //! virtio devices, on the MMIO transport.
 //!
-//! A device and its transport share one lock, and whoever has news for it calls `Mmio::work`: a
+//! A device and its transport share one lock, and whoever has news for it calls `Mmio::process_queues`: a
 //! vCPU for a notification, the event thread for a socket, a disk's worker for a finished request.
 //! There is no ioeventfd or irqfd, so whoever holds the lock knows that nothing is on its way.
 
@@ -17,7 +17,7 @@ pub(super) mod vsock;
 #[cfg(test)]
 mod tests;
 
-use self::ring::{Broken, Chain, Ring};
+use self::ring::{Chain, ProtocolError, Ring};
 
 const QUEUE_SIZE: u16 = 256;
 
@@ -32,7 +32,7 @@ pub(super) trait VirtioDevice: Send + 'static {
 
     /// Does all that can be done without waiting for the guest or the host's I/O. It may be called
     /// at any time while the driver is ready. `features` are those that the driver has accepted.
-    fn work(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Broken>;
+    fn process_queues(&mut self, rings: &mut [Ring], features: u64) -> Result<(), ProtocolError>;
 
     /// The driver has let go of all its buffers.
     fn reset(&mut self);

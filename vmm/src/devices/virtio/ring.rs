@@ -12,15 +12,15 @@ const MAX_DESCRIPTORS: usize = 1024;
 
 /// The driver has broken the protocol. Its device does nothing more until it is reset.
 #[derive(Debug)]
-pub(in crate::devices) struct Broken;
+pub(in crate::devices) struct ProtocolError;
 
-impl From<virtio_queue::Error> for Broken {
+impl From<virtio_queue::Error> for ProtocolError {
     fn from(_: virtio_queue::Error) -> Self {
         Self
     }
 }
 
-impl From<vm_memory::GuestMemoryError> for Broken {
+impl From<vm_memory::GuestMemoryError> for ProtocolError {
     fn from(_: vm_memory::GuestMemoryError) -> Self {
         Self
     }
@@ -52,10 +52,10 @@ impl<'a> Ring<'a> {
     }
 
     /// When there is no chain, the driver is asked to notify of the next.
-    pub fn take(&mut self) -> Result<Option<Chain>, Broken> {
+    pub fn pop(&mut self) -> Result<Option<Chain>, ProtocolError> {
         let mut descriptors = self.queue.iter(self.memory)?.next();
         if descriptors.is_none() && self.queue.enable_notification(self.memory)? {
-            descriptors = Some(self.queue.iter(self.memory)?.next().ok_or(Broken)?);
+            descriptors = Some(self.queue.iter(self.memory)?.next().ok_or(ProtocolError)?);
         }
         let Some(descriptors) = descriptors else { return Ok(None) };
         let (readable, writable) = Default::default();
@@ -65,7 +65,7 @@ impl<'a> Ring<'a> {
         for descriptor in descriptors.take(MAX_DESCRIPTORS) {
             let (address, len) = (descriptor.addr(), descriptor.len() as usize);
             if len > 0 && !self.memory.check_range(address, len) {
-                return Err(Broken);
+                return Err(ProtocolError);
             }
             let side =
                 if descriptor.is_write_only() { &mut chain.writable } else { &mut chain.readable };
@@ -73,18 +73,18 @@ impl<'a> Ring<'a> {
             side.len += len;
             unfinished = descriptor.has_next();
         }
-        if unfinished { Err(Broken) } else { Ok(Some(chain)) }
+        if unfinished { Err(ProtocolError) } else { Ok(Some(chain)) }
     }
 
     /// Undoes the last `count` calls of `take` that gave a chain.
-    pub fn put_back(&mut self, count: usize) {
+    pub fn undo_pop(&mut self, count: usize) {
         (0..count).for_each(|_| self.queue.go_to_previous_position());
     }
 
     /// Gives chains to the driver, each with how much was written to it. It sees all or none.
-    pub fn finish(&mut self, chains: &[(u16, usize)]) -> Result<(), Broken> {
+    pub fn add_used(&mut self, chains: &[(u16, usize)]) -> Result<(), ProtocolError> {
         let Some((&(last, last_len), others)) = chains.split_last() else { return Ok(()) };
-        let small = |len: usize| u32::try_from(len).map_err(|_| Broken);
+        let small = |len: usize| u32::try_from(len).map_err(|_| ProtocolError);
         // The crate publishes each entry as it adds it, so those before the last go in by hand.
         for &(head, len) in others {
             let slot = u64::from(self.queue.next_used() % self.queue.size());
@@ -115,19 +115,29 @@ impl Buffers {
         self.pieces.iter().map(|&(address, len)| (address.0, len as u64))
     }
 
-    pub fn read(&self, memory: &GuestMemoryMmap, at: usize, to: &mut [u8]) -> Result<(), Broken> {
+    pub fn read(
+        &self,
+        memory: &GuestMemoryMmap,
+        at: usize,
+        to: &mut [u8],
+    ) -> Result<(), ProtocolError> {
         self.walk(at, to.len(), |address, part| memory.read_slice(&mut to[part], address))
     }
 
-    pub fn write(&self, memory: &GuestMemoryMmap, at: usize, from: &[u8]) -> Result<(), Broken> {
+    pub fn write(
+        &self,
+        memory: &GuestMemoryMmap,
+        at: usize,
+        from: &[u8],
+    ) -> Result<(), ProtocolError> {
         self.walk(at, from.len(), |address, part| memory.write_slice(&from[part], address))
     }
 
     /// All of them, unless they hold more than `limit` bytes.
-    pub fn to_vec(&self, memory: &GuestMemoryMmap, limit: usize) -> Result<Vec<u8>, Broken> {
+    pub fn to_vec(&self, memory: &GuestMemoryMmap, limit: usize) -> Result<Vec<u8>, ProtocolError> {
         let mut bytes = vec![0; self.len.min(limit)];
         self.read(memory, 0, &mut bytes)?;
-        if self.len > limit { Err(Broken) } else { Ok(bytes) }
+        if self.len > limit { Err(ProtocolError) } else { Ok(bytes) }
     }
 
     fn walk(
@@ -135,7 +145,7 @@ impl Buffers {
         mut skip: usize,
         len: usize,
         mut copy: impl FnMut(GuestAddress, Range<usize>) -> Result<(), vm_memory::GuestMemoryError>,
-    ) -> Result<(), Broken> {
+    ) -> Result<(), ProtocolError> {
         let mut done = 0;
         for &(address, size) in &self.pieces {
             let count = size.saturating_sub(skip).min(len - done);
@@ -144,6 +154,6 @@ impl Buffers {
             }
             (skip, done) = (skip.saturating_sub(size), done + count);
         }
-        if done == len { Ok(()) } else { Err(Broken) }
+        if done == len { Ok(()) } else { Err(ProtocolError) }
     }
 }

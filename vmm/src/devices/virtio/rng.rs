@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::mmio::TransportState;
-use super::{Broken, Ring, VirtioDevice};
-use crate::state::Saved;
+use super::{ProtocolError, Ring, VirtioDevice};
+use crate::state::StatePart;
 
 const MAX_REQUEST: usize = 4096;
 
@@ -14,7 +14,7 @@ pub(in crate::devices) struct Rng;
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::devices) struct RngState(pub TransportState);
 
-impl Saved for RngState {
+impl StatePart for RngState {
     const KIND: &str = "virtio-rng";
     const VERSION: u32 = 1;
 }
@@ -31,13 +31,13 @@ impl VirtioDevice for Rng {
         Vec::new()
     }
 
-    fn work(&mut self, rings: &mut [Ring], _: u64) -> Result<(), Broken> {
+    fn process_queues(&mut self, rings: &mut [Ring], _: u64) -> Result<(), ProtocolError> {
         let ring = &mut rings[0];
-        while let Some(chain) = ring.take()? {
+        while let Some(chain) = ring.pop()? {
             let mut bytes = vec![0; chain.writable.len().min(MAX_REQUEST)];
-            getrandom::fill(&mut bytes).map_err(|_| Broken)?;
+            getrandom::fill(&mut bytes).map_err(|_| ProtocolError)?;
             chain.writable.write(ring.memory, 0, &bytes)?;
-            ring.finish(&[(chain.head, bytes.len())])?;
+            ring.add_used(&[(chain.head, bytes.len())])?;
         }
         Ok(())
     }

@@ -11,32 +11,32 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
-use self::request::Loan;
+use self::request::BufferAccess;
 use self::workers::Workers;
 use super::mmio::{Mmio, TransportState};
-use super::{Broken, Chain, QUEUE_SIZE, Ring, VirtioDevice};
-use crate::devices::limits::{Count, Limiter};
-use crate::disk::{DiskShape, Medium};
+use super::{Chain, ProtocolError, QUEUE_SIZE, Ring, VirtioDevice};
+use crate::devices::limits::{IoCount, Limiter};
+use crate::disk::{BlockBackend, DiskShape};
 use crate::error::Result;
 use crate::layout::Slot;
-use crate::state::Saved;
+use crate::state::StatePart;
 use crate::vm::Vm;
 
 const SECTOR: u64 = 512;
 
 pub(in crate::devices) struct Block {
-    pub disk: Arc<dyn Medium>,
+    pub disk: Arc<dyn BlockBackend>,
     /// What it has read, and what it has written.
-    pub usage: [Count; 2],
+    pub usage: [IoCount; 2],
     vm: Arc<Vm>,
-    own: Weak<Mutex<Mmio<Block>>>,
+    handle: Weak<Mutex<Mmio<Block>>>,
     workers: Workers,
     limiter: Limiter,
     in_flight: usize,
     idle: Arc<Condvar>,
-    loan: Arc<Loan>,
+    access: Arc<BufferAccess>,
     /// Chains to give back, each with how much was written to it.
-    finished: Vec<Result<(u16, usize), Broken>>,
+    finished: Vec<Result<(u16, usize), ProtocolError>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,7 +45,7 @@ pub(in crate::devices) struct BlockState {
     pub transport: TransportState,
 }
 
-impl Saved for BlockState {
+impl StatePart for BlockState {
     const KIND: &str = "virtio-blk";
     const VERSION: u32 = 1;
 }
@@ -54,23 +54,23 @@ impl Block {
     pub fn attach(
         vm: &Arc<Vm>,
         slot: Slot,
-        (disk, limiter): (Arc<dyn Medium>, Limiter),
+        (disk, limiter): (Arc<dyn BlockBackend>, Limiter),
         state: TransportState,
     ) -> Result<Arc<Mutex<Mmio<Self>>>> {
         let block = Self {
             disk,
             usage: Default::default(),
             vm: vm.clone(),
-            own: Weak::new(),
+            handle: Weak::new(),
             workers: Workers::default(),
             limiter,
             in_flight: 0,
             idle: Arc::default(),
-            loan: Arc::default(),
+            access: Arc::default(),
             finished: Vec::new(),
         };
         let shared = Arc::new(Mutex::new(Mmio::new(vm, slot, block, state)?));
-        shared.lock().device.own = Arc::downgrade(&shared);
+        shared.lock().device.handle = Arc::downgrade(&shared);
         Ok(shared)
     }
 
@@ -85,25 +85,25 @@ impl Block {
         (mmio.device.in_flight == 0).then_some(mmio)
     }
 
-    fn submit(&mut self, chain: Chain) -> Result<(), Broken> {
+    fn submit(&mut self, chain: Chain) -> Result<(), ProtocolError> {
         // A driver cannot have more than that, unless it offers one chain again and again.
         if self.in_flight >= usize::from(QUEUE_SIZE) {
-            return Err(Broken);
+            return Err(ProtocolError);
         }
-        let (disk, vm, own, loan) =
-            (self.disk.clone(), self.vm.clone(), self.own.clone(), self.loan.clone());
+        let (disk, vm, handle, access) =
+            (self.disk.clone(), self.vm.clone(), self.handle.clone(), self.access.clone());
         let job = move || {
-            let written = request::serve(&*disk, vm.ram.guest(), &chain, &loan);
-            let Some(shared) = own.upgrade() else { return };
+            let written = request::serve(&*disk, vm.ram.guest(), &chain, &access);
+            let Some(shared) = handle.upgrade() else { return };
             let mut mmio = shared.lock();
             mmio.device.in_flight -= 1;
-            if Arc::ptr_eq(&mmio.device.loan, &loan) {
+            if Arc::ptr_eq(&mmio.device.access, &access) {
                 mmio.device.finished.push(written.map(|len| (chain.head, len)));
-                mmio.work();
+                mmio.process_queues();
             }
             mmio.device.idle.notify_all();
         };
-        self.workers.run(Box::new(job)).map_err(|_| Broken)?;
+        self.workers.run(Box::new(job)).map_err(|_| ProtocolError)?;
         self.in_flight += 1;
         Ok(())
     }
@@ -114,11 +114,11 @@ impl VirtioDevice for Block {
     const QUEUES: usize = 1;
 
     fn features(&self) -> u64 {
-        let access = match self.disk.shape().read_only {
+        let mode = match self.disk.shape().read_only {
             true => 1 << VIRTIO_BLK_F_RO,
             false => self.disk.features(),
         };
-        1 << VIRTIO_BLK_F_SEG_MAX | access
+        1 << VIRTIO_BLK_F_SEG_MAX | mode
     }
 
     /// `struct virtio_blk_config`, up to the limits on discards.
@@ -132,13 +132,13 @@ impl VirtioDevice for Block {
             .concat()
     }
 
-    fn work(&mut self, rings: &mut [Ring], _: u64) -> Result<(), Broken> {
+    fn process_queues(&mut self, rings: &mut [Ring], _: u64) -> Result<(), ProtocolError> {
         let ring = &mut rings[0];
         for finished in self.finished.drain(..) {
-            ring.finish(&[finished?])?;
+            ring.add_used(&[finished?])?;
         }
-        while self.limiter.is_open()
-            && let Some(chain) = ring.take()?
+        while self.limiter.has_tokens()
+            && let Some(chain) = ring.pop()?
         {
             let len = request::data_len(&chain);
             self.limiter.charge(len);
@@ -149,7 +149,7 @@ impl VirtioDevice for Block {
     }
 
     fn reset(&mut self) {
-        std::mem::take(&mut self.loan).end();
+        std::mem::take(&mut self.access).revoke();
         self.finished.clear();
     }
 }

@@ -8,8 +8,8 @@ use parking_lot::RwLock;
 use virtio_bindings::virtio_blk::*;
 use vm_memory::GuestMemoryMmap;
 
-use super::{Broken, Chain, SECTOR};
-use crate::disk::Medium;
+use super::{Chain, ProtocolError, SECTOR};
+use crate::disk::BlockBackend;
 
 /// A request's type, four spare bytes and its sector. A discard's range has the same size.
 const HEADER: usize = 16;
@@ -18,26 +18,26 @@ const STEP: usize = 256 << 10;
 
 /// The driver's buffers, up to the next reset. It may reuse them as soon as that has returned.
 #[derive(Default)]
-pub(super) struct Loan {
-    has_ended: RwLock<bool>,
+pub(super) struct BufferAccess {
+    is_revoked: RwLock<bool>,
 }
 
-impl Loan {
+impl BufferAccess {
     /// Waits for the copies that are under way, but for no disk.
-    pub fn end(&self) {
-        *self.has_ended.write() = true;
+    pub fn revoke(&self) {
+        *self.is_revoked.write() = true;
     }
 
-    fn copy(&self, copy: impl FnOnce() -> Result<(), Broken>) -> Result<(), Broken> {
-        let has_ended = self.has_ended.read();
-        if *has_ended { Err(Broken) } else { copy() }
+    fn copy(&self, copy: impl FnOnce() -> Result<(), ProtocolError>) -> Result<(), ProtocolError> {
+        let is_revoked = self.is_revoked.read();
+        if *is_revoked { Err(ProtocolError) } else { copy() }
     }
 }
 
 enum Failure {
     Disk,
     Unsupported,
-    Broken,
+    ProtocolError,
 }
 
 impl From<io::Error> for Failure {
@@ -49,9 +49,9 @@ impl From<io::Error> for Failure {
     }
 }
 
-impl From<Broken> for Failure {
-    fn from(Broken: Broken) -> Self {
-        Self::Broken
+impl From<ProtocolError> for Failure {
+    fn from(ProtocolError: ProtocolError) -> Self {
+        Self::ProtocolError
     }
 }
 
@@ -62,33 +62,33 @@ pub(super) fn data_len(chain: &Chain) -> usize {
 
 /// Returns how much it wrote to the chain, whose last byte is the status.
 pub(super) fn serve(
-    disk: &dyn Medium,
+    disk: &dyn BlockBackend,
     memory: &GuestMemoryMmap,
     chain: &Chain,
-    loan: &Loan,
-) -> Result<usize, Broken> {
-    let room = chain.writable.len().checked_sub(1).ok_or(Broken)?;
-    let (status, written) = match execute(disk, memory, chain, loan, room) {
+    access: &BufferAccess,
+) -> Result<usize, ProtocolError> {
+    let room = chain.writable.len().checked_sub(1).ok_or(ProtocolError)?;
+    let (status, written) = match execute(disk, memory, chain, access, room) {
         Ok(written) => (VIRTIO_BLK_S_OK, written),
         Err(Failure::Disk) => (VIRTIO_BLK_S_IOERR, 0),
         Err(Failure::Unsupported) => (VIRTIO_BLK_S_UNSUPP, 0),
-        Err(Failure::Broken) => return Err(Broken),
+        Err(Failure::ProtocolError) => return Err(ProtocolError),
     };
-    loan.copy(|| chain.writable.write(memory, room, &status.to_le_bytes()[..1]))?;
+    access.copy(|| chain.writable.write(memory, room, &status.to_le_bytes()[..1]))?;
     Ok(written + 1)
 }
 
 fn execute(
-    disk: &dyn Medium,
+    disk: &dyn BlockBackend,
     memory: &GuestMemoryMmap,
     chain: &Chain,
-    loan: &Loan,
+    access: &BufferAccess,
     room: usize,
 ) -> Result<usize, Failure> {
     let words = |at: usize| {
         let mut words = [[0; 8]; 2];
-        loan.copy(|| chain.readable.read(memory, at, words.as_flattened_mut()))?;
-        Ok::<_, Broken>(words.map(u64::from_le_bytes))
+        access.copy(|| chain.readable.read(memory, at, words.as_flattened_mut()))?;
+        Ok::<_, ProtocolError>(words.map(u64::from_le_bytes))
     };
     let [kind, sector] = words(0)?;
     let (mut buffer, offset) = (Vec::new(), sector.saturating_mul(SECTOR));
@@ -97,14 +97,14 @@ fn execute(
             for step in steps(disk, offset, room)? {
                 buffer.resize(step.len(), 0);
                 disk.read(offset + step.start as u64, &mut buffer)?;
-                loan.copy(|| chain.writable.write(memory, step.start, &buffer))?;
+                access.copy(|| chain.writable.write(memory, step.start, &buffer))?;
             }
             return Ok(room);
         }
         VIRTIO_BLK_T_OUT => {
             for step in steps(disk, offset, chain.readable.len() - HEADER)? {
                 buffer.resize(step.len(), 0);
-                loan.copy(|| chain.readable.read(memory, HEADER + step.start, &mut buffer))?;
+                access.copy(|| chain.readable.read(memory, HEADER + step.start, &mut buffer))?;
                 disk.write(offset + step.start as u64, &buffer)?;
             }
         }
@@ -123,7 +123,7 @@ fn execute(
 
 /// Cuts a transfer into steps, if it is whole sectors on the disk.
 fn steps(
-    disk: &dyn Medium,
+    disk: &dyn BlockBackend,
     offset: u64,
     len: usize,
 ) -> Result<impl Iterator<Item = Range<usize>>, Failure> {

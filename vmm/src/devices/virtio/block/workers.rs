@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::confine::Role;
+use crate::confine::ThreadRole;
 use crate::error::Result;
 
 const MAX_THREADS: usize = 16;
@@ -36,7 +36,7 @@ impl Workers {
         let mut state = self.0.state.lock();
         if state.jobs.len() >= state.idle && state.threads < MAX_THREADS {
             let shared = self.0.clone();
-            match Role::Device.spawn("disk", move || shared.serve()) {
+            match ThreadRole::Device.spawn("disk", move || shared.serve()) {
                 Ok(_) => state.threads += 1,
                 Err(error) if state.threads == 0 => return Err(error),
                 Err(_) => {}

@@ -11,7 +11,7 @@ use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::devices::{Backends, Console, Devices, DevicesState};
-use crate::disk::{Disk, Medium};
+use crate::disk::{BlockBackend, Disk};
 use crate::layout::Slot;
 use crate::memory::{Ram, new_file};
 use crate::state::Parts;

@@ -17,7 +17,7 @@ use crate::devices::virtio::vsock::{Vsock, VsockState};
 use crate::disk::Disk;
 use crate::layout::Slot;
 use crate::memory::{LazyMapper, new_file};
-use crate::{Call, Dialing, DiskFiles, Links, Overlay};
+use crate::{ConnectRequest, DiskFiles, HybridVsock, Links, Overlay};
 
 const MAX_STEPS: usize = 64;
 const DISK_PAGES: u32 = 256;
@@ -43,20 +43,29 @@ pub(crate) enum Step {
 }
 
 /// One machine serves all inputs, since its threads never end.
-pub(crate) struct Rig {
+pub(crate) struct Harness {
     driver: Driver,
     network: UnixStream,
-    calls: UnixDatagram,
-    dialing: Dialing,
+    connect_requests: UnixDatagram,
+    hybrid_vsock: HybridVsock,
 }
 
-impl Rig {
+impl Harness {
     pub fn new(slot: Slot) -> Self {
-        let ((uplink, network), (dialing, calls)) = (stream_uplink(), Dialing::new(3).unwrap());
-        network.set_nonblocking(true).and(calls.set_nonblocking(true)).unwrap();
-        let links =
-            Links { uplink: Some(uplink), dialing: Some(dialing.clone()), ..Links::default() };
-        Self { driver: Driver::start_with(slot, 0, vec![disk()], links), network, calls, dialing }
+        let ((uplink, network), (hybrid_vsock, connect_requests)) =
+            (stream_uplink(), HybridVsock::new(3).unwrap());
+        network.set_nonblocking(true).and(connect_requests.set_nonblocking(true)).unwrap();
+        let links = Links {
+            uplink: Some(uplink),
+            hybrid_vsock: Some(hybrid_vsock.clone()),
+            ..Links::default()
+        };
+        Self {
+            driver: Driver::start_with(slot, 0, vec![disk()], links),
+            network,
+            connect_requests,
+            hybrid_vsock,
+        }
     }
 
     pub fn play(&mut self, steps: impl IntoIterator<Item = Step>) {
@@ -84,8 +93,9 @@ impl Rig {
                         theirs.into()
                     };
                     driver.devices.connect(socket(), 1, b"hello".to_vec()).unwrap();
-                    while let Ok(call) = Call::receive(&self.calls) {
-                        driver.devices.answer(call, Some(socket()));
+                    while let Ok(connect_request) = ConnectRequest::receive(&self.connect_requests)
+                    {
+                        driver.devices.complete_connect(connect_request, Some(socket()));
                     }
                 }
                 Step::Negotiate => {
@@ -99,8 +109,9 @@ impl Rig {
         assert!(driver.devices.freeze().is_ok());
         // So each input meets the same ports, and no connection outlives it.
         let Devices { vsock, limiters, events, .. } = &*driver.devices;
-        let (state, dialing) = (VsockState::default(), Some(self.dialing.clone()));
-        vsock.lock().device = Vsock::new(&state, dialing, limiters.network.clone(), events.clone());
+        let (state, hybrid_vsock) = (VsockState::default(), Some(self.hybrid_vsock.clone()));
+        vsock.lock().device =
+            Vsock::new(&state, hybrid_vsock, limiters.network.clone(), events.clone());
         while self.network.read(&mut [0; 1 << 16]).is_ok() {}
     }
 }
@@ -115,19 +126,19 @@ fn disk() -> Disk {
 }
 
 /// Says whether all of the input was steps.
-fn play(rig: &Mutex<Rig>, mut input: &[u8]) -> bool {
+fn play(harness: &Mutex<Harness>, mut input: &[u8]) -> bool {
     let next = || postcard::take_from_bytes(input).ok().map(|(step, rest)| (step, input = rest).0);
-    rig.lock().play(std::iter::from_fn(next).take(MAX_STEPS));
+    harness.lock().play(std::iter::from_fn(next).take(MAX_STEPS));
     input.is_empty()
 }
 
 macro_rules! targets {
     ($($name:ident: $slot:expr),*) => {$(
         pub fn $name(input: &[u8]) -> bool {
-            static RIG: LazyLock<Mutex<Rig>> = LazyLock::new(|| Mutex::new(Rig::new($slot)));
-            play(&RIG, input)
+            static HARNESS: LazyLock<Mutex<Harness>> = LazyLock::new(|| Mutex::new(Harness::new($slot)));
+            play(&HARNESS, input)
         }
     )*};
 }
 
-targets!(rng: Slot::RNG, vsock: Slot::VSOCK, net: Slot::NET, block: DISK, balloon: Slot::BALLOON);
+targets!(rng: RNG, vsock: VSOCK, net: NET, block: DISK, balloon: BALLOON);

@@ -57,18 +57,18 @@ pub(super) enum Verdict {
 }
 
 impl Egress {
-    pub(super) fn judge(&self, frame: &[u8]) -> Verdict {
+    pub(super) fn classify(&self, frame: &[u8]) -> Verdict {
         let Ok((ethernet, packet)) = Ethernet2Header::from_slice(frame) else {
             return Verdict::Drop;
         };
         match ethernet.ether_type {
             EtherType::ARP => Verdict::Pass,
-            EtherType::IPV4 => self.judge_ip(&ethernet, packet).unwrap_or(Verdict::Drop),
+            EtherType::IPV4 => self.classify_ip(&ethernet, packet).unwrap_or(Verdict::Drop),
             _ => Verdict::Drop,
         }
     }
 
-    fn judge_ip(&self, ethernet: &Ethernet2Header, packet: &[u8]) -> Option<Verdict> {
+    fn classify_ip(&self, ethernet: &Ethernet2Header, packet: &[u8]) -> Option<Verdict> {
         let ip = Ipv4Slice::from_slice(packet).ok()?;
         let (header, payload) = (ip.header(), ip.payload().payload);
         // Each of these lets two readers of a packet disagree on where it goes.
@@ -175,7 +175,7 @@ mod tests {
     }
 
     fn passing<'a>(egress: &Egress, targets: &'a str) -> Vec<&'a str> {
-        targets.split(' ').filter(|target| egress.judge(&syn(target)) == Verdict::Pass).collect()
+        targets.split(' ').filter(|target| egress.classify(&syn(target)) == Verdict::Pass).collect()
     }
 
     #[test]
@@ -222,9 +222,9 @@ mod tests {
         ] {
             let mut frame = frame.clone();
             frame[offset..offset + bytes.len()].copy_from_slice(bytes);
-            assert_eq!(egress(&[]).judge(&frame), Verdict::Drop, "{offset}");
+            assert_eq!(egress(&[]).classify(&frame), Verdict::Drop, "{offset}");
         }
-        assert!((0..frame.len()).all(|len| egress(&[]).judge(&frame[..len]) == Verdict::Drop));
+        assert!((0..frame.len()).all(|len| egress(&[]).classify(&frame[..len]) == Verdict::Drop));
     }
 
     #[test]

@@ -81,7 +81,7 @@ impl Link {
             // A tap that is down or full loses frames, as a cable may.
             return drop(self.file.write(frame));
         };
-        match stream.egress.judge(frame) {
+        match stream.egress.classify(frame) {
             Verdict::Pass => {
                 stream.unsent.extend(&frame.len().to_be_bytes()[4..]);
                 stream.unsent.extend(frame);

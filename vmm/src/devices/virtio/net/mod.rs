@@ -17,11 +17,11 @@ pub use self::link::Uplink;
 use self::link::{Link, MAX_FRAME};
 pub use self::tap::open_tap;
 use super::mmio::TransportState;
-use super::{Broken, Ring, VirtioDevice};
+use super::{ProtocolError, Ring, VirtioDevice};
 use crate::devices::events::{Events, Source};
 use crate::devices::limits::NetworkLimiters;
 use crate::error::{Context, Result};
-use crate::state::Saved;
+use crate::state::StatePart;
 
 /// `struct virtio_net_hdr`. Its last field counts the chains that a frame lies in.
 const HEADER: usize = 12;
@@ -31,14 +31,14 @@ pub(in crate::devices) struct Net {
     /// Without one, what the guest sends is lost.
     link: Option<Link>,
     /// A frame that waits for the guest's buffers.
-    held: Option<Vec<u8>>,
+    pending_frame: Option<Vec<u8>>,
     limiters: NetworkLimiters,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::devices) struct NetState(pub TransportState);
 
-impl Saved for NetState {
+impl StatePart for NetState {
     const KIND: &str = "virtio-net";
     const VERSION: u32 = 1;
 }
@@ -51,13 +51,13 @@ impl Net {
         limiters: NetworkLimiters,
         events: &Events,
     ) -> Result<Self> {
-        let mut net = Self { mac, link: None, held: None, limiters };
-        uplink.into_iter().try_for_each(|uplink| net.plug_in(uplink, events))?;
+        let mut net = Self { mac, link: None, pending_frame: None, limiters };
+        uplink.into_iter().try_for_each(|uplink| net.set_uplink(uplink, events))?;
         Ok(net)
     }
 
     /// Replaces the link. Frames that the old one had not yet passed on are lost.
-    pub fn plug_in(&mut self, uplink: Uplink, events: &Events) -> Result<()> {
+    pub fn set_uplink(&mut self, uplink: Uplink, events: &Events) -> Result<()> {
         events.watch(&uplink, Source::Network).context("watch the network")?;
         self.link = Some(Link::new(uplink).context("attach the network")?);
         Ok(())
@@ -69,26 +69,26 @@ impl Net {
         }
     }
 
-    fn transmit(&mut self, ring: &mut Ring) -> Result<(), Broken> {
+    fn transmit(&mut self, ring: &mut Ring) -> Result<(), ProtocolError> {
         while self.link.as_mut().is_none_or(Link::flush)
-            && self.limiters.from_guest.is_open()
-            && let Some(chain) = ring.take()?
+            && self.limiters.from_guest.has_tokens()
+            && let Some(chain) = ring.pop()?
         {
             let packet = chain.readable.to_vec(ring.memory, HEADER + MAX_FRAME)?;
-            let frame = packet.get(HEADER..).ok_or(Broken)?;
+            let frame = packet.get(HEADER..).ok_or(ProtocolError)?;
             self.limiters.from_guest.charge(frame.len());
             self.link.iter_mut().for_each(|link| link.send(frame));
-            ring.finish(&[(chain.head, 0)])?;
+            ring.add_used(&[(chain.head, 0)])?;
         }
         Ok(())
     }
 
-    fn receive(&mut self, ring: &mut Ring, may_merge: bool) -> Result<(), Broken> {
-        while self.limiters.to_guest.is_open()
-            && let Some(frame) = self.held.take().or_else(|| self.link.as_mut()?.receive())
+    fn receive(&mut self, ring: &mut Ring, may_merge: bool) -> Result<(), ProtocolError> {
+        while self.limiters.to_guest.has_tokens()
+            && let Some(frame) = self.pending_frame.take().or_else(|| self.link.as_mut()?.receive())
         {
             if !deliver(ring, &frame, may_merge)? {
-                self.held = Some(frame);
+                self.pending_frame = Some(frame);
                 break;
             }
             self.limiters.to_guest.charge(frame.len());
@@ -98,16 +98,16 @@ impl Net {
 }
 
 /// Says whether the frame is dealt with. One that can never fit is dropped.
-fn deliver(ring: &mut Ring, frame: &[u8], may_merge: bool) -> Result<bool, Broken> {
+fn deliver(ring: &mut Ring, frame: &[u8], may_merge: bool) -> Result<bool, ProtocolError> {
     // Linux's smallest buffers hold an ordinary frame each, so the largest frame needs 43.
     let most_chains = if may_merge { 64 } else { 1 };
     let (mut chains, mut room) = (Vec::new(), 0);
     while room < HEADER + frame.len() {
-        let is_hopeless = chains.len() == most_chains;
-        let next = if is_hopeless { None } else { ring.take()? };
+        let cannot_fit = chains.len() == most_chains;
+        let next = if cannot_fit { None } else { ring.pop()? };
         let Some(chain) = next else {
-            ring.put_back(chains.len());
-            return Ok(is_hopeless);
+            ring.undo_pop(chains.len());
+            return Ok(cannot_fit);
         };
         room += chain.writable.len();
         chains.push(chain);
@@ -120,7 +120,7 @@ fn deliver(ring: &mut Ring, frame: &[u8], may_merge: bool) -> Result<bool, Broke
         filled.push((chain.head, part.len()));
         rest = later;
     }
-    ring.finish(&filled).map(|()| true)
+    ring.add_used(&filled).map(|()| true)
 }
 
 impl VirtioDevice for Net {
@@ -136,12 +136,12 @@ impl VirtioDevice for Net {
         self.mac.to_vec()
     }
 
-    fn work(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Broken> {
+    fn process_queues(&mut self, rings: &mut [Ring], features: u64) -> Result<(), ProtocolError> {
         self.transmit(&mut rings[1])?;
         self.receive(&mut rings[0], features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0)
     }
 
     fn reset(&mut self) {
-        self.held = None;
+        self.pending_frame = None;
     }
 }

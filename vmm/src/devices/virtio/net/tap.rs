@@ -10,8 +10,8 @@ use mvm_wire::Fd;
 use nix::errno::Errno;
 use nix::libc;
 
-/// Also gives its MTU. `held` is the tap, if it is open already.
-pub fn open_tap(name: &str, held: Option<Fd>) -> io::Result<(Fd, u16)> {
+/// Also gives its MTU. `already_open` is the tap, if it is open already.
+pub fn open_tap(name: &str, already_open: Option<Fd>) -> io::Result<(Fd, u16)> {
     // For root, the call below would make a new one.
     if name.len() >= libc::IFNAMSIZ || nix::net::if_::if_nametoindex(name).is_err() {
         return Err(io::Error::other("there is none of that name; make it with `ip tuntap add`"));
@@ -20,7 +20,7 @@ pub fn open_tap(name: &str, held: Option<Fd>) -> io::Result<(Fd, u16)> {
     let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags: flags };
     let mut request = libc::ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru };
     request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from.cast_signed());
-    let tap = held.map_or_else(|| attach_tap(request), Ok)?;
+    let tap = already_open.map_or_else(|| attach_tap(request), Ok)?;
     let any_socket = std::os::unix::net::UnixDatagram::unbound()?;
     // SAFETY: the request takes an `ifreq`, and sets the field that is read.
     let mtu = unsafe {

@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 
 use super::mock::driver::Part::{FromDevice, ToDevice};
 use super::mock::driver::*;
-use super::mock::fuzz::{Rig, Step};
+use super::mock::fuzz::{Harness, Step};
 use crate::layout::{self, Slot};
 
 /// Whether an interrupt has been raised on a line of the first 8259.
@@ -28,11 +28,11 @@ fn is_raised(driver: &Driver, irq: u32) -> bool {
 
 #[test]
 fn a_clone_serves_what_was_pending_and_raises_what_was_unacknowledged() {
-    let mut parent = Driver::start(Slot::RNG, 0, Vec::new(), None);
-    assert!(!is_raised(&parent.restore(Vec::new(), None), Slot::RNG.irq()));
+    let mut parent = Driver::start(RNG, 0, Vec::new(), None);
+    assert!(!is_raised(&parent.restore(Vec::new(), None), RNG.irq()));
     parent.submit(0, &[FromDevice(16)]);
     parent.take(0);
-    assert!(is_raised(&parent.restore(Vec::new(), None), Slot::RNG.irq()));
+    assert!(is_raised(&parent.restore(Vec::new(), None), RNG.irq()));
 
     parent.set(VIRTIO_MMIO_INTERRUPT_ACK, 1);
     parent.offer(0, &[FromDevice(16)]);
@@ -44,7 +44,7 @@ fn a_clone_serves_what_was_pending_and_raises_what_was_unacknowledged() {
 
 #[test]
 fn every_machine_has_a_generation_of_its_own() {
-    let parent = Driver::start(Slot::RNG, 0, Vec::new(), None);
+    let parent = Driver::start(RNG, 0, Vec::new(), None);
     let generation = |driver: &Driver| {
         let mut id = [0; 16];
         driver.devices.mmio.read(layout::GENERATION.into(), &mut id);
@@ -56,7 +56,7 @@ fn every_machine_has_a_generation_of_its_own() {
 
 #[test]
 fn a_malformed_chain_stops_its_device_until_a_reset() {
-    let mut driver = Driver::start(Slot::RNG, 0, Vec::new(), None);
+    let mut driver = Driver::start(RNG, 0, Vec::new(), None);
     let [table, available, _] = rings(0).map(u64::from);
     let cases: [&dyn Fn(&mut Driver); 5] = [
         &|driver| _ = driver.offer_raw(0, &[(MEMORY - 8, 16, true)]),
@@ -81,7 +81,7 @@ fn a_malformed_chain_stops_its_device_until_a_reset() {
     }
 }
 
-fn mischief() -> impl Strategy<Value = Step> {
+fn random_step() -> impl Strategy<Value = Step> {
     let address =
         prop_oneof![4 => 1 << 20..2u64 << 20, 1 => MEMORY - 64..MEMORY + 64, 1 => any::<u64>()];
     let len = prop_oneof![4 => 0..100u32, 2 => 0..200_000u32, 1 => any::<u32>()];
@@ -104,8 +104,8 @@ fn no_device_panics_or_hangs_whatever_its_driver_does() {
         failure_persistence: None,
         ..Config::default()
     };
-    for slot in [Slot::RNG, Slot::VSOCK, Slot::NET, DISK, Slot::BALLOON] {
-        let rig = parking_lot::Mutex::new(Rig::new(slot));
-        proptest!(config.clone(), |(steps in vec(mischief(), 1..12))| rig.lock().play(steps));
+    for slot in [RNG, VSOCK, NET, DISK, BALLOON] {
+        let harness = parking_lot::Mutex::new(Harness::new(slot));
+        proptest!(config.clone(), |(steps in vec(random_step(), 1..12))| harness.lock().play(steps));
     }
 }

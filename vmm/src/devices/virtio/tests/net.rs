@@ -11,8 +11,7 @@ fn framed(frame: &[u8]) -> Vec<u8> {
 #[test]
 fn a_large_frame_waits_for_enough_buffers_and_arrives_whole() {
     let (uplink, mut network) = stream_uplink();
-    let mut driver =
-        Driver::start(Slot::NET, 1 << VIRTIO_NET_F_MRG_RXBUF, Vec::new(), Some(uplink));
+    let mut driver = Driver::start(NET, 1 << VIRTIO_NET_F_MRG_RXBUF, Vec::new(), Some(uplink));
     let frame: Vec<u8> = (0..=255).cycle().take(4000).collect();
     network.write_all(&framed(&frame)).unwrap();
     (0..2).for_each(|_| _ = driver.submit(0, &[FromDevice(1500)]));
@@ -29,7 +28,7 @@ fn a_large_frame_waits_for_enough_buffers_and_arrives_whole() {
 #[test]
 fn frames_that_a_full_link_held_back_go_out_in_order_from_the_parent_and_from_a_clone() {
     let (uplink, mut network) = stream_uplink();
-    let mut parent = Driver::start(Slot::NET, 0, Vec::new(), Some(uplink));
+    let mut parent = Driver::start(NET, 0, Vec::new(), Some(uplink));
     let arp = |number: u8| [&[0; 12][..], &[8, 6], &[number; 9000]].concat();
     (0..100).for_each(|number| _ = parent.submit(1, &[ToDevice(&[0; 12]), ToDevice(&arp(number))]));
     let taken = u8::try_from(parent.waiting(1)).unwrap();

@@ -8,7 +8,7 @@ use super::super::vsock::packet::*;
 use super::*;
 
 fn start() -> Driver {
-    Driver::start(Slot::VSOCK, 0, Vec::new(), None)
+    Driver::start(VSOCK, 0, Vec::new(), None)
 }
 
 fn connect(driver: &Driver, greeting: &[u8]) -> UnixStream {
@@ -97,13 +97,13 @@ fn a_clone_resets_its_parents_connections_before_it_opens_one_on_a_new_port() {
 }
 
 #[test]
-fn with_dialing_the_guest_can_call_one_port_twice_and_the_host_is_told_its_own() {
-    let (dialing, calls) = crate::Dialing::new(9).unwrap();
+fn with_hybrid_vsock_the_guest_connects_to_one_port_twice_and_the_host_is_told_its_port() {
+    let (hybrid_vsock, connect_requests) = crate::HybridVsock::new(9).unwrap();
     let mut driver = Driver::start_with(
-        Slot::VSOCK,
+        VSOCK,
         0,
         Vec::new(),
-        crate::Links { dialing: Some(dialing), ..Default::default() },
+        crate::Links { hybrid_vsock: Some(hybrid_vsock), ..Default::default() },
     );
     let mut host = connect(&driver, b"");
     let (request, _) = receive(&mut driver);
@@ -116,11 +116,13 @@ fn with_dialing_the_guest_can_call_one_port_twice_and_the_host_is_told_its_own()
     for (guest_port, is_taken) in [(70, true), (71, true), (72, false)] {
         let ports = Header { source_port: 52.into(), target_port: guest_port.into(), ..request };
         send(&mut driver, &ports, REQUEST, 0, b"");
-        let (call, (ours, theirs)) =
-            (crate::Call::receive(&calls).unwrap(), UnixStream::pair().unwrap());
-        driver.devices.answer(call, is_taken.then(|| theirs.into()));
+        let (connect_request, (ours, theirs)) = (
+            crate::ConnectRequest::receive(&connect_requests).unwrap(),
+            UnixStream::pair().unwrap(),
+        );
+        driver.devices.complete_connect(connect_request, is_taken.then(|| theirs.into()));
         let expected = (52, if is_taken { RESPONSE } else { RESET });
-        assert_eq!((call.host_port, receive(&mut driver).0.operation.get()), expected);
+        assert_eq!((connect_request.host_port, receive(&mut driver).0.operation.get()), expected);
         open.extend(is_taken.then_some((ports, ours)));
     }
     for (ports, mut ours) in open {

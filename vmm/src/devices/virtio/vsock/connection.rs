@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use nix::libc::linger;
 use nix::sys::socket::{self, MsgFlags, Shutdown, sockopt};
 
-use super::Call;
+use super::ConnectRequest;
 use super::packet::*;
 use crate::devices::limits::NetworkLimiters;
 
@@ -37,7 +37,7 @@ pub(super) struct Connection {
     /// For a connection to a published port.
     pub limiters: Option<NetworkLimiters>,
     /// The socket is told when the guest has taken it.
-    pub is_acknowledged: bool,
+    pub sends_ok_line: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,10 +46,10 @@ pub(super) enum Phase {
     New,
     Requested,
     /// The guest has called, and does not know yet that it is through.
-    Answered,
+    Accepted,
     Open,
     /// Nothing more passes in either direction.
-    Over,
+    Closed,
 }
 
 #[derive(Default)]
@@ -76,18 +76,19 @@ impl Connection {
             guest_shutdown: 0,
             credit: Credit::default(),
             limiters: None,
-            is_acknowledged: false,
+            sends_ok_line: false,
         }
     }
 
-    pub fn answering(socket: OwnedFd, call: Call) -> Self {
-        let credit = Credit { guest_buffer: call.buffer_size, ..Credit::default() };
-        let new = Self::new(socket, (call.host_port, call.guest_port), Vec::new());
-        Self { phase: Phase::Answered, credit, ..new }
+    pub fn accepted(socket: OwnedFd, connect_request: ConnectRequest) -> Self {
+        let credit = Credit { guest_buffer: connect_request.buffer_size, ..Credit::default() };
+        let new =
+            Self::new(socket, (connect_request.host_port, connect_request.guest_port), Vec::new());
+        Self { phase: Phase::Accepted, credit, ..new }
     }
 
     pub fn backlog(&self) -> usize {
-        if self.phase == Phase::Over { 0 } else { self.backlog.len() }
+        if self.phase == Phase::Closed { 0 } else { self.backlog.len() }
     }
 
     pub fn on_socket_event(&mut self) {
@@ -107,7 +108,7 @@ impl Connection {
             (Phase::Open, RESET) => self.guest_shutdown |= NO_RECEIVE | NO_SEND,
             (Phase::Open, CREDIT_UPDATE) => {}
             (Phase::Open, CREDIT_REQUEST) => self.credit.was_asked_for = true,
-            _ => self.phase = Phase::Over,
+            _ => self.phase = Phase::Closed,
         }
         self.flush();
     }
@@ -120,11 +121,11 @@ impl Connection {
                 (REQUEST, 0, 0)
             }
             Phase::Requested => return None,
-            Phase::Answered => {
+            Phase::Accepted => {
                 self.phase = Phase::Open;
                 (RESPONSE, 0, 0)
             }
-            Phase::Over => (RESET, 0, 0),
+            Phase::Closed => (RESET, 0, 0),
             Phase::Open => match self.read(room) {
                 Ok(0) => {
                     self.host_has_ended = true;
@@ -151,7 +152,7 @@ impl Connection {
         let line = format!("OK {}\n", self.ports.0);
         // Nothing was sent before, so there is room for it.
         let tell = || socket::send(self.socket.as_raw_fd(), line.as_bytes(), NO_WAIT).is_ok();
-        self.phase = if !self.is_acknowledged || tell() { Phase::Open } else { Phase::Over };
+        self.phase = if !self.sends_ok_line || tell() { Phase::Open } else { Phase::Closed };
     }
 
     fn read(&mut self, room: &mut [u8]) -> nix::Result<usize> {
@@ -165,7 +166,7 @@ impl Connection {
             return Ok(len);
         }
         let limiter = self.limiters.as_ref().map(|it| &it.to_guest);
-        if !self.may_read || limiter.is_some_and(|it| !it.is_open()) {
+        if !self.may_read || limiter.is_some_and(|it| !it.has_tokens()) {
             return Err(Errno::EAGAIN);
         }
         let read = socket::recv(self.socket.as_raw_fd(), &mut room[..len], MsgFlags::MSG_DONTWAIT);
@@ -177,7 +178,7 @@ impl Connection {
         let socket = self.socket.as_raw_fd();
         let limiter = self.limiters.as_ref().map(|it| &it.from_guest);
         while !self.backlog.is_empty() {
-            if limiter.is_some_and(|it| !it.is_open()) {
+            if limiter.is_some_and(|it| !it.has_tokens()) {
                 return;
             }
             let waiting = self.backlog.as_slices().0;
@@ -188,14 +189,14 @@ impl Connection {
                     self.credit.consumed += u32::try_from(len).expect("the backlog is bounded");
                 }
                 Err(Errno::EAGAIN) => return,
-                Err(_) => return self.phase = Phase::Over,
+                Err(_) => return self.phase = Phase::Closed,
             }
         }
         if self.guest_shutdown & NO_SEND != 0 {
             reset_on_close(&self.socket, false);
             let passed_on = socket::shutdown(socket, Shutdown::Write).is_ok();
             if !passed_on || self.guest_shutdown & NO_RECEIVE != 0 {
-                self.phase = Phase::Over;
+                self.phase = Phase::Closed;
             }
         }
     }

@@ -1,11 +1,11 @@
-//! virtio-vsock, for stream connections. Only the host opens them, unless there is [`Dialing`].
+//! virtio-vsock, for stream connections. Only the host opens them, unless there is [`HybridVsock`].
 //!
 //! No connection survives into a clone. The saved state lists them, and a restored device resets
 //! each before it sends anything else. So a new connection works at once, which it would not after
 //! a reset of the whole transport, and ports are never reused.
 
 mod connection;
-mod dialing;
+mod hybrid;
 pub(super) mod packet;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -19,13 +19,13 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::connection::{Connection, Phase};
-pub use self::dialing::{Call, Dialing};
+pub use self::hybrid::{ConnectRequest, HybridVsock};
 use self::packet::{GUEST_CID, Header, Ports, REQUEST, RESET};
 use super::mmio::TransportState;
-use super::{Broken, Ring, VirtioDevice};
+use super::{ProtocolError, Ring, VirtioDevice};
 use crate::devices::events::{Events, Source};
 use crate::devices::limits::NetworkLimiters;
-use crate::state::Saved;
+use crate::state::StatePart;
 
 /// Further connections to a forwarded port wait in its listener's backlog.
 const MAX_FORWARDED: usize = 1024;
@@ -38,14 +38,14 @@ const FIRST_PORT: u32 = 1024;
 pub(in crate::devices) struct Vsock {
     events: Arc<Events>,
     limiters: NetworkLimiters,
-    dialing: Option<Dialing>,
+    hybrid_vsock: Option<HybridVsock>,
     /// By their ports on the host. Those that the guest has opened may share one, and so have a
-    /// number of their own in `answered`.
+    /// number of their own in `guest_initiated`.
     connections: HashMap<u32, Connection>,
-    answered: HashMap<Ports, u32>,
-    /// Those that may have a packet for the guest. They take turns, from `turn` upwards.
-    busy: BTreeSet<u32>,
-    turn: u32,
+    guest_initiated: HashMap<Ports, u32>,
+    /// Those that may have a packet for the guest. They take turns, from `round` upwards.
+    ready: BTreeSet<u32>,
+    cursor: u32,
     resets: VecDeque<Ports>,
     last_port: u32,
     forwards: Vec<Forward>,
@@ -66,7 +66,7 @@ pub(in crate::devices) struct VsockState {
     connections: VecDeque<Ports>,
 }
 
-impl Saved for VsockState {
+impl StatePart for VsockState {
     const KIND: &str = "virtio-vsock";
     const VERSION: u32 = 1;
 }
@@ -74,18 +74,18 @@ impl Saved for VsockState {
 impl Vsock {
     pub fn new(
         state: &VsockState,
-        dialing: Option<Dialing>,
+        hybrid_vsock: Option<HybridVsock>,
         limiters: NetworkLimiters,
         events: Arc<Events>,
     ) -> Self {
         Self {
             events,
             limiters,
-            dialing,
+            hybrid_vsock,
             connections: HashMap::new(),
-            answered: HashMap::new(),
-            busy: BTreeSet::new(),
-            turn: 0,
+            guest_initiated: HashMap::new(),
+            ready: BTreeSet::new(),
+            cursor: 0,
             resets: state.connections.clone(),
             last_port: state.last_port,
             forwards: Vec::new(),
@@ -101,27 +101,29 @@ impl Vsock {
 
     /// If the guest refuses, `socket` is closed.
     pub fn connect(&mut self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> io::Result<()> {
-        let is_acknowledged = self.dialing.is_some();
-        self.add(|own| Connection::new(socket, (own, port), greeting))?.is_acknowledged =
-            is_acknowledged;
+        let sends_ok_line = self.hybrid_vsock.is_some();
+        self.add(|host_port| Connection::new(socket, (host_port, port), greeting))?.sends_ok_line =
+            sends_ok_line;
         Ok(())
     }
 
     /// Without a socket, the guest is refused.
-    pub fn answer(&mut self, call: Call, socket: Option<OwnedFd>) {
-        let ports = (call.host_port, call.guest_port);
+    pub fn complete_connect(&mut self, connect_request: ConnectRequest, socket: Option<OwnedFd>) {
+        let ports = (connect_request.host_port, connect_request.guest_port);
         let has_room =
-            self.connections.len() < MAX_FORWARDED && !self.answered.contains_key(&ports);
+            self.connections.len() < MAX_FORWARDED && !self.guest_initiated.contains_key(&ports);
         let socket = socket.filter(|_| has_room);
-        if socket.is_some_and(|socket| self.add(|_| Connection::answering(socket, call)).is_ok()) {
-            self.answered.insert(ports, self.last_port);
+        if socket.is_some_and(|socket| {
+            self.add(|_| Connection::accepted(socket, connect_request)).is_ok()
+        }) {
+            self.guest_initiated.insert(ports, self.last_port);
         } else {
             self.resets.push_back(ports);
         }
     }
 
     fn cid(&self) -> u64 {
-        self.dialing.as_ref().map_or(GUEST_CID, |it| it.guest_cid.into())
+        self.hybrid_vsock.as_ref().map_or(GUEST_CID, |it| it.guest_cid.into())
     }
 
     /// `make` is given a port on the host that is free.
@@ -133,10 +135,10 @@ impl Vsock {
                 break;
             }
         }
-        let (own, connection) = (self.last_port, make(self.last_port));
-        self.events.watch(&connection.socket, Source::Connection(own))?;
-        self.busy.insert(own);
-        Ok(self.connections.entry(own).or_insert(connection))
+        let (host_port, connection) = (self.last_port, make(self.last_port));
+        self.events.watch(&connection.socket, Source::Connection(host_port))?;
+        self.ready.insert(host_port);
+        Ok(self.connections.entry(host_port).or_insert(connection))
     }
 
     pub fn forward(&mut self, forward: Forward) -> io::Result<()> {
@@ -149,15 +151,15 @@ impl Vsock {
     pub fn on_socket_event(&mut self, port: u32) {
         if let Some(connection) = self.connections.get_mut(&port) {
             connection.on_socket_event();
-            self.busy.insert(port);
+            self.ready.insert(port);
         }
     }
 
     /// Has the connections that a limit may have held up try again.
-    pub fn on_timer(&mut self, turn: usize) {
+    pub fn on_timer(&mut self, round: usize) {
         let limited = self.connections.iter().filter(|(_, it)| it.limiters.is_some());
         let mut ports: Vec<u32> = limited.map(|(&port, _)| port).collect();
-        let first = turn.checked_rem(ports.len()).unwrap_or(0);
+        let first = round.checked_rem(ports.len()).unwrap_or(0);
         ports.rotate_left(first);
         ports.into_iter().for_each(|port| self.on_socket_event(port));
     }
@@ -177,8 +179,9 @@ impl Vsock {
                         let _ = socket.set_nodelay(true);
                         let (port, greeting, limiters) =
                             (*port, greeting.clone(), self.limiters.clone());
-                        let added =
-                            self.add(|own| Connection::new(socket.into(), (own, port), greeting));
+                        let added = self.add(|host_port| {
+                            Connection::new(socket.into(), (host_port, port), greeting)
+                        });
                         added.into_iter().for_each(|it| it.limiters = Some(limiters.clone()));
                     }
                     Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
@@ -193,50 +196,55 @@ impl Vsock {
         }
     }
 
-    fn receive(&mut self, ring: &mut Ring) -> Result<(), Broken> {
+    fn receive(&mut self, ring: &mut Ring) -> Result<(), ProtocolError> {
         while self.resets.len() < MAX_RESETS
-            && let Some(chain) = ring.take()?
+            && let Some(chain) = ring.pop()?
         {
             let packet = chain.readable.to_vec(ring.memory, MAX_PACKET)?;
-            let (header, rest) = Header::read_from_prefix(&packet).map_err(|_| Broken)?;
-            let data = rest.get(..header.len.get() as usize).ok_or(Broken)?;
+            let (header, rest) = Header::read_from_prefix(&packet).map_err(|_| ProtocolError)?;
+            let data = rest.get(..header.len.get() as usize).ok_or(ProtocolError)?;
             let ports = (header.target_port.get(), header.source_port.get());
-            let number = self.answered.get(&ports).copied().unwrap_or(ports.0);
-            let call = Call {
+            let number = self.guest_initiated.get(&ports).copied().unwrap_or(ports.0);
+            let connect_request = ConnectRequest {
                 host_port: ports.0,
                 guest_port: ports.1,
                 buffer_size: header.buffer_size.get(),
             };
-            let is_call = header.operation == REQUEST && header.is_stream_to_host();
+            let is_connect = header.operation == REQUEST && header.is_stream_to_host();
             match self.connections.get_mut(&number) {
                 Some(connection) if connection.ports == ports && header.is_stream_to_host() => {
                     connection.on_packet(&header, data);
-                    self.busy.insert(number);
+                    self.ready.insert(number);
                 }
                 _ if header.operation == RESET => {}
-                _ if is_call && self.dialing.as_ref().is_some_and(|it| it.pass_on(call)) => {}
+                _ if is_connect
+                    && self
+                        .hybrid_vsock
+                        .as_ref()
+                        .is_some_and(|it| it.send_request(connect_request)) => {}
                 _ => self.resets.push_back(ports),
             }
-            ring.finish(&[(chain.head, 0)])?;
+            ring.add_used(&[(chain.head, 0)])?;
         }
         Ok(())
     }
 
-    fn send(&mut self, ring: &mut Ring) -> Result<(), Broken> {
-        while !(self.resets.is_empty() && self.busy.is_empty())
-            && let Some(chain) = ring.take()?
+    fn send(&mut self, ring: &mut Ring) -> Result<(), ProtocolError> {
+        while !(self.resets.is_empty() && self.ready.is_empty())
+            && let Some(chain) = ring.pop()?
         {
-            let room = chain.writable.len().min(MAX_PACKET).checked_sub(HEADER).ok_or(Broken)?;
+            let room =
+                chain.writable.len().min(MAX_PACKET).checked_sub(HEADER).ok_or(ProtocolError)?;
             self.buffer.resize(room, 0);
             let Some(header) = self.next_packet() else {
-                ring.put_back(1);
+                ring.undo_pop(1);
                 break;
             };
             let header = Header { target_cid: self.cid().into(), ..header };
             let data = &self.buffer[..header.len.get() as usize];
             chain.writable.write(ring.memory, 0, header.as_bytes())?;
             chain.writable.write(ring.memory, HEADER, data)?;
-            ring.finish(&[(chain.head, HEADER + data.len())])?;
+            ring.add_used(&[(chain.head, HEADER + data.len())])?;
         }
         Ok(())
     }
@@ -247,15 +255,17 @@ impl Vsock {
             return Some(Header::to_guest(ports, RESET));
         }
         loop {
-            let port = *self.busy.range(self.turn..).next().or(self.busy.first())?;
-            self.turn = port + 1;
+            let port = *self.ready.range(self.cursor..).next().or(self.ready.first())?;
+            self.cursor = port + 1;
             let connection = self.connections.get_mut(&port);
             let Some(header) = connection.and_then(|one| one.next_packet(&mut self.buffer)) else {
-                self.busy.remove(&port);
+                self.ready.remove(&port);
                 continue;
             };
             if header.operation == RESET {
-                self.connections.remove(&port).and_then(|old| self.answered.remove(&old.ports));
+                self.connections
+                    .remove(&port)
+                    .and_then(|old| self.guest_initiated.remove(&old.ports));
                 if self.connections.len() == MAX_FORWARDED - 1 {
                     self.accept();
                 }
@@ -278,7 +288,7 @@ impl VirtioDevice for Vsock {
         self.cid().to_le_bytes().to_vec()
     }
 
-    fn work(&mut self, rings: &mut [Ring], _: u64) -> Result<(), Broken> {
+    fn process_queues(&mut self, rings: &mut [Ring], _: u64) -> Result<(), ProtocolError> {
         loop {
             self.receive(&mut rings[1])?;
             let was_held_up = self.resets.len() >= MAX_RESETS;
@@ -291,7 +301,7 @@ impl VirtioDevice for Vsock {
 
     fn reset(&mut self) {
         self.resets.clear();
-        self.answered.clear();
+        self.guest_initiated.clear();
         self.connections.retain(|_, connection| connection.phase == Phase::New);
         self.accept();
     }

@@ -11,7 +11,7 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 use super::{DiskShape, PAGE};
 
 /// Its callers keep within its size.
-pub(crate) trait Medium: Send + Sync {
+pub(crate) trait BlockBackend: Send + Sync {
     fn shape(&self) -> DiskShape;
     fn bytes(&self) -> u64;
     /// The virtio features that it has if it can be written.
@@ -40,7 +40,7 @@ impl Drive {
     }
 }
 
-impl Medium for Drive {
+impl BlockBackend for Drive {
     fn shape(&self) -> DiskShape {
         let pages = self.1.bytes.div_ceil(PAGE).try_into().unwrap_or(u32::MAX);
         DiskShape { pages, read_only: self.1.read_only }

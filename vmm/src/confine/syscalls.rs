@@ -4,37 +4,37 @@ use kvm_bindings::*;
 use nix::libc::{self, *};
 use nix::{request_code_none, request_code_read, request_code_readwrite, request_code_write};
 
-use super::Role;
+use super::ThreadRole;
 
 /// A call, and what its arguments must be.
-pub(super) type Call = (c_long, Only);
+pub(super) type SyscallRule = (c_long, Args);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Only {
+pub(super) enum Args {
     Any,
     /// The argument at this position has this value.
     Is(u8, u64),
     /// The first two have these.
-    Begin(u64, u64),
+    FirstTwoAre(u64, u64),
     /// The one at this position has none of these bits.
-    Lacks(u8, u64),
+    LacksBits(u8, u64),
 }
 
 /// They fail with `ENOSYS` instead of ending the process. libc tries to read its own settings from
 /// files, and falls back from `clone3`, whose flags a filter cannot see, to `clone`.
 pub(super) const FAILING: [c_long; 2] = [SYS_openat, SYS_clone3];
 
-pub(super) fn of(role: Role) -> Vec<Call> {
+pub(super) fn allowed_for(role: ThreadRole) -> Vec<SyscallRule> {
     match role {
-        Role::Device => [runtime(), devices()].concat(),
-        Role::Vcpu => [of(Role::Device), running()].concat(),
-        Role::Control => [of(Role::Device), controlling()].concat(),
-        Role::Setup => [of(Role::Control), running(), building()].concat(),
+        ThreadRole::Device => [runtime(), devices()].concat(),
+        ThreadRole::Vcpu => [allowed_for(ThreadRole::Device), vcpu()].concat(),
+        ThreadRole::Control => [allowed_for(ThreadRole::Device), control()].concat(),
+        ThreadRole::Setup => [allowed_for(ThreadRole::Control), vcpu(), setup()].concat(),
     }
 }
 
 /// Memory, threads, locks and clocks. No page becomes executable, and no thread gets a namespace.
-fn runtime() -> Vec<Call> {
+fn runtime() -> Vec<SyscallRule> {
     const THREAD: c_int = CLONE_VM
         | CLONE_FS
         | CLONE_FILES
@@ -52,11 +52,11 @@ fn runtime() -> Vec<Call> {
         SYS_gettid, SYS_close, SYS_exit, SYS_exit_group,
     ]);
     let narrow = vec![
-        (SYS_mmap, Only::Lacks(2, number(PROT_EXEC))),
-        (SYS_mprotect, Only::Lacks(2, number(PROT_EXEC))),
-        (SYS_clone, Only::Is(0, number(THREAD))),
-        (SYS_tgkill, Only::Is(0, std::process::id().into())),
-        (SYS_seccomp, Only::Is(0, SECCOMP_SET_MODE_FILTER.into())),
+        (SYS_mmap, Args::LacksBits(2, number(PROT_EXEC))),
+        (SYS_mprotect, Args::LacksBits(2, number(PROT_EXEC))),
+        (SYS_clone, Args::Is(0, number(THREAD))),
+        (SYS_tgkill, Args::Is(0, std::process::id().into())),
+        (SYS_seccomp, Args::Is(0, SECCOMP_SET_MODE_FILTER.into())),
     ];
     // `MADV_GUARD_INSTALL`, with which glibc ends a stack from 2.42 on.
     let advice = with(SYS_madvise, 2, &[MADV_DONTNEED, 102]);
@@ -68,24 +68,24 @@ fn runtime() -> Vec<Call> {
 }
 
 /// I/O on the descriptors that the VMM was given, and interrupts.
-fn devices() -> Vec<Call> {
+fn devices() -> Vec<SyscallRule> {
     #[rustfmt::skip]
     let plain = any(&[
         SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_fdatasync, SYS_fallocate, SYS_recvfrom,
         SYS_accept4, SYS_shutdown, SYS_epoll_ctl, SYS_epoll_wait, SYS_timerfd_settime,
     ]);
-    let to_peer_only = vec![(SYS_sendto, Only::Is(5, 0))];
+    let to_peer_only = vec![(SYS_sendto, Args::Is(5, 0))];
     let options = with(SYS_setsockopt, 2, &[SO_LINGER, TCP_NODELAY]);
     [plain, to_peer_only, options, ioctls(&[write::<kvm_irq_level>(0x61)])].concat()
 }
 
-fn running() -> Vec<Call> {
+fn vcpu() -> Vec<SyscallRule> {
     let (run, kvmclock_ctrl) = (none(0x80), none(0xad));
     ioctls(&[run, kvmclock_ctrl, read::<kvm_regs>(0x81)])
 }
 
 /// Answering the service: messages with descriptors, saving the state, and holding the memory.
-fn controlling() -> Vec<Call> {
+fn control() -> Vec<SyscallRule> {
     const FORK: c_int = CLONE_CHILD_CLEARTID | CLONE_CHILD_SETTID | SIGCHLD;
     #[rustfmt::skip]
     let plain = any(&[
@@ -93,12 +93,12 @@ fn controlling() -> Vec<Call> {
         SYS_close_range,
     ]);
     let narrow = vec![
-        (SYS_clone, Only::Is(0, number(FORK))),
-        (SYS_madvise, Only::Is(2, number(MADV_DONTFORK))),
-        (SYS_madvise, Only::Is(2, number(MADV_HUGEPAGE))),
-        (SYS_madvise, Only::Is(2, number(MADV_NOHUGEPAGE))),
+        (SYS_clone, Args::Is(0, number(FORK))),
+        (SYS_madvise, Args::Is(2, number(MADV_DONTFORK))),
+        (SYS_madvise, Args::Is(2, number(MADV_HUGEPAGE))),
+        (SYS_madvise, Args::Is(2, number(MADV_NOHUGEPAGE))),
         // A datagram socket could send to any path.
-        (SYS_socketpair, Only::Begin(number(AF_UNIX), number(SOCK_STREAM | SOCK_CLOEXEC))),
+        (SYS_socketpair, Args::FirstTwoAre(number(AF_UNIX), number(SOCK_STREAM | SOCK_CLOEXEC))),
     ];
     let (check_extension, uffdio_register, pagemap_scan) =
         (none(0x03), request_code_readwrite!(0xaa, 0, 32), request_code_readwrite!(b'f', 16, 96));
@@ -124,7 +124,7 @@ fn controlling() -> Vec<Call> {
 }
 
 /// Loading a kernel or a saved state.
-fn building() -> Vec<Call> {
+fn setup() -> Vec<SyscallRule> {
     #[rustfmt::skip]
     let plain = any(&[
         SYS_statx, SYS_newfstatat, SYS_ftruncate, SYS_eventfd2, SYS_epoll_create1, SYS_timerfd_create,
@@ -149,16 +149,16 @@ fn building() -> Vec<Call> {
     [plain, requests].concat()
 }
 
-fn any(calls: &[c_long]) -> Vec<Call> {
-    calls.iter().map(|&call| (call, Only::Any)).collect()
+fn any(calls: &[c_long]) -> Vec<SyscallRule> {
+    calls.iter().map(|&call| (call, Args::Any)).collect()
 }
 
-fn with(call: c_long, position: u8, values: &[c_int]) -> Vec<Call> {
-    values.iter().map(|&value| (call, Only::Is(position, number(value)))).collect()
+fn with(call: c_long, position: u8, values: &[c_int]) -> Vec<SyscallRule> {
+    values.iter().map(|&value| (call, Args::Is(position, number(value)))).collect()
 }
 
-fn ioctls(requests: &[u64]) -> Vec<Call> {
-    requests.iter().map(|&request| (SYS_ioctl, Only::Is(1, request))).collect()
+fn ioctls(requests: &[u64]) -> Vec<SyscallRule> {
+    requests.iter().map(|&request| (SYS_ioctl, Args::Is(1, request))).collect()
 }
 
 fn number(value: c_int) -> u64 {
