@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpu::TscReference;
 use crate::error::{Context, Result};
-use crate::state::StatePart;
+use crate::parts::StatePart;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ChipsetState {

@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::memory::PAGE_SIZE;
-use crate::state::StatePart;
+use crate::parts::StatePart;
 
 const MIB: u64 = 1 << 20;
 

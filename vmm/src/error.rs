@@ -27,6 +27,11 @@ pub enum Error {
     BadState(String),
     #[error("the saved state has a part from a newer mvm ({kind}, version {version}); upgrade mvm")]
     NewerState { kind: String, version: u32 },
+    #[error(
+        "the saved state has a part that is too old for this mvm ({kind}, version {version}); \
+         take the snapshot again"
+    )]
+    OlderState { kind: &'static str, version: u32 },
     #[error("{0} did not stop in time; it is most likely waiting for a page from the store")]
     DidNotStop(&'static str),
     #[error(transparent)]
@@ -40,7 +45,9 @@ impl Error {
             Self::Limit(_) | Self::NotAKernel(_) | Self::TooLittleMemory { .. } => {
                 FailureKind::Input
             }
-            Self::BadState(_) | Self::NewerState { .. } => FailureKind::Incompatible,
+            Self::BadState(_) | Self::NewerState { .. } | Self::OlderState { .. } => {
+                FailureKind::Incompatible
+            }
             Self::NoKvm(_)
             | Self::NoUserfaultfd(_)
             | Self::System { .. }

@@ -42,19 +42,10 @@ const FIRST_SLOT_IRQ: u32 = 5;
 pub const GENERATION_IRQ: u32 = 23;
 
 /// A virtio device's place. Linux names the disks in this order.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Slot(pub u32);
 
 impl Slot {
-    pub const RNG: Self = Self(0);
-    pub const VSOCK: Self = Self(1);
-    pub const NET: Self = Self(2);
-    pub const BALLOON: Self = Self(13);
-
-    pub fn disks() -> impl Iterator<Item = Self> {
-        (3..Self::BALLOON.0).map(Self)
-    }
-
     pub fn address(self) -> u32 {
         SLOTS + self.0 * SLOT_SIZE
     }

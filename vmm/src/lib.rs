@@ -16,6 +16,7 @@ mod error;
 mod layout;
 mod machine;
 mod memory;
+mod parts;
 mod state;
 mod vm;
 

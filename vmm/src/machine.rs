@@ -80,9 +80,9 @@ impl PreparedMachine {
             self.vm.ram.guest(),
             &self.vcpus[0],
             files,
-            &device_config.slots(disks.len()),
+            &device_config.visible_slots(&disks),
         )?;
-        self.finish(DevicesState::at_power_on(disks, device_config), host)
+        self.finish(DevicesState::at_power_on(&disks, device_config), host)
     }
 
     /// The RAM must have its content.

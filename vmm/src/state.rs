@@ -1,25 +1,13 @@
-//! All of a machine but its memory, as plain data.
+//! The saved state of a machine: all of it but its memory and its disks' content, as plain data.
 //!
-//! It is stored as a list of parts, each with its own kind and version, so a change to one device
-//! leaves the others' snapshots alone.
-
-use std::collections::VecDeque;
-
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
+//! A snapshot stores it as its payload, in the format of [`crate::parts`].
 
 use crate::chipset::ChipsetState;
 use crate::cpu::{ARCH_CAPABILITIES, VcpuState, is_untouched};
 use crate::devices::DevicesState;
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::parts::{Parts, from_bytes, to_bytes};
 use crate::{CpuModel, DiskShape, MachineConfig};
-
-/// The stored form of one part. Any change to its fields needs a new version.
-pub(crate) trait StatePart: Serialize + DeserializeOwned {
-    const KIND: &str;
-    const VERSION: u32;
-}
 
 pub struct MachineState {
     pub config: MachineConfig,
@@ -50,8 +38,7 @@ impl MachineState {
             chipset: parts.take()?,
             devices: DevicesState::take_from(&mut parts)?,
         };
-        // Leaving out a device that a newer mvm saved would break the guest.
-        parts.0.pop_front().map_or(Ok(state), |unknown| Err(unknown.too_new()))
+        parts.finish().map(|()| state)
     }
 
     pub fn disks(&self) -> Vec<DiskShape> {
@@ -72,50 +59,4 @@ impl MachineState {
         let all = self.vcpus.iter().flat_map(|vcpu| &vcpu.msrs);
         all.filter(|&&msr| !is_untouched(msr)).map(|msr| msr.0)
     }
-}
-
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Parts(pub(crate) VecDeque<Part>);
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Part {
-    pub kind: String,
-    pub version: u32,
-    pub data: ByteBuf,
-}
-
-impl Parts {
-    pub fn push<S: StatePart>(&mut self, state: &S) {
-        let (kind, data) = (S::KIND.to_owned(), to_bytes(state).into());
-        self.0.push_back(Part { kind, version: S::VERSION, data });
-    }
-
-    /// Removes the first part of a kind.
-    pub fn take<S: StatePart>(&mut self) -> Result<S> {
-        let position = self.0.iter().position(|part| part.kind == S::KIND);
-        match position.and_then(|position| self.0.remove(position)) {
-            Some(part) if part.version == S::VERSION => from_bytes(&part.data),
-            Some(part) => Err(part.too_new()),
-            None => Err(Error::BadState(format!("it lacks a {} part", S::KIND))),
-        }
-    }
-
-    pub fn take_all<S: StatePart>(&mut self) -> Result<Vec<S>> {
-        let count = self.0.iter().filter(|part| part.kind == S::KIND).count();
-        (0..count).map(|_| self.take()).collect()
-    }
-}
-
-impl Part {
-    fn too_new(self) -> Error {
-        Error::NewerState { kind: self.kind, version: self.version }
-    }
-}
-
-pub(crate) fn to_bytes(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("saved state is plain data")
-}
-
-pub(crate) fn from_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    postcard::from_bytes(bytes).map_err(|cause| Error::BadState(cause.to_string()))
 }

@@ -16,7 +16,7 @@ use vm_memory::{Bytes, GuestAddress};
 use crate::boot::BootFiles;
 use crate::devices::{Backends, Console};
 use crate::machine::{HostResources, Machine, MachineThreads, PreparedMachine};
-use crate::state::{Part, Parts, from_bytes, to_bytes};
+use crate::parts::{Part, Parts, from_bytes, to_bytes};
 use crate::{CpuModel, Error, MachineConfig, MachineState};
 
 const MEMORY: usize = 24 << 20;
@@ -247,6 +247,12 @@ fn a_host_need_not_have_an_msr_that_is_as_it_was_at_reset() {
     assert_eq!(in_use(with(0x3_0000, 1 << 32)), [false; 2]);
     assert_eq!(in_use(with(0x5_0000, 2 << 32)), [true; 2]);
     guest.restore(with(0x3_0000, 1 << 32)).unwrap();
+}
+
+#[test]
+fn state_that_the_release_wrote_is_written_again_byte_for_byte() {
+    let released = std::fs::read("../fuzz/corpus/state/seed-witness").unwrap();
+    assert!(MachineState::decode(&released).unwrap().encode() == released);
 }
 
 #[test]

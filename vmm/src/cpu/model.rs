@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CpuidLeaf, Register, cpuid, msr};
 use crate::error::{Context, Result};
-use crate::state::StatePart;
+use crate::parts::StatePart;
 use crate::vm::{create_vm, open_kvm};
 
 /// What a guest may rely on in its CPUs. It is fixed at boot, and every clone inherits it.

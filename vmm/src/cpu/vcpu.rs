@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CpuModel, cpuid, msr, xsave};
 use crate::error::{Context, Result};
-use crate::state::StatePart;
+use crate::parts::StatePart;
 use crate::vm::Vm;
 
 pub(crate) struct Vcpu {

@@ -9,6 +9,8 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use parking_lot::Mutex;
 
+use crate::layout::Slot;
+
 /// Events are edge-triggered, so a device that cannot go on needs no way to silence them. A
 /// descriptor is watched until it is closed.
 pub(super) struct Events {
@@ -18,25 +20,26 @@ pub(super) struct Events {
     due: Mutex<Option<Instant>>,
 }
 
+/// What has woken the event thread.
 #[derive(Clone, Copy)]
-pub(super) enum Source {
-    /// A vsock connection, by its port on the host.
-    Connection(u32),
-    Listener,
-    Network,
+pub(super) enum Event {
+    /// A descriptor is ready that the device in `slot` watches under `token`.
+    Ready {
+        slot: Slot,
+        token: u32,
+    },
     Timer,
 }
 
-const LISTENER: u64 = 1 << 32;
-const NETWORK: u64 = 2 << 32;
-const TIMER: u64 = 3 << 32;
+/// The timer's epoll data. A device's has its slot in the upper half, and its token in the lower.
+const TIMER: u64 = u64::MAX;
 
 impl Events {
     pub fn new() -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
         let events = Self { epoll, timer, due: Mutex::default() };
-        events.watch(&events.timer, Source::Timer).map(|()| events)
+        events.add(&events.timer, TIMER).map(|()| events)
     }
 
     /// Has `Source::Timer` reported then, or sooner. `wait` must not be zero.
@@ -48,30 +51,32 @@ impl Events {
         }
     }
 
-    pub fn watch(&self, fd: impl AsFd, source: Source) -> io::Result<()> {
-        let token = match source {
-            Source::Connection(port) => port.into(),
-            Source::Listener => LISTENER,
-            Source::Network => NETWORK,
-            Source::Timer => TIMER,
-        };
-        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
-        Ok(self.epoll.add(fd, EpollEvent::new(flags, token))?)
+    /// Reports `Event::Ready` whenever `fd` becomes readable or writable. The device in `slot`
+    /// chooses `token`, to tell its descriptors apart.
+    pub fn watch(&self, fd: impl AsFd, slot: Slot, token: u32) -> io::Result<()> {
+        self.add(fd, u64::from(slot.0) << 32 | u64::from(token))
     }
 
-    pub fn wait(&self) -> io::Result<impl Iterator<Item = Source>> {
+    /// Blocks until there are events, and returns them. After a signal there may be none.
+    pub fn wait(&self) -> io::Result<impl Iterator<Item = Event>> {
         let mut events = [EpollEvent::empty(); 32];
         let count = match self.epoll.wait(&mut events, EpollTimeout::NONE) {
             Err(Errno::EINTR) => 0,
             other => other?,
         };
         Ok(events.into_iter().take(count).map(|event| match event.data() {
-            LISTENER => Source::Listener,
             TIMER => {
                 *self.due.lock() = None;
-                Source::Timer
+                Event::Timer
             }
-            token => token.try_into().map_or(Source::Network, Source::Connection),
+            data => {
+                Event::Ready { slot: Slot((data >> 32) as u32), token: (data & 0xffff_ffff) as u32 }
+            }
         }))
+    }
+
+    fn add(&self, fd: impl AsFd, data: u64) -> io::Result<()> {
+        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
+        Ok(self.epoll.add(fd, EpollEvent::new(flags, data))?)
     }
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::events::Events;
-use crate::state::StatePart;
+use crate::parts::StatePart;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 

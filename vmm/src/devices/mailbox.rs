@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::PowerEvent;
 use super::bus::{BusDevice, read_from};
 use super::generation::Generation;
-use crate::state::StatePart;
+use crate::parts::StatePart;
 
 pub(super) struct Mailbox(Vec<u8>);
 

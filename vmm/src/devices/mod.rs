@@ -20,13 +20,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use acpi_tables::AmlSink;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use self::bus::{Bus, BusDevice};
+use self::bus::Bus;
 pub(crate) use self::console::Console;
 pub use self::console::MAX_LOG;
-use self::events::{Events, Source};
+use self::events::{Event, Events};
 use self::generation::Generation;
 use self::limits::Limiters;
 pub use self::limits::{IoCount, Limit, Rate, RateLimits, Usage};
@@ -37,18 +37,15 @@ pub use self::state::DeviceConfig;
 pub(crate) use self::state::DevicesState;
 pub use self::uart::MAX_CONSOLE_INPUT;
 use self::uart::Uart;
+use self::virtio::balloon::Balloon;
 pub use self::virtio::balloon::BalloonSettings;
-use self::virtio::balloon::{Balloon, BalloonState};
-use self::virtio::block::{Block, BlockState};
-use self::virtio::mmio::{self, Mmio};
 #[cfg(feature = "fuzzing")]
 pub use self::virtio::mock::fuzz;
 pub use self::virtio::net::{Allow, Egress, Uplink, open_tap};
-use self::virtio::net::{Net, NetState};
-use self::virtio::rng::{Rng, RngState};
+use self::virtio::registry::{FrozenVirtio, VirtioDevices};
 pub(crate) use self::virtio::vsock::Forward;
-use self::virtio::vsock::Vsock;
 pub use self::virtio::vsock::{ConnectRequest, HybridVsock};
+use self::virtio::{DeviceContext, mmio};
 use crate::disk::{BlockBackend, Disk, DiskShape, Drive, MAX_DISKS};
 use crate::error::{Context, Error, Result};
 use crate::layout::{self, Slot};
@@ -56,9 +53,6 @@ use crate::vm::Vm;
 
 /// A device may be waiting for a page from the store.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(30);
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
-
-type Shared<D> = Arc<Mutex<Mmio<D>>>;
 
 /// What the devices are connected to on this host.
 pub(crate) struct Backends {
@@ -97,11 +91,7 @@ pub(crate) struct Devices {
     /// Those that can be written, in order.
     pub writable_disks: Vec<Arc<Disk>>,
     uart: Arc<Mutex<Uart>>,
-    rng: Shared<Rng>,
-    vsock: Shared<Vsock>,
-    net: Shared<Net>,
-    blocks: Vec<Shared<Block>>,
-    balloon: Option<Shared<Balloon>>,
+    virtio: VirtioDevices,
     /// Its size, for those who cannot wait until a capture lets go of the device.
     balloon_pages: Mutex<Option<u32>>,
     limiters: Limiters,
@@ -110,11 +100,7 @@ pub(crate) struct Devices {
 /// Keeps every device from touching memory or a disk until it is dropped.
 pub(crate) struct FrozenDevices<'a> {
     devices: &'a Devices,
-    blocks: Vec<MutexGuard<'a, Mmio<Block>>>,
-    rng: MutexGuard<'a, Mmio<Rng>>,
-    vsock: MutexGuard<'a, Mmio<Vsock>>,
-    net: MutexGuard<'a, Mmio<Net>>,
-    balloon: Option<MutexGuard<'a, Mmio<Balloon>>>,
+    virtio: FrozenVirtio<'a>,
 }
 
 fn shared<T>(device: T) -> Arc<Mutex<T>> {
@@ -135,7 +121,7 @@ impl Devices {
         let irq = |number| IrqLine { vm: vm.clone(), number };
         let events = Arc::new(Events::new().context("create an epoll")?);
         let generation = Generation::new()?;
-        let limiters = Limiters::new(state.blocks.len(), &events);
+        let limiters = Limiters::new(own.len(), &events);
         limiters.set(&state.limits);
 
         let uart = shared(Uart::new(state.uart, irq(layout::UART_IRQ), backends.console)?);
@@ -145,60 +131,42 @@ impl Devices {
         ports.insert(layout::SLEEP_PORT.into(), 1, shared(SleepPort));
 
         let mut mmio = Bus::default();
-        let Links { mac, uplink, hybrid_vsock, metadata } = backends.links;
-        let mailbox = state.mailbox.map(|_| shared(Mailbox::new(generation, &metadata)));
+        let metadata = &backends.links.metadata;
+        let mailbox = state.mailbox.map(|_| shared(Mailbox::new(generation, metadata)));
         if let Some(mailbox) = &mailbox {
             use mvm_wire::mailbox::{ADDRESS, SIZE};
             mmio.insert(ADDRESS.into(), SIZE as u64, mailbox.clone());
         }
         let (len, generation) = (generation.0.len() as u64, shared(generation));
         mmio.insert(layout::GENERATION.into(), len, generation.clone());
-        let mut plug = |slot: Slot, device: Arc<Mutex<dyn BusDevice>>| {
-            mmio.insert(slot.address().into(), layout::SLOT_SIZE.into(), device);
-        };
-        let rng = shared(Mmio::new(vm, Slot::RNG, Rng, state.rng.0)?);
-        plug(Slot::RNG, rng.clone());
-        let vsock =
-            Vsock::new(&state.vsock, hybrid_vsock, limiters.network.clone(), events.clone());
-        let vsock = shared(Mmio::new(vm, Slot::VSOCK, vsock, state.vsock.transport)?);
-        plug(Slot::VSOCK, vsock.clone());
-        let net = Net::new(mac, uplink, limiters.network.clone(), &events)?;
-        let net = shared(Mmio::new(vm, Slot::NET, net, state.net.0)?);
-        plug(Slot::NET, net.clone());
-        let mut blocks: Vec<Shared<Block>> = Vec::new();
+
         let mut writable_disks: Vec<Arc<Disk>> = backends.disks.into_iter().map(Arc::new).collect();
         let disks = writable_disks.iter().map(|disk| disk.clone() as Arc<dyn BlockBackend>);
-        let media = disks.chain(backends.drives.into_iter().map(|drive| Arc::new(drive) as _));
-        for ((slot, disk), saved) in
-            Slot::disks().zip(media.zip(limiters.disks.clone())).zip(state.blocks)
-        {
-            let block = Block::attach(vm, slot, disk, saved.transport)?;
-            plug(slot, block.clone());
-            blocks.push(block);
-        }
-        let balloon_pages = Mutex::new(state.balloon.as_ref().map(|it| it.settings.pages));
-        let balloon = state.balloon.map(|BalloonState { settings, transport }| {
-            Mmio::new(vm, Slot::BALLOON, Balloon { settings, vm: vm.clone() }, transport)
-                .map(shared)
-        });
-        let balloon = balloon.transpose()?.inspect(|balloon| plug(Slot::BALLOON, balloon.clone()));
-        let generation_irq = irq(layout::GENERATION_IRQ);
+        let drives =
+            backends.drives.into_iter().map(|drive| Arc::new(drive) as Arc<dyn BlockBackend>);
+        let disks: Vec<_> = disks.chain(drives).zip(limiters.disks.clone()).collect();
         writable_disks.retain(|disk| !disk.shape().read_only);
+        let mut context = DeviceContext {
+            vm: vm.clone(),
+            events: events.clone(),
+            links: backends.links,
+            network_limiters: limiters.network.clone(),
+            disks: disks.into_iter(),
+        };
+        let virtio = state.virtio.restore(&mut context, &mut mmio)?;
+        let balloon_pages =
+            virtio.all::<Balloon>().next().map(|balloon| balloon.lock().device.settings.pages);
         Ok(Self {
             ports,
             mmio,
             events,
-            generation_irq,
+            generation_irq: irq(layout::GENERATION_IRQ),
             generation,
             mailbox,
             writable_disks,
             uart,
-            rng,
-            vsock,
-            net,
-            blocks,
-            balloon,
-            balloon_pages,
+            virtio,
+            balloon_pages: Mutex::new(balloon_pages),
             limiters,
         })
     }
@@ -215,117 +183,42 @@ impl Devices {
         self.generation_irq.pulse()
     }
 
-    /// Makes a paused machine a new instance, as if it had just been restored with `links`.
-    pub fn relink(&self, Links { mac, uplink, metadata, .. }: Links) -> Result<()> {
-        let generation = Generation::new()?;
-        self.net.lock().device =
-            Net::new(mac, uplink, self.limiters.network.clone(), &self.events)?;
-        *self.generation.lock() = generation;
-        self.mailbox.iter().for_each(|it| *it.lock() = Mailbox::new(generation, &metadata));
-        self.notify_new_generation()
-    }
-
-    /// The body of the event thread. It starts with whatever a snapshot caught in the queues, which
-    /// is not done sooner because reading them may wait for the store.
+    /// The body of the event thread, which returns only if epoll fails.
+    ///
+    /// It first serves the requests that a snapshot caught in the queues. The restore itself leaves
+    /// those alone, because reading them may wait for a page from the store.
     pub fn serve(&self) -> io::Result<()> {
-        let mut turn = 0;
-        self.work_limited(turn);
-        self.rng.lock().process_queues();
-        self.balloon.iter().for_each(|balloon| balloon.lock().process_queues());
+        let mut tick = 0;
+        self.virtio.on_timer(tick);
         loop {
-            for source in self.events.wait()? {
-                match source {
-                    Source::Network => self.net.lock().process_queues(),
-                    Source::Timer => {
-                        turn += 1;
-                        self.work_limited(turn);
-                    }
-                    Source::Listener => self.with_vsock(Vsock::accept),
-                    Source::Connection(port) => {
-                        self.with_vsock(|vsock| vsock.on_socket_event(port))
+            for event in self.events.wait()? {
+                match event {
+                    Event::Ready { slot, token } => self.virtio.on_ready(slot, token),
+                    Event::Timer => {
+                        tick += 1;
+                        self.virtio.on_timer(tick);
                     }
                 }
             }
         }
     }
 
-    /// Waits until the host's sockets have taken what the guest sent, or have stopped taking it.
-    pub fn flush(&self) {
-        let (mut least, mut moved) = (usize::MAX, Instant::now());
-        while moved.elapsed() < FLUSH_TIMEOUT {
-            match self.vsock.lock().device.backlog() {
-                0 => return,
-                backlog if backlog < least => (least, moved) = (backlog, Instant::now()),
-                _ => {}
-            }
-            std::thread::sleep(Duration::from_millis(5));
-        }
-    }
-
-    /// Waits for the disks' requests in flight. The vCPUs must be stopped.
+    /// Waits for the requests in flight, and locks the virtio devices. The vCPUs must be stopped.
     pub fn freeze(&self) -> Result<FrozenDevices<'_>> {
-        let deadline = Instant::now() + FREEZE_TIMEOUT;
-        let freeze = || {
-            Some(FrozenDevices {
-                devices: self,
-                blocks: self
-                    .blocks
-                    .iter()
-                    .map(|block| Block::drain(block, deadline))
-                    .collect::<Option<_>>()?,
-                rng: self.rng.try_lock_until(deadline)?,
-                vsock: self.vsock.try_lock_until(deadline)?,
-                net: self.net.try_lock_until(deadline)?,
-                balloon: match &self.balloon {
-                    Some(balloon) => Some(balloon.try_lock_until(deadline)?),
-                    None => None,
-                },
-            })
-        };
-        freeze().ok_or(Error::DidNotStop("a device"))
-    }
-
-    /// Whoever comes first may empty a bucket that others share, so they take turns at that.
-    fn work_limited(&self, turn: usize) {
-        if turn.is_multiple_of(2) {
-            self.net.lock().process_queues();
-        }
-        self.with_vsock(|vsock| {
-            vsock.accept();
-            vsock.on_timer(turn / 2);
-        });
-        self.net.lock().process_queues();
-        self.blocks.iter().for_each(|block| block.lock().process_queues());
-    }
-
-    fn with_vsock<T>(&self, change: impl FnOnce(&mut Vsock) -> T) -> T {
-        let mut vsock = self.vsock.lock();
-        let result = change(&mut vsock.device);
-        vsock.process_queues();
-        result
+        let virtio = self.virtio.freeze(Instant::now() + FREEZE_TIMEOUT);
+        Ok(FrozenDevices { devices: self, virtio: virtio.ok_or(Error::DidNotStop("a device"))? })
     }
 }
 
 impl FrozenDevices<'_> {
-    /// Saves the devices. Console input cannot raise an interrupt until `rest` has saved what
-    /// receives those.
+    /// Saves the devices, and then runs `rest`, which should save the interrupt controllers. The
+    /// UART stays locked meanwhile, so console input cannot raise an interrupt between the two.
     pub fn save_with<T>(&self, rest: impl FnOnce() -> T) -> (DevicesState, T) {
         let uart = self.devices.uart.lock();
-        let block = |mmio: &MutexGuard<Mmio<Block>>| BlockState {
-            shape: mmio.device.disk.shape(),
-            transport: mmio.save(),
-        };
         let state = DevicesState {
             uart: uart.save(),
-            rng: RngState(self.rng.save()),
-            vsock: self.vsock.device.save(self.vsock.save()),
-            net: NetState(self.net.save()),
-            blocks: self.blocks.iter().map(block).collect(),
+            virtio: self.virtio.save(),
             mailbox: self.devices.mailbox.as_ref().map(|_| MailboxState),
-            balloon: self
-                .balloon
-                .as_ref()
-                .map(|it| BalloonState { settings: it.device.settings, transport: it.save() }),
             limits: self.devices.limits(),
         };
         (state, rest())

@@ -5,16 +5,17 @@ use serde::{Deserialize, Serialize};
 use super::limits::RateLimits;
 use super::mailbox::MailboxState;
 use super::uart::UartState;
-use super::virtio::balloon::{BalloonSettings, BalloonState, PoisonState};
-use super::virtio::block::BlockState;
-use super::virtio::mmio::TransportState;
-use super::virtio::net::NetState;
-use super::virtio::rng::RngState;
-use super::virtio::vsock::VsockState;
+use super::virtio::balloon::BalloonSettings;
+use super::virtio::block::Block;
+use super::virtio::registry::{self, VirtioStates};
 use crate::disk::DiskShape;
 use crate::error::Result;
 use crate::layout::Slot;
-use crate::state::Parts;
+use crate::parts::Parts;
+
+/// The mailbox's part is stored between the virtio devices below this slot and the others. A
+/// snapshot's id depends on the order of its parts, so the order stays as 0.1.0 had it.
+const FIRST_SLOT_AFTER_MAILBOX: u32 = 13;
 
 /// What a machine is booted with, besides its disks.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -29,75 +30,111 @@ pub struct DeviceConfig {
 }
 
 impl DeviceConfig {
-    /// The virtio devices that the guest is told of.
-    pub(crate) fn slots(&self, disks: usize) -> Vec<Slot> {
-        let fixed = [
-            (Slot::RNG, self.hides_rng),
-            (Slot::VSOCK, self.hides_vsock),
-            (Slot::NET, self.hides_net),
-        ];
-        let fixed = fixed.into_iter().filter_map(|(slot, is_hidden)| (!is_hidden).then_some(slot));
-        fixed.chain(Slot::disks().take(disks)).chain(self.balloon.map(|_| Slot::BALLOON)).collect()
+    /// The slots of the virtio devices that the guest's ACPI tables describe.
+    pub(crate) fn visible_slots(&self, disks: &[DiskShape]) -> Vec<Slot> {
+        registry::visible_slots(self, disks)
     }
 }
 
-#[derive(Default)]
+/// The saved state of every device of a machine.
 pub(crate) struct DevicesState {
     pub(super) uart: UartState,
-    pub(super) rng: RngState,
-    pub(super) vsock: VsockState,
-    pub(super) net: NetState,
-    pub(super) blocks: Vec<BlockState>,
+    pub(super) virtio: VirtioStates,
     pub(super) mailbox: Option<MailboxState>,
-    pub(super) balloon: Option<BalloonState>,
     pub(super) limits: RateLimits,
 }
 
 impl DevicesState {
-    pub fn at_power_on(disks: Vec<DiskShape>, device_config: DeviceConfig) -> Self {
-        let DeviceConfig { has_agent, balloon, limits, .. } = device_config;
-        let balloon =
-            balloon.map(|settings| BalloonState { settings, transport: TransportState::default() });
-        let block = |shape| BlockState { shape, transport: TransportState::default() };
-        let (blocks, mailbox) =
-            (disks.into_iter().map(block).collect(), has_agent.then_some(MailboxState));
-        Self { blocks, mailbox, balloon, limits, ..Self::default() }
+    /// The state with which a new machine boots.
+    pub fn at_power_on(disks: &[DiskShape], config: DeviceConfig) -> Self {
+        Self {
+            uart: UartState::default(),
+            virtio: VirtioStates::at_power_on(&config, disks),
+            mailbox: config.has_agent.then_some(MailboxState),
+            limits: config.limits,
+        }
     }
 
     pub fn disks(&self) -> Vec<DiskShape> {
-        self.blocks.iter().map(|block| block.shape).collect()
+        self.virtio.all::<Block>().map(|block| block.shape).collect()
     }
 
     pub fn has_agent(&self) -> bool {
         self.mailbox.is_some()
     }
 
+    /// Appends the devices' parts to a machine's.
     pub fn push_to(&self, parts: &mut Parts) {
         parts.push(&self.uart);
-        parts.push(&self.rng);
-        parts.push(&self.vsock);
-        parts.push(&self.net);
-        self.blocks.iter().for_each(|block| parts.push(block));
+        self.virtio.push_to(parts, |slot| slot.0 < FIRST_SLOT_AFTER_MAILBOX);
         self.mailbox.iter().for_each(|mailbox| parts.push(mailbox));
-        self.balloon.iter().for_each(|balloon| parts.push(balloon));
-        self.balloon.iter().filter_map(BalloonState::poison).for_each(|part| parts.push(&part));
+        self.virtio.push_to(parts, |slot| slot.0 >= FIRST_SLOT_AFTER_MAILBOX);
         if !self.limits.is_unlimited() {
             parts.push(&self.limits);
         }
     }
 
+    /// Takes the devices' parts out of a machine's, in whatever order they were stored.
     pub fn take_from(parts: &mut Parts) -> Result<Self> {
-        // It only repeats a feature bit that the balloon's transport has.
-        parts.take_all::<PoisonState>()?;
         Ok(Self {
             uart: parts.take()?,
-            rng: parts.take()?,
-            vsock: parts.take()?,
-            net: parts.take()?,
-            blocks: parts.take_all()?,
+            virtio: VirtioStates::take_from(parts)?,
             mailbox: parts.take_all()?.pop(),
-            balloon: parts.take_all()?.pop(),
             limits: parts.take_all()?.pop().unwrap_or_default(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Error;
+    use crate::parts::to_bytes;
+
+    /// The parts of a machine with an agent, two disks and a balloon.
+    fn parts_at_power_on() -> Parts {
+        let balloon =
+            BalloonSettings { pages: 5, deflate_on_oom: true, free_page_reporting: false };
+        let config =
+            DeviceConfig { has_agent: true, balloon: Some(balloon), ..DeviceConfig::default() };
+        let disks =
+            [DiskShape { pages: 8, read_only: true }, DiskShape { pages: 9, read_only: false }];
+        let mut parts = Parts::default();
+        DevicesState::at_power_on(&disks, config).push_to(&mut parts);
+        parts
+    }
+
+    #[test]
+    fn the_parts_have_the_order_and_the_bytes_of_the_released_format() {
+        let with_transport = |own: &[u8]| [own, &[0; 7][..]].concat();
+        let expected = [
+            ("virtio-rng", with_transport(&[])),
+            ("virtio-vsock", vec![0; 9]),
+            ("virtio-net", with_transport(&[])),
+            ("virtio-blk", with_transport(&[8, 1])),
+            ("virtio-blk", with_transport(&[9, 0])),
+            ("mailbox", Vec::new()),
+            ("virtio-balloon", with_transport(&[5, 1, 0])),
+        ];
+        let parts = parts_at_power_on();
+        let found: Vec<_> =
+            parts.0.iter().map(|part| (part.kind.as_str(), part.data.to_vec())).collect();
+        assert_eq!((found[0].0, &found[1..]), ("uart", &expected[..]));
+        assert!(parts.0.iter().all(|part| part.version == 1));
+
+        let mut again = Parts::default();
+        DevicesState::take_from(&mut parts_at_power_on()).unwrap().push_to(&mut again);
+        assert_eq!(to_bytes(&again), to_bytes(&parts));
+    }
+
+    #[test]
+    fn a_state_that_lacks_a_required_device_or_has_one_twice_is_malformed() {
+        let mut lacking = parts_at_power_on();
+        lacking.0.retain(|part| part.kind != "virtio-net");
+        let mut doubled = parts_at_power_on();
+        doubled.0.extend(parts_at_power_on().0.pop_back());
+        for mut parts in [lacking, doubled] {
+            assert!(matches!(DevicesState::take_from(&mut parts), Err(Error::BadState(_))));
+        }
     }
 }

@@ -11,7 +11,7 @@ use super::bus::BusDevice;
 use super::{Console, IrqLine, PowerEvent};
 use crate::error::{Error, Result};
 use crate::layout;
-use crate::state::StatePart;
+use crate::parts::StatePart;
 
 /// How many bytes may wait for the guest to read them.
 pub const MAX_CONSOLE_INPUT: usize = 64 << 10;

@@ -13,10 +13,13 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::mmio::TransportState;
-use super::{ProtocolError, Ring, VirtioDevice};
-use crate::layout;
+use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
+use crate::devices::DeviceConfig;
+use crate::disk::DiskShape;
+use crate::error::Result;
+use crate::layout::{self, Slot};
 use crate::memory::{PAGE_SIZE, PageSet};
-use crate::state::StatePart;
+use crate::parts::{Parts, StatePart};
 use crate::vm::Vm;
 
 const F_DEFLATE_ON_OOM: u64 = 1 << 2;
@@ -37,13 +40,13 @@ pub struct BalloonSettings {
 
 pub(in crate::devices) struct Balloon {
     pub settings: BalloonSettings,
-    pub vm: Arc<Vm>,
+    vm: Arc<Vm>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(in crate::devices) struct BalloonState {
-    pub settings: BalloonSettings,
-    pub transport: TransportState,
+    settings: BalloonSettings,
+    transport: TransportState,
 }
 
 impl StatePart for BalloonState {
@@ -54,17 +57,11 @@ impl StatePart for BalloonState {
 /// Saved if the driver has accepted `F_PAGE_POISON`. A VMM that does not know that feature would
 /// corrupt such a guest's memory, and this part makes it refuse the snapshot.
 #[derive(Serialize, Deserialize)]
-pub(in crate::devices) struct PoisonState;
+struct PoisonState;
 
 impl StatePart for PoisonState {
     const KIND: &str = "virtio-balloon-poison";
     const VERSION: u32 = 1;
-}
-
-impl BalloonState {
-    pub fn poison(&self) -> Option<PoisonState> {
-        (self.transport.features() & F_PAGE_POISON != 0).then_some(PoisonState)
-    }
 }
 
 /// The whole pages of RAM in ranges of addresses, each given as a start and a length.
@@ -82,6 +79,38 @@ impl VirtioDevice for Balloon {
     const ID: u32 = VIRTIO_ID_BALLOON;
     /// To inflate, to deflate, and for reports.
     const QUEUES: usize = 3;
+
+    type State = BalloonState;
+
+    fn power_on(config: &DeviceConfig, _: &[DiskShape]) -> Vec<BalloonState> {
+        let state = |settings| BalloonState { settings, transport: TransportState::default() };
+        config.balloon.into_iter().map(state).collect()
+    }
+
+    fn restore(
+        state: BalloonState,
+        _: Slot,
+        context: &mut DeviceContext,
+    ) -> Result<(Self, TransportState)> {
+        Ok((Self { settings: state.settings, vm: context.vm.clone() }, state.transport))
+    }
+
+    fn save(&self, transport: TransportState) -> BalloonState {
+        BalloonState { settings: self.settings, transport }
+    }
+
+    fn push_parts(state: &BalloonState, parts: &mut Parts) {
+        parts.push(state);
+        if state.transport.features() & F_PAGE_POISON != 0 {
+            parts.push(&PoisonState);
+        }
+    }
+
+    fn take_parts(parts: &mut Parts) -> Result<Vec<BalloonState>> {
+        // The poison part only repeats a feature bit that the transport's state has too.
+        parts.take_all::<PoisonState>()?;
+        parts.take_all()
+    }
 
     fn features(&self) -> u64 {
         let BalloonSettings { deflate_on_oom, free_page_reporting, .. } = self.settings;
@@ -122,6 +151,4 @@ impl VirtioDevice for Balloon {
         }
         Ok(())
     }
-
-    fn reset(&mut self) {}
 }

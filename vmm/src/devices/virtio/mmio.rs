@@ -23,6 +23,7 @@ const COMMON_FEATURES: u64 =
 
 pub(in crate::devices) struct Mmio<D> {
     pub device: D,
+    pub slot: Slot,
     irq: IrqLine,
     registers: Registers,
     queues: Vec<Queue>,
@@ -93,7 +94,7 @@ impl<D: VirtioDevice> Mmio<D> {
         if registers.interrupts != 0 {
             irq.pulse()?;
         }
-        Ok(Self { device, irq, registers, queues: queues.map_err(|cause| bad(&cause))? })
+        Ok(Self { device, slot, irq, registers, queues: queues.map_err(|cause| bad(&cause))? })
     }
 
     pub fn save(&self) -> TransportState {

@@ -1,39 +1,47 @@
-//! virtio devices, on the MMIO transport.
+//! The virtio devices, which all use the MMIO transport.
 //!
-//! A device and its transport share one lock, and whoever has news for it calls `Mmio::process_queues`: a
-//! vCPU for a notification, the event thread for a socket, a disk's worker for a finished request.
-//! There is no ioeventfd or irqfd, so whoever holds the lock knows that nothing is on its way.
+//! To add a device, write a module here that implements [`VirtioDevice`], and add one line to
+//! `register_devices!` below. Booting, ACPI, events, freezing, saving and restoring all follow from
+//! that line. `rng.rs` is the smallest example.
+//!
+//! A device and its transport share one lock. Any thread with work for the device takes that lock
+//! and calls `Mmio::process_queues`: a vCPU after a notification, the event thread when a socket is
+//! ready, or a disk's worker after a request. There is no ioeventfd or irqfd, so the thread that
+//! holds the lock knows that no notification or interrupt is in flight.
 
-pub(super) mod balloon;
-pub(super) mod block;
+mod device;
 pub(super) mod mmio;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod mock;
-pub(super) mod net;
+pub(super) mod registry;
 mod ring;
-pub(super) mod rng;
-pub(super) mod vsock;
 
 #[cfg(test)]
 mod tests;
 
+pub(super) use self::device::{DeviceContext, VirtioDevice};
+use self::registry::Registration;
 use self::ring::{Chain, ProtocolError, Ring};
 
+/// How many descriptors each virtqueue has at most.
 const QUEUE_SIZE: u16 = 256;
 
-pub(super) trait VirtioDevice: Send + 'static {
-    const ID: u32;
-    const QUEUES: usize;
+/// Declares each device's module, and lists the device in `REGISTRY` with the slots that it may use.
+macro_rules! register_devices {
+    ($($module:ident::$device:ident => $slots:expr,)*) => {
+        $(pub(super) mod $module;)*
 
-    /// Its own feature bits, without the transport's.
-    fn features(&self) -> u64;
+        /// Every kind of virtio device, in the order in which their states are stored.
+        const REGISTRY: &[Registration] = &[$(Registration::of::<$module::$device>($slots)),*];
+    };
+}
 
-    fn config(&self) -> Vec<u8>;
-
-    /// Does all that can be done without waiting for the guest or the host's I/O. It may be called
-    /// at any time while the driver is ready. `features` are those that the driver has accepted.
-    fn process_queues(&mut self, rings: &mut [Ring], features: u64) -> Result<(), ProtocolError>;
-
-    /// The driver has let go of all its buffers.
-    fn reset(&mut self);
+// A slot fixes a device's address and interrupt, and saved guests remember both. So never move a
+// device: add new ones at the end. There are interrupts for the slots up to 17.
+register_devices! {
+    rng::Rng => 0..1,
+    vsock::Vsock => 1..2,
+    net::Net => 2..3,
+    block::Block => 3..13,
+    balloon::Balloon => 13..14,
 }

@@ -4,15 +4,19 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::mmio::TransportState;
-use super::{ProtocolError, Ring, VirtioDevice};
-use crate::state::StatePart;
+use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
+use crate::devices::DeviceConfig;
+use crate::disk::DiskShape;
+use crate::error::Result;
+use crate::layout::Slot;
+use crate::parts::StatePart;
 
 const MAX_REQUEST: usize = 4096;
 
 pub(in crate::devices) struct Rng;
 
 #[derive(Default, Serialize, Deserialize)]
-pub(in crate::devices) struct RngState(pub TransportState);
+pub(in crate::devices) struct RngState(TransportState);
 
 impl StatePart for RngState {
     const KIND: &str = "virtio-rng";
@@ -22,6 +26,25 @@ impl StatePart for RngState {
 impl VirtioDevice for Rng {
     const ID: u32 = VIRTIO_ID_RNG;
     const QUEUES: usize = 1;
+    const IS_REQUIRED: bool = true;
+
+    type State = RngState;
+
+    fn power_on(_: &DeviceConfig, _: &[DiskShape]) -> Vec<RngState> {
+        vec![RngState::default()]
+    }
+
+    fn is_hidden(config: &DeviceConfig) -> bool {
+        config.hides_rng
+    }
+
+    fn restore(state: RngState, _: Slot, _: &mut DeviceContext) -> Result<(Self, TransportState)> {
+        Ok((Self, state.0))
+    }
+
+    fn save(&self, transport: TransportState) -> RngState {
+        RngState(transport)
+    }
 
     fn features(&self) -> u64 {
         0
@@ -41,6 +64,4 @@ impl VirtioDevice for Rng {
         }
         Ok(())
     }
-
-    fn reset(&mut self) {}
 }

@@ -14,12 +14,13 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use self::request::BufferAccess;
 use self::workers::Workers;
 use super::mmio::{Mmio, TransportState};
-use super::{Chain, ProtocolError, QUEUE_SIZE, Ring, VirtioDevice};
+use super::{Chain, DeviceContext, ProtocolError, QUEUE_SIZE, Ring, VirtioDevice};
+use crate::devices::DeviceConfig;
 use crate::devices::limits::{IoCount, Limiter};
 use crate::disk::{BlockBackend, DiskShape};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::layout::Slot;
-use crate::state::StatePart;
+use crate::parts::StatePart;
 use crate::vm::Vm;
 
 const SECTOR: u64 = 512;
@@ -42,7 +43,7 @@ pub(in crate::devices) struct Block {
 #[derive(Serialize, Deserialize)]
 pub(in crate::devices) struct BlockState {
     pub shape: DiskShape,
-    pub transport: TransportState,
+    transport: TransportState,
 }
 
 impl StatePart for BlockState {
@@ -51,40 +52,6 @@ impl StatePart for BlockState {
 }
 
 impl Block {
-    pub fn attach(
-        vm: &Arc<Vm>,
-        slot: Slot,
-        (disk, limiter): (Arc<dyn BlockBackend>, Limiter),
-        state: TransportState,
-    ) -> Result<Arc<Mutex<Mmio<Self>>>> {
-        let block = Self {
-            disk,
-            usage: Default::default(),
-            vm: vm.clone(),
-            handle: Weak::new(),
-            workers: Workers::default(),
-            limiter,
-            in_flight: 0,
-            idle: Arc::default(),
-            access: Arc::default(),
-            finished: Vec::new(),
-        };
-        let shared = Arc::new(Mutex::new(Mmio::new(vm, slot, block, state)?));
-        shared.lock().device.handle = Arc::downgrade(&shared);
-        Ok(shared)
-    }
-
-    /// Locks the device once every request that it has taken is answered.
-    pub fn drain(
-        shared: &Mutex<Mmio<Self>>,
-        deadline: Instant,
-    ) -> Option<MutexGuard<'_, Mmio<Self>>> {
-        let mut mmio = shared.try_lock_until(deadline)?;
-        let idle = mmio.device.idle.clone();
-        idle.wait_while_until(&mut mmio, |mmio| mmio.device.in_flight > 0, deadline);
-        (mmio.device.in_flight == 0).then_some(mmio)
-    }
-
     fn submit(&mut self, chain: Chain) -> Result<(), ProtocolError> {
         // A driver cannot have more than that, unless it offers one chain again and again.
         if self.in_flight >= usize::from(QUEUE_SIZE) {
@@ -112,6 +79,51 @@ impl Block {
 impl VirtioDevice for Block {
     const ID: u32 = VIRTIO_ID_BLOCK;
     const QUEUES: usize = 1;
+
+    type State = BlockState;
+
+    fn power_on(_: &DeviceConfig, disks: &[DiskShape]) -> Vec<BlockState> {
+        let state = |&shape: &DiskShape| BlockState { shape, transport: TransportState::default() };
+        disks.iter().map(state).collect()
+    }
+
+    fn restore(
+        state: BlockState,
+        _: Slot,
+        context: &mut DeviceContext,
+    ) -> Result<(Self, TransportState)> {
+        let missing = || Error::BadState("its disks do not fit".to_owned());
+        let (disk, limiter) = context.disks.next().ok_or_else(missing)?;
+        let block = Self {
+            disk,
+            usage: Default::default(),
+            vm: context.vm.clone(),
+            handle: Weak::new(),
+            workers: Workers::default(),
+            limiter,
+            in_flight: 0,
+            idle: Arc::default(),
+            access: Arc::default(),
+            finished: Vec::new(),
+        };
+        Ok((block, state.transport))
+    }
+
+    fn set_handle(&mut self, handle: Weak<Mutex<Mmio<Self>>>) {
+        self.handle = handle;
+    }
+
+    /// Waits until every request that the device has taken is answered. The wait lets go of the
+    /// lock, since the workers need it to answer.
+    fn freeze(mmio: &mut MutexGuard<'_, Mmio<Self>>, deadline: Instant) -> bool {
+        let idle = mmio.device.idle.clone();
+        idle.wait_while_until(mmio, |mmio| mmio.device.in_flight > 0, deadline);
+        mmio.device.in_flight == 0
+    }
+
+    fn save(&self, transport: TransportState) -> BlockState {
+        BlockState { shape: self.disk.shape(), transport }
+    }
 
     fn features(&self) -> u64 {
         let mode = match self.disk.shape().read_only {

@@ -14,13 +14,18 @@ use crate::devices::{Backends, Console, Devices, DevicesState};
 use crate::disk::{BlockBackend, Disk};
 use crate::layout::Slot;
 use crate::memory::{Ram, new_file};
-use crate::state::Parts;
+use crate::parts::Parts;
 use crate::vm::Vm;
 use crate::{BalloonSettings, DeviceConfig, Egress, Links, MachineConfig, Uplink};
 
 pub const MEMORY: u64 = 16 << 20;
 pub const SIZE: u16 = 256;
+// The slots of 0.1.0, which saved guests rely on.
+pub const RNG: Slot = Slot(0);
+pub const VSOCK: Slot = Slot(1);
+pub const NET: Slot = Slot(2);
 pub const DISK: Slot = Slot(3);
+pub const BALLOON: Slot = Slot(13);
 const BUFFERS: u64 = 1 << 20;
 
 pub struct Driver {
@@ -67,11 +72,8 @@ impl Driver {
     pub fn start_with(slot: Slot, features: u32, disks: Vec<Disk>, links: Links) -> Self {
         let balloon = BalloonSettings { pages: 0, deflate_on_oom: true, free_page_reporting: true };
         let device_config = DeviceConfig { balloon: Some(balloon), ..DeviceConfig::default() };
-        let (vm, devices) = build(
-            DevicesState::at_power_on(disks.iter().map(Disk::shape).collect(), device_config),
-            disks,
-            links,
-        );
+        let shapes: Vec<_> = disks.iter().map(Disk::shape).collect();
+        let (vm, devices) = build(DevicesState::at_power_on(&shapes, device_config), disks, links);
         let mut driver = Self { vm, devices, slot, counts: Default::default(), free: BUFFERS };
         driver.initialise(features);
         driver.serving()

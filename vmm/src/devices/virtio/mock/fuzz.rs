@@ -11,7 +11,7 @@ use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Bytes, GuestAddress};
 
 use super::driver::Part::{FromDevice, ToDevice};
-use super::driver::{DISK, Driver, stream_uplink};
+use super::driver::{BALLOON, DISK, Driver, NET, RNG, VSOCK, stream_uplink};
 use crate::devices::Devices;
 use crate::devices::virtio::vsock::{Vsock, VsockState};
 use crate::disk::Disk;
@@ -108,10 +108,10 @@ impl Harness {
         // A worker that had panicked would never answer its request.
         assert!(driver.devices.freeze().is_ok());
         // So each input meets the same ports, and no connection outlives it.
-        let Devices { vsock, limiters, events, .. } = &*driver.devices;
+        let Devices { virtio, limiters, events, .. } = &*driver.devices;
         let (state, hybrid_vsock) = (VsockState::default(), Some(self.hybrid_vsock.clone()));
-        vsock.lock().device =
-            Vsock::new(&state, hybrid_vsock, limiters.network.clone(), events.clone());
+        virtio.required::<Vsock>().lock().device =
+            Vsock::new(&state, VSOCK, hybrid_vsock, limiters.network.clone(), events.clone());
         while self.network.read(&mut [0; 1 << 16]).is_ok() {}
     }
 }

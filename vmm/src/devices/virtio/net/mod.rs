@@ -7,6 +7,7 @@ mod link;
 mod tap;
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
@@ -17,11 +18,14 @@ pub use self::link::Uplink;
 use self::link::{Link, MAX_FRAME};
 pub use self::tap::open_tap;
 use super::mmio::TransportState;
-use super::{ProtocolError, Ring, VirtioDevice};
-use crate::devices::events::{Events, Source};
+use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
+use crate::devices::DeviceConfig;
+use crate::devices::events::Events;
 use crate::devices::limits::NetworkLimiters;
+use crate::disk::DiskShape;
 use crate::error::{Context, Result};
-use crate::state::StatePart;
+use crate::layout::Slot;
+use crate::parts::StatePart;
 
 /// `struct virtio_net_hdr`. Its last field counts the chains that a frame lies in.
 const HEADER: usize = 12;
@@ -33,10 +37,12 @@ pub(in crate::devices) struct Net {
     /// A frame that waits for the guest's buffers.
     pending_frame: Option<Vec<u8>>,
     limiters: NetworkLimiters,
+    events: Arc<Events>,
+    slot: Slot,
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub(in crate::devices) struct NetState(pub TransportState);
+pub(in crate::devices) struct NetState(TransportState);
 
 impl StatePart for NetState {
     const KIND: &str = "virtio-net";
@@ -44,21 +50,20 @@ impl StatePart for NetState {
 }
 
 impl Net {
-    /// A driver reads `mac` only when it starts.
-    pub fn new(
-        mac: [u8; 6],
-        uplink: Option<Uplink>,
-        limiters: NetworkLimiters,
-        events: &Events,
-    ) -> Result<Self> {
-        let mut net = Self { mac, link: None, pending_frame: None, limiters };
-        uplink.into_iter().try_for_each(|uplink| net.set_uplink(uplink, events))?;
-        Ok(net)
+    /// Makes the device that of another VM, with its own MAC address and link. A driver reads the
+    /// address only when it starts.
+    pub fn relink(&mut self, mac: [u8; 6], uplink: Option<Uplink>) -> Result<()> {
+        match uplink {
+            Some(uplink) => self.set_uplink(uplink)?,
+            None => self.link = None,
+        }
+        (self.mac, self.pending_frame) = (mac, None);
+        Ok(())
     }
 
-    /// Replaces the link. Frames that the old one had not yet passed on are lost.
-    pub fn set_uplink(&mut self, uplink: Uplink, events: &Events) -> Result<()> {
-        events.watch(&uplink, Source::Network).context("watch the network")?;
+    /// Replaces the link. Frames that the old link had not yet passed on are lost.
+    pub fn set_uplink(&mut self, uplink: Uplink) -> Result<()> {
+        self.events.watch(&uplink, self.slot, 0).context("watch the network")?;
         self.link = Some(Link::new(uplink).context("attach the network")?);
         Ok(())
     }
@@ -127,6 +132,35 @@ impl VirtioDevice for Net {
     const ID: u32 = VIRTIO_ID_NET;
     /// To the guest, and from it.
     const QUEUES: usize = 2;
+    const IS_REQUIRED: bool = true;
+
+    type State = NetState;
+
+    fn power_on(_: &DeviceConfig, _: &[DiskShape]) -> Vec<NetState> {
+        vec![NetState::default()]
+    }
+
+    fn is_hidden(config: &DeviceConfig) -> bool {
+        config.hides_net
+    }
+
+    fn restore(
+        state: NetState,
+        slot: Slot,
+        context: &mut DeviceContext,
+    ) -> Result<(Self, TransportState)> {
+        let (limiters, events) = (context.network_limiters.clone(), context.events.clone());
+        let mac = context.links.mac;
+        let mut net = Self { mac, link: None, pending_frame: None, limiters, events, slot };
+        if let Some(uplink) = context.links.uplink.take() {
+            net.set_uplink(uplink)?;
+        }
+        Ok((net, state.0))
+    }
+
+    fn save(&self, transport: TransportState) -> NetState {
+        NetState(transport)
+    }
 
     fn features(&self) -> u64 {
         1 << VIRTIO_NET_F_MAC | 1 << VIRTIO_NET_F_MRG_RXBUF

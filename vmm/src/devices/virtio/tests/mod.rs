@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 use super::mock::driver::Part::{FromDevice, ToDevice};
 use super::mock::driver::*;
 use super::mock::fuzz::{Harness, Step};
-use crate::layout::{self, Slot};
+use crate::layout;
 
 /// Whether an interrupt has been raised on a line of the first 8259.
 fn is_raised(driver: &Driver, irq: u32) -> bool {

@@ -22,10 +22,14 @@ use self::connection::{Connection, Phase};
 pub use self::hybrid::{ConnectRequest, HybridVsock};
 use self::packet::{GUEST_CID, Header, Ports, REQUEST, RESET};
 use super::mmio::TransportState;
-use super::{ProtocolError, Ring, VirtioDevice};
-use crate::devices::events::{Events, Source};
+use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
+use crate::devices::DeviceConfig;
+use crate::devices::events::Events;
 use crate::devices::limits::NetworkLimiters;
-use crate::state::StatePart;
+use crate::disk::DiskShape;
+use crate::error::Result;
+use crate::layout::Slot;
+use crate::parts::StatePart;
 
 /// Further connections to a forwarded port wait in its listener's backlog.
 const MAX_FORWARDED: usize = 1024;
@@ -33,9 +37,13 @@ const MAX_FORWARDED: usize = 1024;
 const MAX_RESETS: usize = 4 * MAX_FORWARDED;
 const HEADER: usize = size_of::<Header>();
 const MAX_PACKET: usize = HEADER + (64 << 10);
+/// The lowest port on the host that a connection gets.
 const FIRST_PORT: u32 = 1024;
+/// The event token of all listeners. A connection's token is its key, which is at least `FIRST_PORT`.
+const LISTENERS: u32 = 0;
 
 pub(in crate::devices) struct Vsock {
+    slot: Slot,
     events: Arc<Events>,
     limiters: NetworkLimiters,
     hybrid_vsock: Option<HybridVsock>,
@@ -61,7 +69,7 @@ pub(crate) struct Forward {
 
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::devices) struct VsockState {
-    pub transport: TransportState,
+    transport: TransportState,
     last_port: u32,
     connections: VecDeque<Ports>,
 }
@@ -74,11 +82,13 @@ impl StatePart for VsockState {
 impl Vsock {
     pub fn new(
         state: &VsockState,
+        slot: Slot,
         hybrid_vsock: Option<HybridVsock>,
         limiters: NetworkLimiters,
         events: Arc<Events>,
     ) -> Self {
         Self {
+            slot,
             events,
             limiters,
             hybrid_vsock,
@@ -91,12 +101,6 @@ impl Vsock {
             forwards: Vec::new(),
             buffer: Vec::new(),
         }
-    }
-
-    pub fn save(&self, transport: TransportState) -> VsockState {
-        let known = self.connections.values().filter(|one| one.phase != Phase::New);
-        let connections = self.resets.iter().copied().chain(known.map(|one| one.ports)).collect();
-        VsockState { transport, last_port: self.last_port, connections }
     }
 
     /// If the guest refuses, `socket` is closed.
@@ -136,32 +140,23 @@ impl Vsock {
             }
         }
         let (host_port, connection) = (self.last_port, make(self.last_port));
-        self.events.watch(&connection.socket, Source::Connection(host_port))?;
+        self.events.watch(&connection.socket, self.slot, host_port)?;
         self.ready.insert(host_port);
         Ok(self.connections.entry(host_port).or_insert(connection))
     }
 
     pub fn forward(&mut self, forward: Forward) -> io::Result<()> {
         forward.listener.set_nonblocking(true)?;
-        self.events.watch(&forward.listener, Source::Listener)?;
+        self.events.watch(&forward.listener, self.slot, LISTENERS)?;
         self.forwards.push(forward);
         Ok(())
     }
 
-    pub fn on_socket_event(&mut self, port: u32) {
+    fn on_socket_event(&mut self, port: u32) {
         if let Some(connection) = self.connections.get_mut(&port) {
             connection.on_socket_event();
             self.ready.insert(port);
         }
-    }
-
-    /// Has the connections that a limit may have held up try again.
-    pub fn on_timer(&mut self, round: usize) {
-        let limited = self.connections.iter().filter(|(_, it)| it.limiters.is_some());
-        let mut ports: Vec<u32> = limited.map(|(&port, _)| port).collect();
-        let first = round.checked_rem(ports.len()).unwrap_or(0);
-        ports.rotate_left(first);
-        ports.into_iter().for_each(|port| self.on_socket_event(port));
     }
 
     /// How much of what the guest has sent is waiting for the host's sockets.
@@ -169,7 +164,7 @@ impl Vsock {
         self.connections.values().map(Connection::backlog).sum()
     }
 
-    pub fn accept(&mut self) {
+    fn accept(&mut self) {
         for index in 0..self.forwards.len() {
             while self.connections.len() < MAX_FORWARDED {
                 let Forward { listener, port, greeting } = &self.forwards[index];
@@ -279,6 +274,50 @@ impl VirtioDevice for Vsock {
     const ID: u32 = VIRTIO_ID_VSOCK;
     /// To the guest, from it, and for events, of which there are none.
     const QUEUES: usize = 3;
+    const IS_REQUIRED: bool = true;
+
+    type State = VsockState;
+
+    fn power_on(_: &DeviceConfig, _: &[DiskShape]) -> Vec<VsockState> {
+        vec![VsockState::default()]
+    }
+
+    fn is_hidden(config: &DeviceConfig) -> bool {
+        config.hides_vsock
+    }
+
+    fn restore(
+        state: VsockState,
+        slot: Slot,
+        context: &mut DeviceContext,
+    ) -> Result<(Self, TransportState)> {
+        let (limiters, events) = (context.network_limiters.clone(), context.events.clone());
+        let vsock = Self::new(&state, slot, context.links.hybrid_vsock.take(), limiters, events);
+        Ok((vsock, state.transport))
+    }
+
+    fn save(&self, transport: TransportState) -> VsockState {
+        let known = self.connections.values().filter(|one| one.phase != Phase::New);
+        let connections = self.resets.iter().copied().chain(known.map(|one| one.ports)).collect();
+        VsockState { transport, last_port: self.last_port, connections }
+    }
+
+    fn on_ready(&mut self, token: u32) {
+        match token {
+            LISTENERS => self.accept(),
+            port => self.on_socket_event(port),
+        }
+    }
+
+    /// Retries an `accept` that failed, and the connections that a rate limit may have held up.
+    fn on_timer(&mut self, round: usize) {
+        self.accept();
+        let limited = self.connections.iter().filter(|(_, it)| it.limiters.is_some());
+        let mut ports: Vec<u32> = limited.map(|(&port, _)| port).collect();
+        let first = round.checked_rem(ports.len()).unwrap_or(0);
+        ports.rotate_left(first);
+        ports.into_iter().for_each(|port| self.on_socket_event(port));
+    }
 
     fn features(&self) -> u64 {
         0
