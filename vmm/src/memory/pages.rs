@@ -5,9 +5,8 @@ use std::fs::File;
 use std::ops::{BitAnd, BitOrAssign, Range, Sub, SubAssign};
 use std::{io, iter};
 
+use mvm_files::{next_data, next_hole};
 use mvm_wire::Fd;
-use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
@@ -79,23 +78,16 @@ impl PageSet {
         let number = |page: u64| u32::try_from(page).map_err(io::Error::other);
         let (known, mut next) = (self.clone(), 0);
         let mut known = known.runs(u32::MAX).map(PageRange::numbers).peekable();
-        loop {
-            let offset = (u64::from(next) * PAGE_SIZE as u64).cast_signed();
-            let start = match lseek(file, offset, Whence::SeekData) {
-                Err(Errno::ENXIO) => return Ok(()),
-                other => other?,
-            };
-            let first = number(start.cast_unsigned() / PAGE_SIZE as u64)?;
+        while let Some(start) = next_data(file, u64::from(next) * PAGE_SIZE as u64)? {
+            let first = number(start / PAGE_SIZE as u64)?;
             while known.next_if(|run| run.end <= first).is_some() {}
             next = match known.next_if(|run| run.start <= first) {
                 Some(run) => run.end,
-                None => {
-                    let end = lseek(file, start, Whence::SeekHole)?;
-                    number(end.cast_unsigned().div_ceil(PAGE_SIZE as u64))?
-                }
+                None => number(next_hole(file, start)?.div_ceil(PAGE_SIZE as u64))?,
             };
             self.insert(first..next);
         }
+        Ok(())
     }
 
     pub(crate) fn insert(&mut self, pages: Range<u32>) {
