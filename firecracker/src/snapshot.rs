@@ -113,6 +113,10 @@ pub fn create(machine: &Machine, resources: &Resources, request: &Create) -> Res
         &State { resources: resources.clone(), machine: std::mem::take(&mut captured.state) },
     )?;
     write_memory(&memory, captured, is_diff).with_context(|| unwritable(mem_file_path))?;
+    // `place_all` syncs a staged file. A diff that was merged in place has none.
+    if staged.is_none() {
+        memory.sync_all().with_context(|| unwritable(mem_file_path))?;
+    }
     let bytes = [MAGIC, &body, blake3::hash(&body).as_bytes()].concat();
     state.with(|mut file| file.write_all(&bytes))?;
     StagedFile::place_all(staged.into_iter().chain([state]).collect())?;
@@ -206,7 +210,7 @@ fn write_memory(
         }
         file.write_all_at(&buffer, u64::from(run.first) * PAGE_SIZE as u64)?;
     }
-    Ok(file.sync_all()?)
+    Ok(())
 }
 
 fn unwritable(path: &Path) -> String {
