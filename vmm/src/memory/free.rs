@@ -11,7 +11,7 @@ use std::os::unix::fs::FileExt;
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::backing::Base;
-use super::{Backing, CapturedRam, PAGE_SIZE, PageSet, Ram};
+use super::{Backing, BootMemory, CapturedRam, PAGE_SIZE, PageSet, Ram};
 use crate::error::{Context, Result};
 
 /// Fewer new pages than this are not worth stopping a booting guest for.
@@ -23,9 +23,9 @@ impl Ram {
     /// A page that cannot be freed stays as it is, which costs only memory.
     pub fn free(&self, pages: &PageSet) {
         let (state, pages) = (&mut *self.state.lock(), pages & &(0..self.mapping.pages()).into());
-        if let Some(file) = &state.boot_file {
+        if let Some(BootMemory { file, data }) = &mut state.boot {
             punch(file, &pages);
-            state.boot_data -= &pages;
+            *data -= &pages;
             return;
         }
         let pages = &pages - &state.pinned;
@@ -54,31 +54,31 @@ impl Ram {
     ) -> Result<()> {
         let new_pages = {
             let state = self.state.lock();
-            let Some(file) = &state.boot_file else { return Ok(()) };
+            let Some(BootMemory { file, data }) = &state.boot else { return Ok(()) };
             // It fails on a kernel without transparent huge pages, which costs only time.
             let _ = self.mapping.use_huge_pages(is_booting);
-            let mut pages = state.boot_data.clone();
+            let mut pages = data.clone();
             pages.add_data_in(file).context("examine the memory")?;
-            &pages - &state.boot_data
+            &pages - data
         };
         if new_pages.len() < MIN_TRIMMED_PAGES {
             return Ok(());
         }
         let _stopped = stop()?;
         let state = &mut *self.state.lock();
-        let Some(file) = &state.boot_file else { return Ok(()) };
+        let Some(BootMemory { file, data }) = &mut state.boot else { return Ok(()) };
         let (mut zeroed, mut buffer) =
             (PageSet::default(), vec![0; TRIM_BATCH as usize * PAGE_SIZE]);
         for run in new_pages.runs(TRIM_BATCH) {
             let bytes = &mut buffer[..run.bytes()];
             file.read_exact_at(bytes, run.offset() as u64).context("read the memory")?;
             for (number, page) in run.numbers().zip(bytes.chunks(PAGE_SIZE)) {
-                let set = if page == [0; PAGE_SIZE] { &mut zeroed } else { &mut state.boot_data };
+                let set = if page == [0; PAGE_SIZE] { &mut zeroed } else { &mut *data };
                 set.insert(number..number + 1);
             }
         }
         punch(file, &zeroed);
-        state.boot_data -= &zeroed;
+        *data -= &zeroed;
         Ok(())
     }
 }
@@ -135,7 +135,7 @@ mod tests {
         (0..4000)
             .for_each(|page| ram.guest().write_obj(u8::from(page == 7), last_byte(page)).unwrap());
         ram.trim_boot_memory(false, || Ok(ram.guest().write_obj(2u8, last_byte(9)))).unwrap();
-        let file = ram.state.lock().boot_file.as_ref().unwrap().metadata().unwrap();
+        let file = ram.state.lock().boot.as_ref().unwrap().file.metadata().unwrap();
         // A host with huge pages for shmem keeps more than the two.
         assert!(file.blocks() * 512 <= 2 << 20);
         let read = |page| ram.guest().read_obj::<u8>(last_byte(page)).unwrap();

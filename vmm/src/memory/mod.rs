@@ -45,11 +45,16 @@ pub(crate) struct Ram {
     last_fork: Mutex<Option<ForkPoint>>,
 }
 
+/// The shared memfd that takes all of a booted guest's writes until its first capture.
+struct BootMemory {
+    file: File,
+    /// The pages of `file` that are known to hold data. Seeking for data again skips them.
+    data: PageSet,
+}
+
 struct RamState {
-    /// Takes all writes, from the boot until the first capture.
-    boot_file: Option<File>,
-    /// Pages of that file that are known to be no holes.
-    boot_data: PageSet,
+    /// Present from a boot until the first capture.
+    boot: Option<BootMemory>,
     /// Set at a restore or a freeze, for the first fork to build on.
     first_fork_point: Option<ForkPoint>,
     /// Tracking slows page faults down, so it begins for these at the first capture.
@@ -76,8 +81,7 @@ impl Ram {
     pub fn new(config: MachineConfig) -> Result<Self> {
         let mapping = Mapping::new(config.pages()).context("map the guest's memory")?;
         let state = RamState {
-            boot_file: None,
-            boot_data: PageSet::default(),
+            boot: None,
             first_fork_point: None,
             untracked: (0..config.pages()).into(),
             writes: WriteTracker::new()?,
@@ -93,7 +97,7 @@ impl Ram {
         let file = new_file("mvm-ram").context("create the memory")?;
         file.set_len(self.mapping.len() as u64).context("create the memory")?;
         self.mapping.map_shared(&file).context("map the guest's memory")?;
-        self.state.lock().boot_file = Some(file);
+        self.state.lock().boot = Some(BootMemory { file, data: PageSet::default() });
         Ok(())
     }
 
@@ -110,34 +114,30 @@ impl Ram {
     /// more than anything else in a pause, since KVM has to drop its own mapping of it.
     pub fn prepare_capture(&self) -> Result<()> {
         let state = &mut *self.state.lock();
-        match &state.boot_file {
-            Some(file) => {
-                state.boot_data.add_data_in(file).context("examine the memory")?;
-                let mut runs = state.boot_data.runs(UNMAPPED_AT_ONCE);
-                runs.try_for_each(|run| self.mapping.evict(run)).context("unmap the memory")
-            }
-            None if state.writes.is_tracking() => state.scan(&self.mapping),
-            None => Ok(()),
+        if let Some(BootMemory { file, data }) = &mut state.boot {
+            data.add_data_in(file).context("examine the memory")?;
+            let mut runs = data.runs(UNMAPPED_AT_ONCE);
+            return runs.try_for_each(|run| self.mapping.evict(run)).context("unmap the memory");
         }
+        if state.writes.is_tracking() { state.scan(&self.mapping) } else { Ok(()) }
     }
 
     /// Brings the journal up to date. The machine must stand still.
     pub fn capture(&self) -> Result<CapturedRam<'_>> {
         let (mut state, mapping) = (self.state.lock(), &self.mapping);
         let mut detached = None;
-        let data = std::mem::take(&mut state.boot_data);
-        if let Some(file) = &state.boot_file {
-            let backing = Backing::frozen_with(file, mapping.pages(), data);
+        if let Some(BootMemory { file, data }) = &mut state.boot {
+            let backing = Backing::frozen_with(file, mapping.pages(), std::mem::take(data));
             let backing = backing.context("examine the memory")?;
             detached = mapping.detach_page_tables().ok();
-            let file = state.boot_file.take();
+            let boot = state.boot.take();
             let zeroed = backing.holes.iter().try_for_each(|&hole| mapping.map_zeroes(hole));
             let begin = |()| state.switch_to_backing(backing, mapping, &mut LazyMapper::default());
             if let Err(error) = zeroed.context("map zeroed memory").and_then(begin) {
                 // Nothing has written since, so the file is still all of the RAM.
-                let undone = file.iter().try_for_each(|file| mapping.map_shared(file));
+                let undone = boot.iter().try_for_each(|boot| mapping.map_shared(&boot.file));
                 undone.expect("the guest cannot go on without its memory");
-                state.boot_file = file;
+                state.boot = boot;
                 return Err(error);
             }
         }
