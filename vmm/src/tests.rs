@@ -250,7 +250,7 @@ fn a_host_need_not_have_an_msr_that_is_as_it_was_at_reset() {
 }
 
 #[test]
-fn state_that_the_release_wrote_is_written_again_byte_for_byte() {
+fn state_in_the_released_format_is_written_again_byte_for_byte() {
     let released = std::fs::read("../fuzz/corpus/state/seed-witness").unwrap();
     assert!(MachineState::decode(&released).unwrap().encode() == released);
 }
