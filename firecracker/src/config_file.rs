@@ -1,4 +1,5 @@
-//! `--config-file`: the bodies of the requests that lead up to a boot, each under its route's name.
+//! `--config-file`: a JSON object that holds the bodies of the requests before a boot, each under
+//! its route's name.
 
 use std::fs::File;
 use std::io::Read;
@@ -12,6 +13,7 @@ use crate::routes::dispatch;
 
 const MAX_SIZE: u64 = 1 << 20;
 
+/// Applies each section of the file as a `PUT`, and boots the VM.
 pub fn boot(instance: &mut Instance, path: &Path) -> Result<()> {
     configure(instance, path).with_context(|| path.display().to_string())?;
     instance.boot()
@@ -23,7 +25,7 @@ fn configure(instance: &mut Instance, path: &Path) -> Result<()> {
     ensure!(text.len() as u64 <= MAX_SIZE, "it is larger than the limit of 1 MiB");
     let sections: Map<String, Value> = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
     let mut sections = Vec::from_iter(sections);
-    // A balloon is checked against the size of the memory.
+    // `machine-config` goes first, because a balloon is checked against the size of the memory.
     sections.sort_by_key(|(name, _)| name != "machine-config");
     for (name, section) in sections {
         let mut put = |path: &str, body: &Value| {

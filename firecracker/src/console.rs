@@ -11,10 +11,10 @@ use mvm_vmm::{MAX_LOG, Vmm};
 use mvm_wire::Process;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// For a guest that has not read what it was sent before.
+/// How long to wait before input is offered again to a guest whose queue is full.
 const RETRY: Duration = Duration::from_millis(10);
 
-/// Returns when either has ended.
+/// Copies standard input to the guest's console, until the input or the VMM has ended.
 pub fn forward_input(vmm: &Vmm) {
     let mut buffer = [0; 4096];
     while let Ok(len @ 1..) = io::stdin().read(&mut buffer) {
@@ -24,18 +24,18 @@ pub fn forward_input(vmm: &Vmm) {
     }
 }
 
-/// Returns when the VMM has ended, and all of its log is out. A reader that falls further behind than
-/// the log reaches loses the part between.
+/// Copies the console's log to standard output, until the VMM has ended and all of the log is
+/// written. A reader that falls more than `MAX_LOG` behind loses the part between.
 pub fn forward_output(log: &File, notifier: &OwnedFd, vmm: &Process) {
     let (mut offset, mut buffer) = (0, [0; 16 << 10]);
     loop {
         let has_ended = vmm.has_ended();
-        // This makes it ring anew for whatever the reads below miss.
+        // Clear the eventfd first, so that any output which the reads below miss signals it again.
         let _ = nix::unistd::read(notifier, &mut [0; 8]);
         let kept_from = || log.metadata().map_or(0, |it| it.len().saturating_sub(MAX_LOG));
         offset = offset.max(kept_from());
         while let Ok(len @ 1..) = log.read_at(&mut buffer, offset) {
-            // A guest runs on without a reader.
+            // Errors are ignored, since the guest should run on when no one reads its output.
             let _ = io::stdout().write_all(&buffer[..len]).and_then(|()| io::stdout().flush());
             offset = (offset + len as u64).max(kept_from());
         }

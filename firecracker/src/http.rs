@@ -1,4 +1,4 @@
-//! The API's socket, and its answers as HTTP.
+//! The API's Unix socket, and the translation between HTTP and [`routes::dispatch`].
 
 use std::fs;
 use std::os::unix::net::UnixListener;
@@ -20,16 +20,17 @@ use crate::routes;
 
 const MAX_BODY: usize = 51_200;
 
-/// Its socket goes when it is dropped.
+/// The API's listener. Dropping it removes the socket's file.
 pub struct Api(UnixListener, PathBuf);
 
 impl Api {
-    /// Fails if the path exists.
+    /// Listens on `path`. Fails if the path exists.
     pub fn bind(path: PathBuf) -> Result<Self> {
         let listener = UnixListener::bind(&path);
         Ok(Self(listener.with_context(|| format!("cannot listen on {}", path.display()))?, path))
     }
 
+    /// Spawns the task that answers requests.
     pub fn serve(&self, instance: Arc<Mutex<Instance>>) -> Result<()> {
         self.0.set_nonblocking(true)?;
         let listener = tokio::net::UnixListener::from_std(self.0.try_clone()?)?;
@@ -47,6 +48,8 @@ impl Drop for Api {
     }
 }
 
+/// Handles one request under the instance's lock. Every failure is a 400 with a `fault_message`, as
+/// in Firecracker.
 async fn answer(State(instance): State<Arc<Mutex<Instance>>>, request: Request) -> Response {
     let (head, bytes) = request.into_parts();
     let bytes = body::to_bytes(bytes, MAX_BODY)

@@ -1,4 +1,5 @@
-//! The one VM: first a description, and then a machine.
+//! The one VM of this process. It is only a configuration until it is booted or loaded from a
+//! snapshot.
 
 use std::path::PathBuf;
 
@@ -12,10 +13,12 @@ use crate::metrics::MetricsWriter;
 use crate::resources::{DriveUpdate, InterfaceUpdate, Resources};
 use crate::{Event, snapshot};
 
+/// The VM's configuration, its log and metrics, and its machine once that has started.
 pub struct Instance {
     pub id: String,
     pub log: Log,
     pub metrics: MetricsWriter,
+    /// The path of `mvm-vmm`.
     program: PathBuf,
     has_seccomp: bool,
     events: UnboundedSender<Event>,
@@ -34,15 +37,18 @@ impl Instance {
         Self { id, log, metrics, program, has_seccomp, events, resources, machine }
     }
 
+    /// The configuration, to read at any time.
     pub fn configuration(&self) -> &Resources {
         &self.resources
     }
 
+    /// The configuration, to change. Fails once the VM has started.
     pub fn resources(&mut self) -> Result<&mut Resources> {
         ensure!(self.machine.is_none(), "that cannot be done once the VM has started");
         Ok(&mut self.resources)
     }
 
+    /// The VM's state, as `GET /` spells it.
     pub fn state(&self) -> Result<&'static str> {
         let Some(machine) = &self.machine else { return Ok("Not started") };
         Ok(if machine.vmm.status()?.activity == Activity::Paused { "Paused" } else { "Running" })
@@ -53,6 +59,7 @@ impl Instance {
         self.start(resources, CpuModel::of_host()?, source, false)
     }
 
+    /// Starts the VM from a snapshot. Nothing may have been configured before.
     pub fn load(&mut self, request: snapshot::Load) -> Result<()> {
         let is_unconfigured = *self.resources()? == Resources::default();
         ensure!(is_unconfigured, "a snapshot cannot be loaded once a VM has been configured");
@@ -60,6 +67,7 @@ impl Instance {
         self.start(resources, cpu, source, !request.resume_vm)
     }
 
+    /// Writes a snapshot of the paused VM.
     pub fn save(&self, request: snapshot::Create) -> Result<()> {
         let machine @ Machine { vmm, .. } = self.machine()?;
         ensure!(vmm.status()?.activity == Activity::Paused, "the VM must be paused for a snapshot");
@@ -106,7 +114,7 @@ impl Instance {
         self.metrics.flush(&self.resources, usage)
     }
 
-    /// Returns once the VMM is gone, so nothing writes to a drive after that.
+    /// Kills the VMM, and returns once it is gone. Nothing writes to a drive after that.
     pub fn end(&mut self) {
         self.machine = None;
     }

@@ -1,7 +1,7 @@
 //! Firecracker's REST API and command line, over one confined `mvm-vmm`.
 //!
-//! It needs no service and no store. What it does not support it refuses by name, and
-//! `docs/firecracker.md` lists that.
+//! It needs no daemon and opens no store. It refuses each feature that it does not support by name,
+//! and `docs/reference/firecracker.md` lists those.
 
 #![forbid(unsafe_code)]
 
@@ -33,9 +33,10 @@ use self::instance::Instance;
 use self::log::{Level, Logger};
 use self::metrics::Metrics;
 
-/// The release whose API this is.
+/// The release of Firecracker whose API this crate serves, with mvm's own version.
 pub const RELEASE: &str = concat!("v1.14.0+mvm.", env!("CARGO_PKG_VERSION"));
 const VERSION: &str = RELEASE.split_at(1).1;
+/// How long a shutdown waits for a request that is under way.
 const LAST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const METRICS_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -73,17 +74,19 @@ pub struct Options {
     metrics_path: Option<PathBuf>,
 }
 
+/// What the VM's threads report to `serve`.
 enum Event {
     Started,
     Ended(ExitRecord),
 }
 
-/// Ends the VM when it is dropped.
+/// A guard that ends the VM when it is dropped.
 struct ShutdownGuard(Arc<Mutex<Instance>>);
 
 impl Drop for ShutdownGuard {
     fn drop(&mut self) {
-        // A snapshot in progress is finished first. Past that, the VMM ends with this process.
+        // A snapshot in progress is finished first. If it takes too long, the VMM ends with this
+        // process anyway.
         self.0
             .try_lock_for(LAST_REQUEST_TIMEOUT)
             .into_iter()
@@ -91,8 +94,8 @@ impl Drop for ShutdownGuard {
     }
 }
 
-/// Returns when the guest has ended. `vmm` is the program `mvm-vmm`. From `on_start` on, standard
-/// input and output are the guest's console.
+/// Serves the API until the guest has ended. `vmm` is the path of `mvm-vmm`. `on_start` is called
+/// when the VM has started, from which point standard input and output are the guest's console.
 pub async fn serve(options: Options, vmm: PathBuf, mut on_start: impl FnMut()) -> Result<()> {
     let (sender, mut events) = mpsc::unbounded_channel();
     let mut instance = Instance::new(options.id, vmm, !options.no_seccomp, sender);

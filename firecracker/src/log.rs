@@ -21,7 +21,7 @@ pub enum Level {
     Info,
 }
 
-/// What is left out stays as it is.
+/// The body of `PUT /logger`. A setting that is left out stays as it is.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Logger {
@@ -31,6 +31,7 @@ pub struct Logger {
     pub show_log_origin: Option<bool>,
 }
 
+/// The log's file and its current settings.
 pub struct Log {
     id: String,
     file: Option<File>,
@@ -72,7 +73,8 @@ impl Log {
     }
 }
 
-/// Opened for reading too, so that a FIFO needs no reader yet.
+/// Opens a file or a FIFO for the log or the metrics. It is opened for reading too, so that a FIFO
+/// needs no reader yet.
 pub fn open_output(path: &Path) -> Result<File> {
     let opened = File::options()
         .read(true)

@@ -1,4 +1,4 @@
-//! The VMM's process, which ends with this one and leaves no file behind.
+//! Starts and owns the VMM's process, which ends with this process and leaves no file behind.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -22,17 +22,21 @@ use crate::{Event, console};
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A running VMM. Dropping this kills it.
 pub struct Machine {
     pub vmm: Vmm,
     /// The files that the VMM has open, whatever has become of their paths.
     drives: Vec<DriveFile>,
     process: Process,
+    /// The VMM's standard input. The VMM ends when this closes.
     setup: Setup,
+    /// Keeps the unlinked control socket reachable, through `/proc/self/fd`.
     _socket: File,
     vsock_muxer: Option<VsockMuxer>,
 }
 
 impl Machine {
+    /// Starts a VMM on `source`, and the threads that serve its console and its vsock.
     pub(crate) fn start(
         program: &Path,
         has_seccomp: bool,
@@ -109,7 +113,8 @@ impl Drop for Machine {
     }
 }
 
-/// A listener, and the only way that is left to reach it.
+/// Creates a listening socket whose path is removed at once. Also returns an `O_PATH` descriptor,
+/// which is the only way left to connect to it.
 fn unlinked_socket() -> io::Result<(Fd, File)> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("control.sock");
@@ -121,6 +126,7 @@ fn memory_file() -> io::Result<File> {
     Ok(memfd_create("mvm-firecracker", MFdFlags::MFD_CLOEXEC)?.into())
 }
 
+/// Why the VM ended: what the VMM recorded, or else how its process ended.
 fn exit_record(mut file: File, process: &Process) -> ExitRecord {
     let text = file.rewind().and_then(|()| io::read_to_string(io::Read::take(file, 4096)));
     let how = process.reap().unwrap_or("has ended".to_owned());

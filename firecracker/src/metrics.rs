@@ -1,4 +1,5 @@
-//! A line of JSON for each flush, with what has happened since the one before.
+//! Firecracker's metrics: a line of JSON for each flush, with what has happened since the previous
+//! flush.
 
 use std::fs::File;
 use std::io::Write;
@@ -17,17 +18,20 @@ use crate::resources::Resources;
 const BLOCK: [&str; 4] = ["read_count", "read_bytes", "write_count", "write_bytes"];
 const NET: [&str; 4] = ["rx_packets_count", "rx_bytes_count", "tx_packets_count", "tx_bytes_count"];
 
+/// The body of `PUT /metrics`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Metrics {
     pub metrics_path: PathBuf,
 }
 
+/// The metrics file, and the counters between two flushes.
 #[derive(Default)]
 pub struct MetricsWriter {
     file: Option<File>,
+    /// The VMM's counters at the previous flush.
     reported: Usage,
-    /// All of them, and those that failed.
+    /// How many API requests came since the previous flush, and how many of them failed.
     requests: (u64, u64),
 }
 
@@ -41,7 +45,7 @@ impl MetricsWriter {
         self.requests = (self.requests.0 + 1, self.requests.1 + u64::from(!is_ok));
     }
 
-    /// Without a path, it does nothing.
+    /// Writes one line. It does nothing if no path has been configured.
     pub fn flush(&mut self, resources: &Resources, usage: Usage) -> Result<()> {
         let Some(file) = &mut self.file else { return Ok(()) };
         let (old, (requests, failures)) =
@@ -67,6 +71,7 @@ impl MetricsWriter {
     }
 }
 
+/// The growth of a device's counters, in the order of `BLOCK` and `NET`.
 fn delta(new: [IoCount; 2], old: [IoCount; 2]) -> [u64; 4] {
     let [new, old] = [new, old].map(|[a, b]| [a.operations, a.bytes, b.operations, b.bytes]);
     std::array::from_fn(|n| new[n].saturating_sub(old[n]))

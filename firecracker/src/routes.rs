@@ -1,4 +1,4 @@
-//! Which request does what.
+//! Maps each method and path of Firecracker's API to an operation on the [`Instance`].
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
@@ -9,6 +9,7 @@ use crate::VERSION;
 use crate::instance::Instance;
 use crate::resources::{Entropy, MachineSettings};
 
+/// The body of `PUT /actions`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Action {
@@ -22,6 +23,7 @@ enum ActionType {
     SendCtrlAltDel,
 }
 
+/// The body of `PATCH /vm`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Vm {
@@ -40,7 +42,7 @@ struct BalloonUpdate {
     amount_mib: u32,
 }
 
-/// Gives the body of the answer, if that has one.
+/// Carries out one request, and returns the body of its answer, if that has one.
 pub fn dispatch(vm: &mut Instance, method: &str, path: &str, body: &[u8]) -> Result<Option<Value>> {
     let segments: Vec<&str> = path.split('/').filter(|it| !it.is_empty()).collect();
     if let [kind @ ("drives" | "network-interfaces"), id] = segments[..]
@@ -87,6 +89,7 @@ pub fn dispatch(vm: &mut Instance, method: &str, path: &str, body: &[u8]) -> Res
     .map(|()| None)
 }
 
+/// Answers a `GET`. Returns `None` if there is no such route.
 fn get(vm: &Instance, route: &[&str]) -> Result<Option<Value>> {
     let resources = vm.configuration();
     Ok(Some(match route {
@@ -107,6 +110,7 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).context("cannot use the body")
 }
 
+/// Applies the body of `PATCH /machine-config` to the current settings.
 fn merge(
     old: &MachineSettings,
     changes: serde_json::Map<String, Value>,

@@ -19,10 +19,11 @@ use crate::resources::{Resources, check_none, open_regular};
 const MAGIC: &[u8] = b"mvmfcst1";
 const VERSION: u32 = 1;
 const MAX_STATE: u64 = 16 << 20;
-/// What the last snapshot is kept as, for a diff to follow.
+/// The label under which the VMM keeps the last snapshot, so that a diff can follow it.
 const LABEL: &str = "last";
 const PAGES_AT_ONCE: u32 = 256;
 
+/// The body of `PUT /snapshot/create`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Create {
@@ -37,6 +38,7 @@ enum Kind {
     Diff,
 }
 
+/// The body of `PUT /snapshot/load`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Load {
@@ -45,7 +47,7 @@ pub struct Load {
     mem_backend: Option<Backend>,
     #[serde(default)]
     pub resume_vm: bool,
-    /// Writes are always tracked.
+    /// This field and the next have no effect, because mvm always tracks writes.
     #[serde(rename = "track_dirty_pages")]
     _track_dirty_pages: Option<bool>,
     #[serde(rename = "enable_diff_snapshots")]
@@ -76,6 +78,7 @@ struct VsockOverride {
     uds_path: PathBuf,
 }
 
+/// The content of a state file, between its magic word and its hash.
 #[derive(Serialize, Deserialize)]
 struct State {
     resources: Resources,
@@ -84,8 +87,10 @@ struct State {
     machine: Vec<u8>,
 }
 
-/// A diff goes into the memory file that is there, if that has the right size. No file is changed
-/// that a VM was loaded from: a new one takes its name once it is whole.
+/// Writes a snapshot of a paused VM.
+///
+/// A diff is merged into the existing memory file, if that has the right size. A file that a
+/// running VM was loaded from is never changed: a new file takes its name once that is complete.
 pub fn create(machine: &Machine, resources: &Resources, request: &Create) -> Result<()> {
     let [snapshot_path, mem_file_path] = &[&request.snapshot_path, &request.mem_file_path]
         .map(|path| path.canonicalize().unwrap_or(path.clone()));
@@ -106,7 +111,8 @@ pub fn create(machine: &Machine, resources: &Resources, request: &Create) -> Res
         overlays: Vec::new(),
     };
     let (mut captured, capture) = machine.vmm.capture(capture_request)?;
-    // The saved guest takes its writes for done, so they must outlast a power cut if the snapshot does.
+    // The saved guest believes that its writes are done, so they must survive a power cut if the
+    // snapshot does.
     machine.sync_drives().context("cannot sync a drive")?;
     let body = frame::encode(
         VERSION,
@@ -123,6 +129,7 @@ pub fn create(machine: &Machine, resources: &Resources, request: &Create) -> Res
     Ok(capture.keep(LABEL)?)
 }
 
+/// Reads and checks a snapshot, and returns what a VMM needs to restore it.
 pub fn open(request: &Load) -> Result<(Resources, CpuModel, Source)> {
     let path = match (&request.mem_file_path, &request.mem_backend) {
         (Some(path), None) => path,
@@ -153,7 +160,8 @@ pub fn open(request: &Load) -> Result<(Resources, CpuModel, Source)> {
         incompatibilities.join("; ")
     );
     let file = open_regular(path)?;
-    // The VMM's mapping keeps this, and with it diffs out of the file.
+    // The lock lasts as long as the VMM's mapping, and keeps `create` from merging a diff into this
+    // file.
     file.lock_shared().with_context(|| format!("cannot lock {}", path.display()))?;
     let (own, wanted) = (file.metadata()?.len(), state.config.memory_bytes());
     ensure!(
@@ -178,7 +186,8 @@ fn read_state(path: &Path) -> Result<State> {
     frame::read(VERSION, body).with_context(|| format!("cannot read {name}"))
 }
 
-/// Gives the file to write into, and what is to take the name afterwards if that is a new one.
+/// Returns the file to write the memory into. If that is a new file, also returns the staged file
+/// to give its name to afterwards.
 fn open_memory(path: &Path, bytes: u64, is_diff: bool) -> Result<(File, Option<StagedFile<'_>>)> {
     let is_merged = is_diff && path.metadata().is_ok_and(|old| old.is_file() && old.len() == bytes);
     let old = is_merged.then(|| File::options().read(true).write(true).open(path)).transpose();
@@ -194,7 +203,8 @@ fn open_memory(path: &Path, bytes: u64, is_diff: bool) -> Result<(File, Option<S
     Ok((file, Some(staged)))
 }
 
-/// In a diff a hole means no change, so the pages that were freed are written as zeroes.
+/// Writes the captured pages at their offsets. In a diff a hole means no change, so the pages that
+/// were freed are written as zeroes.
 fn write_memory(
     file: &File,
     Captured { pages, stream, freed, .. }: Captured,

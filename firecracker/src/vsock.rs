@@ -1,4 +1,8 @@
-//! The host's side of the vsock, as Unix sockets. The data passes between them and the VMM directly.
+//! The host's side of Firecracker's hybrid vsock, which maps ports to Unix sockets.
+//!
+//! A host program connects to `uds_path`, and sends `CONNECT PORT`. A guest's connection to a port
+//! leads to the socket `uds_path_PORT`. This process only makes the connections, and the data
+//! passes directly between the sockets and the VMM.
 
 use std::io::Read;
 use std::os::fd::AsRawFd;
@@ -17,7 +21,7 @@ use crate::resources::Vsock;
 const MAX_LINE: usize = 32;
 const LINE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Its socket goes when it is dropped.
+/// Sets up vsock connections in both directions. Dropping it removes the socket at `uds_path`.
 pub struct VsockMuxer {
     path: PathBuf,
     listener: UnixListener,
@@ -25,6 +29,7 @@ pub struct VsockMuxer {
 }
 
 impl VsockMuxer {
+    /// Listens on `uds_path`. Also returns the settings that the VMM needs.
     pub fn bind(
         &Vsock { guest_cid, uds_path: ref path, .. }: &Vsock,
     ) -> Result<(Self, HybridVsock)> {
@@ -34,6 +39,7 @@ impl VsockMuxer {
         Ok((Self { path: path.clone(), listener, connect_requests }, hybrid_vsock))
     }
 
+    /// Starts one thread for the host's connections, and one for the guest's.
     pub fn serve(&self, vmm: &Vmm) -> io::Result<()> {
         let (listener, own) = (self.listener.try_clone()?, vmm.clone());
         thread::spawn(move || {
@@ -59,14 +65,16 @@ impl Drop for VsockMuxer {
     }
 }
 
-/// A listener whose backlog is full refuses, and so holds up no other port's calls.
+/// Connects to a host program's socket without blocking. A listener whose backlog is full refuses,
+/// and so holds up no connection to another port.
 fn connect_to_host(path: &Path) -> nix::Result<Fd> {
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let own = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
     socket::connect(own.as_raw_fd(), &UnixAddr::new(path)?).map(|()| Fd::new(own))
 }
 
-/// Whatever goes wrong, the caller sees its socket closed.
+/// Joins a host program's socket to the port that it names. After any failure, the program sees its
+/// socket closed.
 fn connect_to_guest(vmm: &Vmm, socket: UnixStream) {
     if let Some(port) = read_port(&socket) {
         let _ = vmm.connect(Fd::new(socket), port, Vec::new());

@@ -1,4 +1,4 @@
-//! libFuzzer, on the target that `MVM_FUZZ_TARGET` names.
+//! The libFuzzer program. It runs the target that `MVM_FUZZ_TARGET` names.
 
 #![no_main]
 

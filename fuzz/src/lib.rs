@@ -1,5 +1,7 @@
-//! Fuzz targets for all that reads a store or a guest. `fuzz/run` fuzzes them, and the test here
-//! replays `fuzz/corpus/`, which has their seeds and each input that has ever failed.
+//! Fuzz targets for all code that reads from a store or a guest.
+//!
+//! `fuzz/run` fuzzes them. The test here replays `fuzz/corpus/`, which has their seeds and each
+//! input that has ever failed.
 
 #![forbid(unsafe_code)]
 
@@ -13,9 +15,10 @@ use mvm_wire::frame;
 use mvm_wire::stream::{Frame, Reader};
 use serde::de::DeserializeOwned;
 
-/// Says whether the input was taken.
+/// Runs one input, and returns whether it was accepted as well-formed. A finding is a panic.
 pub type Target = fn(&[u8]) -> bool;
 
+/// Each target, by the name of its folder in `fuzz/corpus/`.
 pub const TARGETS: &[(&str, Target)] = &[
     ("pack", pack),
     ("map", map),
@@ -29,7 +32,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("virtio-vsock", vsock),
 ];
 
-/// Takes the body of any message of the agent's protocol, or a command's stream.
+/// Reads the input as each message of the agent's protocol, and as a command's stream.
 fn agent(input: &[u8]) -> bool {
     fn reads<T: DeserializeOwned>(bytes: &[u8]) -> bool {
         frame::read::<T>(VERSION, bytes).is_ok()
@@ -52,6 +55,7 @@ fn agent(input: &[u8]) -> bool {
     is_message | io::copy(&mut Reader::new(input), &mut io::sink()).is_ok()
 }
 
+/// Decodes the input as a machine's saved state, and checks that encoding it again is stable.
 fn state(input: &[u8]) -> bool {
     let Ok(state) = MachineState::decode(input) else { return false };
     let _ = (

@@ -1,4 +1,8 @@
-//! Takes a snapshot of a running VMM, in three steps. The VM stands still only during the second.
+//! Stores a snapshot of a running VM, in three steps.
+//!
+//! [`Prepared::new`] checks the name and what the snapshot can build on. The caller then sends
+//! [`Prepared::capture_request`] to the VMM, and passes the answer to [`Prepared::store`]. The VM
+//! is paused only during the second step.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -18,53 +22,61 @@ use crate::{Error, Layout, transfer};
 
 type Maps = BTreeMap<String, MapRoot>;
 
+/// The snapshot that a user has asked for.
 pub struct Request {
     pub name: Name,
     pub labels: Labels,
     pub if_taken: IfTaken,
-    /// The VM is about to be stopped, and with it goes the only good copy of its pages.
+    /// Whether the VM is stopped after this snapshot. The only good copy of its pages may go with
+    /// it, so the whole snapshot is read back first.
     pub is_last: bool,
 }
 
 /// Where a VM came from, which decides what need not be read or stored again.
 pub struct Lineage {
+    /// The page maps that the VM started from.
     pub layout: Layout,
-    /// Holds the layout's maps, and so all that the VM has not written.
+    /// The store that holds the layout's maps, and so every page that the VM has not written.
     pub source: Store,
     /// The snapshot that the VM was restored from.
     pub origin: Option<SnapshotId>,
     /// The VM's latest snapshot, or else its origin.
     pub parent: Option<SnapshotId>,
-    /// Equal for VMs that booted alike, and so are likely to have pages in common.
+    /// A hash that is equal for VMs that booted the same files, and so are likely to have pages in
+    /// common.
     pub family: Option<ContentHash>,
 }
 
 /// A stored map that the VM's memory or one of its disks started out as.
 struct Base {
     map: MapReader,
-    /// The pages of it that this host has loaded.
+    /// The pages of the map that this host has loaded.
     copy: Option<Arc<HostCopy>>,
-    /// It was found sound in the store that is being written, so the new snapshot can refer to it.
+    /// Whether the map was found intact in the store that is being written, so that the new
+    /// snapshot can refer to it.
     is_reusable: bool,
 }
 
-/// A snapshot that has been found possible. Until `store` succeeds, the store has no new name.
+/// A snapshot that has passed the checks that need no capture. The store has no new name until
+/// `store` succeeds.
 ///
-/// A snapshot is never worse than its VM: each stored page that it refers to, and that the host has
-/// too, is read back first. One that ends the VM, or replaces another snapshot, has all of its
-/// pages read back. What is damaged is stored afresh from memory, or else the snapshot fails.
+/// A snapshot is never in a worse state than its VM. Each stored page that it refers to, and that
+/// the host has too, is read back first. A snapshot that ends the VM or replaces another snapshot
+/// has all of its pages read back. Damaged pages are stored again from memory, or else the snapshot
+/// fails.
 pub struct Prepared {
     draft: Draft,
     request: Request,
     lineage: Lineage,
-    /// By the names that their successors have in the new snapshot.
+    /// The VM's bases, by the names that their maps have in the new snapshot.
     bases: BTreeMap<String, Base>,
-    /// The VM's latest snapshot, if that is sound in the store that is being written.
+    /// The id and the maps of the VM's latest snapshot, if that is intact in the store that is
+    /// being written. The capture is then incremental.
     latest: Option<(SnapshotId, BTreeMap<String, MapReader>)>,
 }
 
 impl Prepared {
-    /// Does all that can fail without the VM's help. `loaded` is what the VM has mapped of its bases.
+    /// Does all that can fail before the VM is paused. `loaded` has the VM's bases on this host.
     pub async fn new(
         lineage: Lineage,
         loaded: Option<LazyMemory>,
@@ -74,7 +86,8 @@ impl Prepared {
     ) -> Result<Self, Error> {
         let bases = bases(&lineage, loaded).await?;
         if let Some(base) = bases.values().next().filter(|_| lineage.source.is_same_as(store)) {
-            // A draft would begin a new store where one that this VM needs is only away for now.
+            // Check first that the VM's store is reachable. If it is only unmounted, a draft would
+            // create a new store in its place.
             match base.map.check_store().await {
                 Err(error) if !error.is_damage() => return Err(error.into()),
                 _ => {}
@@ -98,6 +111,7 @@ impl Prepared {
         self.request.is_last || self.draft.replaces_a_name()
     }
 
+    /// Reads the bases back, and notes which of them the new snapshot can refer to.
     async fn check_bases(&mut self, progress: &Progress) -> Result<(), mvm_store::Error> {
         let is_whole = self.destroys_a_copy();
         for base in self.bases.values_mut() {
@@ -107,7 +121,8 @@ impl Prepared {
         Ok(())
     }
 
-    /// The maps of snapshot `id`, unless it has lost its name or is damaged.
+    /// Reads back the maps of snapshot `id`. Returns `None` if that snapshot has lost its name or
+    /// is damaged.
     async fn verified_maps(
         &mut self,
         store: &Store,
@@ -129,13 +144,14 @@ impl Prepared {
         Ok(Some(maps))
     }
 
-    /// What to ask of the VMM.
+    /// The request to send to the VMM. `overlays` has a new overlay for each writable disk.
     pub fn capture_request(&self, overlays: Vec<Overlay>) -> CaptureRequest {
         let since = self.latest.as_ref().map(|(id, _)| id.to_string());
         CaptureRequest { since, hold: self.request.is_last, overlays }
     }
 
-    /// Stores what the VMM answered. Have it keep the capture under the new snapshot's id.
+    /// Stores the VMM's answer, and publishes the snapshot. Afterwards, have the VMM keep the
+    /// capture under the snapshot's id, so that the next one can be incremental.
     pub async fn store(
         mut self,
         captured: Captured,
@@ -152,7 +168,8 @@ impl Prepared {
         Ok(self.draft.publish(manifest, self.lineage.family).await?)
     }
 
-    /// The disks go first, so that the memory's pages can be found among theirs.
+    /// Stores the disks and the memory. The disks go first, so that pages of the memory can be
+    /// deduplicated against theirs.
     async fn write_maps(&mut self, captured: Captured, progress: &Progress) -> Result<Maps, Error> {
         let Captured { is_incremental, pages, stream, freed, disks, .. } = captured;
         if self.latest.take_if(|_| !is_incremental).is_some() {
@@ -199,6 +216,8 @@ impl Prepared {
         Ok(maps)
     }
 
+    /// Stores one map as `changes` over its base. If the base cannot be referred to, its pages are
+    /// stored again too.
     async fn write_map(
         &mut self,
         name: &str,
@@ -222,7 +241,9 @@ impl Prepared {
         }
     }
 
-    /// Learns what the store has already, as far as that is worth it for so many pages.
+    /// Tells the draft of pages that the store has already, so that it can deduplicate against
+    /// them. An incremental capture skips a disk whose index would cost more than `changed_pages`
+    /// can save.
     async fn index_stored_pages(&mut self, changed_pages: u64) {
         let Lineage { origin, parent, family, .. } = self.lineage;
         if self.latest.is_none() {
@@ -237,7 +258,8 @@ impl Prepared {
         }
         for index in 0..self.lineage.layout.disks.len() {
             let Some(base) = self.reusable_map(&disk_name(index)) else { continue };
-            // Much of a guest's memory is its cache of these. Learning one reads all its leaves.
+            // Much of a guest's memory is its page cache of the disks. But indexing a disk reads
+            // all of its leaves.
             let is_worth_it =
                 self.latest.is_none() || base.root().leaves().count() as u64 <= changed_pages;
             if is_worth_it {
@@ -248,12 +270,14 @@ impl Prepared {
 }
 
 impl Base {
-    /// The pages that the VM has on this host. If that is unknown, it may be all.
+    /// The part of the map to read back: the pages that this host has loaded, or all of them if
+    /// that is unknown.
     fn held(&self) -> Scope<'_> {
         self.copy.as_deref().map_or(Scope::Whole, |copy| Scope::Held { base: &self.map, copy })
     }
 }
 
+/// Pairs each map that the VM started from with its base on this host.
 async fn bases(
     Lineage { layout, source, .. }: &Lineage,
     loaded: Option<LazyMemory>,
@@ -275,7 +299,7 @@ async fn bases(
     Ok(bases)
 }
 
-/// The file comes from the VMM, so it may be anything.
+/// Finds the pages that a base's memfd has. The file comes from the VMM, so it is untrusted.
 fn host_copy(file: Fd, pages: u32) -> Option<Arc<HostCopy>> {
     let file: File = file.into_owned().ok()?;
     let present = PageSet::with_data_in(&file).ok().filter(|it| it.fits(pages))?;

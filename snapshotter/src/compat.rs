@@ -1,7 +1,8 @@
-//! Whether this host can carry on a guest that has seen another host's CPU.
+//! Checks whether this host can run a guest that was saved on another host's CPU.
 //!
-//! A guest probes its CPU once, at boot. If a feature were gone after a restore, it would fail
-//! much later and far from the cause. So each difference is found first, and named.
+//! A guest probes its CPU once, at boot. If a feature were gone after a restore, the guest would
+//! fail much later and far from the cause. So each difference is found before the restore, and
+//! named.
 
 use std::collections::BTreeSet;
 
@@ -91,19 +92,22 @@ const CAPABILITY_NAMES: &[(u32, &str)] = &[
 const FLAWS: u64 = 1 << 2 | 1 << 19;
 /// SKIP_VMENTRY_L1DFLUSH and PSCHANGE_MC_NO concern only a guest that runs VMs, which none can.
 const FOR_HYPERVISORS: u64 = 1 << 3 | 1 << 6;
-/// FB_CLEAR and RFDS_CLEAR promise a defence. Each is given with the bits that make it needless.
+/// FB_CLEAR and RFDS_CLEAR promise a defence. Each is paired with the bits that say that a CPU does
+/// not need it.
 const DEFENCES: [(u64, u64); 2] = [(1 << 17, 1 << 13 | 1 << 14 | 1 << 15), (1 << 28, 1 << 27)];
 
+/// What this host's CPU and KVM can offer a guest.
 #[derive(Clone, Debug)]
 pub struct HostCpu {
     pub model: CpuModel,
+    /// Whether KVM can run a guest's TSC at another rate than the host's.
     pub scales_tsc: bool,
     /// What a guest that boots here reads in `IA32_ARCH_CAPABILITIES`.
     pub arch_capabilities: u64,
 }
 
 impl HostCpu {
-    /// Takes tens of milliseconds, so keep the result.
+    /// Asks KVM. That takes tens of milliseconds, so keep the result.
     pub fn probe() -> Result<Self, mvm_vmm::Error> {
         Ok(Self {
             model: CpuModel::of_host()?,
@@ -112,7 +116,7 @@ impl HostCpu {
         })
     }
 
-    /// Why this host cannot run a saved machine, if it cannot.
+    /// The reasons why this host cannot run a saved machine. The list is empty if it can.
     pub fn incompatibilities(&self, state: &MachineState) -> Vec<String> {
         let mut incompatibilities = self.differences(&state.cpu, state.config, state.msrs_in_use());
         incompatibilities.extend(
@@ -123,8 +127,9 @@ impl HostCpu {
         incompatibilities
     }
 
-    /// A guest chooses its defences against speculation at boot, by what `IA32_ARCH_CAPABILITIES`
-    /// has `guest_capabilities` it. This names the bits that do not hold here, where it would run undefended.
+    /// Names the bits of `IA32_ARCH_CAPABILITIES` that the guest was shown and that do not hold on
+    /// this host. A guest chooses its defences against speculation from those bits at boot, so here
+    /// it would run undefended.
     fn unmitigated_flaws(&self, guest: &CpuModel, guest_capabilities: u64) -> Option<String> {
         let can_read_msr = guest.register(7, 0, Edx) & 1 << 29 != 0;
         if !can_read_msr || guest.vendor() != self.model.vendor() {
@@ -150,7 +155,8 @@ impl HostCpu {
         })
     }
 
-    /// What a guest relies on and this host lacks. A host may have more than the guest knows of.
+    /// Describes what a guest relies on and this host lacks. A host may have more than the guest
+    /// knows of.
     pub(crate) fn differences(
         &self,
         guest: &CpuModel,
@@ -159,7 +165,7 @@ impl HostCpu {
     ) -> Vec<String> {
         let host = &self.model;
         if guest.vendor() != host.vendor() {
-            // All else differs too, and would bury this.
+            // With another vendor everything else differs too, and would bury the cause.
             return vec![format!(
                 "its vendor is {}, and this host's {}",
                 guest.vendor(),
@@ -193,10 +199,12 @@ impl HostCpu {
     }
 }
 
-/// The bits of a register in [`FEATURES`] that promise nothing when they are set.
+/// The bits of a register in [`FEATURES`] that say that something is absent, and so promise nothing
+/// when they are set.
 ///
-/// They are not compared. A host's clear bit may only mean that its KVM does not report it, and a
-/// guest's clear bit that an earlier mvm passed that on, or masked the bit with a template.
+/// These bits are not compared. On a host, a clear bit may only mean that its KVM does not report
+/// the bit. In a guest, it may mean that an earlier mvm passed that on, or masked the bit with a
+/// template.
 pub(crate) fn inverted_bits(place: (u32, u32, Register)) -> u32 {
     if place == (7, 0, Ebx) { X87_OMISSIONS } else { 0 }
 }
@@ -224,7 +232,8 @@ pub(crate) fn missing_features(
     [named, unnamed].concat()
 }
 
-/// The guest's kernel has noted the size and offset of each component of its register images.
+/// Whether each XSAVE component that both CPUs have is of the same size and at the same offset. The
+/// guest's kernel noted those at boot.
 fn same_xsave_layout(guest: &CpuModel, host: &CpuModel) -> bool {
     let shared = guest.register(0xd, 0, Eax) & host.register(0xd, 0, Eax);
     let layout = |model: &CpuModel, part| [Eax, Ebx].map(|r| model.register(0xd, part, r));

@@ -1,5 +1,8 @@
+//! The errors of capturing and restoring.
+
 use mvm_store::Name;
 
+/// Why a snapshot could not be taken or used, or a CPU template applied.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]

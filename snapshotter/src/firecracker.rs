@@ -1,4 +1,5 @@
-//! Firecracker's snapshots in a store: the state file as the payload, and the memory file as a map.
+//! Imports and exports Firecracker's own snapshots. In a store, the state file is the payload, and
+//! the memory file is a page map.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -21,21 +22,24 @@ use tokio::task::spawn_blocking;
 
 use crate::firecracker_state::memory_mib;
 
+/// The name of the page map that holds the memory file. It marks a snapshot as Firecracker's.
 pub(crate) const MEMORY: &str = "firecracker-memory";
-/// That of 32 vCPUs has a twentieth of this.
+/// The most that is read of a state file. The state of 32 vCPUs takes a twentieth of this.
 const MAX_STATE: u64 = 10 << 20;
 const PARALLEL_READS: usize = 8;
 
+/// The paths of a Firecracker snapshot's two files.
 pub struct Files {
     pub state: PathBuf,
     pub memory: PathBuf,
 }
 
+/// Whether a snapshot was imported from Firecracker.
 pub fn is_firecrackers(snapshot: &Header) -> bool {
     snapshot.map_bytes(MEMORY).is_some()
 }
 
-/// Fails unless the snapshot is Firecracker's.
+/// The page map of the memory file. Fails unless the snapshot is Firecracker's.
 pub fn memory(snapshot: &Snapshot) -> Result<&MapRoot> {
     let foreign = || {
         Error::Invalid(format!(
@@ -46,7 +50,8 @@ pub fn memory(snapshot: &Snapshot) -> Result<&MapRoot> {
     snapshot.manifest.maps.get(MEMORY).ok_or_else(foreign)
 }
 
-/// With a `parent`, the memory file is a diff, whose holes stand for the parent's pages.
+/// Stores a Firecracker snapshot under `name`. With a `parent`, the memory file is a diff, whose
+/// holes stand for the parent's pages.
 pub async fn import(
     store: &Store,
     (files, parent): (Files, Option<Snapshot>),
@@ -70,7 +75,8 @@ pub async fn import(
             size(other)
         )));
     }
-    // Memory that was plugged in later lies after that, so the file may be longer.
+    // Hot-plugged memory follows the boot memory in the file, so the file may be longer than the
+    // state says.
     if let Some(whole) = memory_mib(&payload).filter(|&mib| bytes >> 20 < mib) {
         return Err(Error::Invalid(format!(
             "{path} has {} MiB, and the state's guest {whole} MiB; it is cut off, or another VM's",
@@ -99,7 +105,8 @@ pub async fn import(
         let root = draft.write_map(pages, base.as_ref(), runs, progress).await?;
         let mut maps = BTreeMap::from([(MEMORY.to_owned(), root)]);
         draft.leave_damaged_packs(&mut maps, progress).await?;
-        // So far, what it has from a parent is unread.
+        // The pages from the parent have not been read back yet, which they must be before a name
+        // is replaced.
         if base.is_some() && draft.replaces_a_name() {
             draft.check_maps(&maps, progress).await?;
         }
@@ -121,7 +128,8 @@ pub async fn import(
     Ok(published)
 }
 
-/// Writes a full snapshot. Neither file appears until both are whole. Returns their size.
+/// Writes a snapshot as Firecracker's two files, in full and not as a diff. Neither file appears
+/// until both are complete. Returns their total size.
 pub async fn export(
     store: &Store,
     snapshot: &Snapshot,
@@ -143,7 +151,7 @@ pub async fn export(
     Ok(map.root().bytes() + snapshot.manifest.payload.len() as u64)
 }
 
-/// A file that holds this very state already is left as it is.
+/// Writes only the state file. A file that holds this very state already is left as it is.
 pub fn write_state(snapshot: &Snapshot, path: &Path, if_taken: IfTaken) -> Result<()> {
     if read_state(path).is_ok_and(|old| old == snapshot.manifest.payload) {
         return Ok(());
@@ -151,7 +159,7 @@ pub fn write_state(snapshot: &Snapshot, path: &Path, if_taken: IfTaken) -> Resul
     stage_state(snapshot, path, if_taken)?.place()
 }
 
-/// Whether two paths name one entry of one folder. It need not exist yet.
+/// Whether two paths name the same entry of the same folder. The entry need not exist yet.
 pub fn is_same_place(one: &Path, other: &Path) -> bool {
     let folder = |path: &Path| std::path::absolute(path).ok()?.parent()?.canonicalize().ok();
     one.file_name() == other.file_name() && folder(one) == folder(other)
@@ -164,7 +172,8 @@ fn open(path: &Path) -> io::Result<File> {
         .ok_or(io::Error::other("it is not a regular file"))?
 }
 
-/// The format is Firecracker's own, but every release ends it with the same checksum.
+/// Reads a state file, and checks its CRC. The format varies, but every release of Firecracker ends
+/// it with the same checksum.
 fn read_state(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     open(path)
@@ -183,7 +192,7 @@ fn read_state(path: &Path) -> Result<Vec<u8>> {
     is_valid.then_some(bytes).ok_or_else(refusal)
 }
 
-/// Also gives its size, and its pages that are no holes.
+/// Opens a memory file. Also returns its size in pages, and the pages at which it has data.
 fn open_memory(path: &Path) -> Result<(File, u32, PageSet)> {
     let examine = || {
         let file = open(path)?;

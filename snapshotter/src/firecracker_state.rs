@@ -5,33 +5,36 @@
 
 const MAGIC: u64 = 0x0710_1984_8664_0000;
 
-/// Gives `None` for an encoding that is not known.
+/// The size of the guest's memory, or `None` for an encoding that is not known.
 pub(crate) fn memory_mib(state: &[u8]) -> Option<u64> {
     versionize(state).or_else(|| bincode(state)).or_else(|| bitcode(state))
 }
 
-/// Up to 1.6. The magic word holds the format's version, which is 1, and a 16-bit one follows.
+/// Reads the encoding of Firecracker up to 1.6. The magic word holds the format's version, which is
+/// 1, and a 16-bit version follows.
 fn versionize(mut state: &[u8]) -> Option<u64> {
     take_integer(&mut state, 8).filter(|&magic| magic == MAGIC | 1)?;
     take_integer(&mut state, 2)?;
     take_integer(&mut state, 8)
 }
 
-/// From 1.7 to 1.14. Integers have their full width, and the version is text after its length.
+/// Reads the encoding of 1.7 to 1.14. Integers have their full width, and the version is text after
+/// its length.
 fn bincode(mut state: &[u8]) -> Option<u64> {
     take_integer(&mut state, 8).filter(|&magic| magic == MAGIC)?;
     let version_len = take_integer(&mut state, 8)?;
     take_integer(&mut state.get(usize::try_from(version_len).ok()?..)?, 8)
 }
 
-/// Since 1.15. The version's length is one byte, and integers are packed.
+/// Reads the encoding since 1.15. The version's length is one byte, and integers are packed.
 fn bitcode(mut state: &[u8]) -> Option<u64> {
     take_packed(&mut state).filter(|&magic| magic == MAGIC)?;
     let version_len = take_integer(&mut state, 1)?;
     take_packed(&mut state.get(usize::try_from(version_len).ok()?..)?)
 }
 
-/// A byte that gives the width, and then the integer in that width.
+/// Takes a packed integer from the front of `bytes`: a byte that gives the width, and then the
+/// integer in that width.
 fn take_packed(bytes: &mut &[u8]) -> Option<u64> {
     let width = match take_integer(bytes, 1)? {
         0 => 8,

@@ -1,3 +1,5 @@
+//! Which page maps a VM's memory and disks come from, and what those maps are called in a snapshot.
+
 use mvm_store::{Header, MapRoot};
 use mvm_vmm::{DiskShape, MachineConfig};
 use serde::{Deserialize, Serialize};
@@ -5,8 +7,8 @@ use serde::{Deserialize, Serialize};
 /// The name of the page map that holds the RAM.
 pub(crate) const MEMORY: &str = "memory";
 
-/// What a machine is made of, and which page maps its memory and disks started out as. Where there
-/// is none, that was zeroes.
+/// A machine's size and disks, and the page maps that its memory and disks started out as. Where a
+/// map is `None`, they started out as zeroes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Layout {
     pub config: MachineConfig,
@@ -16,13 +18,15 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Whether any of the maps is encrypted.
     pub fn is_encrypted(&self) -> bool {
         self.memory
             .iter()
             .chain(self.disks.iter().flat_map(|(_, map)| map))
             .any(MapRoot::is_encrypted)
     }
-    /// Each page map with what to call it, in the order of [`mvm_vmm::LazyMemory::regions`].
+
+    /// Each page map with a name for messages, in the order of [`mvm_vmm::LazyMemory::regions`].
     pub fn maps(&self) -> Vec<(String, MapRoot)> {
         let memory = self.memory.clone().map(|map| (MEMORY.to_owned(), map));
         let disks = self.disks.iter().zip('a'..);
@@ -37,6 +41,7 @@ pub(crate) fn disk_name(index: usize) -> String {
     format!("disk{index}")
 }
 
+/// The size of a snapshot's RAM, whether the snapshot is mvm's or Firecracker's.
 pub fn memory_bytes(snapshot: &Header) -> u64 {
     snapshot.map_bytes(MEMORY).or(snapshot.map_bytes(crate::firecracker::MEMORY)).unwrap_or(0)
 }

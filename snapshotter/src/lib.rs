@@ -1,6 +1,9 @@
-//! What a snapshot of a VM is: its memory and disks as page maps, and the rest as the payload.
+//! What a snapshot of a VM is: its memory and disks as page maps, and its saved state as the
+//! payload.
 //!
-//! This crate joins the VMM to the store. It starts no process and knows no VM by name.
+//! This crate joins the VMM to the store. It stores a capture, plans a restore, and checks that a
+//! host's CPU can run a saved guest. It starts no process, and must not know VMs by name, their
+//! folders or the daemon.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,5 @@
-//! Turns what a clone has touched into its snapshot's working set.
+//! Stores the pages that a clone has touched as its snapshot's working set, which later restores
+//! prefetch.
 
 use std::collections::HashSet;
 use std::pin::pin;
@@ -11,13 +12,17 @@ use mvm_vmm::Captured;
 
 use crate::{Error, Layout, transfer};
 
+/// The size of a working set that was stored.
 pub struct Recorded {
     pub pages: usize,
     pub written_pages: usize,
     pub stored_bytes: u64,
 }
 
-/// `touches` refer to the layout's maps by position. `captured` is the clone afterwards, in full.
+/// Stores `touches` as the working set of `snapshot`, and marks the pages that the clone changed.
+///
+/// A touch refers to one of the layout's maps by its position. `captured` is a full capture of the
+/// clone after the recording.
 pub async fn record(
     store: &Store,
     snapshot: SnapshotId,
@@ -47,7 +52,8 @@ pub async fn record(
     Ok(Recorded { pages, written_pages, stored_bytes })
 }
 
-/// KVM asks for write access even when a guest only reads, so a page's own copy proves nothing.
+/// The captured pages whose hashes differ from the base's. KVM may ask for write access when a
+/// guest only reads, so a private copy of a page does not prove that it was written.
 async fn changed_pages(base: &MapReader, captured: Captured) -> mvm_store::Result<HashSet<PageNo>> {
     let runs = transfer::memory(captured.stream, (&captured.pages, &captured.freed), None);
     let mut runs = pin!(runs.map_err(mvm_store::Error::Source)?.map_err(mvm_store::Error::Source));

@@ -7,13 +7,15 @@ use mvm_vmm::{CpuModel, MachineState, PageRange};
 use crate::layout::{MEMORY, disk_name};
 use crate::{Error, HostCpu, Layout};
 
-/// The machine in a snapshot.
+/// The machine in a snapshot: its decoded state, and its page maps.
 pub struct Contents {
     pub state: MachineState,
     pub layout: Layout,
 }
 
 impl Contents {
+    /// Decodes a snapshot's payload, and checks that its maps have the sizes that the state
+    /// expects.
     pub fn of(snapshot: &Snapshot) -> Result<Self, Error> {
         if crate::firecracker::memory(snapshot).is_ok() {
             return Err(Error::Firecrackers(snapshot.name.clone()));
@@ -36,17 +38,19 @@ impl Contents {
     }
 }
 
-/// What a VMM and a page handler need to bring a snapshot to life on this host.
+/// What a VMM and a page handler need to restore a snapshot on this host.
 pub struct RestorePlan {
     pub layout: Layout,
     pub cpu: CpuModel,
     /// An encoded [`MachineState`].
     pub state: Bytes,
-    /// Long runs of zeroes, which need no handler.
+    /// Long runs of zeroes in the memory. The VMM maps them as anonymous memory, so they never
+    /// fault to the handler.
     pub holes: Vec<PageRange>,
 }
 
 impl RestorePlan {
+    /// Fails if this host's CPU cannot run the snapshot.
     pub fn new(snapshot: &Snapshot, contents: Contents, host: &HostCpu) -> Result<Self, Error> {
         let Contents { state, layout } = contents;
         let differences = host.incompatibilities(&state);

@@ -1,6 +1,8 @@
-//! Shows a guest less than the host's CPU has, so that its snapshots restore on older hosts too.
+//! CPU templates, which show a guest less than the host's CPU has, so that its snapshots restore on
+//! older hosts too.
 //!
-//! A template lists what stays, so a feature that is newer than this file is hidden as well.
+//! A template lists the features that stay, so a feature that is newer than this file is hidden as
+//! well.
 
 use mvm_api::CpuTemplate::{self, V2, V3, V4};
 use mvm_vmm::CpuModel;
@@ -9,10 +11,10 @@ use mvm_vmm::Register::{self, Eax, Ebx, Ecx, Edx};
 use crate::Error;
 use crate::compat::{FEATURES, inverted_bits, missing_features};
 
-/// From a level on, these bits of a CPUID register stay.
+/// A level, a CPUID register, and the bits of that register that stay from this level on.
 type Bits = (CpuTemplate, (u32, u32, Register), &'static [u32]);
 
-/// What defines each level. A host must have it.
+/// The features that define each level. A host must have them all.
 const REQUIRED: &[Bits] = &[
     // SSE3 to SSE4.2, CMPXCHG16B, POPCNT and LAHF.
     (V2, (1, 0, Ecx), &[0, 9, 13, 19, 20, 23]),
@@ -27,9 +29,10 @@ const REQUIRED: &[Bits] = &[
     (V4, (0xd, 0, Eax), &[5, 6, 7]),
 ];
 
+/// The bits of leaf 1's EDX that every x86-64 CPU has, and that AMD repeats in leaf 0x8000_0001.
 const BASELINE: &[u32] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 14, 15, 16, 17, 23, 24];
 
-/// What stays if the host has it.
+/// The features that stay if the host has them.
 const KEPT: &[Bits] = &[
     // What every x86-64 has. AMD repeats most of it in the second register.
     (V2, (1, 0, Edx), BASELINE),
@@ -52,10 +55,11 @@ const KEPT: &[Bits] = &[
     (V4, (7, 0, Ebx), &[10, 18, 19, 20, 23, 24]),
 ];
 
-/// They describe one kind of CPU, and KVM fills them in for a guest that cannot even read them: the
-/// core's, the architecture's and the counters' capabilities, and AMD's TSC ratio.
+/// MSRs that a template leaves out of snapshots: the core's, the architecture's and the counters'
+/// capabilities, and AMD's TSC ratio. They describe one kind of CPU, and KVM fills them in even for
+/// a guest that cannot read them.
 const HOST_MSRS: [u32; 4] = [0xcf, 0x10a, 0x345, 0xc000_0104];
-/// Of an XSAVE area with no more than SSE.
+/// The size of an XSAVE area with no more than SSE.
 const LEGACY_AREA: u32 = 576;
 
 const INTEL: &str = "GenuineIntel";
@@ -130,12 +134,13 @@ fn signature(template: CpuTemplate, vendor: &str) -> Option<u32> {
     })
 }
 
+/// The mask of the bits that `table` lists for one register, up to the level of `template`.
 fn bits(template: CpuTemplate, table: &[Bits], place: (u32, u32, Register)) -> u32 {
     let rows = table.iter().filter(|&&(level, own, _)| level <= template && own == place);
     rows.flat_map(|(_, _, bits)| *bits).fold(0, |mask, bit| mask | 1 << bit)
 }
 
-/// Takes out the components of the features that have gone, and the room for them.
+/// Removes the XSAVE components of the features that are hidden, and shrinks the area to match.
 fn fit_xsave_area(model: &mut CpuModel) {
     let kept = model.register(0xd, 0, Eax);
     let has = |part: u32| part < 2 || kept.unbounded_shr(part) & 1 == 1;

@@ -14,7 +14,8 @@ use tokio::task::spawn_blocking;
 
 const PARALLEL_READS: usize = 4;
 
-/// `stream` has `pages` end to end. Those that are `freed` come as zeroes, where `base` has data.
+/// The changed pages of the RAM, in ascending order. `stream` delivers `pages` end to end. The
+/// pages that are `freed` come as zeroes, but only where `base` has data.
 pub(crate) fn memory(
     stream: Fd,
     (pages, freed): (&PageSet, &PageSet),
@@ -47,7 +48,8 @@ async fn receive(stream: &mut tokio::net::UnixStream, len: usize) -> io::Result<
     Ok(data.into_inner().freeze())
 }
 
-/// A guest may give up all of a disk or of its memory, and most of that is zero already.
+/// The runs of `zeroed` that may cover data in `base`. A guest may give up all of a disk or of its
+/// memory, and the runs where the base is zero already need not be stored.
 fn ranges_over_base_data(
     zeroed: &PageSet,
     base: Option<&MapRoot>,
@@ -58,7 +60,8 @@ fn ranges_over_base_data(
     })
 }
 
-/// Also returns the size of all the runs.
+/// The changed pages of a disk, in ascending order, and their total size. Discarded pages come as
+/// zeroes.
 pub(crate) fn disk(
     changes: DiskChanges,
     base: Option<&MapRoot>,

@@ -1,7 +1,7 @@
-//! Fixes one instant of a running machine, for a snapshot or a fork.
+//! Captures one instant of a running machine, for a snapshot or a fork.
 //!
-//! The machine stands still only while its state is saved, its written pages are found and its
-//! disks' overlays are sealed. The pages are copied out afterwards.
+//! The machine is frozen only while its state is saved, its written pages are found and its disks'
+//! overlays are sealed. The pages are copied out afterwards, while the guest runs.
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -17,60 +17,70 @@ use crate::machine::{FrozenMachine, Machine};
 use crate::memory::{HolderProcess, JournalMark};
 use crate::{Backing, DiskChanges, Overlay, PageSet};
 
+/// What the daemon asks for when it takes a snapshot.
 #[derive(Default, Serialize, Deserialize)]
 pub struct CaptureRequest {
-    /// The label that an earlier capture was kept under. If it was the last to be kept, this one
+    /// The label of an earlier capture. If that capture is the last one that was kept, this capture
     /// has only what has changed since.
     pub since: Option<String>,
     /// Keeps the machine frozen until the capture is dropped.
     pub hold: bool,
-    /// A new one for each writable disk.
+    /// A new, empty overlay for each writable disk. It takes the writes that follow the capture.
     pub overlays: Vec<Overlay>,
 }
 
+/// The VMM's answer to a [`CaptureRequest`]: the machine's state, and what it has written.
 #[derive(Serialize, Deserialize)]
 pub struct Captured {
     /// An encoded [`crate::MachineState`].
     #[serde(with = "serde_bytes")]
     pub state: Vec<u8>,
-    /// Whether the changes are from `CaptureRequest::since`. If not, they are from the VM's stored
-    /// bases, or from zero where it has none.
+    /// Whether the changes are relative to `CaptureRequest::since`. If not, they are relative to
+    /// the VM's stored bases, or to zeroes where it has none.
     pub is_incremental: bool,
     /// The pages of the RAM that may have changed.
     pub pages: PageSet,
-    /// A stream of their bytes, in ascending order.
+    /// A socket that delivers the content of `pages`, in ascending order.
     pub stream: Fd,
-    /// More pages that have changed: the guest has given them up, so they count as zero.
+    /// Changed pages that are not in `pages`. The guest has given them to the balloon, so they
+    /// count as zeroes.
     pub freed: PageSet,
-    /// One for each writable disk, in order.
+    /// The changes of each writable disk, in order.
     pub disks: Vec<DiskChanges>,
+    /// How long the capture kept the guest from running.
     pub pause: Duration,
 }
 
-/// What any number of clones can start from.
+/// The VMM's answer to a fork: a state, memory and disks from which any number of children can
+/// start.
 #[derive(Serialize, Deserialize)]
 pub struct Forked {
     /// An encoded [`crate::MachineState`].
     #[serde(with = "serde_bytes")]
     pub state: Vec<u8>,
     pub memory: Backing,
-    /// One for each writable disk, in order.
+    /// What each writable disk has over its base, in order.
     pub disks: Vec<DiskChanges>,
 }
 
+/// What the VMM remembers between captures.
 #[derive(Default)]
 pub(crate) struct CaptureState {
-    /// One capture at a time tidies and seals the disks.
+    /// Held by the one capture that may compact and seal the disks.
     exclusive: Mutex<()>,
+    /// The label and the marks of the last capture that was stored, for an incremental one to
+    /// follow.
     kept: Mutex<Option<(String, Arc<Marks>)>>,
 }
 
+/// The instant of one capture, in the journals of the RAM and of each writable disk.
 struct Marks {
     ram: JournalMark,
     disks: Vec<JournalMark>,
 }
 
-/// A capture that is being read. Dropping it lets a held machine go on.
+/// A capture whose pages the daemon is still reading. Dropping it thaws a machine that was held,
+/// and waits for the holder process.
 pub(crate) struct ActiveCapture<'a> {
     _hold: Option<FrozenMachine<'a>>,
     marks: Arc<Marks>,
@@ -78,6 +88,7 @@ pub(crate) struct ActiveCapture<'a> {
 }
 
 impl CaptureState {
+    /// Captures the machine for a snapshot. Keep the second result until the pages have been read.
     pub fn snapshot<'a>(
         &self,
         machine: &'a Machine,
@@ -106,12 +117,15 @@ impl CaptureState {
         Ok((captured, ActiveCapture { _hold: hold, marks, _holder: holder }))
     }
 
-    /// Lets the next capture be relative to this one.
+    /// Remembers a capture under `label`, so that the next one can be relative to it.
     pub fn keep(&self, label: String, active: &ActiveCapture) {
         *self.kept.lock() = Some((label, active.marks.clone()));
     }
 
-    /// Calls `resumed` when the machine runs again. Also returns what is best dropped after the reply.
+    /// Captures the machine for a fork, and calls `resumed` as soon as the machine runs again.
+    ///
+    /// The second result is the previous fork's memory. Freeing that is slow, so drop it after the
+    /// reply.
     pub fn fork(
         &self,
         machine: &Machine,
@@ -130,6 +144,7 @@ impl CaptureState {
         Ok((Forked { state: state.encode(), memory, disks }, outdated))
     }
 
+    /// Excludes other captures, and merges the disks' surplus layers while the guest still runs.
     fn lock_and_compact(&self, machine: &Machine) -> Result<MutexGuard<'_, ()>> {
         let exclusive = self.exclusive.lock();
         let mut disks = machine.devices.writable_disks.iter();
@@ -140,6 +155,7 @@ impl CaptureState {
     }
 }
 
+/// Seals each writable disk's top overlay, and returns its changes and a mark for this instant.
 fn seal_disks(
     machine: &Machine,
     overlays: Vec<Overlay>,

@@ -1,4 +1,4 @@
-//! The interrupt controllers and the clock, which live in the kernel.
+//! The saved state of the interrupt controllers and of kvmclock, which KVM emulates in the kernel.
 //!
 //! There is no PIT or RTC. Guests keep time with kvmclock, the TSC and the local APIC's timer.
 
@@ -11,9 +11,11 @@ use crate::cpu::TscReference;
 use crate::error::{Context, Result};
 use crate::parts::StatePart;
 
+/// The two PICs, the I/O APIC and kvmclock.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ChipsetState {
     irqchips: [kvm_irqchip; 3],
+    /// What kvmclock read at the moment when the first vCPU's TSC was saved.
     pub clock_ns: u64,
 }
 
@@ -32,7 +34,8 @@ impl ChipsetState {
         Ok(Self { irqchips, clock_ns })
     }
 
-    /// The vCPUs must be restored first, because the I/O APIC delivers what was pending.
+    /// Restores the clock and the controllers. Restore the vCPUs first, because the I/O APIC
+    /// delivers its pending interrupts to them at once.
     pub fn restore(&self, vm: &VmFd, saved: &TscReference) -> Result<()> {
         saved.set_clock_ns(self.clock_ns)?;
         for chip in &self.irqchips {

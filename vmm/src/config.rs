@@ -1,3 +1,5 @@
+//! The size of a machine: its memory and its number of vCPUs.
+
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -6,7 +8,7 @@ use crate::parts::StatePart;
 
 const MIB: u64 = 1 << 20;
 
-/// The shape of a machine, within the limits. A clone inherits it.
+/// A memory size and a vCPU count that are within mvm's limits. A clone inherits both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "(u64, u32)", into = "(u64, u32)")]
 pub struct MachineConfig {
@@ -19,6 +21,7 @@ impl MachineConfig {
     const MAX_MEMORY_MIB: u32 = 256 << 10;
     const MAX_CPUS: u8 = 32;
 
+    /// Fails, with a message for the user, if either value is outside the limits.
     pub fn new(memory_bytes: u64, cpus: u32) -> Result<Self> {
         let (min, max) = (Self::MIN_MEMORY_MIB, Self::MAX_MEMORY_MIB);
         let memory_mib = u32::try_from(memory_bytes / MIB).unwrap_or(u32::MAX);
@@ -38,6 +41,7 @@ impl MachineConfig {
         u64::from(self.memory_mib) * MIB
     }
 
+    /// The size of the RAM in pages.
     pub fn pages(self) -> u32 {
         (self.memory_bytes() / PAGE_SIZE as u64).try_into().expect("memory is within the limit")
     }

@@ -1,10 +1,12 @@
+//! The VMM's errors, and the kind under which each is reported to another process.
+
 use std::io;
 
 use mvm_wire::FailureKind;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Each message is one line that includes its cause.
+/// A failure of the VMM. Each message is one line that includes its cause.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot open /dev/kvm: {0}; `mvm doctor` gives the remedy")]
@@ -58,7 +60,7 @@ impl Error {
     }
 }
 
-/// Says what a system call was for.
+/// Turns a failed system call into an [`Error::System`] that says what the call was for.
 pub(crate) trait Context<T> {
     fn context(self, action: &'static str) -> Result<T>;
 }

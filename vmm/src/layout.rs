@@ -1,4 +1,6 @@
-//! The guest's physical address space, ports and interrupts. Snapshots depend on all of it.
+//! The guest's physical address space, I/O ports and interrupt lines.
+//!
+//! A saved guest remembers these values, so changing one breaks existing snapshots.
 
 use std::ops::Range;
 
@@ -10,7 +12,7 @@ pub const GDT: GuestAddress = GuestAddress(0x500);
 /// Linux's boot parameters, or PVH's start info.
 pub const BOOT_PARAMS: GuestAddress = GuestAddress(0x7000);
 pub const BOOT_STACK: GuestAddress = GuestAddress(0x8ff0);
-/// Six pages, which map the first 4 GiB.
+/// The boot page tables: six pages, which map the first 4 GiB.
 pub const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
 pub const CMDLINE: GuestAddress = GuestAddress(0x2_0000);
 /// From here up to `KERNEL`, a PC has firmware and video memory.
@@ -22,9 +24,10 @@ pub const KERNEL: GuestAddress = GuestAddress(0x10_0000);
 
 /// RAM stops here and goes on at `HOLE_END`. Memory-mapped devices lie between.
 const HOLE_START: GuestAddress = GuestAddress(3 << 30);
-/// The virtio devices' registers, a slot each.
+/// The start of the virtio devices' registers. Each device has one slot of `SLOT_SIZE` bytes.
 const SLOTS: u32 = 0xd000_0000;
 pub const SLOT_SIZE: u32 = 0x1000;
+/// Where the guest reads its VMGenID.
 pub const GENERATION: u32 = 0xd010_0000;
 // The agent's mailbox follows, at `mvm_wire::mailbox::ADDRESS`.
 pub const IOAPIC: u32 = 0xfec0_0000;
@@ -41,7 +44,8 @@ pub const UART_IRQ: u32 = 4;
 const FIRST_SLOT_IRQ: u32 = 5;
 pub const GENERATION_IRQ: u32 = 23;
 
-/// A virtio device's place. Linux names the disks in this order.
+/// The position of a virtio device, which fixes its MMIO address and its interrupt line. Linux
+/// names the disks in the order of their slots. `devices/virtio/mod.rs` assigns the slots.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Slot(pub u32);
 
@@ -55,13 +59,15 @@ impl Slot {
     }
 }
 
-/// The ranges that `bytes` of RAM take up, as a start and a length.
+/// The one or two ranges of guest addresses that `bytes` of RAM take up, each as a start and a
+/// length.
 pub fn ram_ranges(bytes: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
     let low = bytes.min(HOLE_START.0);
     [(GuestAddress(0), low), (HOLE_END, bytes - low)].into_iter().filter(|&(_, len)| len > 0)
 }
 
-/// The numbers of the whole pages in a range of addresses, unless it meets the hole.
+/// The numbers of the whole pages in a range of guest addresses. Returns `None` if the range
+/// overlaps the MMIO hole below 4 GiB.
 pub fn pages_in(start: u64, len: u64) -> Option<Range<u32>> {
     let end = start.checked_add(len)?;
     let gap = if end <= HOLE_START.0 { 0 } else { HOLE_END.0 - HOLE_START.0 };

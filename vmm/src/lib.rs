@@ -1,7 +1,10 @@
 //! One virtual machine on KVM, whose whole state can be saved and restored as plain data.
 //!
-//! This code faces the guest, so it stays small: no async runtime, no store and no credentials.
-//! The `mvm-vmm` program is [`serve`], and [`Setup`] and [`Vmm`] drive it from another process.
+//! The `mvm-vmm` program is [`serve`]. Another process starts it with [`Setup`], and then controls
+//! it with [`Vmm`].
+//!
+//! This code faces the guest, so it stays small. It must know nothing of the store, of credentials
+//! or of the daemon's records, and it has no async runtime.
 
 mod boot;
 mod capture;

@@ -1,4 +1,4 @@
-//! A whole machine: booted or restored, then paused, resumed and saved.
+//! A whole machine: how it is booted or restored, and how it is frozen and saved.
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -18,11 +18,13 @@ use crate::{CpuModel, DeviceConfig, MachineConfig, MachineState};
 /// What a machine is connected to on this host. None of it is part of a snapshot.
 pub(crate) struct HostResources {
     pub backends: Backends,
+    /// Receives the reason when the machine ends.
     pub exits: Sender<ExitRecord>,
     pub threads: MachineThreads,
 }
 
-/// The threads of a machine.
+/// The threads that will run a machine's vCPUs and its devices' events. They are started and
+/// confined ahead of time, so that a restore does not wait for that.
 pub(crate) struct MachineThreads {
     vcpus: Vec<ParkedThread>,
     events: ParkedThread,
@@ -37,7 +39,7 @@ impl MachineThreads {
     }
 }
 
-/// It starts out paused, and lives until the process ends.
+/// A booted or restored machine. It starts out paused, and lives until the process ends.
 pub(crate) struct Machine {
     config: MachineConfig,
     cpu: CpuModel,
@@ -47,7 +49,8 @@ pub(crate) struct Machine {
     pub console: Console,
 }
 
-/// A machine up to the point where a boot and a restore differ. It can be made ahead of either.
+/// A KVM VM with its RAM and vCPUs, but no guest. A boot and a restore both start from it, so a
+/// spare VMM builds it before it knows what it will run.
 pub(crate) struct PreparedMachine {
     config: MachineConfig,
     cpu: CpuModel,
@@ -66,6 +69,7 @@ impl PreparedMachine {
         &self.vm.ram
     }
 
+    /// Loads a kernel, and builds the devices in their power-on state.
     pub fn boot(
         self,
         files: BootFiles,
@@ -85,7 +89,8 @@ impl PreparedMachine {
         self.finish(DevicesState::at_power_on(&disks, device_config), host)
     }
 
-    /// The RAM must have its content.
+    /// Puts a saved state into the vCPUs, the chipset and the devices. The RAM must have its
+    /// content already, because restoring a vCPU can read guest memory.
     pub fn restore(mut self, state: MachineState, host: HostResources) -> Result<Machine> {
         if state.config != self.config || state.cpu != self.cpu {
             return Err(Error::BadState("it is of another machine".to_owned()));
@@ -100,6 +105,7 @@ impl PreparedMachine {
         machine.devices.notify_new_generation().map(|()| machine)
     }
 
+    /// Builds the devices, and hands the vCPUs and the devices to their threads.
     fn finish(self, devices: DevicesState, host: HostResources) -> Result<Machine> {
         let Self { config, cpu, vm, vcpus } = self;
         let console = host.backends.console.clone();
@@ -120,14 +126,15 @@ impl Machine {
         &self.vm.ram
     }
 
+    /// Stops the vCPUs and then the devices, until the result is dropped.
     pub fn freeze(&self) -> Result<FrozenMachine<'_>> {
         let vcpus = self.vcpus.freeze()?;
         Ok(FrozenMachine { machine: self, devices: self.devices.freeze()?, vcpus })
     }
 }
 
-/// A machine in which nothing changes until this is dropped: its state, memory and disks all belong
-/// to one instant.
+/// A guard over a machine in which nothing changes. Its state, memory and disks all belong to one
+/// instant. Dropping the guard lets the machine run on.
 pub(crate) struct FrozenMachine<'a> {
     machine: &'a Machine,
     devices: FrozenDevices<'a>,

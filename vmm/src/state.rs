@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::parts::{Parts, from_bytes, to_bytes};
 use crate::{CpuModel, DiskShape, MachineConfig};
 
+/// Everything that a restore needs besides the content of the RAM and the disks.
 pub struct MachineState {
     pub config: MachineConfig,
     pub cpu: CpuModel,
@@ -18,6 +19,7 @@ pub struct MachineState {
 }
 
 impl MachineState {
+    /// Returns the stored form. Equal states give equal bytes, on which snapshot ids rely.
     pub fn encode(&self) -> Vec<u8> {
         let mut parts = Parts::default();
         parts.push(&self.config);
@@ -28,6 +30,8 @@ impl MachineState {
         to_bytes(&parts)
     }
 
+    /// Reads the stored form, and migrates older parts. The bytes come from a store, and are
+    /// untrusted.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         let mut parts: Parts = from_bytes(bytes)?;
         let config: MachineConfig = parts.take()?;
@@ -41,10 +45,12 @@ impl MachineState {
         parts.finish().map(|()| state)
     }
 
+    /// The size and the access mode of each disk, in the guest's order.
     pub fn disks(&self) -> Vec<DiskShape> {
         self.devices.disks()
     }
 
+    /// Whether the guest runs mvm's agent.
     pub fn has_agent(&self) -> bool {
         self.devices.has_agent()
     }
@@ -54,7 +60,8 @@ impl MachineState {
         self.vcpus.first()?.msr(ARCH_CAPABILITIES)
     }
 
-    /// The MSRs that may hold something of the guest's. A host that lacks one cannot run this machine.
+    /// The MSRs whose saved values differ from their values at reset. A host that lacks one of them
+    /// cannot run this machine.
     pub fn msrs_in_use(&self) -> impl Iterator<Item = u32> {
         let all = self.vcpus.iter().flat_map(|vcpu| &vcpu.msrs);
         all.filter(|&&msr| !is_untouched(msr)).map(|msr| msr.0)

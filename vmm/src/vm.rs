@@ -1,4 +1,4 @@
-//! The KVM VM and the RAM that it points into, which must live equally long.
+//! The KVM VM, together with the RAM that its memory slots point into.
 
 #![allow(unsafe_code)]
 
@@ -10,6 +10,7 @@ use crate::error::{Context, Error, Result};
 use crate::layout;
 use crate::memory::Ram;
 
+/// A KVM VM and its RAM. One struct owns both, so that the RAM is never unmapped under KVM.
 pub(crate) struct Vm {
     pub fd: VmFd,
     pub ram: Ram,
@@ -27,6 +28,8 @@ pub(crate) fn open_kvm() -> Result<Kvm> {
     Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))
 }
 
+/// Creates an empty VM, and retries if the call is interrupted.
+///
 /// `KVM_CREATE_VM` locks each of the process's mappings, and gives up with `EINTR` if a signal or
 /// other work for the thread is pending meanwhile. The kernel does not restart the call.
 pub(crate) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
@@ -39,6 +42,7 @@ pub(crate) fn create_vm(kvm: &Kvm) -> Result<VmFd> {
 }
 
 impl Vm {
+    /// Creates a VM with `ram` and an in-kernel interrupt controller, but no vCPUs.
     pub fn new(ram: Ram) -> Result<Self> {
         let fd = create_vm(&open_kvm()?)?;
         // Slots go in before the interrupt controller: after it, each waits milliseconds for an

@@ -1,3 +1,5 @@
+//! The bodies of `/drives/ID`.
+
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::FileTypeExt;
@@ -10,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RateLimiter;
 
+/// The body of `PUT /drives/ID`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Drive {
@@ -19,7 +22,7 @@ pub struct Drive {
     partuuid: Option<String>,
     is_read_only: Option<bool>,
     cache_type: Option<CacheType>,
-    /// Either way, requests run on threads of their own.
+    /// It has no effect, because requests always run on worker threads.
     io_engine: Option<IoEngine>,
     pub(super) rate_limiter: Option<RateLimiter>,
     socket: Option<PathBuf>,
@@ -37,6 +40,7 @@ enum IoEngine {
     Async,
 }
 
+/// The body of `PATCH /drives/ID`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DriveUpdate {
@@ -46,6 +50,7 @@ pub struct DriveUpdate {
 }
 
 impl Drive {
+    /// Opens the drive's file or block device for the VMM.
     pub fn open(&self) -> Result<DriveFile> {
         ensure!(self.socket.is_none(), "mvm does not support a drive's socket (vhost-user)");
         let path = self.path_on_host.as_ref().context("a drive needs a path_on_host")?;
@@ -65,6 +70,7 @@ impl Drive {
         open().with_context(|| format!("cannot open the drive {}", path.display()))
     }
 
+    /// This drive with `update` applied.
     pub fn with(&self, update: DriveUpdate) -> Self {
         Self {
             path_on_host: update.path_on_host.or(self.path_on_host.clone()),
@@ -73,6 +79,7 @@ impl Drive {
         }
     }
 
+    /// The kernel's `root=` arguments, if this drive is the root device.
     pub(super) fn root_arguments(&self) -> Option<String> {
         let device =
             self.partuuid.as_ref().map_or("/dev/vda".to_owned(), |id| format!("PARTUUID={id}"));

@@ -1,6 +1,9 @@
+//! Firecracker's rate limiters, and their translation to the VMM's limits.
+
 use mvm_vmm::{Limit, Rate};
 use serde::{Deserialize, Serialize};
 
+/// The `rate_limiter` of a drive, or of one direction of a network interface.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RateLimiter {
@@ -8,13 +11,13 @@ pub struct RateLimiter {
     ops: Option<TokenBucket>,
 }
 
-/// With a size or a time of zero, it limits nothing.
+/// A bucket that gains `size` tokens in each `refill_time`. If either is zero, it limits nothing.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct TokenBucket {
     size: u64,
     one_time_burst: Option<u64>,
-    /// In milliseconds.
+    /// The period, in milliseconds.
     refill_time: u64,
 }
 
@@ -27,7 +30,7 @@ impl RateLimiter {
         }
     }
 
-    /// A bucket that `new` leaves out stays.
+    /// Applies a `PATCH`. A bucket that `new` leaves out stays as it is.
     pub fn merge(old: Option<Self>, new: Option<Self>) -> Option<Self> {
         let both = old.zip(new).map(|(old, new)| Self {
             bandwidth: new.bandwidth.or(old.bandwidth),

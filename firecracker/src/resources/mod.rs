@@ -1,5 +1,6 @@
-//! What a VM is made of, as the API describes it. A snapshot's state file holds these types, so new
-//! fields need defaults.
+//! A VM's configuration, in the types of Firecracker's API.
+//!
+//! A snapshot's state file holds these types, so a new field needs a default.
 
 mod drive;
 mod limiter;
@@ -20,23 +21,26 @@ pub use self::drive::{Drive, DriveUpdate};
 use self::limiter::RateLimiter;
 pub use self::network::{Interface, InterfaceUpdate};
 
-/// Without `boot_args`, a guest has no serial port and loads no module.
+/// The kernel's arguments if `boot_args` is absent. The guest then has no serial port, and loads no
+/// module.
 const DEFAULT_ARGS: &str = "nomodule 8250.nr_uarts=0";
 
+/// The whole configuration, as `GET /vm/config` gives it.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Resources {
     pub machine_config: MachineSettings,
     pub boot_source: Option<BootSource>,
-    /// The root comes first.
+    /// The drives, with the root device first.
     pub drives: Vec<Drive>,
-    /// At most one.
+    /// The network interfaces, of which mvm supports at most one.
     pub network_interfaces: Vec<Interface>,
     pub vsock: Option<Vsock>,
     pub balloon: Option<Balloon>,
     pub entropy: Option<Entropy>,
 }
 
+/// The body of `/machine-config`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MachineSettings {
@@ -44,7 +48,7 @@ pub struct MachineSettings {
     mem_size_mib: u32,
     #[serde(default)]
     smt: bool,
-    /// Writes are always tracked.
+    /// It has no effect, because mvm always tracks writes.
     #[serde(default)]
     track_dirty_pages: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -53,6 +57,7 @@ pub struct MachineSettings {
     huge_pages: Option<String>,
 }
 
+/// The body of `PUT /boot-source`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct BootSource {
@@ -61,6 +66,7 @@ pub struct BootSource {
     boot_args: Option<String>,
 }
 
+/// The body of `PUT /vsock`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Vsock {
@@ -69,6 +75,7 @@ pub struct Vsock {
     vsock_id: Option<String>,
 }
 
+/// The body of `PUT /balloon`.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Balloon {
@@ -82,6 +89,7 @@ pub struct Balloon {
     free_page_reporting: bool,
 }
 
+/// The body of `PUT /entropy`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entropy {
@@ -100,6 +108,7 @@ impl MachineSettings {
         Ok(MachineConfig::new(u64::from(self.mem_size_mib) << 20, self.vcpu_count)?)
     }
 
+    /// Converts a balloon's size to pages. Fails if it is larger than the memory.
     pub fn balloon_pages(&self, amount_mib: u32) -> Result<u32> {
         ensure!(
             amount_mib <= self.mem_size_mib,
@@ -179,6 +188,7 @@ impl Resources {
         }
     }
 
+    /// Opens the boot files, and builds the VMM's command line and device settings.
     pub fn to_boot(&self) -> Result<Source> {
         let source = self.boot_source.as_ref().context("there is no boot source")?;
         let (kernel, initrd) = source.open()?;
@@ -217,6 +227,8 @@ impl BootSource {
     }
 }
 
+/// Opens a file for reading. It refuses anything but a regular file, since opening a FIFO would
+/// block.
 pub fn open_regular(path: &Path) -> Result<File> {
     let open = || {
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
@@ -225,7 +237,7 @@ pub fn open_regular(path: &Path) -> Result<File> {
     open().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// For a setting of which only the absence is supported.
+/// Refuses a setting that mvm does not support, unless it is absent or `"None"`.
 pub fn check_none(field: &str, value: Option<&str>) -> Result<()> {
     let value = value.unwrap_or("None");
     ensure!(value == "None", "mvm does not support {field} {value:?}");

@@ -1,9 +1,12 @@
+//! The bodies of `/network-interfaces/ID`.
+
 use anyhow::{Context, Result};
 use mvm_vmm::Uplink;
 use serde::{Deserialize, Serialize};
 
 use super::RateLimiter;
 
+/// The body of `PUT /network-interfaces/ID`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Interface {
@@ -14,6 +17,7 @@ pub struct Interface {
     pub(super) tx_rate_limiter: Option<RateLimiter>,
 }
 
+/// The body of `PATCH /network-interfaces/ID`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct InterfaceUpdate {
@@ -23,6 +27,7 @@ pub struct InterfaceUpdate {
 }
 
 impl Interface {
+    /// Opens the tap. Also returns the guest's MAC address, which is random unless one was given.
     pub fn open(&self) -> Result<([u8; 6], Uplink)> {
         let mut mac = [0x06; 6];
         match &self.guest_mac {

@@ -17,7 +17,7 @@ const OEM: [u8; 6] = *b"MVM   ";
 const OEM_TABLE: [u8; 8] = *b"MICROVM ";
 const OEM_REVISION: u32 = 1;
 
-/// The bytes that go at `layout::ACPI`.
+/// Builds all tables, as the bytes that belong at `layout::ACPI`.
 pub(super) fn tables(cpus: u8, slots: &[Slot]) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut place = |table: &dyn Aml| {

@@ -21,12 +21,13 @@ const BZIMAGE_64_BIT_ENTRY: u64 = 0x200;
 
 /// What a kernel file's headers say.
 pub(super) struct KernelImage {
-    /// The memory that it needs reaches up to here.
+    /// The guest address at which the memory that the kernel needs ends.
     pub end: u64,
     pub entry: Entry,
     is_bzimage: bool,
 }
 
+/// Where a kernel is entered, and by which protocol.
 #[derive(Clone, Copy)]
 pub(super) enum Entry {
     Linux { address: GuestAddress, header: setup_header },
@@ -34,6 +35,7 @@ pub(super) enum Entry {
 }
 
 impl KernelImage {
+    /// Reads and checks a kernel's headers. The file comes from the user, so it may be anything.
     pub fn examine(file: &File, protocol: BootProtocol) -> Result<Self> {
         let len = file.metadata().map_err(|cause| refuse(&cause.to_string()))?.len();
         let elf = read::<Elf64_Ehdr>(file, 0).filter(|elf| elf.e_ident.starts_with(b"\x7fELF"));
@@ -97,11 +99,13 @@ impl KernelImage {
         Ok(Self { end: unpacked.max(layout::KERNEL.0 + len), entry, is_bzimage: true })
     }
 
+    /// Copies the kernel into guest memory.
     pub fn load(&self, memory: &GuestMemoryMmap, file: &mut File) -> Result<()> {
         let loaded = if self.is_bzimage {
             BzImage::load(memory, Some(layout::KERNEL), file, None)
         } else {
-            // With an offset, it leaves the notes alone.
+            // Given an offset, linux-loader does not parse the notes, which `Notes` has read
+            // already.
             Elf::load(memory, Some(GuestAddress(0)), file, None)
         };
         loaded.map(drop).map_err(|cause| refuse(&cause.to_string()))
@@ -109,7 +113,8 @@ impl KernelImage {
 }
 
 impl Entry {
-    /// `own` is the entry point in the ELF header.
+    /// Chooses between an ELF kernel's PVH entry point and `own`, the entry point in its ELF
+    /// header.
     fn of_elf(
         own: u64,
         &Notes { pvh_entry, is_linux }: &Notes,
@@ -140,6 +145,7 @@ impl Entry {
     }
 }
 
+/// The size of a bzImage's real-mode part, which precedes the kernel in the file.
 fn setup_len(setup: &setup_header) -> u64 {
     let sectors = if setup.setup_sects == 0 { 4 } else { setup.setup_sects };
     (u64::from(sectors) + 1) * 512

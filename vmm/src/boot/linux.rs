@@ -14,10 +14,11 @@ const CR0_PROTECTED_PAGED: u64 = 1 << 31 | 1 << 4 | 1;
 const CR4_PAE: u64 = 1 << 5;
 const EFER_LONG_MODE: u64 = 1 << 10 | 1 << 8;
 
-/// The protocol wants code at selector 0x10 and data at 0x18.
+/// The boot GDT. The protocol wants code at selector 0x10 and data at 0x18.
 const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 const GDT_LIMIT: u16 = 4 * 8 - 1;
 
+/// Builds `struct boot_params`, also known as the zero page.
 pub(super) fn parameters(mut hdr: setup_header, boot_info: &BootInfo) -> Vec<u8> {
     hdr.type_of_loader = 0xff;
     hdr.cmd_line_ptr = low(layout::CMDLINE.0);
@@ -32,6 +33,7 @@ pub(super) fn parameters(mut hdr: setup_header, boot_info: &BootInfo) -> Vec<u8>
     params.as_slice().to_vec()
 }
 
+/// Puts `vcpu` in long mode at `entry`.
 pub(super) fn enter(memory: &GuestMemoryMmap, vcpu: &VcpuFd, entry: GuestAddress) -> Result<()> {
     write(memory, layout::GDT, GDT.as_bytes())?;
     write(memory, layout::PAGE_TABLES, page_tables().as_bytes())?;
@@ -59,7 +61,7 @@ pub(super) fn enter(memory: &GuestMemoryMmap, vcpu: &VcpuFd, entry: GuestAddress
     vcpu.set_regs(&regs).context("set the registers")
 }
 
-/// One PML4, one PDPT, and four directories of 2 MiB pages.
+/// An identity mapping of the first 4 GiB: one PML4, one PDPT, and four directories of 2 MiB pages.
 fn page_tables() -> Vec<u64> {
     const PRESENT_WRITABLE: u64 = 0b11;
     const LARGE: u64 = 1 << 7;

@@ -18,13 +18,14 @@ use crate::cpu::Vcpu;
 use crate::error::{Context, Error, Result};
 use crate::{MachineConfig, PAGE_SIZE, layout};
 
-/// `panic_warm` lets the VMM tell a panic from a reboot. Without `pci=off`, Linux spends thousands
-/// of exits on searching for a bus that is not there.
+/// The start of every Linux command line. `panic_warm` lets the VMM tell a panic from a reboot.
+/// Without `pci=off`, Linux spends thousands of exits on searching for a bus that is not there.
 const BASE_CMDLINE: &str = "console=ttyS0 reboot=k,panic_warm panic=-1 pci=off";
 /// Keeps Linux from using CMPXCHG16B. In QEMU 7.2's emulation, that can copy an operand of an earlier
 /// instruction into RFLAGS, and a nested page fault just after it makes those flags real.
 const EMULATED_CMDLINE: &str = " clearcpuid=141";
-/// The longest text that can follow both, within Linux's 2048 bytes.
+/// The longest command line that a user can give. With the two texts above, it fits in Linux's 2048
+/// bytes.
 const MAX_CMDLINE: usize = 1980;
 /// Every 64-bit Linux can reach an initramfs below this.
 const INITRD_LIMIT: u64 = 2 << 30;
@@ -33,13 +34,15 @@ const RFLAGS_RESERVED: u64 = 2;
 /// How a kernel is entered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BootProtocol {
-    /// PVH for a kernel that has that entry and is not Linux, or that has no other.
+    /// Uses PVH if the kernel has a PVH entry point, unless it is Linux and has a 64-bit entry
+    /// point too.
     #[default]
     Auto,
     Linux,
     Pvh,
 }
 
+/// What a machine boots.
 pub(crate) struct BootFiles {
     pub kernel: File,
     pub initrd: Option<File>,
@@ -47,9 +50,9 @@ pub(crate) struct BootFiles {
     pub protocol: BootProtocol,
 }
 
-/// What either protocol tells a kernel, besides what lies at fixed addresses.
+/// What both boot protocols tell a kernel, besides the data at fixed addresses.
 struct BootInfo {
-    /// Its start and its length.
+    /// The start and the length of the initramfs.
     initrd: Option<(GuestAddress, u64)>,
     memory_map: Vec<boot_e820_entry>,
 }
@@ -59,7 +62,8 @@ pub fn check_kernel(file: &File, protocol: BootProtocol) -> Result<()> {
     KernelImage::examine(file, protocol).map(drop)
 }
 
-/// Fills `memory`, and points `vcpu` at the kernel's entry.
+/// Writes the kernel, the initramfs, the command line and the ACPI tables to `memory`, and points
+/// `vcpu` at the kernel's entry. `slots` are the virtio devices that the tables describe.
 pub(crate) fn load(
     config: MachineConfig,
     memory: &GuestMemoryMmap,
@@ -106,7 +110,7 @@ pub(crate) fn load(
     }
 }
 
-/// As high as it can go, which leaves the kernel room to grow.
+/// Chooses the address of the initramfs: as high as possible, which leaves the kernel room to grow.
 fn place_initrd(config: MachineConfig, kernel_end: u64, len: u64) -> Result<GuestAddress> {
     let len = len.next_multiple_of(PAGE_SIZE as u64);
     let needed = kernel_end.saturating_add(len);
@@ -121,6 +125,7 @@ fn place_initrd(config: MachineConfig, kernel_end: u64, len: u64) -> Result<Gues
     Ok(GuestAddress(config.memory_bytes().min(INITRD_LIMIT) - len))
 }
 
+/// The E820 map of the guest's RAM.
 fn memory_map(config: MachineConfig) -> Vec<boot_e820_entry> {
     const RAM: u32 = 1;
     const RESERVED: u32 = 2;
@@ -131,6 +136,7 @@ fn memory_map(config: MachineConfig) -> Vec<boot_e820_entry> {
     [entry(0, firmware, RAM), entry(firmware, kernel, RESERVED)].into_iter().chain(ram).collect()
 }
 
+/// Narrows an address or a size of boot data to 32 bits.
 fn low(value: u64) -> u32 {
     value.try_into().expect("all boot data lies below 2 GiB")
 }

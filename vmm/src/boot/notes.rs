@@ -6,13 +6,14 @@ use std::os::unix::fs::FileExt;
 use linux_loader::elf::{Elf64_Phdr, PT_NOTE};
 
 const XEN_ELFNOTE_PHYS32_ENTRY: u32 = 18;
-/// A kernel's notes take a few hundred bytes.
+/// How much of a note segment is read. A kernel's notes take a few hundred bytes.
 const MAX_SEGMENT: u64 = 64 << 10;
 
+/// The facts from a kernel's notes that decide its boot protocol.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Notes {
     pub pvh_entry: Option<u32>,
-    /// Linux has had a note under its own name since 4.19.
+    /// Whether there is a note named `Linux`, as Linux has had since 4.19.
     pub is_linux: bool,
 }
 
@@ -28,7 +29,7 @@ impl Notes {
         notes
     }
 
-    /// Stops at the first note that is not whole.
+    /// Reads the notes in one segment, up to the first that is cut off.
     fn parse(&mut self, mut bytes: &[u8]) -> Option<()> {
         loop {
             let [name_len, value_len, kind] = [(); 3].map(|()| word(field(&mut bytes, 4)?));

@@ -13,12 +13,12 @@ use crate::error::{Context, Result};
 use crate::layout;
 
 const MAGIC: u32 = 0x336e_c578;
-/// The first version with a memory map.
+/// The version of the start info. This is the first that has a memory map.
 const VERSION: u32 = 1;
-/// With the bit that cannot be cleared.
+/// Protected mode, and the ET bit, which cannot be cleared.
 const CR0_PROTECTED: u64 = 1 << 4 | 1;
 
-/// Code, data and a busy TSS, as the registers have them.
+/// Descriptors for code, data and a busy TSS, which match the segment registers that `enter` sets.
 const GDT: [u64; 4] = [0, 0x00cf_9b00_0000_ffff, 0x00cf_9300_0000_ffff, 0x0000_8b00_0000_0067];
 const GDT_LIMIT: u16 = 4 * 8 - 1;
 
@@ -47,6 +47,7 @@ pub(super) fn start_info(boot_info: &BootInfo) -> Vec<u8> {
     bytes
 }
 
+/// Puts `vcpu` in 32-bit protected mode at `entry`.
 pub(super) fn enter(memory: &GuestMemoryMmap, vcpu: &VcpuFd, entry: GuestAddress) -> Result<()> {
     write(memory, layout::GDT, GDT.as_bytes())?;
 

@@ -1,7 +1,8 @@
-//! What root can give up: its view of the host, its uid and its capabilities.
+//! The layers of the sandbox that need root: namespaces, an empty root folder, a uid of its own,
+//! and dropped capabilities.
 //!
-//! There is no PID namespace. The end of its first process would kill a capture's holder, and with
-//! no `/proc`, no `kill` and a uid of its own, a VMM has no way to another process anyway.
+//! There is no PID namespace, because the end of its first process would kill a capture's holder
+//! process. With no `/proc`, no `kill` and its own uid, a VMM cannot reach another process anyway.
 
 use std::io;
 
@@ -14,7 +15,8 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 const FIRST_UID: u32 = 0x7000_0000;
 const NONE: Option<&str> = None;
 
-/// A page map that is opened with `CAP_SYS_ADMIN` shows physical addresses for as long as it is open.
+/// Runs `work` without `CAP_SYS_ADMIN`. A `/proc/self/pagemap` that is opened with that capability
+/// shows physical addresses for as long as it is open.
 pub(crate) fn without_admin<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     let own = thread::capabilities(None)?;
     let effective = own.effective - CapabilitySet::SYS_ADMIN;
@@ -24,6 +26,7 @@ pub(crate) fn without_admin<T>(work: impl FnOnce() -> T) -> io::Result<T> {
     Ok(result)
 }
 
+/// Moves this process into new mount, network, IPC, UTS and cgroup namespaces.
 pub(super) fn unshare() -> nix::Result<()> {
     nix::sched::unshare(
         CloneFlags::CLONE_NEWNS
@@ -34,9 +37,10 @@ pub(super) fn unshare() -> nix::Result<()> {
     )
 }
 
-/// Needs a mount namespace of its own.
+/// Makes an empty, read-only tmpfs the root folder. The process must have its own mount namespace.
 pub(super) fn enter_empty_root() -> nix::Result<()> {
-    // Any folder would do, and a VMM cannot start without this one.
+    // The mount point. Any folder would do, and `/proc` is sure to exist, since a VMM cannot start
+    // without it.
     const PLACE: &str = "/proc";
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
     let flags = MsFlags::MS_RDONLY | MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
@@ -49,14 +53,16 @@ pub(super) fn enter_empty_root() -> nix::Result<()> {
     }
 }
 
-/// Only root may, and no other user's bounding set matters once no program can be run.
+/// Empties the capability bounding set. That fails for a user other than root, whose set does not
+/// matter once no program can be run.
 pub(super) fn drop_bounding_set() {
     for capability in CapabilitySet::all().iter() {
         let _ = thread::remove_capability_from_bounding_set(capability);
     }
 }
 
-/// No two live processes have one pid, so no two VMMs have one uid.
+/// Switches to a uid and a gid that are made from the pid. No two live processes share a pid, so no
+/// two VMMs share a uid.
 pub(super) fn take_own_uid() -> nix::Result<()> {
     let number = FIRST_UID + std::process::id();
     let (uid, gid) = (Uid::from_raw(number), Gid::from_raw(number));

@@ -1,6 +1,7 @@
-//! Takes from this process all that a VMM does not need, before any guest code runs.
+//! The VMM's sandbox. It takes from this process all that a VMM does not need, before any guest
+//! code runs.
 //!
-//! `docs/security.md` says what each layer stops.
+//! `docs/reference/security.md` says what each layer stops.
 
 mod jail;
 mod seccomp;
@@ -18,7 +19,7 @@ pub(crate) use self::jail::without_admin;
 pub(crate) use self::threads::{ParkedThread, ThreadRole};
 use crate::error::Result;
 
-/// One layer between a VMM and its host.
+/// One layer of the sandbox between a VMM and its host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Protection {
@@ -28,7 +29,7 @@ pub enum Protection {
     Namespaces,
     EmptyRoot,
     OwnUid,
-    /// Whoever starts the VMM puts it in one.
+    /// The VMM is in a cgroup of its own. The process that starts the VMM sees to that.
     Cgroup,
 }
 
@@ -50,8 +51,9 @@ impl fmt::Display for Protection {
     }
 }
 
-/// Returns the layers that are in force. Seccomp is a must, and the others are taken where the host
-/// and the user allow them. Threads that were started earlier are not covered.
+/// Applies the sandbox, and returns the layers that are in force. Seccomp is required. Each other
+/// layer is applied if the host and the user's privileges allow it. Threads that were started
+/// earlier are not covered.
 pub(crate) fn confine() -> Result<Vec<Protection>> {
     let others = confine_without_seccomp();
     seccomp::install()?;
@@ -74,7 +76,8 @@ pub(crate) fn confine_without_seccomp() -> Vec<Protection> {
     Protection::ALL.into_iter().filter(|&it| layers.contains(&(it, true))).collect()
 }
 
-/// With no rule, it allows nothing of what the kernel can refuse. Open descriptors stay as they are.
+/// Enters a Landlock ruleset without rules, which denies all that the kernel can deny. Open
+/// descriptors keep working.
 fn enter_landlock() -> Result<RulesetStatus, landlock::RulesetError> {
     let ruleset = Ruleset::default()
         .handle_access(AccessFs::from_all(ABI::V6))?

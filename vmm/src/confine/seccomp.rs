@@ -1,4 +1,5 @@
-//! Turns the lists of calls into filters, and reports a call that one of them stops.
+//! Compiles the lists of allowed system calls into seccomp filters, and reports a call that a
+//! filter stops.
 
 #![allow(unsafe_code)]
 
@@ -17,13 +18,15 @@ use super::ThreadRole;
 use super::syscalls::{self, Args, SyscallRule};
 use crate::error::{Context, Result};
 
-/// What a shell reports for a process that `SIGSYS` has killed.
+/// The exit status after a forbidden call. A shell reports the same for a process that `SIGSYS` has
+/// killed.
 pub(super) const STATUS: c_int = 128 + libc::SIGSYS;
 
-/// Set once the process is confined.
+/// The compiled filters of the roles other than `Setup`. They are set once the process is confined.
 static ROLE_FILTERS: OnceLock<[(ThreadRole, BpfProgram); 3]> = OnceLock::new();
 
-/// Puts this thread, and all that it starts, under the list of `ThreadRole::Setup`.
+/// Installs the filter of `ThreadRole::Setup` on this thread, and so on every thread that it
+/// starts.
 pub(super) fn install() -> Result<()> {
     let action = SigAction::new(SigHandler::SigAction(report), SaFlags::empty(), SigSet::all());
     // SAFETY: the handler neither allocates nor locks.
@@ -55,6 +58,7 @@ fn apply(program: &BpfProgram) -> Result<()> {
     seccompiler::apply_filter(program).map_err(io::Error::other).context("filter system calls")
 }
 
+/// Builds a filter that takes the action `listed` for `calls`, and `other` for all else.
 fn compile(
     calls: &[SyscallRule],
     listed: SeccompAction,
@@ -64,11 +68,12 @@ fn compile(
         let mut rules: BTreeMap<i64, Vec<SeccompRule>> = BTreeMap::new();
         for &(call, only) in calls {
             let own = rules.entry(call).or_default();
-            // The kernel looks at no more than the lower half of any of these.
+            // The kernel uses only the lower 32 bits of each argument that is tested here.
             let test = |position, how, value| SeccompCondition::new(position, Dword, how, value);
             own.push(SeccompRule::new(match only {
                 Args::Any => continue,
-                // An empty list of rules is what allows all, so it must stay empty.
+                // seccompiler allows any arguments only if a call has no rules, so add none to such
+                // a call.
                 _ if calls.contains(&(call, Args::Any)) => continue,
                 Args::Is(position, value) => vec![test(position, Eq, value)?],
                 Args::FirstTwoAre(first, second) => vec![test(0, Eq, first)?, test(1, Eq, second)?],

@@ -6,24 +6,26 @@ use nix::{request_code_none, request_code_read, request_code_readwrite, request_
 
 use super::ThreadRole;
 
-/// A call, and what its arguments must be.
+/// The number of an allowed system call, and what its arguments must be.
 pub(super) type SyscallRule = (c_long, Args);
 
+/// A condition on a system call's arguments.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Args {
     Any,
     /// The argument at this position has this value.
     Is(u8, u64),
-    /// The first two have these.
+    /// The first two arguments have these values.
     FirstTwoAre(u64, u64),
-    /// The one at this position has none of these bits.
+    /// The argument at this position has none of these bits.
     LacksBits(u8, u64),
 }
 
-/// They fail with `ENOSYS` instead of ending the process. libc tries to read its own settings from
-/// files, and falls back from `clone3`, whose flags a filter cannot see, to `clone`.
+/// Calls that fail with `ENOSYS` instead of ending the process. libc tries to read its own settings
+/// from files. It also falls back from `clone3`, whose flags a filter cannot see, to `clone`.
 pub(super) const FAILING: [c_long; 2] = [SYS_openat, SYS_clone3];
 
+/// All calls that a thread in `role` may make.
 pub(super) fn allowed_for(role: ThreadRole) -> Vec<SyscallRule> {
     match role {
         ThreadRole::Device => [runtime(), devices()].concat(),
@@ -33,7 +35,8 @@ pub(super) fn allowed_for(role: ThreadRole) -> Vec<SyscallRule> {
     }
 }
 
-/// Memory, threads, locks and clocks. No page becomes executable, and no thread gets a namespace.
+/// The calls for memory, threads, locks and clocks. No page can become executable, and no thread
+/// can get a namespace.
 fn runtime() -> Vec<SyscallRule> {
     const THREAD: c_int = CLONE_VM
         | CLONE_FS
@@ -67,7 +70,7 @@ fn runtime() -> Vec<SyscallRule> {
         .concat()
 }
 
-/// I/O on the descriptors that the VMM was given, and interrupts.
+/// The calls for I/O on the descriptors that the VMM was given, and for raising interrupts.
 fn devices() -> Vec<SyscallRule> {
     #[rustfmt::skip]
     let plain = any(&[
@@ -79,12 +82,14 @@ fn devices() -> Vec<SyscallRule> {
     [plain, to_peer_only, options, ioctls(&[write::<kvm_irq_level>(0x61)])].concat()
 }
 
+/// The calls for running a vCPU.
 fn vcpu() -> Vec<SyscallRule> {
     let (run, kvmclock_ctrl) = (none(0x80), none(0xad));
     ioctls(&[run, kvmclock_ctrl, read::<kvm_regs>(0x81)])
 }
 
-/// Answering the service: messages with descriptors, saving the state, and holding the memory.
+/// The calls for answering the daemon: messages with descriptors, saving the state, and forking a
+/// holder process.
 fn control() -> Vec<SyscallRule> {
     const FORK: c_int = CLONE_CHILD_CLEARTID | CLONE_CHILD_SETTID | SIGCHLD;
     #[rustfmt::skip]
@@ -123,7 +128,7 @@ fn control() -> Vec<SyscallRule> {
     [plain, narrow, requests, with(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC, F_SETFL, F_ADD_SEALS])].concat()
 }
 
-/// Loading a kernel or a saved state.
+/// The calls for loading a kernel or a saved state.
 fn setup() -> Vec<SyscallRule> {
     #[rustfmt::skip]
     let plain = any(&[
@@ -153,6 +158,7 @@ fn any(calls: &[c_long]) -> Vec<SyscallRule> {
     calls.iter().map(|&call| (call, Args::Any)).collect()
 }
 
+/// Allows `call` if its argument at `position` is one of `values`.
 fn with(call: c_long, position: u8, values: &[c_int]) -> Vec<SyscallRule> {
     values.iter().map(|&value| (call, Args::Is(position, number(value)))).collect()
 }
@@ -165,7 +171,8 @@ fn number(value: c_int) -> u64 {
     value.cast_unsigned().into()
 }
 
-// KVM's requests, by what they carry. kvm-ioctls keeps its numbers to itself.
+// These functions compute the numbers of KVM's ioctls from their direction and their argument's
+// type. kvm-ioctls does not export the numbers.
 
 fn none(number: u8) -> u64 {
     request_code_none!(KVMIO, number)

@@ -1,4 +1,5 @@
-//! Each case confines a process of its own, which is this test program run again.
+//! Tests of the sandbox. Each case confines a process of its own, which is this test program run
+//! again.
 
 #![allow(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! The kinds of thread, each with its own list of system calls.
+//! The roles of the VMM's threads. Each role has its own seccomp filter.
 
 use std::cell::Cell;
 use std::sync::mpsc::{self, Sender};
@@ -7,15 +7,19 @@ use std::thread::{self, JoinHandle};
 use super::seccomp;
 use crate::error::{Context, Result};
 
-/// A thread keeps its starter's filters, so it can only take a role whose list is part of that one's.
+/// What a thread does, which decides the system calls that it may make.
+///
+/// A thread inherits the filters of the thread that started it. So it can only enter a role whose
+/// calls are a subset of that thread's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ThreadRole {
-    /// Builds the machine, and then takes the role of a device.
+    /// Builds the machine. The main thread starts in this role, and then enters `Device`.
     Setup,
-    /// Answers the service.
+    /// Answers requests on the control socket.
     Control,
+    /// Runs a vCPU, and handles its exits.
     Vcpu,
-    /// Does a device's I/O. Its list is part of each other's.
+    /// Does a device's I/O. Every other role allows these calls too.
     Device,
 }
 
@@ -25,18 +29,20 @@ thread_local! {
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// A thread that is under its filter, and waits for its work. Both take time that a restore lacks.
+/// A thread that has been started and confined, and waits for its one job. Starting and confining a
+/// thread take time, so a spare VMM does both before the restore.
 pub(crate) struct ParkedThread {
     jobs: Sender<Job>,
     thread: JoinHandle<()>,
 }
 
 impl ThreadRole {
-    /// Gives the calling thread this role.
+    /// Gives the calling thread this role, and applies the role's filter.
     pub fn enter(self) -> Result<()> {
         if CURRENT_ROLE.replace(self) == self { Ok(()) } else { seccomp::add_role_filter(self) }
     }
 
+    /// Starts a thread that enters this role before it runs `body`.
     pub fn spawn(self, name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
         let inherited = CURRENT_ROLE.get();
         let confined = move || {
@@ -49,6 +55,7 @@ impl ThreadRole {
 }
 
 impl ParkedThread {
+    /// Returns once the thread is under its filter.
     pub fn new(role: ThreadRole, name: &str) -> Result<Self> {
         let ((jobs, job), (is_ready, ready)) = (mpsc::channel::<Job>(), mpsc::channel::<()>());
         let thread = role.spawn(name, move || {
@@ -59,6 +66,7 @@ impl ParkedThread {
         Ok(Self { jobs, thread })
     }
 
+    /// Hands the thread its job.
     pub fn run(self, job: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
         self.jobs.send(Box::new(job)).expect("the thread waits for this");
         self.thread

@@ -1,4 +1,4 @@
-//! The service's side of the protocol. Its calls block.
+//! The caller's side of the control protocol. All calls block.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -20,10 +20,11 @@ use super::{
 use crate::{CaptureRequest, Captured, Forked, LazyMemory, Links, Overlay, Protection, RateLimits};
 use crate::{ConnectRequest, DriveFile, Uplink, Usage};
 
-/// Longer than the VMM waits for its vCPUs and devices to stop, so that its own error arrives.
+/// How long a request may take. It is longer than the VMM waits for its vCPUs and devices to stop,
+/// so that the VMM's own error arrives first.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The layers that `mvm-vmm` would have, if this process started it.
+/// Runs `mvm-vmm` just to apply its sandbox, and returns the layers that it got on this host.
 pub fn try_confinement(program: &Path) -> Result<Vec<Protection>, Error> {
     let output = Command::new(program).arg(TRY_CONFINEMENT).output()?;
     if !output.status.success() {
@@ -33,14 +34,17 @@ pub fn try_confinement(program: &Path) -> Result<Vec<Protection>, Error> {
     frame::read(VERSION, &output.stdout[..])
 }
 
-/// A VMM that has no machine yet. Dropping this before `start` ends the process.
+/// The connection to a new VMM that does not run a machine yet. Dropping it before `start` ends the
+/// process.
 ///
-/// Its three messages can be sent without a wait, and are answered in order. So an answer can be
-/// awaited by the descriptor. A VMM that has failed takes no more, and its answer says why.
+/// The three setup messages can be sent without waiting, and are answered in order. An async caller
+/// can poll the descriptor before it calls `answer`. A VMM that has failed reads no further
+/// messages, and its answer says why.
 pub struct Setup(Channel);
 
 impl Setup {
-    /// Starts `mvm-vmm`, with `log` as its standard error. It gets no signal from a terminal.
+    /// Starts `mvm-vmm` with `log` as its standard error, and returns its pid and a handle to it
+    /// too. The VMM has its own process group, so it gets no signal from a terminal.
     pub fn spawn(program: &Path, log: impl Into<Stdio>) -> io::Result<(Self, u32, Process)> {
         Self::spawn_command(&mut Command::new(program), log.into())
     }
@@ -61,18 +65,19 @@ impl Setup {
         Ok((Self(Channel::new(ours, VERSION)), pid, Process::open(pid)?))
     }
 
-    /// Comes first, at any time before `load`. Answered with its [`super::Readiness`].
+    /// Sends the first message, at any time before `load`. The answer is a [`super::Readiness`].
     pub fn prepare(&self, shape: &MachineShape, files: &VmFiles) -> Result<(), Error> {
         self.send(&(shape, files))
     }
 
-    /// Answered with an `Option<LazyMemory>`, which a page handler must get.
+    /// Sends the second message. The answer is an `Option<LazyMemory>`, which the caller must pass
+    /// to a page handler.
     pub fn load(&self, request: &LoadRequest) -> Result<(), Error> {
         self.send(request)
     }
 
-    /// Answered once the machine is built, and runs unless `paused`. That may wait for a page, and
-    /// then the handler's deadline applies.
+    /// Sends the third message. The answer comes once the machine is built, and it runs unless
+    /// `paused`. Building may wait for a page, and then the handler's deadline applies.
     pub fn start(&self, paused: bool) -> Result<(), Error> {
         self.send(&Start { paused, is_tied: false })
     }
@@ -82,10 +87,13 @@ impl Setup {
         self.send(&Start { paused, is_tied: true })
     }
 
+    /// Waits for the answer to the oldest message that has not been answered.
     pub fn answer<T: DeserializeOwned>(&self) -> Result<T, Error> {
         self.0.answer()
     }
 
+    /// Sends a message. A closed socket is no error here, because `answer` then gives the VMM's
+    /// reason.
     fn send(&self, message: &impl Serialize) -> Result<(), Error> {
         match self.0.send(message) {
             Err(Error::Closed) => Ok(()),
@@ -100,18 +108,19 @@ impl AsFd for Setup {
     }
 }
 
-/// A running VMM, known by its control socket.
+/// A client of a running VMM. Each request opens a new connection to the control socket.
 #[derive(Clone, Debug)]
 pub struct Vmm {
     socket: PathBuf,
     timeout: Duration,
 }
 
-/// A capture that is being read. A machine that it holds goes on when this is dropped.
+/// The open connection of a capture. Dropping it lets a machine that was held run on.
 pub struct Capture(Channel);
 
 impl Capture {
-    /// Call it once the capture is stored, so that the next can be relative to it.
+    /// Has the VMM remember this capture under `label`, so that the next can be relative to it.
+    /// Call it once the capture is stored.
     pub fn keep(&self, label: &str) -> Result<(), Error> {
         self.0.call(&label)
     }
@@ -134,27 +143,29 @@ impl Vmm {
         self.request(&Request::SetLimits(limits))
     }
 
-    /// Asks the guest to do without so many pages.
+    /// Asks the guest to inflate or deflate its balloon to `pages`.
     pub fn set_balloon(&self, pages: u32) -> Result<(), Error> {
         self.request(&Request::SetBalloon(pages))
     }
 
-    /// Gives the host back the pages that a booting guest has only zeroed. It stops the guest briefly.
-    /// The last call has `is_booting` false.
+    /// Frees the pages that a booting guest has only zeroed, which stops the guest briefly. Pass
+    /// false for `is_booting` in the last call.
     pub fn trim_boot_memory(&self, is_booting: bool) -> Result<(), Error> {
         self.request(&Request::TrimBootMemory { is_booting })
     }
 
+    /// The I/O counters of the disks and the network.
     pub fn usage(&self) -> Result<Usage, Error> {
         self.request(&Request::Usage)
     }
 
-    /// `index` is its place among the disks and drives.
+    /// Puts another file behind a block device. `index` counts the disks and then the drives.
     pub fn swap_drive(&self, index: usize, drive: DriveFile) -> Result<(), Error> {
         self.request(&Request::SwapDrive(index, drive))
     }
 
-    /// Joins the guest's call to a stream socket, or else refuses it.
+    /// Joins a vsock connection that the guest has asked for to a stream socket, or refuses it for
+    /// `None`.
     pub fn complete_connect(
         &self,
         connect_request: ConnectRequest,
@@ -171,7 +182,8 @@ impl Vmm {
         self.request(&Request::Resume)
     }
 
-    /// Says whether there was room for all of it. If not, none was taken.
+    /// Queues input for the serial console. Returns false, and queues nothing, if it does not all
+    /// fit.
     pub fn console_input(&self, bytes: Vec<u8>) -> Result<bool, Error> {
         self.request(&Request::ConsoleInput(bytes.into()))
     }
@@ -182,27 +194,30 @@ impl Vmm {
         Ok(self.request::<Fd>(&Request::ConsoleNotifier)?.into_owned()?)
     }
 
+    /// The userfaultfd and the bases that a new page handler needs, if the VM has a stored base.
     pub fn lazy_memory(&self) -> Result<Option<LazyMemory>, Error> {
         self.request(&Request::LazyMemory)
     }
 
-    /// Joins a stream socket to a vsock port in the guest, which gets `greeting` first. That waits
-    /// while the guest has no driver. If nothing listens there, the VMM closes the socket.
+    /// Joins a stream socket to a vsock port in the guest, which receives `greeting` first. The
+    /// connection waits while the guest has no driver. If nothing listens on the port, the VMM
+    /// closes the socket.
     pub fn connect(&self, socket: Fd, port: u32, greeting: Vec<u8>) -> Result<(), Error> {
         self.request(&Request::Connect { socket, port, greeting: greeting.into() })
     }
 
-    /// Does the same from now on with each connection to a TCP listener.
+    /// From now on, joins each connection to a TCP listener to a vsock port, as `connect` does.
     pub fn forward(&self, listener: Fd, port: u32, greeting: Vec<u8>) -> Result<(), Error> {
         self.request(&Request::Forward { listener, port, greeting: greeting.into() })
     }
 
-    /// Also gives the listeners of `forward`, in order.
+    /// The machine's links, and the listeners that were passed to `forward`, in order. A VM that
+    /// replaces this one takes them over.
     pub fn links(&self) -> Result<(Links, Vec<Fd>), Error> {
         self.request(&Request::Links)
     }
 
-    /// Makes a paused machine a new instance, as a restore would, and runs it.
+    /// Gives a paused machine a new identity and new links, as a restore would, and resumes it.
     pub fn relink(&self, links: Links) -> Result<(), Error> {
         self.request(&Request::Relink(links))
     }
@@ -217,18 +232,20 @@ impl Vmm {
         self.request(&Request::SetHostAddresses(addresses))
     }
 
+    /// Captures the machine for a snapshot. Keep the [`Capture`] until the pages have been read.
     pub fn capture(&self, request: CaptureRequest) -> Result<(Captured, Capture), Error> {
         let channel = self.channel()?;
         Ok((channel.call(&Request::Capture(request))?, Capture(channel)))
     }
 
-    /// Shortens the `capture` that follows. The machine runs on meanwhile.
+    /// Does the part of a capture that needs no pause, which shortens the `capture` that follows.
     pub fn prepare_capture(&self) -> Result<(), Error> {
         self.request(&Request::PrepareCapture)
     }
 
-    /// Returns once the instant is fixed, with a call that waits until the written pages are copied.
-    /// `overlays` has a new one for each writable disk.
+    /// Captures the machine for a fork, and returns as soon as it runs again. The returned function
+    /// waits until the written pages are copied. `overlays` has a new overlay for each writable
+    /// disk.
     pub fn begin_fork(
         &self,
         overlays: Vec<Overlay>,
@@ -236,7 +253,8 @@ impl Vmm {
         let channel = self.channel()?;
         match channel.call(&Request::BeginFork(overlays.clone())) {
             Ok(()) => Ok(Box::new(move || channel.answer())),
-            // A VMM of 0.1.0 that has outlived an upgrade knows neither this request nor kinds.
+            // A VMM of 0.1.0 that has outlived an upgrade does not know `BeginFork`, and its
+            // refusals have no kind.
             Err(Error::Refused(Refusal { kind: FailureKind::Unspecified, .. })) => {
                 let forked: Forked = self.request(&Request::Fork(overlays))?;
                 Ok(Box::new(move || Ok(forked)))

@@ -1,10 +1,15 @@
-//! How the service drives a VMM.
+//! The protocol with which the daemon, or `mvm firecracker`, controls a VMM.
 //!
-//! A VMM gets its `MachineShape` and then its `LoadRequest` on standard input, which is a socket, and exits if
-//! that closes before `Start`. So a service that dies halfway leaves no process behind. From then on
-//! the VMM needs no one, and serves one `Request` on each connection to its control socket.
+//! A new VMM reads three messages from its standard input, which is a socket: a `MachineShape` with
+//! its `VmFiles`, a `LoadRequest`, and `Start`. It exits if the socket closes before `Start`, so a
+//! daemon that dies halfway leaves no process behind. After `Start` the VMM runs on its own, and
+//! serves one `Request` on each connection to its control socket.
 //!
-//! A VMM opens no path but `/dev/kvm`, the userfaultfd and its page map: the rest is sent to it.
+//! A VMM opens no path but `/dev/kvm`, the userfaultfd and its page map. All other files are sent
+//! to it as descriptors.
+//!
+//! A VMM can outlive an upgrade, and messages carry the names of fields and variants. So a renamed
+//! field or variant keeps its old name with `serde(rename)`.
 
 mod client;
 mod server;
@@ -22,40 +27,51 @@ use crate::{
     BootProtocol, ConnectRequest, DeviceConfig, DriveFile, Protection, RateLimits, Uplink,
 };
 
+/// The version of the protocol, which each message carries.
 pub const VERSION: u32 = 1;
-/// Counts the additions to this version. 1 added `ReplaceUplink` and `SetHostAddresses`.
+/// Counts the compatible additions to `VERSION`. Revision 1 added `ReplaceUplink` and
+/// `SetHostAddresses`.
 pub const REVISION: u32 = 1;
 /// With this argument, the program only confines itself, and prints the layers that it got.
 const TRY_CONFINEMENT: &str = "--try-confinement";
 /// With this argument, a confined VMM has every layer but the system call filter.
 const NO_SECCOMP: &str = "--no-seccomp";
 
-/// All of a machine that can be built before it is known what will run on it.
+/// The first setup message: all that a VMM needs to build a machine before it knows what will run
+/// on it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MachineShape {
     pub config: MachineConfig,
     pub cpu: CpuModel,
+    /// Whether the VMM applies its sandbox.
     pub is_confined: bool,
 }
 
 /// The answer to a `MachineShape`.
 #[derive(Serialize, Deserialize)]
 pub struct Readiness {
+    /// The layers of the sandbox that are in force.
     pub protections: Vec<Protection>,
-    /// If it has none, it cannot get one later.
+    /// Whether the VMM can restore from a stored base. A confined VMM cannot open a userfaultfd
+    /// later.
     pub has_userfaultfd: bool,
 }
 
-/// Answered like `Request::LazyMemory` as soon as the bases are mapped, since restoring a vCPU can
-/// fault.
+/// The second setup message: what to run, and what to connect it to.
+///
+/// The VMM answers with an `Option<LazyMemory>` as soon as the bases are mapped. It does so before
+/// it restores the vCPUs, because that can cause a page fault which the handler must serve.
 #[derive(Serialize, Deserialize)]
 pub struct LoadRequest {
     pub source: Source,
+    /// The disks that snapshots include.
     pub disks: Vec<DiskFiles>,
+    /// Host files that are written in place. The guest sees them after `disks`.
     pub drives: Vec<DriveFile>,
     pub links: Links,
 }
 
+/// Whether a machine boots a kernel or continues from a saved state.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Source {
     Boot {
@@ -75,43 +91,51 @@ pub enum Source {
     },
 }
 
+/// The files through which a VMM is reached and reports. They come with the `MachineShape`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct VmFiles {
-    /// A listening Unix socket.
+    /// The control socket: a Unix socket that is listening already.
     pub control: Fd,
-    /// The guest's serial output is appended to it.
+    /// The file to which the guest's serial output is appended.
     pub console: Fd,
-    /// An [`mvm_wire::ExitRecord`] is appended to it.
+    /// The file to which an [`mvm_wire::ExitRecord`] is appended when the VM ends.
     pub exit: Fd,
 }
 
+/// Whether a machine's vCPUs run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
     Running,
     Paused,
-    /// It will run again when a capture lets go of it.
+    /// A capture has stopped the machine, which will run again when the capture ends.
     Frozen,
 }
 
+/// The answer to `Request::Status`.
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub activity: Activity,
     pub limits: RateLimits,
-    /// How many pages the guest is asked to do without, if it has a balloon.
+    /// The balloon's target size in pages, or `None` if the machine has no balloon.
     pub balloon: Option<u32>,
-    /// Which requests the VMM knows, since it can outlive an upgrade. The first release's reads as 0.
+    /// The VMM's [`REVISION`], which tells which requests it knows. A VMM of 0.1.0 sends none,
+    /// which reads as 0.
     #[serde(default)]
     pub revision: u32,
 }
 
-/// Answered once the machine is built and runs, or with why not.
+/// The third setup message. The VMM answers once the machine is built, or with the reason why it
+/// could not be.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
+    /// Whether the vCPUs wait for a `Request::Resume`.
     pub paused: bool,
-    /// The VMM ends when its standard input does.
+    /// Whether the VMM ends when its standard input closes, and so with the process that started
+    /// it.
     pub is_tied: bool,
 }
 
+/// A request on the control socket. The methods of [`Vmm`] describe each one.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Status,
@@ -121,8 +145,10 @@ pub enum Request {
         is_booting: bool,
     },
     Usage,
-    /// By its place among the disks and drives.
+    /// Replaces the drive at this index among the disks and drives.
     SwapDrive(usize, DriveFile),
+    /// Accepts a vsock connection that the guest has asked for, or refuses it if there is no
+    /// socket.
     #[serde(rename = "Answer")]
     CompleteConnect(ConnectRequest, Option<Fd>),
     Pause,
@@ -145,14 +171,15 @@ pub enum Request {
     },
     /// Answered with the `Links`, and the listeners that are forwarded.
     Links,
-    /// Makes a paused machine a new instance, and runs it.
+    /// Gives a paused machine a new identity and new links, and resumes it.
     Relink(Links),
-    /// Plugs the network device of a machine that may be running into another link.
+    /// Connects the network device to another link. The machine may be running.
     ReplaceUplink(Uplink),
-    /// Renews `Egress::host_addresses`.
+    /// Replaces `Egress::host_addresses`.
     SetHostAddresses(Vec<Ipv4Addr>),
-    /// Answered with `Captured`. A label may follow, to keep the capture under, and is answered too.
-    /// A machine that is held stays frozen until the caller closes the connection, or dies.
+    /// Answered with `Captured`. The caller may then send a label to keep the capture under, which
+    /// is answered too. With `hold`, the machine stays frozen until the caller closes the
+    /// connection or dies.
     Capture(CaptureRequest),
     /// Answered with `Forked`.
     Fork(Vec<Overlay>),

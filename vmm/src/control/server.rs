@@ -1,4 +1,5 @@
-//! The `mvm-vmm` program.
+//! The `mvm-vmm` program: it reads the setup messages, builds the machine, and then answers
+//! requests on the control socket until the machine ends.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -24,29 +25,34 @@ use crate::machine::{HostResources, Machine, MachineThreads, PreparedMachine};
 use crate::memory::LazyMapper;
 use crate::{CaptureRequest, LazyMemory, Links, MachineState, Overlay, Protection};
 
-/// Freeing the last fork's layers takes a core, which this one's children need first.
+/// How long a fork waits before it frees the previous fork's layers. Freeing takes a core, which
+/// the new children need first.
 const FREEING_DELAY: Duration = Duration::from_millis(20);
 /// How long the end of the process waits for replies that are due.
 const LAST_REPLIES: Duration = Duration::from_secs(1);
 
+/// A running machine, with what the requests on its control socket need.
 struct Server {
     machine: Machine,
+    /// Kept for a new page handler, if the first one dies.
     lazy: Option<LazyMemory>,
     captures: CaptureState,
-    /// With the listeners, for a VM that takes this one's place.
+    /// The machine's links and forwarded listeners, kept for a VM that replaces this one.
     links: Mutex<(Links, Vec<Fd>)>,
-    /// Shared by the requests that may make the guest end, until their callers know of their success.
+    /// Read-locked by each request that may make the guest end, until its reply is sent. The
+    /// process takes the write lock before it exits, so those callers see their success.
     replying: RwLock<()>,
 }
 
-/// What is ready before the order comes.
+/// What a VMM builds from the `MachineShape`, before it is told what to run.
 struct Prepared {
     machine: PreparedMachine,
     mapper: LazyMapper,
     threads: MachineThreads,
 }
 
-/// Builds the machine that standard input orders, and runs it to its end.
+/// The `main` of `mvm-vmm`. It builds the machine that standard input describes, and runs it to its
+/// end.
 pub fn serve() -> ExitCode {
     mvm_wire::abort_on_panic();
     let flag = env::args_os().nth(1).unwrap_or_default();
@@ -57,6 +63,7 @@ pub fn serve() -> ExitCode {
     })
 }
 
+/// Applies the sandbox, and prints the layers that are in force.
 fn try_confinement() -> Result<ExitCode> {
     let protections = frame::encode(VERSION, &confine()?)?;
     let mut output = io::stdout();
@@ -89,7 +96,7 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     if !paused {
         server.machine.vcpus.resume();
     }
-    // The VM is on record by now, so it goes on even if its service has just died.
+    // The daemon has recorded the VM by now, so the VM runs on even if the daemon has just died.
     let _ = setup.reply(&());
     let accepting = server.clone();
     control.run(move || accepting.accept(listener, &exits));
@@ -104,7 +111,8 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     Ok(record.code().into())
 }
 
-/// Opens all that has a path, and then gives up the means to open more.
+/// Opens everything that has a path, and then applies the sandbox, after which no path can be
+/// opened.
 fn prepare(shape: MachineShape, has_seccomp: bool) -> Result<(Prepared, Vec<Protection>)> {
     let MachineShape { config, cpu, is_confined } = shape;
     let machine =
@@ -118,6 +126,7 @@ fn prepare(shape: MachineShape, has_seccomp: bool) -> Result<(Prepared, Vec<Prot
     Ok((Prepared { machine, mapper, threads: MachineThreads::new(config)? }, protections))
 }
 
+/// Reads the `LoadRequest`, maps the bases, answers, and boots or restores the machine.
 fn build(
     setup: &Channel,
     Prepared { machine, mut mapper, threads }: Prepared,
@@ -152,7 +161,8 @@ fn build(
 }
 
 impl Server {
-    /// Each request gets a thread, so that a long capture holds no other up.
+    /// Serves the control socket. Each request gets a thread, so that a long capture holds up no
+    /// other request.
     fn accept(self: Arc<Self>, listener: UnixListener, exits: &Sender<ExitRecord>) {
         let failure = mvm_wire::accept_all(listener, move |stream| {
             let channel = Channel::new(stream, VERSION);
@@ -163,6 +173,7 @@ impl Server {
             exits.send(ExitRecord::failure(format!("the VMM's control socket failed: {failure}")));
     }
 
+    /// Reads one request from `channel`, and answers it.
     fn answer(&self, channel: &Channel) -> Result<()> {
         let Machine { vcpus, devices, console, .. } = &self.machine;
         let request = channel.receive()?;
@@ -234,10 +245,12 @@ impl Server {
         Ok(replied?)
     }
 
+    /// Serves a capture, which lasts until the caller closes the connection.
     fn capture(&self, channel: &Channel, request: CaptureRequest) -> Result<()> {
         let (captured, active) = self.captures.snapshot(&self.machine, request)?;
         let replied = channel.reply(&captured);
-        // The holder ends when its stream has no reader left.
+        // This closes the VMM's copy of the page stream, so the holder process ends when the
+        // caller's copy closes.
         drop(captured);
         if replied.is_ok()
             && let Ok(label) = channel.receive()

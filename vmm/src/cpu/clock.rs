@@ -1,20 +1,23 @@
 //! Keeps kvmclock in step with the TSC across a snapshot.
 //!
-//! Each takes an ioctl of its own, and the thread may lose its core in between. Linux compares the two,
-//! and gives the TSC up if they part by half a millisecond. So a snapshot holds kvmclock as it was at
-//! the first vCPU's saved TSC. The other vCPUs' TSCs are aligned with that one.
+//! The two clocks are read and set by separate ioctls, and the thread may lose its core in between.
+//! Linux compares them, and stops using the TSC if they differ by half a millisecond. So a snapshot
+//! holds the value that kvmclock had at the first vCPU's saved TSC. The other vCPUs' TSCs are
+//! aligned with the first.
 
 use kvm_bindings::kvm_clock_data;
 
 use super::{Vcpu, VcpuState, msr};
 use crate::error::{Context, Result};
 
+/// The largest error between the two clocks that needs no further attempt.
 const TOLERANCE_NS: i64 = 100_000;
-/// Setting the clock never takes this long by itself.
+/// The most by which the clock is set ahead to make up for the ioctl's delay. The ioctl never takes
+/// this long unless the thread is preempted.
 const LONGEST_LEAD_NS: i64 = 300_000;
 const ATTEMPTS: usize = 10;
 
-/// Measures from the instant at which a vCPU's TSC had its saved value.
+/// A reference point in time: the instant at which a vCPU's TSC had its saved value.
 pub(crate) struct TscReference<'a> {
     vcpu: &'a Vcpu,
     tsc: u64,
@@ -27,7 +30,7 @@ impl<'a> TscReference<'a> {
         Self { vcpu, tsc, khz }
     }
 
-    /// What kvmclock read then, by the quickest of a few looks.
+    /// What kvmclock read at the reference point. Of several measurements, the quickest is used.
     pub fn clock_ns(&self) -> Result<u64> {
         let mut best = (i64::MAX, 0);
         for _ in 0..ATTEMPTS {
@@ -45,7 +48,7 @@ impl<'a> TscReference<'a> {
         Ok(best.1)
     }
 
-    /// Sets kvmclock so that it read `wanted` then.
+    /// Sets kvmclock as if it had read `wanted` at the reference point.
     pub fn set_clock_ns(&self, wanted: u64) -> Result<()> {
         let mut lead = 0;
         for _ in 0..ATTEMPTS {
@@ -63,6 +66,7 @@ impl<'a> TscReference<'a> {
         Ok(())
     }
 
+    /// The time since the reference point, by the vCPU's TSC.
     fn elapsed_ns(&self) -> Result<i64> {
         let ticks = msr::get(&self.vcpu.fd, &[msr::TSC])?[0].1.wrapping_sub(self.tsc).cast_signed();
         Ok(ticks.saturating_mul(1_000_000) / i64::from(self.khz.max(1)))

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use self::Register::{Eax, Ebx, Ecx, Edx};
 use crate::error::{Context, Error, Result};
 
+/// One of the four registers in which CPUID answers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Register {
     Eax,
@@ -16,6 +17,7 @@ pub enum Register {
     Edx,
 }
 
+/// What CPUID answers for one leaf and subleaf.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuidLeaf {
     pub leaf: u32,
@@ -35,7 +37,8 @@ const TOPOLOGY_LEAVES: [u32; 2] = [0xb, 0x1f];
 /// always shown them, since KVM may report them as clear on a CPU that has them set.
 pub const X87_OMISSIONS: u32 = 1 << 6 | 1 << 13;
 
-/// A guest that used one of these would lose state in a snapshot.
+/// The features that guests are not shown, each as a leaf, a subleaf, a register and its bits. A
+/// guest that used one would lose state in a snapshot.
 const HIDDEN: &[(u32, u32, Register, u32)] = &[
     // Nested virtualization.
     (1, 0, Ecx, 1 << 5),
@@ -62,6 +65,7 @@ const HIDDEN: &[(u32, u32, Register, u32)] = &[
 ];
 
 impl CpuidLeaf {
+    /// Whether this entry is the one that answers for `leaf` and `subleaf`.
     pub fn is(&self, leaf: u32, subleaf: u32) -> bool {
         self.leaf == leaf && self.subleaf.is_none_or(|own| own == subleaf)
     }
@@ -74,6 +78,7 @@ impl CpuidLeaf {
     }
 }
 
+/// The CPUID that KVM supports on this host, without the `HIDDEN` features.
 pub(super) fn of_host(kvm: &Kvm) -> Result<Vec<CpuidLeaf>> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context("read KVM's CPUID")?;
     let is_intel =
@@ -102,7 +107,8 @@ pub(super) fn of_host(kvm: &Kvm) -> Result<Vec<CpuidLeaf>> {
     Ok(supported.as_slice().iter().map(convert).collect())
 }
 
-/// Places vCPU `id` in one package of `count` cores, with one thread each.
+/// The CPUID of vCPU `id`: `model`, with a topology of one package of `count` cores with one thread
+/// each.
 pub(super) fn for_vcpu(model: &[CpuidLeaf], id: u8, count: u8) -> Result<CpuId> {
     let (id, count) = (u32::from(id), u32::from(count));
     let id_bits = count.next_power_of_two().ilog2();

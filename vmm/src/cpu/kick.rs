@@ -23,6 +23,7 @@ use crate::error::{Context, Result};
 
 const SIGNAL: Signal = Signal::SIGUSR1;
 
+/// A handle with which another thread interrupts one vCPU.
 #[derive(Clone, Copy)]
 pub(super) struct Kick {
     immediate_exit: &'static AtomicU8,
@@ -50,12 +51,14 @@ impl Kick {
         Ok(Self { immediate_exit: flag })
     }
 
+    /// Makes the vCPU leave KVM_RUN, or not enter it.
     pub fn send(self, thread: &JoinHandle<()>) {
         self.immediate_exit.store(1, SeqCst);
         // It fails only if the thread has ended, and then it is out of KVM_RUN.
         let _ = pthread_kill(thread.as_pthread_t(), SIGNAL);
     }
 
+    /// Lets the vCPU enter KVM_RUN again.
     pub fn clear(self) {
         self.immediate_exit.store(0, SeqCst);
     }

@@ -1,4 +1,4 @@
-//! vCPUs: what they claim to be, their saved state, and the threads that run them.
+//! vCPUs: the CPU model that they show the guest, their saved state, and the threads that run them.
 
 mod clock;
 mod cpuid;

@@ -1,3 +1,5 @@
+//! The CPU model that a guest is shown, and what this host can offer.
+
 use serde::{Deserialize, Serialize};
 
 use super::{CpuidLeaf, Register, cpuid, msr};
@@ -5,7 +7,8 @@ use crate::error::{Context, Result};
 use crate::parts::StatePart;
 use crate::vm::{create_vm, open_kvm};
 
-/// What a guest may rely on in its CPUs. It is fixed at boot, and every clone inherits it.
+/// The CPUID, MSRs and TSC rate that a guest may rely on. They are fixed at boot, and every clone
+/// inherits them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuModel {
     pub cpuid: Vec<CpuidLeaf>,
@@ -20,7 +23,7 @@ impl StatePart for CpuModel {
 }
 
 impl CpuModel {
-    /// All that this host can offer. It makes a VM to find out, so keep the result.
+    /// The model with all that this host can offer. Finding it creates a VM, so keep the result.
     pub fn of_host() -> Result<Self> {
         let kvm = open_kvm()?;
         let vm = create_vm(&kvm)?;
@@ -42,17 +45,19 @@ impl CpuModel {
         msr::of_host(&open_kvm()?, msr::ARCH_CAPABILITIES)
     }
 
-    /// Whether two TSC rates are one, give or take calibration. This is KVM's own tolerance.
+    /// Whether the model's TSC rate equals `khz`, within KVM's own tolerance for calibration
+    /// errors.
     pub fn has_tsc_rate(&self, khz: u32) -> bool {
         u64::from(self.tsc_khz.abs_diff(khz)) * 1_000_000 < u64::from(khz) * 250
     }
 
-    /// Reads as zero where the model has no such leaf.
+    /// One register of a CPUID leaf, or zero if the model has no such leaf.
     pub fn register(&self, leaf: u32, subleaf: u32, register: Register) -> u32 {
         let found = self.cpuid.iter().find(|entry| entry.is(leaf, subleaf));
         found.map_or(0, |entry| entry.registers[register as usize])
     }
 
+    /// The vendor string, such as `GenuineIntel`.
     pub fn vendor(&self) -> String {
         let words = [Register::Ebx, Register::Edx, Register::Ecx];
         let bytes = words.map(|register| self.register(0, 0, register).to_le_bytes());

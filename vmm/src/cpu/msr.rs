@@ -1,6 +1,7 @@
-//! Reading and writing model-specific registers, none of them in silence.
+//! Reads and writes model-specific registers (MSRs), and reports each one that KVM refuses.
 //!
-//! KVM's ioctls stop at the first register that they refuse, and report success with a count.
+//! KVM's ioctls stop at the first register that they refuse, and still report success, with a
+//! count.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -17,11 +18,11 @@ pub(super) const MISC_ENABLE: u32 = 0x1a0;
 pub(super) const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
 pub(super) const TSC_DEADLINE: u32 = 0x6e0;
 
-/// KVM has these, and leaves them out of its list: the MTRRs.
+/// MSRs that KVM supports but leaves out of its list: the MTRRs.
 const UNLISTED: &[RangeInclusive<u32>] =
     &[0x200..=0x20f, 0x250..=0x250, 0x258..=0x259, 0x268..=0x26f, 0x2ff..=0x2ff];
 
-/// These belong to features that guests are not offered.
+/// MSRs of features that guests are not offered, which therefore need no saving.
 const UNUSED: &[RangeInclusive<u32>] = &[
     0x480..=0x493,             // VMX
     0x6a0..=0x6a8,             // Shadow stacks
@@ -29,18 +30,19 @@ const UNUSED: &[RangeInclusive<u32>] = &[
     0xc001_0200..=0xc001_020b, // AMD's core performance counters
 ];
 
-/// Those that only some hosts have and that do not start at zero, with their values at reset.
+/// MSRs that only some hosts have and that do not start at zero, with their values at reset.
 const AT_RESET: &[(u32, u64)] = &[
     (0x9e, 0x3_0000),       // SMBASE, in kernels that are built with SMM
     (0xc000_0104, 1 << 32), // AMD's TSC ratio
 ];
 
-/// Whether the guest has left an MSR as it found it, so that it will not miss it on another host.
+/// Whether an MSR still has its value from reset. The guest will not miss such an MSR on a host
+/// that lacks it.
 pub(crate) fn is_untouched(msr: (u32, u64)) -> bool {
     msr.1 == 0 || AT_RESET.contains(&msr)
 }
 
-/// The MSRs that `vcpu` lets us both read and write.
+/// The MSRs that a snapshot should hold: those in use that `vcpu` can both read and write.
 pub(super) fn saveable(kvm: &Kvm, vcpu: &VcpuFd) -> Result<Vec<u32>> {
     let listed = kvm.get_msr_index_list().context("list KVM's MSRs")?;
     let candidates: BTreeSet<u32> =
@@ -80,8 +82,8 @@ pub(super) fn set(vcpu: &VcpuFd, values: &[(u32, u64)]) -> Result<()> {
     Ok(())
 }
 
-/// Writes saved values back, and returns the MSRs that this host turned out to have. It may lack
-/// one that is untouched. The TSC and its deadline are left to [`super::restore_tscs`].
+/// Writes saved values back, and returns the MSRs that this host turned out to have. The host may
+/// lack an MSR that is untouched. The TSC and its deadline are left to [`super::restore_tscs`].
 pub(super) fn restore(vcpu: &VcpuFd, saved: &[(u32, u64)]) -> Result<Vec<u32>> {
     let (timers, mut values): (Vec<_>, Vec<_>) =
         saved.iter().copied().partition(|&(index, _)| matches!(index, TSC | TSC_DEADLINE));

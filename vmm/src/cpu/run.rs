@@ -9,10 +9,11 @@ use super::Vcpu;
 use crate::devices::{Devices, PowerEvent};
 
 impl Vcpu {
-    /// Returns `None` when it is interrupted, or else why the machine has ended.
+    /// Runs the vCPU. Returns `None` when it is kicked, or else the reason why the machine has
+    /// ended.
     pub(super) fn run(&mut self, devices: &Devices) -> Option<ExitRecord> {
-        // Keeps the guest's watchdogs from blaming it for the pause. A guest without kvmclock
-        // makes this fail, and needs no telling.
+        // This tells the guest that it was paused, so that its watchdogs do not report a lockup. It
+        // fails for a guest without kvmclock, which does not need it.
         let _ = self.fd.kvmclock_ctrl();
         loop {
             let event = match self.fd.run() {
@@ -52,11 +53,13 @@ impl Vcpu {
         }
     }
 
+    /// The record of a crash, with the guest's instruction pointer.
     fn failure(&self, what: &str) -> Option<ExitRecord> {
         let place = self.fd.get_regs().map(|regs| format!(" [rip {:#x}]", regs.rip));
         Some(ExitRecord::failure(format!("{what}{}", place.unwrap_or_default())))
     }
 
+    /// The record of a guest that has ended its machine itself.
     fn power_exit(&self, event: PowerEvent) -> ExitRecord {
         // With `reboot=panic_warm`, Linux asks the firmware for a warm start only after a panic.
         const RESET_FLAG: GuestAddress = GuestAddress(0x472);

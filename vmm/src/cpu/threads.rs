@@ -15,38 +15,47 @@ use crate::confine::ParkedThread;
 use crate::devices::Devices;
 use crate::error::{Error, Result};
 
-/// A vCPU that waits for a page inside the kernel cannot always be interrupted.
+/// How long to wait for the vCPUs to stop. A vCPU that waits for a page inside the kernel cannot
+/// always be interrupted.
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// The threads that run a machine's vCPUs.
 pub(crate) struct VcpuThreads {
     gate: Arc<PauseGate>,
     threads: Vec<VcpuThread>,
 }
 
 struct VcpuThread {
-    /// Locked by the thread for as long as it is past the gate.
+    /// The thread keeps this locked while it runs the vCPU, so another thread can lock it only
+    /// during a pause.
     vcpu: Arc<Mutex<Vcpu>>,
     kick: Kick,
     handle: JoinHandle<()>,
 }
 
+/// The point at which each vCPU's thread waits while the machine is paused or frozen.
 struct PauseGate {
     state: Mutex<GateState>,
     changed: Condvar,
 }
 
-/// The user's pause and the captures' holds are counted apart, so none undoes another.
+/// The user's pause and the captures' holds are kept apart, so that ending one does not end
+/// another.
 struct GateState {
     paused: bool,
+    /// How many `FrozenVcpus` guards exist.
     holds: usize,
+    /// How many vCPUs are past the gate.
     running: usize,
 }
 
-/// Keeps the vCPUs stopped until it is dropped, so no error can leave a machine frozen.
+/// A guard that keeps the vCPUs stopped until it is dropped, so no error can leave a machine
+/// frozen.
 pub(crate) struct FrozenVcpus<'a>(&'a VcpuThreads);
 
 impl VcpuThreads {
-    /// The vCPUs start out paused. The first to see the machine end reports it on `exits`.
+    /// Gives each vCPU to its thread. The vCPUs start out paused. The first that sees the machine
+    /// end reports that on `exits`.
     pub fn spawn(
         vcpus: impl Iterator<Item = (Vcpu, ParkedThread)>,
         devices: &Arc<Devices>,
@@ -74,7 +83,8 @@ impl VcpuThreads {
         }
     }
 
-    /// Returns once no vCPU runs. On failure they all go on as before.
+    /// Stops the vCPUs until `resume`, and returns once none runs. On failure they all run on as
+    /// before.
     pub fn pause(&self) -> Result<()> {
         let _frozen = self.freeze()?;
         self.gate.update(|state| state.paused = true);
@@ -85,6 +95,7 @@ impl VcpuThreads {
         self.gate.update(|state| state.paused = false);
     }
 
+    /// Stops the vCPUs until the result is dropped.
     pub fn freeze(&self) -> Result<FrozenVcpus<'_>> {
         let frozen = FrozenVcpus(self);
         let mut state = self.gate.state.lock();
@@ -126,7 +137,7 @@ impl PauseGate {
 }
 
 impl FrozenVcpus<'_> {
-    /// Also gives what kvmclock read when the first one's TSC was saved.
+    /// Saves every vCPU. Also returns what kvmclock read when the first vCPU's TSC was saved.
     pub fn save(&self, tsc_khz: u32) -> Result<(Vec<VcpuState>, u64)> {
         let threads = &self.0.threads;
         let saved = threads.iter().map(|it| it.vcpu.lock().save()).collect::<Result<Vec<_>>>()?;

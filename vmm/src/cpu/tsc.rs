@@ -12,8 +12,11 @@ use crate::error::Result;
 /// All writes must fall within this time, which is well inside KVM's second.
 const WINDOW: Duration = Duration::from_millis(500);
 
-/// Call it after [`Vcpu::restore`] of every vCPU. That can wait for guest pages, which nothing here
-/// does, and it restores the APIC, without whose timer mode KVM drops a TSC deadline.
+/// Restores each vCPU's TSC and TSC deadline.
+///
+/// Call it after [`Vcpu::restore`] of every vCPU, for two reasons. That call can wait for guest
+/// pages, which would spread the writes here too far apart. It also restores the APIC, without
+/// whose timer mode KVM drops a TSC deadline.
 pub(crate) fn restore_tscs(vcpus: &[Vcpu], saved: &[VcpuState]) -> Result<()> {
     let Some(first) = saved.first() else { return Ok(()) };
     // The saved TSCs were read one after another, so only the first is used. If the guest itself

@@ -12,20 +12,24 @@ use crate::error::{Context, Result};
 use crate::parts::StatePart;
 use crate::vm::Vm;
 
+/// One KVM vCPU.
 pub(crate) struct Vcpu {
     pub fd: VcpuFd,
     pub(super) vm: Arc<Vm>,
+    /// The MSRs that `save` reads.
     msrs: Vec<u32>,
 }
 
-/// The `kvm_*` types are the kernel's ABI, so their layout never changes.
+/// The saved registers of one vCPU. The `kvm_*` types are the kernel's ABI, so their layout never
+/// changes.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct VcpuState {
     mp_state: kvm_mp_state,
     regs: kvm_regs,
     sregs: kvm_sregs,
+    /// The floating-point and vector registers, as an XSAVE area.
     pub xsave: Vec<u32>,
-    /// A host without XSAVE has none.
+    /// The extended control registers, or `None` on a host without XSAVE.
     xcrs: Option<kvm_xcrs>,
     debug_regs: kvm_debugregs,
     lapic: kvm_lapic_state,
@@ -46,9 +50,10 @@ impl VcpuState {
 }
 
 impl Vcpu {
+    /// Creates vCPU `id` of `count`, with the CPUID and the TSC rate of `model`.
     pub fn new(vm: &Arc<Vm>, model: &CpuModel, id: u8, count: u8) -> Result<Self> {
         let fd = vm.fd.create_vcpu(id.into()).context("create a vCPU")?;
-        // First, because it decides which registers and values KVM accepts.
+        // The CPUID is set first, because it decides which registers and values KVM accepts.
         fd.set_cpuid2(&cpuid::for_vcpu(&model.cpuid, id, count)?).context("set the CPUID")?;
         if !model.has_tsc_rate(fd.get_tsc_khz().context("read the TSC's rate")?) {
             fd.set_tsc_khz(model.tsc_khz).context("set the TSC's rate")?;
@@ -56,13 +61,14 @@ impl Vcpu {
         Ok(Self { fd, vm: vm.clone(), msrs: model.msrs.clone() })
     }
 
-    /// Does what a PC's firmware would: fast string operations, and cached memory.
+    /// Does what a PC's firmware would do before a boot: it turns on fast string operations and
+    /// caching.
     pub fn power_on(&self) -> Result<()> {
         const ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
         msr::set(&self.fd, &[(msr::MISC_ENABLE, 1), (msr::MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK)])
     }
 
-    /// Every vCPU of the machine must be stopped.
+    /// Reads the vCPU's state. Every vCPU of the machine must be stopped.
     pub fn save(&self) -> Result<VcpuState> {
         let fd = &self.fd;
         // Reading the MP state takes in pending INIT and SIPI signals, which changes the rest.

@@ -1,4 +1,4 @@
-//! The floating-point and vector registers, whose size depends on the host.
+//! Saves and restores the floating-point and vector registers, whose size depends on the host.
 
 #![allow(unsafe_code)]
 
@@ -7,7 +7,7 @@ use kvm_ioctls::{Cap, VcpuFd, VmFd};
 
 use crate::error::{Context, Error, Result};
 
-/// What hosts without KVM_CAP_XSAVE2 use.
+/// The size of the XSAVE area on hosts without KVM_CAP_XSAVE2, in 32-bit words.
 const BASIC_WORDS: usize = size_of::<kvm_xsave>() / 4;
 
 pub(super) fn get(vm: &VmFd, vcpu: &VcpuFd) -> Result<Vec<u32>> {
@@ -33,6 +33,7 @@ pub(super) fn set(vm: &VmFd, vcpu: &VcpuFd, words: &[u32]) -> Result<()> {
     unsafe { vcpu.set_xsave2(&area) }.context("restore the vector registers")
 }
 
+/// An empty XSAVE area of the size that this host's KVM uses.
 fn area(vm: &VmFd) -> Xsave {
     let bytes = usize::try_from(vm.check_extension_int(Cap::Xsave2)).unwrap_or(0);
     Xsave::new(bytes.div_ceil(4).saturating_sub(BASIC_WORDS)).expect("KVM's size fits in 32 bits")

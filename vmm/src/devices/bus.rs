@@ -1,3 +1,5 @@
+//! Routes a vCPU's port and MMIO accesses to the device at that address.
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -5,10 +7,12 @@ use parking_lot::Mutex;
 
 use super::PowerEvent;
 
-/// The guest chooses the offset, within the device's range, and the length.
+/// A device with registers on a bus. The guest chooses the length of each access, and its offset
+/// within the device's range.
 pub(super) trait BusDevice: Send {
     fn read(&mut self, offset: u64, data: &mut [u8]);
 
+    /// Returns an event if the write ends the machine.
     fn write(&mut self, offset: u64, data: &[u8]) -> Option<PowerEvent>;
 }
 
@@ -21,7 +25,8 @@ pub(super) fn read_from(bytes: &[u8], offset: u64, data: &mut [u8]) {
 
 type Shared = Arc<Mutex<dyn BusDevice>>;
 
-/// Routes port or MMIO accesses. It is fixed before the guest runs, so a lookup takes no lock.
+/// The devices in one address space: I/O ports or MMIO. It is fixed before the guest runs, so a
+/// lookup takes no lock.
 #[derive(Default)]
 pub(crate) struct Bus {
     devices: Vec<(Range<u64>, Shared)>,
@@ -32,7 +37,7 @@ impl Bus {
         self.devices.push((start..start + len, device));
     }
 
-    /// Where there is no device, a PC reads all ones.
+    /// Reads from the device at `address`. Where there is none, it gives all ones, as a PC does.
     pub fn read(&self, address: u64, data: &mut [u8]) {
         match self.find(address) {
             Some((offset, device)) => device.lock().read(offset, data),

@@ -1,3 +1,5 @@
+//! The log file that takes the guest's serial output.
+
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -9,17 +11,20 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use crate::error::{Context, Result};
 
-/// How much of the log's end is kept. What lies before that becomes a hole, so offsets hold.
+/// How much of the log's end is kept. Older output becomes a hole in the file, so that offsets stay
+/// valid.
 pub const MAX_LOG: u64 = 16 << 20;
-/// The hole grows by this much at a time, and stays as far behind what readers may ask for.
+/// The hole grows by this much at a time. It also stays this far behind the oldest byte that
+/// readers may ask for.
 const TRIM_STEP: u64 = 1 << 20;
 
-/// Where the guest's serial output goes: a file, so that no reader can hold the guest up, and a
-/// bell for those who follow it.
+/// Where the guest's serial output goes. It is a file, so that no slow reader can hold the guest
+/// up.
 #[derive(Clone)]
 pub(crate) struct Console {
     log: Arc<File>,
     len: u64,
+    /// An eventfd that is signalled after each write, for readers that follow the file.
     notifier: Fd,
 }
 

@@ -1,4 +1,4 @@
-//! The host's sockets that devices wait on, and the timer of their limits.
+//! The epoll on which the event thread waits: for the devices' host sockets, and for a timer.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 
 use crate::layout::Slot;
 
-/// Events are edge-triggered, so a device that cannot go on needs no way to silence them. A
-/// descriptor is watched until it is closed.
+/// An epoll with a timer. A descriptor is watched until it is closed. Events are edge-triggered, so
+/// a device that cannot make progress needs no way to silence them.
 pub(super) struct Events {
     epoll: Epoll,
     timer: TimerFd,
-    /// When the timer fires, unless that has been reported.
+    /// When the timer will fire, or `None` if it is not armed or has been reported.
     due: Mutex<Option<Instant>>,
 }
 
@@ -42,7 +42,8 @@ impl Events {
         events.add(&events.timer, TIMER).map(|()| events)
     }
 
-    /// Has `Source::Timer` reported then, or sooner. `wait` must not be zero.
+    /// Makes `Event::Timer` occur after `wait`, or sooner. `wait` must not be zero, which would
+    /// disarm the timer.
     pub fn wake_after(&self, wait: Duration) {
         let (mut due, wanted) = (self.due.lock(), Instant::now() + wait);
         if due.is_none_or(|due| wanted < due) {

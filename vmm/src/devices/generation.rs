@@ -1,6 +1,8 @@
-//! VMGenID: a number that is new in every clone, and an interrupt that says so.
+//! The VMGenID device: a random number that is new in every clone, and an interrupt that announces
+//! the change. Linux reseeds its random generator on that interrupt.
 //!
-//! The number is read through MMIO. In RAM, each restore would have to fault a page in to write it.
+//! The guest reads the number through MMIO. If it were in RAM, each restore would have to fault a
+//! page in to write it.
 
 use acpi_tables::{Aml, AmlSink, aml};
 
@@ -9,6 +11,7 @@ use super::bus::{BusDevice, read_from};
 use crate::error::{Context, Result};
 use crate::layout;
 
+/// The 128-bit generation id.
 #[derive(Clone, Copy)]
 pub(super) struct Generation(pub [u8; 16]);
 
@@ -19,6 +22,7 @@ impl Generation {
         Ok(Self(id))
     }
 
+    /// Writes the device's entries in the ACPI namespace.
     pub fn describe(sink: &mut dyn AmlSink) {
         const CHANGED: u8 = 0x80;
         const PATH: &str = "\\_SB_.VGEN";

@@ -1,7 +1,8 @@
-//! Token buckets for the disks and the network.
+//! Token buckets that limit the rates of the disks and the network, and counters of their I/O.
 //!
-//! A request is let through while no bucket is empty, and may take more than is left. So one that is
-//! larger than the burst needs no special case, and those that follow wait until the debt is paid.
+//! A request is let through while no bucket is empty, and may take more tokens than are left. So a
+//! request that is larger than the burst needs no special case: the requests after it wait until
+//! the debt is paid.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -15,27 +16,29 @@ use crate::parts::StatePart;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
+/// The settings of one token bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rate {
-    /// So many tokens come in each period.
+    /// How many tokens are added in each period.
     pub amount: NonZeroU64,
     pub period_ms: NonZeroU64,
-    /// How many can be saved up.
+    /// How many tokens the bucket holds.
     pub burst: NonZeroU64,
-    /// How many more there are at the start, once.
+    /// Extra tokens at the start, which are never refilled.
     pub bonus: u64,
 }
 
+/// The rates of one disk, or of one direction of the network. `None` means unlimited.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limit {
     pub operations: Option<Rate>,
     pub bytes: Option<Rate>,
 }
 
-/// A snapshot holds the limits, and each clone starts with full buckets.
+/// All limits of a machine. A snapshot holds them, and each clone starts with full buckets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RateLimits {
-    /// In order. The disks beyond these have none.
+    /// The limit of each disk, in order. Disks beyond the end of the list are unlimited.
     pub disks: Vec<Limit>,
     pub to_guest: Limit,
     pub from_guest: Limit,
@@ -55,6 +58,7 @@ impl RateLimits {
     }
 }
 
+/// How many operations were done, and how many bytes they moved.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct IoCount {
     pub operations: u64,
@@ -68,27 +72,28 @@ impl IoCount {
     }
 }
 
-/// What the devices have done since their VMM started, each towards the guest and then from it.
+/// The I/O since the VMM started. In each pair, the first count is towards the guest, and the
+/// second from it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub disks: Vec<[IoCount; 2]>,
     pub network: [IoCount; 2],
 }
 
-/// Those of one machine.
+/// The rate limiters of one machine.
 pub(super) struct Limiters {
     pub disks: Vec<Limiter>,
     pub network: NetworkLimiters,
 }
 
-/// The network device and the published ports draw on the same.
+/// The limiters of the two directions. The network device and the published ports share them.
 #[derive(Clone)]
 pub(super) struct NetworkLimiters {
     pub to_guest: Limiter,
     pub from_guest: Limiter,
 }
 
-/// Clones share their buckets.
+/// Enforces one [`Limit`], and counts what passes. Copies of a limiter share their buckets.
 #[derive(Clone)]
 pub(super) struct Limiter {
     buckets: Arc<Mutex<Buckets>>,
@@ -96,7 +101,7 @@ pub(super) struct Limiter {
     events: Arc<Events>,
 }
 
-/// For operations, and for bytes.
+/// The bucket for operations and the bucket for bytes.
 #[derive(Default)]
 struct Buckets([Option<Bucket>; 2]);
 
@@ -104,6 +109,7 @@ struct Bucket {
     rate: Rate,
     tokens: f64,
     bonus: f64,
+    /// When `tokens` was last refilled.
     counted: Instant,
 }
 
@@ -133,13 +139,14 @@ impl Limiters {
 }
 
 impl Limiter {
-    /// If it is not, the event thread has the devices try again when it is.
+    /// Whether a request may pass now. If not, this arms the timer, so that the event thread has
+    /// the devices try again when one may.
     pub fn has_tokens(&self) -> bool {
         let wait = self.buckets.lock().wait(Instant::now());
         wait.inspect(|&wait| self.events.wake_after(wait)).is_none()
     }
 
-    /// For one operation.
+    /// Takes the tokens for one operation of `bytes`, and counts it.
     pub fn charge(&self, bytes: usize) {
         self.buckets.lock().charge(bytes);
         self.used.lock().add(bytes);
@@ -156,7 +163,7 @@ impl Buckets {
         Limit { operations, bytes }
     }
 
-    /// A bucket whose rate stays keeps its tokens.
+    /// Applies a new limit. A bucket whose rate is unchanged keeps its tokens.
     fn set(&mut self, limit: Limit, now: Instant) {
         for (bucket, rate) in self.0.iter_mut().zip([limit.operations, limit.bytes]) {
             let kept = bucket.take().filter(|old| Some(old.rate) == rate);
@@ -180,7 +187,8 @@ impl Bucket {
         Self { rate, tokens: rate.burst.get() as f64, bonus: rate.bonus as f64, counted: now }
     }
 
-    /// For how long it has less than a token.
+    /// Refills the bucket, and returns how long it will take to have a whole token, or `None` if it
+    /// has one.
     fn wait(&mut self, now: Instant) -> Option<Duration> {
         let per_second = 1000.0 * self.rate.amount.get() as f64 / self.rate.period_ms.get() as f64;
         let earned = now.saturating_duration_since(self.counted).as_secs_f64() * per_second;

@@ -1,7 +1,8 @@
-//! The range through which the agent learns which VM it is in, and ends it.
+//! The mailbox: an MMIO range from which the agent reads its VM's generation and metadata, and to
+//! which it writes its command's exit status.
 //!
-//! Metadata comes this way because a socket would leave copies in the guest's kernel, where the
-//! agent could not wipe them before a snapshot. It works without a service, too.
+//! The metadata comes this way because a socket would leave copies in the guest's kernel, where the
+//! agent could not wipe them before a snapshot. The mailbox also works while no daemon runs.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,9 +11,11 @@ use super::bus::{BusDevice, read_from};
 use super::generation::Generation;
 use crate::parts::StatePart;
 
+/// The bytes that the agent reads: the generation id, the metadata's length, and the metadata.
 pub(super) struct Mailbox(Vec<u8>);
 
-/// Says that the guest runs the agent. What a clone reads there is its own.
+/// An empty part whose presence says that the guest runs the agent. The content is not saved,
+/// because each clone gets its own.
 #[derive(Serialize, Deserialize)]
 pub(super) struct MailboxState;
 

@@ -1,7 +1,8 @@
 //! The devices that this process emulates.
 //!
-//! A device is built from its saved state and from host resources, for a boot as for a restore,
-//! so none is ever half restored. Saved state names no host resource.
+//! A device is built from its saved state and from the host's resources, for a boot as for a
+//! restore, so none is ever half restored. Saved state names no host resource. `virtio/mod.rs` says
+//! how to add a virtio device.
 
 mod bus;
 mod console;
@@ -51,36 +52,42 @@ use crate::error::{Context, Error, Result};
 use crate::layout::{self, Slot};
 use crate::vm::Vm;
 
-/// A device may be waiting for a page from the store.
+/// How long a capture waits for the devices. A device may be waiting for a page from the store.
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What the devices are connected to on this host.
 pub(crate) struct Backends {
     pub console: Console,
     pub disks: Vec<Disk>,
-    /// They follow the disks.
+    /// Host files that are written in place. The guest sees them after `disks`.
     pub drives: Vec<Drive>,
     pub links: Links,
 }
 
 impl Backends {
+    /// The size and the access mode of each block device, in the guest's order.
     pub fn shapes(&self) -> Vec<DiskShape> {
         self.disks.iter().map(Disk::shape).chain(self.drives.iter().map(Drive::shape)).collect()
     }
 }
 
-/// What makes a VM one instance, and not another of the same machine.
+/// A VM's identity and its connections to the host. No snapshot holds them, so each clone gets its
+/// own.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Links {
     pub mac: [u8; 6],
+    /// Where the network device's frames go. Without an uplink they are dropped.
     pub uplink: Option<Uplink>,
+    /// Set if the guest may open vsock connections too.
     #[serde(rename = "dialing")]
     pub hybrid_vsock: Option<HybridVsock>,
-    /// For the agent. It is kept in the VMM's memory, and nowhere else on the host.
+    /// What the agent reads from the mailbox. It is kept in the VMM's memory, and nowhere else on
+    /// the host.
     #[serde(with = "serde_bytes")]
     pub metadata: Vec<u8>,
 }
 
+/// All devices of one machine, and the two buses on which its vCPUs reach them.
 pub(crate) struct Devices {
     pub ports: Bus,
     pub mmio: Bus,
@@ -88,16 +95,17 @@ pub(crate) struct Devices {
     generation_irq: IrqLine,
     generation: Arc<Mutex<Generation>>,
     mailbox: Option<Arc<Mutex<Mailbox>>>,
-    /// Those that can be written, in order.
+    /// The disks that a capture seals, in order.
     pub writable_disks: Vec<Arc<Disk>>,
     uart: Arc<Mutex<Uart>>,
     virtio: VirtioDevices,
-    /// Its size, for those who cannot wait until a capture lets go of the device.
+    /// A copy of the balloon's target size, so that a status request need not wait for a capture to
+    /// unlock the device.
     balloon_pages: Mutex<Option<u32>>,
     limiters: Limiters,
 }
 
-/// Keeps every device from touching memory or a disk until it is dropped.
+/// A guard that keeps every device from touching memory or a disk until it is dropped.
 pub(crate) struct FrozenDevices<'a> {
     devices: &'a Devices,
     virtio: FrozenVirtio<'a>,
@@ -108,12 +116,14 @@ fn shared<T>(device: T) -> Arc<Mutex<T>> {
 }
 
 impl Devices {
-    /// Raises the interrupts that were pending, so the interrupt controllers must be ready.
+    /// Builds the devices from `state`. It raises the interrupts that were pending, so the
+    /// interrupt controllers must be restored first.
     pub fn new(vm: &Arc<Vm>, state: DevicesState, backends: Backends) -> Result<Self> {
         if backends.shapes().len() > MAX_DISKS {
             return Err(Error::Limit(format!("a VM has at most {MAX_DISKS} disks")));
         }
-        // A drive is its owner's, who may have resized it.
+        // Only the disks must have their saved size. A drive is a user's file, which may have been
+        // resized.
         let (own, saved, disks) = (backends.shapes(), state.disks(), backends.disks.len());
         if own.len() != saved.len() || own[..disks] != saved[..disks] {
             return Err(Error::BadState("its disks do not fit".to_owned()));
@@ -178,7 +188,7 @@ impl Devices {
         slots.iter().for_each(|&slot| mmio::describe(slot, sink));
     }
 
-    /// Tells a restored guest that it is a clone.
+    /// Tells a restored guest that it is a clone, by raising the VMGenID interrupt.
     pub fn notify_new_generation(&self) -> Result<()> {
         self.generation_irq.pulse()
     }
@@ -225,8 +235,8 @@ impl FrozenDevices<'_> {
     }
 }
 
-/// An edge-triggered interrupt. It is raised by an ioctl, not an irqfd, so once `pulse` returns
-/// it is part of the state that a snapshot saves.
+/// An edge-triggered interrupt line. It is raised by an ioctl, not an irqfd, so once `pulse`
+/// returns, the interrupt is part of the state that a snapshot saves.
 struct IrqLine {
     vm: Arc<Vm>,
     number: u32,

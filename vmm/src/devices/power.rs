@@ -1,10 +1,11 @@
-//! The two ports through which a guest ends its machine. They have no state.
+//! The two I/O ports through which a guest resets or powers off its machine. They have no state.
 
 use super::bus::BusDevice;
 
 /// The ACPI sleep type of S5, as the guest finds it in `_S5_`.
 pub(crate) const SOFT_OFF: u8 = 5;
 
+/// How a guest has ended its machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PowerEvent {
     Reset,

@@ -1,4 +1,4 @@
-//! The saved state of all devices.
+//! The saved state of all devices, and the settings from which a new machine's state is made.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,13 +17,15 @@ use crate::parts::Parts;
 /// snapshot's id depends on the order of its parts, so the order stays as 0.1.0 had it.
 const FIRST_SLOT_AFTER_MAILBOX: u32 = 13;
 
-/// What a machine is booted with, besides its disks.
+/// Which devices a machine boots with, besides its disks.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct DeviceConfig {
+    /// Whether the guest runs the agent, and so gets a mailbox.
     pub has_agent: bool,
     pub balloon: Option<BalloonSettings>,
     pub limits: RateLimits,
-    /// Every machine has these devices, but its guest need not be told.
+    /// Every machine has an rng, a vsock and a network device. These three flags leave them out of
+    /// the ACPI tables, so that the guest does not find them.
     pub hides_rng: bool,
     pub hides_vsock: bool,
     pub hides_net: bool,

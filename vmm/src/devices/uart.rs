@@ -16,11 +16,14 @@ use crate::parts::StatePart;
 /// How many bytes may wait for the guest to read them.
 pub const MAX_CONSOLE_INPUT: usize = 64 << 10;
 
+/// The serial port.
 pub(super) struct Uart {
     serial: Serial<IrqLine, NoEvents, Console>,
+    /// Input for which the FIFO has no room yet.
     waiting: VecDeque<u8>,
 }
 
+/// The saved registers of the serial port, and its unread input.
 #[derive(Serialize, Deserialize)]
 pub(super) struct UartState {
     divisor: [u8; 2],
@@ -88,6 +91,7 @@ impl Uart {
         UartState::new(self.serial.state(), self.waiting.clone())
     }
 
+    /// Writes the port's entry in the ACPI namespace.
     pub fn describe(sink: &mut dyn AmlSink) {
         let irq = aml::Interrupt::new(true, true, false, false, layout::UART_IRQ);
         let ports = aml::IO::new(layout::UART_PORT, layout::UART_PORT, 1, Self::PORTS);
@@ -97,7 +101,7 @@ impl Uart {
         aml::Device::new("_SB_.COM1".into(), vec![&hid, &crs]).to_aml_bytes(sink);
     }
 
-    /// Takes all of `bytes` or none, and says which.
+    /// Queues input for the guest. Returns false, and queues nothing, if it does not all fit.
     pub fn input(&mut self, bytes: &[u8]) -> bool {
         if self.waiting.len() + bytes.len() > MAX_CONSOLE_INPUT {
             return false;
@@ -107,6 +111,7 @@ impl Uart {
         true
     }
 
+    /// Moves waiting input into the FIFO, as far as there is room.
     fn refill(&mut self) {
         let room = self.serial.fifo_capacity();
         // It fails if the FIFO is full, and then it has taken nothing.
@@ -115,7 +120,8 @@ impl Uart {
     }
 }
 
-/// A string instruction moves several bytes through one register.
+/// An access can have several bytes, because a string instruction moves them all through one
+/// register.
 impl BusDevice for Uart {
     fn read(&mut self, offset: u64, data: &mut [u8]) {
         for byte in data {

@@ -1,4 +1,5 @@
-//! What a block device reads and writes: a disk of layers, or a file that is written in place.
+//! The storage behind a block device: a layered [`super::Disk`], or a host file that is written in
+//! place.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -10,11 +11,11 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
 
 use super::{DiskShape, PAGE};
 
-/// Its callers keep within its size.
+/// What a block device reads and writes. Callers keep within its size.
 pub(crate) trait BlockBackend: Send + Sync {
     fn shape(&self) -> DiskShape;
     fn bytes(&self) -> u64;
-    /// The virtio features that it has if it can be written.
+    /// The virtio-blk feature bits that it supports if it is writable.
     fn features(&self) -> u64;
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
@@ -22,16 +23,18 @@ pub(crate) trait BlockBackend: Send + Sync {
     fn flush(&self) -> io::Result<()>;
 }
 
-/// A file or a block device that is its owner's to keep. No capture holds its content.
+/// A host file or block device that the guest writes in place, as Firecracker's drives are. No
+/// capture includes its content.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DriveFile {
     pub file: Fd,
     pub bytes: u64,
     pub read_only: bool,
-    /// Whether the guest can have it synced.
+    /// Whether the guest is offered flush requests, which sync the file.
     pub can_flush: bool,
 }
 
+/// An open [`DriveFile`].
 pub(crate) struct Drive(File, DriveFile);
 
 impl Drive {

@@ -1,7 +1,7 @@
 //! An overlay's file, whose sectors may be encrypted with AES-256-XTS.
 //!
-//! Each file has a key of its own, which is never written down. So when the last process that
-//! holds the file has ended, what the host's disk still has of it is noise.
+//! Each file has a key of its own, which is never stored. So once the last process that holds the
+//! file has ended, what remains of it on the host's disk cannot be read.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -17,6 +17,7 @@ use crate::memory::PageSet;
 
 const SECTOR: usize = 512;
 
+/// The two AES keys of one overlay: for the data, and for the tweak.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct OverlayKey([[u8; 32]; 2]);
 
@@ -28,6 +29,7 @@ impl OverlayKey {
     }
 }
 
+/// An open overlay, which encrypts and decrypts if it has a key.
 pub struct OverlayFile {
     pub(super) file: File,
     cipher: Option<Xts128<Aes256>>,
@@ -41,7 +43,7 @@ impl OverlayFile {
         Ok(Self { file: file.into_owned()?, cipher: key.map(cipher) })
     }
 
-    /// Takes whole sectors.
+    /// Reads and decrypts. The offset and the length must be whole sectors.
     pub fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let first = first_sector(offset, buffer.len())?;
         self.file.read_exact_at(buffer, offset)?;
@@ -57,7 +59,8 @@ impl OverlayFile {
         self.file.write_all_at(&bytes, offset)
     }
 
-    /// Takes over the plain content that another program has put there, and returns its pages.
+    /// Encrypts the plain content that another program, such as mke2fs, has put in the file.
+    /// Returns the pages that hold that content.
     pub(super) fn adopt_content(&self) -> io::Result<PageSet> {
         let pages = PageSet::with_data_in(&self.file)?;
         for run in pages.runs(256).filter(|_| self.cipher.is_some()) {

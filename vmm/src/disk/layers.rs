@@ -1,7 +1,8 @@
-//! Which file has each page that a guest has written to a disk.
+//! Tracks which file holds each page that a guest has written to a disk.
 //!
-//! Writes go to the top *overlay*, a sparse file of the disk's size. A capture seals that as a
-//! layer, which snapshots and forks can read at leisure, and puts an empty one on top.
+//! Writes go to the top *overlay*, a sparse file of the disk's size. A capture seals the top
+//! overlay as a *layer*, and puts an empty overlay on top. A layer never changes, so snapshots and
+//! forks can read it while the guest runs.
 
 use std::io;
 use std::ops::Range;
@@ -13,10 +14,12 @@ use serde::{Deserialize, Serialize};
 use super::{OverlayFile, OverlayKey};
 use crate::memory::{DirtyJournal, JournalMark, PageSet};
 
-/// Each takes a descriptor in every fork, and in the message that starts one.
+/// The most layers that a disk keeps. Each takes a descriptor in every fork, and in the message
+/// that starts one.
 const MAX_SEALED: usize = 8;
 
-/// One empty file, opened twice. Sealing it closes `writable`, and only `read_only` is passed on.
+/// An empty file for a disk's writes, opened twice. Sealing it closes `writable`, and only
+/// `read_only` is passed to other processes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Overlay {
     pub writable: Fd,
@@ -24,7 +27,7 @@ pub struct Overlay {
     pub key: Option<OverlayKey>,
 }
 
-/// Some pages of an overlay that is sealed.
+/// A sealed overlay, and the pages to read from it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DiskLayer {
     file: Fd,
@@ -45,6 +48,7 @@ pub struct DiskChanges {
     pub discarded: PageSet,
 }
 
+/// The overlay that takes the guest's writes, and the pages that it has.
 pub(super) struct TopOverlay {
     pub file: Arc<OverlayFile>,
     read_only: Fd,
@@ -52,13 +56,16 @@ pub(super) struct TopOverlay {
     pages: PageSet,
 }
 
+/// A layer of this disk, opened for reading.
 struct SealedLayer {
     layer: DiskLayer,
     file: Arc<OverlayFile>,
-    /// How many pages it had when it was sealed. Those that were written again still take space.
+    /// How many pages the layer had when it was sealed. Pages that were written again since still
+    /// take space in its file.
     size: u64,
 }
 
+/// Where the current content of a page is.
 #[derive(Clone)]
 pub(super) enum PageSource {
     Base,
@@ -66,6 +73,7 @@ pub(super) enum PageSource {
     File(Arc<OverlayFile>),
 }
 
+/// All that lies over a writable disk's base. No page is in more than one overlay or layer.
 pub(super) struct Layers {
     pub top: TopOverlay,
     sealed: Vec<SealedLayer>,
@@ -93,7 +101,8 @@ impl SealedLayer {
 }
 
 impl Layers {
-    /// The overlay of a disk that starts out with nothing else may hold its first content.
+    /// Puts `overlay` over the layers in `below`. If the disk `has_no_content` otherwise, the
+    /// overlay may hold its first content.
     pub fn new(overlay: Overlay, below: DiskChanges, has_no_content: bool) -> io::Result<Self> {
         let mut top = TopOverlay::new(overlay)?;
         if has_no_content {
@@ -127,7 +136,7 @@ impl Layers {
         self.top.pages.contains(page)
     }
 
-    /// The top overlay has these pages now, with the content that they had.
+    /// Records that the top overlay has these pages now, with unchanged content.
     pub fn note_moved(&mut self, pages: Range<u32>) {
         self.forget(&pages);
         self.top.pages.insert(pages);
@@ -145,7 +154,8 @@ impl Layers {
         self.recent.insert(pages);
     }
 
-    /// The pages of a layer that should be moved to the top, so that it can go.
+    /// The pages of a layer that should be copied to the top overlay, so that the layer can be
+    /// dropped.
     pub fn pages_to_merge(&self) -> Option<PageSet> {
         let live = |sealed: &&SealedLayer| sealed.layer.pages.len();
         let has_too_many = self.sealed.len() >= MAX_SEALED;
@@ -175,6 +185,8 @@ impl Layers {
         Ok((DiskChanges { layers, discarded: &self.discarded & &changed }, self.journal.mark()))
     }
 
+    /// Takes `pages` out of the layers and out of the discarded pages, and drops layers that become
+    /// empty.
     fn forget(&mut self, pages: &Range<u32>) {
         self.discarded.remove(pages.clone());
         self.sealed.retain_mut(|sealed| {

@@ -1,4 +1,5 @@
-//! A disk's content: a shared base that is paged in on demand, under layers of what was written.
+//! A disk's content: a shared base that is paged in on demand, under overlays with what the guest
+//! has written.
 
 mod backend;
 mod file;
@@ -29,7 +30,7 @@ pub const MAX_DISKS: usize = 10;
 pub const MAX_DISK_BYTES: u64 = 256 << 30;
 const PAGE: u64 = PAGE_SIZE as u64;
 
-/// What a clone inherits of a disk, besides its content.
+/// The size and the access mode of a disk, which a clone inherits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DiskShape {
     pub pages: u32,
@@ -42,21 +43,27 @@ impl DiskShape {
     }
 }
 
+/// The files from which a VMM opens a disk.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DiskFiles {
     pub pages: u32,
+    /// The stored base, which a page handler fills. Without one, unwritten pages read as zeroes.
     pub base: Option<Fd>,
     /// What a fork's parent had written.
     pub inherited: DiskChanges,
-    /// A disk without one is read-only. It is empty, unless the disk has no other content.
+    /// The file that takes the guest's writes. A disk without one is read-only. The overlay must be
+    /// empty, unless the disk has no base and no inherited layer.
     pub overlay: Option<Overlay>,
 }
 
+/// An open disk whose content snapshots include.
 pub(crate) struct Disk {
     pages: u32,
     base: Option<MmapRegion>,
+    /// What has been written over the base, or `None` for a read-only disk.
     layers: Option<Mutex<Layers>>,
-    /// Held exclusively while pages are copied up, so that the copy undoes no write.
+    /// Writes take this lock shared. `copy_up` takes it exclusively, so that its copy undoes no
+    /// write.
     writing: RwLock<()>,
 }
 
@@ -77,8 +84,9 @@ impl Disk {
         Ok(Self { pages, base, layers: layers.map(Mutex::new), writing: RwLock::new(()) })
     }
 
-    /// Gets rid of the layers that are too many, or nearly all dead. The guest may run meanwhile,
-    /// but `seal` may not.
+    /// Merges sealed layers into the top overlay, if there are too many or if nearly all of a
+    /// layer's pages were written again. The guest may run meanwhile, but `seal` must not be
+    /// called.
     pub fn compact(&self) -> io::Result<()> {
         let Ok(top) = self.top() else { return Ok(()) };
         let pages_to_merge = || self.layers().map(|layers| layers.pages_to_merge());
@@ -88,7 +96,8 @@ impl Disk {
         Ok(())
     }
 
-    /// Fixes what has changed since `mark`, or else since the base. No request may be in flight.
+    /// Seals the top overlay, and puts `next` in its place. Returns what has changed since `mark`,
+    /// or else since the base, and a mark for this instant. No request may be in flight.
     pub fn seal(
         &self,
         next: Overlay,
@@ -97,7 +106,7 @@ impl Disk {
         self.layers()?.seal(TopOverlay::new(next)?, mark)
     }
 
-    /// Moves the page at `offset` to the top, so that a part of it can be written.
+    /// Copies the page at `offset` to the top overlay, so that a part of the page can be written.
     fn copy_up(&self, top: &OverlayFile, offset: u64) -> io::Result<()> {
         let (pages, mut bytes) = (self.pages_of(offset, PAGE)?, [0; PAGE_SIZE]);
         let source = || self.layers().map(|layers| layers.source(pages.start));
@@ -143,7 +152,7 @@ impl BlockBackend for Disk {
         1 << VIRTIO_BLK_F_FLUSH | 1 << VIRTIO_BLK_F_DISCARD
     }
 
-    /// Waits for the page handler where the base lacks a page.
+    /// Blocks on the page handler where the base lacks a page.
     fn read(&self, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
         let (pages, layers) = (self.pages_of(offset, buffer.len() as u64)?, self.layers().ok());
         let source = |page| layers.as_ref().map_or(PageSource::Base, |layers| layers.source(page));
@@ -175,7 +184,8 @@ impl BlockBackend for Disk {
         let (written, mut layers) = (top.write(bytes, offset), self.layers()?);
         match written {
             Ok(()) => layers.note_written(pages),
-            // It may have got halfway, which shows in the pages that were on top already.
+            // The write may have been done in part. That shows only in the pages that the top
+            // overlay had already.
             Err(_) => pages.for_each(|page| {
                 if layers.is_on_top(page) {
                     layers.note_written(page..page + 1);

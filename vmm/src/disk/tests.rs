@@ -1,3 +1,5 @@
+//! Tests of a layered disk, mostly against a plain array.
+
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,7 +12,7 @@ use super::*;
 const PAGES: u32 = 24;
 const SIZE: usize = PAGES as usize * PAGE_SIZE;
 
-/// Every other one is encrypted.
+/// A new, empty overlay. Every other one is encrypted.
 pub fn overlay(pages: u32) -> Overlay {
     thread_local!(static IS_ENCRYPTED: AtomicBool = const { AtomicBool::new(false) });
     let key = IS_ENCRYPTED

@@ -1,4 +1,6 @@
-//! What a clone's RAM starts out as, and how that is put in place.
+//! The files that a clone's RAM starts out as, and how they are mapped.
+//!
+//! A backing is a base, and for a fork also layers with the pages that its ancestors wrote.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -14,58 +16,62 @@ use super::mapping::Mapping;
 use super::{LazyMapper, PAGE_SIZE, PageRange, PageSet, SparseLayer, check_size, uffd};
 use crate::error::{Context, Error, Result};
 
-/// A shorter run of a layer is quicker to copy than to map.
+/// The shortest run of a layer that is mapped. A shorter run is quicker to copy.
 const MIN_MAPPED_PAGES: u32 = 4;
-/// Each splits the address space twice, and the kernel allows 65,530 parts by default.
+/// The most runs that are mapped. Each run splits a mapping twice, and the kernel allows 65,530
+/// mappings by default.
 const MAX_MAPPED_RUNS: usize = 16_384;
-/// Copying so many pages takes ten times as long as starting a thread for it.
+/// The fewest pages that are worth a thread. Copying them takes ten times as long as starting one.
 const MIN_PAGES_FOR_THREAD: u64 = 128;
 const MAX_THREADS: usize = 4;
 /// How many pages are read at a time.
 const BATCH: u32 = 16;
 
-/// Files that any number of clones map, and that none can change.
+/// The initial content of a clone's RAM: files that any number of clones map, and that none can
+/// change.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Backing {
     pub(super) base: Base,
-    /// Ranges of the base that are zero. They get plain memory, so that a guest that allocates
+    /// Ranges of the base that are zero. They get anonymous memory, so that a guest that allocates
     /// there neither waits for the page handler nor makes the base grow.
     pub(super) holes: Vec<PageRange>,
-    /// What the VMs that this one was forked from have written over that. No two overlap.
+    /// What this VM's fork ancestors have written over the base. No page is in two layers.
     pub(super) layers: Vec<PackedLayer>,
-    /// What their guests have given up. No layer has any of it.
+    /// Pages that the ancestors' guests have given to the balloon. No layer has any of them.
     pub(super) freed: PageSet,
 }
 
-/// A layer whose pages lie end to end, which takes half the time to write.
+/// A file whose pages lie end to end, which takes half as long to write as a sparse file.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct PackedLayer {
     pub file: Fd,
+    /// The pages that the file holds, in ascending order.
     pub stored: PageSet,
-    /// Those of them that no later layer has.
+    /// The stored pages that are still current, because no later layer has them.
     pub pages: PageSet,
 }
 
+/// The file at the bottom of a backing.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Base {
-    /// A page handler fills it from a snapshot.
+    /// A memfd that a page handler fills from a snapshot, on demand.
     Stored(Fd),
     /// The RAM of a booted VM at its first capture. Its other pages are zero.
     Frozen(SparseLayer),
 }
 
 impl Backing {
-    /// Over a page handler's base.
+    /// A backing whose base a page handler fills.
     pub fn stored(base: Fd, holes: Vec<PageRange>) -> Self {
         Self { base: Base::Stored(base), holes, layers: Vec::new(), freed: PageSet::default() }
     }
 
-    /// Over a file that has all of the RAM, and that no one changes from now on.
+    /// A backing whose base is a file with all of the RAM. Nothing may change the file from now on.
     pub fn frozen(file: &File, pages: u32) -> io::Result<Self> {
         Self::frozen_with(file, pages, PageSet::default())
     }
 
-    /// `data` is some of the pages that are no holes.
+    /// Like `frozen`, for a caller that knows some of the pages that hold `data` already.
     pub(super) fn frozen_with(file: &File, pages: u32, mut data: PageSet) -> io::Result<Self> {
         data.add_data_in(file)?;
         let base = SparseLayer { file: Fd::new(file.try_clone()?), pages: data };
@@ -84,10 +90,10 @@ impl Backing {
         pages
     }
 
-    /// Makes `mapping` read as this, if its holes are zeroed memory already. Returns the pages that
-    /// no page handler serves.
+    /// Makes `mapping` read as this backing. The ranges in `holes` must be zeroed memory already.
+    /// Returns the pages that no page handler serves.
     ///
-    /// KVM walks each range that is mapped anew, so none is mapped twice.
+    /// KVM walks each range that is mapped anew, so no range is mapped twice.
     pub(super) fn apply(&self, mapping: &Mapping, mapper: &mut LazyMapper) -> Result<PageSet> {
         let (Base::Stored(base) | Base::Frozen(SparseLayer { file: base, .. })) = &self.base;
         check_size(base, mapping.pages().into())?;
@@ -141,11 +147,13 @@ impl Backing {
 }
 
 impl PackedLayer {
+    /// Where a run of stored pages starts in the file.
     fn offset(&self, run: PageRange) -> u64 {
         self.stored.count_below(run.first) * PAGE_SIZE as u64
     }
 
-    /// Most of the cost is the kernel's for each page, and that divides well among cores.
+    /// Reads `pages`, and passes each run to `sink`. Many pages are split among threads: most of
+    /// the cost is the kernel's work for each page, which spreads well over cores.
     fn read(
         &self,
         pages: &PageSet,
@@ -190,11 +198,12 @@ impl PackedLayer {
     }
 }
 
+/// Creates an empty memfd that can be sealed.
 pub(crate) fn new_file(name: &str) -> io::Result<File> {
     Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
 }
 
-/// From here on no process can change the file, this one included.
+/// Seals a memfd, so that no process can change it any more, this one included.
 pub(super) fn seal(file: impl AsFd) -> io::Result<()> {
     let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_WRITE;
     Ok(fcntl(file, FcntlArg::F_ADD_SEALS(seals)).map(drop)?)

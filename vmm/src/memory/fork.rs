@@ -1,6 +1,7 @@
-//! Shares the RAM with forks: the base as it is, and what was written over it as layers.
+//! Shares the RAM with a fork's children: the base as it is, and what was written over it as
+//! layers.
 //!
-//! Each fork adds a layer with the writes since the last.
+//! Each fork adds a layer with the pages that were written since the previous fork.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -12,19 +13,21 @@ use super::backing::{self, Base, PackedLayer};
 use super::{Backing, CapturedRam, HolderProcess, JournalMark, PageSet, Ram};
 use crate::error::{Context, Error, Result};
 
-/// Up to this many pages take less time to copy in the pause than a holder takes to start.
+/// Up to this many pages are copied during the pause, which is quicker than starting a holder
+/// process.
 const MAX_COPIED_IN_PAUSE: u64 = 4096;
 
-/// What the RAM read as at `mark`.
+/// A backing that equals the RAM at the instant of `mark`. The next fork adds its layer to it.
 pub(super) struct ForkPoint {
     pub backing: Backing,
     pub mark: JournalMark,
 }
 
-/// The right to fork, which is taken before the machine is stopped.
+/// The lock that lets one fork run at a time. Take it before the machine is frozen, so that the
+/// guest does not wait for an earlier fork.
 pub(crate) struct ForkGuard<'a>(MutexGuard<'a, Option<ForkPoint>>);
 
-/// A fork whose layer may still be filling.
+/// A fork whose new layer a holder process may still be writing.
 pub(crate) struct PendingFork<'a> {
     guard: ForkGuard<'a>,
     next: ForkPoint,
@@ -32,12 +35,14 @@ pub(crate) struct PendingFork<'a> {
 }
 
 impl Ram {
+    /// Waits until no other fork is under way.
     pub fn lock_for_fork(&self) -> ForkGuard<'_> {
         ForkGuard(self.last_fork.lock())
     }
 }
 
 impl CapturedRam<'_> {
+    /// Starts to copy the pages that were written since the last fork into a new layer.
     pub fn begin_fork<'a>(&self, mut guard: ForkGuard<'a>) -> Result<PendingFork<'a>> {
         *guard.0 = guard.0.take().or_else(|| self.ram.state.lock().first_fork_point.take());
         let last = guard.0.as_ref().ok_or_else(|| Error::BadState("it has no base".to_owned()))?;
@@ -65,8 +70,11 @@ impl CapturedRam<'_> {
 }
 
 impl PendingFork<'_> {
-    /// The `CapturedRam` must be gone, since it may hold a writable mapping of a frozen base.
-    /// Also returns the last fork's, whose layers take a while to free.
+    /// Waits for the copy, seals the files, and returns the children's backing. Also returns the
+    /// previous fork's backing, whose layers take a while to free.
+    ///
+    /// Drop the `CapturedRam` first. It may hold a writable mapping of a frozen base, which
+    /// prevents sealing.
     pub fn finish(mut self) -> Result<(Backing, Option<Backing>)> {
         self.holder
             .iter_mut()
@@ -83,8 +91,11 @@ impl PendingFork<'_> {
     }
 }
 
-/// Takes `pages` out of the layers, and adds to it the layers that are too small to keep. Each that
-/// stays is over twice the size of the next, so there are few, and a page is seldom copied again.
+/// Prepares `layers` for a new layer of `pages`. It takes those pages out of the old layers, and
+/// moves the layers that are too small to keep into `pages`.
+///
+/// Each layer that stays is over twice the size of the next. So there are few layers, and a page is
+/// seldom copied again.
 fn merge_small_layers(layers: &mut Vec<PackedLayer>, pages: &mut PageSet) {
     layers.iter_mut().for_each(|layer| layer.pages -= pages);
     layers.retain(|layer| !layer.pages.is_empty());

@@ -1,9 +1,9 @@
-//! Gives the pages that a guest has no use for back to the host.
+//! Gives the pages that a guest does not use back to the host.
 //!
-//! Dropping a private copy uncovers what lies under it, and the guest makes nothing of a free page's
-//! content. So captures take such a page for zero until it is written again. A guest that
-//! zeroes what it frees does rely on the content, so its pages are dropped only where zeroes lie
-//! under them.
+//! Dropping a page's private copy uncovers the backing's old bytes. Most guests do not care what a
+//! free page holds, so captures treat such a page as zeroes until it is written again. A guest that
+//! zeroes what it frees does rely on the content, so its pages are dropped only where the backing
+//! holds zeroes.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -14,13 +14,14 @@ use super::backing::Base;
 use super::{Backing, BootMemory, CapturedRam, PAGE_SIZE, PageSet, Ram};
 use crate::error::{Context, Result};
 
-/// Fewer new pages than this are not worth stopping a booting guest for.
+/// A trim stops a booting guest only if it has at least this many new pages to examine.
 const MIN_TRIMMED_PAGES: u64 = 1024;
 /// How many pages a trim reads at a time.
 const TRIM_BATCH: u32 = 16;
 
 impl Ram {
-    /// A page that cannot be freed stays as it is, which costs only memory.
+    /// Frees pages that the guest has given up. A page that cannot be freed stays as it is, which
+    /// costs only memory.
     pub fn free(&self, pages: &PageSet) {
         let (state, pages) = (&mut *self.state.lock(), pages & &(0..self.mapping.pages()).into());
         if let Some(BootMemory { file, data }) = &mut state.boot {
@@ -36,7 +37,8 @@ impl Ram {
 
     /// Like `free`, for pages that hold zeroes and must go on reading as zeroes.
     pub fn free_zeroed(&self, pages: &PageSet) {
-        // Only a capture changes that set, and it locks the balloon first.
+        // Only a capture changes `nonzero_in_backing`. A capture locks the balloon first, so none
+        // can come between these two lines.
         let pages = pages - &self.state.lock().nonzero_in_backing;
         self.free(&pages);
     }
@@ -83,6 +85,7 @@ impl Ram {
     }
 }
 
+/// Turns `pages` of a file into holes. A failure only leaves them allocated.
 fn punch(file: &File, pages: &PageSet) {
     let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
     for run in pages.runs(u32::MAX) {
@@ -104,7 +107,8 @@ impl Backing {
 }
 
 impl CapturedRam<'_> {
-    /// They count as changed, and must not be read: a holder may find a stored base's hole there.
+    /// The pages that the guest has given up. They count as changed, but must not be read: a holder
+    /// process may find a hole of a stored base there.
     pub fn freed(&self) -> PageSet {
         self.ram.state.lock().freed.clone()
     }

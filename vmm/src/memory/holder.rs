@@ -1,7 +1,8 @@
 //! Copies pages out as they were at one instant, while the guest runs on.
 //!
-//! The *holder* is a fork of this process, so the kernel keeps its view of the RAM by copy-on-write.
-//! The guest never waits for it, and if it dies, only that one copy fails.
+//! The *holder* is a child process made with `fork`, so the kernel's copy-on-write preserves its
+//! view of the RAM. The guest never waits for the holder. If the holder dies, only its one copy
+//! fails.
 
 #![allow(unsafe_code)]
 
@@ -16,14 +17,16 @@ use nix::unistd::{ForkResult, Pid, fork};
 use super::PageSet;
 use super::mapping::Mapping;
 
-/// Dropping it waits for the process, which ends with its work, or when its reader goes.
+/// A holder, or none if there was nothing to copy. Dropping this waits for the process, which ends
+/// when it has written all pages or when its reader closes the stream.
 pub(crate) struct HolderProcess(Option<Pid>);
 
 impl HolderProcess {
-    /// Has `pages` written to `target` end to end.
+    /// Starts a holder that writes `pages` to `target`, end to end.
     ///
-    /// The fork has no userfaultfd, and would read zeroes where a stored base has not been paged in.
-    /// So each of `pages` must lie in a layer or a frozen base, or be this process's own copy.
+    /// The child has no userfaultfd, and would read zeroes where a stored base has not been paged
+    /// in. So each of `pages` must lie in a layer or a frozen base, or be this process's private
+    /// copy.
     pub(super) fn start(
         mapping: &Mapping,
         pages: &PageSet,
@@ -37,7 +40,8 @@ impl HolderProcess {
         if let ForkResult::Parent { child } = unsafe { fork() }? {
             return Ok(Self(Some(child)));
         }
-        // The VM's sockets must close when the VM ends, even if this goes on.
+        // Close all other descriptors, because the VM's sockets must close when the VM ends, even
+        // if the holder is still at work.
         let own = target.as_raw_fd();
         for (first, last) in [(0, own - 1), (own + 1, -1)] {
             // SAFETY: nothing below uses another descriptor, and no destructor runs.
@@ -49,6 +53,7 @@ impl HolderProcess {
         unsafe { libc::_exit(status) }
     }
 
+    /// Waits for the process to end, and reports whether it wrote all pages.
     pub fn wait(&mut self) -> io::Result<()> {
         let Some(pid) = self.0.take() else { return Ok(()) };
         loop {

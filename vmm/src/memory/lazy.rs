@@ -1,4 +1,5 @@
-//! Ranges that read as a shared base, but only where a page handler has mapped a page in.
+//! Maps stored bases under a userfaultfd, so that each page appears only once the page handler has
+//! provided it.
 
 use std::ffi::c_void;
 use std::io;
@@ -13,8 +14,10 @@ use super::mapping::{self, Mapping};
 use super::{PageRange, PageSet, check_size, uffd};
 use crate::error::{Context, Error, Result};
 
-/// What a page handler needs to serve a VM. The VMM keeps it for the next handler, and because the
-/// kernel would fill the bases' holes with zeroes once the last copy of `uffd` was closed.
+/// What a page handler needs to serve a VM.
+///
+/// The VMM keeps a copy for the next handler. That also keeps `uffd` open: once its last copy was
+/// closed, the kernel would fill the bases' holes with zeroes.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LazyMemory {
     pub uffd: Fd,
@@ -22,28 +25,33 @@ pub struct LazyMemory {
     pub regions: Vec<LazyRegion>,
 }
 
+/// One mapping of a stored base.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LazyRegion {
-    /// Where it starts in the VMM.
+    /// Where the mapping starts in the VMM's address space.
     pub address: u64,
     pub base: Fd,
-    /// Where a fork has its parent's pages. The handler must not put the base's there.
+    /// The pages at which a fork has its parent's content. The handler must not put the base's
+    /// pages there.
     pub covered: PageSet,
 }
 
-/// Puts all of a VM's bases under one userfaultfd. The default has none, and takes no base.
+/// Registers all of a VM's stored bases with one userfaultfd. The default value has no userfaultfd,
+/// and so refuses every stored base.
 #[derive(Default)]
 pub(crate) struct LazyMapper {
     uffd: Option<Uffd>,
-    /// Why there is none.
+    /// Why `uffd` could not be opened.
     failure: Option<Error>,
-    /// Another, for copying a parent's pages into plain memory.
+    /// A second userfaultfd, with which a fork copies its parent's pages into memory that no
+    /// handler serves.
     pub(super) copy_uffd: Option<Uffd>,
     regions: Vec<LazyRegion>,
 }
 
 impl LazyMapper {
-    /// Opens what a confined process could not. A failure is left for the first base to report.
+    /// Opens the userfaultfds, which a confined process could not do. A failure is reported only
+    /// when the first base is registered, since a VM without one needs no userfaultfd.
     pub fn prepared() -> Self {
         match uffd::open() {
             Ok(own) => Self { uffd: Some(own), copy_uffd: uffd::open().ok(), ..Self::default() },
@@ -55,6 +63,7 @@ impl LazyMapper {
         self.uffd.is_some()
     }
 
+    /// Maps and registers a disk's base.
     pub fn map(&mut self, base: Fd, pages: u32) -> Result<MmapRegion> {
         check_size(&base, pages.into())?;
         let region = base.clone().into_owned().and_then(|file| mapping::map(Some(file), pages));
@@ -62,7 +71,7 @@ impl LazyMapper {
         self.register(region.as_ptr().cast(), &[(0..pages).into()], base).map(|()| region)
     }
 
-    /// `parts` are those of the region at `address` that map the base.
+    /// Adds a region that starts at `address`. `parts` are its ranges that map `base`.
     pub(super) fn register(
         &mut self,
         address: *mut c_void,
@@ -80,16 +89,17 @@ impl LazyMapper {
         Ok(())
     }
 
-    /// Gives registered memory its own pages, without a fault to the handler.
+    /// Copies `bytes` into registered memory as private pages, without a fault to the handler.
     pub(super) fn fill(&self, mapping: &Mapping, run: PageRange, bytes: &[u8]) -> io::Result<()> {
         uffd::copy(self.uffd.as_ref().ok_or(io::ErrorKind::InvalidInput)?, mapping, run, bytes)
     }
 
-    /// Adds to what is covered of the latest region, if there is one.
+    /// Adds `pages` to `covered` of the latest region, if there is one.
     pub(super) fn cover(&mut self, pages: &PageSet) {
         self.regions.last_mut().into_iter().for_each(|region| region.covered |= pages);
     }
 
+    /// Returns what the page handler needs, or `None` if no base was registered.
     pub fn finish(self) -> Result<Option<LazyMemory>> {
         let Some(uffd) = self.uffd.filter(|_| !self.regions.is_empty()) else { return Ok(None) };
         let uffd = Fd::new(uffd.as_fd().try_clone_to_owned().context("keep the userfaultfd")?);

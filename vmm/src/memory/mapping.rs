@@ -1,7 +1,7 @@
-//! One range of this process's address space, seen as the guest's one or two ranges of RAM.
+//! The range of this process's address space that holds the guest's RAM.
 //!
-//! What lies behind the range can be replaced at any time: it is only ever reached through volatile
-//! accesses and system calls, and no part of it is unmapped even for a moment.
+//! The memory behind the range can be replaced at any time. That is safe because it is only reached
+//! through volatile accesses and system calls, and no part of it is unmapped even for a moment.
 
 #![allow(unsafe_code)]
 
@@ -25,19 +25,21 @@ const PROT: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 /// Memory is oversubscribed by design: a clone uses only what it writes.
 const FLAGS: MapFlags = MapFlags::MAP_PRIVATE.union(MapFlags::MAP_NORESERVE);
 
+/// The RAM as one contiguous range. The guest sees it as one or two regions, around the MMIO hole.
 pub(super) struct Mapping {
     guest: GuestMemoryMmap,
     whole: MmapRegion,
     pages: u32,
 }
 
-/// Page tables that were moved out of the way. Dropping this frees them, which takes a while.
+/// The page tables that `detach_page_tables` moved to another address. Dropping this frees them,
+/// which takes a while.
 pub(crate) struct DetachedMapping(NonNull<c_void>, usize);
 
-/// Runs of pages, ready to be written end to end.
+/// Runs of pages, as the argument of `writev`.
 pub(super) struct IoVecs<'a>(Vec<libc::iovec>, PhantomData<&'a Mapping>);
 
-/// Writes go to private copies, so `file` may be read-only. Without one, the memory is zeroed.
+/// Maps `file` copy-on-write, so the file may be read-only. Without a file, the memory is zeroed.
 pub(super) fn map(file: Option<File>, pages: u32) -> io::Result<MmapRegion> {
     let flags = if file.is_some() { FLAGS } else { FLAGS | MapFlags::MAP_ANONYMOUS };
     let (file, len) = (file.map(|file| FileOffset::new(file, 0)), pages as usize * PAGE_SIZE);
@@ -45,7 +47,7 @@ pub(super) fn map(file: Option<File>, pages: u32) -> io::Result<MmapRegion> {
 }
 
 impl Mapping {
-    /// It starts out zeroed.
+    /// Maps `pages` of zeroed memory.
     pub fn new(pages: u32) -> io::Result<Self> {
         let whole = map(None, pages)?;
         let (bytes, prot, flags) = (whole.size() as u64, whole.prot(), whole.flags());
@@ -71,20 +73,20 @@ impl Mapping {
         Ok(())
     }
 
-    /// Puts a part of `file` there, to be copied on write.
+    /// Replaces `range` with a copy-on-write mapping of `file` from `offset` on.
     pub fn map_private(&self, range: PageRange, file: impl AsFd, offset: u64) -> io::Result<()> {
         self.put(range, file, offset, FLAGS)
     }
 
-    /// Empties the page tables of `range` and frees its private pages. It then reads as what was put
-    /// there, so after `map_shared` it reads as before.
+    /// Empties the page tables of `range`, and frees its private pages. The range then reads as the
+    /// file that is mapped there, so after `map_shared` it reads as before.
     pub fn evict(&self, range: PageRange) -> io::Result<()> {
         let address = NonNull::new(self.address_of(range)?).ok_or(ErrorKind::InvalidInput)?;
         // SAFETY: the range lies inside this mapping, and stays mapped.
         Ok(unsafe { mman::madvise(address, range.bytes(), MmapAdvise::MADV_DONTNEED) }?)
     }
 
-    /// Says whether later faults should bring in transparent huge pages.
+    /// Sets whether later faults bring in transparent huge pages.
     pub fn use_huge_pages(&self, is_on: bool) -> io::Result<()> {
         let address = NonNull::new(self.address()).ok_or(ErrorKind::InvalidInput)?;
         let advice = if is_on { MmapAdvise::MADV_HUGEPAGE } else { MmapAdvise::MADV_NOHUGEPAGE };
@@ -92,13 +94,13 @@ impl Mapping {
         Ok(unsafe { mman::madvise(address, self.len(), advice) }?)
     }
 
-    /// Has all writes go to `file`.
+    /// Replaces the whole range with a shared mapping of `file`, so that all writes go to the file.
     pub fn map_shared(&self, file: &File) -> io::Result<()> {
         self.put(self.all(), file, 0, MapFlags::MAP_SHARED)
     }
 
-    /// Empties a mapping from `map_shared` without the cost of tearing it down, so that replacing
-    /// it is quick. It reads as before.
+    /// Moves the page tables of a mapping from `map_shared` to another address. The mapping reads
+    /// as before, but replacing it is now quick, because there is nothing to tear down.
     pub fn detach_page_tables(&self) -> io::Result<DetachedMapping> {
         let keep_range = MRemapFlags::from_bits_retain(libc::MREMAP_DONTUNMAP);
         let (flags, len) = (MRemapFlags::MREMAP_MAYMOVE | keep_range, self.len());
@@ -112,6 +114,7 @@ impl Mapping {
         Ok(detached)
     }
 
+    /// Lists the runs of `pages`, so that they can be written without allocating.
     pub fn gather(&self, pages: &PageSet) -> io::Result<IoVecs<'_>> {
         let part = |run| Ok(libc::iovec { iov_base: self.address_of(run)?, iov_len: run.bytes() });
         Ok(IoVecs(pages.runs(u32::MAX).map(part).collect::<io::Result<_>>()?, PhantomData))
@@ -163,6 +166,7 @@ impl Mapping {
         Ok(())
     }
 
+    /// The address and the length of `range`. Fails if it is empty, or lies outside this mapping.
     fn place(&self, range: PageRange) -> io::Result<(NonZeroUsize, NonZeroUsize)> {
         let address = NonZeroUsize::new(self.address().addr() + range.offset());
         let place = address.zip(NonZeroUsize::new(range.bytes()));
@@ -172,7 +176,8 @@ impl Mapping {
 }
 
 impl IoVecs<'_> {
-    /// It neither allocates nor locks, so a forked process may call it.
+    /// Writes all runs to `target`, end to end. It neither allocates nor locks, so a forked process
+    /// may call it.
     pub fn write_to(&mut self, target: BorrowedFd) -> io::Result<()> {
         let mut rest = &mut self.0[..];
         while !rest.is_empty() {

@@ -1,6 +1,8 @@
-//! The guest's RAM: a private mapping over a base that clones share, and what it has written there.
+//! The guest's RAM, and the record of which pages the guest has written.
 //!
-//! A VM boots on a file of its own. Its first capture *freezes* that file into a base, with no copy.
+//! A clone's RAM is a private mapping over a *base*, a file that all clones of a snapshot share. A
+//! booted VM instead runs on a shared memfd of its own. Its first capture *freezes* that memfd: the
+//! file becomes a base, and is mapped privately in the same place, with no copy.
 
 mod backing;
 mod fork;
@@ -35,13 +37,15 @@ use self::writes::WriteTracker;
 use crate::MachineConfig;
 use crate::error::{Context, Error, Result};
 
-/// The guest's faults wait while so many pages are unmapped.
+/// How many pages `prepare_capture` unmaps in one call. The guest's faults wait during each call.
 const UNMAPPED_AT_ONCE: u32 = 512;
 
+/// The RAM of one machine.
 pub(crate) struct Ram {
     mapping: Mapping,
     state: Mutex<RamState>,
-    /// Locked from the start of a fork until its layer is whole.
+    /// What the last fork shared. It is locked from the start of a fork until that fork's layer is
+    /// complete.
     last_fork: Mutex<Option<ForkPoint>>,
 }
 
@@ -52,32 +56,36 @@ struct BootMemory {
     data: PageSet,
 }
 
+/// What is known about the RAM's pages.
 struct RamState {
     /// Present from a boot until the first capture.
     boot: Option<BootMemory>,
-    /// Set at a restore or a freeze, for the first fork to build on.
+    /// The backing at the restore or the first capture, on which the first fork builds.
     first_fork_point: Option<ForkPoint>,
-    /// Tracking slows page faults down, so it begins for these at the first capture.
+    /// Pages that the write tracker has yet to cover. Tracking slows page faults down, so it starts
+    /// only at the first capture.
     untracked: PageSet,
     writes: WriteTracker,
     journal: DirtyJournal,
-    /// What the guest has given up, and not written since.
+    /// Pages that the guest has given to the balloon, and has not written since.
     freed: PageSet,
-    /// A parent's pages that were copied over a stored base. They cannot be freed, since the page
-    /// handler would answer no fault there.
+    /// A fork parent's pages that were copied over a stored base. They cannot be freed, because the
+    /// page handler would answer no fault there.
     pinned: PageSet,
-    /// The pages under whose private copies the base or a layer may have other bytes than zeroes.
+    /// Pages at which the base or a layer may hold other bytes than zeroes. Dropping the private
+    /// copy of such a page uncovers those bytes.
     nonzero_in_backing: PageSet,
 }
 
-/// The RAM at a capture. Keep it until the guest runs again: dropping it can take a while.
+/// The RAM at the instant of a capture. Keep it until the guest runs again, because dropping it can
+/// take a while.
 pub(crate) struct CapturedRam<'a> {
     ram: &'a Ram,
     _detached: Option<DetachedMapping>,
 }
 
 impl Ram {
-    /// Zeroes, which `boot` or `restore` replace.
+    /// Creates RAM that reads as zeroes. Call `boot` or `restore` next.
     pub fn new(config: MachineConfig) -> Result<Self> {
         let mapping = Mapping::new(config.pages()).context("map the guest's memory")?;
         let state = RamState {
@@ -93,6 +101,7 @@ impl Ram {
         Ok(Self { mapping, state: Mutex::new(state), last_fork: Mutex::default() })
     }
 
+    /// Puts the RAM on a new shared memfd, for a guest that boots.
     pub fn boot(&self) -> Result<()> {
         let file = new_file("mvm-ram").context("create the memory")?;
         file.set_len(self.mapping.len() as u64).context("create the memory")?;
@@ -101,17 +110,20 @@ impl Ram {
         Ok(())
     }
 
-    /// A stored base goes under `mapper`, which must have no other yet.
+    /// Makes the RAM read as `backing`. A stored base is registered with `mapper`, and must be its
+    /// first region.
     pub fn restore(&self, backing: Backing, mapper: &mut LazyMapper) -> Result<()> {
         self.state.lock().switch_to_backing(backing, &self.mapping, mapper)
     }
 
+    /// The RAM by guest address, for KVM and the devices.
     pub fn guest(&self) -> &GuestMemoryMmap {
         self.mapping.guest()
     }
 
-    /// Does what it can of `capture` while the machine runs. Protecting or unmapping a page costs
-    /// more than anything else in a pause, since KVM has to drop its own mapping of it.
+    /// Does the part of `capture` that is possible while the machine runs. Write-protecting or
+    /// unmapping a page costs more than anything else in a pause, since KVM has to drop its own
+    /// mapping of it.
     pub fn prepare_capture(&self) -> Result<()> {
         let state = &mut *self.state.lock();
         if let Some(BootMemory { file, data }) = &mut state.boot {
@@ -122,7 +134,8 @@ impl Ram {
         if state.writes.is_tracking() { state.scan(&self.mapping) } else { Ok(()) }
     }
 
-    /// Brings the journal up to date. The machine must stand still.
+    /// Records all writes up to now in the journal, and freezes a booted VM's memfd into a base.
+    /// The machine must be frozen.
     pub fn capture(&self) -> Result<CapturedRam<'_>> {
         let (mut state, mapping) = (self.state.lock(), &self.mapping);
         let mut detached = None;
@@ -147,6 +160,7 @@ impl Ram {
 }
 
 impl RamState {
+    /// Adds the pages that were written since the last scan to the journal.
     fn scan(&mut self, mapping: &Mapping) -> Result<()> {
         self.writes.track(mapping, &std::mem::take(&mut self.untracked));
         let written = self.writes.scan(mapping)?;
@@ -155,6 +169,7 @@ impl RamState {
         Ok(())
     }
 
+    /// Maps `backing` in the RAM's place, and records what it has over its stored base.
     fn switch_to_backing(
         &mut self,
         backing: Backing,
@@ -172,19 +187,22 @@ impl RamState {
 }
 
 impl CapturedRam<'_> {
-    /// What has changed since `mark`, or else since the stored base, and a mark for this instant.
+    /// Returns the pages that have changed since `mark`, or without one since the stored base, and
+    /// a mark for this instant.
     pub fn changes(&self, mark: Option<&JournalMark>) -> (PageSet, JournalMark) {
         let journal = &mut self.ram.state.lock().journal;
         (journal.since(mark), journal.mark())
     }
 
-    /// Has pages from `changes` written to `stream` end to end, as they are now.
+    /// Starts a holder process that writes `pages` to `stream`, end to end and as they are now.
+    /// `pages` must come from `changes`.
     pub fn send(&self, pages: &PageSet, stream: BorrowedFd) -> Result<HolderProcess> {
         HolderProcess::start(&self.ram.mapping, pages, stream).context("hold the memory")
     }
 }
 
-/// A mapping that reaches past the end of its file would end this process at the first touch.
+/// Checks that a file has exactly `pages` pages. A mapping that reaches past the end of its file
+/// would end this process at the first touch.
 fn check_size(file: &Fd, pages: u64) -> Result<()> {
     // libc's `fstat` may be a call that also takes paths, which a confined thread cannot make.
     let size = rustix::fs::fstat(file).context("examine a base")?.st_size.cast_unsigned();

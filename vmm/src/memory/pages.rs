@@ -1,4 +1,6 @@
-//! Pages are numbered from 0 through a disk, or through the RAM without the hole below 4 GiB.
+//! Ranges and sets of page numbers.
+//!
+//! Pages are numbered from 0 through a disk, or through the RAM without the MMIO hole below 4 GiB.
 
 use std::cmp::Reverse;
 use std::fs::File;
@@ -12,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub const PAGE_SIZE: usize = 4096;
 
+/// A run of consecutive pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PageRange {
     pub first: u32,
@@ -31,12 +34,13 @@ impl PageRange {
         self.first..self.first.saturating_add(self.count)
     }
 
-    /// Picks the runs of zeroes that are worth a system call each on the restore path.
+    /// Picks the runs of zeroes that are long enough to be worth a system call each during a
+    /// restore.
     pub fn best_holes(holes: impl Iterator<Item = Self>) -> Vec<Self> {
         Self::longest(holes, 512, 32)
     }
 
-    /// Up to `most` of the ranges that have at least `min_pages`.
+    /// The `most` longest of the ranges that have at least `min_pages`.
     pub(super) fn longest(
         ranges: impl Iterator<Item = Self>,
         min_pages: u32,
@@ -55,25 +59,28 @@ impl From<Range<u32>> for PageRange {
     }
 }
 
-/// Some pages of a file that no one writes to any more, each at its own offset.
+/// A sparse file that no longer changes, and the pages at which it has data. Each page lies at its
+/// own offset.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct SparseLayer {
     pub file: Fd,
     pub pages: PageSet,
 }
 
-/// Its size, and the cost of each operation, follow what it holds and not the region's size.
+/// A set of page numbers. Its size and the cost of each operation depend on what it holds, and not
+/// on the size of the RAM or the disk.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PageSet(RoaringBitmap);
 
 impl PageSet {
-    /// The pages of a sparse file that are no holes.
+    /// The pages at which a sparse file has data.
     pub fn with_data_in(file: &File) -> io::Result<Self> {
         let mut set = Self::default();
         set.add_data_in(file).map(|()| set)
     }
 
-    /// Looks only between the pages that it has: the time to find a hole grows with the data before it.
+    /// Adds the pages at which a sparse file has data. It skips the runs that are in the set
+    /// already, because the time to find a hole grows with the data before that hole.
     pub(super) fn add_data_in(&mut self, file: &File) -> io::Result<()> {
         let number = |page: u64| u32::try_from(page).map_err(io::Error::other);
         let (known, mut next) = (self.clone(), 0);
@@ -107,7 +114,7 @@ impl PageSet {
         page.checked_sub(1).map_or(0, |last| self.0.rank(last))
     }
 
-    /// Whether it lies in a region of so many pages.
+    /// Whether all its pages lie in a region of `pages` pages.
     pub fn fits(&self, pages: u32) -> bool {
         self.0.max().is_none_or(|last| last < pages)
     }

@@ -28,23 +28,27 @@ pub fn check_userfaultfd() -> Result<()> {
     open().map(drop)
 }
 
-/// Registers for minor faults as well as missing ones. Anyone who touches a hole in the base turns
-/// it into a page of zeroes, so a page that the file has must still wait for the handler's word.
+/// Registers a mapping of a stored base, for minor faults as well as missing ones. Any process that
+/// touches a hole in the base turns it into a page of zeroes. So even a page that the file has must
+/// wait until the handler maps it.
 pub(super) fn register(uffd: &Uffd, address: *mut c_void, len: usize) -> Result<()> {
     let mode = RegisterMode::MISSING | RegisterMode::MINOR;
-    // Only a scan protects pages, and only where the kernel can track, so no such fault is sent.
+    // Write protection is for the write tracker. Only its scans protect pages, and only where the
+    // kernel lifts the protection by itself, so the handler never gets such a fault.
     let registered = uffd
         .register_with_mode(address, len, mode | RegisterMode::WRITE_PROTECT)
         .or_else(|_| uffd.register_with_mode(address, len, mode));
     registered.map(drop).map_err(io_error).context("register memory with userfaultfd")
 }
 
+/// Registers `range` for write tracking alone.
 pub(super) fn track(uffd: &Uffd, mapping: &Mapping, range: PageRange) -> io::Result<()> {
     let (address, mode) = (mapping.address_of(range)?, RegisterMode::WRITE_PROTECT);
     uffd.register_with_mode(address, range.bytes(), mode).map(drop).map_err(io_error)
 }
 
-/// Readies one for `copy` alone. Nothing may touch `pages` until it is dropped.
+/// Registers `pages`, so that `copy` can fill them. Nothing serves this userfaultfd, so nothing may
+/// touch those pages until it is dropped.
 pub(super) fn register_for_copy(
     uffd: Uffd,
     mapping: &Mapping,
@@ -56,7 +60,7 @@ pub(super) fn register_for_copy(
     Ok(uffd)
 }
 
-/// Fills a range that has no page yet.
+/// Copies `bytes` into a registered range that has no page yet.
 pub(super) fn copy(
     uffd: &Uffd,
     mapping: &Mapping,
@@ -68,16 +72,18 @@ pub(super) fn copy(
     unsafe { uffd.copy(bytes.as_ptr().cast(), target, len, false) }.map(drop).map_err(io_error)
 }
 
+/// Opens a userfaultfd for a page handler, with write tracking if the kernel has that.
 pub(super) fn open() -> Result<Uffd> {
     open_tracker().or_else(|_| open_with(FEATURES)).map_err(Error::NoUserfaultfd)
 }
 
+/// Opens a userfaultfd that can track writes. It fails before Linux 6.7.
 pub(super) fn open_tracker() -> io::Result<Uffd> {
     open_with(FEATURES | TRACKING)
 }
 
 fn open_with(features: FeatureFlags) -> io::Result<Uffd> {
-    // KVM faults from kernel mode.
+    // KVM's accesses fault in kernel mode, so faults from user mode alone are not enough.
     let mut builder = UffdBuilder::new();
     builder.user_mode_only(false).close_on_exec(true).non_blocking(true);
     match builder.require_features(features).create() {
@@ -101,7 +107,8 @@ fn by_system_call(features: FeatureFlags) -> nix::Result<Uffd> {
     Ok(uffd)
 }
 
-/// The crate's message for a failed call is just "System error".
+/// Extracts the cause from an error of the userfaultfd crate, whose own message is just "System
+/// error".
 fn io_error(error: userfaultfd::Error) -> io::Error {
     io::Error::other(error.source().map_or_else(|| error.to_string(), ToString::to_string))
 }

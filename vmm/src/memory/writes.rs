@@ -17,10 +17,12 @@ use super::mapping::Mapping;
 use super::{PAGE_SIZE, PageSet, uffd};
 use crate::error::{Context, Result};
 
+/// Finds written pages through `/proc/self/pagemap`.
 pub(super) struct WriteTracker {
-    /// Opened early, so that a capture needs no `/proc`.
+    /// It is opened before the sandbox is applied, after which there is no `/proc`.
     pagemap: File,
-    /// Protects what no page handler's userfaultfd does. `None` where the kernel cannot.
+    /// The userfaultfd that write-protects the pages which are not under the page handler's. It is
+    /// `None` where the kernel cannot track writes.
     tracker: Option<Uffd>,
 }
 
@@ -50,13 +52,15 @@ impl WriteTracker {
         Ok(Self { pagemap, tracker: uffd::open_tracker().ok() })
     }
 
-    /// Call it before the first scan, with all that is under no other userfaultfd.
+    /// Starts to track `pages`. Call it before the first scan, with all pages that are under no
+    /// other userfaultfd. If that fails, scans fall back to finding all private pages.
     pub fn track(&mut self, mapping: &Mapping, pages: &PageSet) {
         self.tracker.take_if(|tracker| {
             pages.runs(u32::MAX).any(|run| uffd::track(tracker, mapping, run).is_err())
         });
     }
 
+    /// Whether a scan finds only the writes since the previous scan.
     pub fn is_tracking(&self) -> bool {
         self.tracker.is_some()
     }
@@ -67,13 +71,15 @@ impl WriteTracker {
         if self.tracker.is_some() {
             match self.protect_written(mapping) {
                 Ok(pages) => return Ok(pages),
-                // It may have protected pages without reporting them.
+                // The failed scan may have protected pages without reporting them, so later scans
+                // could miss writes.
                 Err(_) => self.tracker = None,
             }
         }
         self.private_pages(mapping).context("read the page map")
     }
 
+    /// Finds the written private pages and write-protects them, with `PAGEMAP_SCAN`.
     fn protect_written(&self, mapping: &Mapping) -> io::Result<PageSet> {
         const PROTECT_MATCHING: u64 = 1;
         const FAIL_UNLESS_TRACKED: u64 = 2;
@@ -111,6 +117,7 @@ impl WriteTracker {
         Ok(set)
     }
 
+    /// Finds all pages of which this process has a private copy.
     fn private_pages(&self, mapping: &Mapping) -> io::Result<PageSet> {
         const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
         const FILE: u64 = 1 << 61;

@@ -1,10 +1,12 @@
-//! virtio-balloon: the guest gives pages up, when asked to, or by reporting those that it has free.
+//! virtio-balloon: the guest gives pages back to the host, when the host asks for that or by
+//! reporting its free pages.
 //!
-//! It may use any of them again without a word, so deflating takes no work here.
+//! The guest may use any of those pages again without telling the device, so deflating takes no
+//! work here.
 //!
-//! A guest that clears what it frees, as Linux does with `init_on_free=1`, reports pages only if it is
-//! offered `F_PAGE_POISON`. It does not clear them again when it allocates them, so the device must
-//! keep the content of those pages.
+//! A guest that clears what it frees, as Linux does with `init_on_free=1`, reports pages only if it
+//! is offered `F_PAGE_POISON`. It does not clear them again when it allocates them, so the device
+//! must keep the content of those pages.
 
 use std::sync::Arc;
 
@@ -25,16 +27,18 @@ use crate::vm::Vm;
 const F_DEFLATE_ON_OOM: u64 = 1 << 2;
 const F_PAGE_POISON: u64 = 1 << 4;
 const F_REPORTING: u64 = 1 << 5;
-/// Linux lists 256 pages in a request.
+/// The most bytes of page numbers in one request. Linux sends 256 numbers at a time.
 const MAX_LIST: usize = 64 << 10;
 const PAGE: u64 = PAGE_SIZE as u64;
 
+/// The balloon's target size, and the features that it offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BalloonSettings {
-    /// How many pages the guest is asked to do without.
+    /// How many pages the guest is asked to put in the balloon.
     pub pages: u32,
-    /// It may take some back, rather than kill a process.
+    /// Whether the guest may take pages back rather than kill a process.
     pub deflate_on_oom: bool,
+    /// Whether the guest reports its free pages without being asked.
     pub free_page_reporting: bool,
 }
 
@@ -54,8 +58,8 @@ impl StatePart for BalloonState {
     const VERSION: u32 = 1;
 }
 
-/// Saved if the driver has accepted `F_PAGE_POISON`. A VMM that does not know that feature would
-/// corrupt such a guest's memory, and this part makes it refuse the snapshot.
+/// An empty part that is saved if the driver has accepted `F_PAGE_POISON`. A VMM that does not know
+/// that feature would corrupt such a guest's memory, and this part makes it refuse the snapshot.
 #[derive(Serialize, Deserialize)]
 struct PoisonState;
 
@@ -77,7 +81,7 @@ fn pages_in(ranges: impl Iterator<Item = (u64, u64)>) -> PageSet {
 
 impl VirtioDevice for Balloon {
     const ID: u32 = VIRTIO_ID_BALLOON;
-    /// To inflate, to deflate, and for reports.
+    /// The queues are for inflating, for deflating, and for reports of free pages.
     const QUEUES: usize = 3;
 
     type State = BalloonState;
@@ -141,7 +145,8 @@ impl VirtioDevice for Balloon {
             if features & F_PAGE_POISON == 0 {
                 self.vm.ram.free(&pages_in(ranges));
             } else {
-                // The poison fills each page, so one word shows it. Any but zero cannot be given back.
+                // The poison value fills each page, so one word shows it. Only pages whose poison
+                // is zero can be freed.
                 let is_zero = |&(start, _): &(u64, u64)| {
                     matches!(reports.memory.read_obj::<u32>(GuestAddress(start)), Ok(0))
                 };

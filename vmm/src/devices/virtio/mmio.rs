@@ -1,4 +1,5 @@
-//! The virtio-mmio transport, version 2.
+//! The virtio-mmio transport, version 2: the registers through which a driver finds a device,
+//! negotiates its features and sets up its queues.
 
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ const VENDOR: u32 = u32::from_le_bytes(*b"mvm ");
 const COMMON_FEATURES: u64 =
     1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX | 1 << VIRTIO_RING_F_INDIRECT_DESC;
 
+/// A virtio device together with its transport.
 pub(in crate::devices) struct Mmio<D> {
     pub device: D,
     pub slot: Slot,
@@ -29,18 +31,23 @@ pub(in crate::devices) struct Mmio<D> {
     queues: Vec<Queue>,
 }
 
+/// The transport's registers that the driver can change.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Registers {
     status: u32,
     interrupts: u32,
-    /// Those that the driver has accepted.
+    /// The feature bits that the driver has accepted.
     features: u64,
+    /// Which 32 bits of the offered features the driver reads next.
     device_features_half: u32,
+    /// Which 32 bits of the accepted features the driver writes next.
     driver_features_half: u32,
+    /// The queue to which the queue registers refer.
     queue: u32,
 }
 
-/// Part of each virtio device's saved state. The default is the state at power-on.
+/// The saved registers and queues of a transport, which each virtio device's saved state includes.
+/// The default is the state at power-on.
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::devices) struct TransportState {
     registers: Registers,
@@ -83,6 +90,8 @@ pub(in crate::devices) fn describe(slot: Slot, sink: &mut dyn AmlSink) {
 }
 
 impl<D: VirtioDevice> Mmio<D> {
+    /// Puts `device` behind a transport in `state`, and raises an interrupt that the driver had not
+    /// acknowledged.
     pub fn new(vm: &Arc<Vm>, slot: Slot, device: D, state: TransportState) -> Result<Self> {
         let bad = |cause: &dyn std::fmt::Display| Error::BadState(format!("a virtqueue: {cause}"));
         let queues: Result<Vec<Queue>, _> = match state.queues.len() {
@@ -102,7 +111,8 @@ impl<D: VirtioDevice> Mmio<D> {
         TransportState { registers: self.registers, queues }
     }
 
-    /// Lets the device do all that it can, and tells the driver of what was done.
+    /// Lets the device do all the work that it can, and interrupts the driver if any was done. It
+    /// does nothing until the driver is ready, or after a protocol error.
     pub fn process_queues(&mut self) {
         let state =
             self.registers.status & (VIRTIO_CONFIG_S_DRIVER_OK | VIRTIO_CONFIG_S_NEEDS_RESET);
@@ -197,7 +207,8 @@ impl<D: VirtioDevice> Mmio<D> {
         }
     }
 
-    /// Only a reset takes bits away.
+    /// Handles a write to the status register. Zero resets the device, and any other value can only
+    /// add bits.
     fn set_status(&mut self, value: u32) {
         if value == 0 {
             self.registers = Registers::default();

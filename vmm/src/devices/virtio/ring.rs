@@ -1,4 +1,4 @@
-//! A virtqueue as a device sees it: chains of buffers to take, and to give back.
+//! A virtqueue as a device sees it: descriptor chains to pop, and to give back as used.
 //!
 //! A chain is copied out of guest memory and checked once, so a guest that changes its descriptors
 //! afterwards changes nothing here.
@@ -10,7 +10,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
 const MAX_DESCRIPTORS: usize = 1024;
 
-/// The driver has broken the protocol. Its device does nothing more until it is reset.
+/// The driver has broken the virtio protocol. Its device does nothing more until it is reset.
 #[derive(Debug)]
 pub(in crate::devices) struct ProtocolError;
 
@@ -26,20 +26,23 @@ impl From<vm_memory::GuestMemoryError> for ProtocolError {
     }
 }
 
+/// One virtqueue, borrowed for one call of `process_queues`.
 pub(in crate::devices) struct Ring<'a> {
     queue: &'a mut Queue,
     pub memory: &'a GuestMemoryMmap,
-    /// How many chains were given back at most in one step.
+    /// The most chains that one call of `add_used` has given back.
     longest_batch: usize,
 }
 
+/// One descriptor chain, with its buffers split by whether the device reads or writes them.
 pub(in crate::devices) struct Chain {
+    /// The index of the first descriptor, by which the chain is given back.
     pub head: u16,
     pub readable: Buffers,
     pub writable: Buffers,
 }
 
-/// Pieces of guest memory, seen end to end.
+/// Pieces of guest memory, which are read and written as one run of bytes.
 #[derive(Default)]
 pub(in crate::devices) struct Buffers {
     pieces: Vec<(GuestAddress, usize)>,
@@ -51,7 +54,8 @@ impl<'a> Ring<'a> {
         Self { queue, memory, longest_batch: 0 }
     }
 
-    /// When there is no chain, the driver is asked to notify of the next.
+    /// Takes the next available chain. If there is none, it asks the driver to notify the device of
+    /// the next.
     pub fn pop(&mut self) -> Result<Option<Chain>, ProtocolError> {
         let mut descriptors = self.queue.iter(self.memory)?.next();
         if descriptors.is_none() && self.queue.enable_notification(self.memory)? {
@@ -60,7 +64,8 @@ impl<'a> Ring<'a> {
         let Some(descriptors) = descriptors else { return Ok(None) };
         let (readable, writable) = Default::default();
         let mut chain = Chain { head: descriptors.head_index(), readable, writable };
-        // The iterator just stops at a descriptor that is out of range, and in a loop.
+        // The iterator reports no error for a descriptor that is out of range, or for a loop. It
+        // just stops, so check that the last descriptor ends the chain.
         let mut unfinished = true;
         for descriptor in descriptors.take(MAX_DESCRIPTORS) {
             let (address, len) = (descriptor.addr(), descriptor.len() as usize);
@@ -76,16 +81,18 @@ impl<'a> Ring<'a> {
         if unfinished { Err(ProtocolError) } else { Ok(Some(chain)) }
     }
 
-    /// Undoes the last `count` calls of `take` that gave a chain.
+    /// Undoes the last `count` calls of `pop` that gave a chain.
     pub fn undo_pop(&mut self, count: usize) {
         (0..count).for_each(|_| self.queue.go_to_previous_position());
     }
 
-    /// Gives chains to the driver, each with how much was written to it. It sees all or none.
+    /// Gives chains back to the driver, each as its head and the number of bytes written to it. The
+    /// driver sees all of them at once.
     pub fn add_used(&mut self, chains: &[(u16, usize)]) -> Result<(), ProtocolError> {
         let Some((&(last, last_len), others)) = chains.split_last() else { return Ok(()) };
         let small = |len: usize| u32::try_from(len).map_err(|_| ProtocolError);
-        // The crate publishes each entry as it adds it, so those before the last go in by hand.
+        // virtio-queue publishes each entry as it adds it, so the entries before the last are
+        // written directly.
         for &(head, len) in others {
             let slot = u64::from(self.queue.next_used() % self.queue.size());
             let address = GuestAddress(self.queue.used_ring().saturating_add(4 + 8 * slot));
@@ -96,10 +103,11 @@ impl<'a> Ring<'a> {
         Ok(self.queue.add_used(self.memory, last, small(last_len)?)?)
     }
 
+    /// Whether the driver is to be interrupted for the chains that were given back.
     pub(super) fn wants_interrupt(&mut self) -> bool {
         match self.longest_batch {
             0 => false,
-            // The crate has not counted the entries that went in by hand.
+            // virtio-queue has not counted the entries that `add_used` wrote directly.
             longest => self.queue.needs_notification(self.memory).unwrap_or(true) || longest > 1,
         }
     }
@@ -110,7 +118,7 @@ impl Buffers {
         self.len
     }
 
-    /// The address and the length of each.
+    /// The guest address and the length of each piece.
     pub fn ranges(&self) -> impl Iterator<Item = (u64, u64)> {
         self.pieces.iter().map(|&(address, len)| (address.0, len as u64))
     }
@@ -133,13 +141,14 @@ impl Buffers {
         self.walk(at, from.len(), |address, part| memory.write_slice(&from[part], address))
     }
 
-    /// All of them, unless they hold more than `limit` bytes.
+    /// Copies all bytes out. Fails if there are more than `limit`.
     pub fn to_vec(&self, memory: &GuestMemoryMmap, limit: usize) -> Result<Vec<u8>, ProtocolError> {
         let mut bytes = vec![0; self.len.min(limit)];
         self.read(memory, 0, &mut bytes)?;
         if self.len > limit { Err(ProtocolError) } else { Ok(bytes) }
     }
 
+    /// Calls `copy` for each piece that holds some of the `len` bytes after the first `skip`.
     fn walk(
         &self,
         mut skip: usize,

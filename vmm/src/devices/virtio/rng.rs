@@ -1,4 +1,4 @@
-//! virtio-rng: bytes from the host's generator.
+//! virtio-rng: gives the guest random bytes from the host's generator.
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
@@ -11,10 +11,13 @@ use crate::error::Result;
 use crate::layout::Slot;
 use crate::parts::StatePart;
 
+/// The most bytes that one request gets.
 const MAX_REQUEST: usize = 4096;
 
+/// The device, which has no state of its own.
 pub(in crate::devices) struct Rng;
 
+/// The saved state, which is only the transport's.
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::devices) struct RngState(TransportState);
 

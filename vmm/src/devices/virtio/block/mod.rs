@@ -1,4 +1,5 @@
-//! virtio-blk. Requests run on worker threads, since any of them may wait for the store.
+//! virtio-blk. Requests run on worker threads, since any of them may wait for a page from the
+//! store.
 
 mod request;
 mod workers;
@@ -25,18 +26,24 @@ use crate::vm::Vm;
 
 const SECTOR: u64 = 512;
 
+/// One block device.
 pub(in crate::devices) struct Block {
     pub disk: Arc<dyn BlockBackend>,
-    /// What it has read, and what it has written.
+    /// The counts of reads and of writes.
     pub usage: [IoCount; 2],
     vm: Arc<Vm>,
+    /// The device's own lock, which a worker takes to finish a request.
     handle: Weak<Mutex<Mmio<Block>>>,
     workers: Workers,
     limiter: Limiter,
+    /// How many requests the workers have not finished.
     in_flight: usize,
+    /// Notified each time that a worker finishes a request.
     idle: Arc<Condvar>,
+    /// The workers' right to touch the driver's buffers. A reset revokes it, and makes a new one.
     access: Arc<BufferAccess>,
-    /// Chains to give back, each with how much was written to it.
+    /// The chains to give back to the driver: each one's head, and how many bytes were written to
+    /// it.
     finished: Vec<Result<(u16, usize), ProtocolError>>,
 }
 
@@ -52,8 +59,10 @@ impl StatePart for BlockState {
 }
 
 impl Block {
+    /// Hands a request to a worker.
     fn submit(&mut self, chain: Chain) -> Result<(), ProtocolError> {
-        // A driver cannot have more than that, unless it offers one chain again and again.
+        // A driver cannot have more requests than the queue has entries, unless it offers one chain
+        // again and again.
         if self.in_flight >= usize::from(QUEUE_SIZE) {
             return Err(ProtocolError);
         }

@@ -11,29 +11,34 @@ use vm_memory::GuestMemoryMmap;
 use super::{Chain, ProtocolError, SECTOR};
 use crate::disk::BlockBackend;
 
-/// A request's type, four spare bytes and its sector. A discard's range has the same size.
+/// The size of a request's header: its type, four reserved bytes and its sector. A discard's range
+/// has the same size.
 const HEADER: usize = 16;
 /// How much of a request is in the VMM's memory at a time.
 const STEP: usize = 256 << 10;
 
-/// The driver's buffers, up to the next reset. It may reuse them as soon as that has returned.
+/// The right to read and write the driver's buffers, which lasts until the device is reset. The
+/// driver may reuse the buffers as soon as the reset returns, even while a worker still waits for
+/// its disk.
 #[derive(Default)]
 pub(super) struct BufferAccess {
     is_revoked: RwLock<bool>,
 }
 
 impl BufferAccess {
-    /// Waits for the copies that are under way, but for no disk.
+    /// Ends all access. It waits for the copies that are under way, but not for any disk I/O.
     pub fn revoke(&self) {
         *self.is_revoked.write() = true;
     }
 
+    /// Runs `copy`, unless access has been revoked.
     fn copy(&self, copy: impl FnOnce() -> Result<(), ProtocolError>) -> Result<(), ProtocolError> {
         let is_revoked = self.is_revoked.read();
         if *is_revoked { Err(ProtocolError) } else { copy() }
     }
 }
 
+/// Why a request failed. The first two become its status, and the last stops the device.
 enum Failure {
     Disk,
     Unsupported,
@@ -41,7 +46,8 @@ enum Failure {
 }
 
 impl From<io::Error> for Failure {
-    /// The guest sees only EIO, and could fill the log with more of the same.
+    /// Logs only the first disk error, since a guest could fill the log with more. The guest sees
+    /// EIO.
     fn from(cause: io::Error) -> Self {
         static REPORTED: Once = Once::new();
         REPORTED.call_once(|| eprintln!("mvm-vmm: a disk request failed: {cause}"));
@@ -55,12 +61,13 @@ impl From<ProtocolError> for Failure {
     }
 }
 
-/// Without the header and the status.
+/// The size of a request's data, without the header and the status.
 pub(super) fn data_len(chain: &Chain) -> usize {
     (chain.readable.len() + chain.writable.len()).saturating_sub(HEADER + 1)
 }
 
-/// Returns how much it wrote to the chain, whose last byte is the status.
+/// Carries out a request, and writes its status to the chain's last byte. Returns how many bytes it
+/// wrote to the chain.
 pub(super) fn serve(
     disk: &dyn BlockBackend,
     memory: &GuestMemoryMmap,
@@ -78,6 +85,8 @@ pub(super) fn serve(
     Ok(written + 1)
 }
 
+/// Does a request's I/O, and returns how many bytes of data it gave the guest. The chain has `room`
+/// for that many.
 fn execute(
     disk: &dyn BlockBackend,
     memory: &GuestMemoryMmap,
@@ -121,7 +130,8 @@ fn execute(
     Ok(0)
 }
 
-/// Cuts a transfer into steps, if it is whole sectors on the disk.
+/// Cuts a transfer into ranges of at most `STEP` bytes. Fails unless it is whole sectors within the
+/// disk.
 fn steps(
     disk: &dyn BlockBackend,
     offset: u64,

@@ -1,4 +1,5 @@
-//! Threads that exist only while a disk is busy, so an idle clone pays for none.
+//! A disk's pool of worker threads. The threads exist only while the disk is busy, so an idle clone
+//! pays for none.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use crate::confine::ThreadRole;
 use crate::error::Result;
 
 const MAX_THREADS: usize = 16;
+/// How long an idle thread waits for another job before it ends.
 const LINGER: Duration = Duration::from_secs(5);
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -31,7 +33,8 @@ struct State {
 }
 
 impl Workers {
-    /// Fails only if there is no thread, and none can be started.
+    /// Queues `job`, and starts a thread if none is idle. Fails only if there is no thread, and
+    /// none can be started.
     pub fn run(&self, job: Job) -> Result<()> {
         let mut state = self.0.state.lock();
         if state.jobs.len() >= state.idle && state.threads < MAX_THREADS {
@@ -49,6 +52,7 @@ impl Workers {
 }
 
 impl Shared {
+    /// The body of a worker thread.
     fn serve(&self) {
         loop {
             let mut state = self.state.lock();

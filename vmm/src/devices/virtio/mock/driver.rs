@@ -1,4 +1,4 @@
-//! A driver that works the devices through their registers and rings, in a VM without vCPUs.
+//! A mock driver, which works the devices through their registers and rings in a VM without vCPUs.
 
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
@@ -28,15 +28,18 @@ pub const DISK: Slot = Slot(3);
 pub const BALLOON: Slot = Slot(13);
 const BUFFERS: u64 = 1 << 20;
 
+/// The guest's side of the device in one slot.
 pub struct Driver {
     pub vm: Arc<Vm>,
     pub devices: Arc<Devices>,
     slot: Slot,
     /// For each queue: the descriptors and chains that were added, and the chains seen used.
     counts: [(u16, u16, u16); 3],
+    /// The guest address at which the next buffer is placed.
     free: u64,
 }
 
+/// One buffer of a chain: bytes for the device to read, or a length for it to write.
 pub enum Part<'a> {
     ToDevice(&'a [u8]),
     FromDevice(u32),
@@ -79,6 +82,7 @@ impl Driver {
         driver.serving()
     }
 
+    /// Resets the device, accepts `features`, and sets up three queues.
     pub fn initialise(&mut self, features: u32) {
         self.set(VIRTIO_MMIO_STATUS, 0);
         (self.counts, self.free) = (Default::default(), BUFFERS);
@@ -105,7 +109,7 @@ impl Driver {
         assert_eq!(self.get(VIRTIO_MMIO_STATUS), 0b1111);
     }
 
-    /// Another machine, from a snapshot of this one.
+    /// Saves this machine's devices and memory, and returns a driver for a clone of them.
     pub fn restore(&self, disks: Vec<Disk>, uplink: Option<Uplink>) -> Self {
         let (frozen, mut parts) = (self.devices.freeze().unwrap(), Parts::default());
         frozen.save_with(|| ()).0.push_to(&mut parts);
@@ -186,6 +190,7 @@ impl Driver {
         self.offer_raw(queue, &descriptors)
     }
 
+    /// Offers a chain, notifies the device, and returns the chain's head.
     pub fn submit(&mut self, queue: u32, parts: &[Part]) -> u16 {
         let head = self.offer(queue, parts);
         self.set(VIRTIO_MMIO_QUEUE_NOTIFY, queue);
@@ -220,7 +225,7 @@ impl Driver {
     }
 }
 
-/// Also gives the far end.
+/// An uplink as passt would have it, and the socket at its far end.
 pub fn stream_uplink() -> (Uplink, UnixStream) {
     let ((ours, theirs), address) = (UnixStream::pair().unwrap(), Ipv4Addr::LOCALHOST);
     let egress = Egress {

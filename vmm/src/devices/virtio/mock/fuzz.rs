@@ -24,25 +24,27 @@ const DISK_PAGES: u32 = 256;
 /// The flags that Linux would accept: each device's own, and those of the rings.
 const FEATURES: u32 = 0x3000_a224;
 
-/// An input is a run of these, in postcard's encoding. A queue is taken modulo three.
+/// One action of the driver or the host. An input is a run of steps in postcard's encoding. Queue
+/// numbers are taken modulo three.
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) enum Step {
-    /// Addresses, lengths, and whether each is writable.
+    /// Offers raw descriptors: each an address, a length, and whether it is writable.
     Chain(u8, Vec<(u64, u32, bool)>),
-    /// Bytes for the device, and so much room for its answer.
+    /// Offers bytes for the device to read, and a length for it to write.
     Request(u8, Vec<u8>, u16),
+    /// Writes a value to a register.
     Register(u8, u32),
-    /// Into the rings.
+    /// Overwrites eight bytes of the rings.
     Scribble(u16, u64),
-    /// To the network's link and the vsock's connections.
+    /// Sends bytes from the host, on the network's link and on each vsock connection.
     FromHost(Vec<u8>),
-    /// The host opens a connection, and answers the guest's calls.
+    /// Opens a vsock connection from the host, and accepts those that the guest has asked for.
     Connect,
-    /// The driver begins anew, with all features.
+    /// Resets the device, and accepts all features.
     Negotiate,
 }
 
-/// One machine serves all inputs, since its threads never end.
+/// A machine on which inputs are played. One serves all inputs, since its threads never end.
 pub(crate) struct Harness {
     driver: Driver,
     network: UnixStream,
@@ -107,7 +109,8 @@ impl Harness {
         }
         // A worker that had panicked would never answer its request.
         assert!(driver.devices.freeze().is_ok());
-        // So each input meets the same ports, and no connection outlives it.
+        // Replace the vsock device, so that each input meets the same ports and no connection
+        // outlives it.
         let Devices { virtio, limiters, events, .. } = &*driver.devices;
         let (state, hybrid_vsock) = (VsockState::default(), Some(self.hybrid_vsock.clone()));
         virtio.required::<Vsock>().lock().device =
@@ -125,7 +128,7 @@ fn disk() -> Disk {
     Disk::open(files, &mut LazyMapper::default()).unwrap()
 }
 
-/// Says whether all of the input was steps.
+/// Plays an input, and returns whether all of it could be read as steps.
 fn play(harness: &Mutex<Harness>, mut input: &[u8]) -> bool {
     let next = || postcard::take_from_bytes(input).ok().map(|(step, rest)| (step, input = rest).0);
     harness.lock().play(std::iter::from_fn(next).take(MAX_STEPS));

@@ -1,4 +1,4 @@
-//! Where a guest with outbound access may send to. It is a pure function of each frame.
+//! The filter on a guest's outbound traffic. It keeps no state: each frame is classified by itself.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -9,7 +9,7 @@ use etherparse::{EtherType, Ethernet2Header, Icmpv4Type, IpNumber, Ipv4Slice, Pa
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-/// What is not the public internet.
+/// The address ranges that are not the public internet.
 const RESERVED: &[Ipv4Net] = &[
     net(0, 0, 0, 0, 8),
     net(10, 0, 0, 0, 8),
@@ -29,18 +29,21 @@ const fn net(a: u8, b: u8, c: u8, d: u8, prefix: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), prefix)
 }
 
+/// The rules for outbound traffic. A guest may reach public addresses, its resolver, and what
+/// `allowed` lists.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Egress {
-    /// Stands for the host's loopback address.
+    /// The address that stands for the host's loopback in the guest's network.
     pub gateway: Ipv4Addr,
-    /// Its port 53 is always open.
+    /// The guest's DNS server, whose port 53 is always open.
     pub resolver: Ipv4Addr,
-    /// They may be public, and other VMs' ports may be published on them.
+    /// The host's own addresses. They are closed even if they are public, because other VMs' ports
+    /// may be published on them.
     pub host_addresses: Vec<Ipv4Addr>,
     pub allowed: Vec<Allow>,
 }
 
-/// An exception to the rule, written `ADDRESS[/PREFIX][:PORT]`.
+/// A destination that is open although it is not public. It is written `ADDRESS[/PREFIX][:PORT]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Allow {
@@ -48,10 +51,12 @@ pub struct Allow {
     port: Option<u16>,
 }
 
+/// What happens to a frame that the guest sends.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Pass,
-    /// With a frame that tells the guest, so that it need not wait for a timeout.
+    /// The frame is dropped, and the guest gets this ICMP error, so that it need not wait for a
+    /// timeout.
     Refuse(Vec<u8>),
     Drop,
 }
@@ -68,10 +73,12 @@ impl Egress {
         }
     }
 
+    /// Classifies an IPv4 packet. Returns `None` for one that is malformed or ambiguous.
     fn classify_ip(&self, ethernet: &Ethernet2Header, packet: &[u8]) -> Option<Verdict> {
         let ip = Ipv4Slice::from_slice(packet).ok()?;
         let (header, payload) = (ip.header(), ip.payload().payload);
-        // Each of these lets two readers of a packet disagree on where it goes.
+        // With fragments or options, this filter and the link's far end could disagree on where a
+        // packet goes.
         if header.is_fragmenting_payload() || !header.options().is_empty() {
             return None;
         }

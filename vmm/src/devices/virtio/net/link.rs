@@ -1,4 +1,4 @@
-//! What a network device is plugged into. No call here waits.
+//! The host's end of a network device: a tap, or a socket to passt. No call here blocks.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -13,11 +13,14 @@ use super::egress::{Egress, Verdict};
 
 /// The largest IP packet, with an Ethernet header and a VLAN tag.
 pub(super) const MAX_FRAME: usize = 65535 + 18;
+/// The most ICMP errors that wait for the guest. Further refused frames get none.
 const MAX_REFUSALS: usize = 64;
 
+/// The descriptor to which a network device is connected.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Uplink {
-    /// A tap device without packet information. What passes is its operator's concern.
+    /// A tap device without packet information. Nothing is filtered, so its operator decides what
+    /// passes.
     Tap(Fd),
     /// A stream socket on which each frame follows its big-endian `u32` length, as passt has it.
     Stream { socket: Fd, egress: Egress },
@@ -30,9 +33,11 @@ impl AsFd for Uplink {
     }
 }
 
+/// An open [`Uplink`].
 pub(super) struct Link {
     file: File,
     buffer: Box<[u8]>,
+    /// The buffers and the filter of a stream socket, or `None` for a tap.
     stream: Option<Stream>,
 }
 
@@ -40,7 +45,7 @@ struct Stream {
     egress: Egress,
     unsent: Vec<u8>,
     received: VecDeque<u8>,
-    /// Answers to what `egress` has refused.
+    /// ICMP errors for the guest, about frames that `egress` has refused.
     refusals: VecDeque<Vec<u8>>,
 }
 
@@ -62,7 +67,8 @@ impl Link {
         self.stream.as_mut().map(|stream| &mut stream.egress)
     }
 
-    /// Says whether all that `send` took has left. If the other end has gone, it is lost.
+    /// Writes out the frames that `send` has buffered, and returns whether none is left. If the
+    /// other end has closed, they are dropped.
     pub fn flush(&mut self) -> bool {
         let Some(Stream { unsent, .. }) = &mut self.stream else { return true };
         while !unsent.is_empty() {
@@ -75,7 +81,7 @@ impl Link {
         true
     }
 
-    /// Call `flush` afterwards.
+    /// Filters a frame, and sends or buffers it. Call `flush` afterwards.
     pub fn send(&mut self, frame: &[u8]) {
         let Some(stream) = &mut self.stream else {
             // A tap that is down or full loses frames, as a cable may.
@@ -93,6 +99,7 @@ impl Link {
         }
     }
 
+    /// The next frame for the guest, if one has arrived.
     pub fn receive(&mut self) -> Option<Vec<u8>> {
         loop {
             if let Some(frame) = self.stream.as_mut().and_then(Stream::next_frame) {
@@ -113,7 +120,8 @@ impl Stream {
             return Some(refusal);
         }
         let (len, rest) = self.received.make_contiguous().split_first_chunk()?;
-        // A longer one means that the stream is out of step, and nothing can mend that.
+        // A length above `MAX_FRAME` means that the stream is out of step, which cannot be
+        // repaired.
         let frame = rest.get(..MAX_FRAME.min(u32::from_be_bytes(*len) as usize))?.to_vec();
         self.received.drain(..4 + frame.len());
         Some(frame)

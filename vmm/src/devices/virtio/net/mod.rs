@@ -1,6 +1,6 @@
 //! virtio-net. Every machine has one, so that a clone can be on a network that its parent was not.
 //!
-//! No offload is offered, so a frame is the same whatever it is attached to.
+//! No offload is offered, so frames have the same form whichever link is behind the device.
 
 mod egress;
 mod link;
@@ -27,20 +27,23 @@ use crate::error::{Context, Result};
 use crate::layout::Slot;
 use crate::parts::StatePart;
 
-/// `struct virtio_net_hdr`. Its last field counts the chains that a frame lies in.
+/// The size of `struct virtio_net_hdr`. Its last field counts the chains that a frame lies in.
 const HEADER: usize = 12;
 
+/// The network device.
 pub(in crate::devices) struct Net {
     mac: [u8; 6],
-    /// Without one, what the guest sends is lost.
+    /// Where frames go. Without a link, what the guest sends is dropped.
     link: Option<Link>,
-    /// A frame that waits for the guest's buffers.
+    /// A received frame for which the guest has not offered enough buffers yet.
     pending_frame: Option<Vec<u8>>,
     limiters: NetworkLimiters,
     events: Arc<Events>,
     slot: Slot,
 }
 
+/// The saved state, which is only the transport's. The MAC address and the link belong to each
+/// clone.
 #[derive(Default, Serialize, Deserialize)]
 pub(in crate::devices) struct NetState(TransportState);
 
@@ -50,7 +53,7 @@ impl StatePart for NetState {
 }
 
 impl Net {
-    /// Makes the device that of another VM, with its own MAC address and link. A driver reads the
+    /// Gives the device a new MAC address and a new link, as a restore would. A driver reads the
     /// address only when it starts.
     pub fn relink(&mut self, mac: [u8; 6], uplink: Option<Uplink>) -> Result<()> {
         match uplink {
@@ -74,6 +77,7 @@ impl Net {
         }
     }
 
+    /// Passes the guest's frames to the link, while the link and the rate limit take them.
     fn transmit(&mut self, ring: &mut Ring) -> Result<(), ProtocolError> {
         while self.link.as_mut().is_none_or(Link::flush)
             && self.limiters.from_guest.has_tokens()
@@ -88,6 +92,7 @@ impl Net {
         Ok(())
     }
 
+    /// Passes the link's frames to the guest, while it has buffers and the rate limit allows.
     fn receive(&mut self, ring: &mut Ring, may_merge: bool) -> Result<(), ProtocolError> {
         while self.limiters.to_guest.has_tokens()
             && let Some(frame) = self.pending_frame.take().or_else(|| self.link.as_mut()?.receive())
@@ -102,7 +107,8 @@ impl Net {
     }
 }
 
-/// Says whether the frame is dealt with. One that can never fit is dropped.
+/// Writes a frame into the guest's buffers. Returns false if the frame has to wait for more
+/// buffers. A frame that can never fit is dropped.
 fn deliver(ring: &mut Ring, frame: &[u8], may_merge: bool) -> Result<bool, ProtocolError> {
     // Linux's smallest buffers hold an ordinary frame each, so the largest frame needs 43.
     let most_chains = if may_merge { 64 } else { 1 };
@@ -130,7 +136,7 @@ fn deliver(ring: &mut Ring, frame: &[u8], may_merge: bool) -> Result<bool, Proto
 
 impl VirtioDevice for Net {
     const ID: u32 = VIRTIO_ID_NET;
-    /// To the guest, and from it.
+    /// The first queue leads to the guest, and the second from it.
     const QUEUES: usize = 2;
     const IS_REQUIRED: bool = true;
 

@@ -1,4 +1,5 @@
-//! Opens an operator's tap device, for whoever starts a VMM.
+//! Opens an operator's tap device. The process that starts a VMM does this, since the VMM can open
+//! no path.
 
 #![allow(unsafe_code)]
 
@@ -10,9 +11,10 @@ use mvm_wire::Fd;
 use nix::errno::Errno;
 use nix::libc;
 
-/// Also gives its MTU. `already_open` is the tap, if it is open already.
+/// Opens the tap `name`, and returns it with its MTU. If the caller has it `already_open`, only the
+/// MTU is read.
 pub fn open_tap(name: &str, already_open: Option<Fd>) -> io::Result<(Fd, u16)> {
-    // For root, the call below would make a new one.
+    // Check that the tap exists, because for root `TUNSETIFF` would create it.
     if name.len() >= libc::IFNAMSIZ || nix::net::if_::if_nametoindex(name).is_err() {
         return Err(io::Error::other("there is none of that name; make it with `ip tuntap add`"));
     }

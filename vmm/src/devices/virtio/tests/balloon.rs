@@ -1,3 +1,5 @@
+//! Tests of the balloon.
+
 use super::*;
 use crate::PageSet;
 

@@ -1,3 +1,5 @@
+//! Tests of the block device.
+
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::mpsc;
@@ -70,7 +72,8 @@ fn a_flush_that_the_host_cannot_honour_fails() {
     assert_eq!(status(&mut driver, VIRTIO_BLK_T_FLUSH, 0, &[]), VIRTIO_BLK_S_IOERR);
 }
 
-/// Nothing serves its disk's base, so each read of that waits until the mapper is dropped.
+/// A driver whose disk has a base that no handler serves. Each read of the base blocks until the
+/// mapper is dropped.
 fn with_stalled_disk() -> (Driver, LazyMapper) {
     let base = File::from(memfd_create("base", MFdFlags::MFD_CLOEXEC).unwrap());
     base.write_all_at(&vec![7; 1 << 20], 0).unwrap();

@@ -1,3 +1,5 @@
+//! Tests of the network device.
+
 use std::io::{Read, Write};
 
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;

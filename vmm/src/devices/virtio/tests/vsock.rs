@@ -1,3 +1,5 @@
+//! Tests of the vsock device.
+
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;

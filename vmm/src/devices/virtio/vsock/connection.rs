@@ -14,55 +14,66 @@ use crate::devices::limits::NetworkLimiters;
 
 /// How much the guest may send before the host's socket has taken any of it.
 const BUFFER_SIZE: u32 = 256 << 10;
-/// The guest is told of freed room once there is this much.
+/// The guest is sent a credit update once this much of its data has been passed on.
 const CREDIT_STEP: u32 = 32 << 10;
-/// Bounds the debt that one connection can put a limit in.
+/// The most bytes in one send. It bounds the debt that one connection can put a rate limit in.
 const MAX_SEND: usize = 64 << 10;
 const NO_WAIT: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
 
+/// The state of one connection, with its flow control.
 pub(super) struct Connection {
     pub socket: OwnedFd,
     pub ports: Ports,
     pub phase: Phase,
-    /// Goes to the guest ahead of the socket's bytes.
+    /// Bytes that go to the guest ahead of the socket's.
     greeting: Vec<u8>,
-    /// From the guest, waiting for room in the socket.
+    /// Bytes from the guest that wait for room in the socket.
     backlog: VecDeque<u8>,
-    /// False from a read that found nothing until the next event.
+    /// Whether the socket may have data. It is false from a read that found nothing until the next
+    /// event.
     may_read: bool,
     host_has_ended: bool,
     /// The flags of the guest's shutdowns.
     guest_shutdown: u32,
     credit: Credit,
-    /// For a connection to a published port.
+    /// The network's rate limiters, if this is a connection to a published port.
     pub limiters: Option<NetworkLimiters>,
-    /// The socket is told when the guest has taken it.
+    /// Whether the socket is sent `OK PORT` once the guest has accepted, as hybrid vsock has it.
     pub sends_ok_line: bool,
 }
 
+/// Where a connection is in its life.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
-    /// The guest does not know of it yet.
+    /// The host has opened the connection, and the guest has not been told yet.
     New,
+    /// The guest has been sent the request, and has not answered yet.
     Requested,
-    /// The guest has called, and does not know yet that it is through.
+    /// The host has accepted the guest's request, and the guest has not been told yet.
     Accepted,
     Open,
-    /// Nothing more passes in either direction.
+    /// Nothing more passes in either direction, and the guest is to be sent a reset.
     Closed,
 }
 
+/// The byte counters of vsock's flow control.
 #[derive(Default)]
 struct Credit {
+    /// How much was sent to the guest.
     sent: Wrapping<u32>,
+    /// How much of that the guest has taken out of its buffer.
     guest_consumed: Wrapping<u32>,
     guest_buffer: u32,
+    /// How much of the guest's data the socket has taken.
     consumed: Wrapping<u32>,
+    /// The value of `consumed` that the guest was last told.
     reported: Wrapping<u32>,
+    /// Whether the guest has asked for a credit update.
     was_asked_for: bool,
 }
 
 impl Connection {
+    /// A connection that the host opens.
     pub fn new(socket: OwnedFd, ports: Ports, greeting: Vec<u8>) -> Self {
         reset_on_close(&socket, true);
         Self {
@@ -80,6 +91,7 @@ impl Connection {
         }
     }
 
+    /// A connection that the guest has asked for, and that the host has accepted.
     pub fn accepted(socket: OwnedFd, connect_request: ConnectRequest) -> Self {
         let credit = Credit { guest_buffer: connect_request.buffer_size, ..Credit::default() };
         let new =
@@ -96,6 +108,7 @@ impl Connection {
         self.flush();
     }
 
+    /// Handles a packet from the guest. One that does not fit the phase closes the connection.
     pub fn on_packet(&mut self, header: &Header, data: &[u8]) {
         self.credit.guest_buffer = header.buffer_size.get();
         self.credit.guest_consumed = Wrapping(header.consumed.get());
@@ -155,6 +168,7 @@ impl Connection {
         self.phase = if !self.sends_ok_line || tell() { Phase::Open } else { Phase::Closed };
     }
 
+    /// Reads the next bytes for the guest, as far as its credit and the rate limit allow.
     fn read(&mut self, room: &mut [u8]) -> nix::Result<usize> {
         let len = room.len().min(self.credit.available() as usize);
         if len == 0 || self.host_has_ended || self.guest_shutdown & NO_RECEIVE != 0 {
@@ -174,6 +188,8 @@ impl Connection {
         read.inspect(|&len| limiter.iter().for_each(|it| it.charge(len)))
     }
 
+    /// Writes the backlog to the socket, and then passes on the guest's shutdown, if it has sent
+    /// one.
     fn flush(&mut self) {
         let socket = self.socket.as_raw_fd();
         let limiter = self.limiters.as_ref().map(|it| &it.from_guest);
@@ -202,7 +218,8 @@ impl Connection {
     }
 }
 
-/// Until the guest has ended its stream, a TCP client must not take the VMM's end for that.
+/// Sets whether closing the socket resets it. That is on until the guest has ended its stream, so
+/// that a TCP client cannot mistake the end of the VMM for the end of the data.
 fn reset_on_close(socket: &OwnedFd, on: bool) {
     // It works on any socket, and means nothing to a Unix one.
     let _ =

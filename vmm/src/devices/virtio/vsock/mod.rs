@@ -1,8 +1,9 @@
-//! virtio-vsock, for stream connections. Only the host opens them, unless there is [`HybridVsock`].
+//! virtio-vsock, for stream connections. Only the host opens them, unless there is a
+//! [`HybridVsock`].
 //!
-//! No connection survives into a clone. The saved state lists them, and a restored device resets
-//! each before it sends anything else. So a new connection works at once, which it would not after
-//! a reset of the whole transport, and ports are never reused.
+//! No connection survives into a clone. The saved state lists the connections, and a restored
+//! device resets each one before it sends anything else. A new connection therefore works at once,
+//! which it would not after a reset of the whole transport. The host's ports are never reused.
 
 mod connection;
 mod hybrid;
@@ -31,9 +32,10 @@ use crate::error::Result;
 use crate::layout::Slot;
 use crate::parts::StatePart;
 
-/// Further connections to a forwarded port wait in its listener's backlog.
+/// The most connections at a time. Further clients of a forwarded port wait in its listener's
+/// backlog.
 const MAX_FORWARDED: usize = 1024;
-/// The guest's packets wait while this many resets do.
+/// While this many resets wait to be sent, the device reads no more packets from the guest.
 const MAX_RESETS: usize = 4 * MAX_FORWARDED;
 const HEADER: usize = size_of::<Header>();
 const MAX_PACKET: usize = HEADER + (64 << 10);
@@ -42,25 +44,33 @@ const FIRST_PORT: u32 = 1024;
 /// The event token of all listeners. A connection's token is its key, which is at least `FIRST_PORT`.
 const LISTENERS: u32 = 0;
 
+/// The vsock device, which joins sockets on the host to ports in the guest.
 pub(in crate::devices) struct Vsock {
     slot: Slot,
     events: Arc<Events>,
     limiters: NetworkLimiters,
     hybrid_vsock: Option<HybridVsock>,
-    /// By their ports on the host. Those that the guest has opened may share one, and so have a
-    /// number of their own in `guest_initiated`.
+    /// The open connections. The key of one that the host has opened is its port on the host.
     connections: HashMap<u32, Connection>,
+    /// The keys of the connections that the guest has opened. Several of them may share a port on
+    /// the host, so each gets an unused port number as its key.
     guest_initiated: HashMap<Ports, u32>,
-    /// Those that may have a packet for the guest. They take turns, from `round` upwards.
+    /// The keys of the connections that may have a packet for the guest. They are served
+    /// round-robin.
     ready: BTreeSet<u32>,
+    /// The key from which the search of `ready` goes on.
     cursor: u32,
+    /// The connections for which the guest is still to be sent a reset.
     resets: VecDeque<Ports>,
+    /// The port on the host that was handed out last.
     last_port: u32,
     forwards: Vec<Forward>,
+    /// Holds the data of the packet that is being sent to the guest.
     buffer: Vec<u8>,
 }
 
-/// Each connection to `listener` becomes one to `port` in the guest, which gets `greeting` first.
+/// A published port. Each connection to `listener` is joined to `port` in the guest, which receives
+/// `greeting` first.
 pub(crate) struct Forward {
     pub listener: TcpListener,
     pub port: u32,
@@ -71,6 +81,7 @@ pub(crate) struct Forward {
 pub(in crate::devices) struct VsockState {
     transport: TransportState,
     last_port: u32,
+    /// The connections that the guest knew of, which a clone must reset.
     connections: VecDeque<Ports>,
 }
 
@@ -103,7 +114,7 @@ impl Vsock {
         }
     }
 
-    /// If the guest refuses, `socket` is closed.
+    /// Joins `socket` to a port in the guest. If the guest refuses, the socket is closed.
     pub fn connect(&mut self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> io::Result<()> {
         let sends_ok_line = self.hybrid_vsock.is_some();
         self.add(|host_port| Connection::new(socket, (host_port, port), greeting))?.sends_ok_line =
@@ -111,7 +122,8 @@ impl Vsock {
         Ok(())
     }
 
-    /// Without a socket, the guest is refused.
+    /// Joins a connection that the guest has asked for to `socket`. Without a socket, the guest is
+    /// refused.
     pub fn complete_connect(&mut self, connect_request: ConnectRequest, socket: Option<OwnedFd>) {
         let ports = (connect_request.host_port, connect_request.guest_port);
         let has_room =
@@ -130,7 +142,7 @@ impl Vsock {
         self.hybrid_vsock.as_ref().map_or(GUEST_CID, |it| it.guest_cid.into())
     }
 
-    /// `make` is given a port on the host that is free.
+    /// Adds the connection that `make` builds from a free port on the host.
     fn add(&mut self, make: impl FnOnce(u32) -> Connection) -> io::Result<&mut Connection> {
         loop {
             // The highest number means any port.
@@ -145,6 +157,7 @@ impl Vsock {
         Ok(self.connections.entry(host_port).or_insert(connection))
     }
 
+    /// Starts to accept connections on a published port.
     pub fn forward(&mut self, forward: Forward) -> io::Result<()> {
         forward.listener.set_nonblocking(true)?;
         self.events.watch(&forward.listener, self.slot, LISTENERS)?;
@@ -164,6 +177,7 @@ impl Vsock {
         self.connections.values().map(Connection::backlog).sum()
     }
 
+    /// Accepts the clients that wait on the published ports, as far as there is room.
     fn accept(&mut self) {
         for index in 0..self.forwards.len() {
             while self.connections.len() < MAX_FORWARDED {
@@ -191,6 +205,7 @@ impl Vsock {
         }
     }
 
+    /// Handles the packets that the guest has sent.
     fn receive(&mut self, ring: &mut Ring) -> Result<(), ProtocolError> {
         while self.resets.len() < MAX_RESETS
             && let Some(chain) = ring.pop()?
@@ -224,6 +239,7 @@ impl Vsock {
         Ok(())
     }
 
+    /// Fills the guest's buffers with the packets that wait for it.
     fn send(&mut self, ring: &mut Ring) -> Result<(), ProtocolError> {
         while !(self.resets.is_empty() && self.ready.is_empty())
             && let Some(chain) = ring.pop()?
@@ -244,7 +260,8 @@ impl Vsock {
         Ok(())
     }
 
-    /// Its data is left in `buffer`.
+    /// The header of the next packet for the guest, with resets first. The packet's data is left in
+    /// `buffer`.
     fn next_packet(&mut self) -> Option<Header> {
         if let Some(ports) = self.resets.pop_front() {
             return Some(Header::to_guest(ports, RESET));
@@ -272,7 +289,8 @@ impl Vsock {
 
 impl VirtioDevice for Vsock {
     const ID: u32 = VIRTIO_ID_VSOCK;
-    /// To the guest, from it, and for events, of which there are none.
+    /// The queues lead to the guest and from it. The third is for events, of which this device
+    /// sends none.
     const QUEUES: usize = 3;
     const IS_REQUIRED: bool = true;
 

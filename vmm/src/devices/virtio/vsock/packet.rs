@@ -15,10 +15,11 @@ pub(in crate::devices::virtio) const DATA: u16 = 5;
 pub(in crate::devices::virtio) const CREDIT_UPDATE: u16 = 6;
 pub(in crate::devices::virtio) const CREDIT_REQUEST: u16 = 7;
 
-/// The flags of a shutdown: what its sender does no more.
+/// This and `NO_SEND` are the flags of a shutdown. They say what its sender will no longer do.
 pub(super) const NO_RECEIVE: u32 = 1;
 pub(super) const NO_SEND: u32 = 2;
 
+/// `struct virtio_vsock_hdr`.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub(in crate::devices::virtio) struct Header {
@@ -39,7 +40,7 @@ pub(in crate::devices::virtio) struct Header {
 pub(super) type Ports = (u32, u32);
 
 impl Header {
-    /// The guest's CID is left to the device.
+    /// A header for a packet from the host. The device fills in the guest's CID.
     pub(super) fn to_guest((host, guest): Ports, operation: u16) -> Self {
         Self {
             source_cid: HOST_CID.into(),
