@@ -1,9 +1,9 @@
-//! Reaches the service, and starts it if there is none.
+//! Reaches the daemon, and starts it if there is none.
 
 #![allow(unsafe_code)]
 
 use std::fs::{self, OpenOptions};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -11,19 +11,45 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
-use mvm_service::Home;
+use mvm_client::{Client, Endpoint};
+use mvm_daemon::Home;
 use nix::libc;
 
 use crate::commands::{from_env, parse_switch};
+use crate::store_choice::StoreChoice;
 
-/// Set for a service that a command starts. It leaves quietly if another got there first.
+/// Set for a daemon that a command starts. It leaves quietly if another got there first.
 pub const ON_DEMAND: &str = "MVM_ON_DEMAND";
-/// With this variable off, a command fails if no service runs, and starts none.
+/// With this variable off, a command fails if no daemon runs, and starts none.
 const AUTOSTART: &str = "MVM_AUTOSTART";
 const START_TIMEOUT: Duration = Duration::from_secs(30);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Any number of commands may do this at once: the services that they start race for a lock.
-pub fn connect(home: &Home) -> Result<UnixStream> {
+/// Returns a client that starts the daemon of `home` whenever it finds none listening.
+///
+/// Each call gets a new connection. A command may outlive several daemons, and a call on an old
+/// connection could be lost to a daemon that is just exiting.
+pub fn client(home: &Home, store: &StoreChoice) -> Client {
+    let home = home.clone();
+    let endpoint = Endpoint::unix_with(move || {
+        connect_or_start(&home).map_err(|error| io::Error::other(format!("{error:#}")))
+    });
+    Client::new(endpoint).with_store(&store.to_options()).without_reuse()
+}
+
+/// Makes one call to the daemon of `home` if there is one. It never starts a daemon, and it gives
+/// up on a daemon that is silent.
+pub async fn probe<T>(
+    home: &Home,
+    call: impl AsyncFnOnce(&Client) -> mvm_client::Result<T>,
+) -> Result<T> {
+    let client = Client::new(Endpoint::unix(home.socket()));
+    let reply = tokio::time::timeout(PROBE_TIMEOUT, call(&client)).await.ok();
+    Ok(reply.with_context(|| format!("the daemon has not answered in {PROBE_TIMEOUT:?}"))??)
+}
+
+/// Any number of commands may do this at once: the daemons that they start race for a lock.
+fn connect_or_start(home: &Home) -> Result<UnixStream> {
     let (socket, began) = (home.socket(), Instant::now());
     let mut started: Option<Child> = None;
     loop {
@@ -32,17 +58,17 @@ pub fn connect(home: &Home) -> Result<UnixStream> {
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {}
             other => {
                 return other
-                    .with_context(|| format!("cannot reach the service at {}", socket.display()));
+                    .with_context(|| format!("cannot reach the daemon at {}", socket.display()));
             }
         }
         match started.as_mut().map(Child::try_wait).transpose()? {
             Some(Some(status)) if !status.success() => {
                 let log = fs::read_to_string(home.log()).unwrap_or_default();
                 let cause = log.lines().last().unwrap_or("it left no message");
-                bail!("the service did not start: {}", cause.trim_start_matches("mvm: "));
+                bail!("the daemon did not start: {}", cause.trim_start_matches("mvm: "));
             }
             _ if began.elapsed() > START_TIMEOUT => {
-                bail!("the service does not listen; see {}", home.log().display());
+                bail!("the daemon does not listen; see {}", home.log().display());
             }
             Some(None) => {}
             // The one that holds the lock may be on its way out, so try again.
@@ -57,7 +83,7 @@ pub fn connect(home: &Home) -> Result<UnixStream> {
 fn start(home: &Home) -> Result<Child> {
     if from_env(AUTOSTART, parse_switch)? == Some(false) {
         let socket = home.socket();
-        bail!("no service listens at {}, and {AUTOSTART} is off; start it first", socket.display());
+        bail!("no daemon listens at {}, and {AUTOSTART} is off; start it first", socket.display());
     }
     home.prepare()?;
     let log = OpenOptions::new().append(true).create(true).open(home.log());
@@ -65,16 +91,18 @@ fn start(home: &Home) -> Result<Child> {
     let mut command = Command::new(env::current_exe()?);
     command.arg("serve").current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     // It serves later callers too, so it must not keep this one's store or credentials.
-    let callers = |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_");
-    command.env_clear().envs(env::vars_os().filter(|(name, _)| !callers(&name.to_string_lossy())));
+    let is_setting = |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_");
+    command
+        .env_clear()
+        .envs(env::vars_os().filter(|(name, _)| !is_setting(&name.to_string_lossy())));
     command.env(ON_DEMAND, "1").envs(home.root().map(|root| ("MVM_HOME", root)));
     let detach = || {
-        // A pipe or lock that the caller inherited must not stay open for as long as the service
+        // A pipe or lock that the caller inherited must not stay open for as long as the daemon
         // runs. Kernels that can restore a VM all have this call.
         // SAFETY: it takes no pointer, and closes nothing before the exec.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         Ok(nix::unistd::setsid().map(drop)?)
     };
     // SAFETY: `detach` makes two system calls, and neither allocates nor locks.
-    unsafe { command.pre_exec(detach) }.spawn().context("cannot start the service")
+    unsafe { command.pre_exec(detach) }.spawn().context("cannot start the daemon")
 }

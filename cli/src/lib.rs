@@ -1,11 +1,12 @@
 //! The `mvm` command. Most of it is a client of the service's REST API.
 
 mod args;
-mod client;
 mod commands;
 mod daemon;
 mod logging;
 mod output;
+mod progress;
+mod store_choice;
 
 use std::env;
 use std::ffi::OsString;
@@ -17,11 +18,12 @@ use clap::Parser;
 pub use crate::args::Logging;
 
 pub fn main() -> ExitCode {
-    let mut words: Vec<OsString> = env::args_os().collect();
-    if words.first().is_some_and(|own| Path::new(own).ends_with("firecracker")) {
-        words.splice(..1, ["mvm", "firecracker"].map(OsString::from));
+    let mut arguments: Vec<OsString> = env::args_os().collect();
+    if arguments.first().is_some_and(|program| Path::new(program).ends_with("firecracker")) {
+        arguments.splice(..1, ["mvm", "firecracker"].map(OsString::from));
     }
-    let cli = args::Cli::parse_from(words);
+    let cli = args::Cli::parse_from(arguments);
+    let out = output::Output { json: cli.json };
     let mut runtime = match cli.command {
         args::Command::Serve(_) | args::Command::Snapshot(args::Snapshot::Serve(_)) => {
             tokio::runtime::Builder::new_multi_thread()
@@ -35,10 +37,10 @@ pub fn main() -> ExitCode {
         result
     });
     result.unwrap_or_else(|error| {
-        if output::is_closed(&error) {
+        if output::is_broken_pipe(&error) {
             return ExitCode::SUCCESS;
         }
-        output::complain(&error);
+        out.report(&error);
         ExitCode::FAILURE
     })
 }

@@ -6,6 +6,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::Result;
+use mvm_api::Failure;
 use serde::Serialize;
 
 #[derive(Clone, Copy)]
@@ -17,38 +18,55 @@ impl Output {
     /// Prints `value` as JSON, or else what `text` makes of it.
     pub fn show<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
         let text = if self.json { serde_json::to_string_pretty(value)? } else { text(value) };
-        if text.is_empty() { Ok(()) } else { bytes(format!("{text}\n").as_bytes()) }
+        if text.is_empty() { Ok(()) } else { write_stdout(format!("{text}\n").as_bytes()) }
     }
 
     /// Prints a line of commentary, which gives way to the document under `--json`.
-    pub fn say(self, line: impl Display) -> Result<()> {
-        self.pass(format!("{line}\n").as_bytes())
+    pub fn commentary(self, line: impl Display) -> Result<()> {
+        self.guest_output(format!("{line}\n").as_bytes())
     }
 
     /// Passes a guest's output on, likewise.
-    pub fn pass(self, output: &[u8]) -> Result<()> {
-        if self.json { Ok(io::stderr().write_all(output)?) } else { bytes(output) }
+    pub fn guest_output(self, output: &[u8]) -> Result<()> {
+        if self.json { Ok(io::stderr().write_all(output)?) } else { write_stdout(output) }
+    }
+
+    /// Prints a command's failure on standard error. Under `--json`, an error from the daemon is
+    /// followed by one line with the API's error body, so that a script can read the error's code.
+    pub fn report(self, error: &anyhow::Error) {
+        match error.downcast_ref::<mvm_client::Error>() {
+            Some(mvm_client::Error::BadReply(cause)) => print_error(&format!(
+                "{error}; after an upgrade, run `mvm shutdown --keep-vms`: {cause}"
+            )),
+            Some(mvm_client::Error::Api(body)) if self.json => {
+                print_error(error);
+                if let Ok(line) = serde_json::to_string(&Failure { error: body.clone() }) {
+                    let _ = writeln!(io::stderr(), "{line}");
+                }
+            }
+            _ => print_error(error),
+        }
     }
 }
 
-pub fn bytes(bytes: &[u8]) -> Result<()> {
+pub fn write_stdout(bytes: &[u8]) -> Result<()> {
     let mut stdout = io::stdout().lock();
     stdout.write_all(bytes)?;
     Ok(stdout.flush()?)
 }
 
 /// Whether the reader of the output has gone.
-pub fn is_closed(error: &anyhow::Error) -> bool {
+pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-pub fn complain(problem: &impl Display) {
+pub fn print_error(problem: &impl Display) {
     // There is nowhere left to report a failure to.
     let _ = writeln!(io::stderr(), "mvm: {problem:#}");
 }
 
 pub fn warn(warning: impl Display) {
-    complain(&format!("warning: {warning}"));
+    print_error(&format!("warning: {warning}"));
 }
 
 /// Aligns rows in columns. Control characters are escaped, so a cell stays a cell.
@@ -69,7 +87,7 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-pub fn table_under<const N: usize>(
+pub fn table_with_header<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {

@@ -3,8 +3,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use mvm_service::types;
-use mvm_store::Name;
+use mvm_api::{self as api, Name};
 use mvm_wire::units::parse_duration;
 use regex::bytes::Regex;
 
@@ -40,9 +39,9 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn with(self, command: Vec<String>) -> types::Process {
+    pub fn into_request(self, command: Vec<String>) -> api::Process {
         let env = self.env.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-        types::Process { command, env, workdir: self.workdir, user: self.user }
+        api::Process { command, env, workdir: self.workdir, user: self.user }
     }
 }
 
@@ -85,7 +84,7 @@ pub struct GuestRequest {
     #[arg(long, value_name = "REGEX", allow_hyphen_values = true, requires = "send")]
     expect: Option<Regex>,
     /// GET this from a server in the guest
-    #[arg(long, value_name = "PORT/PATH", value_parser = parse_target, group = "request")]
+    #[arg(long, value_name = "PORT/PATH", value_parser = parse_port_and_path, group = "request")]
     http: Option<(u16, String)>,
     /// How long the guest may take to answer [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
@@ -96,18 +95,18 @@ pub struct GuestRequest {
 }
 
 impl GuestRequest {
-    pub fn into_request(self) -> Option<types::GuestRequest> {
+    pub fn into_request(self) -> Option<api::GuestRequest> {
         match (self.send.zip(self.expect), self.http) {
             (Some((send, expect)), _) => {
-                Some(types::GuestRequest::Console { send, expect: expect.to_string() })
+                Some(api::GuestRequest::Console { send, expect: expect.to_string() })
             }
-            (_, Some((port, path))) => Some(types::GuestRequest::Http { port, path }),
-            _ => (!self.command.is_empty()).then_some(types::GuestRequest::Command(self.command)),
+            (_, Some((port, path))) => Some(api::GuestRequest::Http { port, path }),
+            _ => (!self.command.is_empty()).then_some(api::GuestRequest::Command(self.command)),
         }
     }
 }
 
-fn parse_target(text: &str) -> Result<(u16, String), &'static str> {
+fn parse_port_and_path(text: &str) -> Result<(u16, String), &'static str> {
     let (port, path) = text.trim().split_once('/').unwrap_or((text.trim(), ""));
     Ok((port.parse().map_err(|_| "write it like 8000/health")?, format!("/{path}")))
 }

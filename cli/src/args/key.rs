@@ -1,9 +1,22 @@
 use std::ffi::OsStr;
+use std::path::PathBuf;
 
 use clap::builder::{StringValueParser, TypedValueParser};
 use clap::error::ErrorKind;
-use clap::{Arg, Command, Error};
+use clap::{Arg, Command, Error, Subcommand};
 use mvm_store::KeySource;
+
+#[derive(Subcommand)]
+pub enum Key {
+    /// Write a new key to a file
+    Generate { file: PathBuf },
+    /// Move all that --key opens in the store to another key, without rewriting any data
+    Change {
+        /// A key file, or kms:KEY
+        #[arg(value_parser = KeyParser)]
+        new: KeySource,
+    },
+}
 
 /// Unlike clap's own, its error does not quote the value, which may be the key itself by mistake.
 #[derive(Clone)]

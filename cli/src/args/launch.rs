@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 use ipnet::Ipv4Net;
-use mvm_service::types::{self, BootProtocol, CpuTemplate, Net, Port};
-use mvm_store::Name;
+use mvm_api::{self as api, BootProtocol, CpuTemplate, Name, Net, Port};
 use mvm_vmm::Allow;
 use mvm_wire::units::{parse_duration, parse_memory};
 use regex::bytes::Regex;
@@ -104,12 +103,8 @@ pub struct Instance {
     /// Publish a TCP port, on loopback unless ADDR is given; HOST 0 picks a free one
     #[arg(short, long = "publish", value_name = "[ADDR:]HOST:GUEST")]
     pub ports: Vec<Port>,
-    /// With `out`, let the guest reach public addresses and DNS [default: none]
-    #[arg(long, value_name = "none|out")]
-    pub net: Option<Net>,
-    /// Also let it reach this range; implies --net out, and may be repeated
-    #[arg(long, value_name = "CIDR[:PORT]")]
-    pub allow: Vec<Allow>,
+    #[command(flatten)]
+    pub outbound: Outbound,
     /// Attach a tap device that you have made
     #[arg(long, value_name = "NAME", conflicts_with_all = ["net", "allow"])]
     pub tap: Option<String>,
@@ -122,12 +117,38 @@ pub struct Instance {
     /// Its name server there; may be repeated
     #[arg(long, value_name = "ADDR", requires = "tap")]
     pub dns: Vec<Ipv4Addr>,
-    /// Up to 64 KiB for the guest to read in /run/mvm/metadata; - is standard input
-    #[arg(long, value_name = "FILE")]
-    pub metadata: Option<PathBuf>,
     /// Stop the VM after this long
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub ttl: Option<Duration>,
+    #[command(flatten)]
+    pub guest: GuestSettings,
+    /// Let the guest save itself under this name, by reading /run/mvm/snapshot
+    #[arg(long, value_name = "NAME")]
+    pub guest_snapshot: Option<Name>,
+    /// Let the guest fork itself this many times, by reading /run/mvm/fork
+    #[arg(long, value_name = "N")]
+    pub guest_forks: Option<u32>,
+}
+
+// The flags that open the network to a guest. A service takes them too, for each of its VMs.
+#[derive(Args)]
+#[group(skip)]
+pub struct Outbound {
+    /// With `out`, let the guest reach public addresses and DNS [default: none]
+    #[arg(long, value_name = "none|out")]
+    pub net: Option<Net>,
+    /// Also let it reach this range; implies --net out, and may be repeated
+    #[arg(long, value_name = "CIDR[:PORT]")]
+    pub allow: Vec<Allow>,
+}
+
+// A guest's metadata and timeouts. A service takes these flags too, for each of its VMs.
+#[derive(Args)]
+#[group(skip)]
+pub struct GuestSettings {
+    /// Up to 64 KiB for the guest to read in /run/mvm/metadata; - is standard input
+    #[arg(long, value_name = "FILE")]
+    pub metadata: Option<PathBuf>,
     /// How long the guest may take to get ready [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub ready_timeout: Option<Duration>,
@@ -137,12 +158,6 @@ pub struct Instance {
     /// Stop the VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, no limit]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub fault_timeout: Option<Duration>,
-    /// Let the guest save itself under this name, by reading /run/mvm/snapshot
-    #[arg(long, value_name = "NAME")]
-    pub guest_snapshot: Option<Name>,
-    /// Let the guest fork itself this many times, by reading /run/mvm/fork
-    #[arg(long, value_name = "N")]
-    pub guest_forks: Option<u32>,
 }
 
 #[derive(Args)]
@@ -176,7 +191,7 @@ pub struct Prefetch {
     no_prefetch: bool,
 }
 
-impl From<Prefetch> for types::Prefetch {
+impl From<Prefetch> for api::Prefetch {
     fn from(flags: Prefetch) -> Self {
         match flags {
             Prefetch { copy_working_set: true, .. } => Self::Copy,

@@ -1,29 +1,35 @@
 //! The command line. The comments here are the `--help` text.
 
 mod guest;
+mod image;
 mod key;
 mod launch;
 mod limits;
 mod pool;
 mod serve;
 mod service;
-mod stored;
+mod snapshot;
+mod store;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
-use mvm_store::{KeySource, Name, StoreUrl};
+use mvm_api::Name;
+use mvm_store::{KeySource, StoreUrl};
 use mvm_wire::units::{parse_duration, parse_memory};
 
 pub use self::guest::*;
+pub use self::image::*;
+pub use self::key::Key;
 pub use self::launch::*;
 pub use self::limits::*;
 pub use self::pool::*;
 pub use self::serve::*;
 pub use self::service::*;
-pub use self::stored::*;
+pub use self::snapshot::*;
+pub use self::store::*;
 
 /// Snapshot and restore for microVMs
 #[derive(Parser)]
@@ -124,13 +130,13 @@ pub enum Command {
     /// Run one VM behind Firecracker's API; a link to mvm named `firecracker` does the same
     #[command(display_name = "Firecracker", version = mvm_firecracker::RELEASE)]
     Firecracker(mvm_firecracker::Options),
-    /// Run the service in the foreground; other commands start it on demand
-    Serve(Server),
-    /// Say whether the service runs and can start VMs; this never starts it
+    /// Run the daemon in the foreground; other commands start it on demand
+    Serve(ServeDaemon),
+    /// Say whether the daemon runs and can start VMs; this never starts it
     Health,
-    /// Stop the service, its page handler and its VMs
+    /// Stop the daemon, its page handler and its VMs
     Shutdown {
-        /// Leave the VMs running, for the next service to adopt
+        /// Leave the VMs running, for the next daemon to adopt
         #[arg(long)]
         keep_vms: bool,
     },
@@ -193,4 +199,35 @@ fn parse_balloon(text: &str) -> Result<u64, String> {
 fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     Ok((key.to_owned(), value.to_owned()))
+}
+
+/// A duration that may be zero.
+fn parse_duration_or_zero(text: &str) -> Result<Duration, String> {
+    let is_zero = |it: &str| it.starts_with('0') && !it.contains(|c| matches!(c, '1'..='9'));
+    match is_zero(text.trim()) {
+        true => parse_duration(&text.replacen('0', "1", 1)).map(|_| Duration::ZERO),
+        false => parse_duration(text),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn flags_that_two_commands_share_appear_under_the_heading_of_each() {
+        let cli = Cli::command();
+        cli.clone().debug_assert();
+        let create = cli.find_subcommand("service").unwrap().find_subcommand("create").unwrap();
+        let run = cli.find_subcommand("run").unwrap();
+        for (command, heading) in [(create, "Each VM"), (run, "The instance")] {
+            for id in ["net", "allow", "metadata", "ready_timeout", "hook_timeout", "fault_timeout"]
+            {
+                let flag = command.get_arguments().find(|flag| flag.get_id() == id).unwrap();
+                assert!(flag.get_help_heading().unwrap().starts_with(heading), "{id}");
+            }
+        }
+    }
 }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use clap::{ArgGroup, Subcommand};
-use mvm_store::Name;
+use mvm_api::Name;
 use mvm_wire::units::parse_duration;
 
 use super::{GuestRequest, Instance, Prefetch};

@@ -6,8 +6,8 @@ use clap::{Args, ValueEnum};
 use mvm_wire::units::parse_duration;
 
 #[derive(Args)]
-#[command(mut_args(unless_empty))]
-pub struct Server {
+#[command(mut_args(ignore_empty_variable))]
+pub struct ServeDaemon {
     /// Serve the API on TCP too; it needs a token file, and TLS unless it is on loopback
     #[arg(long, env = "MVM_LISTEN", value_name = "[ADDR:]PORT", value_parser = parse_address, requires = "token_file")]
     pub listen: Option<SocketAddr>,
@@ -75,7 +75,7 @@ pub(super) fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 /// An empty variable counts as unset.
-fn unless_empty(arg: clap::Arg) -> clap::Arg {
+fn ignore_empty_variable(arg: clap::Arg) -> clap::Arg {
     let value = arg.get_env().and_then(std::env::var_os);
     if value.is_some_and(|value| value.is_empty()) { arg.env(None) } else { arg }
 }

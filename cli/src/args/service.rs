@@ -3,13 +3,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand};
-use mvm_service::types::{AddressRange, Net};
-use mvm_store::Name;
-use mvm_vmm::Allow;
+use mvm_api::{AddressRange, Name};
 use mvm_wire::units::parse_duration;
 
 use super::serve::parse_address;
-use super::{OrNone, Prefetch, or_none};
+use super::{GuestSettings, OrNone, Outbound, Prefetch, or_none};
 
 #[derive(Subcommand)]
 pub enum Service {
@@ -48,8 +46,10 @@ pub struct CreateService {
     pub prefetch: Prefetch,
     #[command(flatten)]
     pub scaling: Scaling,
-    #[command(flatten)]
-    pub each: EachVm,
+    #[command(flatten, next_help_heading = "Each VM")]
+    pub outbound: Outbound,
+    #[command(flatten, next_help_heading = "Each VM")]
+    pub guest: GuestSettings,
 }
 
 #[derive(Args)]
@@ -111,27 +111,4 @@ pub struct Scaling {
     /// Give a VM no request once it is this old [default: none]
     #[arg(long, value_name = "TIME|none", value_parser = |text: &str| or_none(text, parse_duration))]
     pub max_age: Option<OrNone<Duration>>,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Each VM")]
-pub struct EachVm {
-    /// With `out`, let the guest reach public addresses and DNS [default: none]
-    #[arg(long, value_name = "none|out")]
-    pub net: Option<Net>,
-    /// Also let it reach this range; implies --net out, and may be repeated
-    #[arg(long, value_name = "CIDR[:PORT]")]
-    pub allow: Vec<Allow>,
-    /// Up to 64 KiB for the guest to read in /run/mvm/metadata; - is standard input
-    #[arg(long, value_name = "FILE")]
-    pub metadata: Option<PathBuf>,
-    /// How long the guest may take to get ready [default: 60s]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    pub ready_timeout: Option<Duration>,
-    /// How long each of its hooks may take [default: 30s]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    pub hook_timeout: Option<Duration>,
-    /// Stop the VM if one page takes this long [default: MVM_FAULT_TIMEOUT, config.toml, no limit]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    pub fault_timeout: Option<Duration>,
 }

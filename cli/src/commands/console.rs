@@ -6,26 +6,23 @@ use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use bytes::Bytes;
-use hyper::Method;
+use mvm_api::{ErrorCode, LogQuery, Name, VmState};
+use mvm_client::{Client, Reply};
 use mvm_lab::RawMode;
-use mvm_service::Lines;
-use mvm_service::types::{InputSent, VmState};
-use mvm_store::Name;
+use mvm_runtime::LineMatcher;
 use regex::bytes::Regex;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
 
-use super::{interruption, vm};
+use super::termination_signal;
 use crate::args::Console;
-use crate::client::{Client, Lost, Refusal, Reply};
 use crate::output::{self, Output};
 
 /// Ctrl-]
-const ESCAPE: u8 = 0x1d;
+const ESCAPE_KEY: u8 = 0x1d;
 /// After piped input has ended, this much silence is taken as the end of the answer.
-const QUIET: Duration = Duration::from_secs(1);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Until {
@@ -39,8 +36,8 @@ pub async fn logs(client: &Client, out: Output, name: &Name, follow: bool) -> Re
         let text = String::from_utf8_lossy(&log.bytes().await?).into_owned();
         return out.show(&json!({ "name": name, "output": text }), |_| String::new());
     }
-    while let Some(bytes) = log.next().await? {
-        output::bytes(&bytes)?;
+    while let Some(bytes) = log.chunk().await? {
+        output::write_stdout(&bytes)?;
     }
     Ok(())
 }
@@ -55,21 +52,28 @@ pub async fn run(client: &Client, out: Output, args: Console) -> Result<()> {
                 if out.json {
                     Ok(io::Write::write_all(&mut output, bytes)?)
                 } else {
-                    // Whether a line matches does not depend on anyone's reading it.
-                    output::bytes(bytes).or_else(|error| {
-                        if output::is_closed(&error) { Ok(()) } else { Err(error) }
+                    // The exit status must say whether a line matched, even if the pipe is closed.
+                    output::write_stdout(bytes).or_else(|error| {
+                        if output::is_broken_pipe(&error) { Ok(()) } else { Err(error) }
                     })
                 }
             };
-            ask(client, name, input.unwrap_or_default(), &pattern, args.timeout, keep_or_print)
-                .await?;
+            send_and_expect(
+                client,
+                name,
+                &input.unwrap_or_default(),
+                &pattern,
+                args.timeout,
+                keep_or_print,
+            )
+            .await?;
         }
-        (Some(input), None) => drop(send(client, name, input.into()).await?),
+        (Some(input), None) => drop(send(client, name, &input).await?),
         (None, None) => {
-            let offset = send(client, name, Bytes::new()).await?;
+            let offset = send(client, name, b"").await?;
             tokio::select! {
                 result = attach(client, out, name, offset, Until::InputEnds) => result?,
-                _ = interruption()? => {}
+                _ = termination_signal()? => {}
             }
         }
     }
@@ -79,18 +83,19 @@ pub async fn run(client: &Client, out: Output, args: Console) -> Result<()> {
 }
 
 /// Sends `input`, and gives `sink` what follows, up to the end of the first line that matches.
-pub async fn ask(
+pub async fn send_and_expect(
     client: &Client,
     name: &Name,
-    input: Vec<u8>,
+    input: &[u8],
     pattern: &Regex,
     limit: Duration,
     mut sink: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
     let search = async {
-        let offset = send(client, name, input.into()).await?;
-        let (mut log, mut lines) = (open_log(client, name, offset, true).await?, Lines::default());
-        while let Some(bytes) = log.next().await? {
+        let offset = send(client, name, input).await?;
+        let (mut log, mut lines) =
+            (open_log(client, name, offset, true).await?, LineMatcher::default());
+        while let Some(bytes) = log.chunk().await? {
             let end = lines.find(&bytes, pattern);
             sink(&bytes[..end.unwrap_or(bytes.len())])?;
             if end.is_some() {
@@ -103,8 +108,8 @@ pub async fn ask(
         return Ok(());
     }
     let missed = format!("no line matched {:?}", pattern.as_str());
-    let vm = match vm::get(client, name).await {
-        Err(error) if Refusal::is(&error, "not_found") => {
+    let vm = match client.get_vm(name).await {
+        Err(error) if error.code() == Some(ErrorCode::NotFound) => {
             bail!("{missed}: the VM {name} was stopped")
         }
         other => other?,
@@ -130,7 +135,7 @@ pub async fn attach(
     let raw = io::stdin().is_terminal().then(RawMode::enter).transpose()?;
     if raw.is_some() {
         let effect = if until == Until::VmEnds { "stop it" } else { "leave" };
-        output::complain(&format!("attached to {name}; press Ctrl-] to {effect}"));
+        output::print_error(&format!("attached to {name}; press Ctrl-] to {effect}"));
     }
     let mut typing = std::pin::pin!(forward_input(client, name, raw.is_some()));
     let mut input_open = true;
@@ -139,14 +144,14 @@ pub async fn attach(
             if input_open || until == Until::VmEnds {
                 future::pending().await
             } else {
-                sleep(QUIET).await
+                sleep(IDLE_TIMEOUT).await
             }
         };
         tokio::select! {
-            bytes = log.next() => match bytes {
-                Ok(Some(bytes)) => out.pass(&bytes).map(|()| offset += bytes.len() as u64)?,
+            bytes = log.chunk() => match bytes {
+                Ok(Some(bytes)) => out.guest_output(&bytes).map(|()| offset += bytes.len() as u64)?,
                 Ok(None) => return Ok(()),
-                // The VM outlives the service, and the next one takes it over.
+                // The VM outlives the daemon, and the next daemon adopts it.
                 Err(_) => log = reopen_log(client, name, offset).await?,
             },
             escaped = &mut typing, if input_open => match escaped? {
@@ -162,14 +167,14 @@ pub async fn attach(
 async fn forward_input(client: &Client, name: &Name, is_terminal: bool) -> Result<bool> {
     let (mut stdin, mut buffer) = (tokio::io::stdin(), [0; 4096]);
     while let Ok(len @ 1..) = stdin.read(&mut buffer).await {
-        let escape = buffer[..len].iter().position(|&byte| is_terminal && byte == ESCAPE);
-        let bytes = Bytes::copy_from_slice(&buffer[..escape.unwrap_or(len)]);
+        let escape = buffer[..len].iter().position(|&byte| is_terminal && byte == ESCAPE_KEY);
+        let bytes = &buffer[..escape.unwrap_or(len)];
         loop {
-            match send(client, name, bytes.clone()).await {
-                Err(error) if Refusal::is(&error, "console_full") => {
+            match send(client, name, bytes).await {
+                Err(error) if error.code() == Some(ErrorCode::ConsoleFull) => {
                     sleep(Duration::from_millis(20)).await
                 }
-                Err(error) if Refusal::is(&error, "vm_ended") => return Ok(false),
+                Err(error) if error.code() == Some(ErrorCode::VmEnded) => return Ok(false),
                 other => break other.map(drop)?,
             }
         }
@@ -181,20 +186,23 @@ async fn forward_input(client: &Client, name: &Name, is_terminal: bool) -> Resul
 }
 
 /// Returns the offset in the log of the output that follows.
-async fn send(client: &Client, name: &Name, input: Bytes) -> Result<u64> {
-    let reply = client.send(Method::POST, &format!("/vms/{name}/console"), input).await?;
-    Ok(reply.json::<InputSent>().await?.log_offset)
+async fn send(client: &Client, name: &Name, input: &[u8]) -> mvm_client::Result<u64> {
+    Ok(client.write_console(name, input).await?.log_offset)
 }
 
-async fn open_log(client: &Client, name: &Name, offset: u64, follow: bool) -> Result<Reply> {
-    let path = format!("/vms/{name}/console?offset={offset}&follow={follow}");
-    client.send(Method::GET, &path, Bytes::new()).await
+async fn open_log(
+    client: &Client,
+    name: &Name,
+    offset: u64,
+    follow: bool,
+) -> mvm_client::Result<Reply> {
+    client.read_console(name, &LogQuery { offset, follow }).await
 }
 
-async fn reopen_log(client: &Client, name: &Name, offset: u64) -> Result<Reply> {
+async fn reopen_log(client: &Client, name: &Name, offset: u64) -> mvm_client::Result<Reply> {
     loop {
         match open_log(client, name, offset, true).await {
-            Err(error) if error.is::<Lost>() => {}
+            Err(mvm_client::Error::ConnectionLost) => {}
             other => return other,
         }
     }

@@ -9,42 +9,41 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use mvm_agent::archive;
+use mvm_api::{CopyFiles, Name};
+use mvm_client::{Client, Stream};
 use mvm_wire::stream::{Frame, Reader, Writer};
-use mvm_service::types::CopyFiles;
-use mvm_store::Name;
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
 use super::{exec, success};
-use crate::client::Client;
 use crate::output::{self, Output};
 
 pub async fn run(client: &Client, out: Output, source: &OsStr, target: &OsStr) -> Result<ExitCode> {
-    let (vm, copied) = match (split(source), split(target)) {
+    let (vm, copied) = match (split_vm_path(source), split_vm_path(target)) {
         ((None, from), (Some(vm), to)) => {
             from.metadata().with_context(|| format!("cannot read {}", from.display()))?;
             let request = CopyFiles { path: to, name: archive::name_of(&from) };
-            let (reader, socket) = client.upgrade(&format!("/vms/{vm}/copy-in"), &request).await?;
-            (vm, spawn_blocking(move || send(&from, reader, &socket)))
+            let Stream { reader, writer } = client.copy_into_vm(&vm, &request).await?;
+            (vm, spawn_blocking(move || send(&from, reader, &writer)))
         }
         ((Some(vm), from), (None, to)) => {
             let (name, to) = (archive::name_of(&from), path::absolute(to)?);
             let request = CopyFiles { path: from, name: None };
-            let (reader, _) = client.upgrade(&format!("/vms/{vm}/copy-out"), &request).await?;
+            let reader = client.copy_out_of_vm(&vm, &request).await?.reader;
             (vm, spawn_blocking(move || receive(reader, &to, name.as_deref())))
         }
         _ => {
-            output::complain(
+            output::print_error(
                 &"one side must be VM:PATH, and the other a path here; start that with ./ if it holds a colon",
             );
             return Ok(ExitCode::from(2));
         }
     };
-    exec::explain(client, &vm, copied.await?.map_err(Into::into)).await?;
+    exec::explain_broken_stream(client, &vm, copied.await?.map_err(Into::into)).await?;
     out.show(&json!({ "name": vm }), |_| String::new()).map(success)
 }
 
-fn split(text: &OsStr) -> (Option<Name>, PathBuf) {
+fn split_vm_path(text: &OsStr) -> (Option<Name>, PathBuf) {
     let bytes = text.as_bytes();
     let in_vm = bytes.iter().position(|&byte| byte == b':').and_then(|colon| {
         let name = str::from_utf8(&bytes[..colon]).ok()?.parse().ok()?;
@@ -62,13 +61,13 @@ fn send(source: &Path, reader: impl Read, socket: &UnixStream) -> io::Result<()>
         {
             Err(error)
         }
-        // A guest that takes no more has said why.
+        // If the guest closed the stream early, its `Exit` frame says why.
         _ => io::copy(&mut Reader::new(reader), &mut io::sink()).map(drop),
     }
 }
 
 fn receive(reader: impl Read, target: &Path, name: Option<&Path>) -> io::Result<()> {
-    // If the guest has nothing to send, that is no fault of the target.
+    // Wait for the first data here, so that an error in the guest is not blamed on the target.
     let mut reader = io::BufReader::new(Reader::new(reader));
     io::BufRead::fill_buf(&mut reader)?;
     archive::unpack(reader, target, name, archive::Links::AreReplaced)

@@ -12,74 +12,73 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures::{StreamExt, stream};
-use mvm_wire::stream::WindowSize;
-use mvm_wire::stream::{Frame, INPUT_WINDOW, MAX_DATA};
+use mvm_api::{self as api, ErrorCode, ExecResult, Name};
+use mvm_client::{Client, Stream};
 use mvm_lab::RawMode;
-use mvm_service::types::{self, ExecResult};
-use mvm_store::Name;
+use mvm_wire::stream::{CommandOutput, Frame, INPUT_WINDOW, MAX_DATA, WindowSize};
 use nix::sys::signal::Signal::{
     self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH,
 };
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::signal::unix::signal;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{millis, vm};
 use crate::args::Exec;
-use crate::client::{Client, Refusal};
 use crate::output::{self, Output};
 
-const PASSED_ON: [Signal; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
+const FORWARDED_SIGNALS: [Signal; 7] =
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
 /// A guest that is stuck acts on no signal, so at this many Ctrl-Cs the command is given up.
 const MAX_INTERRUPTS: u32 = 3;
 /// A stream ends a little before its VM is known to have.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Gives the next frame from the guest.
-pub type Next<'a> = &'a mut dyn FnMut() -> io::Result<Frame>;
+pub type NextFrame<'a> = &'a mut dyn FnMut() -> io::Result<Frame>;
 
-pub struct Session<'a> {
+pub struct RemoteCommand<'a> {
     pub vm: &'a Name,
-    pub route: &'static str,
-    pub input: bool,
+    pub forwards_input: bool,
     pub tty: bool,
 }
 
 /// Ends the stream when it is dropped, though a thread that waits for input still has the socket.
-struct HangUp(UnixStream);
+struct ShutdownOnDrop(UnixStream);
 
-impl Drop for HangUp {
+impl Drop for ShutdownOnDrop {
     fn drop(&mut self) {
         let _ = self.0.shutdown(Shutdown::Both);
     }
 }
 
 pub async fn run(client: &Client, out: Output, args: Exec) -> Result<ExitCode> {
-    let session = Session { vm: &args.vm, route: "exec", input: args.interactive, tty: args.tty };
-    let (process, terminal) = (args.process.with(args.command), args.tty.then(window_size));
-    let request = types::Exec { process, terminal, timeout_ms: args.timeout.map(millis) };
+    let command = RemoteCommand { vm: &args.vm, forwards_input: args.interactive, tty: args.tty };
+    let (process, terminal) = (args.process.into_request(args.command), args.tty.then(terminal));
+    let request = api::Exec { process, terminal, timeout_ms: args.timeout.map(millis) };
+    let stream = client.exec_stream(&args.vm, &request).await?;
     if !out.json {
-        return Ok(session.run(client, &request, move |next| pass_on(out, next)).await?.into());
+        return Ok(command.run(client, stream, move |next| print_output(out, next)).await?.into());
     }
-    let show = move |next: Next| {
-        let result = ExecResult::collect(next)?;
+    let show = move |next: NextFrame| {
+        let CommandOutput { status, stdout, stderr, error } = CommandOutput::collect(next)?;
+        let result = ExecResult { exit_code: status, stdout, stderr, error };
         let shown = out.show(&result, |_| String::new());
         if result.exit_code == 0 { shown.map(|()| 0) } else { Ok(result.exit_code) }
     };
-    Ok(session.run(client, &request, show).await?.into())
+    Ok(command.run(client, stream, show).await?.into())
 }
 
 /// Prints the command's output as it comes, and returns its status.
-pub fn pass_on(out: Output, next: Next) -> Result<u8> {
+pub fn print_output(out: Output, next: NextFrame) -> Result<u8> {
     loop {
         match next()? {
-            Frame::Output(bytes) => out.pass(&bytes)?,
+            Frame::Output(bytes) => out.guest_output(&bytes)?,
             Frame::Error(bytes) => io::stderr().write_all(&bytes)?,
             Frame::Exit { status, message } => {
                 if !message.is_empty() {
-                    output::complain(&message);
+                    output::print_error(&message);
                 }
                 return Ok(status);
             }
@@ -88,38 +87,42 @@ pub fn pass_on(out: Output, next: Next) -> Result<u8> {
     }
 }
 
-pub fn window_size() -> WindowSize {
+pub fn terminal() -> api::Terminal {
+    let WindowSize { rows, columns } = window_size();
+    api::Terminal { rows, columns }
+}
+
+fn window_size() -> WindowSize {
     let (rows, columns) = mvm_lab::terminal_size().unwrap_or((24, 80));
     WindowSize { rows, columns }
 }
 
-impl Session<'_> {
+impl RemoteCommand<'_> {
     /// Passes input and signals on, until `consume` has had the last frame and gives the status.
     pub async fn run(
         &self,
         client: &Client,
-        request: &impl Serialize,
-        consume: impl FnOnce(Next) -> Result<u8> + Send + 'static,
+        stream: Stream,
+        consume: impl FnOnce(NextFrame) -> Result<u8> + Send + 'static,
     ) -> Result<u8> {
-        let (mut reader, socket) =
-            client.upgrade(&format!("/vms/{}/{}", self.vm, self.route), request).await?;
-        let _hang_up = HangUp(socket.try_clone()?);
+        let Stream { mut reader, writer: socket } = stream;
+        let _shutdown = ShutdownOnDrop(socket.try_clone()?);
         let mut signals = Vec::new();
-        for number in PASSED_ON {
+        for number in FORWARDED_SIGNALS {
             let mut listener = signal((number as i32).into())?;
             signals.push(
                 stream::poll_fn(move |context| listener.poll_recv(context)).map(move |()| number),
             );
         }
         let mut signals = stream::select_all(signals);
-        let _raw = (self.tty && self.input && io::stdin().is_terminal())
+        let _raw = (self.tty && self.forwards_input && io::stdin().is_terminal())
             .then(RawMode::enter)
             .transpose()?;
 
         let (socket, (in_flight, taken)) =
             (Arc::new(Mutex::new(socket)), mpsc::sync_channel(INPUT_WINDOW));
         let sender = socket.clone();
-        match (self.input, self.tty) {
+        match (self.forwards_input, self.tty) {
             (true, _) => drop(thread::spawn(move || send_input(&sender, &in_flight))),
             (false, false) => send(&socket, &Frame::Input(Vec::new())),
             (false, true) => {}
@@ -132,7 +135,7 @@ impl Session<'_> {
         let (mut consumed, mut interrupts) = (pin!(spawn_blocking(move || consume(&mut next))), 0);
         while interrupts < MAX_INTERRUPTS {
             tokio::select! {
-                result = &mut consumed => return explain(client, self.vm, result?).await,
+                result = &mut consumed => return explain_broken_stream(client, self.vm, result?).await,
                 Some(number) = signals.next() => {
                     interrupts += u32::from(number == SIGINT);
                     let frame = if number == SIGWINCH { Frame::Resize(window_size()) } else { Frame::Signal(number as u8) };
@@ -157,7 +160,7 @@ fn send_input(socket: &Mutex<UnixStream>, in_flight: &SyncSender<()>) {
             Ok(len) => len,
             // The command must not take a part of its input for the whole.
             Err(error) => {
-                output::complain(&format!("cannot read standard input: {error}"));
+                output::print_error(&format!("cannot read standard input: {error}"));
                 return send(socket, &Frame::Signal(Signal::SIGKILL as u8));
             }
         };
@@ -174,9 +177,9 @@ pub async fn explain<T>(client: &Client, name: &Name, result: Result<T>) -> Resu
     if !matches!(kind, Some(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset)) {
         return result;
     }
-    Err(match timeout(EXIT_TIMEOUT, vm::ended(client, name)).await {
+    Err(match timeout(EXIT_TIMEOUT, vm::wait_until_ended(client, name)).await {
         Ok(Ok(vm)) => anyhow!("the VM {name} has ended: {}", vm.exit_reason.unwrap_or_default()),
-        Ok(Err(error)) if Refusal::is(&error, "not_found") => {
+        Ok(Err(error)) if error.code() == Some(ErrorCode::NotFound) => {
             anyhow!("the VM {name} has ended: it was stopped")
         }
         _ => anyhow!("the connection to the VM {name} broke off; see `mvm logs {name}`"),

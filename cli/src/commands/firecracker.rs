@@ -6,10 +6,10 @@ use anyhow::Result;
 use mvm_firecracker::Options;
 use mvm_lab::RawMode;
 
-use super::{interruption, success};
+use super::{success, termination_signal};
 
 pub async fn run(options: Options) -> Result<ExitCode> {
-    let (vmm, interrupted) = (env::current_exe()?.with_file_name("mvm-vmm"), interruption()?);
+    let (vmm, interrupted) = (env::current_exe()?.with_file_name("mvm-vmm"), termination_signal()?);
     let mut raw = Vec::new();
     let on_start = || raw.extend(io::stdin().is_terminal().then(RawMode::enter));
     tokio::select! {

@@ -2,23 +2,24 @@ use std::path::{self, Path};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use mvm_image::{Reference, Source};
-use mvm_service::types::{
-    CommitImage, ImageImported, ImageInfo, ImageList, ImageSource, ImportImage,
+use mvm_api::{
+    CommitImage, ErrorCode, ImageImported, ImageInfo, ImageList, ImageSource, ImportImage, Name,
 };
-use mvm_store::Name;
+use mvm_client::Client;
+use mvm_image::{Reference, Source};
 use mvm_wire::units::{size, time};
 
 use super::{remove_each, success};
 use crate::args::Image;
-use crate::client::{Client, Refusal};
 use crate::output::{self, Output};
+use crate::progress::with_bar;
 
 pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCode> {
     let imported = match command {
         Image::List => return list(client, out).await.map(success),
         Image::Rm { names, force } => {
-            return remove_each(client, out, "images", names, force).await;
+            return remove_each(out, &names, async |name| client.remove_image(name, force).await)
+                .await;
         }
         Image::Pull { reference, name, force } => {
             import(client, ImageSource::Registry(reference), name, force).await?
@@ -28,9 +29,7 @@ pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCod
             import(client, kind(path::absolute(path)?), Some(name), force).await?
         }
         Image::Commit { vm, name, force } => {
-            client
-                .post_long(&format!("/vms/{vm}/commit"), &CommitImage { name, force }, "Committing")
-                .await?
+            with_bar(client, "Committing").commit_vm(&vm, &CommitImage { name, force }).await?
         }
     };
     let describe =
@@ -52,9 +51,9 @@ pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCod
 /// An import puts files in a store that others may read. So a text that is a path here and could
 /// also mean an image in the store or in a registry is refused.
 pub async fn resolve(client: &Client, text: &Path) -> Result<Name> {
-    let is_here = Source::is_path(text);
-    if let Some(image) = stored(client, text).await? {
-        if is_here {
+    let is_local_path = Source::is_path(text);
+    if let Some(image) = find_stored(client, text).await? {
+        if is_local_path {
             check_same_source(text, &image)?;
         }
         return Ok(image.name);
@@ -62,9 +61,9 @@ pub async fn resolve(client: &Client, text: &Path) -> Result<Name> {
     let is_only_path = text.is_absolute()
         || text.starts_with(".")
         || text.starts_with("..")
-        || is_here && has_tar_suffix(text);
+        || is_local_path && has_tar_suffix(text);
     let source = match text.to_str().filter(|_| !is_only_path).map(str::parse::<Reference>) {
-        Some(Ok(reference)) if is_here => {
+        Some(Ok(reference)) if is_local_path => {
             let (text, full) = (text.display().to_string(), reference.to_string());
             let other = if full == text {
                 format!("run `mvm image pull {full}` and use the name that it prints")
@@ -75,11 +74,11 @@ pub async fn resolve(client: &Client, text: &Path) -> Result<Name> {
                 "{text} is both a path here and an image in a registry; write ./{text} for the path, or {other}"
             );
         }
-        Some(reference) if !is_here => {
+        Some(reference) if !is_local_path => {
             // As with Docker, what was pulled once is used without asking the registry.
             let pulled =
                 Source::Registry { reference: reference?, credentials: None }.default_name();
-            if let Some(image) = stored(client, Path::new(pulled.as_str())).await? {
+            if let Some(image) = find_stored(client, Path::new(pulled.as_str())).await? {
                 return Ok(image.name);
             }
             ImageSource::Registry(text.display().to_string())
@@ -91,7 +90,7 @@ pub async fn resolve(client: &Client, text: &Path) -> Result<Name> {
 
 /// Likewise for the source of a `--disk`, which is a file or an image in the store.
 pub async fn resolve_disk(client: &Client, text: &Path) -> Result<Name> {
-    match stored(client, text).await? {
+    match find_stored(client, text).await? {
         Some(image) if !text.exists() => return Ok(image.name),
         Some(image) => check_same_source(text, &image)?,
         None => {}
@@ -122,13 +121,13 @@ fn has_tar_suffix(text: &Path) -> bool {
         .any(|it| name.ends_with(it))
 }
 
-async fn stored(client: &Client, text: &Path) -> Result<Option<ImageInfo>> {
+async fn find_stored(client: &Client, text: &Path) -> Result<Option<ImageInfo>> {
     let Some(name) = text.to_str().and_then(|text| text.parse::<Name>().ok()) else {
         return Ok(None);
     };
-    match client.get(&format!("/images/{name}")).await {
-        Err(error) if Refusal::is(&error, "not_found") => Ok(None),
-        other => other.map(Some),
+    match client.get_image(&name).await {
+        Err(error) if error.code() == Some(ErrorCode::NotFound) => Ok(None),
+        other => Ok(Some(other?)),
     }
 }
 
@@ -142,14 +141,13 @@ async fn import(
         ImageSource::Registry(text) => text.parse::<Reference>()?.docker_credentials()?,
         _ => None,
     };
-    client
-        .post_long("/images", &ImportImage { source, name, force, credentials }, "Importing")
-        .await
+    let request = ImportImage { source, name, force, credentials };
+    Ok(with_bar(client, "Importing").import_image(&request).await?)
 }
 
 async fn list(client: &Client, out: Output) -> Result<()> {
-    let ImageList { images, unreadable } = client.get("/images").await?;
-    unreadable.iter().for_each(output::complain);
+    let ImageList { images, unreadable } = client.list_images().await?;
+    unreadable.iter().for_each(output::print_error);
     let row = |image: &ImageInfo| {
         let kind = match image.config {
             Some(_) => "image",
@@ -165,5 +163,5 @@ async fn list(client: &Client, out: Output) -> Result<()> {
         ]
     };
     let header = ["NAME", "ID", "CREATED", "KIND", "SOURCE"];
-    out.show(&images, |images| output::table_under(header, images.iter().map(row)))
+    out.show(&images, |images| output::table_with_header(header, images.iter().map(row)))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use mvm_service::types::{self, Restored};
+use mvm_api::{self as api, Restored};
 use mvm_wire::mailbox::MAX_METADATA;
 use mvm_wire::units::parse_duration;
 
@@ -16,21 +16,21 @@ use crate::args::Instance;
 use crate::output::{self, Output};
 
 impl Instance {
-    pub(super) fn into_request(self) -> Result<types::Instance> {
-        Ok(types::Instance {
+    pub(super) fn into_request(self) -> Result<api::Instance> {
+        Ok(api::Instance {
             name: self.name,
             ports: self.ports,
-            net: self.net,
-            allow: self.allow,
+            net: self.outbound.net,
+            allow: self.outbound.allow.iter().map(ToString::to_string).collect(),
             tap: self.tap,
             ip: self.ip,
             gateway: self.gateway,
             dns: self.dns,
-            metadata_base64: self.metadata.as_deref().map(read_metadata).transpose()?,
+            metadata_base64: self.guest.metadata.as_deref().map(read_metadata).transpose()?,
             ttl_ms: self.ttl.map(millis),
-            ready_timeout_ms: self.ready_timeout.map(millis),
-            hook_timeout_ms: self.hook_timeout.map(millis),
-            fault_timeout_ms: fault_timeout_ms(self.fault_timeout)?,
+            ready_timeout_ms: self.guest.ready_timeout.map(millis),
+            hook_timeout_ms: self.guest.hook_timeout.map(millis),
+            fault_timeout_ms: fault_timeout_ms(self.guest.fault_timeout)?,
             guest_snapshot: self.guest_snapshot,
             guest_forks: self.guest_forks,
         })

@@ -2,13 +2,14 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use mvm_service::types::ChangeKey;
-use mvm_store::{KeySource, Rekeyed};
+use mvm_api::{ChangeKey, Rekeyed};
+use mvm_client::Client;
+use mvm_store::KeySource;
 use serde_json::json;
 
-use super::verdict;
-use crate::client::Client;
+use super::exit_status;
 use crate::output::{self, Output};
+use crate::store_choice::to_api_key;
 
 pub fn generate(out: Output, file: &Path) -> Result<()> {
     let (id, file) = (mvm_store::generate_key(file)?, file.display().to_string());
@@ -18,14 +19,14 @@ pub fn generate(out: Output, file: &Path) -> Result<()> {
 }
 
 pub async fn change(client: &Client, out: Output, to_key: KeySource) -> Result<ExitCode> {
-    let done: Rekeyed = client.post("/store/change-key", &ChangeKey { to_key }).await?;
-    done.failures.iter().for_each(output::complain);
-    let is_idle = done.snapshots + done.images + done.already + done.failures.len() == 0;
-    if is_idle {
-        output::complain(&"the old key opens nothing in this store");
+    let done = client.change_key(&ChangeKey { to_key: to_api_key(&to_key) }).await?;
+    done.failures.iter().for_each(output::print_error);
+    let found_nothing = done.snapshots + done.images + done.already + done.failures.len() == 0;
+    if found_nothing {
+        output::print_error(&"the old key opens nothing in this store");
     }
     let shown = out.show(&done, |Rekeyed { snapshots, images, already, others, .. }| {
         format!("Moved to the new key: snapshots: {snapshots}, images: {images}; had it already: {already}; under other keys or none: {others}")
     });
-    verdict(shown, done.failures.is_empty() && !is_idle)
+    exit_status(shown, done.failures.is_empty() && !found_nothing)
 }

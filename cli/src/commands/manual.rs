@@ -15,7 +15,7 @@ pub fn completions(shell: Shell) -> Result<()> {
     // The generator would panic on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "mvm", &mut script);
-    output::bytes(&script)
+    output::write_stdout(&script)
 }
 
 pub fn pages(folder: &Path) -> Result<()> {

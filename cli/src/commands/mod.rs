@@ -5,12 +5,12 @@ mod demo;
 mod doctor;
 mod exec;
 mod firecracker;
+mod firecracker_handler;
 mod image;
 mod instance;
 mod key;
 mod lab;
 mod manual;
-mod pager;
 mod pool;
 mod run;
 mod serve;
@@ -25,25 +25,28 @@ use std::env;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use mvm_service::Home;
+use mvm_api::{Name, Removed};
+use mvm_daemon::Home;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{Cli, Command, Key};
-use crate::client::{Client, StoreChoice};
+use crate::daemon;
 use crate::output::{self, Output};
+use crate::store_choice::StoreChoice;
 
 pub async fn run(cli: Cli) -> Result<ExitCode> {
     let out = Output { json: cli.json };
     let store = || {
         let compression = cli.no_compression.then_some(false);
         Ok::<_, anyhow::Error>(StoreChoice {
-            url: or_env(cli.store.clone(), "MVM_STORE", str::parse)?,
-            key: or_env(cli.key.clone(), "MVM_KEY", str::parse)?,
-            compression: or_env(compression, "MVM_COMPRESSION", parse_switch)?,
+            url: flag_or_env(cli.store.clone(), "MVM_STORE", str::parse)?,
+            key: flag_or_env(cli.key.clone(), "MVM_KEY", str::parse)?,
+            compression: flag_or_env(compression, "MVM_COMPRESSION", parse_switch)?,
         })
     };
-    let client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, StoreChoice::default()));
-    let store_client = || Ok::<_, anyhow::Error>(Client::new(Home::from_env()?, store()?));
+    let client =
+        || Ok::<_, anyhow::Error>(daemon::client(&Home::from_env()?, &StoreChoice::default()));
+    let store_client = || Ok::<_, anyhow::Error>(daemon::client(&Home::from_env()?, &store()?));
     let has_store_flags = cli.no_compression || cli.store.is_some() || cli.key.is_some();
     match cli.command {
         Command::Demo { prepared } => demo::run(out, prepared).await,
@@ -65,8 +68,10 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Image(command) => image::run(&store_client()?, out, command).await,
         Command::Wait { vm } => vm::wait(&client()?, out, &vm).await.map(success),
         Command::Update(args) => vm::update(&client()?, out, args).await.map(success),
-        Command::Stop { vms } => remove_each(&client()?, out, "vms", vms, false).await,
-        Command::Snapshot(command) => snapshot::run(&store_client()?, out, command).await,
+        Command::Stop { vms } => vm::stop(&client()?, out, &vms).await,
+        Command::Snapshot(command) => {
+            snapshot::run(&Home::from_env()?, store()?, out, command).await
+        }
         Command::Store(command) => store::run(&store_client()?, out, command).await,
         Command::Key(Key::Generate { file }) => key::generate(out, &file).map(success),
         Command::Key(Key::Change { new }) => key::change(&store_client()?, out, new).await,
@@ -76,15 +81,15 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
              its own\nPut the defaults for calls that do not in {}",
             Home::from_env()?.config_file().display()
         )),
-        Command::Serve(args) => serve::serve(&client()?, args).await,
-        Command::Health => serve::health(&client()?, out).await,
+        Command::Serve(args) => serve::serve(&Home::from_env()?, args).await,
+        Command::Health => serve::health(&Home::from_env()?, out).await,
         Command::Shutdown { keep_vms } => {
-            serve::shutdown(&client()?, out, keep_vms).await.map(success)
+            serve::shutdown(&Home::from_env()?, out, keep_vms).await.map(success)
         }
         Command::Ps => vm::list(&client()?, out).await.map(success),
         Command::Inspect { vm } => vm::inspect(&client()?, out, &vm).await.map(success),
-        Command::Pause { vm } => vm::control(&client()?, out, &vm, "pause").await.map(success),
-        Command::Resume { vm } => vm::control(&client()?, out, &vm, "resume").await.map(success),
+        Command::Pause { vm } => vm::show_name(out, &client()?.pause_vm(&vm).await?).map(success),
+        Command::Resume { vm } => vm::show_name(out, &client()?.resume_vm(&vm).await?).map(success),
         Command::Logs { follow, vm } => {
             console::logs(&client()?, out, &vm, follow).await.map(success)
         }
@@ -96,7 +101,7 @@ fn success((): ()) -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn or_env<T, E: std::fmt::Display>(
+fn flag_or_env<T, E: std::fmt::Display>(
     flag: Option<T>,
     name: &str,
     parse: impl Fn(&str) -> Result<T, E>,
@@ -124,35 +129,30 @@ pub fn from_env<T, E: std::fmt::Display>(
 
 /// One name that fails does not spare the others.
 async fn remove_each(
-    client: &Client,
     out: Output,
-    kind: &str,
-    names: Vec<mvm_store::Name>,
-    force: bool,
+    names: &[Name],
+    remove: impl AsyncFn(&Name) -> mvm_client::Result<Removed>,
 ) -> Result<ExitCode> {
-    let mut removed: Vec<mvm_service::types::Removed> = Vec::new();
-    for name in &names {
-        match client
-            .delete(&format!("/{kind}/{name}{}", if force { "?force=true" } else { "" }))
-            .await
-        {
+    let mut removed: Vec<Removed> = Vec::new();
+    for name in names {
+        match remove(name).await {
             Ok(one) => removed.push(one),
-            Err(error) => output::complain(&error),
+            Err(error) => out.report(&error.into()),
         }
     }
     let shown = out
         .show(&removed, |removed| output::table(removed.iter().map(|one| [one.name.to_string()])));
-    verdict(shown, removed.len() == names.len())
+    exit_status(shown, removed.len() == names.len())
 }
 
 /// A reader that leaves early must not turn a failure into a success.
-fn verdict(shown: Result<()>, all_well: bool) -> Result<ExitCode> {
-    if all_well { shown.map(success) } else { Ok(ExitCode::FAILURE) }
+fn exit_status(shown: Result<()>, succeeded: bool) -> Result<ExitCode> {
+    if succeeded { shown.map(success) } else { Ok(ExitCode::FAILURE) }
 }
 
 /// From this call on, the signals that end a command only complete the future, with the status
 /// that a shell would report. That gives the command the chance to clean up.
-fn interruption() -> Result<impl Future<Output = ExitCode>> {
+fn termination_signal() -> Result<impl Future<Output = ExitCode>> {
     let mut hangup = signal(SignalKind::hangup())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;

@@ -1,16 +1,16 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use mvm_service::types::{CreatePool, PoolInfo, TakeVm, Taken, UpdatePool};
+use mvm_api::{CreatePool, PoolInfo, TakeVm, UpdatePool};
+use mvm_client::Client;
 
 use super::instance::fault_timeout_ms;
 use super::{millis, remove_each};
 use crate::args::Pool;
-use crate::client::Client;
 use crate::output::{self, Output};
 
 pub async fn run(client: &Client, out: Output, command: Pool) -> Result<ExitCode> {
-    let name = |pool: &PoolInfo| pool.name.to_string();
+    let pool_name = |pool: &PoolInfo| pool.name.to_string();
     match command {
         Pool::Create { pool, snapshot, size, wait, fault_timeout, prefetch, warm } => {
             let request = CreatePool {
@@ -23,27 +23,27 @@ pub async fn run(client: &Client, out: Output, command: Pool) -> Result<ExitCode
                 prefetch: prefetch.into(),
                 wait,
             };
-            out.show(&client.post("/pools", &request).await?, name)?;
+            out.show(&client.create_pool(&request).await?, pool_name)?;
         }
         Pool::Take { pool, instance } => {
-            // The environment's default was for the pool's creation.
-            let fault_timeout_ms = instance.fault_timeout.map(millis);
-            let instance =
-                mvm_service::types::Instance { fault_timeout_ms, ..instance.into_request()? };
-            let taken: Taken =
-                client.post(&format!("/pools/{pool}/take"), &TakeVm { instance }).await?;
+            // MVM_FAULT_TIMEOUT applied when the pool was created, so only the flag counts here.
+            let fault_timeout_ms = instance.guest.fault_timeout.map(millis);
+            let instance = mvm_api::Instance { fault_timeout_ms, ..instance.into_request()? };
+            let taken = client.take_from_pool(&pool, &TakeVm { instance }).await?;
             out.show(&taken, |taken| taken.vm.name.to_string())?;
         }
         Pool::List => {
-            let pools: Vec<PoolInfo> = client.get("/pools").await?;
+            let pools = client.list_pools().await?;
             let header = ["NAME", "SNAPSHOT", "ID", "READY", "WARMED", "NOTE"];
-            out.show(&pools, |pools| output::table_under(header, pools.iter().map(row)))?;
+            out.show(&pools, |pools| output::table_with_header(header, pools.iter().map(row)))?;
         }
         Pool::Update { pool, size, snapshot, wait } => {
             let request = UpdatePool { snapshot, size, wait };
-            out.show(&client.patch(&format!("/pools/{pool}"), &request).await?, name)?;
+            out.show(&client.update_pool(&pool, &request).await?, pool_name)?;
         }
-        Pool::Rm { pools } => return remove_each(client, out, "pools", pools, false).await,
+        Pool::Rm { pools } => {
+            return remove_each(out, &pools, async |name| client.remove_pool(name).await).await;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -4,48 +4,48 @@ use std::path::{self, Path};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
+use mvm_api::{AddDisk, Attach, ErrorCode, Name, RunVm, VmInfo, VmState};
+use mvm_client::Client;
 use mvm_linux::Kernel;
-use mvm_service::types::{AddDisk, Attach, Removed, RunVm, VmInfo, VmState};
-use mvm_store::Name;
 
 use super::console::{self, Until};
-use super::exec::{self, Session};
-use super::{image, interruption, success, vm};
+use super::exec::{self, RemoteCommand};
+use super::{image, success, termination_signal, vm};
 use crate::args::Run;
-use crate::client::{Client, Refusal};
 use crate::output::{self, Output};
 
 pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
     let (detach, tty) =
         (args.detach, args.tty || io::stdin().is_terminal() && io::stdout().is_terminal());
     let request = request(client, args).await?;
-    let own = match client.post::<VmInfo>("/vms", &request).await? {
+    let started = match client.run_vm(&request).await? {
         vm if detach => return out.show(&vm, |vm| vm.name.to_string()).map(success),
         vm => vm,
     };
 
-    // Up to here, the service removes the VM of a caller that goes away. From here, this does.
-    let interrupted = interruption()?;
+    // Until its reply, the daemon removes the VM if this command goes away. From now on, this
+    // command must stop the VM itself, unless a restore has replaced it under the same name.
+    let interrupted = termination_signal()?;
     let result = if request.attach {
-        run_command(client, out, &own.name, tty).await
+        run_command(client, out, &started.name, tty).await
     } else {
         tokio::select! {
-            result = watch_console(client, out, &own) => result,
+            result = watch_console(client, out, &started) => result,
             status = interrupted => Ok(status),
         }
     };
-    if vm::get(client, &own.name).await.is_ok_and(|vm| vm.pid != own.pid) {
+    if client.get_vm(&started.name).await.is_ok_and(|vm| vm.pid != started.pid) {
         return result;
     }
-    match client.delete::<Removed>(&format!("/vms/{}", own.name)).await {
-        Err(error) if !Refusal::is(&error, "not_found") => result.and(Err(error)),
+    match client.stop_vm(&started.name).await {
+        Err(error) if error.code() != Some(ErrorCode::NotFound) => result.and(Err(error.into())),
         _ => result,
     }
 }
 
 async fn request(client: &Client, args: Run) -> Result<RunVm> {
     let (instance, machine) = (args.instance.into_request()?, args.machine);
-    // The default depends on this command's environment, and not on the service's.
+    // The default depends on this command's environment, and not on the daemon's.
     let kernel = path::absolute(
         machine.kernel.map_or_else(|| Kernel::find().map(|kernel| kernel.image), Ok)?,
     )?;
@@ -77,7 +77,7 @@ async fn request(client: &Client, args: Run) -> Result<RunVm> {
         entrypoint: args
             .entrypoint
             .map(|program| Vec::from_iter((!program.is_empty()).then_some(program))),
-        process: args.process.with(args.command),
+        process: args.process.into_request(args.command),
         ready_line: args.ready_line.map(|pattern| pattern.to_string()),
         ready_port: args.ready_port,
         ready_cmd: args.ready_cmd,
@@ -95,28 +95,31 @@ fn warn_if_it_cannot_boot(kernel: &Path) {
 }
 
 async fn run_command(client: &Client, out: Output, name: &Name, tty: bool) -> Result<ExitCode> {
-    let request = Attach { terminal: tty.then(exec::window_size) };
-    let session = Session { vm: name, route: "attach", input: true, tty };
-    let status = session.run(client, &request, move |next| exec::pass_on(out, next)).await?;
+    let request = Attach { terminal: tty.then(exec::terminal) };
+    let stream = client.attach_to_vm(name, &request).await?;
+    let command = RemoteCommand { vm: name, forwards_input: true, tty };
+    let status = command.run(client, stream, move |next| exec::print_output(out, next)).await?;
     // The VM goes on until it has delivered what the command sent over the network.
     tokio::select! {
-        vm = vm::ended(client, name) => out.show(&vm?, |_| String::new())?,
-        _ = interruption()? => {}
+        vm = vm::wait_until_ended(client, name) => out.show(&vm?, |_| String::new())?,
+        _ = termination_signal()? => {}
     }
     Ok(status.into())
 }
 
-async fn watch_console(client: &Client, out: Output, own: &VmInfo) -> Result<ExitCode> {
-    let name = &own.name;
+async fn watch_console(client: &Client, out: Output, started: &VmInfo) -> Result<ExitCode> {
+    let name = &started.name;
     console::attach(client, out, name, 0, Until::VmEnds).await?;
-    let vm = match vm::get(client, name).await {
-        Err(error) if Refusal::is(&error, "not_found") => bail!("the VM {name} was stopped"),
-        Ok(vm) if vm.pid != own.pid => bail!("the VM {name} was replaced"),
+    let vm = match client.get_vm(name).await {
+        Err(error) if error.code() == Some(ErrorCode::NotFound) => {
+            bail!("the VM {name} was stopped")
+        }
+        Ok(vm) if vm.pid != started.pid => bail!("the VM {name} was replaced"),
         other => other?,
     };
     out.show(&vm, |_| String::new())?;
     if let (VmState::Failed, Some(reason)) = (vm.state, &vm.exit_reason) {
-        output::complain(&format!("the VM {name} failed: {reason}"));
+        output::print_error(&format!("the VM {name} failed: {reason}"));
     }
     Ok(vm.exit_code.unwrap_or(0).into())
 }

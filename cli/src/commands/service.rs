@@ -1,12 +1,12 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use mvm_service::types::{CreateService, ScalingChange, ServiceInfo, UpdateService};
+use mvm_api::{CreateService, ScalingChange, ServiceInfo, UpdateService};
+use mvm_client::Client;
 
 use super::instance::{fault_timeout_ms, read_metadata};
 use super::{millis, remove_each};
 use crate::args::{Scaling, Service};
-use crate::client::Client;
 use crate::output::{self, Output};
 
 pub async fn run(client: &Client, out: Output, command: Service) -> Result<ExitCode> {
@@ -20,24 +20,24 @@ pub async fn run(client: &Client, out: Output, command: Service) -> Result<ExitC
                 trusted_proxies: args.trusted_proxies,
                 warm: args.warm,
                 prefetch: args.prefetch.into(),
-                net: args.each.net,
-                allow: args.each.allow,
-                metadata_base64: args.each.metadata.as_deref().map(read_metadata).transpose()?,
-                ready_timeout_ms: args.each.ready_timeout.map(millis),
-                hook_timeout_ms: args.each.hook_timeout.map(millis),
-                fault_timeout_ms: fault_timeout_ms(args.each.fault_timeout)?,
+                net: args.outbound.net,
+                allow: args.outbound.allow.iter().map(ToString::to_string).collect(),
+                metadata_base64: args.guest.metadata.as_deref().map(read_metadata).transpose()?,
+                ready_timeout_ms: args.guest.ready_timeout.map(millis),
+                hook_timeout_ms: args.guest.hook_timeout.map(millis),
+                fault_timeout_ms: fault_timeout_ms(args.guest.fault_timeout)?,
                 scaling: args.scaling.into(),
             };
-            let service: ServiceInfo = client.post("/services", &request).await?;
+            let service = client.create_service(&request).await?;
             out.show(&service, |service| service.listen.to_string())?;
         }
         Service::List => {
-            let services: Vec<ServiceInfo> = client.get("/services").await?;
+            let services = client.list_services().await?;
             let header = [
                 "NAME", "LISTEN", "PORT", "SNAPSHOT", "ID", "VMS", "POOL", "ACTIVE", "WAITING",
                 "NOTE",
             ];
-            out.show(&services, |all| output::table_under(header, all.iter().map(row)))?;
+            out.show(&services, |all| output::table_with_header(header, all.iter().map(row)))?;
         }
         Service::Update(args) => {
             let request = UpdateService {
@@ -49,12 +49,12 @@ pub async fn run(client: &Client, out: Output, command: Service) -> Result<ExitC
                     .map(|ranges| ranges.into_iter().filter_map(|range| range.0).collect()),
                 scaling: args.scaling.into(),
             };
-            let service: ServiceInfo =
-                client.patch(&format!("/services/{}", args.name), &request).await?;
+            let service = client.update_service(&args.name, &request).await?;
             out.show(&service, |service| service.name.to_string())?;
         }
         Service::Rm { services } => {
-            return remove_each(client, out, "services", services, false).await;
+            return remove_each(out, &services, async |name| client.remove_service(name).await)
+                .await;
         }
     }
     Ok(ExitCode::SUCCESS)

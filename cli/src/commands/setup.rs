@@ -20,7 +20,7 @@ pub fn run(out: Output, no_lab: bool) -> Result<ExitCode> {
     let data = mvm_linux::data_folder().context("set HOME or XDG_DATA_HOME")?;
     let mut bash = Command::new("bash");
     bash.args(["-c", SCRIPT, "mvm setup"]).args((!no_lab).then_some("qemu-system-x86"));
-    // A service or a container may have no HOME.
+    // A systemd unit or a container may have no HOME.
     bash.envs(std::env::home_dir().map(|home| ("HOME", home)));
     let status = bash.stdout(io::stderr()).status().context("cannot run bash")?;
     ensure!(status.success(), "set-up did not finish; it is safe to run again");

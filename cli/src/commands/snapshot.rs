@@ -2,53 +2,59 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use mvm_service::types::{
-    CreateSnapshot, DiffSnapshots, MapDiff, PruneSnapshots, PullSnapshot, RecordSnapshot,
+use mvm_api::{
+    CreateSnapshot, DiffSnapshots, Labels, MapDiff, Name, PruneSnapshots, PullSnapshot,
+    RecordSnapshot, RestoreSnapshot, SnapshotCreated, SnapshotDetails, SnapshotDiff, SnapshotInfo,
+    SnapshotList, SnapshotPulled, SnapshotRecorded, SnapshotsPruned, TagSnapshot, WorkingSetInfo,
 };
-use mvm_service::types::{
-    RestoreSnapshot, Restored, SnapshotCreated, SnapshotDetails, SnapshotDiff,
-};
-use mvm_service::types::{
-    SnapshotInfo, SnapshotList, SnapshotPulled, SnapshotRecorded, SnapshotTagged,
-};
-use mvm_service::types::{SnapshotsPruned, TagSnapshot, WorkingSetInfo};
-use mvm_store::{Labels, Name, PAGE_SIZE};
+use mvm_client::Client;
+use mvm_daemon::Home;
+use mvm_store::PAGE_SIZE;
 use mvm_wire::units::{size, time};
 
 use super::instance::show_clones;
-use super::{millis, remove_each, transfer};
+use super::{firecracker_handler, millis, remove_each, transfer};
 use crate::args::{Restore, Snapshot};
-use crate::client::Client;
+use crate::daemon;
 use crate::output::{self, Output};
+use crate::progress::with_bar;
+use crate::store_choice::StoreChoice;
 
-pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<ExitCode> {
+pub async fn run(
+    home: &Home,
+    store: StoreChoice,
+    out: Output,
+    command: Snapshot,
+) -> Result<ExitCode> {
+    let client = &daemon::client(home, &store);
     match command {
         Snapshot::Create { vm, name, stop, force, labels } => {
-            let labels = BTreeMap::from_iter(labels).try_into()?;
+            let labels = check_labels(labels)?;
             let request = CreateSnapshot { vm, name, stop, force, labels };
-            out.show(&client.post_long("/snapshots", &request, "Saving").await?, created)?;
+            let done = with_bar(client, "Saving").create_snapshot(&request).await?;
+            out.show(&done, describe_created)?;
         }
         Snapshot::Restore(args) => restore(client, out, *args).await?,
         Snapshot::Record { name, request, instance } => {
             let (timeout_ms, instance) = (request.timeout.map(millis), instance.into_request()?);
             let request = request.into_request().context("give a request")?;
-            let (path, request) = (
-                format!("/snapshots/{name}/record"),
-                RecordSnapshot { instance, request, timeout_ms },
-            );
-            out.show(&client.post_long(&path, &request, "Recording").await?, recorded)?;
+            let request = RecordSnapshot { instance, request, timeout_ms };
+            let done = with_bar(client, "Recording").record_snapshot(&name, &request).await?;
+            out.show(&done, describe_recorded)?;
         }
         Snapshot::Pull { name, working_set: only_working_set } => {
-            let (path, request) =
-                (format!("/snapshots/{name}/pull"), PullSnapshot { only_working_set });
-            let done: SnapshotPulled = client.post_long(&path, &request, "Pulling").await?;
+            let request = PullSnapshot { only_working_set };
+            let done = with_bar(client, "Pulling").pull_snapshot(&name, &request).await?;
             done.warnings.iter().for_each(output::warn);
-            out.show(&done, pulled)?;
+            out.show(&done, describe_pulled)?;
         }
         Snapshot::List { filters } => list(client, out, &filters).await?,
         Snapshot::Inspect { name } => inspect(client, out, &name).await?,
         Snapshot::Rm { names, force } => {
-            return remove_each(client, out, "snapshots", names, force).await;
+            return remove_each(out, &names, async |name| {
+                client.remove_snapshot(name, force).await
+            })
+            .await;
         }
         Snapshot::Copy { name, to, target } => {
             transfer::copy(client, out, &name, to, target).await?
@@ -59,24 +65,19 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
         Snapshot::Import { file, name, firecracker, parent, target } => {
             transfer::import(client, out, &name, (file, firecracker), parent, target).await?
         }
-        Snapshot::Serve(args) => return super::pager::serve(client, out, args).await,
+        Snapshot::Serve(args) => return firecracker_handler::serve(home, store, out, args).await,
         Snapshot::Diff { a, b: other } => {
-            out.show(
-                &client.post(&format!("/snapshots/{a}/diff"), &DiffSnapshots { other }).await?,
-                diff,
-            )?;
+            out.show(&client.diff_snapshots(&a, &DiffSnapshots { other }).await?, describe_diff)?;
         }
         Snapshot::Tag { name, new, labels, force } => {
-            let request =
-                TagSnapshot { name: new, labels: BTreeMap::from_iter(labels).try_into()?, force };
-            let tagged: SnapshotTagged =
-                client.post(&format!("/snapshots/{name}/tag"), &request).await?;
+            let request = TagSnapshot { name: new, labels: check_labels(labels)?, force };
+            let tagged = client.tag_snapshot(&name, &request).await?;
             out.show(&tagged, |it| format!("Tagged {name} ({:.12}) as {}", it.id, it.name))?;
         }
         Snapshot::Prune { filters, keep, older_than, dry_run } => {
             let request =
                 PruneSnapshots { filters, keep, older_than_ms: older_than.map(millis), dry_run };
-            let done: SnapshotsPruned = client.post("/store/prune", &request).await?;
+            let done = client.prune_snapshots(&request).await?;
             if done.removed.len() + done.kept == 0 {
                 output::warn(
                     "no snapshot in this store has those labels, but for tags that inherited them",
@@ -90,13 +91,18 @@ pub async fn run(client: &Client, out: Output, command: Snapshot) -> Result<Exit
                     names.join(", ")
                 ));
             }
-            out.show(&done, pruned)?;
+            out.show(&done, describe_pruned)?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn created(snapshot: &SnapshotCreated) -> String {
+/// Applies the store's limits to `--label` flags, so that a mistake fails before any call is made.
+fn check_labels(pairs: Vec<(String, String)>) -> Result<Labels> {
+    Ok(mvm_store::Labels::try_from(BTreeMap::from_iter(pairs))?.into())
+}
+
+pub fn describe_created(snapshot: &SnapshotCreated) -> String {
     format!(
         "Created {} ({:.12}): {} of memory, {} added to the store, in {} with a pause of {}",
         snapshot.name,
@@ -108,33 +114,35 @@ pub fn created(snapshot: &SnapshotCreated) -> String {
     )
 }
 
-fn recorded(done: &SnapshotRecorded) -> String {
-    let (set, took) = (working_set(&done.working_set), time(done.total_ms));
+fn describe_recorded(done: &SnapshotRecorded) -> String {
+    let (set, took) = (describe_working_set(&done.working_set), time(done.total_ms));
     format!("Recorded {} ({:.12}) in {took}: {set}", done.name, done.id)
 }
 
-fn working_set(set: &WorkingSetInfo) -> String {
+fn describe_working_set(set: &WorkingSetInfo) -> String {
     let [touched, written] = [set.pages, set.written_pages].map(|it| size((it * PAGE_SIZE) as u64));
     format!("{touched} touched, {written} of it written, {} in the store", size(set.stored_bytes))
 }
 
-fn pulled(pull: &SnapshotPulled) -> String {
+fn describe_pulled(pull: &SnapshotPulled) -> String {
     let (fetched, took) = (size(pull.fetched_bytes), time(pull.total_ms));
     format!("Pulled {} ({:.12}): {fetched} fetched in {took}", pull.name, pull.id)
 }
 
-fn diff(diff: &SnapshotDiff) -> String {
+fn describe_diff(diff: &SnapshotDiff) -> String {
     let row = |map: &MapDiff| {
         let [from, to] = [map.from_bytes, map.to_bytes].map(|it| it.map_or("-".to_owned(), size));
         [map.name.clone(), from, to, size(map.changed_bytes), map.changed_pages.to_string()]
     };
-    let table =
-        output::table_under(["PART", "FROM", "TO", "CHANGED", "PAGES"], diff.maps.iter().map(row));
+    let table = output::table_with_header(
+        ["PART", "FROM", "TO", "CHANGED", "PAGES"],
+        diff.maps.iter().map(row),
+    );
     let state = if diff.state_differs { "differs" } else { "is the same" };
     format!("{}\nThe state of the vCPUs and devices {state}.", table.trim_end())
 }
 
-fn pruned(SnapshotsPruned { dry_run, removed, kept, .. }: &SnapshotsPruned) -> String {
+fn describe_pruned(SnapshotsPruned { dry_run, removed, kept, .. }: &SnapshotsPruned) -> String {
     let verb = if *dry_run { "Would remove" } else { "Removed" };
     let lines = removed
         .iter()
@@ -146,15 +154,14 @@ async fn restore(client: &Client, out: Output, args: Restore) -> Result<()> {
     let Restore { snapshot, count, eager, replace, prefetch, instance } = args;
     let (instance, prefetch) = (instance.into_request()?, prefetch.into());
     let request = RestoreSnapshot { instance, count, eager, prefetch, replace };
-    let path = format!("/snapshots/{snapshot}/restore");
-    let vms: Vec<Restored> = client.post_long(&path, &request, "Loading").await?;
+    let vms = with_bar(client, "Loading").restore_snapshot(&snapshot, &request).await?;
     show_clones(out, &vms, count)
 }
 
 async fn list(client: &Client, out: Output, filters: &[(String, String)]) -> Result<()> {
-    let SnapshotList { mut snapshots, unreadable } = client.get("/snapshots").await?;
-    unreadable.iter().for_each(output::complain);
-    snapshots.retain(|one| one.labels.has_all(filters));
+    let SnapshotList { mut snapshots, unreadable } = client.list_snapshots().await?;
+    unreadable.iter().for_each(output::print_error);
+    snapshots.retain(|one| filters.iter().all(|(key, value)| one.labels.0.get(key) == Some(value)));
     let row = |snapshot: &SnapshotInfo| {
         [
             snapshot.name.to_string(),
@@ -163,38 +170,40 @@ async fn list(client: &Client, out: Output, filters: &[(String, String)]) -> Res
             size(snapshot.memory_bytes),
             snapshot.parent.map_or("-".to_owned(), |id| format!("{id:.12}")),
             if snapshot.encrypted { "yes" } else { "no" }.to_owned(),
-            labels(&snapshot.labels),
+            describe_labels(&snapshot.labels),
         ]
     };
     let header = ["NAME", "ID", "CREATED", "MEMORY", "PARENT", "ENCRYPTED", "LABELS"];
-    out.show(&snapshots, |snapshots| output::table_under(header, snapshots.iter().map(row)))
+    out.show(&snapshots, |snapshots| output::table_with_header(header, snapshots.iter().map(row)))
 }
 
 async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
-    let details: SnapshotDetails = client.get(&format!("/snapshots/{name}")).await?;
+    let details = client.get_snapshot(name).await?;
     out.show(&details, |details| {
         let info = &details.info;
-        let verdict = details.incompatibility.as_ref().map(|why| format!("no, {why}"));
+        let refusal = details.incompatibility.as_ref().map(|why| format!("no, {why}"));
         output::fields([
             ("Name", Some(info.name.to_string())),
             ("Id", Some(info.id.to_string())),
             ("Created", Some(info.created.clone())),
             ("Parent", info.parent.map(|id| id.to_string())),
-            ("Labels", Some(labels(&info.labels)).filter(|labels| !labels.is_empty())),
+            ("Labels", Some(describe_labels(&info.labels)).filter(|labels| !labels.is_empty())),
             ("Key", info.key.clone()),
             ("Memory", Some(size(info.memory_bytes))),
             ("Disks", super::vm::disks(&details.disks)),
-            ("vCPUs", cpus(details)),
-            ("Working set", details.working_set.as_ref().map(working_set)),
-            ("Restores here", verdict.or(Some("yes".to_owned()))),
+            ("vCPUs", describe_cpus(details)),
+            ("Working set", details.working_set.as_ref().map(describe_working_set)),
+            ("Restores here", refusal.or(Some("yes".to_owned()))),
         ])
     })
 }
 
-fn cpus(SnapshotDetails { cpus, cpu_vendor, tsc_khz, .. }: &SnapshotDetails) -> Option<String> {
+fn describe_cpus(
+    SnapshotDetails { cpus, cpu_vendor, tsc_khz, .. }: &SnapshotDetails,
+) -> Option<String> {
     Some(format!("{} ({}, TSC at {} kHz)", (*cpus)?, cpu_vendor.as_ref()?, (*tsc_khz)?))
 }
 
-fn labels(labels: &Labels) -> String {
-    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
+fn describe_labels(labels: &Labels) -> String {
+    labels.0.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
 }

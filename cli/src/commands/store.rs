@@ -1,33 +1,33 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use mvm_service::types::{
-    CacheInfo, CollectStore, SaltRotated, StoreCollected, StoreForgotten, StoreStats, VerifyStore,
+use mvm_api::{
+    CacheInfo, CollectStore, Name, Problem, StoreCollected, StoreStats, StoreVerified, TierStats,
+    VerifyStore,
 };
-use mvm_store::{Name, Problem, Report, TierStats};
+use mvm_client::Client;
 use mvm_wire::units::size;
 
-use super::{millis, success, verdict};
+use super::{exit_status, millis, success};
 use crate::args::Store;
-use crate::client::Client;
 use crate::output::{self, Output};
+use crate::progress::with_bar;
 
-const EMPTY: &str = "the store holds nothing; check its URL, and that it is mounted";
+const EMPTY_STORE_WARNING: &str = "the store holds nothing; check its URL, and that it is mounted";
 
 pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCode> {
     match command {
         Store::Stats => {
-            let found: StoreStats = client.get("/store").await?;
+            let found = client.get_store().await?;
             if found.stats.stored_bytes + found.stats.expired_bytes == 0 {
-                output::warn(EMPTY);
+                output::warn(EMPTY_STORE_WARNING);
             }
-            out.show(&found, stats).map(success)
+            out.show(&found, describe_stats).map(success)
         }
         Store::Verify { deep } => {
-            let report: Report =
-                client.post_long("/store/verify", &VerifyStore { deep }, "Verifying").await?;
+            let report = with_bar(client, "Verifying").verify_store(&VerifyStore { deep }).await?;
             if report.snapshots + report.images + report.packs == 0 {
-                output::warn(EMPTY);
+                output::warn(EMPTY_STORE_WARNING);
             }
             if report.locked > 0 {
                 output::warn(format!(
@@ -35,14 +35,13 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
                     count(report.locked, "name")
                 ));
             }
-            verdict(out.show(&report, findings), report.problems.is_empty())
+            exit_status(out.show(&report, describe_verified), report.problems.is_empty())
         }
         Store::Gc { grace, dry_run, clear_alarms } => {
             let request = CollectStore { grace_ms: grace.map(millis), dry_run, clear_alarms };
-            let done: StoreCollected =
-                client.post_long("/store/gc", &request, "Collecting").await?;
+            let done = with_bar(client, "Collecting").collect_store(&request).await?;
             if !done.collected.store_exists {
-                output::warn(EMPTY);
+                output::warn(EMPTY_STORE_WARNING);
             }
             if done.collected.noncurrent_bytes > 0 {
                 output::warn(
@@ -58,25 +57,25 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
                 ));
             }
             if let Some(first) = done.collected.alarms.first() {
-                output::complain(&format!(
+                output::print_error(&format!(
                     "deletion has stopped, since a host has read {}, such as {first}\n\
                      Find the host that had no lease from its log, then run `mvm store gc --clear-alarms`",
                     count(done.collected.alarms.len(), "expired object"),
                 ));
             }
-            verdict(out.show(&done, collected), done.collected.alarms.is_empty())
+            exit_status(out.show(&done, describe_collected), done.collected.alarms.is_empty())
         }
         Store::RotateSalt => {
-            let done: SaltRotated = client.post("/store/rotate-salt", &()).await?;
+            let done = client.rotate_salt().await?;
             out.show(&done, |done| format!("The salt of {} is now {}", done.store, done.salt))
                 .map(success)
         }
         Store::Forget => {
-            let done: StoreForgotten = client.post("/store/forget", &()).await?;
+            let done = client.forget_store().await?;
             let verb = if done.was_known { "has forgotten the" } else { "knows of no" };
             out.show(&done, |done| format!("This host {verb} store in {}", done.store)).map(success)
         }
-        Store::Caches => out.show(&client.get("/caches").await?, caches).map(success),
+        Store::Caches => out.show(&client.get_caches().await?, describe_caches).map(success),
     }
 }
 
@@ -84,7 +83,7 @@ fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-fn stats(StoreStats { store, stats }: &StoreStats) -> String {
+fn describe_stats(StoreStats { store, stats }: &StoreStats) -> String {
     output::fields([
         ("Store", Some(store.to_string())),
         (
@@ -111,7 +110,7 @@ fn stats(StoreStats { store, stats }: &StoreStats) -> String {
     ])
 }
 
-fn collected(StoreCollected { dry_run, collected: it, .. }: &StoreCollected) -> String {
+fn describe_collected(StoreCollected { dry_run, collected: it, .. }: &StoreCollected) -> String {
     let objects = |number, bytes| Some(format!("{}, in {}", size(bytes), count(number, "object")));
     output::fields([
         ("Dry run", dry_run.then(|| "nothing was changed, and this is what would be".to_owned())),
@@ -132,7 +131,7 @@ fn collected(StoreCollected { dry_run, collected: it, .. }: &StoreCollected) -> 
     ])
 }
 
-fn caches(info: &CacheInfo) -> String {
+fn describe_caches(info: &CacheInfo) -> String {
     let (chunks, used) =
         (&info.chunks, |bytes, limit| format!("{} of {}", size(bytes), size(limit)));
     let servers = match (chunks.servers, &chunks.servers_down[..]) {
@@ -157,13 +156,13 @@ fn caches(info: &CacheInfo) -> String {
             format!("{} hedged, {} cold starts", chunks.hedged_requests, info.cold_starts),
         ),
     ];
-    output::table_under(
+    output::table_with_header(
         ["TIER", "HITS", "MISSES", "RATE", "P50", "P99", "STATE"],
         tiers.into_iter().map(row),
     )
 }
 
-fn findings(report: &Report) -> String {
+fn describe_verified(report: &StoreVerified) -> String {
     let describe = |problem: &Problem| {
         let images = problem.images.iter().map(|name| format!("the image {name}"));
         let names: Vec<String> =

@@ -3,26 +3,26 @@
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use mvm_service::types::{
-    CopySnapshot, SnapshotCopied, SnapshotExported, TransferFile, TransferFirecracker,
-};
-use mvm_store::{Name, StoreUrl};
+use mvm_api::{CopySnapshot, Name, SnapshotCopied, TransferFile, TransferFirecracker};
+use mvm_client::Client;
+use mvm_store::StoreUrl;
 use mvm_wire::units::{size, time};
-use serde_json::{Value, to_value};
 
-use crate::args::{FirecrackerFiles, Target};
-use crate::client::Client;
+use crate::args::{FirecrackerFiles, TargetOptions};
 use crate::output::{self, Output};
+use crate::progress::with_bar;
+use crate::store_choice::to_api_key;
 
 pub async fn copy(
     client: &Client,
     out: Output,
     name: &Name,
     to: StoreUrl,
-    target: Target,
+    target: TargetOptions,
 ) -> Result<()> {
-    let request = CopySnapshot { to, to_key: target.to_key, force: target.force };
-    let copy = client.post_long(&format!("/snapshots/{name}/copy"), &request, "Copying").await?;
+    let to_key = target.to_key.as_ref().map(to_api_key);
+    let request = CopySnapshot { to: (&to).into(), to_key, force: target.force };
+    let copy = with_bar(client, "Copying").copy_snapshot(name, &request).await?;
     show_stored(out, "Copied", &copy)
 }
 
@@ -34,11 +34,14 @@ pub async fn export(
     out: Output,
     name: &Name,
     files: Files,
-    target: Target,
+    target: TargetOptions,
 ) -> Result<()> {
-    let (kind, request) = request(files, None, target)?;
-    let path = format!("/snapshots/{name}/export{kind}");
-    let done: SnapshotExported = client.post_long(&path, &request, "Exporting").await?;
+    let client = with_bar(client, "Exporting");
+    let done = match request(files, None, target)? {
+        Request::File(request) => client.export_snapshot(name, &request).await?,
+        Request::Firecracker(request) => client.export_firecracker(name, &request).await?,
+    };
+    drop(client);
     done.warnings.iter().for_each(output::warn);
     out.show(&done, |done| {
         let (bytes, took) = (size(done.size_bytes), time(done.total_ms));
@@ -57,19 +60,28 @@ pub async fn import(
     name: &Name,
     files: Files,
     parent: Option<Name>,
-    target: Target,
+    target: TargetOptions,
 ) -> Result<()> {
-    let (kind, request) = request(files, parent, target)?;
-    let path = format!("/snapshots/{name}/import{kind}");
-    show_stored(out, "Imported", &client.post_long(&path, &request, "Importing").await?)
+    let client = with_bar(client, "Importing");
+    let done = match request(files, parent, target)? {
+        Request::File(request) => client.import_snapshot(name, &request).await?,
+        Request::Firecracker(request) => client.import_firecracker(name, &request).await?,
+    };
+    drop(client);
+    show_stored(out, "Imported", &done)
 }
 
-/// Gives the end of the route, and the body.
+/// The body of an export or an import. Each of the two formats has its own routes.
+enum Request {
+    File(TransferFile),
+    Firecracker(TransferFirecracker),
+}
+
 fn request(
     (file, firecracker): Files,
     parent: Option<Name>,
-    Target { to_key, force }: Target,
-) -> Result<(&'static str, Value)> {
+    TargetOptions { to_key, force }: TargetOptions,
+) -> Result<Request> {
     let absolute = |file: Option<PathBuf>| {
         let file = file.context("give a file")?;
         ensure!(
@@ -79,11 +91,12 @@ fn request(
         path::absolute(&file).with_context(|| format!("cannot use the path {file:?}"))
     };
     if file.is_some() {
-        return Ok(("", to_value(TransferFile { file: absolute(file)?, to_key, force })?));
+        let to_key = to_key.as_ref().map(to_api_key);
+        return Ok(Request::File(TransferFile { file: absolute(file)?, to_key, force }));
     }
     let (state, memory) =
         (absolute(firecracker.firecracker_state)?, absolute(firecracker.firecracker_memory)?);
-    Ok(("-firecracker", to_value(TransferFirecracker { state, memory, parent, force })?))
+    Ok(Request::Firecracker(TransferFirecracker { state, memory, parent, force }))
 }
 
 fn show_stored(out: Output, verb: &str, copy: &SnapshotCopied) -> Result<()> {

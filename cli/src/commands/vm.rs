@@ -1,44 +1,42 @@
+use std::process::ExitCode;
+
 use anyhow::Result;
-use mvm_service::types::{DiskInfo, ForkVm, RateLimit, Restored, UpdateVm, VmInfo};
-use mvm_store::Name;
-use mvm_vmm::Protection;
+use mvm_api::{DiskInfo, ErrorCode, ForkVm, Name, RateLimit, UpdateVm, VmInfo};
+use mvm_client::Client;
 use mvm_wire::units::size;
 
 use super::instance::show_clones;
-use super::millis;
+use super::{millis, remove_each};
 use crate::args::{Fork, Update};
-use crate::client::{Client, Lost, Refusal};
 use crate::output::{self, Output};
 
-pub async fn get(client: &Client, name: &Name) -> Result<VmInfo> {
-    client.get(&format!("/vms/{name}")).await
-}
-
 /// Waits until the VM has ended, through any restart of the service.
-pub async fn ended(client: &Client, name: &Name) -> Result<VmInfo> {
+pub async fn wait_until_ended(client: &Client, name: &Name) -> mvm_client::Result<VmInfo> {
     loop {
-        match client.post(&format!("/vms/{name}/wait"), &()).await {
-            Err(error) if error.is::<Lost>() || Refusal::is(&error, "shutting_down") => {}
+        match client.wait_for_vm(name).await {
+            Err(mvm_client::Error::ConnectionLost) => {}
+            Err(error) if error.code() == Some(ErrorCode::ShuttingDown) => {}
             other => return other,
         }
     }
 }
 
 pub async fn wait(client: &Client, out: Output, name: &Name) -> Result<()> {
-    out.show(&ended(client, name).await?, |vm| vm.exit_code.unwrap_or_default().to_string())
+    out.show(&wait_until_ended(client, name).await?, |vm| {
+        vm.exit_code.unwrap_or_default().to_string()
+    })
 }
 
 pub async fn update(client: &Client, out: Output, args: Update) -> Result<()> {
     let Update { vm, ttl, balloon: balloon_bytes, limits } = args;
     let request =
         UpdateVm { ttl_ms: ttl.map(|it| it.0.map(millis)), limits: limits.into(), balloon_bytes };
-    let vm: VmInfo = client.patch(&format!("/vms/{vm}"), &request).await?;
-    out.show(&vm, |vm| vm.name.to_string())
+    show_name(out, &client.update_vm(&vm, &request).await?)
 }
 
 pub async fn fork(client: &Client, out: Output, Fork { vm, count, instance }: Fork) -> Result<()> {
     let request = ForkVm { instance: instance.into_request()?, count };
-    let children: Vec<Restored> = client.post(&format!("/vms/{vm}/fork"), &request).await?;
+    let children = client.fork_vm(&vm, &request).await?;
     show_clones(out, &children, count)
 }
 
@@ -60,12 +58,12 @@ pub async fn list(client: &Client, out: Output) -> Result<()> {
         ]
     };
     let header = ["NAME", "STATE", "PID", "CPUS", "MEMORY", "FROM", "PORTS", "REASON"];
-    let vms: Vec<VmInfo> = client.get("/vms").await?;
-    out.show(&vms, |vms| output::table_under(header, vms.iter().map(row)))
+    let vms = client.list_vms().await?;
+    out.show(&vms, |vms| output::table_with_header(header, vms.iter().map(row)))
 }
 
 pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
-    out.show(&get(client, name).await?, |vm| {
+    out.show(&client.get_vm(name).await?, |vm| {
         let paging = vm.paging.as_ref();
         output::fields([
             ("Name", Some(vm.name.to_string())),
@@ -103,9 +101,12 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
     })
 }
 
-pub async fn control(client: &Client, out: Output, name: &Name, action: &str) -> Result<()> {
-    let vm: VmInfo = client.post(&format!("/vms/{name}/{action}"), &()).await?;
-    out.show(&vm, |vm| vm.name.to_string())
+pub async fn stop(client: &Client, out: Output, names: &[Name]) -> Result<ExitCode> {
+    remove_each(out, names, async |name| client.stop_vm(name).await).await
+}
+
+pub fn show_name(out: Output, vm: &VmInfo) -> Result<()> {
+    out.show(vm, |vm| vm.name.to_string())
 }
 
 fn state(vm: &VmInfo) -> String {
@@ -128,7 +129,7 @@ pub fn disks(disks: &[DiskInfo]) -> Option<String> {
     disks.iter().map(describe).reduce(|list, disk| list + ", " + &disk)
 }
 
-pub fn protections(all: &[Protection]) -> String {
-    let names = all.iter().map(Protection::to_string);
+pub fn protections(all: &[impl ToString]) -> String {
+    let names = all.iter().map(ToString::to_string);
     names.reduce(|list, name| list + ", " + &name).unwrap_or("none".to_owned())
 }

@@ -1,6 +1,6 @@
 //! `mvm demo`. It works in a home of its own, and removes that afterwards.
 
-mod story;
+mod steps;
 
 use std::env;
 use std::ffi::OsString;
@@ -10,34 +10,36 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use mvm_daemon::Home;
 use mvm_lab::Lab;
 use mvm_linux::{Initramfs, Kernel};
-use mvm_service::Home;
 use mvm_vmm::CpuModel;
 use tokio::task::spawn_blocking;
 
-use super::{interruption, serve, success};
-use crate::client::Client;
+use super::{serve, success, termination_signal};
+use crate::daemon;
 use crate::output::Output;
+use crate::store_choice::StoreChoice;
 
 const KERNEL: &str = "kernel";
 const INITRD: &str = "initrd";
 const LAB_MEMORY: u64 = 2 << 30;
 
 pub async fn run(out: Output, prepared: Option<PathBuf>) -> Result<ExitCode> {
-    let interrupted = interruption()?;
+    let interrupted = termination_signal()?;
     let folder = tempfile::Builder::new().prefix("mvm-demo-").tempdir()?;
-    let client = Client::new(Home::at(&folder.path().join("home")), Default::default());
+    let home = Home::at(&folder.path().join("home"));
+    let client = daemon::client(&home, &StoreChoice::default());
     let demo = async {
         if let Some(files) = &prepared {
-            return story::tell(&client, out, files).await.map(success);
+            return steps::run(&client, out, files).await.map(success);
         }
         prepare(out, folder.path())?;
-        match obstacle() {
-            None => story::tell(&client, out, folder.path()).await.map(success),
-            Some(obstacle) => {
-                out.say(format!("{obstacle}, so the demo runs in the lab."))?;
-                out.say("The lab is an emulated host: expect it to be tens of times slower than a real one.")?;
+        match reason_for_lab() {
+            None => steps::run(&client, out, folder.path()).await.map(success),
+            Some(reason) => {
+                out.commentary(format!("{reason}, so the demo runs in the lab."))?;
+                out.commentary("The lab is an emulated host: expect it to be tens of times slower than a real one.")?;
                 in_lab(out, folder.path()).await
             }
         }
@@ -46,14 +48,14 @@ pub async fn run(out: Output, prepared: Option<PathBuf>) -> Result<ExitCode> {
         result = demo => result,
         status = interrupted => Ok(status),
     };
-    let stopped = serve::stop(&client, false).await;
+    let stopped = serve::stop(&home, false).await;
     result.and_then(|status| stopped.map(|()| status))
 }
 
 /// The kernel is unpacked here, because the lab would take many times as long over it.
 fn prepare(out: Output, folder: &Path) -> Result<()> {
     let kernel = Kernel::find()?;
-    out.say(format!("The guest is Linux {} with busybox.", kernel.release))?;
+    out.commentary(format!("The guest is Linux {} with busybox.", kernel.release))?;
     let write = || -> Result<()> {
         match mvm_linux::cached_elf(&File::open(&kernel.image)?, folder)? {
             Some(elf) => fs::rename(elf, folder.join(KERNEL))?,
@@ -65,7 +67,7 @@ fn prepare(out: Output, folder: &Path) -> Result<()> {
     write().with_context(|| format!("cannot prepare the guest in {}", folder.display()))
 }
 
-fn obstacle() -> Option<&'static str> {
+fn reason_for_lab() -> Option<&'static str> {
     if !mvm_lab::kvm_boots_linux() {
         Some("This host's KVM cannot boot Linux (it has no VT-x or SVM)")
     } else if CpuModel::of_host().is_err() || mvm_vmm::check_userfaultfd().is_err() {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use mvm_service::{Config, Home};
+use mvm_daemon::{Config, Home};
 use mvm_vmm::Protection;
 
 use super::Check;
@@ -39,9 +39,9 @@ pub(super) fn checks() -> [Check; 5] {
 
 fn confinement() -> Result<String> {
     let config = Config::load(&Home::from_env()?)?;
-    ensure!(config.confine, "config.toml has turned it off");
+    ensure!(config.host.confine, "config.toml has turned it off");
     let mut present = mvm_vmm::try_confinement(&env::current_exe()?.with_file_name("mvm-vmm"))?;
-    let cgroups = mvm_service::check_cgroups(&config.cgroup);
+    let cgroups = mvm_runtime::check_cgroups(&config.host.cgroup);
     present.extend(cgroups.is_ok().then_some(Protection::Cgroup));
     let absent: Vec<_> = Protection::ALL.into_iter().filter(|it| !present.contains(it)).collect();
     let why = cgroups.err().map(|why| format!(" ({why})")).unwrap_or_default();
@@ -78,10 +78,10 @@ fn mitigations(root: &Path) -> Result<String> {
     let entries = fs::read_dir(root.join("sys/devices/system/cpu/vulnerabilities"));
     let flaws: Vec<_> = entries.into_iter().flatten().flatten().collect();
     ensure!(!flaws.is_empty(), "the kernel does not report them");
-    // SMT has a check of its own.
-    let is_open =
+    // SMT has its own check, so "SMT vulnerable" does not count here.
+    let is_vulnerable =
         |state: String| state.replace("SMT vulnerable", "").to_lowercase().contains("vulnerable");
-    let open = flaws.iter().filter(|flaw| fs::read_to_string(flaw.path()).is_ok_and(is_open));
+    let open = flaws.iter().filter(|flaw| fs::read_to_string(flaw.path()).is_ok_and(is_vulnerable));
     let mut open: Vec<String> = open.map(|flaw| flaw.file_name().display().to_string()).collect();
     open.sort();
     ensure!(open.is_empty(), "the kernel reports as vulnerable: {}", open.join(", "));

@@ -8,13 +8,13 @@ use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use mvm_service::{Config, Home};
+use mvm_daemon::{Config, Home};
 use mvm_vmm::CpuModel;
 use serde::Serialize;
 
-use super::verdict;
-use crate::client::StoreChoice;
+use super::exit_status;
 use crate::output::{self, Output};
+use crate::store_choice::StoreChoice;
 
 #[derive(Serialize)]
 struct Diagnosis {
@@ -45,7 +45,7 @@ impl Check {
     fn of(
         name: &'static str,
         result: Result<String>,
-        otherwise: Status,
+        on_failure: Status,
         remedy: &'static str,
     ) -> Self {
         match result {
@@ -54,15 +54,15 @@ impl Check {
                 let message = error.to_string();
                 let detail = ["; `mvm doctor` gives the remedy", "; run `mvm setup`"]
                     .iter()
-                    .find_map(|own| Some(message.split_once(own)?.0))
+                    .find_map(|hint| Some(message.split_once(hint)?.0))
                     .unwrap_or(&message);
-                Self { name, status: otherwise, detail: detail.to_owned(), remedy: Some(remedy) }
+                Self { name, status: on_failure, detail: detail.to_owned(), remedy: Some(remedy) }
             }
         }
     }
 }
 
-pub async fn run(out: Output, url: Result<StoreChoice>) -> Result<ExitCode> {
+pub async fn run(out: Output, choice: Result<StoreChoice>) -> Result<ExitCode> {
     use Status::{Failed, Warning};
     let uffd =
         mvm_vmm::check_userfaultfd().map(|()| "can serve KVM's faults on shared memory".to_owned());
@@ -100,7 +100,7 @@ pub async fn run(out: Output, url: Result<StoreChoice>) -> Result<ExitCode> {
             Warning,
             "run `mvm setup`, or install QEMU and a static busybox and set MVM_LINUX",
         ),
-        store_check(store(url).await),
+        store_check(store(choice).await),
     ];
     checks.extend(isolation::checks());
     let diagnosis = Diagnosis { ok: checks.iter().all(|check| check.status != Failed), checks };
@@ -113,15 +113,19 @@ pub async fn run(out: Output, url: Result<StoreChoice>) -> Result<ExitCode> {
             [[check.name.to_owned(), status, check.detail.clone()]].into_iter().chain(remedy)
         }))
     });
-    verdict(shown, diagnosis.ok)
+    exit_status(shown, diagnosis.ok)
 }
 
 fn programs() -> Result<String> {
-    let own = env::current_exe()?;
+    let program = env::current_exe()?;
     for name in ["mvm-vmm", "mvm-uffd-handler", "mvm-agent"] {
-        ensure!(own.with_file_name(name).is_file(), "{name} is not beside {}", own.display());
+        ensure!(
+            program.with_file_name(name).is_file(),
+            "{name} is not beside {}",
+            program.display()
+        );
     }
-    Ok(format!("version {}, {}", env!("CARGO_PKG_VERSION"), own.display()))
+    Ok(format!("version {}, {}", env!("CARGO_PKG_VERSION"), program.display()))
 }
 
 fn kvm() -> Result<String> {
@@ -149,12 +153,12 @@ fn images() -> Result<String> {
     Ok(format!(
         "Linux {}, {}",
         mvm_linux::Kernel::find()?.release,
-        mvm_service::find_mke2fs()?.display()
+        mvm_runtime::find_mke2fs()?.display()
     ))
 }
 
 fn passt() -> Result<String> {
-    Ok(mvm_service::find_passt()?.display().to_string())
+    Ok(mvm_runtime::find_passt()?.display().to_string())
 }
 
 fn store_check(result: Result<String>) -> Check {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use mvm_service::Config;
+use mvm_daemon::{Config, Home};
 use mvm_snapshotter::firecracker;
 use mvm_store::{IfTaken, MapReader, PAGE_SIZE, Progress};
 use mvm_uffd_handler::{FirecrackerHandler, Prefetch, Served, Serving};
@@ -20,10 +20,10 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
 
 use super::instance::fault_timeout_ms;
-use super::{interruption, verdict};
-use crate::args::Serve;
-use crate::client::Client;
+use super::{exit_status, termination_signal};
+use crate::args::ServeSnapshot;
 use crate::output::{self, Output};
+use crate::store_choice::StoreChoice;
 
 #[derive(Default, Serialize)]
 struct Summary {
@@ -37,15 +37,20 @@ struct Summary {
     recorded_pages: Option<usize>,
 }
 
-pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode> {
-    let (config, interrupted) = (Config::load(&client.home)?, interruption()?);
-    let store = client.choice.clone().open(&client.home, &config).await?;
+pub async fn serve(
+    home: &Home,
+    store: StoreChoice,
+    out: Output,
+    args: ServeSnapshot,
+) -> Result<ExitCode> {
+    let (config, interrupted) = (Config::load(home)?, termination_signal()?);
+    let store = store.open(home, &config).await?;
     let snapshot = store.find(&args.name).await?;
     let memory = firecracker::memory(&snapshot)?.clone();
     let is_same = firecracker::is_same_place(&args.socket, &args.state_out);
     ensure!(!is_same, "the socket and the state need a path each");
-    check_free(&args.socket)?;
-    mvm_service::require_lease_access(&store, &config).await?;
+    remove_stale_socket(&args.socket)?;
+    mvm_runtime::require_lease_access(&store, &config.host).await?;
     let if_taken = if args.force { IfTaken::Replace } else { IfTaken::Refuse };
     firecracker::write_state(&snapshot, &path::absolute(&args.state_out)?, if_taken)?;
     let handler = Arc::new(FirecrackerHandler::new(Serving {
@@ -53,30 +58,30 @@ pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode
         snapshot: snapshot.manifest.id(),
         memory: memory.clone(),
         prefetch: match args {
-            Serve { record: true, .. } => Prefetch::Record,
-            Serve { no_prefetch: true, .. } => Prefetch::None,
+            ServeSnapshot { record: true, .. } => Prefetch::Record,
+            ServeSnapshot { no_prefetch: true, .. } => Prefetch::None,
             _ => Prefetch::Copy,
         },
         fault_timeout: fault_timeout_ms(args.fault_timeout)?
             .map(Duration::from_millis)
-            .or(config.fault_timeout),
-        memory_budget: config.limits.memory_budget,
-        learned: client.home.learned_cache(),
+            .or(config.host.fault_timeout),
+        memory_budget: config.host.limits.memory_budget,
+        learned: home.learned_cache(),
     })?);
 
     let (mut summary, mut touches) = (Summary::default(), Vec::new());
-    let note = |served: Result<Served, mvm_uffd_handler::Error>| {
+    let record_outcome = |served: Result<Served, mvm_uffd_handler::Error>| {
         let failure = served.map(|served| {
             summary.faults += served.counters.faults;
             touches.extend(served.touches);
             served.failure.map(|why| format!("the VMM with pid {} was ended: {why}", served.pid))
         });
         let failure = failure.unwrap_or_else(|error| Some(error.to_string()));
-        failure.iter().for_each(output::complain);
+        failure.iter().for_each(output::print_error);
         (summary.vms, summary.failed) =
             (summary.vms + 1, summary.failed + u64::from(failure.is_some()));
     };
-    let mut result = accept(&handler, &args, interrupted, note).await;
+    let mut result = serve_connections(&handler, &args, interrupted, record_outcome).await;
     (summary.fetched_bytes, summary.store_requests) =
         (store.traffic().bytes(), store.traffic().requests());
     if result.is_ok() && summary.failed == 0 && !touches.is_empty() {
@@ -88,38 +93,38 @@ pub async fn serve(client: &Client, out: Output, args: Serve) -> Result<ExitCode
     }
     tokio::join!(handler.release(), store.flush_cache());
     result?;
-    verdict(out.show(&summary, describe), summary.failed == 0)
+    exit_status(out.show(&summary, describe), summary.failed == 0)
 }
 
 /// Returns when no VM is left, and none is to come. A signal ends those that there are.
-async fn accept(
+async fn serve_connections(
     handler: &Arc<FirecrackerHandler>,
-    args: &Serve,
+    args: &ServeSnapshot,
     interrupted: impl Future,
-    mut note: impl FnMut(Result<Served, mvm_uffd_handler::Error>),
+    mut record_outcome: impl FnMut(Result<Served, mvm_uffd_handler::Error>),
 ) -> Result<()> {
     let listener = listen(&args.socket)
         .with_context(|| format!("cannot listen on {}", args.socket.display()))?;
-    let (mut interrupted, mut peers, mut has_served) = (pin!(interrupted), JoinSet::new(), false);
+    let (mut interrupted, mut vmms, mut has_served) = (pin!(interrupted), JoinSet::new(), false);
     let mut result = Ok(());
-    while result.is_ok() && (args.keep || !has_served || !peers.is_empty()) {
+    while result.is_ok() && (args.keep || !has_served || !vmms.is_empty()) {
         tokio::select! {
             accepted = next_connection(&listener) => {
                 let socket = accepted.and_then(UnixStream::into_std);
                 result = socket.and_then(|socket| {
                     let handler = handler.clone();
                     socket.set_nonblocking(false)?;
-                    peers.spawn_blocking(move || handler.serve(&socket).transpose());
+                    vmms.spawn_blocking(move || handler.serve(&socket).transpose());
                     Ok(())
                 });
             }
-            Some(ended) = peers.join_next() => has_served |= ended?.map(&mut note).is_some(),
+            Some(ended) = vmms.join_next() => has_served |= ended?.map(&mut record_outcome).is_some(),
             _ = &mut interrupted => break,
         }
     }
     let _ = fs::remove_file(&args.socket);
     handler.close();
-    peers.join_all().await.into_iter().flatten().for_each(note);
+    vmms.join_all().await.into_iter().flatten().for_each(record_outcome);
     result.context("cannot accept a connection")
 }
 
@@ -136,7 +141,7 @@ async fn next_connection(listener: &UnixListener) -> std::io::Result<UnixStream>
 }
 
 /// Only a socket that its listener has left behind may be replaced.
-fn check_free(socket: &Path) -> Result<()> {
+fn remove_stale_socket(socket: &Path) -> Result<()> {
     let Ok(old) = socket.symlink_metadata() else { return Ok(()) };
     let is_stale = old.file_type().is_socket() && mvm_wire::connect(socket).is_err();
     ensure!(is_stale, "{} exists, and is in use or no socket; pick another path", socket.display());

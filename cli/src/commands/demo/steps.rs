@@ -4,18 +4,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use mvm_service::types::{
-    CreateSnapshot, Instance, RestoreSnapshot, Restored, RunVm, SnapshotCreated, VmInfo,
-};
-use mvm_store::Name;
+use mvm_api::{CreateSnapshot, Instance, Name, RestoreSnapshot, Restored, RunVm, SnapshotCreated};
+use mvm_client::Client;
 use mvm_wire::units::{size, time};
 use regex::bytes::Regex;
 use serde::Serialize;
 
 use super::{INITRD, KERNEL};
-use crate::client::Client;
-use crate::commands::{console, millis, snapshot, vm};
+use crate::commands::{console, millis, snapshot};
 use crate::output::{self, Output};
+use crate::progress::with_bar;
 
 const MEMORY: u64 = 256 << 20;
 /// Enough for the lab on a busy machine.
@@ -25,11 +23,11 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(300);
 struct Summary {
     boot_ms: f64,
     snapshot: SnapshotCreated,
-    clones: Vec<Clone>,
+    clones: Vec<CloneSummary>,
 }
 
 #[derive(Serialize)]
-struct Clone {
+struct CloneSummary {
     name: Name,
     restore_ms: f64,
     /// From the restore request until the guest's answer.
@@ -38,9 +36,9 @@ struct Clone {
     reply: String,
 }
 
-pub async fn tell(client: &Client, out: Output, files: &Path) -> Result<()> {
+pub async fn run(client: &Client, out: Output, files: &Path) -> Result<()> {
     let (parent, name): (Name, Name) = ("parent".parse()?, "demo".parse()?);
-    out.say(
+    out.commentary(
         "\n1. Boot a VM, with a process that keeps a secret and a list of words in its memory.",
     )?;
     let request = RunVm {
@@ -53,20 +51,22 @@ pub async fn tell(client: &Client, out: Output, files: &Path) -> Result<()> {
         ..RunVm::default()
     };
     let began = Instant::now();
-    client.post::<VmInfo>("/vms", &request).await?;
-    let boot_ms = since(began);
-    out.say(format!("   Ready in {}", time(boot_ms)))?;
-    tell_word(client, out, &parent, "hello").await?;
-    let state = tell_word(client, out, &parent, "world").await?;
+    client.run_vm(&request).await?;
+    let boot_ms = millis_since(began);
+    out.commentary(format!("   Ready in {}", time(boot_ms)))?;
+    send_word(client, out, &parent, "hello").await?;
+    let state = send_word(client, out, &parent, "world").await?;
 
-    out.say("\n2. Snapshot the VM, and stop it.")?;
+    out.commentary("\n2. Snapshot the VM, and stop it.")?;
     let labels = Default::default();
     let request =
         CreateSnapshot { vm: parent, name: name.clone(), stop: true, force: false, labels };
-    let snapshot = client.post_long("/snapshots", &request, "   Saving").await?;
-    out.say(format!("   {}", snapshot::created(&snapshot)))?;
+    let snapshot = with_bar(client, "   Saving").create_snapshot(&request).await?;
+    out.commentary(format!("   {}", snapshot::describe_created(&snapshot)))?;
 
-    out.say("\n3. Restore three clones lazily. Each carries on from there, and goes its own way.")?;
+    out.commentary(
+        "\n3. Restore three clones lazily. Each carries on from there, and goes its own way.",
+    )?;
     let mut clones = Vec::new();
     for (number, word) in (1..).zip(["red", "green", "blue"]) {
         let request = RestoreSnapshot {
@@ -74,31 +74,29 @@ pub async fn tell(client: &Client, out: Output, files: &Path) -> Result<()> {
             ..Default::default()
         };
         let began = Instant::now();
-        let mut restored: Vec<Restored> =
-            client.post(&format!("/snapshots/{name}/restore"), &request).await?;
+        let mut restored = client.restore_snapshot(&name, &request).await?;
         let Restored { name, restore_ms, .. } = restored.pop().context("no VM was restored")?;
-        let reply = tell_word(client, out, &name, word).await?;
-        let first_reply_ms = since(began);
+        let reply = send_word(client, out, &name, word).await?;
+        let first_reply_ms = millis_since(began);
         ensure!(reply == format!("{state} {word}"), "{name} did not carry on from {state:?}");
         let fetched_bytes =
-            vm::get(client, &name).await?.paging.map_or(0, |paging| paging.fetched_bytes);
-        clones.push(Clone { name, restore_ms, first_reply_ms, fetched_bytes, reply });
+            client.get_vm(&name).await?.paging.map_or(0, |paging| paging.fetched_bytes);
+        clones.push(CloneSummary { name, restore_ms, first_reply_ms, fetched_bytes, reply });
     }
     out.show(&Summary { boot_ms, snapshot, clones }, summarise)
 }
 
-async fn tell_word(client: &Client, out: Output, vm: &Name, word: &str) -> Result<String> {
-    let (input, pattern, mut output) =
-        (format!("{word}\n").into(), Regex::new("^secret ")?, Vec::new());
+async fn send_word(client: &Client, out: Output, vm: &Name, word: &str) -> Result<String> {
+    let (input, pattern, mut output) = (format!("{word}\n"), Regex::new("^secret ")?, Vec::new());
     let keep = |bytes: &[u8]| Ok(std::io::Write::write_all(&mut output, bytes)?);
-    console::ask(client, vm, input, &pattern, STEP_TIMEOUT, keep).await?;
+    console::send_and_expect(client, vm, input.as_bytes(), &pattern, STEP_TIMEOUT, keep).await?;
     let reply = String::from_utf8_lossy(&output).lines().last().unwrap_or_default().to_owned();
-    out.say(format!("   {vm:7} is told {word:5}  and says: {reply}"))?;
+    out.commentary(format!("   {vm:7} is told {word:5}  and says: {reply}"))?;
     Ok(reply)
 }
 
 fn summarise(Summary { boot_ms, snapshot, clones }: &Summary) -> String {
-    let row = |clone: &Clone| {
+    let row = |clone: &CloneSummary| {
         let share = 100.0 * clone.fetched_bytes as f64 / snapshot.stored_bytes as f64;
         let fetched = format!("{} ({share:.1}%)", size(clone.fetched_bytes));
         [clone.name.to_string(), time(clone.restore_ms), time(clone.first_reply_ms), fetched]
@@ -106,7 +104,10 @@ fn summarise(Summary { boot_ms, snapshot, clones }: &Summary) -> String {
     format!(
         "\n{}\n\nThe boot took {}. The store holds {} for {} of memory.\n\
          Clones share the pages that any of them has fetched.",
-        output::table_under(["VM", "RESTORE", "FIRST REPLY", "FETCHED"], clones.iter().map(row)),
+        output::table_with_header(
+            ["VM", "RESTORE", "FIRST REPLY", "FETCHED"],
+            clones.iter().map(row)
+        ),
         time(*boot_ms),
         size(snapshot.stored_bytes),
         size(snapshot.memory_bytes),
@@ -117,6 +118,6 @@ fn named(name: &Name) -> Instance {
     Instance { name: Some(name.clone()), ..Instance::default() }
 }
 
-fn since(start: Instant) -> f64 {
+fn millis_since(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1000.0
 }

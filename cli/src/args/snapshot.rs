@@ -2,12 +2,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand};
-use mvm_store::{KeySource, Name, StoreUrl};
+use mvm_api::Name;
+use mvm_store::{KeySource, StoreUrl};
 use mvm_wire::units::parse_duration;
 
 use super::key::KeyParser;
-
-use super::{GuestRequest, Instance, Restore, parse_pair};
+use super::{GuestRequest, Instance, Restore, parse_duration_or_zero, parse_pair};
 
 /// Where a command takes a snapshot's name, its id or a unique prefix of that serves too.
 #[derive(Subcommand)]
@@ -68,7 +68,7 @@ pub enum Snapshot {
         #[arg(long, value_name = "URL")]
         to: StoreUrl,
         #[command(flatten)]
-        target: Target,
+        target: TargetOptions,
     },
     /// Write a snapshot to one self-contained file, or one of Firecracker's to its two
     Export {
@@ -78,7 +78,7 @@ pub enum Snapshot {
         #[command(flatten)]
         firecracker: FirecrackerFiles,
         #[command(flatten)]
-        target: Target,
+        target: TargetOptions,
     },
     /// Store the snapshot of an exported file, or one of Firecracker's
     #[command(allow_missing_positional = true)]
@@ -92,10 +92,10 @@ pub enum Snapshot {
         #[arg(long, value_name = "NAME", requires = "firecracker_memory", conflicts_with = "file")]
         parent: Option<Name>,
         #[command(flatten)]
-        target: Target,
+        target: TargetOptions,
     },
     /// Page an imported snapshot into Firecracker on demand, until that exits
-    Serve(Serve),
+    Serve(ServeSnapshot),
     /// Show how much of the memory and of each disk differs between two snapshots
     Diff { a: Name, b: Name },
     /// Give a snapshot a second name
@@ -119,7 +119,7 @@ pub enum Snapshot {
         #[arg(long, value_name = "N", group = "policy")]
         keep: Option<usize>,
         /// Keep those that are younger
-        #[arg(long, value_name = "TIME", value_parser = parse_span, group = "policy")]
+        #[arg(long, value_name = "TIME", value_parser = parse_duration_or_zero, group = "policy")]
         older_than: Option<Duration>,
         /// Only say what would be removed
         #[arg(long)]
@@ -139,7 +139,7 @@ pub struct FirecrackerFiles {
 }
 
 #[derive(Args)]
-pub struct Serve {
+pub struct ServeSnapshot {
     pub name: Name,
     /// Listen here, for Firecracker's `backend_path`. It appears when all is ready.
     #[arg(long, value_name = "PATH")]
@@ -165,106 +165,11 @@ pub struct Serve {
 }
 
 #[derive(Args)]
-pub struct Target {
+pub struct TargetOptions {
     /// Encrypt what is written with another key, or with none [default: --key]
     #[arg(long, value_name = "FILE", value_parser = KeyParser)]
     pub to_key: Option<KeySource>,
     /// Replace what has that name
     #[arg(long)]
     pub force: bool,
-}
-
-#[derive(Subcommand)]
-pub enum Key {
-    /// Write a new key to a file
-    Generate { file: PathBuf },
-    /// Move all that --key opens in the store to another key, without rewriting any data
-    Change {
-        /// A key file, or kms:KEY
-        #[arg(value_parser = KeyParser)]
-        new: KeySource,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum Image {
-    /// Fetch an image from a registry, with Docker's credentials
-    Pull {
-        #[arg(value_name = "REF")]
-        reference: String,
-        /// Its name in the store [default: one made from REF]
-        #[arg(long)]
-        name: Option<Name>,
-        /// Replace another image of that name
-        #[arg(long)]
-        force: bool,
-    },
-    /// Import an OCI layout, an OCI or `docker save` archive, or a root as a folder or a tar
-    Import {
-        path: PathBuf,
-        name: Name,
-        /// Import a raw disk image, for use with --disk
-        #[arg(long)]
-        raw: bool,
-        /// Replace another image of that name
-        #[arg(long)]
-        force: bool,
-    },
-    /// Turn a VM's files into an image
-    Commit {
-        vm: Name,
-        name: Name,
-        /// Replace another image of that name
-        #[arg(long)]
-        force: bool,
-    },
-    /// List the images, oldest first
-    List,
-    /// Remove images' names; their VMs and snapshots go on
-    Rm {
-        #[arg(required = true, value_name = "NAME")]
-        names: Vec<Name>,
-        /// Remove an encrypted one without its key
-        #[arg(long)]
-        force: bool,
-    },
-}
-
-#[derive(Subcommand)]
-pub enum Store {
-    /// Show how much the store holds
-    Stats,
-    /// Check that every snapshot and image is whole
-    Verify {
-        /// Also read every byte, and check it against its hash
-        #[arg(long)]
-        deep: bool,
-    },
-    /// Free what no name, VM, pool or snapshot in the making needs
-    Gc {
-        /// How long unused data stays readable before it is deleted [default: 24h]
-        #[arg(long, value_name = "TIME", value_parser = parse_span)]
-        grace: Option<Duration>,
-        /// Only say what would be done
-        #[arg(long)]
-        dry_run: bool,
-        /// Go on although expired data has been read
-        #[arg(long)]
-        clear_alarms: bool,
-    },
-    /// Have new snapshots and images share no data with those that exist
-    RotateSalt,
-    /// Accept another store, or a new one, where this host's was deleted or replaced on purpose
-    Forget,
-    /// Show this host's cache tiers, with their hit rates and latencies
-    Caches,
-}
-
-/// A duration that may be zero.
-fn parse_span(text: &str) -> Result<Duration, String> {
-    let is_zero = |it: &str| it.starts_with('0') && !it.contains(|c| matches!(c, '1'..='9'));
-    match is_zero(text.trim()) {
-        true => parse_duration(&text.replacen('0', "1", 1)).map(|_| Duration::ZERO),
-        false => parse_duration(text),
-    }
 }
