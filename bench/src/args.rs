@@ -8,19 +8,19 @@ use clap::{ArgGroup, Args, Subcommand};
 use mvm_wire::units::{parse_duration, parse_memory};
 use regex::Regex;
 
-use crate::sandbox::Sandboxes;
+use crate::sandbox::GuestBench;
 
 #[derive(Debug, Subcommand)]
 pub enum Bench {
     #[command(flatten)]
-    Snapshots(Box<Kind>),
+    Snapshots(Box<SnapshotBench>),
     /// Run the same workloads in a booted VM, a restored VM, a runc container and a plain process
-    Guest(Box<Sandboxes>),
+    Guest(Box<GuestBench>),
 }
 
 // The benchmarks of snapshots, which share a guest and a request. A doc comment would become help.
 #[derive(Debug, Subcommand)]
-pub enum Kind {
+pub enum SnapshotBench {
     /// Time restores until the guest runs, and until its first reply
     Restore(Restore),
     /// Time a VM's first snapshot and its later ones, and count the bytes that they store
@@ -32,7 +32,7 @@ pub enum Kind {
     /// Measure the memory of many clones that have each answered a request
     Density(Density),
     /// Time list, gc and create in stores with few snapshots and with many
-    Store(Scale),
+    Store(StoreBench),
     /// Time reads from a shared cache whose servers are healthy, and with one that is slow
     Cache(Cache),
 }
@@ -89,7 +89,7 @@ pub struct Density {
 }
 
 #[derive(Debug, Args)]
-pub struct Scale {
+pub struct StoreBench {
     /// How many snapshots each store holds. The first is what the others are compared with
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "100,1000", value_parser = count())]
     #[arg(conflicts_with_all = ["firecracker", "concurrency"])]
@@ -183,14 +183,14 @@ pub(crate) struct RequestArgs {
     #[arg(long, value_name = "REGEX", requires = "send", conflicts_with_all = ["http", "command"])]
     pub expect: Option<Regex>,
     /// Get this page from the guest, like 8000/health
-    #[arg(long, value_name = "PORT/PATH", requires = "own", value_parser = parse_page)]
+    #[arg(long, value_name = "PORT/PATH", requires = "own", value_parser = parse_port_and_path)]
     pub http: Option<(u16, String)>,
     /// Run this command in the guest
     #[arg(last = true, value_name = "CMD", requires = "own")]
     pub command: Vec<String>,
 }
 
-impl Kind {
+impl SnapshotBench {
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Restore(_) => "restore",
@@ -207,7 +207,7 @@ impl Kind {
         match self {
             Self::Restore(Restore { common, .. })
             | Self::Snapshot(common)
-            | Self::Store(Scale { common, .. })
+            | Self::Store(StoreBench { common, .. })
             | Self::Cache(Cache { common, .. })
             | Self::Fork(Fork { common, .. })
             | Self::Pool(Pool { common, .. })
@@ -224,7 +224,7 @@ impl Kind {
     }
 
     /// Whether a working set is recorded before the first sample.
-    pub(crate) fn records(&self) -> bool {
+    pub(crate) fn records_working_set(&self) -> bool {
         match self {
             Self::Restore(Restore { no_record, .. })
             | Self::Pool(Pool { no_record, .. })
@@ -251,7 +251,7 @@ fn parse_delay(text: &str) -> Result<Duration, String> {
     if matches!(text, "0" | "0s" | "0ms") { Ok(Duration::ZERO) } else { parse_duration(text) }
 }
 
-fn parse_page(text: &str) -> Result<(u16, String), &'static str> {
+fn parse_port_and_path(text: &str) -> Result<(u16, String), &'static str> {
     let (port, path) = text.split_once('/').unwrap_or((text, ""));
     Ok((port.parse().map_err(|_| "write it like 8000/health")?, format!("/{path}")))
 }
@@ -262,9 +262,10 @@ pub(crate) mod tests {
 
     use super::*;
 
-    pub fn parse(line: &str) -> Result<Kind, clap::Error> {
-        let command = Kind::augment_subcommands(Command::new("bench").no_binary_name(true));
-        Kind::from_arg_matches(&command.try_get_matches_from(line.split(' '))?)
+    pub fn parse(line: &str) -> Result<SnapshotBench, clap::Error> {
+        let command =
+            SnapshotBench::augment_subcommands(Command::new("bench").no_binary_name(true));
+        SnapshotBench::from_arg_matches(&command.try_get_matches_from(line.split(' '))?)
     }
 
     #[test]
@@ -303,8 +304,8 @@ pub(crate) mod tests {
 
     #[test]
     fn a_page_is_a_port_and_a_path() {
-        assert_eq!(parse_page("8000/a/b?c"), Ok((8000, "/a/b?c".to_owned())));
-        assert_eq!(parse_page("80"), Ok((80, "/".to_owned())));
-        assert!(parse_page("/health").is_err());
+        assert_eq!(parse_port_and_path("8000/a/b?c"), Ok((8000, "/a/b?c".to_owned())));
+        assert_eq!(parse_port_and_path("80"), Ok((80, "/".to_owned())));
+        assert!(parse_port_and_path("/health").is_err());
     }
 }

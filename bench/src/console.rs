@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use anyhow::{Context, Result};
 use regex::Regex;
 
-use crate::patience::Patience;
+use crate::wait::WaitLimit;
 
 pub struct Console<R> {
     output: R,
@@ -19,8 +19,8 @@ impl<R: Read + AsFd> Console<R> {
     }
 
     /// Returns the output up to the end of the next complete line that matches.
-    pub fn expect(&mut self, pattern: &Regex, patience: &Patience) -> Result<String> {
-        let (wait, mut text) = (patience.begin(), String::new());
+    pub fn expect(&mut self, pattern: &Regex, wait_limit: &WaitLimit) -> Result<String> {
+        let (deadline, mut text) = (wait_limit.start(), String::new());
         loop {
             while let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
                 let start = text.len();
@@ -29,7 +29,7 @@ impl<R: Read + AsFd> Console<R> {
                     return Ok(text);
                 }
             }
-            wait.read(&mut self.output, &mut self.unread).with_context(|| {
+            deadline.read(&mut self.output, &mut self.unread).with_context(|| {
                 let last = text.lines().last().unwrap_or_default();
                 format!("no line matches `{pattern}` (the last was {last:?})")
             })?;
@@ -42,7 +42,7 @@ mod tests {
     use std::io::{self, Write};
 
     use super::*;
-    use crate::patience::tests::ample;
+    use crate::wait::tests::generous_limit;
 
     #[test]
     fn only_a_complete_line_matches_and_only_once() {
@@ -50,9 +50,9 @@ mod tests {
         writer.write_all(b"not OK 0\nOK 1\r\nOK 2\npanic\nOK 3").unwrap();
         drop(writer);
         let (mut console, pattern) = (Console::new(reader), Regex::new(r"^OK \d$").unwrap());
-        assert_eq!(console.expect(&pattern, &ample()).unwrap(), "not OK 0\nOK 1\r\n");
-        assert_eq!(console.expect(&pattern, &ample()).unwrap(), "OK 2\n");
-        let error = console.expect(&pattern, &ample()).unwrap_err();
+        assert_eq!(console.expect(&pattern, &generous_limit()).unwrap(), "not OK 0\nOK 1\r\n");
+        assert_eq!(console.expect(&pattern, &generous_limit()).unwrap(), "OK 2\n");
+        let error = console.expect(&pattern, &generous_limit()).unwrap_err();
         assert!(error.to_string().contains("\"panic\""), "{error}");
     }
 }

@@ -4,8 +4,8 @@ use std::path::{self, Path, PathBuf};
 use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
+use mvm_api::GuestRequest;
 use regex::Regex;
-use serde::{Serialize, Serializer};
 
 use crate::args::{GuestArgs, RequestArgs};
 
@@ -31,18 +31,9 @@ pub struct Kernel {
 }
 
 /// It serializes as the REST API takes it.
-#[derive(Serialize)]
-#[serde(rename_all = "snake_case")]
 pub enum Request {
-    Console {
-        send: String,
-        #[serde(serialize_with = "pattern")]
-        expect: Regex,
-    },
-    Http {
-        port: u16,
-        path: String,
-    },
+    Console { send: String, expect: Regex },
+    Http { port: u16, path: String },
     Command(Vec<String>),
 }
 
@@ -116,6 +107,16 @@ impl Request {
         Self::of_witness('w')
     }
 
+    pub fn to_api(&self) -> GuestRequest {
+        match self {
+            Self::Console { send, expect } => {
+                GuestRequest::Console { send: send.clone(), expect: expect.to_string() }
+            }
+            Self::Http { port, path } => GuestRequest::Http { port: *port, path: path.clone() },
+            Self::Command(command) => GuestRequest::Command(command.clone()),
+        }
+    }
+
     fn of_witness(command: char) -> Result<Self> {
         Ok(Self::Console { send: command.into(), expect: Regex::new("^(OK|BAD)")? })
     }
@@ -128,16 +129,12 @@ pub fn check_witness(output: &str) -> Result<()> {
     Ok(())
 }
 
-fn pattern<S: Serializer>(regex: &Regex, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(regex.as_str())
-}
-
 impl fmt::Display for Guest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Snapshot(name) => write!(f, "snapshot {name}"),
             Self::Kernel(Kernel { image, cmdline, memory_bytes, .. }) => {
-                // Reports get published, so they name no folder.
+                // Reports get published, so they must not show a path.
                 let name = image.file_name().unwrap_or_default().display();
                 write!(f, "{name} in {} MiB", memory_bytes >> 20)?;
                 if cmdline.is_empty() { Ok(()) } else { write!(f, " ({cmdline})") }
@@ -164,8 +161,9 @@ mod tests {
     use crate::args::tests::parse;
 
     #[test]
-    fn requests_take_the_shape_that_the_service_expects() {
-        let body = |line| json!(Request::new(&parse(line).unwrap().common().request).unwrap());
+    fn requests_take_the_shape_that_the_daemon_expects() {
+        let body =
+            |line| json!(Request::new(&parse(line).unwrap().common().request).unwrap().to_api());
         assert_eq!(body("pool"), json!({"console": {"send": "r", "expect": "^(OK|BAD)"}}));
         assert_eq!(
             body("pool --snapshot s --http 80/a"),

@@ -9,14 +9,12 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::patience::Patience;
+use crate::wait::WaitLimit;
 
 /// It stays open between calls, so that it can be opened before a clock starts.
 pub struct Connection<S = UnixStream> {
     stream: S,
-    /// Complete lines, for every request.
-    headers: String,
-    patience: Patience,
+    wait_limit: WaitLimit,
 }
 
 #[derive(Debug)]
@@ -26,23 +24,21 @@ pub struct Response {
 }
 
 impl<S: Read + Write + AsFd> Connection<S> {
-    pub fn new(stream: S, headers: &[(&str, &str)], patience: Patience) -> Self {
-        let headers = headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        Self { stream, headers, patience }
+    pub fn new(stream: S, wait_limit: WaitLimit) -> Self {
+        Self { stream, wait_limit }
     }
 
     pub fn call(&mut self, method: &str, path: &str, body: Option<&Value>) -> Result<Response> {
         let body = body.map(Value::to_string).unwrap_or_default();
         let request = format!(
-            "{method} {path} HTTP/1.1\r\nHost: localhost\r\n{}\
+            "{method} {path} HTTP/1.1\r\nHost: localhost\r\n\
              Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
-            self.headers,
             body.len()
         );
-        let (wait, mut received) = (self.patience.begin(), Vec::new());
+        let (deadline, mut received) = (self.wait_limit.start(), Vec::new());
         self.stream.write_all(request.as_bytes())?;
         loop {
-            wait.read(&mut self.stream, &mut received)?;
+            deadline.read(&mut self.stream, &mut received)?;
             if let Some(response) = Response::parse(&received)? {
                 return Ok(response);
             }
@@ -57,7 +53,7 @@ impl Response {
         let mut head = httparse::Response::new(&mut headers);
         let httparse::Status::Complete(start) = head.parse(bytes)? else { return Ok(None) };
         let header = |name| head.headers.iter().find(|it| it.name.eq_ignore_ascii_case(name));
-        // Neither system streams a reply to the calls that are made here.
+        // Neither Firecracker nor the workloads' servers send a chunked reply.
         ensure!(header("transfer-encoding").is_none(), "the reply does not state its length");
         let len = match header("content-length") {
             Some(header) => str::from_utf8(header.value)?.parse()?,
@@ -84,13 +80,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::patience::tests::ample;
+    use crate::wait::tests::generous_limit;
 
     const REPLY: &[u8] = b"HTTP/1.1 404 Not Found\r\ncontent-LENGTH: 7\r\n\r\n{\"a\":1}";
 
     fn pair() -> (Connection, UnixStream) {
         let (client, server) = UnixStream::pair().unwrap();
-        (Connection::new(client, &[("Extra", "yes")], ample()), server)
+        (Connection::new(client, generous_limit()), server)
     }
 
     #[test]
@@ -112,7 +108,7 @@ mod tests {
         drop(connection);
         let mut sent = String::new();
         server.read_to_string(&mut sent).unwrap();
-        assert!(sent.starts_with("PUT /a HTTP/1.1\r\nHost: localhost\r\nExtra: yes\r\n"), "{sent}");
+        assert!(sent.starts_with("PUT /a HTTP/1.1\r\nHost: localhost\r\n"), "{sent}");
         assert!(sent.contains("Content-Length: 4\r\n\r\n\"é\"GET /b HTTP/1.1\r\n"), "{sent}");
     }
 

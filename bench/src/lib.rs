@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod child;
 mod console;
 mod firecracker;
 mod guest;
@@ -13,14 +14,13 @@ mod http;
 mod measure;
 mod memory;
 mod mvm;
-mod patience;
-mod program;
 mod relay;
 mod report;
 mod sandbox;
 mod scratch;
 mod session;
 mod timing;
+mod wait;
 
 use std::fmt::Display;
 use std::fs;
@@ -61,7 +61,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Report> {
         Bench::Guest(args) => args.output.as_deref(),
     };
     if let Some(folder) = output {
-        // Now, and not when minutes of samples would be lost.
+        // Fail now, rather than after minutes of samples that would then be lost.
         fs::create_dir_all(folder)
             .with_context(|| format!("cannot create {}", folder.display()))?;
     }
@@ -81,6 +81,6 @@ pub fn run(bench: Bench, context: Context) -> Result<Report> {
 }
 
 /// Tells the user how it is going. Nobody listening is no reason to stop.
-fn say(line: impl Display) {
+fn print_status(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }

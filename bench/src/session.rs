@@ -4,16 +4,17 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context as _, Result};
+use mvm_api::{Name, Prefetch};
 use tempfile::TempDir;
 
-use crate::args::Kind;
+use crate::args::SnapshotBench;
 use crate::firecracker::Firecracker;
 use crate::guest::{self, Guest, Kernel, Request};
-use crate::mvm::{Client, Service, Store};
-use crate::patience::Limits;
+use crate::mvm::{Client, Daemon, Store};
 use crate::report::{Host, Report, Samples, Setup};
-use crate::timing::SETTLE;
-use crate::{Context, say, scratch};
+use crate::timing::SETTLE_TIME;
+use crate::wait::Timeouts;
+use crate::{Context, print_status, scratch};
 
 pub struct Session {
     pub context: Context,
@@ -21,37 +22,37 @@ pub struct Session {
     pub request: Request,
     pub store: Store,
     pub firecracker: Option<Firecracker>,
-    pub limits: Limits,
+    pub timeouts: Timeouts,
     pub runs: usize,
     pub concurrency: usize,
-    pub records: bool,
+    pub records_working_set: bool,
     is_cold: bool,
     host: Host,
     scratch: TempDir,
 }
 
 impl Session {
-    pub fn new(kind: &Kind, context: Context) -> Result<Self> {
+    pub fn new(kind: &SnapshotBench, context: Context) -> Result<Self> {
         let args = kind.common();
-        let limits = Limits::new(args.timeout, &context);
+        let timeouts = Timeouts::new(args.timeout, &context);
         let scratch = scratch::create()?;
-        let find = |build| Firecracker::find(build, scratch.path(), limits.patience.clone());
+        let find = |build| Firecracker::find(build, scratch.path(), timeouts.wait_limit.clone());
         let firecracker = args.firecracker.as_deref().map(find).transpose()?;
         let store = Store::local(&store_folder(&scratch))?;
 
-        let service = Service::start(&context.program, scratch.path(), limits.clone())?;
+        let daemon = Daemon::start(&context.program, scratch.path(), timeouts.clone())?;
         let guest = match &args.guest.snapshot {
             None => Guest::Kernel(Kernel::new(&args.guest, scratch.path())?),
             Some(name) => {
-                say(format_args!("Copying {name} into a private store"));
-                let callers = Store::new(&context.store, &context.store_environment)
-                    .with_key(Some(&context.key));
-                Guest::Snapshot(service.connect(&callers)?.copy(name, &store)?)
+                print_status(format_args!("Copying {name} into a private store"));
+                let users_store =
+                    Store::new(&context.store, &context.store_environment).with_key(&context.key);
+                Guest::Snapshot(daemon.connect(&users_store)?.copy(name, &store)?)
             }
         };
         let host = Host::describe(
             context.is_emulated,
-            service.connect(&store)?.version()?,
+            daemon.connect(&store)?.version()?,
             firecracker.as_ref().map(Firecracker::version).transpose()?,
         );
         Ok(Self {
@@ -60,10 +61,10 @@ impl Session {
             request: Request::new(&args.request)?,
             store,
             firecracker,
-            limits,
+            timeouts,
             runs: kind.runs(),
             concurrency: args.concurrency,
-            records: kind.records(),
+            records_working_set: kind.records_working_set(),
             is_cold: args.cold_page_cache,
             host,
             scratch,
@@ -78,29 +79,29 @@ impl Session {
         store_folder(&self.scratch)
     }
 
-    /// A new service, with a new page handler and empty caches.
-    pub fn service(&self) -> Result<Service> {
-        Service::start(&self.context.program, self.folder(), self.limits.clone())
+    /// A new daemon, with a new page handler and empty caches.
+    pub fn daemon(&self) -> Result<Daemon> {
+        Daemon::start(&self.context.program, self.folder(), self.timeouts.clone())
     }
 
     /// Starts the guest afresh, and returns the VM's name.
-    pub fn launch(&self, client: &mut Client) -> Result<String> {
+    pub fn launch(&self, client: &mut Client) -> Result<Name> {
         match &self.guest {
             Guest::Kernel(kernel) => client.boot(kernel),
-            Guest::Snapshot(name) => Ok(client.restore(name, "map")?.name),
+            Guest::Snapshot(name) => Ok(client.restore(name, Prefetch::Map)?.name),
         }
     }
 
-    /// Makes the snapshot to restore in the private store, and returns its name. The service that
+    /// Makes the snapshot to restore in the private store, and returns its name. The daemon that
     /// does so is not used again, so that nothing it has cached helps a sample.
     pub fn prepare(&self) -> Result<String> {
-        say("Preparing the snapshot");
-        let service = self.service()?;
-        let mut client = service.connect(&self.store)?;
+        print_status("Preparing the snapshot");
+        let daemon = self.daemon()?;
+        let mut client = daemon.connect(&self.store)?;
         let name = match &self.guest {
             Guest::Snapshot(name) => name.clone(),
             Guest::Kernel(kernel) => {
-                // The folder's name is random, so it is free in a shared bucket too.
+                // The folder's name is random, so no snapshot in a shared bucket has it either.
                 let name = self.folder().file_name().unwrap_or_default().display().to_string();
                 let vm = client.boot(kernel)?;
                 self.check(&client.ask(&vm, &self.request)?)?;
@@ -109,7 +110,7 @@ impl Session {
                 name
             }
         };
-        if self.records {
+        if self.records_working_set {
             client.record(&name, &self.request)?;
         }
         Ok(name)
@@ -124,14 +125,14 @@ impl Session {
     pub fn settle(&self) -> Result<()> {
         let store = store_folder(&self.scratch);
         if store.exists() {
-            self.chill(&store)?;
+            self.evict_if_cold(&store)?;
         }
-        thread::sleep(SETTLE);
+        thread::sleep(SETTLE_TIME);
         Ok(())
     }
 
     /// Takes `folder` out of the page cache, if that is to be cold.
-    pub fn chill(&self, folder: &Path) -> Result<()> {
+    pub fn evict_if_cold(&self, folder: &Path) -> Result<()> {
         if self.is_cold {
             scratch::evict(folder).context("cannot drop a snapshot from the page cache")?;
         }
@@ -145,17 +146,19 @@ impl Session {
         samples: &mut Samples,
         mut round: impl FnMut(&mut Samples) -> Result<()>,
     ) -> Result<()> {
-        say("Warming up");
+        print_status("Warming up");
         round(&mut Samples::default())?;
         (1..=self.runs).try_for_each(|run| {
-            say(format_args!("Round {run} of {}", self.runs));
+            print_status(format_args!("Round {run} of {}", self.runs));
             round(samples)
         })
     }
 
-    pub fn report(&self, kind: &Kind, samples: Samples) -> Report {
+    pub fn report(&self, kind: &SnapshotBench, samples: Samples) -> Report {
         let s3_delay = match kind {
-            Kind::Restore(args) if args.s3.is_some() => Some(args.delay.unwrap_or_default()),
+            SnapshotBench::Restore(args) if args.s3.is_some() => {
+                Some(args.delay.unwrap_or_default())
+            }
             _ => None,
         };
         let store_is_in_memory = scratch::is_in_memory(self.folder(), &self.context);
@@ -164,11 +167,11 @@ impl Session {
             request: self.request.to_string(),
             runs: self.runs,
             concurrency: Some(self.concurrency),
-            recorded_working_set: self.records,
-            // Nothing drops a file of a tmpfs from memory.
+            recorded_working_set: self.records_working_set,
+            // A file on a tmpfs cannot be dropped from the page cache.
             page_cache_is_warm: !self.is_cold || store_is_in_memory,
             store_is_in_memory,
-            s3_delay_ms: s3_delay.map(crate::report::millis),
+            s3_delay_ms: s3_delay.map(mvm_api::millis),
         };
         Report::new(kind.name(), setup, self.host.clone(), samples)
     }

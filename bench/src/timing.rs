@@ -5,18 +5,17 @@ use std::time::{Duration, Instant};
 use std::{panic, thread};
 
 use anyhow::{Context, Result, ensure};
+use mvm_api::millis;
 
-use crate::report::millis;
-
-/// Longer than the service waits before it replaces the spare VMM that a restore used up.
-pub const SETTLE: Duration = Duration::from_millis(300);
+/// Longer than the daemon waits before it replaces the spare VMM that a restore used up.
+pub const SETTLE_TIME: Duration = Duration::from_millis(300);
 
 pub fn several<T>(count: usize, mut make: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
     (0..count).map(|_| make()).collect()
 }
 
 /// Does `work` on each item, all at the same moment.
-pub fn at_once<I: Send, T: Send>(
+pub fn concurrently<I: Send, T: Send>(
     items: &mut [I],
     work: impl Fn(&mut I) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
@@ -49,7 +48,7 @@ mod tests {
     #[test]
     fn work_at_once_overlaps_and_keeps_its_order() {
         let meeting = Barrier::new(3);
-        let doubled = at_once(&mut [1, 2, 3], |n| {
+        let doubled = concurrently(&mut [1, 2, 3], |n| {
             meeting.wait();
             Ok(*n * 2)
         });
@@ -58,7 +57,7 @@ mod tests {
 
     #[test]
     fn one_failure_fails_the_round() {
-        let result = at_once(&mut [1, 2, 3], |n| {
+        let result = concurrently(&mut [1, 2, 3], |n| {
             ensure!(*n != 2, "no reply");
             Ok(())
         });

@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 pub use self::vm::{HANDLER_SOCKET, Vm};
+use crate::child::output_of;
 use crate::guest::{Kernel, Request};
-use crate::patience::Patience;
-use crate::program::output_of;
+use crate::wait::WaitLimit;
 
 const HANDLER: &str = "uffd_on_demand_handler";
 
@@ -19,7 +19,7 @@ pub struct Firecracker {
     build: PathBuf,
     executable: PathBuf,
     scratch: PathBuf,
-    patience: Patience,
+    wait_limit: WaitLimit,
 }
 
 /// Where a restored guest's memory comes from.
@@ -34,10 +34,10 @@ pub enum Backend {
 pub struct Snapshot(TempDir);
 
 impl Firecracker {
-    pub fn find(build: &Path, scratch: &Path, patience: Patience) -> Result<Self> {
+    pub fn find(build: &Path, scratch: &Path, wait_limit: WaitLimit) -> Result<Self> {
         let build = path::absolute(build)?;
         let executable = find(&build, "firecracker")?;
-        Ok(Self { build, executable, scratch: scratch.to_owned(), patience })
+        Ok(Self { build, executable, scratch: scratch.to_owned(), wait_limit })
     }
 
     /// Only restores need it, so only they miss it.
@@ -46,13 +46,13 @@ impl Firecracker {
     }
 
     pub fn version(&self) -> Result<String> {
-        let text = output_of(Command::new(&self.executable).arg("--version"), &self.patience)?;
+        let text = output_of(Command::new(&self.executable).arg("--version"), &self.wait_limit)?;
         Ok(text.lines().next().unwrap_or_default().trim_start_matches("Firecracker v").to_owned())
     }
 
     /// A process that is listening, and has no guest yet.
     pub fn spawn(&self) -> Result<Vm> {
-        Vm::spawn(&self.executable, self.folder()?, self.patience.clone())
+        Vm::spawn(&self.executable, self.folder()?, self.wait_limit.clone())
     }
 
     /// Likewise, with the handler for `snapshot` beside it if `backend` needs one.

@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::Snapshot;
+use crate::child::ChildProcess;
 use crate::console::Console;
 use crate::guest::{Kernel, Request};
 use crate::http::Connection;
-use crate::patience::Patience;
-use crate::program::Program;
+use crate::wait::WaitLimit;
 
 /// As near as it allows to what mvm puts before a guest's own command line.
 const BASE_CMDLINE: &str = "console=ttyS0 reboot=k panic=-1 pci=off";
@@ -23,27 +23,27 @@ pub const HANDLER_SOCKET: &str = "handler.sock";
 
 pub struct Vm {
     // Dropped in this order, so that the guest never runs without its handler.
-    process: Program,
-    handler: Option<Program>,
+    process: ChildProcess,
+    handler: Option<ChildProcess>,
     folder: TempDir,
     api: Connection,
     input: PipeWriter,
     console: Console<PipeReader>,
-    patience: Patience,
+    wait_limit: WaitLimit,
 }
 
 impl Vm {
-    pub(super) fn spawn(executable: &Path, folder: TempDir, patience: Patience) -> Result<Self> {
+    pub(super) fn spawn(executable: &Path, folder: TempDir, wait_limit: WaitLimit) -> Result<Self> {
         let ((stdin, input), (output, stdout)) = (io::pipe()?, io::pipe()?);
         let mut command = Command::new(executable);
         // Its log would otherwise be mixed into the console.
         command.args(["--api-sock", API_SOCKET, "--level", "Off"]);
         command.current_dir(&folder).stdin(stdin).stdout(stdout);
-        let mut process = Program::start(&mut command, folder.path().join("log"))?;
+        let mut process = ChildProcess::start(&mut command, folder.path().join("log"))?;
         let socket = folder.path().join(API_SOCKET);
-        let stream = process.wait_for(&patience, || mvm_wire::connect(&socket).ok())?;
-        let (api, console) = (Connection::new(stream, &[], patience.clone()), Console::new(output));
-        let mut vm = Self { process, handler: None, folder, api, input, console, patience };
+        let stream = process.wait_for(&wait_limit, || mvm_wire::connect(&socket).ok())?;
+        let (api, console) = (Connection::new(stream, wait_limit.clone()), Console::new(output));
+        let mut vm = Self { process, handler: None, folder, api, input, console, wait_limit };
         // It listens before it has finished starting, and none of that is to be timed.
         vm.call("GET", "/", None)?;
         Ok(vm)
@@ -53,16 +53,17 @@ impl Vm {
     pub fn start_handler(&mut self, command: &mut Command) -> Result<()> {
         let folder = self.folder.path();
         command.current_dir(folder).stdin(Stdio::null()).stdout(Stdio::null());
-        let handler = self.handler.insert(Program::start(command, folder.join("handler.log"))?);
+        let handler =
+            self.handler.insert(ChildProcess::start(command, folder.join("handler.log"))?);
         // It accepts only one connection, so it cannot be tried with another.
-        handler.wait_for(&self.patience, || folder.join(HANDLER_SOCKET).exists().then_some(()))
+        handler.wait_for(&self.wait_limit, || folder.join(HANDLER_SOCKET).exists().then_some(()))
     }
 
     /// Waits for its handler to end by itself, and says whether that succeeded.
     pub fn end(&mut self) -> Result<bool> {
         self.process.child.kill()?;
         let Some(handler) = &mut self.handler else { return Ok(true) };
-        Ok(self.patience.until(|| Ok(handler.child.try_wait()?))?.success())
+        Ok(self.wait_limit.poll_until(|| Ok(handler.child.try_wait()?))?.success())
     }
 
     pub fn pid(&self) -> u32 {
@@ -80,7 +81,7 @@ impl Vm {
         });
         self.call("PUT", "/boot-source", Some(source))?;
         self.call("PUT", "/actions", Some(json!({"action_type": "InstanceStart"})))?;
-        self.console.expect(&kernel.ready_line, &self.patience).map(drop)
+        self.console.expect(&kernel.ready_line, &self.wait_limit).map(drop)
     }
 
     pub fn ask(&mut self, request: &Request) -> Result<String> {
@@ -89,7 +90,7 @@ impl Vm {
         };
         let sent = self.input.write_all(format!("{send}\n").as_bytes());
         sent.context("cannot type on Firecracker's console")?;
-        self.console.expect(expect, &self.patience)
+        self.console.expect(expect, &self.wait_limit)
     }
 
     /// The guest is paused for all of this, and runs again afterwards.

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use mvm_api::Prefetch;
 
 use super::s3::Bucket;
-use super::starts::{Callers, keep};
+use super::starts::{ConcurrentClients, add_starts};
 use crate::args::Cache;
-use crate::mvm::Service;
+use crate::mvm::Daemon;
 use crate::relay::Relay;
 use crate::report::{Case, Measure, Sample, Samples};
 use crate::session::Session;
@@ -17,13 +18,13 @@ pub fn run(session: &Session, args: &Cache) -> Result<Samples> {
     // The healthy one has a relay too, so that the delay is all that differs.
     let relay = |delay| Relay::start(args.servers[0].clone(), delay);
     let cases = [("healthy", relay(Duration::ZERO)?), ("one-slow", relay(args.delay)?)];
-    let host = |relay: &Relay| -> Result<Service> {
-        let (service, mut servers) = (session.service()?, args.servers.clone());
+    let host = |relay: &Relay| -> Result<Daemon> {
+        let (daemon, mut servers) = (session.daemon()?, args.servers.clone());
         servers[0] = relay.address().to_string();
-        service.configure(&format!("shared_cache = {}", serde_json::json!(servers)))?;
-        Ok(service)
+        daemon.configure(&format!("shared_cache = {}", serde_json::json!(servers)))?;
+        Ok(daemon)
     };
-    let (snapshot, owner) = (session.prepare()?, session.service()?);
+    let (snapshot, owner) = (session.prepare()?, session.daemon()?);
     let _upload = bucket.upload(session, &owner, &snapshot)?;
     for (_, relay) in &cases {
         host(relay)?.connect(&bucket.delayed)?.pull(&snapshot)?;
@@ -32,10 +33,14 @@ pub fn run(session: &Session, args: &Cache) -> Result<Samples> {
     let mut samples = Samples::default();
     session.rounds(&mut samples, |samples| {
         for (name, relay) in &cases {
-            let (case, service) = (Case::mvm(name).against(cases[0].0), host(relay)?);
-            let callers = Callers::new(session, &service, &bucket.delayed)?;
-            keep(samples, &case, callers.time(|client| client.restore(&snapshot, "none"))?);
-            let caches = service.connect(&bucket.delayed)?.caches()?;
+            let (case, daemon) = (Case::mvm(name).against(cases[0].0), host(relay)?);
+            let clients = ConcurrentClients::new(session, &daemon, &bucket.delayed)?;
+            add_starts(
+                samples,
+                &case,
+                clients.time(|client| client.restore(&snapshot, Prefetch::None))?,
+            );
+            let caches = daemon.connect(&bucket.delayed)?.caches()?;
             ensure!(
                 caches.shared.misses == 0,
                 "the cache servers lacked {} chunks",

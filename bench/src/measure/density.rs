@@ -4,26 +4,29 @@
 //! depend on what ran before, so no round is discarded.
 
 use anyhow::{Context, Result};
+use mvm_api::Prefetch;
 
-use super::starts::Peer;
+use super::starts::FirecrackerBaseline;
 use crate::memory::{self, Usage};
+use crate::print_status;
 use crate::report::{Case, Measure, Sample, Samples};
-use crate::say;
 use crate::session::Session;
-use crate::timing::{at_once, several};
+use crate::timing::{concurrently, make_n};
 
 pub fn run(session: &Session, count: usize) -> Result<Samples> {
     let snapshot = session.prepare()?;
-    let peer = Peer::prepare(session)?;
+    let baseline = FirecrackerBaseline::prepare(session)?;
     let mut samples = Samples::default();
     for _ in 0..session.runs {
         sample_mvm(session, &snapshot, count, &mut samples)?;
-        peer.iter().try_for_each(|peer| sample_peer(session, peer, count, &mut samples))?;
+        baseline
+            .iter()
+            .try_for_each(|baseline| sample_firecracker(session, baseline, count, &mut samples))?;
     }
     Ok(samples)
 }
 
-/// A clone costs its VMM's PSS, and an equal part of the service's and the handler's. Shared memory
+/// A clone costs its VMM's PSS, and an equal part of the daemon's and the handler's. Shared memory
 /// is left out of each, since that is the base, which is counted once by its allocated size.
 fn sample_mvm(
     session: &Session,
@@ -31,22 +34,22 @@ fn sample_mvm(
     count: usize,
     samples: &mut Samples,
 ) -> Result<()> {
-    say(format_args!("Restoring {count} clones"));
-    let service = session.service()?;
+    print_status(format_args!("Restoring {count} clones"));
+    let daemon = session.daemon()?;
     session.settle()?;
     let vms = in_batches(count, session.concurrency, |size| {
-        at_once(&mut several(size, || service.connect(&session.store))?, |client| {
-            let vm = client.restore(snapshot, "map")?;
+        concurrently(&mut make_n(size, || daemon.connect(&session.store))?, |client| {
+            let vm = client.restore(snapshot, Prefetch::Map)?;
             session.check(&client.ask(&vm.name, &session.request)?)?;
             Ok((vm.pid, client.paging(&vm.name)?))
         })
     })?;
     session.settle()?;
 
-    let handler = vms.iter().find_map(|(_, paging)| paging.handler_pid);
-    let handler = handler.context("the service names no page handler")?;
+    let handler = vms.iter().find_map(|(_, paging)| paging.as_ref()?.handler_pid);
+    let handler = handler.context("the daemon names no page handler")?;
     let base = memory::bases_of(handler)?;
-    let helpers = [Usage::of(service.pid())?, Usage::of(handler)?];
+    let helpers = [Usage::of(daemon.pid())?, Usage::of(handler)?];
     let own = |usage: &Usage| usage.anonymous + usage.files;
     let helpers_own: u64 = helpers.iter().map(own).sum();
     let helpers_tables: u64 = helpers.iter().map(|usage| usage.page_tables).sum();
@@ -57,7 +60,7 @@ fn sample_mvm(
         let mut sample = Sample::new(with_part(own(&usage), helpers_own));
         sample.count("base_bytes", base);
         sample.count("service_and_handler_bytes", helpers_own);
-        sample.count("faults", paging.faults);
+        sample.count("faults", paging.map(|paging| paging.faults));
         samples.add(&case, Measure::Memory, sample);
         let tables = Sample::new(with_part(usage.page_tables, helpers_tables));
         samples.add(&case, Measure::PageTables, tables);
@@ -67,13 +70,18 @@ fn sample_mvm(
 
 /// A clone costs its anonymous PSS. All that its processes map from files counts as the base: the
 /// memory file, and in Firecracker's favour its executable too.
-fn sample_peer(session: &Session, peer: &Peer, count: usize, samples: &mut Samples) -> Result<()> {
-    say(format_args!("Restoring {count} clones with Firecracker"));
-    session.chill(peer.snapshot.folder())?;
+fn sample_firecracker(
+    session: &Session,
+    baseline: &FirecrackerBaseline,
+    count: usize,
+    samples: &mut Samples,
+) -> Result<()> {
+    print_status(format_args!("Restoring {count} clones with Firecracker"));
+    session.evict_if_cold(baseline.snapshot.folder())?;
     let vms = in_batches(count, session.concurrency, |size| {
-        let mut vms = several(size, || peer.firecracker.spawn())?;
-        at_once(&mut vms, |vm| {
-            vm.load(&peer.snapshot)?;
+        let mut vms = make_n(size, || baseline.firecracker.spawn())?;
+        concurrently(&mut vms, |vm| {
+            vm.load(&baseline.snapshot)?;
             session.check(&vm.ask(&session.request)?)
         })?;
         Ok(vms)

@@ -1,14 +1,15 @@
 //! Forks, by how much the parent has written since its last, and by its size.
 
 use anyhow::Result;
+use mvm_api::Name;
 
-use super::starts::{Callers, Peer, Start, keep};
+use super::starts::{ConcurrentClients, FirecrackerBaseline, StartSamples, add_starts};
 use crate::args::Fork;
 use crate::firecracker::Backend;
 use crate::guest::{Kernel, Request};
-use crate::mvm::{Client, Service};
+use crate::mvm::{Client, Daemon};
+use crate::print_status;
 use crate::report::{Case, Samples};
-use crate::say;
 use crate::session::Session;
 
 pub fn run(session: &Session, args: &Fork) -> Result<Samples> {
@@ -27,65 +28,70 @@ pub fn run(session: &Session, args: &Fork) -> Result<Samples> {
 }
 
 fn by_writes(session: &Session, samples: &mut Samples) -> Result<()> {
-    let peer = Peer::prepare(session)?;
-    let service = session.service()?;
-    let launch = || Parent::new(session, &service, |client| session.launch(client));
+    let baseline = FirecrackerBaseline::prepare(session)?;
+    let daemon = session.daemon()?;
+    let launch = || Parent::new(session, &daemon, |client| session.launch(client));
     // Each case has a parent of its own, so that none inherits what another left behind.
     let rewrite = Request::rewrite()?;
-    let mut cases = vec![("after-request", &session.request, launch()?.captured()?)];
+    let mut cases = vec![("after-request", &session.request, launch()?.after_first_fork()?)];
     if session.guest.is_witness() {
-        cases.push(("after-rewrite", &rewrite, launch()?.captured()?));
+        cases.push(("after-rewrite", &rewrite, launch()?.after_first_fork()?));
     }
     session.rounds(samples, |samples| {
         for (case, request, parent) in &mut cases {
-            keep(samples, &Case::mvm(case), parent.fork(Some(request))?);
+            add_starts(samples, &Case::mvm(case), parent.fork(Some(request))?);
         }
         let mut fresh = launch()?;
-        keep(samples, &Case::mvm("first"), fresh.fork(None)?);
+        add_starts(samples, &Case::mvm("first"), fresh.fork(None)?);
         fresh.client.stop(&fresh.name)?;
-        peer.iter().try_for_each(|peer| peer.sample(Backend::File, samples))
+        baseline.iter().try_for_each(|baseline| baseline.sample(Backend::File, samples))
     })
 }
 
 fn by_size(session: &Session, kernel: &Kernel, samples: &mut Samples) -> Result<()> {
-    say(format_args!("Forking a witness of {} MiB", kernel.memory_bytes >> 20));
-    let service = session.service()?;
-    let mut parent = Parent::new(session, &service, |client| client.boot(kernel))?.captured()?;
+    print_status(format_args!("Forking a witness of {} MiB", kernel.memory_bytes >> 20));
+    let daemon = session.daemon()?;
+    let mut parent =
+        Parent::new(session, &daemon, |client| client.boot(kernel))?.after_first_fork()?;
     session.rounds(samples, |samples| {
-        keep(samples, &Case::sized(kernel.memory_bytes), parent.fork(Some(&session.request))?);
+        add_starts(
+            samples,
+            &Case::sized(kernel.memory_bytes),
+            parent.fork(Some(&session.request))?,
+        );
         Ok(())
     })
 }
 
 struct Parent<'a> {
     session: &'a Session,
-    service: &'a Service,
+    daemon: &'a Daemon,
     client: Client,
-    name: String,
+    name: Name,
 }
 
 impl<'a> Parent<'a> {
     fn new(
         session: &'a Session,
-        service: &'a Service,
-        launch: impl FnOnce(&mut Client) -> Result<String>,
+        daemon: &'a Daemon,
+        launch: impl FnOnce(&mut Client) -> Result<Name>,
     ) -> Result<Self> {
-        let mut client = service.connect(&session.store)?;
-        Ok(Self { session, service, name: launch(&mut client)?, client })
+        let mut client = daemon.connect(&session.store)?;
+        Ok(Self { session, daemon, name: launch(&mut client)?, client })
     }
 
     /// Gets its first fork over with, which is the one that finds all of its memory new.
-    fn captured(mut self) -> Result<Self> {
+    fn after_first_fork(mut self) -> Result<Self> {
         self.fork(None)?;
         Ok(self)
     }
 
-    fn fork(&mut self, request: Option<&Request>) -> Result<Vec<Start>> {
-        let callers = Callers::new(self.session, self.service, &self.session.store)?;
-        // After the host has settled, so that there is no idle time in which to get ahead.
+    fn fork(&mut self, request: Option<&Request>) -> Result<Vec<StartSamples>> {
+        let clients = ConcurrentClients::new(self.session, self.daemon, &self.session.store)?;
+        // The request comes after the host has settled, so the fork follows its writes at once.
         if let Some(request) = request {
             self.session.check(&self.client.ask(&self.name, request)?)?;
         }
-        callers.time(|client| client.fork(&self.name))
+        clients.time(|client| client.fork(&self.name))
     }
 }

@@ -6,25 +6,25 @@ mod fork;
 mod pool;
 mod restore;
 mod s3;
-mod scale;
-mod served;
 mod snapshot;
 mod starts;
+mod store;
+mod under_firecracker;
 
 use anyhow::Result;
 
-use crate::args::Kind;
+use crate::args::SnapshotBench;
 use crate::report::Samples;
 use crate::session::Session;
 
-pub fn run(kind: &Kind, session: &Session) -> Result<Samples> {
+pub fn run(kind: &SnapshotBench, session: &Session) -> Result<Samples> {
     match kind {
-        Kind::Restore(args) => restore::run(session, args),
-        Kind::Snapshot(_) => snapshot::run(session),
-        Kind::Fork(args) => fork::run(session, args),
-        Kind::Store(args) => scale::run(session, &args.counts),
-        Kind::Cache(args) => cache::run(session, args),
-        Kind::Pool(_) => pool::run(session),
-        Kind::Density(args) => density::run(session, args.count),
+        SnapshotBench::Restore(args) => restore::run(session, args),
+        SnapshotBench::Snapshot(_) => snapshot::run(session),
+        SnapshotBench::Fork(args) => fork::run(session, args),
+        SnapshotBench::Store(args) => store::run(session, &args.counts),
+        SnapshotBench::Cache(args) => cache::run(session, args),
+        SnapshotBench::Pool(_) => pool::run(session),
+        SnapshotBench::Density(args) => density::run(session, args.count),
     }
 }

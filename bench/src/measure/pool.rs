@@ -2,16 +2,16 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::starts::{Callers, Peer, keep};
+use super::starts::{ConcurrentClients, FirecrackerBaseline, add_starts};
 use crate::firecracker::Backend;
 use crate::report::{Case, Samples};
 use crate::session::Session;
 
 pub fn run(session: &Session) -> Result<Samples> {
     let snapshot = session.prepare()?;
-    let peer = Peer::prepare(session)?;
-    let service = session.service()?;
-    let mut client = service.connect(&session.store)?;
+    let baseline = FirecrackerBaseline::prepare(session)?;
+    let daemon = session.daemon()?;
+    let mut client = daemon.connect(&session.store)?;
     let (pools, size) =
         ([("warmed", Some(&session.request)), ("unwarmed", None)], session.concurrency);
     for (pool, warm) in pools {
@@ -21,17 +21,22 @@ pub fn run(session: &Session) -> Result<Samples> {
     let mut samples = Samples::default();
     session.rounds(&mut samples, |samples| {
         for (pool, _) in pools {
-            let starts = Callers::new(session, &service, &session.store)?.time(|client| {
-                let vm = client.take(pool)?;
-                ensure!(vm.from_pool == Some(true), "a full pool fell back to a restore");
-                Ok(vm)
-            })?;
-            keep(samples, &Case::mvm(pool), starts);
-            // Now, so that the refill slows no other sample down.
+            let starts =
+                ConcurrentClients::new(session, &daemon, &session.store)?.time(|client| {
+                    let taken = client.take(pool)?;
+                    ensure!(taken.from_pool, "a full pool fell back to a restore");
+                    Ok(taken.vm)
+                })?;
+            add_starts(samples, &Case::mvm(pool), starts);
+            // Wait for the refill now, so that it does not slow the next sample down.
             let is_full = || Ok((client.ready_in_pool(pool)? >= size).then_some(()));
-            session.limits.patience.until(is_full).context("the pool did not fill up again")?;
+            session
+                .timeouts
+                .wait_limit
+                .poll_until(is_full)
+                .context("the pool did not fill up again")?;
         }
-        peer.iter().try_for_each(|peer| peer.sample(Backend::File, samples))
+        baseline.iter().try_for_each(|baseline| baseline.sample(Backend::File, samples))
     })?;
     Ok(samples)
 }

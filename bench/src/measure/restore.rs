@@ -3,82 +3,90 @@
 use std::process::Command;
 
 use anyhow::Result;
+use mvm_api::Prefetch;
 
 use super::s3::Bucket;
-use super::served::Served;
-use super::starts::{Callers, Peer, keep};
+use super::starts::{ConcurrentClients, FirecrackerBaseline, add_starts};
+use super::under_firecracker::FirecrackerWithMvmHandler;
 use crate::args::Restore;
+use crate::child::output_of;
 use crate::firecracker::{Backend, Firecracker};
-use crate::mvm::{Service, Store};
-use crate::program::output_of;
+use crate::mvm::{Daemon, Store};
 use crate::report::{Case, Samples};
 use crate::session::Session;
 
 pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
-    // What the user may have got wrong comes before what is slow.
+    // Check the user's arguments before the slow preparation.
     session.firecracker.as_ref().map(Firecracker::handler).transpose()?;
     let delay = args.delay.unwrap_or_default();
     let open = |url| Bucket::new(url, &session.context.store_environment, delay);
     let bucket = args.s3.as_deref().map(open).transpose()?;
 
     let snapshot = session.prepare()?;
-    let peer = Peer::prepare(session)?;
-    let resident = session.service()?;
+    let baseline = FirecrackerBaseline::prepare(session)?;
+    let resident = session.daemon()?;
     let _upload = bucket.as_ref().map(|it| it.upload(session, &resident, &snapshot)).transpose()?;
     let encrypted = args.encrypted.then(|| encrypt(session, &resident, &snapshot)).transpose()?;
-    let served_from = bucket.as_ref().map_or(&session.store, |it| &it.direct);
-    let served = peer
+    let handler_store = bucket.as_ref().map_or(&session.store, |it| &it.direct);
+    let with_mvm_handler = baseline
         .as_ref()
-        .map(|peer| Served::prepare(session, peer, &resident, served_from))
+        .map(|baseline| {
+            FirecrackerWithMvmHandler::prepare(session, baseline, &resident, handler_store)
+        })
         .transpose()?;
-    hold_base(session, &resident, &snapshot)?;
+    keep_base_resident(session, &resident, &snapshot)?;
 
-    let restore = |service: &Service, store: &Store, prefetch| {
-        Callers::new(session, service, store)?.time(|client| client.restore(&snapshot, prefetch))
+    let restore = |daemon: &Daemon, store: &Store, prefetch| {
+        ConcurrentClients::new(session, daemon, store)?
+            .time(|client| client.restore(&snapshot, prefetch))
     };
     let mut samples = Samples::default();
     session.rounds(&mut samples, |samples| {
         let local = &session.store;
-        keep(samples, &Case::mvm("resident"), restore(&resident, local, "map")?);
-        keep(samples, &Case::mvm("resident-copy"), restore(&resident, local, "copy")?);
-        keep(samples, &Case::mvm("cold"), restore(&session.service()?, local, "map")?);
+        add_starts(samples, &Case::mvm("resident"), restore(&resident, local, Prefetch::Map)?);
+        add_starts(
+            samples,
+            &Case::mvm("resident-copy"),
+            restore(&resident, local, Prefetch::Copy)?,
+        );
+        add_starts(samples, &Case::mvm("cold"), restore(&session.daemon()?, local, Prefetch::Map)?);
         if let Some(store) = &encrypted {
-            keep(
+            add_starts(
                 samples,
                 &Case::mvm("cold-encrypted").against("cold"),
-                restore(&session.service()?, store, "map")?,
+                restore(&session.daemon()?, store, Prefetch::Map)?,
             );
         }
         if let Some(bucket) = &bucket {
-            let mut starts = restore(&session.service()?, &bucket.delayed, "map")?;
-            // The service has ended, so this is all that it asked for, and not only by the reply.
+            let mut starts = restore(&session.daemon()?, &bucket.delayed, Prefetch::Map)?;
+            // The daemon has ended, so this counts all its requests, even those after the reply.
             let requests = bucket.take_requests();
             starts.iter_mut().for_each(|start| start.reply.count("relay_requests", requests));
-            keep(samples, &Case::mvm("s3"), starts);
+            add_starts(samples, &Case::mvm("s3"), starts);
         }
-        if let Some(peer) = &peer {
-            peer.sample(Backend::File, samples)?;
-            peer.sample(Backend::Userfaultfd, samples)?;
+        if let Some(baseline) = &baseline {
+            baseline.sample(Backend::File, samples)?;
+            baseline.sample(Backend::Userfaultfd, samples)?;
         }
-        served.iter().try_for_each(|served| served.sample(samples))
+        with_mvm_handler.iter().try_for_each(|with_mvm_handler| with_mvm_handler.sample(samples))
     })?;
     Ok(samples)
 }
 
 /// Copies the snapshot to a store of its own, under a new key.
-fn encrypt(session: &Session, service: &Service, snapshot: &str) -> Result<Store> {
+fn encrypt(session: &Session, daemon: &Daemon, snapshot: &str) -> Result<Store> {
     let key = session.folder().join("key");
     let mut generate = Command::new(&session.context.program);
-    output_of(generate.args(["key", "generate"]).arg(&key), &session.limits.patience)?;
-    let store = Store::local(&session.store_folder().join("encrypted"))?
-        .with_key(Some(&key.to_string_lossy()));
-    service.connect(&session.store)?.copy(snapshot, &store).map(|_| store)
+    output_of(generate.args(["key", "generate"]).arg(&key), &session.timeouts.wait_limit)?;
+    let store =
+        Store::local(&session.store_folder().join("encrypted"))?.with_key(&key.to_string_lossy());
+    daemon.connect(&session.store)?.copy(snapshot, &store).map(|_| store)
 }
 
 /// Leaves a paused clone behind, so that the base stays resident between samples.
-fn hold_base(session: &Session, service: &Service, snapshot: &str) -> Result<()> {
-    let mut client = service.connect(&session.store)?;
-    let vm = client.restore(snapshot, "map")?.name;
+fn keep_base_resident(session: &Session, daemon: &Daemon, snapshot: &str) -> Result<()> {
+    let mut client = daemon.connect(&session.store)?;
+    let vm = client.restore(snapshot, Prefetch::Map)?.name;
     session.check(&client.ask(&vm, &session.request)?)?;
     client.pause(&vm)
 }

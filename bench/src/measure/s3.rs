@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::mvm::{Service, Store};
+use crate::mvm::{Daemon, Store};
+use crate::print_status;
 use crate::relay::Relay;
-use crate::say;
 use crate::session::Session;
 
 /// In the order in which the AWS SDK prefers them.
@@ -20,8 +20,8 @@ pub struct Bucket {
 }
 
 /// Removes the snapshot's name from the bucket when it is dropped.
-pub struct Upload<'a> {
-    service: &'a Service,
+pub struct UploadGuard<'a> {
+    daemon: &'a Daemon,
     store: &'a Store,
     snapshot: &'a str,
 }
@@ -35,7 +35,7 @@ impl Bucket {
         let endpoint = ENDPOINTS.iter().find_map(find);
         let endpoint = endpoint.and_then(|at| Some((at, split_endpoint(&environment[at].1)?)));
         let Some((at, (server, path))) = endpoint else {
-            // Under TLS, a relay could neither keep the server's name nor tell requests apart.
+            // Under TLS, a relay could neither add_starts the server's name nor tell requests apart.
             ensure!(delay.is_zero(), "--delay needs an AWS_ENDPOINT_URL that starts with http://");
             return Ok(Self { direct, delayed: Store::new(url, environment), relay: None });
         };
@@ -48,17 +48,17 @@ impl Bucket {
     pub fn upload<'a>(
         &'a self,
         session: &Session,
-        service: &'a Service,
+        daemon: &'a Daemon,
         snapshot: &'a str,
-    ) -> Result<Upload<'a>> {
-        say("Copying the snapshot to S3");
+    ) -> Result<UploadGuard<'a>> {
+        print_status("Copying the snapshot to S3");
         // The name is removed in the end, so it must not be one that the user has there.
-        let is_taken = service.connect(&self.direct)?.has_snapshot(snapshot)?;
+        let is_taken = daemon.connect(&self.direct)?.has_snapshot(snapshot)?;
         ensure!(!is_taken, "--s3 already holds a snapshot named {snapshot}; use another prefix");
-        let source = session.store.with(&session.context.store_environment);
-        // A copy whose reply is lost may have made the name all the same.
-        let upload = Upload { service, store: &self.direct, snapshot };
-        service.connect(&source)?.copy(snapshot, &self.direct)?;
+        let source = session.store.with_aws_variables(&session.context.store_environment);
+        // The guard comes first, since a copy whose reply is lost may have created the name.
+        let upload = UploadGuard { daemon, store: &self.direct, snapshot };
+        daemon.connect(&source)?.copy(snapshot, &self.direct)?;
         Ok(upload)
     }
 
@@ -68,16 +68,19 @@ impl Bucket {
     }
 }
 
-impl Drop for Upload<'_> {
+impl Drop for UploadGuard<'_> {
     fn drop(&mut self) {
-        let removed = self.service.connect_for_cleanup(self.store).and_then(|mut client| {
+        let removed = self.daemon.connect_for_cleanup(self.store).and_then(|mut client| {
             if client.has_snapshot(self.snapshot)? {
                 client.remove_snapshot(self.snapshot)?;
             }
             Ok(())
         });
         if let Err(error) = removed {
-            say(format_args!("The snapshot {} may be left in S3: {error:#}", self.snapshot));
+            print_status(format_args!(
+                "The snapshot {} may be left in S3: {error:#}",
+                self.snapshot
+            ));
         }
     }
 }

@@ -3,21 +3,22 @@
 use std::time::Instant;
 
 use anyhow::Result;
+use mvm_api::{Phase, Restored, millis};
 
 use crate::firecracker::{Backend, Firecracker, Snapshot, Vm};
-use crate::mvm::{Client, Service, Started, Store};
-use crate::report::{Case, Measure, Phase, Sample, Samples, millis};
-use crate::say;
+use crate::mvm::{Client, Daemon, Store};
+use crate::print_status;
+use crate::report::{Case, Measure, Sample, Samples};
 use crate::session::Session;
-use crate::timing::{at_once, several};
+use crate::timing::{concurrently, make_n};
 
 /// One clone's two samples.
-pub struct Start {
+pub struct StartSamples {
     pub running: Sample,
     pub reply: Sample,
 }
 
-impl Start {
+impl StartSamples {
     /// Runs `start` and then `ask` on `system`, on one clock.
     fn time<S, T>(
         session: &Session,
@@ -38,23 +39,23 @@ impl Start {
     }
 }
 
-pub fn keep(samples: &mut Samples, case: &Case, starts: Vec<Start>) {
-    for Start { running, reply } in starts {
+pub fn add_starts(samples: &mut Samples, case: &Case, starts: Vec<StartSamples>) {
+    for StartSamples { running, reply } in starts {
         samples.add(case, Measure::Running, running);
         samples.add(case, Measure::Reply, reply);
     }
 }
 
 /// Connections to mvm, one for each concurrent call.
-pub struct Callers<'a> {
+pub struct ConcurrentClients<'a> {
     session: &'a Session,
     clients: Vec<Client>,
 }
 
-impl<'a> Callers<'a> {
+impl<'a> ConcurrentClients<'a> {
     /// Returns once the host has settled.
-    pub fn new(session: &'a Session, service: &Service, store: &Store) -> Result<Self> {
-        let clients = several(session.concurrency, || service.connect(store))?;
+    pub fn new(session: &'a Session, daemon: &Daemon, store: &Store) -> Result<Self> {
+        let clients = make_n(session.concurrency, || daemon.connect(store))?;
         session.settle()?;
         Ok(Self { session, clients })
     }
@@ -62,41 +63,44 @@ impl<'a> Callers<'a> {
     /// Each `start`s a clone and asks it. No clone is stopped before all have replied.
     pub fn time(
         mut self,
-        start: impl Fn(&mut Client) -> Result<Started> + Sync,
-    ) -> Result<Vec<Start>> {
+        start: impl Fn(&mut Client) -> Result<Restored> + Sync,
+    ) -> Result<Vec<StartSamples>> {
         let session = self.session;
-        let ask = |client: &mut Client, vm: &Started| client.ask(&vm.name, &session.request);
-        let clones = at_once(&mut self.clients, |it| Start::time(session, it, &start, ask))?;
-        let finish = |((vm, start), mut client): ((Started, Start), Client)| {
+        let ask = |client: &mut Client, vm: &Restored| client.ask(&vm.name, &session.request);
+        let clones =
+            concurrently(&mut self.clients, |it| StartSamples::time(session, it, &start, ask))?;
+        let finish = |((vm, start), mut client): ((Restored, StartSamples), Client)| {
             let paging = client.paging(&vm.name)?;
             client.stop(&vm.name)?;
             let mut running = start.running.with_phases(vm.phases);
             running.details.extend([("restore_ms", vm.restore_ms), ("ready_ms", vm.ready_ms)]);
             let mut reply = start.reply;
-            reply.count("faults", paging.faults);
-            reply.count("fetched_bytes", paging.fetched_bytes);
-            reply.count("store_requests", paging.store_requests);
-            Ok(Start { running, reply })
+            if let Some(paging) = paging {
+                reply.count("faults", paging.faults);
+                reply.count("fetched_bytes", paging.fetched_bytes);
+                reply.count("store_requests", paging.store_requests);
+            }
+            Ok(StartSamples { running, reply })
         };
         clones.into_iter().zip(self.clients).map(finish).collect()
     }
 }
 
 /// Firecracker, with its own snapshot of the guest.
-pub struct Peer<'a> {
+pub struct FirecrackerBaseline<'a> {
     session: &'a Session,
     pub firecracker: &'a Firecracker,
     pub snapshot: Snapshot,
 }
 
-impl<'a> Peer<'a> {
+impl<'a> FirecrackerBaseline<'a> {
     /// There is none unless the user asked for the comparison.
     pub fn prepare(session: &'a Session) -> Result<Option<Self>> {
         let Some((firecracker, kernel)) = session.firecracker.as_ref().zip(session.guest.kernel())
         else {
             return Ok(None);
         };
-        say("Preparing Firecracker's snapshot");
+        print_status("Preparing Firecracker's snapshot");
         let snapshot = firecracker.prepare(kernel, &session.request)?;
         Ok(Some(Self { session, firecracker, snapshot }))
     }
@@ -104,8 +108,8 @@ impl<'a> Peer<'a> {
     /// Its processes are started before the clock is.
     pub fn sample(&self, backend: Backend, samples: &mut Samples) -> Result<()> {
         let Self { session, firecracker, snapshot } = self;
-        let mut vms = several(session.concurrency, || firecracker.spawn_for(snapshot, backend))?;
-        session.chill(snapshot.folder())?;
+        let mut vms = make_n(session.concurrency, || firecracker.spawn_for(snapshot, backend))?;
+        session.evict_if_cold(snapshot.folder())?;
         session.settle()?;
         let case = Case::firecracker(match backend {
             Backend::File => "file",
@@ -117,12 +121,16 @@ impl<'a> Peer<'a> {
     /// Has each load the snapshot and answer.
     pub fn time(&self, vms: &mut [Vm], case: &Case, samples: &mut Samples) -> Result<()> {
         let Self { session, snapshot, .. } = self;
-        let starts = at_once(vms, |vm| {
-            let timed =
-                Start::time(session, vm, |vm| vm.load(snapshot), |vm, ()| vm.ask(&session.request));
+        let starts = concurrently(vms, |vm| {
+            let timed = StartSamples::time(
+                session,
+                vm,
+                |vm| vm.load(snapshot),
+                |vm, ()| vm.ask(&session.request),
+            );
             timed.map(|((), start)| start)
         })?;
-        keep(samples, case, starts);
+        add_starts(samples, case, starts);
         Ok(())
     }
 }

@@ -1,260 +1,207 @@
-//! The calls of the REST API that the benchmarks make, and the fields that they read.
+//! The API calls that the benchmarks make, each with the benchmark's timeouts filled in.
 
 use std::path::Path;
+use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
-use serde_json::{Value, json};
+use anyhow::{Result, anyhow};
+use mvm_api::{self as api, ErrorCode, Instance, Name, Prefetch, Restored};
+use mvm_client::BlockingClient;
 
+use super::Store;
 use crate::guest::{Kernel, Request};
-use crate::http::Connection;
-use crate::report::Phase;
+use crate::wait::{CHECK_INTERVAL, WaitLimit};
 
-/// A store, and what it takes to reach it. It may hold secrets, so it has no `Debug`.
-#[derive(Default)]
-pub struct Store {
-    url: String,
-    key: Option<String>,
-    header: String,
+/// A blocking client with one open connection to the daemon. Its methods take `&mut self` because
+/// a second call at the same time would open another connection while the clock runs.
+pub struct Client {
+    client: BlockingClient,
+    wait_limit: WaitLimit,
+    /// The timeout that requests give the daemon for one step.
+    timeout_ms: Option<u64>,
 }
 
-impl Store {
-    pub fn new(url: &str, environment: &[(String, String)]) -> Self {
-        let mut header = form_urlencoded::Serializer::new(String::new());
-        header.append_pair("url", url).extend_pairs(environment);
-        Self { url: url.to_owned(), key: None, header: header.finish() }
-    }
-
-    pub fn local(folder: &Path) -> Result<Self> {
-        Ok(Self::new(folder.to_str().context("TMPDIR is not UTF-8")?, &[]))
-    }
-
-    /// The same store, with the credentials for another that it is to be copied to.
-    pub fn with(&self, environment: &[(String, String)]) -> Self {
-        Self::new(&self.url, environment)
-    }
-
-    pub fn with_key(self, key: Option<&str>) -> Self {
-        let mut header = form_urlencoded::Serializer::for_suffix(self.header, 0);
-        let header = header.extend_pairs(key.map(|key| ("key", key))).finish();
-        Self { url: self.url, key: key.map(str::to_owned), header }
-    }
-
-    /// The variables that lead a command to it.
-    pub fn environment(&self) -> impl Iterator<Item = (String, String)> {
-        form_urlencoded::parse(self.header.as_bytes()).into_owned().map(
-            |(name, value)| match &*name {
-                "url" => ("MVM_STORE".to_owned(), value),
-                "key" => ("MVM_KEY".to_owned(), value),
-                _ => (name, value),
-            },
-        )
-    }
-
-    pub(super) fn header(&self) -> &str {
-        &self.header
-    }
-}
-
-/// A VM that was restored, forked or taken.
-#[derive(Deserialize)]
-pub struct Started {
-    pub name: String,
-    pub pid: u32,
-    pub restore_ms: f64,
-    pub ready_ms: f64,
-    #[serde(default)]
-    pub phases: Vec<Phase>,
-    pub from_pool: Option<bool>,
+/// How [`Client::launch`] starts a VM.
+pub enum Launch<'a> {
+    Boot(Box<api::RunVm>),
+    Restore { snapshot: &'a str },
+    Fork { parent: &'a Name },
 }
 
 /// A VM with one published port.
-#[derive(Deserialize)]
-pub struct Published {
-    pub name: String,
+pub struct PublishedVm {
+    pub name: Name,
     pub pid: u32,
-    pub ports: [Port; 1],
-}
-
-#[derive(Deserialize)]
-pub struct Port {
-    pub host: u16,
-}
-
-#[derive(Deserialize)]
-pub struct Paging {
-    pub handler_pid: Option<u32>,
-    pub faults: Option<u64>,
-    pub fetched_bytes: Option<u64>,
-    pub store_requests: Option<u64>,
-}
-
-#[derive(Deserialize)]
-pub struct Created {
-    pub pause_ms: f64,
-    pub stored_bytes: u64,
-    #[serde(default)]
-    pub phases: Vec<Phase>,
-}
-
-#[derive(Deserialize)]
-pub struct Caches {
-    pub shared: Tier,
-}
-
-#[derive(Deserialize)]
-pub struct Tier {
-    pub hits: u64,
-    pub misses: u64,
-    pub p50_ms: f64,
-    pub p99_ms: f64,
-}
-
-#[derive(Deserialize)]
-struct Refusal {
-    error: Problem,
-}
-
-#[derive(Deserialize)]
-struct Problem {
-    code: String,
-    message: String,
-}
-
-pub struct Client {
-    connection: Connection,
-    timeout_ms: u64,
+    pub host_port: u16,
 }
 
 impl Client {
-    pub(super) fn new(connection: Connection, timeout: Duration) -> Self {
-        Self { connection, timeout_ms: timeout.as_millis().try_into().unwrap_or(u64::MAX) }
+    /// Connects at once, so that no measured call has to.
+    pub(super) fn connect(
+        client: &mvm_client::Client,
+        wait_limit: WaitLimit,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let client = BlockingClient::new(client)?;
+        client.call(|mvm| mvm.connect())?;
+        let timeout_ms = Some(timeout.as_millis().try_into().unwrap_or(u64::MAX));
+        Ok(Self { client, wait_limit, timeout_ms })
     }
 
     pub fn version(&mut self) -> Result<String> {
-        self.field("GET", &["service"], None, "version")
+        Ok(self.call(|mvm| mvm.get_server())?.version)
     }
 
     pub(super) fn shut_down(&mut self) -> Result<()> {
-        self.order("POST", &["service", "shutdown"], Some(json!({})))
+        let request = api::Shutdown { keep_vms: false };
+        self.call(|mvm| mvm.shut_down(&request)).map(drop)
     }
 
-    /// Returns the VM's name, once it is ready.
-    pub fn boot(&mut self, kernel: &Kernel) -> Result<String> {
-        let body = json!({
-            "kernel": kernel.image.to_string_lossy(),
-            "initrd": kernel.initrd.as_deref().map(Path::to_string_lossy),
-            "cmdline": kernel.cmdline,
-            "memory_bytes": kernel.memory_bytes,
-            "cpus": 1,
-            "ready_line": kernel.ready_line.as_str(),
-            "ready_timeout_ms": self.timeout_ms,
-        });
-        self.field("POST", &["vms"], Some(body), "name")
+    /// Boots a VM with one vCPU, and returns its name once it is ready.
+    pub fn boot(&mut self, kernel: &Kernel) -> Result<Name> {
+        let request = api::RunVm {
+            instance: Instance { ready_timeout_ms: self.timeout_ms, ..Instance::default() },
+            kernel: Some(kernel.image.clone()),
+            initrd: kernel.initrd.clone(),
+            cmdline: kernel.cmdline.clone(),
+            memory_bytes: Some(kernel.memory_bytes),
+            cpus: Some(1),
+            ready_line: Some(kernel.ready_line.to_string()),
+            ..api::RunVm::default()
+        };
+        Ok(self.call(|mvm| mvm.run_vm(&request))?.name)
     }
 
-    /// Boots, restores or forks one VM, as `route` says.
-    pub fn launch(&mut self, route: &[&str], mut order: Value) -> Result<Published> {
-        order["ready_timeout_ms"] = self.timeout_ms.into();
-        order["fault_timeout_ms"] = self.timeout_ms.into();
-        let reply: Value = self.call("POST", route, Some(order))?;
-        Published::deserialize(reply.get(0).unwrap_or(&reply)).context("cannot read a VM's ports")
+    /// Boots, restores or forks one VM. `instance` must publish exactly one port.
+    pub fn launch(&mut self, how: Launch, instance: Instance) -> Result<PublishedVm> {
+        let instance = self.with_timeouts(instance);
+        let (name, pid, ports) = match how {
+            Launch::Boot(request) => {
+                let request = api::RunVm { instance, ..*request };
+                let vm = self.call(|mvm| mvm.run_vm(&request))?;
+                (vm.name, vm.pid, vm.ports)
+            }
+            Launch::Restore { snapshot } => {
+                let vm = self.restore_one(snapshot, Prefetch::default(), instance)?;
+                (vm.name, vm.pid, vm.ports)
+            }
+            Launch::Fork { parent } => {
+                let vm = self.fork_one(parent, instance)?;
+                (vm.name, vm.pid, vm.ports)
+            }
+        };
+        Ok(PublishedVm { name, pid, host_port: only_item(ports, "ports")?.host })
     }
 
     pub fn import_image(&mut self, name: &str, folder: &Path) -> Result<()> {
-        let body = json!({"name": name, "source": {"path": folder.to_string_lossy()}});
-        self.order("POST", &["images"], Some(body))
+        let request = api::ImportImage {
+            source: api::ImageSource::Path(folder.to_owned()),
+            name: Some(name.parse()?),
+            force: false,
+            credentials: None,
+        };
+        self.call(|mvm| mvm.import_image(&request)).map(drop)
     }
 
-    pub fn ask(&mut self, vm: &str, request: &Request) -> Result<String> {
-        let body = json!({"request": request, "timeout_ms": self.timeout_ms});
-        self.field("POST", &["vms", vm, "ask"], Some(body), "output")
+    /// Sends the guest a request, and returns its output.
+    pub fn ask(&mut self, vm: &Name, request: &Request) -> Result<String> {
+        let request = api::Ask { request: request.to_api(), timeout_ms: self.timeout_ms };
+        Ok(self.call(|mvm| mvm.ask_vm(vm, &request))?.output)
     }
 
-    pub fn paging(&mut self, vm: &str) -> Result<Paging> {
-        self.call("GET", &["vms", vm], None)
+    /// Returns the page handler's counters for a VM, unless the VM has no handler.
+    pub fn paging(&mut self, vm: &Name) -> Result<Option<api::PagingInfo>> {
+        Ok(self.call(|mvm| mvm.get_vm(vm))?.paging)
     }
 
-    pub fn pause(&mut self, vm: &str) -> Result<()> {
-        self.order("POST", &["vms", vm, "pause"], None)
+    pub fn pause(&mut self, vm: &Name) -> Result<()> {
+        self.call(|mvm| mvm.pause_vm(vm)).map(drop)
     }
 
-    pub fn stop(&mut self, vm: &str) -> Result<()> {
-        self.order("DELETE", &["vms", vm], None)
+    pub fn stop(&mut self, vm: &Name) -> Result<()> {
+        self.call(|mvm| mvm.stop_vm(vm)).map(drop)
     }
 
-    pub fn fork(&mut self, vm: &str) -> Result<Started> {
-        self.call("POST", &["vms", vm, "fork"], Some(json!({}))).map(|[child]: [_; 1]| child)
+    pub fn fork(&mut self, vm: &Name) -> Result<Restored> {
+        self.fork_one(vm, Instance::default())
     }
 
-    pub fn snapshot(&mut self, vm: &str, name: &str) -> Result<Created> {
-        self.call("POST", &["snapshots"], Some(json!({"vm": vm, "name": name})))
+    pub fn snapshot(&mut self, vm: &Name, name: &str) -> Result<api::SnapshotCreated> {
+        let request = snapshot_request(vm, name)?;
+        self.call(|mvm| mvm.create_snapshot(&request))
     }
 
-    pub fn replace_snapshot(&mut self, vm: &str, name: &str) -> Result<()> {
-        self.order("POST", &["snapshots"], Some(json!({"vm": vm, "name": name, "force": true})))
+    pub fn replace_snapshot(&mut self, vm: &Name, name: &str) -> Result<()> {
+        let request = api::CreateSnapshot { force: true, ..snapshot_request(vm, name)? };
+        self.call(|mvm| mvm.create_snapshot(&request)).map(drop)
     }
 
-    pub fn list(&mut self) -> Result<()> {
-        self.order("GET", &["snapshots"], None)
+    pub fn list_snapshots(&mut self) -> Result<()> {
+        self.call(|mvm| mvm.list_snapshots()).map(drop)
     }
 
-    pub fn collect(&mut self) -> Result<()> {
-        self.order("POST", &["store", "gc"], Some(json!({"grace_ms": 0})))
+    /// Runs the store's garbage collection with no grace period.
+    pub fn collect_garbage(&mut self) -> Result<()> {
+        let request = api::CollectStore { grace_ms: Some(0), dry_run: false, clear_alarms: false };
+        self.call(|mvm| mvm.collect_store(&request)).map(drop)
     }
 
     pub fn pull(&mut self, snapshot: &str) -> Result<()> {
-        self.order("POST", &["snapshots", snapshot, "pull"], Some(json!({})))
+        let snapshot: Name = snapshot.parse()?;
+        let request = api::PullSnapshot { only_working_set: false };
+        self.call(|mvm| mvm.pull_snapshot(&snapshot, &request)).map(drop)
     }
 
-    pub fn caches(&mut self) -> Result<Caches> {
-        self.call("GET", &["caches"], None)
+    pub fn caches(&mut self) -> Result<api::CacheStats> {
+        Ok(self.call(|mvm| mvm.get_caches())?.chunks)
     }
 
+    /// Records the pages that `request` touches as the snapshot's working set.
     pub fn record(&mut self, snapshot: &str, request: &Request) -> Result<()> {
-        let body = json!({"request": request, "timeout_ms": self.timeout_ms});
-        self.order("POST", &["snapshots", snapshot, "record"], Some(body))
+        let snapshot: Name = snapshot.parse()?;
+        let request = api::RecordSnapshot {
+            instance: Instance::default(),
+            request: request.to_api(),
+            timeout_ms: self.timeout_ms,
+        };
+        self.call(|mvm| mvm.record_snapshot(&snapshot, &request)).map(drop)
     }
 
-    pub fn restore(&mut self, snapshot: &str, prefetch: &str) -> Result<Started> {
-        let body = json!({
-            "prefetch": prefetch,
-            "ready_timeout_ms": self.timeout_ms,
-            "fault_timeout_ms": self.timeout_ms,
-        });
-        self.call("POST", &["snapshots", snapshot, "restore"], Some(body)).map(|[vm]: [_; 1]| vm)
+    pub fn restore(&mut self, snapshot: &str, prefetch: Prefetch) -> Result<Restored> {
+        self.restore_one(snapshot, prefetch, self.with_timeouts(Instance::default()))
     }
 
-    /// Returns the copy's name, since `snapshot` may be an id. The credentials for both stores are
-    /// this connection's.
+    /// Copies a snapshot to another store, and returns the copy's name, since `snapshot` may be an
+    /// id. The daemon reaches both stores with the AWS variables of this client's store.
     pub fn copy(&mut self, snapshot: &str, to: &Store) -> Result<String> {
-        self.field(
-            "POST",
-            &["snapshots", snapshot, "copy"],
-            Some(json!({"to": to.url, "to_key": to.key.as_deref().unwrap_or("none")})),
-            "name",
-        )
+        let snapshot: Name = snapshot.parse()?;
+        let to_key = to.key.clone().unwrap_or_else(|| api::KeySource("none".to_owned()));
+        let request = api::CopySnapshot { to: to.url.clone(), to_key: Some(to_key), force: false };
+        Ok(self.call(|mvm| mvm.copy_snapshot(&snapshot, &request))?.name.to_string())
     }
 
     pub fn import_firecracker(&mut self, name: &str, state: &Path, memory: &Path) -> Result<()> {
-        let body = json!({"state": state.to_string_lossy(), "memory": memory.to_string_lossy()});
-        self.order("POST", &["snapshots", name, "import-firecracker"], Some(body))
+        let name: Name = name.parse()?;
+        let (state, memory) = (state.to_owned(), memory.to_owned());
+        let request = api::TransferFirecracker { state, memory, parent: None, force: false };
+        self.call(|mvm| mvm.import_firecracker(&name, &request)).map(drop)
     }
 
     pub fn has_snapshot(&mut self, snapshot: &str) -> Result<bool> {
-        match self.attempt::<IgnoredAny>("GET", &["snapshots", snapshot], None)? {
+        let snapshot: Name = snapshot.parse()?;
+        match self.try_call(|mvm| mvm.get_snapshot(&snapshot))? {
             Ok(_) => Ok(true),
-            Err(problem) if problem.code == "not_found" => Ok(false),
-            Err(problem) => bail!(problem.message),
+            Err(error) if error.code() == Some(ErrorCode::NotFound) => Ok(false),
+            Err(error) => Err(error.into()),
         }
     }
 
     pub fn remove_snapshot(&mut self, snapshot: &str) -> Result<()> {
-        self.order("DELETE", &["snapshots", snapshot], None)
+        let snapshot: Name = snapshot.parse()?;
+        self.call(|mvm| mvm.remove_snapshot(&snapshot, false)).map(drop)
     }
 
+    /// Creates a pool, and returns once it is full.
     pub fn create_pool(
         &mut self,
         name: &str,
@@ -262,81 +209,126 @@ impl Client {
         size: usize,
         warm: Option<&Request>,
     ) -> Result<()> {
-        let body = json!({
-            "name": name,
-            "snapshot": snapshot,
-            "size": size,
-            "warm": warm,
-            "timeout_ms": self.timeout_ms,
-            "wait": true,
-        });
-        self.order("POST", &["pools"], Some(body))
+        let request = api::CreatePool {
+            name: name.parse()?,
+            snapshot: snapshot.parse()?,
+            size: size.try_into()?,
+            warm: warm.map(Request::to_api),
+            timeout_ms: self.timeout_ms,
+            fault_timeout_ms: None,
+            prefetch: Prefetch::default(),
+            wait: true,
+        };
+        self.call(|mvm| mvm.create_pool(&request)).map(drop)
     }
 
+    /// Returns how many VMs can be taken from a pool now.
     pub fn ready_in_pool(&mut self, pool: &str) -> Result<usize> {
-        self.field("GET", &["pools", pool], None, "ready")
+        let pool: Name = pool.parse()?;
+        Ok(self.call(|mvm| mvm.get_pool(&pool))?.ready)
     }
 
-    pub fn take(&mut self, pool: &str) -> Result<Started> {
-        self.call("POST", &["pools", pool, "take"], Some(json!({})))
+    pub fn take(&mut self, pool: &str) -> Result<api::Taken> {
+        let pool: Name = pool.parse()?;
+        let request = api::TakeVm { instance: Instance::default() };
+        self.call(|mvm| mvm.take_from_pool(&pool, &request))
     }
 
-    /// A call whose reply says nothing of interest.
-    fn order(&mut self, method: &str, route: &[&str], body: Option<Value>) -> Result<()> {
-        self.call(method, route, body).map(|IgnoredAny| ())
+    fn restore_one(
+        &self,
+        snapshot: &str,
+        prefetch: Prefetch,
+        instance: Instance,
+    ) -> Result<Restored> {
+        let snapshot: Name = snapshot.parse()?;
+        let request = api::RestoreSnapshot { instance, prefetch, ..Default::default() };
+        only_item(self.call(|mvm| mvm.restore_snapshot(&snapshot, &request))?, "VMs")
     }
 
-    /// A call of whose reply one field is of interest.
-    fn field<T: DeserializeOwned>(
-        &mut self,
-        method: &str,
-        route: &[&str],
-        body: Option<Value>,
-        name: &str,
-    ) -> Result<T> {
-        let reply: Value = self.call(method, route, body)?;
-        T::deserialize(&reply[name]).with_context(|| format!("cannot read `{name}` in a reply"))
+    fn fork_one(&self, parent: &Name, instance: Instance) -> Result<Restored> {
+        let request = api::ForkVm { instance, count: None };
+        only_item(self.call(|mvm| mvm.fork_vm(parent, &request))?, "VMs")
     }
 
-    fn call<T: DeserializeOwned>(
-        &mut self,
-        method: &str,
-        route: &[&str],
-        body: Option<Value>,
-    ) -> Result<T> {
-        self.attempt(method, route, body)?.or_else(|problem| bail!(problem.message))
+    fn with_timeouts(&self, instance: Instance) -> Instance {
+        Instance {
+            ready_timeout_ms: self.timeout_ms,
+            fault_timeout_ms: self.timeout_ms,
+            ..instance
+        }
     }
 
-    fn attempt<T: DeserializeOwned>(
-        &mut self,
-        method: &str,
-        route: &[&str],
-        body: Option<Value>,
-    ) -> Result<Result<T, Problem>> {
-        let path = path(route);
-        let reply = self.connection.call(method, &path, body.as_ref()).and_then(|response| {
-            if response.is_success() {
-                response.json().map(Ok)
-            } else {
-                response.json().map(|Refusal { error }| Err(error))
+    fn call<'a, T, F>(&'a self, call: impl FnOnce(&'a mvm_client::Client) -> F) -> Result<T>
+    where
+        F: Future<Output = mvm_client::Result<T>>,
+    {
+        Ok(self.try_call(call)??)
+    }
+
+    /// Runs one call on this thread. The outer error is an interruption or the wait's limit.
+    fn try_call<'a, F: Future>(
+        &'a self,
+        call: impl FnOnce(&'a mvm_client::Client) -> F,
+    ) -> Result<F::Output> {
+        let deadline = self.wait_limit.start();
+        self.client.call(|mvm| async move {
+            let mut reply = pin!(call(mvm));
+            loop {
+                // A failed check takes effect after one more interval, so that the request is sent
+                // even after an interruption. That is how VMs get stopped while the run unwinds.
+                let checked = deadline.check();
+                let polled = tokio::time::timeout(CHECK_INTERVAL, &mut reply).await;
+                checked?;
+                if let Ok(reply) = polled {
+                    return anyhow::Ok(reply);
+                }
             }
-        });
-        reply.with_context(|| format!("{method} {path}"))
+        })
     }
 }
 
-fn path(route: &[&str]) -> String {
-    let escape = |part: &&str| form_urlencoded::byte_serialize(part.as_bytes()).collect::<String>();
-    format!("/v1/{}", route.iter().map(escape).collect::<Vec<_>>().join("/"))
+fn snapshot_request(vm: &Name, name: &str) -> Result<api::CreateSnapshot> {
+    let labels = api::Labels::default();
+    Ok(api::CreateSnapshot {
+        vm: vm.clone(),
+        name: name.parse()?,
+        stop: false,
+        force: false,
+        labels,
+    })
+}
+
+fn only_item<T>(items: Vec<T>, what: &str) -> Result<T> {
+    let [item] = <[T; 1]>::try_from(items)
+        .map_err(|items| anyhow!("the daemon's reply has {} {what}, not one", items.len()))?;
+    Ok(item)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::os::unix::net::UnixListener;
+    use std::sync::Arc;
+    use std::sync::atomic::AtomicBool;
+
+    use mvm_client::Endpoint;
+
     use super::*;
 
     #[test]
-    fn a_name_stays_one_part_of_a_route() {
-        assert_eq!(path(&["snapshots", "app-1.2_b"]), "/v1/snapshots/app-1.2_b");
-        assert_eq!(path(&["snapshots", "../a?\r\n", "copy"]), "/v1/snapshots/..%2Fa%3F%0D%0A/copy");
+    fn a_call_to_a_silent_daemon_is_sent_and_ends_at_an_interruption_or_the_limit() {
+        let interrupted = WaitLimit::new(Duration::from_secs(600), Arc::new(AtomicBool::new(true)));
+        let short = WaitLimit::new(Duration::from_millis(1), Arc::default());
+        for (wait_limit, expected) in [(interrupted, "interrupted"), (short, "--timeout")] {
+            let folder = tempfile::tempdir().unwrap();
+            let socket = folder.path().join("socket");
+            let listener = UnixListener::bind(&socket).unwrap();
+            let settings = mvm_client::Client::new(Endpoint::unix(socket));
+            let mut client = Client::connect(&settings, wait_limit, Duration::ZERO).unwrap();
+            let error = client.stop(&"vm".parse().unwrap()).unwrap_err();
+            assert!(error.to_string().contains(expected), "{error}");
+            let mut received = BufReader::new(listener.accept().unwrap().0).lines();
+            assert_eq!(received.next().unwrap().unwrap(), "DELETE /v1/vms/vm HTTP/1.1");
+        }
     }
 }

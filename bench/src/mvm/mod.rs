@@ -1,35 +1,37 @@
-//! A private mvm service, in a home that lasts as long as it does.
+//! A private mvm daemon, in a home that lasts as long as it does.
 
 mod client;
+mod store;
 
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
+use mvm_client::Endpoint;
 use tempfile::TempDir;
 
-pub use self::client::{Client, Published, Started, Store};
-use crate::http::Connection;
-use crate::patience::{Limits, Patience};
-use crate::program::Program;
-use crate::say;
+pub use self::client::{Client, Launch, PublishedVm};
+pub use self::store::Store;
+use crate::child::ChildProcess;
+use crate::print_status;
+use crate::wait::{Timeouts, WaitLimit};
 
-pub struct Service {
-    process: Program,
+pub struct Daemon {
+    process: ChildProcess,
     executable: PathBuf,
     home: TempDir,
-    limits: Limits,
+    timeouts: Timeouts,
 }
 
-impl Service {
+impl Daemon {
     /// Returns once it answers. Its home is a new folder in `parent`.
-    pub fn start(executable: &Path, parent: &Path, limits: Limits) -> Result<Self> {
+    pub fn start(executable: &Path, parent: &Path, timeouts: Timeouts) -> Result<Self> {
         let home = TempDir::with_prefix_in("home-", parent)?;
         let process = serve(executable, home.path())?;
-        let mut service = Self { process, executable: executable.to_owned(), home, limits };
-        service.wait_until_up(&service.limits.patience.clone())?;
-        Ok(service)
+        let mut daemon = Self { process, executable: executable.to_owned(), home, timeouts };
+        daemon.wait_until_up(&daemon.timeouts.wait_limit.clone())?;
+        Ok(daemon)
     }
 
     pub fn pid(&self) -> u32 {
@@ -41,57 +43,57 @@ impl Service {
     }
 
     pub fn connect(&self, store: &Store) -> Result<Client> {
-        self.connect_with(store, self.limits.patience.clone())
+        self.connect_with(Some(store), self.timeouts.wait_limit.clone())
     }
 
     /// A connection that an interruption does not break.
     pub fn connect_for_cleanup(&self, store: &Store) -> Result<Client> {
-        self.connect_with(store, self.limits.patience.for_cleanup())
+        self.connect_with(Some(store), self.timeouts.wait_limit.for_cleanup())
     }
 
-    fn connect_with(&self, store: &Store, patience: Patience) -> Result<Client> {
-        let stream = mvm_wire::connect(&self.socket()).context("cannot reach the service")?;
-        let connection = Connection::new(stream, &[("Mvm-Store", store.header())], patience);
-        Ok(Client::new(connection, self.limits.timeout))
+    fn connect_with(&self, store: Option<&Store>, wait_limit: WaitLimit) -> Result<Client> {
+        let options = store.map(Store::to_options).unwrap_or_default();
+        let client = mvm_client::Client::new(Endpoint::unix(self.socket())).with_store(&options);
+        Client::connect(&client, wait_limit, self.timeouts.step).context("cannot reach the daemon")
     }
 
     fn socket(&self) -> PathBuf {
         self.home.path().join("run/mvm.sock")
     }
 
-    fn wait_until_up(&mut self, patience: &Patience) -> Result<()> {
+    fn wait_until_up(&mut self, wait_limit: &WaitLimit) -> Result<()> {
         let socket = self.socket();
-        self.process.wait_for(patience, || mvm_wire::connect(&socket).ok())?;
-        self.connect_with(&Store::default(), patience.clone())?.version().map(drop)
+        self.process.wait_for(wait_limit, || mvm_wire::connect(&socket).ok())?;
+        self.connect_with(None, wait_limit.clone())?.version().map(drop)
     }
 
     fn shut_down(&mut self) -> Result<()> {
-        let patience = self.limits.patience.for_cleanup();
+        let wait_limit = self.timeouts.wait_limit.for_cleanup();
         if self.process.has_ended() {
             if !self.socket().exists() {
                 return Ok(());
             }
             // Its VMs and its handler live on. A successor adopts them, and can then end them.
             self.process = serve(&self.executable, self.home.path())?;
-            self.wait_until_up(&patience)?;
+            self.wait_until_up(&wait_limit)?;
         }
-        self.connect_for_cleanup(&Store::default())?.shut_down()?;
-        patience.until(|| Ok(self.process.has_ended().then_some(())))
+        self.connect_with(None, wait_limit.clone())?.shut_down()?;
+        wait_limit.poll_until(|| Ok(self.process.has_ended().then_some(())))
     }
 }
 
-impl Drop for Service {
+impl Drop for Daemon {
     fn drop(&mut self) {
-        // The second attempt is for a service that was dying during the first.
+        // The second attempt is for a daemon that was dying during the first.
         if let Err(error) = self.shut_down().or_else(|_| self.shut_down()) {
-            say(format_args!("The benchmark's VMs may still be running: {error:#}"));
+            print_status(format_args!("The benchmark's VMs may still be running: {error:#}"));
         }
     }
 }
 
-fn serve(executable: &Path, home: &Path) -> Result<Program> {
+fn serve(executable: &Path, home: &Path) -> Result<ChildProcess> {
     let mut command = command(executable, home);
-    Program::start(
+    ChildProcess::start(
         command.arg("serve").stdin(Stdio::null()).stdout(Stdio::null()),
         home.join("serve.log"),
     )

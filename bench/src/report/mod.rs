@@ -14,7 +14,7 @@ use serde::Serialize;
 
 pub use self::host::Host;
 use self::samples::Skipped;
-pub use self::samples::{Case, Measure, Phase, Sample, Samples, System, millis};
+pub use self::samples::{Case, Measure, Sample, Samples, System};
 use self::series::{Ratio, Series};
 
 /// It serializes as the document of `--json`, and displays as tables.

@@ -39,9 +39,9 @@ pub fn all(report: &Report) -> Result<Vec<(String, String)>> {
         report.series.iter().partition(|series| series.case.memory_bytes.is_some());
     let mut plots = Vec::new();
     for group in plain.chunk_by(|a, b| a.compares_with(b)) {
-        let (name, title) = group[0].measure.words();
+        let (name, title) = group[0].measure.name_and_description();
         let (name, title) = match &group[0].case.name {
-            case if group[0].is_of_a_place() => {
+            case if group[0].is_per_place() => {
                 (format!("{case}-{name}"), format!("{case}, {title}"))
             }
             _ => (name.to_owned(), title.to_owned()),
@@ -56,7 +56,7 @@ pub fn all(report: &Report) -> Result<Vec<(String, String)>> {
 
 /// The cumulative distribution of each of `group`, which share a measure.
 fn distributions(report: &Report, title: &str, group: &[&Series]) -> Result<String> {
-    let (unit, scale) = group[0].unit.for_people();
+    let (unit, scale) = group[0].unit.display_unit();
     let place = |value: f64| (value / scale).max(FLOOR);
     let (range, ticks) = axis(group.iter().flat_map(|series| [series.min, series.max].map(place)));
     let label = |(index, series): (usize, &&Series)| {
@@ -97,7 +97,9 @@ fn distributions(report: &Report, title: &str, group: &[&Series]) -> Result<Stri
 fn by_size(report: &Report, sized: &[&Series]) -> Result<String> {
     let mib = |series: &Series| (series.case.memory_bytes.unwrap_or_default() >> 20) as f64;
     let groups: Vec<&[&Series]> = sized.chunk_by(|a, b| a.measure == b.measure).collect();
-    let label = |group: &&[&Series]| format!("{}: median and range", group[0].measure.words().1);
+    let label = |group: &&[&Series]| {
+        format!("{}: median and range", group[0].measure.name_and_description().1)
+    };
     let legend: Vec<_> = groups.iter().map(label).zip(MVM_COLORS).collect();
     let sizes: Vec<f64> = groups[0].iter().map(|series| mib(series)).collect();
     let (width, _) = axis(sizes.iter().copied());

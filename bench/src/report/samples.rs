@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
+use mvm_api::Phase;
+use serde::Serialize;
 
 #[derive(Default)]
 pub struct Samples {
@@ -92,12 +92,6 @@ pub struct Sample {
     pub details: BTreeMap<&'static str, f64>,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Phase {
-    pub name: String,
-    pub ms: f64,
-}
-
 impl Samples {
     pub fn add(&mut self, case: &Case, measure: Measure, sample: Sample) {
         match self.taken.iter_mut().find(|known| (&known.0, known.1) == (case, measure)) {
@@ -107,10 +101,10 @@ impl Samples {
     }
 
     /// Gives what `name` needs, or else notes why that cannot be run.
-    pub fn unless_missing<T>(&mut self, name: &str, needed: Result<T>) -> Option<T> {
+    pub fn or_skip<T>(&mut self, name: &str, needed: Result<T>) -> Option<T> {
         let note = |error: anyhow::Error| {
             if !self.skipped.iter().any(|known| known.name == name) {
-                crate::say(format_args!("Not running {name}: {error:#}"));
+                crate::print_status(format_args!("Not running {name}: {error:#}"));
                 self.skipped.push(Skipped { name: name.to_owned(), reason: format!("{error:#}") });
             }
         };
@@ -169,7 +163,7 @@ impl fmt::Display for System {
 
 impl Measure {
     /// Its name, and what it means.
-    pub(super) fn words(self) -> (&'static str, &'static str) {
+    pub(super) fn name_and_description(self) -> (&'static str, &'static str) {
         match self {
             Self::Running => ("running", "time until the guest runs"),
             Self::Reply => ("reply", "time until the first reply"),
@@ -203,7 +197,7 @@ impl Measure {
 
 impl Unit {
     /// The unit that people read instead, and how many of this make one of that.
-    pub(super) fn for_people(self) -> (&'static str, f64) {
+    pub(super) fn display_unit(self) -> (&'static str, f64) {
         match self {
             Self::Ms => ("ms", 1.0),
             Self::Bytes => ("MiB", f64::from(1 << 20)),
@@ -229,9 +223,4 @@ impl Sample {
     pub fn count(&mut self, name: &'static str, count: impl Into<Option<u64>>) {
         self.details.extend(count.into().map(|count| (name, count as f64)));
     }
-}
-
-/// To the microsecond, which keeps the JSON short.
-pub fn millis(duration: Duration) -> f64 {
-    duration.as_micros() as f64 / 1000.0
 }

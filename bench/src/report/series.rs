@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use mvm_api::Phase;
 use serde::Serialize;
 
-use super::samples::{Case, Measure, Phase, Sample, Samples, System, Unit};
+use super::samples::{Case, Measure, Sample, Samples, System, Unit};
 
 #[derive(Debug, Serialize)]
 pub struct Series {
@@ -58,11 +59,11 @@ impl Series {
     /// Those of one measure come together.
     pub fn all(samples: Samples) -> Vec<Self> {
         let mut all: Vec<Self> = samples.taken.into_iter().map(Self::new).collect();
-        // Of places, those of one workload do.
+        // In `mvm bench guest`, the series of one workload stay together too.
         let rows: Vec<_> = all.iter().map(|it| (it.case.name.clone(), it.measure)).collect();
         all.sort_by_key(|it| {
             let row = rows.iter().position(|row| (&row.0, row.1) == (&it.case.name, it.measure));
-            (it.case.memory_bytes.is_some(), it.measure, row.filter(|_| it.is_of_a_place()))
+            (it.case.memory_bytes.is_some(), it.measure, row.filter(|_| it.is_per_place()))
         });
         all
     }
@@ -72,7 +73,7 @@ impl Series {
         let phases = samples.iter().flat_map(|sample| &sample.phases);
         let phases = medians(phases.map(|phase| (phase.name.clone(), phase.ms)));
         Self {
-            name: format!("{case}/{}", measure.words().0),
+            name: format!("{case}/{}", measure.name_and_description().0),
             case,
             measure,
             unit: measure.unit(),
@@ -87,14 +88,13 @@ impl Series {
         }
     }
 
-    pub fn is_of_a_place(&self) -> bool {
+    pub fn is_per_place(&self) -> bool {
         System::PLACES.contains(&self.case.system)
     }
 
     /// Whether the two belong in one plot.
     pub fn compares_with(&self, other: &Self) -> bool {
-        self.measure == other.measure
-            && (!self.is_of_a_place() || self.case.name == other.case.name)
+        self.measure == other.measure && (!self.is_per_place() || self.case.name == other.case.name)
     }
 
     pub fn sorted(&self) -> Sorted {
@@ -171,7 +171,8 @@ mod tests {
         };
         let lists = [&[("z", 9.0), ("a", 5.0)][..], &[("z", 1.0)], &[("z", 2.0)]];
         let found = series(lists.map(|list| Sample::new(1.0).with_phases(phases(list))));
-        assert_eq!(found.phases, phases(&[("z", 2.0), ("a", 5.0)]));
+        let medians: Vec<_> = found.phases.iter().map(|it| (it.name.as_str(), it.ms)).collect();
+        assert_eq!(medians, [("z", 2.0), ("a", 5.0)]);
     }
 
     #[test]

@@ -25,15 +25,18 @@ impl fmt::Display for Report {
         let conditions = self.conditions().map(|(name, value)| [format!("{name}:"), value]);
         let mut tables = vec![
             Some(table(conditions.into())),
-            table_under(["SERIES", "SAMPLES", "P50", "P99", "MIN", "MAX", "MEAN"], figures),
+            table_with_header(["SERIES", "SAMPLES", "P50", "P99", "MIN", "MAX", "MEAN"], figures),
         ];
-        if self.series.iter().any(Series::is_of_a_place) {
+        if self.series.iter().any(Series::is_per_place) {
             tables.push(self.by_place());
         } else {
-            tables.push(table_under(["SERIES", "MEDIANS OF ITS PHASES AND DETAILS"], breakdowns));
-            tables.push(table_under(["MEDIAN OF", "OVER THAT OF", "RATIO"], ratios));
+            tables.push(table_with_header(
+                ["SERIES", "MEDIANS OF ITS PHASES AND DETAILS"],
+                breakdowns,
+            ));
+            tables.push(table_with_header(["MEDIAN OF", "OVER THAT OF", "RATIO"], ratios));
         }
-        tables.push(table_under(["NOT RUN", "BECAUSE"], skipped));
+        tables.push(table_with_header(["NOT RUN", "BECAUSE"], skipped));
         f.write_str(&tables.into_iter().flatten().collect::<Vec<_>>().join("\n\n"))
     }
 }
@@ -46,19 +49,19 @@ impl Report {
                 let series = row.iter().find(|series| series.case.system == place);
                 series.map_or("-".to_owned(), |series| amount(series.p50, series.unit))
             });
-            let name = format!("{}/{}", row[0].case.name, row[0].measure.words().0);
+            let name = format!("{}/{}", row[0].case.name, row[0].measure.name_and_description().0);
             [name, booted, restored, runc, process]
         });
         let title = if self.host.is_emulated { "EMULATED MEDIANS" } else { "MEDIANS" };
-        table_under([title, "BOOTED", "RESTORED", "RUNC", "PROCESS"], rows)
+        table_with_header([title, "BOOTED", "RESTORED", "RUNC", "PROCESS"], rows)
     }
 
     fn conditions(&self) -> [(&'static str, String); 6] {
         let Setup { guest, request, runs, .. } = &self.setup;
-        let peer = self.host.firecracker_version.as_ref();
-        let peer = peer.map(|version| format!(", Firecracker {version}")).unwrap_or_default();
+        let others = self.host.firecracker_version.as_ref();
+        let others = others.map(|version| format!(", Firecracker {version}")).unwrap_or_default();
         let tools = self.host.tools.iter().map(|(name, version)| format!(", {name} {version}"));
-        let peer = peer + &tools.collect::<String>();
+        let others = others + &tools.collect::<String>();
         let load = if self.setup.concurrency.is_some() { "Request" } else { "Load" };
         let at_a_time = self.setup.concurrency.map(|count| format!(", with {count} at a time"));
         [
@@ -67,7 +70,7 @@ impl Report {
             ("Rounds", format!("{runs}{}", at_a_time.unwrap_or_default())),
             ("Store", self.setup.storage()),
             ("Host", self.host.summary()),
-            ("Versions", format!("mvm {}{peer}", self.host.mvm_version)),
+            ("Versions", format!("mvm {}{others}", self.host.mvm_version)),
         ]
     }
 }
@@ -91,7 +94,7 @@ fn number(value: f64) -> String {
 }
 
 pub(super) fn amount(value: f64, unit: Unit) -> String {
-    let (name, scale) = unit.for_people();
+    let (name, scale) = unit.display_unit();
     format!("{} {name}", number(value / scale))
 }
 
@@ -117,7 +120,7 @@ fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
 }
 
 /// Without rows there is no table.
-fn table_under<const N: usize>(
+fn table_with_header<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> Option<String> {
@@ -143,7 +146,7 @@ mod tests {
             samples.add(&Case::of(place, "syscall"), Measure::Time, Sample::new(ns));
             samples.add(&Case::of(place, "file-open"), Measure::Time, Sample::new(ns + 500.0));
         }
-        samples.unless_missing::<()>("runc/*", Err(anyhow::anyhow!("there is none")));
+        samples.or_skip::<()>("runc/*", Err(anyhow::anyhow!("there is none")));
         let host = Host { is_emulated: true, ..Host::default() };
         let report = Report::new("guest", Setup::default(), host, samples);
         let expected = "

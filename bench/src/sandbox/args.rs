@@ -11,7 +11,7 @@ use crate::args::{count, up_to};
 use crate::report::System;
 
 #[derive(Debug, Args)]
-pub struct Sandboxes {
+pub struct GuestBench {
     /// What to run [default: all]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
     workloads: Vec<Workload>,
@@ -70,7 +70,7 @@ pub(crate) enum Workload {
     Cow,
 }
 
-impl Sandboxes {
+impl GuestBench {
     pub(crate) fn has(&self, workload: Workload) -> bool {
         self.workloads.is_empty() || self.workloads.contains(&workload)
     }

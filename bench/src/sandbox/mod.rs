@@ -2,32 +2,32 @@
 
 mod args;
 mod places;
-mod root;
+mod rootfs;
 mod workloads;
 
 use anyhow::{Result, ensure};
 
-pub use self::args::Sandboxes;
-use self::root::Root;
-use crate::patience::Limits;
+pub use self::args::GuestBench;
+use self::rootfs::RootFs;
 use crate::report::{Host, Report, Samples, Setup, System};
+use crate::wait::Timeouts;
 use crate::{Context, scratch};
 
-pub fn run(args: &Sandboxes, context: &Context) -> Result<Report> {
+pub fn run(args: &GuestBench, context: &Context) -> Result<Report> {
     args.check()?;
-    let (limits, scratch) = (Limits::new(args.timeout, context), scratch::create()?);
+    let (timeouts, scratch) = (Timeouts::new(args.timeout, context), scratch::create()?);
     let mut samples = Samples::default();
-    let root = Root::make(scratch.path(), args, &limits.patience, &mut samples)?;
-    let stage = places::Stage { args, context, root: &root, folder: scratch.path(), limits };
+    let root = RootFs::make(scratch.path(), args, &timeouts.wait_limit, &mut samples)?;
+    let testbed = places::Testbed { args, context, root: &root, folder: scratch.path(), timeouts };
     let mut host = Host::describe(context.is_emulated, env!("CARGO_PKG_VERSION").to_owned(), None);
     host.tools.extend(root.versions.clone());
-    let places = places::open(&stage, &mut host, &mut samples)?;
+    let places = places::open(&testbed, &mut host, &mut samples)?;
     // An interruption fails the probes above, and must not pass for something that the host lacks.
-    stage.limits.patience.begin().check()?;
-    workloads::run(&stage, &places, &mut samples)?;
+    testbed.timeouts.wait_limit.start().check()?;
+    workloads::run(&testbed, &places, &mut samples)?;
     ensure!(!samples.is_empty(), "none of what was asked for can be run on this host");
 
-    let kernel = stage.kernel().ok().and_then(|path| path.file_name());
+    let kernel = testbed.kernel().ok().and_then(|path| path.file_name());
     let setup = Setup {
         guest: match kernel.filter(|_| places.iter().any(|place| place.system().is_vm())) {
             Some(name) => format!("{} in {} MiB", name.display(), args.memory >> 20),

@@ -12,24 +12,24 @@ use regex::Regex;
 
 use self::process::Processes;
 use self::runc::Runc;
-use self::vm::{Booted, Machines, Restored};
-use super::args::Sandboxes;
-use super::root::{Root, Server};
+use self::vm::{Booted, Restored, VmLauncher};
+use super::args::GuestBench;
+use super::rootfs::{RootFs, Server};
 use crate::Context;
-use crate::patience::Limits;
 use crate::report::{Host, Samples, System};
+use crate::wait::Timeouts;
 
 /// The line with which a server gives its port.
 static LISTENING: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("^listening [0-9]+$").expect("the pattern is valid"));
 
 /// What the places and the workloads share.
-pub struct Stage<'a> {
-    pub args: &'a Sandboxes,
+pub struct Testbed<'a> {
+    pub args: &'a GuestBench,
     pub context: &'a Context,
-    pub root: &'a Root,
+    pub root: &'a RootFs,
     pub folder: &'a Path,
-    pub limits: Limits,
+    pub timeouts: Timeouts,
 }
 
 pub trait Place: Sync {
@@ -40,8 +40,8 @@ pub trait Place: Sync {
         Ok(())
     }
 
-    /// Returns as soon as the server listens. It may connect to the host's loopback port `peer`.
-    fn start(&self, server: &Server, peer: Option<u16>) -> Result<Box<dyn Instance + '_>>;
+    /// Returns as soon as the server listens. It may connect to the host's loopback port `host_port`.
+    fn start(&self, server: &Server, host_port: Option<u16>) -> Result<Box<dyn Instance + '_>>;
 }
 
 /// A running server. It is stopped when this is dropped.
@@ -63,7 +63,7 @@ pub trait Instance: Send {
     }
 }
 
-impl Stage<'_> {
+impl Testbed<'_> {
     pub fn kernel(&self) -> Result<&Path> {
         if let Some(kernel) = &self.args.kernel {
             return Ok(kernel);
@@ -79,32 +79,33 @@ impl Stage<'_> {
 
 /// Those that were asked for. One that this host lacks is noted in `samples`.
 pub fn open<'a>(
-    stage: &'a Stage,
+    testbed: &'a Testbed,
     host: &mut Host,
     samples: &mut Samples,
 ) -> Result<Vec<Box<dyn Place + 'a>>> {
     let mut places: Vec<Box<dyn Place>> = Vec::new();
-    let mut machines = None;
+    let mut launcher = None;
     for system in [System::Booted, System::Restored] {
-        if stage.args.has_place(system)
-            && let Some(kernel) = samples.unless_missing(&format!("{system}/*"), stage.kernel())
+        if testbed.args.has_place(system)
+            && let Some(kernel) = samples.or_skip(&format!("{system}/*"), testbed.kernel())
         {
-            let shared = machines.map_or_else(|| Machines::new(stage, kernel).map(Arc::new), Ok)?;
-            machines = Some(shared.clone());
+            let shared =
+                launcher.map_or_else(|| VmLauncher::new(testbed, kernel).map(Arc::new), Ok)?;
+            launcher = Some(shared.clone());
             places.push(match system {
                 System::Booted => Box::new(Booted(shared)),
                 _ => Box::new(Restored(shared)),
             });
         }
     }
-    if stage.args.has_place(System::Runc)
-        && let Some(runc) = samples.unless_missing("runc/*", Runc::new(stage))
+    if testbed.args.has_place(System::Runc)
+        && let Some(runc) = samples.or_skip("runc/*", Runc::new(testbed))
     {
         host.tools.insert("runc", runc.version.clone());
         places.push(Box::new(runc));
     }
-    if stage.args.has_place(System::Process) {
-        places.push(Box::new(Processes(stage)));
+    if testbed.args.has_place(System::Process) {
+        places.push(Box::new(Processes(testbed)));
     }
     Ok(places)
 }

@@ -1,64 +1,71 @@
 //! A VM of mvm's, booted from the root as an image, or restored from a snapshot of such a VM.
 
-use std::path::{self, Path};
+use std::net::Ipv4Addr;
+use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use mvm_api::{self as api, Port, Process, RunVm};
 
-use super::{Instance, LISTENING, Place, Server, Stage};
+use super::{Instance, LISTENING, Place, Server, Testbed};
 use crate::guest::Request;
-use crate::mvm::{Client, Published, Service, Store};
+use crate::mvm::{Client, Daemon, Launch, PublishedVm, Store};
+use crate::print_status;
 use crate::report::System;
-use crate::say;
 
 const IMAGE: &str = "root";
 const PORT: u16 = 8000;
 
-/// The service that runs the VMs of both kinds.
-pub struct Machines {
-    service: Service,
+/// The daemon that runs the VMs of both kinds.
+pub struct VmLauncher {
+    daemon: Daemon,
     store: Store,
-    /// What every boot asks for.
-    machine: Value,
+    kernel: PathBuf,
+    memory_bytes: u64,
 }
 
-pub struct Booted(pub Arc<Machines>);
-pub struct Restored(pub Arc<Machines>);
+pub struct Booted(pub Arc<VmLauncher>);
+pub struct Restored(pub Arc<VmLauncher>);
 
 struct Vm<'a> {
-    machines: &'a Machines,
+    launcher: &'a VmLauncher,
     client: Client,
-    info: Published,
+    info: PublishedVm,
 }
 
-impl Machines {
-    pub fn new(stage: &Stage, kernel: &Path) -> Result<Self> {
-        let service = Service::start(&stage.context.program, stage.folder, stage.limits.clone())?;
-        let store = Store::local(&stage.folder.join("store"))?;
-        say("Importing the image");
-        service.connect(&store)?.import_image(IMAGE, &stage.root.folder)?;
-        let machine = json!({
-            "image": IMAGE,
-            "kernel": path::absolute(kernel)?.to_string_lossy(),
-            "memory_bytes": stage.args.memory,
-            "cpus": 1,
-            "ready_line": LISTENING.as_str(),
-        });
-        Ok(Self { service, store, machine })
+impl VmLauncher {
+    pub fn new(testbed: &Testbed, kernel: &Path) -> Result<Self> {
+        let daemon =
+            Daemon::start(&testbed.context.program, testbed.folder, testbed.timeouts.clone())?;
+        let store = Store::local(&testbed.folder.join("store"))?;
+        print_status("Importing the image");
+        daemon.connect(&store)?.import_image(IMAGE, &testbed.root.folder)?;
+        let (kernel, memory_bytes) = (path::absolute(kernel)?, testbed.args.memory);
+        Ok(Self { daemon, store, kernel, memory_bytes })
     }
 
-    fn boot(&self, server: &Server, peer: Option<u16>) -> Result<Vm<'_>> {
-        let mut order = self.machine.clone();
-        order["command"] = [&server.command[..], &[PORT.to_string()]].concat().into();
-        self.launch(&["vms"], order, peer)
+    fn boot(&self, server: &Server, host_port: Option<u16>) -> Result<Vm<'_>> {
+        let command = [&server.command[..], &[PORT.to_string()]].concat();
+        let request = RunVm {
+            image: Some(IMAGE.parse()?),
+            kernel: Some(self.kernel.clone()),
+            memory_bytes: Some(self.memory_bytes),
+            cpus: Some(1),
+            ready_line: Some(LISTENING.as_str().to_owned()),
+            process: Process { command, ..Process::default() },
+            ..RunVm::default()
+        };
+        self.launch(Launch::Boot(Box::new(request)), host_port)
     }
 
-    fn launch(&self, route: &[&str], mut order: Value, peer: Option<u16>) -> Result<Vm<'_>> {
-        order["ports"] = json!([{"host": 0, "guest": PORT}]);
-        order["allow"] = peer.iter().map(|port| format!("127.0.0.1/32:{port}")).collect();
-        let mut client = self.service.connect(&self.store)?;
-        Ok(Vm { machines: self, info: client.launch(route, order)?, client })
+    fn launch(&self, how: Launch, host_port: Option<u16>) -> Result<Vm<'_>> {
+        let instance = api::Instance {
+            ports: vec![Port { address: Ipv4Addr::LOCALHOST.into(), host: 0, guest: PORT }],
+            allow: host_port.iter().map(|port| format!("127.0.0.1/32:{port}")).collect(),
+            ..api::Instance::default()
+        };
+        let mut client = self.daemon.connect(&self.store)?;
+        Ok(Vm { launcher: self, info: client.launch(how, instance)?, client })
     }
 }
 
@@ -67,8 +74,8 @@ impl Place for Booted {
         System::Booted
     }
 
-    fn start(&self, server: &Server, peer: Option<u16>) -> Result<Box<dyn Instance + '_>> {
-        Ok(Box::new(self.0.boot(server, peer)?))
+    fn start(&self, server: &Server, host_port: Option<u16>) -> Result<Box<dyn Instance + '_>> {
+        Ok(Box::new(self.0.boot(server, host_port)?))
     }
 }
 
@@ -77,13 +84,13 @@ impl Place for Restored {
         System::Restored
     }
 
-    /// Saves a VM whose server has answered once, and records the working set of an answer.
+    /// Saves a VM whose server has answered once, and records_working_set the working set of an answer.
     fn prepare(&self, server: &Server) -> Result<()> {
-        let mut client = self.0.service.connect(&self.0.store)?;
+        let mut client = self.0.daemon.connect(&self.0.store)?;
         if client.has_snapshot(server.name)? {
             return Ok(());
         }
-        say(format_args!("Preparing the snapshot of {}", server.name));
+        print_status(format_args!("Preparing the snapshot of {}", server.name));
         let request = Request::Http { port: PORT, path: "/".to_owned() };
         let vm = self.0.boot(server, None).context("cannot boot the VM to be saved")?;
         client.ask(&vm.info.name, &request)?;
@@ -92,14 +99,14 @@ impl Place for Restored {
         client.record(server.name, &request)
     }
 
-    fn start(&self, server: &Server, peer: Option<u16>) -> Result<Box<dyn Instance + '_>> {
-        Ok(Box::new(self.0.launch(&["snapshots", server.name, "restore"], json!({}), peer)?))
+    fn start(&self, server: &Server, host_port: Option<u16>) -> Result<Box<dyn Instance + '_>> {
+        Ok(Box::new(self.0.launch(Launch::Restore { snapshot: server.name }, host_port)?))
     }
 }
 
 impl Instance for Vm<'_> {
     fn port(&self) -> u16 {
-        self.info.ports[0].host
+        self.info.host_port
     }
 
     fn pid(&mut self) -> Result<u32> {
@@ -111,14 +118,14 @@ impl Instance for Vm<'_> {
     }
 
     fn fork(&mut self) -> Result<Option<Box<dyn Instance + '_>>> {
-        let child = self.machines.launch(&["vms", &self.info.name, "fork"], json!({}), None)?;
+        let child = self.launcher.launch(Launch::Fork { parent: &self.info.name }, None)?;
         Ok(Some(Box::new(child)))
     }
 }
 
 impl Drop for Vm<'_> {
     fn drop(&mut self) {
-        // If this fails, the VM ends with the service.
+        // If this fails, the VM ends with the daemon.
         let _ = self.client.stop(&self.info.name);
     }
 }

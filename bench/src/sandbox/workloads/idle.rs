@@ -6,45 +6,46 @@ use anyhow::{Context, Result};
 use nix::time::{clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 
-use super::{Place, Stage, Warm, ping, rounds};
+use super::{Place, Testbed, WarmPlace, ping, rounds};
 use crate::memory::Usage;
+use crate::print_status;
 use crate::report::{Case, Measure, Sample, Samples};
-use crate::say;
-use crate::timing::several;
+use crate::timing::make_n;
 
-pub fn run(stage: &Stage, places: Vec<Warm>, samples: &mut Samples) -> Result<()> {
-    // The warm instances end here, since they would take their part of the pages that are shared.
-    let rooms = places.into_iter().map(|warm| (warm.place, warm.has_room(stage.args.instances)));
-    for (place, room) in rooms.collect::<Vec<_>>() {
+pub fn run(testbed: &Testbed, places: Vec<WarmPlace>, samples: &mut Samples) -> Result<()> {
+    // Drop the warm instances here: they would share pages, and so lower the others' PSS.
+    let checks =
+        places.into_iter().map(|warm| (warm.place, warm.check_memory_for(testbed.args.instances)));
+    for (place, memory_check) in checks.collect::<Vec<_>>() {
         let case = Case::of(place.system(), "idle");
-        if samples.unless_missing(&case.to_string(), room).is_some() {
-            side_by_side(stage, place, &case, samples).with_context(|| case.to_string())?;
+        if samples.or_skip(&case.to_string(), memory_check).is_some() {
+            measure_place(testbed, place, &case, samples).with_context(|| case.to_string())?;
         }
     }
     Ok(())
 }
 
-fn side_by_side(
-    stage: &Stage,
+fn measure_place(
+    testbed: &Testbed,
     place: &dyn Place,
     case: &Case,
     samples: &mut Samples,
 ) -> Result<()> {
-    say(format_args!("{case}: starting {} instances", stage.args.instances));
-    let mut instances = several(stage.args.instances, || {
-        let instance = place.start(&stage.root.worker, None)?;
-        ping(stage, &*instance).map(|()| instance)
+    print_status(format_args!("{case}: starting {} instances", testbed.args.instances));
+    let mut instances = make_n(testbed.args.instances, || {
+        let instance = place.start(&testbed.root.worker, None)?;
+        ping(testbed, &*instance).map(|()| instance)
     })?;
     let pids: Vec<u32> = instances.iter_mut().map(|it| it.pid()).collect::<Result<_>>()?;
     let cpu_times = || pids.iter().map(|&pid| cpu_time(pid)).collect::<Result<Vec<_>>>();
-    // A first spell lets what they began at their start come to its end.
-    stage.limits.patience.rest(stage.args.duration)?;
-    rounds(stage, &case.to_string(), || {
+    // Let the instances finish their start-up work before the first sample.
+    testbed.timeouts.wait_limit.sleep(testbed.args.duration)?;
+    rounds(testbed, &case.to_string(), || {
         let (began, before) = (Instant::now(), cpu_times()?);
-        stage.limits.patience.rest(stage.args.duration)?;
-        let (after, spell) = (cpu_times()?, began.elapsed());
+        testbed.timeouts.wait_limit.sleep(testbed.args.duration)?;
+        let (after, elapsed) = (cpu_times()?, began.elapsed());
         for (after, before) in after.into_iter().zip(before) {
-            let share = (after - before).div_duration_f64(spell);
+            let share = (after - before).div_duration_f64(elapsed);
             samples.add(case, Measure::Cpu, Sample::new(share * 100.0));
         }
         Ok(())

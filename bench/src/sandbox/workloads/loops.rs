@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
-use super::{Instance, Place, Stage, Warm, get, rounds};
+use super::{Instance, Place, Testbed, WarmPlace, get, rounds};
 use crate::report::Measure::{self, Flops, Rate, Throughput, Time};
 use crate::report::{Case, Sample, Samples};
-use crate::sandbox::args::{Sandboxes, Workload};
+use crate::sandbox::args::{GuestBench, Workload};
 
 /// Each case has the name by which the worker knows it.
 const CASES: &[(Workload, &str, Measure)] = &[
@@ -27,54 +27,55 @@ const CASES: &[(Workload, &str, Measure)] = &[
 
 /// So many operations or bytes, in so much time.
 #[derive(Deserialize)]
-struct Done {
+struct WorkerResult {
     count: u64,
     ns: u64,
 }
 
-struct Turn<'a> {
-    stage: &'a Stage<'a>,
+struct PlaceRun<'a> {
+    testbed: &'a Testbed<'a>,
     place: &'a dyn Place,
     /// The worker on the host, which is the other end of all traffic.
-    outside: &'a dyn Instance,
+    host_worker: &'a dyn Instance,
 }
 
-pub fn are_wanted(args: &Sandboxes) -> bool {
+pub fn is_any_selected(args: &GuestBench) -> bool {
     args.has(Workload::Cow) || CASES.iter().any(|&(workload, ..)| args.has(workload))
 }
 
-pub fn run(stage: &Stage, places: &[Warm], samples: &mut Samples) -> Result<()> {
-    if !are_wanted(stage.args) {
+pub fn run(testbed: &Testbed, places: &[WarmPlace], samples: &mut Samples) -> Result<()> {
+    if !is_any_selected(testbed.args) {
         return Ok(());
     }
-    let host = stage.on_host();
-    let outside = host.start(&stage.root.worker, None)?;
-    rounds(stage, "loops and transfers", || {
-        places.iter().try_for_each(|&Warm { place, .. }| {
-            Turn { stage, place, outside: &*outside }.take(samples)
+    let host = testbed.on_host();
+    let host_worker = host.start(&testbed.root.worker, None)?;
+    rounds(testbed, "loops and transfers", || {
+        places.iter().try_for_each(|&WarmPlace { place, .. }| {
+            PlaceRun { testbed, place, host_worker: &*host_worker }.run(samples)
         })
     })
 }
 
-impl Turn<'_> {
-    fn take(&self, samples: &mut Samples) -> Result<()> {
-        let Self { stage, place, outside } = *self;
-        let no_network = stage.context.no_network.as_ref().filter(|_| place.system().is_vm());
-        let dials = stage.args.has(Workload::Net) && no_network.is_none();
-        let mut instance = place.start(&stage.root.worker, dials.then(|| outside.port()))?;
-        for &(workload, name, measure) in CASES.iter().filter(|case| stage.args.has(case.0)) {
+impl PlaceRun<'_> {
+    fn run(&self, samples: &mut Samples) -> Result<()> {
+        let Self { testbed, place, host_worker } = *self;
+        let no_network = testbed.context.no_network.as_ref().filter(|_| place.system().is_vm());
+        let needs_network = testbed.args.has(Workload::Net) && no_network.is_none();
+        let mut instance =
+            place.start(&testbed.root.worker, needs_network.then(|| host_worker.port()))?;
+        for &(workload, name, measure) in CASES.iter().filter(|case| testbed.args.has(case.0)) {
             let case = Case::of(place.system(), name);
-            let done = match (workload, no_network) {
+            let result = match (workload, no_network) {
                 (Workload::Net, Some(why)) => Ok(Err(anyhow!("{why}"))),
-                (Workload::Http, _) => self.order(outside, name, instance.port()),
-                _ => self.order(&*instance, name, outside.port()),
+                (Workload::Http, _) => self.run_case(host_worker, name, instance.port()),
+                _ => self.run_case(&*instance, name, host_worker.port()),
             };
-            let done = done.with_context(|| case.to_string())?;
-            if let Some(done) = samples.unless_missing(&case.to_string(), done) {
-                samples.add(&case, measure, done.sample(measure));
+            let result = result.with_context(|| case.to_string())?;
+            if let Some(result) = samples.or_skip(&case.to_string(), result) {
+                samples.add(&case, measure, result.sample(measure));
             }
         }
-        if stage.args.has(Workload::Cow) {
+        if testbed.args.has(Workload::Cow) {
             let failure = || format!("{}/cow", place.system());
             self.copy_on_write(&mut *instance, samples).with_context(failure)?;
         }
@@ -83,41 +84,46 @@ impl Turn<'_> {
 
     /// Times a child's first write to each page of its parent's heap, and such a write with no fork.
     fn copy_on_write(&self, parent: &mut dyn Instance, samples: &mut Samples) -> Result<()> {
-        let mut keep = |name, done: Done| {
-            samples.add(&Case::of(self.place.system(), name), Time, done.sample(Time));
+        let mut add = |name, result: WorkerResult| {
+            samples.add(&Case::of(self.place.system(), name), Time, result.sample(Time));
         };
-        self.order(parent, "fill", 0)??;
-        keep("cow-none", self.order(parent, "rewrite", 0)??);
-        keep("cow-process", self.order(parent, "cow-process", 0)??);
+        self.run_case(parent, "fill", 0)??;
+        add("cow-none", self.run_case(parent, "rewrite", 0)??);
+        add("cow-process", self.run_case(parent, "cow-process", 0)??);
         // This checks that the child's writes were its own, and makes the pages writable again.
-        self.order(parent, "rewrite", 0)??;
+        self.run_case(parent, "rewrite", 0)??;
         if let Some(child) = parent.fork()? {
-            keep("cow-vm", self.order(&*child, "rewrite", 0)??);
+            add("cow-vm", self.run_case(&*child, "rewrite", 0)??);
         }
-        self.order(parent, "rewrite", 0)?.map(drop)
+        self.run_case(parent, "rewrite", 0)?.map(drop)
     }
 
-    /// The inner error says why the workload cannot be run there. `peer` is a port of the host's.
-    fn order(&self, worker: &dyn Instance, name: &str, peer: u16) -> Result<Result<Done>> {
-        let Sandboxes { duration, size, connections, .. } = self.stage.args;
-        let is_in_vm = self.place.system().is_vm() && worker.port() != self.outside.port();
+    /// The inner error says why the workload cannot be run there. `host_port` is a port of the host's.
+    fn run_case(
+        &self,
+        worker: &dyn Instance,
+        name: &str,
+        host_port: u16,
+    ) -> Result<Result<WorkerResult>> {
+        let GuestBench { duration, size, connections, .. } = self.testbed.args;
+        let is_in_vm = self.place.system().is_vm() && worker.port() != self.host_worker.port();
         let (ns, mib, by_gateway) = (duration.as_nanos(), size >> 20, u8::from(is_in_vm));
-        let path = format!("/run/{name}/{ns}/{mib}/{peer}/{connections}/{by_gateway}");
-        let response = get(self.stage, worker, &path)?;
-        let words = String::from_utf8_lossy(&response.body);
+        let path = format!("/run/{name}/{ns}/{mib}/{host_port}/{connections}/{by_gateway}");
+        let response = get(self.testbed, worker, &path)?;
+        let body = String::from_utf8_lossy(&response.body);
         match response.status {
             200 => {
-                let done: Done = response.json()?;
-                ensure!(done.count > 0 && done.ns > 0, "the worker did nothing: {words}");
-                Ok(Ok(done))
+                let result: WorkerResult = response.json()?;
+                ensure!(result.count > 0 && result.ns > 0, "the worker did nothing: {body}");
+                Ok(Ok(result))
             }
-            501 => Ok(Err(anyhow!("{words}"))),
-            _ => bail!("{words}"),
+            501 => Ok(Err(anyhow!("{body}"))),
+            _ => bail!("{body}"),
         }
     }
 }
 
-impl Done {
+impl WorkerResult {
     fn sample(&self, measure: Measure) -> Sample {
         let (count, ns) = (self.count as f64, self.ns as f64);
         let mut sample = Sample::new(if measure == Time { ns / count } else { count / ns * 1e9 });

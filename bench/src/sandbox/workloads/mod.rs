@@ -10,82 +10,86 @@ use std::net::{Ipv4Addr, TcpStream};
 use anyhow::{Context, Result, ensure};
 
 use super::args::Workload;
-use super::places::{Instance, Place, Stage};
-use super::root::Server;
+use super::places::{Instance, Place, Testbed};
+use super::rootfs::Server;
 use crate::http::{Connection, Response};
 use crate::memory::{self, Usage};
+use crate::print_status;
 use crate::report::{Samples, System};
-use crate::say;
 
 type Places<'a> = [Box<dyn Place + 'a>];
 
-pub fn run(stage: &Stage, places: &Places, samples: &mut Samples) -> Result<()> {
-    let (args, worker) = (stage.args, &stage.root.worker);
-    for server in &stage.root.no_ops {
-        starts::until_reply(stage, &warm_up(stage, places, server)?, server, samples)?;
+pub fn run(testbed: &Testbed, places: &Places, samples: &mut Samples) -> Result<()> {
+    let (args, worker) = (testbed.args, &testbed.root.worker);
+    for server in &testbed.root.no_op_servers {
+        starts::until_reply(testbed, &warm_up(testbed, places, server)?, server, samples)?;
     }
-    if args.has(Workload::Boot) || args.has(Workload::Idle) || loops::are_wanted(args) {
-        let warm = warm_up(stage, places, worker)?;
+    if args.has(Workload::Boot) || args.has(Workload::Idle) || loops::is_any_selected(args) {
+        let warm = warm_up(testbed, places, worker)?;
         if args.has(Workload::Boot) {
-            starts::until_running(stage, &warm, samples)?;
+            starts::until_running(testbed, &warm, samples)?;
         }
-        loops::run(stage, &warm, samples)?;
+        loops::run(testbed, &warm, samples)?;
         if args.has(Workload::Idle) {
-            idle::run(stage, warm, samples)?;
+            idle::run(testbed, warm, samples)?;
         }
     }
     Ok(())
 }
 
 /// A place in which a server has run. That instance stays, and so keeps the caches warm.
-struct Warm<'a> {
+struct WarmPlace<'a> {
     place: &'a dyn Place,
     /// The memory that one more instance would take.
-    appetite: u64,
+    bytes_per_instance: u64,
     _instance: Box<dyn Instance + 'a>,
 }
 
-fn warm_up<'a>(stage: &Stage, places: &'a Places, server: &Server) -> Result<Vec<Warm<'a>>> {
+fn warm_up<'a>(
+    testbed: &Testbed,
+    places: &'a Places,
+    server: &Server,
+) -> Result<Vec<WarmPlace<'a>>> {
     let warm = |place: &'a dyn Place| {
         place.prepare(server)?;
         let mut instance = place.start(server, None)?;
-        ping(stage, &*instance)?;
+        ping(testbed, &*instance)?;
         // A clone's shared memory is its base.
         let is_clone = place.system() == System::Restored;
         let usage = Usage::of(instance.pid()?)?;
-        let appetite = usage.anonymous + if is_clone { 0 } else { usage.shared_memory };
+        let bytes_per_instance = usage.anonymous + if is_clone { 0 } else { usage.shared_memory };
         instance.pause()?;
-        anyhow::Ok(Warm { place, appetite, _instance: instance })
+        anyhow::Ok(WarmPlace { place, bytes_per_instance, _instance: instance })
     };
-    say(format_args!("Warming up {}", server.name));
+    print_status(format_args!("Warming up {}", server.name));
     let failure = |place: &dyn Place| format!("cannot start {}/{}", place.system(), server.name);
     places.iter().map(|place| warm(&**place).with_context(|| failure(&**place))).collect()
 }
 
-impl Warm<'_> {
+impl WarmPlace<'_> {
     /// Fails if `count` more instances would bring the host close to running out of memory.
-    fn has_room(&self, count: usize) -> Result<()> {
-        let [needed, free] =
-            [self.appetite * count as u64 * 3 / 2, memory::available()?].map(|bytes| bytes >> 20);
+    fn check_memory_for(&self, count: usize) -> Result<()> {
+        let [needed, free] = [self.bytes_per_instance * count as u64 * 3 / 2, memory::available()?]
+            .map(|bytes| bytes >> 20);
         ensure!(needed <= free, "{count} instances need about {needed} MiB, and {free} are free");
         Ok(())
     }
 }
 
-fn rounds(stage: &Stage, what: &str, mut round: impl FnMut() -> Result<()>) -> Result<()> {
-    (1..=stage.args.runs).try_for_each(|run| {
-        say(format_args!("{what}: round {run} of {}", stage.args.runs));
+fn rounds(testbed: &Testbed, what: &str, mut round: impl FnMut() -> Result<()>) -> Result<()> {
+    (1..=testbed.args.runs).try_for_each(|run| {
+        print_status(format_args!("{what}: round {run} of {}", testbed.args.runs));
         round()
     })
 }
 
-fn get(stage: &Stage, instance: &dyn Instance, path: &str) -> Result<Response> {
+fn get(testbed: &Testbed, instance: &dyn Instance, path: &str) -> Result<Response> {
     let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, instance.port()))?;
-    Connection::new(stream, &[], stage.limits.patience.clone()).call("GET", path, None)
+    Connection::new(stream, testbed.timeouts.wait_limit.clone()).call("GET", path, None)
 }
 
-fn ping(stage: &Stage, instance: &dyn Instance) -> Result<()> {
-    let status = get(stage, instance, "/")?.status;
+fn ping(testbed: &Testbed, instance: &dyn Instance) -> Result<()> {
+    let status = get(testbed, instance, "/")?.status;
     ensure!(status == 200, "a server answered with status {status}");
     Ok(())
 }

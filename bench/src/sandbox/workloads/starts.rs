@@ -4,20 +4,21 @@ use std::collections::BTreeSet;
 use std::thread;
 
 use anyhow::{Context, Result};
+use mvm_api::Phase;
 
-use super::{Server, Stage, Warm, ping, rounds};
-use crate::report::{Case, Measure, Phase, Sample, Samples};
-use crate::timing::{SETTLE, at_once, timed};
+use super::{Server, Testbed, WarmPlace, ping, rounds};
+use crate::report::{Case, Measure, Sample, Samples};
+use crate::timing::{SETTLE_TIME, concurrently, timed};
 
 /// Until the instance's first program runs.
-pub fn until_running(stage: &Stage, places: &[Warm], samples: &mut Samples) -> Result<()> {
-    rounds(stage, "boot", || {
-        for Warm { place, .. } in places {
+pub fn until_running(testbed: &Testbed, places: &[WarmPlace], samples: &mut Samples) -> Result<()> {
+    rounds(testbed, "boot", || {
+        for WarmPlace { place, .. } in places {
             let case = Case::of(place.system(), "boot");
-            thread::sleep(SETTLE);
-            let started = timed(|| place.start(&stage.root.worker, None));
+            thread::sleep(SETTLE_TIME);
+            let started = timed(|| place.start(&testbed.root.worker, None));
             let (instance, ms) = started.with_context(|| case.to_string())?;
-            ping(stage, &*instance)?;
+            ping(testbed, &*instance)?;
             samples.add(&case, Measure::Running, Sample::new(ms));
         }
         Ok(())
@@ -26,25 +27,25 @@ pub fn until_running(stage: &Stage, places: &[Warm], samples: &mut Samples) -> R
 
 /// Until the first reply. Each instance of a burst is a sample, and none is stopped before all have replied.
 pub fn until_reply(
-    stage: &Stage,
-    places: &[Warm],
+    testbed: &Testbed,
+    places: &[WarmPlace],
     server: &Server,
     samples: &mut Samples,
 ) -> Result<()> {
-    for &burst in BTreeSet::from_iter(&stage.args.bursts) {
+    for &burst in BTreeSet::from_iter(&testbed.args.bursts) {
         let name = format!("{}-x{burst}", server.name);
         let cases = places.iter().filter_map(|warm| {
             let case = Case::of(warm.place.system(), &name);
-            samples.unless_missing(&case.to_string(), warm.has_room(burst))?;
+            samples.or_skip(&case.to_string(), warm.check_memory_for(burst))?;
             Some((case, warm.place))
         });
         let cases: Vec<_> = cases.collect();
-        rounds(stage, &name, || {
+        rounds(testbed, &name, || {
             for (case, place) in &cases {
-                thread::sleep(SETTLE);
-                let started = at_once(&mut vec![(); burst], |()| {
+                thread::sleep(SETTLE_TIME);
+                let started = concurrently(&mut vec![(); burst], |()| {
                     let (instance, start) = timed(|| place.start(server, None))?;
-                    let ((), request) = timed(|| ping(stage, &*instance))?;
+                    let ((), request) = timed(|| ping(testbed, &*instance))?;
                     Ok((instance, start, request))
                 });
                 for (_instance, start, request) in started.with_context(|| case.to_string())? {

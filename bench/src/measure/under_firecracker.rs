@@ -3,61 +3,61 @@
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-use super::starts::Peer;
+use super::starts::FirecrackerBaseline;
 use crate::firecracker::{HANDLER_SOCKET, Vm};
-use crate::mvm::{self, Service, Store};
+use crate::mvm::{self, Daemon, Store};
+use crate::print_status;
 use crate::report::{Case, Samples};
-use crate::say;
 use crate::session::Session;
-use crate::timing::several;
+use crate::timing::make_n;
 
 /// Its snapshot's name goes from the store when it is dropped.
-pub struct Served<'a> {
+pub struct FirecrackerWithMvmHandler<'a> {
     session: &'a Session,
-    peer: &'a Peer<'a>,
-    service: &'a Service,
+    baseline: &'a FirecrackerBaseline<'a>,
+    daemon: &'a Daemon,
     store: &'a Store,
     name: String,
 }
 
-impl<'a> Served<'a> {
-    /// Imports the peer's snapshot, and records its working set.
+impl<'a> FirecrackerWithMvmHandler<'a> {
+    /// Imports the baseline's snapshot, and records_working_set its working set.
     pub fn prepare(
         session: &'a Session,
-        peer: &'a Peer<'a>,
-        service: &'a Service,
+        baseline: &'a FirecrackerBaseline<'a>,
+        daemon: &'a Daemon,
         store: &'a Store,
     ) -> Result<Self> {
-        say("Importing Firecracker's snapshot");
+        print_status("Importing Firecracker's snapshot");
         let name = format!("bench-firecracker-{}", std::process::id());
-        service.connect(store)?.import_firecracker(
+        daemon.connect(store)?.import_firecracker(
             &name,
-            &peer.snapshot.state(),
-            &peer.snapshot.memory(),
+            &baseline.snapshot.state(),
+            &baseline.snapshot.memory(),
         )?;
-        let served = Self { session, peer, service, store, name };
-        if session.records {
-            let (mut vm, _home) = served.spawn(&["--record"])?;
-            vm.load(&peer.snapshot)?;
+        let with_mvm_handler = Self { session, baseline, daemon, store, name };
+        if session.records_working_set {
+            let (mut vm, _home) = with_mvm_handler.spawn(&["--record"])?;
+            vm.load(&baseline.snapshot)?;
             session.check(&vm.ask(&session.request)?)?;
             ensure!(vm.end()?, "`mvm snapshot serve --record` failed");
         }
-        Ok(served)
+        Ok(with_mvm_handler)
     }
 
     /// Each VM has a new handler with an empty cache. Like the example handler, that is started
     /// before the clock is.
     pub fn sample(&self, samples: &mut Samples) -> Result<()> {
-        let spawned = several(self.session.concurrency, || self.spawn(&[]))?;
+        let spawned = make_n(self.session.concurrency, || self.spawn(&[]))?;
         let (mut vms, _homes): (Vec<Vm>, Vec<TempDir>) = spawned.into_iter().unzip();
-        // With no time to settle, in which the handler would fetch the working set for free.
-        self.peer.time(&mut vms, &Case::mvm("under-firecracker"), samples)?;
+        // Do not let the host settle here: the handler would fetch the working set off the clock.
+        self.baseline.time(&mut vms, &Case::mvm("under-firecracker"), samples)?;
         vms.iter_mut().try_for_each(|vm| vm.end().map(drop))
     }
 
     fn spawn(&self, flags: &[&str]) -> Result<(Vm, TempDir)> {
         let (mut vm, home) = (
-            self.peer.firecracker.spawn()?,
+            self.baseline.firecracker.spawn()?,
             TempDir::with_prefix_in("home-", self.session.folder())?,
         );
         self.session.settle()?;
@@ -76,14 +76,17 @@ impl<'a> Served<'a> {
     }
 }
 
-impl Drop for Served<'_> {
+impl Drop for FirecrackerWithMvmHandler<'_> {
     fn drop(&mut self) {
         let removed = self
-            .service
+            .daemon
             .connect_for_cleanup(self.store)
             .and_then(|mut it| it.remove_snapshot(&self.name));
         if let Err(error) = removed {
-            say(format_args!("The snapshot {} may be left in the store: {error:#}", self.name));
+            print_status(format_args!(
+                "The snapshot {} may be left in the store: {error:#}",
+                self.name
+            ));
         }
     }
 }

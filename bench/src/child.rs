@@ -11,21 +11,21 @@ use regex::Regex;
 use tempfile::NamedTempFile;
 
 use crate::console::Console;
-use crate::patience::Patience;
+use crate::wait::WaitLimit;
 
-pub struct Program {
+pub struct ChildProcess {
     pub child: Child,
     name: String,
     log: PathBuf,
 }
 
-impl Program {
+impl ChildProcess {
     /// Its standard error goes to `log`.
     pub fn start(command: &mut Command, log: PathBuf) -> Result<Self> {
         let name = Path::new(command.get_program()).display().to_string();
         let file =
             File::create(&log).with_context(|| format!("cannot create {}", log.display()))?;
-        // Ctrl-C must not reach it: a service that gets the signal leaves its VMs running.
+        // Keep Ctrl-C from the child: a daemon that got the signal would leave its VMs running.
         let child = match command.stderr(file).process_group(0).spawn() {
             Err(error) if error.kind() == ErrorKind::NotFound && !name.contains('/') => {
                 bail!("there is no `{name}` on the PATH")
@@ -42,12 +42,12 @@ impl Program {
     /// Waits for `attempt` to give a value, for as long as the program lives.
     pub fn wait_for<T>(
         &mut self,
-        patience: &Patience,
+        wait_limit: &WaitLimit,
         mut attempt: impl FnMut() -> Option<T>,
     ) -> Result<T> {
-        let ready = patience.until(|| {
+        let ready = wait_limit.poll_until(|| {
             if let Some(status) = self.child.try_wait()? {
-                bail!("{} ({status})", self.last_words());
+                bail!("{} ({status})", self.last_log_line());
             }
             Ok(attempt())
         });
@@ -55,34 +55,34 @@ impl Program {
     }
 
     /// Waits for a line of its output, which must be a pipe, and returns all up to there.
-    pub fn expect(&mut self, pattern: &Regex, patience: &Patience) -> Result<String> {
+    pub fn expect(&mut self, pattern: &Regex, wait_limit: &WaitLimit) -> Result<String> {
         let pipe = self.child.stdout.take().context("its output has been read")?;
-        let text = Console::new(pipe).expect(pattern, patience);
-        text.with_context(|| format!("{} did not start ({})", self.name, self.last_words()))
+        let text = Console::new(pipe).expect(pattern, wait_limit);
+        text.with_context(|| format!("{} did not start ({})", self.name, self.last_log_line()))
     }
 
-    fn last_words(&self) -> String {
+    fn last_log_line(&self) -> String {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         log.lines().last().unwrap_or("it left no message").to_owned()
     }
 }
 
 /// Runs a command to its end, which must be a success, and returns what it printed.
-pub fn output_of(command: &mut Command, patience: &Patience) -> Result<String> {
+pub fn output_of(command: &mut Command, wait_limit: &WaitLimit) -> Result<String> {
     let (mut output, log) = (tempfile::tempfile()?, NamedTempFile::new()?);
     command.stdin(Stdio::null()).stdout(output.try_clone()?);
-    let mut program = Program::start(command, log.path().to_owned())?;
-    let status = patience.until(|| Ok(program.child.try_wait()?));
+    let mut program = ChildProcess::start(command, log.path().to_owned())?;
+    let status = wait_limit.poll_until(|| Ok(program.child.try_wait()?));
     let status = status.with_context(|| format!("{} did not end", program.name))?;
-    ensure!(status.success(), "{} failed: {} ({status})", program.name, program.last_words());
+    ensure!(status.success(), "{} failed: {} ({status})", program.name, program.last_log_line());
     let mut text = String::new();
     output.rewind().and_then(|()| output.read_to_string(&mut text))?;
     Ok(text)
 }
 
-impl Drop for Program {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
-        // These fail only if it is gone already.
+        // These calls fail only if the child is gone already.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
@@ -91,22 +91,23 @@ impl Drop for Program {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::patience::tests::ample;
+    use crate::wait::tests::generous_limit;
 
     #[test]
     fn a_program_that_fails_to_start_is_quoted() {
         let folder = tempfile::tempdir().unwrap();
         let mut command = Command::new("sh");
         command.args(["-c", "echo no KVM here >&2; exit 3"]);
-        let mut program = Program::start(&mut command, folder.path().join("log")).unwrap();
-        let error = program.wait_for(&ample(), || None::<()>).unwrap_err();
+        let mut program = ChildProcess::start(&mut command, folder.path().join("log")).unwrap();
+        let error = program.wait_for(&generous_limit(), || None::<()>).unwrap_err();
         assert_eq!(format!("{error:#}"), "sh did not start: no KVM here (exit status: 3)");
     }
 
     #[test]
     fn a_dropped_program_is_gone() {
         let folder = tempfile::tempdir().unwrap();
-        let program = Program::start(Command::new("sleep").arg("600"), folder.path().join("log"));
+        let program =
+            ChildProcess::start(Command::new("sleep").arg("600"), folder.path().join("log"));
         let entry = format!("/proc/{}", program.unwrap().child.id());
         assert!(!Path::new(&entry).exists());
     }

@@ -10,18 +10,18 @@ use anyhow::{Context, Result};
 use regex::Regex;
 use tempfile::NamedTempFile;
 
-use super::args::{Sandboxes, Workload};
-use crate::patience::Patience;
-use crate::program::output_of;
+use super::args::{GuestBench, Workload};
+use crate::child::output_of;
+use crate::print_status;
 use crate::report::Samples;
-use crate::say;
+use crate::wait::WaitLimit;
 
 const WORKER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/worker"));
 const GO_SERVER: &str = include_str!("../../../fixtures/workloads/go/main.go");
 const NODE_SERVER: &str = "const server = require('http').createServer((_, reply) => reply.end());
 server.listen(+process.argv[2], '127.0.0.1', () => console.log('listening', server.address().port));";
 /// Distributions' builds read some of Node's own modules from files, which their settings name.
-const NODE_FACTS: &str =
+const NODE_INFO_SCRIPT: &str =
     "[process.version, process.execPath, JSON.stringify(process.config)].join('\\n')";
 
 /// A program that takes a port as its last argument, and prints `listening PORT`.
@@ -31,20 +31,20 @@ pub struct Server {
     pub command: Vec<String>,
 }
 
-pub struct Root {
+pub struct RootFs {
     pub folder: PathBuf,
     pub worker: Server,
     /// The servers that do nothing, as far as they were asked for and can be had.
-    pub no_ops: Vec<Server>,
+    pub no_op_servers: Vec<Server>,
     pub versions: Vec<(&'static str, String)>,
 }
 
-impl Root {
+impl RootFs {
     /// What cannot be had is noted in `samples`.
     pub fn make(
         scratch: &Path,
-        args: &Sandboxes,
-        patience: &Patience,
+        args: &GuestBench,
+        wait_limit: &WaitLimit,
         samples: &mut Samples,
     ) -> Result<Self> {
         let folder = scratch.join("root");
@@ -54,18 +54,18 @@ impl Root {
             written.and_then(|()| fs::set_permissions(&file, Permissions::from_mode(0o755)));
         written.with_context(|| format!("cannot write {}", file.display()))?;
         let worker = Server { name: "worker", command: vec!["/worker".to_owned()] };
-        let mut root = Self { folder, worker, no_ops: Vec::new(), versions: Vec::new() };
+        let mut root = Self { folder, worker, no_op_servers: Vec::new(), versions: Vec::new() };
 
         if args.has(Workload::Go) {
-            let version = output_of(go(scratch)?.args(["env", "GOVERSION"]), patience);
-            if let Some(version) = samples.unless_missing("*/go", version) {
-                root.add_go(scratch, args.cache.as_deref(), version.trim(), patience)?;
+            let version = output_of(go(scratch)?.args(["env", "GOVERSION"]), wait_limit);
+            if let Some(version) = samples.or_skip("*/go", version) {
+                root.add_go(scratch, args.cache.as_deref(), version.trim(), wait_limit)?;
             }
         }
         if args.has(Workload::Node) {
-            let facts = output_of(Command::new("node").args(["-p", NODE_FACTS]), patience);
-            if let Some(facts) = samples.unless_missing("*/node", facts) {
-                root.add_node(&facts, patience)?;
+            let info = output_of(Command::new("node").args(["-p", NODE_INFO_SCRIPT]), wait_limit);
+            if let Some(info) = samples.or_skip("*/node", info) {
+                root.add_node(&info, wait_limit)?;
             }
         }
         Ok(root)
@@ -76,17 +76,17 @@ impl Root {
         scratch: &Path,
         cache: Option<&Path>,
         version: &str,
-        patience: &Patience,
+        wait_limit: &WaitLimit,
     ) -> Result<()> {
         let mut key = DefaultHasher::new();
         (GO_SERVER, version).hash(&mut key);
         let cache = cache.unwrap_or(scratch);
         let kept = cache.join(format!("go-server-{:016x}", key.finish()));
         if !kept.exists() {
-            say("Compiling the Go server");
+            print_status("Compiling the Go server");
             fs::write(scratch.join("main.go"), GO_SERVER)?;
             let build = ["build", "-trimpath", "-ldflags=-s -w", "-o", "go-server", "main.go"];
-            output_of(go(scratch)?.args(build), patience)
+            output_of(go(scratch)?.args(build), wait_limit)
                 .context("cannot compile the Go server")?;
             let keep = || -> Result<()> {
                 fs::create_dir_all(cache)?;
@@ -97,18 +97,18 @@ impl Root {
             keep().with_context(|| format!("cannot write {}", kept.display()))?;
         }
         self.copy(&kept, Path::new("go-server"))?;
-        self.no_ops.push(Server { name: "go", command: vec!["/go-server".to_owned()] });
+        self.no_op_servers.push(Server { name: "go", command: vec!["/go-server".to_owned()] });
         self.versions.push(("go", version.trim_start_matches("go").to_owned()));
         Ok(())
     }
 
     /// This machine's Node, with all that it loads, at the paths that those have here.
-    fn add_node(&mut self, facts: &str, patience: &Patience) -> Result<()> {
-        let [version, program, settings] = facts.lines().collect::<Vec<_>>()[..] else {
+    fn add_node(&mut self, info: &str, wait_limit: &WaitLimit) -> Result<()> {
+        let [version, program, settings] = info.lines().collect::<Vec<_>>()[..] else {
             anyhow::bail!("cannot make out what `node` says of itself");
         };
-        // It fails for a static program, which needs none.
-        let libraries = output_of(Command::new("ldd").arg(program), patience).unwrap_or_default();
+        // `ldd` fails for a static program, which needs no libraries.
+        let libraries = output_of(Command::new("ldd").arg(program), wait_limit).unwrap_or_default();
         let library = Regex::new(r"(?m)^\s*(?:\S+ => )?(/.*) \(0x")?;
         let module = Regex::new(r#"NODE_SHARED_BUILTIN_\w+_PATH=([^"]+)"#)?;
         let found = library.captures_iter(&libraries).chain(module.captures_iter(settings));
@@ -120,20 +120,20 @@ impl Root {
         }
         fs::write(self.folder.join("server.cjs"), NODE_SERVER)?;
         let command = vec![program.to_owned(), "server.cjs".to_owned()];
-        self.no_ops.push(Server { name: "node", command });
+        self.no_op_servers.push(Server { name: "node", command });
         self.versions.push(("node", version.trim_start_matches('v').to_owned()));
         Ok(())
     }
 
     fn copy(&self, from: &Path, to: &Path) -> Result<()> {
-        let to = self.inside(to);
+        let to = self.host_path(to);
         let copied =
             to.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::copy(from, &to));
         copied.map(drop).with_context(|| format!("cannot copy {}", from.display()))
     }
 
     /// Where a path of the root is on the host. No `..` leads out.
-    pub fn inside(&self, path: &Path) -> PathBuf {
+    pub fn host_path(&self, path: &Path) -> PathBuf {
         let mut within = PathBuf::new();
         for part in path.components() {
             match part {

@@ -3,18 +3,18 @@
 use anyhow::Result;
 
 use crate::mvm::Store;
+use crate::print_status;
 use crate::report::{Case, Measure, Sample, Samples};
-use crate::say;
 use crate::session::Session;
 use crate::timing::timed;
 
 pub fn run(session: &Session, counts: &[usize]) -> Result<Samples> {
-    let (service, mut stores) = (session.service()?, Vec::new());
+    let (daemon, mut stores) = (session.daemon()?, Vec::new());
     for (position, &count) in counts.iter().enumerate() {
-        say(format_args!("Making {count} snapshots"));
-        let vm = session.launch(&mut service.connect(&session.store)?)?;
+        print_status(format_args!("Making {count} snapshots"));
+        let vm = session.launch(&mut daemon.connect(&session.store)?)?;
         let mut client =
-            service.connect(&Store::local(&session.folder().join(format!("store-{position}")))?)?;
+            daemon.connect(&Store::local(&session.folder().join(format!("store-{position}")))?)?;
         (0..count).try_for_each(|number| client.snapshot(&vm, &format!("s{number}")).map(drop))?;
         stores.push((count, client, vm));
     }
@@ -23,9 +23,10 @@ pub fn run(session: &Session, counts: &[usize]) -> Result<Samples> {
         for (count, client, vm) in &mut stores {
             session.check(&client.ask(vm, &session.request)?)?;
             session.settle()?;
-            // The one before stays until this is made, since a snapshot builds on the latest.
+            // Replace the last snapshot rather than remove it first, since the new one builds on it.
             let create = timed(|| client.replace_snapshot(vm, "newest"))?.1;
-            let (list, gc) = (timed(|| client.list())?.1, timed(|| client.collect())?.1);
+            let (list, gc) =
+                (timed(|| client.list_snapshots())?.1, timed(|| client.collect_garbage())?.1);
             for (operation, took) in [("list", list), ("gc", gc), ("create", create)] {
                 let case = Case::mvm(&format!("{operation}-{count}"));
                 samples.add(

@@ -14,36 +14,36 @@ use nix::poll::{PollFd, PollFlags, poll};
 use crate::Context;
 
 /// How long a read may block before it looks for an interruption.
-const TICK_MS: u8 = 100;
-const RETRY: Duration = Duration::from_millis(5);
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+const RETRY_DELAY: Duration = Duration::from_millis(5);
 
 #[derive(Clone)]
-pub struct Limits {
-    /// What the service is told to allow for one step.
-    pub timeout: Duration,
-    pub patience: Patience,
+pub struct Timeouts {
+    /// What the daemon is told to allow for one step.
+    pub step: Duration,
+    pub wait_limit: WaitLimit,
 }
 
 #[derive(Clone)]
-pub struct Patience {
+pub struct WaitLimit {
     limit: Duration,
     stop: Arc<AtomicBool>,
 }
 
 /// One wait, which has begun.
-pub struct Wait<'a> {
-    patience: &'a Patience,
+pub struct Deadline<'a> {
+    wait_limit: &'a WaitLimit,
     began: Instant,
 }
 
-impl Limits {
+impl Timeouts {
     pub fn new(timeout: Duration, context: &Context) -> Self {
-        // One call may be several steps, and the service can better say which of them timed out.
-        Self { timeout, patience: Patience::new(timeout * 3, context.stop.clone()) }
+        // One call may be several steps, and the daemon can better say which of them timed out.
+        Self { step: timeout, wait_limit: WaitLimit::new(timeout * 3, context.stop.clone()) }
     }
 }
 
-impl Patience {
+impl WaitLimit {
     pub fn new(limit: Duration, stop: Arc<AtomicBool>) -> Self {
         Self { limit, stop }
     }
@@ -53,36 +53,36 @@ impl Patience {
         Self::new(self.limit.max(Duration::from_secs(60)), Arc::default())
     }
 
-    pub fn begin(&self) -> Wait<'_> {
-        Wait { patience: self, began: Instant::now() }
+    pub fn start(&self) -> Deadline<'_> {
+        Deadline { wait_limit: self, began: Instant::now() }
     }
 
     /// Lets `time` pass.
-    pub fn rest(&self, time: Duration) -> Result<()> {
-        let wait = self.begin();
-        while let Some(left) = time.checked_sub(wait.began.elapsed()) {
-            wait.check()?;
-            thread::sleep(left.min(Duration::from_millis(TICK_MS.into())));
+    pub fn sleep(&self, time: Duration) -> Result<()> {
+        let deadline = self.start();
+        while let Some(left) = time.checked_sub(deadline.began.elapsed()) {
+            deadline.check()?;
+            thread::sleep(left.min(CHECK_INTERVAL));
         }
         Ok(())
     }
 
     /// Tries again and again, until `attempt` gives a value or fails.
-    pub fn until<T>(&self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        let wait = self.begin();
+    pub fn poll_until<T>(&self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+        let deadline = self.start();
         loop {
-            wait.check()?;
+            deadline.check()?;
             match attempt()? {
                 Some(value) => return Ok(value),
-                None => thread::sleep(RETRY),
+                None => thread::sleep(RETRY_DELAY),
             }
         }
     }
 }
 
-impl Wait<'_> {
+impl Deadline<'_> {
     pub fn check(&self) -> Result<()> {
-        let Patience { limit, stop } = self.patience;
+        let WaitLimit { limit, stop } = self.wait_limit;
         ensure!(!stop.load(Relaxed), "the benchmark was interrupted");
         ensure!(self.began.elapsed() < *limit, "gave up after {limit:?}; try a longer --timeout");
         Ok(())
@@ -90,9 +90,10 @@ impl Wait<'_> {
 
     /// Adds to `buffer` as soon as `source` has anything. Its end is an error.
     pub fn read(&self, source: &mut (impl Read + AsFd), buffer: &mut Vec<u8>) -> Result<()> {
+        let interval = u16::try_from(CHECK_INTERVAL.as_millis())?;
         loop {
             self.check()?;
-            match poll(&mut [PollFd::new(source.as_fd(), PollFlags::POLLIN)], TICK_MS) {
+            match poll(&mut [PollFd::new(source.as_fd(), PollFlags::POLLIN)], interval) {
                 Ok(0) | Err(Errno::EINTR) => continue,
                 ready => ready?,
             };
@@ -111,26 +112,26 @@ pub(crate) mod tests {
 
     use super::*;
 
-    pub fn ample() -> Patience {
-        Patience::new(Duration::from_secs(60), Arc::default())
+    pub fn generous_limit() -> WaitLimit {
+        WaitLimit::new(Duration::from_secs(60), Arc::default())
     }
 
     #[test]
     fn silence_ends_at_the_deadline() {
         let (mut reader, _writer) = io::pipe().unwrap();
-        let patience = Patience::new(Duration::from_millis(1), Arc::default());
-        let error = patience.begin().read(&mut reader, &mut Vec::new()).unwrap_err();
+        let wait_limit = WaitLimit::new(Duration::from_millis(1), Arc::default());
+        let error = wait_limit.start().read(&mut reader, &mut Vec::new()).unwrap_err();
         assert!(error.to_string().contains("--timeout"), "{error}");
     }
 
     #[test]
     fn an_interruption_ends_waits_but_not_the_cleanup() {
-        let patience = ample();
-        let interrupted = patience.until(|| {
-            patience.stop.store(true, Relaxed);
+        let wait_limit = generous_limit();
+        let interrupted = wait_limit.poll_until(|| {
+            wait_limit.stop.store(true, Relaxed);
             Ok(None::<()>)
         });
         assert!(interrupted.unwrap_err().to_string().contains("interrupted"));
-        assert_eq!(patience.for_cleanup().until(|| Ok(Some(7))).unwrap(), 7);
+        assert_eq!(wait_limit.for_cleanup().poll_until(|| Ok(Some(7))).unwrap(), 7);
     }
 }
