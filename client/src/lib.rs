@@ -18,6 +18,8 @@ mod reply;
 mod routes;
 mod store;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 /// The types of the requests and replies.
 pub use mvm_api as api;
