@@ -1,4 +1,4 @@
-//! The command line. Doc comments here are the text of `--help`.
+//! The command line of `mvm bench`. Doc comments on commands and flags are the `--help` text.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -215,6 +215,7 @@ impl SnapshotBench {
         }
     }
 
+    /// Returns `--runs`, or this benchmark's default number of rounds.
     pub(crate) fn runs(&self) -> usize {
         self.common().runs.unwrap_or(match self {
             Self::Density(_) => 1,
@@ -223,7 +224,7 @@ impl SnapshotBench {
         })
     }
 
-    /// Whether a working set is recorded before the first sample.
+    /// Says whether a working set is recorded before the first sample.
     pub(crate) fn records_working_set(&self) -> bool {
         match self {
             Self::Restore(Restore { no_record, .. })
@@ -246,7 +247,7 @@ fn parse_s3(text: &str) -> Result<String, &'static str> {
     text.starts_with("s3://").then(|| text.to_owned()).ok_or("write it like s3://bucket/prefix")
 }
 
-/// Unlike other durations, a delay may be zero.
+/// Parses a delay, which unlike other durations may be zero.
 fn parse_delay(text: &str) -> Result<Duration, String> {
     if matches!(text, "0" | "0s" | "0ms") { Ok(Duration::ZERO) } else { parse_duration(text) }
 }

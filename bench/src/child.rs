@@ -1,4 +1,4 @@
-//! A child process that does not outlive its owner.
+//! Runs other programs as child processes that do not outlive the benchmark.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Seek};
@@ -13,6 +13,7 @@ use tempfile::NamedTempFile;
 use crate::console::Console;
 use crate::wait::WaitLimit;
 
+/// A child process with a log file. Dropping it kills the process.
 pub struct ChildProcess {
     pub child: Child,
     name: String,
@@ -20,7 +21,7 @@ pub struct ChildProcess {
 }
 
 impl ChildProcess {
-    /// Its standard error goes to `log`.
+    /// Spawns `command` in its own process group, with its standard error going to `log`.
     pub fn start(command: &mut Command, log: PathBuf) -> Result<Self> {
         let name = Path::new(command.get_program()).display().to_string();
         let file =
@@ -39,7 +40,8 @@ impl ChildProcess {
         !matches!(self.child.try_wait(), Ok(None))
     }
 
-    /// Waits for `attempt` to give a value, for as long as the program lives.
+    /// Polls `attempt` until it returns a value. If the child exits first, the error quotes its
+    /// log.
     pub fn wait_for<T>(
         &mut self,
         wait_limit: &WaitLimit,
@@ -54,7 +56,8 @@ impl ChildProcess {
         ready.with_context(|| format!("{} did not start", self.name))
     }
 
-    /// Waits for a line of its output, which must be a pipe, and returns all up to there.
+    /// Reads the child's standard output, which must be a pipe, up to a line that matches. Returns
+    /// all that was read. It can be called only once.
     pub fn expect(&mut self, pattern: &Regex, wait_limit: &WaitLimit) -> Result<String> {
         let pipe = self.child.stdout.take().context("its output has been read")?;
         let text = Console::new(pipe).expect(pattern, wait_limit);

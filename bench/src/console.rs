@@ -8,6 +8,7 @@ use regex::Regex;
 
 use crate::wait::WaitLimit;
 
+/// A reader of lines, which keeps the bytes after a match for the next search.
 pub struct Console<R> {
     output: R,
     unread: Vec<u8>,

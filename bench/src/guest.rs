@@ -1,4 +1,7 @@
-//! What is measured: a guest, and the request that it answers.
+//! The guest that a benchmark runs, and the request that the guest answers.
+//!
+//! The default guest is the witness: a tiny built-in kernel that fills a heap with known data, and
+//! checks that data at each request.
 
 use std::path::{self, Path, PathBuf};
 use std::{fmt, fs};
@@ -10,16 +13,19 @@ use regex::Regex;
 use crate::args::{GuestArgs, RequestArgs};
 
 const WITNESS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/witness"));
-/// Where the witness's heap starts, and where it must end.
+/// The guest address at which the witness's heap starts.
 const HEAP_START: u64 = 16 << 20;
+/// The guest address by which the witness's heap must end.
 const HEAP_LIMIT: u64 = 3 << 30;
 
+/// Where the guest comes from: a kernel to boot, or one of the user's snapshots.
 pub enum Guest {
     Kernel(Kernel),
-    /// Its name in the private store.
+    /// The name of the snapshot's copy in the benchmark's private store.
     Snapshot(String),
 }
 
+/// A kernel, and all that is needed to boot it under mvm or Firecracker.
 #[derive(Clone)]
 pub struct Kernel {
     pub image: PathBuf,
@@ -30,7 +36,8 @@ pub struct Kernel {
     pub is_witness: bool,
 }
 
-/// It serializes as the REST API takes it.
+/// A request for the guest. Unlike the API's `GuestRequest`, it holds a compiled pattern, because
+/// the benchmark itself matches the console of a Firecracker guest while the clock runs.
 pub enum Request {
     Console { send: String, expect: Regex },
     Http { port: u16, path: String },
@@ -51,7 +58,7 @@ impl Guest {
 }
 
 impl Kernel {
-    /// The user's kernel, or else the witness, which is written to `folder`.
+    /// Returns the user's kernel, or else writes the witness to `folder` and returns that.
     pub fn new(args: &GuestArgs, folder: &Path) -> Result<Self> {
         let (Some(image), Some(ready_line)) = (&args.kernel, &args.ready_line) else {
             return Self::witness(folder, args.memory, args.heap, args.hot);
@@ -66,6 +73,7 @@ impl Kernel {
         })
     }
 
+    /// Writes the witness to `folder`. It fills `heap` bytes, and a request touches `hot` of them.
     pub fn witness(folder: &Path, memory_bytes: u64, heap: u64, hot: u64) -> Result<Self> {
         let room = memory_bytes.min(HEAP_LIMIT).saturating_sub(HEAP_START);
         let [memory, room, heap, hot] = [memory_bytes, room, heap, hot].map(|bytes| bytes >> 20);
@@ -102,7 +110,7 @@ impl Request {
         })
     }
 
-    /// Has the witness rewrite its whole heap.
+    /// Returns the request that makes the witness rewrite its whole heap.
     pub fn rewrite() -> Result<Self> {
         Self::of_witness('w')
     }
@@ -122,7 +130,7 @@ impl Request {
     }
 }
 
-/// A fast wrong answer is no result.
+/// Fails if the witness reports wrong pages, since the time of a wrong answer means nothing.
 pub fn check_witness(output: &str) -> Result<()> {
     let pages = output.lines().find_map(|line| line.strip_prefix("BAD "));
     ensure!(pages.is_none(), "the witness found {} wrong pages", pages.unwrap_or_default());

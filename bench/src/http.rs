@@ -1,5 +1,5 @@
-//! Blocking HTTP/1.1 over a socket. It is the one client for both systems, and has no runtime
-//! or thread of its own to add to their times.
+//! A minimal blocking HTTP/1.1 client, for Firecracker's API and for the servers of `mvm bench
+//! guest`. It has no runtime or thread of its own that would add to their times.
 
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::wait::WaitLimit;
 
-/// It stays open between calls, so that it can be opened before a clock starts.
+/// A connection that stays open between calls, so that it can be opened before a clock starts.
 pub struct Connection<S = UnixStream> {
     stream: S,
     wait_limit: WaitLimit,
@@ -47,7 +47,7 @@ impl<S: Read + Write + AsFd> Connection<S> {
 }
 
 impl Response {
-    /// Gives nothing until `bytes` hold all of it.
+    /// Parses a response, or returns `None` if `bytes` do not hold all of it yet.
     fn parse(bytes: &[u8]) -> Result<Option<Self>> {
         let mut headers = [httparse::EMPTY_HEADER; 32];
         let mut head = httparse::Response::new(&mut headers);

@@ -1,7 +1,9 @@
-//! `mvm bench`: measures mvm, by itself or beside Firecracker, runc and plain processes.
+//! `mvm bench`: measures mvm, alone or beside Firecracker, runc and plain processes.
 //!
-//! It knows mvm only by its REST API, and drives both systems through one HTTP client, so each is
-//! timed as its callers would see it. It works in a folder of its own, and judges no figure.
+//! This crate knows mvm only by its REST API, through `mvm-client`. It calls mvm and Firecracker
+//! from the measuring thread over connections that are already open, so each is timed as its
+//! callers would see it. It works in a temporary folder with its own daemons, and it reports
+//! figures without judging them.
 
 #![forbid(unsafe_code)]
 
@@ -35,7 +37,7 @@ pub use self::args::Bench;
 pub use self::report::Report;
 use self::session::Session;
 
-/// What the calling command knows.
+/// What the benchmarks need to know from the `mvm` command, about the user and the host.
 pub struct Context {
     /// The `mvm` executable.
     pub program: PathBuf,
@@ -45,12 +47,13 @@ pub struct Context {
     pub key: String,
     /// The caller's `AWS_*` variables and `HOME`.
     pub store_environment: Vec<(String, String)>,
+    /// Whether this runs in the lab, whose times say little about real hardware.
     pub is_emulated: bool,
     /// The distribution's kernel, or why this host cannot boot it.
     pub kernel: Result<PathBuf, String>,
-    /// Why a VM cannot have an outbound network here, if so.
+    /// Why a VM cannot have an outbound network on this host, or `None` if it can.
     pub no_network: Option<String>,
-    /// Once this is set, the run cleans up and fails.
+    /// Set this to interrupt the run, which then cleans up and returns an error.
     pub stop: Arc<AtomicBool>,
 }
 
@@ -80,7 +83,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Report> {
     Ok(report)
 }
 
-/// Tells the user how it is going. Nobody listening is no reason to stop.
+/// Prints a line of progress on standard error. A failed write does not stop the benchmark.
 fn print_status(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }

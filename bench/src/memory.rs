@@ -1,4 +1,4 @@
-//! What processes hold, as `/proc` tells it. All figures are bytes.
+//! Reads the memory use of processes from `/proc`. All figures are in bytes.
 
 use std::collections::HashMap;
 use std::fs;
@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result};
 
-/// One process's proportional set size, by kind, and the page tables, which that leaves out.
+/// One process's proportional set size (PSS) by kind, and its page tables, which PSS leaves out.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Usage {
     pub anonymous: u64,
@@ -33,7 +33,7 @@ impl Usage {
     }
 }
 
-/// What the host could give to new processes.
+/// Returns how much memory the host could give to new processes.
 pub fn available() -> Result<u64> {
     field(&fs::read_to_string("/proc/meminfo")?, "MemAvailable")
 }
@@ -44,7 +44,8 @@ fn field(text: &str, name: &str) -> Result<u64> {
     Ok(value.trim_end_matches("kB").trim().parse::<u64>()? << 10)
 }
 
-/// The memory allocated to the bases that a page handler holds, whether or not it is mapped.
+/// Returns the memory allocated to a page handler's bases, whether or not it is mapped. A base is
+/// the memfd in which the handler keeps the pages that all clones of a snapshot share.
 pub fn bases_of(handler: u32) -> Result<u64> {
     let entries = fs::read_dir(format!("/proc/{handler}/fd"));
     let entries = entries.context("cannot list the page handler's descriptors")?;

@@ -1,4 +1,5 @@
-//! A loopback relay that makes a nearby S3 server as slow as a distant one, and counts requests.
+//! A loopback TCP relay that delays and counts requests. It makes a nearby S3 or cache server as
+//! slow as a distant one.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -7,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
+/// A running relay. Dropping it stops it from accepting connections.
 pub struct Relay {
     address: SocketAddr,
     shared: Arc<Shared>,
@@ -20,7 +22,8 @@ struct Shared {
 }
 
 impl Relay {
-    /// The `target` is a host and a port.
+    /// Listens on a free loopback port, and relays each connection to `target`, which is
+    /// `HOST:PORT`.
     pub fn start(target: String, delay: Duration) -> io::Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let shared = Shared { target, delay, requests: 0.into(), is_closed: false.into() };
@@ -42,7 +45,7 @@ impl Relay {
         self.address
     }
 
-    /// How many requests have begun since the last call.
+    /// Returns how many requests have begun since the last call.
     pub fn take_requests(&self) -> u64 {
         self.shared.requests.swap(0, SeqCst)
     }
@@ -57,7 +60,8 @@ impl Drop for Relay {
 }
 
 impl Shared {
-    /// S3 clients do not pipeline, so a request begins wherever the client speaks after the server.
+    /// Relays one connection. S3 clients do not pipeline, so a new request begins whenever the
+    /// client sends after the server has sent.
     fn relay(&self, client: &TcpStream) -> io::Result<()> {
         let server = TcpStream::connect(&self.target)?;
         client.set_nodelay(true)?;

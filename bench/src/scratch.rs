@@ -1,4 +1,4 @@
-//! The folder that holds every home, store and snapshot of a run.
+//! The temporary folder that holds every home, store and snapshot of a run.
 
 use std::fs::{self, File};
 use std::path::{self, Path};
@@ -9,8 +9,8 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use tempfile::{Builder, TempDir};
 
-/// Goes where `TMPDIR` says. Without that it prefers `/var/tmp`, since `/tmp` is often in memory,
-/// where making a snapshot durable costs nothing.
+/// Creates the folder in `TMPDIR`. If that is unset, `/var/tmp` is preferred, because `/tmp` is
+/// often a tmpfs, where making a snapshot durable would cost nothing.
 pub fn create() -> Result<TempDir> {
     let create_in = |parent: &Path| Builder::new().prefix("mvm-bench-").tempdir_in(parent);
     if env::var_os("TMPDIR").is_none()
@@ -22,7 +22,7 @@ pub fn create() -> Result<TempDir> {
     folder.context("cannot create a temporary folder; set TMPDIR")
 }
 
-/// All that the lab writes lies in a tmpfs, though under an overlay.
+/// Says whether `folder` is on a tmpfs. In the lab it always is, although an overlay hides that.
 pub fn is_in_memory(folder: &Path, context: &crate::Context) -> bool {
     context.is_emulated || statfs(folder).is_ok_and(|found| found.filesystem_type() == TMPFS_MAGIC)
 }

@@ -1,4 +1,5 @@
-//! What the benchmarks of snapshots share: the guest, the private store, the two systems, and the rounds.
+//! The state that all snapshot benchmarks share: the guest, a private store, the optional
+//! Firecracker build, and the loop of rounds.
 
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -16,16 +17,19 @@ use crate::timing::SETTLE_TIME;
 use crate::wait::Timeouts;
 use crate::{Context, print_status, scratch};
 
+/// One run of a snapshot benchmark. Dropping it removes the run's temporary folder.
 pub struct Session {
     pub context: Context,
     pub guest: Guest,
     pub request: Request,
+    /// The private store, in the temporary folder.
     pub store: Store,
     pub firecracker: Option<Firecracker>,
     pub timeouts: Timeouts,
     pub runs: usize,
     pub concurrency: usize,
     pub records_working_set: bool,
+    /// Whether snapshots are dropped from the page cache before each sample.
     is_cold: bool,
     host: Host,
     scratch: TempDir,
@@ -79,12 +83,12 @@ impl Session {
         store_folder(&self.scratch)
     }
 
-    /// A new daemon, with a new page handler and empty caches.
+    /// Starts a new daemon, which has a new page handler and empty caches.
     pub fn daemon(&self) -> Result<Daemon> {
         Daemon::start(&self.context.program, self.folder(), self.timeouts.clone())
     }
 
-    /// Starts the guest afresh, and returns the VM's name.
+    /// Boots the guest, or restores it if it is a snapshot, and returns the VM's name.
     pub fn launch(&self, client: &mut Client) -> Result<Name> {
         match &self.guest {
             Guest::Kernel(kernel) => client.boot(kernel),
@@ -92,8 +96,8 @@ impl Session {
         }
     }
 
-    /// Makes the snapshot to restore in the private store, and returns its name. The daemon that
-    /// does so is not used again, so that nothing it has cached helps a sample.
+    /// Creates the snapshot that the samples restore, and returns its name in the private store.
+    /// The daemon that creates it is not used again, so that its caches help no sample.
     pub fn prepare(&self) -> Result<String> {
         print_status("Preparing the snapshot");
         let daemon = self.daemon()?;
@@ -116,12 +120,13 @@ impl Session {
         Ok(name)
     }
 
-    /// Fails if `output` is the witness's, and says that its memory is wrong.
+    /// Fails if the guest is the witness and its `output` reports wrong pages.
     pub fn check(&self, output: &str) -> Result<()> {
         if self.guest.is_witness() { guest::check_witness(output) } else { Ok(()) }
     }
 
-    /// Lets the work that the last sample left behind finish.
+    /// Prepares the host for a sample: drops the store from the page cache if the user asked for
+    /// that, and lets the last sample's background work finish.
     pub fn settle(&self) -> Result<()> {
         let store = store_folder(&self.scratch);
         if store.exists() {
@@ -131,7 +136,7 @@ impl Session {
         Ok(())
     }
 
-    /// Takes `folder` out of the page cache, if that is to be cold.
+    /// Drops `folder` from the page cache, if `--cold-page-cache` was given.
     pub fn evict_if_cold(&self, folder: &Path) -> Result<()> {
         if self.is_cold {
             scratch::evict(folder).context("cannot drop a snapshot from the page cache")?;
@@ -139,8 +144,8 @@ impl Session {
         Ok(())
     }
 
-    /// Runs `round` once to warm up, and then for each run. A round takes one turn at everything
-    /// that is compared, so that a host whose speed drifts treats all alike.
+    /// Runs `round` once to warm up, and then `runs` times to take samples. Each round samples
+    /// every case, so that a drift in the host's speed affects all cases alike.
     pub fn rounds(
         &self,
         samples: &mut Samples,

@@ -1,4 +1,4 @@
-//! Doing work side by side, and timing it.
+//! Helpers that time work, and that run it on several threads at once.
 
 use std::sync::{Barrier, OnceLock};
 use std::time::{Duration, Instant};
@@ -7,14 +7,16 @@ use std::{panic, thread};
 use anyhow::{Context, Result, ensure};
 use mvm_api::millis;
 
-/// Longer than the daemon waits before it replaces the spare VMM that a restore used up.
+/// The pause before a sample. It is longer than the daemon waits before it replaces the spare VMM
+/// that a restore has used.
 pub const SETTLE_TIME: Duration = Duration::from_millis(300);
 
-pub fn several<T>(count: usize, mut make: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
+/// Calls `make` `count` times in sequence, and stops at the first error.
+pub fn make_n<T>(count: usize, mut make: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
     (0..count).map(|_| make()).collect()
 }
 
-/// Does `work` on each item, all at the same moment.
+/// Runs `work` on each item, each on its own thread. A barrier makes all start at the same moment.
 pub fn concurrently<I: Send, T: Send>(
     items: &mut [I],
     work: impl Fn(&mut I) -> Result<T> + Sync,
@@ -35,7 +37,7 @@ pub fn concurrently<I: Send, T: Send>(
     })
 }
 
-/// Returns what `work` does, and the milliseconds it took.
+/// Returns the result of `work`, and how many milliseconds it took.
 pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
     let began = Instant::now();
     Ok((work()?, millis(began.elapsed())))

@@ -1,4 +1,4 @@
-//! Every wait ends at a deadline, or when the user interrupts.
+//! Bounded waiting: every wait in a benchmark ends at a time limit, or when the user interrupts.
 
 use std::io::Read;
 use std::os::fd::AsFd;
@@ -13,24 +13,27 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use crate::Context;
 
-/// How long a read may block before it looks for an interruption.
+/// How long a wait may block before it checks for an interruption or its time limit.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_millis(5);
 
+/// The two timeouts that follow from `--timeout`.
 #[derive(Clone)]
 pub struct Timeouts {
-    /// What the daemon is told to allow for one step.
+    /// The timeout that the daemon is given for one step, such as a boot or a guest's answer.
     pub step: Duration,
+    /// How long the benchmark itself waits for anything.
     pub wait_limit: WaitLimit,
 }
 
+/// The longest that one wait may last, and the flag that interrupts all waits.
 #[derive(Clone)]
 pub struct WaitLimit {
     limit: Duration,
     stop: Arc<AtomicBool>,
 }
 
-/// One wait, which has begun.
+/// The clock of one wait that has begun.
 pub struct Deadline<'a> {
     wait_limit: &'a WaitLimit,
     began: Instant,
@@ -48,7 +51,8 @@ impl WaitLimit {
         Self { limit, stop }
     }
 
-    /// For cleaning up, which must go on after an interruption, and after a short limit ran out.
+    /// Returns a limit for cleaning up. It ignores interruptions and lasts at least a minute,
+    /// because cleanup must still work after an interruption or after a short timeout.
     pub fn for_cleanup(&self) -> Self {
         Self::new(self.limit.max(Duration::from_secs(60)), Arc::default())
     }
@@ -57,7 +61,7 @@ impl WaitLimit {
         Deadline { wait_limit: self, began: Instant::now() }
     }
 
-    /// Lets `time` pass.
+    /// Sleeps for `time`, unless the user interrupts.
     pub fn sleep(&self, time: Duration) -> Result<()> {
         let deadline = self.start();
         while let Some(left) = time.checked_sub(deadline.began.elapsed()) {
@@ -67,7 +71,7 @@ impl WaitLimit {
         Ok(())
     }
 
-    /// Tries again and again, until `attempt` gives a value or fails.
+    /// Calls `attempt` repeatedly, until it returns a value or an error.
     pub fn poll_until<T>(&self, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let deadline = self.start();
         loop {
@@ -81,6 +85,7 @@ impl WaitLimit {
 }
 
 impl Deadline<'_> {
+    /// Fails if the user has interrupted, or the wait has lasted too long.
     pub fn check(&self) -> Result<()> {
         let WaitLimit { limit, stop } = self.wait_limit;
         ensure!(!stop.load(Relaxed), "the benchmark was interrupted");
@@ -88,7 +93,8 @@ impl Deadline<'_> {
         Ok(())
     }
 
-    /// Adds to `buffer` as soon as `source` has anything. Its end is an error.
+    /// Waits until `source` is readable, and appends what it has to `buffer`. End of file is an
+    /// error.
     pub fn read(&self, source: &mut (impl Read + AsFd), buffer: &mut Vec<u8>) -> Result<()> {
         let interval = u16::try_from(CHECK_INTERVAL.as_millis())?;
         loop {

@@ -1,4 +1,4 @@
-//! Reaches the daemon, and starts it if there is none.
+//! Connects to the daemon, and starts one in the background if none is running.
 
 #![allow(unsafe_code)]
 
@@ -18,9 +18,10 @@ use nix::libc;
 use crate::commands::{from_env, parse_switch};
 use crate::store_choice::StoreChoice;
 
-/// Set for a daemon that a command starts. It leaves quietly if another got there first.
+/// The variable that marks a daemon as started by a command. Such a daemon exits quietly if another
+/// daemon already holds the home's lock.
 pub const ON_DEMAND: &str = "MVM_ON_DEMAND";
-/// With this variable off, a command fails if no daemon runs, and starts none.
+/// The variable that, when off, makes a command fail instead of starting a daemon.
 const AUTOSTART: &str = "MVM_AUTOSTART";
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -48,7 +49,8 @@ pub async fn probe<T>(
     Ok(reply.with_context(|| format!("the daemon has not answered in {PROBE_TIMEOUT:?}"))??)
 }
 
-/// Any number of commands may do this at once: the daemons that they start race for a lock.
+/// Connects to the daemon's socket, and starts a daemon if nothing listens there. Many commands may
+/// do this at once: the daemons that they start race for a lock, and the losers exit.
 fn connect_or_start(home: &Home) -> Result<UnixStream> {
     let (socket, began) = (home.socket(), Instant::now());
     let mut started: Option<Child> = None;
@@ -71,7 +73,7 @@ fn connect_or_start(home: &Home) -> Result<UnixStream> {
                 bail!("the daemon does not listen; see {}", home.log().display());
             }
             Some(None) => {}
-            // The one that holds the lock may be on its way out, so try again.
+            // A daemon that exited cleanly lost the lock to one that may be exiting, so retry.
             None | Some(Some(_)) => started = Some(start(home)?),
         }
         thread::sleep(
@@ -80,6 +82,7 @@ fn connect_or_start(home: &Home) -> Result<UnixStream> {
     }
 }
 
+/// Spawns `mvm serve` in its own session, with its messages going to the home's log file.
 fn start(home: &Home) -> Result<Child> {
     if from_env(AUTOSTART, parse_switch)? == Some(false) {
         let socket = home.socket();
@@ -90,7 +93,7 @@ fn start(home: &Home) -> Result<Child> {
     let log = log.with_context(|| format!("cannot open {}", home.log().display()))?;
     let mut command = Command::new(env::current_exe()?);
     command.arg("serve").current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-    // It serves later callers too, so it must not keep this one's store or credentials.
+    // The daemon serves other callers too, so it must not keep this one's store or credentials.
     let is_setting = |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_");
     command
         .env_clear()
@@ -98,7 +101,7 @@ fn start(home: &Home) -> Result<Child> {
     command.env(ON_DEMAND, "1").envs(home.root().map(|root| ("MVM_HOME", root)));
     let detach = || {
         // A pipe or lock that the caller inherited must not stay open for as long as the daemon
-        // runs. Kernels that can restore a VM all have this call.
+        // runs. Every kernel that can restore a VM has `close_range`.
         // SAFETY: it takes no pointer, and closes nothing before the exec.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         Ok(nix::unistd::setsid().map(drop)?)

@@ -1,4 +1,7 @@
-//! The `mvm` command. Most of it is a client of the service's REST API.
+//! The `mvm` command: argument parsing, output, and hints for the user.
+//!
+//! Most subcommands make one or two calls to the daemon through `mvm-client`, and start the daemon
+//! if none is running. They know VMs only by the REST API. `mvm serve` runs the daemon itself.
 
 mod args;
 mod commands;
@@ -17,6 +20,8 @@ use clap::Parser;
 
 pub use crate::args::Logging;
 
+/// Runs the command line, and returns its exit status. If the program was started through a link
+/// named `firecracker`, it runs `mvm firecracker`.
 pub fn main() -> ExitCode {
     let mut arguments: Vec<OsString> = env::args_os().collect();
     if arguments.first().is_some_and(|program| Path::new(program).ends_with("firecracker")) {

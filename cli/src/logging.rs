@@ -1,4 +1,4 @@
-//! The messages of the programs that keep running.
+//! Sets up logging for the long-running programs: the daemon and the page handler.
 
 use std::io;
 
@@ -8,7 +8,8 @@ use tracing_subscriber::prelude::*;
 use crate::args::{LogFormat, LogLevel, Logging};
 
 impl Logging {
-    /// Only mvm's own messages go to standard error: the AWS SDK's would repeat them, at length.
+    /// Starts logging to standard error. Only mvm's own crates are logged, because the AWS SDK's
+    /// messages would repeat theirs at length.
     pub fn start(self) {
         let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
         let layer = layer.log_internal_errors(false);
@@ -28,7 +29,7 @@ impl Logging {
             .init();
     }
 
-    /// What makes another of mvm's programs log the same way.
+    /// Returns the variables that give a child program the same log format and level.
     pub(crate) fn environment(self) -> Vec<(&'static str, String)> {
         vec![
             ("MVM_LOG_FORMAT", format!("{:?}", self.log_format)),

@@ -1,6 +1,7 @@
-//! Standard output carries results, and standard error all else.
+//! Prints results on standard output, and everything else on standard error.
 //!
-//! Nothing here uses `println!`, which panics on a closed pipe. The error travels up to `main`.
+//! Nothing here uses `println!`, which panics on a closed pipe. A failed write is returned as an
+//! error instead, and `main` treats a closed pipe as success.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -9,24 +10,26 @@ use anyhow::Result;
 use mvm_api::Failure;
 use serde::Serialize;
 
+/// The output format that the user chose: text, or one JSON document with `--json`.
 #[derive(Clone, Copy)]
 pub struct Output {
     pub json: bool,
 }
 
 impl Output {
-    /// Prints `value` as JSON, or else what `text` makes of it.
+    /// Prints a command's result: `value` as JSON, or else the string that `text` makes from it.
     pub fn show<T: Serialize>(self, value: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
         let text = if self.json { serde_json::to_string_pretty(value)? } else { text(value) };
         if text.is_empty() { Ok(()) } else { write_stdout(format!("{text}\n").as_bytes()) }
     }
 
-    /// Prints a line of commentary, which gives way to the document under `--json`.
+    /// Prints a line for the user to follow along. Under `--json` the line goes to standard error,
+    /// so that standard output holds only the JSON document.
     pub fn commentary(self, line: impl Display) -> Result<()> {
         self.guest_output(format!("{line}\n").as_bytes())
     }
 
-    /// Passes a guest's output on, likewise.
+    /// Prints a guest's output. Under `--json` it goes to standard error, as commentary does.
     pub fn guest_output(self, output: &[u8]) -> Result<()> {
         if self.json { Ok(io::stderr().write_all(output)?) } else { write_stdout(output) }
     }
@@ -55,11 +58,12 @@ pub fn write_stdout(bytes: &[u8]) -> Result<()> {
     Ok(stdout.flush()?)
 }
 
-/// Whether the reader of the output has gone.
+/// Says whether `error` means that the reader of the output has gone, as in `mvm ps | head -1`.
 pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
+/// Prints `mvm: PROBLEM` on standard error, with the chain of causes if `problem` has one.
 pub fn print_error(problem: &impl Display) {
     // There is nowhere left to report a failure to.
     let _ = writeln!(io::stderr(), "mvm: {problem:#}");
@@ -69,7 +73,7 @@ pub fn warn(warning: impl Display) {
     print_error(&format!("warning: {warning}"));
 }
 
-/// Aligns rows in columns. Control characters are escaped, so a cell stays a cell.
+/// Aligns rows in columns. Control characters are escaped, so that no cell can break its row.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let escape = |cell: String| -> String {
         let shown =
@@ -94,7 +98,7 @@ pub fn table_with_header<const N: usize>(
     table([header.map(str::to_owned)].into_iter().chain(rows))
 }
 
-/// One line for each field that has a value.
+/// Formats one `Name: value` line for each field that has a value.
 pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
     table(fields.into_iter().filter_map(|(name, value)| Some([format!("{name}:"), value?])))
 }

@@ -1,4 +1,4 @@
-//! Drives a build of Firecracker that the user has, through its API socket and its console.
+//! Drives the user's build of Firecracker through its API socket and its console, for comparison.
 
 mod vm;
 
@@ -15,6 +15,7 @@ use crate::wait::WaitLimit;
 
 const HANDLER: &str = "uffd_on_demand_handler";
 
+/// A build of Firecracker, from which VMs can be started.
 pub struct Firecracker {
     build: PathBuf,
     executable: PathBuf,
@@ -26,11 +27,11 @@ pub struct Firecracker {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Backend {
     File,
-    /// The example handler, which copies a page at each fault.
+    /// Firecracker's example handler, which copies one page at each fault.
     Userfaultfd,
 }
 
-/// The two files of a full snapshot.
+/// A temporary folder with the two files of a full Firecracker snapshot.
 pub struct Snapshot(TempDir);
 
 impl Firecracker {
@@ -40,7 +41,8 @@ impl Firecracker {
         Ok(Self { build, executable, scratch: scratch.to_owned(), wait_limit })
     }
 
-    /// Only restores need it, so only they miss it.
+    /// Returns the path of the example handler. It is looked up late, so that only the benchmarks
+    /// that need the handler fail without it.
     pub fn handler(&self) -> Result<PathBuf> {
         find(&self.build, HANDLER)
     }
@@ -50,12 +52,12 @@ impl Firecracker {
         Ok(text.lines().next().unwrap_or_default().trim_start_matches("Firecracker v").to_owned())
     }
 
-    /// A process that is listening, and has no guest yet.
+    /// Starts a Firecracker process that listens on its API socket, and has no guest yet.
     pub fn spawn(&self) -> Result<Vm> {
         Vm::spawn(&self.executable, self.folder()?, self.wait_limit.clone())
     }
 
-    /// Likewise, with the handler for `snapshot` beside it if `backend` needs one.
+    /// Like `spawn`, and also starts the example handler for `snapshot` if `backend` needs it.
     pub fn spawn_for(&self, snapshot: &Snapshot, backend: Backend) -> Result<Vm> {
         let mut vm = self.spawn()?;
         if backend == Backend::Userfaultfd {
@@ -70,7 +72,7 @@ impl Firecracker {
         self.folder().map(Snapshot)
     }
 
-    /// Snapshots a guest that has answered once.
+    /// Boots a guest, sends it `request` once, and snapshots it.
     pub fn prepare(&self, kernel: &Kernel, request: &Request) -> Result<Snapshot> {
         let (mut vm, snapshot) = (self.spawn()?, self.empty_snapshot()?);
         vm.boot(kernel)?;

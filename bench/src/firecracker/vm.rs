@@ -1,4 +1,4 @@
-//! One Firecracker process.
+//! One Firecracker process, and the API calls that the benchmarks make to it.
 
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::path::Path;
@@ -15,12 +15,14 @@ use crate::guest::{Kernel, Request};
 use crate::http::Connection;
 use crate::wait::WaitLimit;
 
-/// As near as it allows to what mvm puts before a guest's own command line.
+/// The kernel arguments before the guest's own, as close to mvm's as Firecracker allows.
 const BASE_CMDLINE: &str = "console=ttyS0 reboot=k panic=-1 pci=off";
-/// These are relative to the process's folder, whose path may be too long for a socket's address.
+/// The sockets' paths are relative to the process's folder, whose full path may be too long for a
+/// socket address.
 const API_SOCKET: &str = "api.sock";
 pub const HANDLER_SOCKET: &str = "handler.sock";
 
+/// A Firecracker process with its console and optional page handler. Dropping it kills both.
 pub struct Vm {
     // Dropped in this order, so that the guest never runs without its handler.
     process: ChildProcess,
@@ -36,7 +38,7 @@ impl Vm {
     pub(super) fn spawn(executable: &Path, folder: TempDir, wait_limit: WaitLimit) -> Result<Self> {
         let ((stdin, input), (output, stdout)) = (io::pipe()?, io::pipe()?);
         let mut command = Command::new(executable);
-        // Its log would otherwise be mixed into the console.
+        // Firecracker's log would otherwise be mixed into the console.
         command.args(["--api-sock", API_SOCKET, "--level", "Off"]);
         command.current_dir(&folder).stdin(stdin).stdout(stdout);
         let mut process = ChildProcess::start(&mut command, folder.path().join("log"))?;
@@ -44,22 +46,23 @@ impl Vm {
         let stream = process.wait_for(&wait_limit, || mvm_wire::connect(&socket).ok())?;
         let (api, console) = (Connection::new(stream, wait_limit.clone()), Console::new(output));
         let mut vm = Self { process, handler: None, folder, api, input, console, wait_limit };
-        // It listens before it has finished starting, and none of that is to be timed.
+        // Firecracker listens before it has finished starting. A first call keeps that untimed.
         vm.call("GET", "/", None)?;
         Ok(vm)
     }
 
-    /// Returns once it listens on `HANDLER_SOCKET`.
+    /// Starts a page handler, and returns once the handler listens on `HANDLER_SOCKET`.
     pub fn start_handler(&mut self, command: &mut Command) -> Result<()> {
         let folder = self.folder.path();
         command.current_dir(folder).stdin(Stdio::null()).stdout(Stdio::null());
         let handler =
             self.handler.insert(ChildProcess::start(command, folder.join("handler.log"))?);
-        // It accepts only one connection, so it cannot be tried with another.
+        // The handler accepts only one connection, so wait for the path instead of connecting.
         handler.wait_for(&self.wait_limit, || folder.join(HANDLER_SOCKET).exists().then_some(()))
     }
 
-    /// Waits for its handler to end by itself, and says whether that succeeded.
+    /// Kills Firecracker, waits for its page handler to exit, and says whether the handler
+    /// succeeded.
     pub fn end(&mut self) -> Result<bool> {
         self.process.child.kill()?;
         let Some(handler) = &mut self.handler else { return Ok(true) };
@@ -70,7 +73,7 @@ impl Vm {
         self.process.child.id()
     }
 
-    /// Returns once the guest is ready.
+    /// Boots `kernel`, and returns once the guest prints its ready line.
     pub fn boot(&mut self, kernel: &Kernel) -> Result<()> {
         let machine = json!({"vcpu_count": 1, "mem_size_mib": kernel.memory_bytes >> 20});
         self.call("PUT", "/machine-config", Some(machine))?;
@@ -93,7 +96,7 @@ impl Vm {
         self.console.expect(expect, &self.wait_limit)
     }
 
-    /// The guest is paused for all of this, and runs again afterwards.
+    /// Pauses the guest, writes a full snapshot, and resumes the guest.
     pub fn snapshot(&mut self, snapshot: &Snapshot) -> Result<()> {
         let files = json!({
             "snapshot_type": "Full",
@@ -105,7 +108,8 @@ impl Vm {
         self.call("PATCH", "/vm", Some(json!({"state": "Resumed"})))
     }
 
-    /// Returns once the guest runs.
+    /// Restores `snapshot`, through the handler if one was started, and returns once the guest
+    /// runs.
     pub fn load(&mut self, snapshot: &Snapshot) -> Result<()> {
         let (kind, path) = match self.handler {
             Some(_) => ("Uffd", HANDLER_SOCKET.into()),

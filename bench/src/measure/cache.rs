@@ -1,4 +1,4 @@
-//! What one slow server costs the readers of a shared cache.
+//! `mvm bench cache`: measures how much one slow server delays the readers of a shared cache.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::session::Session;
 
 pub fn run(session: &Session, args: &Cache) -> Result<Samples> {
     let bucket = Bucket::new(&args.s3, &session.context.store_environment, Duration::ZERO)?;
-    // The healthy one has a relay too, so that the delay is all that differs.
+    // The healthy case has a relay too, so that the delay is all that differs.
     let relay = |delay| Relay::start(args.servers[0].clone(), delay);
     let cases = [("healthy", relay(Duration::ZERO)?), ("one-slow", relay(args.delay)?)];
     let host = |relay: &Relay| -> Result<Daemon> {

@@ -1,7 +1,7 @@
-//! The memory that a clone adds to the one base which all of them share.
+//! `mvm bench density`: measures the memory that each clone adds to the base that all clones share.
 //!
-//! Each clone is a sample, so the mean is the whole, less the base, over the count. Memory does not
-//! depend on what ran before, so no round is discarded.
+//! Each clone is a sample, so the mean is the total memory, less the base, divided by the number of
+//! clones. Memory does not depend on what ran before, so there is no warm-up round.
 
 use anyhow::{Context, Result};
 use mvm_api::Prefetch;
@@ -26,8 +26,9 @@ pub fn run(session: &Session, count: usize) -> Result<Samples> {
     Ok(samples)
 }
 
-/// A clone costs its VMM's PSS, and an equal part of the daemon's and the handler's. Shared memory
-/// is left out of each, since that is the base, which is counted once by its allocated size.
+/// Measures mvm's clones. A clone costs its VMM's PSS, plus an equal share of the daemon's and the
+/// handler's. Shared memory is left out, because it is the base, which is counted once by its
+/// allocated size.
 fn sample_mvm(
     session: &Session,
     snapshot: &str,
@@ -68,8 +69,8 @@ fn sample_mvm(
     Ok(())
 }
 
-/// A clone costs its anonymous PSS. All that its processes map from files counts as the base: the
-/// memory file, and in Firecracker's favour its executable too.
+/// Measures Firecracker's clones. A clone costs its anonymous PSS. All file mappings count as the
+/// base: the memory file and, in Firecracker's favour, its executable too.
 fn sample_firecracker(
     session: &Session,
     baseline: &FirecrackerBaseline,

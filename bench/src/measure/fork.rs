@@ -1,4 +1,5 @@
-//! Forks, by how much the parent has written since its last, and by its size.
+//! `mvm bench fork`: times forks by how much the parent has written since its last fork, and by the
+//! size of its memory.
 
 use anyhow::Result;
 use mvm_api::Name;
@@ -63,6 +64,7 @@ fn by_size(session: &Session, kernel: &Kernel, samples: &mut Samples) -> Result<
     })
 }
 
+/// A running VM that is forked repeatedly.
 struct Parent<'a> {
     session: &'a Session,
     daemon: &'a Daemon,
@@ -80,12 +82,14 @@ impl<'a> Parent<'a> {
         Ok(Self { session, daemon, name: launch(&mut client)?, client })
     }
 
-    /// Gets its first fork over with, which is the one that finds all of its memory new.
+    /// Forks once without keeping the sample. A VM's first fork finds all its memory new, so that
+    /// fork is a case of its own.
     fn after_first_fork(mut self) -> Result<Self> {
         self.fork(None)?;
         Ok(self)
     }
 
+    /// Sends the parent `request`, if there is one, so that it writes memory. Then times its forks.
     fn fork(&mut self, request: Option<&Request>) -> Result<Vec<StartSamples>> {
         let clients = ConcurrentClients::new(self.session, self.daemon, &self.session.store)?;
         // The request comes after the host has settled, so the fork follows its writes at once.

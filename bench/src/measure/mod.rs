@@ -1,4 +1,4 @@
-//! The benchmarks of snapshots.
+//! The snapshot benchmarks, with one module for each subcommand of `mvm bench` but `guest`.
 
 mod cache;
 mod density;

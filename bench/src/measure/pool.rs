@@ -1,4 +1,4 @@
-//! Takes from a full pool, whose VMs have answered the request before or have not.
+//! `mvm bench pool`: times takes from a full pool, whose VMs are warmed by the request or are not.
 
 use anyhow::{Context, Result, ensure};
 

@@ -1,4 +1,5 @@
-//! Restores, from a base that is in memory down to a bucket that the host has never read.
+//! `mvm bench restore`: times restores in cases that range from a snapshot whose pages are already
+//! in memory to one in a bucket that the host has never read.
 
 use std::process::Command;
 
@@ -68,7 +69,7 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
             baseline.sample(Backend::File, samples)?;
             baseline.sample(Backend::Userfaultfd, samples)?;
         }
-        with_mvm_handler.iter().try_for_each(|with_mvm_handler| with_mvm_handler.sample(samples))
+        with_mvm_handler.iter().try_for_each(|case| case.sample(samples))
     })?;
     Ok(samples)
 }

@@ -1,4 +1,4 @@
-//! The user's bucket, with the snapshot in it for as long as the benchmark runs.
+//! The user's S3 bucket, which holds a copy of the snapshot while a benchmark runs.
 
 use std::time::Duration;
 
@@ -9,12 +9,14 @@ use crate::print_status;
 use crate::relay::Relay;
 use crate::session::Session;
 
-/// In the order in which the AWS SDK prefers them.
+/// The variables that may name the S3 server, in the order in which the AWS SDK prefers them.
 const ENDPOINTS: [&str; 2] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"];
 
+/// A store in S3, reached directly or through a relay that delays each request.
 pub struct Bucket {
     pub direct: Store,
-    /// The same, through the relay if there is one.
+    /// The same store through the relay. Without an `http://` endpoint there is no relay, and this
+    /// equals `direct`.
     pub delayed: Store,
     relay: Option<Relay>,
 }
@@ -35,7 +37,7 @@ impl Bucket {
         let endpoint = ENDPOINTS.iter().find_map(find);
         let endpoint = endpoint.and_then(|at| Some((at, split_endpoint(&environment[at].1)?)));
         let Some((at, (server, path))) = endpoint else {
-            // Under TLS, a relay could neither add_starts the server's name nor tell requests apart.
+            // Under TLS, a relay could neither keep the server's name nor tell requests apart.
             ensure!(delay.is_zero(), "--delay needs an AWS_ENDPOINT_URL that starts with http://");
             return Ok(Self { direct, delayed: Store::new(url, environment), relay: None });
         };
@@ -45,6 +47,7 @@ impl Bucket {
         Ok(Self { direct, delayed: Store::new(url, &environment), relay: Some(relay) })
     }
 
+    /// Copies `snapshot` from the private store to the bucket.
     pub fn upload<'a>(
         &'a self,
         session: &Session,
@@ -62,7 +65,7 @@ impl Bucket {
         Ok(upload)
     }
 
-    /// How many requests have passed the relay since the last call.
+    /// Returns how many requests have passed the relay since the last call, if there is a relay.
     pub fn take_requests(&self) -> Option<u64> {
         self.relay.as_ref().map(Relay::take_requests)
     }
@@ -85,7 +88,7 @@ impl Drop for UploadGuard<'_> {
     }
 }
 
-/// The `host:port` and the path of an `http://` URL.
+/// Splits an `http://` URL into its `host:port` and its path.
 fn split_endpoint(url: &str) -> Option<(String, &str)> {
     let rest = url.strip_prefix("http://")?;
     let (server, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));

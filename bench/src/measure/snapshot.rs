@@ -1,4 +1,5 @@
-//! A VM's first snapshot, and its later ones after little and after much has changed.
+//! `mvm bench snapshot`: times a VM's first snapshot, and later ones after few and after many
+//! writes.
 
 use anyhow::Result;
 use mvm_api::Name;

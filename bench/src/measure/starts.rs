@@ -1,4 +1,5 @@
-//! Times a clone until it runs and until its first reply, in the same way for both systems.
+//! Times a clone's start until it runs and until its first reply, in the same way for mvm and for
+//! Firecracker.
 
 use std::time::Instant;
 
@@ -12,7 +13,7 @@ use crate::report::{Case, Measure, Sample, Samples};
 use crate::session::Session;
 use crate::timing::{concurrently, make_n};
 
-/// One clone's two samples.
+/// One clone's two samples: the time until it ran, and the time until its first reply.
 pub struct StartSamples {
     pub running: Sample,
     pub reply: Sample,
@@ -39,6 +40,7 @@ impl StartSamples {
     }
 }
 
+/// Adds both samples of each clone to `case`.
 pub fn add_starts(samples: &mut Samples, case: &Case, starts: Vec<StartSamples>) {
     for StartSamples { running, reply } in starts {
         samples.add(case, Measure::Running, running);
@@ -46,21 +48,22 @@ pub fn add_starts(samples: &mut Samples, case: &Case, starts: Vec<StartSamples>)
     }
 }
 
-/// Connections to mvm, one for each concurrent call.
+/// Open connections to the daemon, one for each concurrent call.
 pub struct ConcurrentClients<'a> {
     session: &'a Session,
     clients: Vec<Client>,
 }
 
 impl<'a> ConcurrentClients<'a> {
-    /// Returns once the host has settled.
+    /// Opens the connections, and then lets the host settle.
     pub fn new(session: &'a Session, daemon: &Daemon, store: &Store) -> Result<Self> {
         let clients = make_n(session.concurrency, || daemon.connect(store))?;
         session.settle()?;
         Ok(Self { session, clients })
     }
 
-    /// Each `start`s a clone and asks it. No clone is stopped before all have replied.
+    /// On all connections at once, starts a clone with `start` and sends it the request. No clone
+    /// is stopped before all have replied.
     pub fn time(
         mut self,
         start: impl Fn(&mut Client) -> Result<Restored> + Sync,
@@ -86,7 +89,7 @@ impl<'a> ConcurrentClients<'a> {
     }
 }
 
-/// Firecracker, with its own snapshot of the guest.
+/// Firecracker with its own snapshot of the same guest, which mvm is compared with.
 pub struct FirecrackerBaseline<'a> {
     session: &'a Session,
     pub firecracker: &'a Firecracker,
@@ -94,7 +97,7 @@ pub struct FirecrackerBaseline<'a> {
 }
 
 impl<'a> FirecrackerBaseline<'a> {
-    /// There is none unless the user asked for the comparison.
+    /// Takes Firecracker's snapshot. Returns `None` unless the user asked for the comparison.
     pub fn prepare(session: &'a Session) -> Result<Option<Self>> {
         let Some((firecracker, kernel)) = session.firecracker.as_ref().zip(session.guest.kernel())
         else {
@@ -105,7 +108,7 @@ impl<'a> FirecrackerBaseline<'a> {
         Ok(Some(Self { session, firecracker, snapshot }))
     }
 
-    /// Its processes are started before the clock is.
+    /// Takes one round of samples. The Firecracker processes are started before the clock is.
     pub fn sample(&self, backend: Backend, samples: &mut Samples) -> Result<()> {
         let Self { session, firecracker, snapshot } = self;
         let mut vms = make_n(session.concurrency, || firecracker.spawn_for(snapshot, backend))?;
@@ -118,7 +121,7 @@ impl<'a> FirecrackerBaseline<'a> {
         self.time(&mut vms, &case, samples)
     }
 
-    /// Has each load the snapshot and answer.
+    /// Times all `vms` at once, as each loads the snapshot and answers the request.
     pub fn time(&self, vms: &mut [Vm], case: &Case, samples: &mut Samples) -> Result<()> {
         let Self { session, snapshot, .. } = self;
         let starts = concurrently(vms, |vm| {

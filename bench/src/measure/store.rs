@@ -1,4 +1,5 @@
-//! What a store's size costs those who list it, collect it and add to it.
+//! `mvm bench store`: times list, garbage collection and create against the number of snapshots in
+//! the store.
 
 use anyhow::Result;
 

@@ -1,4 +1,5 @@
-//! Firecracker, with mvm as the store and the page handler of its snapshot.
+//! The `under-firecracker` case: Firecracker restores a snapshot whose pages come from mvm's store,
+//! through `mvm snapshot serve`.
 
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
@@ -11,7 +12,7 @@ use crate::report::{Case, Samples};
 use crate::session::Session;
 use crate::timing::make_n;
 
-/// Its snapshot's name goes from the store when it is dropped.
+/// Firecracker's snapshot, imported into a store. Dropping this removes the name from the store.
 pub struct FirecrackerWithMvmHandler<'a> {
     session: &'a Session,
     baseline: &'a FirecrackerBaseline<'a>,
@@ -21,7 +22,8 @@ pub struct FirecrackerWithMvmHandler<'a> {
 }
 
 impl<'a> FirecrackerWithMvmHandler<'a> {
-    /// Imports the baseline's snapshot, and records_working_set its working set.
+    /// Imports the baseline's snapshot, and records its working set unless the user turned that
+    /// off.
     pub fn prepare(
         session: &'a Session,
         baseline: &'a FirecrackerBaseline<'a>,
@@ -35,18 +37,18 @@ impl<'a> FirecrackerWithMvmHandler<'a> {
             &baseline.snapshot.state(),
             &baseline.snapshot.memory(),
         )?;
-        let with_mvm_handler = Self { session, baseline, daemon, store, name };
+        let case = Self { session, baseline, daemon, store, name };
         if session.records_working_set {
-            let (mut vm, _home) = with_mvm_handler.spawn(&["--record"])?;
+            let (mut vm, _home) = case.spawn(&["--record"])?;
             vm.load(&baseline.snapshot)?;
             session.check(&vm.ask(&session.request)?)?;
             ensure!(vm.end()?, "`mvm snapshot serve --record` failed");
         }
-        Ok(with_mvm_handler)
+        Ok(case)
     }
 
-    /// Each VM has a new handler with an empty cache. Like the example handler, that is started
-    /// before the clock is.
+    /// Takes one round of samples. Each VM gets a new handler with an empty cache. As with
+    /// Firecracker's example handler, the handler is started before the clock is.
     pub fn sample(&self, samples: &mut Samples) -> Result<()> {
         let spawned = make_n(self.session.concurrency, || self.spawn(&[]))?;
         let (mut vms, _homes): (Vec<Vm>, Vec<TempDir>) = spawned.into_iter().unzip();
@@ -55,6 +57,7 @@ impl<'a> FirecrackerWithMvmHandler<'a> {
         vms.iter_mut().try_for_each(|vm| vm.end().map(drop))
     }
 
+    /// Starts Firecracker and a handler for it. Returns them with the handler's temporary home.
     fn spawn(&self, flags: &[&str]) -> Result<(Vm, TempDir)> {
         let (mut vm, home) = (
             self.baseline.firecracker.spawn()?,

@@ -1,4 +1,4 @@
-//! A private mvm daemon, in a home that lasts as long as it does.
+//! Starts and stops the private daemons that the benchmarks measure.
 
 mod client;
 mod store;
@@ -17,6 +17,7 @@ use crate::child::ChildProcess;
 use crate::print_status;
 use crate::wait::{Timeouts, WaitLimit};
 
+/// An `mvm serve` process with a temporary home. Dropping it stops its VMs and removes the home.
 pub struct Daemon {
     process: ChildProcess,
     executable: PathBuf,
@@ -25,7 +26,7 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Returns once it answers. Its home is a new folder in `parent`.
+    /// Starts a daemon whose home is a new folder in `parent`, and returns once it answers.
     pub fn start(executable: &Path, parent: &Path, timeouts: Timeouts) -> Result<Self> {
         let home = TempDir::with_prefix_in("home-", parent)?;
         let process = serve(executable, home.path())?;
@@ -38,6 +39,7 @@ impl Daemon {
         self.process.child.id()
     }
 
+    /// Writes the daemon's `config.toml`.
     pub fn configure(&self, toml: &str) -> Result<()> {
         Ok(std::fs::write(self.home.path().join("config.toml"), toml)?)
     }
@@ -46,7 +48,7 @@ impl Daemon {
         self.connect_with(Some(store), self.timeouts.wait_limit.clone())
     }
 
-    /// A connection that an interruption does not break.
+    /// Like `connect`, but the client's calls still work after an interruption.
     pub fn connect_for_cleanup(&self, store: &Store) -> Result<Client> {
         self.connect_with(Some(store), self.timeouts.wait_limit.for_cleanup())
     }
@@ -73,7 +75,7 @@ impl Daemon {
             if !self.socket().exists() {
                 return Ok(());
             }
-            // Its VMs and its handler live on. A successor adopts them, and can then end them.
+            // The daemon crashed, and its VMs and handler live on. A new daemon can stop them.
             self.process = serve(&self.executable, self.home.path())?;
             self.wait_until_up(&wait_limit)?;
         }
@@ -99,7 +101,8 @@ fn serve(executable: &Path, home: &Path) -> Result<ChildProcess> {
     )
 }
 
-/// `mvm` without the caller's settings, which would change what is measured, and where.
+/// Returns an `mvm` command for `home`. It lacks the user's `MVM_*` and `AWS_*` variables, which
+/// would change what is measured and which store is written.
 pub fn command(executable: &Path, home: &Path) -> Command {
     let is_setting = |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_");
     let rest = env::vars_os().filter(|(name, _)| !is_setting(&name.to_string_lossy()));

@@ -1,4 +1,4 @@
-//! The machine, without which a figure means little.
+//! Describes the machine on which a benchmark ran, since a figure means little without it.
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! What a benchmark found, for programs and for people.
+//! A benchmark's results, as JSON, text tables and SVG plots.
 
 mod host;
 mod plot;
@@ -17,7 +17,7 @@ use self::samples::Skipped;
 pub use self::samples::{Case, Measure, Sample, Samples, System};
 use self::series::{Ratio, Series};
 
-/// It serializes as the document of `--json`, and displays as tables.
+/// A benchmark's results. They serialize as the `--json` document, and display as tables.
 #[derive(Debug, Serialize)]
 pub struct Report {
     kind: &'static str,
@@ -28,12 +28,13 @@ pub struct Report {
     skipped: Vec<Skipped>,
 }
 
+/// The conditions under which a benchmark ran.
 #[derive(Debug, Default, Serialize)]
 pub struct Setup {
     pub guest: String,
     pub request: String,
     pub runs: usize,
-    /// None if the cases differ in it.
+    /// How many calls ran at once, or `None` if that differs between the cases.
     pub concurrency: Option<usize>,
     pub recorded_working_set: bool,
     pub page_cache_is_warm: bool,
@@ -48,7 +49,7 @@ impl Report {
         Self { kind, setup, host, ratios: Ratio::all(&series), series, skipped }
     }
 
-    /// Writes the document and its plots into `folder`.
+    /// Writes the JSON document and the plots into `folder`.
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
         let write = |name: String, content: String| {
             let path = folder.join(name);

@@ -1,4 +1,5 @@
-//! The report as SVG: each measure's distributions, and forks against the size of memory.
+//! Draws a report as SVG plots: the distribution of each measure, and fork times against memory
+//! size.
 
 use std::ops::Range;
 
@@ -18,7 +19,7 @@ const CHART_HEIGHT: u32 = 290;
 const LEGEND_ROW: u16 = 20;
 const FONT: (&str, u32) = ("sans-serif", 15);
 const GRID: RGBColor = RGBColor(228, 228, 228);
-/// From Okabe and Ito's palette, which the colour-blind can tell apart, and grey.
+/// Colours from Okabe and Ito's palette, which colour-blind readers can tell apart, and grey.
 const MVM_COLORS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
     RGBColor(0, 158, 115),
@@ -28,12 +29,12 @@ const MVM_COLORS: [RGBColor; 6] = [
     RGBColor(153, 153, 153),
 ];
 const OTHERS_COLORS: [RGBColor; 2] = [RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
-/// More steps than this would make a larger file, and no different curve.
+/// The most steps in a distribution's curve. More would enlarge the file and look the same.
 const MAX_STEPS: usize = 100;
-/// What stands for zero on a logarithmic axis.
+/// The value that is drawn in place of zero on a logarithmic axis.
 const FLOOR: f64 = 0.001;
 
-/// Each plot's name and its SVG.
+/// Returns the name and the SVG text of each plot.
 pub fn all(report: &Report) -> Result<Vec<(String, String)>> {
     let (sized, plain): (Vec<&Series>, Vec<&Series>) =
         report.series.iter().partition(|series| series.case.memory_bytes.is_some());
@@ -54,7 +55,7 @@ pub fn all(report: &Report) -> Result<Vec<(String, String)>> {
     Ok(plots)
 }
 
-/// The cumulative distribution of each of `group`, which share a measure.
+/// Plots the cumulative distribution of each series in `group`. The series share one measure.
 fn distributions(report: &Report, title: &str, group: &[&Series]) -> Result<String> {
     let (unit, scale) = group[0].unit.display_unit();
     let place = |value: f64| (value / scale).max(FLOOR);
@@ -93,7 +94,8 @@ fn distributions(report: &Report, title: &str, group: &[&Series]) -> Result<Stri
     })
 }
 
-/// A line through the medians of each measure, with a bar from the least sample to the greatest.
+/// Plots each measure against memory size: a line through the medians, with bars from the smallest
+/// sample to the largest.
 fn by_size(report: &Report, sized: &[&Series]) -> Result<String> {
     let mib = |series: &Series| (series.case.memory_bytes.unwrap_or_default() >> 20) as f64;
     let groups: Vec<&[&Series]> = sized.chunk_by(|a, b| a.measure == b.measure).collect();
@@ -127,7 +129,8 @@ fn by_size(report: &Report, sized: &[&Series]) -> Result<String> {
     })
 }
 
-/// Puts the conditions above a chart, and the legend below, where it covers nothing.
+/// Lays out one plot: the conditions above the chart, and the legend below, where it covers
+/// nothing.
 fn figure(
     report: &Report,
     title: &str,
@@ -170,7 +173,7 @@ fn frame<'a, 'b>(area: &'a Area<'b>) -> ChartBuilder<'a, 'static, SVGBackend<'b>
     builder
 }
 
-/// The range of a logarithmic axis with room around `values`, and round numbers to mark on it.
+/// Returns the range of a logarithmic axis with a margin around `values`, and round tick values.
 fn axis(values: impl Iterator<Item = f64>) -> (Range<f64>, Vec<f64>) {
     let (min, max) = values.fold((f64::MAX, FLOOR), |(min, max), it| (min.min(it), max.max(it)));
     let range = min / 1.5..max * 1.5;

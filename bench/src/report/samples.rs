@@ -1,4 +1,4 @@
-//! Raw measurements, and what each is of.
+//! Raw samples, and the case and measure that each belongs to.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,17 +8,18 @@ use clap::ValueEnum;
 use mvm_api::Phase;
 use serde::Serialize;
 
+/// All samples of a run, and the cases that had to be skipped.
 #[derive(Default)]
 pub struct Samples {
-    /// Those of each case and measure, in the order in which these first came up.
+    /// The samples of each case and measure, in the order in which each pair first appeared.
     pub(super) taken: Vec<(Case, Measure, Vec<Sample>)>,
     pub(super) skipped: Vec<Skipped>,
 }
 
-/// What was asked for, and cannot be run on this host.
+/// A case that was asked for, but cannot run on this host.
 #[derive(Debug, Serialize)]
 pub(super) struct Skipped {
-    /// Like a case's, where `*` stands for all.
+    /// `SYSTEM/CASE`, where `*` stands for all.
     pub name: String,
     pub reason: String,
 }
@@ -29,10 +30,10 @@ pub struct Case {
     pub(super) system: System,
     #[serde(rename = "case")]
     pub(super) name: String,
-    /// The case of mvm's that it is compared with.
+    /// The name of another mvm case that this case is compared with.
     #[serde(skip)]
     pub(super) baseline: Option<String>,
-    /// Set for the cases that differ only in this.
+    /// The guest's memory size, for the cases that differ only in that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) memory_bytes: Option<u64>,
 }
@@ -51,6 +52,7 @@ pub enum System {
     Process,
 }
 
+/// The quantity that a sample measures. `name_and_description` explains each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Measure {
@@ -82,12 +84,13 @@ pub(super) enum Unit {
     Percent,
 }
 
+/// One measurement, in the unit of its measure.
 #[derive(Debug, Serialize)]
 pub struct Sample {
     pub(super) value: f64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) phases: Vec<Phase>,
-    /// What else is known of it. A name ends in its unit, if it has one.
+    /// Other figures about this sample. A key ends in its unit, if it has one.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub details: BTreeMap<&'static str, f64>,
 }
@@ -100,15 +103,16 @@ impl Samples {
         }
     }
 
-    /// Gives what `name` needs, or else notes why that cannot be run.
+    /// Returns the value of `needed`. If that is an error, records case `name` as skipped, with the
+    /// error as the reason.
     pub fn or_skip<T>(&mut self, name: &str, needed: Result<T>) -> Option<T> {
-        let note = |error: anyhow::Error| {
+        let record_skip = |error: anyhow::Error| {
             if !self.skipped.iter().any(|known| known.name == name) {
                 crate::print_status(format_args!("Not running {name}: {error:#}"));
                 self.skipped.push(Skipped { name: name.to_owned(), reason: format!("{error:#}") });
             }
         };
-        needed.map_err(note).ok()
+        needed.map_err(record_skip).ok()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -125,6 +129,7 @@ impl Case {
         Self { system, ..Self::mvm(name) }
     }
 
+    /// Makes the report give this case's ratio to the mvm case `baseline`.
     pub fn against(self, baseline: &str) -> Self {
         Self { baseline: (self.name != baseline).then(|| baseline.to_owned()), ..self }
     }
@@ -133,6 +138,7 @@ impl Case {
         Self::of(System::Firecracker, name)
     }
 
+    /// Returns the mvm case for a guest with this much memory.
     pub fn sized(memory_bytes: u64) -> Self {
         Self {
             memory_bytes: Some(memory_bytes),
@@ -162,7 +168,7 @@ impl fmt::Display for System {
 }
 
 impl Measure {
-    /// Its name, and what it means.
+    /// Returns the measure's name in a series, and its description for a plot's title.
     pub(super) fn name_and_description(self) -> (&'static str, &'static str) {
         match self {
             Self::Running => ("running", "time until the guest runs"),
@@ -196,7 +202,7 @@ impl Measure {
 }
 
 impl Unit {
-    /// The unit that people read instead, and how many of this make one of that.
+    /// Returns the unit that tables and plots show, and how many of this unit make one of that.
     pub(super) fn display_unit(self) -> (&'static str, f64) {
         match self {
             Self::Ms => ("ms", 1.0),
@@ -219,7 +225,7 @@ impl Sample {
         Self { phases, ..self }
     }
 
-    /// Adds a detail, if it is known.
+    /// Adds a counter to the details, unless it is `None`.
     pub fn count(&mut self, name: &'static str, count: impl Into<Option<u64>>) {
         self.details.extend(count.into().map(|count| (name, count as f64)));
     }

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::samples::{Case, Measure, Sample, Samples, System, Unit};
 
+/// The samples of one case and measure, with their statistics.
 #[derive(Debug, Serialize)]
 pub struct Series {
     pub name: String,
@@ -19,15 +20,16 @@ pub struct Series {
     pub min: f64,
     pub max: f64,
     pub mean: f64,
-    /// The median of each, over the samples that have it. Likewise for the details.
+    /// The median of each phase, over the samples that have that phase.
     pub phases: Vec<Phase>,
+    /// The median of each detail, over the samples that have that detail.
     pub details: BTreeMap<&'static str, f64>,
-    /// In the order in which they were taken.
+    /// The samples, in the order in which they were taken.
     pub samples: Vec<Sample>,
 }
 
-/// The median of one of mvm's series, over that of Firecracker's or of a plainer case. Or a place's,
-/// over a plain process's.
+/// The ratio of two series' medians. An mvm case is divided by Firecracker's, or by its baseline
+/// case. In `mvm bench guest`, each place is divided by the plain process.
 #[derive(Debug, Serialize)]
 pub struct Ratio {
     pub of: String,
@@ -35,7 +37,7 @@ pub struct Ratio {
     pub ratio: f64,
 }
 
-/// Values in rising order. There is at least one.
+/// At least one value, in rising order.
 pub struct Sorted(Vec<f64>);
 
 impl Sorted {
@@ -45,7 +47,8 @@ impl Sorted {
         Self(values)
     }
 
-    /// By nearest rank, so it is always a value that was measured.
+    /// Returns the quantile `part / whole` by nearest rank, so the result is always a measured
+    /// value.
     pub fn quantile(&self, part: usize, whole: usize) -> f64 {
         self.0[(self.0.len() * part).div_ceil(whole).saturating_sub(1)]
     }
@@ -56,7 +59,7 @@ impl Sorted {
 }
 
 impl Series {
-    /// Those of one measure come together.
+    /// Makes a series of each case and measure, sorted so that those of one measure are adjacent.
     pub fn all(samples: Samples) -> Vec<Self> {
         let mut all: Vec<Self> = samples.taken.into_iter().map(Self::new).collect();
         // In `mvm bench guest`, the series of one workload stay together too.
@@ -88,11 +91,12 @@ impl Series {
         }
     }
 
+    /// Says whether the series comes from `mvm bench guest`, which compares places.
     pub fn is_per_place(&self) -> bool {
         System::PLACES.contains(&self.case.system)
     }
 
-    /// Whether the two belong in one plot.
+    /// Says whether the two series belong in one plot, or in one row of a table.
     pub fn compares_with(&self, other: &Self) -> bool {
         self.measure == other.measure && (!self.is_per_place() || self.case.name == other.case.name)
     }
@@ -133,7 +137,7 @@ impl Ratio {
     }
 }
 
-/// The median of each name's values, in the order in which the names first come.
+/// Groups values by name, and returns each group's median, in the order of first appearance.
 fn medians<K: PartialEq>(values: impl Iterator<Item = (K, f64)>) -> impl Iterator<Item = (K, f64)> {
     let mut groups: Vec<(K, Vec<f64>)> = Vec::new();
     for (name, value) in values {

@@ -1,4 +1,4 @@
-//! The report as aligned tables.
+//! Formats a report as aligned text tables.
 
 use std::{fmt, iter};
 
@@ -42,7 +42,8 @@ impl fmt::Display for Report {
 }
 
 impl Report {
-    /// A row for each workload, with a column for each place.
+    /// Formats the table of `mvm bench guest`: a row for each workload, and a column for each
+    /// place.
     fn by_place(&self) -> Option<String> {
         let rows = self.series.chunk_by(Series::compares_with).map(|row| {
             let [booted, restored, runc, process] = System::PLACES.map(|place| {
@@ -87,7 +88,7 @@ impl Setup {
     }
 }
 
-/// To three digits, or to all that come before the point.
+/// Formats a number to three significant digits, but keeps all digits before the decimal point.
 fn number(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0, 0.1, 0.01].iter().filter(|&&limit| value < limit).count();
     if value == 0.0 { "0".to_owned() } else { format!("{value:.decimals$}") }
@@ -119,7 +120,7 @@ fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// Without rows there is no table.
+/// Formats a table under a header, or returns `None` if there are no rows.
 fn table_with_header<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [String; N]>,

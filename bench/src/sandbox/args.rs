@@ -79,6 +79,7 @@ impl GuestBench {
         self.places.is_empty() || self.places.contains(&place)
     }
 
+    /// Refuses combinations of flags that cannot work.
     pub(crate) fn check(&self) -> Result<()> {
         let [size, memory] = [self.size, self.memory].map(|bytes| bytes >> 20);
         ensure!(size > 0, "--size must be at least 1 MiB");
@@ -93,6 +94,7 @@ impl GuestBench {
         Ok(())
     }
 
+    /// Describes the size of the load, for the report.
     pub(crate) fn sizes(&self) -> String {
         let Self { duration, size, connections, instances, .. } = self;
         let size = size >> 20;

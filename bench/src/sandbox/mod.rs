@@ -1,4 +1,5 @@
-//! `mvm bench guest`: the same workloads in a booted VM, a restored VM, a container and a process.
+//! `mvm bench guest`: runs the same workloads in four places, which are a booted VM, a restored VM,
+//! a runc container and a plain process.
 
 mod args;
 mod places;
@@ -22,7 +23,7 @@ pub fn run(args: &GuestBench, context: &Context) -> Result<Report> {
     let mut host = Host::describe(context.is_emulated, env!("CARGO_PKG_VERSION").to_owned(), None);
     host.tools.extend(root.versions.clone());
     let places = places::open(&testbed, &mut host, &mut samples)?;
-    // An interruption fails the probes above, and must not pass for something that the host lacks.
+    // An interruption makes the probes above fail, which must not be reported as a missing tool.
     testbed.timeouts.wait_limit.start().check()?;
     workloads::run(&testbed, &places, &mut samples)?;
     ensure!(!samples.is_empty(), "none of what was asked for can be run on this host");

@@ -1,4 +1,5 @@
-//! The one root file system that every place runs its servers from.
+//! Builds the root file system from which every place runs its servers, so that all run the same
+//! files.
 
 use std::fs::{self, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -20,27 +21,33 @@ const WORKER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/worker"));
 const GO_SERVER: &str = include_str!("../../../fixtures/workloads/go/main.go");
 const NODE_SERVER: &str = "const server = require('http').createServer((_, reply) => reply.end());
 server.listen(+process.argv[2], '127.0.0.1', () => console.log('listening', server.address().port));";
-/// Distributions' builds read some of Node's own modules from files, which their settings name.
+/// Prints Node's version, path and build settings. The settings matter because a distribution's
+/// build reads some of Node's own modules from files that the settings name.
 const NODE_INFO_SCRIPT: &str =
     "[process.version, process.execPath, JSON.stringify(process.config)].join('\\n')";
 
 /// A program that takes a port as its last argument, and prints `listening PORT`.
 pub struct Server {
     pub name: &'static str,
-    /// An absolute path within the root, and the arguments. It runs in the root's top folder.
+    /// The program's absolute path within the root, and its arguments. It runs in the root's top
+    /// folder.
     pub command: Vec<String>,
 }
 
+/// The root file system's folder, and the servers in it.
 pub struct RootFs {
     pub folder: PathBuf,
+    /// The built-in server that runs the loop and transfer workloads.
     pub worker: Server,
-    /// The servers that do nothing, as far as they were asked for and can be had.
+    /// The Go and Node servers with empty replies, if they were asked for and this host has their
+    /// tools.
     pub no_op_servers: Vec<Server>,
     pub versions: Vec<(&'static str, String)>,
 }
 
 impl RootFs {
-    /// What cannot be had is noted in `samples`.
+    /// Builds the root in `scratch`. A server whose tools are missing is recorded in `samples` as
+    /// skipped.
     pub fn make(
         scratch: &Path,
         args: &GuestBench,
@@ -102,7 +109,8 @@ impl RootFs {
         Ok(())
     }
 
-    /// This machine's Node, with all that it loads, at the paths that those have here.
+    /// Copies this machine's Node into the root, with all the files that it loads, at the same
+    /// paths.
     fn add_node(&mut self, info: &str, wait_limit: &WaitLimit) -> Result<()> {
         let [version, program, settings] = info.lines().collect::<Vec<_>>()[..] else {
             anyhow::bail!("cannot make out what `node` says of itself");
@@ -132,7 +140,7 @@ impl RootFs {
         copied.map(drop).with_context(|| format!("cannot copy {}", from.display()))
     }
 
-    /// Where a path of the root is on the host. No `..` leads out.
+    /// Maps a path within the root to its path on the host. A `..` cannot lead out of the root.
     pub fn host_path(&self, path: &Path) -> PathBuf {
         let mut within = PathBuf::new();
         for part in path.components() {
@@ -146,7 +154,8 @@ impl RootFs {
     }
 }
 
-/// Go for this machine, without the user's settings, downloads or telemetry.
+/// Returns a `go` command that builds for x86-64 Linux, without the user's settings, downloads or
+/// telemetry.
 fn go(scratch: &Path) -> Result<Command> {
     let settings = scratch.join("settings");
     fs::create_dir_all(settings.join("go/telemetry"))?;

@@ -1,3 +1,6 @@
+//! The flags that say what to run in a guest, or what to ask it: `exec`, `console`, and the request
+//! of `snapshot record` and `pool create`.
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -39,6 +42,7 @@ pub struct Process {
 }
 
 impl Process {
+    /// Combines the flags with the command. A bare `--env NAME` that is unset here is left out.
     pub fn into_request(self, command: Vec<String>) -> api::Process {
         let env = self.env.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
         api::Process { command, env, workdir: self.workdir, user: self.user }
@@ -95,6 +99,7 @@ pub struct GuestRequest {
 }
 
 impl GuestRequest {
+    /// Returns the request that the flags describe, or `None` if they describe none.
     pub fn into_request(self) -> Option<api::GuestRequest> {
         match (self.send.zip(self.expect), self.http) {
             (Some((send, expect)), _) => {

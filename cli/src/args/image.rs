@@ -1,3 +1,5 @@
+//! The arguments of `mvm image`.
+
 use std::path::PathBuf;
 
 use clap::Subcommand;

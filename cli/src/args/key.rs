@@ -1,3 +1,5 @@
+//! The arguments of `mvm key`, and the parser for every flag that names a key.
+
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
@@ -18,7 +20,8 @@ pub enum Key {
     },
 }
 
-/// Unlike clap's own, its error does not quote the value, which may be the key itself by mistake.
+/// Parses the name of a key. Unlike clap's default parser, it does not quote the value in an error,
+/// because the user may have passed the secret itself by mistake.
 #[derive(Clone)]
 pub(super) struct KeyParser;
 

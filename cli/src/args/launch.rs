@@ -1,3 +1,5 @@
+//! The flags of the commands that start VMs: `run`, `snapshot restore`, `fork` and `pool take`.
+
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -87,6 +89,7 @@ pub struct Machine {
     pub cmdline: Option<String>,
 }
 
+/// The parsed value of `--disk`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Disk {
     pub source: PathBuf,
@@ -211,7 +214,7 @@ pub struct Fork {
     pub instance: Instance,
 }
 
-/// The source may hold colons, so it is read from the right.
+/// Parses `SOURCE:MOUNT[:ro]` from the right, because the source may contain colons.
 fn parse_disk(text: &str) -> Result<Disk, &'static str> {
     let (rest, read_only) = match text.rsplit_once(':') {
         Some((rest, mode)) if mode.eq_ignore_ascii_case("ro") => (rest, true),

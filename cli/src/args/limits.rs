@@ -1,3 +1,5 @@
+//! The flags that limit the rate of a VM's disk and network I/O.
+
 use std::num::NonZeroU64;
 
 use clap::Args;
@@ -22,6 +24,7 @@ pub struct Limits {
     net_bandwidth: Option<RateFlag>,
 }
 
+/// The value of one rate flag: a limit, or `None` if the user wrote `none` to lift it.
 #[derive(Clone, Debug, PartialEq)]
 struct RateFlag(Option<RateLimit>);
 

@@ -1,4 +1,4 @@
-//! The command line. The comments here are the `--help` text.
+//! The command line, as clap definitions. Doc comments on commands and flags are the `--help` text.
 
 mod guest;
 mod image;
@@ -184,7 +184,7 @@ pub struct Lab {
     pub command: Vec<OsString>,
 }
 
-/// A limit that `none` lifts.
+/// The value of a flag that takes either a limit or `none`, which lifts the limit.
 #[derive(Clone)]
 pub struct OrNone<T>(pub Option<T>);
 
@@ -201,7 +201,7 @@ fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
     Ok((key.to_owned(), value.to_owned()))
 }
 
-/// A duration that may be zero.
+/// Parses a duration like `parse_duration`, but accepts zero too, in any unit.
 fn parse_duration_or_zero(text: &str) -> Result<Duration, String> {
     let is_zero = |it: &str| it.starts_with('0') && !it.contains(|c| matches!(c, '1'..='9'));
     match is_zero(text.trim()) {

@@ -1,3 +1,5 @@
+//! The arguments of `mvm pool`.
+
 use std::time::Duration;
 
 use clap::{ArgGroup, Subcommand};

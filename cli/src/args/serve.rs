@@ -1,3 +1,5 @@
+//! The flags of `mvm serve`, and the logging flags that the page handler shares with it.
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -65,7 +67,7 @@ pub enum LogLevel {
     Debug,
 }
 
-/// As with a published port, the address is loopback unless one is given.
+/// Parses `[ADDR:]PORT`. As with a published port, the default address is loopback.
 pub(super) fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     match text.strip_prefix("localhost:").unwrap_or(&text).parse() {
@@ -74,7 +76,7 @@ pub(super) fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
     }
 }
 
-/// An empty variable counts as unset.
+/// Makes a flag ignore its environment variable if that is set but empty.
 fn ignore_empty_variable(arg: clap::Arg) -> clap::Arg {
     let value = arg.get_env().and_then(std::env::var_os);
     if value.is_some_and(|value| value.is_empty()) { arg.env(None) } else { arg }

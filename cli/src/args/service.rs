@@ -1,3 +1,5 @@
+//! The arguments of `mvm service`, which manages HTTP proxies in front of snapshots.
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;

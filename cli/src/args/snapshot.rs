@@ -1,3 +1,5 @@
+//! The arguments of `mvm snapshot`.
+
 use std::path::PathBuf;
 use std::time::Duration;
 

@@ -1,3 +1,5 @@
+//! The arguments of `mvm store`.
+
 use std::time::Duration;
 
 use clap::Subcommand;

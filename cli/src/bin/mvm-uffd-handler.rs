@@ -1,3 +1,5 @@
+//! The `mvm-uffd-handler` program. The daemon starts one for all its VMs.
+
 use std::path::PathBuf;
 
 use clap::Parser;

@@ -1,3 +1,5 @@
+//! `mvm bench`: gathers what the benchmarks need to know about this host, and runs them.
+
 use std::env;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -13,6 +15,8 @@ use super::{success, termination_signal};
 use crate::output::Output;
 use crate::store_choice::{StoreChoice, aws_variables};
 
+/// Runs the benchmark on a blocking thread. At a signal, it tells the benchmark to stop, and waits
+/// until the benchmark has cleaned up.
 pub async fn run(out: Output, bench: Bench, store: StoreChoice) -> Result<ExitCode> {
     let config = Config::load(&Home::from_env()?)?;
     let (store, key) = (store.url.unwrap_or(config.store), store.key.unwrap_or(config.key));

@@ -1,4 +1,4 @@
-//! `logs`, `console`, and the terminal of a foreground `run`.
+//! A VM's serial console: `mvm logs`, `mvm console`, and a foreground `mvm run` without an image.
 
 use std::future;
 use std::io::{self, IsTerminal};
@@ -19,14 +19,17 @@ use super::termination_signal;
 use crate::args::Console;
 use crate::output::{self, Output};
 
-/// Ctrl-]
+/// Ctrl-], which detaches from the console.
 const ESCAPE_KEY: u8 = 0x1d;
-/// After piped input has ended, this much silence is taken as the end of the answer.
+/// After piped input has ended, this much silence counts as the end of the guest's answer.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// When [`attach`] returns. It always returns at the VM's end, and at the escape key.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Until {
+    /// Stay attached even after standard input has ended.
     VmEnds,
+    /// Also return once standard input has ended and the guest has gone quiet.
     InputEnds,
 }
 
@@ -82,7 +85,9 @@ pub async fn run(client: &Client, out: Output, args: Console) -> Result<()> {
     })
 }
 
-/// Sends `input`, and gives `sink` what follows, up to the end of the first line that matches.
+/// Types `input`, and passes the output that follows to `sink`, up to the end of the first line
+/// that matches `pattern`. If no line matches within `limit`, the error says what state the VM is
+/// in.
 pub async fn send_and_expect(
     client: &Client,
     name: &Name,
@@ -123,7 +128,7 @@ pub async fn send_and_expect(
     }
 }
 
-/// Joins this process's streams to the console. The escape key always ends it.
+/// Connects standard input and output to the console, starting at `offset` in the console's log.
 pub async fn attach(
     client: &Client,
     out: Output,
@@ -163,7 +168,8 @@ pub async fn attach(
     }
 }
 
-/// Says whether the input ended with the escape key.
+/// Sends standard input to the console until the input ends. Returns true if the user pressed the
+/// escape key.
 async fn forward_input(client: &Client, name: &Name, is_terminal: bool) -> Result<bool> {
     let (mut stdin, mut buffer) = (tokio::io::stdin(), [0; 4096]);
     while let Ok(len @ 1..) = stdin.read(&mut buffer).await {
@@ -185,7 +191,7 @@ async fn forward_input(client: &Client, name: &Name, is_terminal: bool) -> Resul
     Ok(false)
 }
 
-/// Returns the offset in the log of the output that follows.
+/// Types `input`, and returns the offset in the log at which the guest's answer will start.
 async fn send(client: &Client, name: &Name, input: &[u8]) -> mvm_client::Result<u64> {
     Ok(client.write_console(name, input).await?.log_offset)
 }
@@ -199,6 +205,7 @@ async fn open_log(
     client.read_console(name, &LogQuery { offset, follow }).await
 }
 
+/// Follows the log again after the daemon went away, retrying while connections are lost.
 async fn reopen_log(client: &Client, name: &Name, offset: u64) -> mvm_client::Result<Reply> {
     loop {
         match open_log(client, name, offset, true).await {

@@ -1,4 +1,4 @@
-//! `cp`.
+//! `mvm cp`: copies files into or out of a VM, as an archive streamed to or from the guest's agent.
 
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind, Read};
@@ -43,6 +43,7 @@ pub async fn run(client: &Client, out: Output, source: &OsStr, target: &OsStr) -
     out.show(&json!({ "name": vm }), |_| String::new()).map(success)
 }
 
+/// Splits `VM:PATH`. Text that does not start with a valid name and a colon is a path on the host.
 fn split_vm_path(text: &OsStr) -> (Option<Name>, PathBuf) {
     let bytes = text.as_bytes();
     let in_vm = bytes.iter().position(|&byte| byte == b':').and_then(|colon| {
@@ -52,6 +53,7 @@ fn split_vm_path(text: &OsStr) -> (Option<Name>, PathBuf) {
     in_vm.unwrap_or_else(|| (None, text.into()))
 }
 
+/// Streams `source` to the guest as an archive, and waits until the guest has unpacked it.
 fn send(source: &Path, reader: impl Read, socket: &UnixStream) -> io::Result<()> {
     let sent = archive::pack(source, Writer(socket, Frame::Input))
         .and_then(|()| Frame::Input(Vec::new()).write_to(socket));
@@ -66,6 +68,7 @@ fn send(source: &Path, reader: impl Read, socket: &UnixStream) -> io::Result<()>
     }
 }
 
+/// Unpacks the archive that the guest streams into `target`.
 fn receive(reader: impl Read, target: &Path, name: Option<&Path>) -> io::Result<()> {
     // Wait for the first data here, so that an error in the guest is not blamed on the target.
     let mut reader = io::BufReader::new(Reader::new(reader));

@@ -1,4 +1,5 @@
-//! `exec`, and the streams of a foreground `run`.
+//! Connects this process's streams and signals to a command in a guest, for `mvm exec` and for a
+//! foreground `mvm run` of an image.
 
 use std::io::{self, ErrorKind, IsTerminal, Read, Write};
 use std::net::Shutdown;
@@ -30,21 +31,24 @@ use crate::output::{self, Output};
 
 const FORWARDED_SIGNALS: [Signal; 7] =
     [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
-/// A guest that is stuck acts on no signal, so at this many Ctrl-Cs the command is given up.
+/// The number of Ctrl-Cs after which mvm stops waiting, since a stuck guest acts on no signal.
 const MAX_INTERRUPTS: u32 = 3;
-/// A stream ends a little before its VM is known to have.
+/// How long to wait for a VM's end after its stream broke. The stream breaks a little before the
+/// daemon learns that the VM has ended.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Gives the next frame from the guest.
+/// A blocking function that returns the next frame from the guest.
 pub type NextFrame<'a> = &'a mut dyn FnMut() -> io::Result<Frame>;
 
+/// A command in a guest, and how this process's standard input is connected to it.
 pub struct RemoteCommand<'a> {
     pub vm: &'a Name,
     pub forwards_input: bool,
     pub tty: bool,
 }
 
-/// Ends the stream when it is dropped, though a thread that waits for input still has the socket.
+/// Shuts the stream's socket down when dropped. Closing it would not be enough, because the thread
+/// that reads standard input still holds the socket.
 struct ShutdownOnDrop(UnixStream);
 
 impl Drop for ShutdownOnDrop {
@@ -87,6 +91,7 @@ pub fn print_output(out: Output, next: NextFrame) -> Result<u8> {
     }
 }
 
+/// Returns the size of this process's terminal, for a request that asks for one in the guest.
 pub fn terminal() -> api::Terminal {
     let WindowSize { rows, columns } = window_size();
     api::Terminal { rows, columns }
@@ -98,7 +103,8 @@ fn window_size() -> WindowSize {
 }
 
 impl RemoteCommand<'_> {
-    /// Passes input and signals on, until `consume` has had the last frame and gives the status.
+    /// Forwards input and signals to the command while `consume` reads its output on a blocking
+    /// thread. Returns the exit status that `consume` returns.
     pub async fn run(
         &self,
         client: &Client,
@@ -148,11 +154,13 @@ impl RemoteCommand<'_> {
     }
 }
 
-/// If the stream has ended, its reader will say so.
+/// Sends one frame. A failure is ignored, because the stream's reader reports a broken stream.
 fn send(socket: &Mutex<UnixStream>, frame: &Frame) {
     let _ = frame.write_to(&*socket.lock());
 }
 
+/// Forwards standard input until it ends. `in_flight` has one slot for each `Input` frame that may
+/// be unacknowledged, so this waits while the guest is not reading.
 fn send_input(socket: &Mutex<UnixStream>, in_flight: &SyncSender<()>) {
     let mut buffer = vec![0; MAX_DATA];
     while in_flight.send(()).is_ok() {
@@ -171,8 +179,13 @@ fn send_input(socket: &Mutex<UnixStream>, in_flight: &SyncSender<()>) {
     }
 }
 
-/// A stream that broke off is reported with what became of its VM.
-pub async fn explain<T>(client: &Client, name: &Name, result: Result<T>) -> Result<T> {
+/// Replaces the error of a stream that broke off with one that says what happened to its VM. Any
+/// other result is returned unchanged.
+pub async fn explain_broken_stream<T>(
+    client: &Client,
+    name: &Name,
+    result: Result<T>,
+) -> Result<T> {
     let kind = result.as_ref().err().and_then(|error| error.downcast_ref()).map(io::Error::kind);
     if !matches!(kind, Some(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset)) {
         return result;

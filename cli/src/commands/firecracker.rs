@@ -1,3 +1,5 @@
+//! `mvm firecracker`: runs one VM behind Firecracker's API, without the daemon.
+
 use std::env;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;

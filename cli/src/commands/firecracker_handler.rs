@@ -1,4 +1,5 @@
-//! `snapshot serve`: a page handler for Firecracker, in the foreground. It needs no service.
+//! `mvm snapshot serve`: a page-fault handler for Firecracker, which serves the memory of an
+//! imported snapshot from the store. It runs in the foreground, without the daemon.
 
 use std::collections::HashSet;
 use std::fs;
@@ -25,10 +26,11 @@ use crate::args::ServeSnapshot;
 use crate::output::{self, Output};
 use crate::store_choice::StoreChoice;
 
+/// The totals that are printed when the handler exits.
 #[derive(Default, Serialize)]
 struct Summary {
     vms: u64,
-    /// How many of them the handler had to end.
+    /// The number of VMs that the handler failed to serve, or had to end.
     failed: u64,
     faults: u64,
     fetched_bytes: u64,
@@ -96,7 +98,8 @@ pub async fn serve(
     exit_status(out.show(&summary, describe), summary.failed == 0)
 }
 
-/// Returns when no VM is left, and none is to come. A signal ends those that there are.
+/// Accepts Firecracker processes, and serves each on its own thread. Returns once the last VM has
+/// ended, unless `--keep` was given. A signal ends all VMs and returns.
 async fn serve_connections(
     handler: &Arc<FirecrackerHandler>,
     args: &ServeSnapshot,
@@ -128,7 +131,8 @@ async fn serve_connections(
     result.context("cannot accept a connection")
 }
 
-/// Outlasts a shortage of descriptors, since a failure here ends every VM that is being served.
+/// Accepts a connection, and retries after a passing error such as a shortage of descriptors.
+/// Giving up would end every VM that is being served.
 async fn next_connection(listener: &UnixListener) -> std::io::Result<UnixStream> {
     loop {
         match listener.accept().await {
@@ -140,7 +144,7 @@ async fn next_connection(listener: &UnixListener) -> std::io::Result<UnixStream>
     }
 }
 
-/// Only a socket that its listener has left behind may be replaced.
+/// Removes a socket on which nothing listens any more. Fails if anything else is at that path.
 fn remove_stale_socket(socket: &Path) -> Result<()> {
     let Ok(old) = socket.symlink_metadata() else { return Ok(()) };
     let is_stale = old.file_type().is_socket() && mvm_wire::connect(socket).is_err();
@@ -148,7 +152,8 @@ fn remove_stale_socket(socket: &Path) -> Result<()> {
     Ok(fs::remove_file(socket)?)
 }
 
-/// Under another name at first, so that whoever sees the path can connect.
+/// Binds under a temporary name and then renames the socket, so that a caller who waits for the
+/// path to appear can connect at once.
 fn listen(path: &Path) -> std::io::Result<UnixListener> {
     let staged = path.with_file_name(format!(".mvm-{}.sock", std::process::id()));
     let listener = mvm_wire::bind(&staged)?;

@@ -1,3 +1,5 @@
+//! `mvm image`, and the lookup or import of the images that `mvm run` is given.
+
 use std::path::{self, Path};
 use std::process::ExitCode;
 
@@ -46,7 +48,7 @@ pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCod
     out.show(&imported, describe).map(success)
 }
 
-/// The name in the store of what `run` was given as IMAGE, which is imported if need be.
+/// Returns the name in the store of the IMAGE argument of `run`, and imports the image if needed.
 ///
 /// An import puts files in a store that others may read. So a text that is a path here and could
 /// also mean an image in the store or in a registry is refused.
@@ -88,7 +90,8 @@ pub async fn resolve(client: &Client, text: &Path) -> Result<Name> {
     Ok(import(client, source, None, false).await?.info.name)
 }
 
-/// Likewise for the source of a `--disk`, which is a file or an image in the store.
+/// Returns the name in the store of a `--disk` source. The source is either an image in the store,
+/// or a file, which is imported.
 pub async fn resolve_disk(client: &Client, text: &Path) -> Result<Name> {
     match find_stored(client, text).await? {
         Some(image) if !text.exists() => return Ok(image.name),
@@ -121,6 +124,7 @@ fn has_tar_suffix(text: &Path) -> bool {
         .any(|it| name.ends_with(it))
 }
 
+/// Returns the stored image whose name is `text`, if there is one.
 async fn find_stored(client: &Client, text: &Path) -> Result<Option<ImageInfo>> {
     let Some(name) = text.to_str().and_then(|text| text.parse::<Name>().ok()) else {
         return Ok(None);
@@ -131,6 +135,8 @@ async fn find_stored(client: &Client, text: &Path) -> Result<Option<ImageInfo>> 
     }
 }
 
+/// Imports an image. Registry credentials are looked up here, since they belong to this user and
+/// not to the daemon.
 async fn import(
     client: &Client,
     source: ImageSource,

@@ -1,4 +1,4 @@
-//! The flags of an instance, as the API takes them.
+//! Converts the per-VM flags into the API's `Instance`, and prints the VMs that were started.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -37,6 +37,7 @@ impl Instance {
     }
 }
 
+/// Returns `--fault-timeout`, or else `MVM_FAULT_TIMEOUT`.
 pub(super) fn fault_timeout_ms(flag: Option<Duration>) -> Result<Option<u64>> {
     match flag {
         Some(flag) => Ok(Some(millis(flag))),
@@ -44,7 +45,8 @@ pub(super) fn fault_timeout_ms(flag: Option<Duration>) -> Result<Option<u64>> {
     }
 }
 
-/// Only the names, so that `vm=$(mvm ...)` works. Without a count, there is one VM and no array.
+/// Prints the clones of a restore or a fork. The text form has only their names, so that `vm=$(mvm
+/// ...)` works. The JSON form is an array only if `--count` was given.
 pub(super) fn show_clones(out: Output, vms: &[Restored], count: Option<u32>) -> Result<()> {
     match vms {
         [vm] if count.is_none() => out.show(vm, |vm| vm.name.to_string()),
@@ -52,7 +54,8 @@ pub(super) fn show_clones(out: Output, vms: &[Restored], count: Option<u32>) -> 
     }
 }
 
-/// It stops a byte past the limit, which is enough for the service to refuse it.
+/// Reads a `--metadata` file as base64. It stops one byte past the limit, which is enough for the
+/// daemon to refuse a file that is too large.
 pub(super) fn read_metadata(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     let mut read =

@@ -1,3 +1,5 @@
+//! `mvm key`: generates an encryption key, or moves a store's snapshots and images to another key.
+
 use std::path::Path;
 use std::process::ExitCode;
 

@@ -1,3 +1,5 @@
+//! `mvm lab`: runs a command on an emulated host that has a full KVM.
+
 use std::env;
 use std::process::ExitCode;
 
@@ -6,7 +8,7 @@ use mvm_lab::Lab;
 
 use crate::args;
 
-/// Less than this does not hold the lab's own kernel and first process.
+/// The least memory that holds the lab's own kernel and first process.
 const MIN_MEMORY: u64 = 256 << 20;
 
 pub fn run(args: args::Lab) -> Result<ExitCode> {

@@ -1,3 +1,6 @@
+//! Dispatches a parsed command line to its subcommand, and holds the helpers that subcommands
+//! share.
+
 mod bench;
 mod console;
 mod copy;
@@ -34,6 +37,8 @@ use crate::daemon;
 use crate::output::{self, Output};
 use crate::store_choice::StoreChoice;
 
+/// Runs one command. The store's variables are read only by commands that use a store, so that a
+/// mistake in `MVM_STORE` does not break `mvm ps`.
 pub async fn run(cli: Cli) -> Result<ExitCode> {
     let out = Output { json: cli.json };
     let store = || {
@@ -97,6 +102,7 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
     }
 }
 
+/// Turns the `()` of a finished command into its exit status, for use with `Result::map`.
 fn success((): ()) -> ExitCode {
     ExitCode::SUCCESS
 }
@@ -117,7 +123,7 @@ pub fn parse_switch(text: &str) -> Result<bool, &'static str> {
     }
 }
 
-/// An empty variable counts as unset.
+/// Reads and parses an environment variable. An empty variable counts as unset.
 pub fn from_env<T, E: std::fmt::Display>(
     name: &str,
     parse: impl Fn(&str) -> Result<T, E>,
@@ -127,7 +133,8 @@ pub fn from_env<T, E: std::fmt::Display>(
     parse(value.trim()).map(Some).map_err(|problem| anyhow!("{name}: {problem}"))
 }
 
-/// One name that fails does not spare the others.
+/// Calls `remove` for each name, and prints the names that were removed. A failure is reported and
+/// makes the command fail, but the remaining names are still tried.
 async fn remove_each(
     out: Output,
     names: &[Name],
@@ -145,13 +152,15 @@ async fn remove_each(
     exit_status(shown, removed.len() == names.len())
 }
 
-/// A reader that leaves early must not turn a failure into a success.
+/// Returns the status of a command that has printed its result, where `shown` is the outcome of the
+/// printing. A failed command ignores that outcome, because `main` would treat a closed pipe as
+/// success.
 fn exit_status(shown: Result<()>, succeeded: bool) -> Result<ExitCode> {
     if succeeded { shown.map(success) } else { Ok(ExitCode::FAILURE) }
 }
 
-/// From this call on, the signals that end a command only complete the future, with the status
-/// that a shell would report. That gives the command the chance to clean up.
+/// Catches SIGHUP, SIGINT and SIGTERM from now on, so that the command can clean up before it
+/// exits. The future completes at the first such signal, with the status that a shell would report.
 fn termination_signal() -> Result<impl Future<Output = ExitCode>> {
     let mut hangup = signal(SignalKind::hangup())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -165,6 +174,7 @@ fn termination_signal() -> Result<impl Future<Output = ExitCode>> {
     })
 }
 
+/// Converts a duration for a request's `_ms` field.
 fn millis(duration: std::time::Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }

@@ -1,3 +1,5 @@
+//! `mvm pool`: manages pools of VMs that are restored ahead of time.
+
 use std::process::ExitCode;
 
 use anyhow::Result;

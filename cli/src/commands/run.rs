@@ -1,3 +1,5 @@
+//! `mvm run`: boots a VM. Without `--detach`, it stays attached, and stops the VM at the end.
+
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::path::{self, Path};
@@ -43,6 +45,7 @@ pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
     }
 }
 
+/// Builds the boot request from the flags, and imports the images that the request needs.
 async fn request(client: &Client, args: Run) -> Result<RunVm> {
     let (instance, machine) = (args.instance.into_request()?, args.machine);
     // The default depends on this command's environment, and not on the daemon's.
@@ -84,8 +87,8 @@ async fn request(client: &Client, args: Run) -> Result<RunVm> {
     })
 }
 
-/// Linux on a KVM without VT-x or SVM is silent for a minute before it fails. It is not refused,
-/// because a kernel that was built for such a KVM does boot.
+/// Warns before booting Linux on a KVM without VT-x or SVM, where it would be silent for a minute
+/// and then fail. It is only a warning, because a kernel built for such a KVM does boot.
 fn warn_if_it_cannot_boot(kernel: &Path) {
     let is_linux =
         kernel.is_file() && File::open(kernel).is_ok_and(|file| mvm_linux::is_bzimage(&file));
@@ -94,6 +97,7 @@ fn warn_if_it_cannot_boot(kernel: &Path) {
     }
 }
 
+/// Runs the command of a VM that booted an image, and returns the command's exit status.
 async fn run_command(client: &Client, out: Output, name: &Name, tty: bool) -> Result<ExitCode> {
     let request = Attach { terminal: tty.then(exec::terminal) };
     let stream = client.attach_to_vm(name, &request).await?;
@@ -107,6 +111,7 @@ async fn run_command(client: &Client, out: Output, name: &Name, tty: bool) -> Re
     Ok(status.into())
 }
 
+/// Attaches to the console of a VM without an image, and returns the VM's exit code.
 async fn watch_console(client: &Client, out: Output, started: &VmInfo) -> Result<ExitCode> {
     let name = &started.name;
     console::attach(client, out, name, 0, Until::VmEnds).await?;

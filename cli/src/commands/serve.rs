@@ -1,4 +1,4 @@
-//! The commands that concern the daemon's process.
+//! The commands that run, check and stop the daemon: `mvm serve`, `mvm health` and `mvm shutdown`.
 
 use std::env;
 use std::process::ExitCode;
@@ -16,6 +16,7 @@ use crate::daemon;
 use crate::output::{self, Output};
 use crate::store_choice::StoreChoice;
 
+/// How long a daemon may take to exit, on top of its drain timeout.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub async fn serve(home: &Home, args: ServeDaemon) -> Result<ExitCode> {
@@ -39,8 +40,8 @@ pub async fn serve(home: &Home, args: ServeDaemon) -> Result<ExitCode> {
     }
 }
 
-/// The daemon has no key of its own: a call that names none gets that of `config.toml`. So with
-/// only `MVM_KEY` set, the operator would expect encryption, and such calls would get none.
+/// Refuses to serve if `MVM_KEY` is set and `config.toml` has no key. The daemon ignores that
+/// variable, so calls that name no key would go unencrypted while the operator expects encryption.
 fn check_key_variable(home: &Home) -> Result<()> {
     let has_key =
         super::from_env("MVM_KEY", str::parse::<KeySource>)?.is_some_and(|it| it.is_some());
@@ -54,7 +55,8 @@ fn check_key_variable(home: &Home) -> Result<()> {
     Ok(())
 }
 
-/// A daemon that was started on demand gives way to any other, and to one that is asked for.
+/// Runs the daemon. If another daemon holds the home, an on-demand daemon exits quietly. A daemon
+/// that the user started takes over from an on-demand one, whose VMs keep running.
 async fn serve_or_take_over(home: &Home, options: Options) -> Result<()> {
     let mut deadline = Instant::now() + EXIT_TIMEOUT;
     loop {
@@ -101,7 +103,8 @@ pub async fn shutdown(home: &Home, out: Output, keep_vms: bool) -> Result<()> {
     out.show(&Shutdown { keep_vms }, |_| String::new())
 }
 
-/// Returns once the daemon is gone. If it had died, one is started to stop what it left.
+/// Shuts the daemon down, and returns once its process has exited. If the daemon had crashed, a new
+/// one is started first, to stop what the old one left running.
 pub async fn stop(home: &Home, keep_vms: bool) -> Result<()> {
     if !home.run().exists() {
         return Ok(());

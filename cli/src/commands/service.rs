@@ -1,3 +1,5 @@
+//! `mvm service`: manages HTTP proxies that start VMs of a snapshot on demand.
+
 use std::process::ExitCode;
 
 use anyhow::Result;

@@ -1,4 +1,5 @@
-//! `mvm setup`: the part of `scripts/setup` that an installed mvm needs, with no checkout.
+//! `mvm setup`: installs a guest kernel and helper programs. It embeds the part of `scripts/setup`
+//! that an installed mvm needs, so it works without a checkout.
 
 use std::io;
 use std::process::{Command, ExitCode};

@@ -1,3 +1,5 @@
+//! `mvm snapshot`: creates, restores and manages snapshots, and formats the results as text.
+
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 

@@ -1,3 +1,5 @@
+//! `mvm store`: measures, verifies and garbage-collects the store, and formats the results as text.
+
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -79,6 +81,7 @@ pub async fn run(client: &Client, out: Output, command: Store) -> Result<ExitCod
     }
 }
 
+/// Formats a number with its noun, such as `1 pack` or `2 packs`.
 fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -1,4 +1,5 @@
-//! `snapshot copy`, `export` and `import`.
+//! `mvm snapshot copy`, `export` and `import`: moves a snapshot to another store, or to or from
+//! files.
 
 use std::path::{self, Path, PathBuf};
 
@@ -26,7 +27,7 @@ pub async fn copy(
     show_stored(out, "Copied", &copy)
 }
 
-/// One file of mvm's, or else Firecracker's two.
+/// The files that the user named: one file in mvm's format, or else Firecracker's two files.
 type Files = (Option<PathBuf>, FirecrackerFiles);
 
 pub async fn export(
@@ -77,6 +78,7 @@ enum Request {
     Firecracker(TransferFirecracker),
 }
 
+/// Builds the request, with absolute paths, since the daemon has another working directory.
 fn request(
     (file, firecracker): Files,
     parent: Option<Name>,

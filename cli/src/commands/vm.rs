@@ -1,3 +1,5 @@
+//! The commands that list, show, change, fork and stop existing VMs.
+
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -10,7 +12,8 @@ use super::{millis, remove_each};
 use crate::args::{Fork, Update};
 use crate::output::{self, Output};
 
-/// Waits until the VM has ended, through any restart of the service.
+/// Waits until the VM has ended. If the daemon exits meanwhile, the wait goes on with the next
+/// daemon.
 pub async fn wait_until_ended(client: &Client, name: &Name) -> mvm_client::Result<VmInfo> {
     loop {
         match client.wait_for_vm(name).await {
@@ -129,6 +132,7 @@ pub fn disks(disks: &[DiskInfo]) -> Option<String> {
     disks.iter().map(describe).reduce(|list, disk| list + ", " + &disk)
 }
 
+/// Lists the layers of a VMM's sandbox, or says `none`.
 pub fn protections(all: &[impl ToString]) -> String {
     let names = all.iter().map(ToString::to_string);
     names.reduce(|list, name| list + ", " + &name).unwrap_or("none".to_owned())

@@ -1,4 +1,4 @@
-//! Where a server can run.
+//! The places where a workload's server can run, behind one trait.
 
 mod process;
 mod runc;
@@ -19,11 +19,11 @@ use crate::Context;
 use crate::report::{Host, Samples, System};
 use crate::wait::Timeouts;
 
-/// The line with which a server gives its port.
+/// Matches the line in which a server announces its port.
 static LISTENING: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("^listening [0-9]+$").expect("the pattern is valid"));
 
-/// What the places and the workloads share.
+/// The arguments, files and timeouts that all places and workloads share.
 pub struct Testbed<'a> {
     pub args: &'a GuestBench,
     pub context: &'a Context,
@@ -32,38 +32,43 @@ pub struct Testbed<'a> {
     pub timeouts: Timeouts,
 }
 
+/// A way to run a server: in a booted VM, a restored VM, a container or a plain process.
 pub trait Place: Sync {
     fn system(&self) -> System;
 
-    /// Does what needs doing only once, before `server` is first started.
+    /// Does the one-time work that `server` needs before its first start, such as taking a
+    /// snapshot.
     fn prepare(&self, _server: &Server) -> Result<()> {
         Ok(())
     }
 
-    /// Returns as soon as the server listens. It may connect to the host's loopback port `host_port`.
+    /// Starts `server`, and returns as soon as it listens. The server is allowed to connect to
+    /// `host_port` on the host's loopback address.
     fn start(&self, server: &Server, host_port: Option<u16>) -> Result<Box<dyn Instance + '_>>;
 }
 
 /// A running server. It is stopped when this is dropped.
 pub trait Instance: Send {
-    /// The port of the host's loopback address that leads to it.
+    /// Returns the port on the host's loopback address that leads to the server.
     fn port(&self) -> u16;
 
-    /// The host's process that holds it.
+    /// Returns the host process that holds the server's memory, which for a VM is its VMM.
     fn pid(&mut self) -> Result<u32>;
 
-    /// Keeps its memory, and has it use no CPU. An idle process uses none anyway.
+    /// Makes the instance use no CPU, while it keeps its memory. An idle process needs nothing
+    /// done.
     fn pause(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// A copy of the whole of it, if it is a VM.
+    /// Forks the whole instance if it is a VM, and otherwise returns `None`.
     fn fork(&mut self) -> Result<Option<Box<dyn Instance + '_>>> {
         Ok(None)
     }
 }
 
 impl Testbed<'_> {
+    /// Returns the VMs' kernel, or the reason why this host cannot boot one.
     pub fn kernel(&self) -> Result<&Path> {
         if let Some(kernel) = &self.args.kernel {
             return Ok(kernel);
@@ -71,13 +76,14 @@ impl Testbed<'_> {
         self.context.kernel.as_deref().map_err(|why| anyhow!("{why}"))
     }
 
-    /// A plain process, whichever places were asked for.
+    /// Returns the plain-process place, even if the user did not select it.
     pub fn on_host(&self) -> impl Place {
         Processes(self)
     }
 }
 
-/// Those that were asked for. One that this host lacks is noted in `samples`.
+/// Returns the places that the user selected. A place that this host lacks is recorded in `samples`
+/// as skipped.
 pub fn open<'a>(
     testbed: &'a Testbed,
     host: &mut Host,

@@ -1,4 +1,4 @@
-//! A plain process, with no isolation.
+//! The place that runs a server as a plain process, with no isolation.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -12,7 +12,7 @@ use crate::report::System;
 
 pub struct Processes<'a>(pub &'a Testbed<'a>);
 
-/// A program whose output has named a server's port.
+/// A child process that has announced a server's port on its standard output.
 pub struct ServerProcess {
     pub program: ChildProcess,
     port: u16,

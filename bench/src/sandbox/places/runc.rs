@@ -1,4 +1,5 @@
-//! A container with runc's default settings, but for a writable root and the host's network.
+//! The place that runs a server in a runc container. It has runc's default settings, except for a
+//! writable root and the host's network.
 
 use std::fs;
 use std::path::PathBuf;
@@ -23,12 +24,13 @@ pub struct Runc<'a> {
 }
 
 struct Container<'a> {
-    /// `runc run`, which ends once the container has started.
+    /// The `runc run --detach` process, which exits once the container has started.
     starter: ServerProcess,
     guard: ContainerGuard<'a>,
 }
 
-/// A container's id. Whatever has it is deleted when this is dropped.
+/// Deletes the container with this id when dropped. It is made before the container starts, so that
+/// a failed start leaves nothing behind.
 struct ContainerGuard<'a> {
     runc: &'a Runc<'a>,
     id: String,

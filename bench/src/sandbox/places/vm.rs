@@ -1,4 +1,5 @@
-//! A VM of mvm's, booted from the root as an image, or restored from a snapshot of such a VM.
+//! The two places that run a server in an mvm VM: booted from the root file system as an image, or
+//! restored from a snapshot of such a VM.
 
 use std::net::Ipv4Addr;
 use std::path::{self, Path, PathBuf};
@@ -16,7 +17,7 @@ use crate::report::System;
 const IMAGE: &str = "root";
 const PORT: u16 = 8000;
 
-/// The daemon that runs the VMs of both kinds.
+/// The daemon, store and boot settings that the booted and the restored place share.
 pub struct VmLauncher {
     daemon: Daemon,
     store: Store,
@@ -84,7 +85,7 @@ impl Place for Restored {
         System::Restored
     }
 
-    /// Saves a VM whose server has answered once, and records_working_set the working set of an answer.
+    /// Snapshots a VM whose server has answered once, and records the working set of an answer.
     fn prepare(&self, server: &Server) -> Result<()> {
         let mut client = self.0.daemon.connect(&self.0.store)?;
         if client.has_snapshot(server.name)? {

@@ -1,4 +1,5 @@
-//! What an instance costs the host while its server waits. Each of those side by side is a sample.
+//! The `idle` workload: the CPU and memory that an instance costs the host while its server waits.
+//! Several instances run side by side, and each is a sample.
 
 use std::time::{Duration, Instant};
 
@@ -59,7 +60,7 @@ fn measure_place(
     Ok(())
 }
 
-/// Of all its threads, with the time that they ran a guest.
+/// Returns the CPU time of all threads of a process, including the time that they ran a guest.
 fn cpu_time(pid: u32) -> Result<Duration> {
     let time = clock_getcpuclockid(Pid::from_raw(pid.try_into()?)).and_then(clock_gettime);
     Ok(time.with_context(|| format!("cannot read the CPU time of process {pid}"))?.into())

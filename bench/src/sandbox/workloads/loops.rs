@@ -1,4 +1,6 @@
-//! What the worker runs and times by itself. Each round gives it a new instance in each place.
+//! The workloads that the worker server runs and times by itself: system calls, files, disks,
+//! network, allocation, arithmetic, HTTP and copy-on-write. Each round starts a new instance in
+//! each place.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
@@ -8,7 +10,7 @@ use crate::report::Measure::{self, Flops, Rate, Throughput, Time};
 use crate::report::{Case, Sample, Samples};
 use crate::sandbox::args::{GuestBench, Workload};
 
-/// Each case has the name by which the worker knows it.
+/// Each case's workload, the name by which the worker knows the case, and what the case measures.
 const CASES: &[(Workload, &str, Measure)] = &[
     (Workload::Syscall, "syscall", Time),
     (Workload::File, "file-open", Time),
@@ -25,17 +27,18 @@ const CASES: &[(Workload, &str, Measure)] = &[
     (Workload::Http, "http-bytes", Throughput),
 ];
 
-/// So many operations or bytes, in so much time.
+/// The worker's reply: how many operations or bytes it completed, and in how many nanoseconds.
 #[derive(Deserialize)]
 struct WorkerResult {
     count: u64,
     ns: u64,
 }
 
+/// One round of all selected cases in one place.
 struct PlaceRun<'a> {
     testbed: &'a Testbed<'a>,
     place: &'a dyn Place,
-    /// The worker on the host, which is the other end of all traffic.
+    /// A worker that runs on the host, and is the other end of all network traffic.
     host_worker: &'a dyn Instance,
 }
 
@@ -82,7 +85,8 @@ impl PlaceRun<'_> {
         Ok(())
     }
 
-    /// Times a child's first write to each page of its parent's heap, and such a write with no fork.
+    /// Times a child's first write to each page of its parent's heap, after a process fork and
+    /// after a VM fork. The same writes without a fork are the baseline.
     fn copy_on_write(&self, parent: &mut dyn Instance, samples: &mut Samples) -> Result<()> {
         let mut add = |name, result: WorkerResult| {
             samples.add(&Case::of(self.place.system(), name), Time, result.sample(Time));
@@ -98,7 +102,8 @@ impl PlaceRun<'_> {
         self.run_case(parent, "rewrite", 0)?.map(drop)
     }
 
-    /// The inner error says why the workload cannot be run there. `host_port` is a port of the host's.
+    /// Has `worker` run one case, whose traffic goes to `host_port` on the host. The inner error
+    /// says why the case cannot run in that place.
     fn run_case(
         &self,
         worker: &dyn Instance,

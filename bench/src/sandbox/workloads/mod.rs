@@ -1,5 +1,5 @@
-//! What is measured in each place. Each round takes one turn at every place, so that a host whose
-//! speed drifts treats all alike.
+//! The workloads of `mvm bench guest`. Each round samples every place, so that a drift in the
+//! host's speed affects all places alike.
 
 mod idle;
 mod loops;
@@ -37,10 +37,11 @@ pub fn run(testbed: &Testbed, places: &Places, samples: &mut Samples) -> Result<
     Ok(())
 }
 
-/// A place in which a server has run. That instance stays, and so keeps the caches warm.
+/// A place in which a server has already run. That instance is kept, paused, so that caches stay
+/// warm.
 struct WarmPlace<'a> {
     place: &'a dyn Place,
-    /// The memory that one more instance would take.
+    /// An estimate of the memory that one more instance would take.
     bytes_per_instance: u64,
     _instance: Box<dyn Instance + 'a>,
 }
@@ -54,7 +55,7 @@ fn warm_up<'a>(
         place.prepare(server)?;
         let mut instance = place.start(server, None)?;
         ping(testbed, &*instance)?;
-        // A clone's shared memory is its base.
+        // A clone's shared memory is its base, which further clones do not add to.
         let is_clone = place.system() == System::Restored;
         let usage = Usage::of(instance.pid()?)?;
         let bytes_per_instance = usage.anonymous + if is_clone { 0 } else { usage.shared_memory };

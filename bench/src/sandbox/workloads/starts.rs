@@ -1,4 +1,4 @@
-//! Cold starts, by the host's clock.
+//! The workloads that time an instance's start, by the host's clock.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -10,7 +10,7 @@ use super::{Server, Testbed, WarmPlace, ping, rounds};
 use crate::report::{Case, Measure, Sample, Samples};
 use crate::timing::{SETTLE_TIME, concurrently, timed};
 
-/// Until the instance's first program runs.
+/// Times each place from the start until the instance's first program runs.
 pub fn until_running(testbed: &Testbed, places: &[WarmPlace], samples: &mut Samples) -> Result<()> {
     rounds(testbed, "boot", || {
         for WarmPlace { place, .. } in places {
@@ -25,7 +25,8 @@ pub fn until_running(testbed: &Testbed, places: &[WarmPlace], samples: &mut Samp
     })
 }
 
-/// Until the first reply. Each instance of a burst is a sample, and none is stopped before all have replied.
+/// Times bursts of instances from the start until their first reply. Each instance is a sample, and
+/// none is stopped before all have replied.
 pub fn until_reply(
     testbed: &Testbed,
     places: &[WarmPlace],

@@ -1,4 +1,5 @@
-//! `mvm demo`. It works in a home of its own, and removes that afterwards.
+//! `mvm demo`: prepares a small Linux guest, and runs the demo's steps on this host or in the lab.
+//! It uses a temporary home with its own daemon, and removes both afterwards.
 
 mod steps;
 
@@ -52,7 +53,8 @@ pub async fn run(out: Output, prepared: Option<PathBuf>) -> Result<ExitCode> {
     result.and_then(|status| stopped.map(|()| status))
 }
 
-/// The kernel is unpacked here, because the lab would take many times as long over it.
+/// Writes the guest's kernel and initramfs into `folder`. The kernel is unpacked here, because that
+/// would take many times as long in the lab.
 fn prepare(out: Output, folder: &Path) -> Result<()> {
     let kernel = Kernel::find()?;
     out.commentary(format!("The guest is Linux {} with busybox.", kernel.release))?;
@@ -67,6 +69,7 @@ fn prepare(out: Output, folder: &Path) -> Result<()> {
     write().with_context(|| format!("cannot prepare the guest in {}", folder.display()))
 }
 
+/// Returns why this host cannot run the demo itself, or `None` if it can.
 fn reason_for_lab() -> Option<&'static str> {
     if !mvm_lab::kvm_boots_linux() {
         Some("This host's KVM cannot boot Linux (it has no VT-x or SVM)")
@@ -77,6 +80,7 @@ fn reason_for_lab() -> Option<&'static str> {
     }
 }
 
+/// Runs `mvm demo` again inside the lab, on the files that are already prepared.
 async fn in_lab(out: Output, files: &Path) -> Result<ExitCode> {
     let program = env::current_exe()?;
     let mut command: Vec<OsString> = vec![program.clone().into(), "demo".into()];

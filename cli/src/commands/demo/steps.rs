@@ -1,4 +1,5 @@
-//! Boot, snapshot, three clones, and the proof that each carries on from the snapshot.
+//! The demo's steps: boot a VM, snapshot it, restore three clones, and check that each clone
+//! carries on from the snapshot.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use crate::output::{self, Output};
 use crate::progress::with_bar;
 
 const MEMORY: u64 = 256 << 20;
-/// Enough for the lab on a busy machine.
+/// The limit for a boot or an answer, long enough for the lab on a busy machine.
 const STEP_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Serialize)]
@@ -86,6 +87,7 @@ pub async fn run(client: &Client, out: Output, files: &Path) -> Result<()> {
     out.show(&Summary { boot_ms, snapshot, clones }, summarise)
 }
 
+/// Types a word at the guest, and returns its reply: its secret, and all the words so far.
 async fn send_word(client: &Client, out: Output, vm: &Name, word: &str) -> Result<String> {
     let (input, pattern, mut output) = (format!("{word}\n"), Regex::new("^secret ")?, Vec::new());
     let keep = |bytes: &[u8]| Ok(std::io::Write::write_all(&mut output, bytes)?);

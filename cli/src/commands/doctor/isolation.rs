@@ -1,4 +1,5 @@
-//! What stands between one guest and the next on this host.
+//! The checks of `mvm doctor` on how well guests are isolated: the VMM's sandbox, and side
+//! channels.
 
 use std::path::Path;
 use std::{env, fs};
@@ -37,6 +38,7 @@ pub(super) fn checks() -> [Check; 5] {
     ]
 }
 
+/// Starts a trial VMM, and fails if any layer of its sandbox is missing on this host.
 fn confinement() -> Result<String> {
     let config = Config::load(&Home::from_env()?)?;
     ensure!(config.host.confine, "config.toml has turned it off");
@@ -49,7 +51,7 @@ fn confinement() -> Result<String> {
     Ok(protections(&present))
 }
 
-/// A kernel that lacks a feature lacks its file too.
+/// Reads a kernel setting. A kernel without the feature has no such file, which reads as empty.
 fn read(root: &Path, path: &str) -> String {
     fs::read_to_string(root.join(path)).unwrap_or_default().trim().to_owned()
 }

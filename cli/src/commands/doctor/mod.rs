@@ -1,4 +1,5 @@
-//! What this host can do. It starts no service and changes nothing.
+//! `mvm doctor`: checks what this host can do, and gives a remedy for each failed check. It starts
+//! no daemon and changes nothing.
 
 mod isolation;
 
@@ -35,13 +36,14 @@ struct Check {
 #[serde(rename_all = "lowercase")]
 enum Status {
     Ok,
-    /// Some uses will not work.
+    /// VMs can run, but some features will not work.
     Warning,
     Failed,
 }
 
 impl Check {
-    /// The remedy that an error's own message offers after its cause gives way to `remedy`.
+    /// Makes a check from a probe's result. If the error's message ends in its own hint, that hint
+    /// is cut off, because `remedy` replaces it.
     fn of(
         name: &'static str,
         result: Result<String>,
