@@ -2,6 +2,9 @@
 """Restores three clones of a snapshot through mvm's API, and sends each a line on its console.
 
 Usage: clones.py URL TOKEN_FILE SNAPSHOT LINE PATTERN
+
+URL and TOKEN_FILE are those of `mvm serve --listen`. Each clone is sent LINE, and has answered
+when a line of its output matches the regular expression PATTERN.
 """
 
 import json
@@ -14,6 +17,8 @@ from urllib.request import Request, urlopen
 
 
 class Mvm:
+    """A minimal client for the REST API. An error reply ends the program."""
+
     def __init__(self, url: str, token: str) -> None:
         self.url = url.rstrip("/")
         self.headers = {"Authorization": f"Bearer {token}"}
@@ -24,8 +29,8 @@ class Mvm:
         try:
             with urlopen(request) as reply:
                 return json.load(reply)
-        except HTTPError as refusal:
-            error = json.load(refusal)["error"]
+        except HTTPError as failure:
+            error = json.load(failure)["error"]
             sys.exit(f"{error['code']}: {error['message']}")
 
 
