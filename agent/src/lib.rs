@@ -1,7 +1,9 @@
-//! PID 1 in a guest that runs an image, and the protocol that the host speaks to it.
+//! The agent, which is PID 1 in a guest that runs an image, and the protocol that the host speaks
+//! to it.
 //!
-//! The `mvm-agent` program is [`init`]. It is linked statically and uses nothing of the image, so
-//! it runs in any root file system. It knows nothing of stores or of the service.
+//! The agent mounts the image, runs commands, and prepares the guest for snapshots. The `mvm-agent`
+//! program only calls [`init`]. It is linked statically and uses nothing from the image, so it runs
+//! in any root file system. This crate must not know about stores or the daemon.
 
 pub mod archive;
 mod guest;
@@ -12,7 +14,8 @@ use std::io;
 
 pub use guest::{ZeroingAllocator, init};
 
-/// Says what a call was for. The agent's errors only ever travel to a user, as text.
+/// Prefixes an error with the action that failed. The agent has no error enum, because its errors
+/// are only ever shown to a user as text.
 trait Context<T> {
     fn context(self, action: impl Display) -> io::Result<T>;
 }

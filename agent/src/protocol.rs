@@ -1,7 +1,7 @@
-//! What the host asks of the agent: one request on each vsock connection.
+//! The messages between the host and the agent. Each vsock connection carries one request.
 //!
-//! An agent lives on in every snapshot of its guest. So a later host must still speak this version,
-//! and what it adds needs a default.
+//! Every snapshot contains the agent that its guest booted with. So later hosts must keep speaking
+//! this version of the protocol: serialized names cannot change, and a new field needs a default.
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
@@ -11,133 +11,162 @@ use ipnet::Ipv4Net;
 use mvm_wire::stream::WindowSize;
 use serde::{Deserialize, Serialize};
 
+/// The protocol version in the header of every message.
 pub const VERSION: u32 = 1;
-/// Counts the additions to [`VERSION`]. Host and agent tell each other theirs during `Identify`, and
-/// one that tells none has revision 0.
+/// Counts the backward-compatible additions to [`VERSION`]. The host and the agent exchange their
+/// revisions during [`Request::Identify`]. A side that sends none has revision 0.
 pub const REVISION: u32 = 1;
+/// The vsock port on which the agent accepts requests.
 pub const PORT: u32 = 1;
-/// Takes only [`Request::Connect`] and [`Probe::Port`], and makes the connection as a remote client.
-/// The first release's agent does not listen here.
+/// The vsock port for clients that are not on the host's loopback. It accepts only
+/// [`Request::Connect`] and [`Probe::Port`], and connects from an address that servers in the guest
+/// do not treat as local. The agent of 0.1.0 does not listen here.
 pub const REMOTE_PORT: u32 = 2;
-/// With this argument, `mvm-agent` serves only [`REMOTE_PORT`], beside an agent that does not.
+/// The argument that makes `mvm-agent` serve only [`REMOTE_PORT`]. The host starts such a process
+/// in a guest whose own agent is too old to serve that port.
 pub const FORWARD_REMOTE: &str = "forward-remote";
 
-/// Where the initramfs has the kernel's modules, named so that they sort in loading order.
+/// The folder of the initramfs that holds the kernel's modules. Their names sort in loading order.
 pub const MODULES: &str = "modules";
 
-/// Each is answered with `()`, unless it says otherwise. Those that [frames](mvm_wire::stream) follow
-/// get no answer, so the host can join a client's own socket to the guest and step aside.
+/// A request from the host to the agent.
+///
+/// The reply is `()` unless the variant says otherwise. A request that is followed by
+/// [frames](mvm_wire::stream) gets no reply, so that the host can connect a client's socket
+/// directly to the guest.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Mounts the root. It is the first request after a boot.
+    /// Mounts the root file system. This is the first request after a boot.
     Boot(Boot),
-    /// Answered with a [`Step`] at a time. It follows `Boot`, and is the first request to a clone.
+    /// Gives the guest its identity. This follows `Boot`, and is the first request to a clone. The
+    /// agent replies with a series of [`Step`]s.
     Identify(Identity),
-    /// Starts the main command on the console. The VM ends when that does.
+    /// Starts the main command, with its output on the console. The VM ends when the command ends.
     Start,
-    /// Like `Start`, with its streams as frames.
+    /// Like `Start`, but the command's input and output travel as frames on this connection.
     Attach { terminal: Option<WindowSize> },
-    /// Runs a command, with its streams as frames.
+    /// Runs another command, whose input and output travel as frames on this connection.
     Exec(Exec),
-    /// Refused with the reason, unless the check passes.
+    /// Runs a readiness check. If the check fails, the request is refused with the reason.
     Probe(Probe),
-    /// Prepares for a snapshot, and freezes the guest's processes. That is undone at the next message,
-    /// which is `()` and is answered, or when the connection ends. In a clone, `Identify` undoes it.
+    /// Prepares the guest for a capture: runs the `pre-snapshot` hook and freezes its processes.
+    ///
+    /// The agent undoes this when the host sends `()`, which gets a reply, or when the connection
+    /// ends. In a clone, `Identify` undoes it.
     #[serde(rename = "Seal")]
     Quiesce,
-    /// Not answered: from here on the connection leads to this TCP port.
+    /// Forwards the rest of this connection to a TCP port in the guest. There is no reply.
     Connect { port: u16 },
-    /// Sends an [archive](crate::archive) of a path as frames.
+    /// Sends an [archive](crate::archive) of a path to the host, as frames.
     CopyOut { path: PathBuf },
-    /// Takes such an archive as frames.
+    /// Receives an [archive](crate::archive) as frames, and unpacks it at `path`. If `path` is a
+    /// folder, the copy is put inside it under `name`.
     CopyIn { path: PathBuf, name: Option<PathBuf> },
-    /// Answered with [`Boot::image_config`]. Then it sends a tar of the root as frames, while the
-    /// guest's processes are frozen.
+    /// Replies with [`Boot::image_config`], and then sends a tar of the root file system as frames.
+    /// The guest's processes are frozen meanwhile.
     Export,
-    /// Answered with the guest's next [`GuestAction`]. The host sends what came of it, as an [`Outcome`].
+    /// Waits for the guest to ask for a [`GuestAction`], and replies with it. The host then sends
+    /// the action's [`Outcome`].
     #[serde(rename = "Wishes")]
     NextAction,
 }
 
-/// What a guest can ask for itself.
+/// Something that a guest can ask the host to do with the guest's own VM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GuestAction {
     Snapshot,
     Fork,
 }
 
-/// The snapshot's id or the child's name, or else why there is none.
+/// The result of a [`GuestAction`]: the snapshot's id or the child's name, or an error message.
 pub type Outcome = Result<String, String>;
 
+/// The settings that a guest gets once, at boot, and that its clones inherit.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Boot {
-    /// For each disk after the image and the writable layer, in order.
+    /// How to mount each added disk, in order. These follow the image and the writable layer.
     pub mounts: Vec<Mount>,
-    /// All but its arguments is the default for other commands too.
+    /// The main command. Its environment, folder and user are the defaults for other commands.
     pub main: Command,
-    /// Kept for `Export`, so that a clone needs no image.
+    /// The image's configuration. The agent returns it at `Export`, so that a clone can be
+    /// committed without its original image.
     pub image_config: String,
 }
 
+/// Where and how an added disk is mounted.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Mount {
-    /// `None` leaves the disk to the guest.
+    /// The mount point. With `None`, the agent does not mount the disk.
     pub path: Option<PathBuf>,
     pub read_only: bool,
 }
 
+/// A command to run in the guest.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Command {
+    /// The program, followed by its arguments.
     pub arguments: Vec<String>,
-    /// A later value of a name wins.
+    /// Environment variables. If a name is repeated, the last value is used.
     pub environment: Vec<(String, String)>,
+    /// The working directory.
     pub folder: Option<PathBuf>,
     /// `USER[:GROUP]`, each a name or a number.
     pub user: Option<String>,
 }
 
+/// The arguments of [`Request::Exec`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Exec {
     pub command: Command,
+    /// The size of the pseudo-terminal to run the command on. With `None`, it gets pipes.
     pub terminal: Option<WindowSize>,
+    /// How long the command may run before it is killed.
     pub timeout: Option<Duration>,
 }
 
+/// A check of whether the guest is ready.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Probe {
+    /// Passes if a TCP connection to this port succeeds.
     Port(u16),
-    /// For `/bin/sh -c`.
+    /// Passes if `/bin/sh -c` runs this script with exit status 0.
     Command(String),
 }
 
+/// The settings that belong to one VM, and that a clone must not inherit from its parent.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Identity {
+    /// Random bytes with which to reseed the kernel's random number generator.
     #[serde(with = "serde_bytes")]
     pub entropy: Vec<u8>,
     pub host_name: String,
     pub network: Option<Network>,
+    /// How long each hook may run.
     pub hook_timeout: Duration,
-    /// The wishes that the host will listen to.
+    /// The actions that this guest may ask the host for.
     pub allowed: Vec<GuestAction>,
     /// The host's [`REVISION`].
     #[serde(default)]
     pub revision: u32,
 }
 
+/// The configuration of the guest's `eth0`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Network {
     pub mac: [u8; 6],
     pub mtu: u16,
-    /// `None` leaves that to the guest.
+    /// The address and its subnet. With `None`, the guest configures its address itself.
     pub address: Option<Ipv4Net>,
     pub gateway: Option<Ipv4Addr>,
     pub resolvers: Vec<Ipv4Addr>,
 }
 
+/// A message that the agent sends while it handles [`Request::Identify`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Step {
-    /// The host sends the `Duration` since the Unix epoch.
+    /// Asks for the time. The host answers with the `Duration` since the Unix epoch.
     WhatTime,
+    /// The guest has its identity, and any `post-restore` hook has succeeded.
     Done,
     /// The agent's [`REVISION`]. From revision 1, this is the first step.
     Revision(u32),

@@ -1,4 +1,5 @@
-//! The lab's side: PID 1, which runs one job and passes its streams on.
+//! The part that runs inside the lab, as PID 1. It runs one command for the host, and relays the
+//! command's input and output over a virtio serial port.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
@@ -20,19 +21,22 @@ use crate::Error;
 use crate::protocol::{self, Input, Job, Output};
 use crate::tunnel::Tunnel;
 
-/// A running command's streams.
+/// A running command's pid, and this process's ends of its input and outputs.
 struct Streams {
     pid: Pid,
     input: File,
-    outputs: Vec<(File, Wrap)>,
+    outputs: Vec<(File, ToMessage)>,
 }
 
-type Wrap = fn(ByteBuf) -> Output;
+/// Wraps bytes in the message for one output stream.
+type ToMessage = fn(ByteBuf) -> Output;
 
-/// Serves the host until that ends the lab.
+/// Receives a job from the host, runs it, and reports its status. It then waits for the host to
+/// kill QEMU, so it returns only on failure.
 pub fn serve_inside() -> Result<(), Error> {
     if process::id() != 1 {
-        // It ends by killing every process that it can.
+        // This function later kills every process that it can, which must never happen outside the
+        // lab.
         return Err(Error::system("serve")(io::Error::other(
             "this is not the lab's first process",
         )));
@@ -41,7 +45,7 @@ pub fn serve_inside() -> Result<(), Error> {
     let sender = Mutex::new(&port);
     protocol::send(&sender, &Output::Ready)?;
     let job: Job = protocol::receive(&port)?;
-    forward(&job.forwards).map_err(Error::system("forward the ports"))?;
+    forward_ports(&job.forwards).map_err(Error::system("forward the ports"))?;
     let status = match spawn(&job) {
         Ok(streams) => {
             let port = port.try_clone().map_err(Error::system("copy the port"))?;
@@ -60,17 +64,20 @@ pub fn serve_inside() -> Result<(), Error> {
     }
 }
 
-fn forward(ports: &BTreeSet<u16>) -> io::Result<()> {
+/// Listens on each of `ports` on the lab's loopback, and tunnels the connections to the host.
+fn forward_ports(ports: &BTreeSet<u16>) -> io::Result<()> {
     let tunnel = Tunnel::start(open_port("p2")?, BTreeSet::new())?;
     ports.iter().try_for_each(|&port| tunnel.clone().listen(port))
 }
 
-/// The driver creates the device a moment after it loads.
+/// Opens the virtio serial port whose device name ends in `suffix`. It retries, because the device
+/// appears a moment after the driver has loaded.
 fn open_port(suffix: &str) -> io::Result<File> {
-    let is_it = |name: &str| name.starts_with("vport") && name.ends_with(suffix);
+    let matches_port = |name: &str| name.starts_with("vport") && name.ends_with(suffix);
     for _ in 0..1000 {
         let mut ports = fs::read_dir("/dev")?.flatten();
-        if let Some(port) = ports.find(|entry| entry.file_name().to_str().is_some_and(is_it)) {
+        if let Some(port) = ports.find(|entry| entry.file_name().to_str().is_some_and(matches_port))
+        {
             return OpenOptions::new().read(true).write(true).open(port.path());
         }
         sleep(Duration::from_millis(10));
@@ -78,6 +85,7 @@ fn open_port(suffix: &str) -> io::Result<File> {
     Err(ErrorKind::NotFound.into())
 }
 
+/// Starts the job's command, on a pseudo-terminal or on pipes.
 fn spawn(job: &Job) -> io::Result<Streams> {
     if !fs::exists(&job.folder)? {
         let folder = job.folder.display();
@@ -90,7 +98,7 @@ fn spawn(job: &Job) -> io::Result<Streams> {
     command.args(words).env_clear().envs(job.environment.iter().cloned()).current_dir(&job.folder);
 
     let file = |fd: OwnedFd| File::from(fd);
-    let (input, outputs): (File, Vec<(File, Wrap)>) = match job.terminal {
+    let (input, outputs): (File, Vec<(File, ToMessage)>) = match job.terminal {
         Some((ws_row, ws_col)) => {
             let pty = openpty(&Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }, None)?;
             let end = || pty.slave.try_clone().map(Stdio::from);
@@ -107,29 +115,32 @@ fn spawn(job: &Job) -> io::Result<Streams> {
     Ok(Streams { pid: Pid::from_raw(command.spawn()?.id().cast_signed()), input, outputs })
 }
 
-/// Returns the command's status, once all that it wrote is sent.
+/// Relays the command's input and output, and returns its status once all output has been sent.
 fn relay(streams: Streams, port: File, sender: &Mutex<&File>) -> u8 {
     let Streams { pid, input, outputs } = streams;
-    thread::spawn(move || feed(port, input));
+    thread::spawn(move || write_input(port, input));
     thread::scope(|scope| {
-        for (output, wrap) in outputs {
-            scope.spawn(move || protocol::forward(output, sender, wrap));
+        for (output, to_message) in outputs {
+            scope.spawn(move || protocol::forward(output, sender, to_message));
         }
         let status = reap_until(pid);
-        // What the command left running would hold its streams open. It fails if there is none.
+        // Background processes would hold the output pipes open, so kill them. The call fails if
+        // there are none.
         let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
         status
     })
 }
 
-fn feed(mut port: impl Read, mut input: File) {
+/// Writes the host's input to the command, until that input ends.
+fn write_input(mut port: impl Read, mut input: File) {
     while let Ok(Input::Data(bytes)) = protocol::receive(&mut port) {
         // A command may close its input and go on.
         let _ = input.write_all(&bytes);
     }
 }
 
-/// Reaps orphans too, as PID 1 must. The status is the one that a shell would report.
+/// Reaps children, including orphans, until `command` ends. Returns its status as a shell would
+/// report it.
 fn reap_until(command: Pid) -> u8 {
     loop {
         let status = match wait() {

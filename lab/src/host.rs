@@ -1,4 +1,5 @@
-//! The caller's side: runs one command in the lab, as if it ran here.
+//! The part that runs outside the lab. It starts QEMU and runs one command in it, with the caller's
+//! folder, environment and standard streams.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ffi::OsString;
@@ -17,13 +18,13 @@ use crate::qemu::Qemu;
 use crate::terminal::{self, RawMode};
 use crate::tunnel::Tunnel;
 
-/// The lab boots in seconds, even on a busy machine.
+/// How long to wait for the lab to boot. It normally takes seconds, even on a busy machine.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 /// What a shell reports for a command that SIGPIPE ended.
 const PIPE_CLOSED: u8 = 141;
 
-/// Whether this machine's KVM runs on VT-x or SVM. One that does not, such as PVM, emulates a
-/// guest's kernel mode, and too little of it for Linux.
+/// Whether this machine's KVM uses VT-x or SVM. A KVM without them, such as PVM, emulates the
+/// guest's kernel mode, and lacks instructions that Linux needs.
 pub fn kvm_boots_linux() -> bool {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
@@ -31,13 +32,14 @@ pub fn kvm_boots_linux() -> bool {
         && !fs::exists("/sys/module/kvm_pvm").unwrap_or(false)
 }
 
+/// The configuration of a lab.
 pub struct Lab {
-    /// The `mvm` program, which also serves inside.
+    /// The path of the `mvm` program, which also runs inside the lab as its first process.
     pub program: PathBuf,
     pub memory_bytes: u64,
-    /// Folders, by their real paths, in which the lab's writes reach this machine.
+    /// The canonical paths of the folders in which the lab's writes reach this machine.
     pub shares: Vec<PathBuf>,
-    /// TCP ports of this machine's loopback that the lab has on its own.
+    /// TCP ports on this machine's loopback that can be reached at the same port inside the lab.
     pub forwards: BTreeSet<u16>,
 }
 
@@ -45,14 +47,14 @@ impl Lab {
     /// Runs `command` with this process's folder, environment and streams, and returns its status.
     pub fn run(&self, command: Vec<OsString>) -> Result<u8, Error> {
         let pair = || UnixStream::pair().map_err(Error::system("make a socket"));
-        let ((port, far_port), (tunnel, far_tunnel)) = (pair()?, pair()?);
+        let ((port, qemu_port), (tunnel, qemu_tunnel)) = (pair()?, pair()?);
         Tunnel::start(OwnedFd::from(tunnel).into(), self.forwards.clone())
             .map_err(Error::system("forward the ports"))?
-            .pulse();
+            .start_heartbeat();
         let (log, log_writer) = io::pipe().map_err(Error::system("make a pipe"))?;
-        let qemu = Qemu::start(self, [far_port, far_tunnel], log_writer)?;
+        let qemu = Qemu::start(self, [qemu_port, qemu_tunnel], log_writer)?;
         let log = thread::spawn(move || last_lines(log));
-        let result = converse(port, command, self.forwards.clone());
+        let result = run_job(port, command, self.forwards.clone());
         drop(qemu);
         match result {
             Err(Error::Wire(_)) => Err(Error::Died(log.join().unwrap_or_default())),
@@ -61,11 +63,8 @@ impl Lab {
     }
 }
 
-fn converse(
-    port: UnixStream,
-    command: Vec<OsString>,
-    forwards: BTreeSet<u16>,
-) -> Result<u8, Error> {
+/// Waits for the lab to boot, sends it the command, and relays the streams until the command exits.
+fn run_job(port: UnixStream, command: Vec<OsString>, forwards: BTreeSet<u16>) -> Result<u8, Error> {
     let folder = env::current_dir().map_err(Error::system("find the current folder"))?.into();
     let job =
         Job { command, environment: environment(), folder, terminal: terminal::size(), forwards };
@@ -96,13 +95,15 @@ fn converse(
     }
 }
 
-/// The lab is a host of its own, so it must not see this one's VMs and sockets as its own.
+/// The caller's environment, with another `MVM_HOME`. The lab is a separate host, so it must not
+/// use this machine's VM folders and sockets.
 fn environment() -> Vec<(OsString, OsString)> {
-    let own = [("MVM_HOME", "/run/mvm"), ("MVM_IN_LAB", "1")];
-    env::vars_os().chain(own.map(|(name, value)| (name.into(), value.into()))).collect()
+    let overrides = [("MVM_HOME", "/run/mvm"), ("MVM_IN_LAB", "1")];
+    env::vars_os().chain(overrides.map(|(name, value)| (name.into(), value.into()))).collect()
 }
 
-/// The end of the log, without the stack dump of the panic that follows any failure.
+/// Reads the console to its end, and returns the last lines for an error message. It leaves out the
+/// stack dump of the kernel panic that follows any failure.
 fn last_lines(log: PipeReader) -> String {
     const LINES: usize = 8;
     let (mut lines, mut panicked) = (VecDeque::new(), false);

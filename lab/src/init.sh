@@ -1,6 +1,6 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# The lab's first process. It enters the caller's root, and hands over to mvm there.
+# The lab's first process. It mounts the caller's root under a writable layer, and runs mvm in it.
 # When it fails, the kernel panics and QEMU exits, with the cause on the console.
 set -eu
 /bin/busybox --install -s /bin
@@ -38,7 +38,7 @@ ln -s fd/0 /new/dev/stdin
 ln -s fd/1 /new/dev/stdout
 ln -s fd/2 /new/dev/stderr
 
-# Each of these files holds one path.
+# Each file in /shares holds the path of one shared folder, and is named after its 9p tag.
 for share in /shares/*; do
     [ -f "$share" ] || continue
     mkdir -p "/new$(cat "$share")"

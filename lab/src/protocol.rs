@@ -1,4 +1,5 @@
-//! What passes over the lab's first virtio port. Both ends are the same build.
+//! The messages between the lab and its host, on the first virtio serial port. Both ends are the
+//! same build of mvm, so the messages can change freely.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -12,7 +13,7 @@ use serde_bytes::ByteBuf;
 
 const VERSION: u32 = 1;
 
-/// The host's answer to `Output::Ready`.
+/// The command to run in the lab. The host sends it in response to `Output::Ready`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Job {
     pub command: Vec<OsString>,
@@ -20,24 +21,30 @@ pub(crate) struct Job {
     pub folder: OsString,
     /// The rows and columns of the terminal to run it on, if any.
     pub terminal: Option<(u16, u16)>,
+    /// The ports on the lab's loopback that lead to the host.
     pub forwards: BTreeSet<u16>,
 }
 
+/// The command's standard input, from the host to the lab.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Input {
     Data(ByteBuf),
     End,
 }
 
+/// A message from the lab to the host.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Output {
+    /// The lab has booted, and waits for its [`Job`].
     Ready,
     Stdout(ByteBuf),
     Stderr(ByteBuf),
-    /// QEMU exits with 0 even after a panic, so only this says that the command ran to its end.
+    /// The command's status. QEMU exits with 0 even after a kernel panic, so only this message
+    /// shows that the command ran to its end.
     Exit(u8),
 }
 
+/// Sends one message. The lock keeps messages from different threads apart.
 pub(crate) fn send(port: &Mutex<impl Write>, message: &impl Serialize) -> Result<(), Error> {
     let bytes = frame::encode(VERSION, message)?;
     Ok(port.lock().write_all(&bytes)?)
@@ -47,7 +54,7 @@ pub(crate) fn receive<T: DeserializeOwned>(port: impl Read) -> Result<T, Error> 
     frame::read(VERSION, port)
 }
 
-/// Sends all that `source` gives, until it ends or the port fails.
+/// Sends everything that it reads from `source` as messages, until `source` ends or the port fails.
 pub(crate) fn forward<M: Serialize>(
     mut source: impl Read,
     port: &Mutex<impl Write>,

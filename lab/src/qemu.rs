@@ -1,4 +1,4 @@
-//! Starts QEMU, with an initramfs that exists only in memory.
+//! Starts the QEMU process that emulates the lab, with an initramfs that is built in memory.
 
 #![allow(unsafe_code)]
 
@@ -20,11 +20,12 @@ use nix::sys::signal::Signal;
 use crate::{Error, Lab};
 
 const PROGRAM: &str = "qemu-system-x86_64";
+/// The kernel modules that the lab loads at boot.
 const MODULES: &[&str] =
     &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "kvm_amd", "tun", "veth"];
 
 #[rustfmt::skip]
-const MACHINE: &[&str] = &[
+const MACHINE_ARGUMENTS: &[&str] = &[
     "-machine", "q35", "-accel", "tcg", "-nodefaults", "-no-user-config", "-no-reboot",
     "-display", "none",
     // With two CPUs, QEMU's SVM now and then hangs a guest or panics the lab.
@@ -32,7 +33,7 @@ const MACHINE: &[&str] = &[
     // Emulated string instructions are slow, and so is a fifth level of page tables.
     // QEMU 7.2 does not let KVM intercept XSETBV, so a guest would find XSAVE broken.
     "-cpu", "max,-erms,-fsrm,-la57,-xsave",
-    // At a random address, each program would be translated anew whenever it starts.
+    // `norandmaps` lets QEMU reuse its translation of a program each time the program starts.
     "-append", "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 norandmaps",
     "-chardev", "file,id=console,path=/dev/stderr", "-serial", "chardev:console",
     "-device", "virtio-serial-pci",
@@ -41,19 +42,21 @@ const MACHINE: &[&str] = &[
     "-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap",
 ];
 
-/// QEMU, which is killed when this is dropped or when the thread that started it ends.
+/// A running QEMU. It is killed when this is dropped, or when the thread that started it ends.
 pub(crate) struct Qemu {
     child: Child,
+    /// Kept open, because QEMU reads it through this process's `/proc/PID/fd`.
     _initramfs: File,
 }
 
 impl Qemu {
-    /// `ports` lead to the lab's virtio ports. Its console and QEMU's errors go to `log`.
+    /// Starts QEMU. `ports` are connected to the lab's two virtio serial ports. The lab's console
+    /// and QEMU's own errors go to `log`.
     pub fn start(lab: &Lab, ports: [UnixStream; 2], log: PipeWriter) -> Result<Self, Error> {
         let kernel = Kernel::find()?;
         let initramfs = initramfs(lab, &kernel)?;
         let mut command = Command::new(PROGRAM);
-        command.args(MACHINE).arg("-m").arg(format!("{}M", lab.memory_bytes >> 20));
+        command.args(MACHINE_ARGUMENTS).arg("-m").arg(format!("{}M", lab.memory_bytes >> 20));
         command.arg("-kernel").arg(&kernel.image);
         command.arg("-initrd").arg(format!("/proc/{}/fd/{}", process::id(), initramfs.as_raw_fd()));
         for (index, folder) in lab.shares.iter().enumerate() {
@@ -63,13 +66,13 @@ impl Qemu {
         command.stdin(port).stdout(tunnel).stderr(log).process_group(0);
         // SAFETY: `prctl` is async-signal-safe, and nothing else is called.
         unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
-        Ok(Self { child: command.spawn().map_err(not_started)?, _initramfs: initramfs })
+        Ok(Self { child: command.spawn().map_err(spawn_error)?, _initramfs: initramfs })
     }
 }
 
-/// Checks that all the lab's parts are installed, and names them.
+/// Checks that everything the lab needs is installed, and returns the versions of QEMU and Linux.
 pub fn check() -> Result<String, Error> {
-    let version = Command::new(PROGRAM).arg("--version").output().map_err(not_started)?.stdout;
+    let version = Command::new(PROGRAM).arg("--version").output().map_err(spawn_error)?.stdout;
     let version = String::from_utf8_lossy(&version);
     let kernel = Kernel::find()?;
     kernel.modules(MODULES)?;
@@ -81,7 +84,7 @@ pub fn check() -> Result<String, Error> {
     ))
 }
 
-fn not_started(cause: io::Error) -> Error {
+fn spawn_error(cause: io::Error) -> Error {
     match cause.kind() {
         ErrorKind::NotFound => Error::NoQemu,
         _ => Error::system("start QEMU")(cause),
@@ -96,6 +99,8 @@ impl Drop for Qemu {
     }
 }
 
+/// Builds the initramfs in a memfd: BusyBox, `init.sh`, the modules, and the paths that `init.sh`
+/// reads.
 fn initramfs(lab: &Lab, kernel: &Kernel) -> Result<File, Error> {
     let mut archive = Initramfs::with_busybox(include_str!("init.sh"))?;
     archive.add_modules("modules", kernel.modules(MODULES)?);
@@ -111,9 +116,10 @@ fn initramfs(lab: &Lab, kernel: &Kernel) -> Result<File, Error> {
     write().map_err(Error::system("write the lab's initramfs"))
 }
 
+/// The value of `-virtfs` that shares a folder for writing.
 fn share_option(index: usize, folder: &Path) -> OsString {
     let mut option = format!("local,mount_tag=share{index},security_model=none,path=").into_bytes();
-    // QEMU reads two commas as one that does not end the value.
+    // In QEMU's options, a comma inside a value is escaped by doubling it.
     let parts: Vec<&[u8]> = folder.as_os_str().as_bytes().split(|&byte| byte == b',').collect();
     option.extend(parts.join(&b",,"[..]));
     OsString::from_vec(option)

@@ -1,14 +1,17 @@
+//! The size and the raw mode of the caller's terminal.
+
 use std::io::{self, IsTerminal};
 
 use nix::sys::termios::{self, SetArg, Termios};
 
-/// The caller's terminal size, if it is both typing at one and reading from it.
+/// The terminal's rows and columns, if both standard input and standard output are terminals.
 pub fn size() -> Option<(u16, u16)> {
     let size = rustix::termios::tcgetwinsize(io::stdout()).ok()?;
     io::stdin().is_terminal().then_some((size.ws_row, size.ws_col))
 }
 
-/// Passes every key on, Ctrl-C included, until it is dropped.
+/// Keeps the terminal in raw mode, so that every key, including Ctrl-C, is read as input. Dropping
+/// it restores the earlier mode.
 pub struct RawMode(Termios);
 
 impl RawMode {

@@ -1,4 +1,5 @@
-//! Carries TCP connections from the lab's loopback to this machine's, over a virtio port of their own.
+//! Forwards TCP connections from the lab's loopback to the host's loopback. All connections are
+//! multiplexed over the second virtio serial port, with a [`Tunnel`] at each end.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -15,37 +16,42 @@ use serde_bytes::ByteBuf;
 
 use crate::protocol;
 
-/// Each is sent with the number of its connection.
+/// A message between the two ends. Each is sent together with the number of its connection.
 #[derive(Serialize, Deserialize)]
 enum Message {
+    /// Asks the other end to connect to this port on its loopback.
     Open(u16),
     Data(ByteBuf),
-    /// The sender's socket has no more to say.
+    /// The sender's socket has reached the end of its input.
     End,
-    /// The sender's socket takes no more.
+    /// The sender can no longer write to its socket.
     Reset,
-    /// It is of no connection, and is ignored.
-    Pulse,
+    /// Belongs to no connection, and is ignored. See [`Tunnel::start_heartbeat`].
+    Heartbeat,
 }
 
+/// One forwarded TCP connection.
 struct Connection {
     socket: Weak<TcpStream>,
-    /// It has no bound, so that a slow reader holds up no other connection.
+    /// The data that is waiting to be written to the socket, or `None` after `End`. The queue is
+    /// unbounded, so that a slow reader does not block other connections.
     queue: Option<mpsc::Sender<ByteBuf>>,
 }
 
+/// One end of the tunnel.
 pub(crate) struct Tunnel {
     port: Mutex<File>,
     connections: Mutex<HashMap<u64, Connection>>,
-    opened: AtomicU64,
+    next_number: AtomicU64,
 }
 
 impl Tunnel {
-    /// The far end may connect to the `reachable` ports of this end's loopback, and to no others.
+    /// Starts the thread that receives messages from `port`. The other end may connect only to the
+    /// `reachable` ports on this end's loopback.
     pub fn start(port: File, reachable: BTreeSet<u16>) -> io::Result<Arc<Self>> {
         let mut incoming = BufReader::new(port.try_clone()?);
-        let (connections, opened) = Default::default();
-        let tunnel = Arc::new(Self { port: Mutex::new(port), connections, opened });
+        let (connections, next_number) = Default::default();
+        let tunnel = Arc::new(Self { port: Mutex::new(port), connections, next_number });
         let shared = tunnel.clone();
         thread::spawn(move || {
             while let Ok((number, message)) = protocol::receive(&mut incoming) {
@@ -55,24 +61,30 @@ impl Tunnel {
         Ok(tunnel)
     }
 
-    /// Leads a port of this end's loopback to the same one at the far end.
+    /// Listens on a loopback port, and forwards its connections to the same port at the other end.
     pub fn listen(self: Arc<Self>, port: u16) -> io::Result<()> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
         thread::spawn(move || {
             while let Ok((socket, _)) = mvm_wire::accept_with_retry(|| listener.accept()) {
-                self.attach(self.opened.fetch_add(1, Relaxed), socket, Some(Message::Open(port)));
+                self.attach(
+                    self.next_number.fetch_add(1, Relaxed),
+                    socket,
+                    Some(Message::Open(port)),
+                );
             }
         });
         Ok(())
     }
 
-    /// Interrupts the lab ten times a second, until it ends.
+    /// Sends a message ten times a second until the lab ends, in order to raise an interrupt in the
+    /// lab.
     ///
-    /// QEMU can overlook an interrupt that arrives while it enters or leaves a nested guest, until
-    /// the next one comes. If that was the timer's, there would be no next one.
-    pub fn pulse(self: Arc<Self>) {
+    /// QEMU can miss an interrupt that arrives while it enters or leaves a nested guest, until the
+    /// next interrupt comes. If the missed one was the timer's, there would be no next one, and the
+    /// lab would hang.
+    pub fn start_heartbeat(self: Arc<Self>) {
         thread::spawn(move || {
-            while protocol::send(&self.port, &(0, Message::Pulse)).is_ok() {
+            while protocol::send(&self.port, &(0, Message::Heartbeat)).is_ok() {
                 thread::sleep(Duration::from_millis(100));
             }
         });
@@ -82,12 +94,16 @@ impl Tunnel {
         // Each of these fails only for a connection that has ended already.
         match message {
             Message::Open(port) => self.open(number, port, reachable),
-            Message::Data(bytes) => self.with(number, |it| it.queue.as_ref()?.send(bytes).ok()),
-            Message::End => self.with(number, |it| it.queue.take().map(drop)),
-            Message::Reset => {
-                self.with(number, |it| it.socket.upgrade()?.shutdown(Shutdown::Read).ok());
+            Message::Data(bytes) => {
+                self.with_connection(number, |it| it.queue.as_ref()?.send(bytes).ok())
             }
-            Message::Pulse => {}
+            Message::End => self.with_connection(number, |it| it.queue.take().map(drop)),
+            Message::Reset => {
+                self.with_connection(number, |it| {
+                    it.socket.upgrade()?.shutdown(Shutdown::Read).ok()
+                });
+            }
+            Message::Heartbeat => {}
         }
     }
 
@@ -99,10 +115,12 @@ impl Tunnel {
         }
     }
 
-    fn with(&self, number: u64, act: impl FnOnce(&mut Connection) -> Option<()>) {
-        self.connections.lock().get_mut(&number).and_then(act);
+    fn with_connection(&self, number: u64, action: impl FnOnce(&mut Connection) -> Option<()>) {
+        self.connections.lock().get_mut(&number).and_then(action);
     }
 
+    /// Registers a connection, and starts a thread for each direction. `first` is sent before any
+    /// data.
     fn attach(self: &Arc<Self>, number: u64, socket: TcpStream, first: Option<Message>) {
         let _only_for_speed = socket.set_nodelay(true);
         let (socket, (queue, queued)) = (Arc::new(socket), mpsc::channel::<ByteBuf>());

@@ -1,4 +1,7 @@
-//! Gives each connection a thread of its own, without a wait for one to start.
+//! Accepts connections on a Unix socket, and handles each one on its own thread.
+//!
+//! The threads are started in advance and block in `accept`, so a request does not wait for a
+//! thread to start.
 
 use std::io;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -10,14 +13,14 @@ use std::time::Duration;
 
 use nix::libc::{EBADF, EINVAL, ENOTSOCK};
 
-/// With two waiting, one request at a time never starts a thread.
+/// The most idle threads to keep. With two, requests that come one at a time never start a thread.
 const MAX_WAITING: usize = 2;
 /// Delay after a failed `accept`. The connection stays in the backlog, so a loop without a delay
 /// would spin until descriptors or memory are free again.
 pub const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
-/// Whether an error of `accept` means that the socket does not listen. Every other error concerns
-/// one connection, or a shortage that passes.
+/// Whether an error from `accept` means that the listener itself is unusable. Any other error
+/// concerns one connection, or is a temporary shortage.
 pub fn is_listener_broken(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(EBADF | EINVAL | ENOTSOCK))
 }
@@ -32,35 +35,41 @@ pub fn accept_with_retry<T>(mut accept: impl FnMut() -> io::Result<T>) -> io::Re
     }
 }
 
+/// The state that the accepting threads share.
 struct Acceptors<F> {
     listener: UnixListener,
-    answer: F,
+    handle: F,
+    /// How many threads are idle in `accept`.
     waiting: AtomicUsize,
+    /// Reports a broken listener to `accept_all`.
     failures: Sender<io::Error>,
 }
 
-/// Calls `answer` with each connection. Returns only if the listener is broken, with the error.
+/// Calls `handle` for each connection. It returns only if the listener breaks, with that error.
 pub fn accept_all(
     listener: UnixListener,
-    answer: impl Fn(UnixStream) + Send + Sync + 'static,
+    handle: impl Fn(UnixStream) + Send + Sync + 'static,
 ) -> io::Error {
     let (failures, failure) = mpsc::channel();
     let acceptors =
-        Arc::new(Acceptors { listener, answer, waiting: AtomicUsize::new(0), failures });
-    while acceptors.add().is_err() {
+        Arc::new(Acceptors { listener, handle, waiting: AtomicUsize::new(0), failures });
+    while acceptors.spawn_thread().is_err() {
         thread::sleep(ACCEPT_RETRY_DELAY);
     }
     failure.recv().unwrap_or(io::ErrorKind::BrokenPipe.into())
 }
 
 impl<F: Fn(UnixStream) + Send + Sync + 'static> Acceptors<F> {
-    fn add(self: &Arc<Self>) -> io::Result<()> {
-        let own = self.clone();
+    fn spawn_thread(self: &Arc<Self>) -> io::Result<()> {
+        let acceptors = self.clone();
         self.waiting.fetch_add(1, SeqCst);
-        let started = thread::Builder::new().name("request".to_owned()).spawn(move || own.run());
+        let started =
+            thread::Builder::new().name("request".to_owned()).spawn(move || acceptors.run());
         started.map(drop).inspect_err(|_| _ = self.waiting.fetch_sub(1, SeqCst))
     }
 
+    /// The body of a thread. The last idle thread starts a replacement before it handles a
+    /// connection, and a thread exits afterwards if enough others are idle.
     fn run(self: &Arc<Self>) {
         loop {
             let stream = match accept_with_retry(|| self.listener.accept()) {
@@ -69,9 +78,9 @@ impl<F: Fn(UnixStream) + Send + Sync + 'static> Acceptors<F> {
             };
             if self.waiting.fetch_sub(1, SeqCst) == 1 {
                 // If that fails, the next connection waits until this one is answered.
-                let _ = self.add();
+                let _ = self.spawn_thread();
             }
-            (self.answer)(stream);
+            (self.handle)(stream);
             let is_needed = |waiting| (waiting < MAX_WAITING).then_some(waiting + 1);
             if self.waiting.fetch_update(SeqCst, SeqCst, is_needed).is_err() {
                 return;

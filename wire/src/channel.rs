@@ -1,3 +1,5 @@
+//! Typed messages over a Unix socket, with file descriptors passed as `SCM_RIGHTS`.
+
 use std::fmt::Display;
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
@@ -11,14 +13,14 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::fd::in_transit;
+use crate::fd::with_message_fds;
 use crate::{Error, FailureKind, Fd, Refusal, frame};
 
-/// The kernel's limit for one message.
+/// The most descriptors that the kernel accepts in one message.
 const MAX_FDS: usize = 253;
 const FD_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_FDS));
 
-/// Requests and replies over a Unix socket, each with the [`Fd`]s that it holds.
+/// A connection that carries requests and replies. Any [`Fd`] in a message is sent along with it.
 #[derive(Debug)]
 pub struct Channel {
     stream: UnixStream,
@@ -26,11 +28,12 @@ pub struct Channel {
 }
 
 impl Channel {
+    /// Wraps a connected socket. A message with another protocol `version` is rejected.
     pub fn new(stream: UnixStream, version: u32) -> Self {
         Self { stream, version }
     }
 
-    /// Limits each later wait for the other side.
+    /// Sets a timeout for each later read and write.
     pub fn with_timeout(self, timeout: Duration) -> Result<Self, Error> {
         self.stream.set_read_timeout(Some(timeout))?;
         self.stream.set_write_timeout(Some(timeout))?;
@@ -41,8 +44,9 @@ impl Channel {
         &self.stream
     }
 
+    /// Sends one message, with the descriptors that it contains.
     pub fn send(&self, message: &impl Serialize) -> Result<(), Error> {
-        let (frame, fds) = in_transit(Vec::new(), || frame::encode(self.version, message));
+        let (frame, fds) = with_message_fds(Vec::new(), || frame::encode(self.version, message));
         let (frame, fds) = (frame?, Vec::from_iter(fds.iter().map(Fd::as_fd)));
         let mut space = [MaybeUninit::uninit(); FD_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -55,10 +59,11 @@ impl Channel {
         Ok((&self.stream).write_all(&frame[sent..])?)
     }
 
+    /// Waits for one message.
     pub fn receive<T: DeserializeOwned>(&self) -> Result<T, Error> {
         let mut reader = FdReader::new(&self.stream);
         let body = frame::read_body(self.version, &mut reader)?;
-        in_transit(reader.fds, || frame::decode(&body)).0
+        with_message_fds(reader.fds, || frame::decode(&body)).0
     }
 
     /// Answers a request with a value.
@@ -77,18 +82,19 @@ impl Channel {
         self.send(&Err::<(), _>(error.to_string()))
     }
 
-    /// Waits for what `reply` or `refuse` sent.
+    /// Waits for the reply to a request. If the other side refused, the result is `Error::Refused`.
     pub fn answer<T: DeserializeOwned>(&self) -> Result<T, Error> {
         self.receive::<Result<T, Refusal>>()?.map_err(Error::Refused)
     }
 
+    /// Sends a request, and waits for its reply.
     pub fn call<T: DeserializeOwned>(&self, request: &impl Serialize) -> Result<T, Error> {
         self.send(request)?;
         self.answer()
     }
 }
 
-/// Reads bytes, and keeps the descriptors that arrive with them.
+/// A reader for a Unix socket that also collects the descriptors which arrive with the bytes.
 pub struct FdReader<'a> {
     socket: BorrowedFd<'a>,
     fds: Vec<Fd>,

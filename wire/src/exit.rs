@@ -21,12 +21,12 @@ pub struct ExitRecord {
 }
 
 impl ExitRecord {
-    /// For a guest that ended by itself, in good order.
+    /// A record for a guest that ended normally.
     pub fn exited(status: u8, reason: impl Into<String>) -> Self {
         Self { outcome: Ok(status), reason: reason.into() }
     }
 
-    /// For a VM that crashed or was killed.
+    /// A record for a VM that crashed or was killed.
     pub fn failure(reason: impl Into<String>) -> Self {
         Self { outcome: Err(FailureKind::Unspecified), reason: reason.into() }
     }

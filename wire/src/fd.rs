@@ -1,7 +1,8 @@
-//! Descriptors as fields of messages.
+//! File descriptors as fields of messages.
 //!
-//! serde has no way to pass context to a field. So while a channel encodes or decodes a message,
-//! its descriptors lie in a thread-local list, and the message holds their positions.
+//! A descriptor travels beside a message's bytes, and serde cannot pass such context to a field. So
+//! while a channel encodes or decodes a message, the descriptors are kept in a thread-local list,
+//! and each [`Fd`] is serialized as its index in that list.
 
 use std::cell::RefCell;
 use std::io;
@@ -11,7 +12,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 thread_local! {
-    static IN_TRANSIT: RefCell<Option<Vec<Fd>>> = const { RefCell::new(None) };
+    /// The descriptors of the message that this thread is encoding or decoding, if any.
+    static MESSAGE_FDS: RefCell<Option<Vec<Fd>>> = const { RefCell::new(None) };
 }
 
 /// A descriptor that can be sent over a [`crate::Channel`]. Clones share it.
@@ -23,7 +25,8 @@ impl Fd {
         Self(Arc::new(fd.into()))
     }
 
-    /// Duplicates the descriptor only if a clone still has it.
+    /// Converts this into an owned type such as `File`. The descriptor is duplicated only if a
+    /// clone of this `Fd` still exists.
     pub fn into_owned<T: From<OwnedFd>>(self) -> io::Result<T> {
         Arc::try_unwrap(self.0).or_else(|shared| shared.try_clone()).map(T::from)
     }
@@ -35,15 +38,19 @@ impl AsFd for Fd {
     }
 }
 
-/// Runs `code` with `fds` as the list, and returns the list as it is afterwards.
-pub(crate) fn in_transit<T>(fds: Vec<Fd>, code: impl FnOnce() -> T) -> (T, Vec<Fd>) {
-    IN_TRANSIT.set(Some(fds));
-    (code(), IN_TRANSIT.take().unwrap_or_default())
+/// Runs `encode_or_decode` with `fds` as the thread's list, and returns its result and the final
+/// list.
+pub(crate) fn with_message_fds<T>(
+    fds: Vec<Fd>,
+    encode_or_decode: impl FnOnce() -> T,
+) -> (T, Vec<Fd>) {
+    MESSAGE_FDS.set(Some(fds));
+    (encode_or_decode(), MESSAGE_FDS.take().unwrap_or_default())
 }
 
 impl Serialize for Fd {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let position = IN_TRANSIT.with_borrow_mut(|fds| {
+        let position = MESSAGE_FDS.with_borrow_mut(|fds| {
             let fds = fds.as_mut()?;
             fds.push(self.clone());
             Some(fds.len() - 1)
@@ -57,7 +64,7 @@ impl Serialize for Fd {
 impl<'de> Deserialize<'de> for Fd {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let position = usize::deserialize(deserializer)?;
-        let fd = IN_TRANSIT.with_borrow(|fds| fds.as_ref()?.get(position).cloned());
+        let fd = MESSAGE_FDS.with_borrow(|fds| fds.as_ref()?.get(position).cloned());
         fd.ok_or_else(|| de::Error::custom("a descriptor is missing"))
     }
 }

@@ -1,7 +1,8 @@
-//! One message on a byte stream: its protocol's version, its length, and MessagePack.
+//! The encoding of one message on a byte stream: the protocol version and the body's length, each a
+//! little-endian `u32`, followed by the body in MessagePack.
 //!
 //! Fields are sent by name, so a protocol can gain optional fields and new requests without a new
-//! version. That is what lets a new service drive the VMMs that an old one started.
+//! version. That lets a new daemon control the VMMs that an older daemon started.
 
 use std::io::{self, ErrorKind, Read};
 
@@ -10,9 +11,11 @@ use serde::de::DeserializeOwned;
 
 use crate::Refusal;
 
+/// The limit on a body's length, which is checked before memory is allocated.
 const MAX_LEN: u32 = 32 << 20;
 const MAX_DEPTH: usize = 32;
 
+/// Why a message could not be exchanged with another process, or why that process refused it.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the process has ended")]
@@ -30,7 +33,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether this process lacked descriptors or memory, which says nothing of the other.
+    /// Whether this process ran out of descriptors or memory. The other process may then be
+    /// healthy.
     pub fn is_shortage(&self) -> bool {
         use nix::libc::{EMFILE, ENFILE, ENOBUFS, ENOMEM};
         let Self::Io(error) = self else { return false };
@@ -55,13 +59,14 @@ impl From<Error> for io::Error {
     }
 }
 
+/// Encodes a message, with its header.
 pub fn encode(version: u32, message: &impl Serialize) -> Result<Vec<u8>, Error> {
     let body = rmp_serde::to_vec_named(message).map_err(|e| Error::Malformed(e.to_string()))?;
     let len = check_len(body.len().try_into().unwrap_or(u32::MAX))?;
     Ok([&version.to_le_bytes()[..], &len.to_le_bytes(), &body].concat())
 }
 
-/// Reads no byte past the message.
+/// Reads and decodes one message of protocol version `ours`. It reads no byte past the message.
 pub fn read<T: DeserializeOwned>(ours: u32, stream: impl Read) -> Result<T, Error> {
     decode(&read_body(ours, stream)?)
 }
@@ -80,7 +85,7 @@ pub(crate) fn read_body(ours: u32, mut stream: impl Read) -> Result<Vec<u8>, Err
 
 pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, Error> {
     let mut decoder = rmp_serde::Deserializer::from_read_ref(body);
-    // Skipping an unknown field recurses, and a guest may have written it.
+    // Skipping an unknown field recurses, so an untrusted guest could otherwise overflow the stack.
     decoder.set_max_depth(MAX_DEPTH);
     T::deserialize(&mut decoder).map_err(|cause| Error::Malformed(cause.to_string()))
 }

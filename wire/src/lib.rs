@@ -1,7 +1,9 @@
-//! What passes between mvm's processes: versioned messages, descriptors and exit records. Sizes
-//! and times, which several of them read and print, are here too.
+//! Communication between mvm's processes: versioned messages that can carry file descriptors,
+//! command streams, process handles and exit records. It also parses and prints sizes and times,
+//! which several programs need.
 //!
-//! It knows no message's meaning, and is blocking, so that the VMM can use it.
+//! This crate must not know what any request means. It uses only blocking I/O, because the VMM has
+//! no async runtime.
 
 #![forbid(unsafe_code)]
 

@@ -1,3 +1,5 @@
+//! Handles on other processes, and process-wide settings that mvm's programs share.
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -10,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Fd;
 
-/// A handle on one process, which never comes to mean another as a pid can. Its descriptor
-/// becomes readable when the process ends.
+/// A pidfd. Unlike a pid, it can never refer to another process after this one has ended. Its
+/// descriptor becomes readable when the process ends.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Process(Fd);
 
@@ -21,7 +23,7 @@ impl Process {
         Ok(Self(Fd::new(process::pidfd_open(pid, PidfdFlags::empty())?)))
     }
 
-    /// Succeeds too if the process has already ended.
+    /// Sends SIGKILL. It also succeeds if the process has already ended.
     pub fn kill(&self) -> io::Result<()> {
         match process::pidfd_send_signal(&self.0, Signal::KILL) {
             Ok(()) | Err(Errno::SRCH) => Ok(()),
@@ -33,13 +35,14 @@ impl Process {
         self.wait(Duration::ZERO)
     }
 
-    /// Blocks until the process has ended, and says whether it did so in time.
+    /// Waits up to `timeout` for the process to end, and returns whether it did.
     pub fn wait(&self, timeout: Duration) -> bool {
         let timeout = timeout.try_into().unwrap_or(PollTimeout::MAX);
         poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
     }
 
-    /// Collects a child that has ended, and says how it did. Others' children tell nothing.
+    /// Reaps the process, and describes how it ended, as in "was killed by SIGKILL". Returns `None`
+    /// if it is still running, or is not a child of this process.
     pub fn reap(&self) -> Option<String> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
         let status = process::waitid(WaitId::PidFd(self.0.as_fd()), options).ok()??;
@@ -56,8 +59,8 @@ impl AsFd for Process {
     }
 }
 
-/// Makes a panic on any thread end the process. A supervised process that dies is noticed, and
-/// one that has lost a thread would hang its VMs.
+/// Makes a panic on any thread abort the process. A supervisor notices a process that dies, whereas
+/// a process that has only lost a thread would leave its VMs hanging.
 pub fn abort_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |info| {

@@ -1,4 +1,4 @@
-//! Unix sockets at paths of any length.
+//! Binds and connects Unix sockets, even at paths that are too long for `sockaddr_un`.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -7,12 +7,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
-/// What fits in `sockaddr_un`.
+/// The longest path that fits in `sockaddr_un`.
 const MAX_PATH: usize = 107;
 
-/// Listens at `path`, for its owner only, in place of any socket that was left there.
+/// Listens at `path`, replacing any stale socket. Only the owner may connect.
 ///
-/// The folder must be private too, since the mode can only be set once the socket exists.
+/// The folder must be private too, because the mode can be set only after the socket exists.
 pub fn bind(path: &Path) -> io::Result<UnixListener> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
@@ -23,10 +23,13 @@ pub fn bind(path: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
+/// Connects to the socket at `path`.
 pub fn connect(path: &Path) -> io::Result<UnixStream> {
     with_short_path(path, |path| UnixStream::connect(path))
 }
 
+/// Calls `open` with `path`, or if that is too long, with an equivalent path through
+/// `/proc/self/fd`.
 fn with_short_path<T>(path: &Path, open: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
     match (path.parent(), path.file_name()) {
         (Some(folder), Some(name)) if path.as_os_str().len() > MAX_PATH => {

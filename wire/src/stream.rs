@@ -1,4 +1,5 @@
-//! A command's streams on one connection. `docs/api.md` describes this for other clients.
+//! The frames that carry a command's input, output and signals on one connection, for `exec`, `cp`
+//! and a foreground `run`. `docs/reference/api.md` describes them for other clients.
 //!
 //! A frame is a kind byte, a little-endian `u32` length, and that many bytes.
 
@@ -6,9 +7,10 @@ use std::io::{self, ErrorKind, Read, Write};
 
 use serde::{Deserialize, Serialize};
 
+/// The most bytes that one frame can carry.
 pub const MAX_DATA: usize = 64 << 10;
-/// How many `Input` frames may be without their `InputTaken`. A sender that keeps to this is never
-/// held up, so its signals arrive even if the command reads nothing.
+/// How many `Input` frames may be unacknowledged by `InputTaken`. A sender that stays within this
+/// window never blocks, so its signals arrive even if the command reads no input.
 pub const INPUT_WINDOW: usize = 4;
 
 /// The size of a terminal, in characters.
@@ -19,24 +21,28 @@ pub struct WindowSize {
     pub columns: u16,
 }
 
+/// One message in a command's stream.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame {
-    /// An empty one ends the input.
+    /// Bytes for the command's standard input. An empty frame ends the input.
     Input(Vec<u8>),
+    /// Bytes from the command's standard output, or from its terminal.
     Output(Vec<u8>),
+    /// Bytes from the command's standard error.
     Error(Vec<u8>),
-    /// The last. Its message is empty, unless the status is not the command's own.
-    Exit {
-        status: u8,
-        message: String,
-    },
+    /// The last frame. `message` is empty if `status` is the command's own. Otherwise it says what
+    /// went wrong, such as a timeout.
+    Exit { status: u8, message: String },
+    /// The number of a signal to send to the command.
     Signal(u8),
+    /// A new size for the command's terminal.
     Resize(WindowSize),
+    /// Acknowledges one `Input` frame.
     InputTaken,
 }
 
 impl Frame {
-    /// In one write.
+    /// Writes the frame with a single `write_all`.
     pub fn write_to(&self, mut target: impl Write) -> io::Result<()> {
         let (kind, head, tail): (u8, Vec<u8>, &[u8]) = match self {
             Self::Input(bytes) => (0, Vec::new(), bytes),
@@ -55,6 +61,7 @@ impl Frame {
         target.write_all(&[&[kind], &len[..4], &head, tail].concat())
     }
 
+    /// Reads one frame. The length is checked first, because the sender may be an untrusted guest.
     pub fn read_from(mut source: impl Read) -> io::Result<Self> {
         let malformed = || io::Error::new(ErrorKind::InvalidData, "a malformed frame");
         let mut header = [0; 5];
@@ -80,7 +87,8 @@ impl Frame {
         })
     }
 
-    /// How work that is no command ends.
+    /// The `Exit` frame for an operation that is not a command, such as a copy: status 0, or status
+    /// 1 with the error.
     pub fn outcome(result: io::Result<()>) -> Self {
         let message = result.err().map(|error| error.to_string());
         Self::Exit { status: message.is_some().into(), message: message.unwrap_or_default() }
@@ -125,12 +133,13 @@ impl CommandOutput {
     }
 }
 
-/// A guest's words, made fit for an error message: one short line that cannot steer a terminal.
+/// Makes untrusted text safe for an error message. The result is one line of limited length,
+/// without control characters that a terminal would act on.
 pub fn printable(text: &str) -> String {
     text.chars().take(1000).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
-/// Writes bytes as frames of one kind.
+/// Adapts a connection to `Write`, by sending the bytes as frames that the second field constructs.
 pub struct Writer<W>(pub W, pub fn(Vec<u8>) -> Frame);
 
 impl<W: Write> Write for Writer<W> {
@@ -147,8 +156,9 @@ impl<W: Write> Write for Writer<W> {
     }
 }
 
-/// Reads the data of `Input` or `Output` frames. It ends only where the sender says that all went
-/// well, so no reader takes a part for the whole.
+/// Adapts a connection to `Read`, by returning the data of its `Input` or `Output` frames. It
+/// reports the end of the data only if the sender signals success, so truncated data is always an
+/// error.
 pub struct Reader<R> {
     source: Option<R>,
     pending: io::Cursor<Vec<u8>>,

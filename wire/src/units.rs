@@ -1,4 +1,4 @@
-//! Sizes and times, as people type and read them.
+//! Parses and formats sizes and durations for people.
 
 use std::time::Duration;
 
@@ -37,11 +37,12 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     bytes().ok_or_else(refuse)
 }
 
-/// Like `parse_size`. Memory comes in whole MiB, which 0.3G is not.
+/// Like `parse_size`, but rounds up to a whole MiB, which is the unit of a VM's memory.
 pub fn parse_memory(text: &str) -> Result<u64, String> {
     Ok(parse_size(text)?.checked_next_multiple_of(1 << 20).unwrap_or(u64::MAX))
 }
 
+/// Formats a number of bytes in binary units, such as `1.5 KiB`.
 pub fn size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
@@ -49,6 +50,7 @@ pub fn size(bytes: u64) -> String {
     format!("{} {unit}", value.strip_suffix(".0").unwrap_or(&value))
 }
 
+/// Formats a number of milliseconds, such as `3.1 ms` or `1.23 s`.
 pub fn time(millis: f64) -> String {
     match millis {
         ..100.0 => format!("{millis:.1} ms"),

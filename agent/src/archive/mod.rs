@@ -1,7 +1,7 @@
-//! Files as a tar, for `cp` in both directions and for `image commit`.
+//! Packs and unpacks tar archives, for `mvm cp` in both directions and for `mvm image commit`.
 //!
-//! An archive for `cp` has one entry at its top, named `item`. What that is called once unpacked is
-//! for the caller to say, never for the side that packed it.
+//! An archive for `cp` has one top-level entry, named `item`. The side that unpacks the archive
+//! chooses the real name, so an untrusted guest cannot choose it.
 
 mod pack;
 mod unpack;
@@ -15,8 +15,8 @@ pub use self::unpack::{Links, unpack};
 
 const ITEM: &str = "item";
 
-/// What a copy of `source` is called inside a folder. `None` is for `FOLDER/.` and its like, which
-/// stand for what the folder holds.
+/// The name that a copy of `source` gets inside a target folder. It is `None` for a path such as
+/// `FOLDER/.`, which means the folder's contents.
 pub fn name_of(source: &Path) -> Option<PathBuf> {
     let is_content = source.as_os_str().as_bytes().ends_with(b"/.");
     source.file_name().filter(|_| !is_content).map(PathBuf::from)

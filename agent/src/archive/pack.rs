@@ -1,3 +1,5 @@
+//! Writes a file, a folder or a whole root file system as a tar archive.
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::{self, File, Metadata};
@@ -12,21 +14,25 @@ use super::ITEM;
 use crate::Context;
 use mvm_wire::stream::MAX_DATA;
 
-/// Files in /proc and /sys claim to be this long or empty, whatever they hold.
-const UNSURE_SIZE: u64 = 4096;
-const MAX_UNSIZED: u64 = 16 << 20;
+/// Files in /proc and /sys report this size or zero, whatever they hold. So a file of up to this
+/// size is read to its end to find its real length.
+const PSEUDO_FILE_SIZE: u64 = 4096;
+/// The most that is read from such a file.
+const MAX_PSEUDO_FILE_BYTES: u64 = 16 << 20;
 
+/// Writes one archive.
 struct Packer<'a, W: Write> {
     tar: Builder<BufWriter<W>>,
-    /// Keeps what only an image needs: device nodes, FIFOs and extended attributes.
-    everything: bool,
+    /// Whether to keep what only an image needs: device nodes, FIFOs and extended attributes.
+    is_image: bool,
+    /// Paths to leave out if they are empty.
     omitted: &'a [PathBuf],
-    /// The first name of each file that has several.
-    linked: HashMap<(u64, u64), PathBuf>,
+    /// The first name under which each file with several links was packed, by device and inode.
+    hard_links: HashMap<(u64, u64), PathBuf>,
 }
 
-/// Packs a file, or a folder with its files, folders and links. Only `source` itself is followed
-/// if it is a link.
+/// Packs a file or a folder for `cp`. If `source` is a symbolic link, it is followed. Links inside
+/// a folder are packed as links.
 pub fn pack(source: &Path, target: impl Write) -> io::Result<()> {
     let metadata = source.metadata().context(format_args!("read {}", source.display()))?;
     if !metadata.is_dir() && !metadata.is_file() {
@@ -38,21 +44,22 @@ pub fn pack(source: &Path, target: impl Write) -> io::Result<()> {
     Packer::new(target, false, &[]).run(source, Path::new(ITEM), &metadata)
 }
 
-/// Packs a whole root, but for those of the `omitted` paths in it that are empty.
+/// Packs a whole root file system for an image. Each path in `omitted` is left out if it is empty.
 pub(crate) fn pack_root(root: &Path, omitted: &[PathBuf], target: impl Write) -> io::Result<()> {
     Packer::new(target, true, omitted).run(root, Path::new("."), &root.metadata()?)
 }
 
 impl<'a, W: Write> Packer<'a, W> {
-    fn new(target: W, everything: bool, omitted: &'a [PathBuf]) -> Self {
+    fn new(target: W, is_image: bool, omitted: &'a [PathBuf]) -> Self {
         let tar = Builder::new(BufWriter::with_capacity(MAX_DATA, target));
-        Self { tar, everything, omitted, linked: HashMap::new() }
+        Self { tar, is_image, omitted, hard_links: HashMap::new() }
     }
 
+    /// Packs `source` and everything below it, depth first, and finishes the archive.
     fn run(mut self, source: &Path, name: &Path, metadata: &Metadata) -> io::Result<()> {
         let mut pending = vec![(source.to_owned(), name.to_owned(), metadata.clone())];
         while let Some((path, name, metadata)) = pending.pop() {
-            let shown = if self.everything {
+            let shown = if self.is_image {
                 Path::new("/").join(&name).components().collect()
             } else {
                 path.clone()
@@ -67,7 +74,8 @@ impl<'a, W: Write> Packer<'a, W> {
         self.tar.into_inner()?.flush()
     }
 
-    /// Returns a folder's entries, in order.
+    /// Adds one entry to the archive. For a folder, it returns the children that are still to be
+    /// added.
     fn add(
         &mut self,
         path: &Path,
@@ -76,14 +84,14 @@ impl<'a, W: Write> Packer<'a, W> {
     ) -> io::Result<Vec<(PathBuf, Metadata)>> {
         let kind = metadata.file_type();
         let is_special = kind.is_char_device() || kind.is_block_device() || kind.is_fifo();
-        if kind.is_socket() || is_special && !self.everything || self.is_omitted(path) {
+        if kind.is_socket() || is_special && !self.is_image || self.is_omitted(path) {
             return Ok(Vec::new());
         }
         let mut header = Header::new_gnu();
         header.set_metadata(metadata);
         header.set_size(0);
         if !kind.is_dir() && metadata.nlink() > 1 {
-            match self.linked.entry((metadata.dev(), metadata.ino())) {
+            match self.hard_links.entry((metadata.dev(), metadata.ino())) {
                 Entry::Vacant(first) => drop(first.insert(name.to_owned())),
                 Entry::Occupied(first) => {
                     header.set_entry_type(EntryType::Link);
@@ -94,19 +102,21 @@ impl<'a, W: Write> Packer<'a, W> {
                 }
             }
         }
-        if self.everything {
+        if self.is_image {
             self.add_attributes(path)?;
         }
         if kind.is_symlink() {
-            // `append_link` would tidy a target that fits in the header.
+            // `append_link` would normalise the target, so use it only if the target is too long
+            // for the header.
             let target = fs::read_link(path)?;
             match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
                 Ok(()) => self.tar.append_data(&mut header, name, io::empty())?,
                 Err(_) => self.tar.append_link(&mut header, name, target)?,
             }
-        } else if kind.is_file() && metadata.len() <= UNSURE_SIZE {
+        } else if kind.is_file() && metadata.len() <= PSEUDO_FILE_SIZE {
             let mut content = Vec::new();
-            if File::open(path)?.take(MAX_UNSIZED).read_to_end(&mut content)? as u64 == MAX_UNSIZED
+            if File::open(path)?.take(MAX_PSEUDO_FILE_BYTES).read_to_end(&mut content)? as u64
+                == MAX_PSEUDO_FILE_BYTES
             {
                 return Err(io::Error::other("it is far longer than its size says"));
             }
@@ -129,6 +139,7 @@ impl<'a, W: Write> Packer<'a, W> {
         if kind.is_dir() { entries(path) } else { Ok(Vec::new()) }
     }
 
+    /// Whether `path` is listed in `omitted`, and holds nothing but other omitted paths.
     fn is_omitted(&self, path: &Path) -> bool {
         let is_empty = || match entries(path) {
             Ok(entries) => entries.iter().all(|(name, _)| self.is_omitted(&path.join(name))),
@@ -137,6 +148,7 @@ impl<'a, W: Write> Packer<'a, W> {
         self.omitted.iter().any(|omitted| omitted == path) && is_empty()
     }
 
+    /// Adds a PAX header with the extended attributes of `path`, for the entry that follows.
     fn add_attributes(&mut self, path: &Path) -> io::Result<()> {
         let mut records = Vec::new();
         for name in xattr::list(path)? {
@@ -151,6 +163,7 @@ impl<'a, W: Write> Packer<'a, W> {
     }
 }
 
+/// The entries of a folder, sorted by name.
 fn entries(folder: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
     let entry = |entry: io::Result<fs::DirEntry>| {
         entry.and_then(|entry| Ok((PathBuf::from(entry.file_name()), entry.metadata()?)))

@@ -1,3 +1,6 @@
+//! Unpacks an untrusted archive for `cp`. The archive is first extracted into a staging folder, and
+//! is moved into place only if all of it arrived and nothing conflicts.
+
 use std::cell::Cell;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
@@ -8,21 +11,24 @@ use std::path::{Component, Path};
 use super::ITEM;
 use crate::Context;
 
-/// The most that an entry may take before its data. The tar crate holds all of that in memory.
-const MAX_HEADERS: u64 = 1 << 20;
+/// The limit on the headers of one entry. The tar crate holds them in memory.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
 
-/// What becomes of links that are below the target already.
+/// What to do with symbolic links that already exist below the target.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Links {
+    /// Write through them, as `cp` does.
     AreFollowed,
-    /// For an archive from a guest, which may have put them there with an earlier one.
+    /// Never follow them. Use this for an archive from a guest, which could have planted a link
+    /// with an earlier archive.
     AreReplaced,
 }
 
-/// Unpacks what `pack` made, as `cp -r` would: into `target` under `name` if that is a folder, and
-/// else as `target`. Nothing there changes until all of the archive has arrived, and fits.
+/// Unpacks an archive from `pack`, as `cp -r` would. If `target` is a folder, the copy is put
+/// inside it under `name`, and otherwise the copy becomes `target`. Nothing changes unless the
+/// whole archive arrives and has no conflict with what exists.
 ///
-/// New files become the caller's, without set-id bits. The archive is not trusted.
+/// New files belong to the caller, and lose their set-id bits. The archive is not trusted.
 pub fn unpack(
     archive: impl Read,
     target: &Path,
@@ -34,56 +40,59 @@ pub fn unpack(
         let stage = |folder: &Path| {
             tempfile::Builder::new().prefix(".mvm-cp-").tempdir_in(folder.canonicalize()?)
         };
-        // A file may be open to writing though its folder is not, as /dev/stdout is.
+        // A file such as /dev/stdout can be writable although its folder is not.
         let staging = stage(folder).or_else(|error| {
             if target.exists() { stage(&std::env::temp_dir()) } else { Err(error) }
         })?;
-        extract(archive, staging.path()).map_err(innermost)?;
+        extract(archive, staging.path()).map_err(root_cause)?;
         let item = staging.path().join(ITEM);
         if target.as_os_str().as_bytes().ends_with(b"/") && !target.is_dir() && !item.is_dir() {
             return Err(io::Error::other("there is no such folder"));
         }
-        // A path that the caller has typed is followed wherever it leads.
+        // The path that the user typed is trusted, so links in it are always followed.
         let (destination, first) = match name.filter(|_| target.is_dir()) {
             Some(name) => (target.join(name), links),
             None => (target.to_owned(), Links::AreFollowed),
         };
+        // The first pass only looks for conflicts.
         walk(&item, &destination, (first, links), &|_, _, _| Ok(()))?;
         walk(&item, &destination, (first, links), &place)
     };
     unpack().context(format_args!("copy to {}", target.display()))
 }
 
+/// Extracts the archive into the staging folder, and reads the stream to its end.
 fn extract(archive: impl Read, folder: &Path) -> io::Result<()> {
-    let allowance = Cell::new(MAX_HEADERS);
-    let mut tar = tar::Archive::new(Metered(archive, &allowance));
+    let bytes_left = Cell::new(MAX_HEADER_BYTES);
+    let mut tar = tar::Archive::new(LimitedReader(archive, &bytes_left));
     for entry in tar.entries()? {
         let mut entry = entry?;
-        allowance.set(u64::MAX);
+        bytes_left.set(u64::MAX);
         if entry.unpack_in(folder)? {
             let mut path = folder.to_owned();
             path.extend(
                 entry.path()?.components().filter(|part| matches!(part, Component::Normal(_))),
             );
             // Filling a folder, moving it and removing it all take the right to write to it.
-            let made = path.symlink_metadata()?;
-            if made.is_dir() {
+            let unpacked = path.symlink_metadata()?;
+            if unpacked.is_dir() {
                 fs::set_permissions(
                     path,
-                    Permissions::from_mode(made.permissions().mode() | 0o700),
+                    Permissions::from_mode(unpacked.permissions().mode() | 0o700),
                 )?;
             }
         }
-        allowance.set(MAX_HEADERS);
+        bytes_left.set(MAX_HEADER_BYTES);
     }
-    allowance.set(u64::MAX);
-    // The sender says only at its end whether all went well.
+    bytes_left.set(u64::MAX);
+    // The sender reports success or failure only at the end of the stream.
     io::copy(&mut tar.into_inner(), &mut io::sink()).map(drop)
 }
 
-struct Metered<'a, R>(R, &'a Cell<u64>);
+/// A reader that fails once it has read more bytes than the shared counter allows.
+struct LimitedReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Metered<'_, R> {
+impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let len = self.0.read(buffer)?;
         let left = self.1.get().checked_sub(len as u64);
@@ -92,8 +101,11 @@ impl<R: Read> Read for Metered<'_, R> {
     }
 }
 
-/// Goes down the folders that both sides have, and calls `visit` for all else, with whether there
-/// is something to write into. `links` is for `to` itself, and then for what is below it.
+/// Descends through the folders that exist in both `from` and `to`, and fails at a conflict.
+///
+/// For every other entry it calls `visit` with the source, the destination, and whether the
+/// destination is an existing file to write into. `links.0` applies to `to` itself, and `links.1`
+/// to everything below it.
 fn walk(
     from: &Path,
     to: &Path,
@@ -109,21 +121,22 @@ fn walk(
                 walk(&entry.path(), &to.join(entry.file_name()), (links.1, links.1), visit)
             })
         }),
-        (true, Ok(_)) => Err(io::Error::other(format!("{} is not a folder", shown(to)))),
+        (true, Ok(_)) => Err(io::Error::other(format!("{} is not a folder", printable_path(to)))),
         (false, Ok(kind)) if kind.is_dir() => {
-            Err(io::Error::other(format!("{} is a folder", shown(to))))
+            Err(io::Error::other(format!("{} is a folder", printable_path(to))))
         }
         (false, Ok(kind)) if source.is_file() && (kind.is_file() || follow) => {
             visit(from, to, true)
         }
         (false, Ok(kind)) if !kind.is_file() && !kind.is_symlink() => {
-            Err(io::Error::other(format!("{} is a special file", shown(to))))
+            Err(io::Error::other(format!("{} is a special file", printable_path(to))))
         }
         _ => visit(from, to, false),
     }
 }
 
-/// What exists is written into, so that it keeps its mode, its owner and its kind.
+/// Moves one staged entry to its destination, or copies it if that is on another file system. With
+/// `write_into`, the existing file is overwritten, so that it keeps its mode, owner and type.
 fn place(from: &Path, to: &Path, write_into: bool) -> io::Result<()> {
     if write_into {
         match File::create(to) {
@@ -147,12 +160,13 @@ fn place(from: &Path, to: &Path, write_into: bool) -> io::Result<()> {
     }
 }
 
-fn shown(path: &Path) -> String {
+fn printable_path(path: &Path) -> String {
     mvm_wire::stream::printable(&path.to_string_lossy())
 }
 
-/// The tar crate's outer messages name the staging folder, and not the cause.
-fn innermost(error: io::Error) -> io::Error {
+/// Keeps only the innermost error. The tar crate's outer messages name the staging folder, and do
+/// not give the cause.
+fn root_cause(error: io::Error) -> io::Error {
     let chain =
         std::iter::successors(Some(&error as &dyn std::error::Error), |&link| link.source());
     io::Error::new(

@@ -19,14 +19,14 @@ use parking_lot::{Condvar, Mutex};
 use crate::Context;
 
 const ROOT: &str = "/sys/fs/cgroup";
-const AGENT: u32 = 1;
+const AGENT_PID: u32 = 1;
 
-/// Whether a [`Frozen`] exists.
+/// Whether a [`FreezeGuard`] exists.
 static IS_FROZEN: Mutex<bool> = Mutex::new(false);
 static THAWED: Condvar = Condvar::new();
 
-/// A guard during whose life no process but the agent returns to user mode. Dropping it thaws them.
-pub(super) struct Frozen {
+/// While this guard exists, no process but the agent returns to user mode. Dropping it thaws them.
+pub(super) struct FreezeGuard {
     /// Each cgroup that this guard froze, with its `cgroup.freeze`. That file is kept open, so that
     /// thawing needs no path and no free descriptor.
     cgroups: BTreeMap<PathBuf, File>,
@@ -41,21 +41,22 @@ pub(super) fn while_thawed<T>(spawn: impl FnOnce() -> T) -> T {
 }
 
 /// Freezes the guest's processes. One that is in a system call may still be finishing it.
-pub(super) fn freeze() -> io::Result<Frozen> {
+pub(super) fn freeze() -> io::Result<FreezeGuard> {
     let mut is_frozen = IS_FROZEN.lock();
     THAWED.wait_while(&mut is_frozen, |is_frozen| *is_frozen);
     *is_frozen = true;
     drop(is_frozen);
 
-    let mut frozen = Frozen { cgroups: BTreeMap::new() };
+    let mut frozen = FreezeGuard { cgroups: BTreeMap::new() };
     frozen.freeze_all().context("freeze the guest's processes")?;
     Ok(frozen)
 }
 
-impl Frozen {
-    /// Waits until no process is in the middle of a system call. Says whether that came in time,
-    /// which it may not: a call can wait for a slow disk, or for a FUSE server that is frozen.
-    pub fn settles_within(&self, timeout: Duration) -> bool {
+impl FreezeGuard {
+    /// Waits until no process is in the middle of a system call, and returns false on a timeout.
+    /// That can happen when a call waits for a slow disk, or for a FUSE server that is itself
+    /// frozen.
+    pub fn wait_until_frozen(&self, timeout: Duration) -> bool {
         let is_busy = |cgroup: &PathBuf| {
             let events = fs::read_to_string(cgroup.join("cgroup.events"));
             events.is_ok_and(|events| events.contains("frozen 0"))
@@ -71,12 +72,14 @@ impl Frozen {
         true
     }
 
-    /// Processes fork and make cgroups until they are frozen, so this repeats until it finds nothing new.
+    /// Moves every process out of the root cgroup, and freezes each child of the root. Processes
+    /// can fork and create cgroups until they are frozen, so this repeats until it finds nothing
+    /// new.
     fn freeze_all(&mut self) -> io::Result<()> {
-        let mut seen = BTreeSet::from([AGENT]);
+        let mut seen = BTreeSet::from([AGENT_PID]);
         loop {
             let mut pids = members(Path::new(ROOT))?;
-            if !pids.contains(&AGENT) {
+            if !pids.contains(&AGENT_PID) {
                 return_agent_to_root()?;
             }
             pids.retain(|&pid| seen.insert(pid) && !is_kernel_thread(pid));
@@ -86,7 +89,7 @@ impl Frozen {
             for entry in fs::read_dir(ROOT)? {
                 let entry = entry?;
                 if entry.file_type()?.is_dir() {
-                    unless_gone(self.freeze_cgroup(entry.path()))?;
+                    ignore_removed_cgroup(self.freeze_cgroup(entry.path()))?;
                 }
             }
             if pids.is_empty() && self.cgroups.len() == count {
@@ -95,22 +98,24 @@ impl Frozen {
         }
     }
 
-    /// Skips a cgroup that is frozen already, so that one which the guest froze stays frozen.
+    /// Freezes one cgroup. A cgroup that the guest itself has frozen is skipped, so that the thaw
+    /// leaves it frozen.
     fn freeze_cgroup(&mut self, cgroup: PathBuf) -> io::Result<()> {
-        let switch = File::options().read(true).write(true).open(cgroup.join("cgroup.freeze"))?;
-        if io::read_to_string(&switch)?.trim_end() == "0" {
-            switch.write_all_at(b"1", 0)?;
-            self.cgroups.insert(cgroup, switch);
+        let control_file =
+            File::options().read(true).write(true).open(cgroup.join("cgroup.freeze"))?;
+        if io::read_to_string(&control_file)?.trim_end() == "0" {
+            control_file.write_all_at(b"1", 0)?;
+            self.cgroups.insert(cgroup, control_file);
         }
         Ok(())
     }
 }
 
-impl Drop for Frozen {
+impl Drop for FreezeGuard {
     fn drop(&mut self) {
-        for switch in self.cgroups.values() {
+        for control_file in self.cgroups.values() {
             // It fails only for a cgroup that has been removed.
-            let _ = switch.write_all_at(b"0", 0);
+            let _ = control_file.write_all_at(b"0", 0);
         }
         *IS_FROZEN.lock() = false;
         THAWED.notify_all();
@@ -124,7 +129,8 @@ fn move_out_of_root(pid: u32) -> io::Result<()> {
     for number in 2.. {
         fs::create_dir_all(&cgroup)?;
         match move_to(&cgroup, pid) {
-            // The guest has enabled controllers for its children, so it can hold no process.
+            // The guest has enabled controllers for this cgroup's children, so the cgroup cannot
+            // hold processes. Try another name.
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                 cgroup.set_file_name(format!("workload-{number}"));
             }
@@ -134,16 +140,19 @@ fn move_out_of_root(pid: u32) -> io::Result<()> {
     Err(ErrorKind::ResourceBusy.into())
 }
 
-/// Undoes a guest's move of all that was in the root cgroup, such as Docker in Docker makes. The
-/// agent would freeze itself, and a cgroup with a kernel thread never counts as frozen.
+/// Moves the agent and the kernel threads back to the root cgroup, after the guest has moved them
+/// out, as Docker in Docker does. Otherwise the agent would freeze itself, and a cgroup that holds
+/// a kernel thread would never count as frozen.
 fn return_agent_to_root() -> io::Result<()> {
-    let own = fs::read_to_string("/proc/self/cgroup")?;
-    let own = own.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let mut kernel_threads = members(&Path::new(ROOT).join(own))?;
+    let agent_cgroup = fs::read_to_string("/proc/self/cgroup")?;
+    let agent_cgroup =
+        agent_cgroup.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    let mut kernel_threads = members(&Path::new(ROOT).join(agent_cgroup))?;
     kernel_threads.retain(|&pid| is_kernel_thread(pid));
-    [AGENT].into_iter().chain(kernel_threads).try_for_each(|pid| move_to(Path::new(ROOT), pid))
+    [AGENT_PID].into_iter().chain(kernel_threads).try_for_each(|pid| move_to(Path::new(ROOT), pid))
 }
 
+/// Moves a process to a cgroup. A process that has already exited is not an error.
 fn move_to(cgroup: &Path, pid: u32) -> io::Result<()> {
     let written = fs::write(cgroup.join("cgroup.procs"), pid.to_string());
     match written {
@@ -152,6 +161,7 @@ fn move_to(cgroup: &Path, pid: u32) -> io::Result<()> {
     }
 }
 
+/// The pids in a cgroup.
 fn members(cgroup: &Path) -> io::Result<Vec<u32>> {
     let list = fs::read_to_string(cgroup.join("cgroup.procs"))?;
     Ok(list.lines().filter_map(|line| line.parse().ok()).collect())
@@ -166,8 +176,9 @@ fn is_kernel_thread(pid: u32) -> bool {
     matches!(flags, Some(Ok(flags)) if flags & PF_KTHREAD != 0)
 }
 
-/// The guest may remove an empty cgroup at any time.
-fn unless_gone(result: io::Result<()>) -> io::Result<()> {
+/// Ignores the error from a cgroup that no longer exists. The guest may remove an empty one at any
+/// time.
+fn ignore_removed_cgroup(result: io::Result<()>) -> io::Result<()> {
     match result {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => Ok(()),
         other => other,

@@ -1,4 +1,4 @@
-//! Commands that the agent runs for its own ends: the image's hooks, and readiness checks.
+//! Runs the commands that the agent itself starts: the image's hooks, and readiness checks.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
@@ -12,11 +12,13 @@ use parking_lot::Mutex;
 use crate::protocol::Command;
 
 const FOLDER: &str = "/etc/mvm/hooks";
-/// The service gives up sooner, unless it is told to be very patient.
+/// An upper limit for a readiness command. The daemon's own timeout is normally much shorter.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(600);
-/// How long the last words of a failure may take, if something that it left holds its output open.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long to wait for the rest of a failed command's output. The wait needs a limit, because a
+/// process that the command left running may hold the pipe open.
+const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Whether the image has the hook called `name`.
 pub(super) fn exists(name: &str) -> bool {
     Path::new(FOLDER).join(name).symlink_metadata().is_ok()
 }
@@ -28,26 +30,32 @@ pub(super) fn run(name: &str, main: &Command, timeout: Duration) -> io::Result<(
     }
     let (arguments, environment) = (vec![format!("{FOLDER}/{name}")], main.environment.clone());
     let hook = Command { arguments, environment, ..Command::default() };
-    complete(&hook, timeout, io::stdout())
+    run_to_completion(&hook, timeout, io::stdout())
         .map_err(|cause| io::Error::other(format!("the {name} hook failed: {cause}")))
 }
 
+/// Runs a readiness script with `/bin/sh -c`, as the main command's user, and discards its output.
 pub(super) fn probe(script: String, main: &Command) -> io::Result<()> {
     let arguments = vec!["/bin/sh".to_owned(), "-c".to_owned(), script];
-    complete(&Command { arguments, ..Command::default() }.over(main), PROBE_TIMEOUT, io::sink())
+    run_to_completion(
+        &Command { arguments, ..Command::default() }.with_defaults(main),
+        PROBE_TIMEOUT,
+        io::sink(),
+    )
 }
 
-/// A failure ends with the last line that the command printed.
-fn complete(
+/// Runs a command until it ends or times out, and copies its output to `log`. If the command fails,
+/// the error includes the last line that it printed.
+fn run_to_completion(
     command: &Command,
     timeout: Duration,
     log: impl Write + Send + 'static,
 ) -> io::Result<()> {
     let ((reader, output), (copying, copied)) = (io::pipe()?, mpsc::channel::<()>());
     let tail = Arc::new(Mutex::new(Vec::new()));
-    let kept = tail.clone();
+    let shared_tail = tail.clone();
     thread::Builder::new().spawn(move || {
-        copy(reader, log, &kept);
+        copy_output(reader, log, &shared_tail);
         drop(copying);
     })?;
     let child = command.spawn(
@@ -62,7 +70,7 @@ fn complete(
             format!("it did not end in {} s", timeout.as_secs_f32())
         }
     };
-    let _ = copied.recv_timeout(LAST_WORDS);
+    let _ = copied.recv_timeout(OUTPUT_DRAIN_TIMEOUT);
     let tail = String::from_utf8_lossy(&tail.lock()).into_owned();
     Err(io::Error::other(match tail.trim_end().lines().last() {
         Some(line) => format!("{failure} ({line})"),
@@ -70,8 +78,8 @@ fn complete(
     }))
 }
 
-/// Goes on for as long as anything can write, and keeps the last bytes in `tail`.
-fn copy(mut output: PipeReader, mut log: impl Write, tail: &Mutex<Vec<u8>>) {
+/// Copies `output` to `log` until every writer has closed it, and keeps the last bytes in `tail`.
+fn copy_output(mut output: PipeReader, mut log: impl Write, tail: &Mutex<Vec<u8>>) {
     let mut buffer = [0; 512];
     while let Ok(len @ 1..) = output.read(&mut buffer) {
         let mut tail = tail.lock();

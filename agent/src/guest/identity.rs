@@ -1,4 +1,5 @@
-//! What makes a VM itself and not its parent: randomness, `boot_id`, time, name and network.
+//! Applies the settings that distinguish a VM from its parent: the random seed, `boot_id`, the wall
+//! clock, the host name and the network.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,20 +13,23 @@ use super::{network, root, sys};
 use crate::Context;
 use crate::protocol::{Identity, Step};
 
-/// The clock is off by at most half a round trip. The first ones wait for pages, and are slow.
+/// A round trip to the host that is fast enough to set the clock by. The clock's error is at most
+/// half of the round trip. A clone's first round trips are slow, because they wait for pages.
 const GOOD_ROUND_TRIP: Duration = Duration::from_millis(20);
+/// How often to ask for the time before using the fastest answer so far.
 const MAX_ROUND_TRIPS: usize = 25;
-const MAX_SETTINGS: usize = 5;
+/// How often to set the clock if the call itself is slow.
+const MAX_SET_ATTEMPTS: usize = 5;
 
-/// `was_networked` says whether the identity that this replaces had a network. `boot_id` is the file
-/// from [`root::cover_boot_id`].
-pub(super) fn assume(
+/// Makes `identity` the guest's identity. `was_networked` says whether the previous identity had a
+/// network. `boot_id` is the file from [`root::mount_over_boot_id`].
+pub(super) fn apply(
     identity: &Identity,
     was_networked: bool,
     boot_id: &File,
     host: &Channel,
 ) -> io::Result<()> {
-    // VMGenID does this too, but at a time of the kernel's choosing.
+    // VMGenID also makes the kernel reseed, but not necessarily before the processes are thawed.
     let reseeded = File::open("/dev/urandom").and_then(|file| sys::reseed(file, &identity.entropy));
     reseeded.context("reseed the kernel's generator")?;
     // Each read of this file gives a new random UUID, in the format of `boot_id`.
@@ -38,9 +42,9 @@ pub(super) fn assume(
         network::configure(identity.network.as_ref())?;
     }
 
-    // Lines that the guest has added stay.
+    // The mark identifies the agent's own line in `hosts`, so that the guest's lines can be kept.
     const MARK: &str = "# set by mvm";
-    let hosts = fs::read_to_string(root::own_file("hosts")).unwrap_or_default();
+    let hosts = fs::read_to_string(root::per_vm_file("hosts")).unwrap_or_default();
     let hosts: String =
         hosts.lines().filter(|line| !line.ends_with(MARK)).flat_map(|line| [line, "\n"]).collect();
     let resolvers = identity.network.iter().flat_map(|network| &network.resolvers);
@@ -49,26 +53,28 @@ pub(super) fn assume(
         ("hosts", format!("{hosts}127.0.1.1\t{name} {MARK}\n")),
         ("resolv.conf", resolvers.map(|address| format!("nameserver {address}\n")).collect()),
     ] {
-        fs::write(root::own_file(file), text).context(format_args!("write /etc/{file}"))?;
+        fs::write(root::per_vm_file(file), text).context(format_args!("write /etc/{file}"))?;
     }
     Ok(())
 }
 
+/// Sets the wall clock to the host's time, assuming that the host read its clock halfway through
+/// the round trip.
 fn set_clock(host: &Channel) -> io::Result<()> {
     let mut samples: Vec<(Duration, Instant, Duration)> = Vec::new();
     while samples.len() < MAX_ROUND_TRIPS
-        && samples.iter().all(|&(trip, ..)| trip > GOOD_ROUND_TRIP)
+        && samples.iter().all(|&(round_trip, ..)| round_trip > GOOD_ROUND_TRIP)
     {
         let asked = Instant::now();
         let time: Duration = host.reply(&Step::WhatTime).and_then(|()| host.receive())?;
-        let trip = asked.elapsed();
-        samples.push((trip, asked + trip / 2, time));
+        let round_trip = asked.elapsed();
+        samples.push((round_trip, asked + round_trip / 2, time));
     }
-    let (_, then, time) = samples.into_iter().min().ok_or(io::ErrorKind::TimedOut)?;
-    // A wait for a page on the way into the call would leave the clock behind by that much.
-    for _ in 0..MAX_SETTINGS {
+    let (_, sampled_at, time) = samples.into_iter().min().ok_or(io::ErrorKind::TimedOut)?;
+    // A page fault on the way into the call leaves the clock behind, so repeat a slow call.
+    for _ in 0..MAX_SET_ATTEMPTS {
         let began = Instant::now();
-        clock_settime(ClockId::CLOCK_REALTIME, (time + (began - then)).into())?;
+        clock_settime(ClockId::CLOCK_REALTIME, (time + (began - sampled_at)).into())?;
         if began.elapsed() < GOOD_ROUND_TRIP / 2 {
             break;
         }

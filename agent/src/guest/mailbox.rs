@@ -1,4 +1,5 @@
-//! The agent's end of [`mvm_wire::mailbox`].
+//! The agent's access to the [mailbox](mvm_wire::mailbox), an MMIO range that the VMM emulates. The
+//! agent reads the VM's generation and metadata from it, and writes the exit status to it.
 
 #![allow(unsafe_code)]
 
@@ -14,12 +15,14 @@ use zeroize::Zeroizing;
 
 use crate::Context;
 
-/// Differs between any two VMs, and so between a clone and its parent.
+/// A VM's generation id. It differs between any two VMs, so a change means that this is a new
+/// clone.
 pub(super) type Generation = [u64; 2];
 
-/// The mapping, which is never removed.
+/// The address at which the mailbox is mapped. It is never unmapped.
 static START: OnceLock<AtomicPtr<u64>> = OnceLock::new();
 
+/// Maps the mailbox through `/dev/mem`. The other functions block until this has been called.
 pub(super) fn open() -> io::Result<()> {
     const LEN: NonZeroUsize = NonZeroUsize::new(SIZE).unwrap();
     let memory = File::options().read(true).write(true).open("/dev/mem");
@@ -36,6 +39,7 @@ pub(super) fn generation() -> Generation {
     [read(0), read(1)]
 }
 
+/// Reads this VM's metadata into a buffer that is zeroed when it is dropped.
 pub(super) fn metadata() -> Zeroizing<Vec<u8>> {
     let mut bytes = Zeroizing::new(vec![0; MAX_METADATA.min(read(2).try_into().unwrap_or(0))]);
     for (word, part) in (3..).zip(bytes.chunks_mut(8)) {
@@ -44,7 +48,7 @@ pub(super) fn metadata() -> Zeroizing<Vec<u8>> {
     bytes
 }
 
-/// Ends the VM, once the console has sent what it holds.
+/// Ends the VM with `status`, after the console has sent its buffered output.
 pub(super) fn exit(status: u8) {
     // Without a console there is nothing to wait for.
     let _ = nix::sys::termios::tcdrain(io::stdout());
@@ -52,6 +56,7 @@ pub(super) fn exit(status: u8) {
     unsafe { START.wait().load(Relaxed).cast::<u8>().write_volatile(status) }
 }
 
+/// Reads the 64-bit word at index `word` of the mailbox.
 fn read(word: usize) -> u64 {
     assert!(word < SIZE / 8);
     // SAFETY: as in `exit`.

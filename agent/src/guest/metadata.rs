@@ -1,4 +1,4 @@
-//! The file that holds this VM's metadata, and that no snapshot may hold.
+//! The file `/run/mvm/metadata`. It may hold secrets, so it is emptied for each snapshot.
 
 use std::fs::File;
 use std::io;
@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 use super::{mailbox, root};
 use crate::Context;
 
-/// It is wiped and filled in place while the guest is frozen, so no process finds it empty, not even
-/// through a descriptor from before the snapshot.
+/// The open metadata file. It is wiped and refilled in place while the guest is frozen. So no
+/// process finds it empty, and a descriptor from before the snapshot reads the clone's own
+/// metadata.
 pub(super) struct Metadata(Mutex<File>);
 
 impl Metadata {
@@ -19,6 +20,7 @@ impl Metadata {
         Ok(Self(Mutex::new(create_file()?)))
     }
 
+    /// Overwrites the file with zeroes, and truncates it.
     pub fn wipe(&self) -> io::Result<()> {
         let file = self.0.lock();
         // A kernel that was booted with `init_on_free=0` does not clear the pages that it frees.
@@ -27,7 +29,8 @@ impl Metadata {
         file.set_len(0)
     }
 
-    /// Makes the file anew if the guest has removed it.
+    /// Copies the metadata from the mailbox into the file, which is recreated if the guest removed
+    /// it.
     pub fn fill(&self) -> io::Result<()> {
         let mut file = self.0.lock();
         if file.metadata()?.nlink() == 0 {

@@ -1,5 +1,7 @@
-//! The agent's life: load the modules, then answer each connection on a thread, and reap.
+//! The agent's entry point. It loads the kernel's modules, starts the thread that reaps child
+//! processes, and then handles each vsock connection from the host on a new thread.
 
+mod actions;
 mod children;
 mod forward;
 mod freezer;
@@ -16,7 +18,6 @@ mod shutdown;
 mod spawn;
 mod sys;
 mod users;
-mod wishes;
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -32,10 +33,10 @@ pub use self::scrub::ZeroingAllocator;
 use crate::Context;
 use crate::protocol::{FORWARD_REMOTE, MODULES, PORT, REMOTE_PORT};
 
-/// Returns only on failure, at which the kernel panics and the VM ends.
+/// Runs the agent. It returns only on failure, and the kernel then panics, which ends the VM.
 pub fn init() -> ExitCode {
     if process::id() != 1 && std::env::args_os().nth(1).is_some_and(|it| it == FORWARD_REMOTE) {
-        let Err(error) = forward::serve_remote_as_daemon();
+        let Err(error) = forward::serve_remote_in_background();
         eprintln!("mvm-agent: {error}");
     } else if process::id() != 1 {
         eprintln!("mvm-agent is the first process of a guest, and has no use on a host");
@@ -48,7 +49,7 @@ pub fn init() -> ExitCode {
 }
 
 fn serve() -> io::Result<std::convert::Infallible> {
-    // What container runtimes give.
+    // Container runtimes give their processes the same limit.
     setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20).context("raise the descriptor limit")?;
     root::mount_devices()?;
     load_modules()?;
@@ -56,11 +57,12 @@ fn serve() -> io::Result<std::convert::Infallible> {
     let (remote, listener) = (listen(REMOTE_PORT)?, listen(PORT)?);
 
     thread::Builder::new().spawn(children::reap).context("start a thread")?;
-    let accept_remote = move || drop(accept_all(&remote, forward::answer_remote));
+    let accept_remote = move || drop(accept_all(&remote, forward::handle_remote_connection));
     thread::Builder::new().spawn(accept_remote).context("start a thread")?;
-    accept_all(&listener, server::answer)
+    accept_all(&listener, server::handle_connection)
 }
 
+/// Listens on a vsock port.
 fn listen(port: u32) -> io::Result<OwnedFd> {
     let listener =
         socket::socket(AddressFamily::Vsock, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
@@ -70,13 +72,13 @@ fn listen(port: u32) -> io::Result<OwnedFd> {
     Ok(listener)
 }
 
-/// Answers each connection on a thread of its own.
-fn accept_all(listener: &OwnedFd, answer: fn(UnixStream)) -> io::Result<std::convert::Infallible> {
+/// Accepts connections forever, and calls `handle` for each one on a new thread.
+fn accept_all(listener: &OwnedFd, handle: fn(UnixStream)) -> io::Result<std::convert::Infallible> {
     loop {
-        // A vsock stream takes the same calls as a Unix one.
+        // A vsock stream supports the same calls as a Unix socket, so `UnixStream` can wrap it.
         let served = socket::accept4(listener, SockFlag::SOCK_CLOEXEC)
             .map_err(io::Error::from)
-            .and_then(|stream| thread::Builder::new().spawn(move || answer(stream.into())));
+            .and_then(|stream| thread::Builder::new().spawn(move || handle(stream.into())));
         if let Err(error) = served {
             eprintln!("mvm-agent: cannot take a connection: {error}");
             thread::sleep(mvm_wire::ACCEPT_RETRY_DELAY);
@@ -84,7 +86,8 @@ fn accept_all(listener: &OwnedFd, answer: fn(UnixStream)) -> io::Result<std::con
     }
 }
 
-/// Deletes each as it goes, since the initramfs takes up RAM.
+/// Loads the kernel modules from the initramfs. Each file is deleted once it is loaded, because the
+/// initramfs occupies the guest's RAM.
 fn load_modules() -> io::Result<()> {
     let entries = fs::read_dir(MODULES).into_iter().flatten().flatten();
     let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();

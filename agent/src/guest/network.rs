@@ -1,4 +1,4 @@
-//! Sets the network interfaces and their routes up.
+//! Configures the guest's network interfaces and routes.
 
 #![allow(unsafe_code)]
 
@@ -16,40 +16,47 @@ use crate::protocol::Network;
 
 const ETHERNET: &CStr = c"eth0";
 
-/// The two ends of a remote client's connection, as a server in the guest sees them.
+/// The two addresses of a remote client's connection, as a server in the guest sees them.
 ///
-/// Both are routed over `lo`, so the guest needs no network. No interface has either, so a rule such
-/// as PostgreSQL's `samehost` does not match, and no program takes one for the guest's own address.
+/// Both are routed over `lo`, so the guest needs no network. Neither is assigned to an interface,
+/// so a rule such as PostgreSQL's `samehost` does not match, and no program mistakes one for the
+/// guest's own address.
 #[derive(Clone, Copy)]
-pub(super) struct RemotePath {
+pub(super) struct RemoteAddresses {
     pub client: IpAddr,
     pub server: IpAddr,
 }
 
-/// The client has the IPv4 dummy address, which lies outside the network of `--net out`.
-pub(super) const REMOTE_V4: RemotePath = RemotePath {
+/// The addresses for IPv4. The client has the IPv4 dummy address, which lies outside the network of
+/// `--net out`.
+pub(super) const REMOTE_V4: RemoteAddresses = RemoteAddresses {
     client: IpAddr::V4(Ipv4Addr::new(192, 0, 0, 8)),
     server: IpAddr::V4(Ipv4Addr::new(192, 0, 0, 4)),
 };
-/// For a server that takes only IPv6. Both lie in the discard prefix, which no real host uses.
-pub(super) const REMOTE_V6: RemotePath = RemotePath {
+/// The addresses for a server that accepts only IPv6. Both lie in the discard prefix, which no real
+/// host uses.
+pub(super) const REMOTE_V6: RemoteAddresses = RemoteAddresses {
     client: IpAddr::V6(Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 8)),
     server: IpAddr::V6(Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 4)),
 };
 
-type Argument = libc::__c_anonymous_ifr_ifru;
+/// The union in `struct ifreq`.
+type IoctlArgument = libc::__c_anonymous_ifr_ifru;
 
+/// A socket that exists only to make the ioctls that configure interfaces.
 struct Interfaces(UdpSocket);
 
+/// Brings `lo` up, and adds the routes for remote clients.
 pub(super) fn start_loopback() -> io::Result<()> {
-    Interfaces::open()?.set_up(c"lo", true).context("start the loopback interface")?;
+    Interfaces::open()?.set_link_up(c"lo", true).context("start the loopback interface")?;
     add_remote_routes()
 }
 
 /// Routes [`REMOTE_V4`] and [`REMOTE_V6`]. The loopback interface must be up.
 pub(super) fn add_remote_routes() -> io::Result<()> {
-    // With a local route, programs could bind the client's address, and some take that for a test of
-    // whether a client is local. IPv6 has no such side effect, and rejects any other route over `lo`.
+    // The IPv4 client gets a unicast route. A local route would let programs bind its address,
+    // which some use as a test of whether a client is local. IPv6 has no such side effect, and
+    // accepts only local routes over `lo`.
     add_loopback_route(REMOTE_V4.client, libc::RTN_UNICAST)
         .and_then(|()| add_loopback_route(REMOTE_V4.server, libc::RTN_LOCAL))
         .context("add the routes for remote clients")?;
@@ -60,7 +67,8 @@ pub(super) fn add_remote_routes() -> io::Result<()> {
     Ok(())
 }
 
-/// Does what `ip route replace KIND ADDRESS dev lo table local` does. No ioctl adds a local route.
+/// Does what `ip route replace KIND ADDRESS dev lo table local` does. It uses netlink, because no
+/// ioctl can add a local route.
 fn add_loopback_route(address: IpAddr, kind: u8) -> io::Result<()> {
     const HEADER_LEN: usize = size_of::<libc::nlmsghdr>();
     const LOOPBACK_INDEX: u32 = 1;
@@ -117,7 +125,8 @@ fn add_loopback_route(address: IpAddr, kind: u8) -> io::Result<()> {
     }
 }
 
-/// Leaves nothing of the network that a parent was on.
+/// Clears the configuration of `eth0` that a clone has inherited, and applies `network` if there is
+/// one.
 pub(super) fn configure(network: Option<&Network>) -> io::Result<()> {
     Interfaces::open()?.configure(network).context("set up eth0")
 }
@@ -128,35 +137,45 @@ impl Interfaces {
     }
 
     fn configure(&self, network: Option<&Network>) -> io::Result<()> {
-        let set_address =
-            |request, address| self.set(ETHERNET, request, Argument { ifru_addr: inet(address) });
-        self.set_up(ETHERNET, false)?;
+        let set_address = |request, address| {
+            self.ioctl_interface(ETHERNET, request, IoctlArgument { ifru_addr: inet(address) })
+        };
+        self.set_link_up(ETHERNET, false)?;
         set_address(libc::SIOCSIFADDR, Ipv4Addr::UNSPECIFIED)?;
         let Some(network) = network else { return Ok(()) };
 
         let mac = socket_address(libc::ARPHRD_ETHER, 0, &network.mac);
-        self.set(ETHERNET, libc::SIOCSIFHWADDR, Argument { ifru_hwaddr: mac })?;
-        self.set(ETHERNET, libc::SIOCSIFMTU, Argument { ifru_mtu: network.mtu.into() })?;
+        self.ioctl_interface(ETHERNET, libc::SIOCSIFHWADDR, IoctlArgument { ifru_hwaddr: mac })?;
+        self.ioctl_interface(
+            ETHERNET,
+            libc::SIOCSIFMTU,
+            IoctlArgument { ifru_mtu: network.mtu.into() },
+        )?;
         if let Some(address) = network.address {
             set_address(libc::SIOCSIFADDR, address.addr())?;
             set_address(libc::SIOCSIFNETMASK, address.netmask())?;
         }
-        self.set_up(ETHERNET, true)?;
+        self.set_link_up(ETHERNET, true)?;
         network.gateway.map_or(Ok(()), |gateway| self.add_default_route(gateway))
     }
 
-    fn set_up(&self, name: &CStr, up: bool) -> io::Result<()> {
+    fn set_link_up(&self, name: &CStr, up: bool) -> io::Result<()> {
         let flags = libc::IFF_MULTICAST | if up { libc::IFF_UP } else { 0 };
-        self.set(
+        self.ioctl_interface(
             name,
             libc::SIOCSIFFLAGS,
-            Argument { ifru_flags: c_short::try_from(flags).map_err(io::Error::other)? },
+            IoctlArgument { ifru_flags: c_short::try_from(flags).map_err(io::Error::other)? },
         )
     }
 
-    fn set(&self, name: &CStr, request: c_ulong, argument: Argument) -> io::Result<()> {
+    fn ioctl_interface(
+        &self,
+        name: &CStr,
+        request: c_ulong,
+        argument: IoctlArgument,
+    ) -> io::Result<()> {
         let mut message = ifreq { ifr_name: [0; libc::IFNAMSIZ], ifr_ifru: argument };
-        fill(&mut message.ifr_name, name.to_bytes());
+        copy_to_c_chars(&mut message.ifr_name, name.to_bytes());
         // SAFETY: each request that is passed here takes an `ifreq` with no pointer in it.
         Ok(Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), request, &mut message) })
             .map(drop)?)
@@ -177,7 +196,7 @@ impl Interfaces {
     }
 }
 
-/// A `sockaddr_in`, whose address follows its port.
+/// Builds a `sockaddr_in`, in which the address comes after a two-byte port.
 fn inet(address: Ipv4Addr) -> sockaddr {
     const AF_INET: u16 = 2;
     socket_address(AF_INET, 2, &address.octets())
@@ -185,10 +204,10 @@ fn inet(address: Ipv4Addr) -> sockaddr {
 
 fn socket_address(family: u16, offset: usize, bytes: &[u8]) -> sockaddr {
     let mut address = sockaddr { sa_family: family, sa_data: [0; 14] };
-    fill(&mut address.sa_data[offset..], bytes);
+    copy_to_c_chars(&mut address.sa_data[offset..], bytes);
     address
 }
 
-fn fill(target: &mut [c_char], bytes: &[u8]) {
+fn copy_to_c_chars(target: &mut [c_char], bytes: &[u8]) {
     target.iter_mut().zip(bytes).for_each(|(to, from)| *to = from.cast_signed());
 }

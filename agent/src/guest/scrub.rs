@@ -20,7 +20,7 @@ pub struct ZeroingAllocator;
 // SAFETY: it passes each call on to `System`, and writes only to a block that is being freed.
 unsafe impl GlobalAlloc for ZeroingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promises are those that `System` needs.
+        // SAFETY: `System` has the same requirements, which the caller upholds.
         unsafe { System.alloc(layout) }
     }
 
@@ -34,17 +34,18 @@ unsafe impl GlobalAlloc for ZeroingAllocator {
     }
 }
 
-/// Zeroes the stack below the caller, where `io::copy` has its buffer. When a thread ends, glibc keeps
-/// the top 16 KiB of its stack for the next thread, and frees the rest.
+/// Zeroes the stack below the caller, where `io::copy` keeps its buffer. The kernel would not zero
+/// that part: when a thread ends, glibc keeps the top 16 KiB of its stack for the next thread.
 pub(super) fn clear_stack() {
     zeroize::zeroize_stack::<{ 24 << 10 }>();
 }
 
-/// Has the kernel free the pages that only its per-CPU LRU batches still refer to.
+/// Makes the kernel free the pages that only its per-CPU LRU batches still refer to.
 ///
-/// A new page waits in its CPU's batch, which holds a reference to it. If its file is deleted, or its
-/// process exits, on another CPU, the page keeps its content until that batch is drained.
-/// `POSIX_FADV_DONTNEED` drains the caller's CPU, even for a range past the end of `disk`.
+/// A new page waits in its CPU's batch, which holds a reference to it. If the page's file is
+/// deleted or its process exits on another CPU, the page keeps its content until that batch is
+/// drained. `POSIX_FADV_DONTNEED` drains the calling CPU's batch, even for a range past the end of
+/// `disk`, so this function makes that call once on each CPU.
 pub(super) fn drain_page_batches(disk: &File) -> io::Result<()> {
     let this_thread = Pid::from_raw(0);
     let allowed = sched_getaffinity(this_thread)?;

@@ -1,4 +1,8 @@
-//! Answers one request.
+//! Handles the host's requests, one for each connection, and holds the state that they share.
+//!
+//! A snapshot saves the agent in the middle of a `Quiesce` request, so every clone resumes in
+//! [`Guest::quiesce`]. The agent learns that it is in a clone when the mailbox's generation
+//! changes.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,12 +18,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::termios::{self, OutputFlags, SetArg};
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
-use super::freezer::{self, Frozen};
+use super::freezer::{self, FreezeGuard};
 use super::mailbox::{self, Generation};
 use super::metadata::Metadata;
 use super::root::{self, MountPoints};
-use super::session::{self, InClones};
-use super::{forward, hooks, identity, network, scrub, shutdown, wishes};
+use super::session::{self, AfterClone};
+use super::{actions, forward, hooks, identity, network, scrub, shutdown};
 use crate::protocol::{
     Boot, Command, Exec, GuestAction, Identity, Probe, REVISION, Request, Step, VERSION,
 };
@@ -28,80 +32,96 @@ use mvm_wire::stream::{self, Frame};
 
 /// How long a snapshot waits for frozen processes to finish their system calls, so that none is saved
 /// inside `getrandom`. A call that takes longer is waiting for I/O, and is saved as it is.
-const SETTLE_FOR_SNAPSHOT: Duration = Duration::from_millis(100);
-/// The same for an export, which fails after that, since a write in progress would tear a file.
-const SETTLE_FOR_EXPORT: Duration = Duration::from_secs(60);
+const SNAPSHOT_FREEZE_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long an export waits for frozen processes to finish their system calls. The export fails
+/// after that, because a write in progress would leave a file half written.
+const EXPORT_FREEZE_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Set by the `Boot` request.
 static GUEST: OnceLock<Guest> = OnceLock::new();
 
-/// What the guest booted as, which its clones inherit.
+/// The agent's state in a booted guest. Clones inherit all of it, and then replace `instance`.
 struct Guest {
     main: Command,
     image_config: String,
     mount_points: MountPoints,
     metadata: Metadata,
+    /// The file that is mounted over the kernel's `boot_id`.
     boot_id: File,
     /// The image's block device, for [`scrub::drain_page_batches`].
     image_disk: File,
-    /// Shared by the copies into the guest. An export excludes them, as the freezer cannot.
+    /// Each copy into the guest holds this for reading, and an export holds it for writing. The
+    /// copies run in the agent, so the freezer does not stop them.
     writers: RwLock<()>,
-    /// Locked while it changes, during an export, and from before a snapshot until after it.
+    /// The current identity, or `None` before the first `Identify`. The lock is held while the
+    /// identity changes, during an export, and for the whole of a snapshot.
     instance: Mutex<Option<Instance>>,
+    /// Notified when `instance` has been replaced.
     identified: Condvar,
 }
 
-/// The identity that the guest last assumed.
+/// What the agent keeps from the last `Identify` request.
 struct Instance {
+    /// The generation of the VM that the identity was given to. In a new clone it is out of date.
     generation: Generation,
     is_networked: bool,
     hook_timeout: Duration,
     allowed: Vec<GuestAction>,
-    /// In a clone, the freeze that it was saved in. It lasts until the clone has its own identity.
-    frozen: Option<Frozen>,
+    /// In a clone, the freeze during which it was saved. It is held until the clone has its
+    /// identity.
+    frozen: Option<FreezeGuard>,
 }
 
-pub(super) fn answer(stream: UnixStream) {
+/// Reads one request from a connection, and handles it. An error is sent back as a refusal.
+pub(super) fn handle_connection(stream: UnixStream) {
     let host = Channel::new(stream, VERSION);
     let request = host.receive();
     if let Ok(Request::NextAction) = request {
-        return wishes::offer(host);
+        return actions::set_host_connection(host);
     }
-    let answered =
+    let handled =
         request.map_err(io::Error::from).and_then(|request| match (request, GUEST.get()) {
             (Request::Boot(boot), None) => {
                 let guest = Guest::boot(boot)?;
                 GUEST.get_or_init(|| guest);
-                wishes::start(permit)?;
+                actions::start(check_permission)?;
                 Ok(host.reply(&())?)
             }
-            (request, Some(guest)) => guest.answer(request, &host),
+            (request, Some(guest)) => guest.handle(request, &host),
             (_, None) => Err(io::Error::other("the guest is still starting")),
         });
     // If the host has gone, there is no one to tell.
-    let _ = answered.or_else(|error| host.refuse_without_kind(&error));
+    let _ = handled.or_else(|error| host.refuse_without_kind(&error));
     // Other threads may still hold the connection.
     let _ = host.stream().shutdown(Shutdown::Both);
 }
 
-fn permit(wish: GuestAction) -> Option<Generation> {
-    let instance = GUEST.get()?.instance();
-    instance.as_ref().filter(|own| own.allowed.contains(&wish)).map(|own| own.generation)
+/// Waits until the guest has its own identity, and returns its generation if `action` is allowed.
+fn check_permission(action: GuestAction) -> Option<Generation> {
+    let instance = GUEST.get()?.wait_for_instance();
+    instance
+        .as_ref()
+        .filter(|current| current.allowed.contains(&action))
+        .map(|current| current.generation)
 }
 
-pub(super) fn has_ended(connection: &UnixStream) -> bool {
+/// Whether the host has closed its end of the connection. A restore closes every saved connection.
+pub(super) fn is_closed(connection: &UnixStream) -> bool {
     let hang_up = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
     poll(&mut [PollFd::new(connection.as_fd(), hang_up)], PollTimeout::ZERO) == Ok(1)
 }
 
 impl Guest {
+    /// Mounts the root file system, and sets up what stays the same in all clones.
     fn boot(Boot { mounts, main, image_config }: Boot) -> io::Result<Self> {
         let mount_points = root::enter(&mounts)?;
         network::start_loopback()?;
-        let main = Command { arguments: main.arguments.clone(), ..Command::default() }.over(&main);
+        let main = Command { arguments: main.arguments.clone(), ..Command::default() }
+            .with_defaults(&main);
         main.folder.iter().try_for_each(fs::create_dir_all).context("create the working folder")?;
         // The kernel's errors, such as a kill for lack of memory, were hidden while it booted.
         fs::write("/proc/sys/kernel/printk", "4").context("set the kernel's log level")?;
-        // The log is to hold what was printed, with no carriage return added.
+        // Turn off output processing, so that the console's log gets no added carriage returns.
         let mut console = termios::tcgetattr(io::stdout())?;
         console.output_flags.remove(OutputFlags::OPOST);
         termios::tcsetattr(io::stdout(), SetArg::TCSANOW, &console)?;
@@ -110,7 +130,7 @@ impl Guest {
             image_config,
             mount_points,
             metadata: Metadata::create()?,
-            boot_id: root::cover_boot_id()?,
+            boot_id: root::mount_over_boot_id()?,
             image_disk: File::open("/dev/vda").context("open the image's disk")?,
             writers: RwLock::default(),
             instance: Mutex::default(),
@@ -118,12 +138,14 @@ impl Guest {
         })
     }
 
-    fn answer(&self, request: Request, host: &Channel) -> io::Result<()> {
+    /// Handles any request that is valid after the boot.
+    fn handle(&self, request: Request, host: &Channel) -> io::Result<()> {
         let mut stream = host.stream();
-        // A clone must not carry out a request that was waiting in its parent.
-        let begin = || {
-            drop(self.instance());
-            if has_ended(host.stream()) {
+        // Waits out any snapshot, and returns the connection if it is still open. That check keeps
+        // a clone from carrying out a request that was waiting in its parent.
+        let wait_until_usable = || {
+            drop(self.wait_for_instance());
+            if is_closed(host.stream()) {
                 Err(io::ErrorKind::BrokenPipe.into())
             } else {
                 host.stream().try_clone()
@@ -136,30 +158,37 @@ impl Guest {
             }
             Request::Identify(identity) => return self.identify(&identity, host),
             Request::Start => return self.start(host),
-            Request::Quiesce => return self.seal(host),
+            Request::Quiesce => return self.quiesce(host),
             Request::Probe(Probe::Port(port)) => {
                 return Ok(host.reply(&forward::connect(port).map(drop)?)?);
             }
             Request::Probe(Probe::Command(script)) => {
                 return Ok(host.reply(&hooks::probe(script, &self.main)?)?);
             }
-            // The other end is a stranger, who would make nothing of a refusal.
+            // The other end is a TCP client that does not speak this protocol, so it gets no
+            // refusal.
             Request::Connect { port } => {
-                let _ = forward::splice(stream, port);
+                let _ = forward::forward_local(stream, port);
                 return Ok(());
             }
             Request::Exec(Exec { command, terminal, timeout }) => {
                 session::run(
-                    begin()?,
-                    &command.over(&self.main),
+                    wait_until_usable()?,
+                    &command.with_defaults(&self.main),
                     terminal,
                     timeout,
-                    InClones::IsKilled,
+                    AfterClone::Kill,
                 );
                 return Ok(());
             }
             Request::Attach { terminal } => {
-                let status = session::run(begin()?, &self.main, terminal, None, InClones::GoesOn);
+                let status = session::run(
+                    wait_until_usable()?,
+                    &self.main,
+                    terminal,
+                    None,
+                    AfterClone::KeepRunning,
+                );
                 // The VM must not end before the host has read all of the output.
                 let _ = stream
                     .shutdown(Shutdown::Write)
@@ -168,47 +197,51 @@ impl Guest {
                 return Ok(());
             }
             Request::CopyOut { path } => {
-                begin().and_then(|_| archive::pack(&self.resolve(&path), output()))
+                wait_until_usable().and_then(|_| archive::pack(&self.resolve(&path), output()))
             }
             Request::CopyIn { path, name } => {
-                let (tar, _writing) = (stream::Reader::new(begin()?), self.writers.read());
+                let (tar, _writing) =
+                    (stream::Reader::new(wait_until_usable()?), self.writers.read());
                 let links = archive::Links::AreFollowed;
                 archive::unpack(tar, &self.resolve(&path), name.as_deref(), links)
             }
             Request::Export => {
-                let (_no_writers, _no_capture) = (self.writers.write(), self.instance());
+                let (_no_writers, _no_capture) = (self.writers.write(), self.wait_for_instance());
                 let frozen = freezer::freeze()?;
-                if !frozen.settles_within(SETTLE_FOR_EXPORT) {
+                if !frozen.wait_until_frozen(EXPORT_FREEZE_TIMEOUT) {
                     return Err(io::Error::other(format!(
                         "a process in the guest did not finish a system call in {} s, so its files may still change",
-                        SETTLE_FOR_EXPORT.as_secs()
+                        EXPORT_FREEZE_TIMEOUT.as_secs()
                     )));
                 }
                 host.reply(&self.image_config)?;
-                self.mount_points
-                    .with_bare_root(|root, made| archive::pack_root(root, made, output()))
+                self.mount_points.with_bare_root(|root, mount_points| {
+                    archive::pack_root(root, mount_points, output())
+                })
             }
         };
         scrub::clear_stack();
         Frame::outcome(outcome).write_to(stream)
     }
 
-    /// Waits while the guest has no identity of its own, and while it is being saved.
-    fn instance(&self) -> MutexGuard<'_, Option<Instance>> {
+    /// Locks the identity. It first waits until this VM has its own, and until no snapshot is
+    /// running.
+    fn wait_for_instance(&self) -> MutexGuard<'_, Option<Instance>> {
         let mut instance = self.instance.lock();
         self.identified.wait_while(&mut instance, |instance| {
-            instance.as_ref().is_none_or(|own| own.generation != mailbox::generation())
+            instance.as_ref().is_none_or(|current| current.generation != mailbox::generation())
         });
         instance
     }
 
+    /// Applies a new identity. In a clone, it then thaws the processes and runs `post-restore`.
     fn identify(&self, identity: &Identity, host: &Channel) -> io::Result<()> {
         // A host without a revision knows only the steps `WhatTime` and `Done`.
         let announce = |step: Step| if identity.revision > 0 { host.reply(&step) } else { Ok(()) };
         let mut instance = self.instance.lock();
         announce(Step::Revision(REVISION))?;
         let was_networked = instance.as_ref().is_some_and(|parent| parent.is_networked);
-        identity::assume(identity, was_networked, &self.boot_id, host)?;
+        identity::apply(identity, was_networked, &self.boot_id, host)?;
         self.metadata.fill()?;
         if let Some(parent) = instance.as_mut() {
             // The thaw comes before the hook, which may need the application to answer.
@@ -226,6 +259,7 @@ impl Guest {
         Ok(host.reply(&Step::Done)?)
     }
 
+    /// Runs the main command on the console, and ends the VM when the command ends.
     fn start(&self, host: &Channel) -> io::Result<()> {
         let console = || io::stdout().as_fd().try_clone_to_owned();
         let child =
@@ -236,35 +270,41 @@ impl Guest {
         Ok(())
     }
 
-    fn seal(&self, host: &Channel) -> io::Result<()> {
-        let mut instance = self.instance();
-        let Some(own) = instance.as_mut().filter(|_| !has_ended(host.stream())) else {
+    /// Prepares the guest for a capture, and waits while the host takes it.
+    ///
+    /// In the original VM, it then thaws the processes and runs `post-snapshot`. In a clone, it
+    /// leaves them frozen for `identify`.
+    fn quiesce(&self, host: &Channel) -> io::Result<()> {
+        let mut instance = self.wait_for_instance();
+        let Some(current) = instance.as_mut().filter(|_| !is_closed(host.stream())) else {
             return Ok(());
         };
         let mut frozen = None;
-        let sealed = hooks::run("pre-snapshot", &self.main, own.hook_timeout).and_then(|()| {
-            frozen.insert(freezer::freeze()?).settles_within(SETTLE_FOR_SNAPSHOT);
-            self.metadata.wipe()?;
-            scrub::drain_page_batches(&self.image_disk).context("release freed pages")
-        });
-        if sealed.is_ok() {
-            // The connection ends if the capture fails or the service dies, so the thaw needs no message.
+        let quiesced =
+            hooks::run("pre-snapshot", &self.main, current.hook_timeout).and_then(|()| {
+                frozen.insert(freezer::freeze()?).wait_until_frozen(SNAPSHOT_FREEZE_TIMEOUT);
+                self.metadata.wipe()?;
+                scrub::drain_page_batches(&self.image_disk).context("release freed pages")
+            });
+        if quiesced.is_ok() {
+            // The connection closes if the capture fails or the daemon dies, so the guest is thawed
+            // even if no message comes.
             let _ = host.reply(&()).and_then(|()| host.receive::<()>());
-            if mailbox::generation() != own.generation {
+            if mailbox::generation() != current.generation {
                 // This is a clone, and `identify` is next.
-                own.frozen = frozen;
+                current.frozen = frozen;
                 return Ok(());
             }
         }
         let filled = self.metadata.fill();
         drop(frozen);
-        // A hook that failed may have stopped half of what it was to.
-        let undone =
-            filled.and_then(|()| hooks::run("post-snapshot", &self.main, own.hook_timeout));
-        Ok(host.reply(&sealed.and(undone)?)?)
+        // `post-snapshot` runs even if `pre-snapshot` failed, which may have done half of its work.
+        let resumed =
+            filled.and_then(|()| hooks::run("post-snapshot", &self.main, current.hook_timeout));
+        Ok(host.reply(&quiesced.and(resumed)?)?)
     }
 
-    /// A relative path starts at the main command's folder.
+    /// Resolves a relative path against the main command's working directory.
     fn resolve(&self, path: &Path) -> PathBuf {
         self.main.folder.clone().unwrap_or_default().join(path)
     }

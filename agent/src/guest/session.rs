@@ -1,4 +1,5 @@
-//! Runs a command with its streams on a connection.
+//! Runs a command for `exec` or a foreground `run`, and carries its input, output and signals as
+//! [frames](mvm_wire::stream) on the host's connection.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -17,72 +18,87 @@ use nix::sys::stat::Mode;
 use parking_lot::Mutex;
 
 use super::children::Child;
-use super::spawn::NotStarted;
+use super::spawn::SpawnError;
 use super::{mailbox, scrub, shutdown, sys};
 use crate::protocol::Command;
 use mvm_wire::stream::{Frame, INPUT_WINDOW, MAX_DATA, WindowSize};
 
-/// What `timeout(1)` exits with.
+/// The status of a command that timed out, as with `timeout(1)`.
 const TIMED_OUT: u8 = 124;
-/// Once the command has ended, this many reads empty any pipe. More would follow its descendants.
-const LAST_READS: usize = 32;
+/// How many more reads to make after the command has ended. This many empty any pipe. Without a
+/// limit, a background process that keeps writing would keep the session open.
+const MAX_READS_AFTER_EXIT: usize = 32;
+/// Ctrl-D, which ends the input on a terminal.
 const END_OF_FILE: u8 = 4;
 
-/// What becomes of a command whose connection ends. In the VM where it began, it is killed.
+/// What happens to a running command in a clone, where its connection no longer exists. In the VM
+/// where the command started, losing the connection always kills it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum InClones {
-    IsKilled,
-    /// Its output goes to the console.
-    GoesOn,
+pub(super) enum AfterClone {
+    Kill,
+    /// The command keeps running, and its output goes to the console.
+    KeepRunning,
 }
 
+/// A running command, and the connection to its caller.
 struct Session {
     connection: UnixStream,
+    /// Held while a frame is written, so that frames from different threads do not mix.
     sending: Mutex<()>,
     child: Child,
+    /// The master side of the command's pseudo-terminal, if it has one.
     terminal: Option<File>,
 }
 
+/// One of the command's output streams, and the kind of frame that carries it.
 type Output = (File, fn(Vec<u8>) -> Frame);
 
-/// Returns the status, once that is sent.
+/// Runs `command` to its end, sends its exit status to the caller, and returns that status.
 pub(super) fn run(
     connection: UnixStream,
     command: &Command,
     terminal: Option<WindowSize>,
     timeout: Option<Duration>,
-    in_clones: InClones,
+    after_clone: AfterClone,
 ) -> u8 {
     let sender = connection.try_clone();
     let run = || {
         let (session, input, outputs) = Session::start(connection, command, terminal)?;
-        let listener = session.clone();
-        let listening = thread::Builder::new().spawn(move || listener.listen(input, in_clones));
-        listening.inspect_err(|_| session.child.kill())?;
+        let frame_reader = session.clone();
+        let frame_thread =
+            thread::Builder::new().spawn(move || frame_reader.handle_frames(input, after_clone));
+        frame_thread.inspect_err(|_| session.child.kill())?;
         let (status, message) =
-            session.finish(outputs, timeout, in_clones).inspect_err(|_| session.child.kill())?;
-        shutdown::withhold_if_killed(status);
+            session.finish(outputs, timeout, after_clone).inspect_err(|_| session.child.kill())?;
+        shutdown::block_if_killed_by_exit(status);
         let _ = session.send(&Frame::Exit { status, message });
         Ok(status)
     };
-    run().unwrap_or_else(|NotStarted { status, message }| {
+    run().unwrap_or_else(|SpawnError { status, message }| {
         let _ = sender.and_then(|sender| Frame::Exit { status, message }.write_to(sender));
         status
     })
 }
 
 impl Session {
+    /// Starts the command on a pseudo-terminal or on pipes. Returns the session with the agent's
+    /// ends of the command's input and outputs.
     fn start(
         connection: UnixStream,
         command: &Command,
         terminal: Option<WindowSize>,
-    ) -> Result<(Arc<Self>, File, Vec<Output>), NotStarted> {
+    ) -> Result<(Arc<Self>, File, Vec<Output>), SpawnError> {
         let file = |fd: OwnedFd| File::from(fd);
-        let (theirs, input, outputs, terminal): (_, _, Vec<Output>, _) = match terminal {
+        let (child_streams, input, outputs, terminal): (_, _, Vec<Output>, _) = match terminal {
             Some(size) => {
-                let (ours, theirs) = open_terminal(size)?;
-                let streams = [theirs.try_clone()?, theirs.try_clone()?, theirs];
-                (streams, ours.try_clone()?, vec![(ours.try_clone()?, Frame::Output)], Some(ours))
+                let (master, slave) = open_terminal(size)?;
+                let streams = [slave.try_clone()?, slave.try_clone()?, slave];
+                (
+                    streams,
+                    master.try_clone()?,
+                    vec![(master.try_clone()?, Frame::Output)],
+                    Some(master),
+                )
             }
             None => {
                 let (input, output, error) = (io::pipe()?, io::pipe()?, io::pipe()?);
@@ -98,7 +114,7 @@ impl Session {
                 )
             }
         };
-        let child = command.spawn(theirs, terminal.is_some())?;
+        let child = command.spawn(child_streams, terminal.is_some())?;
         Ok((
             Arc::new(Self { connection, sending: Mutex::new(()), child, terminal }),
             input,
@@ -111,13 +127,15 @@ impl Session {
         frame.write_to(&self.connection)
     }
 
-    /// Acts on the caller's frames. Input goes through a thread, so that it holds up no signal.
-    fn listen(self: Arc<Self>, input: File, in_clones: InClones) {
+    /// Handles the caller's frames until the connection ends. Another thread writes the input, so
+    /// that signals are still delivered when the command is not reading.
+    fn handle_frames(self: Arc<Self>, input: File, after_clone: AfterClone) {
         let (generation, (queue, queued)) =
             (mailbox::generation(), mpsc::sync_channel(INPUT_WINDOW));
-        let feeder = self.clone();
-        let feeding = thread::Builder::new().spawn(move || feeder.feed(&queued, input));
-        while feeding.is_ok()
+        let input_writer = self.clone();
+        let input_thread =
+            thread::Builder::new().spawn(move || input_writer.write_input(&queued, input));
+        while input_thread.is_ok()
             && let Ok(frame) = Frame::read_from(&self.connection)
         {
             match (frame, &self.terminal) {
@@ -127,34 +145,37 @@ impl Session {
                 _ => {}
             }
         }
-        if in_clones == InClones::IsKilled || mailbox::generation() == generation {
+        if after_clone == AfterClone::Kill || mailbox::generation() == generation {
             self.child.kill();
         }
     }
 
-    fn feed(&self, queued: &Receiver<Vec<u8>>, mut input: File) {
-        let mut line_is_open = false;
+    /// Writes the queued input to the command, and acknowledges each frame. An empty one ends the
+    /// input.
+    fn write_input(&self, queued: &Receiver<Vec<u8>>, mut input: File) {
+        let mut is_mid_line = false;
         for bytes in queued {
             let Some(&last) = bytes.last() else {
-                // On a terminal, the first only ends a line that is open.
-                let end = &[END_OF_FILE; 2][..1 + usize::from(line_is_open)];
+                // On a terminal, a Ctrl-D in the middle of a line only flushes that line, so send
+                // two.
+                let end = &[END_OF_FILE; 2][..1 + usize::from(is_mid_line)];
                 let _ = self.terminal.as_ref().map(|_| input.write_all(end));
                 return;
             };
-            line_is_open = !matches!(last, b'\n' | b'\r');
+            is_mid_line = !matches!(last, b'\n' | b'\r');
             // A command may close its input and go on.
             let _ = input.write_all(&bytes);
             let _ = self.send(&Frame::InputTaken);
         }
     }
 
-    /// Returns the command's status. The time is kept apart from the output, which a caller that
-    /// does not read would hold up.
+    /// Relays the output until the command ends, and returns its status and any error message. The
+    /// timeout runs on its own thread, because a caller that does not read can block the output.
     fn finish(
         &self,
         outputs: Vec<Output>,
         timeout: Option<Duration>,
-        in_clones: InClones,
+        after_clone: AfterClone,
     ) -> io::Result<(u8, String)> {
         let expired = thread::scope(|scope| {
             let expire =
@@ -162,7 +183,7 @@ impl Session {
             let timer = timeout
                 .map(|limit| thread::Builder::new().spawn_scoped(scope, move || expire(limit)))
                 .transpose()?;
-            self.relay(outputs, in_clones);
+            self.relay_output(outputs, after_clone);
             Ok::<_, io::Error>(timer.and_then(|timer| timer.join().ok()?))
         })?;
         Ok(match (self.child.wait(), expired.map(|limit| limit.as_secs_f32())) {
@@ -173,11 +194,12 @@ impl Session {
         })
     }
 
-    /// Passes the output on until the command has ended.
-    fn relay(&self, mut outputs: Vec<Output>, in_clones: InClones) {
-        let (mut buffer, mut last_reads) = (vec![0; MAX_DATA], 0);
-        while last_reads < LAST_READS {
-            // The command comes first, so all that it wrote before it ended shows with that.
+    /// Sends the command's output to the caller until the command has ended.
+    fn relay_output(&self, mut outputs: Vec<Output>, after_clone: AfterClone) {
+        let (mut buffer, mut reads_after_exit) = (vec![0; MAX_DATA], 0);
+        while reads_after_exit < MAX_READS_AFTER_EXIT {
+            // The child is polled first. So once it shows as ended, all of its output shows as
+            // readable in the same call.
             let fds = [self.child.as_fd()]
                 .into_iter()
                 .chain(outputs.iter().map(|output| output.0.as_fd()));
@@ -187,7 +209,11 @@ impl Session {
             }
             let ready: Vec<bool> = fds.iter().map(|fd| fd.any() == Some(true)).collect();
             if ready[0] {
-                last_reads = if ready[1..].contains(&true) { last_reads + 1 } else { LAST_READS };
+                reads_after_exit = if ready[1..].contains(&true) {
+                    reads_after_exit + 1
+                } else {
+                    MAX_READS_AFTER_EXIT
+                };
             }
             let mut ready = ready[1..].iter();
             outputs.retain_mut(|(file, wrap)| {
@@ -196,14 +222,14 @@ impl Session {
                 }
                 let Ok(len @ 1..) = file.read(&mut buffer) else { return false };
                 if self.send(&wrap(buffer[..len].to_vec())).is_err()
-                    && in_clones == InClones::GoesOn
+                    && after_clone == AfterClone::KeepRunning
                 {
                     let _ = io::stdout().write_all(&buffer[..len]).and(io::stdout().flush());
                 }
                 true
             });
         }
-        // What the command left running would die of a closed pipe.
+        // Keep draining the pipes, or the command's background processes would die of SIGPIPE.
         for (mut file, _) in outputs {
             let _ = thread::Builder::new().spawn(move || {
                 let _ = io::copy(&mut file, &mut io::sink());
@@ -213,12 +239,13 @@ impl Session {
     }
 }
 
-/// `openpty` would let a command that starts at the same time inherit both ends.
+/// Opens a pseudo-terminal, and returns its master and slave. `openpty` does not set close-on-exec,
+/// so a command that starts at the same time would inherit both.
 fn open_terminal(size: WindowSize) -> io::Result<(File, OwnedFd)> {
     let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-    let ours = posix_openpt(flags)?;
-    unlockpt(&ours)?;
-    sys::resize(&ours, size)?;
-    let theirs = open(ptsname_r(&ours)?.as_str(), flags, Mode::empty())?;
-    Ok((OwnedFd::from(ours).into(), theirs))
+    let master = posix_openpt(flags)?;
+    unlockpt(&master)?;
+    sys::resize(&master, size)?;
+    let slave = open(ptsname_r(&master)?.as_str(), flags, Mode::empty())?;
+    Ok((OwnedFd::from(master).into(), slave))
 }

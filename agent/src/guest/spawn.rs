@@ -1,4 +1,4 @@
-//! Starts a command as the image and the caller ask, in a session of its own.
+//! Starts a [`Command`] in a new session, with its user, environment and working directory.
 
 #![allow(unsafe_code)]
 
@@ -18,29 +18,30 @@ use super::children::Child;
 use super::users::User;
 use crate::protocol::Command;
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Why a command did not start, with the status that a shell or Docker gives for that.
-pub(super) struct NotStarted {
+/// Why a command did not start, with the exit status that a shell or Docker reports in that case.
+pub(super) struct SpawnError {
     pub status: u8,
     pub message: String,
 }
 
-impl From<io::Error> for NotStarted {
+impl From<io::Error> for SpawnError {
     fn from(error: io::Error) -> Self {
         Self { status: 126, message: error.to_string() }
     }
 }
 
-impl From<NotStarted> for io::Error {
-    fn from(failure: NotStarted) -> Self {
+impl From<SpawnError> for io::Error {
+    fn from(failure: SpawnError) -> Self {
         Self::other(failure.message)
     }
 }
 
 impl Command {
-    /// Fills in what this leaves open from `defaults`.
-    pub(super) fn over(self, defaults: &Self) -> Self {
+    /// Fills in the user, the working directory and the environment from `defaults`. Values in this
+    /// command take precedence.
+    pub(super) fn with_defaults(self, defaults: &Self) -> Self {
         let base = Path::new("/").join(defaults.folder.clone().unwrap_or_default());
         Self {
             arguments: self.arguments,
@@ -50,12 +51,13 @@ impl Command {
         }
     }
 
-    /// With `is_terminal`, the first of the `streams` becomes its controlling terminal.
+    /// Starts the command with `streams` as its standard input, output and error. With
+    /// `is_terminal`, the first stream becomes its controlling terminal.
     pub(super) fn spawn(
         &self,
         streams: [OwnedFd; 3],
         is_terminal: bool,
-    ) -> Result<Child, NotStarted> {
+    ) -> Result<Child, SpawnError> {
         let no_command = || io::Error::other("there is no command to run");
         let (program, arguments) = self.arguments.split_first().ok_or_else(no_command)?;
         let user = User::find(self.user.as_deref().unwrap_or_default())?;
@@ -63,7 +65,8 @@ impl Command {
         if !folder.is_dir() {
             return Err(io::Error::other(format!("there is no folder {}", folder.display())).into());
         }
-        // Otherwise it could not open /dev/stdout and its like. /dev/null is everyone's.
+        // The user must own the streams, or the command could not open paths such as /dev/stdout.
+        // /dev/null is shared, so it keeps its owner.
         let null = stat("/dev/null").map_err(io::Error::from)?.st_rdev;
         for stream in
             streams.iter().filter(|stream| fstat(stream).is_ok_and(|file| file.st_rdev != null))
@@ -74,14 +77,14 @@ impl Command {
         let mut command = process::Command::new(program);
         command.args(arguments).current_dir(folder).env_clear();
         command
-            .env("PATH", PATH)
+            .env("PATH", DEFAULT_PATH)
             .env("HOME", &user.home)
             .envs(is_terminal.then_some(("TERM", "xterm")));
         let [input, output, error] = streams;
         command.envs(self.environment.iter().cloned()).stdin(input).stdout(output).stderr(error);
         let groups: Vec<Gid> =
             [user.gid].into_iter().chain(user.groups).map(Gid::from_raw).collect();
-        let enter = move || {
+        let set_up_child = move || {
             setsid()?;
             if is_terminal {
                 // SAFETY: the request takes a number.
@@ -91,9 +94,9 @@ impl Command {
             setgid(groups[0])?;
             Ok(setuid(Uid::from_raw(user.uid))?)
         };
-        // SAFETY: `enter` makes system calls, and neither allocates nor locks.
-        unsafe { command.pre_exec(enter) };
-        Child::spawn(command).map_err(|cause| NotStarted {
+        // SAFETY: `set_up_child` only makes system calls, and neither allocates nor locks.
+        unsafe { command.pre_exec(set_up_child) };
+        Child::spawn(command).map_err(|cause| SpawnError {
             status: if cause.kind() == ErrorKind::NotFound { 127 } else { 126 },
             message: match cause.kind() {
                 ErrorKind::NotFound if program.contains('/') && folder.join(program).is_file() => {

@@ -1,4 +1,4 @@
-//! The system calls that nix has no safe form of.
+//! Safe wrappers for the ioctls that the nix crate does not wrap.
 
 #![allow(unsafe_code)]
 
@@ -10,6 +10,7 @@ use nix::pty::Winsize;
 
 use mvm_wire::stream::WindowSize;
 
+/// Sets the window size of a pseudo-terminal.
 pub(super) fn resize(terminal: impl AsFd, size: WindowSize) -> io::Result<()> {
     nix::ioctl_write_ptr_bad!(set_size, libc::TIOCSWINSZ, Winsize);
     let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
@@ -17,7 +18,8 @@ pub(super) fn resize(terminal: impl AsFd, size: WindowSize) -> io::Result<()> {
     Ok(unsafe { set_size(terminal.as_fd().as_raw_fd(), &size) }.map(drop)?)
 }
 
-/// Mixes `entropy` into the kernel's pool, and has every generator take a new key from that.
+/// Mixes `entropy` into the kernel's pool, and makes the kernel's generators reseed from the pool.
+/// `random` is an open `/dev/urandom`.
 pub(super) fn reseed(random: impl AsFd, entropy: &[u8]) -> io::Result<()> {
     #[repr(C)]
     struct PoolInfo {

@@ -1,18 +1,20 @@
-//! Users and groups, from the image's own files. A static program cannot ask its libc.
+//! Looks up users and groups in the image's `/etc/passwd` and `/etc/group`. The agent is linked
+//! statically, so it cannot use the image's libc for that.
 
 use std::io;
 
+/// The credentials and the home folder that a command runs with.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct User {
     pub uid: u32,
     pub gid: u32,
-    /// Besides `gid`.
+    /// The supplementary groups, which do not include `gid`.
     pub groups: Vec<u32>,
     pub home: String,
 }
 
 impl User {
-    /// `spec` is `USER[:GROUP]`.
+    /// Resolves `USER[:GROUP]`, where each part is a name or a number. An empty user means root.
     pub fn find(spec: &str) -> io::Result<Self> {
         let read =
             |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
@@ -48,6 +50,7 @@ impl User {
     }
 }
 
+/// Splits a passwd or group file into the fields of each line, skipping comments and short lines.
 fn records(file: &str) -> Vec<Vec<&str>> {
     let lines = file.trim_start_matches('\u{feff}').lines().filter(|line| !line.starts_with('#'));
     lines
