@@ -18,7 +18,7 @@ const BUCKET: &str = "s3://bucket/prefix";
 
 /// Returns `stand_ins`, followed by the flags that raise mvm's time limits for the slow lab.
 fn with_lab_timeouts(stand_ins: impl IntoIterator<Item = Substitution>) -> Vec<Substitution> {
-    let seconds = PATIENCE.as_secs();
+    let seconds = TIMEOUT.as_secs();
     let start = format!("--ready-timeout {seconds} --hook-timeout {seconds}");
     let flags = [
         ("mvm run ", start.clone()),

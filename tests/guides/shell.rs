@@ -55,7 +55,7 @@ impl Shell {
         );
         self.process.stdin.as_mut().unwrap().write_all(script.as_bytes()).unwrap();
         // This is longer than mvm's own time limits, whose errors say more.
-        let deadline = Instant::now() + 2 * PATIENCE;
+        let deadline = Instant::now() + 2 * TIMEOUT;
         let mut output = String::new();
         while let Ok(line) =
             self.output.recv_timeout(deadline.saturating_duration_since(Instant::now()))
