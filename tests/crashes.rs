@@ -22,7 +22,7 @@ fn caught_mid_fault() -> (Host, Proxy, u64) {
     (host, proxy, handler)
 }
 
-/// Reads the log's file, so that waiting starts no service.
+/// Reads the log's file, so that waiting starts no daemon.
 fn wait_for_ok(host: &Host) {
     let log = || std::fs::read_to_string(host.path("home/run/vms/vm/console.log")).unwrap();
     wait_until("the guest answers", || log().matches('\n').count() == 2);
@@ -56,15 +56,14 @@ fn a_handler_that_is_stopped_shows_as_a_stall_and_is_replaced() {
 }
 
 #[test]
-fn a_service_that_runs_out_of_descriptors_leaves_its_handler_alive() {
+fn a_daemon_that_runs_out_of_descriptors_leaves_its_handler_alive() {
     needs_kvm!();
     let host = Host::new();
     host.snapshot("s", TINY);
     host.restore("s", "vm");
-    let (handler, service) = (host.inspect("vm").number("handler_pid"), host.service_pid());
+    let (handler, daemon) = (host.inspect("vm").number("handler_pid"), host.daemon_pid());
     let limit = |count: u32| {
-        run(Command::new("prlimit")
-            .args([format!("--pid={service}"), format!("--nofile={count}:")]))
+        run(Command::new("prlimit").args([format!("--pid={daemon}"), format!("--nofile={count}:")]))
     };
     limit(3);
     let log = || std::fs::read_to_string(host.path("home/run/service.log")).unwrap();
@@ -165,7 +164,9 @@ fn a_shutdown_that_keeps_the_vms_lets_a_snapshot_finish() {
     needs_kvm!();
     let proxy = Proxy::new(&Bucket::new());
     let host = Host::on(&proxy.bucket);
-    host.boot("vm", SMALL);
+    let vmm = host.boot("vm", SMALL).number("pid");
+    assert_eq!(host.ask("vm", "r"), "OK 1");
+    let daemon = host.daemon_pid();
     proxy.hold_after(0);
     let create = host.spawn("snapshot create vm s");
     proxy.wait_until_reached();
@@ -174,36 +175,48 @@ fn a_shutdown_that_keeps_the_vms_lets_a_snapshot_finish() {
         let output = host.output(&format!("run -d --kernel '{}' --memory 32", witness()));
         String::from_utf8_lossy(&output.stderr).contains("shutting down")
     });
+    // A daemon that did not wait for the snapshot gets time to leave. One that waits always passes.
     sleep(Duration::from_secs(1));
+    assert!(is_alive(daemon) && shutdown.try_wait().unwrap().is_none());
     proxy.release();
     assert!(succeeded(create) && shutdown.wait().unwrap().success());
+
+    let vm = host.inspect("vm");
+    assert_ne!(host.daemon_pid(), daemon);
+    assert_eq!((vm.number("pid"), vm.text("state")), (vmm, "running"));
+    assert_eq!(host.ask("vm", "v"), "OK 2");
+    // Another host has no cache and no base of this VM, so it reads the whole snapshot from the store.
+    let other = Host::on(&proxy.bucket);
+    other.ok("store verify --deep");
+    other.restore("s", "clone");
+    assert_eq!(other.ask("clone", "v"), "OK 2");
 }
 
 #[test]
-fn paging_goes_on_without_the_service() {
+fn paging_goes_on_without_the_daemon() {
     needs_kvm!();
     let (host, proxy, handler) = caught_mid_fault();
-    signal(host.service_pid(), SIGKILL);
+    signal(host.daemon_pid(), SIGKILL);
     proxy.release();
     wait_for_ok(&host);
     assert_eq!(host.inspect("vm").number("handler_pid"), handler);
 }
 
 #[test]
-fn the_next_command_revives_a_service_and_handler_that_died_together() {
+fn the_next_command_revives_a_daemon_and_handler_that_died_together() {
     needs_kvm!();
     let (mut host, proxy, handler) = caught_mid_fault();
-    signal(host.service_pid(), SIGKILL);
+    signal(host.daemon_pid(), SIGKILL);
     signal(handler, SIGKILL);
     proxy.release();
-    // The VM's credentials are those of its restore, whoever starts the new service.
+    // The VM's credentials are those of its restore, whoever starts the new daemon.
     host.unset("AWS_SECRET_ACCESS_KEY");
     assert_eq!(host.names("ps"), ["vm"]);
     wait_for_ok(&host);
 }
 
 #[test]
-fn a_new_service_manages_the_vms_of_one_that_was_killed() {
+fn a_new_daemon_manages_the_vms_of_one_that_was_killed() {
     needs_kvm!();
     for with_handler in [false, true] {
         let host = Host::new();
@@ -214,7 +227,7 @@ fn a_new_service_manages_the_vms_of_one_that_was_killed() {
         }
         host.ok("pause paused");
         let before = host.json("ps");
-        signal(host.service_pid(), SIGKILL);
+        signal(host.daemon_pid(), SIGKILL);
         if with_handler {
             signal(before[1].number("handler_pid"), SIGKILL);
         }
@@ -280,15 +293,15 @@ fn a_vmm_killed_at_any_point_of_a_create_leaves_the_name_absent_or_whole() {
 }
 
 #[test]
-fn a_service_killed_at_any_point_of_a_restore_leaves_no_stray_process() {
+fn a_daemon_killed_at_any_point_of_a_restore_leaves_no_stray_process() {
     needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);
     at_every_point(|delay| {
-        let service = host.service_pid();
+        let daemon = host.daemon_pid();
         let restore = host.spawn("snapshot restore s --count 4");
         sleep(delay);
-        signal(service, SIGKILL);
+        signal(daemon, SIGKILL);
         let finished = succeeded(restore) && delay > Duration::from_millis(10);
         for name in host.names("ps") {
             // One that was cut short has failed, or is about to.
@@ -310,7 +323,7 @@ mod long {
     use super::*;
 
     #[test]
-    fn a_service_killed_at_any_point_of_a_create_leaves_a_sound_store_and_a_running_vm() {
+    fn a_daemon_killed_at_any_point_of_a_create_leaves_a_sound_store_and_a_running_vm() {
         needs_kvm!();
         for host in [Host::new(), Host::on(&Bucket::new())] {
             host.boot("vm", SMALL);
@@ -318,11 +331,11 @@ mod long {
             at_every_point(|delay| {
                 count += 1;
                 assert_eq!(host.ask("vm", "w"), format!("OK {count}"));
-                let service = host.service_pid();
+                let daemon = host.daemon_pid();
                 let create = host.spawn("snapshot create vm s --force");
                 sleep(delay);
-                signal(service, SIGKILL);
-                // A command that came too late for the old service has started a new one.
+                signal(daemon, SIGKILL);
+                // A command that came too late for the old daemon has started a new one.
                 let finished = succeeded(create) && delay > Duration::from_millis(20);
                 host.ok("store verify --deep");
                 finished

@@ -1,7 +1,7 @@
 //! S3 that fails, is slow, is down, or wants new credentials.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
@@ -89,7 +89,9 @@ fn a_fault_is_asked_again_when_its_reply_stalls_and_bulk_reads_are_after_a_deadl
 fn a_write_whose_reply_is_lost_or_that_meets_a_conflict_succeeds_and_needs_no_newer_features() {
     needs_kvm!();
     let (proxy, host) = behind_proxy();
-    let mut verdicts = vec![Verdict::Drop, Verdict::Refuse(409, "ConditionalRequestConflict")];
+    let (sender, applied) = mpsc::channel();
+    let faults = [Verdict::Refuse(409, "ConditionalRequestConflict"), Verdict::Drop];
+    let mut pending = faults.into_iter();
     proxy.judge(move |request| {
         let (line, head) = (request.line(), request.head.to_lowercase());
         let is_plain = line.contains(" /tests")
@@ -98,11 +100,20 @@ fn a_write_whose_reply_is_lost_or_that_meets_a_conflict_succeeds_and_needs_no_ne
             && !head.contains("aws-chunked");
         match request.header("if-none-match").filter(|_| line.contains("/names/")) {
             _ if !is_plain => Verdict::Refuse(501, "NotImplemented"),
-            Some(_) => verdicts.pop().unwrap_or(Verdict::Pass),
+            Some(_) => {
+                let action = pending.next().unwrap_or(Verdict::Pass);
+                // The test may have ended, and then no one listens.
+                let _ = sender.send((line.contains("/names/new"), action));
+                action
+            }
             None => Verdict::Pass,
         }
     });
-    host.snapshot("new", TINY);
+    let id = host.snapshot("new", TINY).text("id").to_owned();
+    // The conflict made the host write the name again. S3 carried that write out, and its reply was lost.
+    let applied: Vec<_> = applied.try_iter().take(faults.len()).collect();
+    assert_eq!(applied, faults.map(|fault| (true, fault)));
+    assert_eq!(host.json("snapshot inspect new").text("id"), id);
     host.ok("snapshot rm s");
     host.ok("store gc");
     host.ok("store gc --grace 0");

@@ -1,24 +1,18 @@
-//! A build of Firecracker, where `FIRECRACKER_DIR` has one.
+//! mvm's page handler under a real Firecracker, from the folder that `FIRECRACKER_DIR` names.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs, io};
+use std::{env, fs};
 
 use super::client::Machine;
 use super::pages::{start_serving, summary};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs a build of Firecracker: set FIRECRACKER_DIR, and pass --ignored"]
 fn firecracker_restores_its_full_and_diff_snapshots_from_minio_through_mvms_handler() {
-    let Some(folder) = env::var_os("FIRECRACKER_DIR") else {
-        // Not with `eprintln!`, which the harness would hide.
-        return writeln!(
-            io::stderr(),
-            "skipped the test with a real Firecracker: set FIRECRACKER_DIR"
-        )
-        .unwrap();
-    };
+    let folder =
+        env::var_os("FIRECRACKER_DIR").expect("set FIRECRACKER_DIR to Firecracker's folder");
     let start = |host: &Host, name| {
         let mut command = Command::new(Path::new(&folder).join("firecracker"));
         command.args(["--level", "Off"]);
