@@ -22,14 +22,17 @@ fn the_openapi_file_is_what_the_routes_say() {
         fs::write(&file, format!("{served:#}\n")).unwrap();
     }
     let written: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
-    assert!(written == served, "docs/openapi.json is out of date; see docs/contributing.md");
+    assert!(
+        written == served,
+        "docs/openapi.json is out of date; see docs/internals/contributing.md"
+    );
 
-    let manual = fs::read_to_string(in_checkout("docs/api.md")).unwrap();
+    let manual = fs::read_to_string(in_checkout("docs/reference/api.md")).unwrap();
     for path in served["paths"].as_object().unwrap().keys() {
         let last = path.rsplit('/').find(|part| !part.starts_with('{')).unwrap();
         let row = path.replace("/vms/{name}", "/vms/VM").replace("{name}", "NAME");
         let is_there = [format!(" {row}`"), format!(", `/{last}`")].map(|it| manual.contains(&it));
-        assert!(is_there.contains(&true), "docs/api.md lacks {path}");
+        assert!(is_there.contains(&true), "docs/reference/api.md lacks {path}");
     }
 }
 

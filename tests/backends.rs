@@ -70,7 +70,7 @@ fn a_store_that_is_unmounted_or_covered_by_another_takes_no_write_and_its_vm_goe
     host.ok("console vm --send v");
     assert_has(host.wait_for_state("vm", "stalled").text("stall_reason"), "unmounted or moved");
 
-    // Neither the next service nor the next handler has seen the right store.
+    // Neither the next daemon nor the next handler has seen the right store.
     let handler = host.inspect("vm").number("handler_pid");
     host.ok("shutdown --keep-vms");
     signal(handler, SIGKILL);
@@ -126,7 +126,7 @@ fn a_store_that_a_vm_or_a_pool_uses_is_neither_forgotten_nor_replaced_for_want_o
     assert_eq!(host.http("POST", "/v1/store/forget", "").0, 409);
     host.ok("pool rm p");
 
-    // The first release kept no record of its stores.
+    // 0.1.0 kept no record of its stores.
     let lose_store_and_record = |user: &str| {
         host.ok("shutdown --keep-vms");
         fs::rename(host.path("home/store"), host.path("away")).unwrap();

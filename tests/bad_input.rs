@@ -121,7 +121,7 @@ fn names_that_are_taken_unknown_or_paths_are_refused() {
 
 /// Were they passed over, a call that names no key would be stored in the clear.
 #[test]
-fn the_service_refuses_the_flags_that_belong_to_each_call() {
+fn the_daemon_refuses_the_flags_that_belong_to_each_call() {
     let host = Host::new();
     for flag in ["--store elsewhere", "--key none", "--no-compression"] {
         assert_has(&host.fails(&format!("serve {flag}")), "config.toml");

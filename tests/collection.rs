@@ -115,18 +115,18 @@ fn a_writer_that_is_stopped_past_its_lease_publishes_nothing_that_was_collected(
     host.configure("lease_time = '4s'");
     host.boot("vm", SMALL);
     collector.snapshot("old", SMALL);
-    let service = host.service_pid();
+    let daemon = host.daemon_pid();
     // That is the last write before the name's.
     proxy.hold_request_with("/ids/");
     let create = host.spawn("snapshot create vm new");
     proxy.wait_until_reached();
-    signal(service, Signal::SIGSTOP);
+    signal(daemon, Signal::SIGSTOP);
     proxy.release();
     collector.ok("snapshot rm old");
     wait_until("its data is collected", || {
         (collector.ok("store gc --grace 0"), collector.json("store stats").number("packs") == 0).1
     });
-    signal(service, Signal::SIGCONT);
+    signal(daemon, Signal::SIGCONT);
     assert_has(&String::from_utf8_lossy(&create.wait_with_output().unwrap().stderr), "lease on");
     assert_eq!(host.names("snapshot list"), [""; 0]);
     host.ok("snapshot create vm new --stop");

@@ -116,12 +116,12 @@ fn a_foreground_run_leaves_the_vm_that_replaces_its_own() {
 }
 
 #[test]
-fn a_foreground_run_outlives_the_service() {
+fn a_foreground_run_outlives_the_daemon() {
     needs_kvm!();
     let host = Host::new();
     let mut run = host.spawn(&foreground());
     run.stdout.as_mut().unwrap().read_exact(&mut [0; 6]).unwrap();
-    signal(host.service_pid(), SIGKILL);
+    signal(host.daemon_pid(), SIGKILL);
     host.ok("console vm --send vq");
     let output = run.wait_with_output().unwrap();
     assert_eq!((output.status.code(), &output.stdout[..]), (Some(0), &b"OK 1\n"[..]));
@@ -201,13 +201,13 @@ fn without_mvm_home_the_xdg_folders_serve_however_long_their_paths() {
 }
 
 #[test]
-fn many_commands_at_once_start_one_service_that_only_its_owner_can_reach() {
+fn many_commands_at_once_start_one_daemon_that_only_its_owner_can_reach() {
     let host = Host::new();
     let commands: Vec<_> = (0..12).map(|_| host.spawn("--json ps")).collect();
     for command in commands {
         assert_eq!(command.wait_with_output().unwrap().stdout, b"[]\n");
     }
-    wait_until("a service and a handler are left", || {
+    wait_until("a daemon and a handler are left", || {
         processes_logging_under(&host.path("home")).len() == 2
     });
     let served = Served::start(&host, "");
@@ -225,9 +225,9 @@ fn shutdown_ends_every_process_unless_the_vms_are_kept() {
     assert!(!host.path("home").exists());
     host.snapshot("s", SMALL);
     host.restore("s", "vm");
-    let service = host.service_pid();
+    let daemon = host.daemon_pid();
     host.ok("shutdown --keep-vms");
-    assert!(!is_alive(service));
+    assert!(!is_alive(daemon));
 
     let mut foreground = host.spawn("serve");
     wait_until("it listens", || mvm_wire::connect(&host.path("home/run/mvm.sock")).is_ok());

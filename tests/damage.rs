@@ -61,7 +61,7 @@ fn a_pack_that_is_cut_off() {
 }
 
 #[test]
-fn the_cause_is_kept_when_no_service_is_there_to_hear_it() {
+fn the_cause_is_kept_when_no_daemon_is_there_to_hear_it() {
     needs_kvm!();
     let host = Host::new();
     host.snapshot("s", SMALL);

@@ -22,9 +22,9 @@ fn grow_a_tree_and_cut_its_root(host: &Host, answered: u32) {
     }
     counts.push((parent.clone(), count));
     host.ok("stop root depth0-1 depth1-1");
-    // Nothing that they need is with the service or the page handler.
+    // Nothing that they need is with the daemon or the page handler.
     host.inspect(&parent)["handler_pid"].as_u64().into_iter().for_each(|pid| signal(pid, SIGKILL));
-    signal(host.service_pid(), SIGKILL);
+    signal(host.daemon_pid(), SIGKILL);
     host.ok(&format!("snapshot create {parent} leaf"));
     for (name, count) in counts {
         assert_eq!(host.ask(&name, "v"), format!("OK {}", count + 1), "{name}");

@@ -312,10 +312,10 @@ fn the_memory_of_a_deep_check_does_not_grow_with_the_number_of_names() {
     let names = host.path("home/store/names");
     (1..300).for_each(|n| fs::hard_link(names.join("s"), names.join(format!("s{n}"))).unwrap());
     assert_eq!(host.json("store verify --deep").number("snapshots"), 300);
-    let status = fs::read_to_string(format!("/proc/{}/status", host.service_pid())).unwrap();
+    let status = fs::read_to_string(format!("/proc/{}/status", host.daemon_pid())).unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
     let peak_kib: usize = peak.trim_end_matches("kB").trim().parse().unwrap();
-    assert!(peak_kib << 10 < 200 * MIB, "the service reached {peak_kib} KiB");
+    assert!(peak_kib << 10 < 200 * MIB, "the daemon reached {peak_kib} KiB");
 }
 
 #[test]
@@ -404,17 +404,17 @@ fn a_shutdown_leaves_no_notice_of_a_collection_behind() {
     let proxy = Proxy::new(&bucket);
     let host = Host::on(&proxy.bucket);
     import_and_remove_an_image(&host);
-    let (service, has_notice) =
-        (host.service_pid(), || bucket.keys().iter().any(|key| key.starts_with("collectors/")));
+    let (daemon, has_notice) =
+        (host.daemon_pid(), || bucket.keys().iter().any(|key| key.starts_with("collectors/")));
     proxy.hold_request_with("/packs/");
     let mut collect = host.spawn("store gc --grace 0");
     proxy.wait_until_reached();
     assert!(has_notice());
     collect.kill().and(collect.wait()).unwrap();
-    signal(service, Signal::SIGTERM);
+    signal(daemon, Signal::SIGTERM);
     wait_until("it drains, or has gone", || !host.output("health").status.success());
     assert_has(&host.exits(1, "health"), "draining");
     proxy.release();
-    wait_until("it has gone", || !is_alive(service));
+    wait_until("it has gone", || !is_alive(daemon));
     assert!(!has_notice());
 }

@@ -39,7 +39,7 @@ fn a_snapshot_restores_whatever_its_cpu_said_of_the_x87_registers() {
 }
 
 #[test]
-fn passt_is_started_again_when_it_is_killed_alone_or_with_the_service() {
+fn passt_is_started_again_when_it_is_killed_alone_or_with_the_daemon() {
     needs_kvm!();
     let host = Host::new();
     host.snapshot("s", TINY);
@@ -51,7 +51,7 @@ fn passt_is_started_again_when_it_is_killed_alone_or_with_the_service() {
     wait_until("only the replacement has a passt", || !is_alive(old));
     signal(wait_for_passt(&host), SIGKILL);
     let passt = wait_for_passt(&host);
-    signal(host.service_pid(), SIGKILL);
+    signal(host.daemon_pid(), SIGKILL);
     // It may not have been handed to the VMM yet, and then ends by itself.
     let _ = mvm_wire::Process::open(passt.try_into().unwrap()).map(|process| process.kill());
 
@@ -61,9 +61,9 @@ fn passt_is_started_again_when_it_is_killed_alone_or_with_the_service() {
     wait_until("passt has ended with its VM", || !is_alive(passt));
 }
 
-/// The passt processes that the host's present service has started.
+/// The passt processes that the host's present daemon has started.
 fn passts(host: &Host) -> Vec<u64> {
-    let parent = format!("PPid:\t{}\n", host.service_pid());
+    let parent = format!("PPid:\t{}\n", host.daemon_pid());
     let is_passt = |pid: &u64| {
         let read = |file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
         read("status").contains(&parent) && read("cmdline").contains("--dns-forward")
@@ -74,7 +74,7 @@ fn passts(host: &Host) -> Vec<u64> {
 
 pub fn wait_for_passt(host: &Host) -> u64 {
     let mut found = None;
-    wait_until("the service has started passt", || {
+    wait_until("the daemon has started passt", || {
         found = passts(host).pop();
         found.is_some()
     });
@@ -97,7 +97,7 @@ echo 'a warning' >&2
 exec '{real}' "$@"
 "#,
         broken = host.path("broken").display(),
-        real = mvm_service::find_passt().unwrap().display(),
+        real = mvm_runtime::find_passt().unwrap().display(),
     );
     fs::create_dir(host.path("bin")).unwrap();
     // A file that this process had open for writing could stay busy in another test's child.

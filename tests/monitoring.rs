@@ -70,10 +70,10 @@ fn a_read_of_an_expired_pack_shows_as_an_alarm() {
 }
 
 #[test]
-fn health_names_what_is_wrong_and_starts_no_service() {
+fn health_names_what_is_wrong_and_starts_no_daemon() {
     needs_kvm!();
     let host = Host::new();
-    assert_has(&host.fails("health"), "no service listens");
+    assert_has(&host.fails("health"), "no daemon listens");
     assert!(!host.path("home/run").exists());
     let served = Served::start(&host, "");
     assert_eq!(host.ok("health"), "ok\n");

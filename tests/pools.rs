@@ -13,9 +13,8 @@ fn pool(host: &Host) -> Value {
 
 /// The pids of the VMs that wait in pools.
 fn members(host: &Host) -> HashSet<u64> {
-    let records = files(&host.path("home/run/backstage"))
-        .into_iter()
-        .filter(|it| it.ends_with("record.json"));
+    let records =
+        files(&host.path("home/run/unnamed")).into_iter().filter(|it| it.ends_with("record.json"));
     let records =
         records.filter_map(|path| serde_json::from_slice::<Value>(&fs::read(path).ok()?).ok());
     records.filter(|record| !record["pool"].is_null()).map(|record| record.number("pid")).collect()
@@ -66,13 +65,13 @@ fn a_pool_keeps_its_vms_over_a_restart_and_replaces_those_that_die() {
     host.snapshot("s", SMALL);
     host.ok("pool create p --snapshot s --size 3 --wait");
     let before = members(&host);
-    signal(host.service_pid(), SIGKILL);
+    signal(host.daemon_pid(), SIGKILL);
     assert_eq!(pool(&host).number("ready"), 3);
     host.ok("shutdown --keep-vms");
     let taken = host.json("pool take p --name vm --ttl 1h");
     assert!(before.len() == 3 && before.contains(&taken.number("pid")));
     assert!(host.inspect("vm")["expires"].is_string());
-    signal(host.service_pid(), SIGKILL);
+    signal(host.daemon_pid(), SIGKILL);
     assert_eq!(host.ask("vm", "v"), "OK 2");
 
     host.ok("pool update p --wait");
@@ -173,7 +172,7 @@ fn a_restore_takes_a_spare_vmm_and_passes_over_one_that_has_died() {
     let host = Host::new();
     host.snapshot("s", SMALL);
     let spares = || -> Vec<u64> {
-        let paths = processes_logging_under(&host.path("home/run/backstage"));
+        let paths = processes_logging_under(&host.path("home/run/unnamed"));
         paths
             .iter()
             .map(|path| path.file_name().unwrap().to_str().unwrap().parse().unwrap())
@@ -200,7 +199,7 @@ fn the_example_script_bootstraps_pools_from_a_bucket_and_can_be_run_again() {
     let (builder, host) = (Host::on(&bucket), Host::on(&bucket));
     builder.boot("vm", SMALL);
     builder.ok("snapshot create vm unrelated");
-    // The script starts no service.
+    // The script starts no daemon.
     host.ok("ps");
     let bootstrap = || {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/bootstrap-pools");
@@ -231,7 +230,7 @@ fn a_take_passes_over_a_vm_that_is_just_dying() {
     host.snapshot("s", SMALL);
     host.ok("pool create p --snapshot s --size 2 --wait");
     for record in
-        files(&host.path("home/run/backstage")).iter().filter(|it| it.ends_with("record.json"))
+        files(&host.path("home/run/unnamed")).iter().filter(|it| it.ends_with("record.json"))
     {
         let record: serde_json::Value =
             serde_json::from_slice(&std::fs::read(record).unwrap()).unwrap();

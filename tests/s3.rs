@@ -122,7 +122,7 @@ fn each_command_brings_its_own_credentials() {
     let bucket = Bucket::new();
     let mut host = Host::on(&bucket);
     host.snapshot("s", SMALL);
-    // The service that the good credentials started must not lend them out.
+    // The daemon that the good credentials started must not lend them out.
     host.set("AWS_SECRET_ACCESS_KEY", "wrong");
     for command in ["snapshot list", "snapshot restore s", "snapshot rm s", "store verify"] {
         let error = host.fails(command);

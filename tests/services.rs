@@ -328,7 +328,7 @@ mod long {
             drop(squatter);
             wait_until("it listens again", || service(&host)["error"].is_null());
             let orphan = host.inspect(&say(&mut Connection::open(address), "a").vm).number("pid");
-            signal(host.service_pid(), SIGKILL);
+            signal(host.daemon_pid(), SIGKILL);
             assert!(host.names("ps").is_empty() && !is_alive(orphan));
         });
     }

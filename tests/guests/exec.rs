@@ -147,11 +147,11 @@ mod long {
     }
 
     #[test]
-    fn a_command_outlives_the_service_a_pause_and_a_snapshot_but_is_not_cloned() {
+    fn a_command_outlives_the_daemon_a_pause_and_a_snapshot_but_is_not_cloned() {
         with_linux(|| {
             let host = host_with_vm();
             let mut talker = started(&host, "-i", "echo ready; exec cat -u");
-            signal(host.service_pid(), SIGKILL);
+            signal(host.daemon_pid(), SIGKILL);
             host.ok("pause vm");
             assert_has(&host.fails("exec vm true"), "is paused");
             for create in ["s", "t"].map(|name| host.spawn(&format!("snapshot create vm {name}"))) {
@@ -178,7 +178,7 @@ mod long {
     fn nonsense_from_a_guest_is_an_error_and_harms_nothing() {
         with_linux(|| {
             let host = host_with_vm();
-            let (service, vmm) = (host.service_pid(), host.inspect("vm").number("pid"));
+            let (daemon, vmm) = (host.daemon_pid(), host.inspect("vm").number("pid"));
             for (kind, cause) in [
                 (0, "protocol version"),
                 (1, "past the limit"),
@@ -194,9 +194,7 @@ mod long {
                 host.http("POST", "/v1/vms/vm/exec", r#"{"command": ["probe", "babble", "0"]}"#);
             assert_eq!((status, reply["error"].text("code")), (422, "guest_failed"));
             assert_eq!(host.sh("vm", "echo alive"), "alive");
-            assert!(
-                is_alive(service) && is_alive(vmm) && host.names("snapshot list") == ["booted"]
-            );
+            assert!(is_alive(daemon) && is_alive(vmm) && host.names("snapshot list") == ["booted"]);
         });
     }
 

@@ -186,7 +186,7 @@ mod long {
             );
             assert_eq!(host.clone_of("s")["ports"], serde_json::json!([]));
             let clones = host.clone_of("s --count 2 -p 0:80 -p 127.0.0.2:0:7 -p 0:9");
-            signal(host.service_pid(), SIGKILL);
+            signal(host.daemon_pid(), SIGKILL);
             for clone in clones.as_array().unwrap() {
                 let [web, echo, closed] = &clone["ports"].as_array().unwrap()[..] else {
                     panic!("{clone}")
@@ -309,9 +309,9 @@ mod long {
             let reaches = |address: &str| {
                 host.sh("vm", &format!("nc -w 5 {address} 1 </dev/null 2>&1 || true")) == "hello"
             };
-            // As when Nomad or Kubernetes restarts the service.
+            // As when Nomad or Kubernetes restarts the daemon.
             let passt = wait_for_passt(&host);
-            signal(host.service_pid(), SIGKILL);
+            signal(host.daemon_pid(), SIGKILL);
             signal(passt, SIGKILL);
             wait_until("the guest has its network back", || reaches("203.0.113.2"));
 

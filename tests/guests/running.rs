@@ -71,7 +71,7 @@ fn mistakes_are_refused_before_a_guest_boots() {
 }
 
 #[test]
-fn a_start_that_its_caller_or_the_service_abandons_leaves_no_running_vm() {
+fn a_start_that_its_caller_or_the_daemon_abandons_leaves_no_running_vm() {
     needs_kvm!();
     let host = Host::for_images();
     let start = || {
@@ -89,9 +89,9 @@ fn a_start_that_its_caller_or_the_service_abandons_leaves_no_running_vm() {
     wait_until("the VM is gone", || host.names("ps").is_empty());
 
     let mut caller = start();
-    signal(host.service_pid(), SIGKILL);
+    signal(host.daemon_pid(), SIGKILL);
     assert!(!caller.wait().unwrap().success());
-    assert_eq!(host.inspect("vm")["exit_reason"], "the service ended while it was starting");
+    assert_eq!(host.inspect("vm")["exit_reason"], "the daemon ended while it was starting");
 }
 
 #[test]
@@ -110,7 +110,7 @@ fn a_vm_is_removed_when_its_time_to_live_is_over() {
     wait_until("it is gone", || !is_alive(pids[0]));
 
     host.ok("update adopted --ttl 2s");
-    signal(host.service_pid(), SIGKILL);
+    signal(host.daemon_pid(), SIGKILL);
     host.ok("snapshot restore s --name brief --ttl 1s");
     wait_until("they are gone", || host.names("ps") == ["freed"]);
     assert!(is_alive(pids[1]) && !is_alive(pids[2]));

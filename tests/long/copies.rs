@@ -50,8 +50,11 @@ async fn save(host: &Host, vmm: &Vmm, parent: Option<SnapshotId>) -> BTreeMap<St
     };
     let prepared =
         Prepared::new(lineage, None, &store, request, &Progress::default()).await.unwrap();
-    let order =
-        prepared.capture_request(vec![Overlay { writable: overlay.clone(), read_only: overlay, key: None }]);
+    let order = prepared.capture_request(vec![Overlay {
+        writable: overlay.clone(),
+        read_only: overlay,
+        key: None,
+    }]);
     let (captured, _capture) = vmm.capture(order).unwrap();
     assert_eq!(captured.is_incremental, parent.is_some());
     assert!(!captured.pages.is_empty() && !captured.disks[0].layers.is_empty());
@@ -113,7 +116,7 @@ fn a_guest_saves_and_forks_itself_only_as_far_as_it_is_allowed() {
             host.sh(vm, &format!("until test -s /tmp/{file}; do sleep 0.1; done; cat /tmp/{file}"))
         };
         host.clone_of("booted --name vm --guest-snapshot own --guest-forks 1 --ttl 1h");
-        signal(host.service_pid(), SIGKILL);
+        signal(host.daemon_pid(), SIGKILL);
         // A clone ends the commands of `exec`, so these must have left theirs by then.
         let wish = |file: &str| {
             host.background("vm", &format!("until test -e /tmp/go-{file}; do sleep 0.1; done; sleep 2; cat /run/mvm/{file} > /tmp/{file}"));
@@ -167,7 +170,7 @@ fn a_take_gives_identity_metadata_ports_and_network_and_a_rollback_keeps_them() 
             [("cold", String::new()), ("warm", format!("--http 80/ --timeout {patience}"))]
         {
             host.ok(&format!("pool create p --snapshot s --size 1 --wait {warm}"));
-            signal(host.service_pid(), SIGKILL);
+            signal(host.daemon_pid(), SIGKILL);
             vm = host.json(&format!(
                 "pool take p --name {name} --metadata metadata -p 0:80 --allow {address} {}",
                 Host::patience()

@@ -1,4 +1,4 @@
-//! The service and the page handler keep nothing of a VM that has gone.
+//! The daemon and the page handler keep nothing of a VM that has gone.
 
 use std::fs;
 use std::thread::sleep;
@@ -67,7 +67,7 @@ fn a_thousand_restores_and_stops_leave_nothing_behind() {
         host.ok(&format!("stop {name}"));
         handler
     };
-    let pids = [host.service_pid(), cycle(0)];
+    let pids = [host.daemon_pid(), cycle(0)];
     let before = at_rest(&host, pids);
 
     let mut memory = Vec::new();
@@ -78,10 +78,10 @@ fn a_thousand_restores_and_stops_leave_nothing_behind() {
         }
     }
     let after = at_rest(&host, pids);
-    println!("service and handler before: {before:?}\nafter: {after:?}");
+    println!("daemon and handler before: {before:?}\nafter: {after:?}");
     assert_eq!(after, before);
 
-    for (index, name) in ["service", "handler"].into_iter().enumerate() {
+    for (index, name) in ["daemon", "handler"].into_iter().enumerate() {
         let bytes: Vec<u64> = memory.iter().map(|both| both[index]).collect();
         println!("the {name}'s KiB: {:?}", bytes.iter().map(|it| it >> 10).collect::<Vec<_>>());
         let (early, late) = bytes.split_at(bytes.len() / 2);

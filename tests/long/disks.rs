@@ -90,7 +90,7 @@ fn an_added_disk_is_saved_whole_under_writes_and_its_file_never_changes() {
         let host = Host::with_booted();
         fs::create_dir(host.path("files")).unwrap();
         fs::write(host.path("files/hello"), "hello").unwrap();
-        let tool = |name| Command::new(mvm_service::find_mke2fs().unwrap().with_file_name(name));
+        let tool = |name| Command::new(mvm_runtime::find_mke2fs().unwrap().with_file_name(name));
         run(tool("mke2fs")
             .args(["-q", "-t", "ext4", "-b", "1024", "-d", "files", "data.img", "32M"])
             .current_dir(host.path("")));

@@ -62,7 +62,7 @@ fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_t
         check("taken", 3);
         host.ok("stop taken");
 
-        // A service that dies, or whose capture fails, closes this connection with no other word.
+        // A daemon that dies, or whose capture fails, closes this connection with no other word.
         let (ours, theirs) = UnixStream::pair().unwrap();
         let vmm = Vmm::new(host.path("home/run/vms/parent/control.sock"));
         vmm.connect(Fd::new(theirs), PORT, frame::encode(VERSION, &Request::Quiesce).unwrap())
@@ -71,11 +71,11 @@ fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_t
         let is_served = format!("wget -qO- localhost; cat {BOOT_ID}");
         assert_eq!(host.sh("parent", &is_served), format!("hello\n{parent_id}"));
 
-        // Here the service is gone before the freeze begins.
+        // Here the daemon is gone before the freeze begins.
         host.sh("parent", "echo 'echo in the hook; sleep 1' > /tmp/pre-snapshot");
         let mut create = host.spawn("snapshot create parent abandoned");
         wait_until("the hook runs", || host.ok("logs parent").contains("in the hook"));
-        signal(host.service_pid(), SIGKILL);
+        signal(host.daemon_pid(), SIGKILL);
         create.wait().unwrap();
         assert_eq!(host.sh("parent", &is_served), format!("hello\n{parent_id}"));
     });

@@ -84,10 +84,10 @@ fn the_containers_commands_work_as_plain_processes() {
         let script = r#"kubectl patch --local -f "$1" --type merge -p {} -o json | jq -r "$2""#;
         machine.run(script, &[&checkout().join("deploy/kubernetes").join(file), &filter])
     };
-    // This leaves a service that was started on demand.
+    // This leaves a daemon that was started on demand.
     machine.boot("vm", TINY);
     machine.ok("snapshot create vm app --stop --label pool=app");
-    machine.start("service", &line("daemonset.yaml", 0));
+    machine.start("daemon", &line("daemonset.yaml", 0));
     wait_until("the probe passes", || machine.succeeds("curl -fk https://127.0.0.1:7070/health"));
     machine.start("pools", &line("daemonset.yaml", 1));
     let ready = |pools: Value| pools[0]["ready"] == 2;

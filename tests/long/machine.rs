@@ -131,7 +131,7 @@ impl Machine {
             signal(fs::read_to_string(children).unwrap().trim().parse().unwrap(), SIGKILL);
         }
         self.holder.wait().unwrap();
-        // That leaves no service to shut down.
+        // That leaves no daemon to shut down.
         self.host.program = "true".into();
     }
 

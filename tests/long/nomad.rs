@@ -162,12 +162,12 @@ fn nomad_runs_the_jobs_and_a_vm_moves_to_a_node_that_outlives_its_first() {
         let deployments = nomad(&server, "job/mvm/deployments");
         !deployments.is_empty() && deployments.iter().all(|it| it["Status"] == "successful")
     });
-    let before = (second.service_pid(), second.inspect("vm").number("pid"));
+    let before = (second.daemon_pid(), second.inspect("vm").number("pid"));
     server.run("nomad job restart -yes -on-error=fail mvm", &[]);
-    wait_until("the services are back", || {
+    wait_until("the daemons are back", || {
         [&first, &second].iter().all(|node| node.succeeds("mvm health"))
     });
-    assert_ne!(second.service_pid(), before.0);
+    assert_ne!(second.daemon_pid(), before.0);
     assert_eq!(second.inspect("vm").number("pid"), before.1);
 
     first.boot("app", TINY);

@@ -37,16 +37,16 @@ fn vms_outlive_a_restart_a_crash_an_upgrade_and_a_stop_of_the_unit() {
             &|| drop(machine.run("systemctl restart mvm", &[])),
             &|| drop(machine.run("systemctl kill --kill-whom=main --signal=KILL mvm", &[])),
             &|| machine.install_deb(),
-            // The command in between starts a service outside the unit.
+            // The command in between starts a daemon outside the unit.
             &|| drop(machine.run("systemctl stop mvm; mvm ps; systemctl start mvm", &[])),
         ];
         for (count, step) in (2..).zip(steps) {
             let old = main_pid();
             step();
-            wait_until("a new service runs", || {
+            wait_until("a new daemon runs", || {
                 ![0, old].contains(&main_pid()) && machine.succeeds("systemctl is-active mvm")
             });
-            assert_eq!((machine.service_pid(), pids()), (main_pid(), before));
+            assert_eq!((machine.daemon_pid(), pids()), (main_pid(), before));
             assert_eq!(machine.ask("vm", if count < 5 { "p" } else { "v" }), format!("OK {count}"));
         }
         // It still has its limits.

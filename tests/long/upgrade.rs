@@ -42,16 +42,16 @@ fn a_new_build_adopts_the_vms_the_pool_and_the_handler_of_the_previous_one() {
     let handler = || machine.inspect("lazy").number("handler_pid");
     // The path of a program that has been replaced leads nowhere.
     let is_new = |pid: u64| machine.succeeds(&format!(r#"test -e "$(readlink /proc/{pid}/exe)""#));
-    let (before, old_service) = (vms(), machine.service_pid());
+    let (before, old_daemon) = (vms(), machine.daemon_pid());
     let pooled = machine.run("jq .pid home/run/backstage/*/record.json", &[]);
 
     put_in_place(&machine, programs());
-    assert!(!is_new(old_service));
+    assert!(!is_new(old_daemon));
     machine.ok("shutdown --keep-vms");
     assert_eq!(vms(), before);
-    assert!(is_new(machine.service_pid()));
+    assert!(is_new(machine.daemon_pid()));
 
-    // The new service works with the old VMMs. It keeps the old handler unless that is outdated.
+    // The new daemon works with the old VMMs. It keeps the old handler unless that is outdated.
     assert_eq!([machine.ask("booted", "v"), machine.ask("forked", "v")], ["OK 1"; 2]);
     assert_eq!(machine.ask("lazy", "r"), "OK 2");
     assert_eq!(machine.json("pool take p --name taken").number("pid").to_string(), pooled);

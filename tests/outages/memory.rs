@@ -55,7 +55,7 @@ fn vms_that_outgrow_the_host_are_paused_and_can_be_saved_or_go_on() {
     }
     assert_eq!(host.inspect("idle")["state"], "running");
 
-    // The next service knows which VMs are its own to resume.
+    // The next daemon knows which VMs are its own to resume.
     let [saved, kept, paused] = [0, 1, 2].map(|index| stalled[index].as_str());
     host.ok(&format!("pause {paused}"));
     host.ok("shutdown --keep-vms");
@@ -106,7 +106,7 @@ mod long {
             }
             fs::write(slice.join("memory.max"), "256M").unwrap();
             host.configure(&format!("cgroup = '{}/vms'", unit.display()));
-            // The service that this starts is in the unit's cgroup, and so are its children.
+            // The daemon that this starts is in the unit's cgroup, and so are its children.
             let mut start = Command::new("sh");
             start.args(["-c", r#"echo $$ >"$1/cgroup.procs" && exec "$0" ps"#]);
             run(start.arg(&host.program).arg(&unit).env_clear().envs(host.environment.clone()));

@@ -23,7 +23,7 @@ fn assert_no_secret_under_run(host: &Host) {
     }
 }
 
-/// Replaces a sealed record with its plain text, which is what the first release wrote.
+/// Replaces a sealed record with its plain text, which is what 0.1.0 wrote.
 fn unseal(host: &Host, relative: &str) {
     let key = fs::read(host.path("home/records.key")).unwrap();
     let file: Value = serde_json::from_slice(&fs::read(host.path(relative)).unwrap()).unwrap();
@@ -59,7 +59,7 @@ fn records_hold_no_plain_secret_and_still_bring_vms_and_pools_back() {
     assert_eq!(host.ask("vm", "v"), "OK 3");
     assert_no_secret_under_run(&host);
 
-    // A service that lacks the key names it, and removes nothing that needs it.
+    // A daemon that lacks the key names it, and removes nothing that needs it.
     host.ok("shutdown --keep-vms");
     fs::rename(&key, host.path("aside")).unwrap();
     assert!(host.names("ps").is_empty());

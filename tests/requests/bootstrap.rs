@@ -24,11 +24,11 @@ fn the_pool(host: &Host) -> Value {
 }
 
 #[test]
-fn it_starts_no_service() {
+fn it_starts_no_daemon() {
     let host = Host::new();
     let (is_ok, printed) = bootstrap(&host);
     assert!(!is_ok && !host.path("home/run").exists(), "{printed}");
-    assert_has(&printed, "no service listens");
+    assert_has(&printed, "no daemon listens");
 }
 
 #[test]

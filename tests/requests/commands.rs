@@ -18,7 +18,7 @@ fn unshare(host: &Host, flag: &str) -> Command {
 #[test]
 fn a_name_that_is_a_path_and_an_image_is_refused_with_both_spellings() {
     let host = Host::new();
-    // The service has no network, so no mistake here can reach a registry.
+    // The daemon has no network, so no mistake here can reach a registry.
     run(unshare(&host, "--net").args([MVM, "ps"]));
     for folder in ["redis", "team/app", "Root", "docker.io/library/full:1"] {
         fs::create_dir_all(host.path(folder)).unwrap();
@@ -71,7 +71,7 @@ fn a_disk_that_asks_for_writes_to_its_file_is_refused() {
 fn health_fails_while_kvm_is_gone() {
     needs_kvm!();
     let host = Host::new();
-    // The mounts are private to this script and the service that it starts.
+    // The mounts are private to this script and the daemon that it starts.
     let script = r#"
         mvm=$0
         health() { "$mvm" --json health | jq -r '.problems | index("kvm") == null'; }
@@ -97,14 +97,14 @@ fn health_fails_without_the_vmms_program() {
 }
 
 #[test]
-fn a_command_whose_service_ends_says_that_it_may_have_taken_effect() {
+fn a_command_whose_daemon_ends_says_that_it_may_have_taken_effect() {
     let host = Host::new();
     fs::create_dir_all(host.path("home/run")).unwrap();
     let socket = host.path("home/run/mvm.sock");
-    let service = UnixListener::bind(&socket).unwrap();
+    let daemon = UnixListener::bind(&socket).unwrap();
     let command = host.spawn("fork vm");
-    BufReader::new(service.accept().unwrap().0).read_line(&mut String::new()).unwrap();
-    drop(service);
+    BufReader::new(daemon.accept().unwrap().0).read_line(&mut String::new()).unwrap();
+    drop(daemon);
     let output = command.wait_with_output().unwrap();
     assert_has(&String::from_utf8_lossy(&output.stderr), "may have taken effect");
 }
@@ -133,7 +133,7 @@ fn of_racing_key_generations_one_wins_and_none_is_told_to_force() {
 }
 
 #[test]
-fn the_service_refuses_a_key_variable_that_its_calls_would_not_use() {
+fn the_daemon_refuses_a_key_variable_that_its_calls_would_not_use() {
     let mut host = Host::new();
     host.ok("key generate key");
     host.set("MVM_KEY", "key");

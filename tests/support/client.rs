@@ -1,4 +1,4 @@
-//! An HTTP client that shows a test each step, and an `mvm serve` for it to call.
+//! A raw HTTP client, for tests that control each byte of a request, and an `mvm serve` on TCP to call.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{Fields, Host, PATIENCE, Signal, signal, wait_until};
 
+/// One HTTP/1.1 connection. A test sends the parts of a request, and reads the reply, step by step.
 pub struct Connection(pub BufReader<TcpStream>);
 
 #[derive(Debug)]
@@ -28,6 +29,7 @@ impl Reply {
         serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("{self:?}"))
     }
 
+    /// The status, and the code of the API's error body.
     #[track_caller]
     pub fn error(&self) -> (u16, String) {
         (self.status, self.json()["error"].text("code").to_owned())
@@ -41,7 +43,7 @@ impl Connection {
         Self(BufReader::new(stream))
     }
 
-    /// `line` is a method and a path, and each of `headers` a line without its end.
+    /// Sends a request's head. `line` is a method and a path, and each header lacks its line ending.
     pub fn begin(&mut self, line: &str, headers: &[&str]) -> &mut Self {
         let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
         self.send(format!("{line} HTTP/1.1\r\nHost: test\r\n{headers}\r\n"))
@@ -56,7 +58,7 @@ impl Connection {
         self.send([format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat())
     }
 
-    /// A body is read only if its length is given.
+    /// Reads a reply. Its body is read only if it has a `Content-Length`.
     #[track_caller]
     pub fn reply(&mut self) -> Reply {
         let mut head = String::new();
@@ -78,7 +80,7 @@ impl Connection {
         self.0.read_line(&mut line).map(|_| line)
     }
 
-    /// The last is empty, and a body that was cut off has none.
+    /// Reads one chunk of a chunked body. The last chunk is empty. `None` means that the body was cut off.
     pub fn chunk(&mut self) -> Option<Vec<u8>> {
         let len = usize::from_str_radix(self.line().ok()?.trim_end(), 16).ok()?;
         let mut bytes = vec![0; len + 2];
@@ -99,7 +101,7 @@ impl<'a> Served<'a> {
     pub const TOKEN: &'static str = "0123456789abcdef";
     pub const AUTHORIZATION: &'static str = "Authorization: Bearer 0123456789abcdef";
 
-    /// It takes the place of a service that was started on demand.
+    /// Starts the daemon and waits until it listens. It takes the place of one that was started on demand.
     pub fn start(host: &'a Host, flags: &str) -> Self {
         fs::write(host.path("tokens"), Self::TOKEN).unwrap();
         let mut command = host
@@ -115,6 +117,7 @@ impl<'a> Served<'a> {
         served
     }
 
+    /// The whole lines of the daemon's log so far.
     pub fn log(&self) -> Vec<Value> {
         let text = fs::read_to_string(self.host.path("serve.log")).unwrap();
         let lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
@@ -134,7 +137,7 @@ impl<'a> Served<'a> {
         self.begin(line, &[], body).reply()
     }
 
-    /// `series` is a name with its labels, as it is written.
+    /// Reads one metric. `series` is its name with its labels, as `/metrics` writes them.
     #[track_caller]
     pub fn metric(&self, series: &str) -> u64 {
         let text = self.call("GET /metrics", "").body;
@@ -146,6 +149,7 @@ impl<'a> Served<'a> {
         signal(self.child.id().into(), kind);
     }
 
+    /// Waits until the daemon has exited, which it must do with success.
     #[track_caller]
     pub fn wait(&mut self) {
         assert!(self.child.wait().unwrap().success(), "{:?}", self.log());

@@ -10,15 +10,17 @@ use mvm_linux::{Initramfs, Kernel};
 use super::lab::is_inside;
 use super::run;
 
+/// The distribution's kernel, in both its forms, and an initramfs to boot it with.
 pub struct Linux {
     /// What `MVM_LINUX` points to.
     pub root: PathBuf,
     pub bzimage: String,
     pub elf: String,
-    /// Holds the keeper, as `/init`.
+    /// An initramfs whose `/init` is the program in `fixtures/keeper/`.
     pub initrd: String,
 }
 
+/// The path of the witness: a small kernel that fills its memory, and checks it on request.
 pub fn witness() -> &'static str {
     static PATH: LazyLock<String> = LazyLock::new(|| {
         build("witness.elf", |target| {
@@ -28,7 +30,7 @@ pub fn witness() -> &'static str {
     &PATH
 }
 
-/// A guest that has only a PVH entry, and prints what it was handed.
+/// Builds a guest that has only a PVH entry, and prints what it was handed.
 pub fn pvh_guest(target: &Path) {
     run(Command::new(source("kernels/pvh/build")).arg(target));
 }
@@ -40,18 +42,20 @@ pub fn peer() -> &'static str {
     &PATH
 }
 
+/// The path of `fixtures/probe/probe.c`, built as a static program for Linux guests.
 pub fn probe() -> &'static str {
     static PATH: LazyLock<String> =
         LazyLock::new(|| build("probe", |it| compile("probe/probe.c", it)));
     &PATH
 }
 
+/// The path of a static HTTP server for Linux guests.
 pub fn web() -> &'static str {
     static PATH: LazyLock<String> = LazyLock::new(|| build("web", |it| compile("probe/web.c", it)));
     &PATH
 }
 
-/// Injects interrupts into a guest, and prints how many that took.
+/// The path of a program that injects interrupts into a guest, and prints how many that took.
 pub fn interrupts() -> String {
     build("interrupts", |it| compile("probe/interrupts.c", it))
 }
@@ -81,7 +85,8 @@ fn compile(path: &str, target: &Path) {
     run(Command::new("gcc").args(flags).arg(target).arg(source(path)));
 }
 
-/// `make` writes a file or a folder.
+/// Has `make` write a file or a folder, moves that into Cargo's temporary folder, and returns its path.
+/// In the lab nothing is built: the test outside has done that already.
 pub fn build(name: &str, make: impl FnOnce(&Path)) -> String {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR"));
     if !is_inside() {

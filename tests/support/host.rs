@@ -1,4 +1,4 @@
-//! A home of its own, and the `mvm` commands that run in it.
+//! `Host`: a temporary mvm home for one test, and the `mvm` commands that run in it.
 
 use std::ffi::OsString;
 use std::io::{Read, Write};
@@ -7,14 +7,17 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::{env, fs, thread};
 
+use mvm_client::{BlockingClient, Client, Endpoint};
 use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{Bucket, Fields, PATIENCE, scaled, witness};
 
+/// The `mvm` program under test. The other programs lie beside it.
 pub const MVM: &str = env!("CARGO_BIN_EXE_mvm");
 
-/// The witness's sizes, in MiB. A heap larger than `TINY`'s is `scaled`, and its hot part too.
+/// The sizes of a witness guest, in MiB: its RAM, the heap that it fills, and the part of the heap that
+/// each request touches. In the lab, a heap larger than `TINY`'s is `scaled` down, and its hot part too.
 #[derive(Clone, Copy)]
 pub struct Workload {
     pub memory: u64,
@@ -22,21 +25,27 @@ pub struct Workload {
     pub hot: u64,
 }
 
+/// The workload that the benchmarks use.
 pub const STANDARD: Workload = Workload { memory: 512, heap: 256, hot: 32 };
-/// Enough for two packs.
+/// A workload whose snapshot fills more than one pack.
 pub const SMALL: Workload = Workload { memory: 96, heap: 40, hot: 4 };
-
+/// The cheapest workload, for tests that do not depend on the size.
 pub const TINY: Workload = Workload { memory: 32, heap: 6, hot: 1 };
 
+/// A temporary folder with an mvm home in `home/`. Two hosts share nothing unless they are given the
+/// same store. Dropping a host shuts down its daemon and VMs, and prints their logs if the test failed.
 pub struct Host {
     folder: TempDir,
+    /// The `mvm` that commands run.
     pub program: PathBuf,
+    /// The whole environment of each command. The last value of a name counts.
     pub environment: Vec<(OsString, OsString)>,
+    /// The uid and gid to run commands as, if not the test's own.
     pub user: Option<u32>,
 }
 
 impl Host {
-    /// Nothing of the tester's own settings or credentials reaches it.
+    /// Makes a host with a directory store. Its commands get none of the tester's settings or credentials.
     pub fn new() -> Self {
         let folder = tempfile::Builder::new().prefix("mvm-test-").tempdir().unwrap();
         let mut host = Self { folder, program: MVM.into(), environment: Vec::new(), user: None };
@@ -46,16 +55,19 @@ impl Host {
         host
     }
 
+    /// Makes a host whose store is in `bucket`.
     pub fn on(bucket: &Bucket) -> Self {
         let mut host = Self::new();
         bucket.environment().into_iter().for_each(|(name, value)| host.set(name, value));
         host
     }
 
+    /// Sets an environment variable for later commands.
     pub fn set(&mut self, name: &str, value: impl Into<OsString>) {
         self.environment.push((name.into(), value.into()));
     }
 
+    /// Writes the home's `config.toml`.
     pub fn configure(&self, text: &str) {
         fs::create_dir_all(self.path("home")).unwrap();
         fs::write(self.path("home/config.toml"), text).unwrap();
@@ -64,8 +76,8 @@ impl Host {
     /// Switches to copies of the programs, in this host's folder.
     pub fn install(&mut self) {
         for name in ["mvm", "mvm-vmm", "mvm-uffd-handler", "mvm-agent"] {
-            // A file that this process had open for writing could stay busy in another test's
-            // half-started child.
+            // `cp` writes the file, because a child that another test is forking would inherit this
+            // process's descriptor, and running the program would then fail with ETXTBSY.
             let source = Path::new(MVM).with_file_name(name);
             assert!(
                 Command::new("cp").arg(source).arg(self.path(name)).status().unwrap().success()
@@ -78,18 +90,19 @@ impl Host {
         self.environment.retain(|(own, _)| own != name);
     }
 
-    /// Commands run in this folder too.
+    /// A path in the host's folder, which is also the working directory of its commands.
     pub fn path(&self, relative: &str) -> PathBuf {
         self.folder.path().join(relative)
     }
 
-    /// Removes a folder in one step, since a service may be writing its leases there.
+    /// Removes a folder in one step, since a daemon may be writing its leases there.
     pub fn remove(&self, relative: &str) {
-        let aside = tempfile::tempdir_in(self.path("")).unwrap();
-        fs::rename(self.path(relative), aside.path().join("removed")).unwrap();
+        let trash = tempfile::tempdir_in(self.path("")).unwrap();
+        fs::rename(self.path(relative), trash.path().join("removed")).unwrap();
     }
 
-    /// Leaves no page handler and no cache. A service that ran on might write to the cache again.
+    /// Ends the VMs and the page handler and removes the cache, so that the next restore reads the store.
+    /// The daemon is shut down too, because it might write to the cache again.
     pub fn make_cold(&self) {
         self.ok("shutdown");
         if self.path("home/cache").exists() {
@@ -97,7 +110,7 @@ impl Host {
         }
     }
 
-    /// `line` is split at spaces, except within single quotes.
+    /// Prepares `mvm` with the arguments in `line`, which is split at spaces, except within single quotes.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(&self.program);
         for (index, part) in line.split('\'').enumerate() {
@@ -122,7 +135,7 @@ impl Host {
         self.command(line).output().unwrap()
     }
 
-    /// Returns standard output.
+    /// Runs a command that must succeed, and returns its standard output.
     #[track_caller]
     pub fn ok(&self, line: &str) -> String {
         let output = self.output(line);
@@ -130,12 +143,13 @@ impl Host {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// Runs a command with `--json` that must succeed, and parses its output.
     #[track_caller]
     pub fn json(&self, line: &str) -> Value {
         serde_json::from_str(&self.ok(&format!("--json {line}"))).unwrap()
     }
 
-    /// Returns standard error.
+    /// Runs a command that must exit with `status`, and returns its standard error.
     #[track_caller]
     pub fn exits(&self, status: i32, line: &str) -> String {
         let output = self.output(line);
@@ -143,7 +157,7 @@ impl Host {
         String::from_utf8(output.stderr).unwrap()
     }
 
-    /// Returns the error, which must be one or two lines.
+    /// Runs a command that must fail, and returns its error message, which must be one or two lines.
     #[track_caller]
     pub fn fails(&self, line: &str) -> String {
         let error = self.exits(1, line);
@@ -151,6 +165,7 @@ impl Host {
         error
     }
 
+    /// Boots the witness, and waits until it has filled its heap.
     #[track_caller]
     pub fn boot(&self, name: &str, Workload { memory, heap, hot }: Workload) -> Value {
         let [heap, hot] = if heap > TINY.heap { [heap, hot].map(scaled) } else { [heap, hot] };
@@ -175,11 +190,13 @@ impl Host {
         self.json(&format!("snapshot restore {snapshot} --name {name}"))
     }
 
+    /// The command line that sends the witness a request and waits for its answer.
     pub fn asking(vm: &str, request: &str) -> String {
         let answer = "^(OK|BAD|check|holding|released|resting|loader)";
         format!("console {vm} --send {request} --expect {answer} --timeout {}", PATIENCE.as_secs())
     }
 
+    /// Records the snapshot's working set while a clone answers `request`.
     #[track_caller]
     pub fn record(&self, snapshot: &str, request: &str) -> Value {
         self.json(&format!(
@@ -199,6 +216,7 @@ impl Host {
         self.json(&format!("inspect {vm}"))
     }
 
+    /// Waits until the VM is in `state`, and returns its description. It fails if the VM ends otherwise.
     #[track_caller]
     pub fn wait_for_state(&self, vm: &str, state: &str) -> Value {
         let mut seen = Value::Null;
@@ -221,7 +239,7 @@ impl Host {
             .collect()
     }
 
-    /// Makes a bare HTTP request, and returns the status and the JSON body.
+    /// Makes a raw HTTP request on the Unix socket, and returns the status and the JSON body.
     pub fn http(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
         let mut socket = mvm_wire::connect(&self.path("home/run/mvm.sock")).unwrap();
         let head = format!("{method} {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", body.len());
@@ -232,8 +250,15 @@ impl Host {
         (head[9..12].parse().unwrap(), serde_json::from_str(body).unwrap())
     }
 
-    pub fn service_pid(&self) -> u64 {
-        self.http("GET", "/v1/service", "").1.number("pid")
+    /// A typed client of the daemon's Unix socket. Unlike a command, it does not start a daemon.
+    pub fn client(&self) -> BlockingClient {
+        let client = Client::new(Endpoint::unix(self.path("home/run/mvm.sock")));
+        BlockingClient::new(&client).unwrap()
+    }
+
+    /// The pid of the daemon, which must be running.
+    pub fn daemon_pid(&self) -> u64 {
+        self.client().call(|mvm| mvm.get_server()).unwrap().pid.into()
     }
 }
 

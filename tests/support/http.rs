@@ -1,4 +1,4 @@
-//! A small HTTP server, and a proxy in front of S3 that does to each reply what a test says.
+//! A small HTTP server, and a proxy in front of S3 that injects the faults that a test chooses.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::Bucket;
 
+/// An HTTP request. `head` has the request line and the headers.
 pub struct Request {
     pub head: String,
     pub body: Vec<u8>,
@@ -65,7 +66,7 @@ fn reply(mut socket: &TcpStream, status: u16, body: &str) -> io::Result<()> {
     socket.write_all(format!("{head}\r\n\r\n{body}").as_bytes())
 }
 
-/// `answer` gives a status and a body.
+/// Starts a server on loopback, and returns its address. `answer` gives the status and body of each reply.
 pub fn serve(answer: impl Fn(&Request) -> (u16, String) + Send + Sync + 'static) -> SocketAddr {
     serve_raw(move |request, socket| {
         let (status, body) = answer(&request);
@@ -73,45 +74,49 @@ pub fn serve(answer: impl Fn(&Request) -> (u16, String) + Send + Sync + 'static)
     })
 }
 
-#[derive(Clone, Copy, PartialEq)]
+/// What the proxy does with one request.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
     Pass,
-    /// S3 never sees the request.
+    /// The proxy answers with this status and S3 error code. S3 never sees the request.
     Refuse(u16, &'static str),
-    /// The same, with a status and the value of `x-amz-bucket-region`.
+    /// The proxy answers with this status and `x-amz-bucket-region`. S3 never sees the request.
     Redirect(u16, &'static str),
     /// S3 never sees the request, and the caller is told that it succeeded.
     Pretend,
-    /// S3 carries it out, and the caller hears nothing.
+    /// S3 carries the request out, and the connection closes without a reply.
     Drop,
+    /// The connection closes halfway through the reply's body.
     Cut,
     /// Half of the reply comes, and the rest after this long.
     Stall(Duration),
-    /// A byte of the body is changed, and not as it was the time before: that would be lasting damage.
+    /// A bit of the body is flipped. It differs each time, since a repeat would look like a damaged object.
     Corrupt,
 }
 
-type Judge = Box<dyn FnMut(&Request) -> Verdict + Send>;
+type Rule = Box<dyn FnMut(&Request) -> Verdict + Send>;
 
+/// An HTTP proxy in front of S3. It passes every request on until a test sets a rule.
 pub struct HttpProxy {
-    /// The same store, reached through this.
+    /// The same store, reached through the proxy.
     pub bucket: Bucket,
-    judge: Arc<Mutex<Judge>>,
+    rule: Arc<Mutex<Rule>>,
 }
 
 impl HttpProxy {
     pub fn new(target: &Bucket) -> Self {
-        let judge: Arc<Mutex<Judge>> = Arc::new(Mutex::new(Box::new(|_| Verdict::Pass)));
-        let (shared, server) = (judge.clone(), target.address);
+        let rule: Arc<Mutex<Rule>> = Arc::new(Mutex::new(Box::new(|_| Verdict::Pass)));
+        let (shared, server) = (rule.clone(), target.address);
         let address = serve_raw(move |request, client| {
             let verdict = shared.lock()(&request);
             relay(&request, verdict, client, server)
         });
-        Self { bucket: Bucket { address, ..target.clone() }, judge }
+        Self { bucket: Bucket { address, ..target.clone() }, rule }
     }
 
-    pub fn judge(&self, judge: impl FnMut(&Request) -> Verdict + Send + 'static) {
-        *self.judge.lock() = Box::new(judge);
+    /// Sets the rule that decides what happens to each later request.
+    pub fn judge(&self, rule: impl FnMut(&Request) -> Verdict + Send + 'static) {
+        *self.rule.lock() = Box::new(rule);
     }
 }
 

@@ -16,7 +16,7 @@ use super::{Host, MVM, PATIENCE, linux, noise, run};
 
 pub const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
-/// It serves `/www` on port 80, and each hook runs the script of its name in `/tmp`, if any.
+/// The image serves `/www` on port 80. Each hook runs the script of its name in `/tmp`, if any.
 const CONFIG: &[&str] = &[
     "--config.entrypoint=env",
     "--config.entrypoint=FROM_ENTRYPOINT=yes",
@@ -163,6 +163,7 @@ fn booted_store() -> &'static str {
 }
 
 impl Host {
+    /// Makes a host that can boot Linux, with the kernel cache that all tests share.
     pub fn for_images() -> Self {
         let mut host = Self::new();
         host.set("MVM_LINUX", &linux().root);
@@ -171,7 +172,7 @@ impl Host {
         host
     }
 
-    /// Its store has the image `busybox` and the snapshot `booted`.
+    /// Makes a host whose store has the image `busybox` and the snapshot `booted`.
     pub fn with_booted() -> Self {
         let host = Self::for_images();
         run(Command::new("cp").arg("-r").arg(booted_store()).arg(host.path("home/store")));
@@ -188,6 +189,7 @@ impl Host {
         self.json(&format!("run -d --memory 256 {} {arguments}", Self::patience()))
     }
 
+    /// Restores a snapshot of a Linux guest, with time limits that suit the lab.
     #[track_caller]
     pub fn clone_of(&self, arguments: &str) -> Value {
         self.json(&format!("snapshot restore {} {arguments}", Self::patience()))
@@ -199,7 +201,7 @@ impl Host {
         run(self.command(&format!("exec {vm} -- sh -ec")).arg(script)).trim_end().to_owned()
     }
 
-    /// Starts a script that goes on by itself.
+    /// Starts a script in a guest, and does not wait for it.
     #[track_caller]
     pub fn background(&self, vm: &str, script: &str) {
         self.sh(vm, &format!("({script}) </dev/null >/dev/null 2>&1 &"));

@@ -23,11 +23,12 @@ static LABS: LazyLock<Vec<Mutex<Option<Child>>>> = LazyLock::new(|| {
     (0..cores.min(fitting.try_into().unwrap()).max(2)).map(|_| Mutex::default()).collect()
 });
 
+/// Whether this process runs in the lab.
 pub(super) fn is_inside() -> bool {
     env::var_os("MVM_IN_LAB").is_some()
 }
 
-/// Opens a test that runs the witness. Without `/dev/kvm`, the rest of it runs in the lab.
+/// The first line of a test that runs the witness. Without `/dev/kvm`, it moves the test to the lab.
 macro_rules! needs_kvm {
     () => {
         if !std::path::Path::new("/dev/kvm").exists() {
@@ -37,22 +38,22 @@ macro_rules! needs_kvm {
 }
 pub(crate) use needs_kvm;
 
-/// For a size, a count or a time that does not suit a machine tens of times slower.
+/// Picks a size, a count or a time by where the test runs. The lab is tens of times slower than its host.
 pub fn lab_or<T>(in_the_lab: T, elsewhere: T) -> T {
     if is_inside() { in_the_lab } else { elsewhere }
 }
 
-/// For a figure that follows from the size of the witness's heap, which the lab cuts to a quarter.
+/// Scales a figure that depends on the size of the witness's heap, which is a quarter as large in the lab.
 pub fn scaled<T: Div<Output = T> + From<u8>>(figure: T) -> T {
     figure / lab_or(4, 1).into()
 }
 
-/// For a test that boots Linux. It runs right here if this host's KVM can.
+/// Runs a test that boots Linux: on this host if its KVM can do that, and otherwise in the lab.
 pub fn with_linux(test: impl FnOnce()) {
     if mvm_lab::kvm_boots_linux() { test() } else { in_lab(test) }
 }
 
-/// For a test that needs a machine of its own, as root.
+/// Runs a test in the lab, where it is root on a machine of its own.
 pub fn in_lab(test: impl FnOnce()) {
     if is_inside() {
         return test();
@@ -71,7 +72,7 @@ pub fn in_lab(test: impl FnOnce()) {
     assert!(output.contains("test result: ok. 1 passed"), "it failed in the lab");
 }
 
-/// The lab ends when this process does, since that closes its input.
+/// Starts a lab that runs each test whose name it reads. It ends when this process closes its input.
 fn start() -> Child {
     let _built_first = (witness(), linux(), peer(), web(), busybox_image());
     let script = r#"while read -r test; do "$0" --exact "$test" --nocapture </dev/null 2>&1; echo "$1"; done"#;

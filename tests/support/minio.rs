@@ -1,4 +1,5 @@
-//! One real MinIO on loopback, with a prefix for each test. With `MVM_TEST_S3=seaweedfs`, that.
+//! One real MinIO on loopback, with a prefix for each test. `MVM_TEST_S3=seaweedfs` runs SeaweedFS
+//! instead.
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
@@ -7,7 +8,8 @@ use std::sync::LazyLock;
 
 use super::{free_address, run, wait_until};
 
-/// It cleans up when its input closes, which is when this process ends, however that happens.
+/// Runs the server, and kills it and removes its files when the script's input closes. That happens
+/// when this process ends, however it ends.
 const SCRIPT: &str = r#"
     export HOME=$(mktemp -d)
     mkdir "$HOME/disk"
@@ -48,7 +50,7 @@ static SERVER: LazyLock<(SocketAddr, Child)> = LazyLock::new(|| {
     (address, child)
 });
 
-/// Tells the tests in the lab of the server outside, which would take minutes to start there.
+/// Gives the tests in the lab the port of the server outside. A server would take minutes to start inside.
 pub(super) const PORT_VARIABLE: &str = "MVM_TEST_S3_PORT";
 
 pub(super) fn address() -> SocketAddr {
@@ -91,6 +93,7 @@ fn curl() -> Command {
     command
 }
 
+/// One test's store: a random prefix in the shared server's bucket.
 #[derive(Clone)]
 pub struct Bucket {
     pub url: String,
@@ -106,7 +109,7 @@ impl Bucket {
         Self { url: format!("s3://tests/store/{prefix:x}"), address: address() }
     }
 
-    /// Runs curl on a key of this store, which may have its patterns.
+    /// Runs curl on a key of this store, which may contain curl's URL patterns.
     pub fn curl(&self, flags: &[&str], key: &str) -> String {
         run(curl().args(flags).arg(format!(
             "http://{}/{}/{key}",
@@ -131,6 +134,7 @@ impl Bucket {
             .collect()
     }
 
+    /// The variables with which `mvm` uses this store.
     pub fn environment(&self) -> [(&'static str, String); 4] {
         [
             ("MVM_STORE", self.url.clone()),

@@ -1,3 +1,6 @@
+//! What the end-to-end tests share: homes to run `mvm` in, test guests, servers, proxies that inject
+//! faults, and helpers for waiting and for looking at processes and files.
+
 mod client;
 mod fixtures;
 mod forge;
@@ -24,7 +27,7 @@ use serde_json::Value;
 
 pub use self::client::{Connection, Served};
 pub use self::fixtures::{build, interrupts, linux, peer, probe, pvh_guest, web, witness};
-pub use self::forge::forge;
+pub use self::forge::{forge, forge_with_agent};
 pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
 pub use self::http::{HttpProxy, Verdict, serve};
 pub use self::images::{BOOT_ID, busybox_image, export_map};
@@ -34,19 +37,26 @@ pub use self::proxy::Proxy;
 pub use self::small_disk::SmallDisk;
 pub use self::valkey::Valkey;
 
-/// Enough for any step in the lab on a busy machine.
+/// How long a test waits for anything. It is enough for any step in the lab on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(240);
 
+/// Polls `condition` until it holds. `what` completes the message "gave up waiting until ...".
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
         assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
-        // In the lab, looking takes the one CPU from what is awaited.
+        // The lab has one CPU, so frequent polls would slow down the work that is awaited.
         sleep(Duration::from_millis(lab_or(100, 5)));
     }
 }
 
+/// Parses the name of a VM, a snapshot or a pool, for a call through the typed client.
+pub fn api_name(text: &str) -> mvm_api::Name {
+    text.parse().unwrap()
+}
+
+/// Fails unless `text` contains `part`.
 #[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "{part:?} is not in:\n{text}");
@@ -67,10 +77,12 @@ pub fn noise(seed: &str, len: usize) -> Vec<u8> {
     bytes
 }
 
+/// A process's proportional set size, in bytes.
 pub fn pss(pid: u64) -> u64 {
     memory_figure(pid, "Pss:")
 }
 
+/// Reads the line of a process's `smaps_rollup` that starts with `label`, in bytes.
 pub fn memory_figure(pid: u64, label: &str) -> u64 {
     let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
     let line = rollup.lines().find(|line| line.starts_with(label)).unwrap();
@@ -86,6 +98,7 @@ pub fn open_files(pid: u64, part: &str) -> HashMap<u64, fs::Metadata> {
     links.filter_map(|link| link.metadata().ok()).map(|file| (file.ino(), file)).collect()
 }
 
+/// Reads a field of a JSON object, and fails with the whole object if the field is missing.
 pub trait Fields {
     fn number(&self, field: &str) -> u64;
     fn text(&self, field: &str) -> &str;
@@ -103,23 +116,25 @@ impl Fields for Value {
     }
 }
 
-/// After SIGKILL and SIGSTOP, it returns once they have taken effect.
+/// Sends a signal. For SIGKILL and SIGSTOP, it also waits until the signal has taken effect.
 pub fn signal(pid: u64, signal: Signal) {
     nix::sys::signal::kill(Pid::from_raw(pid.try_into().unwrap()), signal).unwrap();
     match signal {
         SIGKILL => wait_until("the process is dead", || !is_alive(pid)),
-        Signal::SIGSTOP => wait_until("the process has stopped", || !has_moving_thread(pid)),
+        Signal::SIGSTOP => wait_until("the process has stopped", || !has_unstopped_thread(pid)),
         _ => {}
     }
 }
 
-/// One that waits for a disk does not count: it takes the signal before it does anything else.
-fn has_moving_thread(pid: u64) -> bool {
+/// Whether any thread runs or sleeps. A thread that waits for a disk does not count, because it takes
+/// the signal before it does anything else.
+fn has_unstopped_thread(pid: u64) -> bool {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let mut states = threads.filter_map(|it| fs::read_to_string(it.path().join("status")).ok());
     states.any(|status| status.contains("State:\tR") || status.contains("State:\tS"))
 }
 
+/// Whether the process exists and is no zombie.
 pub fn is_alive(pid: u64) -> bool {
     mvm_wire::Process::open(pid.try_into().unwrap()).is_ok_and(|process| !process.has_ended())
 }
@@ -133,6 +148,7 @@ pub fn files(folder: &Path) -> Vec<PathBuf> {
     all
 }
 
+/// Damages a file by flipping one bit in its middle.
 pub fn flip_a_bit(path: &Path) {
     let mut bytes = fs::read(path).unwrap();
     let middle = bytes.len() / 2;
@@ -140,7 +156,8 @@ pub fn flip_a_bit(path: &Path) {
     fs::write(path, bytes).unwrap();
 }
 
-/// The processes whose standard error is a file under `folder`. Each of mvm's has one in its home.
+/// The `/proc` entries of the processes whose standard error is a file under `folder`. Every process
+/// that mvm starts logs to a file in its home, so this finds the processes of one test.
 pub fn processes_logging_under(folder: &Path) -> Vec<PathBuf> {
     let processes = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
     processes
@@ -148,7 +165,7 @@ pub fn processes_logging_under(folder: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-/// The content of all files under a folder, but for leases, which come and go.
+/// The content of all files under a folder, except for leases, which come and go.
 pub fn contents(folder: &Path) -> std::collections::BTreeMap<PathBuf, Vec<u8>> {
     let lasting =
         files(folder).into_iter().filter(|path| !path.parent().unwrap().ends_with("leases"));
@@ -158,6 +175,7 @@ pub fn contents(folder: &Path) -> std::collections::BTreeMap<PathBuf, Vec<u8>> {
         .collect()
 }
 
+/// A loopback address whose port was free a moment ago.
 pub fn free_address() -> std::net::SocketAddr {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }

@@ -7,12 +7,14 @@ use std::thread;
 
 use super::{Bucket, PATIENCE, wait_until};
 
+/// A relay that passes all traffic until a test sets a limit, and then holds or cuts it at that limit.
 pub struct Proxy {
-    /// The same store, reached through this.
+    /// The same store, reached through the relay.
     pub bucket: Bucket,
     gate: Arc<Gate>,
 }
 
+/// The limit that all connections share.
 #[derive(Default)]
 struct Gate {
     state: Mutex<State>,
@@ -27,8 +29,9 @@ struct State {
     trigger: Option<&'static str>,
     /// How many more bytes may pass, if there is a limit.
     allowance: Option<usize>,
+    /// How many reads have reached the limit.
     held: usize,
-    /// Ends the connection that reaches the limit, and then lifts that.
+    /// Whether to close the connection that reaches the limit, and then lift the limit.
     cut: bool,
 }
 
@@ -47,20 +50,24 @@ impl Proxy {
         Self { bucket, gate }
     }
 
+    /// Holds all replies once this many more of their bytes have passed.
     pub fn hold_after(&self, bytes: usize) {
         self.gate.state.lock().unwrap().allowance = Some(bytes);
     }
 
+    /// Holds all requests once this many more of their bytes have passed.
     pub fn hold_uploads_after(&self, bytes: usize) {
         *self.gate.state.lock().unwrap() =
             State { limits_requests: true, allowance: Some(bytes), ..State::default() };
     }
 
+    /// Holds all requests from the first one that contains `text`.
     pub fn hold_request_with(&self, text: &'static str) {
         *self.gate.state.lock().unwrap() =
             State { limits_requests: true, trigger: Some(text), ..State::default() };
     }
 
+    /// Closes one connection once this many more bytes of replies have passed.
     pub fn cut_after(&self, bytes: usize) {
         *self.gate.state.lock().unwrap() =
             State { allowance: Some(bytes), cut: true, ..State::default() };
@@ -71,6 +78,7 @@ impl Proxy {
         wait_until("a reply reaches the limit", || self.gate.state.lock().unwrap().held > 0);
     }
 
+    /// Lifts the limit, and lets the held traffic go on.
     pub fn release(&self) {
         *self.gate.state.lock().unwrap() = State::default();
         self.gate.opened.notify_all();
@@ -96,6 +104,7 @@ impl Gate {
         });
     }
 
+    /// Waits while the limit holds these bytes back. Returns false if their connection is to be cut.
     fn admit(&self, bytes: &[u8], is_request: bool) -> bool {
         let mut state = self.state.lock().unwrap();
         if state.limits_requests != is_request {

@@ -10,14 +10,14 @@ use super::Host;
 /// A tmpfs of 8 MiB. It is mounted in a child's namespace, and reached through that child's root.
 pub struct SmallDisk {
     pub path: PathBuf,
-    holder: Child,
+    namespace_owner: Child,
 }
 
 impl SmallDisk {
     pub fn new(host: &Host) -> Self {
         let folder = host.path("disk");
         fs::create_dir(&folder).unwrap();
-        let mut holder = Command::new("unshare")
+        let mut namespace_owner = Command::new("unshare")
             .args([
                 "-Urm",
                 "sh",
@@ -29,11 +29,14 @@ impl SmallDisk {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        holder.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-        Self { path: format!("/proc/{}/root{}", holder.id(), folder.display()).into(), holder }
+        namespace_owner.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        Self {
+            path: format!("/proc/{}/root{}", namespace_owner.id(), folder.display()).into(),
+            namespace_owner,
+        }
     }
 
-    /// Takes every free block, and returns the file that has them.
+    /// Fills the file system, and returns the file that takes up the space.
     pub fn fill(&self) -> File {
         let mut filler = File::create(self.path.join("filler")).unwrap();
         while filler.write_all(&[1; 4096]).is_ok() {}
@@ -44,6 +47,6 @@ impl SmallDisk {
 impl Drop for SmallDisk {
     fn drop(&mut self) {
         // This closes the child's input, at which it ends.
-        self.holder.wait().unwrap();
+        self.namespace_owner.wait().unwrap();
     }
 }

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use super::{free_address, wait_until};
 
-/// It is killed when this is dropped.
+/// A Valkey server and its address. The server is killed when this is dropped.
 pub struct Valkey(Child, pub SocketAddr);
 
 impl Valkey {
@@ -34,7 +34,7 @@ impl Valkey {
         self.0.id().into()
     }
 
-    /// For a command whose reply is one line.
+    /// Sends a command whose reply is one line, and returns that line without its type byte.
     pub fn ask(&self, command: &str) -> String {
         let (mut socket, mut reply) = (TcpStream::connect(self.1).unwrap(), [0; 64]);
         socket.write_all(format!("{command}\r\n").as_bytes()).unwrap();
