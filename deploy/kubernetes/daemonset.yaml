@@ -1,4 +1,4 @@
-# The service on every node with the label mvm=true, and its pools from the bucket. It needs the
+# Runs the daemon on every node with the label mvm=true, with pools from the bucket. It needs the
 # secrets mvm-api (token, tls.crt, tls.key) and mvm-store (MVM_STORE and the AWS_* settings).
 apiVersion: apps/v1
 kind: DaemonSet
@@ -60,7 +60,7 @@ spec:
           args:
             - |
               while :; do
-                # The service's container may start later than this one.
+                # The daemon's container may start later than this container.
                 until mvm health >/dev/null 2>&1; do sleep 1; done
                 mvm-bootstrap-pools
                 sleep 60

@@ -41,7 +41,7 @@ job "mvm-gc" {
       }
 
       env {
-        # A home of its own, so that it does not depend on the node's service.
+        # The job has its own home, so that it does not depend on the node's daemon.
         MVM_HOME = "${NOMAD_TASK_DIR}/home"
       }
 

@@ -19,7 +19,7 @@ job "mvm-pools" {
         command = "/bin/sh"
         args = ["-c", <<-SCRIPT
           while :; do
-            # The service's job may start later than this one.
+            # The daemon's job may start later than this job.
             until mvm health >/dev/null 2>&1; do sleep 1; done
             mvm-bootstrap-pools
             sleep ${var.interval}

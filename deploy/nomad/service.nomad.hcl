@@ -1,4 +1,4 @@
-# The service on every node. It needs mvm installed there, and the variable nomad/jobs/mvm with
+# Runs the daemon on every node. It needs mvm installed there, and the variable nomad/jobs/mvm with
 # `token`, `tls_cert` and `tls_key`.
 
 variable "port" {
@@ -7,7 +7,7 @@ variable "port" {
 }
 
 variable "memory" {
-  description = "MiB for the service and the page handler, so more than `memory_budget`. VMs come on top."
+  description = "MiB for the daemon and the page handler, so more than `memory_budget`. VMs come on top."
   type        = number
   default     = 4096
 }
@@ -73,7 +73,7 @@ job "mvm" {
           data        = "{{ with nomadVar \"nomad/jobs/mvm\" }}{{ .${template.value} }}{{ end }}"
           destination = "secrets/${template.value}"
           perms       = "600"
-          # The service reads them again when they change.
+          # The daemon reloads these files when they change.
           change_mode = "noop"
         }
       }
