@@ -158,7 +158,7 @@ fn a_drain_finishes_the_calls_under_way_and_ends_those_that_only_wait() {
     needs_kvm!();
     let host = Host::new();
     let pid = host.boot("vm", TINY).number("pid");
-    let mut served = Served::start(&host, &format!("--drain-timeout {}", PATIENCE.as_secs()));
+    let mut served = Served::start(&host, &format!("--drain-timeout {}", TIMEOUT.as_secs()));
     // It gets no reply yet, but connections are accepted in order.
     let mut wait = Connection::open(served.address);
     wait.begin("POST /v1/vms/vm/wait", &[Served::AUTHORIZATION]);

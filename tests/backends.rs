@@ -169,14 +169,14 @@ fn snapshot_is_throttled(config: &str, steps: &[&'static str], time: Duration) {
     for &step in steps {
         // From that step on every request is refused, the renewals of the lease too.
         let mut is_throttling = false;
-        proxy.judge(move |request| {
+        proxy.set_rule(move |request| {
             is_throttling |= request.line().contains(step);
-            if is_throttling { Verdict::Refuse(503, "SlowDown") } else { Verdict::Pass }
+            if is_throttling { ProxyAction::Refuse(503, "SlowDown") } else { ProxyAction::Pass }
         });
         let mut create = host.spawn("snapshot create vm s --force");
         wait_for_notice(&mut create, "SlowDown");
         std::thread::sleep(time);
-        proxy.judge(|_| Verdict::Pass);
+        proxy.set_rule(|_| ProxyAction::Pass);
         assert_succeeds(create);
     }
     assert_has(&fs::read_to_string(host.path("home/run/service.log")).unwrap(), "waiting to try");
@@ -184,9 +184,9 @@ fn snapshot_is_throttled(config: &str, steps: &[&'static str], time: Duration) {
     assert_eq!(host.ask("clone", "v"), "OK 1");
 
     // A query has nothing to lose, so it does not wait.
-    proxy.judge(|_| Verdict::Refuse(503, "SlowDown"));
+    proxy.set_rule(|_| ProxyAction::Refuse(503, "SlowDown"));
     assert_has(&host.fails("snapshot list"), "SlowDown");
-    proxy.judge(|_| Verdict::Pass);
+    proxy.set_rule(|_| ProxyAction::Pass);
 }
 
 #[test]
@@ -201,12 +201,14 @@ fn a_bucket_in_another_region_is_followed_there() {
     for status in [301, 400] {
         let proxy = HttpProxy::new(&Bucket::new());
         let host = with_disk(Host::on(&proxy.bucket));
-        proxy.judge(move |it| match it.header("authorization").unwrap().contains("/eu-west-2/") {
-            true => Verdict::Pass,
-            false => Verdict::Redirect(status, "eu-west-2"),
+        proxy.set_rule(move |it| {
+            match it.header("authorization").unwrap().contains("/eu-west-2/") {
+                true => ProxyAction::Pass,
+                false => ProxyAction::Redirect(status, "eu-west-2"),
+            }
         });
         host.ok(IMPORT);
-        proxy.judge(|_| Verdict::Refuse(301, "PermanentRedirect"));
+        proxy.set_rule(|_| ProxyAction::Refuse(301, "PermanentRedirect"));
         assert_has(&host.fails("image list"), "the bucket tests is in another region");
     }
 }
@@ -216,17 +218,17 @@ fn a_bucket_that_lists_only_whole_folders_and_refuses_to_delete_what_is_absent_w
     let bucket = Bucket::new();
     let proxy = HttpProxy::new(&bucket);
     let host = with_disk(Host::on(&proxy.bucket));
-    proxy.judge(move |request| {
+    proxy.set_rule(move |request| {
         let target = request.line().split(' ').nth(1).unwrap();
         let prefix = target.split(['?', '&']).find_map(|it| it.strip_prefix("prefix="));
         if prefix.is_some_and(|prefix| !prefix.ends_with("%2F")) {
-            return Verdict::Refuse(400, "InvalidRequest");
+            return ProxyAction::Refuse(400, "InvalidRequest");
         }
         let path = target.split('?').next().unwrap();
         let is_absent = || !bucket.keys().iter().any(|key| path.ends_with(key));
         match request.line().starts_with("DELETE") && is_absent() {
-            true => Verdict::Refuse(404, "NoSuchKey"),
-            false => Verdict::Pass,
+            true => ProxyAction::Refuse(404, "NoSuchKey"),
+            false => ProxyAction::Pass,
         }
     });
     let id = host.json(IMPORT).text("id").to_owned();
@@ -242,15 +244,17 @@ fn no_store_is_made_on_a_server_that_ignores_conditions_or_loses_sight_of_a_writ
     let bucket = Bucket::new();
     let proxy = HttpProxy::new(&bucket);
     let host = with_disk(Host::on(&proxy.bucket));
-    proxy.judge(|it| it.header("if-none-match").map_or(Verdict::Pass, |_| Verdict::Pretend));
+    proxy.set_rule(|it| {
+        it.header("if-none-match").map_or(ProxyAction::Pass, |_| ProxyAction::Pretend)
+    });
     assert_has(&host.fails(IMPORT), "ignores If-None-Match");
 
     // Each key keeps showing what was first written to it.
     let mut written = std::collections::HashSet::new();
-    proxy.judge(move |it| {
+    proxy.set_rule(move |it| {
         let is_write = it.line().starts_with("PUT") && it.header("if-none-match").is_none();
         let is_overwrite = is_write && !written.insert(it.line().to_owned());
-        if is_overwrite { Verdict::Pretend } else { Verdict::Pass }
+        if is_overwrite { ProxyAction::Pretend } else { ProxyAction::Pass }
     });
     assert_has(&host.fails(IMPORT), "does not show a change");
     assert_eq!(bucket.keys(), [""; 0]);
@@ -261,9 +265,13 @@ fn s3_is_reached_through_the_proxy_of_each_command() {
     let bucket = Bucket::new();
     let (proxy, seen) = (HttpProxy::new(&bucket), Arc::new(Mutex::new(Vec::new())));
     let heads = seen.clone();
-    proxy.judge(move |it| {
+    proxy.set_rule(move |it| {
         heads.lock().push(it.head.to_lowercase());
-        if it.line().starts_with("CONNECT") { Verdict::Refuse(403, "No") } else { Verdict::Pass }
+        if it.line().starts_with("CONNECT") {
+            ProxyAction::Refuse(403, "No")
+        } else {
+            ProxyAction::Pass
+        }
     });
     let asked = || std::mem::take(&mut *seen.lock()).concat();
     // Loopback addresses bypass a proxy. This one is not among them, and still leads to this machine.

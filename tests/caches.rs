@@ -56,12 +56,12 @@ impl Fleet {
         let (proxy, pack_reads) = (HttpProxy::new(&Bucket::new()), Arc::new(AtomicU32::new(0)));
         let (servers, counted): (Vec<_>, _) =
             ((0..5).map(|_| Valkey::start()).collect(), pack_reads.clone());
-        proxy.judge(move |it| {
+        proxy.set_rule(move |it| {
             counted.fetch_add(
                 (it.line().starts_with("GET") && it.line().contains("/packs/")).into(),
                 Relaxed,
             );
-            Verdict::Pass
+            ProxyAction::Pass
         });
         let addresses: Vec<String> = servers.iter().map(|server| server.1.to_string()).collect();
         Self {

@@ -84,11 +84,11 @@ fn a_host_that_lost_its_lease_reads_on_and_its_alarm_stops_deletion() {
     let host = Host::on(&proxy.bucket);
     collector.snapshot("s", TINY);
     host.configure("allow_unleased = true");
-    proxy.judge(|it| {
+    proxy.set_rule(|it| {
         if it.line().contains("/leases/") {
-            Verdict::Refuse(403, "AccessDenied")
+            ProxyAction::Refuse(403, "AccessDenied")
         } else {
-            Verdict::Pass
+            ProxyAction::Pass
         }
     });
     host.ok("snapshot restore s --name vm --no-prefetch");

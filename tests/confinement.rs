@@ -141,7 +141,7 @@ fn the_handler_takes_no_file_of_a_vmms_making_for_a_base_or_a_userfaultfd() {
             exit: Fd::new(tempfile::tempfile().unwrap()),
         };
         let handler = Handler::new(host.path("home/run/handler.sock"));
-        let attaching = handler.begin_attach(&vm, Counters::default(), true, PATIENCE).unwrap();
+        let attaching = handler.begin_attach(&vm, Counters::default(), true, TIMEOUT).unwrap();
         attaching.wait().unwrap_err().to_string()
     };
     let base = &own.regions[0].base;

@@ -260,7 +260,7 @@ fn at_every_point(mut round: impl FnMut(Duration) -> bool) {
             delay * 2 + Duration::from_millis(20),
             delay * 9 / 8 + Duration::from_micros(500),
         );
-        assert!(delay < PATIENCE);
+        assert!(delay < TIMEOUT);
     }
     println!("interrupted {interrupted} times");
 }

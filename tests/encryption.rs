@@ -301,7 +301,7 @@ mod long {
             }
             assert!(written.len() > 200_000 && !has(&written, b"marker-of"));
 
-            host.ok(&format!("fork vm --name child {}", Host::patience()));
+            host.ok(&format!("fork vm --name child {}", Host::timeout_flags()));
             host.ok("snapshot create child s --stop");
             host.clone_of("s --name clone");
             assert_eq!(

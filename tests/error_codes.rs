@@ -57,9 +57,9 @@ fn a_store_that_refuses_the_handler_is_a_502() {
 
     // The daemon reads only the snapshot's name. The packs are read by the handler.
     let (proxy, host) = (HttpProxy::new(&bucket), Host::new());
-    proxy.judge(|request| match request.line().contains("/packs/") {
-        true => Verdict::Refuse(403, "AccessDenied"),
-        false => Verdict::Pass,
+    proxy.set_rule(|request| match request.line().contains("/packs/") {
+        true => ProxyAction::Refuse(403, "AccessDenied"),
+        false => ProxyAction::Pass,
     });
     let settings = proxy.bucket.environment().map(|(name, value)| format!("{name}={value}"));
     let store = format!("Mvm-Store: {}", settings.join("&").replace("MVM_STORE=", "url="));

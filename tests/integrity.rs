@@ -145,12 +145,12 @@ fn a_live_snapshot_reads_back_nothing_that_its_vm_has_not_touched() {
     host.ok("snapshot restore base --name vm --no-prefetch");
     assert_eq!(host.ask("vm", "p"), "OK 2");
     let (sender, ranges) = std::sync::mpsc::channel();
-    proxy.judge(move |request| {
+    proxy.set_rule(move |request| {
         let range = request.header("range").filter(|_| request.line().contains("/packs/"));
         if let Some((first, last)) = range.and_then(|it| it["bytes=".len()..].split_once('-')) {
             let _ = sender.send(last.parse::<u64>().unwrap() - first.parse::<u64>().unwrap());
         }
-        Verdict::Pass
+        ProxyAction::Pass
     });
     host.ok("snapshot create vm first");
     host.ok("snapshot create vm second");

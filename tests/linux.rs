@@ -5,7 +5,7 @@ use std::fs;
 use crate::support::*;
 
 fn run(kernel: &str, flags: &str) -> String {
-    let (initrd, timeout) = (&linux().initrd, PATIENCE.as_secs());
+    let (initrd, timeout) = (&linux().initrd, TIMEOUT.as_secs());
     format!(
         "run -d --name vm --kernel '{kernel}' --initrd '{initrd}' --cmdline quiet \
              --ready-line ^READY$ --ready-timeout {timeout} {flags}"

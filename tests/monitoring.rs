@@ -15,10 +15,10 @@ fn metrics_count_what_has_happened() {
     host.snapshot("s", TINY);
     host.ok("snapshot restore s --name vm --no-prefetch");
 
-    proxy.judge(|_| Verdict::Refuse(503, "SlowDown"));
+    proxy.set_rule(|_| ProxyAction::Refuse(503, "SlowDown"));
     let asking = host.spawn(&Host::asking("vm", "v"));
     wait_until("it shows as stalled", || served.metric("mvm_stalled_vms") == 1);
-    proxy.judge(|_| Verdict::Pass);
+    proxy.set_rule(|_| ProxyAction::Pass);
     assert!(asking.wait_with_output().unwrap().status.success());
     assert_eq!(served.metric("mvm_stalled_vms"), 0);
     assert!(served.metric("mvm_stalls_total") >= 1);

@@ -50,7 +50,7 @@ fn unsaved_writes_outlast_an_outage_in_which_the_handler_dies_and_the_lease_runs
     host.ok("snapshot restore s --name vm --no-prefetch");
     assert_eq!(host.ask("vm", "r"), "OK 2");
 
-    proxy.judge(|_| Verdict::Refuse(503, "ServiceUnavailable"));
+    proxy.set_rule(|_| ProxyAction::Refuse(503, "ServiceUnavailable"));
     let verifying = host.spawn(&Host::asking("vm", "v"));
     kill_handler_of_stalled_vm(&host);
     collector.ok("snapshot rm s");
@@ -58,7 +58,7 @@ fn unsaved_writes_outlast_an_outage_in_which_the_handler_dies_and_the_lease_runs
         collector.json("store gc").number("expired_bytes") > 1 << 20
     });
 
-    proxy.judge(|_| Verdict::Pass);
+    proxy.set_rule(|_| ProxyAction::Pass);
     assert_eq!(answer(verifying), "OK 3\n");
     wait_until("the lease is back, and a collector brings the pages back", || {
         collector.ok("store gc --clear-alarms");
@@ -102,9 +102,9 @@ fn a_host_that_cannot_write_a_lease_starts_nothing_unless_the_user_accepts_the_r
     let boot = format!("run -d --memory 32 --kernel '{}' --disk", witness());
     writer.ok(&format!("{boot} ./disk.img::ro"));
     let boot = format!("{boot} {}::ro", writer.names("image list")[0]);
-    proxy.judge(|request| match request.line().starts_with("GET") {
-        true => Verdict::Pass,
-        false => Verdict::Refuse(403, "AccessDenied"),
+    proxy.set_rule(|request| match request.line().starts_with("GET") {
+        true => ProxyAction::Pass,
+        false => ProxyAction::Refuse(403, "AccessDenied"),
     });
 
     for start in ["snapshot restore s", "pool create p --snapshot s --size 0", &boot] {
@@ -122,7 +122,7 @@ fn a_host_that_cannot_write_a_lease_starts_nothing_unless_the_user_accepts_the_r
     // The error's other remedies.
     host.ok("snapshot copy s --to local");
     host.ok("snapshot restore s --store local");
-    proxy.judge(|_| Verdict::Pass);
+    proxy.set_rule(|_| ProxyAction::Pass);
     host.ok("fork vm --name child");
     assert_eq!(host.ask("child", "v"), "OK 3");
 }

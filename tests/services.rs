@@ -29,7 +29,7 @@ fn host_with(versions: &[&str]) -> Host {
 }
 
 fn create(host: &Host, flags: &str) -> SocketAddr {
-    let patience = format!("{} --queue-timeout {}", Host::patience(), PATIENCE.as_secs());
+    let patience = format!("{} --queue-timeout {}", Host::timeout_flags(), TIMEOUT.as_secs());
     let line =
         format!("service create web --snapshot v1 --port 8000 --listen 0 {patience} {flags}");
     host.ok(&line).trim().parse().unwrap()
@@ -144,7 +144,7 @@ fn streams_pass_and_each_failure_has_its_answer() {
         wait_for(&host, "waiting", 0);
         host.ok("service update web --queue-timeout 100ms");
         assert_eq!(open().get("/say/late").error(), (503, "queue_timeout".to_owned()));
-        host.ok(&format!("service update web --queue-timeout {}", PATIENCE.as_secs()));
+        host.ok(&format!("service update web --queue-timeout {}", TIMEOUT.as_secs()));
         let mut socket = open();
         socket.begin("GET /upgrade", &["Connection: Upgrade", "Upgrade: websocket"]);
         wait_for(&host, "waiting", 1);
@@ -242,7 +242,7 @@ mod long {
                 let mut connection = Connection::open(address);
                 let began = Instant::now();
                 while counts[1].load(SeqCst) < 20 {
-                    assert!(began.elapsed() < 3 * PATIENCE, "the switch never came");
+                    assert!(began.elapsed() < 3 * TIMEOUT, "the switch never came");
                     let must_be_new = is_switched.load(SeqCst);
                     let is_new = say(&mut connection, "load").version == "v2";
                     assert!(is_new || !must_be_new);
@@ -283,7 +283,7 @@ mod long {
         with_linux(|| {
             let host = host_with(&["v1"]);
             let mut served =
-                Served::start(&host, &format!("--drain-timeout {}", PATIENCE.as_secs()));
+                Served::start(&host, &format!("--drain-timeout {}", TIMEOUT.as_secs()));
             fs::write(host.path("metadata"), "for each").unwrap();
             let address = create(&host, "--fresh --pool 1 --warm /say/warm --metadata metadata");
             assert_has(

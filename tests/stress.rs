@@ -21,17 +21,17 @@ fn with_one_reply_in_ten_failed_cut_delayed_or_corrupted_twenty_cold_restores_ar
     needs_kvm!();
     let ((proxy, host), faults) = (behind_proxy(), Arc::new(AtomicU32::new(0)));
     let (counted, mut dice) = (faults.clone(), noise("faults", 1 << 16).into_iter().cycle());
-    proxy.judge(move |_| {
+    proxy.set_rule(move |_| {
         let kinds = [
-            Verdict::Refuse(503, "SlowDown"),
-            Verdict::Drop,
-            Verdict::Cut,
-            Verdict::Stall(Duration::from_millis(300)),
-            Verdict::Corrupt,
+            ProxyAction::Refuse(503, "SlowDown"),
+            ProxyAction::Drop,
+            ProxyAction::Cut,
+            ProxyAction::Stall(Duration::from_millis(300)),
+            ProxyAction::Corrupt,
         ];
         let fault = kinds.get(usize::from(dice.next().unwrap() % 50)).copied();
         counted.fetch_add(fault.is_some().into(), Relaxed);
-        fault.unwrap_or(Verdict::Pass)
+        fault.unwrap_or(ProxyAction::Pass)
     });
     for round in 0..20 {
         host.make_cold();
@@ -53,12 +53,12 @@ fn a_vm_stalls_through_an_outage_of_ten_seconds_and_goes_on() {
     needs_kvm!();
     let (proxy, host) = behind_proxy();
     host.restore("s", "vm");
-    proxy.judge(|_| Verdict::Refuse(503, "ServiceUnavailable"));
+    proxy.set_rule(|_| ProxyAction::Refuse(503, "ServiceUnavailable"));
     let verifying = host.spawn(&Host::asking("vm", "v"));
     host.wait_for_state("vm", "stalled");
     sleep(Duration::from_secs(10));
     assert_has(host.inspect("vm").text("stall_reason"), "ServiceUnavailable");
-    proxy.judge(|_| Verdict::Pass);
+    proxy.set_rule(|_| ProxyAction::Pass);
     assert_eq!(verifying.wait_with_output().unwrap().stdout, b"OK 2\n");
     assert_eq!(host.inspect("vm")["state"], "running");
 }
@@ -69,10 +69,10 @@ fn a_fault_is_asked_again_when_its_reply_stalls_and_bulk_reads_are_after_a_deadl
     let (proxy, host) = behind_proxy();
     let stall_one = || {
         let mut is_first = true;
-        proxy.judge(move |request| {
+        proxy.set_rule(move |request| {
             match request.line().contains("/packs/") && std::mem::take(&mut is_first) {
-                true => Verdict::Stall(2 * PATIENCE),
-                false => Verdict::Pass,
+                true => ProxyAction::Stall(2 * TIMEOUT),
+                false => ProxyAction::Pass,
             }
         });
     };
@@ -90,23 +90,23 @@ fn a_write_whose_reply_is_lost_or_that_meets_a_conflict_succeeds_and_needs_no_ne
     needs_kvm!();
     let (proxy, host) = behind_proxy();
     let (sender, applied) = mpsc::channel();
-    let faults = [Verdict::Refuse(409, "ConditionalRequestConflict"), Verdict::Drop];
+    let faults = [ProxyAction::Refuse(409, "ConditionalRequestConflict"), ProxyAction::Drop];
     let mut pending = faults.into_iter();
-    proxy.judge(move |request| {
+    proxy.set_rule(move |request| {
         let (line, head) = (request.line(), request.head.to_lowercase());
         let is_plain = line.contains(" /tests")
             && !line.contains("?delete")
             && !head.contains("-checksum")
             && !head.contains("aws-chunked");
         match request.header("if-none-match").filter(|_| line.contains("/names/")) {
-            _ if !is_plain => Verdict::Refuse(501, "NotImplemented"),
+            _ if !is_plain => ProxyAction::Refuse(501, "NotImplemented"),
             Some(_) => {
-                let action = pending.next().unwrap_or(Verdict::Pass);
+                let action = pending.next().unwrap_or(ProxyAction::Pass);
                 // The test may have ended, and then no one listens.
                 let _ = sender.send((line.contains("/names/new"), action));
                 action
             }
-            None => Verdict::Pass,
+            None => ProxyAction::Pass,
         }
     });
     let id = host.snapshot("new", TINY).text("id").to_owned();
@@ -128,14 +128,18 @@ fn a_cold_start_past_the_limit_is_refused_and_a_warm_one_is_not() {
     host.snapshot("other", SMALL);
     host.configure("max_cold_starts = 1");
     host.ok("snapshot restore s --name first --no-prefetch --fault-timeout 1h");
-    proxy.judge(|it| {
-        if it.line().contains("/packs/") { Verdict::Refuse(503, "SlowDown") } else { Verdict::Pass }
+    proxy.set_rule(|it| {
+        if it.line().contains("/packs/") {
+            ProxyAction::Refuse(503, "SlowDown")
+        } else {
+            ProxyAction::Pass
+        }
     });
     let verifying = host.spawn(&Host::asking("first", "v"));
     host.wait_for_state("first", "stalled");
     assert_has(&host.fails("snapshot restore other"), "limit of 1 cold starts");
     host.restore("s", "second");
-    proxy.judge(|_| Verdict::Pass);
+    proxy.set_rule(|_| ProxyAction::Pass);
     assert_eq!(verifying.wait_with_output().unwrap().stdout, b"OK 2\n");
     wait_until("it is over", || host.json("store caches").number("cold_starts") == 0);
     host.restore("other", "third");
@@ -163,9 +167,9 @@ fn temporary_credentials_are_refreshed_also_by_a_new_handler() {
 
     // All that were issued so far expire early.
     let (last, counted) = (issued.load(Relaxed), refused.clone());
-    proxy.judge(move |_| match issued.load(Relaxed) > last {
-        true => Verdict::Pass,
-        false => (counted.fetch_add(1, Relaxed), Verdict::Refuse(400, "ExpiredToken")).1,
+    proxy.set_rule(move |_| match issued.load(Relaxed) > last {
+        true => ProxyAction::Pass,
+        false => (counted.fetch_add(1, Relaxed), ProxyAction::Refuse(400, "ExpiredToken")).1,
     });
     assert_eq!(host.ask("vm", "v"), "OK 4");
     assert!(refused.load(Relaxed) > 0);

@@ -82,6 +82,9 @@ pub(crate) fn info(Image { name, id, created, source, config, disk }: Image) -> 
     }
 }
 
-pub(crate) fn imported(Imported { image, stored_bytes }: Imported, started: Instant) -> ImageImported {
+pub(crate) fn imported(
+    Imported { image, stored_bytes }: Imported,
+    started: Instant,
+) -> ImageImported {
     ImageImported { info: info(image), total_ms: mvm_api::millis(started.elapsed()), stored_bytes }
 }

@@ -72,11 +72,13 @@ pub async fn serve(home: Home, options: Options) -> Result<()> {
         TryLockError::WouldBlock => Error::AlreadyRunning(home.run()),
         TryLockError::Error(cause) => RuntimeError::file("lock", &home.lock())(cause).into(),
     })?;
-    mvm_wire::raise_descriptor_limit().map_err(RuntimeError::system("raise the descriptor limit"))?;
+    mvm_wire::raise_descriptor_limit()
+        .map_err(RuntimeError::system("raise the descriptor limit"))?;
 
     // Callers can connect from here on, and are answered once the VMs are adopted.
     let listen = |&Remote { address, .. }: &Remote| {
-        mvm_http::listen(address).map_err(|cause| RuntimeError::from(ListenError { address, cause }))
+        mvm_http::listen(address)
+            .map_err(|cause| RuntimeError::from(ListenError { address, cause }))
     };
     let remote = options.remote.as_ref().map(listen).transpose()?;
     let socket = home.socket();
@@ -132,7 +134,10 @@ fn start<L: Listener<Io: AsFd, Addr: Clone + Sync + 'static>>(
 
 /// Lets requests finish. The API closes last, so that its health check shows the drain. Writes to a store
 /// are awaited however long they take.
-async fn drain(Components { shutdown, services, writes, stores, .. }: &Components, servers: &[Server]) {
+async fn drain(
+    Components { shutdown, services, writes, stores, .. }: &Components,
+    servers: &[Server],
+) {
     let deadline = shutdown.begin_drain();
     services.close(deadline).await;
     writes.wait_until_idle().await;

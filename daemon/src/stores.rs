@@ -8,7 +8,12 @@ use crate::error::{Error, Result};
 
 /// Refuses while a VM, a pool or a service uses the store, since their pages would be missing from the
 /// next store there. Returns whether the host knew a store at that location.
-pub(crate) async fn forget(store: &Store, stores: &Stores, registry: &Registry, pools: &Pools) -> Result<bool> {
+pub(crate) async fn forget(
+    store: &Store,
+    stores: &Stores,
+    registry: &Registry,
+    pools: &Pools,
+) -> Result<bool> {
     let mut candidates = Vec::new();
     for vm in registry.named() {
         let view = vm.view();

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use axum::extract::FromRef;
 use mvm_pools::{Pools, Services};
-use mvm_runtime::{BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryGuard, Pager};
+use mvm_runtime::{
+    BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryGuard, Pager,
+};
 use mvm_runtime::{RecordKey, Registry, SettingsSource, Spares, VmFolders, WriteGate};
 use mvm_store::Stores;
 use tokio::sync::mpsc;
@@ -59,7 +61,10 @@ components! {
 pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     // The path is looked up now, since an upgrade replaces the program.
     let own = std::env::current_exe().map_err(mvm_runtime::Error::system("find mvm's programs"))?;
-    let facts = DaemonFacts { is_on_demand: options.is_on_demand, vmm_program: own.with_file_name("mvm-vmm") };
+    let facts = DaemonFacts {
+        is_on_demand: options.is_on_demand,
+        vmm_program: own.with_file_name("mvm-vmm"),
+    };
     let settings = {
         let home = home.clone();
         SettingsSource::new(move || Ok(Config::load(&home)?.host))
@@ -78,18 +83,26 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     let record_key = Arc::new(RecordKey::new(home.record_key()));
     let folders = VmFolders { named: home.vms(), unnamed: home.unnamed_vms() };
     let registry = Arc::new(Registry::new(folders, record_key.clone()));
-    let (metrics, writes, cpu): (Arc<Metrics>, Arc<WriteGate>, Arc<HostCpuProbe>) = Default::default();
+    let (metrics, writes, cpu): (Arc<Metrics>, Arc<WriteGate>, Arc<HostCpuProbe>) =
+        Default::default();
     let (ready_vms, ready_vm_receiver) = mpsc::unbounded_channel();
     let launcher = Arc::new(Launcher {
         registry: registry.clone(),
-        spares: Arc::new(Spares::new(facts.vmm_program.clone(), home.unnamed_vms(), settings.clone())),
+        spares: Arc::new(Spares::new(
+            facts.vmm_program.clone(),
+            home.unnamed_vms(),
+            settings.clone(),
+        )),
         pager: pager.clone(),
         ledger: Arc::default(),
         stores: stores.clone(),
         cpu: cpu.clone(),
         lease_checks: Default::default(),
         settings: settings.clone(),
-        boot_paths: BootPaths { agent: own.with_file_name("mvm-agent"), kernel_cache: home.kernel_cache() },
+        boot_paths: BootPaths {
+            agent: own.with_file_name("mvm-agent"),
+            kernel_cache: home.kernel_cache(),
+        },
         observer: metrics.clone(),
         ready_vms,
     });
@@ -99,7 +112,8 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         observer: metrics.clone(),
         scratch: home.scratch(),
     });
-    let config = Arc::new(LiveConfig { home: home.clone(), stores: stores.clone(), pager: pager.clone() });
+    let config =
+        Arc::new(LiveConfig { home: home.clone(), stores: stores.clone(), pager: pager.clone() });
 
     // A mistake in the file is for the next request to report.
     let _ = config.reload().await;
@@ -109,13 +123,34 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     mvm_runtime::adopt_all(&launcher).await?;
     // The guard also resumes the VMs that an earlier one has left paused.
     let (ledger, spares) = (launcher.ledger.clone(), launcher.spares.clone());
-    tokio::spawn(MemoryGuard { registry: registry.clone(), ledger, pager: pager.clone(), settings }.run());
+    tokio::spawn(
+        MemoryGuard { registry: registry.clone(), ledger, pager: pager.clone(), settings }.run(),
+    );
     let pools = Arc::new(Pools::adopt(launcher.clone(), home.pools(), record_key).await?);
-    let services = Arc::new(Services::adopt(pools.clone(), launcher.clone(), metrics.clone()).await);
-    tokio::spawn(mvm_runtime::serve_guest_actions(ready_vm_receiver, launcher.clone(), capturer.clone()));
+    let services =
+        Arc::new(Services::adopt(pools.clone(), launcher.clone(), metrics.clone()).await);
+    tokio::spawn(mvm_runtime::serve_guest_actions(
+        ready_vm_receiver,
+        launcher.clone(),
+        capturer.clone(),
+    ));
     let supervisor = pager.clone();
     tokio::spawn(async move { tokio::join!(supervisor.supervise(), spares.maintain()) });
 
     let (facts, shutdown) = (Arc::new(facts), Arc::new(ShutdownState::new(options.drain_timeout)));
-    Ok(Components { facts, config, shutdown, metrics, stores, writes, cpu, pager, registry, launcher, capturer, pools, services })
+    Ok(Components {
+        facts,
+        config,
+        shutdown,
+        metrics,
+        stores,
+        writes,
+        cpu,
+        pager,
+        registry,
+        launcher,
+        capturer,
+        pools,
+        services,
+    })
 }

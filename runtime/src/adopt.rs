@@ -30,7 +30,9 @@ const RETRY_DELAY: Duration = Duration::from_millis(500);
 /// standby. A VM that was still starting is ended, and stays listed as failed.
 pub async fn adopt_all(launcher: &Launcher) -> Result<()> {
     let (folders, mut adoptions) = (launcher.registry.folders(), Vec::new());
-    for (folder, place) in [(&folders.named, Place::Named as fn(_) -> _), (&folders.unnamed, Place::Unnamed)] {
+    for (folder, place) in
+        [(&folders.named, Place::Named as fn(_) -> _), (&folders.unnamed, Place::Unnamed)]
+    {
         for entry in fs::read_dir(folder).map_err(Error::file("list", folder))?.flatten() {
             if let Some(name) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
                 adoptions.push(adopt(launcher, launcher.registry.reserve(place(name))?));
@@ -61,7 +63,9 @@ async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
             record
         }
         Err(error) if error.kind() != ErrorKind::NotFound && is_listening(&dir) => {
-            tracing::error!("leaving the VM {name} alone, since its record cannot be read: {error}");
+            tracing::error!(
+                "leaving the VM {name} alone, since its record cannot be read: {error}"
+            );
             // The name stays taken for as long as this daemon runs.
             std::mem::forget(place);
             return Ok(());
@@ -100,7 +104,8 @@ async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
     let _ = launcher.ready_vms.send(vm);
     if let Some(store) = view.store() {
         note_store_in_use(&launcher.stores, store).await;
-        let _ = timeout(ATTACH_TIMEOUT, tokio::spawn(attach(launcher.pager.clone(), vmm, view))).await;
+        let _ =
+            timeout(ATTACH_TIMEOUT, tokio::spawn(attach(launcher.pager.clone(), vmm, view))).await;
     }
     Ok(())
 }

@@ -80,7 +80,8 @@ impl Capturer {
         let _lock = stop.then_some(lock);
         watch.lap("unseal");
 
-        let (pause, captured_bytes, storing) = (captured.pause, captured.pages.bytes(), Instant::now());
+        let (pause, captured_bytes, storing) =
+            (captured.pause, captured.pages.bytes(), Instant::now());
         let published = prepared.store(captured, progress).await?;
         let pause = pause + if stop { storing.elapsed() } else { Duration::ZERO };
         watch.lap("store");

@@ -76,7 +76,11 @@ pub(crate) fn bytes_in_memory(dir: &VmDir, layout: &Layout) -> u64 {
 }
 
 /// Raises the memory limit of a VMM's cgroup, if it has one, to hold its disks and one more fork.
-pub(crate) fn raise_memory_limit(confinement: &Confinement, dir: &VmDir, layout: &Layout) -> Result<()> {
+pub(crate) fn raise_memory_limit(
+    confinement: &Confinement,
+    dir: &VmDir,
+    layout: &Layout,
+) -> Result<()> {
     let Some(cgroup) = &confinement.cgroup else { return Ok(()) };
     let raised = cgroup.raise_memory_limit(layout.config, bytes_in_memory(dir, layout));
     raised.map_err(Error::system("raise a VMM's memory limit"))

@@ -89,7 +89,8 @@ impl Listener {
         let (vm, labels) = (view.name.clone(), Labels::default());
         let request = CreateSnapshot { vm, name, stop: false, force: true, labels };
         let store = self.capturer.stores.open(store).await?;
-        let created = self.capturer.snapshot(&self.vm, store, request, &Progress::default()).await?;
+        let created =
+            self.capturer.snapshot(&self.vm, store, request, &Progress::default()).await?;
         Ok(created.id.to_string())
     }
 
@@ -101,8 +102,11 @@ impl Listener {
         let left = own.guest_forks.and_then(|allowed| allowed.checked_sub(1));
         let left = left.ok_or_else(|| Error::Guest("this VM has no fork left".to_owned()))?;
         // A fork that fails counts too, or a guest could have the host try without end.
-        self.vm.edit_record(&self.vmm, move |record| record.instance.guest_forks = Some(left)).await?;
-        let ttl_ms = record.remaining_ttl().map(|ttl| ttl.as_millis().try_into().unwrap_or(u64::MAX));
+        self.vm
+            .edit_record(&self.vmm, move |record| record.instance.guest_forks = Some(left))
+            .await?;
+        let ttl_ms =
+            record.remaining_ttl().map(|ttl| ttl.as_millis().try_into().unwrap_or(u64::MAX));
         let instance = Instance {
             net: own.net,
             allow: own.allow.clone(),

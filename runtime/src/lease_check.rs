@@ -108,9 +108,12 @@ fn explain(cause: StoreError) -> Error {
     if !is_denial(&cause) {
         return cause.into();
     }
-    Error::start(FailureKind::Store, format!(
-        "this host cannot write a lease, so `mvm store gc` could delete pages that the VM needs \
+    Error::start(
+        FailureKind::Store,
+        format!(
+            "this host cannot write a lease, so `mvm store gc` could delete pages that the VM needs \
          ({cause}); let it write under leases/, start from a `mvm snapshot copy` in a local store, \
          or accept that risk with `allow_unleased = true` in config.toml"
-    ))
+        ),
+    )
 }

@@ -36,7 +36,8 @@ impl RecordKey {
         let key = self.load(&mut self.loaded.lock()).map_err(|cause| self.failure(cause))?;
         let sealed = BASE64_STANDARD.decode(sealed).ok();
         let plain = sealed.and_then(|sealed| cipher(&key).open(&[], &sealed));
-        plain.ok_or_else(|| self.failure("the record is damaged, or was encrypted with another key"))
+        plain
+            .ok_or_else(|| self.failure("the record is damaged, or was encrypted with another key"))
     }
 
     fn load(&self, loaded: &mut Option<KeyBytes>) -> io::Result<KeyBytes> {

@@ -120,10 +120,12 @@ fn only_a_client_of_the_hosts_loopback_is_local_to_a_guest() {
             let log = fs::read_to_string(host.path("home/run/service.log")).unwrap();
             log.contains("port 81, which listens on loopback alone")
         });
-        let create =
-            format!("service create web --snapshot s {} --listen {public}:80", Host::patience());
+        let create = format!(
+            "service create web --snapshot s {} --listen {public}:80",
+            Host::timeout_flags()
+        );
         assert_has(&host.fails(&format!("{create} --port 81")), "listens on loopback alone");
-        host.ok(&format!("{create} --port 80 --pool 1 --queue-timeout {}", PATIENCE.as_secs()));
+        host.ok(&format!("{create} --port 80 --pool 1 --queue-timeout {}", TIMEOUT.as_secs()));
         assert_eq!([who(public, 80), who(public, 80)], ["192.0.0.8"; 2]);
     });
 }
@@ -156,8 +158,8 @@ mod long {
             assert_eq!(seen, ["192.0.0.8", "", "127.0.0.1"]);
             host.ok(&format!(
                 "service create web --snapshot s --port 80 --listen {public}:90 --queue-timeout {} {}",
-                PATIENCE.as_secs(),
-                Host::patience()
+                TIMEOUT.as_secs(),
+                Host::timeout_flags()
             ));
             assert_eq!(who(public, 90), "192.0.0.8");
         });
@@ -240,7 +242,7 @@ mod long {
             let reports = enter_network(&host);
             let clones = host.names(&format!(
                 "snapshot restore booted --count 3 --net out {}",
-                Host::patience()
+                Host::timeout_flags()
             ));
             let script = "nc 203.0.113.2 2 -e dd of=/down bs=64k; nc 203.0.113.2 3 -e cat /blob /down /blob /down";
             let (blob, download) = (noise("blob", 8 << 20), noise("download", DOWNLOAD));
@@ -252,7 +254,7 @@ mod long {
             for clone in moving {
                 let output = clone.wait_with_output().unwrap();
                 assert!(output.status.success(), "{output:?}");
-                assert_eq!(reports.recv_timeout(PATIENCE).unwrap(), expected);
+                assert_eq!(reports.recv_timeout(TIMEOUT).unwrap(), expected);
             }
         });
     }

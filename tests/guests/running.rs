@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use crate::support::*;
 
 fn line(arguments: &str) -> String {
-    format!("run --memory 256 {} {arguments}", Host::patience())
+    format!("run --memory 256 {} {arguments}", Host::timeout_flags())
 }
 
 /// The witness stands in for a kernel that never starts the agent.

@@ -144,7 +144,7 @@ fn a_guest_saves_and_forks_itself_only_as_far_as_it_is_allowed() {
 fn a_take_gives_identity_metadata_ports_and_network_and_a_rollback_keeps_them() {
     with_linux(|| {
         let (host, server) = (Host::with_booted(), TcpListener::bind("127.0.0.1:0").unwrap());
-        let (address, patience) = (server.local_addr().unwrap(), PATIENCE.as_secs());
+        let (address, patience) = (server.local_addr().unwrap(), TIMEOUT.as_secs());
         thread::spawn(move || {
             server.incoming().flatten().try_for_each(|mut it| it.write_all(b"outside"))
         });
@@ -173,7 +173,7 @@ fn a_take_gives_identity_metadata_ports_and_network_and_a_rollback_keeps_them() 
             signal(host.daemon_pid(), SIGKILL);
             vm = host.json(&format!(
                 "pool take p --name {name} --metadata metadata -p 0:80 --allow {address} {}",
-                Host::patience()
+                Host::timeout_flags()
             ));
             host.ok("pool rm p");
             assert_eq!(
@@ -211,8 +211,8 @@ fn forks_have_their_own_disks_and_identities_and_outlive_their_parent() {
         for name in ["child", "grandchild", "great-grandchild"] {
             host.sh(&parent, &format!("hostname >> /line; seq 9999 > /{parent}; sync"));
             expected += &format!("{parent}\n");
-            let vm =
-                host.json(&format!("fork {parent} --name {name} -p 0:80 {}", Host::patience()));
+            let vm = host
+                .json(&format!("fork {parent} --name {name} -p 0:80 {}", Host::timeout_flags()));
             assert!(randoms.insert(get(&vm, "/random")));
             host.sh(&parent, &format!("echo later >> /line; rm /{parent}; sync"));
             assert_eq!(host.sh(name, "wc -c < /run/mvm/metadata"), "0");

@@ -43,7 +43,7 @@ fn at_rest(host: &Host, pids: [u64; 2]) -> Counts {
     let began = Instant::now();
     let mut last = None;
     loop {
-        assert!(began.elapsed() < PATIENCE, "it does not come to rest: {last:?}");
+        assert!(began.elapsed() < TIMEOUT, "it does not come to rest: {last:?}");
         sleep(Duration::from_millis(2300));
         let is_idle = pids.iter().all(|&pid| open_files(pid, "mvm-base").is_empty());
         let now = Counts::of(host, pids);

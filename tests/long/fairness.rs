@@ -69,7 +69,7 @@ fn a_guest_that_frees_200_mib_gives_it_back_and_its_snapshots_leave_it_out() {
             export_map(&host, snapshot, "memory", &host.path("memory"));
             std::os::unix::fs::MetadataExt::blocks(&host.path("memory").metadata().unwrap()) * 512
         };
-        host.json(&format!("run -d busybox --name booted --memory 384 {}", Host::patience()));
+        host.json(&format!("run -d busybox --name booted --memory 384 {}", Host::timeout_flags()));
         // The kernel has zeroed all of its memory by now, and that was given back as it went.
         let status = format!("/proc/{}/status", host.inspect("booted").number("pid"));
         let status = std::fs::read_to_string(status).unwrap();
@@ -92,7 +92,7 @@ fn a_guest_that_frees_200_mib_gives_it_back_and_its_snapshots_leave_it_out() {
         println!("snapshots: {} MiB, {} MiB, {} MiB", first / MIB, full / MIB, lean / MIB);
         assert!(first + 140 * MIB < full && lean + 140 * MIB < full);
 
-        host.ok(&format!("fork clone --name child {}", Host::patience()));
+        host.ok(&format!("fork clone --name child {}", Host::timeout_flags()));
         host.ok("snapshot create child forked --stop");
         assert!(holding_data("forked") + 140 * MIB < full);
         host.clone_of("forked --name last");

@@ -14,7 +14,7 @@ use crate::support::*;
 #[test]
 fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_thaws() {
     with_linux(|| {
-        let (host, patience) = (Host::with_booted(), Host::patience());
+        let (host, patience) = (Host::with_booted(), Host::timeout_flags());
         host.clone_of("booted --name parent");
         // The second watcher shares a cgroup of the guest's own with the agent.
         host.background("parent", "exec probe watch > /tmp/first");
@@ -52,7 +52,7 @@ fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_t
             "grep 1 /sys/fs/cgroup/idle/cgroup.freeze; unshare -Urpf --mount-proc true",
         );
         host.ok("stop forked");
-        let timeout = PATIENCE.as_secs();
+        let timeout = TIMEOUT.as_secs();
         host.ok(&format!(
             "pool create p --snapshot s --size 1 --wait --timeout {timeout} -- sh -c \
          'until test $(cat /tmp/first /tmp/second | wc -l) = 4; do sleep 0.5; done'"

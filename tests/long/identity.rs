@@ -163,8 +163,10 @@ fn metadata_reaches_one_vm_and_no_log_snapshot_or_clone() {
         host.clone_of("s --name plain");
         assert_eq!(host.sh("plain", "wc -c < /run/mvm/metadata"), "0");
         fs::write(host.path("other"), "other").unwrap();
-        let mut restore = host
-            .command(&format!("snapshot restore s --name other --metadata - {}", Host::patience()));
+        let mut restore = host.command(&format!(
+            "snapshot restore s --name other --metadata - {}",
+            Host::timeout_flags()
+        ));
         run(restore.stdin(fs::File::open(host.path("other")).unwrap()));
         assert_eq!(host.sh("other", "cat /run/mvm/metadata"), "other");
 

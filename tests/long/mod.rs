@@ -9,22 +9,22 @@ mod freezing;
 mod go_sdk;
 mod golden_devices;
 mod identity;
-mod installs;
+pub(crate) mod installs;
 mod kernel;
 mod kubernetes;
-mod machine;
+pub(crate) mod machine;
 mod nomad;
 mod packages;
 mod python;
 mod released;
 mod released_api;
 mod schemathesis;
-mod systemd;
+pub(crate) mod systemd;
 mod upgrade;
 
 use std::path::PathBuf;
 
-fn fixture(name: &str) -> PathBuf {
+pub(crate) fn fixture(name: &str) -> PathBuf {
     let folder = std::env::var_os("MVM_FIXTURES").expect("run these tests with .ci/long");
     PathBuf::from(folder).join(name)
 }

@@ -28,7 +28,7 @@ fn works_without_the_checkout(mut machine: Machine) {
     machine.set("MVM_STORE", machine.path("store"));
     machine.ok("image import image busybox");
     let lab = if mvm_lab::kvm_boots_linux() { "" } else { "lab -- mvm" };
-    let run = format!("{lab} run busybox --memory 256 {} -- cat index.html", Host::patience());
+    let run = format!("{lab} run busybox --memory 256 {} -- cat index.html", Host::timeout_flags());
     assert_eq!(machine.ok(&run), "hello\n");
 }
 
@@ -37,8 +37,8 @@ fn has_its_manual_and_completions(machine: &Machine, prefix: &str) {
     let page = machine.run("man mvm-snapshot-restore", &[]);
     assert_has(&page, "--no-prefetch");
     assert_has(&page, concat!("mvm ", env!("CARGO_PKG_VERSION")));
-    let dead_links = r#"cd "$1/share/doc/mvm/docs"; grep -oh '](\.\./[^)#]*' *.md | cut -c 3- |
-        while read -r link; do test -e "$link" || echo "$link"; done"#;
+    let dead_links = r#"cd "$1/share/doc/mvm"; grep -ro --include='*.md' '](\.\./[^)#]*' docs |
+        while IFS=: read -r page link; do test -e "${page%/*}/${link#??}" || echo "$page $link"; done"#;
     assert_eq!(machine.run(dead_links, &[&prefix]), "");
     assert_has(&machine.run("man mvm-firecracker", &[]), "--api-sock");
     let complete = r#". "$1/share/bash-completion/completions/mvm"

@@ -128,7 +128,7 @@ fn curl(port: u64) -> String {
 fn boot(host: &Host, name: &str) -> u64 {
     let vm = host.json(&format!(
         "run python -d --name {name} --ready-port 8000 -p 0:8000 {}",
-        Host::patience()
+        Host::timeout_flags()
     ));
     assert_eq!(curl(vm["ports"][0].number("host")), ANSWER);
     vm.number("pid")
@@ -138,7 +138,7 @@ fn boot(host: &Host, name: &str) -> u64 {
 fn the_five_commands_work_across_two_hosts_that_share_only_a_bucket() {
     prepared();
     in_lab(|| {
-        let (bucket, patience) = (Bucket::new(), Host::patience());
+        let (bucket, patience) = (Bucket::new(), Host::timeout_flags());
         let [mut first, mut second] = [(); 2].map(|()| Host::for_images());
         for (name, value) in bucket.environment() {
             first.set(name, &value);
@@ -236,7 +236,7 @@ fn sqlite_is_sound_in_ten_snapshots_taken_while_it_writes() {
         let host = host();
         let mut command = host.command(&format!(
             "run python -d --name vm --memory 256 --ready-cmd 'test -e /writing' {} -- sh -c",
-            Host::patience()
+            Host::timeout_flags()
         ));
         run(command.args(["python3 -c \"$0\" && sleep 10000", WRITER]));
         for (number, delay) in noise("delays", 10).into_iter().enumerate() {

@@ -111,7 +111,7 @@ fn the_agent_in_a_released_snapshot_still_serves_its_clones() {
         host.ok("cp clone:/kept copied");
         assert_eq!(fs::read_to_string(host.path("copied")).unwrap(), "on disk\n");
 
-        host.ok(&format!("fork clone --name child {}", Host::patience()));
+        host.ok(&format!("fork clone --name child {}", Host::timeout_flags()));
         is_whole("child");
         host.ok("image commit child committed");
         host.ok("snapshot create child new");

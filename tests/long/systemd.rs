@@ -14,15 +14,21 @@ const NO_UNITS: &str = r#"
     done
 "#;
 
+/// A machine that runs systemd, with the package installed and its unit not yet enabled.
+pub fn machine_with_systemd() -> Machine {
+    let mut machine = Machine::new();
+    machine.run(NO_UNITS, &[]);
+    machine.boot_into("env container=other /lib/systemd/systemd --unit=multi-user.target >&2");
+    wait_until("systemd is up", || machine.succeeds("systemctl is-active multi-user.target"));
+    machine.install_deb();
+    machine
+}
+
 #[test]
 fn vms_outlive_a_restart_a_crash_an_upgrade_and_a_stop_of_the_unit() {
     packages();
     in_lab(|| {
-        let mut machine = Machine::new();
-        machine.run(NO_UNITS, &[]);
-        machine.boot_into("env container=other /lib/systemd/systemd --unit=multi-user.target >&2");
-        wait_until("systemd is up", || machine.succeeds("systemctl is-active multi-user.target"));
-        machine.install_deb();
+        let machine = machine_with_systemd();
         machine.run("systemctl enable --now mvm", &[]);
         let main_pid = || machine.run("systemctl show -P MainPID mvm", &[]).parse::<u64>().unwrap();
 

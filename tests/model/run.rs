@@ -113,7 +113,7 @@ impl Run<'_> {
             Action::Sleep(time) => thread::sleep(time),
             // `wait_until` looks too seldom to aim at a gap of under a millisecond.
             Action::AwaitLoad => {
-                let deadline = journal::now() + PATIENCE.as_nanos();
+                let deadline = journal::now() + TIMEOUT.as_nanos();
                 while !is_wait_over() {
                     assert!(journal::now() < deadline, "no VMM was loaded, and no call returned");
                     thread::sleep(Duration::from_micros(lab_or(10_000, 200)));
@@ -125,7 +125,7 @@ impl Run<'_> {
     fn call(&self, client: &BlockingClient, op: Op) -> Call {
         let daemon_pid = self.daemon.lock().pid();
         let began = journal::now();
-        let result = client.call(|mvm| tokio::time::timeout(PATIENCE, self.requests.send(mvm, op)));
+        let result = client.call(|mvm| tokio::time::timeout(TIMEOUT, self.requests.send(mvm, op)));
         let reply = match result.unwrap_or_else(|_| panic!("{op:?} hangs")) {
             Ok(reply) => reply,
             Err(Error::Api(error)) => Reply::Failed(error),

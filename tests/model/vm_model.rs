@@ -36,7 +36,7 @@ pub struct Vm {
     named_since: u128,
     pid: Option<u32>,
     is_paused: Option<bool>,
-    ttl_days: Option<u64>,
+    ttl_days: u64,
     /// Whether a take started it. Such a VM may be seen paused until the take returns.
     is_taken: bool,
     /// Whether the daemon may have killed its VMM: its start failed or was lost, or a stop was lost.
@@ -55,7 +55,7 @@ impl Vm {
             named_since: call.span.began,
             pid,
             is_paused: Some(false),
-            ttl_days: Some(0),
+            ttl_days: 0,
             is_taken: matches!(call.op, Op::Take { .. }),
             may_be_killed: pid.is_none(),
         }
@@ -180,12 +180,8 @@ impl VmModel<'_> {
             Some(PortUnavailable) => self.has_agent && self.may_have_ended(old, call),
             _ => false,
         };
-        // The replacement inherits the time to live when the replace begins, not when it commits.
-        let is_ttl_raced = self
-            .history
-            .any_beside(call, |other| matches!(other.op, Op::SetTtl(vm, _) if vm == self.name));
-        let ttl_days = old.ttl_days.filter(|_| !is_ttl_raced);
-        let new = Vm { named_since: old.named_since, ttl_days, ..Vm::started_by(call) };
+        let new =
+            Vm { named_since: old.named_since, ttl_days: old.ttl_days, ..Vm::started_by(call) };
         // The daemon chooses the VM to replace before it loads the new VMM. A VM whose start began
         // after that load only has the same name.
         let loaded = new.pid.and_then(|pid| self.history.time_of(Event::Loaded, pid));
@@ -209,7 +205,7 @@ impl VmModel<'_> {
             return self.failure(slot, call);
         };
         let changed = match call.op {
-            Op::SetTtl(_, days) => Vm { ttl_days: Some(days), ..vm },
+            Op::SetTtl(_, days) => Vm { ttl_days: days, ..vm },
             _ if self.is_dead_before(vm, call) => return Vec::new(),
             op => Vm { is_paused: Some(matches!(op, Op::Pause(_))), ..vm },
         };
@@ -284,7 +280,7 @@ impl VmModel<'_> {
                 vm.is_paused != Some(false) || vm.is_taken && vm.start.overlaps(call.span)
             }
         };
-        let is_ttl_right = vm.ttl_days.is_none_or(|days| days == view.ttl_days);
+        let is_ttl_right = vm.ttl_days == view.ttl_days;
         allowed([(is_state_possible && is_ttl_right, Slot::Listed(vm), Phase::Done)])
     }
 

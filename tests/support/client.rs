@@ -7,7 +7,7 @@ use std::process::Child;
 
 use serde_json::Value;
 
-use super::{Fields, Host, PATIENCE, Signal, signal, wait_until};
+use super::{Fields, Host, Signal, TIMEOUT, signal, wait_until};
 
 /// One HTTP/1.1 connection. A test sends the parts of a request, and reads the reply, step by step.
 pub struct Connection(pub BufReader<TcpStream>);
@@ -39,7 +39,7 @@ impl Reply {
 impl Connection {
     pub fn open(address: SocketAddr) -> Self {
         let stream = TcpStream::connect(address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self(BufReader::new(stream))
     }
 

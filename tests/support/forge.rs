@@ -9,7 +9,7 @@ use mvm_vmm::{BootProtocol, DeviceConfig, LazyMemory, Links, LoadRequest, Machin
 use mvm_vmm::{MachineState, Readiness, Setup, Source, VmFiles, Vmm};
 use mvm_wire::Fd;
 
-use super::{Host, MVM, PATIENCE, witness};
+use super::{Host, MVM, TIMEOUT, witness};
 
 /// Saves snapshot `s` again as `other`, as a host with another CPU would have written it.
 pub fn forge(host: &Host, change: impl FnOnce(&mut MachineState)) {
@@ -71,6 +71,6 @@ fn state_with_agent(host: &Host, like: &MachineState) -> MachineState {
 
     let forked = Vmm::new(socket).begin_fork(Vec::new()).and_then(|finish| finish()).unwrap();
     process.kill().unwrap();
-    assert!(process.wait(PATIENCE) && process.reap().is_some());
+    assert!(process.wait(TIMEOUT) && process.reap().is_some());
     MachineState::decode(&forked.state).unwrap()
 }

@@ -11,7 +11,7 @@ use mvm_client::{BlockingClient, Client, Endpoint};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Bucket, Fields, PATIENCE, scaled, witness};
+use super::{Bucket, Fields, TIMEOUT, scaled, witness};
 
 /// The `mvm` program under test. The other programs lie beside it.
 pub const MVM: &str = env!("CARGO_BIN_EXE_mvm");
@@ -173,7 +173,7 @@ impl Host {
             "run -d --name {name} --kernel '{}' --memory {memory} --ready-line ^READY$ \
              --ready-timeout {} --cmdline 'witness.heap={heap} witness.hot={hot}'",
             witness(),
-            PATIENCE.as_secs(),
+            TIMEOUT.as_secs(),
         ))
     }
 
@@ -193,7 +193,7 @@ impl Host {
     /// The command line that sends the witness a request and waits for its answer.
     pub fn asking(vm: &str, request: &str) -> String {
         let answer = "^(OK|BAD|check|holding|released|resting|loader)";
-        format!("console {vm} --send {request} --expect {answer} --timeout {}", PATIENCE.as_secs())
+        format!("console {vm} --send {request} --expect {answer} --timeout {}", TIMEOUT.as_secs())
     }
 
     /// Records the snapshot's working set while a clone answers `request`.
@@ -201,7 +201,7 @@ impl Host {
     pub fn record(&self, snapshot: &str, request: &str) -> Value {
         self.json(&format!(
             "snapshot record {snapshot} --send {request} --expect ^OK --timeout {}",
-            PATIENCE.as_secs()
+            TIMEOUT.as_secs()
         ))
     }
 

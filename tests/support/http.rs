@@ -76,7 +76,7 @@ pub fn serve(answer: impl Fn(&Request) -> (u16, String) + Send + Sync + 'static)
 
 /// What the proxy does with one request.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
+pub enum ProxyAction {
     Pass,
     /// The proxy answers with this status and S3 error code. S3 never sees the request.
     Refuse(u16, &'static str),
@@ -94,7 +94,7 @@ pub enum Verdict {
     Corrupt,
 }
 
-type Rule = Box<dyn FnMut(&Request) -> Verdict + Send>;
+type Rule = Box<dyn FnMut(&Request) -> ProxyAction + Send>;
 
 /// An HTTP proxy in front of S3. It passes every request on until a test sets a rule.
 pub struct HttpProxy {
@@ -105,7 +105,7 @@ pub struct HttpProxy {
 
 impl HttpProxy {
     pub fn new(target: &Bucket) -> Self {
-        let rule: Arc<Mutex<Rule>> = Arc::new(Mutex::new(Box::new(|_| Verdict::Pass)));
+        let rule: Arc<Mutex<Rule>> = Arc::new(Mutex::new(Box::new(|_| ProxyAction::Pass)));
         let (shared, server) = (rule.clone(), target.address);
         let address = serve_raw(move |request, client| {
             let verdict = shared.lock()(&request);
@@ -115,28 +115,28 @@ impl HttpProxy {
     }
 
     /// Sets the rule that decides what happens to each later request.
-    pub fn judge(&self, rule: impl FnMut(&Request) -> Verdict + Send + 'static) {
+    pub fn set_rule(&self, rule: impl FnMut(&Request) -> ProxyAction + Send + 'static) {
         *self.rule.lock() = Box::new(rule);
     }
 }
 
 fn relay(
     request: &Request,
-    verdict: Verdict,
+    verdict: ProxyAction,
     mut client: &TcpStream,
     server: SocketAddr,
 ) -> io::Result<()> {
-    if let Verdict::Refuse(status, code) = verdict {
+    if let ProxyAction::Refuse(status, code) = verdict {
         return reply(
             client,
             status,
             &format!("<Error><Code>{code}</Code><Message>No</Message></Error>"),
         );
     }
-    if verdict == Verdict::Pretend {
+    if verdict == ProxyAction::Pretend {
         return reply(client, 200, "");
     }
-    if let Verdict::Redirect(status, region) = verdict {
+    if let ProxyAction::Redirect(status, region) = verdict {
         let headers = format!("x-amz-bucket-region: {region}\r\nContent-Length: 0");
         return write!(client, "HTTP/1.1 {status} X\r\n{headers}\r\nConnection: close\r\n\r\n");
     }
@@ -147,14 +147,14 @@ fn relay(
     let body = bytes.windows(4).position(|it| it == b"\r\n\r\n").map_or(0, |at| at + 4);
     let middle = body.midpoint(bytes.len());
     match verdict {
-        Verdict::Drop => bytes.clear(),
-        Verdict::Cut => bytes.truncate(middle.min(bytes.len() - 1)),
-        Verdict::Corrupt => {
+        ProxyAction::Drop => bytes.clear(),
+        ProxyAction::Cut => bytes.truncate(middle.min(bytes.len() - 1)),
+        ProxyAction::Corrupt => {
             static COUNT: AtomicU8 = AtomicU8::new(0);
             let bit = 1 << (COUNT.fetch_add(1, Relaxed) % 8);
             bytes.iter_mut().skip(middle).take(1).for_each(|byte| *byte ^= bit);
         }
-        Verdict::Stall(time) => {
+        ProxyAction::Stall(time) => {
             client.write_all(bytes.drain(..middle).as_slice())?;
             thread::sleep(time);
         }

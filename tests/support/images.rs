@@ -12,7 +12,7 @@ use tar::EntryType::{self, Char, Directory, Fifo, Link, Regular, Symlink};
 
 use super::fixtures::{build, probe};
 use super::lab::is_inside;
-use super::{Host, MVM, PATIENCE, linux, noise, run};
+use super::{Host, MVM, TIMEOUT, linux, noise, run};
 
 pub const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
@@ -180,19 +180,19 @@ impl Host {
     }
 
     /// Flags that keep a busy lab from running into mvm's own time limits.
-    pub fn patience() -> String {
-        format!("--ready-timeout {0} --hook-timeout {0}", PATIENCE.as_secs())
+    pub fn timeout_flags() -> String {
+        format!("--ready-timeout {0} --hook-timeout {0}", TIMEOUT.as_secs())
     }
 
     #[track_caller]
     pub fn run_image(&self, arguments: &str) -> Value {
-        self.json(&format!("run -d --memory 256 {} {arguments}", Self::patience()))
+        self.json(&format!("run -d --memory 256 {} {arguments}", Self::timeout_flags()))
     }
 
     /// Restores a snapshot of a Linux guest, with time limits that suit the lab.
     #[track_caller]
     pub fn clone_of(&self, arguments: &str) -> Value {
-        self.json(&format!("snapshot restore {} {arguments}", Self::patience()))
+        self.json(&format!("snapshot restore {} {arguments}", Self::timeout_flags()))
     }
 
     /// Runs a script in a guest, and returns its output without the last newline.

@@ -29,7 +29,7 @@ pub use self::client::{Connection, Served};
 pub use self::fixtures::{build, interrupts, linux, peer, probe, pvh_guest, web, witness};
 pub use self::forge::{forge, forge_with_agent};
 pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
-pub use self::http::{HttpProxy, Verdict, serve};
+pub use self::http::{HttpProxy, ProxyAction, serve};
 pub use self::images::{BOOT_ID, busybox_image, export_map};
 pub(crate) use self::lab::{in_lab, lab_or, needs_kvm, scaled, with_linux};
 pub use self::minio::Bucket;
@@ -38,14 +38,14 @@ pub use self::small_disk::SmallDisk;
 pub use self::valkey::Valkey;
 
 /// How long a test waits for anything. It is enough for any step in the lab on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(240);
+pub const TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Polls `condition` until it holds. `what` completes the message "gave up waiting until ...".
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(began.elapsed() < TIMEOUT, "gave up waiting until {what}");
         // The lab has one CPU, so frequent polls would slow down the work that is awaited.
         sleep(Duration::from_millis(lab_or(100, 5)));
     }

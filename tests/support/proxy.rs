@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
-use super::{Bucket, PATIENCE, wait_until};
+use super::{Bucket, TIMEOUT, wait_until};
 
 /// A relay that passes all traffic until a test sets a limit, and then holds or cuts it at that limit.
 pub struct Proxy {
@@ -121,7 +121,7 @@ impl Gate {
                 return false;
             }
             // A test that has failed never releases, and its host's shutdown waits for uploads.
-            let held = self.opened.wait_timeout_while(state, PATIENCE, |it| it.allowance.is_some());
+            let held = self.opened.wait_timeout_while(state, TIMEOUT, |it| it.allowance.is_some());
             held.unwrap().0.allowance = None;
         }
         true

@@ -40,12 +40,13 @@ pub(super) async fn take(metrics: &Metrics, sources: Sources<'_>) -> Samples {
         .metric("handler_up", "Whether the page handler answers")
         .add(&[], gauge(report.is_answered()));
 
-    let mut alarms = samples.metric("gc_alarms", "Alarms at the last gc or stats through this host");
+    let mut alarms =
+        samples.metric("gc_alarms", "Alarms at the last gc or stats through this host");
     for (store, &count) in metrics.alarms.lock().iter() {
         alarms.add(&[("store", store)], gauge(count));
     }
-    let mut reads =
-        samples.metric("gc_expired_reads", "Reads of expired objects, each of which raises an alarm");
+    let mut reads = samples
+        .metric("gc_expired_reads", "Reads of expired objects, each of which raises an alarm");
     reads.add(&[("process", &"service")], counter(sources.stores.cache_stats().expired_reads));
     if let Some(caches) = caches {
         reads.add(&[("process", &"handler")], counter(caches.chunks.expired_reads));

@@ -20,7 +20,10 @@ use crate::metrics::{self, Metrics, Sources};
 use crate::shutdown::ShutdownState;
 use crate::wiring::DaemonFacts;
 
-pub(super) async fn info(State(facts): Use<DaemonFacts>, State(shutdown): Use<ShutdownState>) -> Json<ServerInfo> {
+pub(super) async fn info(
+    State(facts): Use<DaemonFacts>,
+    State(shutdown): Use<ShutdownState>,
+) -> Json<ServerInfo> {
     Json(ServerInfo {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         pid: std::process::id(),
@@ -63,7 +66,7 @@ pub(super) async fn health(
     State(config): Use<LiveConfig>,
     State(cpu): Use<HostCpuProbe>,
     State(pager): Use<Pager>,
-) -> Health {
+) -> HealthReply {
     let checks = [
         ("draining", !shutdown.is_draining()),
         ("config", Config::load(&config.home).is_ok()),
@@ -75,20 +78,23 @@ pub(super) async fn health(
     ];
     let failed = checks.into_iter().filter(|(_, is_ok)| !is_ok);
     let problems: Vec<String> = failed.map(|(name, _)| name.to_owned()).collect();
-    Health { ok: problems.is_empty(), problems }
+    HealthReply(Health { ok: problems.is_empty(), problems })
 }
 
-impl IntoResponse for Health {
+/// A [`Health`], sent with status 200 or 503.
+pub(super) struct HealthReply(Health);
+
+impl IntoResponse for HealthReply {
     fn into_response(self) -> Response {
-        let status = if self.ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-        (status, Json(self)).into_response()
+        let status = if self.0.ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+        (status, Json(self.0)).into_response()
     }
 }
 
-impl Part for Health {
+impl Part for HealthReply {
     fn describe(operation: &mut Operation) {
         for (status, description) in [("200", "It can"), ("503", "It cannot, or is draining")] {
-            let schema = operation.schema::<Self>();
+            let schema = operation.schema::<Health>();
             operation.response(status, description, Some((JSON, schema)));
         }
     }
@@ -106,7 +112,14 @@ pub(super) async fn metrics(
     State(pools): Use<Pools>,
     State(services): Use<Services>,
 ) -> Exposition {
-    let sources = Sources { registry: &registry, pager: &pager, stores: &stores, pools: &pools, services: &services, is_draining: shutdown.is_draining() };
+    let sources = Sources {
+        registry: &registry,
+        pager: &pager,
+        stores: &stores,
+        pools: &pools,
+        services: &services,
+        is_draining: shutdown.is_draining(),
+    };
     Exposition(metrics::scrape(&own, sources).await)
 }
 

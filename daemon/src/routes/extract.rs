@@ -124,19 +124,15 @@ impl Caller {
         let url = given("url").map_or(Ok(store), |url| url.parse())?;
         let key = given("key").map_or(Ok(key), |key| key.parse())?;
         let compress = given("compression").map_or(Ok(compression), |it| it.parse());
-        let compress =
-            compress.map_err(|_| mvm_runtime::Error::Invalid("compression is true or false".to_owned()))?;
+        let compress = compress
+            .map_err(|_| mvm_runtime::Error::Invalid("compression is true or false".to_owned()))?;
         let aws: AwsEnv = pairs.into_owned().collect();
         let config = StoreConfig { compress, ..StoreConfig::new(url, aws.clone(), key) };
         Ok(Self { store: live.stores.open(&config).await?, aws, stores: live.stores.clone() })
     }
 
     /// Opens another store, or the caller's store with another key, with the same credentials.
-    pub async fn open(
-        &self,
-        url: Option<StoreUrl>,
-        key: Option<KeySource>,
-    ) -> Result<Store> {
+    pub async fn open(&self, url: Option<StoreUrl>, key: Option<KeySource>) -> Result<Store> {
         let own = self.store.config().clone();
         let url = url.map_or(Ok(own.url), |url| url.0.parse())?;
         let key = key.map_or(Ok(own.key), |key| key.0.parse())?;
@@ -148,7 +144,9 @@ impl Caller {
 /// The value of `Mvm-Store`, or nothing. Each of its settings has a default, so one that was
 /// mistyped or repeated could send the call to another store, or have it write without a key.
 fn store_header(headers: &HeaderMap) -> mvm_runtime::Result<&[u8]> {
-    let refuse = |problem: String| Err(mvm_runtime::Error::Invalid(format!("bad Mvm-Store header: {problem}")));
+    let refuse = |problem: String| {
+        Err(mvm_runtime::Error::Invalid(format!("bad Mvm-Store header: {problem}")))
+    };
     let mut values = headers.get_all(STORE_HEADER).iter();
     let value = values.next().map(HeaderValue::as_bytes).unwrap_or_default();
     if values.next().is_some() {

@@ -88,7 +88,11 @@ pub(super) async fn copy_out(
 }
 
 /// Agrees to the caller's upgrade, and connects the caller to the agent once that is done.
-async fn begin_stream(vm: Vm, Upgrade(upgrade): Upgrade, request: StreamRequest) -> Result<Switched> {
+async fn begin_stream(
+    vm: Vm,
+    Upgrade(upgrade): Upgrade,
+    request: StreamRequest,
+) -> Result<Switched> {
     let missing = || Error::Invalid(format!("this call needs `Upgrade: {STREAM_PROTOCOL}`"));
     let (upgrade, agent) = (upgrade.ok_or_else(missing)?, vm.agent().await?);
     // If any of this fails, the caller sees its stream end without an exit frame.

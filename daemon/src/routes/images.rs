@@ -29,9 +29,9 @@ pub(super) async fn remove(
     Force(force): Force,
     caller: Caller,
 ) -> Result<Json<Removed>> {
-    reply::detached(
-        async move { Ok(Removed { name: caller.store.images().remove(&name, force).await? }) },
-    )
+    reply::detached(async move {
+        Ok(Removed { name: caller.store.images().remove(&name, force).await? })
+    })
     .await
 }
 
@@ -44,7 +44,7 @@ pub(super) async fn import(
 ) -> ProgressReply<ImageImported> {
     reply::with_progress(&headers, async move |progress| {
         let _writing = writes.enter().await;
-images::import(&config.home.scratch(), &caller.store, request, progress).await
+        images::import(&config.home.scratch(), &caller.store, request, progress).await
     })
     .await
 }
@@ -58,7 +58,7 @@ pub(super) async fn commit(
 ) -> ProgressReply<ImageImported> {
     reply::with_progress(&headers, async move |progress| {
         let started = Instant::now();
-Ok(images::imported(capturer.commit(&vm, &caller.store, request, progress).await?, started))
+        Ok(images::imported(capturer.commit(&vm, &caller.store, request, progress).await?, started))
     })
     .await
 }

@@ -47,7 +47,9 @@ pub(crate) fn router(components: &Components, tokens: Option<Tokens>) -> Router 
         router = router.layer(from_fn_with_state(Arc::new(tokens), tokens::check));
     }
     let router = router.layer(from_fn(check_host));
-    router.layer(from_fn_with_state(components.metrics.clone(), count_call)).with_state(components.clone())
+    router
+        .layer(from_fn_with_state(components.metrics.clone(), count_call))
+        .with_state(components.clone())
 }
 
 async fn check_host(request: Request, next: Next) -> Result<Response> {

@@ -15,7 +15,10 @@ pub(super) async fn list(State(pools): Use<Pools>) -> Json<Vec<PoolInfo>> {
     Json(pools.list())
 }
 
-pub(super) async fn inspect(State(pools): Use<Pools>, Named(name): Named) -> Result<Json<PoolInfo>> {
+pub(super) async fn inspect(
+    State(pools): Use<Pools>,
+    Named(name): Named,
+) -> Result<Json<PoolInfo>> {
     Ok(Json(pools.inspect(&name)?))
 }
 
@@ -33,8 +36,7 @@ pub(super) async fn update(
     caller: Caller,
     Body(request): Body<UpdatePool>,
 ) -> Result<Json<PoolInfo>> {
-    reply::detached(async move { Ok(pools.update(&caller.store, &name, request).await?) })
-        .await
+    reply::detached(async move { Ok(pools.update(&caller.store, &name, request).await?) }).await
 }
 
 pub(super) async fn take(
@@ -47,6 +49,9 @@ pub(super) async fn take(
 }
 
 pub(super) async fn remove(State(pools): Use<Pools>, Named(name): Named) -> Result<Json<Removed>> {
-    reply::detached(async move { pools.remove(&name).await?;
-Ok(Removed { name }) }).await
+    reply::detached(async move {
+        pools.remove(&name).await?;
+        Ok(Removed { name })
+    })
+    .await
 }

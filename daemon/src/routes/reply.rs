@@ -92,7 +92,8 @@ impl Error {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let error = self.report();
-        let status = StatusCode::from_u16(error.code.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let status =
+            StatusCode::from_u16(error.code.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         let mut response = (status, Json(Failure { error })).into_response();
         if status == StatusCode::UNAUTHORIZED {
             response

@@ -15,7 +15,10 @@ pub(super) async fn list(State(services): Use<Services>) -> Json<Vec<ServiceInfo
     Json(services.list())
 }
 
-pub(super) async fn inspect(State(services): Use<Services>, Named(name): Named) -> Result<Json<ServiceInfo>> {
+pub(super) async fn inspect(
+    State(services): Use<Services>,
+    Named(name): Named,
+) -> Result<Json<ServiceInfo>> {
     Ok(Json(services.inspect(&name)?))
 }
 
@@ -36,10 +39,14 @@ pub(super) async fn update(
     reply::detached(async move { Ok(services.update(&caller.store, &name, request).await?) }).await
 }
 
-pub(super) async fn remove(State(services): Use<Services>, State(shutdown): Use<ShutdownState>, Named(name): Named) -> Result<Json<Removed>> {
-    reply::detached(
-        async move { services.remove(&name, shutdown.drain_timeout).await?;
-Ok(Removed { name }) },
-    )
+pub(super) async fn remove(
+    State(services): Use<Services>,
+    State(shutdown): Use<ShutdownState>,
+    Named(name): Named,
+) -> Result<Json<Removed>> {
+    reply::detached(async move {
+        services.remove(&name, shutdown.drain_timeout).await?;
+        Ok(Removed { name })
+    })
     .await
 }

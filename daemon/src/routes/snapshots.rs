@@ -24,14 +24,15 @@ pub(super) async fn list(caller: Caller) -> Result<Json<SnapshotList>> {
 }
 
 pub(super) async fn create(
-    State(registry): Use<Registry>, State(capturer): Use<Capturer>,
+    State(registry): Use<Registry>,
+    State(capturer): Use<Capturer>,
     headers: HeaderMap,
     caller: Caller,
     Body(request): Body<CreateSnapshot>,
 ) -> ProgressReply<SnapshotCreated> {
     reply::with_progress(&headers, async move |progress| {
         let vm = registry.get(&request.vm)?;
-Ok(capturer.snapshot(&vm, caller.store, request, &progress).await?)
+        Ok(capturer.snapshot(&vm, caller.store, request, &progress).await?)
     })
     .await
 }
@@ -95,7 +96,8 @@ pub(super) async fn diff(
 }
 
 pub(super) async fn record(
-    State(launcher): Use<Launcher>, State(writes): Use<WriteGate>,
+    State(launcher): Use<Launcher>,
+    State(writes): Use<WriteGate>,
     headers: HeaderMap,
     Named(name): Named,
     caller: Caller,
@@ -103,7 +105,7 @@ pub(super) async fn record(
 ) -> ProgressReply<SnapshotRecorded> {
     reply::with_progress(&headers, async move |progress| {
         let _writing = writes.enter().await;
-Ok(launcher.record_working_set(caller.store, &name, request, progress).await?)
+        Ok(launcher.record_working_set(caller.store, &name, request, progress).await?)
     })
     .await
 }

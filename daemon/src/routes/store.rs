@@ -6,7 +6,9 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use mvm_api::{CacheInfo, ChangeKey, CollectStore, PruneSnapshots, Rekeyed, SaltRotated};
-use mvm_api::{SnapshotsPruned, StoreCollected, StoreForgotten, StoreStats, StoreVerified, VerifyStore};
+use mvm_api::{
+    SnapshotsPruned, StoreCollected, StoreForgotten, StoreStats, StoreVerified, VerifyStore,
+};
 use mvm_pools::Pools;
 use mvm_runtime::{CacheReport, Pager, Registry, WriteGate};
 use mvm_store::{Collection, Depth, Retention, Stores};
@@ -46,7 +48,10 @@ pub(super) async fn verify(
 }
 
 pub(super) async fn collect(
-    State(metrics): Use<Metrics>, State(pager): Use<Pager>, State(writes): Use<WriteGate>, State(shutdown): Use<ShutdownState>,
+    State(metrics): Use<Metrics>,
+    State(pager): Use<Pager>,
+    State(writes): Use<WriteGate>,
+    State(shutdown): Use<ShutdownState>,
     headers: HeaderMap,
     caller: Caller,
     Body(CollectStore { grace_ms, dry_run, clear_alarms }): Body<CollectStore>,
@@ -93,7 +98,9 @@ pub(super) async fn rotate_salt(Caller { store, .. }: Caller) -> Result<Json<Sal
 }
 
 pub(super) async fn forget(
-    State(stores): Use<Stores>, State(registry): Use<Registry>, State(pools): Use<Pools>,
+    State(stores): Use<Stores>,
+    State(registry): Use<Registry>,
+    State(pools): Use<Pools>,
     Caller { store, .. }: Caller,
 ) -> Result<Json<StoreForgotten>> {
     let was_known = crate::stores::forget(&store, &stores, &registry, &pools).await?;
@@ -113,8 +120,26 @@ pub(super) async fn change_key(
     .await
 }
 
-pub(super) async fn caches(State(config): Use<LiveConfig>, State(pager): Use<Pager>) -> Result<Json<CacheInfo>> {
+pub(super) async fn caches(
+    State(config): Use<LiveConfig>,
+    State(pager): Use<Pager>,
+) -> Result<Json<CacheInfo>> {
     config.reload().await?;
-    let CacheReport { memory, memory_bytes, memory_budget_bytes, evicted_bytes, cold_starts, chunks, .. } = pager.caches().await?;
-    Ok(Json(CacheInfo { memory, memory_bytes, memory_budget_bytes, evicted_bytes, cold_starts, chunks }))
+    let CacheReport {
+        memory,
+        memory_bytes,
+        memory_budget_bytes,
+        evicted_bytes,
+        cold_starts,
+        chunks,
+        ..
+    } = pager.caches().await?;
+    Ok(Json(CacheInfo {
+        memory,
+        memory_bytes,
+        memory_budget_bytes,
+        evicted_bytes,
+        cold_starts,
+        chunks,
+    }))
 }

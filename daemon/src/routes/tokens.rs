@@ -25,7 +25,9 @@ impl Tokens {
 
     /// Returns the hash of each token, since hashes compare in constant time.
     fn read(&self) -> Result<Vec<blake3::Hash>> {
-        let hashes = parse(&mvm_files::read_text(&self.0).map_err(mvm_runtime::Error::file("read", &self.0))?);
+        let hashes = parse(
+            &mvm_files::read_text(&self.0).map_err(mvm_runtime::Error::file("read", &self.0))?,
+        );
         hashes.map_err(|problem| Error::Invalid(format!("{}: {problem}", self.0.display())))
     }
 

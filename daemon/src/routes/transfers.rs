@@ -50,8 +50,7 @@ pub(super) async fn export(
 ) -> ProgressReply<SnapshotExported> {
     reply::with_progress(&headers, async move |progress| {
         let (started, _writing) = (Instant::now(), writes.enter().await);
-        let (snapshot, to) =
-            (caller.store.find(&name).await?, caller.open(None, to_key).await?);
+        let (snapshot, to) = (caller.store.find(&name).await?, caller.open(None, to_key).await?);
         let (name, id) = (snapshot.name.clone(), snapshot.manifest.id());
         let Published { stored_bytes: size_bytes, warnings, .. } = caller
             .store

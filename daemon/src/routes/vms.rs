@@ -8,7 +8,9 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures::future::join_all;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use mvm_api::{Answer, Ask, ForkVm, InputSent, LogQuery, Removed, Restored, RunVm, UpdateVm, VmInfo};
+use mvm_api::{
+    Answer, Ask, ForkVm, InputSent, LogQuery, Removed, Restored, RunVm, UpdateVm, VmInfo,
+};
 use mvm_runtime::{CheckedRequest, Launcher, Pager, Registry, Stopwatch, Vm, VmView};
 use serde_json::json;
 use tokio::sync::oneshot;
@@ -22,9 +24,13 @@ use crate::shutdown::ShutdownState;
 
 const BYTES: &str = "application/octet-stream";
 
-pub(super) async fn list(State(registry): Use<Registry>, State(pager): Use<Pager>) -> Json<Vec<VmInfo>> {
+pub(super) async fn list(
+    State(registry): Use<Registry>,
+    State(pager): Use<Pager>,
+) -> Json<Vec<VmInfo>> {
     let views: Vec<VmView> = registry.named().iter().map(Vm::view).collect();
-    let report = if views.iter().any(|vm| vm.store().is_some()) { Some(pager.report().await) } else { None };
+    let report =
+        if views.iter().any(|vm| vm.store().is_some()) { Some(pager.report().await) } else { None };
     Json(join_all(views.iter().map(|vm| vm.info(report.as_ref()))).await)
 }
 
@@ -75,7 +81,11 @@ pub(super) async fn wait(
     }
 }
 
-pub(super) async fn update(pager: Use<Pager>, vm: NamedVm, Body(request): Body<UpdateVm>) -> Result<Json<VmInfo>> {
+pub(super) async fn update(
+    pager: Use<Pager>,
+    vm: NamedVm,
+    Body(request): Body<UpdateVm>,
+) -> Result<Json<VmInfo>> {
     vm.0.update(request).await?;
     Ok(inspect(pager, vm).await)
 }
@@ -93,7 +103,11 @@ pub(super) async fn resume(pager: Use<Pager>, vm: NamedVm) -> Result<Json<VmInfo
 /// Of several callers who stop a VM at once, all but the first find that there is no such VM.
 pub(super) async fn stop(NamedVm(vm): NamedVm) -> Result<Json<Removed>> {
     let name = vm.name().clone();
-    if vm.stop().await { Ok(Json(Removed { name })) } else { Err(mvm_runtime::Error::UnknownVm(name).into()) }
+    if vm.stop().await {
+        Ok(Json(Removed { name }))
+    } else {
+        Err(mvm_runtime::Error::UnknownVm(name).into())
+    }
 }
 
 /// The bytes of a console log, as they are read.
@@ -112,7 +126,11 @@ impl Part for Log {
 }
 
 /// If the daemon exits, the body is cut off with an error, so that it does not look like the VM's end.
-pub(super) async fn log(State(shutdown): Use<ShutdownState>, NamedVm(vm): NamedVm, query: LogQuery) -> Result<Log> {
+pub(super) async fn log(
+    State(shutdown): Use<ShutdownState>,
+    NamedVm(vm): NamedVm,
+    query: LogQuery,
+) -> Result<Log> {
     // No log is this long, and a read at an offset near 2^63 would fail instead of finding the end.
     let log = vm.view().console().read(query.offset.min(1 << 62), query.follow).await?;
     let next = async |(mut log, shutdown): (stream::BoxStream<'static, _>, Arc<ShutdownState>)| {
@@ -125,7 +143,10 @@ pub(super) async fn log(State(shutdown): Use<ShutdownState>, NamedVm(vm): NamedV
     Ok(Log(axum::body::Body::from_stream(stream::unfold((log.err_into().boxed(), shutdown), next))))
 }
 
-pub(super) async fn input(NamedVm(vm): NamedVm, ConsoleInput(bytes): ConsoleInput) -> Result<Json<InputSent>> {
+pub(super) async fn input(
+    NamedVm(vm): NamedVm,
+    ConsoleInput(bytes): ConsoleInput,
+) -> Result<Json<InputSent>> {
     Ok(Json(InputSent { log_offset: vm.view().console().send_input(bytes.into()).await? }))
 }
 

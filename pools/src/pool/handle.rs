@@ -58,7 +58,8 @@ impl Pool {
         let launcher = &self.launcher;
         let service = spec.service.as_ref().map(|_| self.name.clone());
         loop {
-            let claim = launcher.claim(&self.name, &spec.standby, instance.clone(), service.clone())?;
+            let claim =
+                launcher.claim(&self.name, &spec.standby, instance.clone(), service.clone())?;
             let Ok(Some(vm)) = self.request(|reply| Command::Pop(spec.clone(), reply)).await else {
                 return Ok((launcher.restore_claim(claim, &spec.standby, watch).await?, false));
             };

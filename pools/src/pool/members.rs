@@ -58,7 +58,8 @@ impl Members {
     /// Takes out the VMs beyond `size`, the outdated ones first, for the caller to stop. A service's pool
     /// keeps no outdated VM at all.
     pub fn take_surplus(&mut self, spec: &PoolSpec, size: usize) -> Vec<Vm> {
-        let mut surplus = self.take_all(|member| spec.service.is_some() && !member.is_current(spec));
+        let mut surplus =
+            self.take_all(|member| spec.service.is_some() && !member.is_current(spec));
         while self.len() > size {
             let outdated = self.queue.iter().position(|member| !member.is_current(spec));
             surplus.extend(self.remove(outdated.unwrap_or(0)));
@@ -79,7 +80,8 @@ impl Members {
     }
 
     fn take_all(&mut self, is_taken: impl Fn(&Member) -> bool) -> Vec<Vm> {
-        let positions: Vec<usize> = (0..self.len()).filter(|&it| is_taken(&self.queue[it])).collect();
+        let positions: Vec<usize> =
+            (0..self.len()).filter(|&it| is_taken(&self.queue[it])).collect();
         positions.into_iter().rev().filter_map(|position| self.remove(position)).collect()
     }
 

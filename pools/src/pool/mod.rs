@@ -41,7 +41,11 @@ pub struct Pools {
 impl Pools {
     /// Starts a pool for each file in `folder`. The VMs must have been adopted. Each standby VM goes to
     /// its pool, or is stopped if it has none.
-    pub async fn adopt(launcher: Arc<Launcher>, folder: PathBuf, key: Arc<RecordKey>) -> Result<Self> {
+    pub async fn adopt(
+        launcher: Arc<Launcher>,
+        folder: PathBuf,
+        key: Arc<RecordKey>,
+    ) -> Result<Self> {
         let entries = fs::read_dir(&folder).map_err(mvm_runtime::Error::file("list", &folder))?;
         let mut standbys = launcher.registry.unnamed();
         let own = Self { launcher, folder, key, pools: Arc::default() };
@@ -55,12 +59,19 @@ impl Pools {
             };
             match own.file(&name).load() {
                 Ok(spec) => {
-                    mvm_runtime::note_store_in_use(&own.launcher.stores, spec.standby.snapshot.store()).await;
-                    let members = standbys.extract_if(.., |vm| vm.view().standby_group() == Some(&name));
+                    mvm_runtime::note_store_in_use(
+                        &own.launcher.stores,
+                        spec.standby.snapshot.store(),
+                    )
+                    .await;
+                    let members =
+                        standbys.extract_if(.., |vm| vm.view().standby_group() == Some(&name));
                     own.spawn(&mut own.pools.lock(), name.clone(), spec, members.collect());
                 }
                 Err(error) => {
-                    tracing::error!("leaving the pool {name} out, since its file cannot be read: {error}");
+                    tracing::error!(
+                        "leaving the pool {name} out, since its file cannot be read: {error}"
+                    );
                 }
             }
         }
@@ -87,11 +98,13 @@ impl Pools {
     }
 
     pub async fn create(&self, store: &Store, request: CreatePool) -> Result<PoolInfo> {
-        let CreatePool { name, snapshot, size, warm, timeout_ms, fault_timeout_ms, prefetch, wait } = request;
+        let CreatePool { name, snapshot, size, warm, timeout_ms, fault_timeout_ms, prefetch, wait } =
+            request;
         let (size, snapshot) = (check_size(size)?, PinnedSnapshot::find(store, &snapshot).await?);
         let standby = StandbySpec { snapshot, prefetch, warm, timeout_ms, fault_timeout_ms };
         self.launcher.check_standby(&standby).await?;
-        let pool = self.insert(name, PoolSpec { standby: Arc::new(standby), size, service: None })?;
+        let pool =
+            self.insert(name, PoolSpec { standby: Arc::new(standby), size, service: None })?;
         if wait && let Err(error) = pool.wait_until_full().await {
             pool.remove().await?;
             return Err(error);
@@ -99,7 +112,12 @@ impl Pools {
         Ok(pool.info())
     }
 
-    pub async fn update(&self, store: &Store, name: &Name, request: UpdatePool) -> Result<PoolInfo> {
+    pub async fn update(
+        &self,
+        store: &Store,
+        name: &Name,
+        request: UpdatePool,
+    ) -> Result<PoolInfo> {
         let (pool, size) = (self.get(name)?, request.size.map(check_size).transpose()?);
         let mut standby = None;
         if let Some(reference) = &request.snapshot {
@@ -114,10 +132,16 @@ impl Pools {
             service: None,
         };
         let (old, new) = pool.edit(apply).await?;
-        if request.wait && let Err(error) = pool.wait_until_full().await {
+        if request.wait
+            && let Err(error) = pool.wait_until_full().await
+        {
             // The update is undone, but what another caller has changed since stays.
             let undo = move |now: &PoolSpec| PoolSpec {
-                standby: if Arc::ptr_eq(&now.standby, &new.standby) { old.standby } else { now.standby.clone() },
+                standby: if Arc::ptr_eq(&now.standby, &new.standby) {
+                    old.standby
+                } else {
+                    now.standby.clone()
+                },
                 size: if now.size == new.size { old.size } else { now.size },
                 service: None,
             };
@@ -168,7 +192,8 @@ impl Pools {
 
     fn get(&self, name: &Name) -> Result<Pool> {
         let pool = self.pools.lock().get(name).cloned();
-        pool.filter(|pool| pool.spec().service.is_none()).ok_or_else(|| Error::UnknownPool(name.clone()))
+        pool.filter(|pool| pool.spec().service.is_none())
+            .ok_or_else(|| Error::UnknownPool(name.clone()))
     }
 
     fn file(&self, name: &Name) -> PoolFile {

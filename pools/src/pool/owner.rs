@@ -87,7 +87,13 @@ pub(super) struct Owner {
 
 impl Owner {
     /// `members` are the VMs that an earlier daemon made for this pool.
-    pub fn new(name: Name, file: PoolFile, spec: PoolSpec, vms: Vec<Vm>, launcher: Arc<Launcher>) -> Self {
+    pub fn new(
+        name: Name,
+        file: PoolFile,
+        spec: PoolSpec,
+        vms: Vec<Vm>,
+        launcher: Arc<Launcher>,
+    ) -> Self {
         let mut members = Members::default();
         vms.into_iter().for_each(|vm| members.push(vm));
         let mut owner = Self {
@@ -119,7 +125,11 @@ impl Owner {
 
     /// Runs until the pool has been removed. Then it calls `unlist`, and only then replies, so the name
     /// is free exactly when nothing of the pool is left.
-    pub async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>, unlist: impl FnOnce()) {
+    pub async fn run(
+        mut self,
+        mut commands: mpsc::UnboundedReceiver<Command>,
+        unlist: impl FnOnce(),
+    ) {
         let removal = loop {
             self.renew_hold().await;
             let refill_time = async {
@@ -189,7 +199,8 @@ impl Owner {
         // Half of the cores are left to the VMs that are in use.
         let at_once = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
         for _ in 0..self.members.missing(&self.spec).min(at_once) {
-            let (launcher, name, spec) = (self.launcher.clone(), self.name.clone(), self.spec.standby.clone());
+            let (launcher, name, spec) =
+                (self.launcher.clone(), self.name.clone(), self.spec.standby.clone());
             let mut cancel = self.cancel_refills.subscribe();
             let cancelled = async move { drop(cancel.changed().await) }.boxed();
             self.refills.spawn(async move {
@@ -245,7 +256,8 @@ impl Owner {
         // A caller who has waited for an update must not find the old VMs still there.
         if self.stops.is_empty() && (is_full || self.error.is_some()) {
             for waiter in self.waiters.drain(..) {
-                let failure = self.error.clone().map(|cause| Error::Fill { name: self.name.clone(), cause });
+                let failure =
+                    self.error.clone().map(|cause| Error::Fill { name: self.name.clone(), cause });
                 drop(waiter.send(failure.map_or(Ok(()), Err)));
             }
         }
@@ -255,7 +267,8 @@ impl Owner {
         let standby = self.spec.standby.clone();
         if !self.hold.as_ref().is_some_and(|(own, _)| Arc::ptr_eq(own, &standby)) {
             // A store that cannot be opened fails the refill too, which reports it.
-            self.hold = self.launcher.hold(&standby.snapshot).await.ok().map(|hold| (standby, hold));
+            self.hold =
+                self.launcher.hold(&standby.snapshot).await.ok().map(|hold| (standby, hold));
         }
     }
 

@@ -93,7 +93,8 @@ impl Services {
 
     /// Creates a service, once a VM of it has been seen to work.
     pub async fn create(&self, store: &Store, request: CreateService) -> Result<ServiceInfo> {
-        let CreateService { name, port, prefetch, ready_timeout_ms, fault_timeout_ms, .. } = request;
+        let CreateService { name, port, prefetch, ready_timeout_ms, fault_timeout_ms, .. } =
+            request;
         let scaling = request.scaling.apply_to(Scaling::default());
         let rules = Rules::new(&scaling)?;
         self.pools.check_free(&name)?;
@@ -123,7 +124,8 @@ impl Services {
         if entries.is_closed {
             return Err(mvm_runtime::Error::ShuttingDown.into());
         }
-        let pool = self.pools.insert(name.clone(), PoolSpec { standby, size: scaling.pool, service })?;
+        let pool =
+            self.pools.insert(name.clone(), PoolSpec { standby, size: scaling.pool, service })?;
         let proxy = Proxy::new(pool, rules, self.observer.clone());
         proxy.serve(listener);
         tracing::info!(service = %name, %listen, "created a service");
@@ -131,7 +133,12 @@ impl Services {
         proxy.info()
     }
 
-    pub async fn update(&self, store: &Store, name: &Name, request: UpdateService) -> Result<ServiceInfo> {
+    pub async fn update(
+        &self,
+        store: &Store,
+        name: &Name,
+        request: UpdateService,
+    ) -> Result<ServiceInfo> {
         let proxy = self.get(name)?;
         proxy.update(&self.launcher, store, request).await?;
         let info = proxy.info()?;

@@ -96,8 +96,11 @@ impl Proxy {
 
     pub fn info(&self) -> Result<ServiceInfo> {
         let (pool, settings) = (self.workers.pool.info(), self.settings()?);
-        let listen_error =
-            if let ListenerState::Waiting(reason) = &*self.state.lock() { reason.clone() } else { None };
+        let listen_error = if let ListenerState::Waiting(reason) = &*self.state.lock() {
+            reason.clone()
+        } else {
+            None
+        };
         Ok(ServiceInfo {
             name: pool.name,
             snapshot: pool.snapshot,
@@ -113,7 +116,12 @@ impl Proxy {
     }
 
     /// If the update changes what the VMs run, it has no effect unless such a VM has been seen to work.
-    pub async fn update(&self, launcher: &Launcher, store: &Store, request: UpdateService) -> Result<()> {
+    pub async fn update(
+        &self,
+        launcher: &Launcher,
+        store: &Store,
+        request: UpdateService,
+    ) -> Result<()> {
         let (_updating, pool) = (self.updating.lock().await, self.pool());
         let UpdateService { snapshot, port, metadata_base64, trusted_proxies, scaling } = request;
         let is_switch = snapshot.is_some() || port.is_some() || metadata_base64.is_some();
@@ -135,7 +143,8 @@ impl Proxy {
             }
             start_trial_vm(launcher, &pool.name, &standby, &settings).await?;
         }
-        let spec = PoolSpec { standby, size: settings.scaling.pool, service: Some(Arc::new(settings)) };
+        let spec =
+            PoolSpec { standby, size: settings.scaling.pool, service: Some(Arc::new(settings)) };
         pool.edit(|_| spec).await.map_err(as_service_error)?;
         self.workers.update(rules, is_switch);
         Ok(())

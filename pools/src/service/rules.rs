@@ -37,10 +37,7 @@ impl Rules {
             requests_per_vm: scaling.requests_per_vm.unwrap_or(u64::MAX),
             idle_timeout: duration("idle_timeout_ms", scaling.idle_timeout_ms)?,
             queue_timeout: duration("queue_timeout_ms", scaling.queue_timeout_ms)?,
-            response_timeout: duration(
-                "response_timeout_ms",
-                scaling.response_timeout_ms,
-            )?,
+            response_timeout: duration("response_timeout_ms", scaling.response_timeout_ms)?,
             max_age: optional_duration("max_age_ms", scaling.max_age_ms)?,
         })
     }

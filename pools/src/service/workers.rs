@@ -148,7 +148,8 @@ impl Workers {
             match taken {
                 Ok(upstream) => {
                     let view = upstream.vm.view();
-                    let id = self.change(|scheduler, now| scheduler.started(upstream, generation, now));
+                    let id =
+                        self.change(|scheduler, now| scheduler.started(upstream, generation, now));
                     view.ended().await;
                     self.change(|scheduler, _| scheduler.retire(id));
                 }
@@ -167,7 +168,8 @@ impl Workers {
     async fn take(&self) -> Result<Arc<Upstream>> {
         let (spec, name) = (self.pool.spec(), &self.pool.name);
         let settings = spec.service.clone().ok_or_else(|| Error::UnknownService(name.clone()))?;
-        let (started, from_pool) = self.pool.take(&spec, &settings.instance, Stopwatch::start()).await?;
+        let (started, from_pool) =
+            self.pool.take(&spec, &settings.instance, Stopwatch::start()).await?;
         let vm = started.vm;
         tracing::debug!(service = %name, vm = %vm.name(), from_pool, "started a VM");
         self.observer.worker_started(name, from_pool);

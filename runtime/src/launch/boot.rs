@@ -68,7 +68,8 @@ impl Launcher {
         let (mut image, mut disk_bases, mut store_reads): (_, Vec<_>, _) = Default::default();
         if let Some(store) = &store {
             (image, layout.disks) = find_disks(store, &request).await?;
-            (disk_bases, store_reads) = self.open_bases(store, &layout, None, &settings.host).await?;
+            (disk_bases, store_reads) =
+                self.open_bases(store, &layout, None, &settings.host).await?;
         }
         if let Some(image) = &image {
             let boot = agent_boot(image, &request)?;
@@ -94,7 +95,8 @@ impl Launcher {
             },
             store_reads: Mutex::new(store_reads),
         };
-        let start = Start { startup, cancelled, ..Start::new(MachineSource::Template(&template), place) };
+        let start =
+            Start { startup, cancelled, ..Start::new(MachineSource::Template(&template), place) };
         Ok(self.start_one(StartKind::Boot, start, &settings, Stopwatch::start()).await?.vm)
     }
 
@@ -106,8 +108,10 @@ impl Launcher {
         disks: usize,
     ) -> Result<(Source, ContentHash)> {
         let agent = image.map(|_| Initrd::Agent(self.boot_paths.agent.clone()));
-        let (initrd, cache) = (request.initrd.map(Initrd::File).or(agent), self.boot_paths.kernel_cache.clone());
-        let kernel = request.kernel.map_or_else(|| Kernel::find().map(|kernel| kernel.image), Ok)?;
+        let (initrd, cache) =
+            (request.initrd.map(Initrd::File).or(agent), self.boot_paths.kernel_cache.clone());
+        let kernel =
+            request.kernel.map_or_else(|| Kernel::find().map(|kernel| kernel.image), Ok)?;
         let protocol = match request.boot_protocol.unwrap_or_default() {
             mvm_api::BootProtocol::Auto => BootProtocol::Auto,
             mvm_api::BootProtocol::Linux => BootProtocol::Linux,

@@ -17,7 +17,12 @@ use crate::vm::Vm;
 
 impl Launcher {
     /// Starts all the children that were asked for, or none. The parent goes on either way.
-    pub async fn fork(&self, parent: &Vm, request: ForkVm, mut watch: Stopwatch) -> Result<Vec<Restored>> {
+    pub async fn fork(
+        &self,
+        parent: &Vm,
+        request: ForkVm,
+        mut watch: Stopwatch,
+    ) -> Result<Vec<Restored>> {
         let (ForkVm { instance, count }, view) = (request, parent.view());
         let (record, layout) = (&view.record, &view.record.source.layout);
         let host = self.settings.load()?;
@@ -27,7 +32,8 @@ impl Launcher {
             let store = self.stores.open(store).await?;
             self.lease_checks.require(&store, History::HasPassed, &settings.host).await?;
         }
-        let places = self.reserve_names(settings.instance.name.as_ref(), count, view.name.as_str())?;
+        let places =
+            self.reserve_names(settings.instance.name.as_ref(), count, view.name.as_str())?;
 
         let vmm = view.vmm()?;
         let lock = parent.lock_for_capture(vmm).await?;
@@ -37,7 +43,8 @@ impl Launcher {
             let regions = lazy.into_iter().flat_map(|lazy| lazy.regions);
             disk_bases.extend(regions.skip(layout.memory.iter().len()).map(|region| region.base));
         }
-        disks::raise_memory_limit(&record.confinement, &view.dir, layout).map_err(|e| vmm.ended_or(e))?;
+        disks::raise_memory_limit(&record.confinement, &view.dir, layout)
+            .map_err(|e| vmm.ended_or(e))?;
         let overlays = disks::new_overlays(&view.dir, layout).map_err(|e| vmm.ended_or(e))?;
         let begin = async {
             let quiesced = QuiesceGuard::new(vmm, record).await?;

@@ -46,14 +46,22 @@ pub(super) struct PendingConnections {
 
 impl InstanceSettings {
     /// Checks the settings for `count` VMs. `has_agent` says whether they run an image.
-    pub fn new(instance: Instance, count: u32, has_agent: bool, host: HostSettings) -> Result<Self> {
+    pub fn new(
+        instance: Instance,
+        count: u32,
+        has_agent: bool,
+        host: HostSettings,
+    ) -> Result<Self> {
         network::check(&instance)?;
         let metadata =
             BASE64_STANDARD.decode(instance.metadata_base64.as_deref().unwrap_or_default());
         let metadata =
             metadata.map_err(|_| Error::Invalid("metadata_base64 is not Base64".to_owned()))?;
         if metadata.len() > MAX_METADATA {
-            return Err(Error::Invalid(format!("metadata is limited to {} KiB", MAX_METADATA >> 10)));
+            return Err(Error::Invalid(format!(
+                "metadata is limited to {} KiB",
+                MAX_METADATA >> 10
+            )));
         }
         check(&instance, count, has_agent).map_err(Error::Invalid)?;
         let ready_timeout = optional_duration("ready_timeout_ms", instance.ready_timeout_ms)?;
@@ -121,7 +129,8 @@ impl InstanceSettings {
 
     fn listen(&self) -> Result<Vec<(Port, Fd)>> {
         let listen = |&port: &Port| {
-            let is_same = |old: &&(Port, Fd)| ports::host_address(old.0) == ports::host_address(port);
+            let is_same =
+                |old: &&(Port, Fd)| ports::host_address(old.0) == ports::host_address(port);
             match self.inherited_ports.iter().find(is_same) {
                 Some((_, listener)) => Ok((port, listener.clone())),
                 None => ports::listen(port),

@@ -53,12 +53,18 @@ impl Launcher {
         self.lease_checks.require(store, History::Unknown, host).await?;
         let maps = layout.maps().into_iter().map(|(_, map)| map).collect();
         let request = OpenBases { store: store.config().clone(), maps, eager: eager.is_some() };
-        let (bases, read) = self.pager.open_bases(store, request, eager.unwrap_or_default()).await?;
+        let (bases, read) =
+            self.pager.open_bases(store, request, eager.unwrap_or_default()).await?;
         Ok((bases, read + store.traffic().into()))
     }
 
     /// Fails unless the host has room for `count` more VMs of this size.
-    pub(super) fn check_room(&self, count: u32, config: MachineConfig, host: &HostSettings) -> Result<()> {
+    pub(super) fn check_room(
+        &self,
+        count: u32,
+        config: MachineConfig,
+        host: &HostSettings,
+    ) -> Result<()> {
         self.ledger.check(u64::from(count) * config.memory_bytes(), host.guest_memory)
     }
 
@@ -86,11 +92,13 @@ impl Launcher {
             if disks::bytes_in_memory(&dir, &layout) > SPARE_CGROUP_MEMORY {
                 disks::raise_memory_limit(&vmm.confinement, &dir, &layout)?;
             }
-            disks = spawn_blocking(move || disks::add_overlays(&dir, &layout, disks, is_boot)).await??;
+            disks = spawn_blocking(move || disks::add_overlays(&dir, &layout, disks, is_boot))
+                .await??;
         }
         watch.lap("prepare");
 
-        let request = LoadRequest { source: template.guest.clone(), disks, drives: Vec::new(), links };
+        let request =
+            LoadRequest { source: template.guest.clone(), disks, drives: Vec::new(), links };
         vmm.send(|setup| setup.load(&request))?;
         // The record is written before the VMM is told to start, so no running VM lacks one.
         let record = settings.record(vmm.process.pid(), vmm.confinement.clone(), source, &pending);
@@ -129,7 +137,8 @@ pub(super) async fn resume_standby(
     watch.lap("start");
     let Record { pid, confinement, source, fault_timeout, .. } = machine.record;
     // The page handler enforces the fault timeout that it was given at the restore.
-    machine.record = Record { fault_timeout, ..settings.record(pid, confinement, source, &pending) };
+    machine.record =
+        Record { fault_timeout, ..settings.record(pid, confinement, source, &pending) };
     machine.vmm.dir().write_record(&machine.record, place.record_key())?;
     Ok((machine, pending))
 }

@@ -70,7 +70,8 @@ pub(super) async fn make_ready(
         sleep(extra).await;
         settings.ready_timeout + extra
     };
-    let steps = run_steps(vm, view, settings, (pending, startup), hook_began.clone(), &mut waiting_for);
+    let steps =
+        run_steps(vm, view, settings, (pending, startup), hook_began.clone(), &mut waiting_for);
     let result = tokio::select! {
         result = steps => Ok(result),
         waited = expiry => Err(waited),

@@ -22,7 +22,8 @@ pub(super) async fn settings(
     if old.readiness != Readiness::Ready {
         return Err(Error::Booting(old.name.clone()));
     }
-    let (links, listeners) = match async { old.vmm()?.call("reach", |vmm| vmm.links()).await }.await {
+    let (links, listeners) = match async { old.vmm()?.call("reach", |vmm| vmm.links()).await }.await
+    {
         Err(Error::VmEnded { .. }) => (Links::default(), Vec::new()),
         other => other?,
     };

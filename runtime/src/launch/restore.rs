@@ -42,7 +42,9 @@ impl Launcher {
     ) -> Result<Vec<Restored>> {
         let RestoreSnapshot { instance, count, eager, prefetch, replace } = request;
         if replace.is_some() && (count.is_some() || instance.name.is_some()) {
-            return Err(Error::Invalid("--replace takes the place of --name and --count".to_owned()));
+            return Err(Error::Invalid(
+                "--replace takes the place of --name and --count".to_owned(),
+            ));
         }
         let host = self.settings.load()?;
         let snapshot = self.find_restorable(store, reference, &host).await?;
@@ -52,17 +54,24 @@ impl Launcher {
         if let Some(name) = replace {
             let old = self.registry.get(&name)?;
             let settings = replace::settings(&old.view(), instance, layout.has_agent, host).await?;
-            let template = self.template(snapshot, handler_prefetch(prefetch), eager, &settings.host).await?;
+            let template =
+                self.template(snapshot, handler_prefetch(prefetch), eager, &settings.host).await?;
             watch.lap("bases");
             let place = self.registry.reserve_unnamed("replacement")?;
-            let start = Start { replaces: Some(old), ..Start::new(MachineSource::Template(&template), place) };
-            return Ok(vec![self.start_one(StartKind::Restore, start, &settings, watch).await?.reply]);
+            let start = Start {
+                replaces: Some(old),
+                ..Start::new(MachineSource::Template(&template), place)
+            };
+            return Ok(vec![
+                self.start_one(StartKind::Restore, start, &settings, watch).await?.reply,
+            ]);
         }
         let settings = InstanceSettings::new(instance, count.unwrap_or(1), layout.has_agent, host)?;
         self.check_room(count.unwrap_or(1), layout.config, &settings.host)?;
         let stem = snapshot.origin.snapshot.as_str();
         let places = self.reserve_names(settings.instance.name.as_ref(), count, stem)?;
-        let template = self.template(snapshot, handler_prefetch(prefetch), eager, &settings.host).await?;
+        let template =
+            self.template(snapshot, handler_prefetch(prefetch), eager, &settings.host).await?;
         watch.lap("bases");
         self.start_clones(StartKind::Restore, &template, places, &settings, watch).await
     }
@@ -90,7 +99,8 @@ impl Launcher {
 
     pub(super) async fn restorable(&self, store: Store, snapshot: &Snapshot) -> Result<Restorable> {
         let plan = RestorePlan::new(snapshot, Contents::of(snapshot)?, self.cpu.get().await?)?;
-        let origin = Origin { snapshot: snapshot.name.clone(), snapshot_id: snapshot.manifest.id() };
+        let origin =
+            Origin { snapshot: snapshot.name.clone(), snapshot_id: snapshot.manifest.id() };
         Ok(Restorable { store, origin, plan })
     }
 
@@ -102,7 +112,8 @@ impl Launcher {
         eager: Option<Arc<Progress>>,
         host: &HostSettings,
     ) -> Result<MachineTemplate> {
-        let Restorable { store, origin, plan: RestorePlan { layout, cpu, state, holes } } = snapshot;
+        let Restorable { store, origin, plan: RestorePlan { layout, cpu, state, holes } } =
+            snapshot;
         let (bases, store_reads) = self.open_bases(&store, &layout, eager, host).await?;
         // The memory's base comes first, and the disks' follow.
         let mut bases = bases.into_iter();

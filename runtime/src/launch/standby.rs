@@ -139,7 +139,8 @@ impl Launcher {
         instance.fault_timeout_ms = spec.fault_timeout_ms;
         let host = self.settings.load()?;
         let settings = InstanceSettings::new(instance, 1, spec.snapshot.has_agent, host)?;
-        let place = self.reserve_names(settings.instance.name.as_ref(), None, group.as_str())?.remove(0);
+        let place =
+            self.reserve_names(settings.instance.name.as_ref(), None, group.as_str())?.remove(0);
         Ok(Claim { settings: InstanceSettings { managed_by, ..settings }, place })
     }
 
@@ -171,7 +172,8 @@ impl Launcher {
         spec: &StandbySpec,
         mut watch: Stopwatch,
     ) -> Result<Started> {
-        let (snapshot, prefetch) = (self.unpin(&spec.snapshot).await?, handler_prefetch(spec.prefetch));
+        let (snapshot, prefetch) =
+            (self.unpin(&spec.snapshot).await?, handler_prefetch(spec.prefetch));
         let template = self.template(snapshot, prefetch, None, &settings.host).await?;
         watch.lap("bases");
         let start = Start::new(MachineSource::Template(&template), place);

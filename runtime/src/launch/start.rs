@@ -21,7 +21,7 @@ use super::ready::{self, Startup};
 use crate::error::{Error, Result};
 use crate::observer::StartKind;
 use crate::stopwatch::Stopwatch;
-use crate::vm::{Machine, Place, PauseReason, Readiness, Reservation, State, Vm, spawn_owner};
+use crate::vm::{Machine, PauseReason, Place, Readiness, Reservation, State, Vm, spawn_owner};
 
 /// How many VMs of one request are started at once.
 const PARALLEL_STARTS: usize = 8;
@@ -57,7 +57,13 @@ pub(super) struct Start<'a> {
 impl<'a> Start<'a> {
     /// The start of a clone, which nobody cancels.
     pub fn new(source: MachineSource<'a>, place: Reservation) -> Self {
-        Self { source, place, replaces: None, startup: Startup::default(), cancelled: pending().boxed() }
+        Self {
+            source,
+            place,
+            replaces: None,
+            startup: Startup::default(),
+            cancelled: pending().boxed(),
+        }
     }
 }
 
@@ -90,7 +96,8 @@ impl Launcher {
         watch: Stopwatch,
     ) -> Result<Vec<Restored>> {
         let start = |place| Start::new(MachineSource::Template(template), place);
-        let started = self.start_all(kind, places.into_iter().map(start).collect(), settings, watch);
+        let started =
+            self.start_all(kind, places.into_iter().map(start).collect(), settings, watch);
         Ok(started.await?.into_iter().map(|started| started.reply).collect())
     }
 

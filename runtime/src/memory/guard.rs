@@ -71,8 +71,10 @@ impl MemoryGuard {
                 settings = self.settings.load().ok().map(Arc::new).or(settings);
                 next_read = began + SETTINGS_INTERVAL;
             }
-            let headrooms = measure(&self.registry, settings.as_deref(), shared_bytes.load(Relaxed));
-            let until_pause = headrooms.iter().map(Headroom::above_minimum).min().unwrap_or(i64::MAX);
+            let headrooms =
+                measure(&self.registry, settings.as_deref(), shared_bytes.load(Relaxed));
+            let until_pause =
+                headrooms.iter().map(Headroom::above_minimum).min().unwrap_or(i64::MAX);
             let nearest = headrooms.into_iter().min_by_key(Headroom::above_reserve);
             let shortage = nearest.as_ref().filter(|headroom| headroom.above_reserve() < 0);
             self.ledger.set_shortage(shortage.map(Headroom::to_string));
@@ -98,7 +100,11 @@ impl MemoryGuard {
 }
 
 /// The headroom under each limit that applies to VMs. `shared_bytes` is what the page handler holds.
-fn measure(registry: &Registry, settings: Option<&HostSettings>, shared_bytes: u64) -> Vec<Headroom> {
+fn measure(
+    registry: &Registry,
+    settings: Option<&HostSettings>,
+    shared_bytes: u64,
+) -> Vec<Headroom> {
     if settings.is_some_and(|settings| !settings.memory_guard) {
         return Vec::new();
     }

@@ -23,8 +23,8 @@ use tokio::time::{sleep, timeout};
 pub(crate) use self::attachment::attachment;
 use self::paged::PagedVm;
 pub use self::process::HandlerProgram;
-pub use self::report::PagerReport;
 use self::recent::{Key, RecentBases};
+pub use self::report::PagerReport;
 use crate::error::{Error, Result};
 use crate::process::{AsyncProcess, readable};
 
@@ -161,7 +161,11 @@ impl Pager {
     }
 
     /// Has the VM served by every handler that starts from now on.
-    pub(crate) fn register(&self, attachment: Attachment, counters: SharedCounters) -> Arc<PagedVm> {
+    pub(crate) fn register(
+        &self,
+        attachment: Attachment,
+        counters: SharedCounters,
+    ) -> Arc<PagedVm> {
         let paged = Arc::new(PagedVm::new(attachment, counters));
         self.vms.lock().push(Arc::downgrade(&paged));
         paged
@@ -230,7 +234,9 @@ impl Pager {
             loop {
                 match self.status(SILENCE_LIMIT).await {
                     Ok(_) => self.offer_unserved().await,
-                    Err(error) if error.is_shortage() => tracing::warn!("{}", unreachable_error(&error)),
+                    Err(error) if error.is_shortage() => {
+                        tracing::warn!("{}", unreachable_error(&error))
+                    }
                     Err(_) => break,
                 }
                 self.recent.sweep();

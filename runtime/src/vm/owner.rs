@@ -18,8 +18,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::{Machine, PauseReason, REPLACED, Readiness, Reservation, STOPPED, State, Vm, VmView};
 use super::update;
+use super::{Machine, PauseReason, REPLACED, Readiness, Reservation, STOPPED, State, Vm, VmView};
 use crate::error::{Error, Result};
 use crate::network;
 use crate::record::Record;
@@ -185,7 +185,8 @@ impl Owner {
             }
             (Event::StatusKnown(Activity::Paused), State::Adopted(vmm)) => {
                 let is_marked = self.vm.dir.has_memory_pause_marker();
-                let reason = if is_marked { PauseReason::LowMemory } else { PauseReason::Requested };
+                let reason =
+                    if is_marked { PauseReason::LowMemory } else { PauseReason::Requested };
                 self.enter(State::Paused(vmm, reason));
             }
             (Event::StatusKnown(_), State::Adopted(vmm)) => {
@@ -299,7 +300,8 @@ impl Owner {
             machine.vmm.dir().write_record(&machine.record, self.place.record_key())?;
         }
         self.vm.dir.exchange(machine.vmm.dir())?;
-        let (new, cleanup) = machine.into_view(self.vm.name.clone(), State::Running, Readiness::Ready);
+        let (new, cleanup) =
+            machine.into_view(self.vm.name.clone(), State::Running, Readiness::Ready);
         cleanup.disarm();
         let old = std::mem::replace(&mut self.vm, new);
         self.publish();
@@ -364,7 +366,8 @@ impl Owner {
         self.process_tasks = JoinSet::new();
         let instance = &self.vm.record.instance;
         if let Some(vmm) = self.vm.state.vmm().filter(|_| network::is_outbound(instance)) {
-            self.process_tasks.spawn(network::keep_outbound_up(vmm.clone(), instance.allow.clone()));
+            self.process_tasks
+                .spawn(network::keep_outbound_up(vmm.clone(), instance.allow.clone()));
         }
     }
 }

@@ -47,7 +47,10 @@ impl NewVmm {
             let (setup, process, files) = start().inspect_err(|_| dir.remove())?;
             let process = VmmProcess::new(name, process, dir);
             let (cleanup, confinement) = (KillOnDrop::new(&process), Confinement::default());
-            Ok::<_, Error>((Self { process, cleanup, confinement, has_userfaultfd: false, setup }, files))
+            Ok::<_, Error>((
+                Self { process, cleanup, confinement, has_userfaultfd: false, setup },
+                files,
+            ))
         };
         let (mut vmm, files) = spawn_blocking(spawn).await??;
         if shape.is_confined && check_cgroups(cgroup_parent).is_ok() {

@@ -103,7 +103,11 @@ impl Spares {
     }
 
     /// Marks a shape as used, and runs `with_spares` on its live spares.
-    fn use_shape<T>(&self, shape: &MachineShape, with_spares: impl FnOnce(&mut Vec<NewVmm>) -> T) -> T {
+    fn use_shape<T>(
+        &self,
+        shape: &MachineShape,
+        with_spares: impl FnOnce(&mut Vec<NewVmm>) -> T,
+    ) -> T {
         let mut groups = self.groups.lock();
         let known = groups.extract_if(.., |group| group.shape == *shape).next();
         let mut ready = known.map(|group| group.ready).unwrap_or_default();

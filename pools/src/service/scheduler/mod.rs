@@ -129,8 +129,15 @@ impl<V: Clone, W> Scheduler<V, W> {
 
     pub fn started(&mut self, vm: V, generation: Generation, now: Instant) -> Id {
         let (id, is_retired) = (self.new_id(), generation != self.generation);
-        let worker =
-            Worker { vm, generation, started_at: now, last_used: now, active: 0, served: 0, is_retired };
+        let worker = Worker {
+            vm,
+            generation,
+            started_at: now,
+            last_used: now,
+            active: 0,
+            served: 0,
+            is_retired,
+        };
         self.workers.insert(id, worker);
         self.starting -= 1;
         id
@@ -180,7 +187,9 @@ impl<V: Clone, W> Scheduler<V, W> {
             worker.is_retired && worker.active == 0 || self.is_closed
         };
         let before = actions.len();
-        actions.extend(self.workers.extract_if(.., is_done).map(|(_, worker)| Action::Stop(worker.vm)));
+        actions.extend(
+            self.workers.extract_if(.., is_done).map(|(_, worker)| Action::Stop(worker.vm)),
+        );
         self.stopping += actions.len() - before;
 
         if let Some(why) = self.refusal_for_all() {
