@@ -7,13 +7,14 @@ use mvm_api::{MapDiff, Name, PullSnapshot, SnapshotDetails, SnapshotDiff, Snapsh
 use mvm_api::{SnapshotPulled, WorkingSetInfo};
 use mvm_runtime::{HostCpuProbe, Launcher, disk_infos};
 use mvm_snapshotter::{Contents, RestorePlan, firecracker};
-use mvm_store::{Header, MapReader, PAGE_SIZE, Progress, Snapshot, Store};
+use mvm_store::{Header, MapReader, PAGE_SIZE, Progress, Snapshot, Store, Stores};
 
 use crate::error::{Error, Result};
 
 /// Fetches a snapshot into this host's caches, and has spare VMMs made for it.
 pub(crate) async fn pull(
     launcher: &Launcher,
+    stores: &Stores,
     store: &Store,
     reference: &Name,
     request: PullSnapshot,
@@ -40,7 +41,7 @@ pub(crate) async fn pull(
         launcher.expect_restore(contents)?;
     }
     let (fetched_bytes, total_ms) = (store.traffic().bytes(), mvm_api::millis(started.elapsed()));
-    let down = launcher.stores.cache_stats().servers_down.into_iter().filter(|_| store.is_remote());
+    let down = stores.cache_stats().servers_down.into_iter().filter(|_| store.is_remote());
     let warnings =
         down.map(|it| format!("the cache server {it} is down, so it was not warmed")).collect();
     Ok(SnapshotPulled {

@@ -8,7 +8,9 @@ use mvm_pools::{Pools, Services};
 use mvm_runtime::{
     BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryGuard, Pager,
 };
-use mvm_runtime::{RecordKey, Registry, SettingsSource, Spares, VmFolders, WriteGate};
+use mvm_runtime::{
+    MemoryLedger, RecordKey, Registry, SettingsSource, Spares, VmFolders, WriteGate,
+};
 use mvm_store::Stores;
 use tokio::sync::mpsc;
 
@@ -50,6 +52,7 @@ components! {
     writes: WriteGate,
     cpu: HostCpuProbe,
     pager: Pager,
+    spares: Spares,
     registry: Registry,
     launcher: Launcher,
     capturer: Capturer,
@@ -85,16 +88,15 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     let registry = Arc::new(Registry::new(folders, record_key.clone()));
     let (metrics, writes, cpu): (Arc<Metrics>, Arc<WriteGate>, Arc<HostCpuProbe>) =
         Default::default();
+    let spares =
+        Arc::new(Spares::new(facts.vmm_program.clone(), home.unnamed_vms(), settings.clone()));
+    let ledger = Arc::new(MemoryLedger::default());
     let (ready_vms, ready_vm_receiver) = mpsc::unbounded_channel();
     let launcher = Arc::new(Launcher {
         registry: registry.clone(),
-        spares: Arc::new(Spares::new(
-            facts.vmm_program.clone(),
-            home.unnamed_vms(),
-            settings.clone(),
-        )),
+        spares: spares.clone(),
         pager: pager.clone(),
-        ledger: Arc::default(),
+        ledger: ledger.clone(),
         stores: stores.clone(),
         cpu: cpu.clone(),
         lease_checks: Default::default(),
@@ -122,20 +124,22 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     home.migrate()?;
     mvm_runtime::adopt_all(&launcher).await?;
     // The guard also resumes the VMs that an earlier one has left paused.
-    let (ledger, spares) = (launcher.ledger.clone(), launcher.spares.clone());
     tokio::spawn(
         MemoryGuard { registry: registry.clone(), ledger, pager: pager.clone(), settings }.run(),
     );
-    let pools = Arc::new(Pools::adopt(launcher.clone(), home.pools(), record_key).await?);
-    let services =
-        Arc::new(Services::adopt(pools.clone(), launcher.clone(), metrics.clone()).await);
+    let pools = Arc::new(
+        Pools::adopt(launcher.clone(), &registry, &stores, home.pools(), record_key).await?,
+    );
+    let services = Arc::new(
+        Services::adopt(pools.clone(), launcher.clone(), &registry, metrics.clone()).await,
+    );
     tokio::spawn(mvm_runtime::serve_guest_actions(
         ready_vm_receiver,
         launcher.clone(),
         capturer.clone(),
     ));
-    let supervisor = pager.clone();
-    tokio::spawn(async move { tokio::join!(supervisor.supervise(), spares.maintain()) });
+    let (supervisor, maintainer) = (pager.clone(), spares.clone());
+    tokio::spawn(async move { tokio::join!(supervisor.supervise(), maintainer.maintain()) });
 
     let (facts, shutdown) = (Arc::new(facts), Arc::new(ShutdownState::new(options.drain_timeout)));
     Ok(Components {
@@ -147,6 +151,7 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         writes,
         cpu,
         pager,
+        spares,
         registry,
         launcher,
         capturer,

@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 
 use crate::disks;
 use crate::error::{Error, Result};
-use crate::guest::{QuiesceGuard, run_resumed};
+use crate::guest::QuiesceGuard;
 use crate::observer::Observer;
 use crate::record::VmSource;
 use crate::stopwatch::Stopwatch;
@@ -53,7 +53,7 @@ impl Capturer {
         let request = prepared.capture_request(overlays);
         watch.lap("prepare");
 
-        let lock = vm.lock_for_capture(vmm).await?;
+        let mut lock = vm.lock_for_capture(vmm).await?;
         let capture = async {
             if layout.has_agent {
                 // This shortens the time for which the guest's processes are frozen. If it fails, as it
@@ -61,6 +61,7 @@ impl Capturer {
                 let _ = vmm.call("capture", |vmm| vmm.prepare_capture()).await;
             }
             let quiesced = QuiesceGuard::new(vmm, &view.record).await?;
+            // The API calls quiescing the guest "seal", and letting it go on "unseal".
             watch.lap("seal");
             let began = Instant::now();
             let (mut captured, capture) = vmm.call("capture", |vmm| vmm.capture(request)).await?;
@@ -74,10 +75,11 @@ impl Capturer {
             }
             Ok((captured, capture, quiesced))
         };
-        let (captured, capture, _quiesced) =
-            run_resumed(vmm, lock.was_paused && layout.has_agent, capture).await?;
+        let (captured, capture, _quiesced) = lock.run(layout.has_agent, capture).await?;
         // A VM that is to be stopped stays frozen and locked, so that nothing happens to it meanwhile.
-        let _lock = stop.then_some(lock);
+        if !stop {
+            drop(lock);
+        }
         watch.lap("unseal");
 
         let (pause, captured_bytes, storing) =
@@ -89,7 +91,7 @@ impl Capturer {
         let Snapshot { name, manifest } = published.snapshot;
         let id = manifest.id();
         if stop {
-            vm.stop().await;
+            vm.stop_unless_replaced(&view).await;
         } else if spawn_blocking(move || capture.keep(&id.to_string())).await?.is_ok() {
             // The VMM has kept the capture, so the next snapshot can store only the changes.
             match vm.edit_record(vmm, move |record| record.source.parent = Some(id)).await {

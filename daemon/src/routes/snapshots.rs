@@ -7,6 +7,7 @@ use mvm_api::{CreateSnapshot, DiffSnapshots, PullSnapshot, RecordSnapshot, Remov
 use mvm_api::{RestoreSnapshot, Restored, SnapshotCreated, SnapshotDetails, SnapshotDiff};
 use mvm_api::{SnapshotList, SnapshotPulled, SnapshotRecorded, SnapshotTagged, TagSnapshot};
 use mvm_runtime::{Capturer, HostCpuProbe, Launcher, Registry, Stopwatch, WriteGate, if_taken};
+use mvm_store::{Labels, Stores};
 
 use super::Use;
 use super::body::Body;
@@ -29,12 +30,14 @@ pub(super) async fn create(
     headers: HeaderMap,
     caller: Caller,
     Body(request): Body<CreateSnapshot>,
-) -> ProgressReply<SnapshotCreated> {
-    reply::with_progress(&headers, async move |progress| {
+) -> Result<ProgressReply<SnapshotCreated>> {
+    // A malformed request gets its 400 before a stream of events can begin with a 200.
+    Labels::try_from(request.labels.0.clone())?;
+    let reply = reply::with_progress(&headers, async move |progress| {
         let vm = registry.get(&request.vm)?;
         Ok(capturer.snapshot(&vm, caller.store, request, &progress).await?)
-    })
-    .await
+    });
+    Ok(reply.await)
 }
 
 pub(super) async fn inspect(
@@ -112,13 +115,14 @@ pub(super) async fn record(
 
 pub(super) async fn pull(
     State(launcher): Use<Launcher>,
+    State(stores): Use<Stores>,
     headers: HeaderMap,
     Named(name): Named,
     caller: Caller,
     Body(request): Body<PullSnapshot>,
 ) -> ProgressReply<SnapshotPulled> {
     reply::with_progress(&headers, async move |progress| {
-        snapshots::pull(&launcher, &caller.store, &name, request, &progress).await
+        snapshots::pull(&launcher, &stores, &caller.store, &name, request, &progress).await
     })
     .await
 }

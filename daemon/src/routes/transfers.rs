@@ -22,10 +22,10 @@ pub(super) async fn copy(
     Named(name): Named,
     caller: Caller,
     Body(CopySnapshot { to, to_key, force }): Body<CopySnapshot>,
-) -> ProgressReply<SnapshotCopied> {
-    reply::with_progress(&headers, async move |progress| {
-        let (started, _writing) = (Instant::now(), writes.enter().await);
-        let (source, target) = (&caller.store, caller.open(Some(to), to_key).await?);
+) -> Result<ProgressReply<SnapshotCopied>> {
+    let target = caller.open(Some(to), to_key).await?;
+    let reply = reply::with_progress(&headers, async move |progress| {
+        let (started, _writing, source) = (Instant::now(), writes.enter().await, &caller.store);
         if source.is_same_as(&target)
             && source.config().key.is_some() == target.config().key.is_some()
         {
@@ -37,8 +37,8 @@ pub(super) async fn copy(
         let copy =
             target.copy_from(source, source.find(&name).await?, if_taken(force), &progress).await?;
         Ok(copied(copy, &target, started))
-    })
-    .await
+    });
+    Ok(reply.await)
 }
 
 pub(super) async fn export(
@@ -47,10 +47,11 @@ pub(super) async fn export(
     Named(name): Named,
     caller: Caller,
     Body(TransferFile { file, to_key, force }): Body<TransferFile>,
-) -> ProgressReply<SnapshotExported> {
-    reply::with_progress(&headers, async move |progress| {
+) -> Result<ProgressReply<SnapshotExported>> {
+    let to = caller.open(None, to_key).await?;
+    let reply = reply::with_progress(&headers, async move |progress| {
         let (started, _writing) = (Instant::now(), writes.enter().await);
-        let (snapshot, to) = (caller.store.find(&name).await?, caller.open(None, to_key).await?);
+        let snapshot = caller.store.find(&name).await?;
         let (name, id) = (snapshot.name.clone(), snapshot.manifest.id());
         let Published { stored_bytes: size_bytes, warnings, .. } = caller
             .store
@@ -64,8 +65,8 @@ pub(super) async fn export(
             warnings,
             total_ms: mvm_api::millis(started.elapsed()),
         })
-    })
-    .await
+    });
+    Ok(reply.await)
 }
 
 pub(super) async fn import(
@@ -74,16 +75,16 @@ pub(super) async fn import(
     Named(name): Named,
     caller: Caller,
     Body(TransferFile { file, to_key, force }): Body<TransferFile>,
-) -> ProgressReply<SnapshotCopied> {
-    reply::with_progress(&headers, async move |progress| {
+) -> Result<ProgressReply<SnapshotCopied>> {
+    let target = caller.open(None, to_key).await?;
+    let reply = reply::with_progress(&headers, async move |progress| {
         let (started, _writing) = (Instant::now(), writes.enter().await);
-        let target = caller.open(None, to_key).await?;
         let copy = target
             .import((absolute(&file)?, &caller.store), name, if_taken(force), &progress)
             .await?;
         Ok(copied(copy, &target, started))
-    })
-    .await
+    });
+    Ok(reply.await)
 }
 
 pub(super) async fn export_firecracker(

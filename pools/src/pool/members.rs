@@ -18,6 +18,8 @@ pub(super) struct Members {
 
 struct Member {
     vm: Vm,
+    /// Kept, since it is counted at each change of a pool that may have a thousand members.
+    is_outdated: bool,
     exit: AbortHandle,
 }
 
@@ -26,26 +28,32 @@ impl Members {
         self.queue.len()
     }
 
-    pub fn outdated(&self, spec: &PoolSpec) -> usize {
-        self.queue.iter().filter(|member| !member.is_current(spec)).count()
+    pub fn outdated(&self) -> usize {
+        self.queue.iter().filter(|member| member.is_outdated).count()
     }
 
     /// How many more VMs of its snapshot the pool should have.
     pub fn missing(&self, spec: &PoolSpec) -> usize {
-        (spec.size as usize).saturating_sub(self.len() - self.outdated(spec))
+        (spec.size as usize).saturating_sub(self.len() - self.outdated())
     }
 
-    pub fn push(&mut self, vm: Vm) {
+    pub fn push(&mut self, vm: Vm, spec: &PoolSpec) {
         let view = vm.view();
         let exit = self.exits.spawn(async move { view.ended().await });
-        self.queue.push_back(Member { vm, exit });
+        let is_outdated = !spec.standby.snapshot.is_source_of(&vm);
+        self.queue.push_back(Member { vm, is_outdated, exit });
+    }
+
+    /// Works out again which members are outdated. Call it when the pool's spec has changed.
+    pub fn compare_with(&mut self, spec: &PoolSpec) {
+        self.queue.iter_mut().for_each(|member| member.is_outdated = !member.is_of(spec));
     }
 
     /// Takes out the oldest live VM of the snapshot in `spec`. A plain pool falls back on an outdated
     /// VM, and a service's pool does not.
     pub fn pop(&mut self, spec: &PoolSpec) -> Option<Vm> {
         let live = || self.queue.iter().enumerate().filter(|(_, member)| !member.has_ended());
-        let best = live().find(|(_, member)| member.is_current(spec));
+        let best = live().find(|(_, member)| member.is_of(spec));
         let (position, _) = best.or_else(|| live().next().filter(|_| spec.service.is_none()))?;
         self.remove(position)
     }
@@ -58,10 +66,9 @@ impl Members {
     /// Takes out the VMs beyond `size`, the outdated ones first, for the caller to stop. A service's pool
     /// keeps no outdated VM at all.
     pub fn take_surplus(&mut self, spec: &PoolSpec, size: usize) -> Vec<Vm> {
-        let mut surplus =
-            self.take_all(|member| spec.service.is_some() && !member.is_current(spec));
+        let mut surplus = self.take_all(|member| spec.service.is_some() && member.is_outdated);
         while self.len() > size {
-            let outdated = self.queue.iter().position(|member| !member.is_current(spec));
+            let outdated = self.queue.iter().position(|member| member.is_outdated);
             surplus.extend(self.remove(outdated.unwrap_or(0)));
         }
         surplus
@@ -86,14 +93,14 @@ impl Members {
     }
 
     fn remove(&mut self, position: usize) -> Option<Vm> {
-        let Member { vm, exit } = self.queue.remove(position)?;
+        let Member { vm, exit, .. } = self.queue.remove(position)?;
         exit.abort();
         Some(vm)
     }
 }
 
 impl Member {
-    fn is_current(&self, spec: &PoolSpec) -> bool {
+    fn is_of(&self, spec: &PoolSpec) -> bool {
         spec.standby.snapshot.is_source_of(&self.vm)
     }
 

@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use mvm_api::{CreatePool, Instance, MAX_COUNT, Name, PoolInfo, Taken, UpdatePool};
-use mvm_runtime::{Launcher, PinnedSnapshot, RecordKey, StandbySpec, Stopwatch, Vm};
-use mvm_store::{Store, StoreConfig};
+use mvm_runtime::{Launcher, PinnedSnapshot, RecordKey, Registry, StandbySpec, Stopwatch, Vm};
+use mvm_store::{Store, StoreConfig, Stores};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
@@ -43,11 +43,13 @@ impl Pools {
     /// its pool, or is stopped if it has none.
     pub async fn adopt(
         launcher: Arc<Launcher>,
+        registry: &Registry,
+        stores: &Stores,
         folder: PathBuf,
         key: Arc<RecordKey>,
     ) -> Result<Self> {
         let entries = fs::read_dir(&folder).map_err(mvm_runtime::Error::file("list", &folder))?;
-        let mut standbys = launcher.registry.unnamed();
+        let mut standbys = registry.unnamed();
         let own = Self { launcher, folder, key, pools: Arc::default() };
         for entry in entries.flatten() {
             let file_name = entry.file_name().to_string_lossy().into_owned();
@@ -59,11 +61,7 @@ impl Pools {
             };
             match own.file(&name).load() {
                 Ok(spec) => {
-                    mvm_runtime::note_store_in_use(
-                        &own.launcher.stores,
-                        spec.standby.snapshot.store(),
-                    )
-                    .await;
+                    mvm_runtime::note_store_in_use(stores, spec.standby.snapshot.store()).await;
                     let members =
                         standbys.extract_if(.., |vm| vm.view().standby_group() == Some(&name));
                     own.spawn(&mut own.pools.lock(), name.clone(), spec, members.collect());

@@ -95,7 +95,7 @@ impl Owner {
         launcher: Arc<Launcher>,
     ) -> Self {
         let mut members = Members::default();
-        vms.into_iter().for_each(|vm| members.push(vm));
+        vms.into_iter().for_each(|vm| members.push(vm, &spec));
         let mut owner = Self {
             views: watch::Sender::new(view(&name, &spec, &members, None)),
             name,
@@ -130,8 +130,8 @@ impl Owner {
         mut commands: mpsc::UnboundedReceiver<Command>,
         unlist: impl FnOnce(),
     ) {
+        self.renew_hold().await;
         let removal = loop {
-            self.renew_hold().await;
             let refill_time = async {
                 match self.state {
                     State::Waiting(until) => sleep_until(until).await,
@@ -140,7 +140,7 @@ impl Owner {
             };
             tokio::select! {
                 Some(command) = commands.recv() => {
-                    if let Some(reply) = self.carry_out(command) {
+                    if let Some(reply) = self.carry_out(command).await {
                         break reply;
                     }
                 }
@@ -150,7 +150,10 @@ impl Owner {
                 }
                 Some(refilled) = self.refills.join_next() => self.finish_refill(refilled.ok()),
                 Some(_) = self.stops.join_next() => {}
-                () = refill_time => self.begin_refill(),
+                () = refill_time => {
+                    self.renew_hold().await;
+                    self.begin_refill();
+                }
             }
             self.settle();
         };
@@ -160,18 +163,22 @@ impl Owner {
     }
 
     /// Returns the caller's reply if the pool's file has been removed, so that the pool must end.
-    fn carry_out(&mut self, command: Command) -> Option<Reply<()>> {
+    async fn carry_out(&mut self, command: Command) -> Option<Reply<()>> {
         match command {
             Command::Pop(spec, reply) => {
                 let vm = self.members.pop(&spec);
                 // The caller may look at the pool next, and must find the VM gone.
                 self.publish();
                 if let Err(Ok(Some(vm))) = reply.send(Ok(vm)) {
-                    self.members.push(vm);
+                    self.members.push(vm, &self.spec);
                 }
             }
-            Command::GiveBack(vm) => self.members.push(vm),
-            Command::Edit(edit, reply) => drop(reply.send(self.edit(edit))),
+            Command::GiveBack(vm) => self.members.push(vm, &self.spec),
+            Command::Edit(edit, reply) => {
+                let edited = self.edit(edit);
+                self.renew_hold().await;
+                drop(reply.send(edited));
+            }
             Command::WaitUntilFull(reply) => self.waiters.push(reply),
             Command::Remove(reply) => match self.file.remove() {
                 Ok(()) => return Some(reply),
@@ -186,6 +193,7 @@ impl Owner {
         let new = edit(&self.spec);
         self.file.write(&new)?;
         let old = std::mem::replace(&mut self.spec, new.clone());
+        self.members.compare_with(&self.spec);
         // The change may have cured a failure, so the next try does not wait.
         (self.error, self.batch_error, self.retry_delay) = (None, None, FIRST_RETRY);
         if matches!(self.state, State::Waiting(_)) {
@@ -214,7 +222,7 @@ impl Owner {
     /// Takes the outcome of one VM of the batch. It is `None` if that task has panicked.
     fn finish_refill(&mut self, refilled: Option<Refilled>) {
         match refilled {
-            Some((_, Ok(vm))) => self.members.push(vm),
+            Some((_, Ok(vm))) => self.members.push(vm, &self.spec),
             // A failure with an earlier spec says nothing about this one.
             Some((spec, Err(error))) if Arc::ptr_eq(&spec, &self.spec.standby) => {
                 self.batch_error = Some(fill_failure(&error));
@@ -263,6 +271,7 @@ impl Owner {
         }
     }
 
+    /// Takes a lease on the pool's snapshot, unless it has one.
     async fn renew_hold(&mut self) {
         let standby = self.spec.standby.clone();
         if !self.hold.as_ref().is_some_and(|(own, _)| Arc::ptr_eq(own, &standby)) {
@@ -314,7 +323,7 @@ fn view(name: &Name, spec: &PoolSpec, members: &Members, error: Option<&ErrorBod
         snapshot_id: snapshot.id,
         size: spec.size,
         ready: members.len(),
-        outdated: members.outdated(spec),
+        outdated: members.outdated(),
         warm: warm.clone(),
         error: error.map(|error| error.message.clone()),
     };

@@ -19,7 +19,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use mvm_api::{CreateService, ErrorCode, GuestRequest, Instance, Name, Scaling};
 use mvm_api::{ServiceInfo, UpdateService};
-use mvm_runtime::{Launcher, ListenError, PinnedSnapshot, StandbySpec, Vm};
+use mvm_runtime::{Launcher, ListenError, PinnedSnapshot, Registry, StandbySpec, Vm};
 use mvm_store::Store;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -58,11 +58,12 @@ impl Services {
     pub async fn adopt(
         pools: Arc<Pools>,
         launcher: Arc<Launcher>,
+        registry: &Registry,
         observer: Arc<dyn ServiceObserver>,
     ) -> Self {
         let with_settings = |pool: Pool| Some((pool.spec().service?, pool));
         let own_pools: Vec<_> = pools.all().into_iter().filter_map(with_settings).collect();
-        let mut left_over = launcher.registry.named();
+        let mut left_over = registry.named();
         left_over.retain(|vm| {
             // One that still has its pool's label was in the middle of being taken.
             let view = vm.view();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use mvm_api::Name;
-use mvm_runtime::{Agent, Error, HttpConnection, Result, Vm};
+use mvm_runtime::{Agent, Error, HttpConnection, Result, Vm, VmView};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
@@ -20,6 +20,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Upstream {
     pub vm: Vm,
+    /// The VM as the service started it. A user may roll the VM back, and it is then theirs.
+    pub view: VmView,
     pub agent: Agent,
     /// Where the server listens in the guest.
     port: u16,
@@ -33,7 +35,7 @@ pub(super) struct Upstream {
 impl Upstream {
     pub fn new(vm: Vm, agent: Agent, settings: &ServiceSettings) -> Self {
         let (port, host_address) = (settings.port, settings.listen.ip());
-        Self { vm, agent, port, host_address, idle: Mutex::default() }
+        Self { view: vm.view(), vm, agent, port, host_address, idle: Mutex::default() }
     }
 
     /// Returns an idle connection or a new one, and says whether it has been used before.

@@ -130,13 +130,13 @@ impl Workers {
 
     fn stop(self: Arc<Self>, upstream: Arc<Upstream>) {
         tokio::spawn(async move {
-            let (service, vm) = (&self.pool.name, &upstream.vm);
+            let (service, Upstream { vm, view, .. }) = (&self.pool.name, &*upstream);
             // The stop removes the VM's exit reason and its log, so they are reported first.
-            if let Some(exit) = vm.view().exit() {
-                let log = vm.view().console().last_lines().await;
+            if let Some(exit) = view.exit() {
+                let log = view.console().last_lines().await;
                 tracing::warn!(%service, vm = %vm.name(), "a VM has ended: {}{log}", exit.reason);
             }
-            vm.stop().await;
+            vm.stop_unless_replaced(view).await;
             self.change(|scheduler, _| scheduler.stopped());
         });
     }
@@ -147,7 +147,7 @@ impl Workers {
             self.note_start(taken.as_ref().err());
             match taken {
                 Ok(upstream) => {
-                    let view = upstream.vm.view();
+                    let view = upstream.view.clone();
                     let id =
                         self.change(|scheduler, now| scheduler.started(upstream, generation, now));
                     view.ended().await;

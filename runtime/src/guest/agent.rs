@@ -95,7 +95,7 @@ impl Agent {
     /// Fails unless the VMM still answers. That tells a connection which the guest has closed from one
     /// that ended with the VM.
     pub async fn check_alive(&self) -> Result<()> {
-        self.vmm.call("reach", |vmm| vmm.status()).await.map(drop)
+        self.vmm.activity().await.map(drop)
     }
 
     /// Converts the error of an exchange. If the VM has ended under it, it gives the reason for that.

@@ -11,5 +11,5 @@ pub use self::agent::{Agent, HttpConnection};
 pub(crate) use self::agent::{agent_port, encode_request};
 pub use self::console::{Console, LineMatcher};
 pub use self::exec::StreamRequest;
-pub(crate) use self::quiesce::{QuiesceGuard, run_resumed};
+pub(crate) use self::quiesce::QuiesceGuard;
 pub use self::request::CheckedRequest;

@@ -47,21 +47,3 @@ impl QuiesceGuard {
         }
     }
 }
-
-/// Runs `work`. With `must_resume`, the paused VM is resumed for that time, since its agent could not
-/// do its part otherwise. The caller must hold the VM's capture lock.
-pub(crate) async fn run_resumed<T>(
-    vmm: &VmmProcess,
-    must_resume: bool,
-    work: impl Future<Output = Result<T>>,
-) -> Result<T> {
-    if !must_resume {
-        return work.await;
-    }
-    vmm.call("resume", |vmm| vmm.resume()).await?;
-    let result = work.await;
-    if let Err(error) = vmm.call("pause", |vmm| vmm.pause()).await {
-        tracing::warn!("{error}");
-    }
-    result
-}

@@ -8,7 +8,7 @@ use super::instance::InstanceSettings;
 use super::load::MachineTemplate;
 use crate::disks;
 use crate::error::Result;
-use crate::guest::{QuiesceGuard, run_resumed};
+use crate::guest::QuiesceGuard;
 use crate::lease_check::History;
 use crate::observer::StartKind;
 use crate::record::VmSource;
@@ -36,7 +36,7 @@ impl Launcher {
             self.reserve_names(settings.instance.name.as_ref(), count, view.name.as_str())?;
 
         let vmm = view.vmm()?;
-        let lock = parent.lock_for_capture(vmm).await?;
+        let mut lock = parent.lock_for_capture(vmm).await?;
         let mut disk_bases = Vec::new();
         if !layout.disks.is_empty() {
             let lazy = vmm.call("fork", |vmm| vmm.lazy_memory()).await?;
@@ -53,7 +53,7 @@ impl Launcher {
             watch.lap("capture");
             quiesced.resume_guest().await.map(|()| finish)
         };
-        let finish = run_resumed(vmm, lock.was_paused && layout.has_agent, begin).await?;
+        let finish = lock.run(layout.has_agent, begin).await?;
         drop(lock);
         // The parent runs on while the VMM copies the pages that it had written.
         let Forked { state, memory, disks: inherited } = vmm.call("fork", |_| finish()).await?;

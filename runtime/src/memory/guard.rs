@@ -84,11 +84,14 @@ impl MemoryGuard {
             for vm in self.registry.named() {
                 let view = vm.view();
                 if shortage.is_none() && view.state.pause_reason() == Some(PauseReason::LowMemory) {
-                    vm.set_paused_for_memory(false);
+                    vm.end_memory_pause();
                 }
-                let is_growing = shortage.is_some() && has_grown(&view, &mut baselines);
-                if is_growing && until_pause < 0 && matches!(view.state, State::Running(_)) {
-                    vm.set_paused_for_memory(true);
+                if let Some(shortage) = shortage
+                    && has_grown(&view, &mut baselines)
+                    && until_pause < 0
+                    && matches!(view.state, State::Running(_))
+                {
+                    vm.pause_for_memory(shortage.to_string());
                 }
             }
             measurements.send_replace(nearest.zip(settings.clone()));

@@ -1,10 +1,11 @@
 //! The handle through which all other code reaches a VM's owner task.
 
 use mvm_api::{Name, UpdateVm};
+use mvm_vmm::Activity;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::owner::{Command, Reply};
-use super::{CaptureLock, Machine, PauseReason, Readiness, State, VmView};
+use super::{CaptureLock, Machine, Readiness, State, VmView};
 use crate::error::{Error, Result};
 use crate::guest::{Agent, CheckedRequest};
 use crate::record::Record;
@@ -40,12 +41,21 @@ impl Vm {
         !was_stopping
     }
 
+    /// Like `stop`, but does nothing if the VM has been rolled back since `view`. Use it for a stop that
+    /// is meant for one process, and not for the VM as its user knows it.
+    pub async fn stop_unless_replaced(&self, view: &VmView) {
+        let request = self.request(|reply| Command::StopUnlessReplaced(view.dir.clone(), reply));
+        if request.await.unwrap_or(true) {
+            self.commands.closed().await;
+        }
+    }
+
     pub async fn pause(&self) -> Result<()> {
-        self.request(|reply| Command::Pause(PauseReason::Requested, reply)).await
+        self.request(Command::Pause).await
     }
 
     pub async fn resume(&self) -> Result<()> {
-        self.request(|reply| Command::Resume(PauseReason::Requested, reply)).await
+        self.request(Command::Resume).await
     }
 
     /// Changes the time to live, the rate limits or the balloon. A request that is refused changes nothing.
@@ -66,13 +76,17 @@ impl Vm {
 
     /// Like `agent`, with the view that the agent belongs to.
     pub(crate) async fn agent_and_view(&self) -> Result<(Agent, VmView)> {
-        let _ = self.views.clone().wait_for(|view| !matches!(view.state, State::Adopted(_))).await;
         let (view, name) = (self.view(), self.name.clone());
         if !view.has_agent() {
-            Err(Error::NoAgent(name))
-        } else if view.exit().is_some() {
+            return Err(Error::NoAgent(name));
+        }
+        let is_paused = match &view.state {
+            State::Adopted(vmm) => vmm.activity().await? == Activity::Paused,
+            known => known.pause_reason().is_some(),
+        };
+        if view.exit().is_some() {
             Err(view.ended_error())
-        } else if view.state.pause_reason().is_some() {
+        } else if is_paused {
             Err(Error::Paused(name))
         } else if view.readiness == Readiness::Booting {
             Err(Error::Booting(name))
@@ -116,13 +130,21 @@ impl Vm {
         released
     }
 
-    /// Pauses or resumes the VM for the memory guard, without waiting for the result. It does nothing
-    /// while other commands are queued, since the guard asks again within milliseconds.
-    pub(crate) fn set_paused_for_memory(&self, is_paused: bool) {
+    /// Pauses a running VM because of `shortage`, without waiting for the result.
+    pub(crate) fn pause_for_memory(&self, shortage: String) {
+        self.send_if_idle(Command::PauseForMemory(shortage));
+    }
+
+    /// Resumes the VM if `pause_for_memory` has paused it, without waiting for the result.
+    pub(crate) fn end_memory_pause(&self) {
+        self.send_if_idle(Command::EndMemoryPause);
+    }
+
+    /// Sends nothing while other commands are queued. The memory guard asks again within milliseconds,
+    /// and would otherwise fill the queue.
+    fn send_if_idle(&self, command: Command) {
         if self.commands.capacity() == self.commands.max_capacity() {
-            let (command, (reply, _)) =
-                (if is_paused { Command::Pause } else { Command::Resume }, oneshot::channel());
-            let _ = self.commands.try_send(command(PauseReason::LowMemory, reply));
+            let _ = self.commands.try_send(command);
         }
     }
 

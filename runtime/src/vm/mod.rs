@@ -1,5 +1,6 @@
 //! A VM: its states, the task that owns it, the handle that others use, and the registry of names.
 
+mod capture_lock;
 mod handle;
 mod info;
 mod machine;
@@ -8,10 +9,11 @@ mod registry;
 mod state;
 mod update;
 
+use self::capture_lock::CaptureLock;
 pub use self::handle::Vm;
 pub use self::info::disk_infos;
 pub(crate) use self::machine::Machine;
-pub(crate) use self::owner::{CaptureLock, spawn_owner};
+pub(crate) use self::owner::spawn_owner;
 pub(crate) use self::registry::{Place, Reservation};
 pub use self::registry::{Registry, VmFolders};
 pub use self::state::VmView;

@@ -11,6 +11,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use futures::FutureExt;
 use mvm_api::UpdateVm;
 use mvm_vmm::Activity;
 use mvm_wire::ExitRecord;
@@ -19,11 +20,13 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::update;
-use super::{Machine, PauseReason, REPLACED, Readiness, Reservation, STOPPED, State, Vm, VmView};
+use super::{
+    CaptureLock, Machine, PauseReason, REPLACED, Readiness, Reservation, STOPPED, State, Vm, VmView,
+};
 use crate::error::{Error, Result};
 use crate::network;
 use crate::record::Record;
-use crate::vmm::{KillOnDrop, VmmProcess};
+use crate::vmm::{KillOnDrop, VmDir, VmmProcess};
 
 /// More senders than this wait until there is room.
 const QUEUE_LENGTH: usize = 16;
@@ -34,8 +37,11 @@ pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 
 /// What the owner can be asked to do. The methods of [`Vm`] describe each.
 pub(super) enum Command {
-    Pause(PauseReason, Reply<()>),
-    Resume(PauseReason, Reply<()>),
+    Pause(Reply<()>),
+    Resume(Reply<()>),
+    PauseForMemory(String),
+    EndMemoryPause,
+    StopUnlessReplaced(Arc<VmDir>, Reply<bool>),
     Update(UpdateVm, Reply<()>),
     BeginCapture(VmmProcess, Reply<CaptureLock>),
     EditRecord(VmmProcess, Box<dyn FnOnce(&mut Record) + Send>, Reply<()>),
@@ -46,24 +52,27 @@ pub(super) enum Command {
 
 impl Command {
     fn can_run_during_capture(&self) -> bool {
-        matches!(self, Self::Update(..) | Self::EditRecord(..) | Self::SetReadiness(..))
+        matches!(
+            self,
+            Self::Update(..)
+                | Self::EditRecord(..)
+                | Self::SetReadiness(..)
+                | Self::StopUnlessReplaced(..)
+        )
     }
-}
-
-/// The right to capture a VM. The VM is in the state `Capturing` until this is dropped.
-pub(crate) struct CaptureLock {
-    /// Whether the VM was paused. The holder must leave it so, if it lets the guest run meanwhile.
-    pub was_paused: bool,
-    _done: oneshot::Sender<()>,
 }
 
 /// What the owner wakes up for, apart from a stop.
 enum Event {
     Command(Command),
     ProcessEnded(ExitRecord),
-    CaptureEnded,
+    CaptureEnded {
+        is_paused: bool,
+    },
     /// An adopted VMM has said what it is doing.
-    StatusKnown(Activity),
+    ActivityKnown(Activity),
+    /// The time to live is over.
+    Expired,
 }
 
 struct Owner {
@@ -74,8 +83,8 @@ struct Owner {
     place: Reservation,
     /// The commands that wait for a capture to end.
     deferred: VecDeque<Command>,
-    /// Closes when the `CaptureLock` is dropped. It is there only in the state `Capturing`.
-    capture_done: Option<oneshot::Receiver<()>>,
+    /// Answered when the `CaptureLock` is dropped. It is there only in the state `Capturing`.
+    capture_done: Option<oneshot::Receiver<bool>>,
     /// The tasks that serve the current process. They are aborted when it ends or is given away.
     process_tasks: JoinSet<()>,
     /// Declared last, so that it closes last: `Vm::stop` returns when it does.
@@ -107,8 +116,8 @@ impl Owner {
         self.start_process_tasks();
         let mut is_stopping = self.is_stopping.subscribe();
         loop {
-            let (vmm, ttl) = (self.vm.state.vmm().cloned(), self.vm.record.remaining_ttl());
-            let mut stop = pin!(stop_is_due(&mut is_stopping, ttl));
+            let vmm = self.vm.state.vmm().cloned();
+            let mut stop = pin!(is_stopping.wait_for(|&is_stopping| is_stopping).map(drop));
             let event = tokio::select! {
                 biased;
                 () = &mut stop => break,
@@ -120,10 +129,7 @@ impl Owner {
                 flow = &mut work => flow,
                 () = stop => {
                     vmm.iter().for_each(|vmm| vmm.start_kill(STOPPED));
-                    if work.await.is_break() {
-                        return;
-                    }
-                    break;
+                    work.await
                 }
             };
             if flow.is_break() {
@@ -135,66 +141,53 @@ impl Owner {
 
     async fn next_event(&mut self) -> Event {
         let (state, is_capturing) = (&self.vm.state, self.capture_done.is_some());
-        let process_ended = async {
-            match state.vmm() {
-                Some(vmm) => vmm.ended().await,
-                None => pending().await,
-            }
-        };
-        let next = async {
-            if let State::Adopted(vmm) = state {
-                return Event::StatusKnown(ask_activity(vmm).await);
-            }
+        let next_command = async {
             if !is_capturing && let Some(command) = self.deferred.pop_front() {
-                return Event::Command(command);
+                return command;
             }
             // The registry holds a sender for as long as this task runs.
             while let Some(command) = self.commands.recv().await {
                 if !is_capturing || command.can_run_during_capture() {
-                    return Event::Command(command);
+                    return command;
                 }
                 self.deferred.push_back(command);
             }
             pending().await
         };
-        let capture_ended = async {
-            match &mut self.capture_done {
-                Some(done) => drop(done.await),
-                None => pending().await,
+        let activity = async {
+            let State::Adopted(vmm) = state else { return pending().await };
+            loop {
+                match vmm.activity().await {
+                    Ok(activity) => break activity,
+                    Err(_) => sleep(STATUS_RETRY_DELAY).await,
+                }
             }
         };
+        // The time to live comes last, so that an update which has arrived in time still extends it.
         tokio::select! {
             biased;
-            exit = process_ended => Event::ProcessEnded(exit),
-            () = capture_ended => Event::CaptureEnded,
-            event = next => event,
+            exit = when(state.vmm().map(VmmProcess::ended)) => Event::ProcessEnded(exit),
+            done = when(self.capture_done.as_mut()) => Event::CaptureEnded { is_paused: done == Ok(true) },
+            activity = activity => Event::ActivityKnown(activity),
+            command = next_command => Event::Command(command),
+            () = when(self.vm.record.remaining_ttl().map(sleep)) => Event::Expired,
         }
     }
 
     /// Breaks if the VM has given its machine away, and so is gone.
     async fn handle(&mut self, event: Event) -> ControlFlow<()> {
-        match (event, self.vm.state.clone()) {
-            (Event::Command(command), _) => return self.carry_out(command).await,
-            (Event::ProcessEnded(exit), _) => {
+        match event {
+            Event::Command(command) => return self.carry_out(command).await,
+            Event::ProcessEnded(exit) => {
                 self.process_tasks.abort_all();
                 self.enter(State::Ended(exit));
             }
-            (Event::CaptureEnded, State::Capturing(vmm, None)) => self.enter(State::Running(vmm)),
-            (Event::CaptureEnded, State::Capturing(vmm, Some(reason))) => {
-                self.enter(State::Paused(vmm, reason));
+            Event::CaptureEnded { is_paused } => self.note_activity(is_paused),
+            Event::ActivityKnown(activity) => self.note_activity(activity == Activity::Paused),
+            Event::Expired => {
+                tracing::info!(vm = %self.vm.name, "stopping a VM whose time to live is over");
+                self.is_stopping.send_replace(true);
             }
-            (Event::StatusKnown(Activity::Paused), State::Adopted(vmm)) => {
-                let is_marked = self.vm.dir.has_memory_pause_marker();
-                let reason =
-                    if is_marked { PauseReason::LowMemory } else { PauseReason::Requested };
-                self.enter(State::Paused(vmm, reason));
-            }
-            (Event::StatusKnown(_), State::Adopted(vmm)) => {
-                self.vm.dir.set_memory_pause_marker(false);
-                self.enter(State::Running(vmm));
-            }
-            // `next_event` gives these two only in the states above.
-            (Event::CaptureEnded | Event::StatusKnown(_), _) => {}
         }
         ControlFlow::Continue(())
     }
@@ -202,10 +195,19 @@ impl Owner {
     async fn carry_out(&mut self, command: Command) -> ControlFlow<()> {
         // A caller that has gone away needs no reply.
         match command {
-            Command::Pause(reason, reply) => drop(reply.send(self.pause(reason).await)),
-            Command::Resume(reason, reply) => drop(reply.send(self.resume(reason).await)),
+            // These can wait long behind a capture, and their caller may have given up meanwhile.
+            Command::Pause(reply) | Command::Resume(reply) if reply.is_closed() => {}
+            Command::Pause(reply) => drop(reply.send(self.pause().await)),
+            Command::Resume(reply) => drop(reply.send(self.resume().await)),
+            Command::PauseForMemory(shortage) => self.pause_for_memory(&shortage).await,
+            Command::EndMemoryPause => self.end_memory_pause().await,
+            Command::StopUnlessReplaced(dir, reply) => {
+                let is_same = Arc::ptr_eq(&dir, &self.vm.dir);
+                self.is_stopping.send_modify(|is_stopping| *is_stopping |= is_same);
+                drop(reply.send(Ok(is_same)));
+            }
             Command::Update(request, reply) => drop(reply.send(self.update(request).await)),
-            Command::BeginCapture(vmm, reply) => drop(reply.send(self.begin_capture(vmm))),
+            Command::BeginCapture(vmm, reply) => drop(reply.send(self.begin_capture(vmm).await)),
             Command::EditRecord(vmm, edit, reply) => {
                 drop(reply.send(self.check_process(&vmm).and_then(|()| self.edit_record(edit))));
             }
@@ -223,43 +225,57 @@ impl Owner {
         ControlFlow::Continue(())
     }
 
-    async fn pause(&mut self, reason: PauseReason) -> Result<()> {
-        let (vmm, before) = (self.vm.vmm()?.clone(), self.vm.state.pause_reason());
-        let is_for_memory = reason == PauseReason::LowMemory;
-        if is_for_memory && before.is_some() {
-            return Ok(());
-        }
-        // The marker comes first, so that a crash of the daemon leaves no VM paused without it.
-        if is_for_memory {
-            self.vm.dir.set_memory_pause_marker(true);
-        }
-        let paused = vmm.call("pause", |vmm| vmm.pause()).await;
-        if is_for_memory != paused.is_ok() {
-            self.vm.dir.set_memory_pause_marker(false);
-        }
-        paused?;
-        if is_for_memory {
-            tracing::warn!(vm = %self.vm.name, "paused a VM that was growing, since memory is short");
-        }
-        self.enter(State::Paused(vmm, reason));
+    async fn pause(&mut self) -> Result<()> {
+        let vmm = self.vm.vmm()?.clone();
+        vmm.call("pause", |vmm| vmm.pause()).await?;
+        self.vm.dir.set_memory_pause_marker(false);
+        self.enter(State::Paused(vmm, PauseReason::Requested));
         Ok(())
     }
 
-    /// A caller can end any pause. The memory guard ends only its own.
-    async fn resume(&mut self, reason: PauseReason) -> Result<()> {
-        let (vmm, before) = (self.vm.vmm()?.clone(), self.vm.state.pause_reason());
-        if reason == PauseReason::LowMemory && before != Some(reason) {
-            return Ok(());
-        }
+    /// Ends any pause, even one for lack of memory.
+    async fn resume(&mut self) -> Result<()> {
+        let vmm = self.vm.vmm()?.clone();
         vmm.call("resume", |vmm| vmm.resume()).await?;
-        if before == Some(PauseReason::LowMemory) {
-            self.vm.dir.set_memory_pause_marker(false);
-        }
-        if reason == PauseReason::LowMemory {
-            tracing::info!(vm = %self.vm.name, "resumed a VM, since memory is available again");
-        }
+        self.vm.dir.set_memory_pause_marker(false);
         self.enter(State::Running(vmm));
         Ok(())
+    }
+
+    /// If the pause fails, the memory guard asks again.
+    async fn pause_for_memory(&mut self, shortage: &str) {
+        let State::Running(vmm) = self.vm.state.clone() else { return };
+        // The marker comes first, so that a crash of the daemon leaves no VM paused without it.
+        self.vm.dir.set_memory_pause_marker(true);
+        if vmm.call("pause", |vmm| vmm.pause()).await.is_ok() {
+            tracing::warn!(vm = %self.vm.name, "paused a VM that was growing, since {shortage}");
+            self.enter(State::Paused(vmm, PauseReason::LowMemory));
+        } else {
+            self.vm.dir.set_memory_pause_marker(false);
+        }
+    }
+
+    async fn end_memory_pause(&mut self) {
+        if self.vm.state.pause_reason() == Some(PauseReason::LowMemory)
+            && self.resume().await.is_ok()
+        {
+            tracing::info!(vm = %self.vm.name, "resumed a VM, since memory is available again");
+        }
+    }
+
+    /// Enters `Running` or `Paused` after an adoption or a capture, in which the owner did not decide that.
+    fn note_activity(&mut self, is_paused: bool) {
+        let Some(vmm) = self.vm.state.vmm().cloned() else { return };
+        if !is_paused {
+            self.vm.dir.set_memory_pause_marker(false);
+            self.enter(State::Running(vmm));
+        } else if let Some(reason) = self.vm.state.pause_reason() {
+            self.enter(State::Paused(vmm, reason));
+        } else if self.vm.dir.has_memory_pause_marker() {
+            self.enter(State::Paused(vmm, PauseReason::LowMemory));
+        } else {
+            self.enter(State::Paused(vmm, PauseReason::Requested));
+        }
     }
 
     async fn update(&mut self, request: UpdateVm) -> Result<()> {
@@ -268,15 +284,19 @@ impl Owner {
         self.edit_record(|record| record.expires = ttl.map(|ttl| SystemTime::now() + ttl))
     }
 
-    fn begin_capture(&mut self, vmm: VmmProcess) -> Result<CaptureLock> {
+    async fn begin_capture(&mut self, vmm: VmmProcess) -> Result<CaptureLock> {
         self.check_process(&vmm)?;
         if self.vm.readiness == Readiness::Booting {
             return Err(Error::Booting(self.vm.name.clone()));
         }
-        let (pause_reason, (done, receiver)) = (self.vm.state.pause_reason(), oneshot::channel());
+        if matches!(self.vm.state, State::Adopted(_)) {
+            self.note_activity(vmm.activity().await? == Activity::Paused);
+        }
+        let pause_reason = self.vm.state.pause_reason();
+        let (lock, done) = CaptureLock::new(vmm.clone(), pause_reason.is_some());
         self.enter(State::Capturing(vmm, pause_reason));
-        self.capture_done = Some(receiver);
-        Ok(CaptureLock { was_paused: pause_reason.is_some(), _done: done })
+        self.capture_done = Some(done);
+        Ok(lock)
     }
 
     fn set_readiness(&mut self, readiness: Readiness) -> Result<()> {
@@ -323,14 +343,12 @@ impl Owner {
         Ok(Machine { cleanup: KillOnDrop::new(&vmm), vmm, record, counters })
     }
 
-    /// Ends the VM. Its folder first moves to an unnamed place, which frees the name in one step: a
-    /// daemon that starts after a crash here finds an unnamed VM, and finishes the removal.
+    /// Ends the VM. Its folder first leaves its name, so a daemon that starts after a crash here finds an
+    /// unnamed VM, and finishes the removal. This daemon frees the name last, when the owner is dropped,
+    /// so whoever finds the name free also finds the VM's ports and memory free.
     async fn remove(mut self) {
-        if !self.is_stopping.send_replace(true) {
-            tracing::info!(vm = %self.vm.name, "stopping a VM whose time to live is over");
-        }
         self.process_tasks.abort_all();
-        self.place.give_up_name(&self.vm.dir);
+        self.place.move_to_unnamed(&self.vm.dir);
         if let Some(vmm) = self.vm.state.vmm().cloned() {
             self.enter(State::Ended(vmm.kill(STOPPED).await));
         }
@@ -372,26 +390,10 @@ impl Owner {
     }
 }
 
-/// Returns when the VM has been asked to stop, or when `ttl` has passed.
-async fn stop_is_due(is_stopping: &mut watch::Receiver<bool>, ttl: Option<Duration>) {
-    let expiry = async {
-        match ttl {
-            Some(ttl) => sleep(ttl).await,
-            None => pending().await,
-        }
-    };
-    tokio::select! {
-        _ = is_stopping.wait_for(|&is_stopping| is_stopping) => {}
-        () = expiry => {}
-    }
-}
-
-/// Asks a VMM whether it is paused, until it answers.
-async fn ask_activity(vmm: &VmmProcess) -> Activity {
-    loop {
-        match vmm.call("reach", |vmm| vmm.status()).await {
-            Ok(status) => return status.activity,
-            Err(_) => sleep(STATUS_RETRY_DELAY).await,
-        }
+/// Awaits `future` if there is one, and otherwise waits for ever.
+async fn when<F: Future>(future: Option<F>) -> F::Output {
+    match future {
+        Some(future) => future.await,
+        None => pending().await,
     }
 }

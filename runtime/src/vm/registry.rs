@@ -153,16 +153,13 @@ impl Reservation {
         Ok(())
     }
 
-    /// Moves a named VM and its folder to an unnamed place, which frees the name. If the folder cannot
-    /// be moved, as on a full disk, the name stays taken until this reservation is dropped.
-    pub(super) fn give_up_name(&mut self, dir: &VmDir) {
-        let unnamed = self.is_named().then(|| random_name("stopping", FOLDER_DIGITS).ok());
-        let Some(name) = unnamed.flatten() else { return };
-        if dir.move_to(self.registry.folders.unnamed.join(name.as_str())).is_ok() {
-            let places = &mut self.registry.entries.lock().places;
-            let vm = places.remove(&self.place).flatten();
-            self.place = Place::Unnamed(name);
-            places.insert(self.place.clone(), vm);
+    /// Moves a named VM's folder among the unnamed ones, just before it is removed. The VM stays listed.
+    /// If that fails, as it can on a full disk, the folder is removed where it is.
+    pub(super) fn move_to_unnamed(&self, dir: &VmDir) {
+        if self.is_named()
+            && let Ok(name) = random_name("stopping", FOLDER_DIGITS)
+        {
+            let _ = dir.move_to(self.registry.folders.unnamed.join(name.as_str()));
         }
     }
 }

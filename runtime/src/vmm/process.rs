@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mvm_api::Name;
-use mvm_vmm::Vmm;
+use mvm_vmm::{Activity, Vmm};
 use mvm_wire::{Error as WireError, ExitRecord};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -99,6 +99,11 @@ impl VmmProcess {
             Ok(value) => Ok(value),
             Err(cause) => Err(self.explain(action, cause).await),
         }
+    }
+
+    /// Asks the VMM whether its vCPUs run.
+    pub async fn activity(&self) -> Result<Activity> {
+        Ok(self.call("reach", |vmm| vmm.status()).await?.activity)
     }
 
     /// Converts the error of a call. If the VM has ended under the call, it gives the reason for that.
