@@ -1,4 +1,4 @@
-//! Runs other programs as child processes that do not outlive the benchmark.
+//! Runs other programs as child processes, each of which is killed when its handle is dropped.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Seek};
@@ -59,7 +59,11 @@ impl ChildProcess {
     /// Reads the child's standard output, which must be a pipe, up to a line that matches. Returns
     /// all that was read. It can be called only once.
     pub fn expect(&mut self, pattern: &Regex, wait_limit: &WaitLimit) -> Result<String> {
-        let pipe = self.child.stdout.take().context("its output has been read")?;
+        let pipe = self
+            .child
+            .stdout
+            .take()
+            .context("its standard output is not a pipe, or was already read")?;
         let text = Console::new(pipe).expect(pattern, wait_limit);
         text.with_context(|| format!("{} did not start ({})", self.name, self.last_log_line()))
     }

@@ -1,4 +1,4 @@
-//! Calls that upgrade their connection to a stream of frames: commands and copies.
+//! Calls that upgrade their connection to a stream of frames: exec, attach and file copies.
 
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
@@ -56,14 +56,14 @@ impl Stream {
 
     /// Opens a stream over TCP. A TLS session cannot be split into two blocking ends, so a thread
     /// relays it to a socket pair. That thread has its own runtime, because the caller's runtime
-    /// may stand still while the caller blocks on the stream.
+    /// may not be polled while the caller blocks on the stream.
     async fn open_relayed(endpoint: Endpoint, request: Request) -> Result<Self> {
-        let (near, far) = UnixStream::pair().map_err(Error::Connect)?;
-        far.set_nonblocking(true).map_err(Error::Connect)?;
-        let stream = Self::new(Bytes::new(), near).map_err(Error::Connect)?;
+        let (caller_end, relay_end) = UnixStream::pair().map_err(Error::Connect)?;
+        relay_end.set_nonblocking(true).map_err(Error::Connect)?;
+        let stream = Self::new(Bytes::new(), caller_end).map_err(Error::Connect)?;
         let (report, opened) = oneshot::channel();
         let work = move || match tokio::runtime::Builder::new_current_thread().enable_io().build() {
-            Ok(runtime) => runtime.block_on(relay(endpoint, request, far, report)),
+            Ok(runtime) => runtime.block_on(relay(endpoint, request, relay_end, report)),
             Err(cause) => drop(report.send(Err(Error::Connect(cause)))),
         };
         thread::Builder::new().name("mvm-stream".to_owned()).spawn(work).map_err(Error::Connect)?;
@@ -102,7 +102,8 @@ async fn relay(
     }
 }
 
-/// Returns the upgraded connection, and a duplicate of its socket.
+/// Returns the upgraded connection, and a duplicate of its socket, which a `Stream` to a Unix socket
+/// uses directly.
 async fn upgrade(endpoint: &Endpoint, request: Request) -> Result<(Upgraded, OwnedFd)> {
     let mut connection = Connection::open(endpoint).await?;
     let response = connection.send(request).await?;

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mvm_runtime::{Error, HostSettings, MIN_CACHE, MemoryLimits, Pager, PagingLimits, Result};
+use mvm_runtime::{
+    Error, HostSettings, MIN_CACHE_BYTES, MemoryLimits, Pager, PagingLimits, Result,
+};
 use mvm_store::{CacheServers, KeySource, StoreUrl, Stores, Tuning};
 use mvm_wire::units::{parse_duration, parse_memory};
 use serde::Deserialize;
@@ -100,8 +102,8 @@ fn amount<T>(
 
 fn parse_cache_size(text: &str) -> Result<u64, String> {
     Some(parse_memory(text)?)
-        .filter(|&it| it >= MIN_CACHE)
-        .ok_or(format!("the least is {} MiB", MIN_CACHE >> 20))
+        .filter(|&it| it >= MIN_CACHE_BYTES)
+        .ok_or(format!("the least is {} MiB", MIN_CACHE_BYTES >> 20))
 }
 
 fn parse_lease_time(text: &str) -> Result<Duration, String> {

@@ -19,7 +19,7 @@ pub enum Error {
     WrongMethod(String),
     #[error("send a token from the daemon's token file, as `Authorization: Bearer TOKEN`")]
     Unauthorized,
-    #[error("{what} is limited to {} at a time", size(*limit as u64))]
+    #[error("{what} is limited to {}", size(*limit as u64))]
     TooLarge { what: &'static str, limit: usize },
     #[error("a daemon is already running for {}", .0.display())]
     AlreadyRunning(PathBuf),

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use axum::extract::FromRef;
 use mvm_pools::{Pools, Services};
 use mvm_runtime::{
-    BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryGuard, Pager,
+    BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryPressureMonitor, Pager,
 };
 use mvm_runtime::{
-    MemoryLedger, RecordKey, Registry, SettingsSource, Spares, VmFolders, WriteGate,
+    MemoryLedger, RecordKey, Registry, SettingsSource, Spares, StoreWrites, VmFolders,
 };
 use mvm_store::Stores;
 use tokio::sync::mpsc;
@@ -22,6 +22,7 @@ use crate::{Home, Options};
 
 /// The facts about this process that the API reports.
 pub(crate) struct DaemonFacts {
+    /// Whether a command started the daemon because none was running.
     pub is_on_demand: bool,
     pub vmm_program: PathBuf,
 }
@@ -49,7 +50,7 @@ components! {
     shutdown: ShutdownState,
     metrics: Metrics,
     stores: Stores,
-    writes: WriteGate,
+    writes: StoreWrites,
     cpu: HostCpuProbe,
     pager: Pager,
     spares: Spares,
@@ -62,11 +63,12 @@ components! {
 
 /// Returns once the VMs, pools and services have been adopted, and their background tasks run.
 pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
-    // The path is looked up now, since an upgrade replaces the program.
-    let own = std::env::current_exe().map_err(mvm_runtime::Error::system("find mvm's programs"))?;
+    // mvm's other programs lie beside this one. Its path is looked up now, since an upgrade
+    // replaces the file.
+    let exe = std::env::current_exe().map_err(mvm_runtime::Error::system("find mvm's programs"))?;
     let facts = DaemonFacts {
         is_on_demand: options.is_on_demand,
-        vmm_program: own.with_file_name("mvm-vmm"),
+        vmm_program: exe.with_file_name("mvm-vmm"),
     };
     let settings = {
         let home = home.clone();
@@ -75,7 +77,7 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     let stores = Stores::new(home.chunk_cache()).remembering_in(home.known_stores());
     let stores = Arc::new(stores.waiting_out_throttling());
     let pager = Arc::new(Pager::new(HandlerProgram {
-        path: own.with_file_name("mvm-uffd-handler"),
+        path: exe.with_file_name("mvm-uffd-handler"),
         environment: options.handler_environment,
         socket: home.handler_socket(),
         log: home.log(),
@@ -86,11 +88,13 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     let record_key = Arc::new(RecordKey::new(home.record_key()));
     let folders = VmFolders { named: home.vms(), unnamed: home.unnamed_vms() };
     let registry = Arc::new(Registry::new(folders, record_key.clone()));
-    let (metrics, writes, cpu): (Arc<Metrics>, Arc<WriteGate>, Arc<HostCpuProbe>) =
+    let (metrics, writes, cpu): (Arc<Metrics>, Arc<StoreWrites>, Arc<HostCpuProbe>) =
         Default::default();
     let spares =
         Arc::new(Spares::new(facts.vmm_program.clone(), home.unnamed_vms(), settings.clone()));
     let ledger = Arc::new(MemoryLedger::default());
+    // Passes each VM whose guest has become ready to the task that serves guests' own snapshot and
+    // fork requests.
     let (ready_vms, ready_vm_receiver) = mpsc::unbounded_channel();
     let launcher = Arc::new(Launcher {
         registry: registry.clone(),
@@ -102,7 +106,7 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         lease_checks: Default::default(),
         settings: settings.clone(),
         boot_paths: BootPaths {
-            agent: own.with_file_name("mvm-agent"),
+            agent: exe.with_file_name("mvm-agent"),
             kernel_cache: home.kernel_cache(),
         },
         observer: metrics.clone(),
@@ -117,15 +121,22 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     let config =
         Arc::new(LiveConfig { home: home.clone(), stores: stores.clone(), pager: pager.clone() });
 
-    // A mistake in the file is for the next request to report.
+    // A mistake in the config file does not stop the daemon here. The next request reports it.
     let _ = config.reload().await;
+    // Asks KVM about the CPU in advance, so that the first start does not wait for the answer.
     let probe = cpu.clone();
     tokio::spawn(async move { probe.get().await.map(drop) });
     home.migrate()?;
     mvm_runtime::adopt_all(&launcher).await?;
-    // The guard also resumes the VMs that an earlier one has left paused.
+    // The monitor also resumes the VMs that an earlier daemon paused for lack of memory.
     tokio::spawn(
-        MemoryGuard { registry: registry.clone(), ledger, pager: pager.clone(), settings }.run(),
+        MemoryPressureMonitor {
+            registry: registry.clone(),
+            ledger,
+            pager: pager.clone(),
+            settings,
+        }
+        .run(),
     );
     let pools = Arc::new(
         Pools::adopt(launcher.clone(), &registry, &stores, home.pools(), record_key).await?,

@@ -23,7 +23,7 @@ pub fn next_hole(file: &File, from: u64) -> io::Result<u64> {
     Ok(seek(file, SeekFrom::Hole(from))?)
 }
 
-/// The byte ranges of the file that hold data, in ascending order. It ends after an error.
+/// The byte ranges of the file that hold data, in ascending order. An error is the last item.
 pub fn data_ranges(file: &File) -> impl Iterator<Item = io::Result<Range<u64>>> {
     let mut position = Some(0);
     iter::from_fn(move || {

@@ -12,14 +12,15 @@ use mvm_wire::Process;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 /// How long to wait before input is offered again to a guest whose queue is full.
-const RETRY: Duration = Duration::from_millis(10);
+const RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// Copies standard input to the guest's console, until the input or the VMM has ended.
 pub fn forward_input(vmm: &Vmm) {
     let mut buffer = [0; 4096];
     while let Ok(len @ 1..) = io::stdin().read(&mut buffer) {
+        // `false` means that the guest's input queue is full.
         while let Ok(false) = vmm.console_input(buffer[..len].to_vec()) {
-            thread::sleep(RETRY);
+            thread::sleep(RETRY_DELAY);
         }
     }
 }
@@ -32,12 +33,12 @@ pub fn forward_output(log: &File, notifier: &OwnedFd, vmm: &Process) {
         let has_ended = vmm.has_ended();
         // Clear the eventfd first, so that any output which the reads below miss signals it again.
         let _ = nix::unistd::read(notifier, &mut [0; 8]);
-        let kept_from = || log.metadata().map_or(0, |it| it.len().saturating_sub(MAX_LOG));
-        offset = offset.max(kept_from());
+        let oldest_kept_offset = || log.metadata().map_or(0, |it| it.len().saturating_sub(MAX_LOG));
+        offset = offset.max(oldest_kept_offset());
         while let Ok(len @ 1..) = log.read_at(&mut buffer, offset) {
             // Errors are ignored, since the guest should run on when no one reads its output.
             let _ = io::stdout().write_all(&buffer[..len]).and_then(|()| io::stdout().flush());
-            offset = (offset + len as u64).max(kept_from());
+            offset = (offset + len as u64).max(oldest_kept_offset());
         }
         if has_ended {
             return;

@@ -40,18 +40,19 @@ struct Connection {
 
 /// One end of the tunnel.
 pub(crate) struct Tunnel {
-    port: Mutex<File>,
+    serial: Mutex<File>,
     connections: Mutex<HashMap<u64, Connection>>,
+    /// The number of the next connection. Only the lab's end listens, so numbers cannot collide.
     next_number: AtomicU64,
 }
 
 impl Tunnel {
-    /// Starts the thread that receives messages from `port`. The other end may connect only to the
+    /// Starts the thread that receives messages from `serial`. The other end may connect only to the
     /// `reachable` ports on this end's loopback.
-    pub fn start(port: File, reachable: BTreeSet<u16>) -> io::Result<Arc<Self>> {
-        let mut incoming = BufReader::new(port.try_clone()?);
+    pub fn start(serial: File, reachable: BTreeSet<u16>) -> io::Result<Arc<Self>> {
+        let mut incoming = BufReader::new(serial.try_clone()?);
         let (connections, next_number) = Default::default();
-        let tunnel = Arc::new(Self { port: Mutex::new(port), connections, next_number });
+        let tunnel = Arc::new(Self { serial: Mutex::new(serial), connections, next_number });
         let shared = tunnel.clone();
         thread::spawn(move || {
             while let Ok((number, message)) = protocol::receive(&mut incoming) {
@@ -84,7 +85,7 @@ impl Tunnel {
     /// lab would hang.
     pub fn start_heartbeat(self: Arc<Self>) {
         thread::spawn(move || {
-            while protocol::send(&self.port, &(0, Message::Heartbeat)).is_ok() {
+            while protocol::send(&self.serial, &(0, Message::Heartbeat)).is_ok() {
                 thread::sleep(Duration::from_millis(100));
             }
         });
@@ -132,7 +133,7 @@ impl Tunnel {
         let (tunnel, source) = (self.clone(), socket.clone());
         thread::spawn(move || {
             first.into_iter().for_each(|message| tunnel.send(number, message));
-            protocol::forward(&*source, &tunnel.port, |bytes| (number, Message::Data(bytes)));
+            protocol::forward(&*source, &tunnel.serial, |bytes| (number, Message::Data(bytes)));
             tunnel.send(number, Message::End);
         });
         let tunnel = self.clone();
@@ -146,6 +147,6 @@ impl Tunnel {
 
     fn send(&self, number: u64, message: Message) {
         // It fails only when the lab has ended.
-        let _ = protocol::send(&self.port, &(number, message));
+        let _ = protocol::send(&self.serial, &(number, message));
     }
 }

@@ -18,13 +18,13 @@ use crate::guest::QuiesceGuard;
 use crate::observer::Observer;
 use crate::record::VmSource;
 use crate::stopwatch::Stopwatch;
+use crate::store_writes::StoreWrites;
 use crate::vm::{Vm, VmView};
-use crate::write_gate::WriteGate;
 
 /// Takes snapshots of VMs, and makes images of their files.
 pub struct Capturer {
     pub stores: Arc<Stores>,
-    pub writes: Arc<WriteGate>,
+    pub writes: Arc<StoreWrites>,
     pub observer: Arc<dyn Observer>,
     /// The folder for temporary files.
     pub scratch: PathBuf,
@@ -40,7 +40,7 @@ impl Capturer {
         request: CreateSnapshot,
         progress: &Progress,
     ) -> Result<SnapshotCreated> {
-        let (mut watch, _writing) = (Stopwatch::start(), self.writes.enter().await);
+        let (mut watch, _writing) = (Stopwatch::start(), self.writes.begin().await);
         let (CreateSnapshot { name, stop, force, labels, .. }, view) = (request, vm.view());
         let labels = labels.0.try_into()?;
         check_key(&view, &store)?;
@@ -122,7 +122,7 @@ impl Capturer {
         request: CommitImage,
         progress: Arc<Progress>,
     ) -> Result<Imported> {
-        let _writing = self.writes.enter().await;
+        let _writing = self.writes.begin().await;
         let (agent, view) = vm.agent_and_view().await?;
         check_key(&view, store)?;
 

@@ -41,7 +41,7 @@ pub fn check_cgroups(parent: &Path) -> io::Result<()> {
 
 impl Cgroup {
     /// Makes a cgroup for a VMM, and moves the process into it. That waits for the kernel, for up to tens of milliseconds.
-    pub fn enclose(parent: &Path, pid: u32, config: MachineConfig) -> io::Result<Self> {
+    pub fn create_for_process(parent: &Path, pid: u32, config: MachineConfig) -> io::Result<Self> {
         let own = Self(parent.join(pid.to_string()));
         fs::create_dir_all(&own.0)?;
         if !CONTROLLERS.iter().all(|name| own.0.join(format!("{name}.max")).exists()) {

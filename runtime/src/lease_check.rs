@@ -46,7 +46,8 @@ impl LeaseChecks {
     ) -> Result<()> {
         let caller = (store.config().url.clone(), store.config().aws.clone());
         let passed = self.0.lock().get(&caller).copied();
-        let is_recent = |passed: Instant| passed.elapsed() < settings.limits.tuning.lease_time / 4;
+        let is_recent =
+            |passed: Instant| passed.elapsed() < settings.limits.tuning.renewal_period();
         if settings.allow_unleased || passed.is_some_and(is_recent) {
             return Ok(());
         }
@@ -55,7 +56,8 @@ impl LeaseChecks {
         match write_lease(store, limit).await {
             Ok(()) => {}
             Err(error) if is_recheck && !is_denial(&error) => {
-                // Without an entry, only this fork goes ahead.
+                // Postpone the next check. A fork under a new daemon finds no entry and makes none, so the
+                // next restore does a full check.
                 self.0.lock().entry(caller).and_modify(|passed| *passed = Instant::now());
                 return Ok(());
             }

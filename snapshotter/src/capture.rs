@@ -2,7 +2,7 @@
 //!
 //! [`Prepared::new`] checks the name and what the snapshot can build on. The caller then sends
 //! [`Prepared::capture_request`] to the VMM, and passes the answer to [`Prepared::store`]. The VM
-//! is paused only during the second step.
+//! is paused only during the second step, unless it is to be stopped: then it stays paused to the end.
 
 use std::collections::BTreeMap;
 use std::fs::File;

@@ -24,6 +24,13 @@ pub struct Tuning {
     pub lease_time: Duration,
 }
 
+impl Tuning {
+    /// How often a lease is written again.
+    pub fn renewal_period(&self) -> Duration {
+        self.lease_time / crate::lease::RENEWALS_PER_LIFETIME
+    }
+}
+
 impl Default for Tuning {
     fn default() -> Self {
         let (shared_cache, lease_time) = (CacheServers::default(), Duration::from_secs(600));

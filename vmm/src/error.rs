@@ -15,10 +15,12 @@ pub enum Error {
     NoUserfaultfd(io::Error),
     #[error("cannot {action}: {cause}")]
     System { action: &'static str, cause: io::Error },
+    /// The request exceeds a limit or does not fit this VM, as when it names a missing device.
     #[error("{0}")]
     Limit(String),
     #[error("not a kernel that mvm can boot: {0}")]
     NotAKernel(String),
+    /// `what` is the subject and the verb of the message.
     #[error(
         "{what} at least {needed_mib} MiB of memory, and the VM has {have_mib}; raise --memory"
     )]
@@ -34,6 +36,7 @@ pub enum Error {
          take the snapshot again"
     )]
     OlderState { kind: &'static str, version: u32 },
+    /// A vCPU or a device did not freeze before its deadline.
     #[error("{0} did not stop in time; it is most likely waiting for a page from the store")]
     DidNotStop(&'static str),
     #[error(transparent)]

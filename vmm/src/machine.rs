@@ -76,9 +76,9 @@ impl PreparedMachine {
         device_config: DeviceConfig,
         host: HostResources,
     ) -> Result<Machine> {
-        self.vm.ram.boot()?;
+        self.vm.ram.map_boot_memfd()?;
         self.vcpus.iter().try_for_each(Vcpu::power_on)?;
-        let disks = host.backends.shapes();
+        let disks = host.backends.disk_shapes();
         boot::load(
             self.config,
             self.vm.ram.guest(),
@@ -99,8 +99,8 @@ impl PreparedMachine {
             vcpu.restore(saved)?;
         }
         restore_tscs(&self.vcpus, &state.vcpus)?;
-        let saved = TscReference::new(&self.vcpus[0], &state.vcpus[0], self.cpu.tsc_khz);
-        state.chipset.restore(&self.vm.fd, &saved)?;
+        let tsc_reference = TscReference::new(&self.vcpus[0], &state.vcpus[0], self.cpu.tsc_khz);
+        state.chipset.restore(&self.vm.fd, &tsc_reference)?;
         let machine = self.finish(state.devices, host)?;
         machine.devices.notify_new_generation().map(|()| machine)
     }
@@ -134,7 +134,8 @@ impl Machine {
 }
 
 /// A guard over a machine in which nothing changes. Its state, memory and disks all belong to one
-/// instant. Dropping the guard lets the machine run on.
+/// instant. Dropping the guard lets the machine run on. Fields drop in order, so the devices thaw
+/// before the vCPUs.
 pub(crate) struct FrozenMachine<'a> {
     machine: &'a Machine,
     devices: FrozenDevices<'a>,
@@ -144,7 +145,9 @@ pub(crate) struct FrozenMachine<'a> {
 impl FrozenMachine<'_> {
     pub fn save(&self) -> Result<MachineState> {
         let Machine { config, cpu, vm, .. } = self.machine;
-        let (devices, rest) = self.devices.save_with(|| {
+        // The UART stays locked until the chipset is saved, so console input cannot raise an interrupt
+        // in between.
+        let (devices, rest) = self.devices.save_then(|| {
             let (vcpus, clock_ns) = self.vcpus.save(cpu.tsc_khz)?;
             ChipsetState::save(&vm.fd, clock_ns).map(|chipset| (vcpus, chipset))
         });

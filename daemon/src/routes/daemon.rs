@@ -6,7 +6,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use mvm_api::{Health, ServerInfo, Shutdown};
 use mvm_pools::{Pools, Services};
-use mvm_runtime::{HostCpuProbe, Pager, Registry, WriteGate};
+use mvm_runtime::{HostCpuProbe, Pager, Registry, StoreWrites};
 use mvm_store::Stores;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -39,7 +39,7 @@ pub(super) async fn shutdown(
     State(services): Use<Services>,
     State(registry): Use<Registry>,
     State(pager): Use<Pager>,
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     Body(request): Body<Shutdown>,
 ) -> Result<Json<ServerInfo>> {
     reply::detached(async move {

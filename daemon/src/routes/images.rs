@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use mvm_api::{CommitImage, ImageImported, ImageInfo, ImageList, ImportImage, Removed};
-use mvm_runtime::{Capturer, WriteGate};
+use mvm_runtime::{Capturer, StoreWrites};
 
 use super::Use;
 use super::body::Body;
@@ -37,13 +37,13 @@ pub(super) async fn remove(
 
 pub(super) async fn import(
     State(config): Use<LiveConfig>,
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     headers: HeaderMap,
     caller: Caller,
     Body(request): Body<ImportImage>,
 ) -> ProgressReply<ImageImported> {
     reply::with_progress(&headers, async move |progress| {
-        let _writing = writes.enter().await;
+        let _writing = writes.begin().await;
         images::import(&config.home.scratch(), &caller.store, request, progress).await
     })
     .await

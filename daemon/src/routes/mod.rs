@@ -46,18 +46,21 @@ pub(crate) fn router(components: &Components, tokens: Option<Tokens>) -> Router 
     if let Some(tokens) = tokens {
         router = router.layer(from_fn_with_state(Arc::new(tokens), tokens::check));
     }
-    let router = router.layer(from_fn(check_host));
+    let router = router.layer(from_fn(check_host_header));
     router
         .layer(from_fn_with_state(components.metrics.clone(), count_call))
         .with_state(components.clone())
 }
 
-async fn check_host(request: Request, next: Next) -> Result<Response> {
+/// Refuses a request whose `Host` header is missing, repeated or malformed, as HTTP/1.1 requires.
+/// Any well-formed name passes, so this is not access control.
+async fn check_host_header(request: Request, next: Next) -> Result<Response> {
     let checked = mvm_http::check_host(request.version(), request.headers());
     checked.map_err(|problem| Error::Invalid(problem.to_owned()))?;
     Ok(next.run(request).await)
 }
 
+/// Logs each call, and counts it by its status.
 async fn count_call(State(metrics): Use<Metrics>, request: Request, next: Next) -> Response {
     let (began, method, uri) = (Instant::now(), request.method().clone(), request.uri().clone());
     let response = next.run(request).await;

@@ -28,7 +28,8 @@ pub(super) async fn detached<T: Send + 'static>(
     tokio::spawn(work).await?.map(Json)
 }
 
-/// The reply of `with_progress`: a `T` as JSON, or a stream of events that ends with one.
+/// The reply of `with_progress`: a `T` as JSON, or one JSON event on each line, of which the last
+/// holds the `T` or an error.
 pub(super) struct ProgressReply<T>(Response, PhantomData<T>);
 
 impl<T> IntoResponse for ProgressReply<T> {
@@ -56,6 +57,7 @@ where
     F: Future<Output = Result<T>> + Send + 'static,
 {
     let progress = Arc::new(Progress::default());
+    // `watch` makes the stores that `work` uses report their waits to `progress`.
     let work = progress.clone().watch(work(progress.clone()));
     if headers.get(header::ACCEPT).is_none_or(|accept| accept != EVENT_STREAM) {
         return ProgressReply(detached(work).await.into_response(), PhantomData);

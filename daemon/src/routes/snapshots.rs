@@ -6,7 +6,7 @@ use axum::http::HeaderMap;
 use mvm_api::{CreateSnapshot, DiffSnapshots, PullSnapshot, RecordSnapshot, Removed};
 use mvm_api::{RestoreSnapshot, Restored, SnapshotCreated, SnapshotDetails, SnapshotDiff};
 use mvm_api::{SnapshotList, SnapshotPulled, SnapshotRecorded, SnapshotTagged, TagSnapshot};
-use mvm_runtime::{Capturer, HostCpuProbe, Launcher, Registry, Stopwatch, WriteGate, if_taken};
+use mvm_runtime::{Capturer, HostCpuProbe, Launcher, Registry, Stopwatch, StoreWrites, if_taken};
 use mvm_store::{Labels, Stores};
 
 use super::Use;
@@ -72,13 +72,13 @@ pub(super) async fn restore(
 }
 
 pub(super) async fn tag(
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     Named(name): Named,
     Caller { store, .. }: Caller,
     Body(TagSnapshot { name: new, labels, force }): Body<TagSnapshot>,
 ) -> Result<Json<SnapshotTagged>> {
     reply::detached(async move {
-        let _writing = writes.enter().await;
+        let _writing = writes.begin().await;
         let tagged =
             store.tag(store.find(&name).await?, new, labels.0.try_into()?, if_taken(force)).await?;
         Ok(SnapshotTagged {
@@ -100,14 +100,14 @@ pub(super) async fn diff(
 
 pub(super) async fn record(
     State(launcher): Use<Launcher>,
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     headers: HeaderMap,
     Named(name): Named,
     caller: Caller,
     Body(request): Body<RecordSnapshot>,
 ) -> ProgressReply<SnapshotRecorded> {
     reply::with_progress(&headers, async move |progress| {
-        let _writing = writes.enter().await;
+        let _writing = writes.begin().await;
         Ok(launcher.record_working_set(caller.store, &name, request, progress).await?)
     })
     .await

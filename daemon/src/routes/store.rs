@@ -10,7 +10,7 @@ use mvm_api::{
     SnapshotsPruned, StoreCollected, StoreForgotten, StoreStats, StoreVerified, VerifyStore,
 };
 use mvm_pools::Pools;
-use mvm_runtime::{CacheReport, Pager, Registry, WriteGate};
+use mvm_runtime::{CacheReport, Pager, Registry, StoreWrites};
 use mvm_store::{Collection, Depth, Retention, Stores};
 
 use super::Use;
@@ -50,7 +50,7 @@ pub(super) async fn verify(
 pub(super) async fn collect(
     State(metrics): Use<Metrics>,
     State(pager): Use<Pager>,
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     State(shutdown): Use<ShutdownState>,
     headers: HeaderMap,
     caller: Caller,
@@ -60,7 +60,7 @@ pub(super) async fn collect(
         let (started, grace) = (Instant::now(), grace_ms.map_or(GRACE, Duration::from_millis));
         // A collection that is cut off leaves a notice that holds writers up until it runs out. So
         // the daemon waits for it, and tells it to stop when the time for a drain is over.
-        let _writing = writes.enter().await;
+        let _writing = writes.begin().await;
         let is_overdue = || shutdown.is_overdue();
         pager.release_leases().await;
         let how = Collection { grace, dry_run, clear_alarms };
@@ -108,13 +108,13 @@ pub(super) async fn forget(
 }
 
 pub(super) async fn change_key(
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     caller: Caller,
     Body(request): Body<ChangeKey>,
 ) -> Result<Json<Rekeyed>> {
     reply::detached(async move {
         let (new, _writing) =
-            (caller.open(None, Some(request.to_key)).await?, writes.enter().await);
+            (caller.open(None, Some(request.to_key)).await?, writes.begin().await);
         Ok(caller.store.change_key(&new).await?)
     })
     .await

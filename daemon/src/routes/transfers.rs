@@ -6,7 +6,7 @@ use std::time::Instant;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use mvm_api::{CopySnapshot, SnapshotCopied, SnapshotExported, TransferFile, TransferFirecracker};
-use mvm_runtime::{WriteGate, if_taken};
+use mvm_runtime::{StoreWrites, if_taken};
 use mvm_snapshotter::firecracker;
 use mvm_store::{Published, Store};
 
@@ -17,7 +17,7 @@ use super::reply::{self, ProgressReply};
 use crate::error::{Error, Result};
 
 pub(super) async fn copy(
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     headers: HeaderMap,
     Named(name): Named,
     caller: Caller,
@@ -25,7 +25,7 @@ pub(super) async fn copy(
 ) -> Result<ProgressReply<SnapshotCopied>> {
     let target = caller.open(Some(to), to_key).await?;
     let reply = reply::with_progress(&headers, async move |progress| {
-        let (started, _writing, source) = (Instant::now(), writes.enter().await, &caller.store);
+        let (started, _writing, source) = (Instant::now(), writes.begin().await, &caller.store);
         if source.is_same_as(&target)
             && source.config().key.is_some() == target.config().key.is_some()
         {
@@ -42,7 +42,7 @@ pub(super) async fn copy(
 }
 
 pub(super) async fn export(
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     headers: HeaderMap,
     Named(name): Named,
     caller: Caller,
@@ -50,7 +50,7 @@ pub(super) async fn export(
 ) -> Result<ProgressReply<SnapshotExported>> {
     let to = caller.open(None, to_key).await?;
     let reply = reply::with_progress(&headers, async move |progress| {
-        let (started, _writing) = (Instant::now(), writes.enter().await);
+        let (started, _writing) = (Instant::now(), writes.begin().await);
         let snapshot = caller.store.find(&name).await?;
         let (name, id) = (snapshot.name.clone(), snapshot.manifest.id());
         let Published { stored_bytes: size_bytes, warnings, .. } = caller
@@ -70,7 +70,7 @@ pub(super) async fn export(
 }
 
 pub(super) async fn import(
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     headers: HeaderMap,
     Named(name): Named,
     caller: Caller,
@@ -78,7 +78,7 @@ pub(super) async fn import(
 ) -> Result<ProgressReply<SnapshotCopied>> {
     let target = caller.open(None, to_key).await?;
     let reply = reply::with_progress(&headers, async move |progress| {
-        let (started, _writing) = (Instant::now(), writes.enter().await);
+        let (started, _writing) = (Instant::now(), writes.begin().await);
         let copy = target
             .import((absolute(&file)?, &caller.store), name, if_taken(force), &progress)
             .await?;
@@ -88,14 +88,14 @@ pub(super) async fn import(
 }
 
 pub(super) async fn export_firecracker(
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     headers: HeaderMap,
     Named(name): Named,
     Caller { store, .. }: Caller,
     Body(request): Body<TransferFirecracker>,
 ) -> ProgressReply<SnapshotExported> {
     reply::with_progress(&headers, async move |progress| {
-        let (started, _writing) = (Instant::now(), writes.enter().await);
+        let (started, _writing) = (Instant::now(), writes.begin().await);
         if request.parent.is_some() {
             return Err(Error::Invalid(
                 "an export is a full snapshot, and takes no parent".to_owned(),
@@ -113,14 +113,14 @@ pub(super) async fn export_firecracker(
 }
 
 pub(super) async fn import_firecracker(
-    State(writes): Use<WriteGate>,
+    State(writes): Use<StoreWrites>,
     headers: HeaderMap,
     Named(name): Named,
     Caller { store, .. }: Caller,
     Body(request): Body<TransferFirecracker>,
 ) -> ProgressReply<SnapshotCopied> {
     reply::with_progress(&headers, async move |progress| {
-        let (started, _writing) = (Instant::now(), writes.enter().await);
+        let (started, _writing) = (Instant::now(), writes.begin().await);
         let parent = match &request.parent {
             Some(parent) => Some(store.find(parent).await?),
             None => None,

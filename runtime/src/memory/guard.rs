@@ -18,7 +18,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::headroom::{Headroom, used_by_vmm};
-use super::{MIN_CACHE, MemoryLedger};
+use super::{MIN_CACHE_BYTES, MemoryLedger};
 use crate::pager::Pager;
 use crate::settings::{HostSettings, SettingsSource};
 use crate::vm::{PauseReason, Registry, State, VmView};
@@ -39,15 +39,15 @@ const SETTINGS_INTERVAL: Duration = Duration::from_millis(100);
 /// The headroom under the nearest limit, and the settings that it was measured with.
 type Measurement = Option<(Headroom, Arc<HostSettings>)>;
 
-/// Measures the host's memory, and acts as the table above says.
-pub struct MemoryGuard {
+/// The task that the docs call the memory guard. It measures the host's memory, and acts as the table above says.
+pub struct MemoryPressureMonitor {
     pub registry: Arc<Registry>,
     pub ledger: Arc<MemoryLedger>,
     pub pager: Arc<Pager>,
     pub settings: SettingsSource,
 }
 
-impl MemoryGuard {
+impl MemoryPressureMonitor {
     /// Never returns. The page handler's budget has a loop of its own, so that a handler which is slow
     /// to answer delays no pause.
     pub async fn run(self) {
@@ -158,7 +158,7 @@ async fn fit_shared_pages(
             let previous = shared_bytes.swap(report.memory_bytes, Relaxed);
             let held = if settings.host_memory.is_some() { previous } else { report.memory_bytes };
             // VMs that read need some room for their pages, or they would fetch without end.
-            let least = MIN_CACHE.max(headroom.reserve() / 4);
+            let least = MIN_CACHE_BYTES.max(headroom.reserve() / 4);
             let cap = held.saturating_add_signed(spare).max(least);
             pager.cap_budget(Some(cap).filter(|&cap| cap < settings.limits.memory_budget)).await;
         }

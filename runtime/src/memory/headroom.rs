@@ -5,7 +5,7 @@ use std::path::Path;
 
 use mvm_wire::units::size;
 
-use super::{field, read_number, read_text};
+use super::{parse_bytes_field, read_number, read_text};
 
 /// The bounds of a reserve. The least gives the guard time to act on guests that write at full speed.
 const MIN_RESERVE: u64 = 512 << 20;
@@ -24,8 +24,13 @@ impl Headroom {
     /// The machine's own. The kernel kills nothing while it can swap, so free swap counts.
     pub fn of_machine() -> Option<Self> {
         let text = read_text("/proc/meminfo");
-        let available = field(&text, "MemAvailable")? + field(&text, "SwapFree").unwrap_or(0);
-        Some(Self { scope: "the machine".to_owned(), limit: field(&text, "MemTotal")?, available })
+        let available = parse_bytes_field(&text, "MemAvailable")?
+            + parse_bytes_field(&text, "SwapFree").unwrap_or(0);
+        Some(Self {
+            scope: "the machine".to_owned(),
+            limit: parse_bytes_field(&text, "MemTotal")?,
+            available,
+        })
     }
 
     /// That of one cgroup, of either version, if it has a limit. Its page cache and, in version 2, its
@@ -44,7 +49,8 @@ impl Headroom {
             // Version 1 writes nearly 2^63 for no limit.
             let limit = read_number(folder.join(limit)).filter(|&limit| limit < 1 << 62)?;
             let statistics = read_text(folder.join("memory.stat"));
-            let cached: u64 = caches.iter().filter_map(|name| field(&statistics, name)).sum();
+            let cached: u64 =
+                caches.iter().filter_map(|name| parse_bytes_field(&statistics, name)).sum();
             let used = read_number(folder.join(usage))?.saturating_sub(cached);
             Some(Self::new(format!("the cgroup {}", folder.display()), limit, used))
         })
@@ -85,8 +91,8 @@ impl fmt::Display for Headroom {
 /// page handler. A booted VM's is its RAM.
 pub(super) fn used_by_vmm(pid: u32, is_clone: bool) -> u64 {
     let status = read_text(format!("/proc/{pid}/status"));
-    let shared = field(&status, "RssShmem").filter(|_| !is_clone);
-    field(&status, "RssAnon").into_iter().chain(shared).sum()
+    let shared = parse_bytes_field(&status, "RssShmem").filter(|_| !is_clone);
+    parse_bytes_field(&status, "RssAnon").into_iter().chain(shared).sum()
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nix::sys::sysinfo::sysinfo;
 use parking_lot::Mutex;
 
-use super::{field, read_number, read_text};
+use super::{parse_bytes_field, read_number, read_text};
 use crate::cgroup::check_cgroups;
 
 /// How long the limits are remembered. Each request needs them, and they rarely change.
@@ -84,7 +84,8 @@ fn unescape(path: &str) -> PathBuf {
 fn limit_of(cgroup: &Path) -> u64 {
     let own = |folder: &Path| read_number(folder.join("memory.max"));
     // Version 1 gives the lowest of all ancestors, even those outside the mount.
-    let inherited = field(&read_text(cgroup.join("memory.stat")), "hierarchical_memory_limit");
+    let inherited =
+        parse_bytes_field(&read_text(cgroup.join("memory.stat")), "hierarchical_memory_limit");
     cgroup.ancestors().filter_map(own).chain(inherited).min().unwrap_or(u64::MAX)
 }
 

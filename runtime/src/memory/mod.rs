@@ -8,13 +8,13 @@ mod limits;
 use std::fs;
 use std::path::Path;
 
-pub use self::guard::MemoryGuard;
+pub use self::guard::MemoryPressureMonitor;
 pub use self::ledger::MemoryLedger;
 pub use self::limits::MemoryLimits;
 
 /// The smallest size of a cache, in bytes. In a smaller one, what is fetched could be evicted before it
 /// is used.
-pub const MIN_CACHE: u64 = 16 << 20;
+pub const MIN_CACHE_BYTES: u64 = 16 << 20;
 
 /// Reads a file of `/proc` or of a cgroup. A file that cannot be read counts as empty, and so sets no limit.
 fn read_text(path: impl AsRef<Path>) -> String {
@@ -27,7 +27,7 @@ fn read_number(path: impl AsRef<Path>) -> Option<u64> {
 }
 
 /// The bytes in a line such as `active_file 4096` or `MemTotal: 4 kB`.
-fn field(text: &str, name: &str) -> Option<u64> {
+fn parse_bytes_field(text: &str, name: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
         words.next().filter(|first| first.trim_end_matches(':') == name)?;

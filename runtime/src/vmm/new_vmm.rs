@@ -35,7 +35,7 @@ impl NewVmm {
         cgroup_parent: &Path,
     ) -> Result<Self> {
         let program = program.to_owned();
-        // The guard is made on that thread too, so it cleans up even if this future is dropped.
+        // The guard is made inside the blocking task, so it cleans up even if this future is dropped.
         let spawn = move || {
             let dir = Arc::new(VmDir::create(folder)?);
             let start = || {
@@ -55,11 +55,11 @@ impl NewVmm {
         let (mut vmm, files) = spawn_blocking(spawn).await??;
         if shape.is_confined && check_cgroups(cgroup_parent).is_ok() {
             let (parent, pid, config) = (cgroup_parent.to_owned(), vmm.process.pid(), shape.config);
-            let enclose = move || {
-                Cgroup::enclose(&parent, pid, config)
+            let create = move || {
+                Cgroup::create_for_process(&parent, pid, config)
                     .map_err(Error::file("make a cgroup in", &parent))
             };
-            match spawn_blocking(enclose).await? {
+            match spawn_blocking(create).await? {
                 Ok(cgroup) => vmm.confinement.cgroup = Some(cgroup),
                 Err(error) => tracing::warn!("a VMM runs without limits: {error}"),
             }

@@ -28,7 +28,7 @@ const SLOWEST_UPLOAD: usize = 128 << 10;
 pub(super) struct Connection {
     pub built_at: Instant,
     /// The state of the caller's AWS files when the client was built.
-    pub stamp: FilesStamp,
+    pub aws_files_stamp: FilesStamp,
     /// How many attempts at a request the caller's settings allow.
     pub attempts: u32,
     pub bucket: String,
@@ -47,11 +47,11 @@ impl Connection {
         env: &AwsEnv,
         redirected_to: Option<String>,
     ) -> Result<Self> {
-        let stamp = FilesStamp::take(env).await?;
+        let aws_files_stamp = FilesStamp::take(env).await?;
         let (client, endpoint, attempts) = aws::client(env, redirected_to.clone()).await?;
         Ok(Self {
             built_at: Instant::now(),
-            stamp,
+            aws_files_stamp,
             attempts,
             bucket,
             prefix,
@@ -74,10 +74,10 @@ impl Connection {
     }
 
     pub fn unavailable(&self, action: &'static str, key: &str, cause: &str) -> Error {
-        Error::Unavailable { action, object: self.url(key), cause: self.at_server(cause) }
+        Error::Unavailable { action, object: self.url(key), cause: self.with_endpoint(cause) }
     }
 
-    fn at_server(&self, cause: &str) -> String {
+    fn with_endpoint(&self, cause: &str) -> String {
         format!("{}: {cause}", self.endpoint.as_deref().unwrap_or("Amazon S3"))
     }
 
@@ -107,7 +107,7 @@ impl Connection {
                 Error::WrongRegion { bucket: self.bucket.clone(), region }
             }
             (Some("SlowDown"), _) | (_, Some(429 | 503)) => {
-                Error::Throttled { action, object, cause: self.at_server(&cause) }
+                Error::Throttled { action, object, cause: self.with_endpoint(&cause) }
             }
             (Some("NoSuchBucket"), _) => Error::NoBucket { bucket: self.bucket.clone() },
             (Some("NoSuchKey"), _) => Error::Missing { object },
@@ -136,11 +136,13 @@ impl Connection {
         reply.map_err(|_| self.unavailable(action, key, "no reply in time"))
     }
 
+    /// Text that is equal for two connections only if they reach the same objects.
     pub fn identity(&self) -> String {
         let endpoint = self.endpoint.as_deref().unwrap_or_default();
         format!("{} {}", endpoint.trim_end_matches('/'), self.url(""))
     }
 
+    /// Returns the part of `range` that the object has.
     pub async fn read(&self, key: &str, range: Range<u64>) -> Result<Bytes> {
         if range.is_empty() {
             return Ok(Bytes::new());

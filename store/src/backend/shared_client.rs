@@ -33,7 +33,7 @@ impl SharedClient {
     /// Whether the caller's AWS files are as they were when the client was built.
     pub async fn is_current(&self) -> Result<bool> {
         let now = FilesStamp::take(&self.env).await?;
-        Ok(self.connection().stamp.is_unchanged(&now))
+        Ok(self.connection().aws_files_stamp.is_unchanged(&now))
     }
 
     pub(super) fn connection(&self) -> Arc<Connection> {

@@ -21,7 +21,7 @@ use crate::{Result, Store};
 
 /// How often a lease is renewed in its lifetime. As a safety margin, the holder regards the lease
 /// as run out one such step early.
-const RENEWALS_PER_LIFETIME: u32 = 4;
+pub(crate) const RENEWALS_PER_LIFETIME: u32 = 4;
 /// The longest delay after a failed renewal. A lease that ran out in an outage protects nothing
 /// until it is written again, so that should follow the store's return closely.
 const SLOWEST_RETRY: Duration = Duration::from_secs(5);

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use self::held::HeldLease;
+pub(crate) use self::held::RENEWALS_PER_LIFETIME;
 pub(crate) use self::record::{EVERYTHING, LeaseRecord, Leases};
 use crate::id::LeaseId;
 use crate::read::run_concurrently;

@@ -12,6 +12,7 @@ use super::{BootInfo, RFLAGS_RESERVED, low, write};
 use crate::error::{Context, Result};
 use crate::layout;
 
+/// `XEN_HVM_START_MAGIC_VALUE`, by which the kernel recognizes the start info.
 const MAGIC: u32 = 0x336e_c578;
 /// The version of the start info. This is the first that has a memory map.
 const VERSION: u32 = 1;
@@ -22,10 +23,11 @@ const CR0_PROTECTED: u64 = 1 << 4 | 1;
 const GDT: [u64; 4] = [0, 0x00cf_9b00_0000_ffff, 0x00cf_9300_0000_ffff, 0x0000_8b00_0000_0067];
 const GDT_LIMIT: u16 = 4 * 8 - 1;
 
-/// The start info, followed by the list of modules and the memory map that it points to.
+/// The start info, followed by the list of modules and the memory map that it points to. The bytes
+/// must be written at `layout::BOOT_PARAMS`.
 pub(super) fn start_info(boot_info: &BootInfo) -> Vec<u8> {
     let mut bytes = vec![0; size_of::<hvm_start_info>()];
-    let end = |bytes: &[u8]| layout::BOOT_PARAMS.0 + bytes.len() as u64;
+    let next_address = |bytes: &[u8]| layout::BOOT_PARAMS.0 + bytes.len() as u64;
     let mut info = hvm_start_info {
         magic: MAGIC,
         version: VERSION,
@@ -35,10 +37,10 @@ pub(super) fn start_info(boot_info: &BootInfo) -> Vec<u8> {
         ..Default::default()
     };
     if let Some((start, size)) = boot_info.initrd {
-        (info.nr_modules, info.modlist_paddr) = (1, end(&bytes));
+        (info.nr_modules, info.modlist_paddr) = (1, next_address(&bytes));
         bytes.extend(hvm_modlist_entry { paddr: start.0, size, ..Default::default() }.as_slice());
     }
-    info.memmap_paddr = end(&bytes);
+    info.memmap_paddr = next_address(&bytes);
     for range in &boot_info.memory_map {
         let (addr, size, type_) = (range.addr, range.size, range.r#type);
         bytes.extend(hvm_memmap_table_entry { addr, size, type_, reserved: 0 }.as_slice());

@@ -31,7 +31,8 @@ pub(super) enum Event {
     Timer,
 }
 
-/// The timer's epoll data. A device's has its slot in the upper half, and its token in the lower.
+/// The timer's epoll data. For a device's descriptor, the data has the slot in its upper half and
+/// the token in its lower half.
 const TIMER: u64 = u64::MAX;
 
 impl Events {
@@ -42,8 +43,9 @@ impl Events {
         events.add(&events.timer, TIMER).map(|()| events)
     }
 
-    /// Makes `Event::Timer` occur after `wait`, or sooner. `wait` must not be zero, which would
-    /// disarm the timer.
+    /// Makes `Event::Timer` occur after `wait`, or sooner. All devices share the timer, which keeps
+    /// only the earliest deadline, so a device that is woken too soon must ask again. `wait` must not
+    /// be zero, which would disarm the timer.
     pub fn wake_after(&self, wait: Duration) {
         let (mut due, wanted) = (self.due.lock(), Instant::now() + wait);
         if due.is_none_or(|due| wanted < due) {
@@ -67,6 +69,7 @@ impl Events {
         };
         Ok(events.into_iter().take(count).map(|event| match event.data() {
             TIMER => {
+                // The timer needs no read: it is edge-triggered, and arming it resets its count.
                 *self.due.lock() = None;
                 Event::Timer
             }

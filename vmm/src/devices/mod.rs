@@ -66,7 +66,7 @@ pub(crate) struct Backends {
 
 impl Backends {
     /// The size and the access mode of each block device, in the guest's order.
-    pub fn shapes(&self) -> Vec<DiskShape> {
+    pub fn disk_shapes(&self) -> Vec<DiskShape> {
         self.disks.iter().map(Disk::shape).chain(self.drives.iter().map(Drive::shape)).collect()
     }
 }
@@ -119,12 +119,12 @@ impl Devices {
     /// Builds the devices from `state`. It raises the interrupts that were pending, so the
     /// interrupt controllers must be restored first.
     pub fn new(vm: &Arc<Vm>, state: DevicesState, backends: Backends) -> Result<Self> {
-        if backends.shapes().len() > MAX_DISKS {
+        if backends.disk_shapes().len() > MAX_DISKS {
             return Err(Error::Limit(format!("a VM has at most {MAX_DISKS} disks")));
         }
         // Only the disks must have their saved size. A drive is a user's file, which may have been
         // resized.
-        let (own, saved, disks) = (backends.shapes(), state.disks(), backends.disks.len());
+        let (own, saved, disks) = (backends.disk_shapes(), state.disks(), backends.disks.len());
         if own.len() != saved.len() || own[..disks] != saved[..disks] {
             return Err(Error::BadState("its disks do not fit".to_owned()));
         }
@@ -223,7 +223,7 @@ impl Devices {
 impl FrozenDevices<'_> {
     /// Saves the devices, and then runs `rest`, which should save the interrupt controllers. The
     /// UART stays locked meanwhile, so console input cannot raise an interrupt between the two.
-    pub fn save_with<T>(&self, rest: impl FnOnce() -> T) -> (DevicesState, T) {
+    pub fn save_then<T>(&self, rest: impl FnOnce() -> T) -> (DevicesState, T) {
         let uart = self.devices.uart.lock();
         let state = DevicesState {
             uart: uart.save(),

@@ -125,7 +125,7 @@ mod tests {
 
     fn booted() -> Ram {
         let ram = Ram::new(MachineConfig::new(32 << 20, 1).unwrap()).unwrap();
-        ram.boot().unwrap();
+        ram.map_boot_memfd().unwrap();
         ram
     }
 

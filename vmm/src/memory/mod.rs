@@ -102,7 +102,7 @@ impl Ram {
     }
 
     /// Puts the RAM on a new shared memfd, for a guest that boots.
-    pub fn boot(&self) -> Result<()> {
+    pub fn map_boot_memfd(&self) -> Result<()> {
         let file = new_file("mvm-ram").context("create the memory")?;
         file.set_len(self.mapping.len() as u64).context("create the memory")?;
         self.mapping.map_shared(&file).context("map the guest's memory")?;
@@ -221,7 +221,7 @@ mod tests {
     #[test]
     fn a_first_capture_has_what_was_written_and_not_what_was_freed_after_the_look_ahead() {
         let ram = Ram::new(MachineConfig::new(32 << 20, 1).unwrap()).unwrap();
-        ram.boot().unwrap();
+        ram.map_boot_memfd().unwrap();
         let address = |page: u32| GuestAddress(u64::from(page) * 4096);
         let write = |page: u32| ram.guest().write_obj(page, address(page)).unwrap();
         (10..1500).for_each(write);
@@ -241,7 +241,7 @@ mod tests {
     fn a_fork_gets_the_short_runs_that_cross_either_edge_of_a_hole() {
         let config = MachineConfig::new(32 << 20, 1).unwrap();
         let (parent, child) = (Ram::new(config).unwrap(), Ram::new(config).unwrap());
-        parent.boot().unwrap();
+        parent.map_boot_memfd().unwrap();
         let address = |page: u32| GuestAddress(u64::from(page) * 4096);
         let write = |page: u32, value: u32| parent.guest().write_obj(value, address(page)).unwrap();
         let fork = || {

@@ -7,13 +7,13 @@ use anyhow::{Context, Result};
 use nix::time::{clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 
-use super::{Place, Testbed, WarmPlace, ping, rounds};
+use super::{PausedInstance, Place, Testbed, ping, rounds};
 use crate::memory::Usage;
 use crate::print_status;
 use crate::report::{Case, Measure, Sample, Samples};
 use crate::timing::make_n;
 
-pub fn run(testbed: &Testbed, places: Vec<WarmPlace>, samples: &mut Samples) -> Result<()> {
+pub fn run(testbed: &Testbed, places: Vec<PausedInstance>, samples: &mut Samples) -> Result<()> {
     // Drop the warm instances here: they would share pages, and so lower the others' PSS.
     let checks =
         places.into_iter().map(|warm| (warm.place, warm.check_memory_for(testbed.args.instances)));

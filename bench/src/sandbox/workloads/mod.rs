@@ -2,7 +2,7 @@
 //! host's speed affects all places alike.
 
 mod idle;
-mod loops;
+mod microbenchmarks;
 mod starts;
 
 use std::net::{Ipv4Addr, TcpStream};
@@ -24,12 +24,15 @@ pub fn run(testbed: &Testbed, places: &Places, samples: &mut Samples) -> Result<
     for server in &testbed.root.no_op_servers {
         starts::until_reply(testbed, &warm_up(testbed, places, server)?, server, samples)?;
     }
-    if args.has(Workload::Boot) || args.has(Workload::Idle) || loops::is_any_selected(args) {
+    if args.has(Workload::Boot)
+        || args.has(Workload::Idle)
+        || microbenchmarks::is_any_selected(args)
+    {
         let warm = warm_up(testbed, places, worker)?;
         if args.has(Workload::Boot) {
             starts::until_running(testbed, &warm, samples)?;
         }
-        loops::run(testbed, &warm, samples)?;
+        microbenchmarks::run(testbed, &warm, samples)?;
         if args.has(Workload::Idle) {
             idle::run(testbed, warm, samples)?;
         }
@@ -39,7 +42,7 @@ pub fn run(testbed: &Testbed, places: &Places, samples: &mut Samples) -> Result<
 
 /// A place in which a server has already run. That instance is kept, paused, so that caches stay
 /// warm.
-struct WarmPlace<'a> {
+struct PausedInstance<'a> {
     place: &'a dyn Place,
     /// An estimate of the memory that one more instance would take.
     bytes_per_instance: u64,
@@ -50,7 +53,7 @@ fn warm_up<'a>(
     testbed: &Testbed,
     places: &'a Places,
     server: &Server,
-) -> Result<Vec<WarmPlace<'a>>> {
+) -> Result<Vec<PausedInstance<'a>>> {
     let warm = |place: &'a dyn Place| {
         place.prepare(server)?;
         let mut instance = place.start(server, None)?;
@@ -60,14 +63,14 @@ fn warm_up<'a>(
         let usage = Usage::of(instance.pid()?)?;
         let bytes_per_instance = usage.anonymous + if is_clone { 0 } else { usage.shared_memory };
         instance.pause()?;
-        anyhow::Ok(WarmPlace { place, bytes_per_instance, _instance: instance })
+        anyhow::Ok(PausedInstance { place, bytes_per_instance, _instance: instance })
     };
     print_status(format_args!("Warming up {}", server.name));
     let failure = |place: &dyn Place| format!("cannot start {}/{}", place.system(), server.name);
     places.iter().map(|place| warm(&**place).with_context(|| failure(&**place))).collect()
 }
 
-impl WarmPlace<'_> {
+impl PausedInstance<'_> {
     /// Fails if `count` more instances would bring the host close to running out of memory.
     fn check_memory_for(&self, count: usize) -> Result<()> {
         let [needed, free] = [self.bytes_per_instance * count as u64 * 3 / 2, memory::available()?]

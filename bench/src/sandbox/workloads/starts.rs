@@ -6,14 +6,18 @@ use std::thread;
 use anyhow::{Context, Result};
 use mvm_api::Phase;
 
-use super::{Server, Testbed, WarmPlace, ping, rounds};
+use super::{PausedInstance, Server, Testbed, ping, rounds};
 use crate::report::{Case, Measure, Sample, Samples};
 use crate::timing::{SETTLE_TIME, concurrently, timed};
 
 /// Times each place from the start until the instance's first program runs.
-pub fn until_running(testbed: &Testbed, places: &[WarmPlace], samples: &mut Samples) -> Result<()> {
+pub fn until_running(
+    testbed: &Testbed,
+    places: &[PausedInstance],
+    samples: &mut Samples,
+) -> Result<()> {
     rounds(testbed, "boot", || {
-        for WarmPlace { place, .. } in places {
+        for PausedInstance { place, .. } in places {
             let case = Case::of(place.system(), "boot");
             thread::sleep(SETTLE_TIME);
             let started = timed(|| place.start(&testbed.root.worker, None));
@@ -29,7 +33,7 @@ pub fn until_running(testbed: &Testbed, places: &[WarmPlace], samples: &mut Samp
 /// none is stopped before all have replied.
 pub fn until_reply(
     testbed: &Testbed,
-    places: &[WarmPlace],
+    places: &[PausedInstance],
     server: &Server,
     samples: &mut Samples,
 ) -> Result<()> {

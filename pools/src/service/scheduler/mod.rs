@@ -10,7 +10,8 @@ use tokio::time::Instant;
 use super::refusal::Refusal;
 use super::rules::Rules;
 
-/// How many VMs may be starting at once. More would each take longer, and a burst is often over before they are needed.
+/// How many VMs may be starting at once. With more, each start would take longer, and a burst of
+/// requests is often over before the extra VMs are ready.
 const PARALLEL_STARTS: usize = 8;
 /// How long no VM is started after a start has failed.
 const BACKOFF_AFTER_FAILURE: Duration = Duration::from_secs(1);
@@ -26,7 +27,7 @@ pub(super) struct Generation(u64);
 /// What the caller must do, with a VM `V` or a waiting request `W`.
 #[derive(Debug, PartialEq)]
 pub(super) enum Action<V, W> {
-    /// Send the request to this VM, and call `release` when it has been answered.
+    /// Send the request to this VM, and call `release` with the VM's id when it has been answered.
     Grant(W, Id, V),
     Refuse(W, Refusal),
     /// Start a VM, and then call `started` or `failed`.
@@ -41,8 +42,10 @@ struct Worker<V> {
     generation: Generation,
     started_at: Instant,
     last_used: Instant,
+    /// How many requests it is answering now.
     active: usize,
-    served: u64,
+    /// How many requests it has been given in all, including the active ones.
+    granted: u64,
     /// It takes no more requests, and is stopped when it has none.
     is_retired: bool,
 }
@@ -65,7 +68,7 @@ pub(super) struct Scheduler<V, W> {
 impl<V> Worker<V> {
     /// How many more requests it can take now.
     fn room(&self, rules: &Rules) -> usize {
-        let left = rules.requests_per_vm.saturating_sub(self.served);
+        let left = rules.requests_per_vm.saturating_sub(self.granted);
         let room = rules.concurrency.saturating_sub(self.active);
         if self.is_retired { 0 } else { room.min(left.try_into().unwrap_or(usize::MAX)) }
     }
@@ -98,9 +101,9 @@ impl<V: Clone, W> Scheduler<V, W> {
     /// take do not count against its length.
     pub fn admit(&mut self, request: W) -> Result<Id, Refusal> {
         let room: usize = self.workers.values().map(|worker| worker.room(&self.rules)).sum();
-        let to_come =
-            self.rules.max_vms.saturating_sub(self.current()) * self.rules.room_in_new_vm();
-        if self.waiting.len() >= room + to_come + self.rules.queue {
+        let room_in_new_vms =
+            self.rules.max_vms.saturating_sub(self.current_vms()) * self.rules.room_in_new_vm();
+        if self.waiting.len() >= room + room_in_new_vms + self.rules.queue {
             return Err(Refusal::QueueFull);
         }
         let id = self.new_id();
@@ -127,6 +130,7 @@ impl<V: Clone, W> Scheduler<V, W> {
         self.workers.entry(vm).and_modify(|worker| worker.is_retired = true);
     }
 
+    /// Adds a VM that has started, and returns its id.
     pub fn started(&mut self, vm: V, generation: Generation, now: Instant) -> Id {
         let (id, is_retired) = (self.new_id(), generation != self.generation);
         let worker = Worker {
@@ -135,7 +139,7 @@ impl<V: Clone, W> Scheduler<V, W> {
             started_at: now,
             last_used: now,
             active: 0,
-            served: 0,
+            granted: 0,
             is_retired,
         };
         self.workers.insert(id, worker);
@@ -172,13 +176,13 @@ impl<V: Clone, W> Scheduler<V, W> {
         self.backoff_until.take_if(|until| *until <= now);
         for worker in self.workers.values_mut() {
             worker.is_retired |= self.is_closed
-                || worker.served >= self.rules.requests_per_vm
+                || worker.granted >= self.rules.requests_per_vm
                 || worker.retires_at(&self.rules).is_some_and(|at| at <= now);
         }
-        // A lowered maximum takes the oldest first.
+        // If `max_vms` has been lowered, the oldest VMs are retired.
         let in_use = self.workers.values().filter(|worker| !worker.is_retired).count();
-        let surplus = self.workers.values_mut().filter(|worker| !worker.is_retired);
-        surplus
+        let oldest_first = self.workers.values_mut().filter(|worker| !worker.is_retired);
+        oldest_first
             .take(in_use.saturating_sub(self.rules.max_vms))
             .for_each(|worker| worker.is_retired = true);
         actions.extend(std::iter::from_fn(|| self.grant()));
@@ -216,13 +220,13 @@ impl<V: Clone, W> Scheduler<V, W> {
     }
 
     /// The least busy VM gets the request. Among equals the one used last does, so that the others
-    /// reach their idle time.
+    /// reach their idle timeout.
     fn grant(&mut self) -> Option<Action<V, W>> {
         self.waiting.front()?;
         let free = self.workers.iter_mut().filter(|(_, worker)| worker.room(&self.rules) > 0);
         let (&id, worker) =
             free.min_by_key(|(_, worker)| (worker.active, std::cmp::Reverse(worker.last_used)))?;
-        (worker.active, worker.served) = (worker.active + 1, worker.served + 1);
+        (worker.active, worker.granted) = (worker.active + 1, worker.granted + 1);
         Some(Action::Grant(self.waiting.pop_front()?.1, id, worker.vm.clone()))
     }
 
@@ -233,20 +237,20 @@ impl<V: Clone, W> Scheduler<V, W> {
         if self.is_closed {
             Some(Refusal::ShuttingDown)
         } else {
-            failure.filter(|_| self.current() == 0)
+            failure.filter(|_| self.current_vms() == 0)
         }
     }
 
     fn starts_due(&self) -> usize {
         let wanted = self.waiting.len().div_ceil(self.rules.room_in_new_vm());
-        let allowed = self.rules.max_vms.saturating_sub(self.current() + self.stopping);
+        let allowed = self.rules.max_vms.saturating_sub(self.current_vms() + self.stopping);
         let due = wanted.min(allowed).min(PARALLEL_STARTS).saturating_sub(self.starting);
         if self.backoff_until.is_some() { 0 } else { due }
     }
 
     /// The number of VMs of this generation. Earlier ones do not count against the maximum, or one long
     /// request could hold up all others after an update.
-    fn current(&self) -> usize {
+    fn current_vms(&self) -> usize {
         self.workers.values().filter(|worker| worker.generation == self.generation).count()
     }
 

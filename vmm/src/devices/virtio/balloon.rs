@@ -6,7 +6,7 @@
 //!
 //! A guest that clears what it frees, as Linux does with `init_on_free=1`, reports pages only if it
 //! is offered `F_PAGE_POISON`. It does not clear them again when it allocates them, so the device
-//! must keep the content of those pages.
+//! frees such a page only if it will read the same afterwards: as zeroes.
 
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ const F_DEFLATE_ON_OOM: u64 = 1 << 2;
 const F_PAGE_POISON: u64 = 1 << 4;
 const F_REPORTING: u64 = 1 << 5;
 /// The most bytes of page numbers in one request. Linux sends 256 numbers at a time.
-const MAX_LIST: usize = 64 << 10;
+const MAX_LIST_BYTES: usize = 64 << 10;
 const PAGE: u64 = PAGE_SIZE as u64;
 
 /// The balloon's target size, and the features that it offers.
@@ -69,7 +69,7 @@ impl StatePart for PoisonState {
 }
 
 /// The whole pages of RAM in ranges of addresses, each given as a start and a length.
-fn pages_in(ranges: impl Iterator<Item = (u64, u64)>) -> PageSet {
+fn page_set_of(ranges: impl Iterator<Item = (u64, u64)>) -> PageSet {
     ranges.filter_map(|(start, len)| layout::pages_in(start, len)).fold(
         PageSet::default(),
         |mut pages, range| {
@@ -130,9 +130,9 @@ impl VirtioDevice for Balloon {
     fn process_queues(&mut self, rings: &mut [Ring], features: u64) -> Result<(), ProtocolError> {
         let [inflate, deflate, reports] = rings else { return Err(ProtocolError) };
         while let Some(chain) = inflate.pop()? {
-            let list = chain.readable.to_vec(inflate.memory, MAX_LIST)?;
+            let list = chain.readable.to_vec(inflate.memory, MAX_LIST_BYTES)?;
             let numbers = list.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes));
-            self.vm.ram.free(&pages_in(numbers.map(|number| (u64::from(number) * PAGE, PAGE))));
+            self.vm.ram.free(&page_set_of(numbers.map(|number| (u64::from(number) * PAGE, PAGE))));
             inflate.add_used(&[(chain.head, 0)])?;
         }
         while let Some(chain) = deflate.pop()? {
@@ -143,14 +143,15 @@ impl VirtioDevice for Balloon {
         {
             let ranges = chain.writable.ranges();
             if features & F_PAGE_POISON == 0 {
-                self.vm.ram.free(&pages_in(ranges));
+                self.vm.ram.free(&page_set_of(ranges));
             } else {
                 // The poison value fills each page, so one word shows it. Only pages whose poison
-                // is zero can be freed.
+                // is zero can be freed. `free_zeroed` also keeps the pages at which freeing would
+                // uncover a snapshot's older bytes.
                 let is_zero = |&(start, _): &(u64, u64)| {
                     matches!(reports.memory.read_obj::<u32>(GuestAddress(start)), Ok(0))
                 };
-                self.vm.ram.free_zeroed(&pages_in(ranges.filter(is_zero)));
+                self.vm.ram.free_zeroed(&page_set_of(ranges.filter(is_zero)));
             }
             reports.add_used(&[(chain.head, 0)])?;
         }

@@ -15,7 +15,7 @@ use crate::disk::BlockBackend;
 /// has the same size.
 const HEADER: usize = 16;
 /// How much of a request is in the VMM's memory at a time.
-const STEP: usize = 256 << 10;
+const BOUNCE_BUFFER_SIZE: usize = 256 << 10;
 
 /// The right to read and write the driver's buffers, which lasts until the device is reset. The
 /// driver may reuse the buffers as soon as the reset returns, even while a worker still waits for
@@ -74,41 +74,41 @@ pub(super) fn serve(
     chain: &Chain,
     access: &BufferAccess,
 ) -> Result<usize, ProtocolError> {
-    let room = chain.writable.len().checked_sub(1).ok_or(ProtocolError)?;
-    let (status, written) = match execute(disk, memory, chain, access, room) {
+    let data_len = chain.writable.len().checked_sub(1).ok_or(ProtocolError)?;
+    let (status, written) = match execute(disk, memory, chain, access, data_len) {
         Ok(written) => (VIRTIO_BLK_S_OK, written),
         Err(Failure::Disk) => (VIRTIO_BLK_S_IOERR, 0),
         Err(Failure::Unsupported) => (VIRTIO_BLK_S_UNSUPP, 0),
         Err(Failure::ProtocolError) => return Err(ProtocolError),
     };
-    access.copy(|| chain.writable.write(memory, room, &status.to_le_bytes()[..1]))?;
+    access.copy(|| chain.writable.write(memory, data_len, &status.to_le_bytes()[..1]))?;
     Ok(written + 1)
 }
 
-/// Does a request's I/O, and returns how many bytes of data it gave the guest. The chain has `room`
-/// for that many.
+/// Does a request's I/O, and returns how many bytes of data it gave the guest. The chain's writable
+/// buffers have room for `data_len` bytes.
 fn execute(
     disk: &dyn BlockBackend,
     memory: &GuestMemoryMmap,
     chain: &Chain,
     access: &BufferAccess,
-    room: usize,
+    data_len: usize,
 ) -> Result<usize, Failure> {
-    let words = |at: usize| {
+    let read_two_u64s = |at: usize| {
         let mut words = [[0; 8]; 2];
         access.copy(|| chain.readable.read(memory, at, words.as_flattened_mut()))?;
         Ok::<_, ProtocolError>(words.map(u64::from_le_bytes))
     };
-    let [kind, sector] = words(0)?;
+    let [kind, sector] = read_two_u64s(0)?;
     let (mut buffer, offset) = (Vec::new(), sector.saturating_mul(SECTOR));
     match (kind & 0xffff_ffff) as u32 {
         VIRTIO_BLK_T_IN => {
-            for step in steps(disk, offset, room)? {
+            for step in steps(disk, offset, data_len)? {
                 buffer.resize(step.len(), 0);
                 disk.read(offset + step.start as u64, &mut buffer)?;
                 access.copy(|| chain.writable.write(memory, step.start, &buffer))?;
             }
-            return Ok(room);
+            return Ok(data_len);
         }
         VIRTIO_BLK_T_OUT => {
             for step in steps(disk, offset, chain.readable.len() - HEADER)? {
@@ -118,8 +118,8 @@ fn execute(
             }
         }
         VIRTIO_BLK_T_FLUSH => disk.flush()?,
-        VIRTIO_BLK_T_DISCARD => match words(HEADER)? {
-            // The upper half holds flags, and none is defined for a discard.
+        VIRTIO_BLK_T_DISCARD => match read_two_u64s(HEADER)? {
+            // The second word's upper 32 bits are flags, and none is defined for a discard.
             [sector, count @ ..=0xffff_ffff] if chain.readable.len() == 2 * HEADER => {
                 disk.discard(sector.saturating_mul(SECTOR), count * SECTOR)?;
             }
@@ -130,7 +130,7 @@ fn execute(
     Ok(0)
 }
 
-/// Cuts a transfer into ranges of at most `STEP` bytes. Fails unless it is whole sectors within the
+/// Cuts a transfer into ranges of at most `BOUNCE_BUFFER_SIZE` bytes. Fails unless it is whole sectors within the
 /// disk.
 fn steps(
     disk: &dyn BlockBackend,
@@ -140,5 +140,7 @@ fn steps(
     if !(len as u64).is_multiple_of(SECTOR) || offset.saturating_add(len as u64) > disk.bytes() {
         return Err(Failure::Disk);
     }
-    Ok((0..len).step_by(STEP).map(move |start| start..len.min(start + STEP)))
+    Ok((0..len)
+        .step_by(BOUNCE_BUFFER_SIZE)
+        .map(move |start| start..len.min(start + BOUNCE_BUFFER_SIZE)))
 }

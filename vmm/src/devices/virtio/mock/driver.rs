@@ -112,7 +112,7 @@ impl Driver {
     /// Saves this machine's devices and memory, and returns a driver for a clone of them.
     pub fn restore(&self, disks: Vec<Disk>, uplink: Option<Uplink>) -> Self {
         let (frozen, mut parts) = (self.devices.freeze().unwrap(), Parts::default());
-        frozen.save_with(|| ()).0.push_to(&mut parts);
+        frozen.save_then(|| ()).0.push_to(&mut parts);
         let (vm, devices) = build(
             DevicesState::take_from(&mut parts).unwrap(),
             disks,

@@ -46,7 +46,7 @@ fn a_reported_page_keeps_its_poison_and_the_saved_state_says_that_it_must() {
     assert_eq!(driver.read(1002 * 4096, 4096), [0xaa; 4096]);
 
     let mut parts = crate::parts::Parts::default();
-    driver.devices.freeze().unwrap().save_with(|| ()).0.push_to(&mut parts);
+    driver.devices.freeze().unwrap().save_then(|| ()).0.push_to(&mut parts);
     assert!(parts.0.iter().any(|part| part.kind == "virtio-balloon-poison"));
     crate::devices::DevicesState::take_from(&mut parts).unwrap();
     assert!(parts.0.is_empty());

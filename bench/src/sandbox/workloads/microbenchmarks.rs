@@ -5,7 +5,7 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
-use super::{Instance, Place, Testbed, WarmPlace, get, rounds};
+use super::{Instance, PausedInstance, Place, Testbed, get, rounds};
 use crate::report::Measure::{self, Flops, Rate, Throughput, Time};
 use crate::report::{Case, Sample, Samples};
 use crate::sandbox::args::{GuestBench, Workload};
@@ -46,14 +46,14 @@ pub fn is_any_selected(args: &GuestBench) -> bool {
     args.has(Workload::Cow) || CASES.iter().any(|&(workload, ..)| args.has(workload))
 }
 
-pub fn run(testbed: &Testbed, places: &[WarmPlace], samples: &mut Samples) -> Result<()> {
+pub fn run(testbed: &Testbed, places: &[PausedInstance], samples: &mut Samples) -> Result<()> {
     if !is_any_selected(testbed.args) {
         return Ok(());
     }
     let host = testbed.on_host();
     let host_worker = host.start(&testbed.root.worker, None)?;
     rounds(testbed, "loops and transfers", || {
-        places.iter().try_for_each(|&WarmPlace { place, .. }| {
+        places.iter().try_for_each(|&PausedInstance { place, .. }| {
             PlaceRun { testbed, place, host_worker: &*host_worker }.run(samples)
         })
     })
@@ -99,6 +99,7 @@ impl PlaceRun<'_> {
         if let Some(child) = parent.fork()? {
             add("cow-vm", self.run_case(&*child, "rewrite", 0)??);
         }
+        // This checks that the VM child's writes did not reach the parent.
         self.run_case(parent, "rewrite", 0)?.map(drop)
     }
 

@@ -4,11 +4,11 @@ use tokio::sync::RwLock;
 
 /// Counts the operations that write to a store. A write that is cut off loses the user's work.
 #[derive(Default)]
-pub struct WriteGate(RwLock<()>);
+pub struct StoreWrites(RwLock<()>);
 
-impl WriteGate {
+impl StoreWrites {
     /// Marks a write as under way, until the result is dropped.
-    pub async fn enter(&self) -> impl Send + Sync + '_ {
+    pub async fn begin(&self) -> impl Send + Sync + '_ {
         self.0.read().await
     }
 
