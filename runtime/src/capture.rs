@@ -76,7 +76,8 @@ impl Capturer {
             Ok((captured, capture, quiesced))
         };
         let (captured, capture, _quiesced) = lock.run(layout.has_agent, capture).await?;
-        // A VM that is to be stopped stays frozen and locked, so that nothing happens to it meanwhile.
+        // A VM that is to be stopped stays frozen and locked, so that no pause or other capture
+        // comes between.
         if !stop {
             drop(lock);
         }

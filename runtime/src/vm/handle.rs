@@ -95,7 +95,7 @@ impl Vm {
         }
     }
 
-    /// Waits until `vmm` can be captured, and keeps it from being paused, resumed, replaced or captured
+    /// Waits until `vmm` can be captured, and keeps it from being paused, resumed or captured
     /// by others until the lock is dropped. Fails if `vmm` is no longer this VM's process.
     pub(crate) async fn lock_for_capture(&self, vmm: &VmmProcess) -> Result<CaptureLock> {
         self.request(|reply| Command::BeginCapture(vmm.clone(), reply)).await

@@ -2,7 +2,7 @@
 //!
 //! It carries out commands one at a time, in the order of their arrival. Two things do not wait their
 //! turn. A stop kills the VMM at once, which also ends the command that is under way. And during a
-//! capture, which can be long, the commands that cannot disturb it overtake those that can.
+//! capture, which can be long, only the commands that pause, resume or capture the VM wait for its end.
 
 use std::collections::VecDeque;
 use std::future::pending;
@@ -51,14 +51,21 @@ pub(super) enum Command {
 }
 
 impl Command {
-    fn can_run_during_capture(&self) -> bool {
-        matches!(
-            self,
+    /// Whether it needs the vCPUs, which a capture may have stopped or resumed for itself.
+    fn must_wait_for_capture(&self) -> bool {
+        match self {
+            Self::Pause(_)
+            | Self::Resume(_)
+            | Self::PauseForMemory(_)
+            | Self::EndMemoryPause
+            | Self::BeginCapture(..)
+            | Self::Release(_) => true,
             Self::Update(..)
-                | Self::EditRecord(..)
-                | Self::SetReadiness(..)
-                | Self::StopUnlessReplaced(..)
-        )
+            | Self::EditRecord(..)
+            | Self::SetReadiness(..)
+            | Self::Replace(..)
+            | Self::StopUnlessReplaced(..) => false,
+        }
     }
 }
 
@@ -147,7 +154,7 @@ impl Owner {
             }
             // The registry holds a sender for as long as this task runs.
             while let Some(command) = self.commands.recv().await {
-                if !is_capturing || command.can_run_during_capture() {
+                if !(is_capturing && command.must_wait_for_capture()) {
                     return command;
                 }
                 self.deferred.push_back(command);
@@ -324,6 +331,7 @@ impl Owner {
             machine.into_view(self.vm.name.clone(), State::Running, Readiness::Ready);
         cleanup.disarm();
         let old = std::mem::replace(&mut self.vm, new);
+        self.capture_done = None;
         self.publish();
         self.start_process_tasks();
         if let Some(vmm) = old.state.vmm() {
