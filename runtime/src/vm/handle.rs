@@ -4,7 +4,7 @@ use mvm_api::{Name, UpdateVm};
 use mvm_vmm::Activity;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::owner::{Command, Reply};
+use super::command::{Command, Reply};
 use super::{CaptureLock, Machine, Readiness, State, VmView};
 use crate::error::{Error, Result};
 use crate::guest::{Agent, CheckedRequest};

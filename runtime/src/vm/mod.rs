@@ -1,6 +1,7 @@
 //! A VM: its states, the task that owns it, the handle that others use, and the registry of names.
 
 mod capture_lock;
+mod command;
 mod handle;
 mod info;
 mod machine;

@@ -1,0 +1,183 @@
+//! What the owner does for each command and event: the transitions between a VM's states.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use mvm_api::UpdateVm;
+use mvm_vmm::Activity;
+use mvm_wire::ExitRecord;
+use tokio::task::JoinSet;
+
+use super::Owner;
+use crate::error::{Error, Result};
+use crate::network;
+use crate::record::Record;
+use crate::vm::{CaptureLock, Machine, PauseReason, REPLACED, Readiness, STOPPED, State, update};
+use crate::vmm::{KillOnDrop, VmmProcess};
+
+impl Owner {
+    pub(super) async fn pause(&mut self) -> Result<()> {
+        let vmm = self.vm.vmm()?.clone();
+        vmm.call("pause", |vmm| vmm.pause()).await?;
+        self.vm.dir.set_memory_pause_marker(false);
+        self.enter(State::Paused(vmm, PauseReason::Requested));
+        Ok(())
+    }
+
+    /// Ends any pause, even one for lack of memory.
+    pub(super) async fn resume(&mut self) -> Result<()> {
+        let vmm = self.vm.vmm()?.clone();
+        vmm.call("resume", |vmm| vmm.resume()).await?;
+        self.vm.dir.set_memory_pause_marker(false);
+        self.enter(State::Running(vmm));
+        Ok(())
+    }
+
+    /// If the pause fails, the memory guard asks again.
+    pub(super) async fn pause_for_memory(&mut self, shortage: &str) {
+        let State::Running(vmm) = self.vm.state.clone() else { return };
+        // The marker comes first, so that a crash of the daemon leaves no VM paused without it.
+        self.vm.dir.set_memory_pause_marker(true);
+        if vmm.call("pause", |vmm| vmm.pause()).await.is_ok() {
+            tracing::warn!(vm = %self.vm.name, "paused a VM that was growing, since {shortage}");
+            self.enter(State::Paused(vmm, PauseReason::LowMemory));
+        } else {
+            self.vm.dir.set_memory_pause_marker(false);
+        }
+    }
+
+    pub(super) async fn end_memory_pause(&mut self) {
+        if self.vm.state.pause_reason() == Some(PauseReason::LowMemory)
+            && self.resume().await.is_ok()
+        {
+            tracing::info!(vm = %self.vm.name, "resumed a VM, since memory is available again");
+        }
+    }
+
+    /// Enters `Running` or `Paused` after an adoption or a capture, in which the owner did not decide that.
+    pub(super) fn note_activity(&mut self, is_paused: bool) {
+        let Some(vmm) = self.vm.state.vmm().cloned() else { return };
+        if !is_paused {
+            self.vm.dir.set_memory_pause_marker(false);
+            self.enter(State::Running(vmm));
+        } else if let Some(reason) = self.vm.state.pause_reason() {
+            self.enter(State::Paused(vmm, reason));
+        } else if self.vm.dir.has_memory_pause_marker() {
+            self.enter(State::Paused(vmm, PauseReason::LowMemory));
+        } else {
+            self.enter(State::Paused(vmm, PauseReason::Requested));
+        }
+    }
+
+    pub(super) async fn update(&mut self, request: UpdateVm) -> Result<()> {
+        let ttl = update::apply(&self.vm, request).await?;
+        let Some(ttl) = ttl else { return Ok(()) };
+        self.edit_record(|record| record.expires = ttl.map(|ttl| SystemTime::now() + ttl))
+    }
+
+    pub(super) async fn begin_capture(&mut self, vmm: VmmProcess) -> Result<CaptureLock> {
+        self.check_process(&vmm)?;
+        if self.vm.readiness == Readiness::Booting {
+            return Err(Error::Booting(self.vm.name.clone()));
+        }
+        if matches!(self.vm.state, State::Adopted(_)) {
+            self.note_activity(vmm.activity().await? == Activity::Paused);
+        }
+        let pause_reason = self.vm.state.pause_reason();
+        let (lock, done) = CaptureLock::new(vmm.clone(), pause_reason.is_some());
+        self.enter(State::Capturing(vmm, pause_reason));
+        self.capture_done = Some(done);
+        Ok(lock)
+    }
+
+    pub(super) fn set_readiness(&mut self, readiness: Readiness) -> Result<()> {
+        self.vm.readiness = readiness;
+        if readiness == Readiness::Ready && self.vm.record.is_starting {
+            return self.edit_record(|record| record.is_starting = false);
+        }
+        self.publish();
+        Ok(())
+    }
+
+    /// One rename swaps the two machines' folders, so this daemon and the next always find exactly one
+    /// of them under the VM's name. A new machine without a time to live keeps the VM's.
+    pub(super) async fn replace(&mut self, mut machine: Machine) -> Result<()> {
+        // Whoever is starting this VM stops it if that fails, and would stop the new machine with it.
+        if self.vm.readiness != Readiness::Ready {
+            return Err(Error::Booting(self.vm.name.clone()));
+        }
+        if machine.record.expires.is_none() && self.vm.record.expires.is_some() {
+            machine.record.expires = self.vm.record.expires;
+            machine.vmm.dir().write_record(&machine.record, self.place.record_key())?;
+        }
+        self.vm.dir.exchange(machine.vmm.dir())?;
+        let (new, cleanup) =
+            machine.into_view(self.vm.name.clone(), State::Running, Readiness::Ready);
+        cleanup.disarm();
+        let old = std::mem::replace(&mut self.vm, new);
+        self.capture_done = None;
+        self.publish();
+        self.start_process_tasks();
+        if let Some(vmm) = old.state.vmm() {
+            vmm.kill(REPLACED).await;
+        }
+        old.dir.remove();
+        Ok(())
+    }
+
+    pub(super) fn release(&mut self) -> Result<Machine> {
+        let vmm = self.vm.vmm()?.clone();
+        // The flag makes a later `stop` say that it has stopped nothing.
+        if vmm.exit().is_some() || self.is_stopping.send_replace(true) {
+            return Err(self.vm.ended_error());
+        }
+        let (record, counters) = (Record::clone(&self.vm.record), self.vm.counters.clone());
+        Ok(Machine { cleanup: KillOnDrop::new(&vmm), vmm, record, counters })
+    }
+
+    /// Ends the VM. Its folder first leaves its name, so a daemon that starts after a crash here finds an
+    /// unnamed VM, and finishes the removal. This daemon frees the name last, when the owner is dropped,
+    /// so whoever finds the name free also finds the VM's ports and memory free.
+    pub(super) async fn remove(mut self) {
+        self.process_tasks.abort_all();
+        self.place.move_to_unnamed(&self.vm.dir);
+        if let Some(vmm) = self.vm.state.vmm().cloned() {
+            self.enter(State::Ended(vmm.kill(STOPPED).await));
+        }
+        self.vm.dir.remove();
+    }
+
+    /// Fails unless `vmm` is the VM's process, since a caller's work may be older than a rollback.
+    pub(super) fn check_process(&self, vmm: &VmmProcess) -> Result<()> {
+        if self.vm.state.vmm() == Some(vmm) {
+            return Ok(());
+        }
+        Err(vmm.ended_error(vmm.exit().unwrap_or_else(|| ExitRecord::failure(REPLACED))))
+    }
+
+    pub(super) fn edit_record(&mut self, edit: impl FnOnce(&mut Record)) -> Result<()> {
+        edit(Arc::make_mut(&mut self.vm.record));
+        let written = self.vm.dir.write_record(&self.vm.record, self.place.record_key());
+        self.publish();
+        written
+    }
+
+    pub(super) fn enter(&mut self, state: State) {
+        self.vm.state = state;
+        self.capture_done = None;
+        self.publish();
+    }
+
+    fn publish(&self) {
+        self.views.send_replace(self.vm.clone());
+    }
+
+    pub(super) fn start_process_tasks(&mut self) {
+        self.process_tasks = JoinSet::new();
+        let instance = &self.vm.record.instance;
+        if let Some(vmm) = self.vm.state.vmm().filter(|_| network::is_outbound(instance)) {
+            self.process_tasks
+                .spawn(network::keep_outbound_up(vmm.clone(), instance.allow.clone()));
+        }
+    }
+}
