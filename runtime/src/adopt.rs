@@ -86,7 +86,7 @@ async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
             let vmm = VmmProcess::new(name.clone(), process, dir.clone());
             match was_starting {
                 true => State::Ended(vmm.kill("the daemon ended while it was starting").await),
-                false => State::Adopted(vmm),
+                false => State::Unknown(vmm),
             }
         }
     };

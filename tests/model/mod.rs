@@ -20,8 +20,9 @@ mod test_bed;
 mod tests;
 mod vm_model;
 
-use std::env;
+use std::num::NonZero;
 use std::ops::Range;
+use std::{env, thread};
 
 use mvm_api::ErrorCode;
 
@@ -49,7 +50,14 @@ fn run_seeds(default: Range<u64>) {
         }
         return;
     }
-    let histories: Vec<History> = default.map(|seed| run_seed(&template, seed)).collect();
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let run_share = |core| -> Vec<History> {
+        default.clone().skip(core).step_by(cores).map(|seed| run_seed(&template, seed)).collect()
+    };
+    let histories: Vec<History> = thread::scope(|scope| {
+        let threads: Vec<_> = (0..cores).map(|core| scope.spawn(move || run_share(core))).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
 
     // Schedules that no longer reach the hard cases would pass, and show nothing.
     let calls = || histories.iter().flat_map(|history| &history.calls);

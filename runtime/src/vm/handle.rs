@@ -81,7 +81,7 @@ impl Vm {
             return Err(Error::NoAgent(name));
         }
         let is_paused = match &view.state {
-            State::Adopted(vmm) => vmm.activity().await? == Activity::Paused,
+            State::Unknown(vmm) => vmm.activity().await? == Activity::Paused,
             known => known.pause_reason().is_some(),
         };
         if view.exit().is_some() {

@@ -9,7 +9,7 @@ use mvm_vmm::{Activity, PAGE_SIZE, Protection, Status};
 use mvm_wire::ExitRecord;
 
 use super::update::describe_limits;
-use super::{PauseReason, VmView};
+use super::{PauseReason, State, VmView};
 use crate::error::Result;
 use crate::pager::PagerReport;
 
@@ -19,7 +19,7 @@ const LOW_MEMORY: &str =
     "the host is short of memory; it goes on once other VMs are stopped or memory is freed";
 
 impl VmView {
-    /// Describes the VM. It asks the VMM directly, so a busy owner task does not hold it up, and a VMM
+    /// Describes the VM. It does not wait for the owner task. It asks the VMM for its limits, so a VMM
     /// that hangs shows as stalled. `report` is needed for a VM that has a store.
     pub async fn info(&self, report: Option<&PagerReport>) -> VmInfo {
         let status = self.vmm_status().await;
@@ -70,18 +70,25 @@ impl VmView {
         page_stall: Option<String>,
     ) -> (VmState, Option<String>) {
         let stalled = |reason: String| (VmState::Stalled, Some(reason));
-        let is_for_memory = || {
-            // The marker is there from before the owner has published the pause.
-            self.state.pause_reason() == Some(PauseReason::LowMemory)
-                || self.dir.has_memory_pause_marker()
+        let activity = match status {
+            Ok(status) => status.activity,
+            Err(error) => return stalled(error.to_string()),
         };
-        match (status.as_ref().map(|status| status.activity), page_stall) {
-            (Err(error), _) => stalled(error.to_string()),
-            (Ok(Activity::Paused), _) if is_for_memory() => stalled(LOW_MEMORY.to_owned()),
-            (Ok(Activity::Paused), _) => (VmState::Paused, None),
-            (Ok(_), Some(reason)) => stalled(reason),
-            (Ok(Activity::Frozen), None) => stalled("it is being captured".to_owned()),
-            (Ok(Activity::Running), None) => (VmState::Running, None),
+        // The VMM's answer is newer than this view, and must not be mixed with the view's other fields.
+        let pause_reason = match self.state {
+            State::Unknown(_) => {
+                (activity == Activity::Paused).then(|| self.recorded_pause_reason())
+            }
+            _ => self.state.pause_reason(),
+        };
+        match (pause_reason, page_stall) {
+            (Some(PauseReason::LowMemory), _) => stalled(LOW_MEMORY.to_owned()),
+            (Some(PauseReason::Requested), _) => (VmState::Paused, None),
+            (None, Some(reason)) => stalled(reason),
+            (None, None) if activity == Activity::Frozen => {
+                stalled("it is being captured".to_owned())
+            }
+            (None, None) => (VmState::Running, None),
         }
     }
 }

@@ -16,8 +16,9 @@ use crate::vmm::{VmDir, VmmProcess};
 /// What a VM's process is doing. Only the states that have a process hold one.
 #[derive(Clone)]
 pub(crate) enum State {
-    /// An earlier daemon started the VMM, which has not said yet whether it is paused.
-    Adopted(VmmProcess),
+    /// The VMM has not said yet whether it is paused. That is so after an adoption, and after a pause or
+    /// a resume has failed, since the VMM may still have carried that out.
+    Unknown(VmmProcess),
     Running(VmmProcess),
     Paused(VmmProcess, PauseReason),
     /// A snapshot or a fork has the VMM to itself. Afterwards the VM is paused again if it was before.
@@ -48,7 +49,7 @@ pub(crate) enum Readiness {
 impl State {
     pub fn vmm(&self) -> Option<&VmmProcess> {
         match self {
-            Self::Adopted(vmm)
+            Self::Unknown(vmm)
             | Self::Running(vmm)
             | Self::Paused(vmm, _)
             | Self::Capturing(vmm, _) => Some(vmm),
@@ -60,7 +61,7 @@ impl State {
         match self {
             Self::Paused(_, reason) => Some(*reason),
             Self::Capturing(_, reason) => *reason,
-            Self::Adopted(_) | Self::Running(_) | Self::Ended(_) => None,
+            Self::Unknown(_) | Self::Running(_) | Self::Ended(_) => None,
         }
     }
 }
@@ -104,10 +105,19 @@ impl VmView {
         Error::VmEnded { name: self.name.clone(), reason }
     }
 
+    /// Why the VM is paused, as its folder tells it, for a pause that the owner does not know of.
+    pub(super) fn recorded_pause_reason(&self) -> PauseReason {
+        if self.dir.has_memory_pause_marker() {
+            PauseReason::LowMemory
+        } else {
+            PauseReason::Requested
+        }
+    }
+
     pub fn console(&self) -> Console {
         match &self.state {
             State::Ended(exit) => Console::of_ended(self.name.clone(), self.dir.clone(), exit),
-            State::Adopted(vmm)
+            State::Unknown(vmm)
             | State::Running(vmm)
             | State::Paused(vmm, _)
             | State::Capturing(vmm, _) => Console::of(vmm),

@@ -27,7 +27,7 @@ use crate::vmm::VmmProcess;
 
 /// How many commands can be queued. Further senders wait until there is room.
 const QUEUE_LENGTH: usize = 16;
-/// Delay before an adopted VMM that did not answer is asked for its status again.
+/// Delay before a VMM that did not answer is asked for its status again.
 const STATUS_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// What the owner wakes up for, apart from a stop.
@@ -37,7 +37,7 @@ enum Event {
     CaptureEnded {
         is_paused: bool,
     },
-    /// An adopted VMM has said what it is doing.
+    /// The VMM has said what it is doing, in the state `Unknown`.
     ActivityKnown(Activity),
     /// The time to live is over.
     Expired,
@@ -123,7 +123,7 @@ impl Owner {
             pending().await
         };
         let activity = async {
-            let State::Adopted(vmm) = state else { return pending().await };
+            let State::Unknown(vmm) = state else { return pending().await };
             loop {
                 match vmm.activity().await {
                     Ok(activity) => break activity,

@@ -17,8 +17,7 @@ use crate::vmm::{KillOnDrop, VmmProcess};
 
 impl Owner {
     pub(super) async fn pause(&mut self) -> Result<()> {
-        let vmm = self.vm.vmm()?.clone();
-        vmm.call("pause", |vmm| vmm.pause()).await?;
+        let vmm = self.set_vcpus_paused(true).await?;
         self.vm.dir.set_memory_pause_marker(false);
         self.enter(State::Paused(vmm, PauseReason::Requested));
         Ok(())
@@ -26,8 +25,7 @@ impl Owner {
 
     /// Ends any pause, even one for lack of memory.
     pub(super) async fn resume(&mut self) -> Result<()> {
-        let vmm = self.vm.vmm()?.clone();
-        vmm.call("resume", |vmm| vmm.resume()).await?;
+        let vmm = self.set_vcpus_paused(false).await?;
         self.vm.dir.set_memory_pause_marker(false);
         self.enter(State::Running(vmm));
         Ok(())
@@ -35,14 +33,14 @@ impl Owner {
 
     /// If the pause fails, the memory guard asks again.
     pub(super) async fn pause_for_memory(&mut self, shortage: &str) {
-        let State::Running(vmm) = self.vm.state.clone() else { return };
+        if !matches!(self.vm.state, State::Running(_)) {
+            return;
+        }
         // The marker comes first, so that a crash of the daemon leaves no VM paused without it.
         self.vm.dir.set_memory_pause_marker(true);
-        if vmm.call("pause", |vmm| vmm.pause()).await.is_ok() {
+        if let Ok(vmm) = self.set_vcpus_paused(true).await {
             tracing::warn!(vm = %self.vm.name, "paused a VM that was growing, since {shortage}");
             self.enter(State::Paused(vmm, PauseReason::LowMemory));
-        } else {
-            self.vm.dir.set_memory_pause_marker(false);
         }
     }
 
@@ -54,19 +52,32 @@ impl Owner {
         }
     }
 
-    /// Enters `Running` or `Paused` after an adoption or a capture, in which the owner did not decide that.
+    /// Enters `Running` or `Paused` after `Unknown` or `Capturing`, as the VMM has been found.
     pub(super) fn note_activity(&mut self, is_paused: bool) {
         let Some(vmm) = self.vm.state.vmm().cloned() else { return };
-        if !is_paused {
+        if is_paused {
+            let reason = self.vm.state.pause_reason();
+            self.enter(State::Paused(
+                vmm,
+                reason.unwrap_or_else(|| self.vm.recorded_pause_reason()),
+            ));
+        } else {
             self.vm.dir.set_memory_pause_marker(false);
             self.enter(State::Running(vmm));
-        } else if let Some(reason) = self.vm.state.pause_reason() {
-            self.enter(State::Paused(vmm, reason));
-        } else if self.vm.dir.has_memory_pause_marker() {
-            self.enter(State::Paused(vmm, PauseReason::LowMemory));
-        } else {
-            self.enter(State::Paused(vmm, PauseReason::Requested));
         }
+    }
+
+    /// Has the VMM pause or resume its vCPUs. After a failure, the owner must ask what the VMM is doing.
+    async fn set_vcpus_paused(&mut self, is_paused: bool) -> Result<VmmProcess> {
+        let vmm = self.vm.vmm()?.clone();
+        let result = match is_paused {
+            true => vmm.call("pause", |vmm| vmm.pause()).await,
+            false => vmm.call("resume", |vmm| vmm.resume()).await,
+        };
+        if result.is_err() {
+            self.enter(State::Unknown(vmm.clone()));
+        }
+        result.map(|()| vmm)
     }
 
     pub(super) async fn update(&mut self, request: UpdateVm) -> Result<()> {
@@ -80,7 +91,7 @@ impl Owner {
         if self.vm.readiness == Readiness::Booting {
             return Err(Error::Booting(self.vm.name.clone()));
         }
-        if matches!(self.vm.state, State::Adopted(_)) {
+        if matches!(self.vm.state, State::Unknown(_)) {
             self.note_activity(vmm.activity().await? == Activity::Paused);
         }
         let pause_reason = self.vm.state.pause_reason();
