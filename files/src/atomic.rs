@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tempfile::NamedTempFile;
 
 const TEMPORARY_PREFIX: &str = ".tmp";
@@ -24,9 +25,18 @@ pub fn replace(path: &Path, content: &[u8], durability: Durability) -> io::Resul
     file.write_all(content)?;
     if durability == Durability::Synced {
         file.as_file().sync_all()?;
+    } else if path.is_file() && exchange(file.path(), path).is_ok() {
+        // ext4 starts to write a file out when it is renamed over another, which takes most of a
+        // millisecond. An exchange spares that. Dropping `file` removes the old content.
+        return Ok(());
     }
     file.persist(path)?;
     if durability == Durability::Synced { sync_folder(path) } else { Ok(()) }
+}
+
+/// Swaps two paths in one step, so that neither is ever missing. Not every file system can do that.
+pub fn exchange(one: &Path, other: &Path) -> io::Result<()> {
+    Ok(renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)
 }
 
 /// Whether a file of this name is one that `replace` leaves behind if its process is killed.
@@ -58,11 +68,13 @@ mod tests {
     fn a_reader_of_the_old_file_keeps_its_content_and_no_other_file_is_left() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("file");
-        replace(&path, b"old", Durability::Unsynced).unwrap();
-        let old = File::open(&path).unwrap();
-        replace(&path, b"new", Durability::Synced).unwrap();
-        assert_eq!(io::read_to_string(old).unwrap(), "old");
-        assert_eq!(fs::read(&path).unwrap(), b"new");
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+        for durability in [Durability::Unsynced, Durability::Synced] {
+            replace(&path, b"old", durability).unwrap();
+            let old = File::open(&path).unwrap();
+            replace(&path, b"new", durability).unwrap();
+            assert_eq!(io::read_to_string(old).unwrap(), "old");
+            assert_eq!(fs::read(&path).unwrap(), b"new");
+            assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+        }
     }
 }

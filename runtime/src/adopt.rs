@@ -101,7 +101,7 @@ async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
     launcher.ledger.add_running(vmm.process(), view.record.source.layout.config.memory_bytes());
     // A guest that is paused or stalled must not hold the daemon up.
     tokio::spawn(republish_ports(vmm.clone(), view.record.clone()));
-    let _ = launcher.ready_vms.send(vm);
+    launcher.listen_for_guest_actions(&vm);
     if let Some(store) = view.store() {
         note_store_in_use(&launcher.stores, store).await;
         let _ =

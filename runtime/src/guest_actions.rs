@@ -31,19 +31,14 @@ struct Listener {
     capturer: Arc<Capturer>,
 }
 
-/// Spawns a listener for each VM from `ready_vms` that is allowed a snapshot or a fork. A listener
-/// ends with its VMM. After a rollback the VM comes through `ready_vms` again.
+/// Spawns a listener for each VM from `ready_vms`. A listener ends with its VMM. After a rollback the VM comes through `ready_vms` again.
 pub async fn serve_guest_actions(
     mut ready_vms: mpsc::UnboundedReceiver<Vm>,
     launcher: Arc<Launcher>,
     capturer: Arc<Capturer>,
 ) {
     while let Some(vm) = ready_vms.recv().await {
-        let view = vm.view();
-        let Instance { guest_snapshot, guest_forks, .. } = &view.record.instance;
-        if let Some(vmm) = view.state.vmm().cloned()
-            && (guest_snapshot.is_some() || guest_forks.is_some())
-        {
+        if let Some(vmm) = vm.view().state.vmm().cloned() {
             let (launcher, capturer) = (launcher.clone(), capturer.clone());
             tokio::spawn(Listener { vm, vmm, launcher, capturer }.run());
         }

@@ -46,17 +46,26 @@ impl Launcher {
         disks::raise_memory_limit(&record.confinement, &view.dir, layout)
             .map_err(|e| vmm.ended_or(e))?;
         let overlays = disks::new_overlays(&view.dir, layout).map_err(|e| vmm.ended_or(e))?;
-        let begin = async {
-            let quiesced = QuiesceGuard::new(vmm, record).await?;
+        let Forked { state, memory, disks: inherited } = if layout.has_agent {
+            let begin = async {
+                let quiesced = QuiesceGuard::new(vmm, record).await?;
+                watch.lap("seal");
+                let finish = vmm.call("fork", |vmm| vmm.begin_fork(overlays)).await?;
+                watch.lap("capture");
+                quiesced.resume_guest().await.map(|()| finish)
+            };
+            let finish = lock.run(true, begin).await?;
+            drop(lock);
+            // The parent's processes run on while the VMM copies the pages that they had written.
+            vmm.call("fork", |_| finish()).await?
+        } else {
+            // There is nothing to do between the two steps, so one call saves a change of threads.
             watch.lap("seal");
-            let finish = vmm.call("fork", |vmm| vmm.begin_fork(overlays)).await?;
+            let forked = vmm.call("fork", |vmm| vmm.begin_fork(overlays)?()).await?;
             watch.lap("capture");
-            quiesced.resume_guest().await.map(|()| finish)
+            drop(lock);
+            forked
         };
-        let finish = lock.run(layout.has_agent, begin).await?;
-        drop(lock);
-        // The parent runs on while the VMM copies the pages that it had written.
-        let Forked { state, memory, disks: inherited } = vmm.call("fork", |_| finish()).await?;
         let template = MachineTemplate {
             cpu: MachineState::decode(&state)?.cpu,
             guest: Source::Restore { state, memory },

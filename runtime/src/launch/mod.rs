@@ -33,7 +33,7 @@ use crate::settings::SettingsSource;
 use crate::vm::{Registry, Vm};
 use crate::vmm::Spares;
 
-/// Takes each named VM whose guest has just become ready, for `serve_guest_actions`.
+/// Takes each ready VM whose guest may ask for snapshots or forks, for `serve_guest_actions`.
 pub type ReadyVms = mpsc::UnboundedSender<Vm>;
 
 /// The paths that only a boot needs.

@@ -130,11 +130,19 @@ impl Launcher {
         } else {
             for Started { vm, reply } in results.iter().flatten() {
                 self.observer.vm_started(kind, reply);
-                // The receiver is gone only when the daemon exits.
-                let _ = self.ready_vms.send(vm.clone());
+                self.listen_for_guest_actions(vm);
             }
         }
         results.into_iter().collect()
+    }
+
+    /// Has a named VM's own requests for snapshots and forks served, if it is allowed any.
+    pub(crate) fn listen_for_guest_actions(&self, vm: &Vm) {
+        let instance = &vm.view().record.instance;
+        if instance.guest_snapshot.is_some() || instance.guest_forks.is_some() {
+            // The receiver is gone only when the daemon exits.
+            let _ = self.ready_vms.send(vm.clone());
+        }
     }
 
     /// Does the first four steps for one VM. An unnamed VM needs no more.

@@ -10,7 +10,6 @@ use mvm_files::Durability;
 use mvm_vmm::VmFiles;
 use mvm_wire::stream::printable;
 use mvm_wire::{ExitRecord, Fd};
-use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
@@ -93,8 +92,7 @@ impl VmDir {
     /// Swaps the places of two folders in one step, so that neither path is ever missing.
     pub fn exchange(&self, other: &Self) -> Result<()> {
         let (own, theirs) = (self.location(), other.location());
-        let swapped = renameat2(AT_FDCWD, &own, AT_FDCWD, &theirs, RenameFlags::RENAME_EXCHANGE);
-        swapped.map_err(io::Error::from).map_err(Error::file("replace", &own))?;
+        mvm_files::exchange(&own, &theirs).map_err(Error::file("replace", &own))?;
         *self.location.lock() = theirs;
         *other.location.lock() = own;
         Ok(())
