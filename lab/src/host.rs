@@ -41,6 +41,8 @@ pub struct Lab {
     pub shares: Vec<PathBuf>,
     /// TCP ports on this machine's loopback that can be reached at the same port inside the lab.
     pub forwards: BTreeSet<u16>,
+    /// Whether the lab's CPU has XSAVE, which Firecracker needs. Linux guests then need `noxsave`.
+    pub has_xsave: bool,
 }
 
 impl Lab {

@@ -27,6 +27,9 @@ mount -t overlay -o lowerdir=/host,upperdir=/layer/upper,workdir=/layer/work roo
 
 mount -t proc proc /new/proc
 mount -t sysfs sys /new/sys
+# KVM's statistics and the tracepoints, which a kernel need not have.
+mount -t debugfs debug /new/sys/kernel/debug || true
+mount -t tracefs tracing /new/sys/kernel/tracing || true
 mount -t cgroup2 cgroup /new/sys/fs/cgroup
 mount -t devtmpfs dev /new/dev
 mkdir -p /new/dev/pts /new/dev/shm

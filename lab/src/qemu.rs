@@ -24,15 +24,15 @@ const PROGRAM: &str = "qemu-system-x86_64";
 const MODULES: &[&str] =
     &["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay", "kvm_amd", "tun", "veth"];
 
+/// The emulated CPU. Emulated string instructions are slow, and so is a fifth level of page tables.
+const CPU: &str = "max,-erms,-fsrm,-la57";
+
 #[rustfmt::skip]
 const MACHINE_ARGUMENTS: &[&str] = &[
     "-machine", "q35", "-accel", "tcg", "-nodefaults", "-no-user-config", "-no-reboot",
     "-display", "none",
     // With two CPUs, QEMU's SVM now and then hangs a guest or panics the lab.
     "-smp", "1",
-    // Emulated string instructions are slow, and so is a fifth level of page tables.
-    // QEMU 7.2 does not let KVM intercept XSETBV, so a guest would find XSAVE broken.
-    "-cpu", "max,-erms,-fsrm,-la57,-xsave",
     // `norandmaps` lets QEMU reuse its translation of a program each time the program starts.
     "-append", "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 norandmaps",
     "-chardev", "file,id=console,path=/dev/stderr", "-serial", "chardev:console",
@@ -57,6 +57,8 @@ impl Qemu {
         let initramfs = initramfs(lab, &kernel)?;
         let mut command = Command::new(PROGRAM);
         command.args(MACHINE_ARGUMENTS).arg("-m").arg(format!("{}M", lab.memory_bytes >> 20));
+        // QEMU 7.2 does not let KVM intercept XSETBV, so a guest that uses XSAVE finds it broken.
+        command.arg("-cpu").arg(if lab.has_xsave { CPU.into() } else { format!("{CPU},-xsave") });
         command.arg("-kernel").arg(&kernel.image);
         command.arg("-initrd").arg(format!("/proc/{}/fd/{}", process::id(), initramfs.as_raw_fd()));
         for (index, folder) in lab.shares.iter().enumerate() {

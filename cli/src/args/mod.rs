@@ -176,6 +176,9 @@ pub struct Lab {
     /// Let the lab reach this TCP port of 127.0.0.1; may be repeated
     #[arg(long = "forward", value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     pub forwards: Vec<u16>,
+    /// Give the lab's CPU XSAVE, which Firecracker needs. Boot Linux guests with `noxsave` then
+    #[arg(long)]
+    pub xsave: bool,
     /// Serve as the lab's first process
     #[arg(long, hide = true)]
     pub inside: bool,

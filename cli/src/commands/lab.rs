@@ -31,6 +31,12 @@ pub fn run(args: args::Lab) -> Result<ExitCode> {
         );
     }
     let forwards = args.forwards.into_iter().collect();
-    let lab = Lab { program: env::current_exe()?, memory_bytes: args.memory, shares, forwards };
+    let lab = Lab {
+        program: env::current_exe()?,
+        memory_bytes: args.memory,
+        shares,
+        forwards,
+        has_xsave: args.xsave,
+    };
     Ok(lab.run(command)?.into())
 }

@@ -86,6 +86,12 @@ async fn in_lab(out: Output, files: &Path) -> Result<ExitCode> {
     let mut command: Vec<OsString> = vec![program.clone().into(), "demo".into()];
     command.extend(["--prepared".into(), files.into()]);
     command.extend(out.json.then(|| "--json".into()));
-    let lab = Lab { program, memory_bytes: LAB_MEMORY, shares: Vec::new(), forwards: [].into() };
+    let lab = Lab {
+        program,
+        memory_bytes: LAB_MEMORY,
+        shares: Vec::new(),
+        forwards: [].into(),
+        has_xsave: false,
+    };
     Ok(spawn_blocking(move || lab.run(command)).await??.into())
 }
