@@ -132,7 +132,14 @@ fn the_handler_takes_no_file_of_a_vmms_making_for_a_base_or_a_userfaultfd() {
         let vm = Attachment {
             pid: std::process::id(),
             store: store.clone(),
-            regions: vec![Region { name, map, address: 1 << 30, base, covered: Vec::new() }],
+            regions: vec![Region {
+                name,
+                map,
+                address: 1 << 30,
+                base,
+                covered: Vec::new(),
+                covered_faults: None,
+            }],
             snapshot: None,
             prefetch: Prefetch::None,
             fault_timeout: Some(Duration::from_secs(1)),

@@ -180,9 +180,7 @@ fn answer(machine: &Mutex<Machine>, channel: &Channel) -> Result<()> {
             channel.reply(&())?;
             machine.listeners.push(listener);
         }
-        Request::BeginFork(_) => {
-            machine.injector.maybe_fail(channel)?;
-            channel.reply(&())?;
+        Request::Fork(_) => {
             machine.injector.maybe_fail(channel)?;
             let (state, memory) = (machine.state.clone(), machine.memory.clone());
             channel.reply(&Forked { state, memory, disks: Vec::new() })?;

@@ -69,7 +69,7 @@ fn state_with_agent(host: &Host, like: &MachineState) -> MachineState {
     setup.load(&load).and_then(|()| setup.answer::<Option<LazyMemory>>()).unwrap();
     setup.start_tied(true).and_then(|()| setup.answer::<()>()).unwrap();
 
-    let forked = Vmm::new(socket).begin_fork(Vec::new()).and_then(|finish| finish()).unwrap();
+    let forked = Vmm::new(socket).fork(Vec::new()).unwrap();
     process.kill().unwrap();
     assert!(process.wait(TIMEOUT) && process.reap().is_some());
     MachineState::decode(&forked.state).unwrap()

@@ -3,12 +3,13 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-use mvm_store::{MapRoot, SnapshotId, StoreConfig};
+use mvm_store::{MapRoot, PageNo, SnapshotId, StoreConfig};
 use mvm_wire::{ExitRecord, FailureKind, Fd, Process};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{MsgFlags, send};
 use serde::{Deserialize, Serialize};
 
 use crate::uffd::{Span, Userfaultfd};
@@ -47,6 +48,20 @@ pub struct Region {
     /// The pages that a fork inherits from its parent's layers. The handler must never map the
     /// base's older pages there.
     pub covered: Vec<Range<u32>>,
+    /// A socket that takes the number of each covered page that faults. The VMM answers those faults.
+    #[serde(default)]
+    pub covered_faults: Option<Fd>,
+}
+
+impl Region {
+    /// Passes a fault on a covered page to the VMM. If that fails, the VMM still puts the page in
+    /// place in its turn, or has done so already.
+    pub(crate) fn forward(&self, page: PageNo) {
+        if let Some(socket) = &self.covered_faults {
+            let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+            let _ = send(socket.as_fd().as_raw_fd(), &page.0.to_ne_bytes(), flags);
+        }
+    }
 }
 
 /// What the handler does for a VM besides answering its faults.

@@ -187,6 +187,10 @@ impl Guest {
                 self.fault_count.fetch_add(1, Relaxed);
                 let place = self.locate(address)?;
                 let mapping = &self.mappings[place.region];
+                if mapping.is_covered(place.page) {
+                    self.vm.regions[place.region].forward(place.page);
+                    continue;
+                }
                 let since = Instant::now() - mem::take(&mut waited);
                 if self.vm.prefetch.is_on() {
                     read_ahead(mapping, place.page, runtime);

@@ -68,6 +68,11 @@ impl RegionMapping {
         first..first + count
     }
 
+    /// Whether a fork has its parent's content at `page`.
+    pub fn is_covered(&self, page: PageNo) -> bool {
+        self.covered.get(&page.leaf()).is_some_and(|pages| pages & bit(page) != 0)
+    }
+
     /// Whether a fault on `page` can be answered without a fetch.
     pub fn has(&self, page: PageNo) -> bool {
         let mut unit = by_leaf(self.around(page, FaultAround::Page));

@@ -16,8 +16,9 @@ pub(crate) const VERSION: u32 = 1;
 /// `VERSION` stays the same, so that a daemon which is still old can use a new handler.
 ///
 /// Handlers before revision 1 stop every VM that has waited for a page for 60 s. Handlers before
-/// revision 2 do not say what kind a failure is.
-pub(crate) const REVISION: u32 = 2;
+/// revision 2 do not say what kind a failure is. Handlers before revision 3 do not forward a fork's
+/// faults to its VMM.
+pub(crate) const REVISION: u32 = 3;
 
 /// What the daemon asks of the handler.
 #[derive(Serialize, Deserialize)]

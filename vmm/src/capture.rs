@@ -3,8 +3,6 @@
 //! The machine is frozen only while its state is saved, its written pages are found and its disks'
 //! overlays are sealed. The pages are copied out afterwards, while the guest runs.
 
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Result};
 use crate::machine::{FrozenMachine, Machine};
-use crate::memory::{HolderProcess, JournalMark};
+use crate::memory::{ForkCleanup, HolderProcess, JournalMark};
 use crate::{Backing, DiskChanges, Overlay, PageSet};
 
 /// What the daemon asks for when it takes a snapshot.
@@ -84,7 +82,7 @@ struct Marks {
 pub(crate) struct ActiveCapture<'a> {
     _hold: Option<FrozenMachine<'a>>,
     marks: Arc<Marks>,
-    _holder: HolderProcess,
+    _holder: Option<HolderProcess>,
 }
 
 impl CaptureState {
@@ -97,20 +95,22 @@ impl CaptureState {
         let kept =
             self.kept.lock().clone().filter(|(label, _)| request.since.as_ref() == Some(label));
         let since = kept.as_ref().map(|(_, marks)| &**marks);
-        let (sink, stream) = UnixStream::pair().context("make a socket")?;
 
         let _exclusive = self.lock_and_compact(machine)?;
         machine.ram().prepare_capture()?;
+        let (mut sender, stream) = machine.ram().open_stream(since.map(|marks| &marks.ram))?;
         let (began, frozen) = (Instant::now(), machine.freeze()?);
-        let (state, ram) = (frozen.save()?, machine.ram().capture()?);
+        let (state, mut ram) = (frozen.save()?, machine.ram().capture()?);
+        ram.finish();
         let (disks, disk_marks) = seal_disks(machine, request.overlays, since)?;
         let (mut pages, ram_mark) = ram.changes(since.map(|marks| &marks.ram));
         let freed = &pages & &ram.freed();
         pages -= &freed;
-        let holder = ram.send(&pages, sink.as_fd())?;
+        sender.hold(&ram, &pages).context("hold the memory")?;
         let hold = request.hold.then_some(frozen);
         let pause = began.elapsed();
 
+        let holder = sender.send()?;
         let (state, stream, is_incremental) = (state.encode(), Fd::new(stream), since.is_some());
         let marks = Arc::new(Marks { ram: ram_mark, disks: disk_marks });
         let captured = Captured { state, is_incremental, pages, stream, freed, disks, pause };
@@ -122,30 +122,34 @@ impl CaptureState {
         *self.kept.lock() = Some((label, active.marks.clone()));
     }
 
-    /// Captures the machine for a fork, and calls `resumed` as soon as the machine runs again.
-    ///
-    /// The second result is the previous fork's memory. Freeing that is slow, so drop it after the
-    /// reply.
+    /// Captures the machine for a fork. It calls `share` as soon as the children can start, which
+    /// is shortly before the machine runs again.
     pub fn fork(
         &self,
         machine: &Machine,
         overlays: Vec<Overlay>,
-        resumed: impl FnOnce(),
-    ) -> Result<(Forked, Option<Backing>)> {
-        let fork_guard = machine.ram().lock_for_fork();
+        share: impl FnOnce(Forked),
+    ) -> Result<ForkCleanup> {
         let exclusive = self.lock_and_compact(machine)?;
         let frozen = machine.freeze()?;
-        let (state, ram) = (frozen.save()?, machine.ram().capture()?);
+        let (state, mut ram) = (frozen.save()?, machine.ram().capture()?);
         let (disks, _) = seal_disks(machine, overlays, None)?;
-        let pending = ram.begin_fork(fork_guard)?;
-        drop((frozen, ram, exclusive));
-        resumed();
-        let (memory, outdated) = pending.finish()?;
-        Ok((Forked { state: state.encode(), memory, disks }, outdated))
+        let (memory, cleanup) = ram.fork()?;
+        share(Forked { state: state.encode(), memory, disks });
+        ram.finish();
+        drop((frozen, exclusive));
+        Ok(cleanup)
     }
 
-    /// Excludes other captures, and merges the disks' surplus layers while the guest still runs.
+    /// Does the part of a snapshot's work that needs no pause.
+    pub fn prepare(&self, machine: &Machine) -> Result<()> {
+        let _exclusive = self.lock_and_compact(machine)?;
+        machine.ram().prepare_capture()
+    }
+
+    /// Waits until a fork has all its memory, excludes other captures, and merges the disks' surplus layers while the guest still runs.
     fn lock_and_compact(&self, machine: &Machine) -> Result<MutexGuard<'_, ()>> {
+        machine.ram().wait_until_filled();
         let exclusive = self.exclusive.lock();
         let mut disks = machine.devices.writable_disks.iter();
         disks

@@ -46,26 +46,16 @@ impl Launcher {
         disks::raise_memory_limit(&record.confinement, &view.dir, layout)
             .map_err(|e| vmm.ended_or(e))?;
         let overlays = disks::new_overlays(&view.dir, layout).map_err(|e| vmm.ended_or(e))?;
-        let Forked { state, memory, disks: inherited } = if layout.has_agent {
-            let begin = async {
-                let quiesced = QuiesceGuard::new(vmm, record).await?;
-                watch.lap("seal");
-                let finish = vmm.call("fork", |vmm| vmm.begin_fork(overlays)).await?;
-                watch.lap("capture");
-                quiesced.resume_guest().await.map(|()| finish)
-            };
-            let finish = lock.run(true, begin).await?;
-            drop(lock);
-            // The parent's processes run on while the VMM copies the pages that they had written.
-            vmm.call("fork", |_| finish()).await?
-        } else {
-            // There is nothing to do between the two steps, so one call saves a change of threads.
+        let capture = async {
+            let quiesced = QuiesceGuard::new(vmm, record).await?;
             watch.lap("seal");
-            let forked = vmm.call("fork", |vmm| vmm.begin_fork(overlays)?()).await?;
+            let forked = vmm.call("fork", |vmm| vmm.fork(overlays)).await?;
             watch.lap("capture");
-            drop(lock);
-            forked
+            quiesced.resume_guest().await.map(|()| forked)
         };
+        let Forked { state, memory, disks: inherited } =
+            lock.run(layout.has_agent, capture).await?;
+        drop(lock);
         let template = MachineTemplate {
             cpu: MachineState::decode(&state)?.cpu,
             guest: Source::Restore { state, memory },

@@ -29,6 +29,7 @@ pub(crate) fn attachment(
         address: at.address,
         base: at.base,
         covered: at.covered.runs(u32::MAX).map(PageRange::numbers).collect(),
+        covered_faults: at.covered_faults,
     });
     Ok(Some(Attachment {
         pid: record.pid,

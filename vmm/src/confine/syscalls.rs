@@ -88,28 +88,35 @@ fn vcpu() -> Vec<SyscallRule> {
     ioctls(&[run, kvmclock_ctrl, read::<kvm_regs>(0x81)])
 }
 
-/// The calls for answering the daemon: messages with descriptors, saving the state, and forking a
-/// holder process.
+/// The calls for answering the daemon: messages with descriptors, saving the state, forking a
+/// holder process, and filling a fork's memory.
 fn control() -> Vec<SyscallRule> {
     const FORK: c_int = CLONE_CHILD_CLEARTID | CLONE_CHILD_SETTID | SIGCHLD;
     #[rustfmt::skip]
     let plain = any(&[
         SYS_sendmsg, SYS_recvmsg, SYS_memfd_create, SYS_writev, SYS_lseek, SYS_fstat, SYS_wait4,
-        SYS_close_range,
+        SYS_close_range, SYS_ftruncate, SYS_pipe2, SYS_eventfd2, SYS_poll,
     ]);
     let narrow = vec![
         (SYS_clone, Args::Is(0, number(FORK))),
         (SYS_madvise, Args::Is(2, number(MADV_DONTFORK))),
+        (SYS_madvise, Args::Is(2, number(MADV_DOFORK))),
         (SYS_madvise, Args::Is(2, number(MADV_HUGEPAGE))),
         (SYS_madvise, Args::Is(2, number(MADV_NOHUGEPAGE))),
         // A datagram socket could send to any path.
         (SYS_socketpair, Args::FirstTwoAre(number(AF_UNIX), number(SOCK_STREAM | SOCK_CLOEXEC))),
     ];
-    let (check_extension, uffdio_register, pagemap_scan) =
-        (none(0x03), request_code_readwrite!(0xaa, 0, 32), request_code_readwrite!(b'f', 16, 96));
+    let (check_extension, pagemap_scan) = (none(0x03), request_code_readwrite!(b'f', 16, 96));
+    let userfaultfd = ioctls(&[
+        request_code_readwrite!(0xaa, 0, 32), // UFFDIO_REGISTER
+        request_code_read!(0xaa, 1, 16),      // UFFDIO_UNREGISTER
+        request_code_read!(0xaa, 2, 16),      // UFFDIO_WAKE
+        request_code_readwrite!(0xaa, 3, 40), // UFFDIO_COPY
+        request_code_readwrite!(0xaa, 4, 32), // UFFDIO_ZEROPAGE
+        request_code_readwrite!(0xaa, 7, 32), // UFFDIO_CONTINUE
+    ]);
     let requests = ioctls(&[
         libc::FIONBIO,
-        uffdio_register,
         pagemap_scan,
         check_extension,
         both::<kvm_irqchip>(0x62),
@@ -125,19 +132,23 @@ fn control() -> Vec<SyscallRule> {
         read::<kvm_xcrs>(0xa6),
         read::<kvm_xsave>(0xcf),
     ]);
-    [plain, narrow, requests, with(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC, F_SETFL, F_ADD_SEALS])].concat()
+    [
+        plain,
+        narrow,
+        userfaultfd,
+        requests,
+        with(SYS_fcntl, 1, &[F_DUPFD_CLOEXEC, F_SETFL, F_ADD_SEALS]),
+    ]
+    .concat()
 }
 
 /// The calls for loading a kernel or a saved state.
 fn setup() -> Vec<SyscallRule> {
     #[rustfmt::skip]
     let plain = any(&[
-        SYS_statx, SYS_newfstatat, SYS_ftruncate, SYS_eventfd2, SYS_epoll_create1, SYS_timerfd_create,
-        SYS_rt_sigaction,
+        SYS_statx, SYS_newfstatat, SYS_epoll_create1, SYS_timerfd_create, SYS_rt_sigaction,
     ]);
-    let uffdio_copy = request_code_readwrite!(0xaa, 3, 40);
     let requests = ioctls(&[
-        uffdio_copy,
         // The kernel's header has the direction of `KVM_SET_IRQCHIP` wrong.
         read::<kvm_irqchip>(0x63),
         write::<kvm_clock_data>(0x7b),

@@ -243,24 +243,9 @@ impl Vmm {
         self.request(&Request::PrepareCapture)
     }
 
-    /// Captures the machine for a fork, and returns as soon as it runs again. The returned function
-    /// waits until the written pages are copied. `overlays` has a new overlay for each writable
-    /// disk.
-    pub fn begin_fork(
-        &self,
-        overlays: Vec<Overlay>,
-    ) -> Result<Box<dyn FnOnce() -> Result<Forked, Error> + Send>, Error> {
-        let channel = self.channel()?;
-        match channel.call(&Request::BeginFork(overlays.clone())) {
-            Ok(()) => Ok(Box::new(move || channel.answer())),
-            // A VMM of 0.1.0 that has outlived an upgrade does not know `BeginFork`, and its
-            // refusals have no kind.
-            Err(Error::Refused(Refusal { kind: FailureKind::Unspecified, .. })) => {
-                let forked: Forked = self.request(&Request::Fork(overlays))?;
-                Ok(Box::new(move || Ok(forked)))
-            }
-            Err(error) => Err(error),
-        }
+    /// Captures the machine for a fork. `overlays` has a new overlay for each writable disk.
+    pub fn fork(&self, overlays: Vec<Overlay>) -> Result<Forked, Error> {
+        self.request(&Request::Fork(overlays))
     }
 
     fn request<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Error> {

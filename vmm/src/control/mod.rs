@@ -183,8 +183,6 @@ pub enum Request {
     Capture(CaptureRequest),
     /// Answered with `Forked`.
     Fork(Vec<Overlay>),
-    /// Like `Fork`, but first answered with `()` when the machine runs again and the copying begins.
-    BeginFork(Vec<Overlay>),
     /// Does the part of a snapshot's work that needs no pause.
     PrepareCapture,
 }

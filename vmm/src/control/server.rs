@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, process, thread};
 
 use mvm_wire::{Channel, ExitRecord, Fd, frame};
 use parking_lot::{Mutex, RwLock};
@@ -84,7 +84,9 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     setup.reply(&Readiness { protections, has_userfaultfd: prepared.mapper.is_open() })?;
 
     let (exits, exit) = mpsc::channel();
-    let server = Arc::new(build(&setup, prepared, console, exits.clone()).inspect_err(refuse)?);
+    let server = Arc::new(
+        build(&setup, prepared, console, exits.clone(), files.exit.clone()).inspect_err(refuse)?,
+    );
     let Start { paused, is_tied } = setup.receive()?;
     if is_tied {
         let exits = exits.clone();
@@ -132,10 +134,16 @@ fn build(
     Prepared { machine, mut mapper, threads }: Prepared,
     console: Console,
     exits: Sender<ExitRecord>,
+    exit_file: Fd,
 ) -> Result<Server> {
     let LoadRequest { source, disks, drives, links } = setup.receive()?;
     if let Source::Restore { memory, .. } = &source {
-        machine.ram().restore(memory.clone(), &mut mapper)?;
+        machine.ram().restore(memory.clone(), &mut mapper, move |cause| {
+            // The main thread cannot be asked to do this, since it may be waiting for the page.
+            let record = ExitRecord::failure(format!("cannot load its memory: {cause}"));
+            let _ = record.append_to(&exit_file);
+            process::exit(record.code().into())
+        })?;
     }
     let disks = disks.into_iter().map(|disk| Disk::open(disk, &mut mapper));
     let drives =
@@ -224,25 +232,18 @@ impl Server {
                 channel.reply(&devices.set_host_addresses(addresses))
             }
             Request::Capture(request) => return self.capture(channel, request),
-            Request::Fork(overlays) => return self.fork(channel, overlays, || {}),
-            Request::BeginFork(overlays) => {
-                return self.fork(channel, overlays, || drop(channel.reply(&())));
-            }
-            Request::PrepareCapture => channel.reply(&self.machine.ram().prepare_capture()?),
+            Request::Fork(overlays) => return self.fork(channel, overlays),
+            Request::PrepareCapture => channel.reply(&self.captures.prepare(&self.machine)?),
         };
         Ok(replied?)
     }
 
-    fn fork(
-        &self,
-        channel: &Channel,
-        overlays: Vec<Overlay>,
-        resumed: impl FnOnce(),
-    ) -> Result<()> {
-        let (forked, _outdated) = self.captures.fork(&self.machine, overlays, resumed)?;
-        let replied = channel.reply(&forked);
+    fn fork(&self, channel: &Channel, overlays: Vec<Overlay>) -> Result<()> {
+        // If the caller has gone, there is no one to tell.
+        let share = |forked| drop(channel.reply(&forked));
+        let _cleanup = self.captures.fork(&self.machine, overlays, share)?;
         thread::sleep(FREEING_DELAY);
-        Ok(replied?)
+        Ok(())
     }
 
     /// Serves a capture, which lasts until the caller closes the connection.

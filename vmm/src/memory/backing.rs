@@ -3,17 +3,19 @@
 //! A backing is a base, and for a fork also layers with the pages that its ancestors wrote.
 
 use std::fs::File;
+use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
-use std::{io, thread};
+use std::sync::Arc;
 
 use mvm_wire::Fd;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
+use super::filler::{Filler, PendingLayer, Underlay};
+use super::layer::PackedLayer;
 use super::mapping::Mapping;
-use super::{LazyMapper, PAGE_SIZE, PageRange, PageSet, SparseLayer, check_size, uffd};
+use super::{LazyMapper, PageRange, PageSet, SparseLayer, check_size};
 use crate::error::{Context, Error, Result};
 
 /// The shortest run of a layer that is mapped. A shorter run is quicker to copy.
@@ -21,11 +23,6 @@ const MIN_MAPPED_PAGES: u32 = 4;
 /// The most runs that are mapped. Each run splits a mapping twice, and the kernel allows 65,530
 /// mappings by default.
 const MAX_MAPPED_RUNS: usize = 16_384;
-/// The fewest pages that are worth a thread. Copying them takes ten times as long as starting one.
-const MIN_PAGES_FOR_THREAD: u64 = 128;
-const MAX_THREADS: usize = 4;
-/// How many pages are read at a time.
-const BATCH: u32 = 16;
 
 /// The initial content of a clone's RAM: files that any number of clones map, and that none can
 /// change.
@@ -41,16 +38,6 @@ pub struct Backing {
     pub(super) freed: PageSet,
 }
 
-/// A file whose pages lie end to end, which takes half as long to write as a sparse file.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct PackedLayer {
-    pub file: Fd,
-    /// The pages that the file holds, in ascending order.
-    pub stored: PageSet,
-    /// The stored pages that are still current, because no later layer has them.
-    pub pages: PageSet,
-}
-
 /// The file at the bottom of a backing.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Base {
@@ -63,20 +50,19 @@ pub(super) enum Base {
 impl Backing {
     /// A backing whose base a page handler fills.
     pub fn stored(base: Fd, holes: Vec<PageRange>) -> Self {
-        Self { base: Base::Stored(base), holes, layers: Vec::new(), freed: PageSet::default() }
+        Self::new(Base::Stored(base), holes)
     }
 
     /// A backing whose base is a file with all of the RAM. Nothing may change the file from now on.
     pub fn frozen(file: &File, pages: u32) -> io::Result<Self> {
-        Self::frozen_with(file, pages, PageSet::default())
+        let base =
+            SparseLayer { file: Fd::new(file.try_clone()?), pages: PageSet::with_data_in(file)? };
+        let holes = PageRange::best_holes((&PageSet::from(0..pages) - &base.pages).runs(u32::MAX));
+        Ok(Self::new(Base::Frozen(base), holes))
     }
 
-    /// Like `frozen`, for a caller that knows some of the pages that hold `data` already.
-    pub(super) fn frozen_with(file: &File, pages: u32, mut data: PageSet) -> io::Result<Self> {
-        data.add_data_in(file)?;
-        let base = SparseLayer { file: Fd::new(file.try_clone()?), pages: data };
-        let holes = PageRange::best_holes((&PageSet::from(0..pages) - &base.pages).runs(u32::MAX));
-        Ok(Self { base: Base::Frozen(base), holes, layers: Vec::new(), freed: PageSet::default() })
+    pub(super) fn new(base: Base, holes: Vec<PageRange>) -> Self {
+        Self { base, holes, layers: Vec::new(), freed: PageSet::default() }
     }
 
     /// The pages that differ from the stored base, or from zero where there is none.
@@ -90,11 +76,15 @@ impl Backing {
         pages
     }
 
-    /// Makes `mapping` read as this backing. The ranges in `holes` must be zeroed memory already.
-    /// Returns the pages that no page handler serves.
+    /// Makes `mapping`, which must be zeroed memory, read as this backing. Returns the pages that no
+    /// page handler serves, and for a fork the work that puts the rest of its layers in place.
     ///
     /// KVM walks each range that is mapped anew, so no range is mapped twice.
-    pub(super) fn apply(&self, mapping: &Mapping, mapper: &mut LazyMapper) -> Result<PageSet> {
+    pub(super) fn apply(
+        &self,
+        mapping: &Arc<Mapping>,
+        mapper: &mut LazyMapper,
+    ) -> Result<(PageSet, Option<Filler>)> {
         let (Base::Stored(base) | Base::Frozen(SparseLayer { file: base, .. })) = &self.base;
         check_size(base, mapping.pages().into())?;
         self.layers.iter().try_for_each(|layer| check_size(&layer.file, layer.stored.len()))?;
@@ -111,90 +101,35 @@ impl Backing {
         if let Base::Stored(base) = &self.base {
             mapper.register(mapping.address(), &data, base.clone())?;
         }
-        let mut plain: PageSet = match &self.base {
-            Base::Stored(_) => holes.clone(),
-            Base::Frozen(_) => (0..mapping.pages()).into(),
+        let (mut unserved, frozen_data) = match &self.base {
+            Base::Stored(_) => (holes.clone(), PageSet::default()),
+            Base::Frozen(base) => ((0..mapping.pages()).into(), base.pages.clone()),
         };
-
-        let copy_uffd = mapper.copy_uffd.take_if(|_| !self.layers.is_empty());
-        let copy_uffd = copy_uffd.and_then(|it| uffd::register_for_copy(it, mapping, &plain).ok());
-        let mut mapped = PageSet::default();
-        for layer in &self.layers {
-            let most = MAX_MAPPED_RUNS / self.layers.len();
-            let runs = PageRange::longest(layer.pages.runs(u32::MAX), MIN_MAPPED_PAGES, most);
-            mapped |= &runs.iter().copied().collect();
-            let rest = &layer.pages - &mapped;
-            // A userfaultfd puts a page in place for a third of what a write to the mapping costs.
-            // And a write would have the page handler fetch what it replaces.
-            let put = |run, bytes: &[u8]| match &copy_uffd {
-                Some(copy_uffd) => uffd::copy(copy_uffd, mapping, run, bytes),
-                None => mapping.write(run, bytes),
-            };
-            // `UFFDIO_COPY` fails on a range that spans two of the kernel's mappings, and a hole
-            // is a mapping of its own. So no run may cross a hole's edge.
-            let (in_holes, in_base) = (&rest & &holes, &(&rest & &plain) - &holes);
-            let in_plain = layer.read(&in_holes, put).and_then(|()| layer.read(&in_base, put));
-            let in_lazy =
-                layer.read(&(&rest - &plain), |run, bytes| mapper.fill(mapping, run, bytes));
-            in_plain.and(in_lazy).context("copy what the parent wrote")?;
-            let map = |&run: &PageRange| mapping.map_private(run, &layer.file, layer.offset(run));
-            runs.iter().try_for_each(map).context("map what the parent wrote")?;
-            mapper.cover(&layer.pages);
+        if self.layers.is_empty() {
+            return Ok((unserved, None));
         }
-        plain |= &mapped;
-        Ok(plain)
-    }
-}
 
-impl PackedLayer {
-    /// Where a run of stored pages starts in the file.
-    fn offset(&self, run: PageRange) -> u64 {
-        self.stored.count_below(run.first) * PAGE_SIZE as u64
-    }
-
-    /// Reads `pages`, and passes each run to `sink`. Many pages are split among threads: most of
-    /// the cost is the kernel's work for each page, which spreads well over cores.
-    fn read(
-        &self,
-        pages: &PageSet,
-        sink: impl Fn(PageRange, &[u8]) -> io::Result<()> + Sync,
-    ) -> io::Result<()> {
-        let (runs, sink): (Vec<PageRange>, _) = (pages.runs(BATCH).collect(), &sink);
-        if pages.len() < 2 * MIN_PAGES_FOR_THREAD {
-            return self.read_runs(&runs, sink);
-        }
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let mut shares = runs.chunks(runs.len().div_ceil(cores.min(MAX_THREADS)));
-        thread::scope(|scope| {
-            let own = shares.next().unwrap_or_default();
-            let start = |share| {
-                thread::Builder::new().spawn_scoped(scope, move || self.read_runs(share, sink))
-            };
-            let others = shares.map(start).collect::<io::Result<Vec<_>>>()?;
-            self.read_runs(own, sink)?;
-            others.into_iter().try_for_each(|other| other.join().expect("a panic aborts"))
-        })
-    }
-
-    fn read_runs(
-        &self,
-        runs: &[PageRange],
-        sink: &impl Fn(PageRange, &[u8]) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let file: File = self.file.clone().into_owned()?;
-        let (mut buffer, mut start) = (Vec::new(), 0);
-        for &run in runs {
-            let offset = self.offset(run);
-            if offset + run.bytes() as u64 > start + buffer.len() as u64 {
-                let left = usize::try_from(self.stored.bytes() - offset).unwrap_or(usize::MAX);
-                buffer.resize(left.min(BATCH as usize * PAGE_SIZE), 0);
-                file.read_exact_at(&mut buffer, offset)?;
-                start = offset;
+        let mut map_layers = || {
+            let (mut layers, mut covered) = (Vec::new(), PageSet::default());
+            for layer in &self.layers {
+                let most = MAX_MAPPED_RUNS / self.layers.len();
+                let runs = PageRange::longest(layer.pages.runs(u32::MAX), MIN_MAPPED_PAGES, most);
+                for &run in &runs {
+                    mapping.map_private(run, &layer.file, layer.offset(run))?;
+                }
+                let mapped = runs.into_iter().collect();
+                unserved |= &mapped;
+                covered |= &layer.pages;
+                layers.push(PendingLayer::new(layer.clone(), mapped)?);
             }
-            let at = usize::try_from(offset - start).map_err(io::Error::other)?;
-            sink(run, &buffer[at..at + run.bytes()])?;
-        }
-        Ok(())
+            let stored = matches!(self.base, Base::Stored(_)).then(|| mapper.cover(covered));
+            Ok((layers, stored.transpose()?))
+        };
+        let filler = map_layers().and_then(|(layers, stored)| {
+            let underlay = Underlay { holes, frozen_data, stored };
+            Filler::new(mapping.clone(), layers, underlay, mapper.fork_uffd.take())
+        });
+        Ok((unserved, filler.context("map what the parent wrote")?))
     }
 }
 
@@ -203,8 +138,10 @@ pub(crate) fn new_file(name: &str) -> io::Result<File> {
     Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?.into())
 }
 
-/// Seals a memfd, so that no process can change it any more, this one included.
+/// Seals a memfd, so that only the writable mappings that exist already can change it.
+///
+/// `F_SEAL_WRITE` would refuse such mappings, and examine every page of the file.
 pub(super) fn seal(file: impl AsFd) -> io::Result<()> {
-    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_WRITE;
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_FUTURE_WRITE;
     Ok(fcntl(file, FcntlArg::F_ADD_SEALS(seals)).map(drop)?)
 }

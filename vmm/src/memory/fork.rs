@@ -3,19 +3,18 @@
 //!
 //! Each fork adds a layer with the pages that were written since the previous fork.
 
-use std::fs::File;
+use std::io;
 use std::os::fd::AsFd;
 
 use mvm_wire::Fd;
-use parking_lot::MutexGuard;
 
-use super::backing::{self, Base, PackedLayer};
-use super::{Backing, CapturedRam, HolderProcess, JournalMark, PageSet, Ram};
+use super::layer::PackedLayer;
+use super::layer_copy::{self, CopyState};
+use super::mapping::Mapping;
+use super::{
+    Backing, CapturedRam, HolderProcess, JournalMark, MAX_COPIED_IN_PAUSE, PageSet, backing,
+};
 use crate::error::{Context, Error, Result};
-
-/// Up to this many pages are copied during the pause, which is quicker than starting a holder
-/// process.
-const MAX_COPIED_IN_PAUSE: u64 = 4096;
 
 /// A backing that equals the RAM at the instant of `mark`. The next fork adds its layer to it.
 pub(super) struct ForkPoint {
@@ -23,72 +22,61 @@ pub(super) struct ForkPoint {
     pub mark: JournalMark,
 }
 
-/// The lock that lets one fork run at a time. Take it before the machine is frozen, so that the
-/// guest does not wait for an earlier fork.
-pub(crate) struct ForkGuard<'a>(MutexGuard<'a, Option<ForkPoint>>);
-
-/// A fork whose new layer a holder process may still be writing.
-pub(crate) struct PendingFork<'a> {
-    guard: ForkGuard<'a>,
-    next: ForkPoint,
-    holder: Option<HolderProcess>,
-}
-
-impl Ram {
-    /// Waits until no other fork is under way.
-    pub fn lock_for_fork(&self) -> ForkGuard<'_> {
-        ForkGuard(self.last_fork.lock())
-    }
+/// What is left to do after a fork. Dropping it frees the previous fork's layers and waits for the
+/// holder process, both of which take a while.
+pub(crate) struct ForkCleanup {
+    _outdated: Option<ForkPoint>,
+    _holder: Option<HolderProcess>,
 }
 
 impl CapturedRam<'_> {
-    /// Starts to copy the pages that were written since the last fork into a new layer.
-    pub fn begin_fork<'a>(&self, mut guard: ForkGuard<'a>) -> Result<PendingFork<'a>> {
-        *guard.0 = guard.0.take().or_else(|| self.ram.state.lock().first_fork_point.take());
-        let last = guard.0.as_ref().ok_or_else(|| Error::BadState("it has no base".to_owned()))?;
-        let (mut pages, mark) = self.changes(Some(&last.mark));
-        let (mut backing, mapping, mut holder) = (last.backing.clone(), &self.ram.mapping, None);
-        backing.freed = self.freed();
+    /// Puts the pages that were written since the last fork into a new layer, and returns the
+    /// children's backing. A holder process may still be copying that layer.
+    pub fn fork(&self) -> Result<(Backing, ForkCleanup)> {
+        let state = &mut *self.ram.state.lock();
+        let last = state.fork_point.as_ref();
+        let last = last.ok_or_else(|| Error::BadState("it has no base".to_owned()))?;
+        let (mut backing, mut pages) =
+            (last.backing.clone(), state.journal.since(Some(&last.mark)));
+        backing.freed = state.freed.clone();
         pages -= &backing.freed;
         backing.layers.iter_mut().for_each(|layer| layer.pages -= &backing.freed);
+        review_copies(&mut backing.layers, &mut pages).context("examine a layer")?;
         merge_small_layers(&mut backing.layers, &mut pages);
-        if !pages.is_empty() {
-            let mut copy = || -> std::io::Result<File> {
-                let file = backing::new_file("mvm-layer")?;
-                if pages.len() > MAX_COPIED_IN_PAUSE {
-                    holder = Some(HolderProcess::start(mapping, &pages, file.as_fd())?);
-                } else {
-                    mapping.gather(&pages)?.write_to(file.as_fd())?;
-                }
-                Ok(file)
-            };
-            let file = Fd::new(copy().context("copy the written pages")?);
-            backing.layers.push(PackedLayer { file, stored: pages.clone(), pages });
+
+        let mut holder = None;
+        if pages.len() > MAX_COPIED_IN_PAUSE {
+            let started = layer_copy::start(&self.ram.mapping, pages);
+            let (layer, process) = started.context("hold the written pages")?;
+            holder = Some(process);
+            backing.layers.push(layer);
+        } else if !pages.is_empty() {
+            let layer = copy_now(&self.ram.mapping, pages).context("copy the written pages")?;
+            backing.layers.push(layer);
         }
-        Ok(PendingFork { guard, next: ForkPoint { backing, mark }, holder })
+        let next = ForkPoint { backing: backing.clone(), mark: state.journal.mark() };
+        Ok((backing, ForkCleanup { _outdated: state.fork_point.replace(next), _holder: holder }))
     }
 }
 
-impl PendingFork<'_> {
-    /// Waits for the copy, seals the files, and returns the children's backing. Also returns the
-    /// previous fork's backing, whose layers take a while to free.
-    ///
-    /// Drop the `CapturedRam` first. It may hold a writable mapping of a frozen base, which
-    /// prevents sealing.
-    pub fn finish(mut self) -> Result<(Backing, Option<Backing>)> {
-        self.holder
-            .iter_mut()
-            .try_for_each(HolderProcess::wait)
-            .context("copy the written pages")?;
-        let backing = self.next.backing.clone();
-        let frozen = match &backing.base {
-            Base::Frozen(base) => Some(&base.file),
-            Base::Stored(_) => None,
-        };
-        let mut files = backing.layers.iter().map(|layer| &layer.file).chain(frozen);
-        files.try_for_each(backing::seal).context("seal the memory")?;
-        Ok((backing, self.guard.0.replace(self.next).map(|last| last.backing)))
+fn copy_now(mapping: &Mapping, pages: PageSet) -> io::Result<PackedLayer> {
+    let file = backing::new_file("mvm-layer")?;
+    mapping.gather(&pages)?.write_to(file.as_fd())?;
+    backing::seal(&file)?;
+    Ok(PackedLayer { file: Fd::new(file), stored: pages.clone(), pages, progress: None })
+}
+
+/// Notes which of the earlier layers are complete. The pages of a layer whose holder was killed
+/// move to `pages`, since this VM still has them.
+fn review_copies(layers: &mut [PackedLayer], pages: &mut PageSet) -> io::Result<()> {
+    for layer in layers {
+        match layer.progress.as_ref().map(|progress| progress.state()).transpose()? {
+            Some(CopyState::Complete) => layer.progress = None,
+            Some(CopyState::Abandoned) => *pages |= &layer.pages,
+            Some(CopyState::UnderWay) | None => {}
+        }
     }
+    Ok(())
 }
 
 /// Prepares `layers` for a new layer of `pages`. It takes those pages out of the old layers, and
@@ -122,7 +110,12 @@ mod tests {
             let mut pages = PageSet::from(fork * 10..fork * 10 + 15);
             merge_small_layers(&mut layers, &mut pages);
             copied += pages.len();
-            layers.push(PackedLayer { file: file.clone(), stored: pages.clone(), pages });
+            layers.push(PackedLayer {
+                file: file.clone(),
+                stored: pages.clone(),
+                pages,
+                progress: None,
+            });
             let held: u64 = layers.iter().map(|layer| layer.pages.len()).sum();
             assert!(layers.len() <= 10 && held == u64::from(fork * 10 + 15));
         }

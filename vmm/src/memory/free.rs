@@ -11,7 +11,8 @@ use std::os::unix::fs::FileExt;
 use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::backing::Base;
-use super::{Backing, BootMemory, CapturedRam, PAGE_SIZE, PageSet, Ram};
+use super::boot::BootMemory;
+use super::{Backing, CapturedRam, PAGE_SIZE, PageSet, Ram};
 use crate::error::{Context, Result};
 
 /// A trim stops a booting guest only if it has at least this many new pages to examine.

@@ -4,13 +4,14 @@
 use std::ffi::c_void;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 use userfaultfd::Uffd;
-use vm_memory::MmapRegion;
+use vm_memory::{FileOffset, MmapRegion};
 
-use super::mapping::{self, Mapping};
+use super::mapping;
 use super::{PageRange, PageSet, check_size, uffd};
 use crate::error::{Context, Error, Result};
 
@@ -34,6 +35,10 @@ pub struct LazyRegion {
     /// The pages at which a fork has its parent's content. The handler must not put the base's
     /// pages there.
     pub covered: PageSet,
+    /// A socket that takes the number of each covered page that faults, as four bytes. The VMM then
+    /// puts the page in place.
+    #[serde(default)]
+    pub covered_faults: Option<Fd>,
 }
 
 /// Registers all of a VM's stored bases with one userfaultfd. The default value has no userfaultfd,
@@ -43,9 +48,8 @@ pub(crate) struct LazyMapper {
     uffd: Option<Uffd>,
     /// Why `uffd` could not be opened.
     failure: Option<Error>,
-    /// A second userfaultfd, with which a fork copies its parent's pages into memory that no
-    /// handler serves.
-    pub(super) copy_uffd: Option<Uffd>,
+    /// A second userfaultfd, with which a fork serves the faults in memory that no handler serves.
+    pub(super) fork_uffd: Option<Uffd>,
     regions: Vec<LazyRegion>,
 }
 
@@ -53,8 +57,8 @@ impl LazyMapper {
     /// Opens the userfaultfds, which a confined process could not do. A failure is reported only
     /// when the first base is registered, since a VM without one needs no userfaultfd.
     pub fn prepared() -> Self {
-        match uffd::open() {
-            Ok(own) => Self { uffd: Some(own), copy_uffd: uffd::open().ok(), ..Self::default() },
+        match uffd::open().and_then(|own| Ok((Some(own), Some(uffd::open()?)))) {
+            Ok((uffd, fork_uffd)) => Self { uffd, fork_uffd, ..Self::default() },
             Err(error) => Self { failure: Some(error), ..Self::default() },
         }
     }
@@ -66,7 +70,8 @@ impl LazyMapper {
     /// Maps and registers a disk's base.
     pub fn map(&mut self, base: Fd, pages: u32) -> Result<MmapRegion> {
         check_size(&base, pages.into())?;
-        let region = base.clone().into_owned().and_then(|file| mapping::map(Some(file), pages));
+        let file = base.clone().into_owned().map(|file| FileOffset::new(file, 0));
+        let region = file.and_then(|file| mapping::map(Some(file), pages));
         let region = region.context("map a base")?;
         self.register(region.as_ptr().cast(), &[(0..pages).into()], base).map(|()| region)
     }
@@ -85,18 +90,19 @@ impl LazyMapper {
             uffd::register(uffd, address.wrapping_byte_add(part.offset()), part.bytes())?;
         }
         let (address, covered) = (address.addr() as u64, PageSet::default());
-        self.regions.push(LazyRegion { address, base, covered });
+        self.regions.push(LazyRegion { address, base, covered, covered_faults: None });
         Ok(())
     }
 
-    /// Copies `bytes` into registered memory as private pages, without a fault to the handler.
-    pub(super) fn fill(&self, mapping: &Mapping, run: PageRange, bytes: &[u8]) -> io::Result<()> {
-        uffd::copy(self.uffd.as_ref().ok_or(io::ErrorKind::InvalidInput)?, mapping, run, bytes)
-    }
-
-    /// Adds `pages` to `covered` of the latest region, if there is one.
-    pub(super) fn cover(&mut self, pages: &PageSet) {
-        self.regions.last_mut().into_iter().for_each(|region| region.covered |= pages);
+    /// Tells the handler that a fork has its parent's content at `pages` of the latest region.
+    /// Returns the handler's userfaultfd, and the socket on which it forwards faults on those pages.
+    pub(super) fn cover(&mut self, pages: PageSet) -> io::Result<(Uffd, UnixStream)> {
+        let both = self.uffd.as_ref().zip(self.regions.last_mut());
+        let (uffd, region) = both.ok_or(io::ErrorKind::InvalidInput)?;
+        let (own, handlers) = UnixStream::pair()?;
+        own.set_nonblocking(true)?;
+        (region.covered, region.covered_faults) = (pages, Some(Fd::new(handlers)));
+        Ok((uffd::duplicate(uffd)?, own))
     }
 
     /// Returns what the page handler needs, or `None` if no base was registered.

@@ -9,14 +9,17 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::mman::{self, MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
-use vm_memory::{FileOffset, GuestMemoryMmap, GuestRegionMmap, MmapRegion, VolatileMemory};
+use vm_memory::{FileOffset, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use vm_memory::{VolatileMemory, VolatileSlice};
 
 use super::{PAGE_SIZE, PageRange, PageSet};
 use crate::layout;
@@ -25,12 +28,20 @@ const PROT: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 /// Memory is oversubscribed by design: a clone uses only what it writes.
 const FLAGS: MapFlags = MapFlags::MAP_PRIVATE.union(MapFlags::MAP_NORESERVE);
 
+/// How many pages of a staged mapping are moved in one call. KVM may walk every page of the range,
+/// and the guest's faults wait meanwhile.
+const MOVED_AT_ONCE: u32 = 1 << 16;
+
 /// The RAM as one contiguous range. The guest sees it as one or two regions, around the MMIO hole.
 pub(super) struct Mapping {
     guest: GuestMemoryMmap,
     whole: MmapRegion,
     pages: u32,
 }
+
+/// A private mapping of a file, with anonymous memory for its holes, that is made at another address
+/// and later takes the RAM's place. Making it can fail for lack of memory, and moving it cannot.
+pub(super) struct StagedMapping(Vec<(PageRange, MmapRegion)>);
 
 /// The page tables that `detach_page_tables` moved to another address. Dropping this frees them,
 /// which takes a while.
@@ -40,10 +51,10 @@ pub(crate) struct DetachedMapping(NonNull<c_void>, usize);
 pub(super) struct IoVecs<'a>(Vec<libc::iovec>, PhantomData<&'a Mapping>);
 
 /// Maps `file` copy-on-write, so the file may be read-only. Without a file, the memory is zeroed.
-pub(super) fn map(file: Option<File>, pages: u32) -> io::Result<MmapRegion> {
+pub(super) fn map(file: Option<FileOffset>, pages: u32) -> io::Result<MmapRegion> {
     let flags = if file.is_some() { FLAGS } else { FLAGS | MapFlags::MAP_ANONYMOUS };
-    let (file, len) = (file.map(|file| FileOffset::new(file, 0)), pages as usize * PAGE_SIZE);
-    MmapRegion::build(file, len, PROT.bits(), flags.bits()).map_err(io::Error::other)
+    MmapRegion::build(file, pages as usize * PAGE_SIZE, PROT.bits(), flags.bits())
+        .map_err(io::Error::other)
 }
 
 impl Mapping {
@@ -65,14 +76,6 @@ impl Mapping {
         Ok(Self { guest, whole, pages })
     }
 
-    /// Puts fresh, zeroed memory in the place of `range`.
-    pub fn map_zeroes(&self, range: PageRange) -> io::Result<()> {
-        let (address, len) = self.place(range)?;
-        // SAFETY: the range lies inside this mapping.
-        unsafe { mman::mmap_anonymous(Some(address), len, PROT, FLAGS | MapFlags::MAP_FIXED) }?;
-        Ok(())
-    }
-
     /// Replaces `range` with a copy-on-write mapping of `file` from `offset` on.
     pub fn map_private(&self, range: PageRange, file: impl AsFd, offset: u64) -> io::Result<()> {
         self.put(range, file, offset, FLAGS)
@@ -84,6 +87,15 @@ impl Mapping {
         let address = NonNull::new(self.address_of(range)?).ok_or(ErrorKind::InvalidInput)?;
         // SAFETY: the range lies inside this mapping, and stays mapped.
         Ok(unsafe { mman::madvise(address, range.bytes(), MmapAdvise::MADV_DONTNEED) }?)
+    }
+
+    /// Sets whether a forked process gets `range`. Leaving a range out spares `fork` the copy of
+    /// its page tables, and lets KVM keep its own mappings of it.
+    pub fn set_inherited(&self, range: PageRange, is_inherited: bool) -> io::Result<()> {
+        let address = NonNull::new(self.address_of(range)?).ok_or(ErrorKind::InvalidInput)?;
+        let advice = if is_inherited { MmapAdvise::MADV_DOFORK } else { MmapAdvise::MADV_DONTFORK };
+        // SAFETY: this advice changes nothing that this process sees.
+        Ok(unsafe { mman::madvise(address, range.bytes(), advice) }?)
     }
 
     /// Sets whether later faults bring in transparent huge pages.
@@ -108,7 +120,7 @@ impl Mapping {
         // SAFETY: the old range stays mapped, and the kernel picks a free one for the new.
         let detached =
             DetachedMapping(unsafe { mman::mremap(address, len, len, flags, None) }?, len);
-        // A holder that had it too would keep the file from being sealed.
+        // A holder would copy these page tables for nothing, and could write to the file.
         // SAFETY: this advice changes nothing that this process sees.
         unsafe { mman::madvise(detached.0, len, MmapAdvise::MADV_DONTFORK) }?;
         Ok(detached)
@@ -120,12 +132,8 @@ impl Mapping {
         Ok(IoVecs(pages.runs(u32::MAX).map(part).collect::<io::Result<_>>()?, PhantomData))
     }
 
-    pub fn write(&self, range: PageRange, bytes: &[u8]) -> io::Result<()> {
-        self.whole
-            .get_slice(range.offset(), range.bytes())
-            .map_err(io::Error::other)?
-            .copy_from(bytes);
-        Ok(())
+    pub fn slice(&self, range: PageRange) -> io::Result<VolatileSlice<'_>> {
+        Ok(self.whole.get_slice(range.offset(), range.bytes()).or(Err(ErrorKind::InvalidInput))?)
     }
 
     pub fn guest(&self) -> &GuestMemoryMmap {
@@ -172,6 +180,35 @@ impl Mapping {
         let place = address.zip(NonZeroUsize::new(range.bytes()));
         let is_inside = range.offset() + range.bytes() <= self.len();
         Ok(place.filter(|_| is_inside).ok_or(ErrorKind::InvalidInput)?)
+    }
+}
+
+impl StagedMapping {
+    pub fn new(file: &File, pages: u32, holes: &[PageRange]) -> io::Result<Self> {
+        let file = Arc::new(file.try_clone()?);
+        let data = &PageSet::from(0..pages) - &holes.iter().copied().collect();
+        let source = |range: PageRange| FileOffset::from_arc(file.clone(), range.offset() as u64);
+        let data = data.runs(u32::MAX).map(|range| (range, Some(source(range))));
+        let parts = data.chain(holes.iter().map(|&hole| (hole, None)));
+        let parts = parts.map(|(range, file)| Ok((range, map(file, range.count)?)));
+        parts.collect::<io::Result<_>>().map(Self)
+    }
+
+    /// Replaces all of `mapping`, which must have the same size.
+    pub fn move_into(self, mapping: &Mapping) {
+        for (range, region) in self.0 {
+            // Its addresses are free once it has moved, so it must not unmap them.
+            let region = ManuallyDrop::new(region);
+            for part in PageSet::from(range.numbers()).runs(MOVED_AT_ONCE) {
+                let from = region.as_ptr().wrapping_add(part.offset() - range.offset());
+                let to = mapping.address_of(part).ok().and_then(NonNull::new);
+                let (from, to) = NonNull::new(from).zip(to).expect("both mappings have the range");
+                let flags = MRemapFlags::MREMAP_MAYMOVE | MRemapFlags::MREMAP_FIXED;
+                // SAFETY: nothing points into the source, and the target lies inside `mapping`.
+                unsafe { mman::mremap(from.cast(), part.bytes(), part.bytes(), flags, Some(to)) }
+                    .expect("the guest cannot go on without its memory");
+            }
+        }
     }
 }
 

@@ -109,6 +109,24 @@ impl PageSet {
         self.0.contains(page)
     }
 
+    pub(super) fn first(&self) -> Option<u32> {
+        self.0.min()
+    }
+
+    /// Its pages in ascending order, without the first `index` of them.
+    pub(super) fn starting_at_index(&self, index: u32) -> impl Iterator<Item = u32> {
+        self.0.select(index).into_iter().flat_map(|first| self.0.range(first..))
+    }
+
+    /// The pages from its first to its last, less the `most_gaps` longest gaps of at least
+    /// `min_gap` pages. It bounds the number of system calls that cover the set.
+    pub(super) fn spans(&self, min_gap: u32, most_gaps: usize) -> Self {
+        let Some((first, last)) = self.0.min().zip(self.0.max()) else { return Self::default() };
+        let whole = Self::from(first..last + 1);
+        let gaps = PageRange::longest((&whole - self).runs(u32::MAX), min_gap, most_gaps);
+        &whole - &gaps.into_iter().collect()
+    }
+
     /// How many of its pages come before `page`.
     pub(super) fn count_below(&self, page: u32) -> u64 {
         page.checked_sub(1).map_or(0, |last| self.0.rank(last))
@@ -202,6 +220,17 @@ mod tests {
             known.add_data_in(&file).unwrap();
             assert_eq!(known, written);
         }
+    }
+
+    #[test]
+    fn spans_leave_out_only_the_longest_gaps() {
+        let set: PageSet = [5..6, 8..9, 20..21, 25..27].into_iter().map(PageRange::from).collect();
+        let spans = |min_gap, most| {
+            set.spans(min_gap, most).runs(u32::MAX).map(PageRange::numbers).collect::<Vec<_>>()
+        };
+        assert_eq!(set.spans(1, 9), set);
+        assert_eq!(spans(1, 1), [5..9, 20..27]);
+        assert_eq!(spans(3, 9), [5..9, 20..21, 25..27]);
     }
 
     #[test]

@@ -6,14 +6,14 @@
 use std::error::Error as _;
 use std::ffi::c_void;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd};
 
 use nix::errno::Errno;
 use nix::libc;
-use userfaultfd::{FeatureFlags, RegisterMode, Uffd, UffdBuilder};
+use userfaultfd::{Event, FeatureFlags, RegisterMode, Uffd, UffdBuilder};
 
 use super::mapping::Mapping;
-use super::{PageRange, PageSet};
+use super::{PAGE_SIZE, PageRange};
 use crate::error::{Context, Error, Result};
 
 /// UFFD_FEATURE_MINOR_SHMEM, from Linux 5.14, which the crate has no name for.
@@ -47,29 +47,90 @@ pub(super) fn track(uffd: &Uffd, mapping: &Mapping, range: PageRange) -> io::Res
     uffd.register_with_mode(address, range.bytes(), mode).map(drop).map_err(io_error)
 }
 
-/// Registers `pages`, so that `copy` can fill them. Nothing serves this userfaultfd, so nothing may
-/// touch those pages until it is dropped.
-pub(super) fn register_for_copy(
-    uffd: Uffd,
-    mapping: &Mapping,
-    pages: &PageSet,
-) -> io::Result<Uffd> {
-    for run in pages.runs(u32::MAX) {
-        uffd.register(mapping.address_of(run)?, run.bytes()).map_err(io_error)?;
-    }
-    Ok(uffd)
-}
-
-/// Copies `bytes` into a registered range that has no page yet.
-pub(super) fn copy(
+/// Registers anonymous memory. A touch of a page that it lacks waits for `place` and `wake`.
+pub(super) fn register_anonymous(
     uffd: &Uffd,
     mapping: &Mapping,
     range: PageRange,
-    bytes: &[u8],
 ) -> io::Result<()> {
-    let (target, len) = (mapping.address_of(range)?, bytes.len().min(range.bytes()));
-    // SAFETY: the source has that length, and the target lies in the guest's RAM.
-    unsafe { uffd.copy(bytes.as_ptr().cast(), target, len, false) }.map(drop).map_err(io_error)
+    uffd.register(mapping.address_of(range)?, range.bytes()).map(drop).map_err(io_error)
+}
+
+/// Registers a mapping of a memfd. A touch of a page that is not mapped waits, even if the file
+/// has that page.
+pub(super) fn register_file(uffd: &Uffd, mapping: &Mapping, range: PageRange) -> io::Result<()> {
+    let (address, mode) = (mapping.address_of(range)?, RegisterMode::MISSING | RegisterMode::MINOR);
+    uffd.register_with_mode(address, range.bytes(), mode).map(drop).map_err(io_error)
+}
+
+/// Ends all registrations in the RAM, and wakes the threads that wait.
+pub(super) fn release(uffd: &Uffd, mapping: &Mapping) -> io::Result<()> {
+    uffd.unregister(mapping.address(), mapping.len()).map_err(io_error)?;
+    wake(uffd, mapping, mapping.all())
+}
+
+/// The page of the next fault, or `None` if no fault is queued.
+pub(super) fn next_fault(uffd: &Uffd, mapping: &Mapping) -> io::Result<Option<u32>> {
+    let Some(Event::Pagefault { addr, .. }) = uffd.read_event().map_err(io_error)? else {
+        return Ok(None);
+    };
+    let offset = addr.addr().wrapping_sub(mapping.address().addr());
+    u32::try_from(offset / PAGE_SIZE).map(Some).map_err(io::Error::other)
+}
+
+/// What `place` puts into the RAM.
+#[derive(Clone, Copy)]
+pub(super) enum Content<'a> {
+    /// The pages of the file that is mapped there.
+    File,
+    Zero,
+    /// Private copies of these bytes, which cover the whole range.
+    Copy(&'a [u8]),
+}
+
+/// Puts pages into a registered range, and wakes the threads that wait for them. A page that the
+/// range has already stays as it is.
+pub(super) fn place(
+    uffd: &Uffd,
+    mapping: &Mapping,
+    range: PageRange,
+    content: Content,
+) -> io::Result<()> {
+    use userfaultfd::Error::{CopyFailed, SystemError, ZeropageFailed};
+    let (target, len) = (mapping.address_of(range)?, range.bytes());
+    let placed = match content {
+        Content::File => uffd.r#continue(target, len, true).map(|done| done == len as u64),
+        // SAFETY: the target lies in the guest's RAM.
+        Content::Zero => unsafe { uffd.zeropage(target, len, true) }.map(|done| done == len),
+        Content::Copy(bytes) => {
+            let source = bytes.get(..len).ok_or(io::ErrorKind::InvalidInput)?.as_ptr();
+            // SAFETY: as above, and the source has that length.
+            unsafe { uffd.copy(source.cast(), target, len, true) }.map(|done| done == len)
+        }
+    };
+    match placed {
+        Ok(true) => Ok(()),
+        // The kernel stops at the first page that is there already, so go on a page at a time.
+        _ if range.count > 1 => range.numbers().enumerate().try_for_each(|(index, first)| {
+            let content = match content {
+                Content::Copy(bytes) => Content::Copy(&bytes[index * PAGE_SIZE..]),
+                other => other,
+            };
+            place(uffd, mapping, PageRange { first, count: 1 }, content)
+        }),
+        Err(SystemError(errno) | CopyFailed(errno) | ZeropageFailed(errno))
+            if errno as i32 == libc::EEXIST =>
+        {
+            Ok(())
+        }
+        Ok(false) => Err(io::ErrorKind::WriteZero.into()),
+        Err(error) => Err(io_error(error)),
+    }
+}
+
+/// Wakes the threads that wait for `range`. If a page is still absent, its thread faults again.
+pub(super) fn wake(uffd: &Uffd, mapping: &Mapping, range: PageRange) -> io::Result<()> {
+    uffd.wake(mapping.address_of(range)?, range.bytes()).map_err(io_error)
 }
 
 /// Opens a userfaultfd for a page handler, with write tracking if the kernel has that.
@@ -111,4 +172,11 @@ fn by_system_call(features: FeatureFlags) -> nix::Result<Uffd> {
 /// error".
 fn io_error(error: userfaultfd::Error) -> io::Error {
     io::Error::other(error.source().map_or_else(|| error.to_string(), ToString::to_string))
+}
+
+/// Makes a second handle to a userfaultfd.
+pub(super) fn duplicate(uffd: &Uffd) -> io::Result<Uffd> {
+    let fd = uffd.as_fd().try_clone_to_owned()?;
+    // SAFETY: the descriptor is a userfaultfd, and its ownership passes to the `Uffd`.
+    Ok(unsafe { Uffd::from_raw_fd(fd.into_raw_fd()) })
 }

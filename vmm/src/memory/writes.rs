@@ -1,7 +1,7 @@
 //! Finds the pages of the RAM that were written, whether by the guest, by a device or by KVM.
 //!
 //! A write gives this process its own copy of a page, which `/proc/self/pagemap` shows. From Linux
-//! 6.7, one ioctl also write-protects those copies, and the kernel lifts that by itself at the next
+//! 6.7, an ioctl can also write-protect those copies, and the kernel lifts that by itself at the next
 //! write. So a scan finds only what is new since the last. Before 6.7, it finds all the copies.
 
 #![allow(unsafe_code)]
@@ -16,6 +16,9 @@ use userfaultfd::Uffd;
 use super::mapping::Mapping;
 use super::{PAGE_SIZE, PageSet, uffd};
 use crate::error::{Context, Result};
+
+/// The most gaps between written pages that are left unprotected. Each costs a system call.
+const MAX_PROTECTED_GAPS: usize = 2048;
 
 /// Finds written pages through `/proc/self/pagemap`.
 pub(super) struct WriteTracker {
@@ -60,16 +63,37 @@ impl WriteTracker {
         });
     }
 
-    /// Whether a scan finds only the writes since the previous scan.
-    pub fn is_tracking(&self) -> bool {
-        self.tracker.is_some()
+    /// The tracker's userfaultfd, if the kernel can track writes.
+    pub fn uffd(&self) -> Option<&Uffd> {
+        self.tracker.as_ref()
     }
 
-    /// The pages that may have been written since the last call. A write during the call shows in
-    /// this one or the next.
-    pub fn scan(&mut self, mapping: &Mapping) -> Result<PageSet> {
+    /// The pages that may have been written since they were last protected. This changes nothing,
+    /// so KVM keeps its mappings, and the kernel skips the ranges that have no page tables.
+    pub fn find(&mut self, mapping: &Mapping) -> Result<PageSet> {
+        self.scan_or_list(mapping, &(0..mapping.pages()).into(), false)
+    }
+
+    /// Protects the pages that `find` has returned, and returns them along with any near them that
+    /// were written since. A write during the call shows in this result or in the next `find`.
+    ///
+    /// KVM drops its mappings of every range that is protected, whether or not a page there was
+    /// written. So the gaps between the pages are left out, as far as that is worth a call each.
+    pub fn protect(&mut self, mapping: &Mapping, written: &PageSet) -> Result<PageSet> {
+        if self.tracker.is_none() {
+            return Ok(PageSet::default());
+        }
+        self.scan_or_list(mapping, &written.spans(1, MAX_PROTECTED_GAPS), true)
+    }
+
+    fn scan_or_list(
+        &mut self,
+        mapping: &Mapping,
+        pages: &PageSet,
+        protect: bool,
+    ) -> Result<PageSet> {
         if self.tracker.is_some() {
-            match self.protect_written(mapping) {
+            match self.scan(mapping, pages, protect) {
                 Ok(pages) => return Ok(pages),
                 // The failed scan may have protected pages without reporting them, so later scans
                 // could miss writes.
@@ -79,8 +103,8 @@ impl WriteTracker {
         self.private_pages(mapping).context("read the page map")
     }
 
-    /// Finds the written private pages and write-protects them, with `PAGEMAP_SCAN`.
-    fn protect_written(&self, mapping: &Mapping) -> io::Result<PageSet> {
+    /// Finds the written private pages among `pages` with `PAGEMAP_SCAN`, and may protect them.
+    fn scan(&self, mapping: &Mapping, pages: &PageSet, protect: bool) -> io::Result<PageSet> {
         const PROTECT_MATCHING: u64 = 1;
         const FAIL_UNLESS_TRACKED: u64 = 2;
         const WRITTEN: u64 = 1 << 1;
@@ -90,12 +114,10 @@ impl WriteTracker {
         let origin = mapping.address().addr() as u64;
         let page = |address: u64| u32::try_from((address - origin) / PAGE_SIZE as u64);
         // `struct page_region`: a start, an end and categories.
-        let mut found = vec![[0u64; 3]; 8192];
+        let mut found = vec![[0u64; 3]; 512];
         let mut scan = Scan {
             size: size_of::<Scan>() as u64,
-            flags: PROTECT_MATCHING | FAIL_UNLESS_TRACKED,
-            start: origin,
-            end: origin + mapping.len() as u64,
+            flags: FAIL_UNLESS_TRACKED | if protect { PROTECT_MATCHING } else { 0 },
             vec: found.as_mut_ptr().expose_provenance() as u64,
             vec_len: found.len() as u64,
             category_inverted: FILE,
@@ -105,14 +127,18 @@ impl WriteTracker {
             ..Scan::default()
         };
         let mut set = PageSet::default();
-        while scan.start < scan.end {
-            // SAFETY: `vec` points to `vec_len` regions, which outlive the call.
-            let count = unsafe { pagemap_scan(self.pagemap.as_raw_fd(), &mut scan) }?;
-            for &[start, end, _] in found.iter().take(count.unsigned_abs() as usize) {
-                let pages = page(start).and_then(|first| Ok(first..page(end)?));
-                set.insert(pages.map_err(io::Error::other)?);
+        for run in pages.runs(u32::MAX) {
+            scan.start = origin + run.offset() as u64;
+            scan.end = scan.start + run.bytes() as u64;
+            while scan.start < scan.end {
+                // SAFETY: `vec` points to `vec_len` regions, which outlive the call.
+                let count = unsafe { pagemap_scan(self.pagemap.as_raw_fd(), &mut scan) }?;
+                for &[start, end, _] in found.iter().take(count.unsigned_abs() as usize) {
+                    let pages = page(start).and_then(|first| Ok(first..page(end)?));
+                    set.insert(pages.map_err(io::Error::other)?);
+                }
+                scan.start = scan.walk_end;
             }
-            scan.start = scan.walk_end;
         }
         Ok(set)
     }
@@ -157,7 +183,10 @@ mod tests {
                 for page in pages {
                     mapping.guest().write_obj(1u8, GuestAddress(page * 4096)).unwrap();
                 }
-                writes.scan(&mapping).unwrap().runs(1).map(|run| run.first).collect::<Vec<_>>()
+                let written = writes.find(&mapping).unwrap();
+                assert_eq!(writes.find(&mapping).unwrap(), written);
+                writes.protect(&mapping, &written).unwrap();
+                written.runs(1).map(|run| run.first).collect::<Vec<_>>()
             };
             assert_eq!(after_writing(&[3, 9]), [3, 9]);
             let expected: &[u32] = if is_tracked { &[9, 63] } else { &[3, 9, 63] };
