@@ -31,6 +31,7 @@ mod model;
 mod monitoring;
 mod outages;
 mod pools;
+mod preloading;
 mod pvh;
 mod races;
 mod requests;

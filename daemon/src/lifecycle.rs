@@ -115,6 +115,7 @@ pub async fn serve(home: Home, options: Options) -> Result<()> {
         () = drain(&components, &servers) => {}
         () = signalled() => {}
     }
+    components.launcher.preloaded.close().await;
     components.spares.close().await;
     tracing::info!(vms = components.registry.named().len(), "leaving");
     Ok(())

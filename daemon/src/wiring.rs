@@ -99,6 +99,7 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     let launcher = Arc::new(Launcher {
         registry: registry.clone(),
         spares: spares.clone(),
+        preloaded: Default::default(),
         pager: pager.clone(),
         ledger: ledger.clone(),
         stores: stores.clone(),
@@ -151,6 +152,8 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     ));
     let (supervisor, maintainer) = (pager.clone(), spares.clone());
     tokio::spawn(async move { tokio::join!(supervisor.supervise(), maintainer.maintain()) });
+    let preloader = launcher.clone();
+    tokio::spawn(async move { preloader.maintain_preloaded().await });
 
     let (facts, shutdown) = (Arc::new(facts), Arc::new(ShutdownState::new(options.drain_timeout)));
     Ok(Components {

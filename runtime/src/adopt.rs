@@ -120,7 +120,8 @@ async fn republish_ports(vmm: VmmProcess, record: Arc<Record>) {
 async fn attach(pager: Arc<Pager>, vmm: VmmProcess, view: VmView) {
     let attachment = loop {
         let memory = vmm.call("adopt", |vmm| vmm.lazy_memory()).await;
-        match memory.and_then(|memory| pager::attachment(&view.record, &view.dir, memory)) {
+        let Record { source, fault_timeout, .. } = &*view.record;
+        match memory.and_then(|memory| pager::attachment(&vmm, source, *fault_timeout, memory)) {
             Err(error) if is_transient(&error) && vmm.exit().is_none() => sleep(RETRY_DELAY).await,
             other => break other,
         }

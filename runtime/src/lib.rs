@@ -41,7 +41,7 @@ pub use self::error::{Error, ListenError, Result};
 pub use self::guest::{Agent, CheckedRequest, Console, HttpConnection, LineMatcher, StreamRequest};
 pub use self::guest_actions::serve_guest_actions;
 pub use self::launch::{BootPaths, Cancelled, Claim, HostCpuProbe, Launcher, ReadyVms};
-pub use self::launch::{PinnedSnapshot, StandbySpec, Started};
+pub use self::launch::{PinnedSnapshot, Preloaded, StandbySpec, Started};
 pub use self::lease_check::{LeaseChecks, require_lease_access};
 pub use self::memory::{MIN_CACHE_BYTES, MemoryLedger, MemoryLimits, MemoryPressureMonitor};
 pub use self::observer::{Observer, StartKind};

@@ -108,7 +108,7 @@ fn main() -> Result<()> {
     injector.start_step(&setup)?;
     setup.reply(&Readiness { protections: Vec::new(), has_userfaultfd: true })?;
 
-    let LoadRequest { source, links, .. } = setup.receive()?;
+    let LoadRequest { source, .. } = setup.receive()?;
     injector.record(Event::Loaded)?;
     let (state, memory) = match source {
         Source::Restore { state, memory } => (state, memory),
@@ -120,7 +120,7 @@ fn main() -> Result<()> {
     injector.start_step(&setup)?;
     setup.reply(&NO_LAZY_MEMORY)?;
 
-    let Start { paused, .. } = setup.receive()?;
+    let Start { links, paused, .. } = setup.receive()?;
     injector.start_step(&setup)?;
     // Like the real VMM, it goes on even if its daemon has just died.
     let _ = setup.reply(&());

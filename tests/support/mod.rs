@@ -118,12 +118,20 @@ impl Fields for Value {
 
 /// Sends a signal. For SIGKILL and SIGSTOP, it also waits until the signal has taken effect.
 pub fn signal(pid: u64, signal: Signal) {
-    nix::sys::signal::kill(Pid::from_raw(pid.try_into().unwrap()), signal).unwrap();
+    assert!(try_signal(pid, signal), "there is no process {pid}");
+}
+
+/// Like `signal`, for a process that may have ended. Returns whether the signal was sent.
+pub fn try_signal(pid: u64, signal: Signal) -> bool {
+    if nix::sys::signal::kill(Pid::from_raw(pid.try_into().unwrap()), signal).is_err() {
+        return false;
+    }
     match signal {
         SIGKILL => wait_until("the process is dead", || !is_alive(pid)),
         Signal::SIGSTOP => wait_until("the process has stopped", || !has_unstopped_thread(pid)),
         _ => {}
     }
+    true
 }
 
 /// Whether any thread runs or sleeps. A thread that waits for a disk does not count, because it takes

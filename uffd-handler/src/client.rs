@@ -99,6 +99,11 @@ impl Handler {
         self.connect()?.call(&Request::Forget(snapshot))
     }
 
+    /// Whether a working set of `snapshot` is loaded, so that no clone needs to be learned from.
+    pub fn has_working_set(&self, snapshot: SnapshotId, timeout: Duration) -> Result<bool, Error> {
+        self.connect()?.with_timeout(timeout)?.call(&Request::HasWorkingSet(snapshot))
+    }
+
     /// The status of each VM that the handler serves, by the pid of its VMM.
     pub fn status(&self, timeout: Duration) -> Result<HashMap<u32, VmStatus>, Error> {
         self.connect()?.with_timeout(timeout)?.call(&Request::Status)

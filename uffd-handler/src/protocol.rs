@@ -37,6 +37,8 @@ pub(crate) enum Request {
     Trace(u32),
     /// Has the next clone of a snapshot look for its working set again.
     Forget(SnapshotId),
+    /// Answered with whether a working set of the snapshot is loaded.
+    HasWorkingSet(SnapshotId),
     /// Answered with each VM's `VmStatus`, by its pid.
     Status,
     Tune(Limits),

@@ -105,6 +105,7 @@ impl Server {
             }
             Request::Trace(pid) => Ok(channel.reply(&self.trace(pid)?)?),
             Request::Forget(snapshot) => Ok(channel.reply(&self.plans.forget(snapshot))?),
+            Request::HasWorkingSet(snapshot) => Ok(channel.reply(&self.plans.is_loaded(snapshot))?),
             Request::Revision => Ok(channel.reply(&REVISION)?),
             Request::Status => Ok(channel.reply(&self.status())?),
             Request::Tune(limits) => Ok(channel.reply(&self.tune(&limits))?),

@@ -89,15 +89,17 @@ impl PreparedMachine {
         self.finish(DevicesState::at_power_on(&disks, device_config), host)
     }
 
-    /// Puts a saved state into the vCPUs, the chipset and the devices. The RAM must have its
+    /// The first half of a restore, which may be done long before the second. The RAM must have its
     /// content already, because restoring a vCPU can read guest memory.
-    pub fn restore(mut self, state: MachineState, host: HostResources) -> Result<Machine> {
+    pub fn restore_vcpus(&mut self, state: &MachineState) -> Result<()> {
         if state.config != self.config || state.cpu != self.cpu {
             return Err(Error::BadState("it is of another machine".to_owned()));
         }
-        for (vcpu, saved) in self.vcpus.iter_mut().zip(&state.vcpus) {
-            vcpu.restore(saved)?;
-        }
+        self.vcpus.iter_mut().zip(&state.vcpus).try_for_each(|(vcpu, saved)| vcpu.restore(saved))
+    }
+
+    /// The second half of a restore: it sets the clocks, the chipset and the devices.
+    pub fn restore(self, state: MachineState, host: HostResources) -> Result<Machine> {
         restore_tscs(&self.vcpus, &state.vcpus)?;
         let tsc_reference = TscReference::new(&self.vcpus[0], &state.vcpus[0], self.cpu.tsc_khz);
         state.chipset.restore(&self.vm.fd, &tsc_reference)?;

@@ -70,10 +70,11 @@ impl Guest {
 
     /// A paused machine with `state`, and a copy of this one's memory.
     fn restore(&self, state: MachineState) -> Result<Self, Error> {
-        let (prepared, mut bytes) =
+        let (mut prepared, mut bytes) =
             (PreparedMachine::new(state.config, state.cpu.clone()).unwrap(), vec![0; MEMORY]);
         self.machine.ram().guest().read_slice(&mut bytes, GuestAddress(0)).unwrap();
         prepared.ram().guest().write_slice(&bytes, GuestAddress(0)).unwrap();
+        prepared.restore_vcpus(&state)?;
         Self::build(|host| prepared.restore(state, host))
     }
 

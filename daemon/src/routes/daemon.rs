@@ -6,7 +6,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use mvm_api::{Health, ServerInfo, Shutdown};
 use mvm_pools::{Pools, Services};
-use mvm_runtime::{HostCpuProbe, Pager, Registry, StoreWrites};
+use mvm_runtime::{HostCpuProbe, Launcher, Pager, Registry, StoreWrites};
 use mvm_store::Stores;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -37,15 +37,16 @@ pub(super) async fn shutdown(
     facts: Use<DaemonFacts>,
     State(shutdown): Use<ShutdownState>,
     State(services): Use<Services>,
-    State(registry): Use<Registry>,
-    State(pager): Use<Pager>,
+    State(launcher): Use<Launcher>,
     State(writes): Use<StoreWrites>,
     Body(request): Body<Shutdown>,
 ) -> Result<Json<ServerInfo>> {
     reply::detached(async move {
+        let Launcher { registry, preloaded, pager, .. } = &*launcher;
         let deadline = shutdown.begin_drain();
         services.close(if request.keep_vms { deadline } else { Instant::now() }).await;
         registry.close();
+        preloaded.close().await;
         if !request.keep_vms {
             registry.stop_all().await;
         }

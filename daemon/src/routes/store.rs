@@ -10,7 +10,7 @@ use mvm_api::{
     SnapshotsPruned, StoreCollected, StoreForgotten, StoreStats, StoreVerified, VerifyStore,
 };
 use mvm_pools::Pools;
-use mvm_runtime::{CacheReport, Pager, Registry, StoreWrites};
+use mvm_runtime::{CacheReport, Launcher, Pager, Registry, StoreWrites};
 use mvm_store::{Collection, Depth, Retention, Stores};
 
 use super::Use;
@@ -49,7 +49,7 @@ pub(super) async fn verify(
 
 pub(super) async fn collect(
     State(metrics): Use<Metrics>,
-    State(pager): Use<Pager>,
+    State(launcher): Use<Launcher>,
     State(writes): Use<StoreWrites>,
     State(shutdown): Use<ShutdownState>,
     headers: HeaderMap,
@@ -62,7 +62,8 @@ pub(super) async fn collect(
         // the daemon waits for it, and tells it to stop when the time for a drain is over.
         let _writing = writes.begin().await;
         let is_overdue = || shutdown.is_overdue();
-        pager.release_leases().await;
+        launcher.preloaded.clear().await;
+        launcher.pager.release_leases().await;
         let how = Collection { grace, dry_run, clear_alarms };
         let collected = caller.store.collect_until(how, &is_overdue, &progress).await?;
         if collected.interrupted {

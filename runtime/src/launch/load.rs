@@ -18,7 +18,7 @@ use super::instance::{InstanceSettings, PendingConnections};
 use crate::disks;
 use crate::error::{Error, Result};
 use crate::lease_check::History;
-use crate::pager::{self, Pager};
+use crate::pager::{self, Pager, SharedCounters};
 use crate::record::{Record, VmSource};
 use crate::settings::HostSettings;
 use crate::stopwatch::Stopwatch;
@@ -38,6 +38,62 @@ pub(super) struct MachineTemplate {
     pub source: VmSource,
     /// What was read from the store to make the template. The first VM's counters take it.
     pub store_reads: Mutex<Counters>,
+}
+
+/// A VMM that has been told what to run, and has not been told to start.
+pub(super) struct LoadedVmm {
+    pub vmm: NewVmm,
+    counters: SharedCounters,
+    is_attached: bool,
+}
+
+impl MachineTemplate {
+    pub fn shape(&self, is_confined: bool) -> MachineShape {
+        MachineShape { config: self.source.layout.config, cpu: self.cpu.clone(), is_confined }
+    }
+
+    /// A copy that has read nothing from the store.
+    pub fn clone_unread(&self) -> Self {
+        let (cpu, guest) = (self.cpu.clone(), self.guest.clone());
+        let (disks, source) = (self.disks.clone(), self.source.clone());
+        Self { cpu, guest, disks, source, store_reads: Mutex::default() }
+    }
+}
+
+impl LoadedVmm {
+    /// Makes the disks' overlays, and tells `vmm` to load `template`. It waits for no answer.
+    pub async fn new(vmm: NewVmm, template: &MachineTemplate) -> Result<Self> {
+        let (source, mut disks) = (&template.source, template.disks.clone());
+        if !disks.is_empty() {
+            let (dir, layout) = (vmm.process.dir().clone(), source.layout.clone());
+            if disks::bytes_in_memory(&dir, &layout) > SPARE_CGROUP_MEMORY {
+                disks::raise_memory_limit(&vmm.confinement, &dir, &layout)?;
+            }
+            let is_boot = !source.is_clone();
+            disks = spawn_blocking(move || disks::add_overlays(&dir, &layout, disks, is_boot))
+                .await??;
+        }
+        let request = LoadRequest { source: template.guest.clone(), disks, drives: Vec::new() };
+        vmm.send(|setup| setup.load(&request))?;
+        Ok(Self { vmm, counters: Arc::default(), is_attached: false })
+    }
+
+    /// Waits until the VMM has mapped its memory, and has the page handler serve that for as long
+    /// as the VMM lives. A second call does nothing.
+    pub async fn attach(
+        &mut self,
+        pager: &Pager,
+        source: &VmSource,
+        fault_timeout: Option<Duration>,
+    ) -> Result<()> {
+        if !std::mem::replace(&mut self.is_attached, true) {
+            let (memory, vmm) = (self.vmm.answer().await?, &self.vmm.process);
+            if let Some(attachment) = pager::attachment(vmm, source, fault_timeout, memory)? {
+                vmm.keep_until_exit(pager.attach(attachment, self.counters.clone()).await?);
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Launcher {
@@ -80,43 +136,34 @@ impl Launcher {
     ) -> Result<(Machine, PendingConnections)> {
         let (source, host) = (template.source.clone(), &settings.host);
         let config = source.layout.config;
-        let shape = MachineShape { config, cpu: template.cpu.clone(), is_confined: host.confine };
         self.check_room(1, config, host)?;
-        let vmm = self.spares.obtain(&shape, &host.cgroup).await?;
-        let dir = vmm.process.dir().clone();
+        let mut loaded = match place.is_named().then(|| self.preloaded.take(template, settings)) {
+            Some(Some(preloaded)) => preloaded,
+            _ => {
+                let vmm = self.spares.obtain(&template.shape(host.confine), &host.cgroup).await?;
+                LoadedVmm::new(vmm, template).await?
+            }
+        };
+        if !loaded.is_attached {
+            *loaded.counters.lock() = std::mem::take(&mut *template.store_reads.lock());
+        }
+        let (vmm, dir) = (&loaded.vmm, loaded.vmm.process.dir().clone());
         dir.move_to(place.path())?;
         self.ledger.admit(vmm.process.process(), config.memory_bytes(), host.guest_memory)?;
-        let ((links, pending), mut disks) = (settings.connect(&dir).await?, template.disks.clone());
-        if !disks.is_empty() {
-            let (dir, layout, is_boot) = (dir.clone(), source.layout.clone(), !source.is_clone());
-            if disks::bytes_in_memory(&dir, &layout) > SPARE_CGROUP_MEMORY {
-                disks::raise_memory_limit(&vmm.confinement, &dir, &layout)?;
-            }
-            disks = spawn_blocking(move || disks::add_overlays(&dir, &layout, disks, is_boot))
-                .await??;
-        }
+        let (links, pending) = settings.connect(&dir).await?;
         watch.lap("prepare");
 
-        let request =
-            LoadRequest { source: template.guest.clone(), disks, drives: Vec::new(), links };
-        vmm.send(|setup| setup.load(&request))?;
         // The record is written before the VMM is told to start, so no running VM lacks one.
         let record = settings.record(vmm.process.pid(), vmm.confinement.clone(), source, &pending);
         dir.write_record(&record, place.record_key())?;
-        vmm.send(|setup| setup.start(is_paused))?;
-        let memory = vmm.answer().await?;
+        vmm.send(|setup| setup.start(links, is_paused))?;
         watch.lap("map");
-
         // The VMM builds the machine meanwhile. If it faults, it waits until the handler has it.
-        let counters = Arc::new(Mutex::new(std::mem::take(&mut *template.store_reads.lock())));
-        let paged = match pager::attachment(&record, &dir, memory)? {
-            Some(attachment) => Some(self.pager.attach(attachment, counters.clone()).await?),
-            None => None,
-        };
+        loaded.attach(&self.pager, &record.source, record.fault_timeout).await?;
         watch.lap("attach");
+        let LoadedVmm { vmm, counters, .. } = loaded;
         wait_until_built(&self.pager, &vmm, settings.ready_timeout).await?;
         watch.lap("start");
-        vmm.process.keep_until_exit(paged);
         Ok((Machine { vmm: vmm.process, record, counters, cleanup: vmm.cleanup }, pending))
     }
 }

@@ -9,6 +9,7 @@ mod fork;
 mod host_cpu;
 mod instance;
 mod load;
+mod preload;
 mod ready;
 mod replace;
 mod restore;
@@ -23,6 +24,7 @@ use mvm_store::Stores;
 use tokio::sync::mpsc;
 
 pub use self::host_cpu::HostCpuProbe;
+pub use self::preload::Preloaded;
 pub use self::standby::{Claim, PinnedSnapshot, StandbySpec};
 pub use self::start::{Cancelled, Started};
 use crate::lease_check::LeaseChecks;
@@ -48,6 +50,7 @@ pub struct BootPaths {
 pub struct Launcher {
     pub registry: Arc<Registry>,
     pub spares: Arc<Spares>,
+    pub preloaded: Preloaded,
     pub pager: Arc<Pager>,
     pub ledger: Arc<MemoryLedger>,
     pub stores: Arc<Stores>,

@@ -57,6 +57,7 @@ impl Launcher {
         vm.stop().await;
         let Recorded { pages, written_pages, stored_bytes } = recorded?;
         self.pager.forget_working_set(id).await?;
+        self.preloaded.clear().await;
         watch.lap("record");
         let working_set = WorkingSetInfo { pages, written_pages, stored_bytes };
         Ok(SnapshotRecorded { name, id, working_set, total_ms: watch.total_ms() })

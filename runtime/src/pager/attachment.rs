@@ -1,22 +1,24 @@
 //! Gathers all that a page handler needs in order to serve one VM.
 
+use std::time::Duration;
+
 use mvm_store::MapRoot;
 use mvm_uffd_handler::{Attachment, Region};
 use mvm_vmm::{LazyMemory, LazyRegion, PageRange};
 use mvm_wire::{FailureKind, Fd, Process};
 
 use crate::error::{Error, Result};
-use crate::record::Record;
-use crate::vmm::VmDir;
+use crate::record::VmSource;
+use crate::vmm::VmmProcess;
 
-/// Pairs the regions that a VMM has mapped with the maps in its record. Returns `None` for a VM that
+/// Pairs the regions that a VMM has mapped with the maps of `source`. Returns `None` for a VM that
 /// needs no handler. The VMM faces the guest, so what it reports is checked.
 pub(crate) fn attachment(
-    record: &Record,
-    dir: &VmDir,
+    vmm: &VmmProcess,
+    source: &VmSource,
+    fault_timeout: Option<Duration>,
     memory: Option<LazyMemory>,
 ) -> Result<Option<Attachment>> {
-    let source = &record.source;
     let (Some(store), Some(memory)) = (source.store.clone(), memory) else { return Ok(None) };
     let maps = source.layout.maps();
     let fits = |((_, map), at): (&(_, MapRoot), &LazyRegion)| at.covered.fits(map.pages());
@@ -32,14 +34,14 @@ pub(crate) fn attachment(
         covered_faults: at.covered_faults,
     });
     Ok(Some(Attachment {
-        pid: record.pid,
+        pid: vmm.pid(),
         store,
         regions: regions.collect(),
         snapshot: source.snapshot_id(),
         prefetch: source.prefetch,
-        fault_timeout: record.fault_timeout,
+        fault_timeout,
         uffd: memory.uffd,
-        process: Process::open(record.pid).map_err(Error::system("open the VMM's process"))?,
-        exit: Fd::new(dir.open_exit_file()?),
+        process: Process::open(vmm.pid()).map_err(Error::system("open the VMM's process"))?,
+        exit: Fd::new(vmm.dir().open_exit_file()?),
     }))
 }

@@ -135,6 +135,11 @@ impl Pager {
         self.call(move |handler| handler.forget(snapshot)).await
     }
 
+    /// Whether the handler has loaded a working set of the snapshot.
+    pub(crate) async fn has_working_set(&self, snapshot: SnapshotId) -> Result<bool> {
+        self.call(move |handler| handler.has_working_set(snapshot, SILENCE_LIMIT)).await
+    }
+
     /// Has the VM served, by this handler and all that follow it.
     pub(crate) async fn attach(
         &self,

@@ -1,10 +1,12 @@
 //! One VMM process and its folder: how it is spawned, reached and ended.
 
+mod demand;
 mod dir;
 mod new_vmm;
 mod process;
 mod spares;
 
+pub(crate) use self::demand::{BURST_MEMORY, Demand, REFILL_DELAY};
 pub(crate) use self::dir::{VmDir, random_name};
 pub(crate) use self::new_vmm::NewVmm;
 pub(crate) use self::process::{KillOnDrop, VmmProcess};

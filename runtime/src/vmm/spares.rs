@@ -10,19 +10,20 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::{NewVmm, random_name};
+use super::{BURST_MEMORY, Demand, NewVmm, REFILL_DELAY, random_name};
 use crate::cgroup::{Cgroup, check_cgroups};
 use crate::error::Result;
 use crate::settings::SettingsSource;
 
-/// Delay before a refill, which leaves the cores to the first reply of the VM that has just started.
-const REFILL_DELAY: Duration = Duration::from_millis(200);
+/// By how many times a burst can raise the number of spares above the setting.
+const MAX_GROWTH: usize = 8;
 /// For how many machine shapes spares are kept.
 const MAX_SHAPES: usize = 4;
 /// How long spares are kept after the last use of their shape.
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
 
-/// The source of all VMM processes. It keeps a few ready for each machine shape in use.
+/// The source of all VMM processes. It keeps a few ready for each machine shape in use, and more
+/// after a burst.
 pub struct Spares {
     /// The path of `mvm-vmm`.
     program: PathBuf,
@@ -40,7 +41,7 @@ pub struct Spares {
 struct Group {
     shape: MachineShape,
     ready: Vec<NewVmm>,
-    last_used: Instant,
+    demand: Demand,
 }
 
 impl Spares {
@@ -65,7 +66,7 @@ impl Spares {
     /// Refills the spares whenever some have been used. It never returns.
     pub async fn maintain(&self) {
         loop {
-            let _ = timeout(IDLE_LIMIT / 4, self.used.notified()).await;
+            let _ = timeout(BURST_MEMORY, self.used.notified()).await;
             sleep(REFILL_DELAY).await;
             let Ok(settings) = self.settings.load() else { continue };
             sweep_cgroups(settings.cgroup.clone()).await;
@@ -96,7 +97,8 @@ impl Spares {
         }
     }
 
-    async fn spawn(&self, shape: &MachineShape, cgroups: &Path) -> Result<NewVmm> {
+    /// Spawns a VMM, and leaves the spares alone.
+    pub(crate) async fn spawn(&self, shape: &MachineShape, cgroups: &Path) -> Result<NewVmm> {
         let name = random_name("spare", 16)?;
         let folder = self.folder.join(name.as_str());
         NewVmm::spawn(&self.program, (name, folder), shape, cgroups).await
@@ -110,22 +112,30 @@ impl Spares {
     ) -> T {
         let mut groups = self.groups.lock();
         let known = groups.extract_if(.., |group| group.shape == *shape).next();
-        let mut ready = known.map(|group| group.ready).unwrap_or_default();
-        ready.retain(|spare| spare.process.exit().is_none());
-        let result = with_spares(&mut ready);
-        groups.push(Group { shape: shape.clone(), ready, last_used: Instant::now() });
+        let now = Instant::now();
+        let new = || Group { shape: shape.clone(), ready: Vec::new(), demand: Demand::new(now) };
+        let mut group = known.unwrap_or_else(new);
+        group.demand.note_start(now);
+        group.ready.retain(|spare| spare.process.exit().is_none());
+        let result = with_spares(&mut group.ready);
+        groups.push(group);
         self.used.notify_one();
         result
     }
 
     /// Drops the spares that are no longer wanted, and returns a shape that has too few.
-    fn next_missing(&self, wanted: usize) -> Option<MachineShape> {
+    fn next_missing(&self, least: usize) -> Option<MachineShape> {
         let mut groups = self.groups.lock();
         let surplus = groups.len().saturating_sub(MAX_SHAPES);
         groups.drain(..surplus);
-        groups.retain(|group| group.last_used.elapsed() < IDLE_LIMIT);
-        groups.iter_mut().for_each(|group| group.ready.truncate(wanted));
-        groups.iter().rfind(|group| group.ready.len() < wanted).map(|group| group.shape.clone())
+        groups.retain(|group| group.demand.last_used.elapsed() < IDLE_LIMIT);
+        let now = Instant::now();
+        let wanted = |group: &Group| group.demand.peak(now).clamp(least, MAX_GROWTH * least);
+        groups.iter_mut().for_each(|group| group.ready.truncate(wanted(group)));
+        groups
+            .iter()
+            .rfind(|group| group.ready.len() < wanted(group))
+            .map(|group| group.shape.clone())
     }
 }
 

@@ -85,6 +85,14 @@ impl PrefetchPlans {
         Some(plan)
     }
 
+    /// Whether a working set of the snapshot has been found or learned, and its loading has ended.
+    pub fn is_loaded(&self, snapshot: SnapshotId) -> bool {
+        self.all.lock().get(&snapshot).into_iter().flatten().any(|(_, plan)| {
+            let progress = plan.progress.borrow();
+            progress.is_done && progress.trace.is_some()
+        })
+    }
+
     /// Drops a snapshot's plans, so that its next clone looks for a working set again.
     pub fn forget(&self, snapshot: SnapshotId) {
         self.all.lock().remove(&snapshot);

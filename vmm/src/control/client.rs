@@ -78,13 +78,13 @@ impl Setup {
 
     /// Sends the third message. The answer comes once the machine is built, and it runs unless
     /// `paused`. Building may wait for a page, and then the handler's deadline applies.
-    pub fn start(&self, paused: bool) -> Result<(), Error> {
-        self.send(&Start { paused, is_tied: false })
+    pub fn start(&self, links: Links, paused: bool) -> Result<(), Error> {
+        self.send(&Start { links, paused, is_tied: false })
     }
 
     /// Like `start`, but the VMM ends with this `Setup`, and so with this process.
-    pub fn start_tied(&self, paused: bool) -> Result<(), Error> {
-        self.send(&Start { paused, is_tied: true })
+    pub fn start_tied(&self, links: Links, paused: bool) -> Result<(), Error> {
+        self.send(&Start { links, paused, is_tied: true })
     }
 
     /// Waits for the answer to the oldest message that has not been answered.

@@ -13,6 +13,7 @@
 
 mod client;
 mod server;
+mod setup;
 
 use std::net::Ipv4Addr;
 
@@ -21,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 pub use self::client::{Capture, Setup, Vmm, try_confinement};
-pub use self::server::serve;
+pub use self::setup::serve;
 use crate::{Backing, CaptureRequest, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
 use crate::{
     BootProtocol, ConnectRequest, DeviceConfig, DriveFile, Protection, RateLimits, Uplink,
@@ -57,7 +58,7 @@ pub struct Readiness {
     pub has_userfaultfd: bool,
 }
 
-/// The second setup message: what to run, and what to connect it to.
+/// The second setup message: what to run.
 ///
 /// The VMM answers with an `Option<LazyMemory>` as soon as the bases are mapped. It does so before
 /// it restores the vCPUs, because that can cause a page fault which the handler must serve.
@@ -68,7 +69,6 @@ pub struct LoadRequest {
     pub disks: Vec<DiskFiles>,
     /// Host files that are written in place. The guest sees them after `disks`.
     pub drives: Vec<DriveFile>,
-    pub links: Links,
 }
 
 /// Whether a machine boots a kernel or continues from a saved state.
@@ -124,10 +124,12 @@ pub struct Status {
     pub revision: u32,
 }
 
-/// The third setup message. The VMM answers once the machine is built, or with the reason why it
-/// could not be.
+/// The third setup message, which may come long after the second. The guest's clocks start from
+/// their saved values only now. The VMM answers once the machine is built, or with the reason why
+/// it could not be.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
+    pub links: Links,
     /// Whether the vCPUs wait for a `Request::Resume`.
     pub paused: bool,
     /// Whether the VMM ends when its standard input closes, and so with the process that started

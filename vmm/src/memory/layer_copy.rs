@@ -210,13 +210,14 @@ mod tests {
     fn requested_blocks_are_copied_before_the_others_and_each_block_once() {
         let (mapping, pages) = written();
         let (copier, file, progress) = Copier::new(&mapping, &pages).unwrap();
-        let request = |block: u32| unistd::write(&progress.requests, &block.to_ne_bytes()).unwrap();
-        [6, 999, 6].map(request);
+        let request =
+            |block: u32| _ = unistd::write(&progress.requests, &block.to_ne_bytes()).unwrap();
+        [6, 999, 6].into_iter().for_each(request);
         let mut order = Vec::new();
         let note = |block| {
             order.push(block);
             if block == 1 {
-                [0, 5].map(request);
+                [0, 5].into_iter().for_each(request);
             }
         };
         copier.copy_all(note).unwrap();

@@ -1,5 +1,7 @@
 //! Clones of a running VM.
 
+mod lazy;
+
 use std::fs;
 
 use crate::support::*;
@@ -80,6 +82,7 @@ fn children_share_their_parents_pages_and_none_can_change_them() {
         assert_eq!(host.ask(child.text("name"), "v"), "OK 2");
         let pid = child.number("pid");
         assert!(memory_figure(pid, "Anonymous:") < 4 << 20);
+        wait_until("the copy is complete", || open_files(pid, "mvm-layer-progress").is_empty());
         let links = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().map(|fd| fd.path());
         let shared: Vec<_> = links
             .filter(|fd| fd.read_link().is_ok_and(|to| to.to_string_lossy().contains("memfd:mvm")))
