@@ -22,8 +22,8 @@ fn restore_preloaded(host: &Host, flags: &str) -> String {
         let loaded: HashSet<u64> =
             spares(host).into_iter().filter(|it| it.1).map(|it| it.0).collect();
         let restored = host.json(&format!("snapshot restore s {flags}"));
-        name = restored[0].text("name").to_owned();
-        let is_preloaded = loaded.contains(&restored[0].number("pid"));
+        name = restored.text("name").to_owned();
+        let is_preloaded = loaded.contains(&restored.number("pid"));
         if !is_preloaded {
             host.ok(&format!("stop {name}"));
         }
@@ -52,7 +52,7 @@ fn a_preloaded_vmm_serves_only_the_same_snapshot_with_the_same_settings() {
 
     let waiting = wait_for_preloaded(&host);
     for flags in ["--fault-timeout 9s", "--no-prefetch"] {
-        assert_ne!(host.json(&format!("snapshot restore s {flags}"))[0].number("pid"), waiting);
+        assert_ne!(host.json(&format!("snapshot restore s {flags}")).number("pid"), waiting);
     }
     host.ok(&format!("snapshot create {name} s --force"));
     assert_ne!(host.restore("s", "newer").number("pid"), waiting);
@@ -62,7 +62,7 @@ fn a_preloaded_vmm_serves_only_the_same_snapshot_with_the_same_settings() {
 }
 
 #[test]
-fn a_preloaded_vmm_survives_the_handler_and_keeps_nothing_from_a_collection() {
+fn a_preloaded_vmm_survives_the_handler() {
     needs_kvm!();
     let host = Host::new();
     host.snapshot("s", TINY);
@@ -71,9 +71,16 @@ fn a_preloaded_vmm_survives_the_handler_and_keeps_nothing_from_a_collection() {
     signal(host.inspect(&first).number("handler_pid"), SIGKILL);
     let second = restore_preloaded(&host, "--no-prefetch");
     assert_eq!(host.ask(&second, "v"), "OK 2");
+}
 
+#[test]
+fn a_preloaded_vmm_keeps_nothing_from_a_collection() {
+    needs_kvm!();
+    let host = Host::new();
+    host.snapshot("s", TINY);
+    let name = restore_preloaded(&host, "--no-prefetch");
     let waiting = wait_for_preloaded(&host);
-    host.ok(&format!("stop {first} {second}"));
+    host.ok(&format!("stop {name}"));
     host.ok("snapshot rm s");
     host.ok("store gc --grace 0");
     assert!(!is_alive(waiting));

@@ -104,6 +104,7 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         ledger: ledger.clone(),
         stores: stores.clone(),
         cpu: cpu.clone(),
+        plans: Default::default(),
         lease_checks: Default::default(),
         settings: settings.clone(),
         boot_paths: BootPaths {

@@ -70,7 +70,7 @@ impl Machine {
         setup.answer::<Readiness>()?;
         setup.load(&LoadRequest { source, disks: Vec::new(), drives })?;
         // The guest runs only once all that could fail is done.
-        setup.start_tied(links, true)?;
+        setup.start(links, true)?;
         setup.answer::<Option<LazyMemory>>().and_then(|_| setup.answer::<()>())?;
         let notifier = vmm.console_notifier()?;
         vsock_muxer.iter().try_for_each(|it| it.serve(vmm))?;

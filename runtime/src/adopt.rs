@@ -70,7 +70,7 @@ async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
             std::mem::forget(place);
             return Ok(());
         }
-        // Without a record, the VMM was never told to start, and has exited by itself.
+        // Without a record, the VMM was never detached, and has exited by itself.
         Err(_) => {
             dir.remove();
             return Ok(());

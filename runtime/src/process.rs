@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use mvm_wire::Process;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -19,6 +20,10 @@ pub(crate) fn watch_readable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
 /// Waits until a peer's answer can be read. This wakes one thread, where a blocking read on another
 /// thread would wake three.
 pub(crate) async fn readable(socket: impl AsFd) -> io::Result<()> {
+    // An answer that has come already needs no registration with the runtime.
+    if poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1) {
+        return Ok(());
+    }
     watch_readable(socket.as_fd().try_clone_to_owned()?)?.readable().await.map(drop)
 }
 

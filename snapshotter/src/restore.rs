@@ -39,6 +39,7 @@ impl Contents {
 }
 
 /// What a VMM and a page handler need to restore a snapshot on this host.
+#[derive(Clone)]
 pub struct RestorePlan {
     pub layout: Layout,
     pub cpu: CpuModel,

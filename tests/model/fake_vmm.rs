@@ -6,7 +6,7 @@
 
 mod journal;
 
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -120,10 +120,11 @@ fn main() -> Result<()> {
     injector.start_step(&setup)?;
     setup.reply(&NO_LAZY_MEMORY)?;
 
-    let Start { links, paused, .. } = setup.receive()?;
+    let Start { links, paused } = setup.receive()?;
     injector.start_step(&setup)?;
-    // Like the real VMM, it goes on even if its daemon has just died.
+    // Like the real VMM, it goes on even if its daemon has died since it recorded the VM.
     let _ = setup.reply(&());
+    setup.stream().read_exact(&mut [0])?;
 
     let lifetime = injector.should_fail().then(|| Duration::from_millis(injector.rng.u64(..50)));
     let activity = if paused { Activity::Paused } else { Activity::Running };

@@ -66,7 +66,7 @@ fn state_with_agent(host: &Host, like: &MachineState) -> MachineState {
     };
     let load = LoadRequest { source, disks: Vec::new(), drives: Vec::new() };
     setup.load(&load).and_then(|()| setup.answer::<Option<LazyMemory>>()).unwrap();
-    setup.start_tied(Links::default(), true).and_then(|()| setup.answer::<()>()).unwrap();
+    setup.start(Links::default(), true).and_then(|()| setup.answer::<()>()).unwrap();
 
     let forked = Vmm::new(socket).fork(Vec::new()).unwrap();
     process.kill().unwrap();

@@ -7,7 +7,9 @@ use std::time::Duration;
 use mvm_snapshotter::Layout;
 use mvm_store::{Progress, Store};
 use mvm_uffd_handler::{Counters, OpenBases};
-use mvm_vmm::{CpuModel, DiskFiles, Links, LoadRequest, MachineConfig, MachineShape, Source};
+use mvm_vmm::{
+    CpuModel, DiskFiles, Links, LoadRequest, MachineConfig, MachineShape, Setup, Source,
+};
 use mvm_wire::{FailureKind, Fd};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -148,15 +150,17 @@ impl Launcher {
             *loaded.counters.lock() = std::mem::take(&mut *template.store_reads.lock());
         }
         let (vmm, dir) = (&loaded.vmm, loaded.vmm.process.dir().clone());
-        dir.move_to(place.path())?;
         self.ledger.admit(vmm.process.process(), config.memory_bytes(), host.guest_memory)?;
         let (links, pending) = settings.connect(&dir).await?;
         watch.lap("prepare");
 
-        // The record is written before the VMM is told to start, so no running VM lacks one.
+        // The VMM starts while its folder is named and its record is written. Until it is detached, it
+        // ends with this daemon, so the next daemon finds no running VM without a record.
+        vmm.send(|setup| setup.start(links, is_paused))?;
+        dir.move_to(place.path())?;
         let record = settings.record(vmm.process.pid(), vmm.confinement.clone(), source, &pending);
         dir.write_record(&record, place.record_key())?;
-        vmm.send(|setup| setup.start(links, is_paused))?;
+        vmm.send(Setup::detach)?;
         watch.lap("map");
         // The VMM builds the machine meanwhile. If it faults, it waits until the handler has it.
         loaded.attach(&self.pager, &record.source, record.fault_timeout).await?;

@@ -9,6 +9,7 @@ mod fork;
 mod host_cpu;
 mod instance;
 mod load;
+mod plans;
 mod preload;
 mod ready;
 mod replace;
@@ -24,6 +25,7 @@ use mvm_store::Stores;
 use tokio::sync::mpsc;
 
 pub use self::host_cpu::HostCpuProbe;
+pub use self::plans::RecentPlans;
 pub use self::preload::Preloaded;
 pub use self::standby::{Claim, PinnedSnapshot, StandbySpec};
 pub use self::start::{Cancelled, Started};
@@ -55,6 +57,7 @@ pub struct Launcher {
     pub ledger: Arc<MemoryLedger>,
     pub stores: Arc<Stores>,
     pub cpu: Arc<HostCpuProbe>,
+    pub plans: RecentPlans,
     pub lease_checks: LeaseChecks,
     pub settings: SettingsSource,
     pub boot_paths: BootPaths,

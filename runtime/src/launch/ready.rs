@@ -128,6 +128,11 @@ async fn run_steps(
     for (port, listener) in pending.listeners {
         unless_exited(vmm, ports::publish(vmm, port, listener).await)?;
     }
+    if !view.record.source.is_clone() {
+        // Nobody waits for this. If it fails, the VM's first capture does the same work.
+        let vmm = vmm.clone();
+        tokio::spawn(async move { vmm.call("examine", |vmm| vmm.survey_boot_memory()).await });
+    }
     vm.set_readiness(Readiness::Ready).await
 }
 

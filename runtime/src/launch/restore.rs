@@ -98,9 +98,8 @@ impl Launcher {
     }
 
     pub(super) async fn restorable(&self, store: Store, snapshot: &Snapshot) -> Result<Restorable> {
-        let plan = RestorePlan::new(snapshot, Contents::of(snapshot)?, self.cpu.get().await?)?;
-        let origin =
-            Origin { snapshot: snapshot.name.clone(), snapshot_id: snapshot.manifest.id() };
+        let (snapshot_id, plan) = self.plans.get(snapshot, self.cpu.get().await?)?;
+        let origin = Origin { snapshot: snapshot.name.clone(), snapshot_id };
         Ok(Restorable { store, origin, plan })
     }
 

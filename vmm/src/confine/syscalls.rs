@@ -101,6 +101,7 @@ fn control() -> Vec<SyscallRule> {
         (SYS_clone, Args::Is(0, number(FORK))),
         (SYS_madvise, Args::Is(2, number(MADV_DONTFORK))),
         (SYS_madvise, Args::Is(2, number(MADV_DOFORK))),
+        (SYS_madvise, Args::Is(2, number(MADV_POPULATE_WRITE))),
         (SYS_madvise, Args::Is(2, number(MADV_HUGEPAGE))),
         (SYS_madvise, Args::Is(2, number(MADV_NOHUGEPAGE))),
         // A datagram socket could send to any path.

@@ -1,6 +1,6 @@
 //! The caller's side of the control protocol. All calls block.
 
-use std::io;
+use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -34,8 +34,8 @@ pub fn try_confinement(program: &Path) -> Result<Vec<Protection>, Error> {
     frame::read(VERSION, &output.stdout[..])
 }
 
-/// The connection to a new VMM that does not run a machine yet. Dropping it before `start` ends the
-/// process.
+/// The connection to a new VMM that does not run a machine yet. Dropping it before `detach` ends
+/// the process.
 ///
 /// The three setup messages can be sent without waiting, and are answered in order. An async caller
 /// can poll the descriptor before it calls `answer`. A VMM that has failed reads no further
@@ -79,12 +79,15 @@ impl Setup {
     /// Sends the third message. The answer comes once the machine is built, and it runs unless
     /// `paused`. Building may wait for a page, and then the handler's deadline applies.
     pub fn start(&self, links: Links, paused: bool) -> Result<(), Error> {
-        self.send(&Start { links, paused, is_tied: false })
+        self.send(&Start { links, paused })
     }
 
-    /// Like `start`, but the VMM ends with this `Setup`, and so with this process.
-    pub fn start_tied(&self, links: Links, paused: bool) -> Result<(), Error> {
-        self.send(&Start { links, paused, is_tied: true })
+    /// Lets the VMM outlive this `Setup`, and so this process. Call it after `start`.
+    pub fn detach(&self) -> Result<(), Error> {
+        match self.0.stream().write_all(&[0]).map_err(Error::from) {
+            Err(Error::Closed) => Ok(()),
+            other => other,
+        }
     }
 
     /// Waits for the answer to the oldest message that has not been answered.
@@ -152,6 +155,11 @@ impl Vmm {
     /// false for `is_booting` in the last call.
     pub fn trim_boot_memory(&self, is_booting: bool) -> Result<(), Error> {
         self.request(&Request::TrimBootMemory { is_booting })
+    }
+
+    /// Has a booted VM note where its memory has data, which shortens its first capture.
+    pub fn survey_boot_memory(&self) -> Result<(), Error> {
+        self.request(&Request::SurveyBootMemory)
     }
 
     /// The I/O counters of the disks and the network.

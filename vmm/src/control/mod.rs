@@ -1,9 +1,10 @@
 //! The protocol with which the daemon, or `mvm firecracker`, controls a VMM.
 //!
 //! A new VMM reads three messages from its standard input, which is a socket: a `MachineShape` with
-//! its `VmFiles`, a `LoadRequest`, and `Start`. It exits if the socket closes before `Start`, so a
-//! daemon that dies halfway leaves no process behind. After `Start` the VMM runs on its own, and
-//! serves one `Request` on each connection to its control socket.
+//! its `VmFiles`, a `LoadRequest`, and `Start`. One more byte then tells it that the daemon has
+//! recorded the VM. It exits if the socket closes before that byte, so a daemon that dies halfway
+//! leaves no process behind. After that the VMM runs on its own, and serves one `Request` on each
+//! connection to its control socket.
 //!
 //! A VMM opens no path but `/dev/kvm`, the userfaultfd and its page map. All other files are sent
 //! to it as descriptors.
@@ -132,9 +133,6 @@ pub struct Start {
     pub links: Links,
     /// Whether the vCPUs wait for a `Request::Resume`.
     pub paused: bool,
-    /// Whether the VMM ends when its standard input closes, and so with the process that started
-    /// it.
-    pub is_tied: bool,
 }
 
 /// A request on the control socket. The methods of [`Vmm`] describe each one.
@@ -146,6 +144,7 @@ pub enum Request {
     TrimBootMemory {
         is_booting: bool,
     },
+    SurveyBootMemory,
     Usage,
     /// Replaces the drive at this index among the disks and drives.
     SwapDrive(usize, DriveFile),

@@ -72,6 +72,7 @@ impl Server {
             Request::SetBalloon(pages) => channel.reply(&devices.set_balloon(pages)?),
             Request::TrimBootMemory { is_booting } => channel
                 .reply(&self.machine.ram().trim_boot_memory(is_booting, || self.machine.freeze())?),
+            Request::SurveyBootMemory => channel.reply(&self.machine.ram().survey_boot_memory()?),
             Request::Usage => channel.reply(&devices.usage()),
             Request::SwapDrive(index, drive) => channel
                 .reply(&devices.swap_drive(index, Drive::new(drive).context("open a drive")?)?),

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
-use std::{env, process};
+use std::{env, process, thread};
 
 use mvm_wire::{Channel, ExitRecord, Fd, frame};
 
@@ -84,23 +84,23 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
 
     let loaded = load(&setup, prepared, files.exit.clone()).inspect_err(refuse)?;
     let (exits, exit) = mpsc::channel();
-    let Start { links, paused, is_tied } = setup.receive()?;
+    let Start { links, paused } = setup.receive()?;
     let server = Arc::new(loaded.build(console, links, exits.clone()).inspect_err(refuse)?);
-    if is_tied {
-        let exits = exits.clone();
-        ParkedThread::new(ThreadRole::Device, "tie")?.run(move || {
-            let _ = io::stdin().read(&mut [0]);
-            let _ = exits.send(ExitRecord::failure("the program that started it has ended"));
-        });
-    }
     if !paused {
         server.machine.vcpus.resume();
     }
-    // The daemon has recorded the VM by now, so the VM runs on even if the daemon has just died.
+    // A daemon that has just died may have recorded the VM. If it has not, the VM ends below.
     let _ = setup.reply(&());
-    let accepting = server.clone();
-    control.run(move || accepting.accept(listener, &exits));
+    // The caller may be waiting for this core, and nothing that follows is as urgent.
+    thread::yield_now();
+    let (accepting, failures) = (server.clone(), exits.clone());
+    control.run(move || accepting.accept(listener, &failures));
     ThreadRole::Device.enter()?;
+    ThreadRole::Device.spawn("tie", move || {
+        if setup.stream().read_exact(&mut [0]).is_err() {
+            let _ = exits.send(ExitRecord::failure("the program that started it has ended"));
+        }
+    })?;
 
     let record = exit.recv().unwrap_or_else(|_| ExitRecord::failure("the VMM lost its threads"));
     if record.outcome.is_ok() {

@@ -18,11 +18,14 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::Epoll;
 use userfaultfd::Uffd;
 
-use super::layer::{BLOCK_BYTES, BLOCK_PAGES, PackedLayer, block_pages};
+use super::layer::{BLOCK_BYTES, PackedLayer, block_pages};
 use super::layer_copy::{CopyState, abandoned};
 use super::mapping::Mapping;
 use super::uffd::{self, Content};
 use super::{PAGE_SIZE, PageRange, PageSet};
+
+/// How many pages of a frozen base are mapped for one fault. It is what the kernel would map.
+const FAULT_AROUND_PAGES: u32 = 16;
 
 /// One layer of a fork, and what is left to do for it.
 pub(super) struct PendingLayer {
@@ -170,8 +173,8 @@ impl Filler {
         if let Some(index) = self.layers.iter().position(|it| it.layer.pages.contains(page)) {
             self.place_block(index, page)?;
         } else if self.underlay.frozen_data.contains(page) {
-            let first = page - page % BLOCK_PAGES;
-            let near = &self.underlay.frozen_data & &(first..first + BLOCK_PAGES).into();
+            let first = page - page % FAULT_AROUND_PAGES;
+            let near = &self.underlay.frozen_data & &(first..first + FAULT_AROUND_PAGES).into();
             near.runs(u32::MAX).try_for_each(|run| self.place(run, Content::File))?;
         } else {
             self.place(single, Content::Zero)?;

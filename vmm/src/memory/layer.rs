@@ -9,7 +9,7 @@ use super::layer_copy::CopyProgress;
 use super::{PAGE_SIZE, PageRange, PageSet};
 
 /// How many of a layer's pages are copied, and waited for, as one block.
-pub(super) const BLOCK_PAGES: u32 = 16;
+pub(super) const BLOCK_PAGES: u32 = 8;
 pub(super) const BLOCK_BYTES: usize = BLOCK_PAGES as usize * PAGE_SIZE;
 
 /// A file whose pages lie end to end, which takes half as long to write as a sparse file.

@@ -23,8 +23,11 @@ use serde::{Deserialize, Serialize};
 use vm_memory::{Bytes, FileOffset, MmapRegion, VolatileMemory};
 
 use super::layer::{BLOCK_BYTES, PackedLayer, block_count, block_pages};
-use super::mapping::Mapping;
+use super::mapping::{self, Mapping};
 use super::{HolderProcess, PAGE_SIZE, PageRange, PageSet, backing};
+
+/// How long the holder waits for a first request before it starts to copy.
+const HEAD_START_MS: u8 = 5;
 
 /// What the children of a fork share in order to follow the copy of one layer.
 #[derive(Clone, Serialize, Deserialize)]
@@ -97,6 +100,8 @@ impl<'a> Copier<'a> {
             }
             Ok(())
         };
+        // The children's start needs the cores first, and ends with their first request.
+        let _ = poll(&mut [PollFd::new(self.requests.as_fd(), PollFlags::POLLIN)], HEAD_START_MS);
         for next in 0..block_count(self.pages) {
             let mut wanted = [[0; 4]; 64];
             let len = unistd::read(&self.requests, wanted.as_flattened_mut()).unwrap_or(0);
@@ -116,6 +121,7 @@ impl<'a> Copier<'a> {
     /// the layer's, and the parent can write to those pages without copying them.
     fn copy_block(&self, block: u32) -> io::Result<()> {
         let (mut offset, mut span) = (block as usize * BLOCK_BYTES, None);
+        mapping::populate(&self.layer, offset, BLOCK_BYTES);
         for first in block_pages(self.pages, block) {
             let target =
                 self.layer.get_slice(offset, PAGE_SIZE).or(Err(ErrorKind::InvalidInput))?;
@@ -197,9 +203,9 @@ mod tests {
 
     use super::*;
 
-    /// Every other page of 200 is written with its own number: seven blocks, the last one short.
+    /// Every other page of 100 is written with its own number: seven blocks, the last one short.
     fn written() -> (Mapping, PageSet) {
-        let (mapping, pages) = (Mapping::new(200).unwrap(), (0..200).step_by(2));
+        let (mapping, pages) = (Mapping::new(100).unwrap(), (0..100).step_by(2));
         for page in pages.clone() {
             mapping.guest().write_obj(page, GuestAddress(u64::from(page) * 4096)).unwrap();
         }
@@ -225,7 +231,7 @@ mod tests {
         assert_eq!(progress.state().unwrap(), CopyState::Complete);
 
         let file: File = file.into_owned().unwrap();
-        for index in 0..100u32 {
+        for index in 0..50u32 {
             let mut number = [0; 4];
             file.read_exact_at(&mut number, u64::from(index) * 4096).unwrap();
             assert_eq!(u32::from_ne_bytes(number), 2 * index);

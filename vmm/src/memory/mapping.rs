@@ -57,6 +57,15 @@ pub(super) fn map(file: Option<FileOffset>, pages: u32) -> io::Result<MmapRegion
         .map_err(io::Error::other)
 }
 
+/// Faults a part of `region` in for writing, which is quicker than a fault for each page. If that
+/// fails, the pages fault one by one.
+pub(super) fn populate(region: &MmapRegion, offset: usize, len: usize) {
+    let (address, len) =
+        (region.as_ptr().wrapping_add(offset), len.min(region.size().saturating_sub(offset)));
+    // SAFETY: the range lies inside `region`, and this advice changes nothing that it holds.
+    unsafe { libc::madvise(address.cast(), len, libc::MADV_POPULATE_WRITE) };
+}
+
 impl Mapping {
     /// Maps `pages` of zeroed memory.
     pub fn new(pages: u32) -> io::Result<Self> {

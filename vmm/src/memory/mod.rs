@@ -31,6 +31,7 @@ use parking_lot::Mutex;
 use vm_memory::GuestMemoryMmap;
 
 pub use self::backing::Backing;
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) use self::backing::new_file;
 use self::boot::BootMemory;
 pub(crate) use self::fork::ForkCleanup;
@@ -138,6 +139,13 @@ impl Ram {
     /// The RAM by guest address, for KVM and the devices.
     pub fn guest(&self) -> &GuestMemoryMmap {
         self.mapping.guest()
+    }
+
+    /// Notes where a booted VM's memory has data by now. Finding that takes time for each page, so
+    /// this shortens the VM's first capture.
+    pub fn survey_boot_memory(&self) -> Result<()> {
+        let Some(BootMemory { file, data }) = &mut self.state.lock().boot else { return Ok(()) };
+        data.add_data_in(file).context("examine the memory")
     }
 
     /// Waits until a fork has all of its parent's pages. Call it before each capture.

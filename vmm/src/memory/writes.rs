@@ -7,18 +7,23 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{io, iter, thread};
 
 use userfaultfd::Uffd;
 
 use super::mapping::Mapping;
-use super::{PAGE_SIZE, PageSet, uffd};
+use super::{PAGE_SIZE, PageRange, PageSet, uffd};
 use crate::error::{Context, Result};
 
 /// The most gaps between written pages that are left unprotected. Each costs a system call.
 const MAX_PROTECTED_GAPS: usize = 2048;
+/// A scan of the whole RAM is split into at most about this many parts, of at least 32 MiB.
+const MAX_PARTS: u32 = 64;
+const MIN_PART_PAGES: u32 = 8192;
+const MAX_THREADS: usize = 4;
 
 /// Finds written pages through `/proc/self/pagemap`.
 pub(super) struct WriteTracker {
@@ -93,7 +98,11 @@ impl WriteTracker {
         protect: bool,
     ) -> Result<PageSet> {
         if self.tracker.is_some() {
-            match self.scan(mapping, pages, protect) {
+            let scanned = match protect {
+                true => self.scan(mapping, pages.runs(u32::MAX), true),
+                false => self.scan_in_parallel(mapping, pages),
+            };
+            match scanned {
                 Ok(pages) => return Ok(pages),
                 // The failed scan may have protected pages without reporting them, so later scans
                 // could miss writes.
@@ -103,8 +112,39 @@ impl WriteTracker {
         self.private_pages(mapping).context("read the page map")
     }
 
-    /// Finds the written private pages among `pages` with `PAGEMAP_SCAN`, and may protect them.
-    fn scan(&self, mapping: &Mapping, pages: &PageSet, protect: bool) -> io::Result<PageSet> {
+    /// Finds the written pages on several cores, since the guest waits for this and the kernel
+    /// examines each mapped page. The threads take turns at picking the next part.
+    fn scan_in_parallel(&self, mapping: &Mapping, pages: &PageSet) -> io::Result<PageSet> {
+        let part_pages = (mapping.pages() / MAX_PARTS).max(MIN_PART_PAGES);
+        let parts: Vec<PageRange> = pages.runs(part_pages).collect();
+        let (cores, next) =
+            (thread::available_parallelism().map_or(1, usize::from), AtomicUsize::new(0));
+        let work = || {
+            self.scan(
+                mapping,
+                iter::from_fn(|| parts.get(next.fetch_add(1, Relaxed)).copied()),
+                false,
+            )
+        };
+        thread::scope(|scope| {
+            // A thread that cannot be started leaves its parts to the others.
+            let start = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+            let others: Vec<_> =
+                (1..cores.min(MAX_THREADS).min(parts.len())).filter_map(start).collect();
+            others.into_iter().try_fold(work()?, |mut all, other| {
+                all |= &other.join().expect("a panic aborts")?;
+                Ok(all)
+            })
+        })
+    }
+
+    /// Finds the written private pages among `runs` with `PAGEMAP_SCAN`, and may protect them.
+    fn scan(
+        &self,
+        mapping: &Mapping,
+        runs: impl Iterator<Item = PageRange>,
+        protect: bool,
+    ) -> io::Result<PageSet> {
         const PROTECT_MATCHING: u64 = 1;
         const FAIL_UNLESS_TRACKED: u64 = 2;
         const WRITTEN: u64 = 1 << 1;
@@ -127,7 +167,7 @@ impl WriteTracker {
             ..Scan::default()
         };
         let mut set = PageSet::default();
-        for run in pages.runs(u32::MAX) {
+        for run in runs {
             scan.start = origin + run.offset() as u64;
             scan.end = scan.start + run.bytes() as u64;
             while scan.start < scan.end {
