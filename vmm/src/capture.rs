@@ -98,6 +98,7 @@ impl CaptureState {
 
         let _exclusive = self.lock_and_compact(machine)?;
         machine.ram().prepare_capture()?;
+        machine.ram().freeze_boot_memory()?;
         let (mut sender, stream) = machine.ram().open_stream(since.map(|marks| &marks.ram))?;
         let (began, frozen) = (Instant::now(), machine.freeze()?);
         let (state, mut ram) = (frozen.save()?, machine.ram().capture()?);

@@ -13,14 +13,14 @@ use mvm_store::{MapRoot, SnapshotId, StoreConfig};
 use mvm_uffd_handler::Prefetch;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::Launcher;
 use super::instance::InstanceSettings;
 use super::load::{LoadedVmm, MachineTemplate};
 use crate::error::Result;
 use crate::settings::HostSettings;
-use crate::vmm::{BURST_MEMORY, Demand, REFILL_DELAY};
+use crate::vmm::{BURST_MEMORY, Demand, wait_for_idle_core};
 
 /// For how many snapshots VMMs are preloaded.
 const MAX_SNAPSHOTS: usize = 4;
@@ -139,7 +139,7 @@ impl Launcher {
         let preloaded = &self.preloaded;
         loop {
             let is_used = timeout(SWEEP_INTERVAL, preloaded.used.notified()).await.is_ok();
-            sleep(REFILL_DELAY).await;
+            wait_for_idle_core().await;
             let Ok(host) = self.settings.load() else { continue };
             let is_closed = preloaded.is_closed.lock().await;
             // Their copies of the working set take memory that running VMs may need.

@@ -1,12 +1,35 @@
-//! Estimates how many VMMs to keep ready, from how many were lately asked for at once.
+//! Decides how many VMMs to keep ready, and when to make them.
 
+use std::fs;
 use std::time::{Duration, Instant};
+
+use nix::unistd::{SysconfVar, sysconf};
+use tokio::time::sleep;
 
 /// Delay before a refill, which leaves the cores to the first reply of the VM that has just started.
 /// Starts that follow each other more closely than this count as one burst.
-pub(crate) const REFILL_DELAY: Duration = Duration::from_millis(200);
+const REFILL_DELAY: Duration = Duration::from_millis(200);
+/// How many times that delay is repeated while every core is busy.
+const MAX_REFILL_DELAYS: u32 = 10;
 /// How long the largest burst is remembered.
 pub(crate) const BURST_MEMORY: Duration = Duration::from_secs(60);
+
+/// Waits for a good moment to make VMMs: one at which that takes no core from a guest.
+pub(crate) async fn wait_for_idle_core() {
+    for _ in 0..MAX_REFILL_DELAYS {
+        sleep(REFILL_DELAY).await;
+        if has_idle_core() != Some(false) {
+            return;
+        }
+    }
+}
+
+/// Whether the host's runnable threads, of which the caller is one, all have a core.
+fn has_idle_core() -> Option<bool> {
+    let load = fs::read_to_string("/proc/loadavg").ok()?;
+    let runnable: i64 = load.split([' ', '/']).nth(3)?.parse().ok()?;
+    Some(runnable <= sysconf(SysconfVar::_NPROCESSORS_ONLN).ok()??)
+}
 
 /// The recent starts of one kind of machine.
 pub(crate) struct Demand {

@@ -6,7 +6,7 @@ mod new_vmm;
 mod process;
 mod spares;
 
-pub(crate) use self::demand::{BURST_MEMORY, Demand, REFILL_DELAY};
+pub(crate) use self::demand::{BURST_MEMORY, Demand, wait_for_idle_core};
 pub(crate) use self::dir::{VmDir, random_name};
 pub(crate) use self::new_vmm::NewVmm;
 pub(crate) use self::process::{KillOnDrop, VmmProcess};

@@ -8,9 +8,9 @@ use mvm_vmm::MachineShape;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::{BURST_MEMORY, Demand, NewVmm, REFILL_DELAY, random_name};
+use super::{BURST_MEMORY, Demand, NewVmm, random_name, wait_for_idle_core};
 use crate::cgroup::{Cgroup, check_cgroups};
 use crate::error::Result;
 use crate::settings::SettingsSource;
@@ -67,7 +67,7 @@ impl Spares {
     pub async fn maintain(&self) {
         loop {
             let _ = timeout(BURST_MEMORY, self.used.notified()).await;
-            sleep(REFILL_DELAY).await;
+            wait_for_idle_core().await;
             let Ok(settings) = self.settings.load() else { continue };
             sweep_cgroups(settings.cgroup.clone()).await;
             loop {

@@ -31,6 +31,13 @@ impl BootMemory {
         mapping.map_shared(&file).map(|()| Self { file, data: PageSet::default() })
     }
 
+    /// Finds the data, and empties its page tables in small steps. The mapping reads as before, and
+    /// is quicker to replace.
+    pub fn unmap(&mut self, mapping: &Mapping) -> io::Result<()> {
+        self.data.add_data_in(&self.file)?;
+        self.data.runs(UNMAPPED_AT_ONCE).try_for_each(|run| mapping.evict(run))
+    }
+
     /// Freezes the memfd of a machine that is stopped. The backing can be shared at once. The caller
     /// must move the staged mapping into place before the machine runs again.
     pub fn freeze(&mut self, mapping: &Mapping) -> io::Result<(Backing, StagedMapping)> {
@@ -46,8 +53,6 @@ impl BootMemory {
     /// hole with anonymous memory could. So the holes are first registered with `uffd`, which makes
     /// a thread that touches one wait until it has been replaced.
     pub fn freeze_running(&mut self, mapping: &Mapping, uffd: &Uffd) -> io::Result<Backing> {
-        self.data.add_data_in(&self.file)?;
-        self.data.runs(UNMAPPED_AT_ONCE).try_for_each(|run| mapping.evict(run))?;
         let blocked = self.holes_among(&(0..mapping.pages()).into());
         let mut block_and_stage = || {
             blocked.iter().try_for_each(|&hole| uffd::register_file(uffd, mapping, hole))?;

@@ -12,7 +12,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::backing::Base;
 use super::boot::BootMemory;
-use super::{Backing, CapturedRam, PAGE_SIZE, PageSet, Ram};
+use super::{Backing, CapturedRam, PAGE_SIZE, PageSet, Ram, RamState};
 use crate::error::{Context, Result};
 
 /// A trim stops a booting guest only if it has at least this many new pages to examine.
@@ -24,7 +24,17 @@ impl Ram {
     /// Frees pages that the guest has given up. A page that cannot be freed stays as it is, which
     /// costs only memory.
     pub fn free(&self, pages: &PageSet) {
-        let (state, pages) = (&mut *self.state.lock(), pages & &(0..self.mapping.pages()).into());
+        self.free_in(&mut self.state.lock(), pages);
+    }
+
+    /// Like `free`, for pages that hold zeroes and must go on reading as zeroes.
+    pub fn free_zeroed(&self, pages: &PageSet) {
+        let state = &mut *self.state.lock();
+        self.free_in(state, &(pages - &state.nonzero_in_backing));
+    }
+
+    fn free_in(&self, state: &mut RamState, pages: &PageSet) {
+        let pages = pages & &(0..self.mapping.pages()).into();
         if let Some(BootMemory { file, data }) = &mut state.boot {
             punch(file, &pages);
             *data -= &pages;
@@ -34,14 +44,6 @@ impl Ram {
         pages.runs(u32::MAX).for_each(|run| drop(self.mapping.evict(run)));
         state.journal.record(&pages);
         state.freed |= &pages;
-    }
-
-    /// Like `free`, for pages that hold zeroes and must go on reading as zeroes.
-    pub fn free_zeroed(&self, pages: &PageSet) {
-        // Only a capture changes `nonzero_in_backing`. A capture locks the balloon first, so none
-        // can come between these two lines.
-        let pages = pages - &self.state.lock().nonzero_in_backing;
-        self.free(&pages);
     }
 
     /// Frees the pages that a guest has only zeroed since the last trim. It does nothing once the VM

@@ -156,17 +156,30 @@ impl Ram {
 
     /// Does the part of `capture` that is possible while the machine runs. Write-protecting or
     /// unmapping a page costs more than anything else in a pause, since KVM has to drop its own
-    /// mapping of it. No other capture may be under way.
+    /// mapping of it.
     pub fn prepare_capture(&self) -> Result<()> {
         let (state, mapping) = (&mut *self.state.lock(), &self.mapping);
-        let Some(uffd) = state.writes.uffd() else { return Ok(()) };
         if let Some(boot) = &mut state.boot {
-            let backing = boot.freeze_running(mapping, uffd).context("freeze the memory")?;
-            state.adopt(backing, (0..mapping.pages()).into(), mapping.pages());
+            return boot.unmap(mapping).context("unmap the memory");
+        } else if state.writes.uffd().is_none() {
+            return Ok(());
         }
         let written = state.find_writes(mapping)?;
         let written = state.writes.protect(mapping, &written)?;
         state.note_writes(&written);
+        Ok(())
+    }
+
+    /// Freezes a booted VM's memfd into a base while the machine runs, if the kernel allows that.
+    ///
+    /// Forks get the base with all that it holds. So call this only once the guest has wiped its
+    /// secrets for a capture.
+    pub fn freeze_boot_memory(&self) -> Result<()> {
+        let (state, mapping) = (&mut *self.state.lock(), &self.mapping);
+        if let Some((boot, uffd)) = state.boot.as_mut().zip(state.writes.uffd()) {
+            let backing = boot.freeze_running(mapping, uffd).context("freeze the memory")?;
+            state.adopt(backing, (0..mapping.pages()).into(), mapping.pages());
+        }
         Ok(())
     }
 

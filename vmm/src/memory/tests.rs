@@ -47,11 +47,12 @@ fn child_of(backing: Backing, mut mapper: LazyMapper) -> Ram {
 
 #[test]
 fn a_first_capture_has_what_was_written_and_not_what_was_freed() {
-    for is_prepared in [false, true] {
+    for is_frozen_early in [false, true] {
         let ram = booted();
         (10..1500).for_each(|page| write(&ram, page, page));
-        if is_prepared {
-            ram.prepare_capture().unwrap();
+        ram.prepare_capture().unwrap();
+        if is_frozen_early {
+            ram.freeze_boot_memory().unwrap();
         }
         ram.free(&(1000..1500).into());
         [9, 1200, 3000].into_iter().for_each(|page| write(&ram, page, page));
@@ -63,6 +64,19 @@ fn a_first_capture_has_what_was_written_and_not_what_was_freed() {
         assert_eq!(pages, Vec::from_iter((9..1000).chain([1200, 3000])));
         assert!(pages.into_iter().all(|page| read(&ram, page) == page));
     }
+}
+
+#[test]
+fn a_secret_that_is_wiped_after_the_preparation_is_not_in_the_base_that_forks_get() {
+    let ram = booted();
+    write(&ram, 7, 0x5ec2e7);
+    ram.prepare_capture().unwrap();
+    write(&ram, 7, 0);
+    ram.freeze_boot_memory().unwrap();
+    let backing::Base::Frozen(base) = fork(&ram).0.base else { panic!("it has no frozen base") };
+    let mut bytes = [1; 4];
+    rustix::io::pread(&base.file, &mut bytes[..], 7 * 4096).unwrap();
+    assert_eq!(bytes, [0; 4]);
 }
 
 #[test]
@@ -83,6 +97,7 @@ fn no_write_is_lost_while_the_memory_of_a_running_guest_is_frozen() {
                 thread::yield_now();
             }
             ram.prepare_capture().unwrap();
+            ram.freeze_boot_memory().unwrap();
             is_over.store(true, SeqCst);
         });
         let mut expected = vec![0; PAGES as usize];
