@@ -85,7 +85,9 @@ mod long {
                 "mvm/s3/reply",
                 2,
             ),
-            ("snapshot --runs 1".to_owned(), "mvm/after-rewrite/pause", 1),
+            ("burst --runs 2 --count 3".to_owned(), "mvm/resident/starts", 2),
+            ("snapshot --runs 1 --sizes 4G".to_owned(), "mvm/4096MiB/pause", 1),
+            ("snapshot --runs 1 --sizes".to_owned(), "mvm/after-request/refault", 1),
             ("fork --runs 1 --sizes 64".to_owned(), "mvm/64MiB/running", 1),
             ("store --runs 1 --counts 1,3".to_owned(), "mvm/gc-3/total", 1),
             (

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
-use clap::{ArgGroup, Args, Subcommand};
+use clap::{ArgGroup, Args, Subcommand, ValueEnum};
 use mvm_wire::units::{parse_duration, parse_memory};
 use regex::Regex;
 
@@ -23,8 +23,10 @@ pub enum Bench {
 pub enum SnapshotBench {
     /// Time restores until the guest runs, and until its first reply
     Restore(Restore),
-    /// Time a VM's first snapshot and its later ones, and count the bytes that they store
-    Snapshot(Common),
+    /// Time many restores at once, from the start of their processes until all have replied
+    Burst(Burst),
+    /// Time a VM's first snapshot, its later ones and the request after each, and count stored bytes
+    Snapshot(SnapshotArgs),
     /// Time forks of a running VM, also against the size of its memory
     Fork(Fork),
     /// Time takes from a pool until the first reply, with and without warming
@@ -39,6 +41,9 @@ pub enum SnapshotBench {
 
 #[derive(Debug, Args)]
 pub struct Restore {
+    /// Run only these of the cases that have no flag of their own [default: all]
+    #[arg(long, value_name = "CASE,...", value_delimiter = ',')]
+    pub(crate) cases: Vec<RestoreCase>,
     /// Do not record a working set first
     #[arg(long)]
     pub(crate) no_record: bool,
@@ -57,11 +62,46 @@ pub struct Restore {
     pub(crate) common: Common,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum RestoreCase {
+    Resident,
+    ResidentCopy,
+    Cold,
+    Uffd,
+    UnderFirecracker,
+}
+
+#[derive(Debug, Args)]
+pub struct Burst {
+    /// How many restores to ask for at once
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = count())]
+    #[arg(conflicts_with = "concurrency")]
+    pub(crate) count: usize,
+    /// Do not record a working set first
+    #[arg(long, conflicts_with = "copy_working_set")]
+    pub(crate) no_record: bool,
+    /// Give each clone a copy of the working set, rather than mapping the shared pages
+    #[arg(long)]
+    pub(crate) copy_working_set: bool,
+    #[command(flatten)]
+    pub(crate) common: Common,
+}
+
+#[derive(Debug, Args)]
+pub struct SnapshotArgs {
+    /// Also take a first snapshot of the same witness at these memory sizes, or at none
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_memory)]
+    #[arg(num_args = 0..=1, default_value = "4G,16G,64G", conflicts_with = "own")]
+    pub(crate) sizes: Vec<u64>,
+    #[command(flatten)]
+    pub(crate) common: Common,
+}
+
 #[derive(Debug, Args)]
 pub struct Fork {
-    /// Also fork the witness at these memory sizes, with a heap of half of each
+    /// Also fork the witness at these memory sizes, with a heap of half of each, or at none
     #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_memory)]
-    #[arg(default_value = "256,512,1G,2G", conflicts_with = "own")]
+    #[arg(num_args = 0..=1, default_value = "256,512,1G,2G", conflicts_with = "own")]
     pub(crate) sizes: Vec<u64>,
     #[command(flatten)]
     pub(crate) common: Common,
@@ -115,7 +155,7 @@ pub struct Cache {
 
 #[derive(Debug, Args)]
 pub struct Common {
-    /// How many rounds to keep [default: 15, or 5 for snapshot and 1 for density]
+    /// How many rounds to keep [default: 15, or 5 for snapshot, 3 for burst and 1 for density]
     #[arg(long, value_name = "N", value_parser = count())]
     pub(crate) runs: Option<usize>,
     /// How many calls to make at the same moment. Each gives a sample
@@ -130,6 +170,9 @@ pub struct Common {
     /// Compare with the `firecracker` and `uffd_on_demand_handler` in DIR or DIR/examples
     #[arg(long, value_name = "DIR", conflicts_with_all = ["snapshot", "http", "command"])]
     pub(crate) firecracker: Option<PathBuf>,
+    /// Measure this `mvm` executable and the programs beside it, such as an older build
+    #[arg(long, value_name = "FILE")]
+    pub(crate) program: Option<PathBuf>,
     /// Drop the snapshots' files from the page cache before each sample
     #[arg(long)]
     pub(crate) cold_page_cache: bool,
@@ -194,6 +237,7 @@ impl SnapshotBench {
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Restore(_) => "restore",
+            Self::Burst(_) => "burst",
             Self::Snapshot(_) => "snapshot",
             Self::Fork(_) => "fork",
             Self::Pool(_) => "pool",
@@ -206,7 +250,8 @@ impl SnapshotBench {
     pub(crate) fn common(&self) -> &Common {
         match self {
             Self::Restore(Restore { common, .. })
-            | Self::Snapshot(common)
+            | Self::Burst(Burst { common, .. })
+            | Self::Snapshot(SnapshotArgs { common, .. })
             | Self::Store(StoreBench { common, .. })
             | Self::Cache(Cache { common, .. })
             | Self::Fork(Fork { common, .. })
@@ -219,6 +264,7 @@ impl SnapshotBench {
     pub(crate) fn runs(&self) -> usize {
         self.common().runs.unwrap_or(match self {
             Self::Density(_) => 1,
+            Self::Burst(_) => 3,
             Self::Snapshot(_) => 5,
             _ => 15,
         })
@@ -228,6 +274,7 @@ impl SnapshotBench {
     pub(crate) fn records_working_set(&self) -> bool {
         match self {
             Self::Restore(Restore { no_record, .. })
+            | Self::Burst(Burst { no_record, .. })
             | Self::Pool(Pool { no_record, .. })
             | Self::Density(Density { no_record, .. }) => !no_record,
             Self::Snapshot(_) | Self::Fork(_) | Self::Store(_) | Self::Cache(_) => false,
@@ -298,9 +345,23 @@ pub(crate) mod tests {
             "restore --snapshot app --send x --expect y --firecracker dir",
             "restore --kernel k --send x --expect y",
             "fork --snapshot app --http 80 --sizes 1G",
+            "snapshot --snapshot app --http 80 --sizes 1G",
+            "burst --count 5 --concurrency 2",
+            "burst --no-record --copy-working-set",
         ] {
             assert!(parse(line).is_err(), "{line}");
         }
+    }
+
+    #[test]
+    fn sizes_may_be_none() {
+        let sizes = |line| match parse(line).unwrap() {
+            SnapshotBench::Snapshot(args) => args.sizes,
+            other => panic!("{other:?}"),
+        };
+        assert_eq!(sizes("snapshot"), [4 << 30, 16 << 30, 64 << 30]);
+        assert_eq!(sizes("snapshot --sizes 1G,2G"), [1 << 30, 2 << 30]);
+        assert!(sizes("snapshot --sizes --runs 1").is_empty());
     }
 
     #[test]

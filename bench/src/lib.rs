@@ -38,6 +38,7 @@ pub use self::report::Report;
 use self::session::Session;
 
 /// What the benchmarks need to know from the `mvm` command, about the user and the host.
+#[derive(Clone)]
 pub struct Context {
     /// The `mvm` executable.
     pub program: PathBuf,

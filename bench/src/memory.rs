@@ -1,10 +1,11 @@
 //! Reads the memory use of processes from `/proc`. All figures are in bytes.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 /// One process's proportional set size (PSS) by kind, and its page tables, which PSS leaves out.
 #[derive(Debug, PartialEq, Eq)]
@@ -33,9 +34,19 @@ impl Usage {
     }
 }
 
-/// Returns how much memory the host could give to new processes.
-pub fn available() -> Result<u64> {
-    field(&fs::read_to_string("/proc/meminfo")?, "MemAvailable")
+/// Fails if `what`, which is plural and takes `bytes`, would bring the host close to running out of
+/// memory.
+pub fn check_room(what: impl Display, bytes: u64) -> Result<()> {
+    let free = field(&fs::read_to_string("/proc/meminfo")?, "MemAvailable")? >> 20;
+    let needed = (bytes >> 20) * 3 / 2;
+    ensure!(needed <= free, "{what} need about {needed} MiB, and {free} are free");
+    Ok(())
+}
+
+/// Estimates the kernel memory of a VM with one vCPU, which no process is charged with. Under
+/// shadow paging, KVM allocates about 10 bytes for each page of the guest, touched or not.
+pub fn held_by_kvm(guest_bytes: u64) -> u64 {
+    (1 << 20) + guest_bytes / 4096 * 10
 }
 
 fn field(text: &str, name: &str) -> Result<u64> {
@@ -74,6 +85,13 @@ mod tests {
         let usage = Usage { anonymous: 2048, files: 3072, shared_memory: 4096, page_tables: 1024 };
         assert_eq!(Usage::parse(text).unwrap(), usage);
         assert!(Usage::of(process::id()).unwrap().anonymous > 0);
+    }
+
+    #[test]
+    fn what_would_not_fit_is_named() {
+        check_room("a few pages", 1 << 20).unwrap();
+        let error = check_room("9 clones", 1 << 60).unwrap_err().to_string();
+        assert!(error.starts_with("9 clones need about 1649267441664 MiB, and "), "{error}");
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! The state that all snapshot benchmarks share: the guest, a private store, the optional
 //! Firecracker build, and the loop of rounds.
 
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::path::{self, Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context as _, Result};
@@ -36,8 +37,12 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(kind: &SnapshotBench, context: Context) -> Result<Self> {
+    pub fn new(kind: &SnapshotBench, mut context: Context) -> Result<Self> {
         let args = kind.common();
+        if let Some(program) = &args.program {
+            // The path must work from Firecracker's folder too.
+            context.program = path::absolute(program)?;
+        }
         let timeouts = Timeouts::new(args.timeout, &context);
         let scratch = scratch::create()?;
         let find = |build| Firecracker::find(build, scratch.path(), timeouts.wait_limit.clone());
@@ -132,6 +137,9 @@ impl Session {
         if store.exists() {
             self.evict_if_cold(&store)?;
         }
+        // The last sample's files were removed from this folder. A journalling file system would
+        // make the next sync pay for that, whichever system asks for it.
+        File::open(self.folder())?.sync_all()?;
         thread::sleep(SETTLE_TIME);
         Ok(())
     }
@@ -153,6 +161,15 @@ impl Session {
     ) -> Result<()> {
         print_status("Warming up");
         round(&mut Samples::default())?;
+        self.kept_rounds(samples, round)
+    }
+
+    /// Like `rounds`, without the round that warms up.
+    pub fn kept_rounds(
+        &self,
+        samples: &mut Samples,
+        mut round: impl FnMut(&mut Samples) -> Result<()>,
+    ) -> Result<()> {
         (1..=self.runs).try_for_each(|run| {
             print_status(format_args!("Round {run} of {}", self.runs));
             round(samples)
@@ -171,7 +188,10 @@ impl Session {
             guest: self.guest.to_string(),
             request: self.request.to_string(),
             runs: self.runs,
-            concurrency: Some(self.concurrency),
+            concurrency: Some(match kind {
+                SnapshotBench::Burst(args) => args.count,
+                _ => self.concurrency,
+            }),
             recorded_working_set: self.records_working_set,
             // A file on a tmpfs cannot be dropped from the page cache.
             page_cache_is_warm: !self.is_cold || store_is_in_memory,

@@ -15,7 +15,10 @@ use crate::Context;
 
 /// How long a wait may block before it checks for an interruption or its time limit.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(100);
-const RETRY_DELAY: Duration = Duration::from_millis(5);
+/// The bounds of the delay between two attempts. Within them the delay grows with the wait, so that
+/// a short wait is not rounded up by much, and a long one takes little CPU time.
+const MIN_RETRY_DELAY: Duration = Duration::from_micros(200);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// The two timeouts that follow from `--timeout`.
 #[derive(Clone)]
@@ -78,7 +81,10 @@ impl WaitLimit {
             deadline.check()?;
             match attempt()? {
                 Some(value) => return Ok(value),
-                None => thread::sleep(RETRY_DELAY),
+                None => {
+                    let delay = deadline.began.elapsed() / 4;
+                    thread::sleep(delay.clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY));
+                }
             }
         }
     }

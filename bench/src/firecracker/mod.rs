@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-pub use self::vm::{HANDLER_SOCKET, Vm};
+pub use self::vm::{HANDLER_SOCKET, UnstartedVm, Vm};
 use crate::child::output_of;
 use crate::guest::{Kernel, Request};
 use crate::wait::WaitLimit;
@@ -54,7 +54,18 @@ impl Firecracker {
 
     /// Starts a Firecracker process that listens on its API socket, and has no guest yet.
     pub fn spawn(&self) -> Result<Vm> {
-        Vm::spawn(&self.executable, self.folder()?, self.wait_limit.clone())
+        let mut vm = self.unstarted()?.start()?;
+        vm.wait_until_idle()?;
+        Ok(vm)
+    }
+
+    /// Makes the folder for a Firecracker process, so that a clock can cover only its start.
+    pub fn unstarted(&self) -> Result<UnstartedVm> {
+        Ok(UnstartedVm {
+            executable: self.executable.clone(),
+            folder: self.folder()?,
+            wait_limit: self.wait_limit.clone(),
+        })
     }
 
     /// Like `spawn`, and also starts the example handler for `snapshot` if `backend` needs it.

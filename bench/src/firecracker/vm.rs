@@ -1,7 +1,7 @@
 //! One Firecracker process, and the API calls that the benchmarks make to it.
 
 use std::io::{self, PipeReader, PipeWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -34,8 +34,17 @@ pub struct Vm {
     wait_limit: WaitLimit,
 }
 
-impl Vm {
-    pub(super) fn spawn(executable: &Path, folder: TempDir, wait_limit: WaitLimit) -> Result<Self> {
+/// What a Firecracker process is started from.
+pub struct UnstartedVm {
+    pub(super) executable: PathBuf,
+    pub(super) folder: TempDir,
+    pub(super) wait_limit: WaitLimit,
+}
+
+impl UnstartedVm {
+    /// Starts the process, and returns as soon as its API socket has taken a connection.
+    pub fn start(self) -> Result<Vm> {
+        let Self { executable, folder, wait_limit } = self;
         let ((stdin, input), (output, stdout)) = (io::pipe()?, io::pipe()?);
         let mut command = Command::new(executable);
         // Firecracker's log would otherwise be mixed into the console.
@@ -45,10 +54,14 @@ impl Vm {
         let socket = folder.path().join(API_SOCKET);
         let stream = process.wait_for(&wait_limit, || mvm_wire::connect(&socket).ok())?;
         let (api, console) = (Connection::new(stream, wait_limit.clone()), Console::new(output));
-        let mut vm = Self { process, handler: None, folder, api, input, console, wait_limit };
-        // Firecracker listens before it has finished starting. A first call keeps that untimed.
-        vm.call("GET", "/", None)?;
-        Ok(vm)
+        Ok(Vm { process, handler: None, folder, api, input, console, wait_limit })
+    }
+}
+
+impl Vm {
+    /// Firecracker listens before it has finished starting. A first call waits for the rest.
+    pub(super) fn wait_until_idle(&mut self) -> Result<()> {
+        self.call("GET", "/", None)
     }
 
     /// Starts a page handler, and returns once the handler listens on `HANDLER_SOCKET`.

@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 use mvm_api::Prefetch;
 
-use super::starts::FirecrackerBaseline;
+use super::starts::{FirecrackerBaseline, bytes_per_clone};
 use crate::memory::{self, Usage};
 use crate::print_status;
 use crate::report::{Case, Measure, Sample, Samples};
@@ -15,8 +15,13 @@ use crate::timing::{concurrently, make_n};
 
 pub fn run(session: &Session, count: usize) -> Result<Samples> {
     let snapshot = session.prepare()?;
-    let baseline = FirecrackerBaseline::prepare(session)?;
     let mut samples = Samples::default();
+    let needed = bytes_per_clone(session, &snapshot, Prefetch::Map)? * count as u64;
+    if samples.or_skip("*/*", memory::check_room(format_args!("{count} clones"), needed)).is_none()
+    {
+        return Ok(samples);
+    }
+    let baseline = FirecrackerBaseline::prepare(session)?;
     for _ in 0..session.runs {
         sample_mvm(session, &snapshot, count, &mut samples)?;
         baseline
@@ -37,6 +42,7 @@ fn sample_mvm(
 ) -> Result<()> {
     print_status(format_args!("Restoring {count} clones"));
     let daemon = session.daemon()?;
+    daemon.allow_any_oversubscription()?;
     session.settle()?;
     let vms = in_batches(count, session.concurrency, |size| {
         concurrently(&mut make_n(size, || daemon.connect(&session.store))?, |client| {

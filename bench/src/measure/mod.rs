@@ -1,9 +1,11 @@
 //! The snapshot benchmarks, with one module for each subcommand of `mvm bench` but `guest`.
 
+mod burst;
 mod cache;
 mod density;
 mod fork;
 mod pool;
+mod refault;
 mod restore;
 mod s3;
 mod snapshot;
@@ -20,7 +22,8 @@ use crate::session::Session;
 pub fn run(kind: &SnapshotBench, session: &Session) -> Result<Samples> {
     match kind {
         SnapshotBench::Restore(args) => restore::run(session, args),
-        SnapshotBench::Snapshot(_) => snapshot::run(session),
+        SnapshotBench::Burst(args) => burst::run(session, args),
+        SnapshotBench::Snapshot(args) => snapshot::run(session, args),
         SnapshotBench::Fork(args) => fork::run(session, args),
         SnapshotBench::Store(args) => store::run(session, &args.counts),
         SnapshotBench::Cache(args) => cache::run(session, args),

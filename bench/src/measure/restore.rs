@@ -7,9 +7,9 @@ use anyhow::Result;
 use mvm_api::Prefetch;
 
 use super::s3::Bucket;
-use super::starts::{ConcurrentClients, FirecrackerBaseline, add_starts};
+use super::starts::{ConcurrentClients, FirecrackerBaseline, add_starts, keep_base_resident};
 use super::under_firecracker::FirecrackerWithMvmHandler;
-use crate::args::Restore;
+use crate::args::{Restore, RestoreCase};
 use crate::child::output_of;
 use crate::firecracker::{Backend, Firecracker};
 use crate::mvm::{Daemon, Store};
@@ -17,8 +17,11 @@ use crate::report::{Case, Samples};
 use crate::session::Session;
 
 pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
+    let has = |case| args.cases.is_empty() || args.cases.contains(&case);
     // Check the user's arguments before the slow preparation.
-    session.firecracker.as_ref().map(Firecracker::handler).transpose()?;
+    if has(RestoreCase::Uffd) {
+        session.firecracker.as_ref().map(Firecracker::handler).transpose()?;
+    }
     let delay = args.delay.unwrap_or_default();
     let open = |url| Bucket::new(url, &session.context.store_environment, delay);
     let bucket = args.s3.as_deref().map(open).transpose()?;
@@ -31,6 +34,7 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
     let handler_store = bucket.as_ref().map_or(&session.store, |it| &it.direct);
     let with_mvm_handler = baseline
         .as_ref()
+        .filter(|_| has(RestoreCase::UnderFirecracker))
         .map(|baseline| {
             FirecrackerWithMvmHandler::prepare(session, baseline, &resident, handler_store)
         })
@@ -44,13 +48,17 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
     let mut samples = Samples::default();
     session.rounds(&mut samples, |samples| {
         let local = &session.store;
-        add_starts(samples, &Case::mvm("resident"), restore(&resident, local, Prefetch::Map)?);
-        add_starts(
-            samples,
-            &Case::mvm("resident-copy"),
-            restore(&resident, local, Prefetch::Copy)?,
-        );
-        add_starts(samples, &Case::mvm("cold"), restore(&session.daemon()?, local, Prefetch::Map)?);
+        if has(RestoreCase::Resident) {
+            add_starts(samples, &Case::mvm("resident"), restore(&resident, local, Prefetch::Map)?);
+        }
+        if has(RestoreCase::ResidentCopy) {
+            let starts = restore(&resident, local, Prefetch::Copy)?;
+            add_starts(samples, &Case::mvm("resident-copy"), starts);
+        }
+        if has(RestoreCase::Cold) {
+            let starts = restore(&session.daemon()?, local, Prefetch::Map)?;
+            add_starts(samples, &Case::mvm("cold"), starts);
+        }
         if let Some(store) = &encrypted {
             add_starts(
                 samples,
@@ -67,7 +75,9 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
         }
         if let Some(baseline) = &baseline {
             baseline.sample(Backend::File, samples)?;
-            baseline.sample(Backend::Userfaultfd, samples)?;
+            if has(RestoreCase::Uffd) {
+                baseline.sample(Backend::Userfaultfd, samples)?;
+            }
         }
         with_mvm_handler.iter().try_for_each(|case| case.sample(samples))
     })?;
@@ -82,12 +92,4 @@ fn encrypt(session: &Session, daemon: &Daemon, snapshot: &str) -> Result<Store> 
     let store =
         Store::local(&session.store_folder().join("encrypted"))?.with_key(&key.to_string_lossy());
     daemon.connect(&session.store)?.copy(snapshot, &store).map(|_| store)
-}
-
-/// Leaves a paused clone behind, so that the base stays resident between samples.
-fn keep_base_resident(session: &Session, daemon: &Daemon, snapshot: &str) -> Result<()> {
-    let mut client = daemon.connect(&session.store)?;
-    let vm = client.restore(snapshot, Prefetch::Map)?.name;
-    session.check(&client.ask(&vm, &session.request)?)?;
-    client.pause(&vm)
 }

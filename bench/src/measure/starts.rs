@@ -4,9 +4,10 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use mvm_api::{Phase, Restored, millis};
+use mvm_api::{Phase, Prefetch, Restored, millis};
 
 use crate::firecracker::{Backend, Firecracker, Snapshot, Vm};
+use crate::memory::{self, Usage};
 use crate::mvm::{Client, Daemon, Store};
 use crate::print_status;
 use crate::report::{Case, Measure, Sample, Samples};
@@ -15,37 +16,58 @@ use crate::timing::{concurrently, make_n};
 
 /// One clone's two samples: the time until it ran, and the time until its first reply.
 pub struct StartSamples {
+    pub began: Instant,
     pub running: Sample,
     pub reply: Sample,
 }
 
 impl StartSamples {
     /// Runs `start` and then `ask` on `system`, on one clock.
-    fn time<S, T>(
+    pub fn time<S, T>(
         session: &Session,
         system: &mut S,
         start: impl FnOnce(&mut S) -> Result<T>,
-        ask: impl FnOnce(&mut S, &T) -> Result<String>,
+        ask: impl FnOnce(&mut S, &mut T) -> Result<String>,
     ) -> Result<(T, Self)> {
         let began = Instant::now();
-        let started = start(system)?;
+        let mut started = start(system)?;
         let running = began.elapsed();
-        let output = ask(system, &started)?;
+        let output = ask(system, &mut started)?;
         let reply = began.elapsed();
         session.check(&output)?;
         let phases = [("start", running), ("request", reply - running)]
             .map(|(name, time)| Phase { name: name.to_owned(), ms: millis(time) });
         let reply = Sample::new(millis(reply)).with_phases(phases.into());
-        Ok((started, Self { running: Sample::new(millis(running)), reply }))
+        Ok((started, Self { began, running: Sample::new(millis(running)), reply }))
     }
 }
 
 /// Adds both samples of each clone to `case`.
 pub fn add_starts(samples: &mut Samples, case: &Case, starts: Vec<StartSamples>) {
-    for StartSamples { running, reply } in starts {
+    for StartSamples { running, reply, .. } in starts {
         samples.add(case, Measure::Running, running);
         samples.add(case, Measure::Reply, reply);
     }
+}
+
+/// Leaves a paused clone behind, so that the base stays resident between samples.
+pub fn keep_base_resident(session: &Session, daemon: &Daemon, snapshot: &str) -> Result<()> {
+    let mut client = daemon.connect(&session.store)?;
+    let vm = client.restore(snapshot, Prefetch::Map)?.name;
+    session.check(&client.ask(&vm, &session.request)?)?;
+    client.pause(&vm)
+}
+
+/// Restores one clone, and returns how much of the host's memory it takes once it has replied.
+pub fn bytes_per_clone(session: &Session, snapshot: &str, prefetch: Prefetch) -> Result<u64> {
+    let daemon = session.daemon()?;
+    let mut client = daemon.connect(&session.store)?;
+    let vm = client.restore(snapshot, prefetch)?;
+    session.check(&client.ask(&vm.name, &session.request)?)?;
+    let usage = Usage::of(vm.pid)?;
+    let in_kvm = memory::held_by_kvm(client.memory_bytes(&vm.name)?);
+    // KVM's own page tables for the guest are about as large as the process's.
+    Ok(usage.anonymous + usage.page_tables * 2 + in_kvm)
 }
 
 /// Open connections to the daemon, one for each concurrent call.
@@ -69,7 +91,7 @@ impl<'a> ConcurrentClients<'a> {
         start: impl Fn(&mut Client) -> Result<Restored> + Sync,
     ) -> Result<Vec<StartSamples>> {
         let session = self.session;
-        let ask = |client: &mut Client, vm: &Restored| client.ask(&vm.name, &session.request);
+        let ask = |client: &mut Client, vm: &mut Restored| client.ask(&vm.name, &session.request);
         let clones =
             concurrently(&mut self.clients, |it| StartSamples::time(session, it, &start, ask))?;
         let finish = |((vm, start), mut client): ((Restored, StartSamples), Client)| {
@@ -83,7 +105,7 @@ impl<'a> ConcurrentClients<'a> {
                 reply.count("fetched_bytes", paging.fetched_bytes);
                 reply.count("store_requests", paging.store_requests);
             }
-            Ok(StartSamples { running, reply })
+            Ok(StartSamples { began: start.began, running, reply })
         };
         clones.into_iter().zip(self.clients).map(finish).collect()
     }

@@ -114,6 +114,10 @@ impl Client {
         Ok(self.call(|mvm| mvm.get_vm(vm))?.paging)
     }
 
+    pub fn memory_bytes(&mut self, vm: &Name) -> Result<u64> {
+        Ok(self.call(|mvm| mvm.get_vm(vm))?.memory_bytes)
+    }
+
     pub fn pause(&mut self, vm: &Name) -> Result<()> {
         self.call(|mvm| mvm.pause_vm(vm)).map(drop)
     }

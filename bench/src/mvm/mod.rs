@@ -44,6 +44,12 @@ impl Daemon {
         Ok(std::fs::write(self.home.path().join("config.toml"), toml)?)
     }
 
+    /// Lifts the limit on the sum of the VMs' sizes, for a benchmark that has checked what they
+    /// really need. It replaces the daemon's `config.toml`.
+    pub fn allow_any_oversubscription(&self) -> Result<()> {
+        self.configure("oversubscription = 100000")
+    }
+
     pub fn connect(&self, store: &Store) -> Result<Client> {
         self.connect_with(Some(store), self.timeouts.wait_limit.clone())
     }

@@ -1,4 +1,4 @@
-//! Draws a report as SVG plots: the distribution of each measure, and fork times against memory
+//! Draws a report as SVG plots: the distribution of each measure, and times against memory
 //! size.
 
 use std::ops::Range;
@@ -7,7 +7,7 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use super::samples::System;
+use super::samples::{System, Unit};
 use super::text::amount;
 use super::{Report, Series, printable};
 
@@ -38,6 +38,7 @@ const FLOOR: f64 = 0.001;
 pub fn all(report: &Report) -> Result<Vec<(String, String)>> {
     let (sized, plain): (Vec<&Series>, Vec<&Series>) =
         report.series.iter().partition(|series| series.case.memory_bytes.is_some());
+    let sized: Vec<&Series> = sized.into_iter().filter(|series| series.unit == Unit::Ms).collect();
     let mut plots = Vec::new();
     for group in plain.chunk_by(|a, b| a.compares_with(b)) {
         let (name, title) = group[0].measure.name_and_description();
@@ -106,7 +107,10 @@ fn by_size(report: &Report, sized: &[&Series]) -> Result<String> {
     let sizes: Vec<f64> = groups[0].iter().map(|series| mib(series)).collect();
     let (width, _) = axis(sizes.iter().copied());
     let (height, ticks) = axis(sized.iter().flat_map(|it| [it.min.max(FLOOR), it.max]));
-    let guest = "witness with a heap of half its memory";
+    let guest = match report.kind {
+        "fork" => "witness with a heap of half its memory",
+        _ => "witness with the same heap at each size",
+    };
     figure(report, "time against the size of memory", guest, &legend, |area| {
         let mut chart = frame(area).build_cartesian_2d(
             width.log_scale().with_key_points(sizes),

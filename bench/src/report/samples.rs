@@ -58,9 +58,11 @@ pub enum System {
 pub enum Measure {
     Running,
     Reply,
+    Starts,
     Pause,
     Total,
     Stored,
+    Refault,
     Memory,
     PageTables,
     ChunkP99,
@@ -80,6 +82,7 @@ pub(super) enum Unit {
     Ns,
     BytesPerSecond,
     PerSecond,
+    StartsPerSecond,
     Flops,
     Percent,
 }
@@ -173,9 +176,11 @@ impl Measure {
         match self {
             Self::Running => ("running", "time until the guest runs"),
             Self::Reply => ("reply", "time until the first reply"),
+            Self::Starts => ("starts", "starts a second, until all have replied"),
             Self::Pause => ("pause", "time that the guest is paused"),
             Self::Total => ("total", "time until it is done"),
             Self::Stored => ("stored", "bytes stored"),
+            Self::Refault => ("refault", "time that the next request loses"),
             Self::Memory => ("memory", "PSS of a clone, above one base"),
             Self::PageTables => ("page-tables", "page tables of a clone"),
             Self::ChunkP99 => ("chunk-p99", "99th percentile of a clone's reads of a chunk"),
@@ -190,7 +195,13 @@ impl Measure {
 
     pub(super) fn unit(self) -> Unit {
         match self {
-            Self::Running | Self::Reply | Self::Pause | Self::Total | Self::ChunkP99 => Unit::Ms,
+            Self::Running
+            | Self::Reply
+            | Self::Pause
+            | Self::Total
+            | Self::Refault
+            | Self::ChunkP99 => Unit::Ms,
+            Self::Starts => Unit::StartsPerSecond,
             Self::Stored | Self::Memory | Self::PageTables | Self::Pss => Unit::Bytes,
             Self::Time => Unit::Ns,
             Self::Throughput => Unit::BytesPerSecond,
@@ -210,6 +221,7 @@ impl Unit {
             Self::Ns => ("µs", 1e3),
             Self::BytesPerSecond => ("MiB/s", f64::from(1 << 20)),
             Self::PerSecond => ("req/s", 1.0),
+            Self::StartsPerSecond => ("starts/s", 1.0),
             Self::Flops => ("MFLOPS", 1e6),
             Self::Percent => ("%", 1.0),
         }
@@ -219,6 +231,10 @@ impl Unit {
 impl Sample {
     pub fn new(value: f64) -> Self {
         Self { value, phases: Vec::new(), details: BTreeMap::new() }
+    }
+
+    pub fn value(&self) -> f64 {
+        self.value
     }
 
     pub fn with_phases(self, phases: Vec<Phase>) -> Self {

@@ -108,17 +108,13 @@ impl Series {
 
 impl Ratio {
     pub fn all(series: &[Series]) -> Vec<Self> {
-        // Firecracker runs only at the guest's own size.
-        let of = |system| {
-            series
-                .iter()
-                .filter(move |it| it.case.system == system && it.case.memory_bytes.is_none())
-        };
+        let of = |system| series.iter().filter(move |it| it.case.system == system);
         let pairs = of(System::Firecracker)
             .chain(of(System::Mvm))
             .flat_map(|theirs| of(System::Mvm).map(move |ours| (ours, theirs)))
             .filter(|(ours, theirs)| {
-                theirs.case.system == System::Firecracker
+                // Firecracker runs only at the guest's own size.
+                (theirs.case.system == System::Firecracker && ours.case.memory_bytes.is_none())
                     || ours.case.baseline.as_ref() == Some(&theirs.case.name)
             })
             .chain(of(System::Process).flat_map(|plain| {

@@ -90,7 +90,8 @@ impl Setup {
 
 /// Formats a number to three significant digits, but keeps all digits before the decimal point.
 fn number(value: f64) -> String {
-    let decimals = [100.0, 10.0, 1.0, 0.1, 0.01].iter().filter(|&&limit| value < limit).count();
+    let decimals =
+        [100.0, 10.0, 1.0, 0.1, 0.01].iter().filter(|&&limit| value.abs() < limit).count();
     if value == 0.0 { "0".to_owned() } else { format!("{value:.decimals$}") }
 }
 
@@ -136,8 +137,8 @@ mod tests {
 
     #[test]
     fn small_figures_keep_their_digits() {
-        let printed = [0.0, 0.004_56, 0.456, 4.567, 45.67, 4567.8].map(number);
-        assert_eq!(printed, ["0", "0.00456", "0.456", "4.57", "45.7", "4568"]);
+        let printed = [0.0, 0.004_56, 0.456, 4.567, 45.67, -45.67, 4567.8].map(number);
+        assert_eq!(printed, ["0", "0.00456", "0.456", "4.57", "45.7", "-45.7", "4568"]);
     }
 
     #[test]

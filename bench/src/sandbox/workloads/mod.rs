@@ -73,10 +73,10 @@ fn warm_up<'a>(
 impl PausedInstance<'_> {
     /// Fails if `count` more instances would bring the host close to running out of memory.
     fn check_memory_for(&self, count: usize) -> Result<()> {
-        let [needed, free] = [self.bytes_per_instance * count as u64 * 3 / 2, memory::available()?]
-            .map(|bytes| bytes >> 20);
-        ensure!(needed <= free, "{count} instances need about {needed} MiB, and {free} are free");
-        Ok(())
+        memory::check_room(
+            format_args!("{count} instances"),
+            self.bytes_per_instance * count as u64,
+        )
     }
 }
 
