@@ -67,8 +67,90 @@ fn a_users_snapshot_is_measured_without_a_change_to_its_store() {
     assert_has(&host.exits(1, "bench pool --snapshot none --send r --expect OK"), "none");
 }
 
+/// Returns the row of `mvm bench all` whose title starts with `title`.
+#[track_caller]
+fn row<'a>(report: &'a Value, title: &str) -> &'a Value {
+    let mut rows = report["rows"].as_array().unwrap().iter();
+    let row = rows.find(|row| row.text("title").starts_with(title));
+    row.unwrap_or_else(|| panic!("no {title} in {report}"))
+}
+
+#[test]
+fn rows_that_cannot_run_are_listed_with_the_reason_beside_those_that_can() {
+    needs_kvm!();
+    let mut host = Host::new();
+    // A clone of this size counts as over 40 MiB, so the burst would need several TiB.
+    let flags = "--burst 100000 --clones 2 --memory 16G --heap 8 --hot 2 --timeout 4m --output out";
+    let report = bench(&mut host, &format!("all --groups s3,burst,density {flags}"));
+    assert_eq!(report["rows"].as_array().unwrap().len(), 4);
+    for (title, reason) in [("First reply from S3", "--s3"), ("A burst", "100000 clones need")] {
+        assert_eq!(row(&report, title)["verdict"], "not_run");
+        assert_has(row(&report, title).text("reason"), reason);
+    }
+    let density: Value =
+        serde_json::from_slice(&fs::read(host.path("out/density.json")).unwrap()).unwrap();
+    assert_eq!(row(&report, "Memory of each of 2")["of"]["value"], density["series"][0]["p50"]);
+}
+
+#[test]
+fn bad_arguments_end_a_run_of_all_before_its_first_benchmark() {
+    let host = Host::new();
+    for (status, flags, cause) in [
+        (1, "--firecracker nowhere", "there is no firecracker in"),
+        (1, "--older nothing", "there is no file nothing"),
+        (1, "--heap 1G", "has room for a heap of"),
+        (2, "--groups disks", "devices"),
+    ] {
+        assert_has(&host.exits(status, &format!("bench all {flags}")), cause);
+    }
+}
+
 mod long {
     use super::*;
+
+    /// `mvm firecracker` stands in for Firecracker, and this build for the older one.
+    #[test]
+    fn each_row_of_the_witness_has_both_figures_and_a_verdict() {
+        needs_kvm!();
+        let bucket = Bucket::new();
+        let mut host = Host::on(&bucket);
+        std::os::unix::fs::symlink(MVM, host.path("firecracker")).unwrap();
+        let report = bench(
+            &mut host,
+            &format!(
+                "all --groups restore,s3,burst,snapshot,fork,pool,density --firecracker . \
+                 --older '{MVM}' --s3 {} --runs 1 --burst 3 --clones 2 --sizes 1G {SMALL_GUEST} \
+                 --output out",
+                bucket.url
+            ),
+        );
+        let rows = report["rows"].as_array().unwrap();
+        assert_eq!(rows.len(), 25);
+        for row in rows {
+            let verdicts = if row["target"].is_null() { "reported" } else { "met missed" };
+            assert_has(verdicts, row.text("verdict"));
+            assert!(row["of"]["value"].is_number(), "{row}");
+            assert_eq!(row["over"].is_null(), row.text("title").starts_with("Requests"), "{row}");
+            assert!(host.path(&format!("out/{}.json", row["of"].text("report"))).exists());
+        }
+        for plot in ["all-targets", "burst-starts", "snapshot-refault", "fork-reply"] {
+            assert!(host.path(&format!("out/{plot}.svg")).exists(), "{plot}");
+        }
+    }
+
+    #[test]
+    fn a_benchmark_that_fails_loses_only_its_own_rows() {
+        needs_kvm!();
+        let mut host = Host::new();
+        // The delay cannot be added under TLS, which is found before anything connects.
+        host.set("AWS_ENDPOINT_URL", "https://127.0.0.1:1");
+        let flags = format!("--s3 s3://bucket --clones 1 {SMALL_GUEST} --output out");
+        host.exits(1, &format!("bench all --groups s3,density {flags}"));
+        let report = serde_json::from_slice(&fs::read(host.path("out/all.json")).unwrap()).unwrap();
+        assert_eq!(row(&report, "First reply from S3")["verdict"], "failed");
+        assert_has(row(&report, "First reply from S3").text("reason"), "http://");
+        assert!(row(&report, "Memory of each")["of"]["value"].is_number());
+    }
 
     #[test]
     fn each_kind_keeps_its_samples_writes_its_plots_and_leaves_nothing_else() {

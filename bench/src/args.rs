@@ -8,10 +8,13 @@ use clap::{ArgGroup, Args, Subcommand, ValueEnum};
 use mvm_wire::units::{parse_duration, parse_memory};
 use regex::Regex;
 
+use crate::all::AllBench;
 use crate::sandbox::GuestBench;
 
 #[derive(Debug, Subcommand)]
 pub enum Bench {
+    /// Run every benchmark that has a target, and print one table of ratios and targets
+    All(Box<AllBench>),
     #[command(flatten)]
     Snapshots(Box<SnapshotBench>),
     /// Run the same workloads in a booted VM, a restored VM, a runc container and a plain process
@@ -290,7 +293,7 @@ pub(crate) fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
     (1..=limit).into()
 }
 
-fn parse_s3(text: &str) -> Result<String, &'static str> {
+pub(crate) fn parse_s3(text: &str) -> Result<String, &'static str> {
     text.starts_with("s3://").then(|| text.to_owned()).ok_or("write it like s3://bucket/prefix")
 }
 

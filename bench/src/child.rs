@@ -68,7 +68,7 @@ impl ChildProcess {
         text.with_context(|| format!("{} did not start ({})", self.name, self.last_log_line()))
     }
 
-    fn last_log_line(&self) -> String {
+    pub fn last_log_line(&self) -> String {
         let log = fs::read_to_string(&self.log).unwrap_or_default();
         log.lines().last().unwrap_or("it left no message").to_owned()
     }

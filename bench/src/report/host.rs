@@ -45,6 +45,12 @@ impl Host {
         }
     }
 
+    pub fn versions(&self) -> String {
+        let firecracker = self.firecracker_version.iter().map(|version| (&"Firecracker", version));
+        let others = firecracker.chain(&self.tools).map(|(name, it)| format!(", {name} {it}"));
+        format!("mvm {}{}", self.mvm_version, others.collect::<String>())
+    }
+
     pub fn summary(&self) -> String {
         let Self { cpu, cores, kernel, .. } = self;
         let (plural, module) =

@@ -4,6 +4,8 @@ mod host;
 mod plot;
 mod samples;
 mod series;
+mod target_plot;
+mod targets;
 mod text;
 
 use std::fs;
@@ -13,9 +15,9 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 pub use self::host::Host;
-use self::samples::Skipped;
-pub use self::samples::{Case, Measure, Sample, Samples, System};
+pub use self::samples::{Case, Measure, Sample, Samples, Skipped, System, Unit};
 use self::series::{Ratio, Series};
+pub use self::targets::{Figure, Row, Target, TargetReport, Verdict};
 
 /// A benchmark's results. They serialize as the `--json` document, and display as tables.
 #[derive(Debug, Serialize)]
@@ -51,14 +53,20 @@ impl Report {
 
     /// Writes the JSON document and the plots into `folder`.
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
-        let write = |name: String, content: String| {
-            let path = folder.join(name);
-            fs::write(&path, content).with_context(|| format!("cannot write {}", path.display()))
-        };
-        write(format!("{}.json", self.kind), serde_json::to_string_pretty(self)? + "\n")?;
-        let mut plots = plot::all(self)?.into_iter();
-        plots.try_for_each(|(name, svg)| write(format!("{}-{name}.svg", self.kind), svg))
+        self.save_as(folder, self.kind)
     }
+
+    /// Like `save`, with file names that start with `name` rather than the report's kind.
+    pub(crate) fn save_as(&self, folder: &Path, name: &str) -> Result<()> {
+        write_file(folder, &format!("{name}.json"), serde_json::to_string_pretty(self)? + "\n")?;
+        let mut plots = plot::all(self)?.into_iter();
+        plots.try_for_each(|(plot, svg)| write_file(folder, &format!("{name}-{plot}.svg"), svg))
+    }
+}
+
+fn write_file(folder: &Path, name: &str, content: String) -> Result<()> {
+    let path = folder.join(name);
+    fs::write(&path, content).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Escapes control characters, which would break a table's row, and which XML cannot hold.

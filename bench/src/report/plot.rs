@@ -17,10 +17,10 @@ const WIDTH: u32 = 760;
 const HEADING_HEIGHT: u32 = 84;
 const CHART_HEIGHT: u32 = 290;
 const LEGEND_ROW: u16 = 20;
-const FONT: (&str, u32) = ("sans-serif", 15);
-const GRID: RGBColor = RGBColor(228, 228, 228);
+pub(super) const FONT: (&str, u32) = ("sans-serif", 15);
+pub(super) const GRID: RGBColor = RGBColor(228, 228, 228);
 /// Colours from Okabe and Ito's palette, which colour-blind readers can tell apart, and grey.
-const MVM_COLORS: [RGBColor; 6] = [
+pub(super) const MVM_COLORS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
     RGBColor(0, 158, 115),
     RGBColor(86, 180, 233),
@@ -28,11 +28,11 @@ const MVM_COLORS: [RGBColor; 6] = [
     RGBColor(0, 0, 0),
     RGBColor(153, 153, 153),
 ];
-const OTHERS_COLORS: [RGBColor; 2] = [RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
+pub(super) const OTHERS_COLORS: [RGBColor; 2] = [RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
 /// The most steps in a distribution's curve. More would enlarge the file and look the same.
 const MAX_STEPS: usize = 100;
 /// The value that is drawn in place of zero on a logarithmic axis.
-const FLOOR: f64 = 0.001;
+pub(super) const FLOOR: f64 = 0.001;
 
 /// Returns the name and the SVG text of each plot.
 pub fn all(report: &Report) -> Result<Vec<(String, String)>> {
@@ -133,8 +133,7 @@ fn by_size(report: &Report, sized: &[&Series]) -> Result<String> {
     })
 }
 
-/// Lays out one plot: the conditions above the chart, and the legend below, where it covers
-/// nothing.
+/// Draws one plot of a report, under the conditions that the report was taken in.
 fn figure(
     report: &Report,
     title: &str,
@@ -143,42 +142,58 @@ fn figure(
     chart: impl FnOnce(&Area) -> Result<()>,
 ) -> Result<String> {
     let Report { kind, setup, host, .. } = report;
-    let legend_height = u32::from(LEGEND_ROW) * u32::try_from(legend.len())? + 10;
-    let size = (WIDTH, HEADING_HEIGHT + CHART_HEIGHT + legend_height);
-    let mut svg = String::new();
-    {
-        let root = SVGBackend::with_string(&mut svg, size).into_drawing_area();
-        root.fill(&WHITE)?;
-        let (heading, rest) = root.split_vertically(HEADING_HEIGHT);
-        let (middle, foot) = rest.split_vertically(CHART_HEIGHT);
-        heading.draw(&Text::new(format!("mvm bench {kind}: {title}"), (16, 12), (FONT.0, 21)))?;
-        let at_a_time = setup.concurrency.map(|count| format!("{count} at a time; "));
-        let notes = [
-            format!("{guest}; {}", setup.request),
-            format!("{}store {}", at_a_time.unwrap_or_default(), setup.storage()),
-            host.summary(),
-        ];
-        for (note, y) in notes.iter().zip([38, 53, 68]) {
-            heading.draw(&Text::new(printable(note), (16, y), (FONT.0, 14)))?;
-        }
-        chart(&middle)?;
-        for ((text, color), y) in legend.iter().zip((4..).step_by(LEGEND_ROW.into())) {
-            foot.draw(&PathElement::new([(72, y + 5), (96, y + 5)], color.stroke_width(3)))?;
-            foot.draw(&Text::new(text.as_str(), (104, y), FONT))?;
-        }
-        root.present()?;
-    }
-    Ok(svg)
+    let at_a_time = setup.concurrency.map(|count| format!("{count} at a time; "));
+    let notes = [
+        format!("{guest}; {}", setup.request),
+        format!("{}store {}", at_a_time.unwrap_or_default(), setup.storage()),
+        host.summary(),
+    ];
+    let title = format!("mvm bench {kind}: {title}");
+    Layout { title, notes, legend, chart_size: (WIDTH, CHART_HEIGHT) }.draw(chart)
 }
 
-fn frame<'a, 'b>(area: &'a Area<'b>) -> ChartBuilder<'a, 'static, SVGBackend<'b>> {
+/// What surrounds a chart: the conditions above, and the legend below, where it covers nothing.
+pub(super) struct Layout<'a> {
+    pub title: String,
+    pub notes: [String; 3],
+    pub legend: &'a [(String, RGBColor)],
+    pub chart_size: (u32, u32),
+}
+
+impl Layout<'_> {
+    pub fn draw(self, chart: impl FnOnce(&Area) -> Result<()>) -> Result<String> {
+        let Self { title, notes, legend, chart_size: (width, chart_height) } = self;
+        let legend_height = u32::from(LEGEND_ROW) * u32::try_from(legend.len())? + 10;
+        let size = (width, HEADING_HEIGHT + chart_height + legend_height);
+        let mut svg = String::new();
+        {
+            let root = SVGBackend::with_string(&mut svg, size).into_drawing_area();
+            root.fill(&WHITE)?;
+            let (heading, rest) = root.split_vertically(HEADING_HEIGHT);
+            let (middle, foot) = rest.split_vertically(chart_height);
+            heading.draw(&Text::new(title, (16, 12), (FONT.0, 21)))?;
+            for (note, y) in notes.iter().zip([38, 53, 68]) {
+                heading.draw(&Text::new(printable(note), (16, y), (FONT.0, 14)))?;
+            }
+            chart(&middle)?;
+            for ((text, color), y) in legend.iter().zip((4..).step_by(LEGEND_ROW.into())) {
+                foot.draw(&PathElement::new([(72, y + 5), (96, y + 5)], color.stroke_width(3)))?;
+                foot.draw(&Text::new(text.as_str(), (104, y), FONT))?;
+            }
+            root.present()?;
+        }
+        Ok(svg)
+    }
+}
+
+pub(super) fn frame<'a, 'b>(area: &'a Area<'b>) -> ChartBuilder<'a, 'static, SVGBackend<'b>> {
     let mut builder = ChartBuilder::on(area);
     builder.margin(12).margin_right(28).x_label_area_size(42).y_label_area_size(60);
     builder
 }
 
 /// Returns the range of a logarithmic axis with a margin around `values`, and round tick values.
-fn axis(values: impl Iterator<Item = f64>) -> (Range<f64>, Vec<f64>) {
+pub(super) fn axis(values: impl Iterator<Item = f64>) -> (Range<f64>, Vec<f64>) {
     let (min, max) = values.fold((f64::MAX, FLOOR), |(min, max), it| (min.min(it), max.max(it)));
     let range = min / 1.5..max * 1.5;
     let digits: &[u8] = match range.end / range.start {

@@ -6,7 +6,7 @@ use std::fmt;
 use anyhow::Result;
 use clap::ValueEnum;
 use mvm_api::Phase;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// All samples of a run, and the cases that had to be skipped.
 #[derive(Default)]
@@ -17,8 +17,8 @@ pub struct Samples {
 }
 
 /// A case that was asked for, but cannot run on this host.
-#[derive(Debug, Serialize)]
-pub(super) struct Skipped {
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Skipped {
     /// `SYSTEM/CASE`, where `*` stands for all.
     pub name: String,
     pub reason: String,
@@ -74,9 +74,9 @@ pub enum Measure {
     Pss,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Unit {
+pub enum Unit {
     Ms,
     Bytes,
     Ns,
@@ -85,6 +85,7 @@ pub(super) enum Unit {
     StartsPerSecond,
     Flops,
     Percent,
+    Count,
 }
 
 /// One measurement, in the unit of its measure.
@@ -224,6 +225,7 @@ impl Unit {
             Self::StartsPerSecond => ("starts/s", 1.0),
             Self::Flops => ("MFLOPS", 1e6),
             Self::Percent => ("%", 1.0),
+            Self::Count => ("", 1.0),
         }
     }
 }

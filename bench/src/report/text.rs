@@ -59,10 +59,6 @@ impl Report {
 
     fn conditions(&self) -> [(&'static str, String); 6] {
         let Setup { guest, request, runs, .. } = &self.setup;
-        let others = self.host.firecracker_version.as_ref();
-        let others = others.map(|version| format!(", Firecracker {version}")).unwrap_or_default();
-        let tools = self.host.tools.iter().map(|(name, version)| format!(", {name} {version}"));
-        let others = others + &tools.collect::<String>();
         let load = if self.setup.concurrency.is_some() { "Request" } else { "Load" };
         let at_a_time = self.setup.concurrency.map(|count| format!(", with {count} at a time"));
         [
@@ -71,7 +67,7 @@ impl Report {
             ("Rounds", format!("{runs}{}", at_a_time.unwrap_or_default())),
             ("Store", self.setup.storage()),
             ("Host", self.host.summary()),
-            ("Versions", format!("mvm {}{others}", self.host.mvm_version)),
+            ("Versions", self.host.versions()),
         ]
     }
 }
@@ -89,7 +85,7 @@ impl Setup {
 }
 
 /// Formats a number to three significant digits, but keeps all digits before the decimal point.
-fn number(value: f64) -> String {
+pub(super) fn number(value: f64) -> String {
     let decimals =
         [100.0, 10.0, 1.0, 0.1, 0.01].iter().filter(|&&limit| value.abs() < limit).count();
     if value == 0.0 { "0".to_owned() } else { format!("{value:.decimals$}") }
@@ -97,7 +93,7 @@ fn number(value: f64) -> String {
 
 pub(super) fn amount(value: f64, unit: Unit) -> String {
     let (name, scale) = unit.display_unit();
-    format!("{} {name}", number(value / scale))
+    format!("{} {name}", number(value / scale)).trim_end().to_owned()
 }
 
 fn detail(name: &str, value: f64) -> String {
@@ -109,7 +105,7 @@ fn detail(name: &str, value: f64) -> String {
     format!("{} {value}", name.replace('_', " "))
 }
 
-fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
+pub(super) fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
     let widths: [usize; N] =
         std::array::from_fn(|n| rows.iter().map(|row| row[n].chars().count()).max().unwrap_or(0));
@@ -122,7 +118,7 @@ fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
 }
 
 /// Formats a table under a header, or returns `None` if there are no rows.
-fn table_with_header<const N: usize>(
+pub(super) fn table_with_header<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> Option<String> {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use mvm_bench::{Bench, Context};
+use mvm_bench::{Bench, Context, Lab};
 use mvm_daemon::{Config, Home};
 use mvm_linux::Kernel;
 use tokio::task::spawn_blocking;
 
-use super::{success, termination_signal};
+use super::{exit_status, termination_signal};
 use crate::output::Output;
 use crate::store_choice::{StoreChoice, aws_variables};
 
@@ -32,12 +32,20 @@ pub async fn run(out: Output, bench: Bench, store: StoreChoice) -> Result<ExitCo
         } else {
             Err("this host's KVM cannot boot Linux; use `mvm lab`".to_owned())
         },
+        lab: match (!mvm_lab::kvm_boots_linux()).then(mvm_lab::check) {
+            None => Lab::NotNeeded,
+            Some(Ok(_)) => Lab::Available,
+            Some(Err(error)) => Lab::Missing(format!("it needs the lab: {error}")),
+        },
         no_network: mvm_runtime::find_passt().err().map(|error| error.to_string()),
         stop: stop.clone(),
     };
     let mut running = spawn_blocking(move || mvm_bench::run(bench, context));
     tokio::select! {
-        report = &mut running => out.show(&report??, ToString::to_string).map(success),
+        results = &mut running => {
+            let results = results??;
+            exit_status(out.show(&results, ToString::to_string), !results.has_failure())
+        }
         status = interrupted => {
             stop.store(true, Ordering::Relaxed);
             drop(running.await);
