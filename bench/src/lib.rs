@@ -11,6 +11,7 @@ mod all;
 mod args;
 mod child;
 mod console;
+pub mod counters;
 mod firecracker;
 mod guest;
 mod http;
