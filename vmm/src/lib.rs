@@ -21,6 +21,7 @@ mod machine;
 mod memory;
 mod parts;
 mod state;
+mod vectored;
 mod vm;
 
 /// The messages that [`Setup`] and [`Vmm`] send, for a test that stands in for the VMM.
@@ -45,7 +46,7 @@ pub use cpu::{CpuModel, CpuidLeaf, Register, X87_OMISSIONS};
 pub use devices::fuzz;
 pub use devices::{Allow, Egress, Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
 pub use devices::{BalloonSettings, DeviceConfig, Limit, Rate, RateLimits};
-pub use devices::{ConnectRequest, HybridVsock, IoCount, Usage, open_tap};
+pub use devices::{ConnectRequest, HybridVsock, IoCount, Usage, open_plain_tap, open_tap};
 pub use disk::{DiskChanges, DiskFiles, DiskLayer, DiskShape, MAX_DISK_BYTES, MAX_DISKS};
 pub use disk::{DriveFile, Overlay, OverlayFile, OverlayKey};
 pub use error::Error;

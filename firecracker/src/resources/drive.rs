@@ -22,7 +22,7 @@ pub struct Drive {
     partuuid: Option<String>,
     is_read_only: Option<bool>,
     cache_type: Option<CacheType>,
-    /// It has no effect, because requests always run on worker threads.
+    /// It has no effect, because the VMM chooses the thread for each request.
     io_engine: Option<IoEngine>,
     pub(super) rate_limiter: Option<RateLimiter>,
     socket: Option<PathBuf>,

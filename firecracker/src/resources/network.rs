@@ -39,7 +39,7 @@ impl Interface {
         let name = &self.host_dev_name;
         let (tap, _) = mvm_vmm::open_tap(name, None)
             .with_context(|| format!("cannot use the tap {name:?}"))?;
-        Ok((mac, Uplink::Tap(tap)))
+        Ok((mac, tap))
     }
 
     pub fn update(&mut self, update: InterfaceUpdate) {

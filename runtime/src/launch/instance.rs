@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mvm_agent::protocol::{GuestAction, Identity, Network, REVISION};
 use mvm_api::{Instance, MAX_COUNT, Name, Port};
-use mvm_vmm::Links;
+use mvm_vmm::{Links, Uplink};
 use mvm_wire::Fd;
 use mvm_wire::mailbox::MAX_METADATA;
 
@@ -32,7 +32,7 @@ pub(super) struct InstanceSettings {
     pub host: HostSettings,
     /// For a replacement: the listeners and the tap of the old VM, which could not be opened again.
     pub inherited_ports: Vec<(Port, Fd)>,
-    pub inherited_tap: Option<Fd>,
+    pub inherited_tap: Option<Uplink>,
     pub managed_by: Option<Name>,
 }
 

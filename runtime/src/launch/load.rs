@@ -175,7 +175,7 @@ impl Launcher {
 /// Moves the machine of a standby VM to `place`, gives it its own links, and resumes it.
 pub(super) async fn resume_standby(
     standby: Vm,
-    (links, pending): (Links, PendingConnections),
+    (mut links, pending): (Links, PendingConnections),
     place: &Reservation,
     settings: &InstanceSettings,
     watch: &mut Stopwatch,
@@ -183,6 +183,7 @@ pub(super) async fn resume_standby(
     let mut machine = standby.release().await?;
     // From this rename on, no daemon takes it for a standby VM, so it cannot be handed out twice.
     machine.vmm.dir().move_to(place.path())?;
+    crate::network::fit_links(&mut links, &settings.instance, &machine.vmm).await?;
     watch.lap("prepare");
     machine.vmm.call("resume", |vmm| vmm.relink(links)).await?;
     watch.lap("start");

@@ -46,7 +46,7 @@ pub(super) async fn settings(
         settings.metadata = links.metadata;
     }
     settings.inherited_ports = ports::take_over(&settings.instance.ports, &listeners)?;
-    if let Some(Uplink::Tap(tap)) = links.uplink {
+    if let Some(tap @ (Uplink::Tap(_) | Uplink::OffloadTap(_))) = links.uplink {
         settings.inherited_tap = (settings.instance.tap == own.tap).then_some(tap);
     }
     Ok(settings)

@@ -7,12 +7,11 @@ pub(crate) mod ports;
 
 use mvm_agent::protocol::Network;
 use mvm_api::{Instance, Net};
-use mvm_vmm::{Allow, Uplink, open_tap};
-use mvm_wire::Fd;
+use mvm_vmm::{Allow, Links, Uplink, open_plain_tap, open_tap};
 
 pub(crate) use self::outbound::keep_outbound_up;
 use crate::error::{Error, Result};
-use crate::vmm::VmDir;
+use crate::vmm::{VmDir, VmmProcess};
 
 /// Whether the VM is to have outbound access, through passt.
 pub(crate) fn is_outbound(instance: &Instance) -> bool {
@@ -43,15 +42,14 @@ pub(crate) async fn connect(
     instance: &Instance,
     mac: [u8; 6],
     dir: &VmDir,
-    inherited_tap: Option<Fd>,
+    inherited_tap: Option<Uplink>,
 ) -> Result<Option<(Uplink, Network)>> {
     if let Some(name) = &instance.tap {
-        let opened = open_tap(name, inherited_tap)
-            .map_err(|cause| Error::Invalid(format!("cannot use the tap {name:?}: {cause}")));
+        let opened = open_tap(name, inherited_tap).map_err(|cause| tap_error(name, &cause));
         let ((tap, mtu), resolvers) = (opened?, instance.dns.clone());
         let network =
             Network { mac, mtu, address: instance.ip, gateway: instance.gateway, resolvers };
-        return Ok(Some((Uplink::Tap(tap), network)));
+        return Ok(Some((tap, network)));
     }
     if !is_outbound(instance) {
         return Ok(None);
@@ -63,4 +61,25 @@ pub(crate) async fn connect(
 fn parse_allowed(rules: &[String]) -> Result<Vec<Allow>> {
     let parse = |rule: &String| rule.parse().map_err(|why| Error::Invalid(format!("allow: {why}")));
     rules.iter().map(parse).collect()
+}
+
+/// Makes `links` fit a VMM that is running already. One from before revision 2, which a pool keeps
+/// across an upgrade, cannot use a tap with offloads.
+pub(crate) async fn fit_links(
+    links: &mut Links,
+    instance: &Instance,
+    vmm: &VmmProcess,
+) -> Result<()> {
+    if let Some(name) = &instance.tap
+        && vmm.call("reach", |vmm| vmm.status()).await?.revision < 2
+    {
+        // A tap can be open only once.
+        links.uplink = None;
+        links.uplink = Some(open_plain_tap(name).map_err(|cause| tap_error(name, &cause))?);
+    }
+    Ok(())
+}
+
+fn tap_error(name: &str, cause: &std::io::Error) -> Error {
+    Error::Invalid(format!("cannot use the tap {name:?}: {cause}"))
 }

@@ -75,11 +75,12 @@ fn devices() -> Vec<SyscallRule> {
     #[rustfmt::skip]
     let plain = any(&[
         SYS_read, SYS_write, SYS_pread64, SYS_pwrite64, SYS_fdatasync, SYS_fallocate, SYS_recvfrom,
-        SYS_accept4, SYS_shutdown, SYS_epoll_ctl, SYS_epoll_wait, SYS_timerfd_settime,
+        SYS_accept4, SYS_shutdown, SYS_epoll_ctl, SYS_epoll_wait, SYS_timerfd_settime, SYS_preadv2,
+        SYS_pwritev2,
     ]);
     let to_peer_only = vec![(SYS_sendto, Args::Is(5, 0))];
     let options = with(SYS_setsockopt, 2, &[SO_LINGER, TCP_NODELAY]);
-    [plain, to_peer_only, options, ioctls(&[write::<kvm_irq_level>(0x61)])].concat()
+    [plain, to_peer_only, options, ioctls(&[write::<kvm_irq_level>(0x61), TUNSETOFFLOAD])].concat()
 }
 
 /// The calls for running a vCPU.

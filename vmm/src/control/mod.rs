@@ -32,8 +32,8 @@ use crate::{
 /// The version of the protocol, which each message carries.
 pub const VERSION: u32 = 1;
 /// Counts the compatible additions to `VERSION`. Revision 1 added `ReplaceUplink` and
-/// `SetHostAddresses`.
-pub const REVISION: u32 = 1;
+/// `SetHostAddresses`, and revision 2 added `Uplink::OffloadTap`.
+pub const REVISION: u32 = 2;
 /// With this argument, the program only confines itself, and prints the layers that it got.
 const TRY_CONFINEMENT: &str = "--try-confinement";
 /// With this argument, a confined VMM has every layer but the system call filter.

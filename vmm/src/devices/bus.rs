@@ -33,6 +33,7 @@ pub(crate) struct Bus {
 }
 
 impl Bus {
+    /// Adds a device. Where its range overlaps an earlier one, the earlier device answers.
     pub(super) fn insert(&mut self, start: u64, len: u64, device: Shared) {
         self.devices.push((start..start + len, device));
     }

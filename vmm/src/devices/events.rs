@@ -40,7 +40,7 @@ impl Events {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
         let events = Self { epoll, timer, due: Mutex::default() };
-        events.add(&events.timer, TIMER).map(|()| events)
+        events.add(&events.timer, event(TIMER, false)).map(|()| events)
     }
 
     /// Makes `Event::Timer` occur after `wait`, or sooner. All devices share the timer, which keeps
@@ -57,7 +57,18 @@ impl Events {
     /// Reports `Event::Ready` whenever `fd` becomes readable or writable. The device in `slot`
     /// chooses `token`, to tell its descriptors apart.
     pub fn watch(&self, fd: impl AsFd, slot: Slot, token: u32) -> io::Result<()> {
-        self.add(fd, u64::from(slot.0) << 32 | u64::from(token))
+        self.add(fd, event(device_data(slot, token), true))
+    }
+
+    /// Like `watch`, but `fd` is not reported for being writable. A socket would be, each time that
+    /// its peer reads.
+    pub fn watch_input(&self, fd: impl AsFd, slot: Slot, token: u32) -> io::Result<()> {
+        self.add(fd, event(device_data(slot, token), false))
+    }
+
+    /// Sets whether a watched descriptor is reported for being writable, now or later.
+    pub fn watch_output(&self, fd: impl AsFd, slot: Slot, token: u32, on: bool) -> io::Result<()> {
+        Ok(self.epoll.modify(fd, &mut event(device_data(slot, token), on))?)
     }
 
     /// Blocks until there are events, and returns them. After a signal there may be none.
@@ -79,8 +90,17 @@ impl Events {
         }))
     }
 
-    fn add(&self, fd: impl AsFd, data: u64) -> io::Result<()> {
-        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT | EpollFlags::EPOLLET;
-        Ok(self.epoll.add(fd, EpollEvent::new(flags, data))?)
+    fn add(&self, fd: impl AsFd, event: EpollEvent) -> io::Result<()> {
+        Ok(self.epoll.add(fd, event)?)
     }
+}
+
+fn device_data(slot: Slot, token: u32) -> u64 {
+    u64::from(slot.0) << 32 | u64::from(token)
+}
+
+fn event(data: u64, has_output: bool) -> EpollEvent {
+    let mut flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
+    flags.set(EpollFlags::EPOLLOUT, has_output);
+    EpollEvent::new(flags, data)
 }

@@ -66,9 +66,9 @@ pub struct IoCount {
 }
 
 impl IoCount {
-    pub(super) fn add(&mut self, bytes: usize) {
-        (self.operations, self.bytes) =
-            (self.operations + 1, self.bytes.saturating_add(bytes as u64));
+    pub(super) fn add(&mut self, operations: usize, bytes: usize) {
+        self.operations = self.operations.saturating_add(operations as u64);
+        self.bytes = self.bytes.saturating_add(bytes as u64);
     }
 }
 
@@ -148,8 +148,13 @@ impl Limiter {
 
     /// Takes the tokens for one operation of `bytes`, and counts it.
     pub fn charge(&self, bytes: usize) {
-        self.buckets.lock().charge(bytes);
-        self.used.lock().add(bytes);
+        self.charge_many(1, bytes);
+    }
+
+    /// Like `charge`, for several operations that have `bytes` in all.
+    pub fn charge_many(&self, operations: usize, bytes: usize) {
+        self.buckets.lock().charge(operations, bytes);
+        self.used.lock().add(operations, bytes);
     }
 
     pub fn used(&self) -> IoCount {
@@ -175,8 +180,8 @@ impl Buckets {
         self.0.iter_mut().flatten().filter_map(|bucket| bucket.wait(now)).max()
     }
 
-    fn charge(&mut self, bytes: usize) {
-        for (bucket, cost) in self.0.iter_mut().zip([1.0, bytes as f64]) {
+    fn charge(&mut self, operations: usize, bytes: usize) {
+        for (bucket, cost) in self.0.iter_mut().zip([operations as f64, bytes as f64]) {
             bucket.iter_mut().for_each(|bucket| bucket.charge(cost));
         }
     }
@@ -238,7 +243,7 @@ mod tests {
                 if self.now > end {
                     break;
                 }
-                self.buckets.charge(size);
+                self.buckets.charge(1, size);
                 done = (done.0 + 1, done.1 + size as u64);
             }
             done

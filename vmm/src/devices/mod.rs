@@ -42,7 +42,7 @@ use self::virtio::balloon::Balloon;
 pub use self::virtio::balloon::BalloonSettings;
 #[cfg(feature = "fuzzing")]
 pub use self::virtio::mock::fuzz;
-pub use self::virtio::net::{Allow, Egress, Uplink, open_tap};
+pub use self::virtio::net::{Allow, Egress, Uplink, open_plain_tap, open_tap};
 use self::virtio::registry::{FrozenVirtio, VirtioDevices};
 pub(crate) use self::virtio::vsock::Forward;
 pub use self::virtio::vsock::{ConnectRequest, HybridVsock};

@@ -8,8 +8,10 @@ use std::os::unix::fs::FileExt;
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
+use vm_memory::VolatileSlice;
 
 use super::{DiskShape, PAGE};
+use crate::vectored::{self, ReadMode};
 
 /// What a block device reads and writes. Callers keep within its size.
 pub(crate) trait BlockBackend: Send + Sync {
@@ -19,6 +21,11 @@ pub(crate) trait BlockBackend: Send + Sync {
     fn features(&self) -> u64;
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Reads from a host file straight into guest memory, and so never waits for the store. Returns
+    /// false, and does nothing, if the range needs `read`.
+    fn read_directly(&self, offset: u64, to: &[VolatileSlice], mode: ReadMode) -> io::Result<bool>;
+    /// Like `read_directly`, for a write.
+    fn write_directly(&self, offset: u64, from: &[VolatileSlice]) -> io::Result<bool>;
     fn discard(&self, offset: u64, len: u64) -> io::Result<()>;
     fn flush(&self) -> io::Result<()>;
 }
@@ -63,6 +70,14 @@ impl BlockBackend for Drive {
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.0.write_all_at(bytes, offset)
+    }
+
+    fn read_directly(&self, offset: u64, to: &[VolatileSlice], mode: ReadMode) -> io::Result<bool> {
+        vectored::read_exact_at(&self.0, to, offset, mode).map(|()| true)
+    }
+
+    fn write_directly(&self, offset: u64, from: &[VolatileSlice]) -> io::Result<bool> {
+        vectored::write_all_at(&self.0, from, offset).map(|()| true)
     }
 
     fn discard(&self, _: u64, _: u64) -> io::Result<()> {

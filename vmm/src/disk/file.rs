@@ -43,6 +43,11 @@ impl OverlayFile {
         Ok(Self { file: file.into_owned()?, cipher: key.map(cipher) })
     }
 
+    /// The file, unless it is encrypted.
+    pub(super) fn plain(&self) -> Option<&File> {
+        self.cipher.is_none().then_some(&self.file)
+    }
+
     /// Reads and decrypts. The offset and the length must be whole sectors.
     pub fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let first = first_sector(offset, buffer.len())?;

@@ -16,7 +16,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_FLUSH};
-use vm_memory::{MmapRegion, VolatileMemory};
+use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 
 pub use self::backend::DriveFile;
 pub(crate) use self::backend::{BlockBackend, Drive};
@@ -25,6 +25,7 @@ pub use self::layers::{DiskChanges, DiskLayer, Overlay};
 use self::layers::{Layers, PageSource, TopOverlay};
 use crate::error::{Context, Error, Result};
 use crate::memory::{JournalMark, LazyMapper, PAGE_SIZE};
+use crate::vectored::{self, ReadMode};
 
 pub const MAX_DISKS: usize = 10;
 pub const MAX_DISK_BYTES: u64 = 256 << 30;
@@ -122,6 +123,27 @@ impl Disk {
         Ok(())
     }
 
+    /// Runs `write`, which writes `pages` of the top overlay, and records that they have changed.
+    fn write_to_top(
+        &self,
+        pages: Range<u32>,
+        write: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
+        let _writing = self.writing.read();
+        let (written, mut layers) = (write(), self.layers()?);
+        match written {
+            Ok(()) => layers.note_written(pages),
+            // The write may have been done in part. That shows only in the pages that the top
+            // overlay had already.
+            Err(_) => pages.for_each(|page| {
+                if layers.is_on_top(page) {
+                    layers.note_written(page..page + 1);
+                }
+            }),
+        }
+        written
+    }
+
     fn layers(&self) -> io::Result<MutexGuard<'_, Layers>> {
         Ok(self.layers.as_ref().ok_or(ErrorKind::ReadOnlyFilesystem)?.lock())
     }
@@ -180,19 +202,28 @@ impl BlockBackend for Disk {
                 self.copy_up(&top, edge - edge % PAGE)?;
             }
         }
-        let _writing = self.writing.read();
-        let (written, mut layers) = (top.write(bytes, offset), self.layers()?);
-        match written {
-            Ok(()) => layers.note_written(pages),
-            // The write may have been done in part. That shows only in the pages that the top
-            // overlay had already.
-            Err(_) => pages.for_each(|page| {
-                if layers.is_on_top(page) {
-                    layers.note_written(page..page + 1);
-                }
-            }),
-        }
-        written
+        self.write_to_top(pages, || top.write(bytes, offset))
+    }
+
+    /// Reads a range that lies in one unencrypted overlay or layer.
+    fn read_directly(&self, offset: u64, to: &[VolatileSlice], mode: ReadMode) -> io::Result<bool> {
+        let mut pages = self.pages_of(offset, vectored::total_len(to) as u64)?;
+        let Ok(layers) = self.layers() else { return Ok(false) };
+        let first = pages.next().map(|page| layers.source(page));
+        let source = first.filter(|first| pages.all(|page| layers.source(page) == *first));
+        drop(layers);
+        let Some(PageSource::File(overlay)) = source else { return Ok(false) };
+        let Some(file) = overlay.plain() else { return Ok(false) };
+        vectored::read_exact_at(file, to, offset, mode).map(|()| true)
+    }
+
+    /// Writes whole pages to an unencrypted overlay. A part of a page may need the base's page.
+    fn write_directly(&self, offset: u64, from: &[VolatileSlice]) -> io::Result<bool> {
+        let (top, len) = (self.top()?, vectored::total_len(from) as u64);
+        let is_whole = offset.is_multiple_of(PAGE) && len.is_multiple_of(PAGE);
+        let Some(file) = top.plain().filter(|_| is_whole) else { return Ok(false) };
+        let write = || vectored::write_all_at(file, from, offset);
+        self.write_to_top(self.pages_of(offset, len)?, write).map(|()| true)
     }
 
     /// Turns the whole pages in a range to zeroes, which take no space here or in a snapshot.

@@ -10,9 +10,10 @@ use virtio_bindings::virtio_mmio::*;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 use virtio_queue::{Queue, QueueState, QueueT};
 
+use super::interrupt::Interrupt;
 use super::{ProtocolError, QUEUE_SIZE, Ring, VirtioDevice};
+use crate::devices::PowerEvent;
 use crate::devices::bus::{BusDevice, read_from};
-use crate::devices::{IrqLine, PowerEvent};
 use crate::error::{Error, Result};
 use crate::layout::{self, Slot};
 use crate::vm::Vm;
@@ -26,7 +27,8 @@ const COMMON_FEATURES: u64 =
 pub(in crate::devices) struct Mmio<D> {
     pub device: D,
     pub slot: Slot,
-    irq: IrqLine,
+    pub(super) interrupt: Interrupt,
+    vm: Arc<Vm>,
     registers: Registers,
     queues: Vec<Queue>,
 }
@@ -35,6 +37,7 @@ pub(in crate::devices) struct Mmio<D> {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Registers {
     status: u32,
+    /// The unacknowledged causes, in a saved state. A running device has them in its `Interrupt`.
     interrupts: u32,
     /// The feature bits that the driver has accepted.
     features: u64,
@@ -99,16 +102,16 @@ impl<D: VirtioDevice> Mmio<D> {
             count if count == D::QUEUES => state.queues.iter().map(|q| q.0.try_into()).collect(),
             _ => return Err(bad(&"it is missing, or one too many")),
         };
-        let (irq, registers) = (IrqLine { vm: vm.clone(), number: slot.irq() }, state.registers);
-        if registers.interrupts != 0 {
-            irq.pulse()?;
-        }
-        Ok(Self { device, slot, irq, registers, queues: queues.map_err(|cause| bad(&cause))? })
+        let (queues, registers) = (queues.map_err(|cause| bad(&cause))?, state.registers);
+        let interrupt = Interrupt::new(vm, slot);
+        interrupt.raise(registers.interrupts)?;
+        Ok(Self { device, slot, interrupt, vm: vm.clone(), registers, queues })
     }
 
     pub fn save(&self) -> TransportState {
         let queues = self.queues.iter().map(|queue| SavedQueue(queue.state())).collect();
-        TransportState { registers: self.registers, queues }
+        let registers = Registers { interrupts: self.interrupt.causes(), ..self.registers };
+        TransportState { registers, queues }
     }
 
     /// Lets the device do all the work that it can, and interrupts the driver if any was done. It
@@ -119,11 +122,11 @@ impl<D: VirtioDevice> Mmio<D> {
         if state != VIRTIO_CONFIG_S_DRIVER_OK {
             return;
         }
-        let memory = self.irq.vm.ram.guest();
+        let memory = self.vm.ram.guest();
         let mut rings: Vec<Ring> = self.queues.iter_mut().map(|q| Ring::new(q, memory)).collect();
         let worked = self.device.process_queues(&mut rings, self.registers.features);
         let mut causes = 0;
-        for ring in &mut rings {
+        for ring in &rings {
             causes |= if ring.wants_interrupt() { VIRTIO_MMIO_INT_VRING } else { 0 };
         }
         if let Err(ProtocolError) = worked {
@@ -139,12 +142,9 @@ impl<D: VirtioDevice> Mmio<D> {
         self.raise(if is_driven { VIRTIO_MMIO_INT_CONFIG } else { 0 });
     }
 
-    fn raise(&mut self, causes: u32) {
-        if causes != 0 {
-            self.registers.interrupts |= causes;
-            // It fails only for a machine without an interrupt controller.
-            let _ = self.irq.pulse();
-        }
+    fn raise(&self, causes: u32) {
+        // It fails only for a machine without an interrupt controller.
+        let _ = self.interrupt.raise(causes);
     }
 
     fn offered(&self) -> u64 {
@@ -164,7 +164,6 @@ impl<D: VirtioDevice> Mmio<D> {
             }
             VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size().into()),
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(Queue::ready).into(),
-            VIRTIO_MMIO_INTERRUPT_STATUS => registers.interrupts,
             VIRTIO_MMIO_STATUS => registers.status,
             // There is no shared memory region.
             VIRTIO_MMIO_SHM_LEN_LOW | VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,
@@ -184,7 +183,6 @@ impl<D: VirtioDevice> Mmio<D> {
             }
             VIRTIO_MMIO_QUEUE_SEL => registers.queue = value,
             VIRTIO_MMIO_QUEUE_NOTIFY => self.process_queues(),
-            VIRTIO_MMIO_INTERRUPT_ACK => registers.interrupts &= !value,
             VIRTIO_MMIO_STATUS => self.set_status(value),
             // A device that runs may rely on its queues staying as they are.
             _ if registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 => {}
@@ -212,6 +210,7 @@ impl<D: VirtioDevice> Mmio<D> {
     fn set_status(&mut self, value: u32) {
         if value == 0 {
             self.registers = Registers::default();
+            self.interrupt.clear();
             self.queues.iter_mut().for_each(Queue::reset);
             return self.device.reset();
         }

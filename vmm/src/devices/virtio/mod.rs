@@ -7,9 +7,11 @@
 //! A device and its transport share one lock. Any thread with work for the device takes that lock
 //! and calls `Mmio::process_queues`: a vCPU after a notification, the event thread when a socket is
 //! ready, or a disk's worker after a request. There is no ioeventfd or irqfd, so the thread that
-//! holds the lock knows that no notification or interrupt is in flight.
+//! holds the lock knows that no notification or interrupt is in flight. Only the registers that the
+//! guest's interrupt handler uses lie outside that lock, in `interrupt.rs`.
 
 mod device;
+mod interrupt;
 pub(super) mod mmio;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod mock;

@@ -227,6 +227,7 @@ impl<D: VirtioDevice> AnyState for SlotState<D> {
         let shared = Arc::new(Mutex::new(Mmio::new(&context.vm, slot, device, transport)?));
         let handle = Arc::downgrade(&shared);
         shared.lock().device.set_handle(handle);
+        shared.lock().interrupt.attach(slot, bus);
         bus.insert(slot.address().into(), layout::SLOT_SIZE.into(), shared.clone());
         Ok(shared)
     }

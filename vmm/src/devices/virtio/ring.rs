@@ -4,9 +4,10 @@
 //! afterwards changes nothing here.
 
 use std::ops::Range;
+use std::sync::atomic::{Ordering, fence};
 
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileSlice};
 
 const MAX_DESCRIPTORS: usize = 1024;
 
@@ -30,8 +31,8 @@ impl From<vm_memory::GuestMemoryError> for ProtocolError {
 pub(in crate::devices) struct Ring<'a> {
     queue: &'a mut Queue,
     pub memory: &'a GuestMemoryMmap,
-    /// The most chains that one call of `add_used` has given back.
-    longest_batch: usize,
+    /// How many chains `add_used` has given back.
+    added: usize,
 }
 
 /// One descriptor chain, with its buffers split by whether the device reads or writes them.
@@ -51,7 +52,7 @@ pub(in crate::devices) struct Buffers {
 
 impl<'a> Ring<'a> {
     pub fn new(queue: &'a mut Queue, memory: &'a GuestMemoryMmap) -> Self {
-        Self { queue, memory, longest_batch: 0 }
+        Self { queue, memory, added: 0 }
     }
 
     /// Takes the next available chain. If there is none, it asks the driver to notify the device of
@@ -99,17 +100,23 @@ impl<'a> Ring<'a> {
             self.memory.write_obj([head.into(), small(len)?], address)?;
             self.queue.set_next_used(self.queue.next_used().wrapping_add(1));
         }
-        self.longest_batch = self.longest_batch.max(chains.len());
+        self.added += chains.len();
         Ok(self.queue.add_used(self.memory, last, small(last_len)?)?)
     }
 
     /// Whether the driver is to be interrupted for the chains that were given back.
-    pub(super) fn wants_interrupt(&mut self) -> bool {
-        match self.longest_batch {
-            0 => false,
-            // virtio-queue has not counted the entries that `add_used` wrote directly.
-            longest => self.queue.needs_notification(self.memory).unwrap_or(true) || longest > 1,
+    /// virtio-queue cannot tell, since it has not counted the entries that were written directly.
+    pub(super) fn wants_interrupt(&self) -> bool {
+        if self.added == 0 || !self.queue.event_idx_enabled() {
+            return self.added > 0;
         }
+        // The driver writes `used_event` and then reads the used index, and this does the reverse.
+        fence(Ordering::SeqCst);
+        let offset = 4 + 2 * u64::from(self.queue.size());
+        let used_event = GuestAddress(self.queue.avail_ring().saturating_add(offset));
+        self.memory.load(used_event, Ordering::Relaxed).map_or(true, |awaited: u16| {
+            usize::from(self.queue.next_used().wrapping_sub(awaited).wrapping_sub(1)) < self.added
+        })
     }
 }
 
@@ -139,6 +146,21 @@ impl Buffers {
         from: &[u8],
     ) -> Result<(), ProtocolError> {
         self.walk(at, from.len(), |address, part| memory.write_slice(&from[part], address))
+    }
+
+    /// The guest memory that holds the `len` bytes from `at` on, for vectored I/O.
+    pub fn slices<'a>(
+        &self,
+        memory: &'a GuestMemoryMmap,
+        at: usize,
+        len: usize,
+    ) -> Result<Vec<VolatileSlice<'a>>, ProtocolError> {
+        let mut slices = Vec::with_capacity(self.pieces.len());
+        self.walk(at, len, |address, part| {
+            let mut found = memory.get_slices(address, part.len());
+            found.try_for_each(|slice| slice.map(|slice| slices.push(slice)))
+        })?;
+        Ok(slices)
     }
 
     /// Copies all bytes out. Fails if there are more than `limit`.

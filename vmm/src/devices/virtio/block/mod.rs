@@ -1,6 +1,7 @@
-//! virtio-blk. Requests run on worker threads, since any of them may wait for a page from the
-//! store.
+//! virtio-blk. Requests run on worker threads, since they may wait for a page from the store or
+//! for the host's disk. Small ones that need neither are carried out at once, in `inline.rs`.
 
+mod inline;
 mod request;
 mod workers;
 
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
+use self::inline::{INLINE_BYTES, Inline};
 use self::request::BufferAccess;
 use self::workers::Workers;
 use super::mmio::{Mmio, TransportState};
@@ -21,6 +23,7 @@ use crate::devices::limits::{IoCount, Limiter};
 use crate::disk::{BlockBackend, DiskShape};
 use crate::error::{Error, Result};
 use crate::layout::Slot;
+use crate::memory::PAGE_SIZE;
 use crate::parts::StatePart;
 use crate::vm::Vm;
 
@@ -35,6 +38,7 @@ pub(in crate::devices) struct Block {
     /// The device's own lock, which a worker takes to finish a request.
     handle: Weak<Mutex<Mmio<Block>>>,
     workers: Workers,
+    inline: Inline,
     limiter: Limiter,
     /// How many requests the workers have not finished.
     in_flight: usize,
@@ -109,6 +113,7 @@ impl VirtioDevice for Block {
             vm: context.vm.clone(),
             handle: Weak::new(),
             workers: Workers::default(),
+            inline: Inline::new(),
             limiter,
             in_flight: 0,
             idle: Arc::default(),
@@ -158,13 +163,23 @@ impl VirtioDevice for Block {
         for finished in self.finished.drain(..) {
             ring.add_used(&[finished?])?;
         }
+        let mut taken = 0;
         while self.limiter.has_tokens()
             && let Some(chain) = ring.pop()?
         {
             let len = request::data_len(&chain);
             self.limiter.charge(len);
-            self.usage[usize::from(chain.writable.len() <= 1)].add(len);
-            self.submit(chain)?;
+            self.usage[usize::from(chain.writable.len() <= 1)].add(1, len);
+            taken = len.max(PAGE_SIZE).saturating_add(taken);
+            // A request in flight may hold the file's lock for long.
+            if taken <= INLINE_BYTES
+                && self.in_flight == 0
+                && let Some(written) = self.inline.try_serve(&*self.disk, ring.memory, &chain)?
+            {
+                ring.add_used(&[(chain.head, written)])?;
+            } else {
+                self.submit(chain)?;
+            }
         }
         Ok(())
     }

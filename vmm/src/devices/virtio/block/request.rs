@@ -10,6 +10,7 @@ use vm_memory::GuestMemoryMmap;
 
 use super::{Chain, ProtocolError, SECTOR};
 use crate::disk::BlockBackend;
+use crate::vectored::ReadMode;
 
 /// The size of a request's header: its type, four reserved bytes and its sector. A discard's range
 /// has the same size.
@@ -19,20 +20,21 @@ const BOUNCE_BUFFER_SIZE: usize = 256 << 10;
 
 /// The right to read and write the driver's buffers, which lasts until the device is reset. The
 /// driver may reuse the buffers as soon as the reset returns, even while a worker still waits for
-/// its disk.
+/// the store.
 #[derive(Default)]
 pub(super) struct BufferAccess {
     is_revoked: RwLock<bool>,
 }
 
 impl BufferAccess {
-    /// Ends all access. It waits for the copies that are under way, but not for any disk I/O.
+    /// Ends all access. It waits for the copies that are under way, including those to and from a
+    /// host file, but never for a disk's base.
     pub fn revoke(&self) {
         *self.is_revoked.write() = true;
     }
 
     /// Runs `copy`, unless access has been revoked.
-    fn copy(&self, copy: impl FnOnce() -> Result<(), ProtocolError>) -> Result<(), ProtocolError> {
+    fn copy<T>(&self, copy: impl FnOnce() -> Result<T, ProtocolError>) -> Result<T, ProtocolError> {
         let is_revoked = self.is_revoked.read();
         if *is_revoked { Err(ProtocolError) } else { copy() }
     }
@@ -75,7 +77,12 @@ pub(super) fn serve(
     access: &BufferAccess,
 ) -> Result<usize, ProtocolError> {
     let data_len = chain.writable.len().checked_sub(1).ok_or(ProtocolError)?;
-    let (status, written) = match execute(disk, memory, chain, access, data_len) {
+    let executed = match access.copy(|| serve_directly(disk, memory, chain, ReadMode::Blocking))? {
+        Ok(Some(written)) => return Ok(written),
+        Ok(None) => execute(disk, memory, chain, access, data_len),
+        Err(cause) => Err(cause.into()),
+    };
+    let (status, written) = match executed {
         Ok(written) => (VIRTIO_BLK_S_OK, written),
         Err(Failure::Disk) => (VIRTIO_BLK_S_IOERR, 0),
         Err(Failure::Unsupported) => (VIRTIO_BLK_S_UNSUPP, 0),
@@ -85,8 +92,50 @@ pub(super) fn serve(
     Ok(written + 1)
 }
 
-/// Does a request's I/O, and returns how many bytes of data it gave the guest. The chain's writable
-/// buffers have room for `data_len` bytes.
+/// Like `serve`, for a read or a write that needs no copy between guest memory and a host file.
+/// For any other request the inner result is `None`. Only a success writes a status.
+pub(super) fn serve_directly(
+    disk: &dyn BlockBackend,
+    memory: &GuestMemoryMmap,
+    chain: &Chain,
+    mode: ReadMode,
+) -> Result<io::Result<Option<usize>>, ProtocolError> {
+    let room = chain.writable.len().checked_sub(1).ok_or(ProtocolError)?;
+    let (kind, offset) = read_header(memory, chain)?;
+    let sent = chain.readable.len() - HEADER;
+    let (moved, written) = match kind {
+        VIRTIO_BLK_T_IN if is_valid_range(disk, offset, room) => {
+            (disk.read_directly(offset, &chain.writable.slices(memory, 0, room)?, mode), room)
+        }
+        VIRTIO_BLK_T_OUT if is_valid_range(disk, offset, sent) => {
+            (disk.write_directly(offset, &chain.readable.slices(memory, HEADER, sent)?), 0)
+        }
+        _ => (Ok(false), 0),
+    };
+    if let Ok(true) = moved {
+        chain.writable.write(memory, room, &VIRTIO_BLK_S_OK.to_le_bytes()[..1])?;
+    }
+    Ok(moved.map(|is_done| is_done.then_some(written + 1)))
+}
+
+/// A request's type, and its offset in bytes.
+fn read_header(memory: &GuestMemoryMmap, chain: &Chain) -> Result<(u32, u64), ProtocolError> {
+    let [kind, sector] = read_two_u64s(memory, chain, 0)?;
+    Ok(((kind & 0xffff_ffff) as u32, sector.saturating_mul(SECTOR)))
+}
+
+fn read_two_u64s(
+    memory: &GuestMemoryMmap,
+    chain: &Chain,
+    at: usize,
+) -> Result<[u64; 2], ProtocolError> {
+    let mut words = [[0; 8]; 2];
+    chain.readable.read(memory, at, words.as_flattened_mut())?;
+    Ok(words.map(u64::from_le_bytes))
+}
+
+/// Does a request's I/O through a bounce buffer, and returns how many bytes of data it gave the
+/// guest. The chain's writable buffers have room for `data_len` bytes.
 fn execute(
     disk: &dyn BlockBackend,
     memory: &GuestMemoryMmap,
@@ -94,14 +143,8 @@ fn execute(
     access: &BufferAccess,
     data_len: usize,
 ) -> Result<usize, Failure> {
-    let read_two_u64s = |at: usize| {
-        let mut words = [[0; 8]; 2];
-        access.copy(|| chain.readable.read(memory, at, words.as_flattened_mut()))?;
-        Ok::<_, ProtocolError>(words.map(u64::from_le_bytes))
-    };
-    let [kind, sector] = read_two_u64s(0)?;
-    let (mut buffer, offset) = (Vec::new(), sector.saturating_mul(SECTOR));
-    match (kind & 0xffff_ffff) as u32 {
+    let ((kind, offset), mut buffer) = (access.copy(|| read_header(memory, chain))?, Vec::new());
+    match kind {
         VIRTIO_BLK_T_IN => {
             for step in steps(disk, offset, data_len)? {
                 buffer.resize(step.len(), 0);
@@ -118,7 +161,7 @@ fn execute(
             }
         }
         VIRTIO_BLK_T_FLUSH => disk.flush()?,
-        VIRTIO_BLK_T_DISCARD => match read_two_u64s(HEADER)? {
+        VIRTIO_BLK_T_DISCARD => match access.copy(|| read_two_u64s(memory, chain, HEADER))? {
             // The second word's upper 32 bits are flags, and none is defined for a discard.
             [sector, count @ ..=0xffff_ffff] if chain.readable.len() == 2 * HEADER => {
                 disk.discard(sector.saturating_mul(SECTOR), count * SECTOR)?;
@@ -130,14 +173,18 @@ fn execute(
     Ok(0)
 }
 
-/// Cuts a transfer into ranges of at most `BOUNCE_BUFFER_SIZE` bytes. Fails unless it is whole sectors within the
-/// disk.
+/// Whether a transfer is whole sectors within the disk.
+fn is_valid_range(disk: &dyn BlockBackend, offset: u64, len: usize) -> bool {
+    (len as u64).is_multiple_of(SECTOR) && offset.saturating_add(len as u64) <= disk.bytes()
+}
+
+/// Cuts a transfer into ranges of at most `BOUNCE_BUFFER_SIZE` bytes. Fails for an invalid range.
 fn steps(
     disk: &dyn BlockBackend,
     offset: u64,
     len: usize,
 ) -> Result<impl Iterator<Item = Range<usize>>, Failure> {
-    if !(len as u64).is_multiple_of(SECTOR) || offset.saturating_add(len as u64) > disk.bytes() {
+    if !is_valid_range(disk, offset, len) {
         return Err(Failure::Disk);
     }
     Ok((0..len)

@@ -22,7 +22,7 @@ use crate::{ConnectRequest, DiskFiles, HybridVsock, Links, Overlay};
 const MAX_STEPS: usize = 64;
 const DISK_PAGES: u32 = 256;
 /// The flags that Linux would accept: each device's own, and those of the rings.
-const FEATURES: u32 = 0x3000_a224;
+const FEATURES: u32 = 0x3000_bba7;
 
 /// One action of the driver or the host. An input is a run of steps in postcard's encoding. Queue
 /// numbers are taken modulo three.

@@ -8,11 +8,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use mvm_wire::Fd;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use serde::{Deserialize, Serialize};
+use vm_memory::VolatileSlice;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::egress::{Egress, Verdict};
+use super::offload::{HEADER, Header, Offloads};
+use super::tap;
+use crate::vectored;
 
-/// The largest IP packet, with an Ethernet header and a VLAN tag.
-pub(super) const MAX_FRAME: usize = 65535 + 18;
+/// The largest IP packet, with an Ethernet header and a VLAN tag. IPv6 does not count its header.
+pub(super) const MAX_FRAME: usize = 65535 + 40 + 18;
+/// The largest frame on a stream socket, which carries only IPv4.
+const MAX_STREAM_FRAME: usize = 65535 + 18;
 /// The most ICMP errors that wait for the guest. Further refused frames get none.
 const MAX_REFUSALS: usize = 64;
 
@@ -24,11 +31,14 @@ pub enum Uplink {
     Tap(Fd),
     /// A stream socket on which each frame follows its big-endian `u32` length, as passt has it.
     Stream { socket: Fd, egress: Egress },
+    /// Like `Tap`, but each frame follows a virtio header, so the host's kernel does the offloads.
+    /// VMMs know it from revision 2 of the protocol.
+    OffloadTap(Fd),
 }
 
 impl AsFd for Uplink {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        let (Self::Tap(fd) | Self::Stream { socket: fd, .. }) = self;
+        let (Self::Tap(fd) | Self::OffloadTap(fd) | Self::Stream { socket: fd, .. }) = self;
         fd.as_fd()
     }
 }
@@ -36,11 +46,21 @@ impl AsFd for Uplink {
 /// An open [`Uplink`].
 pub(super) struct Link {
     file: File,
+    kind: Kind,
+    /// What was last read. It holds the frame that waits for the guest, after room for a header.
     buffer: Box<[u8]>,
-    /// The buffers and the filter of a stream socket, or `None` for a tap.
-    stream: Option<Stream>,
+    /// The header and the length of that frame.
+    waiting: Option<(Header, usize)>,
 }
 
+enum Kind {
+    Tap,
+    /// With the offloads that the tap was last told to use towards the guest.
+    OffloadTap(Option<Offloads>),
+    Stream(Stream),
+}
+
+/// The buffers and the filter of a stream socket.
 struct Stream {
     egress: Egress,
     unsent: Vec<u8>,
@@ -52,25 +72,28 @@ struct Stream {
 impl Link {
     pub fn new(uplink: Uplink) -> io::Result<Self> {
         fcntl(&uplink, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        let (fd, stream) = match uplink {
-            Uplink::Tap(fd) => (fd, None),
+        let (fd, kind) = match uplink {
+            Uplink::Tap(fd) => (fd, Kind::Tap),
+            Uplink::OffloadTap(fd) => (fd, Kind::OffloadTap(None)),
             Uplink::Stream { socket, egress } => {
                 let (unsent, received, refusals) = Default::default();
-                (socket, Some(Stream { egress, unsent, received, refusals }))
+                (socket, Kind::Stream(Stream { egress, unsent, received, refusals }))
             }
         };
-        Ok(Self { file: fd.into_owned()?, buffer: vec![0; MAX_FRAME].into(), stream })
+        let buffer = vec![0; HEADER + MAX_FRAME].into();
+        Ok(Self { file: fd.into_owned()?, kind, buffer, waiting: None })
     }
 
     /// The filter on what the guest sends. A tap has none.
     pub fn egress(&mut self) -> Option<&mut Egress> {
-        self.stream.as_mut().map(|stream| &mut stream.egress)
+        let Kind::Stream(stream) = &mut self.kind else { return None };
+        Some(&mut stream.egress)
     }
 
     /// Writes out the frames that `send` has buffered, and returns whether none is left. If the
     /// other end has closed, they are dropped.
     pub fn flush(&mut self) -> bool {
-        let Some(Stream { unsent, .. }) = &mut self.stream else { return true };
+        let Kind::Stream(Stream { unsent, .. }) = &mut self.kind else { return true };
         while !unsent.is_empty() {
             match self.file.write(unsent) {
                 Ok(len) => drop(unsent.drain(..len)),
@@ -81,49 +104,95 @@ impl Link {
         true
     }
 
-    /// Filters a frame, and sends or buffers it. Call `flush` afterwards.
-    pub fn send(&mut self, frame: &[u8]) {
-        let Some(stream) = &mut self.stream else {
-            // A tap that is down or full loses frames, as a cable may.
-            return drop(self.file.write(frame));
-        };
-        match stream.egress.classify(frame) {
-            Verdict::Pass => {
-                stream.unsent.extend(&frame.len().to_be_bytes()[4..]);
-                stream.unsent.extend(frame);
+    /// Filters a frame in guest memory, and sends or buffers it. Call `flush` afterwards. A tap that
+    /// is down or full loses frames, as a cable may.
+    pub fn send(&mut self, mut header: Header, frame: &[VolatileSlice]) {
+        match &mut self.kind {
+            Kind::OffloadTap(_) => {
+                let packet = [&[header.as_mut_bytes().into()], frame].concat();
+                drop(vectored::write_frame(&self.file, &packet));
             }
-            Verdict::Refuse(answer) if stream.refusals.len() < MAX_REFUSALS => {
-                stream.refusals.push_back(answer);
+            Kind::Tap => header.finish(&mut copy_of(frame), |frame| drop(self.file.write(frame))),
+            // The filter comes last, because the guest chooses where a checksum is written.
+            Kind::Stream(stream) => header.finish(&mut copy_of(frame), |frame| stream.send(frame)),
+        }
+    }
+
+    /// The next frame for a guest that takes `offloads`, if one has arrived. It stays the next
+    /// frame until `consume` is called.
+    pub fn peek(&mut self, offloads: Offloads) -> Option<(Header, &[u8])> {
+        if self.waiting.is_none() {
+            self.waiting = self.read_frame(offloads);
+        }
+        self.waiting.map(|(header, len)| (header, &self.buffer[HEADER..HEADER + len]))
+    }
+
+    pub fn consume(&mut self) {
+        self.waiting = None;
+    }
+
+    fn read_frame(&mut self, offloads: Offloads) -> Option<(Header, usize)> {
+        let read = |buffer: &mut [u8]| (&self.file).read(buffer).ok().filter(|&len| len > 0);
+        match &mut self.kind {
+            Kind::Tap => Some((Header::default(), read(&mut self.buffer[HEADER..])?)),
+            Kind::OffloadTap(current) => loop {
+                if current.replace(offloads) != Some(offloads) {
+                    // If this fails, frames that the guest cannot take are dropped below.
+                    let _ = tap::set_offloads(&self.file, offloads);
+                }
+                let len = read(&mut self.buffer)?;
+                let packet = Header::read_from_prefix(self.buffer.get(..len)?).ok();
+                match packet.and_then(|(header, _)| offloads.admit_received(header)) {
+                    Some(header) => return Some((header, len - HEADER)),
+                    // The frame was queued for an earlier guest. Or the tap's offloads were changed
+                    // by a VMM that shared it, and failed to replace this one.
+                    None => *current = None,
+                }
+            },
+            Kind::Stream(stream) => loop {
+                if let Some(len) = stream.next_frame(&mut self.buffer[HEADER..]) {
+                    return Some((Header::default(), len));
+                }
+                let len = read(&mut self.buffer)?;
+                stream.received.extend(&self.buffer[..len]);
+            },
+        }
+    }
+}
+
+/// Copies a frame out of guest memory, so that the guest cannot change it once it is checked.
+fn copy_of(slices: &[VolatileSlice]) -> Vec<u8> {
+    let (mut frame, mut done) = (vec![0; vectored::total_len(slices)], 0);
+    slices.iter().for_each(|slice| done += slice.copy_to(&mut frame[done..]));
+    frame
+}
+
+impl Stream {
+    fn send(&mut self, frame: &[u8]) {
+        match self.egress.classify(frame) {
+            Verdict::Pass if frame.len() <= MAX_STREAM_FRAME => {
+                self.unsent.extend(&frame.len().to_be_bytes()[4..]);
+                self.unsent.extend(frame);
+            }
+            Verdict::Refuse(answer) if self.refusals.len() < MAX_REFUSALS => {
+                self.refusals.push_back(answer);
             }
             _ => {}
         }
     }
 
-    /// The next frame for the guest, if one has arrived.
-    pub fn receive(&mut self) -> Option<Vec<u8>> {
-        loop {
-            if let Some(frame) = self.stream.as_mut().and_then(Stream::next_frame) {
-                return Some(frame);
-            }
-            let len = self.file.read(&mut self.buffer).ok().filter(|&len| len > 0)?;
-            match &mut self.stream {
-                Some(stream) => stream.received.extend(&self.buffer[..len]),
-                None => return Some(self.buffer[..len].to_vec()),
-            }
-        }
-    }
-}
-
-impl Stream {
-    fn next_frame(&mut self) -> Option<Vec<u8>> {
+    /// Moves the next frame to the start of `room`, which has `MAX_FRAME` bytes, and returns its
+    /// length.
+    fn next_frame(&mut self, room: &mut [u8]) -> Option<usize> {
         if let Some(refusal) = self.refusals.pop_front() {
-            return Some(refusal);
+            room[..refusal.len()].copy_from_slice(&refusal);
+            return Some(refusal.len());
         }
         let (len, rest) = self.received.make_contiguous().split_first_chunk()?;
-        // A length above `MAX_FRAME` means that the stream is out of step, which cannot be
-        // repaired.
-        let frame = rest.get(..MAX_FRAME.min(u32::from_be_bytes(*len) as usize))?.to_vec();
-        self.received.drain(..4 + frame.len());
-        Some(frame)
+        // A greater length means that the stream is out of step, which cannot be repaired.
+        let len = MAX_STREAM_FRAME.min(u32::from_be_bytes(*len) as usize);
+        room[..len].copy_from_slice(rest.get(..len)?);
+        self.received.drain(..4 + len);
+        Some(len)
     }
 }

@@ -1,9 +1,11 @@
 //! virtio-net. Every machine has one, so that a clone can be on a network that its parent was not.
 //!
-//! No offload is offered, so frames have the same form whichever link is behind the device.
+//! The same offloads are offered whichever link is behind the device. `offload.rs` says how.
 
 mod egress;
 mod link;
+mod offload;
+mod segments;
 mod tap;
 
 use std::net::Ipv4Addr;
@@ -12,11 +14,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF};
+use zerocopy::IntoBytes;
 
 pub use self::egress::{Allow, Egress};
 pub use self::link::Uplink;
 use self::link::{Link, MAX_FRAME};
-pub use self::tap::open_tap;
+use self::offload::{HEADER, Header, Offloads};
+pub use self::tap::{open_plain_tap, open_tap};
 use super::mmio::TransportState;
 use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
 use crate::devices::DeviceConfig;
@@ -25,18 +29,13 @@ use crate::devices::limits::NetworkLimiters;
 use crate::disk::DiskShape;
 use crate::error::{Context, Result};
 use crate::layout::Slot;
-use crate::parts::StatePart;
-
-/// The size of `struct virtio_net_hdr`. Its last field counts the chains that a frame lies in.
-const HEADER: usize = 12;
+use crate::parts::{Parts, StatePart};
 
 /// The network device.
 pub(in crate::devices) struct Net {
     mac: [u8; 6],
     /// Where frames go. Without a link, what the guest sends is dropped.
     link: Option<Link>,
-    /// A received frame for which the guest has not offered enough buffers yet.
-    pending_frame: Option<Vec<u8>>,
     limiters: NetworkLimiters,
     events: Arc<Events>,
     slot: Slot,
@@ -52,6 +51,16 @@ impl StatePart for NetState {
     const VERSION: u32 = 1;
 }
 
+/// An empty part that is saved if the driver has accepted an offload. A VMM without offloads would
+/// pass on frames that lack their checksums, and this part makes it refuse the snapshot.
+#[derive(Serialize, Deserialize)]
+struct OffloadState;
+
+impl StatePart for OffloadState {
+    const KIND: &str = "virtio-net-offloads";
+    const VERSION: u32 = 1;
+}
+
 impl Net {
     /// Gives the device a new MAC address and a new link, as a restore would. A driver reads the
     /// address only when it starts.
@@ -60,7 +69,7 @@ impl Net {
             Some(uplink) => self.set_uplink(uplink)?,
             None => self.link = None,
         }
-        (self.mac, self.pending_frame) = (mac, None);
+        self.mac = mac;
         Ok(())
     }
 
@@ -78,30 +87,34 @@ impl Net {
     }
 
     /// Passes the guest's frames to the link, while the link and the rate limit take them.
-    fn transmit(&mut self, ring: &mut Ring) -> Result<(), ProtocolError> {
+    fn transmit(&mut self, ring: &mut Ring, offloads: Offloads) -> Result<(), ProtocolError> {
         while self.link.as_mut().is_none_or(Link::flush)
             && self.limiters.from_guest.has_tokens()
             && let Some(chain) = ring.pop()?
         {
-            let packet = chain.readable.to_vec(ring.memory, HEADER + MAX_FRAME)?;
-            let frame = packet.get(HEADER..).ok_or(ProtocolError)?;
-            self.limiters.from_guest.charge(frame.len());
-            self.link.iter_mut().for_each(|link| link.send(frame));
+            let len = chain.readable.len().checked_sub(HEADER).filter(|&len| len <= MAX_FRAME);
+            let (len, mut header) = (len.ok_or(ProtocolError)?, Header::default());
+            chain.readable.read(ring.memory, 0, header.as_mut_bytes())?;
+            let header = offloads.admit_sent(header);
+            self.limiters.from_guest.charge_many(header.map_or(1, |it| it.frames(len)), len);
+            if let (Some(link), Some(header)) = (&mut self.link, header) {
+                link.send(header, &chain.readable.slices(ring.memory, HEADER, len)?);
+            }
             ring.add_used(&[(chain.head, 0)])?;
         }
         Ok(())
     }
 
     /// Passes the link's frames to the guest, while it has buffers and the rate limit allows.
-    fn receive(&mut self, ring: &mut Ring, may_merge: bool) -> Result<(), ProtocolError> {
+    fn receive(&mut self, ring: &mut Ring, features: u64) -> Result<(), ProtocolError> {
+        let Some(link) = &mut self.link else { return Ok(()) };
+        let may_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
         while self.limiters.to_guest.has_tokens()
-            && let Some(frame) = self.pending_frame.take().or_else(|| self.link.as_mut()?.receive())
+            && let Some((header, frame)) = link.peek(Offloads::for_guest(features))
+            && deliver(ring, header, frame, may_merge)?
         {
-            if !deliver(ring, &frame, may_merge)? {
-                self.pending_frame = Some(frame);
-                break;
-            }
-            self.limiters.to_guest.charge(frame.len());
+            self.limiters.to_guest.charge_many(header.frames(frame.len()), frame.len());
+            link.consume();
         }
         Ok(())
     }
@@ -109,7 +122,7 @@ impl Net {
 
 /// Writes a frame into the guest's buffers. Returns false if the frame has to wait for more
 /// buffers. A frame that can never fit is dropped.
-fn deliver(ring: &mut Ring, frame: &[u8], may_merge: bool) -> Result<bool, ProtocolError> {
+fn deliver(ring: &mut Ring, mut header: Header, frame: &[u8], may_merge: bool) -> Result<bool, ProtocolError> {
     // Linux's smallest buffers hold an ordinary frame each, so the largest frame needs 43.
     let most_chains = if may_merge { 64 } else { 1 };
     let (mut chains, mut room) = (Vec::new(), 0);
@@ -123,13 +136,16 @@ fn deliver(ring: &mut Ring, frame: &[u8], may_merge: bool) -> Result<bool, Proto
         room += chain.writable.len();
         chains.push(chain);
     }
-    let packet = [&[0; HEADER - 2], &chains.len().to_le_bytes()[..2], frame].concat();
-    let (mut rest, mut filled) = (&packet[..], Vec::new());
+    header.chains = u16::try_from(chains.len()).map_err(|_| ProtocolError)?.into();
+    let (mut rest, mut filled) = ([header.as_bytes(), frame], Vec::with_capacity(chains.len()));
     for chain in chains {
-        let (part, later) = rest.split_at(rest.len().min(chain.writable.len()));
-        chain.writable.write(ring.memory, 0, part)?;
-        filled.push((chain.head, part.len()));
-        rest = later;
+        let mut written = 0;
+        for source in &mut rest {
+            let (part, later) = source.split_at(source.len().min(chain.writable.len() - written));
+            chain.writable.write(ring.memory, written, part)?;
+            (*source, written) = (later, written + part.len());
+        }
+        filled.push((chain.head, written));
     }
     ring.add_used(&filled).map(|()| true)
 }
@@ -157,7 +173,7 @@ impl VirtioDevice for Net {
     ) -> Result<(Self, TransportState)> {
         let (limiters, events) = (context.network_limiters.clone(), context.events.clone());
         let mac = context.links.mac;
-        let mut net = Self { mac, link: None, pending_frame: None, limiters, events, slot };
+        let mut net = Self { mac, link: None, limiters, events, slot };
         if let Some(uplink) = context.links.uplink.take() {
             net.set_uplink(uplink)?;
         }
@@ -168,8 +184,21 @@ impl VirtioDevice for Net {
         NetState(transport)
     }
 
+    fn push_parts(state: &NetState, parts: &mut Parts) {
+        parts.push(state);
+        if state.0.features() & offload::FEATURES != 0 {
+            parts.push(&OffloadState);
+        }
+    }
+
+    fn take_parts(parts: &mut Parts) -> Result<Vec<NetState>> {
+        // The offload part only repeats feature bits that the transport's state has too.
+        parts.take_all::<OffloadState>()?;
+        parts.take_all()
+    }
+
     fn features(&self) -> u64 {
-        1 << VIRTIO_NET_F_MAC | 1 << VIRTIO_NET_F_MRG_RXBUF
+        1 << VIRTIO_NET_F_MAC | 1 << VIRTIO_NET_F_MRG_RXBUF | offload::FEATURES
     }
 
     fn config(&self) -> Vec<u8> {
@@ -177,11 +206,11 @@ impl VirtioDevice for Net {
     }
 
     fn process_queues(&mut self, rings: &mut [Ring], features: u64) -> Result<(), ProtocolError> {
-        self.transmit(&mut rings[1])?;
-        self.receive(&mut rings[0], features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0)
+        self.transmit(&mut rings[1], Offloads::from_guest(features))?;
+        self.receive(&mut rings[0], features)
     }
 
     fn reset(&mut self) {
-        self.pending_frame = None;
+        self.link.iter_mut().for_each(Link::consume);
     }
 }

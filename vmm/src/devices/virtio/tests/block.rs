@@ -82,7 +82,7 @@ fn with_stalled_disk() -> (Driver, LazyMapper) {
             pages: PAGES,
             base: Some(Fd::new(base)),
             inherited: Default::default(),
-            overlay: Some(overlay(PAGES)),
+            overlay: Some(crate::Overlay { key: None, ..overlay(PAGES) }),
         },
         LazyMapper::prepared(),
     );
@@ -147,4 +147,49 @@ fn a_limit_holds_requests_back_in_a_clone_too_until_it_is_lifted() {
     settles_at(&clone, 4);
     clone.devices.set_limits(&Default::default());
     settles_at(&clone, 5);
+}
+
+#[test]
+fn direct_and_copied_transfers_agree_and_a_capture_sees_the_direct_writes() {
+    let plain = || crate::Overlay { key: None, ..overlay(PAGES) };
+    let mut driver = Driver::start(DISK, 0, vec![disk(PAGES, None, Some(plain()))], None);
+    let mut model = vec![0; 1 << 20];
+    // A page, a transfer that is too large to run inline, and a part of a page.
+    for (offset, len, seed) in [(8192, 4096, 1), (65536, 512 << 10, 2), (8704, 512, 3)] {
+        let data: Vec<u8> = (seed..=255).cycle().take(len).collect();
+        let (request, (start, rest)) =
+            (header(VIRTIO_BLK_T_OUT, offset as u64 / 512), data.split_at(77));
+        driver.submit(0, &[ToDevice(&request), ToDevice(start), ToDevice(rest), FromDevice(1)]);
+        assert_eq!(driver.take(0).1, [0]);
+        model[offset..][..len].copy_from_slice(&data);
+    }
+    for is_sealed in [false, true] {
+        if is_sealed {
+            let (changes, _) = driver.devices.writable_disks[0].seal(plain(), None).unwrap();
+            assert_eq!(changes.layers[0].pages.len(), 1 + 128);
+        }
+        // The last range has written and unwritten pages.
+        for (offset, len) in [(8192u32, 4096), (8704, 1024), (65536, 512 << 10), (4096, 128 << 10)] {
+            let request = header(VIRTIO_BLK_T_IN, u64::from(offset) / 512);
+            driver.submit(0, &[ToDevice(&request), FromDevice(100), FromDevice(len - 99)]);
+            let (_, bytes, written) = driver.take(0);
+            let expected = [&model[offset as usize..][..len as usize], &[0]].concat();
+            assert!(written == expected.len() && bytes == expected, "{offset}");
+        }
+    }
+}
+
+#[test]
+fn a_small_write_is_answered_before_its_notification_returns_unless_it_needs_the_base() {
+    let (mut driver, mapper) = with_stalled_disk();
+    driver
+        .submit(0, &[ToDevice(&header(VIRTIO_BLK_T_OUT, 0)), ToDevice(&[1; 4096]), FromDevice(1)]);
+    assert_eq!(driver.waiting(0), 1);
+    driver.take(0);
+
+    let (mut other, other_mapper) = with_stalled_disk();
+    other.submit(0, &[ToDevice(&header(VIRTIO_BLK_T_OUT, 8)), ToDevice(&[1; 512]), FromDevice(1)]);
+    assert_eq!(other.waiting(0), 0);
+    drop((mapper, other_mapper));
+    assert_eq!(other.take(0).1, [0]);
 }

@@ -3,6 +3,7 @@
 mod balloon;
 mod block;
 mod net;
+mod offloads;
 mod vsock;
 
 use proptest::collection::vec;
@@ -10,6 +11,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use virtio_bindings::virtio_config::VIRTIO_CONFIG_S_NEEDS_RESET;
 use virtio_bindings::virtio_mmio::*;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::IntoBytes;
 
@@ -40,6 +42,18 @@ fn a_clone_serves_what_was_pending_and_raises_what_was_unacknowledged() {
     assert!(first.2 == 16 && first.1 != [0; 16]);
     // The parent's own thread may have been quick enough to serve it for both.
     assert!(first != second || parent.waiting(0) == 1);
+}
+
+#[test]
+fn an_interrupt_is_read_and_acknowledged_while_its_device_is_locked() {
+    let mut driver = Driver::start(RNG, 0, Vec::new(), None);
+    driver.submit(0, &[FromDevice(16)]);
+    driver.take(0);
+    let _locked = driver.devices.freeze().unwrap();
+    driver.set(VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_INT_CONFIG);
+    assert_eq!(driver.get(VIRTIO_MMIO_INTERRUPT_STATUS), VIRTIO_MMIO_INT_VRING);
+    driver.set(VIRTIO_MMIO_INTERRUPT_ACK, VIRTIO_MMIO_INT_VRING);
+    assert_eq!(driver.get(VIRTIO_MMIO_INTERRUPT_STATUS), 0);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use virtio_bindings::virtio_net::VIRTIO_NET_F_MRG_RXBUF;
 
 use super::*;
 
-fn framed(frame: &[u8]) -> Vec<u8> {
+pub fn framed(frame: &[u8]) -> Vec<u8> {
     [&frame.len().to_be_bytes()[4..], frame].concat()
 }
 
@@ -44,5 +44,23 @@ fn frames_that_a_full_link_held_back_go_out_in_order_from_the_parent_and_from_a_
             network.read_exact(&mut bytes).unwrap();
             assert!(bytes == framed(&arp(number)));
         }
+    }
+}
+
+#[test]
+fn a_frame_in_several_buffers_interrupts_only_if_one_of_them_is_the_awaited_one() {
+    let (uplink, mut network) = stream_uplink();
+    let features = 1 << VIRTIO_NET_F_MRG_RXBUF | 1 << VIRTIO_RING_F_EVENT_IDX;
+    let mut driver = Driver::start(NET, features, Vec::new(), Some(uplink));
+    let used_event = GuestAddress(u64::from(rings(0)[1]) + 4 + 2 * u64::from(SIZE));
+    // The frames take the entries 0 to 2, 3 to 5, and so on.
+    for (awaited, interrupts) in [(0u16, 1), (2, 0), (7, 1), (11, 1), (15, 0)] {
+        driver.memory().write_obj(awaited, used_event).unwrap();
+        (0..3).for_each(|_| _ = driver.submit(0, &[FromDevice(1500)]));
+        network.write_all(&framed(&[1; 4000])).unwrap();
+        (0..3).for_each(|_| _ = driver.take(0));
+        let _idle = driver.devices.freeze().unwrap();
+        assert_eq!(driver.get(VIRTIO_MMIO_INTERRUPT_STATUS), interrupts, "{awaited}");
+        driver.set(VIRTIO_MMIO_INTERRUPT_ACK, 1);
     }
 }

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use zerocopy::FromBytes;
 
 use super::super::vsock::packet::*;
@@ -135,5 +136,49 @@ fn with_hybrid_vsock_the_guest_connects_to_one_port_twice_and_the_host_is_told_i
             (&line[..4], &data[..], header.target_port),
             (&b"ping"[..], &b"pong"[..], ports.target_port)
         );
+    }
+}
+
+#[test]
+fn a_long_stream_is_cut_to_the_guests_buffers_and_ends_after_its_last_byte() {
+    let mut driver = start();
+    let mut host = connect(&driver, b"");
+    let (request, _) = receive(&mut driver);
+    let response = Header {
+        source_cid: request.target_cid,
+        target_cid: request.source_cid,
+        source_port: request.target_port,
+        target_port: request.source_port,
+        operation: RESPONSE.into(),
+        ..request
+    };
+    driver.submit(1, &[ToDevice(response.as_bytes())]);
+    let sent: Vec<u8> = (0..251).cycle().take(100_000).collect();
+    host.write_all(&sent).and(host.shutdown(Shutdown::Write)).unwrap();
+
+    let mut received = Vec::new();
+    while received.len() < sent.len() {
+        let (header, data) = receive(&mut driver);
+        assert_eq!((header.operation.get(), header.len.get() as usize), (DATA, data.len()));
+        received.extend(data);
+    }
+    assert!(received == sent);
+    assert_eq!(receive(&mut driver).0.operation, SHUTDOWN);
+}
+
+#[test]
+fn a_socket_that_fills_up_again_and_again_gets_every_byte_in_order() {
+    let mut driver = start();
+    let (mut host, theirs) = UnixStream::pair().unwrap();
+    setsockopt(&theirs, sockopt::SndBuf, &4096).unwrap();
+    driver.devices.connect(theirs.into(), 7, Vec::new()).unwrap();
+    let (request, _) = receive(&mut driver);
+    send(&mut driver, &request, RESPONSE, 0, b"");
+    let sent: Vec<u8> = (0..251).cycle().take(150_000).collect();
+    for _ in 0..3 {
+        sent.chunks(50_000).for_each(|data| send(&mut driver, &request, DATA, 0, data));
+        let mut received = vec![0; sent.len()];
+        host.read_exact(&mut received).unwrap();
+        assert!(received == sent);
     }
 }

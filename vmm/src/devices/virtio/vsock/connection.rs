@@ -10,7 +10,9 @@ use nix::sys::socket::{self, MsgFlags, Shutdown, sockopt};
 
 use super::ConnectRequest;
 use super::packet::*;
+use crate::devices::events::Events;
 use crate::devices::limits::NetworkLimiters;
+use crate::layout::Slot;
 
 /// How much the guest may send before the host's socket has taken any of it.
 const BUFFER_SIZE: u32 = 256 << 10;
@@ -32,6 +34,8 @@ pub(super) struct Connection {
     /// Whether the socket may have data. It is false from a read that found nothing until the next
     /// event.
     may_read: bool,
+    /// Whether the event thread is woken when the socket has room.
+    watches_output: bool,
     host_has_ended: bool,
     /// The flags of the guest's shutdowns.
     guest_shutdown: u32,
@@ -83,6 +87,7 @@ impl Connection {
             greeting,
             backlog: VecDeque::new(),
             may_read: true,
+            watches_output: false,
             host_has_ended: false,
             guest_shutdown: 0,
             credit: Credit::default(),
@@ -108,6 +113,16 @@ impl Connection {
         self.flush();
     }
 
+    /// Has the socket reported for having room while there is a backlog, and only then.
+    pub fn update_watch(&mut self, events: &Events, slot: Slot, token: u32) {
+        let has_backlog = self.backlog() > 0;
+        if std::mem::replace(&mut self.watches_output, has_backlog) != has_backlog
+            && events.watch_output(&self.socket, slot, token, has_backlog).is_err()
+        {
+            self.phase = Phase::Closed;
+        }
+    }
+
     /// Handles a packet from the guest. One that does not fit the phase closes the connection.
     pub fn on_packet(&mut self, header: &Header, data: &[u8]) {
         self.credit.guest_buffer = header.buffer_size.get();
@@ -115,6 +130,10 @@ impl Connection {
         let fits = self.backlog.len() + data.len() <= BUFFER_SIZE as usize;
         match (self.phase, header.operation.get()) {
             (Phase::Requested, RESPONSE) => self.open(),
+            (Phase::Open, DATA) if fits && self.backlog.is_empty() => {
+                let sent = self.send(data);
+                return self.backlog.extend(&data[sent..]);
+            }
             (Phase::Open, DATA) if fits => self.backlog.extend(data),
             (Phase::Open, SHUTDOWN) => self.guest_shutdown |= header.flags.get(),
             // What it sent before is still owed to the host.
@@ -188,24 +207,39 @@ impl Connection {
         read.inspect(|&len| limiter.iter().for_each(|it| it.charge(len)))
     }
 
+    /// Writes to the socket while it has room and the rate limit allows, and returns how much.
+    fn send(&mut self, data: &[u8]) -> usize {
+        let (limiter, mut sent) = (self.limiters.as_ref().map(|it| &it.from_guest), 0);
+        while sent < data.len() && limiter.is_none_or(|it| it.has_tokens()) {
+            let part = &data[sent..data.len().min(sent + MAX_SEND)];
+            match socket::send(self.socket.as_raw_fd(), part, NO_WAIT) {
+                Ok(len) => {
+                    limiter.iter().for_each(|it| it.charge(len));
+                    sent += len;
+                }
+                Err(Errno::EAGAIN) => break,
+                Err(_) => {
+                    self.phase = Phase::Closed;
+                    break;
+                }
+            }
+        }
+        self.credit.consumed += u32::try_from(sent).expect("the backlog is bounded");
+        sent
+    }
+
     /// Writes the backlog to the socket, and then passes on the guest's shutdown, if it has sent
     /// one.
     fn flush(&mut self) {
         let socket = self.socket.as_raw_fd();
-        let limiter = self.limiters.as_ref().map(|it| &it.from_guest);
         while !self.backlog.is_empty() {
-            if limiter.is_some_and(|it| !it.has_tokens()) {
+            let mut backlog = std::mem::take(&mut self.backlog);
+            let waiting = backlog.as_slices().0;
+            let (len, sent) = (waiting.len(), self.send(waiting));
+            backlog.drain(..sent);
+            self.backlog = backlog;
+            if sent < len {
                 return;
-            }
-            let waiting = self.backlog.as_slices().0;
-            match socket::send(socket, &waiting[..waiting.len().min(MAX_SEND)], NO_WAIT) {
-                Ok(len) => {
-                    limiter.iter().for_each(|it| it.charge(len));
-                    self.backlog.drain(..len);
-                    self.credit.consumed += u32::try_from(len).expect("the backlog is bounded");
-                }
-                Err(Errno::EAGAIN) => return,
-                Err(_) => return self.phase = Phase::Closed,
             }
         }
         if self.guest_shutdown & NO_SEND != 0 {

@@ -7,6 +7,7 @@
 
 mod connection;
 mod hybrid;
+mod outbox;
 pub(super) mod packet;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -17,10 +18,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use self::connection::{Connection, Phase};
 pub use self::hybrid::{ConnectRequest, HybridVsock};
+use self::outbox::Outbox;
 use self::packet::{GUEST_CID, Header, Ports, REQUEST, RESET};
 use super::mmio::TransportState;
 use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
@@ -38,7 +40,8 @@ const MAX_FORWARDED: usize = 1024;
 /// While this many resets wait to be sent, the device reads no more packets from the guest.
 const MAX_RESETS: usize = 4 * MAX_FORWARDED;
 const HEADER: usize = size_of::<Header>();
-const MAX_PACKET: usize = HEADER + (64 << 10);
+/// The most data in one packet.
+const MAX_DATA: usize = 64 << 10;
 /// The lowest port on the host that a connection gets.
 const FIRST_PORT: u32 = 1024;
 /// The event token of all listeners. A connection's token is its key, which is at least `FIRST_PORT`.
@@ -65,8 +68,9 @@ pub(in crate::devices) struct Vsock {
     /// The port on the host that was handed out last.
     last_port: u32,
     forwards: Vec<Forward>,
-    /// Holds the data of the packet that is being sent to the guest.
-    buffer: Vec<u8>,
+    /// Holds the data of the packet that is being taken from the guest. It never shrinks.
+    inbox: Vec<u8>,
+    outbox: Outbox,
 }
 
 /// A published port. Each connection to `listener` is joined to `port` in the guest, which receives
@@ -110,7 +114,8 @@ impl Vsock {
             resets: state.connections.clone(),
             last_port: state.last_port,
             forwards: Vec::new(),
-            buffer: Vec::new(),
+            inbox: Vec::new(),
+            outbox: Outbox::default(),
         }
     }
 
@@ -152,7 +157,7 @@ impl Vsock {
             }
         }
         let (host_port, connection) = (self.last_port, make(self.last_port));
-        self.events.watch(&connection.socket, self.slot, host_port)?;
+        self.events.watch_input(&connection.socket, self.slot, host_port)?;
         self.ready.insert(host_port);
         Ok(self.connections.entry(host_port).or_insert(connection))
     }
@@ -168,6 +173,7 @@ impl Vsock {
     fn on_socket_event(&mut self, port: u32) {
         if let Some(connection) = self.connections.get_mut(&port) {
             connection.on_socket_event();
+            connection.update_watch(&self.events, self.slot, port);
             self.ready.insert(port);
         }
     }
@@ -210,9 +216,13 @@ impl Vsock {
         while self.resets.len() < MAX_RESETS
             && let Some(chain) = ring.pop()?
         {
-            let packet = chain.readable.to_vec(ring.memory, MAX_PACKET)?;
-            let (header, rest) = Header::read_from_prefix(&packet).map_err(|_| ProtocolError)?;
-            let data = rest.get(..header.len.get() as usize).ok_or(ProtocolError)?;
+            let mut header = Header::default();
+            chain.readable.read(ring.memory, 0, header.as_mut_bytes())?;
+            let len = Some(header.len.get() as usize).filter(|&len| len <= MAX_DATA);
+            let len = len.ok_or(ProtocolError)?;
+            self.inbox.resize(self.inbox.len().max(len), 0);
+            let data = &mut self.inbox[..len];
+            chain.readable.read(ring.memory, HEADER, data)?;
             let ports = (header.target_port.get(), header.source_port.get());
             let number = self.guest_initiated.get(&ports).copied().unwrap_or(ports.0);
             let connect_request = ConnectRequest {
@@ -224,6 +234,7 @@ impl Vsock {
             match self.connections.get_mut(&number) {
                 Some(connection) if connection.ports == ports && header.is_stream_to_host() => {
                     connection.on_packet(&header, data);
+                    connection.update_watch(&self.events, self.slot, number);
                     self.ready.insert(number);
                 }
                 _ if header.operation == RESET => {}
@@ -241,27 +252,24 @@ impl Vsock {
 
     /// Fills the guest's buffers with the packets that wait for it.
     fn send(&mut self, ring: &mut Ring) -> Result<(), ProtocolError> {
-        while !(self.resets.is_empty() && self.ready.is_empty())
+        while !(self.outbox.is_empty() && self.resets.is_empty() && self.ready.is_empty())
             && let Some(chain) = ring.pop()?
         {
-            let room =
-                chain.writable.len().min(MAX_PACKET).checked_sub(HEADER).ok_or(ProtocolError)?;
-            self.buffer.resize(room, 0);
-            let Some(header) = self.next_packet() else {
-                ring.undo_pop(1);
-                break;
-            };
-            let header = Header { target_cid: self.cid().into(), ..header };
-            let data = &self.buffer[..header.len.get() as usize];
-            chain.writable.write(ring.memory, 0, header.as_bytes())?;
-            chain.writable.write(ring.memory, HEADER, data)?;
-            ring.add_used(&[(chain.head, HEADER + data.len())])?;
+            if self.outbox.is_empty() {
+                let Some(header) = self.next_packet() else {
+                    ring.undo_pop(1);
+                    break;
+                };
+                self.outbox.put(Header { target_cid: self.cid().into(), ..header });
+            }
+            let written = self.outbox.deliver(&chain, ring.memory)?;
+            ring.add_used(&[(chain.head, written)])?;
         }
         Ok(())
     }
 
     /// The header of the next packet for the guest, with resets first. The packet's data is left in
-    /// `buffer`.
+    /// the outbox.
     fn next_packet(&mut self) -> Option<Header> {
         if let Some(ports) = self.resets.pop_front() {
             return Some(Header::to_guest(ports, RESET));
@@ -270,7 +278,7 @@ impl Vsock {
             let port = *self.ready.range(self.cursor..).next().or(self.ready.first())?;
             self.cursor = port + 1;
             let connection = self.connections.get_mut(&port);
-            let Some(header) = connection.and_then(|one| one.next_packet(&mut self.buffer)) else {
+            let Some(header) = connection.and_then(|one| one.next_packet(self.outbox.room())) else {
                 self.ready.remove(&port);
                 continue;
             };
@@ -358,6 +366,7 @@ impl VirtioDevice for Vsock {
 
     fn reset(&mut self) {
         self.resets.clear();
+        self.outbox.clear();
         self.guest_initiated.clear();
         self.connections.retain(|_, connection| connection.phase == Phase::New);
         self.accept();
