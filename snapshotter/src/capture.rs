@@ -272,8 +272,8 @@ impl Prepared {
 impl Base {
     /// The part of the map to read back: the pages that this host has loaded, or all of them if
     /// that is unknown.
-    fn held(&self) -> Scope<'_> {
-        self.copy.as_deref().map_or(Scope::Whole, |copy| Scope::Held { base: &self.map, copy })
+    fn held(&self) -> Scope {
+        self.copy.clone().map_or(Scope::Whole, |copy| Scope::Held { base: self.map.clone(), copy })
     }
 }
 

@@ -1,12 +1,13 @@
 //! Reads what a machine has written, as runs of pages for the store.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use futures::{Stream, StreamExt, stream};
-use mvm_store::{LEAF_PAGES, MapRoot, PageNo, PageRun};
+use mvm_store::{BufferPool, LEAF_BYTES, LEAF_PAGES, MapRoot, PAGE_SIZE, PageNo, PageRun};
 use mvm_vmm::{DiskChanges, OverlayFile, PageRange, PageSet};
 use mvm_wire::Fd;
 use tokio::io::AsyncReadExt;
@@ -27,25 +28,54 @@ pub(crate) fn memory(
     let mut ranges: Vec<_> =
         sent.chain(ranges_over_base_data(freed, base).map(|it| (it, false))).collect();
     ranges.sort_by_key(|(range, _)| range.first);
-    let state = (tokio::net::UnixStream::from_std(stream)?, ranges.into_iter());
-    Ok(stream::try_unfold(state, async |(mut stream, mut ranges)| {
-        let data = match ranges.next() {
+    let stream = tokio::net::UnixStream::from_std(stream)?;
+    let (buffers, block, unread) = (BufferPool::default(), Bytes::new(), pages.bytes());
+    let state = (PageReceiver { stream, buffers, block, unread }, VecDeque::from(ranges));
+    Ok(stream::try_unfold(state, async |(mut receiver, mut ranges)| {
+        let data = match ranges.pop_front() {
             None => return Ok(None),
-            Some((range, true)) => run(range, receive(&mut stream, range.bytes()).await?),
+            Some((range, true)) => {
+                let data = receiver.receive(range.bytes()).await?;
+                let count = u32::try_from(data.len() / PAGE_SIZE).map_err(io::Error::other)?;
+                if count < range.count {
+                    ranges.push_front(((range.first + count..range.numbers().end).into(), true));
+                }
+                run(range, data)
+            }
             Some((range, false)) => run(range, vec![0; range.bytes()].into()),
         };
-        Ok(Some((data, (stream, ranges))))
+        Ok(Some((data, (receiver, ranges))))
     }))
 }
 
-async fn receive(stream: &mut tokio::net::UnixStream, len: usize) -> io::Result<Bytes> {
-    let mut data = BytesMut::with_capacity(len).limit(len);
-    while data.has_remaining_mut() {
-        if stream.read_buf(&mut data).await? == 0 {
-            return Err(io::Error::other("the process that held the VM's memory has ended"));
+/// Reads the holder's stream in large blocks, however short the runs in it are.
+struct PageReceiver {
+    stream: tokio::net::UnixStream,
+    buffers: BufferPool,
+    /// What is left of the latest block.
+    block: Bytes,
+    /// How many bytes the stream has yet to deliver.
+    unread: u64,
+}
+
+impl PageReceiver {
+    /// Returns the next pages: `len` bytes, or fewer at the end of a block.
+    async fn receive(&mut self, len: usize) -> io::Result<Bytes> {
+        if self.block.is_empty() {
+            let size = usize::try_from(self.unread.min(LEAF_BYTES)).map_err(io::Error::other)?;
+            let mut block = self.buffers.take(size).limit(size);
+            while block.has_remaining_mut() {
+                if self.stream.read_buf(&mut block).await? == 0 {
+                    return Err(io::Error::other(
+                        "the process that held the VM's memory has ended",
+                    ));
+                }
+            }
+            self.unread -= size as u64;
+            self.block = self.buffers.freeze(block.into_inner());
         }
+        Ok(self.block.split_to(len.min(self.block.len())))
     }
-    Ok(data.into_inner().freeze())
 }
 
 /// The runs of `zeroed` that may cover data in `base`. A guest may give up all of a disk or of its

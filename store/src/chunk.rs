@@ -20,6 +20,8 @@ thread_local! {
     // Setting a context up costs as much as coding a small chunk.
     static COMPRESSOR: RefCell<Compressor<'static>> = RefCell::default();
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
+    /// Where the pages of a chunk are joined.
+    static JOINED: RefCell<Vec<u8>> = RefCell::default();
 }
 
 /// A chunk's stored bytes, which are known to match its id.
@@ -52,6 +54,15 @@ impl Coding {
         let key = self.salt.map(|salt| salt.seal_convergently(&mut stored));
         let id = ChunkId::of(&stored);
         (ChunkRef { id, key }, Chunk { id, stored: stored.into() })
+    }
+
+    /// Like `encode`, for pages that lie apart.
+    pub fn encode_pages(&self, pages: &[Bytes]) -> (ChunkRef, Chunk) {
+        JOINED.with_borrow_mut(|joined| {
+            joined.clear();
+            pages.iter().for_each(|page| joined.extend_from_slice(page));
+            self.encode(joined)
+        })
     }
 
     /// Returns a codec byte and the data, compressed if that is allowed and makes it shorter.

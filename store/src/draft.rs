@@ -1,11 +1,12 @@
 //! A snapshot or image that is being written. Nothing of it is visible until its name is written,
 //! which happens last.
 
-use std::io;
 use std::sync::Arc;
+use std::{io, mem};
 
 use bytes::Bytes;
 use futures::{Stream, stream};
+use tokio::task::spawn_blocking;
 
 use crate::chunk::Coding;
 use crate::crypto::{Envelope, Secret};
@@ -293,11 +294,14 @@ impl Draft {
     /// lease. The snapshot becomes the newest of `family`, a group of similar snapshots that
     /// `learn_latest` looks up.
     pub async fn publish(
-        self,
+        mut self,
         manifest: Manifest,
         family: Option<ContentHash>,
     ) -> Result<Published> {
         let (backend, space) = (self.store.backend(), self.store.space());
+        // Freeing a large index takes milliseconds, which can pass while the writes are synced.
+        let dedup = mem::replace(&mut self.dedup, Dedup::new(space));
+        spawn_blocking(move || drop(dedup));
         let key = key::manifest(space, &self.name);
         let hint = key::id_hint(space, manifest.id(), &self.name);
         let lease = self.packer.lease.clone();

@@ -102,3 +102,10 @@ pub(crate) fn parse_alarm(file: &str) -> String {
 pub(crate) fn is_transient(key: &str) -> bool {
     matches!(key.split_once('/'), Some((LEASES | COLLECTORS, _)))
 }
+
+/// Whether a write of the object must survive a power cut. A family hint need not, since one that is
+/// old or empty only makes the next snapshot share fewer pages.
+pub(crate) fn needs_sync(key: &str) -> bool {
+    let is_family_hint = Namespace::ALL.iter().any(|&it| file_in(families(it), key).is_some());
+    !is_transient(key) && !is_family_hint
+}

@@ -13,8 +13,10 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod buffers;
 mod cache;
 mod catalog;
+mod checksums;
 mod chunk;
 mod config;
 mod copy;
@@ -36,6 +38,7 @@ mod meter;
 mod namespace;
 mod pack;
 mod packer;
+mod page_hashes;
 mod pull;
 mod read;
 mod rename;
@@ -54,6 +57,7 @@ pub mod fuzz;
 #[cfg(test)]
 mod tests;
 
+pub use buffers::BufferPool;
 pub use cache::CacheServers;
 pub use catalog::{Listing, Snapshot};
 pub use config::{AwsEnv, StoreConfig, StoreUrl};

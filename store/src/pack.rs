@@ -15,6 +15,8 @@ use crate::id::PackId;
 
 /// A pack is closed once it has reached this size.
 const TARGET_SIZE: usize = 8 << 20;
+/// The size of a pack that was one byte short of full before it took the largest chunk.
+pub(crate) const CAPACITY: usize = TARGET_SIZE + Chunk::MAX_STORED + ENTRY_LEN + TRAILER_LEN;
 pub(crate) const MAX_SIZE: u64 = 16 << 20;
 
 const MAGIC: &[u8; 8] = b"mvmpack1";
@@ -45,8 +47,9 @@ pub(crate) struct PackBuilder {
 }
 
 impl PackBuilder {
-    pub fn new(id: PackId) -> Self {
-        Self { id, data: Vec::new(), index: Vec::new() }
+    /// Starts a pack in `data`, which must be empty.
+    pub fn new(id: PackId, data: Vec<u8>) -> Self {
+        Self { id, data, index: Vec::new() }
     }
 
     pub fn id(&self) -> PackId {
@@ -69,12 +72,12 @@ impl PackBuilder {
         Location { pack: self.id, offset, len }
     }
 
-    pub fn finish(mut self) -> (PackId, Bytes) {
+    pub fn finish(mut self) -> (PackId, Vec<u8>) {
         self.data.extend(&self.index);
         self.data.extend(small(self.index.len() / ENTRY_LEN).to_le_bytes());
         self.data.extend(blake3::hash(&self.index).as_bytes());
         self.data.extend(MAGIC);
-        (self.id, self.data.into())
+        (self.id, self.data)
     }
 }
 

@@ -11,8 +11,8 @@ use tokio::task::JoinSet;
 use crate::chunk::Chunk;
 use crate::id::{PackId, TableId};
 use crate::lease::Lease;
-use crate::pack::{Location, PackBuilder};
-use crate::{Result, Store, key};
+use crate::pack::{self, Location, PackBuilder};
+use crate::{BufferPool, Result, Store, key};
 
 /// How many packs are uploaded at once. At 8 MiB each, this bounds the memory that waits for a slow
 /// store.
@@ -25,6 +25,7 @@ pub(crate) struct Packer {
     /// Protects what is written from the collector, until a name refers to it.
     pub lease: Arc<Lease>,
     open: PackBuilder,
+    buffers: BufferPool,
     uploads: JoinSet<Result<()>>,
     written: HashSet<String>,
     written_bytes: u64,
@@ -32,12 +33,13 @@ pub(crate) struct Packer {
 
 impl Packer {
     pub fn new(store: Store, lease: Lease) -> Self {
-        let (open, uploads) = (PackBuilder::new(PackId(lease.id().new_object())), JoinSet::new());
+        let open = PackBuilder::new(PackId(lease.id().new_object()), Vec::new());
         Self {
             store,
             lease: Arc::new(lease),
             open,
-            uploads,
+            buffers: BufferPool::default(),
+            uploads: JoinSet::new(),
             written: HashSet::new(),
             written_bytes: 0,
         }
@@ -54,7 +56,11 @@ impl Packer {
 
     /// Adds a chunk to the open pack. Its location can be read once `flush` has returned.
     pub async fn add(&mut self, chunk: &Chunk) -> Result<Location> {
+        if self.open.is_empty() {
+            self.open = PackBuilder::new(self.open.id(), self.buffers.take(pack::CAPACITY));
+        }
         let location = self.open.push(chunk);
+        self.store.shared_state.checksums.remember(chunk);
         if self.open.is_full() {
             self.close_pack().await?;
         }
@@ -102,9 +108,9 @@ impl Packer {
     }
 
     async fn close_pack(&mut self) -> Result<()> {
-        let next = PackBuilder::new(PackId(self.lease.id().new_object()));
+        let next = PackBuilder::new(PackId(self.lease.id().new_object()), Vec::new());
         let (id, bytes) = mem::replace(&mut self.open, next).finish();
-        self.upload(key::pack(id), bytes).await
+        self.upload(key::pack(id), self.buffers.freeze(bytes)).await
     }
 
     async fn wait_until_at_most(&mut self, uploads: usize) -> Result<()> {

@@ -146,15 +146,26 @@ impl Store {
     }
 
     async fn read_run(&self, run: &[(Location, ChunkId)]) -> Result<Vec<Chunk>> {
-        self.read_each(run).await?.into_iter().collect()
+        self.read_each(run, Chunk::verify).await?.into_iter().collect()
+    }
+
+    /// Reads a run of adjacent chunks only to see whether each is intact.
+    pub(crate) async fn read_back(&self, run: &[(Location, ChunkId)]) -> Result<Vec<Result<()>>> {
+        let checksums = &self.shared_state.checksums;
+        let verify = |id, stored: Bytes| match checksums.matches(id, &stored) {
+            true => Ok(()),
+            false => Chunk::verify(id, stored).map(|chunk| checksums.remember(&chunk)),
+        };
+        self.read_each(run, verify).await
     }
 
     /// Reads a run of adjacent chunks in one request, and gives a result for each chunk. As in
     /// `read_parsed`, damage is reported only once the same bytes have arrived twice.
-    pub(crate) async fn read_each(
+    async fn read_each<T>(
         &self,
         run: &[(Location, ChunkId)],
-    ) -> Result<Vec<Result<Chunk>>> {
+        verify: impl Fn(ChunkId, Bytes) -> Result<T, Flaw>,
+    ) -> Result<Vec<Result<T>>> {
         let (first, last) = (run[0].0, run[run.len() - 1].0);
         let (key, start) = (key::pack(first.pack), first.range().start);
         let mut refused = Vec::new();
@@ -165,7 +176,7 @@ impl Store {
             };
             let check = |&(at, id): &(Location, ChunkId)| {
                 let stored = slice(&bytes, &(at.range().start - start..at.range().end - start));
-                let chunk = stored.ok_or_else(cut_off).and_then(|it| Chunk::verify(id, it));
+                let chunk = stored.ok_or_else(cut_off).and_then(|it| verify(id, it));
                 chunk.map_err(self.damage_in(&key))
             };
             let chunks: Vec<_> = run.iter().map(check).collect();

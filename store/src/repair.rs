@@ -16,7 +16,7 @@ impl Draft {
     async fn check_map(
         &mut self,
         map: &MapReader,
-        scope: Scope<'_>,
+        scope: Scope,
         progress: &Progress,
     ) -> Result<()> {
         map::check(&self.verifier(), map, scope, progress).await
@@ -42,7 +42,7 @@ impl Draft {
     pub async fn can_build_on(
         &mut self,
         map: &MapReader,
-        scope: Scope<'_>,
+        scope: Scope,
         progress: &Progress,
     ) -> Result<bool> {
         if !self.can_share(map) {

@@ -12,6 +12,7 @@ use tokio::task::spawn_blocking;
 
 use crate::backend::{Backend, Dir, IdentityGuard, KnownStore, S3, SharedClient, Throttling};
 use crate::cache::Caches;
+use crate::checksums::Checksums;
 use crate::crypto::DataKeyCache;
 use crate::{AwsEnv, CacheServers, Result, Store, StoreConfig, StoreUrl};
 
@@ -51,6 +52,7 @@ pub struct Stores {
 /// The state that all handles from one `Stores` share.
 pub(crate) struct SharedState {
     pub caches: Caches,
+    pub checksums: Checksums,
     pub data_keys: DataKeyCache,
     pub lease_time: Mutex<Duration>,
 }
@@ -69,6 +71,7 @@ impl Stores {
         let tuning = Tuning::default();
         let shared_state = SharedState {
             caches: Caches::new(&cache, tuning.disk_cache_bytes),
+            checksums: Checksums::default(),
             data_keys: DataKeyCache::default(),
             lease_time: Mutex::new(tuning.lease_time),
         };

@@ -107,7 +107,7 @@ impl Backend for Dir {
     }
 
     async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
-        let is_durable = !key::is_transient(key);
+        let is_durable = key::needs_sync(key);
         self.with_path("write", key, move |root, path| {
             stage(root, path, &bytes, is_durable)?.persist(path)?;
             if is_durable { sync_parent(path) } else { Ok(()) }

@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::mem;
 use std::sync::Arc;
 
-use super::dedup::{ChunkCell, NodeKey, Nodes, PageSlot};
+use futures::future::try_join_all;
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use super::dedup::{ChunkCell, LeafSlots, NodeKey, Nodes};
 use super::node::{Leaf, Node, NodeRef, PageRef, Section, SectionRef};
 use super::{LeafNo, MapReader, MapRoot, ReuseVerifier, Tree};
 use crate::chunk::{Chunk, ChunkRef, Coding};
@@ -13,17 +16,28 @@ use crate::id::Salt;
 use crate::locations::{LeafLocations, PackUse, Part, TableBuilder};
 use crate::pack::Location;
 use crate::packer::Packer;
-use crate::{ChunkId, ContentHash, Result, Store};
+use crate::{ChunkId, Result, Store};
 
 /// An encoded chunk, and the cell that receives its location once it is packed.
 pub(super) type NewChunk = (ChunkCell, (ChunkRef, Chunk));
 
-/// A leaf that replaces the base map's leaf of the same number. It lists every page that is not
-/// zero.
+/// How many leaves' nodes one task encodes.
+const LEAVES_PER_TASK: usize = 16;
+
+/// A leaf that replaces the base map's leaf of the same number.
 pub(super) struct NewLeaf {
     pub number: LeafNo,
-    pub pages: BTreeMap<u8, (ContentHash, PageSlot)>,
+    pub pages: LeafSlots,
 }
+
+/// A new leaf's node, and the locations of its chunks.
+struct EncodedLeaf {
+    node: (NodeRef, Chunk),
+    chunks: Vec<Location>,
+}
+
+/// Leaves by their numbers. One that has become all zero has no node.
+type EncodedLeaves = Vec<(LeafNo, Option<EncodedLeaf>)>;
 
 /// The packer that takes new chunks, and the indexes of the nodes and chunks that are stored
 /// already.
@@ -41,8 +55,12 @@ pub(super) struct Assembler<'a> {
     base: Option<&'a MapReader>,
     /// How many of the base's sections have been taken over or replaced.
     base_done: usize,
-    /// The new leaves of the current section. They are packed together, so one request can read
-    /// them all.
+    /// The section that leaves are being added to. Their nodes are packed together when it is
+    /// closed, so one request can read them all.
+    section: Option<u32>,
+    /// The tasks that encode the nodes of that section's new leaves.
+    encoding: Vec<JoinHandle<EncodedLeaves>>,
+    /// The leaves that no such task has been given yet.
     pending: Vec<NewLeaf>,
     tree: Tree,
     table: TableBuilder,
@@ -55,6 +73,8 @@ impl<'a> Assembler<'a> {
             to,
             base,
             base_done: 0,
+            section: None,
+            encoding: Vec::new(),
             pending: Vec::new(),
             tree: Tree { pages, sections: Vec::new() },
             table: TableBuilder::default(),
@@ -65,8 +85,9 @@ impl<'a> Assembler<'a> {
     /// Packs a leaf's new chunks, and queues the leaf for its section. Leaves must come in
     /// ascending order.
     pub async fn add(&mut self, leaf: NewLeaf, chunks: Vec<NewChunk>) -> Result<()> {
-        if self.pending.last().is_some_and(|last| last.number.section() != leaf.number.section()) {
+        if self.section != Some(leaf.number.section()) {
             self.close_section().await?;
+            self.section = Some(leaf.number.section());
         }
         let known = |(_, (chunk, _)): &NewChunk| {
             Some((*self.to.encrypted_chunks.get(&chunk.id)?, chunk.id))
@@ -77,7 +98,18 @@ impl<'a> Assembler<'a> {
             cell.get_or_init(|| (reference, location));
         }
         self.pending.push(leaf);
+        if self.pending.len() == LEAVES_PER_TASK {
+            self.encode_pending();
+        }
         Ok(())
+    }
+
+    fn encode_pending(&mut self) {
+        let (leaves, coding) = (mem::take(&mut self.pending), self.to.coding);
+        if !leaves.is_empty() {
+            let encode = move |leaf: NewLeaf| (leaf.number, leaf.encode(coding));
+            self.encoding.push(spawn_blocking(move || leaves.into_iter().map(encode).collect()));
+        }
     }
 
     /// Takes over the rest of the base, makes the map durable, and returns its root.
@@ -130,19 +162,18 @@ impl<'a> Assembler<'a> {
         Ok(section.leaf_numbers().zip(refs.iter().copied().zip(part.leaves.clone())).collect())
     }
 
-    /// Merges the pending leaves with the base's, and stores the nodes of those leaves and of their
+    /// Merges the new leaves with the base's, and stores the nodes of those leaves and of their
     /// section.
     async fn close_section(&mut self) -> Result<()> {
-        let Some(number) = self.pending.first().map(|leaf| leaf.number.section()) else {
-            return Ok(());
-        };
+        let Some(number) = self.section.take() else { return Ok(()) };
+        self.encode_pending();
         let mut leaves = self.take_base_section(number).await?;
         let mut built = Vec::new();
-        for new in mem::take(&mut self.pending) {
-            leaves.remove(&new.number);
-            if !new.pages.is_empty() {
-                let (leaf, chunks) = new.build();
-                built.push((new.number, NodeKey::of_leaf(leaf.content(), &chunks), leaf, chunks));
+        let encoded = try_join_all(mem::take(&mut self.encoding)).await?;
+        for (number, leaf) in encoded.into_iter().flatten() {
+            leaves.remove(&number);
+            if let Some(EncodedLeaf { node, chunks }) = leaf {
+                built.push((number, NodeKey::of_leaf(node.0.content, &chunks), node, chunks));
             }
         }
         self.to
@@ -155,8 +186,8 @@ impl<'a> Assembler<'a> {
         if !leaves.is_empty() {
             let mask = leaves.keys().fold(0, |mask, leaf| mask | 1 << leaf.index_in_section());
             let (refs, leaves): (_, Vec<_>) = leaves.into_values().unzip();
-            let section = Section { leaves: refs };
-            let key = NodeKey::of_section(section.content(), &leaves);
+            let section = Section { leaves: refs }.encode(self.to.coding);
+            let key = NodeKey::of_section(section.0.content, &leaves);
             self.to.read_back(Vec::from_iter(self.to.older(&key))).await?;
             let (node, section) = self.to.place_node(key, section).await?;
             self.push_section(SectionRef { number, leaves: mask, node }, &Part { section, leaves });
@@ -201,11 +232,14 @@ impl Destination<'_> {
     }
 
     /// Like `place`, for a leaf's or a section's node.
-    async fn place_node(&mut self, key: NodeKey, node: impl Node) -> Result<(NodeRef, Location)> {
+    async fn place_node(
+        &mut self,
+        key: NodeKey,
+        (reference, chunk): (NodeRef, Chunk),
+    ) -> Result<(NodeRef, Location)> {
         if let Some(&known) = self.nodes.0.get(&key).filter(|&&(_, at)| self.is_sound(at)) {
             return Ok(known);
         }
-        let (reference, chunk) = node.encode(self.coding);
         self.read_back(Vec::from_iter(
             self.encrypted_chunks.get(&chunk.id()).map(|&at| (at, chunk.id())),
         ))
@@ -217,10 +251,11 @@ impl Destination<'_> {
 }
 
 impl NewLeaf {
-    /// Builds the leaf's node, and lists the locations of its chunks.
-    fn build(&self) -> (Leaf, Vec<Location>) {
+    /// Builds and encodes the leaf's node, or returns `None` if all its pages are zero.
+    fn encode(&self, coding: Coding) -> Option<EncodedLeaf> {
         let (mut leaf, mut locations) = (Leaf::default(), Vec::new());
-        for (&index, (hash, page_slot)) in &self.pages {
+        for (index, page) in (0..).zip(&self.pages) {
+            let Some((hash, page_slot)) = page else { continue };
             let &(id, location) = page_slot.chunk.get().expect("chunks are packed in leaf order");
             let chunk = leaf.chunks.iter().rposition(|&known| known == id).unwrap_or_else(|| {
                 leaf.chunks.push(id);
@@ -230,6 +265,7 @@ impl NewLeaf {
             let chunk = chunk.try_into().expect("a leaf has no more chunks than pages");
             leaf.pages.push(PageRef { index, hash: *hash, chunk, slot: page_slot.slot });
         }
-        (leaf, locations)
+        (!leaf.pages.is_empty())
+            .then(|| EncodedLeaf { node: leaf.encode(coding), chunks: locations })
     }
 }

@@ -13,53 +13,78 @@ use crate::{ChunkId, ContentHash, Progress, Result};
 
 /// How many leaves' chunks one task reads and hashes: up to 4 MiB, in few requests.
 const LEAVES_PER_TASK: usize = 8;
+const PARALLEL_SECTIONS: usize = 8;
+/// How many sections' nodes are left with the map's reader, which spares the writer a second read
+/// of them. That is 10 MiB for the first GiB of data.
+const KEPT_SECTIONS: usize = 16;
 
 /// Which pages of a map are read back.
-#[derive(Clone, Copy)]
-pub enum Scope<'a> {
+#[derive(Clone)]
+pub enum Scope {
     Whole,
     /// The pages that a VM on `base` holds on this host: those in `copy`, and those that differ
     /// from `base` because the VM wrote them. So the work grows with what the VM has touched, and
     /// not with its size.
     Held {
-        base: &'a MapReader,
-        copy: &'a HostCopy,
+        base: MapReader,
+        copy: Arc<HostCopy>,
     },
 }
 
-/// Reads the table, the nodes and the chunks that the pages in `scope` need, and fails at the first
-/// damage.
+/// Reads the table, the nodes and the chunks that the pages in `scope` need, and fails if any is
+/// damaged.
 pub(crate) async fn check(
     verifier: &Arc<ReuseVerifier>,
     map: &MapReader,
-    scope: Scope<'_>,
+    scope: Scope,
     progress: &Progress,
 ) -> Result<()> {
-    for position in 0..map.section_count() {
-        // A new reader has no node from a cache, and holds only this section's.
-        let direct = map.with_same_table(map.store().with_read_mode(ReadMode::Uncached));
-        let (leaves, unchanged) = leaves_in_scope(&direct, position, scope).await?;
-        let is_in_scope = |page: PageNo, hash: ContentHash| match scope {
-            Scope::Whole => true,
-            Scope::Held { copy, .. } => copy.has(page) || !unchanged.covers(page, hash),
+    let positions: Vec<usize> = (0..map.section_count()).collect();
+    for group in positions.chunks(PARALLEL_SECTIONS) {
+        let start = |&position: &usize| {
+            tokio::spawn(check_section(verifier.clone(), map.clone(), position, scope.clone()))
         };
-        let weight = leaves.len() as u64 * LEAF_BYTES;
-        progress.expect(weight);
-        let (mut tasks, mut used) = (Vec::new(), Vec::new());
-        for group in leaves.chunks(LEAVES_PER_TASK) {
-            let mut chunks = Vec::new();
-            for leaf in group {
-                chunks.extend(chunks_of(leaf, &is_in_scope).await?);
-            }
-            used.extend(chunks.iter().map(|&(at, _)| at));
-            tasks.push(chunks);
+        // Sections may share chunks, so the verifier is asked only when all have been read.
+        for section in try_join_all(group.iter().map(start)).await? {
+            let (used, weight) = section?;
+            progress.expect(weight);
+            verifier.refuse_damaged(used.into_iter())?;
+            progress.advance(weight);
         }
-        let tasks: Vec<_> = tasks.into_iter().map(|it| tokio::spawn(verifier.check(it))).collect();
-        try_join_all(tasks).await?.into_iter().collect::<Result<()>>()?;
-        verifier.refuse_damaged(used.into_iter())?;
-        progress.advance(weight);
     }
     Ok(())
+}
+
+/// Reads one section's nodes, and gives its chunks to the verifier. Returns the locations of those
+/// chunks, and the section's share of the progress bar.
+async fn check_section(
+    verifier: Arc<ReuseVerifier>,
+    map: MapReader,
+    position: usize,
+    scope: Scope,
+) -> Result<(Vec<Location>, u64)> {
+    // A new reader has no node from a cache, and holds only this section's.
+    let direct = map.with_same_table(map.store().with_read_mode(ReadMode::Uncached));
+    let (leaves, unchanged) = leaves_in_scope(&direct, position, &scope).await?;
+    if position < KEPT_SECTIONS {
+        map.keep_nodes(&leaves);
+    }
+    let is_in_scope = |page: PageNo, hash: ContentHash| match &scope {
+        Scope::Whole => true,
+        Scope::Held { copy, .. } => copy.has(page) || !unchanged.covers(page, hash),
+    };
+    let (mut tasks, mut used) = (Vec::new(), Vec::new());
+    for group in leaves.chunks(LEAVES_PER_TASK) {
+        let mut chunks = Vec::new();
+        for leaf in group {
+            chunks.extend(chunks_of(leaf, &is_in_scope).await?);
+        }
+        used.extend(chunks.iter().map(|&(at, _)| at));
+        tasks.push(chunks);
+    }
+    let tasks: Vec<_> = tasks.into_iter().map(|it| tokio::spawn(verifier.check(it))).collect();
+    try_join_all(tasks).await?.into_iter().collect::<Result<()>>()?;
+    Ok((used, leaves.len() as u64 * LEAF_BYTES))
 }
 
 /// What a base has in one section, as far as it is needed to tell which pages were written.
@@ -81,7 +106,7 @@ impl BasePages {
 async fn leaves_in_scope(
     map: &MapReader,
     position: usize,
-    scope: Scope<'_>,
+    scope: &Scope,
 ) -> Result<(Vec<LeafReader>, BasePages)> {
     let mut old = BasePages::default();
     let Scope::Held { base, copy } = scope else {

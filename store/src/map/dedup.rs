@@ -5,8 +5,10 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
-use super::node::{Leaf, NodeRef};
-use super::{LeafReader, MapReader, ReuseVerifier};
+use foldhash::fast::RandomState;
+
+use super::node::NodeRef;
+use super::{LEAF_PAGES, LeafReader, MapReader, ReuseVerifier};
 use crate::chunk::ChunkRef;
 use crate::error::unless_damaged;
 use crate::id::{Salt, TableId};
@@ -89,7 +91,7 @@ pub(crate) struct Dedup {
 
 /// Where pages are stored, by their hashes.
 pub(super) struct PageIndex {
-    page_slots: HashMap<ContentHash, PageSlot>,
+    page_slots: HashMap<ContentHash, PageSlot, RandomState>,
     /// How many more of the writer's own pages may be indexed.
     room_for_new: usize,
 }
@@ -99,10 +101,14 @@ impl PageIndex {
         self.page_slots.get(hash).cloned()
     }
 
-    pub fn insert(&mut self, hash: ContentHash, page_slot: &PageSlot) {
+    fn insert(&mut self, hash: ContentHash, page_slot: &PageSlot) {
         if !self.is_full() {
             self.page_slots.entry(hash).or_insert_with(|| page_slot.clone());
         }
+    }
+
+    pub fn insert_leaf(&mut self, leaf: &LeafSlots) {
+        leaf.iter().flatten().for_each(|(hash, page_slot)| self.insert(*hash, page_slot));
     }
 
     /// Like `insert`, for a page that this writer stores.
@@ -118,8 +124,16 @@ impl PageIndex {
     }
 }
 
-/// The index, the hash and the slot of each page of a stored leaf.
-pub(super) fn page_slots(leaf: &Leaf, at: &LeafLocations) -> Vec<(u8, ContentHash, PageSlot)> {
+/// The hash and the slot of each page of a leaf, by its index. A zero page has `None`.
+pub(super) type LeafSlots = Vec<Option<(ContentHash, PageSlot)>>;
+
+pub(super) fn zero_leaf() -> LeafSlots {
+    vec![None; LEAF_PAGES as usize]
+}
+
+/// The pages of a stored leaf.
+pub(super) async fn page_slots(reader: &LeafReader) -> Result<LeafSlots> {
+    let (leaf, at) = (&reader.leaf, &reader.part().await?.leaves[reader.rank]);
     let chunks = leaf.chunks.iter().zip(&at.chunks);
     let cells: Vec<ChunkCell> = chunks.map(|(&id, &at)| Arc::new((id, at).into())).collect();
     let page_slot = |chunk: u8, slot: u8| PageSlot {
@@ -127,10 +141,11 @@ pub(super) fn page_slots(leaf: &Leaf, at: &LeafLocations) -> Vec<(u8, ContentHas
         slot,
         is_new: false,
     };
-    leaf.pages
-        .iter()
-        .map(|page| (page.index, page.hash, page_slot(page.chunk, page.slot)))
-        .collect()
+    let mut slots = zero_leaf();
+    for page in &leaf.pages {
+        slots[usize::from(page.index)] = Some((page.hash, page_slot(page.chunk, page.slot)));
+    }
+    Ok(slots)
 }
 
 impl Dedup {
@@ -140,7 +155,7 @@ impl Dedup {
             Namespace::Images => MAX_NEW_IMAGE_PAGES,
         };
         Self {
-            pages: PageIndex { page_slots: HashMap::new(), room_for_new },
+            pages: PageIndex { page_slots: HashMap::default(), room_for_new },
             nodes: Nodes::default(),
             encrypted_chunks: HashMap::new(),
             adopted: HashSet::new(),
@@ -169,7 +184,7 @@ impl Dedup {
             };
             let differs = |leaf, content| in_base.get(&leaf) != Some(&content);
             for leaf in map.scan_section(position, differs).await? {
-                self.learn_leaf(&leaf).await?;
+                self.pages.insert_leaf(&page_slots(&leaf).await?);
             }
             self.nodes.learn_section(
                 section.node,
@@ -215,13 +230,6 @@ impl Dedup {
                 .flatten()
                 .map(|(at, id)| (id, at)),
         );
-        Ok(())
-    }
-
-    async fn learn_leaf(&mut self, leaf: &LeafReader) -> Result<()> {
-        for (_, hash, page_slot) in page_slots(&leaf.leaf, &leaf.part().await?.leaves[leaf.rank]) {
-            self.pages.insert(hash, &page_slot);
-        }
         Ok(())
     }
 }

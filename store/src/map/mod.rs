@@ -5,6 +5,7 @@
 //! nodes and chunks.
 
 mod assemble;
+mod changes;
 mod check;
 mod dedup;
 mod diff;

@@ -1,9 +1,10 @@
 //! The stored form of a page map's root, sections and leaves, and the checks on them when they are
 //! read.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
-use serde::de::DeserializeOwned;
+use foldhash::fast::RandomState;
 use serde::{Deserialize, Serialize};
 
 use super::{CHUNK_PAGES, LEAF_PAGES, LeafNo, MAX_PAGES, PAGE_SIZE, PageNo, SECTION_LEAVES};
@@ -48,14 +49,14 @@ pub(super) struct NodeRef {
 }
 
 /// A section's node, which lists its leaves that are not all zero.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Section {
     /// One for each bit of `SectionRef::leaves`.
     pub leaves: Vec<NodeRef>,
 }
 
 /// A leaf's node, which lists its pages that are not zero, and the chunks that hold them.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default)]
 pub(super) struct Leaf {
     pub chunks: Vec<ChunkRef>,
     /// In ascending order.
@@ -63,7 +64,7 @@ pub(super) struct Leaf {
 }
 
 /// A leaf's entry for one page.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct PageRef {
     /// The page's position in its leaf.
     pub index: u8,
@@ -74,16 +75,40 @@ pub(super) struct PageRef {
     pub slot: u8,
 }
 
+impl PageRef {
+    /// The stored size. The entries are coded by hand, since serde takes a call for each byte of a
+    /// hash, and a snapshot may rewrite thousands of leaves.
+    const LEN: usize = 1 + 32 + 1 + 1;
+
+    fn encode(&self, bytes: &mut Vec<u8>) {
+        bytes.push(self.index);
+        bytes.extend_from_slice(&self.hash.0);
+        bytes.extend_from_slice(&[self.chunk, self.slot]);
+    }
+
+    fn decode(&[index, hash @ .., chunk, slot]: &[u8; Self::LEN]) -> Self {
+        Self { index, hash: ContentHash(hash), chunk, slot }
+    }
+}
+
 /// A section or a leaf. Each is stored as a chunk.
-pub(super) trait Node: Serialize + DeserializeOwned {
+pub(super) trait Node: Sized {
     /// A hash of the pages below the node, which does not depend on how they are stored.
     fn content(&self) -> ContentHash;
 
     /// Whether all counts and indexes are within bounds.
     fn is_well_formed(&self) -> bool;
 
+    /// Whether a hash occurs twice in the node. If none does, compression cannot shorten it.
+    fn has_repeats(&self) -> bool;
+
+    fn to_plain(&self) -> Vec<u8>;
+
+    fn from_plain(plain: &[u8]) -> Result<Self, Flaw>;
+
     fn encode(&self, coding: Coding) -> (NodeRef, Chunk) {
-        let (reference, chunk) = coding.encode(&to_bytes(self));
+        let coding = Coding { compress: coding.compress && self.has_repeats(), ..coding };
+        let (reference, chunk) = coding.encode(&self.to_plain());
         (NodeRef { chunk: reference, content: self.content() }, chunk)
     }
 
@@ -94,7 +119,7 @@ pub(super) trait Node: Serialize + DeserializeOwned {
     }
 
     fn parse(plain: &[u8]) -> Result<Self, Flaw> {
-        let node: Self = postcard::from_bytes(plain)?;
+        let node = Self::from_plain(plain)?;
         Flaw::unless(node.is_well_formed(), "a node of its page map is malformed").map(|()| node)
     }
 }
@@ -111,20 +136,24 @@ pub(crate) fn check_node(plain: &[u8]) -> bool {
 
 /// The content hash of a section, from those of its leaves in order.
 pub(super) fn section_content(leaves: impl Iterator<Item = ContentHash>) -> ContentHash {
-    let mut hasher = blake3::Hasher::new_derive_key("mvm 1 section");
-    for leaf in leaves {
-        hasher.update(&leaf.0);
-    }
-    ContentHash(hasher.finalize().into())
+    let input: Vec<[u8; 32]> = leaves.map(|leaf| leaf.0).collect();
+    ContentHash(blake3::derive_key("mvm 1 section", input.as_flattened()))
 }
 
 /// The content hash of a leaf, from the index and hash of each of its pages in order.
 pub(super) fn leaf_content(pages: impl Iterator<Item = (u8, ContentHash)>) -> ContentHash {
-    let mut hasher = blake3::Hasher::new_derive_key("mvm 1 leaf");
+    // BLAKE3 uses its SIMD lanes only for input that it is given in one piece.
+    let mut input = Vec::with_capacity(LEAF_PAGES as usize * (1 + 32));
     for (index, hash) in pages {
-        hasher.update(&[index]).update(&hash.0);
+        input.push(index);
+        input.extend_from_slice(&hash.0);
     }
-    ContentHash(hasher.finalize().into())
+    ContentHash(blake3::derive_key("mvm 1 leaf", &input))
+}
+
+fn has_repeats<'a>(mut hashes: impl ExactSizeIterator<Item = &'a ContentHash>) -> bool {
+    let mut seen = HashSet::with_capacity_and_hasher(hashes.len(), RandomState::default());
+    !hashes.all(|hash| seen.insert(hash))
 }
 
 impl Node for Section {
@@ -134,6 +163,18 @@ impl Node for Section {
 
     fn is_well_formed(&self) -> bool {
         self.leaves.len() <= SECTION_LEAVES as usize
+    }
+
+    fn has_repeats(&self) -> bool {
+        has_repeats(self.leaves.iter().map(|leaf| &leaf.content))
+    }
+
+    fn to_plain(&self) -> Vec<u8> {
+        to_bytes(self)
+    }
+
+    fn from_plain(plain: &[u8]) -> Result<Self, Flaw> {
+        Ok(postcard::from_bytes(plain)?)
     }
 }
 
@@ -150,6 +191,24 @@ impl Node for Leaf {
                     && usize::from(page.chunk) < self.chunks.len()
                     && usize::from(page.slot) < CHUNK_PAGES
             })
+    }
+
+    fn has_repeats(&self) -> bool {
+        has_repeats(self.pages.iter().map(|page| &page.hash))
+    }
+
+    fn to_plain(&self) -> Vec<u8> {
+        let mut bytes = to_bytes(&(&self.chunks, self.pages.len()));
+        bytes.reserve(self.pages.len() * PageRef::LEN);
+        self.pages.iter().for_each(|page| page.encode(&mut bytes));
+        bytes
+    }
+
+    fn from_plain(plain: &[u8]) -> Result<Self, Flaw> {
+        let ((chunks, count), rest): ((_, usize), _) = postcard::take_from_bytes(plain)?;
+        let pages = rest.as_chunks().0.get(..count);
+        let pages = pages.ok_or_else(|| Flaw::new("a node of its page map is cut off"))?;
+        Ok(Self { chunks, pages: pages.iter().map(PageRef::decode).collect() })
     }
 }
 

@@ -43,6 +43,12 @@ struct LoadedSection {
     leaves: Vec<OnceCell<Arc<Leaf>>>,
 }
 
+impl LoadedSection {
+    fn new(node: Section) -> Self {
+        Self { leaves: cells(node.leaves.len()), node }
+    }
+}
+
 /// A chunk's position under its section, which is also its position in the location table.
 #[derive(Clone, Copy)]
 enum ChunkPosition {
@@ -96,6 +102,35 @@ impl MapReader {
         let load = async || Ok::<_, Error>(self.load_leaves(section, &[rank]).await?.remove(0));
         let leaf = self.section(section).await?.leaves[rank].get_or_try_init(load).await?;
         Ok(Some(LeafReader { map: self.clone(), number, section, rank, leaf: leaf.clone() }))
+    }
+
+    /// Loads those of `numbers` that the reader lacks, in few requests. They must be in ascending
+    /// order.
+    pub(super) async fn preload(&self, numbers: impl Iterator<Item = LeafNo>) -> Result<()> {
+        let places: Vec<_> = numbers.filter_map(|it| self.root().tree.find_leaf(it)).collect();
+        for group in places.chunk_by(|(one, _), (next, _)| one == next) {
+            let (section, cells) = (group[0].0, &self.section(group[0].0).await?.leaves);
+            let ranks = group.iter().map(|&(_, rank)| rank);
+            let missing: Vec<usize> = ranks.filter(|&rank| !cells[rank].initialized()).collect();
+            for (&rank, leaf) in iter::zip(&missing, self.load_leaves(section, &missing).await?) {
+                // If another task has loaded the leaf meanwhile, it is the same.
+                let _ = cells[rank].set(leaf);
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps leaves that another reader of the same map has loaded, and their sections.
+    pub(super) fn keep_nodes(&self, leaves: &[LeafReader]) {
+        for LeafReader { map, section, rank, leaf, .. } in leaves {
+            let own = &self.loaded.sections[*section];
+            if let (None, Some(other)) = (own.get(), map.loaded.sections[*section].get()) {
+                let _ = own.set(LoadedSection::new(other.node.clone()));
+            }
+            if let Some(own) = own.get() {
+                let _ = own.leaves[*rank].set(leaf.clone());
+            }
+        }
     }
 
     /// Loads the leaves of a section that `wanted` picks, in few requests. The reader does not
@@ -178,7 +213,7 @@ impl MapReader {
             if node.leaves.len() != reference.leaves.count_ones() as usize {
                 return Err(self.malformed(Flaw::new("a section has the wrong number of leaves")));
             }
-            Ok(LoadedSection { leaves: cells(node.leaves.len()), node })
+            Ok(LoadedSection::new(node))
         };
         self.loaded.sections[section].get_or_try_init(load).await
     }

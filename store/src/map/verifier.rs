@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use foldhash::fast::RandomState;
 use futures::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -19,7 +20,7 @@ pub(crate) struct ReuseVerifier {
     store: Store,
     requests: Semaphore,
     /// The chunks that have been read, or are being read.
-    claimed: Mutex<HashSet<(Location, ChunkId)>>,
+    claimed: Mutex<HashSet<(Location, ChunkId), RandomState>>,
     damaged: Mutex<HashMap<Location, Error>>,
     /// Each pack in which a chunk was ever found damaged.
     damaged_packs: Mutex<HashSet<PackId>>,
@@ -39,7 +40,9 @@ impl ReuseVerifier {
         self: &Arc<Self>,
         mut chunks: Vec<(Location, ChunkId)>,
     ) -> impl Future<Output = Result<()>> + Send + use<> {
-        chunks.retain(|&chunk| self.claimed.lock().insert(chunk));
+        let mut claimed = self.claimed.lock();
+        chunks.retain(|&chunk| claimed.insert(chunk));
+        drop(claimed);
         chunks.sort_unstable();
         let verifier = self.clone();
         async move {
@@ -50,7 +53,7 @@ impl ReuseVerifier {
 
     async fn check_run(&self, run: &[(Location, ChunkId)]) -> Result<()> {
         let _permit = self.requests.acquire().await;
-        let chunks = match self.store.read_each(run).await {
+        let chunks = match self.store.read_back(run).await {
             Err(Error::Expired { object }) => {
                 run.iter().map(|_| Err(Error::Expired { object: object.clone() })).collect()
             }

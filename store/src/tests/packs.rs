@@ -18,10 +18,10 @@ fn contents() -> impl Strategy<Value = Vec<Vec<u8>>> {
 }
 
 fn build(contents: &[Vec<u8>]) -> (Bytes, Vec<(ChunkId, Location)>) {
-    let mut builder = PackBuilder::new(ID);
+    let mut builder = PackBuilder::new(ID, Vec::new());
     let chunks = contents.iter().map(|plain| Coding::PLAIN.encode(plain).1);
     let placed = chunks.map(|chunk| (chunk.id(), builder.push(&chunk))).collect();
-    (builder.finish().1, placed)
+    (builder.finish().1.into(), placed)
 }
 
 /// A pack of `data`, with an index of these ids and lengths, and the right trailer for that index.

@@ -126,7 +126,7 @@ async fn a_hosts_copy_repairs_a_damaged_base_only_where_it_matches_the_hashes() 
 
         let (mut draft, progress) = (careful_draft(&store).await, Progress::default());
         let base = reader(&store, &old);
-        let scope = Scope::Held { base: &base, copy: &copy };
+        let scope = Scope::Held { base: base.clone(), copy: copy.clone() };
         assert!(!draft.can_build_on(&base, scope, &progress).await.unwrap());
         match draft.write_map_afresh((&base, Some(copy)), stream::empty(), &progress).await {
             Ok(root) => {
@@ -148,7 +148,7 @@ async fn the_pages_that_a_vm_holds_are_those_it_has_loaded_and_those_it_has_writ
     let is_sound = async |loaded: Range<u32>| {
         let copy = HostCopy::new(tempfile::tempfile().unwrap(), std::iter::once(loaded));
         let (mut draft, scope) =
-            (careful_draft(&store).await, Scope::Held { base: &base, copy: &copy });
+            (careful_draft(&store).await, Scope::Held { base: base.clone(), copy: copy.into() });
         draft.can_build_on(&latest, scope, &Progress::default()).await.unwrap()
     };
     // That chunk has the pages 160 to 175.

@@ -44,7 +44,7 @@ impl Store {
             Coding { compress: self.config().compress, salt: key.secret.map(|_| Secret::random()) };
         let packed = async {
             let groups: Vec<Vec<Bytes>> = ordered.chunks(CHUNK_PAGES).map(Vec::from).collect();
-            let encode = |pages: Vec<Bytes>| spawn_blocking(move || coding.encode(&pages.concat()));
+            let encode = |pages: Vec<Bytes>| spawn_blocking(move || coding.encode_pages(&pages));
             let mut encoded = stream::iter(groups).map(encode).buffered(PARALLEL_READS);
             let mut chunks = Vec::new();
             while let Some((reference, chunk)) = encoded.try_next().await? {
