@@ -37,9 +37,46 @@ fn a_recording_has_the_pages_of_the_request_and_is_fetched_from_s3_in_few_reques
     let vm = cold(&host, "", "r");
     let (requests, bytes) = (vm.number("store_requests"), vm.number("fetched_bytes"));
     println!("{requests} requests for {bytes} bytes");
+    let size = host.json("snapshot inspect s")["working_set"].number("stored_bytes");
+    wait_until("the reads that began before the VM was attached count as its own", || {
+        host.inspect("vm").number("fetched_bytes") >= size
+    });
     // Without it, they are over 2,500 for 40 MiB. On a busy machine more faults fetch for themselves.
     assert!(requests < scaled(500) && bytes < scaled(20 << 20));
     assert_eq!(host.ask("vm", "v"), "OK 3");
+}
+
+#[test]
+fn a_new_host_has_asked_for_all_of_a_working_set_by_its_third_round_trip() {
+    needs_kvm!();
+    let bucket = Bucket::new();
+    let (builder, proxy) = (Host::on(&bucket), HttpProxy::new(&bucket));
+    builder.snapshot("s", SMALL);
+    builder.record("s", "r");
+    let size = builder.json("snapshot inspect s")["working_set"].number("stored_bytes");
+    let (host, count) = (Host::on(&proxy.bucket), |text| proxy.held_with(text).len());
+
+    proxy.begin_round_trip();
+    let mut restore = host.spawn("snapshot restore s --name vm");
+    wait_until("it asks for the manifest, and twice for the store's id", || {
+        count("/names/s") > 0 && count("/mvm-store.json") >= 2
+    });
+    proxy.begin_round_trip();
+    wait_until("it tries a lease, and asks for the index", || {
+        count("/leases/") > 0 && count("/working-sets/") > 0
+    });
+    proxy.begin_round_trip();
+    let len = |range: &str| {
+        let (first, last) = range.strip_prefix("bytes=").unwrap().split_once('-').unwrap();
+        last.parse::<u64>().unwrap() + 1 - first.parse::<u64>().unwrap()
+    };
+    wait_until("it asks for all the chunks", || {
+        let reads = proxy.held_with("/packs/");
+        reads.iter().map(|read| len(read.header("range").unwrap())).sum::<u64>() >= size
+    });
+    proxy.stop_holding();
+    assert!(restore.wait().unwrap().success());
+    assert_eq!(host.ask("vm", "r"), "OK 2");
 }
 
 #[test]

@@ -121,3 +121,38 @@ pub(crate) fn disk(
 fn run(range: PageRange, data: Bytes) -> PageRun {
     PageRun { first: PageNo(range.first), data }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use futures::TryStreamExt;
+
+    use super::*;
+
+    fn content(pages: impl Iterator<Item = u32>) -> Vec<u8> {
+        pages.flat_map(|page| page.to_le_bytes().repeat(PAGE_SIZE / 4)).collect()
+    }
+
+    /// Sends the content of `pages` but for the last `missing` bytes, and returns what arrives.
+    async fn transfer(pages: &PageSet, missing: usize) -> io::Result<Vec<PageRun>> {
+        let (mut sink, source) = UnixStream::pair().unwrap();
+        let bytes = content(pages.runs(u32::MAX).flat_map(PageRange::numbers));
+        std::thread::spawn(move || sink.write_all(&bytes[..bytes.len() - missing]));
+        memory(Fd::new(source), (pages, &PageSet::default()), None)?.try_collect().await
+    }
+
+    #[tokio::test]
+    async fn runs_that_cross_the_ends_of_blocks_keep_their_pages() {
+        let ranges = [3..4, 10..400, 402..409, 1000..1130];
+        let pages: PageSet = ranges.iter().cloned().map(PageRange::from).collect();
+        let mut received = Vec::new();
+        for PageRun { first, data } in transfer(&pages, 0).await.unwrap() {
+            let numbers = (first.0..).take(data.len() / PAGE_SIZE);
+            assert!(data == content(numbers.clone()));
+            received.extend(numbers);
+        }
+        assert!(received.into_iter().eq(ranges.into_iter().flatten()));
+        assert!(transfer(&pages, 1).await.unwrap_err().to_string().contains("has ended"));
+    }
+}

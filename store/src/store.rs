@@ -39,6 +39,9 @@ pub(crate) enum ReadMode {
     Bulk,
     /// A guest is waiting. A request that is late is sent again, and the first reply wins.
     Urgent,
+    /// A read for a guest that is starting. The disk cache is filled later, when the guest no longer
+    /// needs the cores.
+    Prefetch,
     /// A read that fills the caches, and waits until they have the chunks.
     FillCaches,
     /// A read that checks the store itself, and bypasses all caches.
@@ -92,6 +95,12 @@ impl Store {
     /// A handle for the reads that a guest is waiting for. It shares this one's counters.
     pub fn urgent(&self) -> Self {
         self.with_read_mode(ReadMode::Urgent)
+    }
+
+    /// A handle for reading the working set of a guest that is starting. It shares this one's
+    /// counters.
+    pub fn prefetching(&self) -> Self {
+        self.with_read_mode(ReadMode::Prefetch)
     }
 
     pub(crate) fn in_namespace(&self, space: Namespace) -> Self {

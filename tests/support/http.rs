@@ -2,14 +2,14 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Bucket;
+use super::{Bucket, TIMEOUT};
 
 /// An HTTP request. `head` has the request line and the headers.
 pub struct Request {
@@ -101,17 +101,47 @@ pub struct HttpProxy {
     /// The same store, reached through the proxy.
     pub bucket: Bucket,
     rule: Arc<Mutex<Rule>>,
+    /// The requests that wait, while the proxy holds requests.
+    held: Arc<Mutex<Option<Vec<HeldRequest>>>>,
 }
+
+/// A request's head, and a sender that lets the request go on when it is dropped.
+type HeldRequest = (String, mpsc::Sender<()>);
 
 impl HttpProxy {
     pub fn new(target: &Bucket) -> Self {
         let rule: Arc<Mutex<Rule>> = Arc::new(Mutex::new(Box::new(|_| ProxyAction::Pass)));
         let (shared, server) = (rule.clone(), target.address);
+        let held: Arc<Mutex<Option<Vec<HeldRequest>>>> = Arc::default();
+        let queue = held.clone();
         let address = serve_raw(move |request, client| {
+            let (release, released) = mpsc::channel();
+            queue.lock().iter_mut().for_each(|it| it.push((request.head.clone(), release.clone())));
+            drop(release);
+            let _ = released.recv_timeout(TIMEOUT);
             let verdict = shared.lock()(&request);
             relay(&request, verdict, client, server)
         });
-        Self { bucket: Bucket { address, ..target.clone() }, rule }
+        Self { bucket: Bucket { address, ..target.clone() }, rule, held }
+    }
+
+    /// Lets the requests that are held go on, and holds all later ones. So each call ends one round
+    /// trip.
+    pub fn begin_round_trip(&self) {
+        *self.held.lock() = Some(Vec::new());
+    }
+
+    /// The heads of the requests that are held, and whose first line contains `text`.
+    pub fn held_with(&self, text: &str) -> Vec<Request> {
+        let held = self.held.lock();
+        let heads = held.iter().flatten().map(|(head, _)| head.clone());
+        let requests = heads.map(|head| Request { head, body: Vec::new() });
+        requests.filter(|request| request.line().contains(text)).collect()
+    }
+
+    /// Lets all requests go on.
+    pub fn stop_holding(&self) {
+        *self.held.lock() = None;
     }
 
     /// Sets the rule that decides what happens to each later request.

@@ -48,6 +48,9 @@ pub(crate) struct Guest {
     /// One mapping for each of the attachment's regions, in the same order.
     pub mappings: Vec<RegionMapping>,
     plan: OnceLock<Arc<PrefetchPlan>>,
+    /// The handle that began to load the working set before this VM was attached. Its traffic counts
+    /// as the VM's.
+    prefetch_store: OnceLock<Store>,
     /// Whether the working set is being mapped into the VM.
     is_replaying: AtomicBool,
     /// The pages that the VM touches, while it is recorded or a working set is learned from it.
@@ -90,13 +93,14 @@ impl Guest {
             let reader = base.reader(store.clone(), region.map.clone());
             mappings.push(RegionMapping::new(span, base, reader, &region.covered));
         }
-        let (plan, is_replaying, log, fault_count, waits) = Default::default();
+        let (plan, prefetch_store, is_replaying, log, fault_count, waits) = Default::default();
         Ok(Self {
             vm,
             store,
             faults,
             mappings,
             plan,
+            prefetch_store,
             is_replaying,
             log,
             earlier,
@@ -119,6 +123,9 @@ impl Guest {
         let sources = self.mappings.iter().map(|it| (it.base.clone(), it.reader.clone())).collect();
         let key = SetKey::new(snapshot, self.vm.regions.iter().map(|region| &region.map));
         let Some(plan) = plans.open(key, sources, runtime) else { return };
+        if let Some(store) = plan.take_unclaimed_store() {
+            self.prefetch_store.get_or_init(|| store);
+        }
         // A fork has already done what a restored VM does first, so nothing is learned from a fork.
         if self.vm.regions.iter().all(|region| region.covered.is_empty()) {
             *self.log.lock() = plan.start_learning(maps);
@@ -160,7 +167,9 @@ impl Guest {
 
     /// The VM's counters, and what it waits for if it has stalled.
     pub fn status(&self) -> VmStatus {
-        let mut counters = Counters::from(self.store.traffic());
+        let add = |sum: Counters, store: &Store| sum + Counters::from(store.traffic());
+        let mut counters =
+            self.prefetch_store.get().into_iter().fold(self.store.traffic().into(), add);
         counters.faults = self.fault_count.load(Relaxed);
         let waits = self.waits.lock();
         let longest = waits.iter().min_by_key(|(_, wait)| wait.since);

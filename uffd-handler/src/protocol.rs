@@ -84,6 +84,10 @@ pub struct OpenBases {
     pub maps: Vec<MapRoot>,
     /// Whether to fetch every page before replying.
     pub eager: bool,
+    /// The snapshot whose working set the handler should start to load, so that it need not wait
+    /// until a VM is attached.
+    #[serde(default)]
+    pub prefetch: Option<SnapshotId>,
 }
 
 /// One of the replies to `Request::OpenBases`.

@@ -118,7 +118,7 @@ impl Server {
     }
 
     async fn open_bases(&self, channel: &Channel, request: OpenBases) -> Result<(), Error> {
-        let OpenBases { store, maps, eager } = request;
+        let OpenBases { store, maps, eager, prefetch } = request;
         let (store, progress) = (self.stores.open(&store).await?, Progress::default());
         let needed = maps.iter().map(|map| map.leaves().count() as u64 * LEAF_BYTES);
         let (needed, budget) = (if eager { needed.sum() } else { 0 }, self.bases.budget.limit());
@@ -141,7 +141,11 @@ impl Server {
             }
         }
         let files = sources.iter().map(|(base, _)| base.read_only.clone()).collect();
-        Ok(channel.reply(&OpenReply::Done(Opened::Bases(files, store.traffic().into())))?)
+        let opened = Opened::Bases(files, store.traffic().into());
+        if let Some(snapshot) = prefetch.filter(|_| !eager) {
+            self.plans.open_ahead(snapshot, sources, &self.runtime);
+        }
+        Ok(channel.reply(&OpenReply::Done(opened))?)
     }
 
     /// Opens the bases of `maps`. If that would be one cold start too many, the inner error is the

@@ -69,7 +69,7 @@ impl Launcher {
         if let Some(store) = &store {
             (image, layout.disks) = find_disks(store, &request).await?;
             (disk_bases, store_reads) =
-                self.open_bases(store, &layout, None, &settings.host).await?;
+                self.open_bases(store, &layout, None, None, &settings.host).await?;
         }
         if let Some(image) = &image {
             let boot = agent_boot(image, &request)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mvm_snapshotter::Layout;
-use mvm_store::{Progress, Store};
+use mvm_store::{Progress, SnapshotId, Store};
 use mvm_uffd_handler::{Counters, OpenBases};
 use mvm_vmm::{
     CpuModel, DiskFiles, Links, LoadRequest, MachineConfig, MachineShape, Setup, Source,
@@ -100,19 +100,26 @@ impl LoadedVmm {
 
 impl Launcher {
     /// Has the page handler open a base for each of the layout's maps. With `eager`, the bases are
-    /// filled first, and that takes the progress. Also returns what the request has read so far.
+    /// filled first, and that takes the progress. Otherwise the handler starts to load the working set
+    /// of the snapshot `prefetch`. Also returns what the request has read so far.
     pub(super) async fn open_bases(
         &self,
         store: &Store,
         layout: &Layout,
         eager: Option<Arc<Progress>>,
+        prefetch: Option<SnapshotId>,
         host: &HostSettings,
     ) -> Result<(Vec<Fd>, Counters)> {
-        self.lease_checks.require(store, History::Unknown, host).await?;
         let maps = layout.maps().into_iter().map(|(_, map)| map).collect();
-        let request = OpenBases { store: store.config().clone(), maps, eager: eager.is_some() };
-        let (bases, read) =
-            self.pager.open_bases(store, request, eager.unwrap_or_default()).await?;
+        let request =
+            OpenBases { store: store.config().clone(), maps, eager: eager.is_some(), prefetch };
+        let check = || self.lease_checks.require(store, History::Unknown, host);
+        if request.eager {
+            check().await?;
+        }
+        let open = self.pager.open_bases(store, request, eager.unwrap_or_default());
+        // The check overlaps with the handler's first requests, so it adds no round trip.
+        let ((), (bases, read)) = tokio::try_join!(check(), open)?;
         Ok((bases, read + store.traffic().into()))
     }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures::FutureExt;
 use mvm_api::{Name, Origin, RestoreSnapshot, Restored};
 use mvm_snapshotter::{Contents, RestorePlan};
 use mvm_store::{Progress, Snapshot, Store};
@@ -17,7 +16,6 @@ use super::start::{MachineSource, Start};
 use super::{Launcher, replace};
 use crate::disks;
 use crate::error::{Error, Result};
-use crate::lease_check::History;
 use crate::observer::StartKind;
 use crate::record::VmSource;
 use crate::settings::HostSettings;
@@ -47,7 +45,7 @@ impl Launcher {
             ));
         }
         let host = self.settings.load()?;
-        let snapshot = self.find_restorable(store, reference, &host).await?;
+        let snapshot = self.find_restorable(store, reference).await?;
         let (layout, eager) = (&snapshot.plan.layout, eager.then_some(progress));
         watch.lap("find");
 
@@ -87,13 +85,8 @@ impl Launcher {
         &self,
         store: Store,
         reference: &Name,
-        host: &HostSettings,
     ) -> Result<Restorable> {
-        // Both requests run at once, so that the check adds no round trip to a restore. If both
-        // fail, the snapshot's error says more.
-        let check = self.lease_checks.require(&store, History::Unknown, host);
-        let (snapshot, checked) = tokio::try_join!(store.find(reference), check.map(Ok))?;
-        checked?;
+        let snapshot = store.find(reference).await?;
         self.restorable(store, &snapshot).await
     }
 
@@ -113,7 +106,9 @@ impl Launcher {
     ) -> Result<MachineTemplate> {
         let Restorable { store, origin, plan: RestorePlan { layout, cpu, state, holes } } =
             snapshot;
-        let (bases, store_reads) = self.open_bases(&store, &layout, eager, host).await?;
+        let to_prefetch = prefetch.is_on().then_some(origin.snapshot_id);
+        let (bases, store_reads) =
+            self.open_bases(&store, &layout, eager, to_prefetch, host).await?;
         // The memory's base comes first, and the disks' follow.
         let mut bases = bases.into_iter();
         let no_base = || Error::start(FailureKind::Host, "the page handler gave no base");

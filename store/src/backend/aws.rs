@@ -79,7 +79,10 @@ pub(super) async fn client(
 /// it gets the proxy for URLs of `scheme`, and reaches other URLs directly.
 async fn http_client(aws: &AwsEnv, scheme: Scheme) -> Result<SharedHttpClient> {
     let proxy = proxy::config(aws, scheme)?;
-    let mut trust = TrustStore::default();
+    // Loading the host's root certificates takes over 10 ms, and plain HTTP needs them only for a
+    // proxy.
+    let needs_roots = matches!(scheme, Scheme::Https) || !proxy.is_disabled();
+    let mut trust = if needs_roots { TrustStore::default() } else { TrustStore::empty() };
     if let Some(path) = aws.get("AWS_CA_BUNDLE") {
         trust = TrustStore::empty().with_pem_certificate(settings::ca_bundle(path).await?);
     }

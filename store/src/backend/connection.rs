@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::aws_files::FilesStamp;
 use super::{Entry, aws};
-use crate::{AwsEnv, Error, Result};
+use crate::{AwsEnv, Error, Result, pack};
 
 /// How long a request waits for its reply's headers, and then for each piece of its body.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
@@ -228,7 +228,9 @@ impl Connection {
 
 /// Reads a reply's body, and fails if it stalls or is longer than `limit`.
 async fn body(mut reply: GetObjectOutput, limit: u64) -> Result<Bytes, String> {
-    let mut bytes = BytesMut::new();
+    let announced = reply.content_length().and_then(|len| u64::try_from(len).ok()).unwrap_or(0);
+    let capacity = usize::try_from(announced.min(limit).min(pack::MAX_SIZE)).unwrap_or(0);
+    let mut bytes = BytesMut::with_capacity(capacity);
     loop {
         match timeout(SILENCE_TIMEOUT, reply.body.try_next()).await {
             Ok(Ok(Some(piece))) if (bytes.len() + piece.len()) as u64 > limit => {

@@ -88,9 +88,18 @@ impl IdentityGuard {
     /// is wrong with them.
     async fn format(&self) -> Result<Option<Bytes>> {
         let (expected, mut earlier) = (self.expected()?, Vec::new());
+        let read = async || optional(self.inner.read(key::FORMAT, 0..MAX_FORMAT_SIZE).await);
+        // An id that is new to this host has to be read twice, and both reads fit in one round trip.
+        let mut replies = match expected.is_none() && self.is_remote() {
+            true => <[_; 2]>::from(tokio::try_join!(read(), read())?).to_vec(),
+            false => Vec::new(),
+        };
         let format = loop {
-            let Some(bytes) = optional(self.inner.read(key::FORMAT, 0..MAX_FORMAT_SIZE).await)?
-            else {
+            let reply = match replies.pop() {
+                Some(reply) => reply,
+                None => read().await?,
+            };
+            let Some(bytes) = reply else {
                 *self.last_seen.lock() = None;
                 let is_known = expected.is_some() || self.known.is_recorded();
                 return if is_known { Err(self.gone()) } else { Ok(None) };

@@ -18,7 +18,7 @@ use bytes::Bytes;
 use mvm_files::{Durability, folder_of, replace};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::chunk::Chunk;
 use crate::{ChunkId, Error, Result};
@@ -82,15 +82,16 @@ impl DiskCache {
         found.await.unwrap_or_default()
     }
 
-    /// Queues chunks to be written, and returns at once so that a fault does not wait for the disk.
-    /// If the queue is full, the chunks are not cached. `until_done` is dropped when the write has
-    /// ended.
-    pub fn put(&self, chunks: Vec<Chunk>, until_done: impl Send + 'static) {
+    /// Queues chunks to be written after `delay`, and returns at once so that a fault does not wait
+    /// for the disk. If the queue is full, the chunks are not cached. `until_done` is dropped when
+    /// the write has ended.
+    pub fn put(&self, chunks: Vec<Chunk>, delay: Duration, until_done: impl Send + 'static) {
         let count = chunks.len().try_into().unwrap_or(u32::MAX);
         let permits = self.0.backlog.clone().try_acquire_many_owned(count);
         let (Ok(permits), 1.., cache) = (permits, count, self.clone()) else { return };
         tokio::spawn(async move {
             let _held = (permits, until_done);
+            sleep(delay).await;
             cache.put_now(chunks).await.unwrap_or_else(|error| tracing::debug!("{error}"));
         });
     }

@@ -31,6 +31,9 @@ use crate::{ChunkId, Meter, Result};
 
 /// How long a bulk read waits for another caller's fetch, which may be from a store that is down.
 const BULK_MAX_WAIT: Duration = Duration::from_secs(5);
+/// How long a working set's chunks wait before they are written to the disk cache. A file for each
+/// chunk costs more CPU time than loading the chunk into a base.
+const PREFETCH_WRITE_DELAY: Duration = Duration::from_millis(300);
 /// An urgent request is sent again (hedged) after this many average round trips.
 const HEDGE_AFTER_ROUND_TRIPS: u32 = 3;
 const MIN_HEDGE_DELAY: Duration = Duration::from_millis(50);
@@ -153,7 +156,9 @@ impl Caches {
         } else {
             // The claim lives until the disk has the chunks, so that other callers get them from it
             // meanwhile.
-            self.disk.put(new, claim);
+            let delay =
+                if read_mode == ReadMode::Prefetch { PREFETCH_WRITE_DELAY } else { Duration::ZERO };
+            self.disk.put(new, delay, claim);
         }
         Ok(found)
     }

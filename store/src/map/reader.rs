@@ -106,8 +106,9 @@ impl MapReader {
 
     /// Loads those of `numbers` that the reader lacks, in few requests. They must be in ascending
     /// order.
-    pub(super) async fn preload(&self, numbers: impl Iterator<Item = LeafNo>) -> Result<()> {
-        let places: Vec<_> = numbers.filter_map(|it| self.root().tree.find_leaf(it)).collect();
+    pub(super) async fn preload(&self, numbers: Vec<LeafNo>) -> Result<()> {
+        let places: Vec<_> =
+            numbers.into_iter().filter_map(|it| self.root().tree.find_leaf(it)).collect();
         for group in places.chunk_by(|(one, _), (next, _)| one == next) {
             let (section, cells) = (group[0].0, &self.section(group[0].0).await?.leaves);
             let ranks = group.iter().map(|&(_, rank)| rank);

@@ -129,7 +129,7 @@ fn failed<T>(error: tokio::task::JoinError) -> Result<T> {
 /// Loads what the base has in a batch's leaves, and hashes the pages that are to be written.
 async fn load_and_hash(mut batch: Vec<Changes>, base: Base) -> Result<Vec<Hashed>> {
     if let Base::Local(map) = &base {
-        map.preload(batch.iter().map(|changes| changes.leaf)).await?;
+        map.preload(batch.iter().map(|changes| changes.leaf).collect()).await?;
     }
     let mut inherited = Vec::new();
     for Changes { leaf, pages, .. } in &mut batch {

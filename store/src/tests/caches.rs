@@ -142,3 +142,20 @@ async fn a_fault_waits_neither_for_a_late_reply_nor_for_a_late_prefetch() {
     assert!(began.elapsed() < Duration::from_secs(1));
     assert_eq!(map.store().shared_state.caches.stats().hedged_requests, 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_prefetched_chunk_is_shared_at_once_and_reaches_the_disk_later() {
+    let folder = tempfile::tempdir().unwrap();
+    let (map, _) = slow_leaf(folder.path()).await;
+    let store = map.store();
+    store.flush_cache().await;
+    let (size_before, requests) = (size(folder.path()), store.traffic().requests());
+    read_page(map.through(store.prefetching()), 0).await;
+    // The clock is simulated. It stands still while any write is under way.
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    assert_eq!(size(folder.path()), size_before);
+    read_page(map.clone(), 1).await;
+    assert_eq!(store.traffic().requests() - requests, 1);
+    store.flush_cache().await;
+    assert!(size(folder.path()) > size_before);
+}

@@ -115,6 +115,20 @@ async fn zero_and_repeated_pages_take_no_space() {
 }
 
 #[tokio::test]
+async fn a_leaf_is_compressed_wherever_that_makes_it_shorter() {
+    let repeated = (0..128).map(|number| (number, 1)).collect();
+    for (pages, is_shorter) in [(noise(0..128), false), (noise(0..9), false), (repeated, true)] {
+        let (store, memory) = new_store();
+        let map = reader(&store, &save(&store, "s", SIZE, None, &pages).await.unwrap().snapshot);
+        let at = map.part(0).await.unwrap().leaves[0].leaf;
+        let stored = memory.read(&key::pack(at.pack), at.range()).await.unwrap();
+        let plain = chunk::decompress(&stored, usize::MAX).unwrap();
+        assert_eq!(stored.len(), chunk::Coding::PLAIN.pack(&plain).len());
+        assert_eq!(stored.len() < plain.len(), is_shorter);
+    }
+}
+
+#[tokio::test]
 async fn one_page_costs_four_requests_whatever_the_maps_size() {
     for size in [SIZE, 1 << 26] {
         let (store, _) = new_store();

@@ -157,3 +157,48 @@ async fn the_pages_that_a_vm_holds_are_those_it_has_loaded_and_those_it_has_writ
     damage(&memory, latest.part(0).await.unwrap().leaves[1].chunks[1]);
     assert!(!is_sound(0..0).await);
 }
+
+#[tokio::test]
+async fn a_read_back_finds_a_flipped_bit_whether_or_not_the_chunks_checksum_is_remembered() {
+    let (writer, memory) = new_store();
+    let old = save(&writer, "old", SIZE, None, &noise(0..400)).await.unwrap().snapshot;
+    let is_sound = async |store: &Store| {
+        let (map, progress) = (reader(store, &old), Progress::default());
+        careful_draft(store).await.can_build_on(&map, Scope::Whole, &progress).await.unwrap()
+    };
+    let new_host = || handle(memory.clone(), KeySource::None);
+    let checker = new_host();
+    assert!(is_sound(&checker).await);
+    let at = targets(&reader(&writer, &old)).await[0];
+    for byte in [0, at.len / 2, at.len - 1] {
+        let flip = || memory.flip(&key::pack(at.pack), (at.offset + byte) as usize * 8);
+        flip();
+        for store in [&writer, &checker, &new_host()] {
+            assert!(!is_sound(store).await);
+        }
+        flip();
+        assert!(is_sound(&writer).await);
+    }
+}
+
+#[tokio::test]
+async fn a_bases_leaves_are_read_in_batches_and_not_again_after_a_read_back() {
+    let (store, _) = new_store();
+    let one_in_each_leaf = |index: u32| -> Pages {
+        (0..128).map(|leaf| leaf * LEAF_PAGES + index).map(|page| (page, 2 * page + 1)).collect()
+    };
+    let old = save(&store, "old", SIZE, None, &one_in_each_leaf(0)).await.unwrap().snapshot;
+    // The last request is for the pack's length. The others are for the section and its leaves.
+    for (is_read_back, expected) in [(false, 1 + 4 + 1), (true, 1)] {
+        let (mut draft, map) = (careful_draft(&store).await, reader(&store, &old));
+        draft.adopt(&map).await.unwrap();
+        if is_read_back {
+            assert!(draft.can_build_on(&map, Scope::Whole, &Progress::default()).await.unwrap());
+        }
+        let before = store.traffic().requests();
+        publish(draft, SIZE, Some(&map), &one_in_each_leaf(1)).await.unwrap();
+        assert_eq!(store.traffic().requests() - before, expected);
+        let pages = one_in_each_leaf(0).into_iter().chain(one_in_each_leaf(1)).collect();
+        assert!(is_whole(&store, "new", &pages).await);
+    }
+}

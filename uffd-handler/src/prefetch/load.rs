@@ -53,7 +53,7 @@ impl PrefetchPlan {
     /// Loads the working set that is recorded in the store, or else the one that this host has
     /// learned. Progress is published as it goes, and a failure is only logged.
     pub(super) async fn load(self: Arc<Self>, sources: Vec<BaseSource>) {
-        let (store, snapshot) = (sources[0].1.store(), self.key.snapshot);
+        let (store, snapshot) = (&sources[0].1.store().prefetching(), self.key.snapshot);
         let warn = |error: &dyn std::error::Error| {
             tracing::warn!("the working set of {snapshot:.12} is of no use: {error}");
         };

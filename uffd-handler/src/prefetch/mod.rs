@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use mvm_store::{ContentHash, PageNo, SetKey, SnapshotId, Touch, Trace};
+use mvm_store::{ContentHash, PageNo, SetKey, SnapshotId, Store, Touch, Trace};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -33,6 +33,8 @@ pub(crate) struct PrefetchPlan {
     file: PathBuf,
     /// The log of the clone that is being learned from.
     learning_log: Mutex<Weak<TouchLog>>,
+    /// The handle through which the plan is loaded, while its traffic counts towards no VM.
+    unclaimed_store: Mutex<Option<Store>>,
 }
 
 /// How far the loading of a working set has come.
@@ -70,6 +72,24 @@ impl PrefetchPlans {
         sources: Vec<BaseSource>,
         runtime: &Handle,
     ) -> Option<Arc<PrefetchPlan>> {
+        self.find_or_start(key, sources, None, runtime)
+    }
+
+    /// Like `open`, for a VM that is yet to be attached. The traffic will count towards the first VM
+    /// that uses the plan.
+    pub fn open_ahead(&self, snapshot: SnapshotId, sources: Vec<BaseSource>, runtime: &Handle) {
+        let key = SetKey::new(snapshot, sources.iter().map(|(_, reader)| reader.root()));
+        let store = sources.first().map(|(_, reader)| reader.store().clone());
+        self.find_or_start(key, sources, store, runtime);
+    }
+
+    fn find_or_start(
+        &self,
+        key: SetKey,
+        sources: Vec<BaseSource>,
+        unclaimed_store: Option<Store>,
+        runtime: &Handle,
+    ) -> Option<Arc<PrefetchPlan>> {
         let memory = Arc::downgrade(&sources.first()?.0);
         let mut all = self.all.lock();
         let known = all.entry(key.snapshot).or_default();
@@ -79,7 +99,8 @@ impl PrefetchPlans {
         }
         let (progress, file) =
             (watch::Sender::default(), self.folder.join(key.snapshot.to_string()));
-        let plan = Arc::new(PrefetchPlan { key, progress, file, learning_log: Mutex::default() });
+        let (learning_log, unclaimed_store) = (Mutex::default(), Mutex::new(unclaimed_store));
+        let plan = Arc::new(PrefetchPlan { key, progress, file, learning_log, unclaimed_store });
         known.push((memory, plan.clone()));
         runtime.spawn(plan.clone().load(sources));
         Some(plan)
@@ -108,6 +129,11 @@ impl PrefetchPlans {
 }
 
 impl PrefetchPlan {
+    /// The handle from `open_ahead`, for the first VM that asks.
+    pub fn take_unclaimed_store(&self) -> Option<Store> {
+        self.unclaimed_store.lock().take()
+    }
+
     /// Whether `page` is among the next pages that loading will put into the base of `map`.
     pub fn is_about_to_load(&self, map: ContentHash, page: PageNo) -> bool {
         let LoadProgress { trace: Some(trace), ready, is_done: false, .. } =
