@@ -1,14 +1,17 @@
 //! The command line of `mvm bench`. Doc comments on commands and flags are the `--help` text.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Context as _;
 use clap::builder::RangedU64ValueParser;
-use clap::{ArgGroup, Args, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Command, FromArgMatches, Subcommand, ValueEnum};
 use mvm_wire::units::{parse_duration, parse_memory};
 use regex::Regex;
 
 use crate::all::AllBench;
+use crate::apps::AppsBench;
 use crate::sandbox::GuestBench;
 
 #[derive(Debug, Subcommand)]
@@ -19,6 +22,8 @@ pub enum Bench {
     Snapshots(Box<SnapshotBench>),
     /// Run the same workloads in a booted VM, a restored VM, a runc container and a plain process
     Guest(Box<GuestBench>),
+    /// Time restores of Python with NumPy, Node and Redis until their first reply
+    Apps(Box<AppsBench>),
 }
 
 // The benchmarks of snapshots, which share a guest and a request. A doc comment would become help.
@@ -236,6 +241,15 @@ pub(crate) struct RequestArgs {
     pub command: Vec<String>,
 }
 
+impl Bench {
+    /// Parses the words that follow `mvm bench`, for a benchmark that runs another.
+    pub(crate) fn parse(words: Vec<OsString>) -> anyhow::Result<Self> {
+        let command = Self::augment_subcommands(Command::new("bench").no_binary_name(true));
+        let matches = command.try_get_matches_from(words).context("its command line is refused")?;
+        Ok(Self::from_arg_matches(&matches)?)
+    }
+}
+
 impl SnapshotBench {
     pub(crate) fn name(&self) -> &'static str {
         match self {
@@ -309,8 +323,6 @@ fn parse_port_and_path(text: &str) -> Result<(u16, String), &'static str> {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use clap::{Command, FromArgMatches};
-
     use super::*;
 
     pub fn parse(line: &str) -> Result<SnapshotBench, clap::Error> {

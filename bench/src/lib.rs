@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod all;
+mod apps;
 mod args;
 mod child;
 mod console;
@@ -15,9 +16,11 @@ pub mod counters;
 mod firecracker;
 mod guest;
 mod http;
+mod linux;
 mod measure;
 mod memory;
 mod mvm;
+mod programs;
 mod relay;
 mod report;
 mod sandbox;
@@ -101,6 +104,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Results> {
         Bench::All(args) => args.output.as_deref(),
         Bench::Snapshots(kind) => kind.common().output.as_deref(),
         Bench::Guest(args) => args.output.as_deref(),
+        Bench::Apps(args) => args.output.as_deref(),
     };
     if let Some(folder) = output {
         // Fail now, rather than after minutes of samples that would then be lost.
@@ -120,6 +124,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Results> {
             session.report(kind, measure::run(kind, &session)?)
         }
         Bench::Guest(args) => sandbox::run(args, &context)?,
+        Bench::Apps(args) => apps::run(args, &context)?,
     };
     if let Some(folder) = output {
         report.save(folder)?;

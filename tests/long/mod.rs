@@ -1,6 +1,7 @@
 //! Tests that only `.ci/long` runs. It makes the files that they need.
 
 mod bench;
+mod bench_apps;
 mod copies;
 mod cycles;
 mod disks;

@@ -3,8 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
-use clap::{Command, FromArgMatches, Subcommand};
+use anyhow::{Result, bail};
 
 use super::args::{AllBench, Group};
 use super::figures::{Figures, Missing};
@@ -81,7 +80,7 @@ impl Step {
     }
 
     fn run_here(self, words: Vec<OsString>, args: &AllBench, context: &Context) -> Result<Figures> {
-        let Results::Series(report) = crate::run(parse(words)?, context.clone())? else {
+        let Results::Series(report) = crate::run(Bench::parse(words)?, context.clone())? else {
             bail!("a step cannot be `mvm bench all`");
         };
         args.output.iter().try_for_each(|folder| report.save_as(folder, &self.name()))?;
@@ -143,19 +142,13 @@ impl Step {
     }
 }
 
-fn parse(words: Vec<OsString>) -> Result<Bench> {
-    let command = Bench::augment_subcommands(Command::new("bench").no_binary_name(true));
-    let matches = command.try_get_matches_from(words).context("its command line is refused")?;
-    Ok(Bench::from_arg_matches(&matches)?)
-}
-
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
     use crate::all::rows;
 
     pub fn all_with(flags: &[&str]) -> AllBench {
-        match parse(["all"].iter().chain(flags).map(OsString::from).collect()).unwrap() {
+        match Bench::parse(["all"].iter().chain(flags).map(OsString::from).collect()).unwrap() {
             Bench::All(args) => *args,
             other => panic!("{other:?}"),
         }
@@ -171,10 +164,11 @@ pub(super) mod tests {
         {
             for source in row.over.iter().chain([&row.of]) {
                 let words = source.step.command_line(&args, Some(LAB_TIMEOUT)).unwrap();
-                parse(words).unwrap();
+                Bench::parse(words).unwrap();
             }
         }
-        let Bench::Snapshots(kind) = parse(Step::Fork.command_line(&args, None).unwrap()).unwrap()
+        let Bench::Snapshots(kind) =
+            Bench::parse(Step::Fork.command_line(&args, None).unwrap()).unwrap()
         else {
             panic!("a fork is a benchmark of snapshots");
         };

@@ -15,6 +15,7 @@ mod under_firecracker;
 
 use anyhow::Result;
 
+pub use self::starts::{FirecrackerBaseline, StartSamples, keep_base_resident};
 use crate::args::SnapshotBench;
 use crate::report::Samples;
 use crate::session::Session;

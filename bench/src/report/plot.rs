@@ -42,11 +42,9 @@ pub fn all(report: &Report) -> Result<Vec<(String, String)>> {
     let mut plots = Vec::new();
     for group in plain.chunk_by(|a, b| a.compares_with(b)) {
         let (name, title) = group[0].measure.name_and_description();
-        let (name, title) = match &group[0].case.name {
-            case if group[0].is_per_place() => {
-                (format!("{case}-{name}"), format!("{case}, {title}"))
-            }
-            _ => (name.to_owned(), title.to_owned()),
+        let (name, title) = match group[0].group() {
+            Some(case) => (format!("{case}-{name}"), format!("{case}, {title}")),
+            None => (name.to_owned(), title.to_owned()),
         };
         plots.push((name, distributions(report, &title, group)?));
     }

@@ -33,6 +33,9 @@ pub struct Case {
     /// The name of another mvm case that this case is compared with.
     #[serde(skip)]
     pub(super) baseline: Option<String>,
+    /// The name that this case shares with the only cases that it is compared and plotted with.
+    #[serde(skip)]
+    pub(super) group: Option<String>,
     /// The guest's memory size, for the cases that differ only in that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) memory_bytes: Option<u64>,
@@ -126,7 +129,13 @@ impl Samples {
 
 impl Case {
     pub fn mvm(name: &str) -> Self {
-        Self { system: System::Mvm, name: name.to_owned(), baseline: None, memory_bytes: None }
+        Self {
+            system: System::Mvm,
+            name: name.to_owned(),
+            baseline: None,
+            group: None,
+            memory_bytes: None,
+        }
     }
 
     pub fn of(system: System, name: &str) -> Self {
@@ -136,6 +145,11 @@ impl Case {
     /// Makes the report give this case's ratio to the mvm case `baseline`.
     pub fn against(self, baseline: &str) -> Self {
         Self { baseline: (self.name != baseline).then(|| baseline.to_owned()), ..self }
+    }
+
+    /// Makes the report compare and plot this case only with the other cases of `group`.
+    pub fn in_group(self, group: &str) -> Self {
+        Self { group: Some(group.to_owned()), ..self }
     }
 
     pub fn firecracker(name: &str) -> Self {

@@ -62,11 +62,13 @@ impl Series {
     /// Makes a series of each case and measure, sorted so that those of one measure are adjacent.
     pub fn all(samples: Samples) -> Vec<Self> {
         let mut all: Vec<Self> = samples.taken.into_iter().map(Self::new).collect();
-        // In `mvm bench guest`, the series of one workload stay together too.
-        let rows: Vec<_> = all.iter().map(|it| (it.case.name.clone(), it.measure)).collect();
+        // The series of one group stay together too.
+        let rows: Vec<_> =
+            all.iter().map(|it| (it.group().map(str::to_owned), it.measure)).collect();
         all.sort_by_key(|it| {
-            let row = rows.iter().position(|row| (&row.0, row.1) == (&it.case.name, it.measure));
-            (it.case.memory_bytes.is_some(), it.measure, row.filter(|_| it.is_per_place()))
+            let row =
+                rows.iter().position(|row| (row.0.as_deref(), row.1) == (it.group(), it.measure));
+            (it.case.memory_bytes.is_some(), it.measure, row)
         });
         all
     }
@@ -96,9 +98,14 @@ impl Series {
         System::PLACES.contains(&self.case.system)
     }
 
+    /// Returns the name of the group to which the series' comparisons are limited, if they are.
+    pub fn group(&self) -> Option<&str> {
+        self.case.group.as_deref().or(self.is_per_place().then_some(&self.case.name))
+    }
+
     /// Says whether the two series belong in one plot, or in one row of a table.
     pub fn compares_with(&self, other: &Self) -> bool {
-        self.measure == other.measure && (!self.is_per_place() || self.case.name == other.case.name)
+        self.measure == other.measure && self.group() == other.group()
     }
 
     pub fn sorted(&self) -> Sorted {

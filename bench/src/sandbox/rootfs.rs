@@ -4,16 +4,16 @@
 use std::fs::{self, Permissions};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use regex::Regex;
 use tempfile::NamedTempFile;
 
 use super::args::{GuestBench, Workload};
 use crate::child::output_of;
 use crate::print_status;
+use crate::programs::{Program, within_root};
 use crate::report::Samples;
 use crate::wait::WaitLimit;
 
@@ -21,10 +21,6 @@ const WORKER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/worker"));
 const GO_SERVER: &str = include_str!("../../../fixtures/workloads/go/main.go");
 const NODE_SERVER: &str = "const server = require('http').createServer((_, reply) => reply.end());
 server.listen(+process.argv[2], '127.0.0.1', () => console.log('listening', server.address().port));";
-/// Prints Node's version, path and build settings. The settings matter because a distribution's
-/// build reads some of Node's own modules from files that the settings name.
-const NODE_INFO_SCRIPT: &str =
-    "[process.version, process.execPath, JSON.stringify(process.config)].join('\\n')";
 
 /// A program that takes a port as its last argument, and prints `listening PORT`.
 pub struct Server {
@@ -69,11 +65,10 @@ impl RootFs {
                 root.add_go(scratch, args.cache.as_deref(), version.trim(), wait_limit)?;
             }
         }
-        if args.has(Workload::Node) {
-            let info = output_of(Command::new("node").args(["-p", NODE_INFO_SCRIPT]), wait_limit);
-            if let Some(info) = samples.or_skip("*/node", info) {
-                root.add_node(&info, wait_limit)?;
-            }
+        if args.has(Workload::Node)
+            && let Some(node) = samples.or_skip("*/node", Program::node(wait_limit))
+        {
+            root.add_node(node)?;
         }
         Ok(root)
     }
@@ -111,25 +106,12 @@ impl RootFs {
 
     /// Copies this machine's Node into the root, with all the files that it loads, at the same
     /// paths.
-    fn add_node(&mut self, info: &str, wait_limit: &WaitLimit) -> Result<()> {
-        let [version, program, settings] = info.lines().collect::<Vec<_>>()[..] else {
-            anyhow::bail!("cannot make out what `node` says of itself");
-        };
-        // `ldd` fails for a static program, which needs no libraries.
-        let libraries = output_of(Command::new("ldd").arg(program), wait_limit).unwrap_or_default();
-        let library = Regex::new(r"(?m)^\s*(?:\S+ => )?(/.*) \(0x")?;
-        let module = Regex::new(r#"NODE_SHARED_BUILTIN_\w+_PATH=([^"]+)"#)?;
-        let found = library.captures_iter(&libraries).chain(module.captures_iter(settings));
-        let found = found.map(|parts| parts.extract::<1>().1[0]);
-        for path in found.chain([program, "/etc/ld.so.cache"]).map(Path::new) {
-            if path.exists() {
-                self.copy(path, path)?;
-            }
-        }
+    fn add_node(&mut self, node: Program) -> Result<()> {
+        node.files.iter().try_for_each(|path| self.copy(path, path))?;
         fs::write(self.folder.join("server.cjs"), NODE_SERVER)?;
-        let command = vec![program.to_owned(), "server.cjs".to_owned()];
+        let command = vec![node.executable.display().to_string(), "server.cjs".to_owned()];
         self.no_op_servers.push(Server { name: "node", command });
-        self.versions.push(("node", version.trim_start_matches('v').to_owned()));
+        self.versions.push(("node", node.version));
         Ok(())
     }
 
@@ -142,15 +124,7 @@ impl RootFs {
 
     /// Maps a path within the root to its path on the host. A `..` cannot lead out of the root.
     pub fn host_path(&self, path: &Path) -> PathBuf {
-        let mut within = PathBuf::new();
-        for part in path.components() {
-            match part {
-                Component::Normal(name) => within.push(name),
-                Component::ParentDir => drop(within.pop()),
-                _ => {}
-            }
-        }
-        self.folder.join(within)
+        self.folder.join(within_root(path))
     }
 }
 
