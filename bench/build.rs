@@ -1,4 +1,4 @@
-//! Compiles the witness and the worker, so that `mvm bench` has its guests wherever it is installed.
+//! Compiles the witness and the workloads, so that `mvm bench` has its guests wherever it is installed.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -6,10 +6,11 @@ use std::{env, io};
 
 const WITNESS: &str = "../fixtures/kernels/witness";
 const WORKER: &str = "../fixtures/workloads";
+const DEVICES: &str = "../fixtures/workloads/devices";
 
 fn main() -> io::Result<()> {
     let folder = PathBuf::from(env::var_os("OUT_DIR").ok_or(io::ErrorKind::NotFound)?);
-    for (source, name) in [(WITNESS, "witness"), (WORKER, "worker")] {
+    for (source, name) in [(WITNESS, "witness"), (WORKER, "worker"), (DEVICES, "devices-init")] {
         let status = Command::new(format!("{source}/build")).arg(folder.join(name)).status()?;
         if !status.success() {
             return Err(io::Error::other(format!("cannot compile the {name} with gcc: {status}")));

@@ -12,6 +12,7 @@ use regex::Regex;
 
 use crate::all::AllBench;
 use crate::apps::AppsBench;
+use crate::devices::DeviceBench;
 use crate::sandbox::GuestBench;
 
 #[derive(Debug, Subcommand)]
@@ -24,6 +25,8 @@ pub enum Bench {
     Guest(Box<GuestBench>),
     /// Time restores of Python with NumPy, Node and Redis until their first reply
     Apps(Box<AppsBench>),
+    /// Measure a Linux guest's disk, network and vsock, with the exits and system calls they cost
+    Devices(Box<DeviceBench>),
 }
 
 // The benchmarks of snapshots, which share a guest and a request. A doc comment would become help.

@@ -13,6 +13,7 @@ mod args;
 mod child;
 mod console;
 pub mod counters;
+mod devices;
 mod firecracker;
 mod guest;
 mod http;
@@ -105,6 +106,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Results> {
         Bench::Snapshots(kind) => kind.common().output.as_deref(),
         Bench::Guest(args) => args.output.as_deref(),
         Bench::Apps(args) => args.output.as_deref(),
+        Bench::Devices(args) => args.output.as_deref(),
     };
     if let Some(folder) = output {
         // Fail now, rather than after minutes of samples that would then be lost.
@@ -125,6 +127,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Results> {
         }
         Bench::Guest(args) => sandbox::run(args, &context)?,
         Bench::Apps(args) => apps::run(args, &context)?,
+        Bench::Devices(args) => devices::run(args, &context)?,
     };
     if let Some(folder) = output {
         report.save(folder)?;

@@ -12,8 +12,8 @@ const LAB_CMDLINE: &str = "noxsave clearcpuid=141";
 
 /// A kernel in a form that both VMMs load.
 pub struct LinuxKernel {
-    /// The name of the file that was chosen, for the report.
-    pub name: String,
+    /// The file that was chosen.
+    pub image: PathBuf,
     /// That file, or what it unpacks to if it is a bzImage.
     pub elf: PathBuf,
     /// The kernel arguments that suit this host.
@@ -36,13 +36,18 @@ impl LinuxKernel {
         let unpacked = mvm_linux::cached_elf(&file, &folder.join("kernels"));
         let unpacked = unpacked.with_context(|| format!("cannot unpack {}", image.display()))?;
         Ok(Self {
-            name: image.file_name().unwrap_or_default().display().to_string(),
-            elf: unpacked.unwrap_or(image),
+            elf: unpacked.unwrap_or_else(|| image.clone()),
+            image,
             cmdline: if context.is_emulated {
                 format!("quiet {LAB_CMDLINE}")
             } else {
                 "quiet".into()
             },
         })
+    }
+
+    /// The kernel's name in a report.
+    pub fn name(&self) -> String {
+        self.image.file_name().unwrap_or_default().display().to_string()
     }
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bench_apps;
+mod bench_devices;
 mod copies;
 mod cycles;
 mod disks;

@@ -18,10 +18,12 @@ pub const MEMORY_BYTES: u64 = 4 << 30;
 /// How many of a guest's timeouts a whole benchmark may last. Only a lab that hangs takes as long.
 const TIMEOUTS_FOR_A_RUN: u32 = 30;
 
-/// Runs `mvm bench WORDS` in a new lab, and passes its progress on.
+/// Runs `mvm bench WORDS` in a new lab, and passes its progress on. The lab can write to
+/// `output` and `shared`.
 pub fn run(
     words: &[OsString],
     output: Option<&Path>,
+    shared: &Path,
     timeout: Duration,
     context: &Context,
 ) -> Result<Figures> {
@@ -30,7 +32,7 @@ pub fn run(
     let output = output.map(path::absolute).transpose()?;
     let mut command = Command::new(&context.program);
     command.args(["lab", "--xsave", "--memory", &(MEMORY_BYTES >> 20).to_string()]);
-    if let Some(folder) = &output {
+    for folder in output.as_deref().into_iter().chain([shared]) {
         command.arg("--share").arg(folder);
     }
     command.arg("--").arg(&context.program).args(["--json", "bench"]).args(words);

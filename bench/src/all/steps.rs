@@ -1,6 +1,6 @@
 //! The benchmarks that `mvm bench all` runs, each given as the command line that a user would type.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use super::args::{AllBench, Group};
 use super::figures::{Figures, Missing};
 use super::lab;
-use crate::{Bench, Context, Lab, Results, memory, print_status};
+use crate::{Bench, Context, Lab, Results, memory, print_status, scratch};
 
 pub const S3_DELAY_MS: u32 = 20;
 const LAB_TIMEOUT: Duration = Duration::from_secs(240);
@@ -71,12 +71,30 @@ impl Step {
         }
         print_status(format_args!("\n== mvm bench {}", words.join(" ".as_ref()).display()));
         let figures = match timeout.filter(|_| in_lab) {
-            Some(timeout) => lab::run(&words, args.output.as_deref(), timeout, context),
+            Some(timeout) => self.run_in_lab(words, args, timeout, context),
             None => self.run_here(words, args, context),
         };
         figures
             .inspect_err(|error| print_status(format_args!("Failed: {error:#}")))
             .map_err(|error| Missing::Failed(format!("{error:#}")))
+    }
+
+    fn run_in_lab(
+        self,
+        mut words: Vec<OsString>,
+        args: &AllBench,
+        timeout: Duration,
+        context: &Context,
+    ) -> Result<Figures> {
+        let guests = scratch::create()?;
+        if self == Self::Apps {
+            // Finding and packing the applications takes seconds here, and minutes in the lab.
+            let cache = ["--cache=".as_ref(), guests.path().as_os_str()].join(OsStr::new(""));
+            let build = vec!["apps".into(), "--build-only".into(), cache.clone()];
+            crate::run(Bench::parse(build)?, context.clone())?;
+            words.push(cache);
+        }
+        lab::run(&words, args.output.as_deref(), guests.path(), timeout, context)
     }
 
     fn run_here(self, words: Vec<OsString>, args: &AllBench, context: &Context) -> Result<Figures> {
@@ -158,10 +176,7 @@ pub(super) mod tests {
     fn each_step_is_a_command_line_that_its_benchmark_takes() {
         let flags = ["--firecracker=-a b", "--s3=s3://b/p", "--older=x", "--kernel=k", "--runs=2"];
         let args = all_with(&flags);
-        for row in rows::chosen(&args)
-            .iter()
-            .filter(|row| !matches!(row.group, Group::Apps | Group::Devices))
-        {
+        for row in rows::chosen(&args) {
             for source in row.over.iter().chain([&row.of]) {
                 let words = source.step.command_line(&args, Some(LAB_TIMEOUT)).unwrap();
                 Bench::parse(words).unwrap();

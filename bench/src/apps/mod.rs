@@ -51,7 +51,7 @@ pub fn run(args: &AppsBench, context: &Context) -> Result<Report> {
             .with_context(|| format!("cannot measure {name}"))?;
     }
     let setup = Setup {
-        guest: format!("{} in {MEMORY_MIB} MiB", kernel.name),
+        guest: format!("{} in {MEMORY_MIB} MiB", kernel.name()),
         request: "a line on the console".to_owned(),
         runs: args.runs,
         concurrency: Some(1),

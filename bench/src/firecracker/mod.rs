@@ -47,6 +47,10 @@ impl Firecracker {
         find(&self.build, HANDLER)
     }
 
+    pub fn executable(&self) -> &Path {
+        &self.executable
+    }
+
     pub fn version(&self) -> Result<String> {
         let text = output_of(Command::new(&self.executable).arg("--version"), &self.wait_limit)?;
         Ok(text.lines().next().unwrap_or_default().trim_start_matches("Firecracker v").to_owned())

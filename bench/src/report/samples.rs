@@ -75,6 +75,8 @@ pub enum Measure {
     Flops,
     Cpu,
     Pss,
+    Exits,
+    Syscalls,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,6 +91,7 @@ pub enum Unit {
     Flops,
     Percent,
     Count,
+    PerRequest,
 }
 
 /// One measurement, in the unit of its measure.
@@ -205,6 +208,8 @@ impl Measure {
             Self::Flops => ("flops", "floating-point operations a second"),
             Self::Cpu => ("cpu", "share of a core"),
             Self::Pss => ("pss", "PSS of an instance"),
+            Self::Exits => ("exits", "KVM exits for each request"),
+            Self::Syscalls => ("syscalls", "the VMM's system calls for each request"),
         }
     }
 
@@ -223,6 +228,7 @@ impl Measure {
             Self::Rate => Unit::PerSecond,
             Self::Flops => Unit::Flops,
             Self::Cpu => Unit::Percent,
+            Self::Exits | Self::Syscalls => Unit::PerRequest,
         }
     }
 }
@@ -240,6 +246,7 @@ impl Unit {
             Self::Flops => ("MFLOPS", 1e6),
             Self::Percent => ("%", 1.0),
             Self::Count => ("", 1.0),
+            Self::PerRequest => ("a request", 1.0),
         }
     }
 }

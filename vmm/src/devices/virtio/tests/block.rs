@@ -169,7 +169,8 @@ fn direct_and_copied_transfers_agree_and_a_capture_sees_the_direct_writes() {
             assert_eq!(changes.layers[0].pages.len(), 1 + 128);
         }
         // The last range has written and unwritten pages.
-        for (offset, len) in [(8192u32, 4096), (8704, 1024), (65536, 512 << 10), (4096, 128 << 10)] {
+        for (offset, len) in [(8192u32, 4096), (8704, 1024), (65536, 512 << 10), (4096, 128 << 10)]
+        {
             let request = header(VIRTIO_BLK_T_IN, u64::from(offset) / 512);
             driver.submit(0, &[ToDevice(&request), FromDevice(100), FromDevice(len - 99)]);
             let (_, bytes, written) = driver.take(0);
