@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use vm_memory::GuestAddress;
 
-use crate::PAGE_SIZE;
+use crate::{PAGE_SIZE, PageRange};
 
 pub const GDT: GuestAddress = GuestAddress(0x500);
 /// Linux's boot parameters, or PVH's start info.
@@ -66,6 +66,14 @@ pub fn ram_ranges(bytes: u64) -> impl Iterator<Item = (GuestAddress, u64)> {
     [(GuestAddress(0), low), (HOLE_END, bytes - low)].into_iter().filter(|&(_, len)| len > 0)
 }
 
+/// The one or two ranges of guest addresses that `pages` take up, each as a start and a length.
+pub fn ranges_of(pages: PageRange) -> impl Iterator<Item = (GuestAddress, u64)> {
+    let (start, len) = (pages.offset() as u64, pages.bytes() as u64);
+    let low = HOLE_START.0.saturating_sub(start).min(len);
+    let high_start = GuestAddress(start + low + HOLE_END.0 - HOLE_START.0);
+    [(GuestAddress(start), low), (high_start, len - low)].into_iter().filter(|&(_, len)| len > 0)
+}
+
 /// The numbers of the whole pages in a range of guest addresses. Returns `None` if the range
 /// overlaps the MMIO hole below 4 GiB.
 pub fn pages_in(start: u64, len: u64) -> Option<Range<u32>> {
@@ -80,6 +88,16 @@ pub fn pages_in(start: u64, len: u64) -> Option<Range<u32>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_run_of_pages_is_split_at_the_hole() {
+        let ranges = |pages: Range<u32>| -> Vec<_> {
+            ranges_of(pages.into()).map(|(start, len)| (start.0, len)).collect()
+        };
+        assert_eq!(ranges(1..3), [(4096, 8192)]);
+        assert_eq!(ranges(786_431..786_434), [((3 << 30) - 4096, 4096), (4 << 30, 8192)]);
+        assert_eq!(ranges(786_433..786_434), [((4 << 30) + 4096, 4096)]);
+    }
 
     #[test]
     fn pages_are_numbered_without_the_hole() {

@@ -11,7 +11,7 @@ use crate::confine::{ParkedThread, ThreadRole};
 use crate::cpu::{FrozenVcpus, TscReference, Vcpu, VcpuThreads, restore_tscs};
 use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
 use crate::error::{Error, Result};
-use crate::memory::Ram;
+use crate::memory::{PageRange, Ram};
 use crate::vm::Vm;
 use crate::{CpuModel, DeviceConfig, MachineConfig, MachineState};
 
@@ -67,6 +67,15 @@ impl PreparedMachine {
 
     pub fn ram(&self) -> &Ram {
         &self.vm.ram
+    }
+
+    pub fn can_prefault(&self) -> bool {
+        self.vcpus[0].can_prefault()
+    }
+
+    /// Enters pages into KVM's page tables, so that the guest does not exit when it first uses them.
+    pub fn prefault(&self, pages: PageRange) -> Result<()> {
+        self.vcpus[0].prefault(pages)
     }
 
     /// Loads a kernel, and builds the devices in their power-on state.

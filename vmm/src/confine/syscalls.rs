@@ -163,6 +163,7 @@ fn setup() -> Vec<SyscallRule> {
         write::<kvm_debugregs>(0xa2),
         write::<kvm_xsave>(0xa5),
         write::<kvm_xcrs>(0xa7),
+        both::<kvm_pre_fault_memory>(0xd5),
     ]);
     [plain, requests].concat()
 }

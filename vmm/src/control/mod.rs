@@ -13,6 +13,7 @@
 //! field or variant keeps its old name with `serde(rename)`.
 
 mod client;
+mod prefault;
 mod server;
 mod setup;
 

@@ -11,6 +11,7 @@ use std::{env, process, thread};
 
 use mvm_wire::{Channel, ExitRecord, Fd, frame};
 
+use super::prefault;
 use super::server::{Server, owned};
 use super::{LoadRequest, MachineShape, Readiness, Source, Start, VmFiles};
 use super::{NO_SECCOMP, TRY_CONFINEMENT, VERSION};
@@ -83,6 +84,8 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     setup.reply(&Readiness { protections, has_userfaultfd: prepared.mapper.is_open() })?;
 
     let loaded = load(&setup, prepared, files.exit.clone()).inspect_err(refuse)?;
+    // This only saves time. If it fails, the guest faults on the pages itself.
+    let _ = prefault::until_readable(&loaded.machine, setup.stream().as_fd());
     let (exits, exit) = mpsc::channel();
     let Start { links, paused } = setup.receive()?;
     let server = Arc::new(loaded.build(console, links, exits.clone()).inspect_err(refuse)?);

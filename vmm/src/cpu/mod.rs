@@ -5,6 +5,7 @@ mod cpuid;
 mod kick;
 mod model;
 mod msr;
+mod prefault;
 mod run;
 mod threads;
 mod tsc;

@@ -141,6 +141,11 @@ impl Ram {
         self.mapping.guest()
     }
 
+    /// The pages that this process can read without a fault. It fails before Linux 6.7.
+    pub fn mapped_pages(&self) -> Result<PageSet> {
+        self.state.lock().writes.mapped_pages(&self.mapping).context("scan the page map")
+    }
+
     /// Notes where a booted VM's memory has data by now. Finding that takes time for each page, so
     /// this shortens the VM's first capture.
     pub fn survey_boot_memory(&self) -> Result<()> {

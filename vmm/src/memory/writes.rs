@@ -151,20 +151,40 @@ impl WriteTracker {
         const FILE: u64 = 1 << 2;
         const PRESENT_OR_SWAPPED: u64 = 0b11 << 3;
 
+        let query = Scan {
+            flags: FAIL_UNLESS_TRACKED | if protect { PROTECT_MATCHING } else { 0 },
+            category_inverted: FILE,
+            category_mask: WRITTEN | FILE,
+            category_anyof_mask: PRESENT_OR_SWAPPED,
+            return_mask: WRITTEN,
+            ..Scan::default()
+        };
+        self.matching(mapping, runs, query)
+    }
+
+    /// Finds the pages that are in this process's page tables, whether written or not.
+    pub fn mapped_pages(&self, mapping: &Mapping) -> io::Result<PageSet> {
+        const PRESENT: u64 = 1 << 3;
+        let query = Scan { category_mask: PRESENT, return_mask: PRESENT, ..Scan::default() };
+        self.matching(mapping, [(0..mapping.pages()).into()].into_iter(), query)
+    }
+
+    /// Runs `PAGEMAP_SCAN` over `runs`, with the flags and categories of `query`.
+    fn matching(
+        &self,
+        mapping: &Mapping,
+        runs: impl Iterator<Item = PageRange>,
+        query: Scan,
+    ) -> io::Result<PageSet> {
         let origin = mapping.address().addr() as u64;
         let page = |address: u64| u32::try_from((address - origin) / PAGE_SIZE as u64);
         // `struct page_region`: a start, an end and categories.
         let mut found = vec![[0u64; 3]; 512];
         let mut scan = Scan {
             size: size_of::<Scan>() as u64,
-            flags: FAIL_UNLESS_TRACKED | if protect { PROTECT_MATCHING } else { 0 },
             vec: found.as_mut_ptr().expose_provenance() as u64,
             vec_len: found.len() as u64,
-            category_inverted: FILE,
-            category_mask: WRITTEN | FILE,
-            category_anyof_mask: PRESENT_OR_SWAPPED,
-            return_mask: WRITTEN,
-            ..Scan::default()
+            ..query
         };
         let mut set = PageSet::default();
         for run in runs {
