@@ -67,10 +67,67 @@ fn a_preloaded_vmm_survives_the_handler() {
     let host = Host::new();
     host.snapshot("s", TINY);
     let first = restore_preloaded(&host, "--no-prefetch");
-    wait_for_preloaded(&host);
+    let waiting = wait_for_preloaded(&host);
     signal(host.inspect(&first).number("handler_pid"), SIGKILL);
-    let second = restore_preloaded(&host, "--no-prefetch");
-    assert_eq!(host.ask(&second, "v"), "OK 2");
+    // A busy machine may have preloaded a second VMM, which goes first.
+    let restores = (0..3).map(|_| host.json("snapshot restore s --no-prefetch"));
+    let second = restores.into_iter().find(|vm| vm.number("pid") == waiting).unwrap();
+    assert_eq!(host.ask(second.text("name"), "v"), "OK 2");
+}
+
+#[test]
+fn a_preloaded_vmm_serves_no_caller_without_the_key_or_with_other_aws_settings() {
+    needs_kvm!();
+    let bucket = Bucket::new();
+    let mut host = Host::on(&bucket);
+    // The daemon starts before the key is set, since it would refuse to start with one.
+    host.ok("ps");
+    ["key", "other"].into_iter().for_each(|file| drop(host.ok(&format!("key generate {file}"))));
+    host.set("MVM_KEY", "key");
+    host.snapshot("s", TINY);
+    restore_preloaded(&host, "--no-prefetch");
+    let waiting = wait_for_preloaded(&host);
+
+    assert_has(&host.fails("--key other snapshot restore s --no-prefetch"), "key");
+    host.set("AWS_MAX_ATTEMPTS", "7");
+    assert_ne!(host.json("snapshot restore s --no-prefetch").number("pid"), waiting);
+    host.set("AWS_SECRET_ACCESS_KEY", "wrong");
+    host.fails("snapshot restore s --no-prefetch");
+    assert!(spares(&host).contains(&(waiting, true)));
+}
+
+#[test]
+fn a_shortage_of_memory_ends_a_preloaded_vmm_whose_pages_cause_it() {
+    needs_kvm!();
+    let host = Host::new();
+    host.snapshot("s", SMALL);
+    host.record("s", "w");
+    let name = restore_preloaded(&host, "");
+    let waiting = wait_for_preloaded(&host);
+    host.ok(&format!("stop {name}"));
+    wait_until("it has its copies", || memory_figure(waiting, "Anonymous:") > SMALL.heap << 20);
+    // The shared pages alone stay under this limit.
+    host.configure(&format!("host_memory = {}", SMALL.heap * 7 / 4));
+    wait_until("it has ended", || !is_alive(waiting));
+}
+
+/// The lab has nested paging, and a kernel with `KVM_PRE_FAULT_MEMORY`.
+#[test]
+fn a_preloaded_vmm_has_its_working_set_in_kvms_page_tables() {
+    in_lab(|| {
+        let host = Host::new();
+        host.snapshot("s", TINY);
+        let recorded = host.record("s", "r");
+        restore_preloaded(&host, "");
+        let prefix = format!("{}-", wait_for_preloaded(&host));
+        let mut folders = std::fs::read_dir("/sys/kernel/debug/kvm").unwrap().flatten();
+        let folder = folders.find(|it| it.file_name().to_string_lossy().starts_with(&prefix));
+        let statistic = folder.unwrap().path().join("pages_4k");
+        wait_until("KVM maps the pages", || {
+            let pages: u64 = std::fs::read_to_string(&statistic).unwrap().trim().parse().unwrap();
+            pages >= recorded.number("pages")
+        });
+    });
 }
 
 #[test]

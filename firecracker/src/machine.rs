@@ -68,7 +68,7 @@ impl Machine {
         setup.prepare(shape, &files)?;
         drop(files);
         setup.answer::<Readiness>()?;
-        setup.load(&LoadRequest { source, disks: Vec::new(), drives })?;
+        setup.load(&LoadRequest { source, disks: Vec::new(), drives, fault_timeout: None })?;
         // The guest runs only once all that could fail is done.
         setup.start(links, true)?;
         setup.answer::<Option<LazyMemory>>().and_then(|_| setup.answer::<()>())?;

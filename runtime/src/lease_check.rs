@@ -35,6 +35,12 @@ pub(crate) enum History {
 }
 
 impl LeaseChecks {
+    /// Like `require`, but does nothing for a store that has never passed.
+    pub(crate) async fn renew(&self, store: &Store, settings: &HostSettings) -> Result<()> {
+        let has_passed = self.0.lock().contains_key(&caller(store));
+        if has_passed { self.require(store, History::Unknown, settings).await } else { Ok(()) }
+    }
+
     /// Fails if this host may not write a lease in `store`. It writes a test lease at most once in each
     /// renewal period. An outage of a store that has passed before is no failure, and nor is a full
     /// disk: the handler writes the VM's lease when it can.
@@ -44,7 +50,7 @@ impl LeaseChecks {
         history: History,
         settings: &HostSettings,
     ) -> Result<()> {
-        let caller = (store.config().url.clone(), store.config().aws.clone());
+        let caller = caller(store);
         let passed = self.0.lock().get(&caller).copied();
         let is_recent =
             |passed: Instant| passed.elapsed() < settings.limits.tuning.renewal_period();
@@ -73,6 +79,10 @@ impl LeaseChecks {
         entries.insert(caller, Instant::now());
         Ok(())
     }
+}
+
+fn caller(store: &Store) -> (StoreUrl, AwsEnv) {
+    (store.config().url.clone(), store.config().aws.clone())
 }
 
 /// The same check for a program that serves pages without the daemon.

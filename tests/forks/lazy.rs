@@ -44,7 +44,7 @@ fn is_copying(pid: u64) -> bool {
 }
 
 /// Has `parent` rewrite its heap, and forks `child`. It tries again if the holder was too quick.
-fn fork_half_copied(host: &Host) -> HalfCopied {
+fn fork_half_copied(host: &Host, flags: &str) -> HalfCopied {
     let parent = host.inspect("parent").number("pid");
     // A holder first closes the VMM's descriptors.
     let is_ready =
@@ -52,7 +52,8 @@ fn fork_half_copied(host: &Host) -> HalfCopied {
     for _ in 0..50 {
         wait_until("the last holder has ended", || children_of(parent).is_empty());
         let answered: u32 = host.ask("parent", "w")[3..].parse().unwrap();
-        let (mut fork, mut holder) = (host.spawn("fork parent --name child"), None);
+        let (mut fork, mut holder) =
+            (host.spawn(&format!("fork parent --name child {flags}")), None);
         while holder.is_none() && (fork.try_wait().unwrap().is_none() || is_copying(parent)) {
             holder = children_of(parent).into_iter().find(is_ready);
         }
@@ -75,7 +76,7 @@ fn a_child_has_its_instant_though_the_parent_rewrites_it_and_the_daemon_and_hand
     needs_kvm!();
     for is_clone in [false, true] {
         let host = host_with_parent(is_clone);
-        let HalfCopied { holder, answer } = fork_half_copied(&host);
+        let HalfCopied { holder, answer } = fork_half_copied(&host, "");
         assert_eq!(host.ask("parent", "w"), answer);
         host.ok("console child --send v");
         let handler = host.inspect("child")["handler_pid"].as_u64();
@@ -92,7 +93,7 @@ fn a_child_outlives_a_parent_that_is_stopped_or_killed_during_the_copy() {
     needs_kvm!();
     for (is_clone, is_killed) in [(false, true), (true, false)] {
         let host = host_with_parent(is_clone);
-        let HalfCopied { holder, answer } = fork_half_copied(&host);
+        let HalfCopied { holder, answer } = fork_half_copied(&host, "");
         match is_killed {
             true => signal(host.inspect("parent").number("pid"), SIGKILL),
             false => drop(host.ok("stop parent")),
@@ -108,7 +109,7 @@ fn a_child_can_be_forked_and_saved_at_once_and_its_parent_forked_again() {
     needs_kvm!();
     for is_clone in [false, true] {
         let host = host_with_parent(is_clone);
-        let HalfCopied { holder, answer } = fork_half_copied(&host);
+        let HalfCopied { holder, answer } = fork_half_copied(&host, "");
         let captures = ["fork child --name grandchild", "snapshot create child saved"];
         let captures = captures.map(|line| host.spawn(line));
         let later = host.ask("parent", "r")[3..].parse::<u32>().unwrap() + 1;
@@ -124,15 +125,31 @@ fn a_child_can_be_forked_and_saved_at_once_and_its_parent_forked_again() {
 }
 
 #[test]
-fn a_child_whose_holder_is_killed_ends_with_that_cause_and_the_next_fork_is_whole() {
+fn a_child_stalls_while_its_holder_is_stopped_and_fails_if_that_is_killed() {
     needs_kvm!();
-    let host = host_with_parent(false);
-    let HalfCopied { holder, answer } = fork_half_copied(&host);
+    for is_clone in [false, true] {
+        let host = host_with_parent(is_clone);
+        let HalfCopied { holder, answer } = fork_half_copied(&host, "");
+        host.ok("console child --send v");
+        let stalled = host.wait_for_state("child", "stalled");
+        assert_has(stalled.text("stall_reason"), "a page of its parent's memory");
+        signal(holder, SIGKILL);
+        let ended = host.wait_for_state("child", "failed");
+        assert_has(&ended.to_string(), "the process that held its parent's memory was killed");
+        assert_eq!(host.ok("logs child"), "");
+        host.ok("fork parent --name next");
+        assert_eq!(host.ask("next", "v"), answer);
+    }
+}
+
+#[test]
+fn a_child_waits_for_its_holder_no_longer_than_its_fault_timeout() {
+    needs_kvm!();
+    let host = host_with_parent(true);
+    let HalfCopied { holder, answer } = fork_half_copied(&host, "--fault-timeout 2s");
     host.ok("console child --send v");
-    signal(holder, SIGKILL);
     let ended = host.wait_for_state("child", "failed");
-    assert_has(&ended.to_string(), "the process that held its parent's memory was killed");
-    assert_eq!(host.ok("logs child"), "");
-    host.ok("fork parent --name next");
-    assert_eq!(host.ask("next", "v"), answer);
+    assert_has(ended.text("exit_reason"), "holds its parent's memory gave no page for 2s");
+    signal(holder, Signal::SIGCONT);
+    assert_eq!(host.ask("parent", "v"), answer);
 }

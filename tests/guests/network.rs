@@ -281,6 +281,19 @@ mod long {
                         .unwrap()
                         .ends_with(&noise("blob", 8 << 20))
                 );
+                // The tap passes packets beyond its MTU, so it has offloads.
+                let listener = TcpListener::bind((format!("10.8.{n}.1"), 9)).unwrap();
+                thread::spawn(move || listener.accept()?.0.write_all(&noise("up", DOWNLOAD)));
+                let sizes = host.sh(
+                    &format!("vm-{n}"),
+                    &format!(
+                        "cd /sys/class/net/eth0/statistics; b=$(cat rx_bytes) p=$(cat rx_packets)
+                         nc 10.8.{n}.1 9 -e dd of=/up bs=64k; wc -c </up
+                         echo $((($(cat rx_bytes) - b) / ($(cat rx_packets) - p)))"
+                    ),
+                );
+                let sizes: Vec<usize> = sizes.lines().map(|it| it.parse().unwrap()).collect();
+                assert!(sizes[0] == DOWNLOAD && sizes[1] > 4014, "{sizes:?}");
                 macs.push(host.sh(
                     &format!("vm-{n}"),
                     "grep 4000 /sys/class/net/eth0/mtu; cat /sys/class/net/eth0/address",

@@ -5,6 +5,10 @@ use std::io::Write;
 use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
+use mvm_vmm::{Backing, Links, LoadRequest, Source};
+use mvm_wire::Fd;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
 use crate::support::*;
 
 fn line(arguments: &str) -> String {
@@ -218,4 +222,26 @@ mod long {
             );
         });
     }
+}
+
+/// Restoring Linux's vCPUs writes to its kvmclock page, so the VMM waits for a page handler.
+#[test]
+fn a_vmm_that_waits_for_its_first_page_ends_with_its_starter() {
+    in_lab(|| {
+        let host = Host::with_booted();
+        let state = saved_state(&host, "booted");
+        let (setup, pid, process) = spawn_vmm(&host.path("vmm.sock"), &state);
+        let base = fs::File::from(memfd_create("base", MFdFlags::MFD_CLOEXEC).unwrap());
+        base.set_len(state.config.memory_bytes()).unwrap();
+        let memory = Backing::stored(Fd::new(base), Vec::new());
+        let source = Source::Restore { state: state.encode(), memory };
+        let (disks, drives, fault_timeout) = Default::default();
+        setup.load(&LoadRequest { source, disks, drives, fault_timeout }).unwrap();
+        setup.start(Links::default(), false).and_then(|()| setup.detach()).unwrap();
+        wait_until("it waits for a page", || {
+            fs::read_to_string(format!("/proc/{pid}/wchan")).unwrap().contains("userfault")
+        });
+        drop(setup);
+        assert!(process.wait(TIMEOUT) && process.reap().is_some());
+    });
 }

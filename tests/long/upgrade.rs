@@ -47,6 +47,11 @@ fn a_new_build_adopts_the_vms_the_pool_and_the_handler_of_the_previous_one() {
 
     put_in_place(&machine, programs());
     assert!(!is_new(old_daemon));
+    if env::var_os("MVM_PREVIOUS").is_none() {
+        // No spare has this size, so the old daemon starts a new VMM.
+        let boot = format!("run -d --kernel '{}' --memory 40", witness());
+        assert_has(&machine.fails(&boot), "mvm has been upgraded, so restart its daemon");
+    }
     machine.ok("shutdown --keep-vms");
     assert_eq!(vms(), before);
     assert!(is_new(machine.daemon_pid()));
@@ -54,7 +59,8 @@ fn a_new_build_adopts_the_vms_the_pool_and_the_handler_of_the_previous_one() {
     // The new daemon works with the old VMMs. It keeps the old handler unless that is outdated.
     assert_eq!([machine.ask("booted", "v"), machine.ask("forked", "v")], ["OK 1"; 2]);
     assert_eq!(machine.ask("lazy", "r"), "OK 2");
-    assert_eq!(machine.json("pool take p --name taken").number("pid").to_string(), pooled);
+    machine.run("ip tuntap add tap0 mode tap", &[]);
+    assert_eq!(machine.json("pool take p --name taken --tap tap0").number("pid").to_string(), pooled);
     machine.ok("resume paused");
     machine.ok("fork lazy --name child");
     machine.ok("snapshot create lazy later");

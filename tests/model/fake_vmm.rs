@@ -156,6 +156,7 @@ fn answer(machine: &Mutex<Machine>, channel: &Channel) -> Result<()> {
     let mut machine = machine.lock();
     match request {
         Request::Status => channel.reply(&Status {
+            is_stalled_on_parent: false,
             activity: machine.activity,
             limits: RateLimits::default(),
             balloon: None,

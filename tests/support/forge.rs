@@ -7,7 +7,7 @@ use std::process::Stdio;
 use mvm_store::{IfTaken, StoreConfig, StoreUrl, Stores};
 use mvm_vmm::{BootProtocol, DeviceConfig, LazyMemory, Links, LoadRequest, MachineShape};
 use mvm_vmm::{MachineState, Readiness, Setup, Source, VmFiles, Vmm};
-use mvm_wire::Fd;
+use mvm_wire::{Fd, Process};
 
 use super::{Host, MVM, TIMEOUT, witness};
 
@@ -46,17 +46,27 @@ pub fn forge_with_agent(host: &Host, from: &str, to: &str) -> MachineState {
     })
 }
 
-/// Has a real VMM build a machine of the same shape with an agent's devices, and saves it unstarted.
-fn state_with_agent(host: &Host, like: &MachineState) -> MachineState {
+/// The machine state of a snapshot in the host's own store.
+pub fn saved_state(host: &Host, snapshot: &str) -> MachineState {
+    forge_as(host, snapshot, "copy", |state| MachineState::decode(&state.encode()).unwrap())
+}
+
+/// Starts a VMM without a daemon, and prepares it for a machine of the same shape as `like`.
+pub fn spawn_vmm(socket: &Path, like: &MachineState) -> (Setup, u32, Process) {
     let program = Path::new(MVM).with_file_name("mvm-vmm");
-    let (setup, _, process) = Setup::spawn(&program, Stdio::inherit()).unwrap();
-    let socket = host.path("forge.sock");
+    let (setup, pid, process) = Setup::spawn(&program, Stdio::inherit()).unwrap();
     let scratch_file = || Fd::new(tempfile::tempfile().unwrap());
-    let control = Fd::new(mvm_wire::bind(&socket).unwrap());
+    let control = Fd::new(mvm_wire::bind(socket).unwrap());
     let files = VmFiles { control, console: scratch_file(), exit: scratch_file() };
     let shape = MachineShape { config: like.config, cpu: like.cpu.clone(), is_confined: false };
     setup.prepare(&shape, &files).and_then(|()| setup.answer::<Readiness>()).unwrap();
+    (setup, pid, process)
+}
 
+/// Has a real VMM build a machine of the same shape with an agent's devices, and saves it unstarted.
+fn state_with_agent(host: &Host, like: &MachineState) -> MachineState {
+    let socket = host.path("forge.sock");
+    let (setup, _, process) = spawn_vmm(&socket, like);
     let source = Source::Boot {
         kernel: Fd::new(File::open(witness()).unwrap()),
         initrd: None,
@@ -64,7 +74,7 @@ fn state_with_agent(host: &Host, like: &MachineState) -> MachineState {
         protocol: BootProtocol::default(),
         device_config: DeviceConfig { has_agent: true, ..DeviceConfig::default() },
     };
-    let load = LoadRequest { source, disks: Vec::new(), drives: Vec::new() };
+    let load = LoadRequest { source, disks: Vec::new(), drives: Vec::new(), fault_timeout: None };
     setup.load(&load).and_then(|()| setup.answer::<Option<LazyMemory>>()).unwrap();
     setup.start(Links::default(), true).and_then(|()| setup.answer::<()>()).unwrap();
 

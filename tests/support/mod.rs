@@ -27,7 +27,7 @@ use serde_json::Value;
 
 pub use self::client::{Connection, Served};
 pub use self::fixtures::{build, interrupts, linux, peer, probe, pvh_guest, web, witness};
-pub use self::forge::{forge, forge_with_agent};
+pub use self::forge::{forge, forge_with_agent, saved_state, spawn_vmm};
 pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
 pub use self::http::{HttpProxy, ProxyAction, serve};
 pub use self::images::{BOOT_ID, busybox_image, export_map};

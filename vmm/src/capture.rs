@@ -148,7 +148,8 @@ impl CaptureState {
         machine.ram().prepare_capture()
     }
 
-    /// Waits until a fork has all its memory, excludes other captures, and merges the disks' surplus layers while the guest still runs.
+    /// Waits until a fork has all its memory, excludes other captures, and merges the disks'
+    /// surplus layers while the guest still runs.
     fn lock_and_compact(&self, machine: &Machine) -> Result<MutexGuard<'_, ()>> {
         machine.ram().wait_until_filled();
         let exclusive = self.exclusive.lock();

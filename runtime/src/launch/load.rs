@@ -24,7 +24,7 @@ use crate::pager::{self, Pager, SharedCounters};
 use crate::record::{Record, VmSource};
 use crate::settings::HostSettings;
 use crate::stopwatch::Stopwatch;
-use crate::vm::{Machine, Reservation, Vm};
+use crate::vm::{Machine, Reservation, Vm, WAITING_FOR_PARENT};
 use crate::vmm::NewVmm;
 
 /// The memory that a new cgroup has to spare for disks. Most starts need less, and so skip the write
@@ -64,7 +64,11 @@ impl MachineTemplate {
 
 impl LoadedVmm {
     /// Makes the disks' overlays, and tells `vmm` to load `template`. It waits for no answer.
-    pub async fn new(vmm: NewVmm, template: &MachineTemplate) -> Result<Self> {
+    pub async fn new(
+        vmm: NewVmm,
+        template: &MachineTemplate,
+        fault_timeout: Option<Duration>,
+    ) -> Result<Self> {
         let (source, mut disks) = (&template.source, template.disks.clone());
         if !disks.is_empty() {
             let (dir, layout) = (vmm.process.dir().clone(), source.layout.clone());
@@ -75,8 +79,8 @@ impl LoadedVmm {
             disks = spawn_blocking(move || disks::add_overlays(&dir, &layout, disks, is_boot))
                 .await??;
         }
-        let request = LoadRequest { source: template.guest.clone(), disks, drives: Vec::new() };
-        vmm.send(|setup| setup.load(&request))?;
+        let (source, drives) = (template.guest.clone(), Vec::new());
+        vmm.send(|setup| setup.load(&LoadRequest { source, disks, drives, fault_timeout }))?;
         Ok(Self { vmm, counters: Arc::default(), is_attached: false })
     }
 
@@ -118,7 +122,7 @@ impl Launcher {
             check().await?;
         }
         let open = self.pager.open_bases(store, request, eager.unwrap_or_default());
-        // The check overlaps with the handler's first requests, so it adds no round trip.
+        // On a new host, the check overlaps with the handler's first requests.
         let ((), (bases, read)) = tokio::try_join!(check(), open)?;
         Ok((bases, read + store.traffic().into()))
     }
@@ -150,7 +154,7 @@ impl Launcher {
             Some(Some(preloaded)) => preloaded,
             _ => {
                 let vmm = self.spares.obtain(&template.shape(host.confine), &host.cgroup).await?;
-                LoadedVmm::new(vmm, template).await?
+                LoadedVmm::new(vmm, template, settings.fault_timeout).await?
             }
         };
         if !loaded.is_attached {
@@ -173,7 +177,8 @@ impl Launcher {
         loaded.attach(&self.pager, &record.source, record.fault_timeout).await?;
         watch.lap("attach");
         let LoadedVmm { vmm, counters, .. } = loaded;
-        wait_until_built(&self.pager, &vmm, settings.ready_timeout).await?;
+        let is_fork = record.source.forked_from.is_some();
+        wait_until_built(&self.pager, &vmm, is_fork, settings.ready_timeout).await?;
         watch.lap("start");
         Ok((Machine { vmm: vmm.process, record, counters, cleanup: vmm.cleanup }, pending))
     }
@@ -205,7 +210,12 @@ pub(super) async fn resume_standby(
 /// Waits until the VMM has loaded its machine, which can touch guest memory. A fault has no deadline
 /// by default, but a VM that has not run has nothing to lose, so a start that is still stalled after
 /// `limit` fails.
-async fn wait_until_built(pager: &Pager, vmm: &NewVmm, limit: Duration) -> Result<()> {
+async fn wait_until_built(
+    pager: &Pager,
+    vmm: &NewVmm,
+    is_fork: bool,
+    limit: Duration,
+) -> Result<()> {
     let (mut built, pid) = (pin!(vmm.answer()), vmm.process.pid());
     loop {
         if let Ok(answer) = timeout(limit, &mut built).await {
@@ -215,6 +225,9 @@ async fn wait_until_built(pager: &Pager, vmm: &NewVmm, limit: Duration) -> Resul
         if let Some(stall) = report.stall(pid) {
             let kind = if report.serves(pid) { FailureKind::Store } else { FailureKind::Host };
             return Err(Error::start(kind, stall));
+        } else if is_fork {
+            // A VMM cannot be asked before it is built, and a fork waits for nothing else.
+            return Err(Error::start(FailureKind::Host, WAITING_FOR_PARENT));
         }
     }
 }

@@ -13,7 +13,7 @@ use mvm_store::{MapRoot, SnapshotId, StoreConfig};
 use mvm_uffd_handler::Prefetch;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Launcher;
 use super::instance::InstanceSettings;
@@ -136,13 +136,25 @@ impl Preloaded {
 impl Launcher {
     /// Preloads VMMs whenever a snapshot has been restored again. It never returns.
     pub async fn maintain_preloaded(&self) {
+        tokio::join!(self.refill_preloaded(), self.end_preloaded_in_a_shortage());
+    }
+
+    /// Their copies of the working set take memory that running VMs need.
+    async fn end_preloaded_in_a_shortage(&self) {
+        loop {
+            self.ledger.wait_for_shortage().await;
+            self.preloaded.clear().await;
+            sleep(SWEEP_INTERVAL).await;
+        }
+    }
+
+    async fn refill_preloaded(&self) {
         let preloaded = &self.preloaded;
         loop {
             let is_used = timeout(SWEEP_INTERVAL, preloaded.used.notified()).await.is_ok();
             wait_for_idle_core().await;
             let Ok(host) = self.settings.load() else { continue };
             let is_closed = preloaded.is_closed.lock().await;
-            // Their copies of the working set take memory that running VMs may need.
             let has_room = self.ledger.check(0, u64::MAX).is_ok() && !*is_closed;
             let missing = preloaded.missing(if has_room { host.spare_vmms as usize } else { 0 });
             for (key, template) in missing.into_iter().filter(|_| is_used) {
@@ -168,7 +180,8 @@ impl Launcher {
         }
         let shape = template.shape(key.cgroup.is_some());
         let vmm = self.spares.spawn(&shape, key.cgroup.as_ref().unwrap_or(&host.cgroup)).await?;
-        let mut loaded = LoadedVmm::new(vmm, template).await?;
+        self.ledger.add_preloaded(vmm.process.process(), vmm.process.pid());
+        let mut loaded = LoadedVmm::new(vmm, template, key.fault_timeout).await?;
         loaded.attach(&self.pager, &template.source, key.fault_timeout).await?;
         Ok(Some(loaded))
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::FutureExt;
 use mvm_api::{Name, Origin, RestoreSnapshot, Restored};
 use mvm_snapshotter::{Contents, RestorePlan};
 use mvm_store::{Progress, Snapshot, Store};
@@ -45,7 +46,7 @@ impl Launcher {
             ));
         }
         let host = self.settings.load()?;
-        let snapshot = self.find_restorable(store, reference).await?;
+        let snapshot = self.find_restorable(store, reference, &host).await?;
         let (layout, eager) = (&snapshot.plan.layout, eager.then_some(progress));
         watch.lap("find");
 
@@ -85,8 +86,13 @@ impl Launcher {
         &self,
         store: Store,
         reference: &Name,
+        host: &HostSettings,
     ) -> Result<Restorable> {
-        let snapshot = store.find(reference).await?;
+        // A check that is due again takes one round trip, which fits beside the manifest's. A first
+        // check takes two, and is left to `open_bases`. If both fail, the snapshot's error says more.
+        let check = self.lease_checks.renew(&store, host);
+        let (snapshot, checked) = tokio::try_join!(store.find(reference), check.map(Ok))?;
+        checked?;
         self.restorable(store, &snapshot).await
     }
 

@@ -30,7 +30,7 @@ impl Launcher {
             return Err(Error::Invalid("the clone is thrown away, so it takes no name".to_owned()));
         }
         let (mut watch, host) = (Stopwatch::start(), self.settings.load()?);
-        let snapshot = self.find_restorable(store.clone(), reference).await?;
+        let snapshot = self.find_restorable(store.clone(), reference, &host).await?;
         let (layout, Origin { snapshot: name, snapshot_id: id }) =
             (snapshot.plan.layout.clone(), snapshot.origin.clone());
         let sample = CheckedRequest::new(&request.request, request.timeout_ms, layout.has_agent)?;

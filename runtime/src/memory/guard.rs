@@ -3,7 +3,7 @@
 //! | Available memory | What is done |
 //! | --- | --- |
 //! | Less than one and a half reserves | The page handler gives up shared pages |
-//! | Less than the reserve | Starts are refused |
+//! | Less than the reserve | Starts are refused, and preloaded VMMs are ended |
 //! | Less than half of it | Each VM that has grown since the reserve was touched is paused |
 //! | The reserve again | The paused VMs are resumed |
 
@@ -71,8 +71,12 @@ impl MemoryPressureMonitor {
                 settings = self.settings.load().ok().map(Arc::new).or(settings);
                 next_read = began + SETTINGS_INTERVAL;
             }
-            let headrooms =
-                measure(&self.registry, settings.as_deref(), shared_bytes.load(Relaxed));
+            let headrooms = measure(
+                &self.registry,
+                &self.ledger,
+                settings.as_deref(),
+                shared_bytes.load(Relaxed),
+            );
             let until_pause =
                 headrooms.iter().map(Headroom::above_minimum).min().unwrap_or(i64::MAX);
             let nearest = headrooms.into_iter().min_by_key(Headroom::above_reserve);
@@ -105,6 +109,7 @@ impl MemoryPressureMonitor {
 /// The headroom under each limit that applies to VMs. `shared_bytes` is what the page handler holds.
 fn measure(
     registry: &Registry,
+    ledger: &MemoryLedger,
     settings: Option<&HostSettings>,
     shared_bytes: u64,
 ) -> Vec<Headroom> {
@@ -117,7 +122,8 @@ fn measure(
     all.extend(cgroups.filter_map(Headroom::of_cgroup));
     all.extend(settings.host_memory.map(|limit| {
         let usages = registry.all().into_iter().filter_map(|vm| usage(&vm.view()));
-        let own_bytes: u64 = usages.map(|(_, bytes)| bytes).sum();
+        let preloaded = ledger.preloaded_pids().into_iter().map(|pid| used_by_vmm(pid, true));
+        let own_bytes: u64 = usages.map(|(_, bytes)| bytes).chain(preloaded).sum();
         Headroom::new("host_memory".to_owned(), limit, own_bytes + shared_bytes)
     }));
     all

@@ -13,6 +13,8 @@ use super::{PauseReason, State, VmView};
 use crate::error::Result;
 use crate::pager::PagerReport;
 
+/// Why a fork is stalled whose holder process gives it no page.
+pub(crate) const WAITING_FOR_PARENT: &str = "waiting for a page of its parent's memory";
 /// How long `ps` waits for a VMM before it shows the VM as stalled.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 const LOW_MEMORY: &str =
@@ -70,8 +72,8 @@ impl VmView {
         page_stall: Option<String>,
     ) -> (VmState, Option<String>) {
         let stalled = |reason: String| (VmState::Stalled, Some(reason));
-        let activity = match status {
-            Ok(status) => status.activity,
+        let Status { activity, is_stalled_on_parent, .. } = *match status {
+            Ok(status) => status,
             Err(error) => return stalled(error.to_string()),
         };
         // The VMM's answer is newer than this view, and must not be mixed with the view's other fields.
@@ -85,6 +87,7 @@ impl VmView {
             (Some(PauseReason::LowMemory), _) => stalled(LOW_MEMORY.to_owned()),
             (Some(PauseReason::Requested), _) => (VmState::Paused, None),
             (None, Some(reason)) => stalled(reason),
+            (None, None) if is_stalled_on_parent => stalled(WAITING_FOR_PARENT.to_owned()),
             (None, None) if activity == Activity::Frozen => {
                 stalled("it is being captured".to_owned())
             }

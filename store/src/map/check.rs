@@ -41,28 +41,28 @@ pub(crate) async fn check(
 ) -> Result<()> {
     let positions: Vec<usize> = (0..map.section_count()).collect();
     for group in positions.chunks(PARALLEL_SECTIONS) {
+        let weight = group.iter().map(|&position| map.leaf_count(position) * LEAF_BYTES).sum();
+        progress.expect(weight);
         let start = |&position: &usize| {
             tokio::spawn(check_section(verifier.clone(), map.clone(), position, scope.clone()))
         };
         // Sections may share chunks, so the verifier is asked only when all have been read.
         for section in try_join_all(group.iter().map(start)).await? {
-            let (used, weight) = section?;
-            progress.expect(weight);
-            verifier.refuse_damaged(used.into_iter())?;
-            progress.advance(weight);
+            verifier.refuse_damaged(section?.into_iter())?;
         }
+        progress.advance(weight);
     }
     Ok(())
 }
 
 /// Reads one section's nodes, and gives its chunks to the verifier. Returns the locations of those
-/// chunks, and the section's share of the progress bar.
+/// chunks.
 async fn check_section(
     verifier: Arc<ReuseVerifier>,
     map: MapReader,
     position: usize,
     scope: Scope,
-) -> Result<(Vec<Location>, u64)> {
+) -> Result<Vec<Location>> {
     // A new reader has no node from a cache, and holds only this section's.
     let direct = map.with_same_table(map.store().with_read_mode(ReadMode::Uncached));
     let (leaves, unchanged) = leaves_in_scope(&direct, position, &scope).await?;
@@ -84,7 +84,7 @@ async fn check_section(
     }
     let tasks: Vec<_> = tasks.into_iter().map(|it| tokio::spawn(verifier.check(it))).collect();
     try_join_all(tasks).await?.into_iter().collect::<Result<()>>()?;
-    Ok((used, leaves.len() as u64 * LEAF_BYTES))
+    Ok(used)
 }
 
 /// What a base has in one section, as far as it is needed to tell which pages were written.

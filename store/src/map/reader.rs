@@ -157,6 +157,11 @@ impl MapReader {
         self.loaded.sections.len()
     }
 
+    /// How many leaves of a section are not all zero.
+    pub(super) fn leaf_count(&self, section: usize) -> u64 {
+        self.root().tree.sections[section].leaf_numbers().count() as u64
+    }
+
     pub(super) async fn leaf_refs(&self, section: usize) -> Result<&[NodeRef]> {
         Ok(&self.section(section).await?.node.leaves)
     }

@@ -82,7 +82,8 @@ impl Setup {
         self.send(&Start { links, paused })
     }
 
-    /// Lets the VMM outlive this `Setup`, and so this process. Call it after `start`.
+    /// Lets the VMM outlive this `Setup`, and so this process. Call it after `start`, and
+    /// keep the `Setup` until `start` is answered.
     pub fn detach(&self) -> Result<(), Error> {
         match self.0.stream().write_all(&[0]).map_err(Error::from) {
             Err(Error::Closed) => Ok(()),
@@ -160,6 +161,11 @@ impl Vmm {
     /// Has a booted VM note where its memory has data, which shortens its first capture.
     pub fn survey_boot_memory(&self) -> Result<(), Error> {
         self.request(&Request::SurveyBootMemory)
+    }
+
+    /// Returns once a fork has all of its parent's pages, which each capture of it needs.
+    pub fn wait_until_filled(&self) -> Result<(), Error> {
+        self.request(&Request::WaitUntilFilled)
     }
 
     /// The I/O counters of the disks and the network.

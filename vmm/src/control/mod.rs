@@ -2,9 +2,9 @@
 //!
 //! A new VMM reads three messages from its standard input, which is a socket: a `MachineShape` with
 //! its `VmFiles`, a `LoadRequest`, and `Start`. One more byte then tells it that the daemon has
-//! recorded the VM. It exits if the socket closes before that byte, so a daemon that dies halfway
-//! leaves no process behind. After that the VMM runs on its own, and serves one `Request` on each
-//! connection to its control socket.
+//! recorded the VM. It exits if the socket closes without that byte or before the machine is built,
+//! so a daemon that dies halfway leaves no process behind. Otherwise the VMM runs on its own, and
+//! serves one `Request` on each connection to its control socket.
 //!
 //! A VMM opens no path but `/dev/kvm`, the userfaultfd and its page map. All other files are sent
 //! to it as descriptors.
@@ -16,8 +16,10 @@ mod client;
 mod prefault;
 mod server;
 mod setup;
+mod tie;
 
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
@@ -33,7 +35,8 @@ use crate::{
 /// The version of the protocol, which each message carries.
 pub const VERSION: u32 = 1;
 /// Counts the compatible additions to `VERSION`. Revision 1 added `ReplaceUplink` and
-/// `SetHostAddresses`, and revision 2 added `Uplink::OffloadTap`.
+/// `SetHostAddresses`, and revision 2 added `Uplink::OffloadTap`, `SurveyBootMemory` and
+/// `WaitUntilFilled`.
 pub const REVISION: u32 = 2;
 /// With this argument, the program only confines itself, and prints the layers that it got.
 const TRY_CONFINEMENT: &str = "--try-confinement";
@@ -71,6 +74,9 @@ pub struct LoadRequest {
     pub disks: Vec<DiskFiles>,
     /// Host files that are written in place. The guest sees them after `disks`.
     pub drives: Vec<DriveFile>,
+    /// How long a fork may wait for a page of its parent's.
+    #[serde(default)]
+    pub fault_timeout: Option<Duration>,
 }
 
 /// Whether a machine boots a kernel or continues from a saved state.
@@ -124,6 +130,9 @@ pub struct Status {
     /// which reads as 0.
     #[serde(default)]
     pub revision: u32,
+    /// Whether the VM is a fork that has waited over a second for a page of its parent's.
+    #[serde(default)]
+    pub is_stalled_on_parent: bool,
 }
 
 /// The third setup message, which may come long after the second. The guest's clocks start from
@@ -187,4 +196,6 @@ pub enum Request {
     Fork(Vec<Overlay>),
     /// Does the part of a snapshot's work that needs no pause.
     PrepareCapture,
+    /// Answered once a fork has all of its parent's pages.
+    WaitUntilFilled,
 }

@@ -67,12 +67,17 @@ impl Server {
                 limits: devices.limits(),
                 balloon: devices.balloon(),
                 revision: REVISION,
+                is_stalled_on_parent: self.machine.ram().is_stalled_on_parent(),
             }),
             Request::SetLimits(limits) => channel.reply(&devices.set_limits(&limits)),
             Request::SetBalloon(pages) => channel.reply(&devices.set_balloon(pages)?),
             Request::TrimBootMemory { is_booting } => channel
                 .reply(&self.machine.ram().trim_boot_memory(is_booting, || self.machine.freeze())?),
             Request::SurveyBootMemory => channel.reply(&self.machine.ram().survey_boot_memory()?),
+            Request::WaitUntilFilled => {
+                self.machine.ram().wait_until_filled();
+                channel.reply(&())
+            }
             Request::Usage => channel.reply(&devices.usage()),
             Request::SwapDrive(index, drive) => channel
                 .reply(&devices.swap_drive(index, Drive::new(drive).context("open a drive")?)?),

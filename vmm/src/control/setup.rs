@@ -1,18 +1,19 @@
 //! The `mvm-vmm` program: it reads the setup messages, builds the machine, and then has its control
 //! socket served until the machine ends.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
-use std::{env, process, thread};
+use std::{env, thread};
 
 use mvm_wire::{Channel, ExitRecord, Fd, frame};
 
 use super::prefault;
 use super::server::{Server, owned};
+use super::tie::{Tie, exit_at_once};
 use super::{LoadRequest, MachineShape, Readiness, Source, Start, VmFiles};
 use super::{NO_SECCOMP, TRY_CONFINEMENT, VERSION};
 use crate::boot::BootFiles;
@@ -81,29 +82,31 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     let (prepared, protections) = prepare(shape, has_seccomp).inspect_err(refuse)?;
     let control = ParkedThread::new(ThreadRole::Control, "control").inspect_err(refuse)?;
     let (console, listener) = (Console::new(owned(files.console)?)?, owned(files.control)?);
+    let tie = Tie::new(setup.stream(), files.exit.clone()).inspect_err(refuse)?;
     setup.reply(&Readiness { protections, has_userfaultfd: prepared.mapper.is_open() })?;
 
     let loaded = load(&setup, prepared, files.exit.clone()).inspect_err(refuse)?;
     // This only saves time. If it fails, the guest faults on the pages itself.
-    let _ = prefault::until_readable(&loaded.machine, setup.stream().as_fd());
+    if let Err(error) = prefault::until_readable(&loaded.machine, setup.stream().as_fd()) {
+        eprintln!("mvm-vmm: {error}");
+    }
     let (exits, exit) = mpsc::channel();
-    let Start { links, paused } = setup.receive()?;
+    let Start { links, paused } = setup.receive().inspect_err(|_| {
+        // The daemon of 0.1.0 sends another message here.
+        drop(setup.refuse_without_kind(&"mvm has been upgraded, so restart its daemon"));
+    })?;
     let server = Arc::new(loaded.build(console, links, exits.clone()).inspect_err(refuse)?);
+    tie.set_built(exits.clone());
     if !paused {
         server.machine.vcpus.resume();
     }
-    // A daemon that has just died may have recorded the VM. If it has not, the VM ends below.
+    // A daemon that has just died may have recorded the VM. If it has not, the tie ends the VM.
     let _ = setup.reply(&());
     // The caller may be waiting for this core, and nothing that follows is as urgent.
     thread::yield_now();
-    let (accepting, failures) = (server.clone(), exits.clone());
-    control.run(move || accepting.accept(listener, &failures));
+    let accepting = server.clone();
+    control.run(move || accepting.accept(listener, &exits));
     ThreadRole::Device.enter()?;
-    ThreadRole::Device.spawn("tie", move || {
-        if setup.stream().read_exact(&mut [0]).is_err() {
-            let _ = exits.send(ExitRecord::failure("the program that started it has ended"));
-        }
-    })?;
 
     let record = exit.recv().unwrap_or_else(|_| ExitRecord::failure("the VMM lost its threads"));
     if record.outcome.is_ok() {
@@ -132,13 +135,11 @@ fn prepare(shape: MachineShape, has_seccomp: bool) -> Result<(Prepared, Vec<Prot
 /// Reads the `LoadRequest`, maps the bases, answers, and loads the vCPUs of a saved state.
 fn load(setup: &Channel, prepared: Prepared, exit_file: Fd) -> Result<Loaded> {
     let Prepared { mut machine, mut mapper, threads } = prepared;
-    let LoadRequest { source, disks, drives } = setup.receive()?;
+    let LoadRequest { source, disks, drives, fault_timeout } = setup.receive()?;
     if let Source::Restore { memory, .. } = &source {
-        machine.ram().restore(memory.clone(), &mut mapper, move |cause| {
-            // The main thread cannot be asked to do this, since it may be waiting for the page.
+        machine.ram().restore(memory.clone(), &mut mapper, fault_timeout, move |cause| {
             let record = ExitRecord::failure(format!("cannot load its memory: {cause}"));
-            let _ = record.append_to(&exit_file);
-            process::exit(record.code().into())
+            exit_at_once(&record, &exit_file)
         })?;
     }
     let disks = disks.into_iter().map(|disk| Disk::open(disk, &mut mapper));

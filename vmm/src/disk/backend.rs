@@ -21,7 +21,7 @@ pub(crate) trait BlockBackend: Send + Sync {
     fn features(&self) -> u64;
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
-    /// Reads from a host file straight into guest memory, and so never waits for the store. Returns
+    /// Reads from a host file straight into guest memory, and never touches the disk's base. Returns
     /// false, and does nothing, if the range needs `read`.
     fn read_directly(&self, offset: u64, to: &[VolatileSlice], mode: ReadMode) -> io::Result<bool>;
     /// Like `read_directly`, for a write.

@@ -2,8 +2,8 @@
 //!
 //! Two kinds of page are not in place when a fork starts: those of a layer that a holder process is
 //! still copying, and those in runs too short to map, of which the fork gets its own copies. A
-//! thread answers the faults on them, and copies the short runs between the faults. It then closes
-//! its userfaultfd, and the kernel handles all later faults by itself.
+//! thread answers the faults on them, and once a layer is complete, copies its short runs between
+//! the faults. It then closes its userfaultfd, and the kernel handles all later faults by itself.
 //!
 //! Short runs over a stored base lie under the page handler's userfaultfd. The handler forwards
 //! their faults through a socket.
@@ -12,10 +12,12 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::epoll::Epoll;
+use nix::sys::epoll::{Epoll, EpollEvent};
 use userfaultfd::Uffd;
 
 use super::layer::{BLOCK_BYTES, PackedLayer, block_pages};
@@ -26,6 +28,8 @@ use super::{PAGE_SIZE, PageRange, PageSet};
 
 /// How many pages of a frozen base are mapped for one fault. It is what the kernel would map.
 const FAULT_AROUND_PAGES: u32 = 16;
+/// A fork that has waited this long for a holder shows as stalled.
+const STALL_AFTER: Duration = Duration::from_secs(1);
 
 /// One layer of a fork, and what is left to do for it.
 pub(super) struct PendingLayer {
@@ -59,6 +63,10 @@ pub(crate) struct Filler {
     /// The pages that are registered with `uffd`.
     registered: PageSet,
     buffer: Box<[u8; BLOCK_BYTES]>,
+    /// How long one wait for a holder may take.
+    pub(super) fault_timeout: Option<Duration>,
+    /// Set while a wait for a holder has taken over `STALL_AFTER`.
+    pub(super) is_stalled: Arc<AtomicBool>,
 }
 
 impl PendingLayer {
@@ -70,15 +78,10 @@ impl PendingLayer {
     fn is_done(&self) -> bool {
         self.notifications.is_none() && self.uncopied.is_empty()
     }
-
-    fn wait_for_block(&self, block: u32) -> io::Result<()> {
-        let copy = self.layer.progress.as_ref().zip(self.notifications.as_ref());
-        copy.map_or(Ok(()), |(progress, epoll)| progress.wait_for_block(block, epoll))
-    }
 }
 
 impl Filler {
-    /// Registers the pages that are not in place, so that a touch of one waits for `run`. Returns
+    /// Registers the pages that are not in place, so that a touch of one waits for `fill`. Returns
     /// `None` if there is nothing left to do. Without a userfaultfd, all the work is done here.
     pub(super) fn new(
         mapping: Arc<Mapping>,
@@ -103,7 +106,9 @@ impl Filler {
             underlay.frozen_data -= &pending.layer.pages;
         }
         let buffer = Box::new([0; BLOCK_BYTES]);
-        let mut filler = Self { mapping, layers, underlay, uffd, registered, buffer };
+        let (fault_timeout, is_stalled) = Default::default();
+        let mut filler =
+            Self { mapping, layers, underlay, uffd, registered, buffer, fault_timeout, is_stalled };
         let Some(uffd) = &filler.uffd else { return filler.fill().map(|()| None) };
         let (mapping, holes) = (&filler.mapping, &filler.underlay.holes);
         for run in (&filler.registered & holes).runs(u32::MAX) {
@@ -131,15 +136,14 @@ impl Filler {
         Ok(())
     }
 
-    /// Waits for faults and for holders to end, and handles all that it finds.
+    /// Waits for faults and for news from the holders, and handles all that it finds.
     fn serve(&mut self, timeout: PollTimeout) -> io::Result<()> {
         let forwarded = self.underlay.stored.as_ref().map(|(_, socket)| socket.as_fd());
         let faults = self.uffd.as_ref().map(AsFd::as_fd).into_iter().chain(forwarded);
-        let holders = self.layers.iter().filter_map(|it| it.layer.progress.as_ref());
-        let mut watched: Vec<PollFd> = faults
-            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-            .chain(holders.map(|it| PollFd::new(it.requests.as_fd(), PollFlags::empty())))
-            .collect();
+        let holders =
+            self.layers.iter().filter_map(|it| Some(it.notifications.as_ref()?.0.as_fd()));
+        let mut watched: Vec<PollFd> =
+            faults.chain(holders).map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         match poll(&mut watched, timeout) {
             Ok(0) | Err(Errno::EINTR) => return Ok(()),
             other => other?,
@@ -148,6 +152,10 @@ impl Filler {
             self.answer(page)?;
         }
         for pending in &mut self.layers {
+            if let Some(epoll) = &pending.notifications {
+                // This takes the notification, so that the next poll waits for another.
+                epoll.wait(&mut [EpollEvent::empty(); 2], 0u8)?;
+            }
             match pending.layer.progress.as_ref().map(|it| it.state()).transpose()? {
                 Some(CopyState::Abandoned) => return Err(abandoned()),
                 Some(CopyState::UnderWay) => {}
@@ -186,7 +194,7 @@ impl Filler {
     fn place_block(&mut self, index: usize, page: u32) -> io::Result<()> {
         let pending = &self.layers[index];
         let (layer, block) = (&pending.layer, pending.layer.block_of(page));
-        pending.wait_for_block(block)?;
+        self.wait_for_block(pending, block)?;
         let stored = block_pages(&layer.stored, block).map(|first| PageRange { first, count: 1 });
         let pages = &stored.collect::<PageSet>() & &layer.pages;
 
@@ -206,6 +214,24 @@ impl Filler {
         }
         self.layers[index].uncopied -= &pages;
         Ok(())
+    }
+
+    fn wait_for_block(&self, pending: &PendingLayer, block: u32) -> io::Result<()> {
+        let (Some(progress), Some(epoll)) = (&pending.layer.progress, &pending.notifications)
+        else {
+            return Ok(());
+        };
+        let waited = progress.wait_for_block(block, epoll, |waited| {
+            self.is_stalled.store(waited > STALL_AFTER, Relaxed);
+            match self.fault_timeout {
+                Some(limit) if waited > limit => Err(io::Error::other(format!(
+                    "the process that holds its parent's memory gave no page for {limit:?}"
+                ))),
+                _ => Ok(()),
+            }
+        });
+        self.is_stalled.store(false, Relaxed);
+        waited
     }
 
     fn place(&self, run: PageRange, content: Content) -> io::Result<()> {

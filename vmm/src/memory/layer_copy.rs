@@ -11,12 +11,13 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Release;
+use std::time::{Duration, Instant};
 
 use mvm_wire::Fd;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd;
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,8 @@ use super::{HolderProcess, PAGE_SIZE, PageRange, PageSet, backing};
 
 /// How long the holder waits for a first request before it starts to copy.
 const HEAD_START_MS: u8 = 5;
+/// How often a child that waits looks at its block without having been notified.
+const RECHECK_MS: u8 = 50;
 
 /// What the children of a fork share in order to follow the copy of one layer.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,7 +41,8 @@ pub(super) struct CopyProgress {
     /// the holder has ended.
     pub requests: Fd,
     /// An eventfd that is signalled after each request. Children watch it edge-triggered and never
-    /// read it, so that any number of them can share it.
+    /// read it, so that any number of them can share it. A child that does read it only delays the
+    /// others, by `RECHECK_MS`.
     notifier: Fd,
 }
 
@@ -77,8 +81,7 @@ impl<'a> Copier<'a> {
         let flag_count = u64::from(block_count(pages)) + 1;
         let (flag_file, flags) = sealed_with_mapping("mvm-layer-progress", flag_count)?;
         let (requests, writer) = unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-        let notifier =
-            Fd::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
+        let notifier = Fd::new(EventFd::from_value_and_flags(1, EfdFlags::EFD_CLOEXEC)?);
         let progress = CopyProgress {
             flags: flag_file,
             requests: Fd::new(writer),
@@ -107,14 +110,19 @@ impl<'a> Copier<'a> {
             let len = unistd::read(&self.requests, wanted.as_flattened_mut()).unwrap_or(0);
             for &block in &wanted[..len / 4] {
                 copy(u32::from_ne_bytes(block))?;
-                // If this fails, the child is woken when the holder ends.
-                let _ = unistd::write(&self.notifier, &1u64.to_ne_bytes());
+                self.notify()?;
             }
             copy(next)?;
         }
         flags.store(1u8, 0, Release).or(Err(ErrorKind::InvalidInput))?;
         // The end of a large process takes milliseconds, for which no child should wait.
-        Ok(unistd::write(&self.notifier, &1u64.to_ne_bytes()).map(drop)?)
+        self.notify()
+    }
+
+    /// Wakes the children. It adds zero to the eventfd, because that cannot block even if a child
+    /// has raised the count to its limit.
+    fn notify(&self) -> io::Result<()> {
+        Ok(unistd::write(&self.notifier, &0u64.to_ne_bytes()).map(drop)?)
     }
 
     /// Copies one block, and frees the holder's own pages of it. So the copy needs no memory beyond
@@ -165,17 +173,24 @@ impl CopyProgress {
         Ok(epoll)
     }
 
-    /// Has the holder copy `block` next, and returns once the layer has it.
-    pub fn wait_for_block(&self, block: u32, epoll: &Epoll) -> io::Result<()> {
-        let mut is_requested = false;
+    /// Has the holder copy `block` next, and returns once the layer has it. Meanwhile `keep_waiting`
+    /// is told how long that has taken, and ends the wait if it fails.
+    pub fn wait_for_block(
+        &self,
+        block: u32,
+        epoll: &Epoll,
+        mut keep_waiting: impl FnMut(Duration) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let (began, mut is_requested) = (Instant::now(), false);
         while !self.flag(u64::from(block) + 1)? {
             if self.state()? == CopyState::Abandoned {
                 return Err(abandoned());
             }
+            keep_waiting(began.elapsed())?;
             // A request that does not fit in the pipe is made again after the next notification.
             is_requested =
                 is_requested || unistd::write(&self.requests, &block.to_ne_bytes()).is_ok();
-            match epoll.wait(&mut [EpollEvent::empty(); 2], EpollTimeout::NONE) {
+            match epoll.wait(&mut [EpollEvent::empty(); 2], RECHECK_MS) {
                 Ok(_) | Err(Errno::EINTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
@@ -249,7 +264,19 @@ mod tests {
         }
         assert_eq!(progress.state().unwrap(), CopyState::UnderWay);
         drop(copier);
-        let error = progress.wait_for_block(3, &progress.watch().unwrap()).unwrap_err();
+        let error = progress.wait_for_block(3, &progress.watch().unwrap(), |_| Ok(())).unwrap_err();
         assert_eq!(error.to_string(), abandoned().to_string());
+    }
+
+    #[test]
+    fn a_child_that_fills_the_eventfd_does_not_block_the_holder_or_hide_its_notification() {
+        let (mapping, pages) = written();
+        let (copier, _, progress) = Copier::new(&mapping, &pages).unwrap();
+        unistd::write(&progress.notifier, &(u64::MAX - 2).to_ne_bytes()).unwrap();
+        let epoll = progress.watch().unwrap();
+        let events = || epoll.wait(&mut [EpollEvent::empty(); 2], 0u8).unwrap();
+        assert_eq!([events(), events()], [1, 0]);
+        copier.copy_all(|_| {}).unwrap();
+        assert_eq!((events(), progress.state().unwrap()), (1, CopyState::Complete));
     }
 }

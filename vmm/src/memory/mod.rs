@@ -15,6 +15,7 @@ mod layer;
 mod layer_copy;
 mod lazy;
 mod mapping;
+mod pagemap;
 mod pages;
 mod stream;
 #[cfg(test)]
@@ -24,11 +25,13 @@ mod writes;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use mvm_wire::Fd;
 use parking_lot::Mutex;
-use vm_memory::GuestMemoryMmap;
+use vm_memory::{Bytes, GuestMemoryMmap, VolatileSlice};
 
 pub use self::backing::Backing;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -41,6 +44,7 @@ pub(crate) use self::journal::{DirtyJournal, JournalMark};
 pub(crate) use self::lazy::LazyMapper;
 pub use self::lazy::{LazyMemory, LazyRegion};
 use self::mapping::{DetachedMapping, Mapping, StagedMapping};
+use self::pagemap::PageMap;
 use self::pages::SparseLayer;
 pub use self::pages::{PAGE_SIZE, PageRange, PageSet};
 pub use self::uffd::check_userfaultfd;
@@ -59,6 +63,11 @@ pub(crate) struct Ram {
     state: Mutex<RamState>,
     /// In a fork: the thread that puts the parent's pages in place, until it has been joined.
     filler: Mutex<Option<JoinHandle<()>>>,
+    /// Set while that thread has long been waiting for a page.
+    is_filler_stalled: Arc<AtomicBool>,
+    /// Whether the RAM was restored, so that a first touch of a page may wait for another process.
+    is_lazy: AtomicBool,
+    pagemap: Arc<PageMap>,
 }
 
 /// What is known about the RAM's pages.
@@ -97,17 +106,20 @@ impl Ram {
     /// Creates RAM that reads as zeroes. Call `map_boot_memfd` or `restore` next.
     pub fn new(config: MachineConfig) -> Result<Self> {
         let mapping = Mapping::new(config.pages()).context("map the guest's memory")?;
+        let pagemap = Arc::new(PageMap::open()?);
         let state = RamState {
             boot: None,
             fork_point: None,
             untracked: (0..config.pages()).into(),
-            writes: WriteTracker::new()?,
+            writes: WriteTracker::new(pagemap.clone()),
             journal: DirtyJournal::default(),
             freed: PageSet::default(),
             pinned: PageSet::default(),
             nonzero_in_backing: PageSet::default(),
         };
-        Ok(Self { mapping: Arc::new(mapping), state: Mutex::new(state), filler: Mutex::default() })
+        let (mapping, state) = (Arc::new(mapping), Mutex::new(state));
+        let (filler, is_filler_stalled, is_lazy) = Default::default();
+        Ok(Self { mapping, state, filler, is_filler_stalled, is_lazy, pagemap })
     }
 
     /// Puts the RAM on a new shared memfd, for a guest that boots.
@@ -117,16 +129,20 @@ impl Ram {
     }
 
     /// Makes the RAM read as `backing`. A stored base is registered with `mapper`, and must be its
-    /// first region. If a fork later cannot get one of its parent's pages, `fail` is called on
-    /// another thread, and must end the process.
+    /// first region. If a fork later cannot get one of its parent's pages, or not within
+    /// `fault_timeout`, `fail` is called on another thread, and must end the process.
     pub fn restore(
         &self,
         mut backing: Backing,
         mapper: &mut LazyMapper,
+        fault_timeout: Option<Duration>,
         fail: impl FnOnce(io::Error) + Send + 'static,
     ) -> Result<()> {
         let (unserved, filler) = backing.apply(&self.mapping, mapper)?;
+        self.is_lazy.store(true, Relaxed);
         if let Some(mut filler) = filler {
+            filler.fault_timeout = fault_timeout;
+            filler.is_stalled = self.is_filler_stalled.clone();
             let fill = move || filler.fill().unwrap_or_else(fail);
             *self.filler.lock() = Some(ThreadRole::Control.spawn("filler", fill)?);
         }
@@ -143,7 +159,26 @@ impl Ram {
 
     /// The pages that this process can read without a fault. It fails before Linux 6.7.
     pub fn mapped_pages(&self) -> Result<PageSet> {
-        self.state.lock().writes.mapped_pages(&self.mapping).context("scan the page map")
+        self.pagemap.present_pages(&self.mapping).context("scan the page map")
+    }
+
+    /// Whether using these parts of the RAM may have to wait for the store, or for a fork's parent.
+    pub fn may_wait_for(&self, slices: &[VolatileSlice]) -> bool {
+        let is_present = |slice| self.pagemap.is_present(slice).unwrap_or(false);
+        self.is_lazy.load(Relaxed) && !slices.iter().all(is_present)
+    }
+
+    /// Waits until these parts of the RAM are loaded.
+    pub fn load(&self, slices: &[VolatileSlice]) {
+        for slice in slices.iter().filter(|_| self.is_lazy.load(Relaxed)) {
+            let offsets = (0..slice.len()).step_by(PAGE_SIZE).chain(slice.len().checked_sub(1));
+            offsets.for_each(|offset| drop(slice.load::<u8>(offset, Relaxed)));
+        }
+    }
+
+    /// Whether this is a fork that has long been waiting for a page of its parent's.
+    pub fn is_stalled_on_parent(&self) -> bool {
+        self.is_filler_stalled.load(Relaxed)
     }
 
     /// Notes where a booted VM's memory has data by now. Finding that takes time for each page, so

@@ -41,7 +41,7 @@ fn fork(parent: &Ram) -> (Backing, ForkCleanup) {
 
 fn child_of(backing: Backing, mut mapper: LazyMapper) -> Ram {
     let child = new_ram();
-    child.restore(backing, &mut mapper, |error| panic!("{error}")).unwrap();
+    child.restore(backing, &mut mapper, None, |error| panic!("{error}")).unwrap();
     child
 }
 

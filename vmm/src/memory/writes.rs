@@ -4,18 +4,15 @@
 //! 6.7, an ioctl can also write-protect those copies, and the kernel lifts that by itself at the next
 //! write. So a scan finds only what is new since the last. Before 6.7, it finds all the copies.
 
-#![allow(unsafe_code)]
-
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{io, iter, thread};
 
 use userfaultfd::Uffd;
 
 use super::mapping::Mapping;
-use super::{PAGE_SIZE, PageRange, PageSet, uffd};
+use super::pagemap::PageMap;
+use super::{PageRange, PageSet, uffd};
 use crate::error::{Context, Result};
 
 /// The most gaps between written pages that are left unprotected. Each costs a system call.
@@ -27,37 +24,15 @@ const MAX_THREADS: usize = 4;
 
 /// Finds written pages through `/proc/self/pagemap`.
 pub(super) struct WriteTracker {
-    /// It is opened before the sandbox is applied, after which there is no `/proc`.
-    pagemap: File,
+    pagemap: Arc<PageMap>,
     /// The userfaultfd that write-protects the pages which are not under the page handler's. It is
     /// `None` where the kernel cannot track writes.
     tracker: Option<Uffd>,
 }
 
-/// `struct pm_scan_arg`
-#[repr(C)]
-#[derive(Default)]
-struct Scan {
-    size: u64,
-    flags: u64,
-    start: u64,
-    end: u64,
-    walk_end: u64,
-    vec: u64,
-    vec_len: u64,
-    max_pages: u64,
-    category_inverted: u64,
-    category_mask: u64,
-    category_anyof_mask: u64,
-    return_mask: u64,
-}
-
-nix::ioctl_readwrite!(pagemap_scan, b'f', 16, Scan);
-
 impl WriteTracker {
-    pub fn new() -> Result<Self> {
-        let pagemap = File::open("/proc/self/pagemap").context("open /proc/self/pagemap")?;
-        Ok(Self { pagemap, tracker: uffd::open_tracker().ok() })
+    pub fn new(pagemap: Arc<PageMap>) -> Self {
+        Self { pagemap, tracker: uffd::open_tracker().ok() }
     }
 
     /// Starts to track `pages`. Call it before the first scan, with all pages that are under no
@@ -99,7 +74,7 @@ impl WriteTracker {
     ) -> Result<PageSet> {
         if self.tracker.is_some() {
             let scanned = match protect {
-                true => self.scan(mapping, pages.runs(u32::MAX), true),
+                true => self.pagemap.written_pages(mapping, pages.runs(u32::MAX), true),
                 false => self.scan_in_parallel(mapping, pages),
             };
             match scanned {
@@ -109,7 +84,7 @@ impl WriteTracker {
                 Err(_) => self.tracker = None,
             }
         }
-        self.private_pages(mapping).context("read the page map")
+        self.pagemap.private_pages(mapping).context("read the page map")
     }
 
     /// Finds the written pages on several cores, since the guest waits for this and the kernel
@@ -120,7 +95,7 @@ impl WriteTracker {
         let (cores, next) =
             (thread::available_parallelism().map_or(1, usize::from), AtomicUsize::new(0));
         let work = || {
-            self.scan(
+            self.pagemap.written_pages(
                 mapping,
                 iter::from_fn(|| parts.get(next.fetch_add(1, Relaxed)).copied()),
                 false,
@@ -137,93 +112,6 @@ impl WriteTracker {
             })
         })
     }
-
-    /// Finds the written private pages among `runs` with `PAGEMAP_SCAN`, and may protect them.
-    fn scan(
-        &self,
-        mapping: &Mapping,
-        runs: impl Iterator<Item = PageRange>,
-        protect: bool,
-    ) -> io::Result<PageSet> {
-        const PROTECT_MATCHING: u64 = 1;
-        const FAIL_UNLESS_TRACKED: u64 = 2;
-        const WRITTEN: u64 = 1 << 1;
-        const FILE: u64 = 1 << 2;
-        const PRESENT_OR_SWAPPED: u64 = 0b11 << 3;
-
-        let query = Scan {
-            flags: FAIL_UNLESS_TRACKED | if protect { PROTECT_MATCHING } else { 0 },
-            category_inverted: FILE,
-            category_mask: WRITTEN | FILE,
-            category_anyof_mask: PRESENT_OR_SWAPPED,
-            return_mask: WRITTEN,
-            ..Scan::default()
-        };
-        self.matching(mapping, runs, query)
-    }
-
-    /// Finds the pages that are in this process's page tables, whether written or not.
-    pub fn mapped_pages(&self, mapping: &Mapping) -> io::Result<PageSet> {
-        const PRESENT: u64 = 1 << 3;
-        let query = Scan { category_mask: PRESENT, return_mask: PRESENT, ..Scan::default() };
-        self.matching(mapping, [(0..mapping.pages()).into()].into_iter(), query)
-    }
-
-    /// Runs `PAGEMAP_SCAN` over `runs`, with the flags and categories of `query`.
-    fn matching(
-        &self,
-        mapping: &Mapping,
-        runs: impl Iterator<Item = PageRange>,
-        query: Scan,
-    ) -> io::Result<PageSet> {
-        let origin = mapping.address().addr() as u64;
-        let page = |address: u64| u32::try_from((address - origin) / PAGE_SIZE as u64);
-        // `struct page_region`: a start, an end and categories.
-        let mut found = vec![[0u64; 3]; 512];
-        let mut scan = Scan {
-            size: size_of::<Scan>() as u64,
-            vec: found.as_mut_ptr().expose_provenance() as u64,
-            vec_len: found.len() as u64,
-            ..query
-        };
-        let mut set = PageSet::default();
-        for run in runs {
-            scan.start = origin + run.offset() as u64;
-            scan.end = scan.start + run.bytes() as u64;
-            while scan.start < scan.end {
-                // SAFETY: `vec` points to `vec_len` regions, which outlive the call.
-                let count = unsafe { pagemap_scan(self.pagemap.as_raw_fd(), &mut scan) }?;
-                for &[start, end, _] in found.iter().take(count.unsigned_abs() as usize) {
-                    let pages = page(start).and_then(|first| Ok(first..page(end)?));
-                    set.insert(pages.map_err(io::Error::other)?);
-                }
-                scan.start = scan.walk_end;
-            }
-        }
-        Ok(set)
-    }
-
-    /// Finds all pages of which this process has a private copy.
-    fn private_pages(&self, mapping: &Mapping) -> io::Result<PageSet> {
-        const PRESENT_OR_SWAPPED: u64 = 0b11 << 62;
-        const FILE: u64 = 1 << 61;
-        const BATCH: u32 = 8192;
-
-        let (mut set, pages) = (PageSet::default(), mapping.pages());
-        let mut entries = vec![[0; 8]; BATCH as usize];
-        let origin = (mapping.address().addr() / PAGE_SIZE) as u64;
-        for first in (0..pages).step_by(BATCH as usize) {
-            let entries = &mut entries[..BATCH.min(pages - first) as usize];
-            let offset = (origin + u64::from(first)) * 8;
-            self.pagemap.read_exact_at(entries.as_flattened_mut(), offset)?;
-            for (page, entry) in (first..).zip(entries.iter().copied().map(u64::from_ne_bytes)) {
-                if entry & PRESENT_OR_SWAPPED != 0 && entry & FILE == 0 {
-                    set.insert(page..page + 1);
-                }
-            }
-        }
-        Ok(set)
-    }
 }
 
 #[cfg(test)]
@@ -235,7 +123,8 @@ mod tests {
     #[test]
     fn a_scan_finds_the_writes_since_the_last_or_all_where_the_kernel_cannot_track() {
         for may_track in [true, false] {
-            let (mapping, mut writes) = (Mapping::new(64).unwrap(), WriteTracker::new().unwrap());
+            let mapping = Mapping::new(64).unwrap();
+            let mut writes = WriteTracker::new(Arc::new(PageMap::open().unwrap()));
             writes.tracker.take_if(|_| !may_track);
             writes.track(&mapping, &(0..64).into());
             let is_tracked = writes.tracker.is_some();

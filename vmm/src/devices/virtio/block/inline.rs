@@ -7,10 +7,11 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use vm_memory::GuestMemoryMmap;
+use vm_memory::VolatileSlice;
 
 use super::{Chain, ProtocolError, request};
 use crate::disk::BlockBackend;
+use crate::memory::Ram;
 use crate::vectored::ReadMode;
 
 /// The most data that one notification moves inline. Each request counts as a page at least.
@@ -40,14 +41,16 @@ impl Inline {
     pub fn try_serve(
         &mut self,
         disk: &dyn BlockBackend,
-        memory: &GuestMemoryMmap,
+        ram: &Ram,
         chain: &Chain,
     ) -> Result<Option<usize>, ProtocolError> {
         let began = Instant::now();
         if began < self.resumes_at {
             return Ok(None);
         }
-        let served = request::serve_directly(disk, memory, chain, self.read_mode)?;
+        // A vCPU that waited for the store here could not be paused.
+        let is_loaded = |slices: &[VolatileSlice]| !ram.may_wait_for(slices);
+        let served = request::serve_directly(disk, ram.guest(), chain, self.read_mode, is_loaded)?;
         self.note_duration(began, Instant::now());
         if served.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
             self.read_mode = ReadMode::Blocking;

@@ -73,7 +73,7 @@ impl Block {
         let (disk, vm, handle, access) =
             (self.disk.clone(), self.vm.clone(), self.handle.clone(), self.access.clone());
         let job = move || {
-            let written = request::serve(&*disk, vm.ram.guest(), &chain, &access);
+            let written = request::serve(&*disk, &vm.ram, &chain, &access);
             let Some(shared) = handle.upgrade() else { return };
             let mut mmio = shared.lock();
             mmio.device.in_flight -= 1;
@@ -174,7 +174,7 @@ impl VirtioDevice for Block {
             // A request in flight may hold the file's lock for long.
             if taken <= INLINE_BYTES
                 && self.in_flight == 0
-                && let Some(written) = self.inline.try_serve(&*self.disk, ring.memory, &chain)?
+                && let Some(written) = self.inline.try_serve(&*self.disk, &self.vm.ram, &chain)?
             {
                 ring.add_used(&[(chain.head, written)])?;
             } else {

@@ -6,10 +6,11 @@ use std::sync::Once;
 
 use parking_lot::RwLock;
 use virtio_bindings::virtio_blk::*;
-use vm_memory::GuestMemoryMmap;
+use vm_memory::{GuestMemoryMmap, VolatileSlice};
 
 use super::{Chain, ProtocolError, SECTOR};
 use crate::disk::BlockBackend;
+use crate::memory::Ram;
 use crate::vectored::ReadMode;
 
 /// The size of a request's header: its type, four reserved bytes and its sector. A discard's range
@@ -28,7 +29,7 @@ pub(super) struct BufferAccess {
 
 impl BufferAccess {
     /// Ends all access. It waits for the copies that are under way, including those to and from a
-    /// host file, but never for a disk's base.
+    /// host file. A copy may wait for a page of guest memory, but never for a disk's base.
     pub fn revoke(&self) {
         *self.is_revoked.write() = true;
     }
@@ -72,12 +73,19 @@ pub(super) fn data_len(chain: &Chain) -> usize {
 /// wrote to the chain.
 pub(super) fn serve(
     disk: &dyn BlockBackend,
-    memory: &GuestMemoryMmap,
+    ram: &Ram,
     chain: &Chain,
     access: &BufferAccess,
 ) -> Result<usize, ProtocolError> {
-    let data_len = chain.writable.len().checked_sub(1).ok_or(ProtocolError)?;
-    let executed = match access.copy(|| serve_directly(disk, memory, chain, ReadMode::Blocking))? {
+    let (memory, data_len) =
+        (ram.guest(), chain.writable.len().checked_sub(1).ok_or(ProtocolError)?);
+    // A file system would wait for these pages while it holds the file's lock.
+    let load = |slices: &[VolatileSlice]| {
+        ram.load(slices);
+        true
+    };
+    let direct = || serve_directly(disk, memory, chain, ReadMode::Blocking, load);
+    let executed = match access.copy(direct)? {
         Ok(Some(written)) => return Ok(written),
         Ok(None) => execute(disk, memory, chain, access, data_len),
         Err(cause) => Err(cause.into()),
@@ -93,22 +101,26 @@ pub(super) fn serve(
 }
 
 /// Like `serve`, for a read or a write that needs no copy between guest memory and a host file.
-/// For any other request the inner result is `None`. Only a success writes a status.
+/// The inner result is `None` for any other request, and if `may_use` refuses the data's buffers.
+/// Only a success writes a status.
 pub(super) fn serve_directly(
     disk: &dyn BlockBackend,
     memory: &GuestMemoryMmap,
     chain: &Chain,
     mode: ReadMode,
+    may_use: impl Fn(&[VolatileSlice]) -> bool,
 ) -> Result<io::Result<Option<usize>>, ProtocolError> {
     let room = chain.writable.len().checked_sub(1).ok_or(ProtocolError)?;
     let (kind, offset) = read_header(memory, chain)?;
     let sent = chain.readable.len() - HEADER;
     let (moved, written) = match kind {
         VIRTIO_BLK_T_IN if is_valid_range(disk, offset, room) => {
-            (disk.read_directly(offset, &chain.writable.slices(memory, 0, room)?, mode), room)
+            let to = chain.writable.slices(memory, 0, room)?;
+            (if may_use(&to) { disk.read_directly(offset, &to, mode) } else { Ok(false) }, room)
         }
         VIRTIO_BLK_T_OUT if is_valid_range(disk, offset, sent) => {
-            (disk.write_directly(offset, &chain.readable.slices(memory, HEADER, sent)?), 0)
+            let from = chain.readable.slices(memory, HEADER, sent)?;
+            (if may_use(&from) { disk.write_directly(offset, &from) } else { Ok(false) }, 0)
         }
         _ => (Ok(false), 0),
     };

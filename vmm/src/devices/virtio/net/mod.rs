@@ -96,7 +96,8 @@ impl Net {
             let (len, mut header) = (len.ok_or(ProtocolError)?, Header::default());
             chain.readable.read(ring.memory, 0, header.as_mut_bytes())?;
             let header = offloads.admit_sent(header);
-            self.limiters.from_guest.charge_many(header.map_or(1, |it| it.frames(len)), len);
+            let (frames, bytes) = header.unwrap_or_default().wire_size(len);
+            self.limiters.from_guest.charge_many(frames, bytes);
             if let (Some(link), Some(header)) = (&mut self.link, header) {
                 link.send(header, &chain.readable.slices(ring.memory, HEADER, len)?);
             }
@@ -113,7 +114,8 @@ impl Net {
             && let Some((header, frame)) = link.peek(Offloads::for_guest(features))
             && deliver(ring, header, frame, may_merge)?
         {
-            self.limiters.to_guest.charge_many(header.frames(frame.len()), frame.len());
+            let (frames, bytes) = header.wire_size(frame.len());
+            self.limiters.to_guest.charge_many(frames, bytes);
             link.consume();
         }
         Ok(())
@@ -122,7 +124,12 @@ impl Net {
 
 /// Writes a frame into the guest's buffers. Returns false if the frame has to wait for more
 /// buffers. A frame that can never fit is dropped.
-fn deliver(ring: &mut Ring, mut header: Header, frame: &[u8], may_merge: bool) -> Result<bool, ProtocolError> {
+fn deliver(
+    ring: &mut Ring,
+    mut header: Header,
+    frame: &[u8],
+    may_merge: bool,
+) -> Result<bool, ProtocolError> {
     // Linux's smallest buffers hold an ordinary frame each, so the largest frame needs 43.
     let most_chains = if may_merge { 64 } else { 1 };
     let (mut chains, mut room) = (Vec::new(), 0);

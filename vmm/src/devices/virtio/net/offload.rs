@@ -10,7 +10,7 @@ use virtio_bindings::virtio_net::*;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::segments::{self, MAX_TCP_HEADER, MIN_SEGMENT};
+use super::segments::{self, MAX_HEADERS, MIN_SEGMENT};
 
 /// The offloads that the device offers.
 pub(super) const FEATURES: u64 = 1 << VIRTIO_NET_F_CSUM
@@ -21,6 +21,11 @@ pub(super) const FEATURES: u64 = 1 << VIRTIO_NET_F_CSUM
     | 1 << VIRTIO_NET_F_GUEST_TSO6;
 
 pub(super) const HEADER: usize = size_of::<Header>();
+
+/// The shortest Ethernet, IP and TCP headers, in all.
+const MIN_HEADERS: usize = 54;
+/// TCP's segment size where the peer has named none.
+const DEFAULT_SEGMENT: usize = 536;
 
 /// The flags of a header.
 const NEEDS_CHECKSUM: u8 = 1;
@@ -71,7 +76,9 @@ impl Offloads {
     /// The argument of `TUNSETOFFLOAD`.
     pub fn tap_flags(self) -> c_uint {
         let flag = |is_on, flag| if is_on { flag } else { 0 };
-        flag(self.checksum, TUN_F_CSUM) | flag(self.tcp_v4, TUN_F_TSO4) | flag(self.tcp_v6, TUN_F_TSO6)
+        flag(self.checksum, TUN_F_CSUM)
+            | flag(self.tcp_v4, TUN_F_TSO4)
+            | flag(self.tcp_v6, TUN_F_TSO6)
     }
 
     /// The header with which a frame of the guest's goes on, or `None` if the frame is to be
@@ -80,7 +87,9 @@ impl Offloads {
         // Without offloads, a driver may leave anything in the header.
         let header = if self.checksum { header } else { Header::default() };
         let header = Header { flags: header.flags & NEEDS_CHECKSUM, ..header };
-        self.covers(header).then_some(header)
+        let is_too_fine = header.segmentation != UNSEGMENTED
+            && usize::from(header.segment_len.get()) < MIN_SEGMENT;
+        (self.covers(header) && !is_too_fine).then_some(header)
     }
 
     /// The header with which a tap's frame goes to the guest, or `None` if the guest cannot take it.
@@ -91,25 +100,29 @@ impl Offloads {
 
     fn covers(self, header: Header) -> bool {
         let needs_checksum = header.flags & NEEDS_CHECKSUM != 0;
-        let has_segments = usize::from(header.segment_len.get()) >= MIN_SEGMENT;
         match header.segmentation {
             UNSEGMENTED => self.checksum || !needs_checksum,
-            TCP_V4 => self.tcp_v4 && has_segments,
-            TCP_V6 => self.tcp_v6 && has_segments,
+            TCP_V4 => self.tcp_v4,
+            TCP_V6 => self.tcp_v6,
             _ => false,
         }
     }
 }
 
 impl Header {
-    /// About how many frames on a wire a frame of `len` bytes stands for, which rate limits count.
-    pub fn frames(self, len: usize) -> usize {
-        // TCP's options must not count as a further segment.
-        let headers = usize::from(self.checksum_start.get()) + MAX_TCP_HEADER;
-        match (self.segmentation, usize::from(self.segment_len.get())) {
-            (UNSEGMENTED, _) | (_, 0) => 1,
-            (_, segment_len) => len.saturating_sub(headers).div_ceil(segment_len).max(1),
+    /// About how many frames and bytes on a wire a frame of `len` bytes stands for, which rate
+    /// limits count. It does not trust the guest's word on how long the frame's headers are.
+    pub fn wire_size(self, len: usize) -> (usize, usize) {
+        let segment_len = usize::from(self.segment_len.get());
+        if self.segmentation == UNSEGMENTED || segment_len == 0 {
+            return (1, len);
         }
+        // Longer headers than the shortest must not count as a further segment.
+        let payload = len.saturating_sub(MIN_HEADERS + (segment_len / 2).min(MIN_HEADERS));
+        let frames = payload.div_ceil(segment_len).max(1);
+        // With unusually short segments, long headers would be most of what is sent.
+        let repeated = if segment_len < DEFAULT_SEGMENT { MAX_HEADERS } else { MIN_HEADERS };
+        (frames, len + (frames - 1) * repeated)
     }
 
     /// Does the work that an admitted header asks for, and calls `emit` with each finished frame.
@@ -126,7 +139,8 @@ impl Header {
     fn fill_checksum(self, frame: &mut [u8]) -> Option<()> {
         let covered = frame.get_mut(self.checksum_start.get().into()..)?;
         let sum = Sum16BitWords::new().add_slice(covered).to_ones_complement_with_no_zero();
-        *covered.get_mut(self.checksum_offset.get().into()..)?.first_chunk_mut()? = sum.to_ne_bytes();
+        *covered.get_mut(self.checksum_offset.get().into()..)?.first_chunk_mut()? =
+            sum.to_ne_bytes();
         Some(())
     }
 }

@@ -5,10 +5,9 @@ use etherparse::{IpNumber, LaxIpPayloadSlice, LaxNetSlice, LaxSlicedPacket};
 
 /// The smallest segments that Linux makes. With `MAX_HEADERS`, this bounds what one frame grows to.
 pub(super) const MIN_SEGMENT: usize = 8;
-const MAX_HEADERS: usize = 256;
+pub(super) const MAX_HEADERS: usize = 256;
 const IPV6_HEADER: usize = 40;
 const MIN_TCP_HEADER: usize = 20;
-pub(super) const MAX_TCP_HEADER: usize = 60;
 const TCP_FIN_AND_PSH: u8 = 0x09;
 const TCP_CWR: u8 = 0x80;
 
@@ -80,11 +79,14 @@ impl TcpLayout {
     fn fix_tcp(&self, segment: &mut [u8], offset: usize, is_last: bool) -> Option<()> {
         let (before, tcp) = segment.split_at_mut_checked(self.tcp)?;
         let sequence = field(tcp, 4)?;
-        *sequence = u32::from_be_bytes(*sequence).wrapping_add(offset.try_into().ok()?).to_be_bytes();
+        *sequence =
+            u32::from_be_bytes(*sequence).wrapping_add(offset.try_into().ok()?).to_be_bytes();
         let [flags] = field(tcp, 13)?;
-        *flags &= !(if is_last { 0 } else { TCP_FIN_AND_PSH } | if offset == 0 { 0 } else { TCP_CWR });
+        *flags &=
+            !(if is_last { 0 } else { TCP_FIN_AND_PSH } | if offset == 0 { 0 } else { TCP_CWR });
         *field(tcp, 16)? = [0; 2];
-        let addresses = before.get(self.ip..)?.get(if self.is_v4 { 12..20 } else { 8..IPV6_HEADER })?;
+        let addresses =
+            before.get(self.ip..)?.get(if self.is_v4 { 12..20 } else { 8..IPV6_HEADER })?;
         let pseudo_header = Sum16BitWords::new()
             .add_slice(addresses)
             .add_2bytes([0, IpNumber::TCP.0])

@@ -194,3 +194,25 @@ fn a_small_write_is_answered_before_its_notification_returns_unless_it_needs_the
     drop((mapper, other_mapper));
     assert_eq!(other.take(0).1, [0]);
 }
+
+#[test]
+fn a_small_write_from_memory_that_is_not_loaded_holds_up_neither_its_vcpu_nor_the_next_write() {
+    let plain = crate::Overlay { key: None, ..overlay(PAGES) };
+    let mut driver = Driver::start(DISK, 0, vec![disk(PAGES, None, Some(plain))], None);
+    // The upper half of the RAM gets a base that no handler serves until the mapper is dropped.
+    let (base, half) = (crate::memory::new_file("base").unwrap(), MEMORY / 2);
+    base.set_len(MEMORY).and(base.write_all_at(&[7; 4096], half)).unwrap();
+    let (lower, mut mapper) = (0..u32::try_from(half / 4096).unwrap(), LazyMapper::prepared());
+    let backing = crate::Backing::stored(Fd::new(base), vec![lower.into()]);
+    driver.vm.ram.restore(backing, &mut mapper, None, |error| panic!("{error}")).unwrap();
+
+    let (request, status_byte) = (2 << 20, 3 << 20);
+    driver.memory().write_slice(&header(VIRTIO_BLK_T_OUT, 8), GuestAddress(request)).unwrap();
+    driver.offer_raw(0, &[(request, 16, false), (half, 4096, false), (status_byte, 1, true)]);
+    assert_eq!(status(&mut driver, VIRTIO_BLK_T_OUT, 0, &[1; 4096]), VIRTIO_BLK_S_OK);
+    assert_eq!(driver.waiting(0), 0);
+    drop(mapper);
+    driver.take(0);
+    driver.submit(0, &[ToDevice(&header(VIRTIO_BLK_T_IN, 0)), FromDevice(8193)]);
+    assert!(driver.take(0).1 == [&[1; 4096][..], &[7; 4096], &[0]].concat());
+}

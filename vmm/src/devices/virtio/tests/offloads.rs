@@ -111,6 +111,18 @@ fn a_large_packet_reaches_an_offloading_tap_whole_and_the_links_of_clones_in_seg
 }
 
 #[test]
+fn a_limit_counts_every_segment_whatever_the_header_says_of_the_frame() {
+    for (segment_len, checksum_start) in [(1000, 34), (1000, u16::MAX), (8, 34), (8, u16::MAX)] {
+        let mut driver = Driver::start(NET, SENDING, Vec::new(), None);
+        send(&mut driver, &header(TCP_V4, segment_len, checksum_start, 16), &whole(Some(PUBLIC)));
+        let on_wire = segments(Some(PUBLIC), &payload(), segment_len.into());
+        let charged = driver.devices.usage().network[1];
+        assert_eq!(charged.operations, on_wire.len() as u64);
+        assert!(charged.bytes >= on_wire.concat().len() as u64);
+    }
+}
+
+#[test]
 fn a_checksum_is_filled_in_before_the_filter_sees_the_frame() {
     let (uplink, mut network) = stream_uplink();
     let mut driver = Driver::start(NET, SENDING, Vec::new(), Some(uplink));

@@ -278,7 +278,8 @@ impl Vsock {
             let port = *self.ready.range(self.cursor..).next().or(self.ready.first())?;
             self.cursor = port + 1;
             let connection = self.connections.get_mut(&port);
-            let Some(header) = connection.and_then(|one| one.next_packet(self.outbox.room())) else {
+            let Some(header) = connection.and_then(|one| one.next_packet(self.outbox.room()))
+            else {
                 self.ready.remove(&port);
                 continue;
             };
