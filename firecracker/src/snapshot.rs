@@ -106,6 +106,7 @@ pub fn create(machine: &Machine, resources: &Resources, request: &Create) -> Res
     let (memory, staged) = open_memory(mem_file_path, bytes, is_diff)?;
 
     let capture_request = CaptureRequest {
+        reads_frozen_base: false,
         since: is_diff.then(|| LABEL.to_owned()),
         hold: true,
         overlays: Vec::new(),

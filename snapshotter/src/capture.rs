@@ -147,7 +147,7 @@ impl Prepared {
     /// The request to send to the VMM. `overlays` has a new overlay for each writable disk.
     pub fn capture_request(&self, overlays: Vec<Overlay>) -> CaptureRequest {
         let since = self.latest.as_ref().map(|(id, _)| id.to_string());
-        CaptureRequest { since, hold: self.request.is_last, overlays }
+        CaptureRequest { since, hold: self.request.is_last, overlays, reads_frozen_base: true }
     }
 
     /// Stores the VMM's answer, and publishes the snapshot. Afterwards, have the VMM keep the
@@ -171,7 +171,7 @@ impl Prepared {
     /// Stores the disks and the memory. The disks go first, so that pages of the memory can be
     /// deduplicated against theirs.
     async fn write_maps(&mut self, captured: Captured, progress: &Progress) -> Result<Maps, Error> {
-        let Captured { is_incremental, pages, stream, freed, disks, .. } = captured;
+        let Captured { is_incremental, pages, frozen, stream, freed, disks, .. } = captured;
         if self.latest.take_if(|_| !is_incremental).is_some() {
             self.check_bases(progress).await?;
         }
@@ -204,8 +204,8 @@ impl Prepared {
         }
         let shared = self.reusable_map(MEMORY);
         let base = shared.as_ref().map(MapReader::root).or(layout.memory.as_ref());
-        let runs =
-            transfer::memory(stream, (&pages, &freed), base).map_err(mvm_store::Error::Source)?;
+        let runs = transfer::memory(stream, frozen, (&pages, &freed), base)
+            .map_err(mvm_store::Error::Source)?;
         let root = self.write_map(MEMORY, layout.config.pages(), runs, progress).await?;
         maps.insert(MEMORY.to_owned(), root);
 

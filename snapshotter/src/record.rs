@@ -55,7 +55,12 @@ pub async fn record(
 /// The captured pages whose hashes differ from the base's. KVM may ask for write access when a
 /// guest only reads, so a private copy of a page does not prove that it was written.
 async fn changed_pages(base: &MapReader, captured: Captured) -> mvm_store::Result<HashSet<PageNo>> {
-    let runs = transfer::memory(captured.stream, (&captured.pages, &captured.freed), None);
+    let runs = transfer::memory(
+        captured.stream,
+        captured.frozen,
+        (&captured.pages, &captured.freed),
+        None,
+    );
     let mut runs = pin!(runs.map_err(mvm_store::Error::Source)?.map_err(mvm_store::Error::Source));
     let (mut changed, zero) = (HashSet::new(), ContentHash::of(&[0; PAGE_SIZE]));
     while let Some(run) = runs.try_next().await? {

@@ -60,7 +60,10 @@ fn a_new_build_adopts_the_vms_the_pool_and_the_handler_of_the_previous_one() {
     assert_eq!([machine.ask("booted", "v"), machine.ask("forked", "v")], ["OK 1"; 2]);
     assert_eq!(machine.ask("lazy", "r"), "OK 2");
     machine.run("ip tuntap add tap0 mode tap", &[]);
-    assert_eq!(machine.json("pool take p --name taken --tap tap0").number("pid").to_string(), pooled);
+    assert_eq!(
+        machine.json("pool take p --name taken --tap tap0").number("pid").to_string(),
+        pooled
+    );
     machine.ok("resume paused");
     machine.ok("fork lazy --name child");
     machine.ok("snapshot create lazy later");

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, Result};
 use crate::machine::{FrozenMachine, Machine};
-use crate::memory::{ForkCleanup, HolderProcess, JournalMark};
+use crate::memory::{ForkCleanup, HolderProcess, JournalMark, PageStream};
 use crate::{Backing, DiskChanges, Overlay, PageSet};
 
 /// What the daemon asks for when it takes a snapshot.
@@ -25,6 +25,9 @@ pub struct CaptureRequest {
     pub hold: bool,
     /// A new, empty overlay for each writable disk. It takes the writes that follow the capture.
     pub overlays: Vec<Overlay>,
+    /// Whether the caller reads pages from `Captured::frozen`.
+    #[serde(default)]
+    pub reads_frozen_base: bool,
 }
 
 /// The VMM's answer to a [`CaptureRequest`]: the machine's state, and what it has written.
@@ -38,7 +41,11 @@ pub struct Captured {
     pub is_incremental: bool,
     /// The pages of the RAM that may have changed.
     pub pages: PageSet,
-    /// A socket that delivers the content of `pages`, in ascending order.
+    /// A booted VM's sealed memfd, and those of `pages` that the guest has not written since it was
+    /// sealed. Each lies at its own offset. Reading them there needs no holder, and one copy less.
+    #[serde(default)]
+    pub frozen: Option<(Fd, PageSet)>,
+    /// A socket that delivers the content of the other `pages`, in ascending order.
     pub stream: Fd,
     /// Changed pages that are not in `pages`. The guest has given them to the balloon, so they
     /// count as zeroes.
@@ -99,22 +106,35 @@ impl CaptureState {
         let _exclusive = self.lock_and_compact(machine)?;
         machine.ram().prepare_capture()?;
         machine.ram().freeze_boot_memory()?;
-        let (mut sender, stream) = machine.ram().open_stream(since.map(|marks| &marks.ram))?;
-        let (began, frozen) = (Instant::now(), machine.freeze()?);
-        let (state, mut ram) = (frozen.save()?, machine.ram().capture()?);
+        let in_frozen_base = |pages: &PageSet| {
+            let (file, unchanged) =
+                machine.ram().frozen_base().filter(|_| request.reads_frozen_base)?;
+            Some((file, pages & &unchanged))
+        };
+        let streamed = |pages: &PageSet, frozen: &Option<(Fd, PageSet)>| match frozen {
+            Some((_, in_file)) => pages - in_file,
+            None => pages.clone(),
+        };
+        let known = machine.ram().known_changes(since.map(|marks| &marks.ram));
+        let (mut sender, stream) =
+            PageStream::open(streamed(&known, &in_frozen_base(&known)).len())?;
+        let (began, paused) = (Instant::now(), machine.freeze()?);
+        let (state, mut ram) = (paused.save()?, machine.ram().capture()?);
         ram.finish();
         let (disks, disk_marks) = seal_disks(machine, request.overlays, since)?;
         let (mut pages, ram_mark) = ram.changes(since.map(|marks| &marks.ram));
         let freed = &pages & &ram.freed();
         pages -= &freed;
-        sender.hold(&ram, &pages).context("hold the memory")?;
-        let hold = request.hold.then_some(frozen);
+        let frozen = in_frozen_base(&pages);
+        sender.hold(&ram, &streamed(&pages, &frozen)).context("hold the memory")?;
+        let hold = request.hold.then_some(paused);
         let pause = began.elapsed();
 
         let holder = sender.send()?;
         let (state, stream, is_incremental) = (state.encode(), Fd::new(stream), since.is_some());
         let marks = Arc::new(Marks { ram: ram_mark, disks: disk_marks });
-        let captured = Captured { state, is_incremental, pages, stream, freed, disks, pause };
+        let captured =
+            Captured { state, is_incremental, pages, frozen, stream, freed, disks, pause };
         Ok((captured, ActiveCapture { _hold: hold, marks, _holder: holder }))
     }
 

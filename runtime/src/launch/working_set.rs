@@ -48,7 +48,7 @@ impl Launcher {
             // The capture shows which of the touched pages were written.
             let _lock = vm.lock_for_capture(view.vmm()?).await?;
             let overlays = disks::new_overlays(&view.dir, &layout)?;
-            let request = CaptureRequest { since: None, hold: true, overlays };
+            let request = CaptureRequest { hold: true, overlays, ..CaptureRequest::default() };
             let (captured, _hold) = view.vmm()?.call("capture", |vmm| vmm.capture(request)).await?;
             let touches = self.pager.trace(view.record.pid).await?.touches;
             Ok(mvm_snapshotter::record(&store, id, &layout, touches, captured, &progress).await?)

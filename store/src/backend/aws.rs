@@ -12,6 +12,7 @@ use aws_sdk_s3::config::{
 };
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore, rustls_provider::CryptoMode};
 use aws_smithy_http_client::{Builder, Connector};
+use aws_smithy_runtime_api::client::http::{HttpClient, http_client_fn};
 use aws_types::service_config::ServiceConfigKey;
 
 use super::credentials::CheckedProvider;
@@ -83,20 +84,24 @@ async fn http_client(aws: &AwsEnv, scheme: Scheme) -> Result<SharedHttpClient> {
     // proxy.
     let needs_roots = matches!(scheme, Scheme::Https) || !proxy.is_disabled();
     let mut trust = if needs_roots { TrustStore::default() } else { TrustStore::empty() };
-    if let Some(path) = aws.get("AWS_CA_BUNDLE") {
+    if let Some(path) = aws.get("AWS_CA_BUNDLE").filter(|_| needs_roots) {
         trust = TrustStore::empty().with_pem_certificate(settings::ca_bundle(path).await?);
     }
     let context = TlsContext::builder()
         .with_trust_store(trust)
         .build()
         .map_err(|cause| Error::Invalid(format!("cannot set up TLS: {cause}")))?;
-    Ok(Builder::new().build_with_connector_fn(move |settings, components| {
+    let client = Builder::new().build_with_connector_fn(move |settings, components| {
         let mut connector = Connector::builder().proxy_config(proxy.clone());
         connector.set_connector_settings(settings.cloned());
         connector.set_sleep_impl(components.and_then(|it| it.sleep_impl()));
         let connector = connector.tls_provider(tls::Provider::Rustls(CryptoMode::Ring));
         connector.tls_context(context.clone()).build()
-    }))
+    });
+    // The client itself would load the root certificates as soon as a client of the SDK is built on
+    // it, even one that is never used, as those for credentials mostly are. This wrapper waits for
+    // the first request.
+    Ok(http_client_fn(move |settings, components| client.http_connector(settings, components)))
 }
 
 /// The S3 endpoint that the caller's environment or profile sets, if any.

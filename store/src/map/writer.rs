@@ -95,7 +95,11 @@ pub(crate) async fn write(
         .map_ok(|batch| {
             tokio::spawn(load_and_hash(batch, base.clone())).map_ok_or_else(failed, |r| r)
         })
-        .try_buffered(if matches!(base, Base::Zero) { cores } else { PARALLEL_READS.max(cores) })
+        .try_buffered(if matches!(base, Base::Zero) {
+            2 * cores
+        } else {
+            PARALLEL_READS.max(cores)
+        })
         .map_ok(|batch| {
             read_back(batch.into_iter().map(|leaf| deduplicate(leaf, index)).collect(), verifier)
         })
@@ -105,7 +109,7 @@ pub(crate) async fn write(
             let encoded = batch.into_iter().map(move |placed| encode(placed, coding));
             spawn_blocking(move || encoded.collect::<Vec<_>>()).err_into()
         })
-        .try_buffered(2 * cores);
+        .try_buffered(4 * cores);
 
     let mut assembler = Assembler::new(
         Destination { packer, nodes, encrypted_chunks, verifier, coding },

@@ -18,6 +18,8 @@ use crate::masks::bit;
 /// How many chunks are decoded between two reports of progress. That is about half a millisecond of
 /// work, so the guest can follow closely.
 const CHUNKS_PER_STEP: usize = 8;
+/// How many steps are decoded at once. They take turns at writing the base, so more would only wait.
+const MAX_LOADERS: usize = 4;
 const PARALLEL_LEAVES: usize = 16;
 
 /// A base, and the reader that fetches its pages.
@@ -108,9 +110,11 @@ impl PrefetchPlan {
                 })
             })
         };
+        // One core is left to the guest, which has to follow the loading.
         let cores = thread::available_parallelism().map_or(1, usize::from);
+        let loaders = (cores - 1).clamp(1, MAX_LOADERS);
         let mut steps =
-            pin!(set.read(store).ready_chunks(CHUNKS_PER_STEP).map(install).buffered(cores));
+            pin!(set.read(store).ready_chunks(CHUNKS_PER_STEP).map(install).buffered(loaders));
         let mut ready = 0;
         while let Some(step) = steps.try_next().await.map_err(mvm_store::Error::from)? {
             ready = step?;

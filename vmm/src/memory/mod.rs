@@ -34,6 +34,7 @@ use parking_lot::Mutex;
 use vm_memory::{Bytes, GuestMemoryMmap, VolatileSlice};
 
 pub use self::backing::Backing;
+use self::backing::Base;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) use self::backing::new_file;
 use self::boot::BootMemory;
@@ -47,6 +48,7 @@ use self::mapping::{DetachedMapping, Mapping, StagedMapping};
 use self::pagemap::PageMap;
 use self::pages::SparseLayer;
 pub use self::pages::{PAGE_SIZE, PageRange, PageSet};
+pub(crate) use self::stream::PageStream;
 pub use self::uffd::check_userfaultfd;
 use self::writes::WriteTracker;
 use crate::MachineConfig;
@@ -221,6 +223,22 @@ impl Ram {
             state.adopt(backing, (0..mapping.pages()).into(), mapping.pages());
         }
         Ok(())
+    }
+
+    /// The pages that earlier scans have found changed since `mark`. After `prepare_capture`, that
+    /// is most of those that the capture will find.
+    pub fn known_changes(&self, mark: Option<&JournalMark>) -> PageSet {
+        self.state.lock().journal.since(mark)
+    }
+
+    /// The base, if it is a frozen one, and its pages that the last scan has found unchanged.
+    pub fn frozen_base(&self) -> Option<(Fd, PageSet)> {
+        let state = self.state.lock();
+        let ForkPoint { backing, mark } = state.fork_point.as_ref()?;
+        let Base::Frozen(base) = &backing.base else { return None };
+        let mut unchanged = &(&base.pages - &state.journal.since(Some(mark))) - &backing.freed;
+        backing.layers.iter().for_each(|layer| unchanged -= &layer.pages);
+        Some((base.file.clone(), unchanged))
     }
 
     /// Records all writes up to now in the journal, and freezes a booted VM's memfd into a base.

@@ -22,7 +22,7 @@ pub struct PageRange {
 }
 
 impl PageRange {
-    pub(crate) fn offset(self) -> usize {
+    pub fn offset(self) -> usize {
         self.first as usize * PAGE_SIZE
     }
 

@@ -4,9 +4,7 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
-use super::{
-    CapturedRam, HolderProcess, JournalMark, MAX_COPIED_IN_PAUSE, PAGE_SIZE, PageSet, Ram,
-};
+use super::{CapturedRam, HolderProcess, MAX_COPIED_IN_PAUSE, PAGE_SIZE, PageSet};
 use crate::confine::ThreadRole;
 use crate::error::{Context, Result};
 
@@ -18,20 +16,16 @@ pub(crate) struct PageStream {
     holder: Option<HolderProcess>,
 }
 
-impl Ram {
-    /// Returns a stream for the pages that have changed since `mark`, and its receiving end. Call
-    /// it after `prepare_capture`, which has found most of those pages.
-    pub fn open_stream(&self, mark: Option<&JournalMark>) -> Result<(PageStream, UnixStream)> {
+impl PageStream {
+    /// Returns a stream for about `expected` pages, and its receiving end.
+    pub fn open(expected: u64) -> Result<(Self, UnixStream)> {
         let (sink, source) = UnixStream::pair().context("make a socket")?;
-        let expected = self.state.lock().journal.since(mark).len();
         let expected = usize::try_from(expected).ok().filter(|_| expected <= MAX_COPIED_IN_PAUSE);
         // Unlike zeroes, ones make the kernel provide the pages now.
         let buffer = vec![1; expected.unwrap_or(0) * PAGE_SIZE];
-        Ok((PageStream { sink, buffer, holder: None }, source))
+        Ok((Self { sink, buffer, holder: None }, source))
     }
-}
 
-impl PageStream {
     /// Preserves `pages` as they are now, which must come from `CapturedRam::changes`. It copies a
     /// few pages, and starts a holder process for many.
     pub fn hold(&mut self, ram: &CapturedRam, pages: &PageSet) -> io::Result<()> {

@@ -67,6 +67,23 @@ fn a_first_capture_has_what_was_written_and_not_what_was_freed() {
 }
 
 #[test]
+fn a_frozen_base_stands_for_no_page_that_was_written_or_freed_in_any_generation() {
+    let parent = booted();
+    (10..20).for_each(|page| write(&parent, page, 1));
+    fork(&parent);
+    write(&parent, 11, 2);
+    parent.free(&(12..13).into());
+    let child = child_of(fork(&parent).0, LazyMapper::prepared());
+    child.wait_until_filled();
+    for (ram, page) in [(&parent, 13), (&child, 14)] {
+        write(ram, page, 3);
+        drop(ram.capture().unwrap());
+        let unchanged = Vec::from_iter(ram.frozen_base().unwrap().1.runs(1).map(|run| run.first));
+        assert_eq!(unchanged, Vec::from_iter((10..20).filter(|it| ![11, 12, page].contains(it))));
+    }
+}
+
+#[test]
 fn a_secret_that_is_wiped_after_the_preparation_is_not_in_the_base_that_forks_get() {
     let ram = booted();
     write(&ram, 7, 0x5ec2e7);

@@ -4,8 +4,8 @@
 //! 6.7, an ioctl can also write-protect those copies, and the kernel lifts that by itself at the next
 //! write. So a scan finds only what is new since the last. Before 6.7, it finds all the copies.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::{io, iter, thread};
 
 use userfaultfd::Uffd;
@@ -102,10 +102,21 @@ impl WriteTracker {
             )
         };
         thread::scope(|scope| {
+            let (started, has_started) = mpsc::channel::<()>();
             // A thread that cannot be started leaves its parts to the others.
-            let start = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+            let start = |_| {
+                let (started, work) = (started.clone(), &work);
+                let signal_and_work = move || {
+                    drop(started);
+                    work()
+                };
+                thread::Builder::new().spawn_scoped(scope, signal_and_work).ok()
+            };
             let others: Vec<_> =
                 (1..cores.min(MAX_THREADS).min(parts.len())).filter_map(start).collect();
+            // A new thread maps memory, which would have to wait for each call of a scan.
+            drop(started);
+            let _ = has_started.recv();
             others.into_iter().try_fold(work()?, |mut all, other| {
                 all |= &other.join().expect("a panic aborts")?;
                 Ok(all)
