@@ -61,6 +61,11 @@ pub(crate) fn write_frame(tap: impl AsFd, slices: &[VolatileSlice]) -> io::Resul
     transfer(Call::Write, tap.as_fd(), slices, CURRENT_POSITION).map(drop)
 }
 
+/// Reads a tap's next frame, and returns its length.
+pub(crate) fn read_frame(tap: impl AsFd, slices: &[VolatileSlice]) -> io::Result<usize> {
+    transfer(Call::Read(ReadMode::Blocking), tap.as_fd(), slices, CURRENT_POSITION)
+}
+
 fn transfer_all(
     call: Call,
     file: BorrowedFd,

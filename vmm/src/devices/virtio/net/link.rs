@@ -9,7 +9,7 @@ use mvm_wire::Fd;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use serde::{Deserialize, Serialize};
 use vm_memory::VolatileSlice;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::egress::{Egress, Verdict};
 use super::offload::{HEADER, Header, Offloads};
@@ -18,6 +18,8 @@ use crate::vectored;
 
 /// The largest IP packet, with an Ethernet header and a VLAN tag. IPv6 does not count its header.
 pub(super) const MAX_FRAME: usize = 65535 + 40 + 18;
+/// A frame that is longer than this is part of a bulk transfer.
+pub(super) const LONG_FRAME: usize = 16 << 10;
 /// The largest frame on a stream socket, which carries only IPv4.
 const MAX_STREAM_FRAME: usize = 65535 + 18;
 /// The most ICMP errors that wait for the guest. Further refused frames get none.
@@ -47,10 +49,12 @@ impl AsFd for Uplink {
 pub(super) struct Link {
     file: File,
     kind: Kind,
-    /// What was last read. It holds the frame that waits for the guest, after room for a header.
+    /// What was last read. It holds the frame that waits for the guest.
     buffer: Box<[u8]>,
     /// The header and the length of that frame.
     waiting: Option<(Header, usize)>,
+    /// The length of the last frame that was read.
+    last_len: usize,
 }
 
 enum Kind {
@@ -80,8 +84,8 @@ impl Link {
                 (socket, Kind::Stream(Stream { egress, unsent, received, refusals }))
             }
         };
-        let buffer = vec![0; HEADER + MAX_FRAME].into();
-        Ok(Self { file: fd.into_owned()?, kind, buffer, waiting: None })
+        let buffer = vec![0; MAX_FRAME].into();
+        Ok(Self { file: fd.into_owned()?, kind, buffer, waiting: None, last_len: 0 })
     }
 
     /// The filter on what the guest sends. A tap has none.
@@ -122,40 +126,70 @@ impl Link {
     /// frame until `consume` is called.
     pub fn peek(&mut self, offloads: Offloads) -> Option<(Header, &[u8])> {
         if self.waiting.is_none() {
-            self.waiting = self.read_frame(offloads);
+            self.waiting = self.read_frame(offloads).inspect(|&(_, len)| self.last_len = len);
         }
-        self.waiting.map(|(header, len)| (header, &self.buffer[HEADER..HEADER + len]))
+        self.waiting.map(|(header, len)| (header, &self.buffer[..len]))
     }
 
     pub fn consume(&mut self) {
         self.waiting = None;
     }
 
+    /// Whether the next frame is worth a `read_into`, which saves a copy but needs much room.
+    pub fn expects_long_frame(&self) -> bool {
+        matches!(self.kind, Kind::OffloadTap(_))
+            && self.waiting.is_none()
+            && self.last_len > LONG_FRAME
+    }
+
+    /// Reads the next frame of a tap with offloads into `room`, which must hold `MAX_FRAME` bytes.
+    pub fn read_into(
+        &mut self,
+        room: &[VolatileSlice],
+        offloads: Offloads,
+    ) -> Option<(Header, usize)> {
+        let Kind::OffloadTap(current) = &mut self.kind else { return None };
+        read_offloaded(&self.file, current, room, offloads).inspect(|&(_, len)| self.last_len = len)
+    }
+
     fn read_frame(&mut self, offloads: Offloads) -> Option<(Header, usize)> {
         let read = |buffer: &mut [u8]| (&self.file).read(buffer).ok().filter(|&len| len > 0);
         match &mut self.kind {
-            Kind::Tap => Some((Header::default(), read(&mut self.buffer[HEADER..])?)),
-            Kind::OffloadTap(current) => loop {
-                if current.replace(offloads) != Some(offloads) {
-                    // If this fails, frames that the guest cannot take are dropped below.
-                    let _ = tap::set_offloads(&self.file, offloads);
-                }
-                let len = read(&mut self.buffer)?;
-                let packet = Header::read_from_prefix(self.buffer.get(..len)?).ok();
-                match packet.and_then(|(header, _)| offloads.admit_received(header)) {
-                    Some(header) => return Some((header, len - HEADER)),
-                    // The frame was queued for an earlier guest. Or the tap's offloads were changed
-                    // by a VMM that shared it, and failed to replace this one.
-                    None => *current = None,
-                }
-            },
+            Kind::Tap => Some((Header::default(), read(&mut self.buffer)?)),
+            Kind::OffloadTap(current) => {
+                read_offloaded(&self.file, current, &[(&mut *self.buffer).into()], offloads)
+            }
             Kind::Stream(stream) => loop {
-                if let Some(len) = stream.next_frame(&mut self.buffer[HEADER..]) {
+                if let Some(len) = stream.next_frame(&mut self.buffer) {
                     return Some((Header::default(), len));
                 }
                 let len = read(&mut self.buffer)?;
                 stream.received.extend(&self.buffer[..len]);
             },
+        }
+    }
+}
+
+/// Reads a tap's next frame into `room`. `current` is what the tap was last told of the offloads.
+fn read_offloaded(
+    tap: &File,
+    current: &mut Option<Offloads>,
+    room: &[VolatileSlice],
+    offloads: Offloads,
+) -> Option<(Header, usize)> {
+    loop {
+        if current.replace(offloads) != Some(offloads) {
+            // If this fails, frames that the guest cannot take are dropped below.
+            let _ = tap::set_offloads(tap, offloads);
+        }
+        let mut header = Header::default();
+        let len = vectored::read_frame(tap, &[&[header.as_mut_bytes().into()], room].concat());
+        let len = len.ok()?.checked_sub(HEADER)?;
+        match offloads.admit_received(header).filter(|_| len <= MAX_FRAME) {
+            Some(header) => return Some((header, len)),
+            // The frame was queued for an earlier guest. Or the tap's offloads were changed by a VMM
+            // that shared it, and failed to replace this one.
+            None => *current = None,
         }
     }
 }

@@ -5,12 +5,14 @@
 mod egress;
 mod link;
 mod offload;
+mod receive;
 mod segments;
 mod tap;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF};
@@ -18,7 +20,7 @@ use zerocopy::IntoBytes;
 
 pub use self::egress::{Allow, Egress};
 pub use self::link::Uplink;
-use self::link::{Link, MAX_FRAME};
+use self::link::{LONG_FRAME, Link, MAX_FRAME};
 use self::offload::{HEADER, Header, Offloads};
 pub use self::tap::{open_plain_tap, open_tap};
 use super::mmio::TransportState;
@@ -39,6 +41,20 @@ pub(in crate::devices) struct Net {
     limiters: NetworkLimiters,
     events: Arc<Events>,
     slot: Slot,
+    /// Wakes the event thread for a bulk transfer.
+    waker: EventFd,
+    sender: Sender,
+}
+
+/// Which thread sends the guest's next frames.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sender {
+    /// Any thread, up to the first long frame.
+    Any,
+    /// The event thread, which has been woken for that.
+    Awaited,
+    /// The event thread, which is now in this device.
+    EventThread,
 }
 
 /// The saved state, which is only the transport's. The MAC address and the link belong to each
@@ -75,7 +91,10 @@ impl Net {
 
     /// Replaces the link. Frames that the old link had not yet passed on are lost.
     pub fn set_uplink(&mut self, uplink: Uplink) -> Result<()> {
-        self.events.watch(&uplink, self.slot, 0).context("watch the network")?;
+        // A tap never makes the device wait for room, and would report it after each frame.
+        let is_stream = matches!(uplink, Uplink::Stream { .. });
+        let watch = if is_stream { Events::watch } else { Events::watch_input };
+        watch(&self.events, &uplink, self.slot, 0).context("watch the network")?;
         self.link = Some(Link::new(uplink).context("attach the network")?);
         Ok(())
     }
@@ -88,12 +107,20 @@ impl Net {
 
     /// Passes the guest's frames to the link, while the link and the rate limit take them.
     fn transmit(&mut self, ring: &mut Ring, offloads: Offloads) -> Result<(), ProtocolError> {
-        while self.link.as_mut().is_none_or(Link::flush)
+        while self.sender != Sender::Awaited
+            && self.link.as_mut().is_none_or(Link::flush)
             && self.limiters.from_guest.has_tokens()
             && let Some(chain) = ring.pop()?
         {
             let len = chain.readable.len().checked_sub(HEADER).filter(|&len| len <= MAX_FRAME);
             let (len, mut header) = (len.ok_or(ProtocolError)?, Header::default());
+            // While the event thread sends long frames, the vCPU queues more and needs no exit for
+            // them. A short frame goes at once, so a request or a reply waits for no other thread.
+            if len > LONG_FRAME && self.sender == Sender::Any && self.waker.write(1).is_ok() {
+                ring.undo_pop(1);
+                self.sender = Sender::Awaited;
+                break;
+            }
             chain.readable.read(ring.memory, 0, header.as_mut_bytes())?;
             let header = offloads.admit_sent(header);
             let (frames, bytes) = header.unwrap_or_default().wire_size(len);
@@ -110,51 +137,15 @@ impl Net {
     fn receive(&mut self, ring: &mut Ring, features: u64) -> Result<(), ProtocolError> {
         let Some(link) = &mut self.link else { return Ok(()) };
         let may_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
+        let offloads = Offloads::for_guest(features);
         while self.limiters.to_guest.has_tokens()
-            && let Some((header, frame)) = link.peek(Offloads::for_guest(features))
-            && deliver(ring, header, frame, may_merge)?
+            && let Some((header, len)) = receive::next_frame(link, ring, offloads, may_merge)?
         {
-            let (frames, bytes) = header.wire_size(frame.len());
+            let (frames, bytes) = header.wire_size(len);
             self.limiters.to_guest.charge_many(frames, bytes);
-            link.consume();
         }
         Ok(())
     }
-}
-
-/// Writes a frame into the guest's buffers. Returns false if the frame has to wait for more
-/// buffers. A frame that can never fit is dropped.
-fn deliver(
-    ring: &mut Ring,
-    mut header: Header,
-    frame: &[u8],
-    may_merge: bool,
-) -> Result<bool, ProtocolError> {
-    // Linux's smallest buffers hold an ordinary frame each, so the largest frame needs 43.
-    let most_chains = if may_merge { 64 } else { 1 };
-    let (mut chains, mut room) = (Vec::new(), 0);
-    while room < HEADER + frame.len() {
-        let cannot_fit = chains.len() == most_chains;
-        let next = if cannot_fit { None } else { ring.pop()? };
-        let Some(chain) = next else {
-            ring.undo_pop(chains.len());
-            return Ok(cannot_fit);
-        };
-        room += chain.writable.len();
-        chains.push(chain);
-    }
-    header.chains = u16::try_from(chains.len()).map_err(|_| ProtocolError)?.into();
-    let (mut rest, mut filled) = ([header.as_bytes(), frame], Vec::with_capacity(chains.len()));
-    for chain in chains {
-        let mut written = 0;
-        for source in &mut rest {
-            let (part, later) = source.split_at(source.len().min(chain.writable.len() - written));
-            chain.writable.write(ring.memory, written, part)?;
-            (*source, written) = (later, written + part.len());
-        }
-        filled.push((chain.head, written));
-    }
-    ring.add_used(&filled).map(|()| true)
 }
 
 impl VirtioDevice for Net {
@@ -180,7 +171,9 @@ impl VirtioDevice for Net {
     ) -> Result<(Self, TransportState)> {
         let (limiters, events) = (context.network_limiters.clone(), context.events.clone());
         let mac = context.links.mac;
-        let mut net = Self { mac, link: None, limiters, events, slot };
+        let waker = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).context("make an eventfd")?;
+        events.watch_input(&waker, slot, 0).context("watch an eventfd")?;
+        let mut net = Self { mac, link: None, limiters, events, slot, waker, sender: Sender::Any };
         if let Some(uplink) = context.links.uplink.take() {
             net.set_uplink(uplink)?;
         }
@@ -214,7 +207,18 @@ impl VirtioDevice for Net {
 
     fn process_queues(&mut self, rings: &mut [Ring], features: u64) -> Result<(), ProtocolError> {
         self.transmit(&mut rings[1], Offloads::from_guest(features))?;
+        if self.sender == Sender::EventThread {
+            self.sender = Sender::Any;
+        }
         self.receive(&mut rings[0], features)
+    }
+
+    fn on_ready(&mut self, _: u32) {
+        self.sender = Sender::EventThread;
+    }
+
+    fn on_timer(&mut self, _: usize) {
+        self.sender = Sender::EventThread;
     }
 
     fn reset(&mut self) {

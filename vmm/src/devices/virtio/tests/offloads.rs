@@ -111,6 +111,38 @@ fn a_large_packet_reaches_an_offloading_tap_whole_and_the_links_of_clones_in_seg
 }
 
 #[test]
+fn long_and_short_frames_keep_their_order_though_other_threads_send_them() {
+    let (uplink, offloading) = tap(Uplink::OffloadTap);
+    let mut driver = Driver::start(NET, SENDING, Vec::new(), Some(uplink));
+    let packets =
+        [60, 20_000, 61, 30_000, 20_001, 62].map(|len| [vec![0; 12], vec![7; len]].concat());
+    for _ in 0..2 {
+        packets.iter().for_each(|packet| _ = driver.submit(1, &[ToDevice(packet)]));
+        assert!(packets.iter().all(|packet| next_datagram(&offloading) == *packet));
+    }
+}
+
+#[test]
+fn frames_that_follow_a_long_one_take_only_the_buffers_that_they_fill() {
+    let (uplink, offloading) = tap(Uplink::OffloadTap);
+    let features = RECEIVING | 1 << VIRTIO_NET_F_MRG_RXBUF;
+    let mut driver = Driver::start(NET, features, Vec::new(), Some(uplink));
+    // The last frames find too little room for the largest, and so are copied.
+    (0..32).for_each(|_| _ = driver.submit(0, &[FromDevice(4096)]));
+    for len in [20_000, 4084, 17_000, 30_000, 20_000, 20_000, 60] {
+        let frame: Vec<u8> = (0..251).cycle().skip(len % 100).take(len).collect();
+        offloading.send(&[&[0; 12], &frame[..]].concat()).unwrap();
+        let chains = (12 + len).div_ceil(4096);
+        let take = |_| {
+            let (_, bytes, written) = driver.take(0);
+            bytes[..written].to_vec()
+        };
+        let received: Vec<u8> = (0..chains).flat_map(take).collect();
+        assert!(usize::from(received[10]) == chains && received[12..] == frame, "{len}");
+    }
+}
+
+#[test]
 fn a_limit_counts_every_segment_whatever_the_header_says_of_the_frame() {
     for (segment_len, checksum_start) in [(1000, 34), (1000, u16::MAX), (8, 34), (8, u16::MAX)] {
         let mut driver = Driver::start(NET, SENDING, Vec::new(), None);

@@ -16,8 +16,6 @@ use crate::layout::Slot;
 
 /// How much the guest may send before the host's socket has taken any of it.
 const BUFFER_SIZE: u32 = 256 << 10;
-/// The guest is sent a credit update once this much of its data has been passed on.
-const CREDIT_STEP: u32 = 32 << 10;
 /// The most bytes in one send. It bounds the debt that one connection can put a rate limit in.
 const MAX_SEND: usize = 64 << 10;
 const NO_WAIT: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
@@ -266,6 +264,9 @@ impl Credit {
     }
 
     fn is_due(&self) -> bool {
-        self.was_asked_for || (self.consumed - self.reported).0 >= CREDIT_STEP
+        // Each update costs the guest an interrupt, so one is sent for half a buffer. Linux sends no
+        // more than its own buffer holds, whatever credit it has.
+        let step = (BUFFER_SIZE.min(self.guest_buffer) / 2).max(1);
+        self.was_asked_for || (self.consumed - self.reported).0 >= step
     }
 }
