@@ -125,7 +125,7 @@ mod long {
             ),
         );
         let rows = report["rows"].as_array().unwrap();
-        assert_eq!(rows.len(), 25);
+        assert_eq!(rows.len(), 27);
         for row in rows {
             let verdicts = if row["target"].is_null() { "reported" } else { "met missed" };
             assert_has(verdicts, row.text("verdict"));

@@ -76,6 +76,7 @@ pub struct Restore {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum RestoreCase {
     Resident,
+    ResidentSpare,
     ResidentCopy,
     Cold,
     Uffd,
@@ -84,7 +85,7 @@ pub(crate) enum RestoreCase {
 
 #[derive(Debug, Args)]
 pub struct Burst {
-    /// How many restores to ask for at once
+    /// How many restores to ask for at once, in place of --concurrency
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = count())]
     #[arg(conflicts_with = "concurrency")]
     pub(crate) count: usize,
@@ -101,7 +102,7 @@ pub struct Burst {
 #[derive(Debug, Args)]
 pub struct SnapshotArgs {
     /// Also take a first snapshot of the same witness at these memory sizes, or at none
-    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_memory)]
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_vm_size)]
     #[arg(num_args = 0..=1, default_value = "4G,16G,64G", conflicts_with = "own")]
     pub(crate) sizes: Vec<u64>,
     #[command(flatten)]
@@ -111,7 +112,7 @@ pub struct SnapshotArgs {
 #[derive(Debug, Args)]
 pub struct Fork {
     /// Also fork the witness at these memory sizes, with a heap of half of each, or at none
-    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_memory)]
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_vm_size)]
     #[arg(num_args = 0..=1, default_value = "256,512,1G,2G", conflicts_with = "own")]
     pub(crate) sizes: Vec<u64>,
     #[command(flatten)]
@@ -324,6 +325,12 @@ fn parse_port_and_path(text: &str) -> Result<(u16, String), &'static str> {
     Ok((port.parse().map_err(|_| "write it like 8000/health")?, format!("/{path}")))
 }
 
+/// Parses a memory size, and refuses one that no VM can have before any benchmark has run.
+pub(crate) fn parse_vm_size(text: &str) -> Result<u64, String> {
+    let size = Some(parse_memory(text)?).filter(|&size| size <= 256 << 30);
+    size.ok_or_else(|| "a VM has at most 256 GiB".to_owned())
+}
+
 #[cfg(test)]
 pub(crate) mod tests {
     use super::*;
@@ -365,6 +372,7 @@ pub(crate) mod tests {
             "fork --snapshot app --http 80 --sizes 1G",
             "snapshot --snapshot app --http 80 --sizes 1G",
             "burst --count 5 --concurrency 2",
+            "snapshot --sizes 4G,257G",
             "burst --no-record --copy-working-set",
         ] {
             assert!(parse(line).is_err(), "{line}");

@@ -171,7 +171,7 @@ impl CaptureState {
     /// Waits until a fork has all its memory, excludes other captures, and merges the disks'
     /// surplus layers while the guest still runs.
     fn lock_and_compact(&self, machine: &Machine) -> Result<MutexGuard<'_, ()>> {
-        machine.ram().wait_until_filled();
+        machine.ram().wait_until_filled()?;
         let exclusive = self.exclusive.lock();
         let mut disks = machine.devices.writable_disks.iter();
         disks

@@ -13,7 +13,7 @@ use nix::libc::{self, c_int, iovec, off_t};
 use vm_memory::VolatileSlice;
 
 /// The most slices in one system call.
-const MAX_SLICES: usize = libc::UIO_MAXIOV as usize;
+pub(crate) const MAX_SLICES: usize = libc::UIO_MAXIOV as usize;
 /// The offset that stands for the descriptor's own position.
 const CURRENT_POSITION: off_t = -1;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use mvm_wire::units::{parse_duration, parse_memory};
 
-use crate::args::{count, parse_s3};
+use crate::args::{count, parse_s3, parse_vm_size};
 
 #[derive(Debug, Args)]
 pub struct AllBench {
@@ -51,7 +51,7 @@ pub(super) struct Workload {
     #[arg(long, value_name = "SIZE", default_value = "32", value_parser = parse_memory)]
     pub hot: u64,
     /// The memory sizes for the first pause of a large VM
-    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_memory)]
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = parse_vm_size)]
     #[arg(default_value = "4G,16G,64G")]
     pub sizes: Vec<u64>,
     /// How many restores a burst has

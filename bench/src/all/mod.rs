@@ -67,6 +67,10 @@ fn fill_in(spec: &RowSpec, mut find: impl FnMut(&Source) -> Result<Figure, Missi
         }
         (Err(Missing::NotRun(reason)), _) => (Verdict::NotRun, Some(reason.clone())),
         (_, Err(Missing::NotRun(reason))) if needs_both => (Verdict::NotRun, Some(reason.clone())),
+        // Noise can make a difference of two times negative, and no share of that is a target.
+        (_, Ok(Some(over))) if needs_both && over.value < 0.0 => {
+            (Verdict::NotRun, Some("the compared figure is below zero, so it is noise".to_owned()))
+        }
         (Ok(of), over) => {
             let over = over.as_ref().ok().and_then(|over| Some(over.as_ref()?.value));
             let verdict = match spec.target.map(|target| target.is_met(of.value, over)) {
@@ -135,6 +139,7 @@ mod tests {
             row("Restore until", Err(failed), Err(not_run.clone())).verdict,
             Verdict::Failed
         );
+        assert_eq!(row("Lost to refaults", Ok(-3.0), Ok(-2.0)).verdict, Verdict::NotRun);
         // This target is a size, so it needs no other figure.
         assert_eq!(row("Memory of each", Ok(1.0), Err(not_run)).verdict, Verdict::Met);
     }

@@ -91,6 +91,10 @@ fn restores(args: &AllBench) -> Vec<RowSpec> {
         local("mvm/resident/reply", "First reply, base resident")
             .over("firecracker/file/reply")
             .ratio_at_most(0.5),
+        local("mvm/resident-spare/running", "Without a preloaded VMM, until the vCPU runs")
+            .over("firecracker/file/running"),
+        local("mvm/resident-spare/reply", "Without a preloaded VMM, first reply")
+            .over("firecracker/file/reply"),
         local("mvm/cold/reply", "First reply, cold handler")
             .over("firecracker/file/reply")
             .ratio_at_most(1.0),

@@ -115,7 +115,7 @@ impl Step {
         let workload = &args.workload;
         let mib = |bytes: &u64| (bytes >> 20).to_string();
         let fixed = match self {
-            Self::Restore => "restore --cases resident,cold --encrypted".to_owned(),
+            Self::Restore => "restore --cases resident,resident-spare,cold --encrypted".to_owned(),
             Self::S3 => format!("restore --cases cold --delay {S3_DELAY_MS}ms"),
             Self::Burst => format!("burst --count {}", workload.burst),
             Self::Snapshot => {
@@ -125,9 +125,7 @@ impl Step {
                 )
             }
             Self::OlderSnapshot => "snapshot --sizes".to_owned(),
-            Self::Fetch => {
-                "restore --cases cold --no-record --send p --expect ^(OK|BAD)".to_owned()
-            }
+            Self::Fetch => "restore --cases cold --no-record --send p --expect ^OK".to_owned(),
             Self::Fork => "fork --sizes".to_owned(),
             Self::Density => format!("density --count {}", workload.clones),
             Self::Pool | Self::Apps | Self::Devices => self.name(),

@@ -40,7 +40,8 @@ pub fn run(args: &AppsBench, context: &Context) -> Result<Report> {
     let guests = find_or_build_guests(args, folder, &wait_limit, &mut samples)?;
     host.tools.extend(guests.iter().map(|guest| (guest.app.name(), guest.version.clone())));
     let Some(kernel) = kernel else {
-        let setup = Setup { guest: "only built".to_owned(), ..Setup::default() };
+        let files = Vec::from_iter(guests.iter().map(|guest| guest.initrd.display().to_string()));
+        let setup = Setup { guest: format!("built {}", files.join(", ")), ..Setup::default() };
         return Ok(Report::new("apps", setup, host, samples));
     };
     for guest in &guests {

@@ -51,6 +51,11 @@ pub fn run(session: &Session, args: &Restore) -> Result<Samples> {
         if has(RestoreCase::Resident) {
             add_starts(samples, &Case::mvm("resident"), restore(&resident, local, Prefetch::Map)?);
         }
+        if has(RestoreCase::ResidentSpare) {
+            let clients = ConcurrentClients::new(session, &resident, local)?;
+            let starts = clients.time(|client| client.restore_without_preloading(&snapshot))?;
+            add_starts(samples, &Case::mvm("resident-spare"), starts);
+        }
         if has(RestoreCase::ResidentCopy) {
             let starts = restore(&resident, local, Prefetch::Copy)?;
             add_starts(samples, &Case::mvm("resident-copy"), starts);

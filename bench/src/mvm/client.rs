@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::pin::pin;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -173,6 +174,15 @@ impl Client {
 
     pub fn restore(&mut self, snapshot: &str, prefetch: Prefetch) -> Result<Restored> {
         self.restore_one(snapshot, prefetch, self.with_timeouts(Instance::default()))
+    }
+
+    /// Like `restore`, in a VMM that is not preloaded. Only restores with equal settings share
+    /// preloaded VMMs, so each call has a fault timeout of its own, of over an hour.
+    pub fn restore_without_preloading(&mut self, snapshot: &str) -> Result<Restored> {
+        static TIMEOUT_MS: AtomicU64 = AtomicU64::new(3_600_000);
+        let fault_timeout_ms = Some(TIMEOUT_MS.fetch_add(1, Relaxed));
+        let instance = Instance { fault_timeout_ms, ..self.with_timeouts(Instance::default()) };
+        self.restore_one(snapshot, Prefetch::Map, instance)
     }
 
     /// Copies a snapshot to another store, and returns the copy's name, since `snapshot` may be an

@@ -118,7 +118,7 @@ impl Samples {
     pub fn or_skip<T>(&mut self, name: &str, needed: Result<T>) -> Option<T> {
         let record_skip = |error: anyhow::Error| {
             if !self.skipped.iter().any(|known| known.name == name) {
-                crate::print_status(format_args!("Not running {name}: {error:#}"));
+                crate::print_status(format_args!("Leaving a part out: {error:#}"));
                 self.skipped.push(Skipped { name: name.to_owned(), reason: format!("{error:#}") });
             }
         };

@@ -37,10 +37,13 @@ impl Launcher {
 
         let vmm = view.vmm()?;
         let mut lock = parent.lock_for_capture(vmm).await?;
-        if layout.has_agent && record.source.forked_from.is_some() {
-            // The capture would wait for this too, but with the guest's processes frozen. An older VMM
-            // refuses the request, and has all its pages from the start.
-            let _ = vmm.call("fork", |vmm| vmm.wait_until_filled()).await;
+        // The capture would wait for this too, but with the guest's processes frozen. An older VMM has
+        // all its pages from the start.
+        if layout.has_agent
+            && record.source.forked_from.is_some()
+            && vmm.call("fork", |vmm| vmm.status()).await?.revision >= 2
+        {
+            vmm.call("fork", |vmm| vmm.wait_until_filled()).await?;
         }
         let mut disk_bases = Vec::new();
         if !layout.disks.is_empty() {

@@ -24,7 +24,7 @@ use crate::pager::{self, Pager, SharedCounters};
 use crate::record::{Record, VmSource};
 use crate::settings::HostSettings;
 use crate::stopwatch::Stopwatch;
-use crate::vm::{Machine, Reservation, Vm, WAITING_FOR_PARENT};
+use crate::vm::{Machine, Reservation, Vm};
 use crate::vmm::NewVmm;
 
 /// The memory that a new cgroup has to spare for disks. Most starts need less, and so skip the write
@@ -226,8 +226,12 @@ async fn wait_until_built(
             let kind = if report.serves(pid) { FailureKind::Store } else { FailureKind::Host };
             return Err(Error::start(kind, stall));
         } else if is_fork {
-            // A VMM cannot be asked before it is built, and a fork waits for nothing else.
-            return Err(Error::start(FailureKind::Host, WAITING_FOR_PARENT));
+            // The VMM may be waiting for its parent's holder, and cannot be asked before it is built.
+            let cause = format!(
+                "it was not built within {limit:?}; raise --ready-timeout, unless the process that \
+                 copies its parent's memory is stopped"
+            );
+            return Err(Error::start(FailureKind::Host, cause));
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::pager::PagerReport;
 
 /// Why a fork is stalled whose holder process gives it no page.
-pub(crate) const WAITING_FOR_PARENT: &str = "waiting for a page of its parent's memory";
+const WAITING_FOR_PARENT: &str = "waiting for a page of its parent's memory";
 /// How long `ps` waits for a VMM before it shows the VM as stalled.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 const LOW_MEMORY: &str =

@@ -12,7 +12,6 @@ mod update;
 
 use self::capture_lock::CaptureLock;
 pub use self::handle::Vm;
-pub(crate) use self::info::WAITING_FOR_PARENT;
 pub use self::info::disk_infos;
 pub(crate) use self::machine::Machine;
 pub(crate) use self::owner::spawn_owner;

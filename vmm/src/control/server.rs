@@ -74,10 +74,7 @@ impl Server {
             Request::TrimBootMemory { is_booting } => channel
                 .reply(&self.machine.ram().trim_boot_memory(is_booting, || self.machine.freeze())?),
             Request::SurveyBootMemory => channel.reply(&self.machine.ram().survey_boot_memory()?),
-            Request::WaitUntilFilled => {
-                self.machine.ram().wait_until_filled();
-                channel.reply(&())
-            }
+            Request::WaitUntilFilled => channel.reply(&self.machine.ram().wait_until_filled()?),
             Request::Usage => channel.reply(&devices.usage()),
             Request::SwapDrive(index, drive) => channel
                 .reply(&devices.swap_drive(index, Drive::new(drive).context("open a drive")?)?),

@@ -26,7 +26,7 @@ mod writes;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::JoinHandle;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use mvm_wire::Fd;
@@ -59,12 +59,16 @@ use crate::error::{Context, Error, Result};
 /// process, after which the guest would have to fault on all its pages again.
 const MAX_COPIED_IN_PAUSE: u64 = 4096;
 
+/// How long a capture of a fork waits for the pages of the fork's parent. It is shorter than the
+/// daemon waits for an answer.
+const FILL_TIMEOUT: Duration = Duration::from_secs(40);
+
 /// The RAM of one machine.
 pub(crate) struct Ram {
     mapping: Arc<Mapping>,
     state: Mutex<RamState>,
-    /// In a fork: the thread that puts the parent's pages in place, until it has been joined.
-    filler: Mutex<Option<JoinHandle<()>>>,
+    /// In a fork: a channel that closes once the filler thread has put the parent's pages in place.
+    filling: Mutex<Option<Receiver<()>>>,
     /// Set while that thread has long been waiting for a page.
     is_filler_stalled: Arc<AtomicBool>,
     /// Whether the RAM was restored, so that a first touch of a page may wait for another process.
@@ -120,8 +124,8 @@ impl Ram {
             nonzero_in_backing: PageSet::default(),
         };
         let (mapping, state) = (Arc::new(mapping), Mutex::new(state));
-        let (filler, is_filler_stalled, is_lazy) = Default::default();
-        Ok(Self { mapping, state, filler, is_filler_stalled, is_lazy, pagemap })
+        let (filling, is_filler_stalled, is_lazy) = Default::default();
+        Ok(Self { mapping, state, filling, is_filler_stalled, is_lazy, pagemap })
     }
 
     /// Puts the RAM on a new shared memfd, for a guest that boots.
@@ -145,8 +149,13 @@ impl Ram {
         if let Some(mut filler) = filler {
             filler.fault_timeout = fault_timeout;
             filler.is_stalled = self.is_filler_stalled.clone();
-            let fill = move || filler.fill().unwrap_or_else(fail);
-            *self.filler.lock() = Some(ThreadRole::Control.spawn("filler", fill)?);
+            let (working, done) = mpsc::channel();
+            *self.filling.lock() = Some(done);
+            ThreadRole::Control.spawn("filler", move || {
+                filler.fill().unwrap_or_else(fail);
+                // Its userfaultfd must be closed before a capture tracks the same pages.
+                drop((filler, working));
+            })?;
         }
         // This VM's own forks come after the filler has ended, when all layers are complete.
         backing.layers.iter_mut().for_each(|layer| layer.progress = None);
@@ -191,9 +200,14 @@ impl Ram {
     }
 
     /// Waits until a fork has all of its parent's pages. Call it before each capture.
-    pub fn wait_until_filled(&self) {
-        // The lock is held during the wait, so that other callers wait too.
-        self.filler.lock().take().into_iter().for_each(|thread| drop(thread.join()));
+    pub fn wait_until_filled(&self) -> Result<()> {
+        match self.filling.lock().as_ref().map(|done| done.recv_timeout(FILL_TIMEOUT)) {
+            Some(Err(RecvTimeoutError::Timeout)) => {
+                let cause = io::Error::other("the process that copies it is stopped or very slow");
+                Err(cause).context("get the memory of the VM's parent")
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Does the part of `capture` that is possible while the machine runs. Write-protecting or

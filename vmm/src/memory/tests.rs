@@ -32,7 +32,7 @@ fn read_all(ram: &Ram) -> Vec<u32> {
 }
 
 fn fork(parent: &Ram) -> (Backing, ForkCleanup) {
-    parent.wait_until_filled();
+    parent.wait_until_filled().unwrap();
     let mut captured = parent.capture().unwrap();
     let forked = captured.fork().unwrap();
     captured.finish();
@@ -74,7 +74,7 @@ fn a_frozen_base_stands_for_no_page_that_was_written_or_freed_in_any_generation(
     write(&parent, 11, 2);
     parent.free(&(12..13).into());
     let child = child_of(fork(&parent).0, LazyMapper::prepared());
-    child.wait_until_filled();
+    child.wait_until_filled().unwrap();
     for (ram, page) in [(&parent, 13), (&child, 14)] {
         write(ram, page, 3);
         drop(ram.capture().unwrap());

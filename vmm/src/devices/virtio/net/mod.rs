@@ -24,7 +24,7 @@ use self::link::{LONG_FRAME, Link, MAX_FRAME};
 use self::offload::{HEADER, Header, Offloads};
 pub use self::tap::{open_plain_tap, open_tap};
 use super::mmio::TransportState;
-use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
+use super::{DeviceContext, ProtocolError, QUEUE_SIZE, Ring, VirtioDevice};
 use crate::devices::DeviceConfig;
 use crate::devices::events::Events;
 use crate::devices::limits::NetworkLimiters;
@@ -107,6 +107,7 @@ impl Net {
 
     /// Passes the guest's frames to the link, while the link and the rate limit take them.
     fn transmit(&mut self, ring: &mut Ring, offloads: Offloads) -> Result<(), ProtocolError> {
+        let mut sent = 0usize;
         while self.sender != Sender::Awaited
             && self.link.as_mut().is_none_or(Link::flush)
             && self.limiters.from_guest.has_tokens()
@@ -116,7 +117,10 @@ impl Net {
             let (len, mut header) = (len.ok_or(ProtocolError)?, Header::default());
             // While the event thread sends long frames, the vCPU queues more and needs no exit for
             // them. A short frame goes at once, so a request or a reply waits for no other thread.
-            if len > LONG_FRAME && self.sender == Sender::Any && self.waker.write(1).is_ok() {
+            let is_for_event_thread = len > LONG_FRAME && self.sender == Sender::Any;
+            // A guest that never stops sending must not keep the thread and the lock from other work.
+            sent += 1;
+            if (is_for_event_thread || sent > QUEUE_SIZE.into()) && self.waker.write(1).is_ok() {
                 ring.undo_pop(1);
                 self.sender = Sender::Awaited;
                 break;

@@ -6,6 +6,7 @@ use zerocopy::IntoBytes;
 use super::link::{Link, MAX_FRAME};
 use super::offload::{HEADER, Header, Offloads};
 use crate::devices::virtio::{Chain, ProtocolError, Ring};
+use crate::vectored::MAX_SLICES;
 
 /// How many chains one frame may lie in, if the driver merges buffers. Linux's smallest buffers
 /// hold an ordinary frame each, so the largest frame needs 43.
@@ -21,14 +22,18 @@ pub(super) fn next_frame(
     may_merge: bool,
 ) -> Result<Option<(Header, usize)>, ProtocolError> {
     let most_chains = if may_merge { MAX_MERGED_CHAINS } else { 1 };
-    if link.expects_long_frame() {
-        // The frame's length is not known yet, so this takes room for the largest.
-        if let Room::Enough(chains) = pop_room(ring, MAX_FRAME, most_chains)? {
-            let Some((header, len)) = link.read_into(&slices_of(ring, &chains)?, offloads) else {
-                ring.undo_pop(chains.len());
-                return Ok(None);
-            };
+    // The frame's length is not known yet, so this takes room for the largest.
+    if link.expects_long_frame()
+        && let Room::Enough(chains) = pop_room(ring, MAX_FRAME, most_chains)?
+    {
+        let room = slices_of(ring, &chains)?;
+        let fits_one_call = room.len() < MAX_SLICES;
+        if fits_one_call && let Some((header, len)) = link.read_into(&room, offloads) {
             return publish(ring, &chains, header, len).map(|()| Some((header, len)));
+        }
+        ring.undo_pop(chains.len());
+        if fits_one_call {
+            return Ok(None);
         }
     }
     let Some((header, frame)) = link.peek(offloads) else { return Ok(None) };
