@@ -22,7 +22,7 @@ pub struct AllBench {
     /// Run only these groups of rows [default: all]
     #[arg(long, value_name = "GROUP,...", value_delimiter = ',')]
     pub(super) groups: Vec<Group>,
-    /// How many rounds to keep [default: each benchmark's own]
+    /// How many rounds to keep [default: 3 to 41, by benchmark]
     #[arg(long, value_name = "N", value_parser = count())]
     pub(super) runs: Option<usize>,
     /// How long a guest may take to start or to reply [default: 60s, or 4m in the lab]

@@ -150,8 +150,14 @@ impl Step {
             flag("heap", Some(mib(&workload.heap).into()));
             flag("hot", Some(mib(&workload.hot).into()));
         }
-        // Sizes do not differ between rounds.
-        let runs = if matches!(self, Self::Fetch | Self::Density) { Some(1) } else { args.runs };
+        let runs = match self {
+            // Sizes do not differ between rounds.
+            Self::Fetch | Self::Density => Some(1),
+            // These samples differ by more than the margins of their targets.
+            Self::Restore => args.runs.or(Some(41)),
+            Self::Devices => args.runs.or(Some(15)),
+            _ => args.runs,
+        };
         flag("runs", runs.map(|runs| runs.to_string().into()));
         flag("timeout", timeout.map(|time| format!("{}ms", time.as_millis()).into()));
         Ok(words)
