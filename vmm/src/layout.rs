@@ -50,6 +50,9 @@ pub const GENERATION_IRQ: u32 = 23;
 pub struct Slot(pub u32);
 
 impl Slot {
+    /// The slot of the network device, which every machine has.
+    pub const NET: Self = Self(2);
+
     pub fn address(self) -> u32 {
         SLOTS + self.0 * SLOT_SIZE
     }

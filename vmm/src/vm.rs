@@ -2,19 +2,29 @@
 
 #![allow(unsafe_code)]
 
-use kvm_bindings::kvm_userspace_memory_region;
+use std::os::fd::AsRawFd;
+
+use kvm_bindings::{KVMIO, kvm_ioeventfd, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VmFd};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::error::{Context, Error, Result};
-use crate::layout;
+use crate::layout::{self, Slot};
 use crate::memory::Ram;
 
 /// A KVM VM and its RAM. One struct owns both, so that the RAM is never unmapped under KVM.
 pub(crate) struct Vm {
     pub fd: VmFd,
     pub ram: Ram,
+    /// KVM signals this when the guest notifies the network device, and lets the vCPU run on. It is
+    /// made with the VM, because registering it can wait for an SRCU grace period.
+    pub net_notifier: EventFd,
 }
+
+// kvm-ioctls takes only the eventfds of another crate.
+nix::ioctl_write_ptr!(register_ioeventfd, KVMIO, 0x79, kvm_ioeventfd);
 
 /// Checks that `/dev/kvm` can be opened now, and is KVM. It makes no VM, so it is cheap.
 pub fn check_kvm() -> Result<()> {
@@ -59,8 +69,14 @@ impl Vm {
             // vCPU holds on to this `Vm`, so none can run after that.
             unsafe { fd.set_user_memory_region(region) }.context("give the VM its memory")?;
         }
+        let net_notifier = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).context("make an eventfd")?;
+        let addr = (Slot::NET.address() + VIRTIO_MMIO_QUEUE_NOTIFY).into();
+        let write =
+            kvm_ioeventfd { addr, len: 4, fd: net_notifier.as_raw_fd(), ..Default::default() };
+        // SAFETY: the request only reads `write`.
+        unsafe { register_ioeventfd(fd.as_raw_fd(), &write) }.context("register an ioeventfd")?;
         fd.set_tss_address(layout::KVM_TSS).context("place the TSS")?;
         fd.create_irq_chip().context("create the interrupt controller")?;
-        Ok(Self { fd, ram })
+        Ok(Self { fd, ram, net_notifier })
     }
 }

@@ -24,6 +24,7 @@ mod tests;
 pub(super) use self::device::{DeviceContext, VirtioDevice};
 use self::registry::Registration;
 use self::ring::{Chain, ProtocolError, Ring};
+use crate::layout::Slot;
 
 /// How many descriptors each virtqueue has at most.
 const QUEUE_SIZE: u16 = 256;
@@ -43,7 +44,7 @@ macro_rules! register_devices {
 register_devices! {
     rng::Rng => 0..1,
     vsock::Vsock => 1..2,
-    net::Net => 2..3,
+    net::Net => Slot::NET.0..Slot::NET.0 + 1,
     block::Block => 3..13,
     balloon::Balloon => 13..14,
 }

@@ -19,7 +19,7 @@ use crate::vectored;
 /// The largest IP packet, with an Ethernet header and a VLAN tag. IPv6 does not count its header.
 pub(super) const MAX_FRAME: usize = 65535 + 40 + 18;
 /// A frame that is longer than this is part of a bulk transfer.
-pub(super) const LONG_FRAME: usize = 16 << 10;
+const LONG_FRAME: usize = 16 << 10;
 /// The largest frame on a stream socket, which carries only IPv4.
 const MAX_STREAM_FRAME: usize = 65535 + 18;
 /// The most ICMP errors that wait for the guest. Further refused frames get none.

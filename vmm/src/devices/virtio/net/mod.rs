@@ -1,6 +1,9 @@
 //! virtio-net. Every machine has one, so that a clone can be on a network that its parent was not.
 //!
 //! The same offloads are offered whichever link is behind the device. `offload.rs` says how.
+//!
+//! The guest's notifications reach the event thread through an ioeventfd. So a vCPU queues further
+//! frames while the earlier ones are sent, and never waits for this device.
 
 mod egress;
 mod link;
@@ -12,7 +15,6 @@ mod tap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF};
@@ -20,7 +22,7 @@ use zerocopy::IntoBytes;
 
 pub use self::egress::{Allow, Egress};
 pub use self::link::Uplink;
-use self::link::{LONG_FRAME, Link, MAX_FRAME};
+use self::link::{Link, MAX_FRAME};
 use self::offload::{HEADER, Header, Offloads};
 pub use self::tap::{open_plain_tap, open_tap};
 use super::mmio::TransportState;
@@ -32,6 +34,7 @@ use crate::disk::DiskShape;
 use crate::error::{Context, Result};
 use crate::layout::Slot;
 use crate::parts::{Parts, StatePart};
+use crate::vm::Vm;
 
 /// The network device.
 pub(in crate::devices) struct Net {
@@ -41,20 +44,7 @@ pub(in crate::devices) struct Net {
     limiters: NetworkLimiters,
     events: Arc<Events>,
     slot: Slot,
-    /// Wakes the event thread for a bulk transfer.
-    waker: EventFd,
-    sender: Sender,
-}
-
-/// Which thread sends the guest's next frames.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Sender {
-    /// Any thread, up to the first long frame.
-    Any,
-    /// The event thread, which has been woken for that.
-    Awaited,
-    /// The event thread, which is now in this device.
-    EventThread,
+    vm: Arc<Vm>,
 }
 
 /// The saved state, which is only the transport's. The MAC address and the link belong to each
@@ -107,24 +97,13 @@ impl Net {
 
     /// Passes the guest's frames to the link, while the link and the rate limit take them.
     fn transmit(&mut self, ring: &mut Ring, offloads: Offloads) -> Result<(), ProtocolError> {
-        let mut sent = 0usize;
-        while self.sender != Sender::Awaited
-            && self.link.as_mut().is_none_or(Link::flush)
+        let mut sent = 0;
+        while self.link.as_mut().is_none_or(Link::flush)
             && self.limiters.from_guest.has_tokens()
             && let Some(chain) = ring.pop()?
         {
             let len = chain.readable.len().checked_sub(HEADER).filter(|&len| len <= MAX_FRAME);
             let (len, mut header) = (len.ok_or(ProtocolError)?, Header::default());
-            // While the event thread sends long frames, the vCPU queues more and needs no exit for
-            // them. A short frame goes at once, so a request or a reply waits for no other thread.
-            let is_for_event_thread = len > LONG_FRAME && self.sender == Sender::Any;
-            // A guest that never stops sending must not keep the thread and the lock from other work.
-            sent += 1;
-            if (is_for_event_thread || sent > QUEUE_SIZE.into()) && self.waker.write(1).is_ok() {
-                ring.undo_pop(1);
-                self.sender = Sender::Awaited;
-                break;
-            }
             chain.readable.read(ring.memory, 0, header.as_mut_bytes())?;
             let header = offloads.admit_sent(header);
             let (frames, bytes) = header.unwrap_or_default().wire_size(len);
@@ -133,6 +112,12 @@ impl Net {
                 link.send(header, &chain.readable.slices(ring.memory, HEADER, len)?);
             }
             ring.add_used(&[(chain.head, 0)])?;
+            // A guest that never stops sending must not keep the event thread from its other work. So
+            // the device notifies itself, and goes on in the thread's next round.
+            sent += 1;
+            if sent == QUEUE_SIZE {
+                return self.vm.net_notifier.write(1).map(drop).or(Err(ProtocolError));
+            }
         }
         Ok(())
     }
@@ -175,9 +160,9 @@ impl VirtioDevice for Net {
     ) -> Result<(Self, TransportState)> {
         let (limiters, events) = (context.network_limiters.clone(), context.events.clone());
         let mac = context.links.mac;
-        let waker = EventFd::from_flags(EfdFlags::EFD_CLOEXEC).context("make an eventfd")?;
-        events.watch_input(&waker, slot, 0).context("watch an eventfd")?;
-        let mut net = Self { mac, link: None, limiters, events, slot, waker, sender: Sender::Any };
+        let vm = context.vm.clone();
+        events.watch_input(&vm.net_notifier, slot, 0).context("watch the network device")?;
+        let mut net = Self { mac, link: None, limiters, events, slot, vm };
         if let Some(uplink) = context.links.uplink.take() {
             net.set_uplink(uplink)?;
         }
@@ -211,18 +196,7 @@ impl VirtioDevice for Net {
 
     fn process_queues(&mut self, rings: &mut [Ring], features: u64) -> Result<(), ProtocolError> {
         self.transmit(&mut rings[1], Offloads::from_guest(features))?;
-        if self.sender == Sender::EventThread {
-            self.sender = Sender::Any;
-        }
         self.receive(&mut rings[0], features)
-    }
-
-    fn on_ready(&mut self, _: u32) {
-        self.sender = Sender::EventThread;
-    }
-
-    fn on_timer(&mut self, _: usize) {
-        self.sender = Sender::EventThread;
     }
 
     fn reset(&mut self) {

@@ -111,18 +111,6 @@ fn a_large_packet_reaches_an_offloading_tap_whole_and_the_links_of_clones_in_seg
 }
 
 #[test]
-fn long_and_short_frames_keep_their_order_though_other_threads_send_them() {
-    let (uplink, offloading) = tap(Uplink::OffloadTap);
-    let mut driver = Driver::start(NET, SENDING, Vec::new(), Some(uplink));
-    let packets =
-        [60, 20_000, 61, 30_000, 20_001, 62].map(|len| [vec![0; 12], vec![7; len]].concat());
-    for _ in 0..2 {
-        packets.iter().for_each(|packet| _ = driver.submit(1, &[ToDevice(packet)]));
-        assert!(packets.iter().all(|packet| next_datagram(&offloading) == *packet));
-    }
-}
-
-#[test]
 fn frames_that_follow_a_long_one_take_only_the_buffers_that_they_fill() {
     let (uplink, offloading) = tap(Uplink::OffloadTap);
     let features = RECEIVING | 1 << VIRTIO_NET_F_MRG_RXBUF;
