@@ -111,6 +111,21 @@ fn a_large_packet_reaches_an_offloading_tap_whole_and_the_links_of_clones_in_seg
 }
 
 #[test]
+fn the_device_goes_on_by_itself_after_it_has_sent_a_full_queue() {
+    let [amount, period_ms, burst] = [1, 3_600_000, 1].map(|it: u64| it.try_into().unwrap());
+    let operations = Some(crate::Rate { amount, period_ms, burst, bonus: 0 });
+    let from_guest = crate::Limit { operations, bytes: None };
+    let mut driver = Driver::start(NET, SENDING, Vec::new(), None);
+    // The limit lets one frame pass, and holds the others back until the queue is full.
+    driver.devices.set_limits(&crate::RateLimits { from_guest, ..Default::default() });
+    (0..=SIZE).for_each(|_| _ = driver.submit(1, &[ToDevice(&[0; 72])]));
+    assert_eq!(driver.waiting(1), 1);
+    driver.devices.set_limits(&Default::default());
+    wait_until(|| driver.waiting(1) == SIZE + 1);
+    assert_eq!(driver.vm.net_notifier.read(), Ok(1));
+}
+
+#[test]
 fn frames_that_follow_a_long_one_take_only_the_buffers_that_they_fill() {
     let (uplink, offloading) = tap(Uplink::OffloadTap);
     let features = RECEIVING | 1 << VIRTIO_NET_F_MRG_RXBUF;
