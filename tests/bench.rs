@@ -127,7 +127,12 @@ mod long {
         let rows = report["rows"].as_array().unwrap();
         assert_eq!(rows.len(), 27);
         for row in rows {
-            let verdicts = if row["target"].is_null() { "reported" } else { "met missed" };
+            // A refault is a difference of two times, so noise can make it negative.
+            let verdicts = match (row["target"].is_null(), row["over"]["value"].as_f64()) {
+                (true, _) => "reported",
+                (false, Some(..0.0)) => "not_run",
+                (false, _) => "met missed",
+            };
             assert_has(verdicts, row.text("verdict"));
             assert!(row["of"]["value"].is_number(), "{row}");
             assert_eq!(row["over"].is_null(), row.text("title").starts_with("Requests"), "{row}");
