@@ -15,12 +15,12 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 /// Counts the backward-compatible additions to [`VERSION`]. The host and the agent exchange their
 /// revisions during [`Request::Identify`]. A side that sends none has revision 0.
-pub const REVISION: u32 = 1;
+pub const REVISION: u32 = 2;
 /// The vsock port on which the agent accepts requests.
 pub const PORT: u32 = 1;
 /// The vsock port for clients that are not on the host's loopback. It accepts only
-/// [`Request::Connect`] and [`Probe::Port`], and connects from an address that servers in the guest
-/// do not treat as local. The agent of 0.1.0 does not listen here.
+/// [`Request::Connect`], [`Request::Datagrams`] and [`Probe::Port`], and connects from an address
+/// that servers in the guest do not treat as local. The agent of 0.1.0 does not listen here.
 pub const REMOTE_PORT: u32 = 2;
 /// The argument that makes `mvm-agent` serve only [`REMOTE_PORT`]. The host starts such a process
 /// in a guest whose own agent is too old to serve that port.
@@ -28,6 +28,8 @@ pub const FORWARD_REMOTE: &str = "forward-remote";
 
 /// The folder of the initramfs that holds the kernel's modules. Their names sort in loading order.
 pub const MODULES: &str = "modules";
+/// The folder in a volume's file system that holds the volume's files.
+pub const VOLUME_FOLDER: &str = "data";
 
 /// A request from the host to the agent.
 ///
@@ -38,10 +40,14 @@ pub const MODULES: &str = "modules";
 pub enum Request {
     /// Mounts the root file system. This is the first request after a boot.
     Boot(Boot),
+    /// Takes the place of `Boot` on a writable layer that an earlier boot has left, cleanly or not.
+    /// The agent reads that boot's settings from the layer, so the VM must have the same disks in
+    /// the same order. From revision 2.
+    BootAgain,
     /// Gives the guest its identity. This follows `Boot`, and is the first request to a clone. The
     /// agent replies with a series of [`Step`]s.
     Identify(Identity),
-    /// Starts the main command, with its output on the console. The VM ends when the command ends.
+    /// Starts the main command, with its output in the log. The VM ends when the command ends.
     Start,
     /// Like `Start`, but the command's input and output travel as frames on this connection.
     Attach { terminal: Option<WindowSize> },
@@ -69,6 +75,24 @@ pub enum Request {
     /// the action's [`Outcome`].
     #[serde(rename = "Wishes")]
     NextAction,
+    /// Sends a signal to the main command alone. `None` means the image's stop signal. If no main
+    /// command runs, the VM ends cleanly: with status 0 for `None`, and otherwise with 128 plus the
+    /// signal's number. From revision 2.
+    Signal(Option<u8>),
+    /// Replies with the current [`Health`] at once, and again at each change. It is refused if the
+    /// image has no health check. From revision 2.
+    WatchHealth,
+    /// Carries [datagrams](mvm_wire::datagram) to and from a UDP port in the guest, on the rest of
+    /// this connection. There is no reply. From revision 2.
+    Datagrams { port: u16 },
+}
+
+/// What the image's health check has shown so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Health {
+    Starting,
+    Healthy,
+    Unhealthy,
 }
 
 /// Something that a guest can ask the host to do with the guest's own VM.
@@ -99,6 +123,11 @@ pub struct Mount {
     /// The mount point. With `None`, the agent does not mount the disk.
     pub path: Option<PathBuf>,
     pub read_only: bool,
+    /// Whether the disk is a named volume: an ext4 with a journal, of which the guest sees only the
+    /// folder [`VOLUME_FOLDER`]. Its device must be writable even if the mount is not, so that the
+    /// journal can be replayed.
+    #[serde(default)]
+    pub is_volume: bool,
 }
 
 /// A command to run in the guest.
@@ -148,6 +177,17 @@ pub struct Identity {
     /// The host's [`REVISION`].
     #[serde(default)]
     pub revision: u32,
+    /// Whether the host keeps this connection after [`Step::Done`], to record the main command's
+    /// output. The agent then sends `Output` and `Error` [frames](mvm_wire::stream) on it. An empty
+    /// `Output` asks the host for an `InputTaken`, once all that came before it is in the log.
+    ///
+    /// Without this, or once the connection has ended, the output goes to the serial console. From
+    /// revision 2.
+    #[serde(default)]
+    pub records_output: bool,
+    /// Whether this is the same VM waking from sleep, which keeps its `boot_id`. From revision 2.
+    #[serde(default)]
+    pub is_wake: bool,
 }
 
 /// The configuration of the guest's `eth0`.

@@ -9,6 +9,7 @@
 
 mod acceptors;
 mod channel;
+pub mod datagram;
 mod exit;
 mod fd;
 pub mod frame;

@@ -156,6 +156,12 @@ impl Guest {
             Request::Boot(_) | Request::NextAction => {
                 return Err(io::Error::other("the guest has booted already"));
             }
+            Request::BootAgain
+            | Request::Signal(_)
+            | Request::WatchHealth
+            | Request::Datagrams { .. } => {
+                return Err(io::Error::other("this agent does not know the request"));
+            }
             Request::Identify(identity) => return self.identify(&identity, host),
             Request::Start => return self.start(host),
             Request::Quiesce => return self.quiesce(host),

@@ -236,9 +236,10 @@ fn agent_boot(image: &Image, request: &RunVm) -> Result<Boot> {
         folder: Some(workdir.as_ref().map_or(folder.clone(), |given| folder.join(given))),
         user: user.clone().or(config.user.clone()),
     };
-    let mounts = request
-        .disks
-        .iter()
-        .map(|disk| Mount { path: disk.mount.clone(), read_only: disk.read_only });
+    let mounts = request.disks.iter().map(|disk| Mount {
+        path: disk.mount.clone(),
+        read_only: disk.read_only,
+        is_volume: false,
+    });
     Ok(Boot { mounts: mounts.collect(), main, image_config: serde_json::json!(config).to_string() })
 }

@@ -124,6 +124,8 @@ impl InstanceSettings {
             hook_timeout: self.hook_timeout,
             allowed: allowed_actions(&self.instance),
             revision: REVISION,
+            records_output: false,
+            is_wake: false,
         })
     }
 
