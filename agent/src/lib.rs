@@ -1,9 +1,10 @@
 //! The agent, which is PID 1 in a guest that runs an image, and the protocol that the host speaks
 //! to it.
 //!
-//! The agent mounts the image, runs commands, and prepares the guest for snapshots. The `mvm-agent`
-//! program only calls [`init`]. It is linked statically and uses nothing from the image, so it runs
-//! in any root file system. This crate must not know about stores or the daemon.
+//! The agent mounts the image, runs its commands in namespaces of their own, and prepares the guest
+//! for snapshots. The `mvm-agent` program only calls [`init`]. It is linked statically and stays in
+//! the initramfs, so it needs nothing from the image. This crate must not know about stores or the
+//! daemon.
 
 pub mod archive;
 mod guest;

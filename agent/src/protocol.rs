@@ -108,13 +108,33 @@ pub type Outcome = Result<String, String>;
 /// The settings that a guest gets once, at boot, and that its clones inherit.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Boot {
-    /// How to mount each added disk, in order. These follow the image and the writable layer.
+    /// How to mount each added disk, in order. These follow the image and the writable layer, and
+    /// the [modules disk](mvm_wire::modules_disk) follows them.
     pub mounts: Vec<Mount>,
     /// The main command. Its environment, folder and user are the defaults for other commands.
     pub main: Command,
     /// The image's configuration. The agent returns it at `Export`, so that a clone can be
     /// committed without its original image.
     pub image_config: String,
+    /// The name or number of the signal that asks the main command to end. The default is SIGTERM.
+    #[serde(default)]
+    pub stop_signal: Option<String>,
+    /// The paths that get an anonymous volume, unless one of `mounts` is there.
+    #[serde(default)]
+    pub volumes: Vec<PathBuf>,
+    #[serde(default)]
+    pub health_check: Option<HealthCheck>,
+}
+
+/// A command that shows whether the main command works, and Docker's settings for running it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HealthCheck {
+    pub arguments: Vec<String>,
+    pub interval: Duration,
+    pub timeout: Duration,
+    pub start_period: Duration,
+    pub start_interval: Duration,
+    pub retries: u32,
 }
 
 /// Where and how an added disk is mounted.

@@ -73,6 +73,30 @@ pub struct ImageConfig {
     pub env: Vec<String>,
     pub working_dir: Option<String>,
     pub user: Option<String>,
+    /// The signal that asks the command to end, as a name or a number. Without one, it is SIGTERM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_signal: Option<String>,
+    /// The paths that get an anonymous volume, unless a disk or a volume is mounted there.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub healthcheck: Option<Healthcheck>,
+}
+
+/// A command that shows whether an image's application works, with Docker's defaults filled in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Healthcheck {
+    /// The program and its arguments. The check passes if it exits with 0.
+    pub command: Vec<String>,
+    /// The time from the end of one check to the start of the next.
+    pub interval_ms: u64,
+    pub timeout_ms: u64,
+    /// How long after the start failures are not counted, unless a check has passed.
+    pub start_period_ms: u64,
+    /// The interval during the start period.
+    pub start_interval_ms: u64,
+    /// How many checks must fail in a row for the VM to be unhealthy.
+    pub retries: u32,
 }
 
 /// A login for a registry.

@@ -18,6 +18,13 @@ pub(crate) fn check(path: &Path) -> Option<u64> {
         .then_some(len)
 }
 
+/// The content of a cached file, if the file exists and matches its hash.
+pub(crate) fn read(path: &Path) -> Option<Vec<u8>> {
+    let mut content = fs::read(path).ok()?;
+    let recorded = content.split_off(content.len().checked_sub(blake3::OUT_LEN)?);
+    (blake3::hash(&content) == *recorded).then_some(content)
+}
+
 /// Writes `content` and its hash to `path`, atomically.
 pub(crate) fn write(path: &Path, content: &[u8]) -> io::Result<()> {
     fs::create_dir_all(folder_of(path))?;

@@ -1,7 +1,7 @@
 //! Finds the distribution's kernel package, whether installed or only unpacked, and reads its
 //! modules.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::{env, io};
@@ -80,7 +80,8 @@ impl Kernel {
         self.collect(names, true)
     }
 
-    /// Like `modules`, for those among them that this kernel has.
+    /// Like `modules`, for those among them that this kernel has. A name that ends in `*` stands for
+    /// all that start with it.
     pub(crate) fn available_modules(&self, names: &[&str]) -> Result<Vec<Module>, Error> {
         self.collect(names, false)
     }
@@ -88,13 +89,19 @@ impl Kernel {
     /// Reads the named modules and their dependencies. Unless `all` is set, a name that the package
     /// lacks is skipped.
     fn collect(&self, names: &[&str], all: bool) -> Result<Vec<Module>, Error> {
-        let mut files = HashMap::new();
+        let mut files = BTreeMap::new();
         index(&self.modules, &mut files).map_err(Error::reading(&self.modules))?;
         let built_in = fs::read_to_string(self.modules.join("modules.builtin")).unwrap_or_default();
         let mut done = built_in.lines().filter_map(|line| module_name(Path::new(line))).collect();
         let mut modules = Vec::new();
-        for name in names.iter().filter(|&&name| all || files.contains_key(name)) {
-            self.load(name, &files, &mut done, &mut modules)?;
+        for &name in names {
+            if let Some(start) = name.strip_suffix('*') {
+                for name in files.keys().filter(|name| name.starts_with(start)) {
+                    self.load(name, &files, &mut done, &mut modules)?;
+                }
+            } else if all || files.contains_key(name) {
+                self.load(name, &files, &mut done, &mut modules)?;
+            }
         }
         Ok(modules)
     }
@@ -103,7 +110,7 @@ impl Kernel {
     fn load(
         &self,
         name: &str,
-        files: &HashMap<String, PathBuf>,
+        files: &BTreeMap<String, PathBuf>,
         done: &mut HashSet<String>,
         modules: &mut Vec<Module>,
     ) -> Result<(), Error> {
@@ -116,16 +123,17 @@ impl Kernel {
         };
         let stored = fs::read(path).map_err(Error::reading(path))?;
         let bytes = decompress(&stored).map_err(Error::reading(path))?.unwrap_or(stored);
-        for dependency in dependencies(&bytes) {
-            self.load(dependency, files, done, modules)?;
+        let module = Module { name, bytes };
+        for dependency in module.dependencies() {
+            self.load(&dependency, files, done, modules)?;
         }
-        modules.push(Module { name, bytes });
+        modules.push(module);
         Ok(())
     }
 }
 
 /// Adds the path of every module below `folder` to `files`, by the module's name.
-fn index(folder: &Path, files: &mut HashMap<String, PathBuf>) -> io::Result<()> {
+fn index(folder: &Path, files: &mut BTreeMap<String, PathBuf>) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
@@ -141,19 +149,46 @@ fn module_name(path: &Path) -> Option<String> {
     Some(path.file_name()?.to_str()?.split_once(".ko")?.0.replace('-', "_"))
 }
 
-/// The names of the modules that a module depends on. They are in its `.modinfo` section, which is
-/// a list of `key=value` strings.
-fn dependencies(module: &[u8]) -> impl Iterator<Item = &str> {
-    let list = module.split(|&byte| byte == 0).find_map(|text| text.strip_prefix(b"depends="));
-    let list = list.and_then(|list| str::from_utf8(list).ok()).unwrap_or_default();
-    list.split(',').filter(|name| !name.is_empty())
+impl Module {
+    /// The names of the modules that this one depends on.
+    pub(crate) fn dependencies(&self) -> impl Iterator<Item = String> {
+        let list = self.info("depends=").next().unwrap_or_default();
+        list.split(',').filter(|name| !name.is_empty()).map(|name| name.replace('-', "_"))
+    }
+
+    /// The other names by which the kernel asks for this module.
+    pub(crate) fn aliases(&self) -> impl Iterator<Item = &str> {
+        self.info("alias=")
+    }
+
+    /// The values for one key in the `.modinfo` section, which is a list of `key=value` strings.
+    fn info(&self, key: &'static str) -> impl Iterator<Item = &str> {
+        let section = modinfo_section(&self.bytes).unwrap_or(&self.bytes);
+        let strings = section.split(|&byte| byte == 0);
+        strings.filter_map(|text| str::from_utf8(text.strip_prefix(key.as_bytes())?).ok())
+    }
+}
+
+/// Finds `.modinfo` in a 64-bit ELF file. The section is not aligned, so in the file as a whole its
+/// first string can run together with the bytes before it.
+fn modinfo_section(elf: &[u8]) -> Option<&[u8]> {
+    const SECTION_HEADER_LEN: usize = 64;
+    let number = |bytes: &[u8], at: usize, len: usize| {
+        Some(bytes.get(at..at + len)?.iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte)))
+    };
+    let content = |header: &[u8]| elf.get(number(header, 24, 8)?..)?.get(..number(header, 32, 8)?);
+    let headers = elf.get(number(elf, 40, 8)?..)?.chunks_exact(SECTION_HEADER_LEN);
+    let mut headers = headers.take(number(elf, 60, 2)?);
+    let names = content(headers.clone().nth(number(elf, 62, 2)?)?)?;
+    let name = |header: &[u8]| names.get(number(header, 0, 4)?..);
+    content(headers.find(|header| name(header).is_some_and(|it| it.starts_with(b".modinfo\0")))?)
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn package(files: &[(&str, &[u8])]) -> tempfile::TempDir {
+    pub fn package(files: &[(&str, &[u8])]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (path, bytes) in files {
             let path = root.path().join(path);

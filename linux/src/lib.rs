@@ -1,5 +1,5 @@
 //! Linux as files: finds the distribution's kernel and modules, unpacks a bzImage, and writes
-//! initramfs archives. This crate runs nothing, and knows nothing of VMs or stores.
+//! initramfs archives and disks of modules. This crate runs nothing, and knows nothing of VMs or stores.
 
 #![forbid(unsafe_code)]
 
@@ -8,6 +8,7 @@ mod compression;
 mod distribution;
 mod guest;
 mod initramfs;
+mod modules_disk;
 mod unpack;
 
 use std::io;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 pub use distribution::{Kernel, Module, data_folder};
 pub use guest::guest_initramfs;
 pub use initramfs::Initramfs;
+pub use modules_disk::modules_disk;
 pub use unpack::{cached_elf, is_bzimage};
 
 /// Why a kernel, a module or busybox could not be found or read.

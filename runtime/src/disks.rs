@@ -14,15 +14,15 @@ use crate::error::{Error, Result};
 use crate::record::Confinement;
 use crate::vmm::VmDir;
 
-/// The options for a writable layer's ext4. It has no journal, since a VM's disk does not outlive its
-/// memory, and no feature that writes all over the disk. The ids are fixed, so that every such disk of
-/// one size starts out with the same bytes.
+/// The options for a writable layer's ext4. It has a journal, since a VM can start again on the disk
+/// after a crash, and no feature that writes all over the disk. The file is new, so the journal needs
+/// no zeroing. The ids are fixed, so that every such disk of one size starts out with the same bytes.
 #[rustfmt::skip]
 const MKE2FS: &[&str] = &[
     "-q", "-F", "-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-U", UUID,
-    "-O", "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,sparse_super2,large_file,\
+    "-O", "none,has_journal,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,sparse_super2,large_file,\
            huge_file,uninit_bg,dir_nlink,extra_isize",
-    "-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0,root_owner=0:0,\
+    "-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0,root_owner=0:0,\
            hash_seed=6d766d00-0000-4000-8000-000000000002",
 ];
 const UUID: &str = "6d766d00-0000-4000-8000-000000000001";
@@ -44,7 +44,7 @@ pub(crate) fn plan(
     files.collect()
 }
 
-/// Gives each writable disk its overlay. At a boot, one without a base gets an empty file system.
+/// Gives each writable disk its overlay. At a boot, one without content gets an empty file system.
 pub(crate) fn add_overlays(
     dir: &VmDir,
     layout: &Layout,
@@ -53,7 +53,8 @@ pub(crate) fn add_overlays(
 ) -> Result<Vec<DiskFiles>> {
     for (disk, &(shape, _)) in disks.iter_mut().zip(&layout.disks).filter(|(_, it)| !it.0.read_only)
     {
-        disk.overlay = Some(overlay(dir, layout, shape, is_boot && disk.base.is_none())?);
+        let is_empty = disk.base.is_none() && disk.inherited.layers.is_empty();
+        disk.overlay = Some(overlay(dir, layout, shape, is_boot && is_empty)?);
     }
     Ok(disks)
 }
@@ -115,6 +116,9 @@ fn format(path: &Path) -> Result<()> {
         .env_clear()
         .env("MKE2FS_CONFIG", path.with_extension("absent"))
         .env("E2FSPROGS_FAKE_TIME", "1");
+    // Each capture erases the journal, so it is smaller than mke2fs would make it. 4 MiB is the least.
+    let disk_mib = path.metadata().map_err(Error::file("format", path))?.len() >> 20;
+    command.arg("-J").arg(format!("size={}", (disk_mib / 32).clamp(4, 16)));
     let output = command.args(MKE2FS).arg(path).output().map_err(Error::file("run", &program))?;
     if output.status.success() {
         return Ok(());

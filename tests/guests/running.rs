@@ -39,7 +39,7 @@ fn mistakes_are_refused_before_a_guest_boots() {
         ("busybox --disk-size 257G", "between 16 MiB and 256 GiB"),
         ("busybox --disk absent:/data", "No such file"),
         ("busybox --disk raw:data", "give an absolute path"),
-        (&format!("busybox {}", "--disk raw ".repeat(9)), "at most 8 disks"),
+        (&format!("busybox {}", "--disk raw ".repeat(12)), "at most 11 disks"),
         ("busybox --tap absent0", "there is none of that name"),
         ("busybox --net none --allow 10.0.0.0/8", "--allow needs outbound access"),
         ("busybox --metadata absent", "cannot read the metadata"),

@@ -16,7 +16,7 @@ fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_t
     with_linux(|| {
         let (host, patience) = (Host::with_booted(), Host::timeout_flags());
         host.clone_of("booted --name parent");
-        // The second watcher shares a cgroup of the guest's own with the agent.
+        // The second watcher shares a cgroup of the guest's own with the main command.
         host.background("parent", "exec probe watch > /tmp/first");
         host.background(
             "parent",

@@ -119,13 +119,14 @@ pub fn busybox_image() -> &'static str {
     &PATH
 }
 
-/// The unpacked kernel and its initramfs, which would take the lab long to make.
+/// The unpacked kernel, its initramfs and its modules disk, which would take the lab long to make.
 fn kernel_cache() -> &'static str {
     static PATH: LazyLock<String> = LazyLock::new(|| {
         build("kernels", |cache| {
             let (kernel, agent) =
                 (Path::new(&linux().bzimage), Path::new(MVM).with_file_name("mvm-agent"));
             mvm_linux::cached_elf(&File::open(kernel).unwrap(), cache).unwrap();
+            mvm_linux::modules_disk(&kernel.canonicalize().unwrap(), cache).unwrap();
             mvm_linux::guest_initramfs(
                 &kernel.canonicalize().unwrap(),
                 &agent,

@@ -14,6 +14,7 @@ mod exit;
 mod fd;
 pub mod frame;
 pub mod mailbox;
+pub mod modules_disk;
 mod process;
 mod refusal;
 mod socket;

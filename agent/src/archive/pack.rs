@@ -25,7 +25,7 @@ struct Packer<'a, W: Write> {
     tar: Builder<BufWriter<W>>,
     /// Whether to keep what only an image needs: device nodes, FIFOs and extended attributes.
     is_image: bool,
-    /// Paths to leave out if they are empty.
+    /// Paths to leave out if they are empty or links.
     omitted: &'a [PathBuf],
     /// The first name under which each file with several links was packed, by device and inode.
     hard_links: HashMap<(u64, u64), PathBuf>,
@@ -44,7 +44,8 @@ pub fn pack(source: &Path, target: impl Write) -> io::Result<()> {
     Packer::new(target, false, &[]).run(source, Path::new(ITEM), &metadata)
 }
 
-/// Packs a whole root file system for an image. Each path in `omitted` is left out if it is empty.
+/// Packs a whole root file system for an image. Each path in `omitted` is left out if it is empty
+/// or a link.
 pub(crate) fn pack_root(root: &Path, omitted: &[PathBuf], target: impl Write) -> io::Result<()> {
     Packer::new(target, true, omitted).run(root, Path::new("."), &root.metadata()?)
 }
@@ -141,9 +142,10 @@ impl<'a, W: Write> Packer<'a, W> {
 
     /// Whether `path` is listed in `omitted`, and holds nothing but other omitted paths.
     fn is_omitted(&self, path: &Path) -> bool {
-        let is_empty = || match entries(path) {
-            Ok(entries) => entries.iter().all(|(name, _)| self.is_omitted(&path.join(name))),
-            Err(_) => path.metadata().is_ok_and(|file| file.len() == 0),
+        let is_empty = || match path.symlink_metadata() {
+            Ok(file) if file.is_dir() => entries(path)
+                .is_ok_and(|all| all.iter().all(|(name, _)| self.is_omitted(&path.join(name)))),
+            file => file.is_ok_and(|file| file.is_symlink() || file.len() == 0),
         };
         self.omitted.iter().any(|omitted| omitted == path) && is_empty()
     }

@@ -13,8 +13,8 @@ use nix::sys::stat::Mode;
 use parking_lot::{Condvar, Mutex};
 
 use super::mailbox::{self, Generation};
-use super::root;
 use super::server::is_closed;
+use super::vm_files;
 use crate::Context;
 use crate::protocol::{GuestAction, Outcome};
 
@@ -61,7 +61,7 @@ pub(super) fn start(check_permission: PermissionCheck) -> io::Result<()> {
         replace_pipe(action)?;
         thread::Builder::new().spawn(move || {
             let Err(error) = serve(action, check_permission);
-            eprintln!("mvm-agent: {error}");
+            super::report(error);
         })?;
     }
     Ok(())
@@ -81,7 +81,7 @@ fn serve(
     loop {
         // Opening blocks until there is a reader. The pipe is then replaced, so that the next
         // reader gets its own.
-        let pipe = File::options().write(true).open(root::per_vm_file(names(action).file));
+        let pipe = File::options().write(true).open(vm_files::shared(names(action).file));
         let mut pipe = pipe.context(format_args!("open the {} pipe", names(action).file))?;
         replace_pipe(action)?;
         // If the reader has gone, there is no one to tell.
@@ -92,7 +92,7 @@ fn serve(
 
 /// Atomically puts a new pipe at the action's path.
 fn replace_pipe(action: GuestAction) -> io::Result<()> {
-    let path = root::per_vm_file(names(action).file);
+    let path = vm_files::shared(names(action).file);
     let staged = path.with_extension("new");
     let made = nix::unistd::mkfifo(&staged, Mode::from_bits_truncate(0o644));
     made.map_err(io::Error::from).and_then(|()| fs::rename(staged, path)).context("make a pipe")

@@ -1,57 +1,76 @@
 //! Starts child processes, and collects their exit statuses.
 //!
-//! PID 1 inherits every orphan, so one thread reaps all children. It passes the status of each
-//! child that the agent started to that child's [`Child`], through a pipe.
+//! One thread reaps all of the agent's children. It passes the status of each child that the agent
+//! started to that child's [`Child`].
 
 use std::collections::BTreeMap;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::process::Command;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Condvar, Mutex};
-use rustix::process::{self, Signal, WaitId, WaitIdOptions, WaitOptions};
+use rustix::process::{self, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 
-use super::freezer;
+use super::{freezer, sys};
 
-/// The pipe to which the reaper writes each child's status, by pid.
+/// The reaper's end of each [`Child`], by pid.
 ///
 /// Children are spawned, signalled and reaped only under this lock. So a child cannot be reaped
 /// before it has an entry, and a signal cannot reach another process that has reused its pid.
-static STATUS_PIPES: Mutex<BTreeMap<i32, PipeWriter>> = Mutex::new(BTreeMap::new());
+static RUNNING: Mutex<BTreeMap<i32, Notifier>> = Mutex::new(BTreeMap::new());
 /// Wakes the reaper, which sleeps while the agent has no children.
 static SPAWNED: Condvar = Condvar::new();
 
-/// A child process that leads its own process group. Its descriptor becomes readable when it ends.
+/// Where the reaper puts a child's status, and the pipe that it then closes.
+type Notifier = (Arc<OnceLock<WaitStatus>>, PipeWriter);
+
+/// Who gets the signals for a child.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum SignalTarget {
+    /// The child alone, which is the PID 1 of a namespace.
+    Process,
+    /// The process group that the child leads, as on a terminal.
+    Group,
+}
+
+/// A child process. Its descriptor becomes ready when it ends.
 pub(super) struct Child {
     pid: i32,
-    status: PipeReader,
+    target: SignalTarget,
+    status: Arc<OnceLock<WaitStatus>>,
+    ended: PipeReader,
 }
 
 impl Child {
     /// Starts `command`, once the guest is not frozen. The command is consumed, so that only the
     /// child keeps its descriptors open.
-    pub fn spawn(mut command: Command) -> io::Result<Self> {
-        let (status, status_writer) = io::pipe()?;
+    pub fn spawn(mut command: Command, target: SignalTarget) -> io::Result<Self> {
+        let ((ended, notifier), status) = (io::pipe()?, Arc::<OnceLock<_>>::default());
         freezer::while_thawed(|| {
-            let mut status_pipes = STATUS_PIPES.lock();
+            let mut running = RUNNING.lock();
             let pid = command.spawn()?.id().cast_signed();
-            status_pipes.insert(pid, status_writer);
+            running.insert(pid, (status.clone(), notifier));
             SPAWNED.notify_one();
-            Ok(Self { pid, status })
+            Ok(Self { pid, target, status, ended })
         })
     }
 
-    /// Sends a signal to the child's whole process group, as a terminal does.
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// Sends a signal, unless the child has ended.
     pub fn signal(&self, number: i32) {
-        let status_pipes = STATUS_PIPES.lock();
-        if status_pipes.contains_key(&self.pid)
-            && let (Some(pid), Some(signal)) =
-                (process::Pid::from_raw(self.pid), Signal::from_named_raw(number))
-        {
-            let _ = process::kill_process_group(pid, signal);
+        let _running = RUNNING.lock();
+        if self.status.get().is_none() {
+            sys::kill(
+                if self.target == SignalTarget::Group { -self.pid } else { self.pid },
+                number,
+            );
         }
     }
 
@@ -73,18 +92,23 @@ impl Child {
         }
     }
 
-    /// Waits for the child to end, and returns its status as a shell would report it. Call this
-    /// only once, because it consumes the status.
+    /// Waits for the child to end, and returns its status as a shell would report it.
     pub fn wait(&self) -> u8 {
-        let mut status = [1];
-        let _ = (&self.status).read_exact(&mut status);
-        status[0]
+        let status = self.status.wait();
+        let status = match status.terminating_signal() {
+            // A namespace's PID 1 dies of these only when a process there halts or reboots, which is
+            // how an init system ends well.
+            Some(libc::SIGINT | libc::SIGHUP) if self.target == SignalTarget::Process => 0,
+            Some(signal) => 128 + signal,
+            None => status.exit_status().unwrap_or(1),
+        };
+        status.to_le_bytes()[0]
     }
 }
 
 impl AsFd for Child {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.status.as_fd()
+        self.ended.as_fd()
     }
 }
 
@@ -93,15 +117,14 @@ pub(super) fn reap() {
     loop {
         // Wait without reaping, because the pid may be freed only under the lock.
         let _ = process::waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
-        let mut status_pipes = STATUS_PIPES.lock();
+        let mut running = RUNNING.lock();
         match process::wait(WaitOptions::NOHANG) {
             Ok(Some((pid, status))) => {
-                let status = status.exit_status().or(status.terminating_signal().map(|n| 128 + n));
-                if let Some(mut status_writer) = status_pipes.remove(&pid.as_raw_pid()) {
-                    let _ = status_writer.write_all(&status.unwrap_or(1).to_le_bytes()[..1]);
+                if let Some((slot, _notifier)) = running.remove(&pid.as_raw_pid()) {
+                    slot.get_or_init(|| status);
                 }
             }
-            Err(rustix::io::Errno::CHILD) => SPAWNED.wait(&mut status_pipes),
+            Err(rustix::io::Errno::CHILD) => SPAWNED.wait(&mut running),
             _ => {}
         }
     }

@@ -1,24 +1,22 @@
-//! Forwards a vsock connection from the host to a TCP port in the guest.
-//!
-//! Many servers trust clients on loopback: Redis's protected mode and PostgreSQL's `trust` rules
-//! both do. So only a client on the host's loopback may appear on the guest's loopback. The host
-//! sends any other client to [`REMOTE_PORT`], and the agent connects it from an address that is not
-//! the guest's.
+//! Forwards a vsock connection from the host to a TCP port in the guest, and serves the vsock port
+//! for [remote clients](super::route).
 
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{env, fs, thread};
 
 use mvm_wire::Channel;
-use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage, sockopt};
+use mvm_wire::stream::MAX_DATA;
+use nix::errno::Errno;
+use nix::sys::socket::{self, SockType, SockaddrStorage};
 
-use super::network::{self, REMOTE_V4, REMOTE_V6, RemoteAddresses};
+use super::route::Client;
+use super::{datagrams, network};
 use crate::Context;
 use crate::protocol::{Probe, REMOTE_PORT, Request, VERSION};
-use mvm_wire::stream::MAX_DATA;
 
 /// How many connections are still copying a server's output to the host.
 static ACTIVE_SENDERS: AtomicUsize = AtomicUsize::new(0);
@@ -28,50 +26,41 @@ pub(super) fn is_sending() -> bool {
     ACTIVE_SENDERS.load(SeqCst) > 0
 }
 
-/// Connects to a port as a local client, over IPv4 loopback or else IPv6 loopback.
-pub(super) fn connect(port: u16) -> io::Result<TcpStream> {
-    let to = |address: IpAddr| TcpStream::connect((address, port));
-    let stream = to(Ipv4Addr::LOCALHOST.into())
-        .or_else(|first| to(Ipv6Addr::LOCALHOST.into()).map_err(|_| first));
-    stream.context(format_args!("connect to port {port}"))
+/// Connects to a port, by the first route on which a server answers.
+fn connect(port: u16, client: Client) -> io::Result<TcpStream> {
+    let mut first_error = None;
+    for route in client.routes() {
+        let server = SockaddrStorage::from(SocketAddr::new(route.server, port));
+        let stream = route.open(SockType::Stream);
+        match stream.and_then(|it| socket::connect(it.as_raw_fd(), &server).map(|()| it)) {
+            Ok(stream) => return Ok(stream.into()),
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+    }
+    Err(first_error.unwrap_or(Errno::ENETUNREACH)).context(format_args!("connect to port {port}"))
 }
 
-/// Connects to a port as a remote client. This reaches a server that listens on all addresses, but
-/// not one that listens only on loopback.
-fn connect_as_remote(port: u16) -> io::Result<TcpStream> {
-    let connect_over = |RemoteAddresses { client, server }| -> nix::Result<TcpStream> {
-        let family = if server.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
-        let stream = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-        // This lets the socket take an address that no interface has.
-        socket::setsockopt(&stream, sockopt::IpTransparent, &true)?;
-        // With these two options, source ports are chosen and reused as freely as on 127.0.0.1.
-        socket::setsockopt(&stream, sockopt::IpBindAddressNoPort, &true)?;
-        socket::setsockopt(&stream, sockopt::BindToDevice, &"lo".into())?;
-        socket::bind(stream.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(client, 0)))?;
-        socket::connect(stream.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(server, port)))?;
-        Ok(stream.into())
-    };
-    let stream =
-        connect_over(REMOTE_V4).or_else(|first| connect_over(REMOTE_V6).map_err(|_| first));
-    stream.context(format_args!("connect to port {port}"))
+/// Handles a request that leads to a port in the guest, and refuses any other.
+pub(super) fn handle(request: &Request, host: &Channel, client: Client) -> io::Result<()> {
+    // After the first two, the other end does not speak this protocol, so it gets no refusal.
+    match *request {
+        Request::Connect { port } => {
+            drop(connect(port, client).and_then(|server| relay(host.stream(), &server)))
+        }
+        Request::Datagrams { port } => drop(datagrams::relay(host.stream(), port, client)),
+        Request::Probe(Probe::Port(port)) => host.reply(&connect(port, client).map(drop)?)?,
+        _ => return Err(io::Error::other("this port only leads to the guest's own ports")),
+    }
+    Ok(())
 }
 
 /// Handles one request on [`REMOTE_PORT`].
 pub(super) fn handle_remote_connection(stream: UnixStream) {
     let host = Channel::new(stream, VERSION);
-    // If the host or its client has gone, there is no one to tell.
-    match host.receive() {
-        Ok(Request::Connect { port }) => {
-            let _ = connect_as_remote(port).and_then(|server| relay(host.stream(), &server));
-        }
-        Ok(Request::Probe(Probe::Port(port))) => {
-            let _ = match connect_as_remote(port) {
-                Ok(_) => host.reply(&()),
-                Err(error) => host.refuse_without_kind(&error),
-            };
-        }
-        _ => drop(host.refuse_without_kind(&"this port only leads to TCP ports")),
-    }
+    let request = host.receive().map_err(io::Error::from);
+    let handled = request.and_then(|request| handle(&request, &host, Client::Remote));
+    // If the host has gone, there is no one to tell.
+    let _ = handled.or_else(|error| host.refuse_without_kind(&error));
 }
 
 /// Serves [`REMOTE_PORT`] from a background process, in a guest whose own agent is too old to do
@@ -83,11 +72,6 @@ pub(super) fn serve_remote_in_background() -> io::Result<std::convert::Infallibl
     network::add_remote_routes()?;
     nix::unistd::daemon(false, false).context("become a daemon")?;
     super::accept_all(&listener, handle_remote_connection)
-}
-
-/// Forwards the connection of a client on the host's loopback to a port in the guest.
-pub(super) fn forward_local(host: &UnixStream, port: u16) -> io::Result<()> {
-    relay(host, &connect(port)?)
 }
 
 /// Copies bytes in both directions until both have ended. Each direction is shut down separately,

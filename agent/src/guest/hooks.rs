@@ -1,4 +1,5 @@
-//! Runs the commands that the agent itself starts: the image's hooks, and readiness checks.
+//! Runs the commands that the agent itself starts: the image's hooks, and checks of readiness and
+//! health.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
@@ -9,44 +10,52 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::workload::Workload;
 use crate::protocol::Command;
 
 const FOLDER: &str = "/etc/mvm/hooks";
 /// An upper limit for a readiness command. The daemon's own timeout is normally much shorter.
-const PROBE_TIMEOUT: Duration = Duration::from_secs(600);
+pub(super) const PROBE_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long to wait for the rest of a failed command's output. The wait needs a limit, because a
 /// process that the command left running may hold the pipe open.
 const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Whether the image has the hook called `name`.
-pub(super) fn exists(name: &str) -> bool {
-    Path::new(FOLDER).join(name).symlink_metadata().is_ok()
+pub(super) fn exists(workload: &Workload, name: &str) -> io::Result<bool> {
+    workload.with_files(|| Ok(Path::new(FOLDER).join(name).symlink_metadata().is_ok()))
 }
 
 /// Runs a hook as root, if the image has it. What it prints goes to the console.
-pub(super) fn run(name: &str, main: &Command, timeout: Duration) -> io::Result<()> {
-    if !exists(name) {
+pub(super) fn run(
+    workload: &Workload,
+    name: &str,
+    main: &Command,
+    timeout: Duration,
+) -> io::Result<()> {
+    if !exists(workload, name)? {
         return Ok(());
     }
     let (arguments, environment) = (vec![format!("{FOLDER}/{name}")], main.environment.clone());
     let hook = Command { arguments, environment, ..Command::default() };
-    run_to_completion(&hook, timeout, io::stdout())
+    run_to_completion(workload, &hook, timeout, io::stdout())
         .map_err(|cause| io::Error::other(format!("the {name} hook failed: {cause}")))
 }
 
-/// Runs a readiness script with `/bin/sh -c`, as the main command's user, and discards its output.
-pub(super) fn probe(script: String, main: &Command) -> io::Result<()> {
-    let arguments = vec!["/bin/sh".to_owned(), "-c".to_owned(), script];
-    run_to_completion(
-        &Command { arguments, ..Command::default() }.with_defaults(main),
-        PROBE_TIMEOUT,
-        io::sink(),
-    )
+/// Runs a check with the main command's user, folder and environment, and discards its output.
+pub(super) fn check(
+    workload: &Workload,
+    arguments: Vec<String>,
+    main: &Command,
+    timeout: Duration,
+) -> io::Result<()> {
+    let command = Command { arguments, ..Command::default() }.with_defaults(main);
+    run_to_completion(workload, &command, timeout, io::sink())
 }
 
 /// Runs a command until it ends or times out, and copies its output to `log`. If the command fails,
 /// the error includes the last line that it printed.
 fn run_to_completion(
+    workload: &Workload,
     command: &Command,
     timeout: Duration,
     log: impl Write + Send + 'static,
@@ -58,7 +67,8 @@ fn run_to_completion(
         copy_output(reader, log, &shared_tail);
         drop(copying);
     })?;
-    let child = command.spawn(
+    let child = workload.spawn(
+        command,
         [File::open("/dev/null")?.into(), output.try_clone()?.into(), output.into()],
         false,
     )?;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use mvm_wire::Channel;
 use nix::time::{ClockId, clock_settime};
 
-use super::{network, root, sys};
+use super::{network, sys, vm_files};
 use crate::Context;
 use crate::protocol::{Identity, Step};
 
@@ -21,20 +21,12 @@ const MAX_ROUND_TRIPS: usize = 25;
 /// How often to set the clock if the call itself is slow.
 const MAX_SET_ATTEMPTS: usize = 5;
 
-/// Makes `identity` the guest's identity. `was_networked` says whether the previous identity had a
-/// network. `boot_id` is the file from [`root::mount_over_boot_id`].
-pub(super) fn apply(
-    identity: &Identity,
-    was_networked: bool,
-    boot_id: &File,
-    host: &Channel,
-) -> io::Result<()> {
+/// Makes `identity` the guest's identity. `was_networked` says whether `eth0` may have a configuration
+/// from before.
+pub(super) fn apply(identity: &Identity, was_networked: bool, host: &Channel) -> io::Result<()> {
     // VMGenID also makes the kernel reseed, but not necessarily before the processes are thawed.
     let reseeded = File::open("/dev/urandom").and_then(|file| sys::reseed(file, &identity.entropy));
     reseeded.context("reseed the kernel's generator")?;
-    // Each read of this file gives a new random UUID, in the format of `boot_id`.
-    let uuid = fs::read("/proc/sys/kernel/random/uuid");
-    uuid.and_then(|uuid| boot_id.write_all_at(&uuid, 0)).context("set the boot_id")?;
     set_clock(host).context("set the clock")?;
     let name = &identity.host_name;
     nix::unistd::sethostname(name).context("set the host name")?;
@@ -44,18 +36,26 @@ pub(super) fn apply(
 
     // The mark identifies the agent's own line in `hosts`, so that the guest's lines can be kept.
     const MARK: &str = "# set by mvm";
-    let hosts = fs::read_to_string(root::per_vm_file("hosts")).unwrap_or_default();
+    let hosts = fs::read_to_string(vm_files::setting("hosts")).unwrap_or_default();
     let hosts: String =
         hosts.lines().filter(|line| !line.ends_with(MARK)).flat_map(|line| [line, "\n"]).collect();
     let resolvers = identity.network.iter().flat_map(|network| &network.resolvers);
     for (file, text) in [
         ("hostname", format!("{name}\n")),
-        ("hosts", format!("{hosts}127.0.1.1\t{name} {MARK}\n")),
+        ("hosts", format!("{hosts}{}\t{name} {MARK}\n", network::host_name_address())),
         ("resolv.conf", resolvers.map(|address| format!("nameserver {address}\n")).collect()),
     ] {
-        fs::write(root::per_vm_file(file), text).context(format_args!("write /etc/{file}"))?;
+        fs::write(vm_files::setting(file), text).context(format_args!("write /etc/{file}"))?;
     }
     Ok(())
+}
+
+/// Gives the guest a new `boot_id`. The kernel's generator must have been reseeded.
+pub(super) fn renew_boot_id() -> io::Result<()> {
+    // Each read of this file gives a new random UUID, in the format of `boot_id`.
+    let uuid = fs::read("/proc/sys/kernel/random/uuid")?;
+    let file = File::options().write(true).open(vm_files::setting("boot_id"));
+    file.and_then(|file| file.write_all_at(&uuid, 0)).context("set the boot_id")
 }
 
 /// Sets the wall clock to the host's time, assuming that the host read its clock halfway through

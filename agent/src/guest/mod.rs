@@ -1,58 +1,98 @@
 //! The agent's entry point. It loads the kernel's modules, starts the thread that reaps child
 //! processes, and then handles each vsock connection from the host on a new thread.
+//!
+//! The agent never leaves the initramfs, where it has its own `/proc`, `/sys` and `/dev`. The image
+//! runs as the [workload], which sees none of that.
 
 mod actions;
+mod cgroup;
 mod children;
+mod datagrams;
+mod devices;
+mod disks;
+mod first_process;
 mod forward;
 mod freezer;
+mod health;
 mod hooks;
 mod identity;
+mod instance;
+mod layer;
 mod mailbox;
 mod metadata;
+mod modules;
+mod mounts;
 mod network;
+mod output;
+mod processes;
 mod root;
+mod route;
 mod scrub;
+mod seed;
 mod server;
 mod session;
 mod shutdown;
+mod signals;
 mod spawn;
+mod state;
 mod sys;
+mod tuning;
 mod users;
+mod vm_files;
+mod workload;
 
-use std::fs::{self, File};
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{self, ExitCode};
-use std::{io, thread};
+use std::{env, fs, thread};
 
-use nix::kmod::{ModuleInitFlags, finit_module};
-use nix::sys::resource::{Resource, setrlimit};
+use nix::mount::MsFlags;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, VsockAddr};
 
 pub use self::scrub::ZeroingAllocator;
 use crate::Context;
-use crate::protocol::{FORWARD_REMOTE, MODULES, PORT, REMOTE_PORT};
+use crate::protocol::{FORWARD_REMOTE, PORT, REMOTE_PORT};
 
-/// Runs the agent. It returns only on failure, and the kernel then panics, which ends the VM.
+/// The agent's program in the initramfs.
+const PROGRAM: &str = "/init";
+
+/// Runs the agent, or the helper that the program's arguments name. The agent returns only on
+/// failure, and the kernel then panics, which ends the VM.
 pub fn init() -> ExitCode {
-    if process::id() != 1 && std::env::args_os().nth(1).is_some_and(|it| it == FORWARD_REMOTE) {
-        let Err(error) = forward::serve_remote_in_background();
-        eprintln!("mvm-agent: {error}");
-    } else if process::id() != 1 {
-        eprintln!("mvm-agent is the first process of a guest, and has no use on a host");
-    } else {
-        mvm_wire::abort_on_panic();
-        let Err(error) = serve();
-        eprintln!("mvm-agent: {error}");
-    }
+    let arguments = Vec::from_iter(env::args_os().map(|it| it.to_string_lossy().into_owned()));
+    let result = match (&Vec::from_iter(arguments.iter().map(String::as_str))[..], process::id()) {
+        ([first_process::NAME], 1) => first_process::run(),
+        (_, 1) => {
+            mvm_wire::abort_on_panic();
+            serve().map(drop)
+        }
+        ([modules::HELPER, .., wanted], _) => {
+            // The kernel asks for many modules that do not exist, and gives its helper no console.
+            return modules::load(wanted).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        }
+        ([_, FORWARD_REMOTE, ..], _) => forward::serve_remote_in_background().map(drop),
+        _ => {
+            Err(io::Error::other("this is the first process of a guest, and has no use on a host"))
+        }
+    };
+    result.unwrap_or_else(report);
     ExitCode::FAILURE
 }
 
+/// Prints a problem on the console. Unlike `eprintln!`, it does not panic if that fails.
+fn report(problem: impl Display) {
+    let _ = writeln!(io::stderr(), "mvm-agent: {problem}");
+}
+
 fn serve() -> io::Result<std::convert::Infallible> {
-    // Container runtimes give their processes the same limit.
-    setrlimit(Resource::RLIMIT_NOFILE, 1 << 20, 1 << 20).context("raise the descriptor limit")?;
-    root::mount_devices()?;
-    load_modules()?;
+    for (path, kind) in [("/dev", "devtmpfs"), ("/proc", "proc"), ("/sys", "sysfs")] {
+        fs::create_dir_all(path)?;
+        mounts::mount_new(kind, path, kind, MsFlags::MS_NOSUID, "")?;
+    }
+    tuning::apply()?;
+    modules::load_from_initramfs()?;
     mailbox::open()?;
     let (remote, listener) = (listen(REMOTE_PORT)?, listen(PORT)?);
 
@@ -80,22 +120,8 @@ fn accept_all(listener: &OwnedFd, handle: fn(UnixStream)) -> io::Result<std::con
             .map_err(io::Error::from)
             .and_then(|stream| thread::Builder::new().spawn(move || handle(stream.into())));
         if let Err(error) = served {
-            eprintln!("mvm-agent: cannot take a connection: {error}");
+            report(format_args!("cannot take a connection: {error}"));
             thread::sleep(mvm_wire::ACCEPT_RETRY_DELAY);
         }
     }
-}
-
-/// Loads the kernel modules from the initramfs. Each file is deleted once it is loaded, because the
-/// initramfs occupies the guest's RAM.
-fn load_modules() -> io::Result<()> {
-    let entries = fs::read_dir(MODULES).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
-    paths.sort();
-    for path in paths {
-        finit_module(File::open(&path)?, c"", ModuleInitFlags::empty())
-            .context(format_args!("load {}", path.display()))?;
-        fs::remove_file(path)?;
-    }
-    Ok(())
 }

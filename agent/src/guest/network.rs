@@ -10,6 +10,7 @@ use std::{io, mem};
 use nix::errno::Errno;
 use nix::libc::{self, c_char, c_short, c_ulong, ifreq, rtentry, sockaddr};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
+use parking_lot::Mutex;
 
 use crate::Context;
 use crate::protocol::Network;
@@ -39,6 +40,13 @@ pub(super) const REMOTE_V6: RemoteAddresses = RemoteAddresses {
     client: IpAddr::V6(Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 8)),
     server: IpAddr::V6(Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 4)),
 };
+
+/// The address of the guest's host name, unless other machines can reach the guest. It is the same in
+/// every clone, so a server that is bound to it keeps working.
+pub(super) const HOST_NAME_LOOPBACK: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
+
+/// The address that the agent has given to `eth0`.
+static ETHERNET_ADDRESS: Mutex<Option<Ipv4Addr>> = Mutex::new(None);
 
 /// The union in `struct ifreq`.
 type IoctlArgument = libc::__c_anonymous_ifr_ifru;
@@ -128,7 +136,19 @@ fn add_loopback_route(address: IpAddr, kind: u8) -> io::Result<()> {
 /// Clears the configuration of `eth0` that a clone has inherited, and applies `network` if there is
 /// one.
 pub(super) fn configure(network: Option<&Network>) -> io::Result<()> {
+    *ETHERNET_ADDRESS.lock() = network.and_then(|network| network.address).map(|it| it.addr());
     Interfaces::open()?.configure(network).context("set up eth0")
+}
+
+pub(super) fn ethernet_address() -> Option<Ipv4Addr> {
+    *ETHERNET_ADDRESS.lock()
+}
+
+/// The address that the guest's host name stands for.
+pub(super) fn host_name_address() -> Ipv4Addr {
+    // The network of `--net out` lies in this block, and no other machine can reach a guest there.
+    let is_reachable = |address: &Ipv4Addr| !address.octets().starts_with(&[192, 0, 0]);
+    ethernet_address().filter(is_reachable).unwrap_or(HOST_NAME_LOOPBACK)
 }
 
 impl Interfaces {

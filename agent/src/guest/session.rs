@@ -19,25 +19,29 @@ use parking_lot::Mutex;
 
 use super::children::Child;
 use super::spawn::SpawnError;
-use super::{mailbox, scrub, shutdown, sys};
+use super::workload::Workload;
+use super::{mailbox, output, scrub, sys};
 use crate::protocol::Command;
 use mvm_wire::stream::{Frame, INPUT_WINDOW, MAX_DATA, WindowSize};
 
 /// The status of a command that timed out, as with `timeout(1)`.
 const TIMED_OUT: u8 = 124;
+/// The status of a command that got SIGKILL.
+const KILLED: u8 = 137;
 /// How many more reads to make after the command has ended. This many empty any pipe. Without a
 /// limit, a background process that keeps writing would keep the session open.
 const MAX_READS_AFTER_EXIT: usize = 32;
 /// Ctrl-D, which ends the input on a terminal.
 const END_OF_FILE: u8 = 4;
 
-/// What happens to a running command in a clone, where its connection no longer exists. In the VM
-/// where the command started, losing the connection always kills it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum AfterClone {
-    Kill,
-    /// The command keeps running, and its output goes to the console.
-    KeepRunning,
+/// Which of the workload's commands a session runs. In the VM where the command started, losing the
+/// connection kills it.
+#[derive(Clone, Copy)]
+pub(super) enum Role<'a> {
+    /// A command of `exec`. It is also killed in a clone, where its connection does not exist.
+    Exec { timeout: Option<Duration> },
+    /// The main command. In a clone it keeps running, and its output goes to the log.
+    Main { on_start: &'a dyn Fn() },
 }
 
 /// A running command, and the connection to its caller.
@@ -45,7 +49,8 @@ struct Session {
     connection: UnixStream,
     /// Held while a frame is written, so that frames from different threads do not mix.
     sending: Mutex<()>,
-    child: Child,
+    child: Arc<Child>,
+    is_main: bool,
     /// The master side of the command's pseudo-terminal, if it has one.
     terminal: Option<File>,
 }
@@ -55,26 +60,44 @@ type Output = (File, fn(Vec<u8>) -> Frame);
 
 /// Runs `command` to its end, sends its exit status to the caller, and returns that status.
 pub(super) fn run(
+    workload: &Workload,
     connection: UnixStream,
     command: &Command,
     terminal: Option<WindowSize>,
-    timeout: Option<Duration>,
-    after_clone: AfterClone,
+    role: Role,
 ) -> u8 {
+    // The kernel kills a command of `exec` when the main command ends, and starts no new one. That
+    // must not pass for the command's own status. If none is sent, the stream ends with the VM, and
+    // the client reports why the VM ended.
+    let block_if_vm_is_ending = || {
+        while matches!(role, Role::Exec { .. }) && workload.is_ending() {
+            thread::park();
+        }
+    };
     let sender = connection.try_clone();
     let run = || {
-        let (session, input, outputs) = Session::start(connection, command, terminal)?;
+        let (session, input, outputs) =
+            Session::start(workload, connection, command, terminal, role)?;
+        let timeout = match role {
+            Role::Exec { timeout } => timeout,
+            Role::Main { on_start } => {
+                on_start();
+                None
+            }
+        };
         let frame_reader = session.clone();
-        let frame_thread =
-            thread::Builder::new().spawn(move || frame_reader.handle_frames(input, after_clone));
+        let frame_thread = thread::Builder::new().spawn(move || frame_reader.handle_frames(input));
         frame_thread.inspect_err(|_| session.child.kill())?;
         let (status, message) =
-            session.finish(outputs, timeout, after_clone).inspect_err(|_| session.child.kill())?;
-        shutdown::block_if_killed_by_exit(status);
+            session.finish(outputs, timeout).inspect_err(|_| session.child.kill())?;
+        if status == KILLED {
+            block_if_vm_is_ending();
+        }
         let _ = session.send(&Frame::Exit { status, message });
         Ok(status)
     };
     run().unwrap_or_else(|SpawnError { status, message }| {
+        block_if_vm_is_ending();
         let _ = sender.and_then(|sender| Frame::Exit { status, message }.write_to(sender));
         status
     })
@@ -84,14 +107,16 @@ impl Session {
     /// Starts the command on a pseudo-terminal or on pipes. Returns the session with the agent's
     /// ends of the command's input and outputs.
     fn start(
+        workload: &Workload,
         connection: UnixStream,
         command: &Command,
         terminal: Option<WindowSize>,
+        role: Role,
     ) -> Result<(Arc<Self>, File, Vec<Output>), SpawnError> {
         let file = |fd: OwnedFd| File::from(fd);
         let (child_streams, input, outputs, terminal): (_, _, Vec<Output>, _) = match terminal {
             Some(size) => {
-                let (master, slave) = open_terminal(size)?;
+                let (master, slave) = workload.with_files(|| open_terminal(size))?;
                 let streams = [slave.try_clone()?, slave.try_clone()?, slave];
                 (
                     streams,
@@ -114,9 +139,11 @@ impl Session {
                 )
             }
         };
-        let child = command.spawn(child_streams, terminal.is_some())?;
+        let is_main = matches!(role, Role::Main { .. });
+        let spawn = if is_main { Workload::start_main } else { Workload::spawn };
+        let child = spawn(workload, command, child_streams, terminal.is_some())?;
         Ok((
-            Arc::new(Self { connection, sending: Mutex::new(()), child, terminal }),
+            Arc::new(Self { connection, sending: Mutex::new(()), child, is_main, terminal }),
             input,
             outputs,
         ))
@@ -129,7 +156,7 @@ impl Session {
 
     /// Handles the caller's frames until the connection ends. Another thread writes the input, so
     /// that signals are still delivered when the command is not reading.
-    fn handle_frames(self: Arc<Self>, input: File, after_clone: AfterClone) {
+    fn handle_frames(self: Arc<Self>, input: File) {
         let (generation, (queue, queued)) =
             (mailbox::generation(), mpsc::sync_channel(INPUT_WINDOW));
         let input_writer = self.clone();
@@ -145,7 +172,7 @@ impl Session {
                 _ => {}
             }
         }
-        if after_clone == AfterClone::Kill || mailbox::generation() == generation {
+        if !self.is_main || mailbox::generation() == generation {
             self.child.kill();
         }
     }
@@ -171,19 +198,14 @@ impl Session {
 
     /// Relays the output until the command ends, and returns its status and any error message. The
     /// timeout runs on its own thread, because a caller that does not read can block the output.
-    fn finish(
-        &self,
-        outputs: Vec<Output>,
-        timeout: Option<Duration>,
-        after_clone: AfterClone,
-    ) -> io::Result<(u8, String)> {
+    fn finish(&self, outputs: Vec<Output>, timeout: Option<Duration>) -> io::Result<(u8, String)> {
         let expired = thread::scope(|scope| {
             let expire =
                 |limit| (!self.child.ends_within(limit)).then(|| self.child.kill()).map(|()| limit);
             let timer = timeout
                 .map(|limit| thread::Builder::new().spawn_scoped(scope, move || expire(limit)))
                 .transpose()?;
-            self.relay_output(outputs, after_clone);
+            self.relay_output(outputs);
             Ok::<_, io::Error>(timer.and_then(|timer| timer.join().ok()?))
         })?;
         Ok(match (self.child.wait(), expired.map(|limit| limit.as_secs_f32())) {
@@ -195,7 +217,7 @@ impl Session {
     }
 
     /// Sends the command's output to the caller until the command has ended.
-    fn relay_output(&self, mut outputs: Vec<Output>, after_clone: AfterClone) {
+    fn relay_output(&self, mut outputs: Vec<Output>) {
         let (mut buffer, mut reads_after_exit) = (vec![0; MAX_DATA], 0);
         while reads_after_exit < MAX_READS_AFTER_EXIT {
             // The child is polled first. So once it shows as ended, all of its output shows as
@@ -221,10 +243,9 @@ impl Session {
                     return true;
                 }
                 let Ok(len @ 1..) = file.read(&mut buffer) else { return false };
-                if self.send(&wrap(buffer[..len].to_vec())).is_err()
-                    && after_clone == AfterClone::KeepRunning
-                {
-                    let _ = io::stdout().write_all(&buffer[..len]).and(io::stdout().flush());
+                let frame = wrap(buffer[..len].to_vec());
+                if self.send(&frame).is_err() && self.is_main {
+                    output::write(frame);
                 }
                 true
             });

@@ -1,40 +1,37 @@
-//! Ends the VM when its main command has ended, without losing data that is still being sent.
+//! Ends the VM when its main command has ended, without losing data that is still on its way.
 
 use std::fs;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::thread::{park, sleep};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, VsockAddr};
-use nix::unistd::Pid;
+use parking_lot::Mutex;
 
-use super::{forward, mailbox};
+use super::state::Guest;
+use super::{disks, forward, mailbox, output};
 
-/// How long to wait for a TCP peer that accepts no more data.
+/// How long to wait for a TCP peer that accepts no more data, and for killed processes to end.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The host's vsock address.
 const HOST_CID: u32 = 2;
 
-/// Set before the guest's processes are killed.
-static IS_ENDING: AtomicBool = AtomicBool::new(false);
+/// Held from the first call of [`exit`] on, so that its status is the one that counts.
+static EXITING: Mutex<()> = Mutex::new(());
 
-/// Blocks forever if `status` comes from the SIGKILL that [`exit`] sends to all processes.
-///
-/// The user of `exec` would otherwise mistake 137 for the command's own status. If no status is
-/// sent, the stream ends with the VM, and the client reports why the VM ended.
-pub(super) fn block_if_killed_by_exit(status: u8) {
-    while i32::from(status) == 128 + Signal::SIGKILL as i32 && IS_ENDING.load(SeqCst) {
-        park();
-    }
-}
+/// Kills the workload, waits until all that it has written is on its disks, in the log and with its
+/// TCP peers, and ends the VM.
+pub(super) fn exit(guest: &Guest, status: u8) {
+    std::mem::forget(EXITING.lock());
+    // PID 1 of a namespace ends only after all other processes there.
+    guest.workload.first_process().kill();
+    guest.workload.first_process().ends_within(STALL_TIMEOUT);
+    output::flush_for_exit();
+    // This also reaches the file systems that the workload has mounted, such as on a loop device.
+    nix::unistd::sync();
+    disks::close_all(&guest.settings.boot.mounts);
+    guest.layer.close().unwrap_or_else(super::report);
 
-/// Kills all other processes, waits until their TCP data has been delivered, and ends the VM.
-pub(super) fn exit(status: u8) {
-    IS_ENDING.store(true, SeqCst);
-    // It fails if there is no other process.
-    let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
     let (mut last_queues, mut last_progress) = (None, Instant::now());
     while last_progress.elapsed() < STALL_TIMEOUT {
         let (unsent, unread) = tcp_queues();

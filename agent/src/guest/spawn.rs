@@ -1,4 +1,4 @@
-//! Starts a [`Command`] in a new session, with its user, environment and working directory.
+//! Prepares a [`Command`] to run in a new session, with its user, environment and working directory.
 
 #![allow(unsafe_code)]
 
@@ -11,16 +11,17 @@ use std::process;
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::stat::{fstat, stat};
+use nix::sys::stat::{fstat, makedev};
 use nix::unistd::{Gid, Uid, setgid, setgroups, setsid, setuid};
+use serde::{Deserialize, Serialize};
 
-use super::children::Child;
 use super::users::User;
 use crate::protocol::Command;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Why a command did not start, with the exit status that a shell or Docker reports in that case.
+#[derive(Serialize, Deserialize)]
 pub(super) struct SpawnError {
     pub status: u8,
     pub message: String,
@@ -51,23 +52,27 @@ impl Command {
         }
     }
 
-    /// Starts the command with `streams` as its standard input, output and error. With
-    /// `is_terminal`, the first stream becomes its controlling terminal.
-    pub(super) fn spawn(
+    /// Sets the command up with `streams` as its standard input, output and error. With
+    /// `is_terminal`, the first stream becomes its controlling terminal. The new process calls
+    /// `as_root` first, which must neither allocate nor lock.
+    ///
+    /// The caller must be in the workload's mount namespace.
+    pub(super) fn prepare(
         &self,
         streams: [OwnedFd; 3],
         is_terminal: bool,
-    ) -> Result<Child, SpawnError> {
+        as_root: impl Fn() -> io::Result<()> + Send + Sync + 'static,
+    ) -> io::Result<process::Command> {
         let no_command = || io::Error::other("there is no command to run");
         let (program, arguments) = self.arguments.split_first().ok_or_else(no_command)?;
         let user = User::find(self.user.as_deref().unwrap_or_default())?;
         let folder = self.folder.as_deref().unwrap_or(Path::new("/"));
         if !folder.is_dir() {
-            return Err(io::Error::other(format!("there is no folder {}", folder.display())).into());
+            return Err(io::Error::other(format!("there is no folder {}", folder.display())));
         }
         // The user must own the streams, or the command could not open paths such as /dev/stdout.
         // /dev/null is shared, so it keeps its owner.
-        let null = stat("/dev/null").map_err(io::Error::from)?.st_rdev;
+        let null = makedev(1, 3);
         for stream in
             streams.iter().filter(|stream| fstat(stream).is_ok_and(|file| file.st_rdev != null))
         {
@@ -85,6 +90,7 @@ impl Command {
         let groups: Vec<Gid> =
             [user.gid].into_iter().chain(user.groups).map(Gid::from_raw).collect();
         let set_up_child = move || {
+            as_root()?;
             setsid()?;
             if is_terminal {
                 // SAFETY: the request takes a number.
@@ -96,14 +102,23 @@ impl Command {
         };
         // SAFETY: `set_up_child` only makes system calls, and neither allocates nor locks.
         unsafe { command.pre_exec(set_up_child) };
-        Child::spawn(command).map_err(|cause| SpawnError {
+        Ok(command)
+    }
+
+    /// Says why the program could not be run. The caller must be in the workload's mount namespace.
+    pub(super) fn explain(&self, cause: &io::Error) -> SpawnError {
+        let program = self.arguments.first().map_or("", String::as_str);
+        let path = self.folder.clone().unwrap_or_default().join(program);
+        SpawnError {
             status: if cause.kind() == ErrorKind::NotFound { 127 } else { 126 },
             message: match cause.kind() {
-                ErrorKind::NotFound if program.contains('/') && folder.join(program).is_file() => {
-                    format!("cannot run {program:?}: its interpreter is missing, or its first line ends in CRLF")
+                ErrorKind::NotFound if program.contains('/') && path.is_file() => {
+                    format!(
+                        "cannot run {program:?}: its interpreter is missing, or its first line ends in CRLF"
+                    )
                 }
                 _ => format!("cannot run {program:?}: {cause}"),
             },
-        })
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Safe wrappers for the ioctls that the nix crate does not wrap.
+//! Safe wrappers for the system calls that the nix crate does not wrap in full.
 
 #![allow(unsafe_code)]
 
@@ -36,4 +36,27 @@ pub(super) fn reseed(random: impl AsFd, entropy: &[u8]) -> io::Result<()> {
     unsafe { add_entropy(fd, &PoolInfo { bits: 256, len: 32, bytes }) }?;
     // SAFETY: the request takes no argument.
     Ok(unsafe { reseed_generators(fd) }.map(drop)?)
+}
+
+/// Sends any signal, a real-time one too. A negative `pid` means a process group. A target that has
+/// ended is not an error.
+pub(super) fn kill(pid: i32, signal: i32) {
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::kill(pid, signal) };
+}
+
+/// Writes out the file system that holds `file`, marks it as clean, and blocks all later writes.
+pub(super) fn freeze_file_system(file: impl AsFd) -> nix::Result<()> {
+    nix::ioctl_readwrite!(freeze, b'X', 119, libc::c_int);
+    // SAFETY: the request ignores its argument.
+    unsafe { freeze(file.as_fd().as_raw_fd(), &mut 0) }.map(drop)
+}
+
+/// Commits and empties the journal of the ext4 that holds `file`. With `erases`, it also discards
+/// the journal's blocks.
+pub(super) fn checkpoint_journal(file: impl AsFd, erases: bool) -> nix::Result<()> {
+    const DISCARD: u32 = 1;
+    nix::ioctl_write_ptr!(checkpoint, b'f', 43, u32);
+    // SAFETY: the request reads its flags from a `u32`.
+    unsafe { checkpoint(file.as_fd().as_raw_fd(), &if erases { DISCARD } else { 0 }) }.map(drop)
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::io::Read;
 
-use mvm_api::ImageConfig;
-use serde::de::DeserializeOwned;
+use mvm_api::{Healthcheck, ImageConfig};
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
 use super::digest::Digest;
@@ -71,6 +71,23 @@ pub(super) struct RunConfig {
     env: Option<Vec<String>>,
     working_dir: Option<String>,
     user: Option<String>,
+    stop_signal: Option<String>,
+    volumes: Option<BTreeMap<String, IgnoredAny>>,
+    healthcheck: Option<HealthConfig>,
+    /// What runs a health check that is a script.
+    shell: Option<Vec<String>>,
+}
+
+/// Docker's form of a health check. Times are in nanoseconds, and zero means the default.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct HealthConfig {
+    test: Option<Vec<String>>,
+    interval: Option<i64>,
+    timeout: Option<i64>,
+    start_period: Option<i64>,
+    start_interval: Option<i64>,
+    retries: Option<i64>,
 }
 
 /// One image in the `manifest.json` of `docker save`.
@@ -123,7 +140,34 @@ impl From<RunConfig> for ImageConfig {
             env,
             working_dir: run.working_dir.filter(|folder| !folder.is_empty()),
             user: run.user.filter(|user| !user.is_empty()),
+            stop_signal: run.stop_signal.filter(|signal| !signal.is_empty()),
+            volumes: run.volumes.unwrap_or_default().into_keys().collect(),
+            healthcheck: run.healthcheck.and_then(|check| check.resolve(run.shell)),
         }
+    }
+}
+
+impl HealthConfig {
+    /// Fills in Docker's defaults. Returns `None` for a check that is turned off.
+    fn resolve(self, shell: Option<Vec<String>>) -> Option<Healthcheck> {
+        let shell = shell.filter(|shell| !shell.is_empty());
+        let shell = shell.unwrap_or_else(|| vec!["/bin/sh".to_owned(), "-c".to_owned()]);
+        let command = match self.test?.split_first()? {
+            (_, []) => return None,
+            (kind, arguments) if kind == "CMD" => arguments.to_vec(),
+            (kind, script) if kind == "CMD-SHELL" => [&shell, script].concat(),
+            _ => return None,
+        };
+        let given = |value: Option<i64>| value.filter(|&it| it > 0).map(i64::unsigned_abs);
+        let ms = |nanos, default| given(nanos).map_or(default, |nanos| nanos.div_ceil(1_000_000));
+        Some(Healthcheck {
+            command,
+            interval_ms: ms(self.interval, 30_000),
+            timeout_ms: ms(self.timeout, 30_000),
+            start_period_ms: ms(self.start_period, 0),
+            start_interval_ms: ms(self.start_interval, 5_000),
+            retries: given(self.retries).map_or(3, |it| it.try_into().unwrap_or(u32::MAX)),
+        })
     }
 }
 

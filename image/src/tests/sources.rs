@@ -69,9 +69,12 @@ fn the_run_configuration_is_kept_and_counts_towards_the_id() {
     with_run["config"] = json!({
         "Entrypoint": ["python3", "-u"], "Cmd": ["app.py"], "Env": ["A=b=c", "EMPTY="],
         "WorkingDir": "/srv", "User": "app:70000", "Labels": null,
+        "StopSignal": "SIGQUIT", "Volumes": {"/b": {}, "/a": null}, "Shell": ["bash", "-c"],
+        "Healthcheck": {"Test": ["CMD-SHELL", "exit 0"], "Interval": 1_500_000_000, "Retries": 0},
     });
     layout.tag("run", layout.image(&layers(), Compression::None, with_run.clone()));
-    with_run["config"] = json!({"Entrypoint": null, "Cmd": null, "WorkingDir": "", "User": ""});
+    with_run["config"] = json!({"Entrypoint": null, "Cmd": null, "WorkingDir": "", "User": "",
+        "StopSignal": "", "Volumes": null, "Healthcheck": {"Test": ["NONE"]}});
     layout.tag("bare", layout.image(&layers(), Compression::None, with_run));
 
     let (run, bare) = (fixture.import("oci:run"), fixture.import("oci:bare"));
@@ -81,7 +84,20 @@ fn the_run_configuration_is_kept_and_counts_towards_the_id() {
         env: vec!["A=b=c".into(), "EMPTY=".into()],
         working_dir: Some("/srv".into()),
         user: Some("app:70000".into()),
+        stop_signal: Some("SIGQUIT".into()),
+        volumes: vec!["/a".into(), "/b".into()],
+        healthcheck: Some(mvm_api::Healthcheck {
+            command: vec!["bash".into(), "-c".into(), "exit 0".into()],
+            interval_ms: 1500,
+            timeout_ms: 30_000,
+            start_period_ms: 0,
+            start_interval_ms: 5000,
+            retries: 3,
+        }),
     };
+    // An image's id covers this text, which must stay as it was before there were more settings.
+    let released = r#"{"entrypoint":[],"cmd":[],"env":[],"working_dir":null,"user":null}"#;
+    assert_eq!(serde_json::to_string(&bare.config).unwrap(), released);
     assert_eq!((run.config, bare.config), (Some(expected), Some(ImageConfig::default())));
     assert_eq!(run.disk.content(), bare.disk.content());
     assert_ne!(run.id, bare.id);

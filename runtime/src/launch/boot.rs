@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::time::Duration;
 
-use mvm_agent::protocol::{Boot, Command, Mount, Probe};
+use mvm_agent::protocol::{Boot, Command, HealthCheck, Mount, Probe};
 use mvm_api::{Name, Process, RunVm};
 use mvm_image::Image;
 use mvm_linux::Kernel;
 use mvm_snapshotter::{Layout, apply_template};
 use mvm_store::{ContentHash, MapRoot, PAGE_SIZE, Store};
 use mvm_uffd_handler::Prefetch;
-use mvm_vmm::{BalloonSettings, BootProtocol, DeviceConfig, RateLimits};
+use mvm_vmm::{BalloonSettings, BootProtocol, DeviceConfig, DiskChanges, DiskFiles, RateLimits};
 use mvm_vmm::{DiskShape, MAX_DISK_BYTES, MAX_DISKS, MachineConfig, Source};
 use parking_lot::Mutex;
 use regex::bytes::Regex;
@@ -32,8 +32,8 @@ use crate::vm::{Vm, apply_limits};
 const DEFAULT_MEMORY: u64 = 512 << 20;
 const DEFAULT_DISK: u64 = 10 << 30;
 const MIN_DISK: u64 = 16 << 20;
-/// How many disks a user can add. The image and the writable layer over it take two.
-const MAX_ADDED_DISKS: usize = MAX_DISKS - 2;
+/// How many disks a user can add. The image, its writable layer and the kernel's modules take three.
+const MAX_ADDED_DISKS: usize = MAX_DISKS - 3;
 /// The kernel's arguments for an image. It prints little, since the console is the application's log,
 /// and skips its crypto self-tests, which only slow a boot down. With `init_on_free=1` it zeroes what
 /// it frees, so no snapshot or clone gets that data.
@@ -78,11 +78,17 @@ impl Launcher {
         }
         let own_cpu = &self.cpu.get().await?.model;
         let cpu = request.cpu_template.map(|it| apply_template(it, own_cpu)).transpose()?;
-        let (guest, family) = self.boot_source(request, image.as_ref(), layout.disks.len()).await?;
+        let (guest, family, modules) =
+            self.boot_source(request, image.as_ref(), layout.disks.len()).await?;
+        let mut disks = disks::plan(&layout, disk_bases, Vec::new());
+        if let Some((shape, inherited)) = modules {
+            layout.disks.push((shape, None));
+            disks.push(DiskFiles { pages: shape.pages, base: None, inherited, overlay: None });
+        }
         let template = MachineTemplate {
             cpu: cpu.unwrap_or_else(|| own_cpu.clone()),
             guest,
-            disks: disks::plan(&layout, disk_bases, Vec::new()),
+            disks,
             source: VmSource {
                 layout,
                 store: store.map(|store| store.config().clone()),
@@ -100,13 +106,14 @@ impl Launcher {
         Ok(self.start_one(StartKind::Boot, start, &settings, Stopwatch::start()).await?.vm)
     }
 
-    /// Opens the files that the VMM is to boot. Also returns a hash that is equal for equal boots.
+    /// Opens the files that the VMM is to boot. Also returns a hash that is equal for equal boots,
+    /// and for an image the modules disk, which is to follow the other `disks`.
     async fn boot_source(
         &self,
         request: RunVm,
         image: Option<&Image>,
         disks: usize,
-    ) -> Result<(Source, ContentHash)> {
+    ) -> Result<(Source, ContentHash, Option<(DiskShape, DiskChanges)>)> {
         let agent = image.map(|_| Initrd::Agent(self.boot_paths.agent.clone()));
         let (initrd, cache) =
             (request.initrd.map(Initrd::File).or(agent), self.boot_paths.kernel_cache.clone());
@@ -118,7 +125,9 @@ impl Launcher {
             mvm_api::BootProtocol::Pvh => BootProtocol::Pvh,
         };
         let open = move || boot_files::open(&kernel, protocol, initrd, &cache);
-        let boot_files::BootFiles { kernel, initrd, mut sample } = spawn_blocking(open).await??;
+        let boot_files::BootFiles { kernel, initrd, modules, mut sample } =
+            spawn_blocking(open).await??;
+        let disks = disks + usize::from(modules.is_some());
         sample.extend(image.iter().flat_map(|image| image.id.to_string().into_bytes()));
         let device_config = DeviceConfig {
             has_agent: image.is_some(),
@@ -131,7 +140,7 @@ impl Launcher {
             None => request.cmdline,
         };
         let source = Source::Boot { kernel, initrd, cmdline, protocol, device_config };
-        Ok((source, ContentHash::of(&sample)))
+        Ok((source, ContentHash::of(&sample), modules))
     }
 }
 
@@ -241,5 +250,20 @@ fn agent_boot(image: &Image, request: &RunVm) -> Result<Boot> {
         read_only: disk.read_only,
         is_volume: false,
     });
-    Ok(Boot { mounts: mounts.collect(), main, image_config: serde_json::json!(config).to_string() })
+    let health_check = config.healthcheck.as_ref().map(|check| HealthCheck {
+        arguments: check.command.clone(),
+        interval: Duration::from_millis(check.interval_ms),
+        timeout: Duration::from_millis(check.timeout_ms),
+        start_period: Duration::from_millis(check.start_period_ms),
+        start_interval: Duration::from_millis(check.start_interval_ms),
+        retries: check.retries,
+    });
+    Ok(Boot {
+        mounts: mounts.collect(),
+        main,
+        image_config: serde_json::json!(config).to_string(),
+        stop_signal: config.stop_signal.clone(),
+        volumes: config.volumes.iter().map(|path| Path::new("/").join(path)).collect(),
+        health_check,
+    })
 }

@@ -1,12 +1,13 @@
-//! Opens a kernel and its initramfs.
+//! Opens a kernel, its initramfs and its modules disk.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use mvm_vmm::{BootProtocol, check_kernel};
+use mvm_vmm::{BootProtocol, DiskChanges, DiskShape, PAGE_SIZE, check_kernel};
 use mvm_wire::Fd;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
@@ -22,6 +23,9 @@ pub(super) enum Initrd {
 pub(super) struct BootFiles {
     pub kernel: Fd,
     pub initrd: Option<Fd>,
+    /// For a guest with the agent: its last disk, from which it loads kernel modules. The content is
+    /// given as changes to an empty disk, so that snapshots and forks carry it like any other.
+    pub modules: Option<(DiskShape, DiskChanges)>,
     /// The first bytes and the size of each file. It serves as a hint that two VMs have booted the same
     /// files, so it need not cover all of them.
     pub sample: Vec<u8>,
@@ -37,10 +41,12 @@ pub(super) fn open(
     let mut file = open_regular("use the kernel", kernel)?;
     let refusal = |why| Error::Invalid(format!("{} is {why}", kernel.display()));
     check_kernel(&file, BootProtocol::Auto).map_err(refusal)?;
+    let mut modules = None;
     let initrd = initrd.map(|initrd| match initrd {
         Initrd::File(path) => open_regular("use the initramfs", &path),
         Initrd::Agent(agent) => {
             let kernel = kernel.canonicalize().map_err(Error::file("find", kernel))?;
+            modules = Some(modules_disk(&kernel, cache)?);
             let bytes =
                 mvm_linux::guest_initramfs(&kernel, &agent, mvm_agent::protocol::MODULES, cache)?;
             in_memory(&bytes).map_err(Error::system("write the initramfs"))
@@ -60,12 +66,25 @@ pub(super) fn open(
     }
     // Only now, since a bzImage's PVH entry is in its ELF form.
     check_kernel(&file, protocol).map_err(refusal)?;
-    Ok(BootFiles { kernel: Fd::new(file), initrd: initrd.map(Fd::new), sample })
+    Ok(BootFiles { kernel: Fd::new(file), initrd: initrd.map(Fd::new), modules, sample })
+}
+
+/// The VM gets a copy of the cached disk, since a cache may be damaged after it was checked.
+fn modules_disk(kernel: &Path, cache: &Path) -> Result<(DiskShape, DiskChanges)> {
+    let bytes = mvm_linux::modules_disk(kernel, cache)?;
+    let file = in_memory(&bytes).map_err(Error::system("write the modules disk"))?;
+    let pages = (bytes.len() / PAGE_SIZE).try_into().unwrap_or(u32::MAX);
+    Ok((DiskShape { pages, read_only: false }, DiskChanges::whole_file(Fd::new(file), pages)))
 }
 
 fn in_memory(bytes: &[u8]) -> io::Result<File> {
-    let mut file = File::from(memfd_create("initramfs", MFdFlags::MFD_CLOEXEC)?);
-    file.write_all(bytes).and(file.rewind()).map(|()| file)
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+    let mut file = File::from(memfd_create("boot-file", flags)?);
+    file.write_all(bytes).and(file.rewind())?;
+    // A VM's forks share the file, and none of them may change it.
+    let seals = SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+    Ok(file)
 }
 
 fn open_regular(action: &'static str, path: &Path) -> Result<File> {

@@ -48,6 +48,15 @@ pub struct DiskChanges {
     pub discarded: PageSet,
 }
 
+impl DiskChanges {
+    /// The changes that turn an empty disk into the first `pages` of `file`, which must never change.
+    pub fn whole_file(file: Fd, pages: u32) -> Self {
+        let mut layer = DiskLayer { file, key: None, pages: PageSet::default() };
+        layer.pages.insert(0..pages);
+        Self { layers: vec![layer], discarded: PageSet::default() }
+    }
+}
+
 /// The overlay that takes the guest's writes, and the pages that it has.
 pub(super) struct TopOverlay {
     pub file: Arc<OverlayFile>,

@@ -27,7 +27,7 @@ use crate::error::{Context, Error, Result};
 use crate::memory::{JournalMark, LazyMapper, PAGE_SIZE};
 use crate::vectored::{self, ReadMode};
 
-pub const MAX_DISKS: usize = 10;
+pub const MAX_DISKS: usize = 14;
 pub const MAX_DISK_BYTES: u64 = 256 << 30;
 const PAGE: u64 = PAGE_SIZE as u64;
 

@@ -40,11 +40,11 @@ macro_rules! register_devices {
 }
 
 // A slot fixes a device's address and interrupt, and saved guests remember both. So never move a
-// device: add new ones at the end. There are interrupts for the slots up to 17.
+// device. There are interrupts for the slots up to 17, so a new kind needs one of the disks' slots.
 register_devices! {
-    rng::Rng => 0..1,
-    vsock::Vsock => 1..2,
-    net::Net => Slot::NET.0..Slot::NET.0 + 1,
-    block::Block => 3..13,
-    balloon::Balloon => 13..14,
+    rng::Rng => &[0],
+    vsock::Vsock => &[1],
+    net::Net => &[Slot::NET.0],
+    block::Block => &[3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 15, 16, 17],
+    balloon::Balloon => &[13],
 }

@@ -4,7 +4,6 @@
 //! private traits here wrap it: for a saved state, for a running device and for a frozen one.
 
 use std::any::Any;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -23,16 +22,16 @@ type StateList = Vec<Box<dyn AnyState>>;
 
 /// One kind of device in the registry: its slots, and the two ways to get its states.
 pub(super) struct Registration {
-    slots: Range<u32>,
+    slots: &'static [u32],
     is_hidden: fn(&DeviceConfig) -> bool,
-    power_on: fn(&DeviceConfig, &[DiskShape], Range<u32>) -> StateList,
-    take_from: fn(&mut Parts, Range<u32>) -> Result<StateList>,
+    power_on: fn(&DeviceConfig, &[DiskShape], &'static [u32]) -> StateList,
+    take_from: fn(&mut Parts, &'static [u32]) -> Result<StateList>,
 }
 
-/// The saved states of a machine's virtio devices, in the order of their slots.
+/// The saved states of a machine's virtio devices, in the order of the registry.
 pub(in crate::devices) struct VirtioStates(StateList);
 
-/// A machine's virtio devices, in the order of their slots.
+/// A machine's virtio devices, in the order of the registry.
 pub(in crate::devices) struct VirtioDevices(Vec<(Slot, Arc<dyn AnyDevice>)>);
 
 /// The locks of all virtio devices. None of them touches memory or a disk until this is dropped.
@@ -72,7 +71,7 @@ trait AnyFrozenDevice {
 
 impl Registration {
     /// Registers `D`. A machine can have as many such devices as there are `slots`.
-    pub const fn of<D: VirtioDevice>(slots: Range<u32>) -> Self {
+    pub const fn of<D: VirtioDevice>(slots: &'static [u32]) -> Self {
         Self {
             slots,
             is_hidden: D::is_hidden,
@@ -85,12 +84,12 @@ impl Registration {
 fn power_on_states<D: VirtioDevice>(
     config: &DeviceConfig,
     disks: &[DiskShape],
-    slots: Range<u32>,
+    slots: &'static [u32],
 ) -> StateList {
     assign_slots::<D>(D::power_on(config, disks), slots)
 }
 
-fn take_states<D: VirtioDevice>(parts: &mut Parts, slots: Range<u32>) -> Result<StateList> {
+fn take_states<D: VirtioDevice>(parts: &mut Parts, slots: &'static [u32]) -> Result<StateList> {
     let (states, kind) = (D::take_parts(parts)?, <D::State as StatePart>::KIND);
     if states.is_empty() && D::IS_REQUIRED {
         return Err(Error::BadState(format!("it lacks a {kind} part")));
@@ -101,9 +100,9 @@ fn take_states<D: VirtioDevice>(parts: &mut Parts, slots: Range<u32>) -> Result<
     Ok(assign_slots::<D>(states, slots))
 }
 
-fn assign_slots<D: VirtioDevice>(states: Vec<D::State>, slots: Range<u32>) -> StateList {
+fn assign_slots<D: VirtioDevice>(states: Vec<D::State>, slots: &'static [u32]) -> StateList {
     let mut list = StateList::new();
-    for (number, state) in slots.zip(states) {
+    for (&number, state) in slots.iter().zip(states) {
         list.push(Box::new(SlotState::<D> { slot: Slot(number), state }));
     }
     list
@@ -112,14 +111,14 @@ fn assign_slots<D: VirtioDevice>(states: Vec<D::State>, slots: Range<u32>) -> St
 /// The slots of the devices that a new machine's ACPI tables describe.
 pub(in crate::devices) fn visible_slots(config: &DeviceConfig, disks: &[DiskShape]) -> Vec<Slot> {
     let visible = REGISTRY.iter().filter(|kind| !(kind.is_hidden)(config));
-    let states = visible.flat_map(|kind| (kind.power_on)(config, disks, kind.slots.clone()));
+    let states = visible.flat_map(|kind| (kind.power_on)(config, disks, kind.slots));
     states.map(|state| state.slot()).collect()
 }
 
 impl VirtioStates {
     /// The states with which a new machine boots.
     pub fn at_power_on(config: &DeviceConfig, disks: &[DiskShape]) -> Self {
-        let states = |kind: &Registration| (kind.power_on)(config, disks, kind.slots.clone());
+        let states = |kind: &Registration| (kind.power_on)(config, disks, kind.slots);
         Self(REGISTRY.iter().flat_map(states).collect())
     }
 
@@ -127,7 +126,7 @@ impl VirtioStates {
     pub fn take_from(parts: &mut Parts) -> Result<Self> {
         let mut states = StateList::new();
         for kind in REGISTRY {
-            states.extend((kind.take_from)(parts, kind.slots.clone())?);
+            states.extend((kind.take_from)(parts, kind.slots)?);
         }
         Ok(Self(states))
     }
@@ -269,7 +268,8 @@ mod tests {
 
     #[test]
     fn no_two_kinds_share_a_slot_and_each_slot_has_an_interrupt_of_its_own() {
-        let slots: Vec<u32> = REGISTRY.iter().flat_map(|kind| kind.slots.clone()).collect();
+        let mut slots: Vec<u32> = REGISTRY.iter().flat_map(|kind| kind.slots).copied().collect();
+        slots.sort_unstable();
         assert!(slots.is_sorted_by(|one, next| one < next), "{slots:?}");
         assert!(slots.iter().all(|&number| Slot(number).irq() < layout::GENERATION_IRQ));
     }
@@ -280,7 +280,10 @@ mod tests {
             let disks = vec![DiskShape { pages: 1, read_only: true }; disks];
             visible_slots(config, &disks).into_iter().map(|slot| slot.0).collect()
         };
-        assert_eq!(numbers(&DeviceConfig::default(), MAX_DISKS), Vec::from_iter(0..13));
+        assert_eq!(
+            numbers(&DeviceConfig::default(), MAX_DISKS),
+            Vec::from_iter((0..13).chain(14..18))
+        );
         let balloon = BalloonSettings { pages: 0, deflate_on_oom: true, free_page_reporting: true };
         let config =
             DeviceConfig { balloon: Some(balloon), hides_vsock: true, ..DeviceConfig::default() };
