@@ -50,7 +50,7 @@ pub enum Net {
     Out,
 }
 
-/// A TCP port on the host that leads to one in the guest.
+/// A port on the host that leads to one in the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Port {
@@ -59,6 +59,29 @@ pub struct Port {
     /// In a request, 0 picks a free one.
     pub host: u16,
     pub guest: u16,
+    #[serde(default, skip_serializing_if = "Protocol::is_tcp")]
+    pub protocol: Protocol,
+}
+
+/// What a published port carries. It is `tcp` where it is left out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    #[default]
+    Tcp,
+    Udp,
+}
+
+impl Protocol {
+    pub fn is_tcp(&self) -> bool {
+        *self == Self::Tcp
+    }
+}
+
+impl Port {
+    pub fn tcp(address: IpAddr, host: u16, guest: u16) -> Self {
+        Self { address, host, guest, protocol: Protocol::Tcp }
+    }
 }
 
 fn loopback() -> IpAddr {
@@ -82,25 +105,33 @@ impl FromStr for Port {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let text = text.trim().to_ascii_lowercase();
-        if text.ends_with("/udp") {
-            return Err("only TCP ports can be published");
-        }
+        let (text, protocol) = match text.split_once('/').unwrap_or((&text, "tcp")) {
+            (text, "tcp") => (text, Protocol::Tcp),
+            (text, "udp") => (text, Protocol::Udp),
+            _ => return Err("only tcp and udp ports can be published"),
+        };
         let parse = || {
-            let (outer, guest) = text.strip_suffix("/tcp").unwrap_or(&text).rsplit_once(':')?;
+            let (outer, guest) = text.rsplit_once(':')?;
             let outer: SocketAddr = match outer.strip_prefix("localhost:").unwrap_or(outer).parse()
             {
                 Ok(port) => (loopback(), port).into(),
                 Err(_) => outer.parse().ok()?,
             };
-            Some(Self { address: outer.ip(), host: outer.port(), guest: guest.parse().ok()? })
+            Some(Self {
+                address: outer.ip(),
+                host: outer.port(),
+                guest: guest.parse().ok()?,
+                protocol,
+            })
         };
-        parse().ok_or("write it like 8080:80, 0:80 or 0.0.0.0:8080:80")
+        parse().ok_or("write it like 8080:80, 0:80, 0.0.0.0:8080:80 or 5353:53/udp")
     }
 }
 
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}->{}", SocketAddr::new(self.address, self.host), self.guest)
+        let suffix = if self.protocol.is_tcp() { "" } else { "/udp" };
+        write!(f, "{}->{}{suffix}", SocketAddr::new(self.address, self.host), self.guest)
     }
 }
 
@@ -115,7 +146,8 @@ mod tests {
             assert_eq!(parse(text).unwrap(), "127.0.0.1:8080->80");
         }
         assert_eq!(parse("[::]:0:80").unwrap(), "[::]:0->80");
-        for text in ["", "80", ":80", "80:", "65536:80", "53:53/udp", "host:1:2", "1-5:1-5"] {
+        assert_eq!(parse("53:53/UDP").unwrap(), "127.0.0.1:53->53/udp");
+        for text in ["", "80", ":80", "80:", "65536:80", "53:53/sctp", "host:1:2", "1-5:1-5"] {
             assert!(parse(text).is_err(), "{text}");
         }
     }

@@ -56,6 +56,7 @@ impl Machine {
         let files = VmFiles {
             control,
             console: Fd::new(log.try_clone()?),
+            console_index: None,
             exit: Fd::new(exit.try_clone()?),
         };
 
@@ -68,7 +69,13 @@ impl Machine {
         setup.prepare(shape, &files)?;
         drop(files);
         setup.answer::<Readiness>()?;
-        setup.load(&LoadRequest { source, disks: Vec::new(), drives, fault_timeout: None })?;
+        setup.load(&LoadRequest {
+            source,
+            disks: Vec::new(),
+            drives,
+            fault_timeout: None,
+            log: None,
+        })?;
         // The guest runs only once all that could fail is done.
         setup.start(links, true)?;
         setup.answer::<Option<LazyMemory>>().and_then(|_| setup.answer::<()>())?;

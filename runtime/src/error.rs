@@ -87,7 +87,7 @@ pub enum Error {
     Task(#[from] JoinError),
 }
 
-/// A TCP address that the host cannot listen on.
+/// An address that the host cannot listen on.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address}: {cause}{}", listen_hint(cause))]
 pub struct ListenError {

@@ -236,7 +236,7 @@ fn a_vmm_that_waits_for_its_first_page_ends_with_its_starter() {
         let memory = Backing::stored(Fd::new(base), Vec::new());
         let source = Source::Restore { state: state.encode(), memory };
         let (disks, drives, fault_timeout) = Default::default();
-        setup.load(&LoadRequest { source, disks, drives, fault_timeout }).unwrap();
+        setup.load(&LoadRequest { source, disks, drives, fault_timeout, log: None }).unwrap();
         setup.start(Links::default(), false).and_then(|()| setup.detach()).unwrap();
         wait_until("it waits for a page", || {
             fs::read_to_string(format!("/proc/{pid}/wchan")).unwrap().contains("userfault")

@@ -23,7 +23,7 @@ pub struct Requests {
 impl Requests {
     pub async fn send(&self, mvm: &Client, op: Op) -> Result<Reply> {
         let named = |vm| Instance { name: Some(api_name(vm)), ..Instance::default() };
-        let port = self.port_address.map(|ip| Port { address: ip.into(), host: 0, guest: 80 });
+        let port = self.port_address.map(|ip| Port::tcp(ip.into(), 0, 80));
         let with_port = |vm| Instance { ports: Vec::from_iter(port), ..named(vm) };
         let started = |vms: Vec<Restored>| Reply::Started { pid: vms[0].pid, from_pool: false };
         Ok(match op {

@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 use mvm_agent::protocol as agent;
 use mvm_vmm::protocol::{REVISION, Request, Start, VERSION};
-use mvm_vmm::{Activity, Backing, Forked, LazyMemory, Links, LoadRequest, MachineShape};
+use mvm_vmm::{Activity, Backing, Clients, Forked, LazyMemory, Links, LoadRequest, MachineShape};
 use mvm_vmm::{RateLimits, Readiness, Source, Status, Usage, VmFiles};
 use mvm_wire::{Channel, FailureKind, Fd, frame};
 use parking_lot::Mutex;
@@ -155,13 +155,14 @@ fn answer(machine: &Mutex<Machine>, channel: &Channel) -> Result<()> {
     thread::sleep(delay / 2);
     let mut machine = machine.lock();
     match request {
-        Request::WaitUntilFilled => channel.reply(&())?,
+        Request::WaitUntilFilled | Request::RecordOutput(_) => channel.reply(&())?,
         Request::Status => channel.reply(&Status {
             is_stalled_on_parent: false,
             activity: machine.activity,
             limits: RateLimits::default(),
             balloon: None,
             revision: REVISION,
+            clients: Clients::default(),
         })?,
         Request::Usage => channel.reply(&Usage::default())?,
         Request::LazyMemory => channel.reply(&NO_LAZY_MEMORY)?,
@@ -178,7 +179,7 @@ fn answer(machine: &Mutex<Machine>, channel: &Channel) -> Result<()> {
             channel.reply(&())?;
             (machine.links, machine.activity) = (links, Activity::Running);
         }
-        Request::Forward { listener, .. } => {
+        Request::Forward { listener, .. } | Request::ForwardDatagrams { socket: listener, .. } => {
             machine.injector.maybe_fail(channel)?;
             channel.reply(&())?;
             machine.listeners.push(listener);

@@ -57,7 +57,8 @@ pub fn spawn_vmm(socket: &Path, like: &MachineState) -> (Setup, u32, Process) {
     let (setup, pid, process) = Setup::spawn(&program, Stdio::inherit()).unwrap();
     let scratch_file = || Fd::new(tempfile::tempfile().unwrap());
     let control = Fd::new(mvm_wire::bind(socket).unwrap());
-    let files = VmFiles { control, console: scratch_file(), exit: scratch_file() };
+    let files =
+        VmFiles { control, console: scratch_file(), console_index: None, exit: scratch_file() };
     let shape = MachineShape { config: like.config, cpu: like.cpu.clone(), is_confined: false };
     setup.prepare(&shape, &files).and_then(|()| setup.answer::<Readiness>()).unwrap();
     (setup, pid, process)
@@ -74,7 +75,13 @@ fn state_with_agent(host: &Host, like: &MachineState) -> MachineState {
         protocol: BootProtocol::default(),
         device_config: DeviceConfig { has_agent: true, ..DeviceConfig::default() },
     };
-    let load = LoadRequest { source, disks: Vec::new(), drives: Vec::new(), fault_timeout: None };
+    let load = LoadRequest {
+        source,
+        disks: Vec::new(),
+        drives: Vec::new(),
+        fault_timeout: None,
+        log: None,
+    };
     setup.load(&load).and_then(|()| setup.answer::<Option<LazyMemory>>()).unwrap();
     setup.start(Links::default(), true).and_then(|()| setup.answer::<()>()).unwrap();
 

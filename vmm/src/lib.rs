@@ -37,7 +37,8 @@ pub use capture::{CaptureRequest, Captured, Forked};
 pub use config::MachineConfig;
 pub use confine::Protection;
 pub use control::{
-    Activity, Capture, LoadRequest, MachineShape, Readiness, Setup, Source, Status, VmFiles, Vmm,
+    Activity, Capture, LoadRequest, LogFiles, MachineShape, Readiness, Setup, Source, Status,
+    VmFiles, Vmm,
 };
 pub use control::{serve, try_confinement};
 pub use cpu::{CpuModel, CpuidLeaf, Register, X87_OMISSIONS};
@@ -46,6 +47,7 @@ pub use cpu::{CpuModel, CpuidLeaf, Register, X87_OMISSIONS};
 pub use devices::fuzz;
 pub use devices::{Allow, Egress, Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
 pub use devices::{BalloonSettings, DeviceConfig, Limit, Rate, RateLimits};
+pub use devices::{Clients, LogEntry, LogSource};
 pub use devices::{ConnectRequest, HybridVsock, IoCount, Usage, open_plain_tap, open_tap};
 pub use disk::{DiskChanges, DiskFiles, DiskLayer, DiskShape, MAX_DISK_BYTES, MAX_DISKS};
 pub use disk::{DriveFile, Overlay, OverlayFile, OverlayKey};

@@ -35,7 +35,7 @@ fn config() -> MachineConfig {
 impl Guest {
     fn build(make: impl FnOnce(HostResources) -> Result<Machine, Error>) -> Result<Self, Error> {
         let (log, (sender, exits)) = (tempfile::tempfile().unwrap(), mpsc::channel());
-        let console = Console::new(log.try_clone().unwrap()).unwrap();
+        let console = Console::new(log.try_clone().unwrap(), None).unwrap();
         let backends =
             Backends { console, disks: Vec::new(), drives: Vec::new(), links: Default::default() };
         let threads = MachineThreads::new(config())?;

@@ -12,6 +12,7 @@ use hyper::body::Body;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use mvm_agent::protocol::{PORT, REMOTE_PORT, Request, VERSION};
+use mvm_vmm::Vmm;
 use mvm_wire::stream::printable;
 use mvm_wire::{Channel, Error as WireError, Fd, frame};
 use tokio::sync::oneshot;
@@ -30,6 +31,8 @@ pub struct Agent {
 pub(crate) struct AgentConnection {
     agent: Agent,
     channel: Arc<Channel>,
+    /// Whether the connection has been given to another process, and so must stay open.
+    is_given_away: bool,
 }
 
 /// An HTTP/1.1 connection to a server in the guest, for requests with bodies of type `B`. Dropping it
@@ -50,6 +53,15 @@ pub(crate) fn encode_request(request: &Request) -> Result<Vec<u8>> {
     frame::encode(VERSION, request).map_err(|error| Error::Invalid(error.to_string()))
 }
 
+/// Whether a user waits for the request, so that the VM is not idle while its connection is open.
+fn is_for_user(request: &Request) -> bool {
+    use Request::*;
+    matches!(
+        request,
+        Exec(_) | Attach { .. } | Connect { .. } | CopyIn { .. } | CopyOut { .. } | Export
+    )
+}
+
 impl Agent {
     pub(crate) fn new(vmm: VmmProcess) -> Self {
         Self { vmm }
@@ -68,8 +80,10 @@ impl Agent {
     pub(super) async fn connect_on(&self, port: u32, request: &Request) -> Result<AgentConnection> {
         let (ours, theirs) = UnixStream::pair().map_err(Error::system("make a socket"))?;
         let bytes = encode_request(request)?;
-        self.vmm.call("reach", move |vmm| vmm.connect(Fd::new(theirs), port, bytes)).await?;
-        Ok(AgentConnection { agent: self.clone(), channel: Arc::new(Channel::new(ours, VERSION)) })
+        let connect = if is_for_user(request) { Vmm::connect_client } else { Vmm::connect };
+        self.vmm.call("reach", move |vmm| connect(&vmm, Fd::new(theirs), port, bytes)).await?;
+        let channel = Arc::new(Channel::new(ours, VERSION));
+        Ok(AgentConnection { agent: self.clone(), channel, is_given_away: false })
     }
 
     /// Connects to `port` in the guest, for the clients of a host listener on `address`. If nothing
@@ -122,6 +136,14 @@ impl AgentConnection {
         self.channel.stream().try_clone().map_err(Error::system("copy a socket"))
     }
 
+    /// Has the VMM append the output that arrives on this connection to the log. If that fails, as
+    /// with a VMM before revision 3, the connection closes, and the agent uses the serial console.
+    pub async fn record_output(mut self) {
+        let Ok(stream) = self.stream() else { return };
+        let call = self.agent.vmm.call("reach", |vmm| vmm.record_output(Fd::new(stream)));
+        self.is_given_away = call.await.is_ok();
+    }
+
     /// Runs a blocking exchange of messages with the agent.
     pub async fn run<T: Send + 'static>(
         &self,
@@ -148,6 +170,8 @@ impl AgentConnection {
 
 impl Drop for AgentConnection {
     fn drop(&mut self) {
-        let _ = self.channel.stream().shutdown(Shutdown::Both);
+        if !self.is_given_away {
+            let _ = self.channel.stream().shutdown(Shutdown::Both);
+        }
     }
 }

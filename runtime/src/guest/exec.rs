@@ -57,7 +57,7 @@ impl Agent {
         received: &[u8],
     ) -> Result<()> {
         let bytes = [&encode_request(&request.0)?[..], received].concat();
-        self.vmm.call("reach", move |vmm| vmm.connect(Fd::new(socket), PORT, bytes)).await
+        self.vmm.call("reach", move |vmm| vmm.connect_client(Fd::new(socket), PORT, bytes)).await
     }
 }
 

@@ -13,3 +13,7 @@ pub use self::console::{Console, LineMatcher};
 pub use self::exec::StreamRequest;
 pub(crate) use self::quiesce::QuiesceGuard;
 pub use self::request::CheckedRequest;
+
+/// The first revision of the agent that sends its command's output apart from the serial console,
+/// reports its health, and relays datagrams.
+pub(crate) const AGENT_REVISION_2: u32 = 2;

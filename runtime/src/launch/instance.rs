@@ -108,6 +108,7 @@ impl InstanceSettings {
             fault_timeout: self.fault_timeout,
             hook_timeout: self.hook_timeout,
             is_starting: source.layout.has_agent,
+            agent_revision: 0,
             standby_group: None,
             managed_by: self.managed_by.clone(),
             confinement,

@@ -80,7 +80,9 @@ impl LoadedVmm {
                 .await??;
         }
         let (source, drives) = (template.guest.clone(), Vec::new());
-        vmm.send(|setup| setup.load(&LoadRequest { source, disks, drives, fault_timeout }))?;
+        vmm.send(|setup| {
+            setup.load(&LoadRequest { source, disks, drives, fault_timeout, log: None })
+        })?;
         Ok(Self { vmm, counters: Arc::default(), is_attached: false })
     }
 

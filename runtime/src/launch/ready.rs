@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
-use mvm_agent::protocol::{Boot, Probe, Request, Step};
+use mvm_agent::protocol::{Boot, Identity, Probe, Request, Step};
 use mvm_wire::{Channel, FailureKind, Refusal};
 use regex::bytes::Regex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::instance::{InstanceSettings, PendingConnections};
 use crate::error::{Error, Result};
-use crate::guest::Agent;
+use crate::guest::{AGENT_REVISION_2, Agent};
 use crate::network::ports;
+use crate::record::Record;
 use crate::vm::{Readiness, Vm, VmView};
 use crate::vmm::VmmProcess;
 
@@ -107,10 +108,16 @@ async fn run_steps(
         boot_and_trim(vmm, &agent, boot).await?;
         vm.set_readiness(Readiness::Starting).await?;
     }
+    let mut agent_revision = 0;
     if view.has_agent() {
         let identity = settings.identity(view.name.to_string(), pending.network)?;
-        let connection = agent.connect(&Request::Identify(identity)).await?;
-        connection.run(move |agent| follow_identify(agent, &hook_began)).await?;
+        let is_clone = view.record.source.is_clone();
+        agent_revision = identify(&agent, identity, hook_began, is_clone).await?;
+        ports::check_agent(&view.record.instance.ports, agent_revision)?;
+        if !is_clone {
+            // A boot's log is read, and its VM can be captured, long before it is ready.
+            vm.edit_record(vmm, move |record| record.agent_revision = agent_revision).await?;
+        }
     }
     if startup.starts_command {
         unless_exited(vmm, agent.call(&Request::Start).await)?;
@@ -133,7 +140,35 @@ async fn run_steps(
         let vmm = vmm.clone();
         tokio::spawn(async move { vmm.call("examine", |vmm| vmm.survey_boot_memory()).await });
     }
+    if view.has_agent() && view.record.source.is_clone() {
+        // With `is_starting` cleared here, the next step need not write the record again.
+        let edit = move |record: &mut Record| {
+            (record.agent_revision, record.is_starting) = (agent_revision, false);
+        };
+        unless_exited(vmm, vm.edit_record(vmm, edit).await)?;
+    }
     vm.set_readiness(Readiness::Ready).await
+}
+
+/// Gives the guest its identity, and has its command's output recorded from then on. Returns the
+/// agent's revision.
+async fn identify(
+    agent: &Agent,
+    identity: Identity,
+    hook_began: Arc<AtomicBool>,
+    is_clone: bool,
+) -> Result<u32> {
+    let request = Request::Identify(Identity { records_output: true, ..identity });
+    let connection = agent.connect(&request).await?;
+    let revision = connection.run(move |agent| follow_identify(agent, &hook_began)).await?;
+    if revision >= AGENT_REVISION_2 {
+        // A clone's start does not wait for this. Its output waits in the socket meanwhile.
+        let recording = tokio::spawn(connection.record_output());
+        if !is_clone {
+            recording.await?;
+        }
+    }
+    Ok(revision)
 }
 
 /// Waits until the agent has mounted the root, and trims the guest's memory meanwhile.
@@ -169,7 +204,8 @@ async fn boot_agent(agent: &Agent, boot: Boot) -> Result<()> {
 }
 
 /// Answers the agent's steps until it is done, and sets `hook_began` when its hook may be running.
-fn follow_identify(agent: &Channel, hook_began: &AtomicBool) -> Result<(), mvm_wire::Error> {
+/// Returns the agent's revision.
+fn follow_identify(agent: &Channel, hook_began: &AtomicBool) -> Result<u32, mvm_wire::Error> {
     let mut revision = 0;
     loop {
         match agent.answer()? {
@@ -180,7 +216,7 @@ fn follow_identify(agent: &Channel, hook_began: &AtomicBool) -> Result<(), mvm_w
                 agent.send(&UNIX_EPOCH.elapsed().unwrap_or_default())?;
             }
             Step::HookBegins => hook_began.store(true, Ordering::Relaxed),
-            Step::Done => return Ok(()),
+            Step::Done => return Ok(revision),
         }
     }
 }

@@ -4,6 +4,7 @@
 mod outbound;
 mod passt;
 pub(crate) mod ports;
+mod udp;
 
 use mvm_agent::protocol::Network;
 use mvm_api::{Instance, Net};

@@ -31,6 +31,9 @@ pub(crate) struct Record {
     /// True until its agent has been given all that it needs. A later daemon could not finish that
     /// work, so it ends such a VM.
     pub is_starting: bool,
+    /// The revision of the protocol that its agent speaks. It is 0 until the agent has said.
+    #[serde(default)]
+    pub agent_revision: u32,
     /// For a standby VM: the group that it waits in. The runtime only keeps this label.
     #[serde(rename = "pool")]
     pub standby_group: Option<Name>,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use mvm_api::Name;
 use mvm_files::Durability;
-use mvm_vmm::VmFiles;
+use mvm_vmm::{LogFiles, VmFiles};
 use mvm_wire::stream::printable;
 use mvm_wire::{ExitRecord, Fd};
 use parking_lot::Mutex;
@@ -19,6 +19,7 @@ use crate::record_key::RecordKey;
 
 const SOCKET: &str = "control.sock";
 const CONSOLE_LOG: &str = "console.log";
+const CONSOLE_INDEX: &str = "console.index";
 const NETWORK_LOG: &str = "passt.log";
 const VMM_LOG: &str = "vmm.log";
 const EXIT: &str = "exit";
@@ -65,13 +66,41 @@ impl VmDir {
     /// Makes the files of a new VMM, and the log for its standard error.
     pub fn create_vmm_files(&self) -> Result<(VmFiles, File)> {
         let control = Fd::new(self.with_file("listen on", SOCKET, mvm_wire::bind)?);
-        let console = Fd::new(self.with_file("open", CONSOLE_LOG, append)?);
-        let files = VmFiles { control, console, exit: Fd::new(self.open_exit_file()?) };
+        let (LogFiles { log, index }, exit) = (self.log_files()?, Fd::new(self.open_exit_file()?));
+        let files = VmFiles { control, console: log, console_index: Some(index), exit };
         Ok((files, self.with_file("open", VMM_LOG, append)?))
     }
 
     pub fn open_console_log(&self) -> Result<File> {
         self.with_file("open", CONSOLE_LOG, |path| File::open(path))
+    }
+
+    /// Opens the log's index. A VMM before revision 3 has none.
+    pub fn open_console_index(&self) -> Result<Option<File>> {
+        self.with_file("open", CONSOLE_INDEX, |path| match File::open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            other => other.map(Some),
+        })
+    }
+
+    /// Makes the log of `old`, the VM's earlier folder, this folder's too. Returns the files for
+    /// `LoadRequest::log`. The VMM of `old` must have ended, since a log has one writer.
+    #[allow(dead_code, reason = "sleep and `start` use it")]
+    pub fn inherit_log(&self, old: &Self) -> Result<LogFiles> {
+        for name in [CONSOLE_LOG, CONSOLE_INDEX] {
+            let source = old.stable_path().join(name);
+            if source.exists() {
+                self.with_file("link", name, |own| {
+                    fs::remove_file(own).and_then(|()| fs::hard_link(source, own))
+                })?;
+            }
+        }
+        self.log_files()
+    }
+
+    fn log_files(&self) -> Result<LogFiles> {
+        let open = |name| self.with_file("open", name, append).map(Fd::new);
+        Ok(LogFiles { log: open(CONSOLE_LOG)?, index: open(CONSOLE_INDEX)? })
     }
 
     pub fn create_network_log(&self) -> Result<File> {

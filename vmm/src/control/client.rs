@@ -217,7 +217,22 @@ impl Vmm {
     /// connection waits while the guest has no driver. If nothing listens on the port, the VMM
     /// closes the socket.
     pub fn connect(&self, socket: Fd, port: u32, greeting: Vec<u8>) -> Result<(), Error> {
-        self.request(&Request::Connect { socket, port, greeting: greeting.into() })
+        self.request(&Request::Connect {
+            socket,
+            port,
+            greeting: greeting.into(),
+            is_client: false,
+        })
+    }
+
+    /// Like `connect`, for a user's connection, which counts in `Status::clients`.
+    pub fn connect_client(&self, socket: Fd, port: u32, greeting: Vec<u8>) -> Result<(), Error> {
+        self.request(&Request::Connect { socket, port, greeting: greeting.into(), is_client: true })
+    }
+
+    /// Has the VMM append the output frames that the agent sends on `connection` to the log.
+    pub fn record_output(&self, connection: Fd) -> Result<(), Error> {
+        self.request(&Request::RecordOutput(connection))
     }
 
     /// From now on, joins each connection to a TCP listener to a vsock port, as `connect` does.
@@ -225,8 +240,14 @@ impl Vmm {
         self.request(&Request::Forward { listener, port, greeting: greeting.into() })
     }
 
-    /// The machine's links, and the listeners that were passed to `forward`, in order. A VM that
-    /// replaces this one takes them over.
+    /// From now on, relays the datagrams of a UDP socket over a connection to a vsock port, which
+    /// receives `greeting` first.
+    pub fn forward_datagrams(&self, socket: Fd, port: u32, greeting: Vec<u8>) -> Result<(), Error> {
+        self.request(&Request::ForwardDatagrams { socket, port, greeting: greeting.into() })
+    }
+
+    /// The machine's links, and the sockets that were passed to `forward` and `forward_datagrams`,
+    /// in order. A VM that replaces this one takes them over.
     pub fn links(&self) -> Result<(Links, Vec<Fd>), Error> {
         self.request(&Request::Links)
     }

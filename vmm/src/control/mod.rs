@@ -13,6 +13,7 @@
 //! field or variant keeps its old name with `serde(rename)`.
 
 mod client;
+mod output;
 mod prefault;
 mod server;
 mod setup;
@@ -27,7 +28,7 @@ use serde_bytes::ByteBuf;
 
 pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::setup::serve;
-use crate::{Backing, CaptureRequest, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
+use crate::{Backing, CaptureRequest, Clients, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
 use crate::{
     BootProtocol, ConnectRequest, DeviceConfig, DriveFile, Protection, RateLimits, Uplink,
 };
@@ -35,9 +36,10 @@ use crate::{
 /// The version of the protocol, which each message carries.
 pub const VERSION: u32 = 1;
 /// Counts the compatible additions to `VERSION`. Revision 1 added `ReplaceUplink` and
-/// `SetHostAddresses`, and revision 2 added `Uplink::OffloadTap`, `SurveyBootMemory` and
-/// `WaitUntilFilled`.
-pub const REVISION: u32 = 2;
+/// `SetHostAddresses`. Revision 2 added `Uplink::OffloadTap`, `SurveyBootMemory` and
+/// `WaitUntilFilled`. Revision 3 added `RecordOutput`, `ForwardDatagrams`, `Status::clients` and the
+/// log's index.
+pub const REVISION: u32 = 3;
 /// With this argument, the program only confines itself, and prints the layers that it got.
 const TRY_CONFINEMENT: &str = "--try-confinement";
 /// With this argument, a confined VMM has every layer but the system call filter.
@@ -77,6 +79,16 @@ pub struct LoadRequest {
     /// How long a fork may wait for a page of its parent's.
     #[serde(default)]
     pub fault_timeout: Option<Duration>,
+    /// The log of the VM's earlier VMM, which takes the place of the one in [`VmFiles`].
+    #[serde(default)]
+    pub log: Option<LogFiles>,
+}
+
+/// A log and its index, both open for appending.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LogFiles {
+    pub log: Fd,
+    pub index: Fd,
 }
 
 /// Whether a machine boots a kernel or continues from a saved state.
@@ -104,8 +116,11 @@ pub enum Source {
 pub struct VmFiles {
     /// The control socket: a Unix socket that is listening already.
     pub control: Fd,
-    /// The file to which the guest's serial output is appended.
+    /// The file to which the guest's output is appended.
     pub console: Fd,
+    /// The file to which a [`crate::LogEntry`] is appended for each run of that output.
+    #[serde(default)]
+    pub console_index: Option<Fd>,
     /// The file to which an [`mvm_wire::ExitRecord`] is appended when the VM ends.
     pub exit: Fd,
 }
@@ -133,6 +148,9 @@ pub struct Status {
     /// Whether the VM is a fork that has waited over a second for a page of its parent's.
     #[serde(default)]
     pub is_stalled_on_parent: bool,
+    /// A VMM before revision 3 does not count its clients, and seems to have none.
+    #[serde(default)]
+    pub clients: Clients,
 }
 
 /// The third setup message, which may come long after the second. The guest's clocks start from
@@ -174,12 +192,20 @@ pub enum Request {
         socket: Fd,
         port: u32,
         greeting: ByteBuf,
+        #[serde(default)]
+        is_client: bool,
     },
     Forward {
         listener: Fd,
         port: u32,
         greeting: ByteBuf,
     },
+    ForwardDatagrams {
+        socket: Fd,
+        port: u32,
+        greeting: ByteBuf,
+    },
+    RecordOutput(Fd),
     /// Answered with the `Links`, and the listeners that are forwarded.
     Links,
     /// Gives a paused machine a new identity and new links, and resumes it.

@@ -11,8 +11,9 @@ use std::time::Duration;
 use mvm_wire::{Channel, ExitRecord, Fd};
 use parking_lot::{Mutex, RwLock};
 
-use super::{REVISION, Request, Status, VERSION};
+use super::{REVISION, Request, Status, VERSION, output};
 use crate::capture::CaptureState;
+use crate::confine::ThreadRole;
 use crate::devices::Forward;
 use crate::disk::Drive;
 use crate::error::{Context, Result};
@@ -68,6 +69,7 @@ impl Server {
                 balloon: devices.balloon(),
                 revision: REVISION,
                 is_stalled_on_parent: self.machine.ram().is_stalled_on_parent(),
+                clients: devices.clients(),
             }),
             Request::SetLimits(limits) => channel.reply(&devices.set_limits(&limits)),
             Request::SetBalloon(pages) => channel.reply(&devices.set_balloon(pages)?),
@@ -85,13 +87,26 @@ impl Server {
             Request::ConsoleInput(bytes) => channel.reply(&devices.console_input(&bytes)),
             Request::ConsoleNotifier => channel.reply(&console.notifier()),
             Request::LazyMemory => channel.reply(&self.lazy),
-            Request::Connect { socket, port, greeting } => {
+            Request::Connect { socket, port, greeting, is_client: true } => {
+                channel.reply(&devices.connect_client(owned(socket)?, port, greeting.into_vec())?)
+            }
+            Request::Connect { socket, port, greeting, is_client: false } => {
                 channel.reply(&devices.connect(owned(socket)?, port, greeting.into_vec())?)
             }
             Request::Forward { listener, port, greeting } => {
                 self.links.lock().1.push(listener.clone());
                 let (listener, greeting) = (owned(listener)?, greeting.into_vec());
                 channel.reply(&devices.forward(Forward { listener, port, greeting })?)
+            }
+            Request::ForwardDatagrams { socket, port, greeting } => {
+                self.links.lock().1.push(socket.clone());
+                channel.reply(&devices.forward_datagrams(socket, port, greeting.into_vec())?)
+            }
+            Request::RecordOutput(agent) => {
+                let (agent, console) = (owned(agent)?, console.clone());
+                ThreadRole::Device
+                    .spawn("output", move || drop(output::record(&agent, &console)))?;
+                channel.reply(&())
             }
             Request::Links => channel.reply(&self.links.lock().clone()),
             Request::Relink(links) => {

@@ -14,7 +14,7 @@ use mvm_wire::{Channel, ExitRecord, Fd, frame};
 use super::prefault;
 use super::server::{Server, owned};
 use super::tie::{Tie, exit_at_once};
-use super::{LoadRequest, MachineShape, Readiness, Source, Start, VmFiles};
+use super::{LoadRequest, LogFiles, MachineShape, Readiness, Source, Start, VmFiles};
 use super::{NO_SECCOMP, TRY_CONFINEMENT, VERSION};
 use crate::boot::BootFiles;
 use crate::confine::{ParkedThread, ThreadRole, confine, confine_without_seccomp, without_admin};
@@ -43,6 +43,8 @@ struct Loaded {
     disks: Vec<Disk>,
     drives: Vec<Drive>,
     lazy: Option<LazyMemory>,
+    /// The log that the VM had before this VMM.
+    inherited_console: Option<Console>,
 }
 
 /// What is left to put into a machine at its start.
@@ -81,7 +83,8 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
     let refuse = |error: &Error| drop(setup.refuse(error.kind(), error));
     let (prepared, protections) = prepare(shape, has_seccomp).inspect_err(refuse)?;
     let control = ParkedThread::new(ThreadRole::Control, "control").inspect_err(refuse)?;
-    let (console, listener) = (Console::new(owned(files.console)?)?, owned(files.control)?);
+    let console = Console::new(owned(files.console)?, files.console_index.map(owned).transpose()?)?;
+    let listener = owned(files.control)?;
     let tie = Tie::new(setup.stream(), files.exit.clone()).inspect_err(refuse)?;
     setup.reply(&Readiness { protections, has_userfaultfd: prepared.mapper.is_open() })?;
 
@@ -135,7 +138,9 @@ fn prepare(shape: MachineShape, has_seccomp: bool) -> Result<(Prepared, Vec<Prot
 /// Reads the `LoadRequest`, maps the bases, answers, and loads the vCPUs of a saved state.
 fn load(setup: &Channel, prepared: Prepared, exit_file: Fd) -> Result<Loaded> {
     let Prepared { mut machine, mut mapper, threads } = prepared;
-    let LoadRequest { source, disks, drives, fault_timeout } = setup.receive()?;
+    let LoadRequest { source, disks, drives, fault_timeout, log } = setup.receive()?;
+    let open_log = |LogFiles { log, index }| Console::new(owned(log)?, Some(owned(index)?));
+    let inherited_console = log.map(open_log).transpose()?;
     if let Source::Restore { memory, .. } = &source {
         machine.ram().restore(memory.clone(), &mut mapper, fault_timeout, move |cause| {
             let record = ExitRecord::failure(format!("cannot load its memory: {cause}"));
@@ -158,13 +163,14 @@ fn load(setup: &Channel, prepared: Prepared, exit_file: Fd) -> Result<Loaded> {
             machine.restore_vcpus(&state).map(|()| Guest::Restore(state))?
         }
     };
-    Ok(Loaded { machine, threads, guest, disks, drives, lazy })
+    Ok(Loaded { machine, threads, guest, disks, drives, lazy, inherited_console })
 }
 
 impl Loaded {
     /// Boots the machine, or finishes its restore. Its vCPUs do not run yet.
     fn build(self, console: Console, links: Links, exits: Sender<ExitRecord>) -> Result<Server> {
-        let Self { machine, threads, guest, disks, drives, lazy } = self;
+        let Self { machine, threads, guest, disks, drives, lazy, inherited_console } = self;
+        let console = inherited_console.unwrap_or(console);
         let backends = Backends { console, disks, drives, links: links.clone() };
         let host = HostResources { backends, exits, threads };
         let machine = match guest {

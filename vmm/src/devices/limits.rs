@@ -146,6 +146,16 @@ impl Limiter {
         wait.inspect(|&wait| self.events.wake_after(wait)).is_none()
     }
 
+    /// Blocks until a request may pass, for a thread that has nothing else to do.
+    pub fn wait_for_tokens(&self) {
+        // The limit may be raised meanwhile.
+        const RECHECK: Duration = Duration::from_millis(100);
+        loop {
+            let Some(wait) = self.buckets.lock().wait(Instant::now()) else { return };
+            std::thread::sleep(wait.min(RECHECK));
+        }
+    }
+
     /// Takes the tokens for one operation of `bytes`, and counts it.
     pub fn charge(&self, bytes: usize) {
         self.charge_many(1, bytes);

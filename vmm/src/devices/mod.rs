@@ -5,10 +5,13 @@
 //! how to add a virtio device.
 
 mod bus;
+mod clients;
 mod console;
+mod datagrams;
 mod events;
 mod generation;
 mod limits;
+mod log_index;
 mod mailbox;
 mod power;
 mod requests;
@@ -25,12 +28,15 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use self::bus::Bus;
+use self::clients::ClientCounters;
+pub use self::clients::Clients;
 pub(crate) use self::console::Console;
 pub use self::console::MAX_LOG;
 use self::events::{Event, Events};
 use self::generation::Generation;
 use self::limits::Limiters;
 pub use self::limits::{IoCount, Limit, Rate, RateLimits, Usage};
+pub use self::log_index::{LogEntry, LogSource};
 use self::mailbox::{Mailbox, MailboxState};
 pub(crate) use self::power::{PowerEvent, SOFT_OFF};
 use self::power::{ResetPort, SleepPort};
@@ -103,6 +109,7 @@ pub(crate) struct Devices {
     /// unlock the device.
     balloon_pages: Mutex<Option<u32>>,
     limiters: Limiters,
+    clients: ClientCounters,
 }
 
 /// A guard that keeps every device from touching memory or a disk until it is dropped.
@@ -156,11 +163,13 @@ impl Devices {
             backends.drives.into_iter().map(|drive| Arc::new(drive) as Arc<dyn BlockBackend>);
         let disks: Vec<_> = disks.chain(drives).zip(limiters.disks.clone()).collect();
         writable_disks.retain(|disk| !disk.shape().read_only);
+        let clients = ClientCounters::default();
         let mut context = DeviceContext {
             vm: vm.clone(),
             events: events.clone(),
             links: backends.links,
             network_limiters: limiters.network.clone(),
+            clients: clients.clone(),
             disks: disks.into_iter(),
         };
         let virtio = state.virtio.restore(&mut context, &mut mmio)?;
@@ -178,6 +187,7 @@ impl Devices {
             virtio,
             balloon_pages: Mutex::new(balloon_pages),
             limiters,
+            clients,
         })
     }
 

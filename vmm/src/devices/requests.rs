@@ -13,7 +13,7 @@ use super::virtio::balloon::Balloon;
 use super::virtio::block::Block;
 use super::virtio::net::Net;
 use super::virtio::vsock::Vsock;
-use super::{ConnectRequest, Devices, Forward, Links, RateLimits, Uplink, Usage};
+use super::{Clients, ConnectRequest, Devices, Forward, Links, RateLimits, Uplink, Usage};
 use crate::disk::Drive;
 use crate::error::{Context, Error, Result};
 
@@ -26,6 +26,10 @@ impl Devices {
         let network = &self.limiters.network;
         let disks = self.virtio.all::<Block>().map(|block| block.lock().device.usage).collect();
         Usage { disks, network: [network.to_guest.used(), network.from_guest.used()] }
+    }
+
+    pub fn clients(&self) -> Clients {
+        self.clients.read()
     }
 
     pub fn limits(&self) -> RateLimits {
@@ -55,12 +59,22 @@ impl Devices {
 
     /// Queues input for the serial console. Returns false, and queues nothing, if it does not fit.
     pub fn console_input(&self, bytes: &[u8]) -> bool {
+        self.clients.note_event();
         self.uart.lock().input(bytes)
     }
 
     /// Joins `socket` to a vsock port in the guest, which receives `greeting` first.
     pub fn connect(&self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> Result<()> {
-        self.with_vsock(|vsock| vsock.connect(socket, port, greeting)).context("reach the guest")
+        self.with_vsock(|vsock| vsock.connect(socket, port, greeting, None))
+            .context("reach the guest")
+    }
+
+    /// Like `connect`, for a connection that counts among the [`Clients`]. It counts from before
+    /// the wait for a frozen device.
+    pub fn connect_client(&self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> Result<()> {
+        let client = Some(self.clients.open());
+        self.with_vsock(|vsock| vsock.connect(socket, port, greeting, client))
+            .context("reach the guest")
     }
 
     /// Starts to pass a TCP listener's connections on to a vsock port in the guest.

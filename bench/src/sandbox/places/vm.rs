@@ -61,7 +61,7 @@ impl VmLauncher {
 
     fn launch(&self, how: Launch, host_port: Option<u16>) -> Result<Vm<'_>> {
         let instance = api::Instance {
-            ports: vec![Port { address: Ipv4Addr::LOCALHOST.into(), host: 0, guest: PORT }],
+            ports: vec![Port::tcp(Ipv4Addr::LOCALHOST.into(), 0, PORT)],
             allow: host_port.iter().map(|port| format!("127.0.0.1/32:{port}")).collect(),
             ..api::Instance::default()
         };

@@ -8,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::mmio::{Mmio, TransportState};
 use super::{ProtocolError, Ring};
+use crate::devices::clients::ClientCounters;
 use crate::devices::events::Events;
 use crate::devices::limits::{Limiter, NetworkLimiters};
 use crate::devices::{DeviceConfig, Links};
@@ -23,6 +24,7 @@ pub(in crate::devices) struct DeviceContext {
     pub events: Arc<Events>,
     pub links: Links,
     pub network_limiters: NetworkLimiters,
+    pub clients: ClientCounters,
     /// The disks that have no block device yet, in order, each with its rate limiter.
     pub disks: vec::IntoIter<(Arc<dyn BlockBackend>, Limiter)>,
 }

@@ -56,7 +56,7 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
 
 fn build(state: DevicesState, disks: Vec<Disk>, links: Links) -> (Arc<Vm>, Arc<Devices>) {
     let vm = Arc::new(Vm::new(Ram::new(MachineConfig::new(MEMORY, 1).unwrap()).unwrap()).unwrap());
-    let console = Console::new(new_file("console").unwrap()).unwrap();
+    let console = Console::new(new_file("console").unwrap(), None).unwrap();
     let backends = Backends { console, disks, drives: Vec::new(), links };
     let devices = Arc::new(Devices::new(&vm, state, backends).unwrap());
     (vm, devices)

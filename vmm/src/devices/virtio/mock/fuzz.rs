@@ -111,10 +111,16 @@ impl Harness {
         assert!(driver.devices.freeze().is_ok());
         // Replace the vsock device, so that each input meets the same ports and no connection
         // outlives it.
-        let Devices { virtio, limiters, events, .. } = &*driver.devices;
+        let Devices { virtio, limiters, clients, events, .. } = &*driver.devices;
         let (state, hybrid_vsock) = (VsockState::default(), Some(self.hybrid_vsock.clone()));
-        virtio.required::<Vsock>().lock().device =
-            Vsock::new(&state, VSOCK, hybrid_vsock, limiters.network.clone(), events.clone());
+        virtio.required::<Vsock>().lock().device = Vsock::new(
+            &state,
+            VSOCK,
+            hybrid_vsock,
+            limiters.network.clone(),
+            clients.clone(),
+            events.clone(),
+        );
         while self.network.read(&mut [0; 1 << 16]).is_ok() {}
     }
 }

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF};
+use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
 pub use self::egress::{Allow, Egress};
@@ -28,6 +29,7 @@ pub use self::tap::{open_plain_tap, open_tap};
 use super::mmio::TransportState;
 use super::{DeviceContext, ProtocolError, QUEUE_SIZE, Ring, VirtioDevice};
 use crate::devices::DeviceConfig;
+use crate::devices::clients::ClientCounters;
 use crate::devices::events::Events;
 use crate::devices::limits::NetworkLimiters;
 use crate::disk::DiskShape;
@@ -42,6 +44,7 @@ pub(in crate::devices) struct Net {
     /// Where frames go. Without a link, what the guest sends is dropped.
     link: Option<Link>,
     limiters: NetworkLimiters,
+    clients: ClientCounters,
     events: Arc<Events>,
     slot: Slot,
     vm: Arc<Vm>,
@@ -109,7 +112,9 @@ impl Net {
             let (frames, bytes) = header.unwrap_or_default().wire_size(len);
             self.limiters.from_guest.charge_many(frames, bytes);
             if let (Some(link), Some(header)) = (&mut self.link, header) {
-                link.send(header, &chain.readable.slices(ring.memory, HEADER, len)?);
+                let frame = chain.readable.slices(ring.memory, HEADER, len)?;
+                self.clients.note_frame(&ethernet_header(&frame));
+                link.send(header, &frame);
             }
             ring.add_used(&[(chain.head, 0)])?;
             // A guest that never stops sending must not keep the event thread from its other work. So
@@ -128,13 +133,21 @@ impl Net {
         let may_merge = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
         let offloads = Offloads::for_guest(features);
         while self.limiters.to_guest.has_tokens()
-            && let Some((header, len)) = receive::next_frame(link, ring, offloads, may_merge)?
+            && let Some((header, len)) =
+                receive::next_frame(link, ring, offloads, may_merge, &self.clients)?
         {
             let (frames, bytes) = header.wire_size(len);
             self.limiters.to_guest.charge_many(frames, bytes);
         }
         Ok(())
     }
+}
+
+/// The start of a frame in guest memory. What a short frame lacks reads as zeroes.
+fn ethernet_header(frame: &[VolatileSlice]) -> [u8; ClientCounters::ETHERNET_HEADER] {
+    let (mut header, mut done) = ([0; _], 0);
+    frame.iter().for_each(|slice| done += slice.copy_to(&mut header[done..]));
+    header
 }
 
 impl VirtioDevice for Net {
@@ -160,9 +173,9 @@ impl VirtioDevice for Net {
     ) -> Result<(Self, TransportState)> {
         let (limiters, events) = (context.network_limiters.clone(), context.events.clone());
         let mac = context.links.mac;
-        let vm = context.vm.clone();
+        let (vm, clients) = (context.vm.clone(), context.clients.clone());
         events.watch_input(&vm.net_notifier, slot, 0).context("watch the network device")?;
-        let mut net = Self { mac, link: None, limiters, events, slot, vm };
+        let mut net = Self { mac, link: None, limiters, clients, events, slot, vm };
         if let Some(uplink) = context.links.uplink.take() {
             net.set_uplink(uplink)?;
         }

@@ -3,8 +3,10 @@
 use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
+use super::ethernet_header;
 use super::link::{Link, MAX_FRAME};
 use super::offload::{HEADER, Header, Offloads};
+use crate::devices::clients::ClientCounters;
 use crate::devices::virtio::{Chain, ProtocolError, Ring};
 use crate::vectored::MAX_SLICES;
 
@@ -20,6 +22,7 @@ pub(super) fn next_frame(
     ring: &mut Ring,
     offloads: Offloads,
     may_merge: bool,
+    clients: &ClientCounters,
 ) -> Result<Option<(Header, usize)>, ProtocolError> {
     let most_chains = if may_merge { MAX_MERGED_CHAINS } else { 1 };
     // The frame's length is not known yet, so this takes room for the largest.
@@ -29,6 +32,7 @@ pub(super) fn next_frame(
         let room = slices_of(ring, &chains)?;
         let fits_one_call = room.len() < MAX_SLICES;
         if fits_one_call && let Some((header, len)) = link.read_into(&room, offloads) {
+            clients.note_frame(&ethernet_header(&room));
             return publish(ring, &chains, header, len).map(|()| Some((header, len)));
         }
         ring.undo_pop(chains.len());
@@ -42,6 +46,7 @@ pub(super) fn next_frame(
         Room::NotYet => return Ok(None),
         Room::Never => {}
         Room::Enough(chains) => {
+            clients.note_frame(frame);
             let mut rest = frame;
             for slice in slices_of(ring, &chains)? {
                 slice.copy_from(rest);

@@ -64,3 +64,18 @@ fn a_frame_in_several_buffers_interrupts_only_if_one_of_them_is_the_awaited_one(
         driver.set(VIRTIO_MMIO_INTERRUPT_ACK, 1);
     }
 }
+
+#[test]
+fn only_ipv4_unicast_frames_count_as_the_events_of_clients() {
+    let (uplink, mut network) = stream_uplink();
+    let mut driver = Driver::start(NET, 0, Vec::new(), Some(uplink));
+    for (destination, kind, events) in [(6, [8, 6], 0), (255, [8, 0], 0), (6, [8, 0], 2)] {
+        let frame = [&[destination; 12][..], &kind, &[0; 50]].concat();
+        network.write_all(&framed(&frame)).unwrap();
+        driver.submit(0, &[FromDevice(1500)]);
+        driver.take(0);
+        driver.submit(1, &[ToDevice(&[0; 12]), ToDevice(&frame[..5]), ToDevice(&frame[5..])]);
+        driver.take(1);
+        assert_eq!(driver.devices.clients().events, events);
+    }
+}

@@ -1,7 +1,7 @@
 //! Tests of the vsock device.
 
 use std::io::{Read, Write};
-use std::net::Shutdown;
+use std::net::{Shutdown, UdpSocket};
 use std::os::unix::net::UnixStream;
 
 use nix::sys::socket::{setsockopt, sockopt};
@@ -181,4 +181,44 @@ fn a_socket_that_fills_up_again_and_again_gets_every_byte_in_order() {
         host.read_exact(&mut received).unwrap();
         assert!(received == sent);
     }
+}
+
+#[test]
+fn only_a_users_connection_counts_as_a_client_and_the_count_is_read_while_frozen() {
+    let mut driver = start();
+    let _internal = connect(&driver, b"");
+    receive(&mut driver);
+    assert_eq!(driver.devices.clients(), crate::Clients::default());
+
+    let (_ours, theirs) = UnixStream::pair().unwrap();
+    driver.devices.connect_client(theirs.into(), 7, Vec::new()).unwrap();
+    let (request, _) = receive(&mut driver);
+    let frozen = driver.devices.freeze().unwrap();
+    assert_eq!(driver.devices.clients(), crate::Clients { open: 1, events: 1 });
+    drop(frozen);
+    send(&mut driver, &request, RESET, 0, b"");
+    receive(&mut driver);
+    assert_eq!(driver.devices.clients(), crate::Clients { open: 0, events: 2 });
+}
+
+#[test]
+fn a_guest_answers_only_a_udp_client_that_wrote_and_from_the_address_that_it_wrote_to() {
+    let mut driver = start();
+    let [published, client] = ["0.0.0.0:0", "127.0.0.1:0"].map(|it| UdpSocket::bind(it).unwrap());
+    setsockopt(&published, sockopt::Ipv4PacketInfo, &true).unwrap();
+    // A connected socket takes answers from this address alone.
+    client.connect(("127.0.0.2", published.local_addr().unwrap().port())).unwrap();
+    client.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    driver.devices.forward_datagrams(mvm_wire::Fd::new(published), 7, Vec::new()).unwrap();
+    client.send(b"ping").unwrap();
+    let (request, _) = receive(&mut driver);
+    send(&mut driver, &request, RESPONSE, 0, b"");
+    assert_eq!(receive(&mut driver).1, b"\x01\0\0\0\x04\0ping");
+
+    send(&mut driver, &request, DATA, 10, b"\x02\0\0\0\x04\0lost\x01\0\0\0\x04\0pong");
+    let mut answer = [0; 16];
+    let len = client.recv(&mut answer).unwrap();
+    assert_eq!(&answer[..len], b"pong");
+    let (clients, [to_guest, _]) = (driver.devices.clients(), driver.devices.usage().network);
+    assert!(clients.open == 0 && clients.events > 0 && to_guest.bytes == 4);
 }

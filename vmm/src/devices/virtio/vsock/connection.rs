@@ -10,6 +10,7 @@ use nix::sys::socket::{self, MsgFlags, Shutdown, sockopt};
 
 use super::ConnectRequest;
 use super::packet::*;
+use crate::devices::clients::OpenClient;
 use crate::devices::events::Events;
 use crate::devices::limits::NetworkLimiters;
 use crate::layout::Slot;
@@ -40,6 +41,8 @@ pub(super) struct Connection {
     credit: Credit,
     /// The network's rate limiters, if this is a connection to a published port.
     pub limiters: Option<NetworkLimiters>,
+    /// Set if this is a user's connection, and not one of the daemon's own.
+    pub client: Option<OpenClient>,
     /// Whether the socket is sent `OK PORT` once the guest has accepted, as hybrid vsock has it.
     pub sends_ok_line: bool,
 }
@@ -90,6 +93,7 @@ impl Connection {
             guest_shutdown: 0,
             credit: Credit::default(),
             limiters: None,
+            client: None,
             sends_ok_line: false,
         }
     }

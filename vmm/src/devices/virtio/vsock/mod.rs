@@ -27,6 +27,7 @@ use self::packet::{GUEST_CID, Header, Ports, REQUEST, RESET};
 use super::mmio::TransportState;
 use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
 use crate::devices::DeviceConfig;
+use crate::devices::clients::{ClientCounters, OpenClient};
 use crate::devices::events::Events;
 use crate::devices::limits::NetworkLimiters;
 use crate::disk::DiskShape;
@@ -52,6 +53,7 @@ pub(in crate::devices) struct Vsock {
     slot: Slot,
     events: Arc<Events>,
     limiters: NetworkLimiters,
+    clients: ClientCounters,
     hybrid_vsock: Option<HybridVsock>,
     /// The open connections. The key of one that the host has opened is its port on the host.
     connections: HashMap<u32, Connection>,
@@ -100,12 +102,14 @@ impl Vsock {
         slot: Slot,
         hybrid_vsock: Option<HybridVsock>,
         limiters: NetworkLimiters,
+        clients: ClientCounters,
         events: Arc<Events>,
     ) -> Self {
         Self {
             slot,
             events,
             limiters,
+            clients,
             hybrid_vsock,
             connections: HashMap::new(),
             guest_initiated: HashMap::new(),
@@ -120,10 +124,16 @@ impl Vsock {
     }
 
     /// Joins `socket` to a port in the guest. If the guest refuses, the socket is closed.
-    pub fn connect(&mut self, socket: OwnedFd, port: u32, greeting: Vec<u8>) -> io::Result<()> {
+    pub fn connect(
+        &mut self,
+        socket: OwnedFd,
+        port: u32,
+        greeting: Vec<u8>,
+        client: Option<OpenClient>,
+    ) -> io::Result<()> {
         let sends_ok_line = self.hybrid_vsock.is_some();
-        self.add(|host_port| Connection::new(socket, (host_port, port), greeting))?.sends_ok_line =
-            sends_ok_line;
+        let added = self.add(|host_port| Connection::new(socket, (host_port, port), greeting))?;
+        (added.sends_ok_line, added.client) = (sends_ok_line, client);
         Ok(())
     }
 
@@ -194,10 +204,13 @@ impl Vsock {
                         let _ = socket.set_nodelay(true);
                         let (port, greeting, limiters) =
                             (*port, greeting.clone(), self.limiters.clone());
+                        let client = self.clients.open();
                         let added = self.add(|host_port| {
                             Connection::new(socket.into(), (host_port, port), greeting)
                         });
-                        added.into_iter().for_each(|it| it.limiters = Some(limiters.clone()));
+                        if let Ok(added) = added {
+                            (added.limiters, added.client) = (Some(limiters), Some(client));
+                        }
                     }
                     Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                     Err(error) if error.kind() == ErrorKind::WouldBlock => break,
@@ -319,7 +332,8 @@ impl VirtioDevice for Vsock {
         context: &mut DeviceContext,
     ) -> Result<(Self, TransportState)> {
         let (limiters, events) = (context.network_limiters.clone(), context.events.clone());
-        let vsock = Self::new(&state, slot, context.links.hybrid_vsock.take(), limiters, events);
+        let (hybrid_vsock, clients) = (context.links.hybrid_vsock.take(), context.clients.clone());
+        let vsock = Self::new(&state, slot, hybrid_vsock, limiters, clients, events);
         Ok((vsock, state.transport))
     }
 
