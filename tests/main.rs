@@ -41,5 +41,6 @@ mod services;
 mod sharing;
 mod stress;
 mod support;
+mod tools;
 mod transfers;
 mod working_sets;

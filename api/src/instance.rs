@@ -8,7 +8,7 @@ use ipnet::Ipv4Net;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Name;
+use crate::{Labels, Name};
 
 /// What belongs to one VM, and to none of its clones.
 // It may hold secrets, so it has no `Debug` beyond its name.
@@ -16,6 +16,11 @@ use crate::Name;
 #[serde(default)]
 pub struct Instance {
     pub name: Option<Name>,
+    #[serde(
+        deserialize_with = "Labels::deserialize_for_vm",
+        skip_serializing_if = "Labels::is_empty"
+    )]
+    pub labels: Labels,
     pub ports: Vec<Port>,
     pub net: Option<Net>,
     /// Each is `ADDRESS[/PREFIX][:PORT]`.

@@ -8,18 +8,23 @@
 
 mod boot;
 mod error;
+mod events;
 mod host;
 mod id;
 mod images;
 mod instance;
+mod labels;
 mod limits;
+mod logs;
 mod name;
 mod pools;
 mod requests;
 mod services;
 mod snapshots;
+mod stats;
 mod store;
 mod store_reports;
+mod time;
 mod vms;
 
 use std::time::{Duration, SystemTime};
@@ -29,18 +34,23 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 pub use self::boot::*;
 pub use self::error::*;
+pub use self::events::*;
 pub use self::host::*;
 pub use self::id::*;
 pub use self::images::*;
 pub use self::instance::*;
+pub use self::labels::*;
 pub use self::limits::*;
+pub use self::logs::*;
 pub use self::name::*;
 pub use self::pools::*;
 pub use self::requests::*;
 pub use self::services::*;
 pub use self::snapshots::*;
+pub use self::stats::*;
 pub use self::store::*;
 pub use self::store_reports::*;
+pub use self::time::*;
 pub use self::vms::*;
 
 /// The header that names the caller's store. It is form-encoded, and holds `url`, `key`,

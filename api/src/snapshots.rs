@@ -1,19 +1,16 @@
 //! Snapshots, and the VMs that are started from them.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{DiskInfo, GuestRequest, Instance, KeySource, Name, Port, SnapshotId, StoreUrl};
+use crate::{
+    DiskInfo, GuestRequest, Instance, KeySource, Labels, Name, Port, SnapshotId, StoreUrl,
+};
 
 /// The most VMs that one restore or fork may start, and that a pool or a service may have.
 pub const MAX_COUNT: u32 = 1000;
-
-/// A user's notes on a snapshot: at most 64, with keys of up to 128 bytes and values of up to 1024.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Labels(pub BTreeMap<String, String>);
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

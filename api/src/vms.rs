@@ -1,12 +1,13 @@
 //! VMs, and the commands that run in them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{BootProtocol, CpuTemplate, Instance, Limits, Name, Port, SnapshotId, present};
+use crate::{BootProtocol, CpuTemplate, Instance, Labels, Limits, Name, Port, SnapshotId, present};
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -70,12 +71,32 @@ pub enum VmState {
     Exited,
 }
 
+/// What the health check of a VM's image has shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum VmHealth {
+    Starting,
+    Healthy,
+    Unhealthy,
+}
+
+impl fmt::Display for VmHealth {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct VmInfo {
     pub name: Name,
     pub state: VmState,
     pub pid: u32,
     pub ports: Vec<Port>,
+    #[serde(default)]
+    pub labels: Labels,
+    /// It is left out unless the VM has a process, and its image has a health check.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health: Option<VmHealth>,
     pub cpus: u8,
     pub memory_bytes: u64,
     pub disks: Vec<DiskInfo>,

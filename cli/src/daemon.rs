@@ -16,6 +16,7 @@ use mvm_daemon::Home;
 use nix::libc;
 
 use crate::commands::{from_env, parse_switch};
+use crate::remote;
 use crate::store_choice::StoreChoice;
 
 /// The variable that marks a daemon as started by a command. Such a daemon exits quietly if another
@@ -25,6 +26,12 @@ pub const ON_DEMAND: &str = "MVM_ON_DEMAND";
 const AUTOSTART: &str = "MVM_AUTOSTART";
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Returns a client of the daemon that the user has chosen: the one that `MVM_HOST` names, or else
+/// that of `home`.
+pub fn connect(home: &Home, store: &StoreChoice) -> Result<Client> {
+    Ok(remote::client(store)?.unwrap_or_else(|| client(home, store)))
+}
 
 /// Returns a client that starts the daemon of `home` whenever it finds none listening.
 ///
@@ -44,8 +51,15 @@ pub async fn probe<T>(
     home: &Home,
     call: impl AsyncFnOnce(&Client) -> mvm_client::Result<T>,
 ) -> Result<T> {
-    let client = Client::new(Endpoint::unix(home.socket()));
-    let reply = tokio::time::timeout(PROBE_TIMEOUT, call(&client)).await.ok();
+    probe_client(&Client::new(Endpoint::unix(home.socket())), call).await
+}
+
+/// Like `probe`, for any daemon.
+pub async fn probe_client<T>(
+    client: &Client,
+    call: impl AsyncFnOnce(&Client) -> mvm_client::Result<T>,
+) -> Result<T> {
+    let reply = tokio::time::timeout(PROBE_TIMEOUT, call(client)).await.ok();
     Ok(reply.with_context(|| format!("the daemon has not answered in {PROBE_TIMEOUT:?}"))??)
 }
 

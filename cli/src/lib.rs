@@ -9,6 +9,7 @@ mod daemon;
 mod logging;
 mod output;
 mod progress;
+mod remote;
 mod store_choice;
 
 use std::env;
@@ -26,6 +27,10 @@ pub fn main() -> ExitCode {
     let mut arguments: Vec<OsString> = env::args_os().collect();
     if arguments.first().is_some_and(|program| Path::new(program).ends_with("firecracker")) {
         arguments.splice(..1, ["mvm", "firecracker"].map(OsString::from));
+    }
+    // It is no subcommand, since the shells' scripts would offer even a hidden one.
+    if arguments.get(1).is_some_and(|first| first == commands::complete::ARGUMENT) {
+        return commands::complete::run(&arguments[2..]);
     }
     let cli = args::Cli::parse_from(arguments);
     let out = output::Output { json: cli.json };

@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use mvm_api::Failure;
+use mvm_api::{ErrorCode, Failure};
 use serde::Serialize;
 
 /// The output format that the user chose: text, or one JSON document with `--json`.
@@ -47,6 +47,9 @@ impl Output {
                     let _ = writeln!(io::stderr(), "{line}");
                 }
             }
+            Some(refusal) if refusal.code() == Some(ErrorCode::Unauthorized) => print_error(
+                &"the daemon refused the call; put one of its tokens in MVM_TOKEN or MVM_TOKEN_FILE",
+            ),
             _ => print_error(error),
         }
     }

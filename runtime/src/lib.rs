@@ -18,6 +18,7 @@ mod guest_actions;
 mod launch;
 mod lease_check;
 mod memory;
+mod monitor;
 mod network;
 mod observer;
 mod pager;
@@ -44,6 +45,7 @@ pub use self::launch::{BootPaths, Cancelled, Claim, HostCpuProbe, Launcher, Read
 pub use self::launch::{PinnedSnapshot, Preloaded, StandbySpec, Started};
 pub use self::lease_check::{LeaseChecks, require_lease_access};
 pub use self::memory::{MIN_CACHE_BYTES, MemoryLedger, MemoryLimits, MemoryPressureMonitor};
+pub use self::monitor::{EventFilter, Events, StatsSampler, Subscription, VmFilter};
 pub use self::observer::{Observer, StartKind};
 pub use self::pager::{HandlerProgram, Pager, PagerReport};
 pub use self::record_key::RecordKey;

@@ -6,9 +6,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use mvm_api::{self as api, Name};
 use mvm_wire::units::parse_duration;
 use regex::bytes::Regex;
+
+use super::env_file::{self, EnvFile};
 
 #[derive(Args)]
 pub struct Exec {
@@ -33,6 +36,9 @@ pub struct Process {
     /// Set a variable, or with a bare name pass yours on; may be repeated
     #[arg(short, long, value_name = "K=V", value_parser = parse_variable)]
     env: Vec<(String, Option<String>)>,
+    /// Read variables from a file, as Docker does; -e overrides them, and it may be repeated
+    #[arg(long, value_name = "FILE", value_parser = PathBufValueParser::new().try_map(env_file::read))]
+    env_file: Vec<EnvFile>,
     /// The working folder [default: the image's]
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<PathBuf>,
@@ -44,7 +50,8 @@ pub struct Process {
 impl Process {
     /// Combines the flags with the command. A bare `--env NAME` that is unset here is left out.
     pub fn into_request(self, command: Vec<String>) -> api::Process {
-        let env = self.env.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        let flags = self.env.into_iter().filter_map(|(name, value)| Some((name, value?)));
+        let env = self.env_file.into_iter().flat_map(|file| file.0).chain(flags).collect();
         api::Process { command, env, workdir: self.workdir, user: self.user }
     }
 }

@@ -103,8 +103,11 @@ pub struct Instance {
     /// The VM's name, and its host name [default: a random one]
     #[arg(long, value_name = "VM")]
     pub name: Option<Name>,
-    /// Publish a TCP port, on loopback unless ADDR is given; HOST 0 picks a free one
-    #[arg(short, long = "publish", value_name = "[ADDR:]HOST:GUEST")]
+    /// Attach a label, for `ps --filter`; may be repeated
+    #[arg(short, long = "label", value_name = "K[=V]")]
+    pub labels: Vec<String>,
+    /// Publish a port, on loopback unless ADDR is given; HOST 0 picks a free one
+    #[arg(short, long = "publish", value_name = "[ADDR:]HOST:GUEST[/udp]")]
     pub ports: Vec<Port>,
     #[command(flatten)]
     pub outbound: Outbound,

@@ -1,15 +1,18 @@
 //! The command line, as clap definitions. Doc comments on commands and flags are the `--help` text.
 
+mod env_file;
 mod guest;
 mod image;
 mod key;
 mod launch;
 mod limits;
+mod monitor;
 mod pool;
 mod serve;
 mod service;
 mod snapshot;
 mod store;
+mod time;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -25,6 +28,7 @@ pub use self::image::*;
 pub use self::key::Key;
 pub use self::launch::*;
 pub use self::limits::*;
+pub use self::monitor::*;
 pub use self::pool::*;
 pub use self::serve::*;
 pub use self::service::*;
@@ -81,16 +85,15 @@ pub enum Command {
         target: OsString,
     },
     /// List the VMs
-    Ps,
+    Ps(Ps),
     /// Show one VM
     Inspect { vm: Name },
-    /// Print a VM's console output
-    Logs {
-        /// Keep printing until the VM ends
-        #[arg(short, long)]
-        follow: bool,
-        vm: Name,
-    },
+    /// Print a VM's output
+    Logs(Logs),
+    /// Show what VMs use of the CPU, the memory, the network and the disks
+    Stats(Stats),
+    /// Print what happens on this host, as it happens
+    Events(Events),
     /// Attach to a VM's serial console, or send it a line and wait for the answer
     Console(Console),
     /// Stop a VM's vCPUs

@@ -1,4 +1,4 @@
-//! A VM's serial console: `mvm logs`, `mvm console`, and a foreground `mvm run` without an image.
+//! A VM's serial console: `mvm console`, and a foreground `mvm run` without an image.
 
 use std::future;
 use std::io::{self, IsTerminal};
@@ -31,18 +31,6 @@ pub enum Until {
     VmEnds,
     /// Also return once standard input has ended and the guest has gone quiet.
     InputEnds,
-}
-
-pub async fn logs(client: &Client, out: Output, name: &Name, follow: bool) -> Result<()> {
-    let mut log = open_log(client, name, 0, follow).await?;
-    if out.json {
-        let text = String::from_utf8_lossy(&log.bytes().await?).into_owned();
-        return out.show(&json!({ "name": name, "output": text }), |_| String::new());
-    }
-    while let Some(bytes) = log.chunk().await? {
-        output::write_stdout(&bytes)?;
-    }
-    Ok(())
 }
 
 pub async fn run(client: &Client, out: Output, args: Console) -> Result<()> {

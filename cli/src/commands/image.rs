@@ -15,6 +15,7 @@ use super::{remove_each, success};
 use crate::args::Image;
 use crate::output::{self, Output};
 use crate::progress::with_bar;
+use crate::remote;
 
 pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCode> {
     let imported = match command {
@@ -145,7 +146,13 @@ async fn import(
 ) -> Result<ImageImported> {
     let credentials = match &source {
         ImageSource::Registry(text) => text.parse::<Reference>()?.docker_credentials()?,
-        _ => None,
+        ImageSource::Path(path) | ImageSource::Disk(path) => {
+            remote::refuse_file(
+                path,
+                "import it on the daemon's host, or pull it from a registry",
+            )?;
+            None
+        }
     };
     let request = ImportImage { source, name, force, credentials };
     Ok(with_bar(client, "Importing").import_image(&request).await?)

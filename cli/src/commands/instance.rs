@@ -19,6 +19,7 @@ impl Instance {
     pub(super) fn into_request(self) -> Result<api::Instance> {
         Ok(api::Instance {
             name: self.name,
+            labels: parse_labels(&self.labels)?,
             ports: self.ports,
             net: self.outbound.net,
             allow: self.outbound.allow.iter().map(ToString::to_string).collect(),
@@ -35,6 +36,13 @@ impl Instance {
             guest_forks: self.guest_forks,
         })
     }
+}
+
+/// As with Docker, a label without `=` has an empty value.
+fn parse_labels(flags: &[String]) -> Result<api::Labels> {
+    let pairs = flags.iter().map(|flag| flag.split_once('=').unwrap_or((flag, "")));
+    let labels = api::Labels(pairs.map(|(key, value)| (key.into(), value.into())).collect());
+    labels.check_for_vm().map(|()| labels).map_err(anyhow::Error::msg)
 }
 
 /// Returns `--fault-timeout`, or else `MVM_FAULT_TIMEOUT`.

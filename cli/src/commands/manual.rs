@@ -8,6 +8,7 @@ use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
 
+use super::complete;
 use crate::args::Cli;
 use crate::output;
 
@@ -15,7 +16,7 @@ pub fn completions(shell: Shell) -> Result<()> {
     // The generator would panic on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "mvm", &mut script);
-    output::write_stdout(&script)
+    output::write_stdout(complete::add_names(shell, String::from_utf8(script)?).as_bytes())
 }
 
 pub fn pages(folder: &Path) -> Result<()> {

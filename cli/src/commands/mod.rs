@@ -2,6 +2,7 @@
 //! share.
 
 mod bench;
+pub mod complete;
 mod console;
 mod copy;
 mod demo;
@@ -13,7 +14,9 @@ mod image;
 mod instance;
 mod key;
 mod lab;
+mod logs;
 mod manual;
+mod monitor;
 mod pool;
 mod run;
 mod serve;
@@ -33,9 +36,9 @@ use mvm_daemon::Home;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{Cli, Command, Key};
-use crate::daemon;
 use crate::output::{self, Output};
 use crate::store_choice::StoreChoice;
+use crate::{daemon, remote};
 
 /// Runs one command. The store's variables are read only by commands that use a store, so that a
 /// mistake in `MVM_STORE` does not break `mvm ps`.
@@ -49,9 +52,9 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
             compression: flag_or_env(compression, "MVM_COMPRESSION", parse_switch)?,
         })
     };
-    let client =
-        || Ok::<_, anyhow::Error>(daemon::client(&Home::from_env()?, &StoreChoice::default()));
-    let store_client = || Ok::<_, anyhow::Error>(daemon::client(&Home::from_env()?, &store()?));
+    let client = || daemon::connect(&Home::from_env()?, &StoreChoice::default());
+    let store_client = || daemon::connect(&Home::from_env()?, &store()?);
+    remote::check_command(&cli.command)?;
     let has_store_flags = cli.no_compression || cli.store.is_some() || cli.key.is_some();
     match cli.command {
         Command::Demo { prepared } => demo::run(out, prepared).await,
@@ -91,13 +94,13 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Shutdown { keep_vms } => {
             serve::shutdown(&Home::from_env()?, out, keep_vms).await.map(success)
         }
-        Command::Ps => vm::list(&client()?, out).await.map(success),
+        Command::Ps(args) => vm::list(&client()?, out, args).await.map(success),
         Command::Inspect { vm } => vm::inspect(&client()?, out, &vm).await.map(success),
         Command::Pause { vm } => vm::show_name(out, &client()?.pause_vm(&vm).await?).map(success),
         Command::Resume { vm } => vm::show_name(out, &client()?.resume_vm(&vm).await?).map(success),
-        Command::Logs { follow, vm } => {
-            console::logs(&client()?, out, &vm, follow).await.map(success)
-        }
+        Command::Logs(args) => logs::run(&client()?, out, args).await.map(success),
+        Command::Stats(args) => monitor::stats(&client()?, out, args).await.map(success),
+        Command::Events(args) => monitor::events(&client()?, out, args).await.map(success),
         Command::Console(args) => console::run(&client()?, out, args).await.map(success),
     }
 }

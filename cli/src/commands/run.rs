@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
@@ -15,6 +15,7 @@ use super::exec::{self, RemoteCommand};
 use super::{image, success, termination_signal, vm};
 use crate::args::Run;
 use crate::output::{self, Output};
+use crate::remote;
 
 pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
     let (detach, tty) =
@@ -48,11 +49,8 @@ pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
 /// Builds the boot request from the flags, and imports the images that the request needs.
 async fn request(client: &Client, args: Run) -> Result<RunVm> {
     let (instance, machine) = (args.instance.into_request()?, args.machine);
-    // The default depends on this command's environment, and not on the daemon's.
-    let kernel = path::absolute(
-        machine.kernel.map_or_else(|| Kernel::find().map(|kernel| kernel.image), Ok)?,
-    )?;
-    warn_if_it_cannot_boot(&kernel);
+    let kernel =
+        if remote::is_set() { machine.kernel } else { Some(local_kernel(machine.kernel)?) };
     let image = match &args.image {
         Some(text) => Some(image::resolve(client, text).await?),
         None => None,
@@ -66,7 +64,7 @@ async fn request(client: &Client, args: Run) -> Result<RunVm> {
         instance,
         attach: image.is_some() && !args.detach,
         image,
-        kernel: Some(kernel),
+        kernel,
         boot_protocol: machine.boot_protocol,
         initrd: machine.initrd.map(path::absolute).transpose()?,
         cmdline: machine.cmdline.unwrap_or_default(),
@@ -85,6 +83,14 @@ async fn request(client: &Client, args: Run) -> Result<RunVm> {
         ready_port: args.ready_port,
         ready_cmd: args.ready_cmd,
     })
+}
+
+/// The kernel for a daemon on this machine. The default depends on this command's environment, and
+/// not on the daemon's.
+fn local_kernel(flag: Option<PathBuf>) -> Result<PathBuf> {
+    let kernel = path::absolute(flag.map_or_else(|| Kernel::find().map(|it| it.image), Ok)?)?;
+    warn_if_it_cannot_boot(&kernel);
+    Ok(kernel)
 }
 
 /// Warns before booting Linux on a KVM without VT-x or SVM, where it would be silent for a minute

@@ -12,9 +12,9 @@ use mvm_wire::Process;
 use tokio::time::{Instant, sleep};
 
 use crate::args::{LogFormat, ServeDaemon};
-use crate::daemon;
 use crate::output::{self, Output};
 use crate::store_choice::StoreChoice;
+use crate::{daemon, remote};
 
 /// How long a daemon may take to exit, on top of its drain timeout.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -79,8 +79,14 @@ async fn serve_or_take_over(home: &Home, options: Options) -> Result<()> {
 }
 
 pub async fn health(home: &Home, out: Output) -> Result<ExitCode> {
-    let health = daemon::probe(home, async |client| client.get_health().await).await?;
+    let call = async |client: &mvm_client::Client| client.get_health().await;
+    let health = match remote::client(&StoreChoice::default())? {
+        Some(client) => daemon::probe_client(&client, call).await?,
+        None => daemon::probe(home, call).await?,
+    };
     let problem = |name: &String| match name.as_str() {
+        "config" if remote::is_set() => "its config.toml has a mistake".to_owned(),
+        "handler" if remote::is_set() => "its page handler does not answer".to_owned(),
         "draining" => "it is draining".to_owned(),
         "config" => format!("{} has a mistake", home.config_file().display()),
         "kvm" => "it cannot use KVM; see `mvm doctor`".to_owned(),

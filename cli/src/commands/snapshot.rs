@@ -28,7 +28,7 @@ pub async fn run(
     out: Output,
     command: Snapshot,
 ) -> Result<ExitCode> {
-    let client = &daemon::client(home, &store);
+    let client = &daemon::connect(home, &store)?;
     match command {
         Snapshot::Create { vm, name, stop, force, labels } => {
             let labels = check_labels(labels)?;
@@ -206,6 +206,6 @@ fn describe_cpus(
     Some(format!("{} ({}, TSC at {} kHz)", (*cpus)?, cpu_vendor.as_ref()?, (*tsc_khz)?))
 }
 
-fn describe_labels(labels: &Labels) -> String {
+pub fn describe_labels(labels: &Labels) -> String {
     labels.0.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
 }

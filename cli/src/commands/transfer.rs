@@ -12,6 +12,7 @@ use mvm_wire::units::{size, time};
 use crate::args::{FirecrackerFiles, TargetOptions};
 use crate::output::{self, Output};
 use crate::progress::with_bar;
+use crate::remote;
 use crate::store_choice::to_api_key;
 
 pub async fn copy(
@@ -90,6 +91,7 @@ fn request(
             file != Path::new("-"),
             "an export cannot be streamed; name a file, or ./- for that name"
         );
+        remote::refuse_file(&file, "run this command on the daemon's host")?;
         path::absolute(&file).with_context(|| format!("cannot use the path {file:?}"))
     };
     if file.is_some() {

@@ -8,8 +8,9 @@ use mvm_client::Client;
 use mvm_wire::units::size;
 
 use super::instance::show_clones;
+use super::snapshot::describe_labels;
 use super::{millis, remove_each};
-use crate::args::{Fork, Update};
+use crate::args::{Fork, Ps, Update};
 use crate::output::{self, Output};
 
 /// Waits until the VM has ended. If the daemon exits meanwhile, the wait goes on with the next
@@ -43,7 +44,7 @@ pub async fn fork(client: &Client, out: Output, Fork { vm, count, instance }: Fo
     show_clones(out, &children, count)
 }
 
-pub async fn list(client: &Client, out: Output) -> Result<()> {
+pub async fn list(client: &Client, out: Output, args: Ps) -> Result<()> {
     let row = |vm: &VmInfo| {
         [
             vm.name.to_string(),
@@ -61,8 +62,10 @@ pub async fn list(client: &Client, out: Output) -> Result<()> {
         ]
     };
     let header = ["NAME", "STATE", "PID", "CPUS", "MEMORY", "FROM", "PORTS", "REASON"];
-    let vms = client.list_vms().await?;
-    out.show(&vms, |vms| output::table_with_header(header, vms.iter().map(row)))
+    out.show(&client.list_matching_vms(&args.filters).await?, |vms| match args.quiet {
+        true => output::table(vms.iter().map(|vm| [vm.name.to_string()])),
+        false => output::table_with_header(header, vms.iter().map(row)),
+    })
 }
 
 pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
@@ -85,6 +88,7 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("Net bandwidth", rate(vm.limits.net_bytes, size)),
             ("Protections", Some(protections(&vm.protections))),
             ("Ports", ports(vm)),
+            ("Labels", Some(describe_labels(&vm.labels)).filter(|labels| !labels.is_empty())),
             ("Expires", vm.expires.clone()),
             ("Image", vm.image.as_ref().map(Name::to_string)),
             (
@@ -113,7 +117,8 @@ pub fn show_name(out: Output, vm: &VmInfo) -> Result<()> {
 }
 
 fn state(vm: &VmInfo) -> String {
-    format!("{:?}", vm.state).to_lowercase()
+    let state = format!("{:?}", vm.state).to_lowercase();
+    vm.health.map_or(state.clone(), |health| format!("{state} ({health})"))
 }
 
 fn rate(limit: Option<Option<RateLimit>>, show: fn(u64) -> String) -> Option<String> {

@@ -1,7 +1,9 @@
 //! Every route, with its operation's name and summary.
 
 use super::openapi::Api;
-use super::{HEALTH, daemon, guest, images, pools, services, snapshots, store, transfers, vms};
+use super::{
+    HEALTH, daemon, guest, images, monitor, pools, services, snapshots, store, transfers, vms,
+};
 
 #[rustfmt::skip]
 pub(super) fn all() -> Api {
@@ -21,6 +23,7 @@ pub(super) fn all() -> Api {
         .post("/v1/vms/{name}/resume", vms::resume, "resumeVm", "Let a paused VM go on")
         .get("/v1/vms/{name}/console", vms::log, "readConsole", "Read a VM's console log")
         .post("/v1/vms/{name}/console", vms::input, "writeConsole", "Type at a VM's console")
+        .get("/v1/vms/{name}/logs", monitor::logs, "readLogs", "Read a VM's log as lines, with their times and streams")
         .post("/v1/vms/{name}/wait", vms::wait, "waitForVm", "Wait until a VM has ended")
         .post("/v1/vms/{name}/ask", vms::ask, "askVm", "Send a guest a request, and wait for its answer")
         .post("/v1/vms/{name}/fork", vms::fork, "forkVm", "Clone a running VM")
@@ -29,6 +32,9 @@ pub(super) fn all() -> Api {
         .post("/v1/vms/{name}/copy-in", guest::copy_in, "copyIntoVm", "Copy files into a VM")
         .post("/v1/vms/{name}/copy-out", guest::copy_out, "copyOutOfVm", "Copy files out of a VM")
         .post("/v1/vms/{name}/commit", images::commit, "commitVm", "Make an image of a VM's files")
+
+        .get("/v1/stats", monitor::stats, "readStats", "Measure what the VMs use")
+        .get("/v1/events", monitor::events, "readEvents", "Follow what happens on this host")
 
         .get("/v1/images", images::list, "listImages", "List the images")
         .post("/v1/images", images::import, "importImage", "Pull or import an image")

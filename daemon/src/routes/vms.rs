@@ -11,13 +11,14 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use mvm_api::{
     Answer, Ask, ForkVm, InputSent, LogQuery, Removed, Restored, RunVm, UpdateVm, VmInfo,
 };
-use mvm_runtime::{CheckedRequest, Launcher, Pager, Registry, Stopwatch, Vm, VmView};
+use mvm_runtime::{CheckedRequest, Launcher, Pager, Registry, Stopwatch, Vm, VmFilter, VmView};
 use serde_json::json;
 use tokio::sync::oneshot;
 
 use super::body::{Body, ConsoleInput};
 use super::extract::{LazyCaller, NamedVm};
 use super::openapi::{Operation, Part};
+use super::query::Filters;
 use super::{Use, reply};
 use crate::error::{Error, Result};
 use crate::shutdown::ShutdownState;
@@ -27,11 +28,15 @@ const BYTES: &str = "application/octet-stream";
 pub(super) async fn list(
     State(registry): Use<Registry>,
     State(pager): Use<Pager>,
-) -> Json<Vec<VmInfo>> {
+    Filters(filters): Filters,
+) -> Result<Json<Vec<VmInfo>>> {
+    let filter = VmFilter::new(&filters)?;
     let views: Vec<VmView> = registry.named().iter().map(Vm::view).collect();
     let report =
         if views.iter().any(|vm| vm.store().is_some()) { Some(pager.report().await) } else { None };
-    Json(join_all(views.iter().map(|vm| vm.info(report.as_ref()))).await)
+    let mut vms = join_all(views.iter().map(|vm| vm.info(report.as_ref()))).await;
+    vms.retain(|vm| filter.matches(vm));
+    Ok(Json(vms))
 }
 
 pub(super) async fn inspect(State(pager): Use<Pager>, NamedVm(vm): NamedVm) -> Json<VmInfo> {

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, stream};
@@ -16,6 +17,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::error::{Error, Result};
 use crate::process::watch_readable;
+use crate::settings::sleep_until_time;
 use crate::vmm::{VmDir, VmmProcess};
 
 const READ_SIZE: usize = 64 << 10;
@@ -33,10 +35,12 @@ struct LogReader {
     offset: u64,
     /// While more output is to be waited for: the VMM, and the eventfd that it signals after each write.
     follow: Option<(VmmProcess, AsyncFd<OwnedFd>)>,
+    /// When to stop waiting.
+    until: Option<SystemTime>,
 }
 
 impl LogReader {
-    async fn next(mut self) -> Result<Option<(Bytes, Self)>> {
+    async fn next(mut self) -> Result<Option<((u64, Bytes), Self)>> {
         let mut buffer = vec![0; READ_SIZE];
         loop {
             // The VMM keeps only the last `MAX_LOG` bytes, and makes a hole of the rest.
@@ -44,13 +48,15 @@ impl LogReader {
             let read = self.log.read_at(&mut buffer, self.offset);
             let len = read.map_err(Error::system("read the log"))?;
             if len > 0 {
+                let piece = (self.offset, Bytes::copy_from_slice(&buffer[..len]));
                 self.offset += len as u64;
-                return Ok(Some((Bytes::copy_from_slice(&buffer[..len]), self)));
+                return Ok(Some((piece, self)));
             }
             let Some((vmm, notifier)) = &self.follow else { return Ok(None) };
             let has_ended = tokio::select! {
                 ready = notifier.readable() => ready.map(|mut it| it.clear_ready()).is_err(),
                 _ = vmm.ended() => true,
+                () = sleep_until_time(self.until) => true,
             };
             if has_ended {
                 self.follow = None;
@@ -74,7 +80,17 @@ impl Console {
         offset: u64,
         follow: bool,
     ) -> Result<impl Stream<Item = Result<Bytes>> + use<>> {
-        let mut reader = LogReader { log: self.open_log()?, offset, follow: None };
+        Ok(self.read_pieces(offset, follow, None).await?.map_ok(|(_, bytes)| bytes))
+    }
+
+    /// Like `read`, with the offset of each piece. It follows the log no longer than `until`.
+    pub(super) async fn read_pieces(
+        &self,
+        offset: u64,
+        follow: bool,
+        until: Option<SystemTime>,
+    ) -> Result<impl Stream<Item = Result<(u64, Bytes)>> + use<>> {
+        let mut reader = LogReader { log: self.open_log()?, offset, follow: None, until };
         if follow && let Ok(vmm) = &self.vmm {
             match vmm.call("follow", |vmm| vmm.console_notifier()).await {
                 Ok(fd) => {
@@ -124,7 +140,7 @@ impl Console {
     }
 
     /// The log is gone once its VM has been stopped or replaced, which is then the error.
-    fn open_log(&self) -> Result<File> {
+    pub(super) fn open_log(&self) -> Result<File> {
         self.dir.open_console_log().map_err(|error| {
             let reason = match &self.vmm {
                 Ok(vmm) => vmm.exit().map(|exit| exit.reason),

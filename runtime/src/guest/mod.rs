@@ -3,6 +3,7 @@
 mod agent;
 mod console;
 mod exec;
+mod log_lines;
 mod quiesce;
 mod remote;
 mod request;

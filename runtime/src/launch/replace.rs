@@ -29,8 +29,12 @@ pub(super) async fn settings(
     };
     let own = &old.record.instance;
     let has_network = given.net.is_some() || given.tap.is_some() || !given.allow.is_empty();
+    let mut labels = own.labels.clone();
+    labels.0.extend(given.labels.0.clone());
+    labels.check_for_vm().map_err(Error::Invalid)?;
     let instance = Instance {
         name: None,
+        labels,
         ports: ports::merge(&own.ports, &given.ports),
         metadata_base64: given.metadata_base64.clone(),
         ttl_ms: given.ttl_ms,

@@ -10,7 +10,7 @@ use std::future::pending;
 
 use futures::future::{BoxFuture, join_all};
 use futures::{FutureExt, StreamExt, stream};
-use mvm_api::{Name, Restored};
+use mvm_api::{EventAction, Name, Restored};
 use mvm_vmm::Links;
 use mvm_wire::FailureKind;
 
@@ -188,6 +188,7 @@ impl Launcher {
         if let Some(old) = replaces {
             old.replace_machine(vm.release().await?).await?;
             vm = old;
+            self.registry.events().emit_vm(EventAction::Rollback, &vm.view(), &[]);
         }
         let (ready_ms, phases) = (watch.total_ms(), watch.phases);
         Ok(Started { vm, reply: Restored { name, pid, ports, restore_ms, ready_ms, phases } })

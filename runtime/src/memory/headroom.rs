@@ -1,6 +1,7 @@
 //! Measures how much more memory VMs can take before a limit is reached, and what each has taken.
 
 use std::fmt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use mvm_wire::units::size;
@@ -93,6 +94,26 @@ pub(super) fn used_by_vmm(pid: u32, is_clone: bool) -> u64 {
     let status = read_text(format!("/proc/{pid}/status"));
     let shared = parse_bytes_field(&status, "RssShmem").filter(|_| !is_clone);
     parse_bytes_field(&status, "RssAnon").into_iter().chain(shared).sum()
+}
+
+/// The memory that a VMM holds for itself, and the shared memory that it maps besides.
+///
+/// It costs more than `used_by_vmm`, and also counts the RAM that a booted VM has not touched since
+/// its first capture, which has left its page tables.
+pub(crate) fn own_and_shared_by_vmm(pid: u32, is_clone: bool) -> (u64, u64) {
+    let status = read_text(format!("/proc/{pid}/status"));
+    let [private, mapped] =
+        ["RssAnon", "RssShmem"].map(|field| parse_bytes_field(&status, field).unwrap_or(0));
+    if is_clone { (private, mapped) } else { (private + boot_memory(pid).unwrap_or(mapped), 0) }
+}
+
+/// How much the memfd with a booted VM's RAM holds.
+fn boot_memory(pid: u32) -> Option<u64> {
+    let is_ram =
+        |target: std::path::PathBuf| target.to_string_lossy().starts_with("/memfd:mvm-ram ");
+    let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+    let ram = descriptors.map(|entry| entry.path()).find(|it| it.read_link().is_ok_and(is_ram))?;
+    Some(ram.metadata().ok()?.blocks() * 512)
 }
 
 #[cfg(test)]

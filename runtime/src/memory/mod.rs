@@ -9,6 +9,7 @@ use std::fs;
 use std::path::Path;
 
 pub use self::guard::MemoryPressureMonitor;
+pub(crate) use self::headroom::own_and_shared_by_vmm;
 pub use self::ledger::MemoryLedger;
 pub use self::limits::MemoryLimits;
 

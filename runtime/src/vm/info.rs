@@ -41,6 +41,8 @@ impl VmView {
             state,
             pid: record.pid,
             ports: if exit.is_none() { record.instance.ports.clone() } else { Vec::new() },
+            labels: record.instance.labels.clone(),
+            health: self.state.vmm().filter(|_| exit.is_none()).and_then(|vmm| vmm.health()),
             cpus: source.layout.config.cpus(),
             memory_bytes: source.layout.config.memory_bytes(),
             disks: disk_infos(&source.layout),

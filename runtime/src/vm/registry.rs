@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use mvm_api::Name;
+use mvm_api::{EventAction, Name};
 use parking_lot::Mutex;
 
 use super::Vm;
 use crate::error::{Error, Result};
+use crate::monitor::Events;
 use crate::record_key::RecordKey;
 use crate::vmm::{VmDir, random_name};
 
@@ -39,6 +40,7 @@ pub struct Registry {
     folders: VmFolders,
     record_key: Arc<RecordKey>,
     entries: Mutex<Entries>,
+    events: Arc<Events>,
 }
 
 #[derive(Default)]
@@ -57,7 +59,11 @@ pub(crate) struct Reservation {
 
 impl Registry {
     pub fn new(folders: VmFolders, record_key: Arc<RecordKey>) -> Self {
-        Self { folders, record_key, entries: Mutex::default() }
+        Self { folders, record_key, entries: Mutex::default(), events: Arc::default() }
+    }
+
+    pub fn events(&self) -> &Arc<Events> {
+        &self.events
     }
 
     pub fn get(&self, name: &Name) -> Result<Vm> {
@@ -143,6 +149,11 @@ impl Reservation {
         &self.registry.record_key
     }
 
+    /// Where the VM's events go. An unnamed VM has none.
+    pub fn events(&self) -> Option<&Arc<Events>> {
+        self.is_named().then_some(&self.registry.events)
+    }
+
     /// Lists `vm` at this place.
     pub(super) fn publish(&self, vm: &Vm) -> Result<()> {
         let mut entries = self.registry.entries.lock();
@@ -150,6 +161,7 @@ impl Reservation {
             return Err(Error::ShuttingDown);
         }
         entries.places.insert(self.place.clone(), Some(vm.clone()));
+        self.events().inspect(|events| events.note_listed(&vm.view()));
         Ok(())
     }
 
@@ -166,6 +178,11 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.registry.entries.lock().places.remove(&self.place);
+        // The lock keeps the next VM of this name from having its first event before this one.
+        let mut entries = self.registry.entries.lock();
+        if let Some((vm, events)) = entries.places.remove(&self.place).flatten().zip(self.events())
+        {
+            events.emit_vm(EventAction::Destroy, &vm.view(), &[]);
+        }
     }
 }

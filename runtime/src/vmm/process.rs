@@ -3,9 +3,10 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use mvm_api::Name;
+use mvm_api::{Name, VmHealth};
 use mvm_vmm::{Activity, Vmm};
 use mvm_wire::{Error as WireError, ExitRecord};
+use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -29,6 +30,7 @@ struct Shared {
     process: Arc<AsyncProcess>,
     dir: Arc<VmDir>,
     exit: OnceLock<ExitRecord>,
+    health: Mutex<Option<VmHealth>>,
 }
 
 impl PartialEq for VmmProcess {
@@ -39,7 +41,8 @@ impl PartialEq for VmmProcess {
 
 impl VmmProcess {
     pub fn new(name: Name, process: AsyncProcess, dir: Arc<VmDir>) -> Self {
-        let shared = Shared { process: Arc::new(process), dir, exit: OnceLock::new() };
+        let (exit, health) = Default::default();
+        let shared = Shared { process: Arc::new(process), dir, exit, health };
         Self { name, shared: Arc::new(shared) }
     }
 
@@ -53,6 +56,16 @@ impl VmmProcess {
 
     pub fn dir(&self) -> &Arc<VmDir> {
         &self.shared.dir
+    }
+
+    /// What the guest's agent has last reported of its health check, if it has one.
+    pub fn health(&self) -> Option<VmHealth> {
+        *self.shared.health.lock()
+    }
+
+    /// Returns the health that it had before.
+    pub fn set_health(&self, health: VmHealth) -> Option<VmHealth> {
+        self.shared.health.lock().replace(health)
     }
 
     /// Why the process has ended, or `None` while it runs.
@@ -125,7 +138,7 @@ impl VmmProcess {
 
     /// Collects the process and reads the exit file once, so that the reason outlasts the folder.
     fn read_exit(&self) -> ExitRecord {
-        let Shared { process, dir, exit } = &*self.shared;
+        let Shared { process, dir, exit, .. } = &*self.shared;
         exit.get_or_init(|| dir.exit_record(process.reap())).clone()
     }
 }

@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 
 use super::Owner;
 use crate::error::{Error, Result};
+use crate::monitor::health;
 use crate::network;
 use crate::record::Record;
 use crate::vm::{CaptureLock, Machine, PauseReason, REPLACED, Readiness, STOPPED, State, update};
@@ -180,11 +181,18 @@ impl Owner {
     }
 
     fn publish(&self) {
-        self.views.send_replace(self.vm.clone());
+        let old = self.views.send_replace(self.vm.clone());
+        self.place.events().inspect(|events| events.note_change(&old, &self.vm));
     }
 
     pub(super) fn start_process_tasks(&mut self) {
         self.process_tasks = JoinSet::new();
+        if let Some((vmm, events)) = self.vm.state.vmm().zip(self.place.events())
+            && self.vm.has_agent()
+        {
+            let watch = health::watch(vmm.clone(), self.views.subscribe(), events.clone());
+            self.process_tasks.spawn(watch);
+        }
         let instance = &self.vm.record.instance;
         if let Some(vmm) = self.vm.state.vmm().filter(|_| network::is_outbound(instance)) {
             self.process_tasks
