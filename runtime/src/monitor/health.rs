@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 use super::Events;
 use crate::guest::{AGENT_REVISION_2, Agent};
-use crate::vm::VmView;
+use crate::vm::{Readiness, VmView};
 use crate::vmm::VmmProcess;
 
 /// How long a clone is left to its first clients, and the delay after a broken connection.
@@ -31,7 +31,10 @@ pub(crate) async fn watch(
     mut views: watch::Receiver<VmView>,
     events: Arc<Events>,
 ) {
-    let can_report = |vm: &VmView| vm.record.agent_revision >= AGENT_REVISION_2;
+    // An agent that has not mounted the root yet would refuse, as if its image had no check.
+    let can_report = |vm: &VmView| {
+        vm.readiness != Readiness::Booting && vm.record.agent_revision >= AGENT_REVISION_2
+    };
     let Ok(is_clone) = views.wait_for(can_report).await.map(|vm| vm.record.source.is_clone())
     else {
         return;

@@ -5,6 +5,8 @@ mod dir;
 mod new_vmm;
 mod process;
 mod spares;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::demand::{BURST_MEMORY, Demand, wait_for_idle_core};
 pub(crate) use self::dir::{VmDir, random_name};
