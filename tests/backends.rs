@@ -44,7 +44,7 @@ fn a_store_that_is_unmounted_or_covered_by_another_takes_no_write_and_its_vm_goe
     host.snapshot("s", TINY);
     host.ok("snapshot export s file");
     host.ok("snapshot copy s --to other");
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     host.boot("booted", TINY);
     host.ok("snapshot restore s --name vm --no-prefetch --fault-timeout 1h");
     assert_eq!(host.ask("vm", "p"), "OK 2");
@@ -96,7 +96,7 @@ fn a_store_that_was_deleted_is_made_anew_only_once_it_is_forgotten() {
         host.ok(IMPORT);
         // A new salt does not make it another store.
         host.ok("store rotate-salt");
-        host.ok("shutdown");
+        host.ok("shutdown --discard");
         assert_eq!(host.names("image list"), ["data"]);
         if is_remote {
             bucket.keys().iter().for_each(|key| drop(bucket.curl(&["-X", "DELETE"], key)));
@@ -362,7 +362,7 @@ fn an_alias_that_moves_to_a_new_key_still_opens_its_own_and_no_one_elses() {
     host.ok(IMPORT);
     host.ok("image import disk hers --raw --key kms:alias/hers");
     kms.aliases.lock().insert("alias/mine", "second");
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     assert_has(&host.fails("image rm hers"), "and not with kms:alias/mine");
     assert_has(&host.fails("image rm data --key kms:alias/hers"), "and not with kms:alias/hers");
     let locked = || {
@@ -396,7 +396,7 @@ fn kms_is_waited_for_when_it_throttles_and_asked_once_for_a_burst() {
     *kms.failure.lock() = None;
     assert_succeeds(import);
 
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     host.ok("ps");
     kms.calls.lock().clear();
     kms.is_slow.store(true, Relaxed);
@@ -408,7 +408,7 @@ fn kms_is_waited_for_when_it_throttles_and_asked_once_for_a_burst() {
 fn only_a_refusal_by_kms_is_a_403() {
     let (kms, host) = Kms::host();
     host.ok(IMPORT);
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     host.ok("ps");
     let variables = host.environment.iter().map(|(name, value)| (name.display(), value.display()));
     let variables = variables.map(|(name, value)| format!("&{name}={value}"));

@@ -38,7 +38,7 @@ fn guests_read_and_write_a_heap_of_four_times_the_memory_budget() {
     assert_eq!([host.ask("child", "v"), host.ask("clone", "v")], ["OK 5"; 2]);
     let caches = host.json("store caches");
     assert!(caches["disk"].number("hits") > 0 && caches["memory"].number("misses") > 0, "{caches}");
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     let cached: u64 =
         files(&host.path("home/cache/chunks")).iter().map(|it| it.metadata().unwrap().len()).sum();
     assert!((8 << 20..17 << 20).contains(&cached), "{cached}");

@@ -36,7 +36,7 @@ fn a_vm_and_a_pool_keep_their_data_from_another_hosts_collector_until_they_end()
         collector.ok("store gc --grace 0");
         collector.restore("child", "vm");
         assert_eq!(collector.ask("vm", "v"), "OK 3");
-        collector.ok("shutdown");
+        collector.ok("shutdown --discard");
         host.ok("snapshot rm child");
         assert!(
             host.json("store gc").number("expired_bytes") > scaled(10 << 20) && !is_empty(&host)

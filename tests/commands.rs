@@ -221,7 +221,7 @@ fn many_commands_at_once_start_one_daemon_that_only_its_owner_can_reach() {
 fn shutdown_ends_every_process_unless_the_vms_are_kept() {
     needs_kvm!();
     let host = Host::new();
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     assert!(!host.path("home").exists());
     host.snapshot("s", SMALL);
     host.restore("s", "vm");
@@ -236,7 +236,7 @@ fn shutdown_ends_every_process_unless_the_vms_are_kept() {
     assert!(foreground.wait().unwrap().success());
     assert_eq!(processes_logging_under(&host.path("home")).len(), 2);
 
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     assert_eq!(processes_logging_under(&host.path("home")).len(), 0);
     assert_eq!(host.names("ps"), [""; 0]);
 }

@@ -81,7 +81,7 @@ fn as_root_each_vmm_has_its_own_uid_root_namespaces_and_cgroup() {
             [two.file_name().unwrap().to_str().unwrap(), "200000 100000", "637534208", "512"]
         );
         assert_eq!(host.ask("two", "v"), "OK 1");
-        host.ok("shutdown");
+        host.ok("shutdown --discard");
         assert!(!cgroup.exists());
     });
 }

@@ -76,7 +76,7 @@ fn no_marker_from_memory_disk_or_devices_is_in_any_object_cache_or_export() {
                 key,
             );
         }
-        host.ok("shutdown");
+        host.ok("shutdown --discard");
         fs::rename(host.path("home/cache"), host.path("seen/cache")).unwrap();
 
         // Without a key, the same search finds each.

@@ -369,11 +369,11 @@ fn a_disk_that_is_too_full_for_a_lease_still_restores() {
     let disk = SmallDisk::new(&host);
     host.set("MVM_STORE", disk.path.join("store"));
     host.snapshot("s", TINY);
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     disk.fill();
     host.restore("s", "vm");
     assert_eq!(host.ask("vm", "v"), "OK 2");
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
 }
 
 fn import_and_remove_an_image(host: &Host) {

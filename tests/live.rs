@@ -155,7 +155,7 @@ fn the_name_never_lacks_a_vm_through_rollbacks_and_shutdowns() {
         }
         assert!(host.ask("vm", "v").starts_with("OK"));
     }
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     wait_until("no process is left", || processes_logging_under(&host.path("home")).is_empty());
 }
 

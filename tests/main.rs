@@ -22,6 +22,7 @@ mod guests;
 mod guides;
 mod integrity;
 mod lab;
+mod lasting;
 mod layers;
 mod linux;
 mod live;

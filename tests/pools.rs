@@ -79,7 +79,7 @@ fn a_pool_keeps_its_vms_over_a_restart_and_replaces_those_that_die() {
     killed.iter().for_each(|&pid| signal(pid, SIGKILL));
     wait_until("they are replaced", || members(&host).difference(&killed).count() == 3);
 
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     assert_eq!(processes_logging_under(&host.path("home")).len(), 0);
     host.ok("pool update p --wait");
     let last = members(&host);

@@ -52,7 +52,7 @@ fn the_disk_cache_spares_the_store_and_may_be_damaged_or_deleted() {
         host.restore("s", "vm");
         assert_eq!(host.ask("vm", "v"), "OK 2");
         let fetched = host.inspect("vm").number("fetched_bytes");
-        host.ok("shutdown");
+        host.ok("shutdown --discard");
         fetched
     };
     assert!(fetched_by_a_new_handler() > stored * 9 / 10);
@@ -80,7 +80,7 @@ fn a_shutdown_waits_for_what_is_on_its_way_into_the_disk_cache() {
         let ledger = fs::File::create(host.path("home/cache/chunks/usage")).unwrap();
         ledger.lock().unwrap();
         reads.iter().for_each(|line| drop(host.ok(line)));
-        let mut shutdown = host.spawn("shutdown");
+        let mut shutdown = host.spawn("shutdown --discard");
         std::thread::sleep(std::time::Duration::from_secs(1));
         ledger.unlock().unwrap();
         assert!(shutdown.wait().unwrap().success());

@@ -8,7 +8,7 @@ use crate::support::*;
 
 /// Restores in a new handler, and returns the clone's figures once it has answered.
 fn cold(host: &Host, flags: &str, request: &str) -> Value {
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     host.restore(&format!("s {flags}"), "vm");
     assert_eq!(host.ask("vm", request), "OK 2");
     host.inspect("vm")
@@ -135,7 +135,7 @@ fn a_working_set_that_is_stale_damaged_or_missing_costs_only_time() {
     is_whole("there is none");
     let learned = host.path(&format!("home/cache/working-sets/{id}"));
     wait_until("one is learned", || learned.exists());
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     flip_a_bit(&learned);
     is_whole("the learned one is damaged");
 
@@ -159,7 +159,7 @@ fn a_host_learns_from_its_first_restore_unless_it_is_told_not_to() {
     cold(&host, "", "r");
     wait_until("it has learned the request", || learned() > scaled(8192 * 5));
 
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     let pid = host.restore("s", "vm").number("pid");
     wait_until("it has the pages before it is asked", || {
         memory_figure(pid, "Rss:") > lab_or(10 << 20, 30 << 20)
@@ -178,7 +178,7 @@ fn a_recording_that_was_out_of_reach_once_serves_the_next_clone() {
     let host = Host::new();
     host.snapshot("s", STANDARD);
     host.record("s", "r");
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     let index = files(&host.path("home/store/working-sets")).remove(0);
     fs::rename(&index, host.path("index")).unwrap();
     std::os::unix::fs::symlink(&index, &index).unwrap();

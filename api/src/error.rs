@@ -38,7 +38,7 @@ pub enum ErrorCode {
     NotEncrypted,
     /// The key file or the KMS key cannot be used.
     KeyFailed,
-    /// There is no such VM, snapshot, image, pool, service or route.
+    /// There is no such VM, snapshot, image, volume, pool, service or route.
     NotFound,
     /// The route does not take this HTTP method.
     WrongMethod,
@@ -48,6 +48,12 @@ pub enum ErrorCode {
     VmEnded,
     /// The VM is paused.
     VmPaused,
+    /// The VM is asleep, and the call does not wake it.
+    VmAsleep,
+    /// The call needs a VM that has ended.
+    VmRunning,
+    /// Another VM writes to the volume, or the call would undo writes to it.
+    VolumeInUse,
     /// The VM is still starting.
     VmBooting,
     /// The call needs a VM that runs an image.
@@ -108,6 +114,9 @@ impl ErrorCode {
             Self::NameTaken
             | Self::VmEnded
             | Self::VmPaused
+            | Self::VmAsleep
+            | Self::VmRunning
+            | Self::VolumeInUse
             | Self::VmBooting
             | Self::NoAgent
             | Self::PortUnavailable
@@ -147,7 +156,7 @@ mod tests {
     fn a_code_from_a_later_version_is_read_as_unknown() {
         let read = |code: &str| serde_json::from_value::<ErrorCode>(code.into()).unwrap();
         assert_eq!(read("too_many_cold_starts"), ErrorCode::TooManyColdStarts);
-        assert_eq!(read("vm_asleep"), ErrorCode::Unknown);
+        assert_eq!(read("vm_moved"), ErrorCode::Unknown);
     }
 
     #[test]

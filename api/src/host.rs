@@ -16,11 +16,16 @@ pub struct ServerInfo {
     pub drain_timeout_ms: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+/// Unless a field is set, the VMs are put to sleep.
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Shutdown {
+    /// Leaves the VMs running.
     #[serde(default)]
     pub keep_vms: bool,
+    /// Stops every VM, and discards its memory and files.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub discard: bool,
 }
 
 /// Anyone may read it, so it gives no causes.

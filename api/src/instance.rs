@@ -8,7 +8,7 @@ use ipnet::Ipv4Net;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Labels, Name};
+use crate::{Labels, Name, RestartPolicy};
 
 /// What belongs to one VM, and to none of its clones.
 // It may hold secrets, so it has no `Debug` beyond its name.
@@ -40,6 +40,11 @@ pub struct Instance {
     pub guest_snapshot: Option<Name>,
     /// How many more times the guest may fork itself.
     pub guest_forks: Option<u32>,
+    /// Puts it to sleep once it has been idle for this long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sleep_after_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart: Option<RestartPolicy>,
 }
 
 impl fmt::Debug for Instance {

@@ -14,6 +14,7 @@ mod id;
 mod images;
 mod instance;
 mod labels;
+mod lifecycle;
 mod limits;
 mod logs;
 mod name;
@@ -26,6 +27,7 @@ mod store;
 mod store_reports;
 mod time;
 mod vms;
+mod volumes;
 
 use std::time::{Duration, SystemTime};
 
@@ -40,6 +42,7 @@ pub use self::id::*;
 pub use self::images::*;
 pub use self::instance::*;
 pub use self::labels::*;
+pub use self::lifecycle::*;
 pub use self::limits::*;
 pub use self::logs::*;
 pub use self::name::*;
@@ -52,6 +55,7 @@ pub use self::store::*;
 pub use self::store_reports::*;
 pub use self::time::*;
 pub use self::vms::*;
+pub use self::volumes::*;
 
 /// The header that names the caller's store. It is form-encoded, and holds `url`, `key`,
 /// `compression`, any `AWS_*` variables, `HOME`, and the variables that name a proxy.

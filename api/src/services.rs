@@ -38,6 +38,9 @@ pub struct CreateService {
     pub ready_timeout_ms: Option<u64>,
     pub hook_timeout_ms: Option<u64>,
     pub fault_timeout_ms: Option<u64>,
+    /// Puts a VM to sleep once it has been idle for this long. The next request wakes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sleep_after_ms: Option<u64>,
     #[serde(flatten)]
     pub scaling: ScalingChange,
 }

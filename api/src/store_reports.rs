@@ -11,12 +11,17 @@ use crate::Name;
 pub struct Stats {
     pub snapshots: usize,
     pub images: usize,
+    #[serde(default)]
+    pub volumes: usize,
+    /// VMs that are asleep or have ended, and whose pages the store keeps.
+    #[serde(default)]
+    pub vms: usize,
     pub packs: usize,
     /// The sizes of all the snapshots' maps, as if each were a plain file.
     pub logical_bytes: u64,
     /// Packs, location tables, working sets and manifests.
     pub stored_bytes: u64,
-    /// Packs that no snapshot or image uses.
+    /// Packs that no name uses.
     pub unused_bytes: u64,
     /// What is waiting out its grace period. It is not part of `stored_bytes`.
     pub expired_bytes: u64,
@@ -60,6 +65,11 @@ pub struct Collected {
 pub struct StoreVerified {
     pub snapshots: usize,
     pub images: usize,
+    #[serde(default)]
+    pub volumes: usize,
+    /// VMs that are asleep or have ended, and whose pages the store keeps.
+    #[serde(default)]
+    pub vms: usize,
     pub packs: usize,
     pub read_bytes: u64,
     /// How many names the caller's key does not open. Only their tables and packs were checked.
@@ -76,12 +86,22 @@ pub struct Problem {
     pub snapshots: BTreeSet<Name>,
     /// The images that use it.
     pub images: BTreeSet<Name>,
+    #[serde(default)]
+    pub volumes: BTreeSet<Name>,
+    /// The sleeping or ended VMs that use it. Each name ends in a hyphen and hex digits.
+    #[serde(default)]
+    pub vms: BTreeSet<Name>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Rekeyed {
     pub snapshots: usize,
     pub images: usize,
+    #[serde(default)]
+    pub volumes: usize,
+    /// VMs that are asleep or have ended, and whose pages the store keeps.
+    #[serde(default)]
+    pub vms: usize,
     /// Those that had the new key before.
     pub already: usize,
     /// Those that neither key opens.

@@ -8,6 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{BootProtocol, CpuTemplate, Instance, Labels, Limits, Name, Port, SnapshotId, present};
+use crate::{RestartPolicy, VolumeMount};
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -31,6 +32,8 @@ pub struct RunVm {
     pub disk_bytes: Option<u64>,
     #[serde(default)]
     pub disks: Vec<AddDisk>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
     pub entrypoint: Option<Vec<String>>,
     #[serde(flatten)]
     pub process: Process,
@@ -67,6 +70,8 @@ pub enum VmState {
     Paused,
     /// Waiting for a page, or not answering.
     Stalled,
+    /// Saved, and without a process.
+    Asleep,
     Failed,
     Exited,
 }
@@ -90,6 +95,7 @@ impl fmt::Display for VmHealth {
 pub struct VmInfo {
     pub name: Name,
     pub state: VmState,
+    /// That of its last VMM, or 0 while it is asleep.
     pub pid: u32,
     pub ports: Vec<Port>,
     #[serde(default)]
@@ -100,6 +106,15 @@ pub struct VmInfo {
     pub cpus: u8,
     pub memory_bytes: u64,
     pub disks: Vec<DiskInfo>,
+    #[serde(default)]
+    pub volumes: Vec<VolumeMount>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sleep_after_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restart: Option<RestartPolicy>,
+    /// How often its restart policy has started it since a user last did.
+    #[serde(default)]
+    pub restarts: u32,
     /// The layers of its VMM's sandbox, such as `seccomp`.
     pub protections: Vec<String>,
     pub limits: Limits,

@@ -44,6 +44,8 @@ pub enum SnapshotBench {
     Pool(Pool),
     /// Measure the memory of many clones that have each answered a request
     Density(Density),
+    /// Time wakes beside restores until the first reply, and measure what sleeping VMs cost the daemon
+    Sleep(Sleep),
     /// Time list, gc and create in stores with few snapshots and with many
     Store(StoreBench),
     /// Time reads from a shared cache whose servers are healthy, and with one that is slow
@@ -136,6 +138,16 @@ pub struct Density {
     /// Do not record a working set first
     #[arg(long)]
     pub(crate) no_record: bool,
+    #[command(flatten)]
+    pub(crate) common: Common,
+}
+
+#[derive(Debug, Args)]
+pub struct Sleep {
+    /// How many VMs to keep asleep at once
+    #[arg(long, value_name = "N", default_value_t = 10_000, conflicts_with = "firecracker")]
+    #[arg(value_parser = sleeper_count())]
+    pub(crate) count: usize,
     #[command(flatten)]
     pub(crate) common: Common,
 }
@@ -263,6 +275,7 @@ impl SnapshotBench {
             Self::Fork(_) => "fork",
             Self::Pool(_) => "pool",
             Self::Density(_) => "density",
+            Self::Sleep(_) => "sleep",
             Self::Store(_) => "store",
             Self::Cache(_) => "cache",
         }
@@ -277,6 +290,7 @@ impl SnapshotBench {
             | Self::Cache(Cache { common, .. })
             | Self::Fork(Fork { common, .. })
             | Self::Pool(Pool { common, .. })
+            | Self::Sleep(Sleep { common, .. })
             | Self::Density(Density { common, .. }) => common,
         }
     }
@@ -298,9 +312,14 @@ impl SnapshotBench {
             | Self::Burst(Burst { no_record, .. })
             | Self::Pool(Pool { no_record, .. })
             | Self::Density(Density { no_record, .. }) => !no_record,
+            Self::Sleep(_) => true,
             Self::Snapshot(_) | Self::Fork(_) | Self::Store(_) | Self::Cache(_) => false,
         }
     }
+}
+
+pub(crate) fn sleeper_count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=100_000)
 }
 
 pub(crate) fn count() -> RangedU64ValueParser<usize> {

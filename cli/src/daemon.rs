@@ -108,7 +108,9 @@ fn start(home: &Home) -> Result<Child> {
     let mut command = Command::new(env::current_exe()?);
     command.arg("serve").current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     // The daemon serves other callers too, so it must not keep this one's store or credentials.
-    let is_setting = |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_");
+    // It does need a kernel, to boot a restored VM again.
+    let is_setting =
+        |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_") && name != "MVM_LINUX";
     command
         .env_clear()
         .envs(env::vars_os().filter(|(name, _)| !is_setting(&name.to_string_lossy())));

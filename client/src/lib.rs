@@ -15,6 +15,7 @@ mod connection;
 mod endpoint;
 mod error;
 mod monitor;
+mod lifecycle_routes;
 mod reply;
 mod routes;
 mod store;

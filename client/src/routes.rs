@@ -18,7 +18,7 @@ impl Client {
         self.call(Method::GET, "/v1/service").await
     }
 
-    /// Ends the daemon, and its VMs unless the request keeps them.
+    /// Ends the daemon, and puts its VMs to sleep unless the request keeps or discards them.
     pub async fn shut_down(&self, request: &api::Shutdown) -> Result<api::ServerInfo> {
         self.call_with_body(Method::POST, "/v1/service/shutdown", request).await
     }
@@ -395,6 +395,6 @@ impl Client {
     }
 }
 
-fn force_query(force: bool) -> &'static str {
+pub(crate) fn force_query(force: bool) -> &'static str {
     if force { "?force=true" } else { "" }
 }

@@ -56,7 +56,7 @@ impl Home {
     /// Makes the folder for sockets and VM records, which no other user may enter: the sockets
     /// control the VMs, and the logs hold what their guests have printed.
     pub fn prepare(&self) -> Result<()> {
-        for folder in [self.vms(), self.unnamed_vms(), self.pools()] {
+        for folder in [self.vms(), self.unnamed_vms(), self.pools(), self.claims(), self.pins()] {
             let make = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
             make.map_err(Error::file("create", &folder))?;
         }
@@ -120,11 +120,20 @@ impl Home {
         self.run().join("unnamed")
     }
 
+    /// The folder for the claims on volumes, with the writes that the store lacks.
+    pub(crate) fn claims(&self) -> PathBuf {
+        self.run().join("volumes")
+    }
+
+    pub(crate) fn pins(&self) -> PathBuf {
+        self.run().join("pins")
+    }
+
     pub(crate) fn pools(&self) -> PathBuf {
         self.run().join("pools")
     }
 
-    /// The folder that records which store was found at each location. Unlike `run`, it must outlast a reboot.
+    /// The folder that records which store was found at each location.
     pub fn known_stores(&self) -> PathBuf {
         self.state.join("known-stores")
     }

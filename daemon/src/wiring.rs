@@ -8,6 +8,7 @@ use mvm_pools::{Pools, Services};
 use mvm_runtime::{
     BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryPressureMonitor, Pager,
 };
+use mvm_runtime::{Lifecycle, Pins, Volumes};
 use mvm_runtime::{
     MemoryLedger, RecordKey, Registry, SettingsSource, Spares, StoreWrites, VmFolders,
 };
@@ -57,6 +58,8 @@ components! {
     registry: Registry,
     launcher: Launcher,
     capturer: Capturer,
+    lifecycle: Lifecycle,
+    volumes: Volumes,
     pools: Pools,
     services: Services,
 }
@@ -86,12 +89,16 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         known_stores: home.known_stores(),
     }));
     let record_key = Arc::new(RecordKey::new(home.record_key()));
-    let folders = VmFolders { named: home.vms(), unnamed: home.unnamed_vms() };
-    let registry = Arc::new(Registry::new(folders, record_key.clone()));
+    let folders =
+        VmFolders { named: home.vms(), unnamed: home.unnamed_vms(), volumes: home.claims() };
+    let (registry, notices) = Registry::new(folders, record_key.clone());
+    let registry = Arc::new(registry);
     let (metrics, writes, cpu): (Arc<Metrics>, Arc<StoreWrites>, Arc<HostCpuProbe>) =
         Default::default();
     let spares =
         Arc::new(Spares::new(facts.vmm_program.clone(), home.unnamed_vms(), settings.clone()));
+    let volumes =
+        Arc::new(Volumes::adopt(registry.clone(), stores.clone(), writes.clone(), home.scratch())?);
     let ledger = Arc::new(MemoryLedger::default());
     // Passes each VM whose guest has become ready to the task that serves guests' own snapshot and
     // fork requests.
@@ -103,6 +110,7 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         pager: pager.clone(),
         ledger: ledger.clone(),
         stores: stores.clone(),
+        volumes: volumes.clone(),
         cpu: cpu.clone(),
         plans: Default::default(),
         lease_checks: Default::default(),
@@ -118,8 +126,12 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         stores: stores.clone(),
         writes: writes.clone(),
         observer: metrics.clone(),
+        registry: registry.clone(),
         scratch: home.scratch(),
     });
+    let pins = Pins { folder: home.pins(), registry: registry.clone(), stores: stores.clone() };
+    let lifecycle =
+        Arc::new(Lifecycle { launcher: launcher.clone(), capturer: capturer.clone(), pins });
     let config =
         Arc::new(LiveConfig { home: home.clone(), stores: stores.clone(), pager: pager.clone() });
 
@@ -151,6 +163,7 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         launcher.clone(),
         capturer.clone(),
     ));
+    tokio::spawn(lifecycle.clone().supervise(notices));
     let (supervisor, maintainer) = (pager.clone(), spares.clone());
     tokio::spawn(async move { tokio::join!(supervisor.supervise(), maintainer.maintain()) });
     let preloader = launcher.clone();
@@ -170,6 +183,8 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         registry,
         launcher,
         capturer,
+        lifecycle,
+        volumes,
         pools,
         services,
     })

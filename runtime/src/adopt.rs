@@ -5,9 +5,10 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use mvm_api::Name;
 use mvm_store::{StoreConfig, Stores};
-use mvm_wire::Process;
+use mvm_wire::{Fd, Process};
 use tokio::time::{sleep, timeout};
 
 use crate::error::{Error, Result};
@@ -17,29 +18,32 @@ use crate::pager::{self, Pager};
 use crate::process::AsyncProcess;
 use crate::record::Record;
 use crate::record::file::{self as record_file, Format};
-use crate::vm::{Place, Readiness, Reservation, State, VmView, spawn_owner};
-use crate::vmm::{VmDir, VmmProcess};
+use crate::vm::{ASLEEP, Place, Readiness, Reservation, State, VmView, spawn_owner};
+use crate::vmm::{Marker, VmDir, VmmProcess};
 
 /// How long adoption waits for a VM to be with the page handler again. The daemon answers no request
 /// before that. A VM that takes longer is attached in the background.
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many VMs are adopted at once. It bounds the memory that thousands of sleeping VMs take.
+const PARALLEL_ADOPTIONS: usize = 1024;
 /// Delay before a VM is attached again, after this daemon lacked descriptors or memory for it.
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// Gives each VM in the registry's folders an owner task. Unnamed VMs are stopped unless they are on
 /// standby. A VM that was still starting is ended, and stays listed as failed.
-pub async fn adopt_all(launcher: &Launcher) -> Result<()> {
+pub async fn adopt_all(launcher: &Arc<Launcher>) -> Result<()> {
     let (folders, mut adoptions) = (launcher.registry.folders(), Vec::new());
     for (folder, place) in
         [(&folders.named, Place::Named as fn(_) -> _), (&folders.unnamed, Place::Unnamed)]
     {
         for entry in fs::read_dir(folder).map_err(Error::file("list", folder))?.flatten() {
             if let Some(name) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
-                adoptions.push(adopt(launcher, launcher.registry.reserve(place(name))?));
+                adoptions.push(launcher.registry.reserve(place(name))?);
             }
         }
     }
-    join_all(adoptions).await.into_iter().collect()
+    let adopt = |place| adopt(launcher, place);
+    stream::iter(adoptions).map(adopt).buffer_unordered(PARALLEL_ADOPTIONS).try_collect().await
 }
 
 /// Records that this host uses a store, in case nothing says so yet: 0.1.0 kept no such record. Without
@@ -51,7 +55,7 @@ pub async fn note_store_in_use(stores: &Stores, config: &StoreConfig) {
     }
 }
 
-async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
+async fn adopt(launcher: &Arc<Launcher>, place: Reservation) -> Result<()> {
     let (name, dir) = (place.name().clone(), Arc::new(VmDir::open(place.path())?));
     let record = match dir.read_record(place.record_key()) {
         Ok((record, Format::Current)) => record,
@@ -62,12 +66,15 @@ async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
             dir.write_record(&record, place.record_key()).unwrap_or_else(|e| tracing::warn!("{e}"));
             record
         }
-        Err(error) if error.kind() != ErrorKind::NotFound && is_listening(&dir) => {
+        // A named VM may be asleep, or have files.
+        Err(error)
+            if error.kind() != ErrorKind::NotFound
+                && (is_listening(&dir) || place.is_named() && dir.has_record()) =>
+        {
             tracing::error!(
                 "leaving the VM {name} alone, since its record cannot be read: {error}"
             );
-            // The name stays taken for as long as this daemon runs.
-            std::mem::forget(place);
+            place.leave_alone();
             return Ok(());
         }
         // Without a record, the VMM was never detached, and has exited by itself.
@@ -81,6 +88,12 @@ async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
     let was_starting = place.is_named() && (record.is_starting || record.standby_group.is_some());
     let is_left_over = !place.is_named() && record.standby_group.is_none();
     let state = match find_process(&dir, &record)? {
+        process if record.sleep.is_some() => {
+            if let Some(process) = process {
+                VmmProcess::new(name.clone(), process, dir.clone()).kill(ASLEEP).await;
+            }
+            State::Asleep(listen_again(&name, &record))
+        }
         None => State::Ended(dir.exit_record(None)),
         Some(process) => {
             let vmm = VmmProcess::new(name.clone(), process, dir.clone());
@@ -100,14 +113,32 @@ async fn adopt(launcher: &Launcher, place: Reservation) -> Result<()> {
     let Some(vmm) = view.state.vmm().cloned() else { return Ok(()) };
     launcher.ledger.add_running(vmm.process(), view.record.source.layout.config.memory_bytes());
     // A guest that is paused or stalled must not hold the daemon up.
-    tokio::spawn(republish_ports(vmm.clone(), view.record.clone()));
-    launcher.listen_for_guest_actions(&vm);
+    if let Some(network) = view.dir.unfinished_wake() {
+        let warn = |error| tracing::warn!("cannot finish a wake: {error}");
+        tokio::spawn(launcher.clone().resume_wake(vm.clone(), network).unwrap_or_else(warn));
+    } else {
+        tokio::spawn(republish_ports(vmm.clone(), view.record.clone()));
+        launcher.listen_for_guest_actions(&vm);
+    }
+    let is_paused_by_daemon =
+        [Marker::FallingAsleep, Marker::Waking].iter().any(|&it| view.dir.has_marker(it));
+    if is_paused_by_daemon && timeout(ATTACH_TIMEOUT, vm.resume()).await.is_ok_and(|it| it.is_ok())
+    {
+        view.dir.set_marker(Marker::FallingAsleep, false);
+    }
     if let Some(store) = view.store() {
         note_store_in_use(&launcher.stores, store).await;
         let _ =
             timeout(ATTACH_TIMEOUT, tokio::spawn(attach(launcher.pager.clone(), vmm, view))).await;
     }
     Ok(())
+}
+
+/// Opens the ports of a sleeping VM. One that is taken makes the wake fail, which tries it again.
+fn listen_again(vm: &Name, record: &Record) -> Arc<[Fd]> {
+    let warn = |error: &Error| tracing::warn!(%vm, "no client can wake it: {error}");
+    let listen = |&port| ports::listen(port).inspect_err(warn).ok().map(|(_, listener)| listener);
+    record.instance.ports.iter().filter_map(listen).collect()
 }
 
 async fn republish_ports(vmm: VmmProcess, record: Arc<Record>) {

@@ -5,27 +5,28 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mvm_agent::protocol::Request as AgentRequest;
-use mvm_api::{CommitImage, CreateSnapshot, SnapshotCreated, millis};
+use mvm_api::{CommitImage, CreateSnapshot, Name, SnapshotCreated, millis};
 use mvm_image::{Imported, TarImport, Target};
 use mvm_snapshotter::{Lineage, Prepared, Request};
 use mvm_store::{IfTaken, MapReader, Progress, Snapshot, Store, Stores};
+use mvm_vmm::{Capture, CaptureRequest, Captured};
 use mvm_wire::{Channel, stream};
 use tokio::task::spawn_blocking;
 
-use crate::disks;
 use crate::error::{Error, Result};
 use crate::guest::QuiesceGuard;
 use crate::observer::Observer;
 use crate::record::VmSource;
 use crate::stopwatch::Stopwatch;
 use crate::store_writes::StoreWrites;
-use crate::vm::{Vm, VmView};
+use crate::vm::{CaptureLock, Registry, Vm, VmView};
 
 /// Takes snapshots of VMs, and makes images of their files.
 pub struct Capturer {
     pub stores: Arc<Stores>,
     pub writes: Arc<StoreWrites>,
     pub observer: Arc<dyn Observer>,
+    pub registry: Arc<Registry>,
     /// The folder for temporary files.
     pub scratch: PathBuf,
 }
@@ -40,47 +41,26 @@ impl Capturer {
         request: CreateSnapshot,
         progress: &Progress,
     ) -> Result<SnapshotCreated> {
+        let (CreateSnapshot { name, stop, force, labels, .. }, view) = (request, vm.awake().await?);
         let (mut watch, _writing) = (Stopwatch::start(), self.writes.begin().await);
-        let (CreateSnapshot { name, stop, force, labels, .. }, view) = (request, vm.view());
         let labels = labels.0.try_into()?;
         check_key(&view, &store)?;
         let (vmm, layout) = (view.vmm()?, &view.record.source.layout);
         let lineage = self.lineage(&view.record.source, &store).await?;
-        let overlays = disks::new_overlays(&view.dir, layout).map_err(|e| vmm.ended_or(e))?;
+        let disks =
+            self.registry.disks(&view.dir, &view.record.source).map_err(|e| vmm.ended_or(e))?;
+        let overlays = disks.new_overlays().map_err(|e| vmm.ended_or(e))?;
         let request = Request { name, labels, if_taken: if_taken(force), is_last: stop };
         let loaded = vmm.call("capture", |vmm| vmm.lazy_memory()).await?;
         let prepared = Prepared::new(lineage, loaded, &store, request, progress).await?;
         let request = prepared.capture_request(overlays);
         watch.lap("prepare");
 
-        let mut lock = vm.lock_for_capture(vmm).await?;
-        let capture = async {
-            if layout.has_agent {
-                // This shortens the time for which the guest's processes are frozen. If it fails, as it
-                // does in a VMM of 0.1.0, the capture does the same work.
-                let _ = vmm.call("capture", |vmm| vmm.prepare_capture()).await;
-            }
-            let quiesced = QuiesceGuard::new(vmm, &view.record).await?;
-            // The API calls quiescing the guest "seal", and letting it go on "unseal".
-            watch.lap("seal");
-            let began = Instant::now();
-            let (mut captured, capture) = vmm.call("capture", |vmm| vmm.capture(request)).await?;
-            if layout.has_agent {
-                // The guest's processes were frozen for the whole call.
-                captured.pause = began.elapsed();
-            }
-            watch.lap("capture");
-            if !stop {
-                quiesced.resume_guest().await?;
-            }
-            Ok((captured, capture, quiesced))
-        };
-        let (captured, capture, _quiesced) = lock.run(layout.has_agent, capture).await?;
+        let (captured, ActiveCapture { capture, lock, _quiesced }) =
+            capture_machine(vm, &view, request, &mut watch).await?;
         // A VM that is to be stopped stays frozen and locked, so that no pause or other capture
         // comes between.
-        if !stop {
-            drop(lock);
-        }
+        let _lock = stop.then_some(lock);
         watch.lap("unseal");
 
         let (pause, captured_bytes, storing) =
@@ -100,6 +80,7 @@ impl Capturer {
                 Err(error) => tracing::warn!("{error}"),
             }
         }
+        disks.prune_later();
         watch.lap("finish");
         let created = SnapshotCreated {
             name,
@@ -115,16 +96,17 @@ impl Capturer {
         Ok(created)
     }
 
-    /// Makes an image of a VM's files, with the settings of the image that it booted.
+    /// Makes an image of a VM's files, with the settings of the image that it booted. `vm` has the
+    /// files of the VM `owner`.
     pub async fn commit(
         &self,
-        vm: &Vm,
+        (vm, owner): (&Vm, &Name),
         store: &Store,
         request: CommitImage,
         progress: Arc<Progress>,
     ) -> Result<Imported> {
-        let _writing = self.writes.begin().await;
         let (agent, view) = vm.agent_and_view().await?;
+        let _writing = self.writes.begin().await;
         check_key(&view, store)?;
 
         // In the VM's own store, the new image shares the chunks of the one that it booted.
@@ -144,7 +126,7 @@ impl Capturer {
         let config = serde_json::from_str(&config)
             .map_err(|_| Error::Guest("the agent has lost the image's settings".to_owned()))?;
         let tar = stream::Reader::new(connection.stream()?);
-        match import.finish(tar, config, format!("the VM {}", vm.name())).await {
+        match import.finish(tar, config, format!("the VM {owner}")).await {
             Ok(image) => Ok(image),
             // The tar is also cut off if the VM ends, and then that is the better error.
             Err(error) => Err(agent.check_alive().await.err().unwrap_or(error.into())),
@@ -165,6 +147,48 @@ impl Capturer {
             family: source.family,
         })
     }
+}
+
+/// A capture whose pages can still be read. If it was made with `hold`, the VM is frozen until this is
+/// dropped.
+pub(crate) struct ActiveCapture {
+    capture: Capture,
+    _quiesced: QuiesceGuard,
+    lock: CaptureLock,
+}
+
+/// Quiesces the guest and captures its machine. Without `hold`, the guest then goes on.
+pub(crate) async fn capture_machine(
+    vm: &Vm,
+    view: &VmView,
+    request: CaptureRequest,
+    watch: &mut Stopwatch,
+) -> Result<(Captured, ActiveCapture)> {
+    let (vmm, layout, is_held) = (view.vmm()?, &view.record.source.layout, request.hold);
+    let mut lock = vm.lock_for_capture(vmm).await?;
+    let capture = async {
+        if layout.has_agent {
+            // This shortens the time for which the guest's processes are frozen. If it fails, as it
+            // does in a VMM of 0.1.0, the capture does the same work.
+            let _ = vmm.call("capture", |vmm| vmm.prepare_capture()).await;
+        }
+        let quiesced = QuiesceGuard::new(vmm, &view.record).await?;
+        // The API calls quiescing the guest "seal", and letting it go on "unseal".
+        watch.lap("seal");
+        let began = Instant::now();
+        let (mut captured, capture) = vmm.call("capture", |vmm| vmm.capture(request)).await?;
+        if layout.has_agent {
+            // The guest's processes were frozen for the whole call.
+            captured.pause = began.elapsed();
+        }
+        watch.lap("capture");
+        if !is_held {
+            quiesced.resume_guest().await?;
+        }
+        Ok((captured, capture, quiesced))
+    };
+    let (captured, capture, _quiesced) = lock.run(layout.has_agent, capture).await?;
+    Ok((captured, ActiveCapture { capture, _quiesced, lock }))
 }
 
 /// Refuses to store a VM without a key if its pages came from the store encrypted.

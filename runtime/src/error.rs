@@ -24,6 +24,26 @@ pub enum Error {
     VmEnded { name: Name, reason: String },
     #[error("the VM {0} is paused; run `mvm resume {0}` first")]
     Paused(Name),
+    #[error("the VM {0} is asleep; run `mvm wake {0}` first")]
+    Asleep(Name),
+    #[error("the VM {0} has not ended; end it with `mvm kill {0}`, or use --force")]
+    NotEnded(Name),
+    /// `lacks` completes "cannot ...".
+    #[error("the VM {name} was booted by an older mvm, so it cannot {lacks}; boot its image again")]
+    OldGuest { name: Name, lacks: &'static str },
+    #[error(
+        "the VM {vm} has the volume {volume}, whose writes a rollback would undo; restore the snapshot \
+         under another name, where it has a copy of the volume"
+    )]
+    RollbackOfVolume { vm: Name, volume: Name },
+    #[error(
+        "the volume {0} was unlocked, so this VM cannot go on with it; `mvm stop` saves what it wrote"
+    )]
+    VolumeUnlocked(Name),
+    #[error("the volume {0} is not saved yet, so this host keeps it and tries again: {1}")]
+    VolumeUnsaved(Name, Box<Self>),
+    #[error("these VMs could not be put to sleep, and were left running: {0}")]
+    LeftRunning(String),
     #[error("the VM {0} is still booting; try again in a moment")]
     Booting(Name),
     #[error("the VM {0} runs no image, so it has no agent; use `mvm console`")]
@@ -122,6 +142,11 @@ impl Error {
             Self::VmExists(_) => ErrorCode::NameTaken,
             Self::VmEnded { .. } => ErrorCode::VmEnded,
             Self::Paused(_) => ErrorCode::VmPaused,
+            Self::Asleep(_) => ErrorCode::VmAsleep,
+            Self::NotEnded(_) | Self::LeftRunning(_) => ErrorCode::VmRunning,
+            Self::OldGuest { .. } => ErrorCode::Incompatible,
+            Self::RollbackOfVolume { .. } | Self::VolumeUnlocked(_) => ErrorCode::VolumeInUse,
+            Self::VolumeUnsaved(_, cause) => cause.code(),
             Self::Booting(_) => ErrorCode::VmBooting,
             Self::NoAgent(_) => ErrorCode::NoAgent,
             Self::Guest(_) | Self::NoAnswer(_) => ErrorCode::GuestFailed,

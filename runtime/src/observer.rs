@@ -11,6 +11,7 @@ pub enum StartKind {
     Fork,
     /// A standby VM was given a name and resumed.
     Take,
+    Wake,
 }
 
 /// Receives events before the operation returns, so its methods must not block.

@@ -5,12 +5,15 @@
 //! that folder, or its file system, gives none of them away.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use mvm_files::Durability;
 use mvm_store::{IfTaken, Secret, StagedFile};
 use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 type KeyBytes = [u8; 32];
 
@@ -38,6 +41,20 @@ impl RecordKey {
         let plain = sealed.and_then(|sealed| cipher(&key).open(&[], &sealed));
         plain
             .ok_or_else(|| self.failure("the record is damaged, or was encrypted with another key"))
+    }
+
+    /// Replaces a file with `value`, as encrypted JSON.
+    pub(crate) fn write_file(
+        &self,
+        path: &Path,
+        value: &impl Serialize,
+        durability: Durability,
+    ) -> io::Result<()> {
+        mvm_files::replace(path, self.encrypt(serde_json::to_vec(value)?)?.as_bytes(), durability)
+    }
+
+    pub(crate) fn read_file<T: DeserializeOwned>(&self, path: &Path) -> io::Result<T> {
+        Ok(serde_json::from_slice(&self.decrypt(&fs::read_to_string(path)?)?)?)
     }
 
     fn load(&self, loaded: &mut Option<KeyBytes>) -> io::Result<KeyBytes> {

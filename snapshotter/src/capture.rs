@@ -48,13 +48,13 @@ pub struct Lineage {
 }
 
 /// A stored map that the VM's memory or one of its disks started out as.
-struct Base {
-    map: MapReader,
+pub(crate) struct Base {
+    pub map: MapReader,
     /// The pages of the map that this host has loaded.
-    copy: Option<Arc<HostCopy>>,
+    pub copy: Option<Arc<HostCopy>>,
     /// Whether the map was found intact in the store that is being written, so that the new
     /// snapshot can refer to it.
-    is_reusable: bool,
+    pub is_reusable: bool,
 }
 
 /// A snapshot that has passed the checks that need no capture. The store has no new name until
@@ -272,13 +272,13 @@ impl Prepared {
 impl Base {
     /// The part of the map to read back: the pages that this host has loaded, or all of them if
     /// that is unknown.
-    fn held(&self) -> Scope {
+    pub fn held(&self) -> Scope {
         self.copy.clone().map_or(Scope::Whole, |copy| Scope::Held { base: self.map.clone(), copy })
     }
 }
 
 /// Pairs each map that the VM started from with its base on this host.
-async fn bases(
+pub(crate) async fn bases(
     Lineage { layout, source, .. }: &Lineage,
     loaded: Option<LazyMemory>,
 ) -> Result<BTreeMap<String, Base>, mvm_store::Error> {

@@ -1,5 +1,7 @@
 //! Which page maps a VM's memory and disks come from, and what those maps are called in a snapshot.
 
+use std::collections::BTreeMap;
+
 use mvm_store::{Header, MapRoot};
 use mvm_vmm::{DiskShape, MachineConfig};
 use serde::{Deserialize, Serialize};
@@ -24,6 +26,12 @@ impl Layout {
             .iter()
             .chain(self.disks.iter().flat_map(|(_, map)| map))
             .any(MapRoot::is_encrypted)
+    }
+
+    /// The disks' maps, by their names in a snapshot.
+    pub fn disk_maps(&self) -> BTreeMap<String, MapRoot> {
+        let maps = self.disks.iter().enumerate();
+        maps.filter_map(|(index, (_, map))| Some((disk_name(index), map.clone()?))).collect()
     }
 
     /// Each page map with a name for messages, in the order of [`mvm_vmm::LazyMemory::regions`].

@@ -15,8 +15,10 @@ mod firecracker_state;
 mod layout;
 mod record;
 mod restore;
+mod sleep;
 mod template;
 mod transfer;
+pub mod volume;
 
 pub use capture::{Lineage, Prepared, Request};
 pub use compat::HostCpu;
@@ -24,6 +26,7 @@ pub use error::Error;
 pub use layout::{Layout, memory_bytes};
 pub use record::{Recorded, record};
 pub use restore::{Contents, RestorePlan};
+pub use sleep::{LoadedMachine, PreparedSleep, SavedMachine, Slept};
 pub use template::apply_template;
 
 const _: () = assert!(mvm_store::PAGE_SIZE == mvm_vmm::PAGE_SIZE);

@@ -1,7 +1,7 @@
 //! Reads a manifest as a VM, and plans its restore. Nothing here reads from the store.
 
 use bytes::Bytes;
-use mvm_store::Snapshot;
+use mvm_store::{Name, Snapshot};
 use mvm_vmm::{CpuModel, MachineState, PageRange};
 
 use crate::layout::{MEMORY, disk_name};
@@ -53,13 +53,23 @@ pub struct RestorePlan {
 impl RestorePlan {
     /// Fails if this host's CPU cannot run the snapshot.
     pub fn new(snapshot: &Snapshot, contents: Contents, host: &HostCpu) -> Result<Self, Error> {
+        Self::of(&snapshot.name, snapshot.manifest.payload.clone(), contents, host)
+    }
+
+    /// Like `new`, for the machine of a sleeping VM. `encoded` is the state in `contents`.
+    pub fn of(
+        name: &Name,
+        encoded: Bytes,
+        contents: Contents,
+        host: &HostCpu,
+    ) -> Result<Self, Error> {
         let Contents { state, layout } = contents;
         let differences = host.incompatibilities(&state);
         if !differences.is_empty() {
-            return Err(Error::Incompatible { name: snapshot.name.clone(), differences });
+            return Err(Error::Incompatible { name: name.clone(), differences });
         }
         let holes = layout.memory.iter().flat_map(|memory| memory.holes());
         let holes = PageRange::best_holes(holes.map(|hole| (hole.start.0..hole.end.0).into()));
-        Ok(Self { layout, cpu: state.cpu, state: snapshot.manifest.payload.clone(), holes })
+        Ok(Self { layout, cpu: state.cpu, state: encoded, holes })
     }
 }

@@ -1,4 +1,4 @@
-//! Finding, opening, listing and removing snapshots or images.
+//! Finding, opening, listing and removing the names of one namespace.
 
 use bytes::Bytes;
 
@@ -171,6 +171,14 @@ impl Store {
         }
     }
 
+    /// Lists every namespace, in the order of `Namespace::ALL`.
+    pub(crate) async fn list_all(&self) -> Result<[Listing; 4]> {
+        let (volumes, vms) = (self.volumes(), self.vms());
+        let ((snapshots, images), volumes, vms) =
+            tokio::try_join!(self.list_both(), volumes.list(), vms.list())?;
+        Ok([snapshots, images, volumes, vms])
+    }
+
     /// Lists both the snapshots and the images, whichever namespace this handle has.
     pub(crate) async fn list_both(&self) -> Result<(Listing, Listing)> {
         let (snapshots, images) = (self.in_namespace(Namespace::Snapshots), self.images());
@@ -180,6 +188,9 @@ impl Store {
     /// Reads the public header of a name, or returns `None` if the name does not exist.
     pub(crate) async fn header(&self, name: &Name) -> Result<Option<Header>> {
         let key = key::manifest(self.space(), name);
+        if key == key::COLLECTOR_GUARD {
+            return Ok(None);
+        }
         let parse = |bytes: &Bytes| {
             Header::decode(self.space(), name.clone(), bytes).map_err(|error| match error {
                 DecodeError::Flawed(flaw) => self.damage_in(&key)(flaw),
@@ -212,7 +223,9 @@ impl Store {
             return Ok(vec![header]);
         }
         let prefix = reference.as_str().to_ascii_lowercase();
-        let is_id = prefix.len() >= MIN_ID_PREFIX && prefix.bytes().all(|b| b.is_ascii_hexdigit());
+        let is_id = self.space().is_immutable()
+            && prefix.len() >= MIN_ID_PREFIX
+            && prefix.bytes().all(|b| b.is_ascii_hexdigit());
         let mut found = if is_id { self.with_id_prefix(&prefix).await? } else { Vec::new() };
         found.sort_by(|a, b| a.name.cmp(&b.name));
         match found.first() {

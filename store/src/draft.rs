@@ -10,13 +10,14 @@ use tokio::task::spawn_blocking;
 
 use crate::chunk::Coding;
 use crate::crypto::{Envelope, Secret};
-use crate::error::unless_damaged;
+use crate::error::{optional, unless_damaged};
+use crate::format_file::FORMAT_VERSION;
 use crate::id::{self, Salt};
 use crate::lease::Lease;
 use crate::map::{self, Base, Dedup, PageSource, ReuseVerifier, Target};
 use crate::packer::Packer;
 use crate::{ContentHash, Error, Header, Manifest, MapReader, MapRoot, Name, PageRun, Progress};
-use crate::{PAGE_SIZE, PageNo, Result, Snapshot, SnapshotId, Store, key};
+use crate::{PAGE_SIZE, PageNo, Result, Snapshot, SnapshotId, Store, frame, key, manifest};
 
 /// The name of the map from [`Draft::write_nonce`] in a manifest.
 pub const NONCE_MAP: &str = "nonce";
@@ -73,6 +74,13 @@ impl Store {
         self.draft_over(replaced, name, if_taken).await
     }
 
+    /// Begins a draft that replaces a name which only the caller writes: that of its VM, or of a
+    /// volume that it has claimed.
+    pub async fn draft_own(&self, name: Name) -> Result<Draft> {
+        let replaced = unless_damaged(self.header(&name).await)?.flatten();
+        self.draft_over(replaced, name, IfTaken::Replace).await
+    }
+
     /// Like `draft`, for a caller that has already checked what the name holds.
     pub(crate) async fn draft_over(
         &self,
@@ -88,7 +96,13 @@ impl Store {
         // Whoever knows a chunk's salt can test a guess at its content, so this one is never
         // stored.
         let chunk_salt = data_key.as_ref().map(|_| Secret::random());
-        let lease = Lease::begin(self, Some(key::manifest(self.space(), &name))).await?;
+        let key = key::manifest(self.space(), &name);
+        if key == key::COLLECTOR_GUARD {
+            return Err(Error::Invalid(format!("the name {name} is reserved")));
+        } else if !self.space().is_immutable() {
+            self.stop_old_collectors().await?;
+        }
+        let lease = Lease::begin(self, Some(key)).await?;
         Ok(Draft {
             store: self.clone(),
             name,
@@ -101,6 +115,15 @@ impl Store {
             data_key,
             is_public: false,
         })
+    }
+
+    /// Writes [`key::COLLECTOR_GUARD`], unless it is there.
+    async fn stop_old_collectors(&self) -> Result<()> {
+        if optional(self.backend().read(key::COLLECTOR_GUARD, 0..1).await)?.is_some() {
+            return Ok(());
+        }
+        let newer = frame::wrap(manifest::MAGIC, &(FORMAT_VERSION + 1).to_le_bytes());
+        self.backend().write(key::COLLECTOR_GUARD, newer).await
     }
 
     fn name_taken(&self, name: &Name) -> Error {

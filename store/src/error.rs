@@ -46,12 +46,15 @@ pub enum Error {
     #[error("{object} has format {found}, and this mvm reads up to {known}; upgrade mvm")]
     NewerFormat { object: String, found: u32, known: u32 },
     #[error(
-        "{} {space} named {name} already exists in {store}; pick another name, or use --force",
-        space.article()
+        "{} {space} named {name} already exists in {store}; pick another name{}",
+        space.article(),
+        if space.is_immutable() { ", or use --force" } else { "" }
     )]
     NameTaken { space: Namespace, name: Name, store: String },
     #[error("there is no {space} {reference} in {store}; see `mvm {space} list`")]
     UnknownSnapshot { space: Namespace, reference: Name, store: String },
+    #[error("the volume {name} is in use by {holder}")]
+    VolumeInUse { name: Name, holder: String },
     #[error("{reference} matches several {space}s ({names}); give {remedy}")]
     Ambiguous { space: Namespace, reference: Name, names: String, remedy: &'static str },
     #[error("{what} is encrypted; give its key with --key or MVM_KEY")]
@@ -91,6 +94,7 @@ impl Error {
             Self::Invalid(_) | Self::Ambiguous { .. } => ErrorCode::Invalid,
             Self::UnknownSnapshot { .. } => ErrorCode::NotFound,
             Self::NameTaken { .. } => ErrorCode::NameTaken,
+            Self::VolumeInUse { .. } => ErrorCode::VolumeInUse,
             Self::NeedsKey { .. } | Self::PlainCopy { .. } => ErrorCode::KeyNeeded,
             Self::WrongKey { .. } => ErrorCode::WrongKey,
             Self::NotEncrypted { .. } => ErrorCode::NotEncrypted,

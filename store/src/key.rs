@@ -13,6 +13,11 @@ pub(crate) const LEASES: &str = "leases";
 /// The folder of the collectors' deletion notices.
 pub(crate) const COLLECTORS: &str = "collectors";
 pub(crate) const ALARMS: &str = "alarms";
+/// The folder of the claims on volumes.
+pub(crate) const CLAIMS: &str = "volume-claims";
+/// An image's manifest that no version of mvm can read. The collector of 0.1.0 does not know of
+/// volumes and sleeping VMs, and would delete their pages. It stops at this object instead.
+pub(crate) const COLLECTOR_GUARD: &str = "images/volumes-and-sleep-need-mvm-0.2";
 /// The staging folder. A directory store writes files here, and then moves them into place.
 pub(crate) const STAGING: &str = "tmp";
 
@@ -21,6 +26,8 @@ pub(crate) fn names(space: Namespace) -> &'static str {
     match space {
         Namespace::Snapshots => "names",
         Namespace::Images => "images",
+        Namespace::Volumes => "volumes",
+        Namespace::Vms => "vms",
     }
 }
 
@@ -29,6 +36,8 @@ pub(crate) fn ids(space: Namespace) -> &'static str {
     match space {
         Namespace::Snapshots => "ids",
         Namespace::Images => "image-ids",
+        Namespace::Volumes => "volume-ids",
+        Namespace::Vms => "vm-ids",
     }
 }
 
@@ -75,6 +84,8 @@ pub(crate) fn families(space: Namespace) -> &'static str {
     match space {
         Namespace::Snapshots => "latest",
         Namespace::Images => "image-latest",
+        Namespace::Volumes => "volume-latest",
+        Namespace::Vms => "vm-latest",
     }
 }
 

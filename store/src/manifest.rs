@@ -94,6 +94,12 @@ impl<F: Into<Flaw>> From<F> for DecodeError {
 }
 
 impl Manifest {
+    /// A new manifest that has only maps.
+    pub fn of(maps: BTreeMap<String, MapRoot>) -> Self {
+        let (created, labels) = (SystemTime::now(), Labels::default());
+        Self { created, parent: None, labels, maps, payload: Bytes::new() }
+    }
+
     /// The snapshot's id, a hash of its pages and its payload. Labels, times, keys and the layout
     /// in packs do not affect it.
     pub fn id(&self) -> SnapshotId {

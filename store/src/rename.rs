@@ -1,12 +1,14 @@
-//! Tagging and changing keys. Both write a new manifest for data that is already stored.
+//! Tagging, changing keys and keeping maps. Each writes a new manifest for data that is already stored.
+
+use std::collections::BTreeMap;
 
 use mvm_api::Rekeyed;
 
 use crate::crypto::Unwrapped;
 use crate::read::run_concurrently;
 use crate::{
-    Draft, Error, Header, IfTaken, Labels, Manifest, MapReader, Name, Progress, Result, Snapshot,
-    Store,
+    Draft, Error, Header, IfTaken, Labels, Listing, Manifest, MapReader, MapRoot, Name, Namespace,
+    Progress, Result, Snapshot, Store,
 };
 
 impl Store {
@@ -46,15 +48,15 @@ impl Store {
         if let Unwrapped::Key(_) = old.unwrap(&trial, &self.shared_state.data_keys).await? {
             return Err(Error::Invalid("the old key and the new one are the same".to_owned()));
         }
-        let (snapshots, images) = self.list_both().await?;
-        let unreadable = snapshots.unreadable.iter().chain(&images.unreadable);
+        let listings = self.list_all().await?;
+        let unreadable = listings.iter().flat_map(|listing| &listing.unreadable);
         let mut report = Rekeyed {
             failures: unreadable.map(|(_, it)| it.to_string()).collect(),
             ..Rekeyed::default()
         };
-        for (headers, count) in
-            [(snapshots.headers, &mut report.snapshots), (images.headers, &mut report.images)]
-        {
+        let counts =
+            [&mut report.snapshots, &mut report.images, &mut report.volumes, &mut report.vms];
+        for (Listing { headers, .. }, count) in listings.into_iter().zip(counts) {
             for outcome in
                 run_concurrently(headers, |it| async move { Ok(self.reencrypt(new, it).await) })
                     .await?
@@ -76,17 +78,40 @@ impl Store {
             Err(error) if error.is_locked() => return new.open(&header).await.map(|_| false),
             other => other?,
         };
+        // A volume's holder writes it with the key that the holder was started with. And if this
+        // wrote an older manifest over the holder's, that would undo its writes.
+        let claim = match header.space {
+            Namespace::Volumes => Some(self.claim_briefly(&name, "a change of key").await?),
+            _ => None,
+        };
+        let republished = self.republish(new, &header, manifest).await;
+        if let Some(claim) = claim {
+            self.release_claim(&claim).await?;
+        }
+        republished.map(|()| true)
+    }
+
+    /// Writes `manifest` again with the key of `new`, unless its name has changed since `header`.
+    async fn republish(&self, new: &Self, header: &Header, manifest: Manifest) -> Result<()> {
+        let name = &header.name;
         let mut draft = new
             .in_namespace(header.space)
             .draft_over(Some(header.clone()), name.clone(), IfTaken::Replace)
             .await?;
         self.adopt_all(&mut draft, &manifest).await?;
-        if !self.still_has(&header).await? {
+        if !self.still_has(header).await? {
             let error =
                 Error::Invalid(format!("{name} was replaced or removed meanwhile; run this again"));
             return Err(draft.discard(error).await);
         }
-        draft.publish(manifest, None).await.map(|_| true)
+        draft.publish(manifest, None).await.map(drop)
+    }
+
+    /// Writes a manifest of maps that are stored already, under a name that only the caller writes.
+    pub async fn keep_maps(&self, name: Name, maps: BTreeMap<String, MapRoot>) -> Result<()> {
+        let (mut draft, manifest) = (self.draft_own(name).await?, Manifest::of(maps));
+        self.adopt_all(&mut draft, &manifest).await?;
+        draft.publish(manifest, None).await.map(drop)
     }
 
     async fn adopt_all(&self, draft: &mut Draft, manifest: &Manifest) -> Result<()> {

@@ -36,6 +36,16 @@ impl Draft {
         Ok(())
     }
 
+    /// Like `check_maps`, for the pages of one map that are in `scope`.
+    pub async fn read_back(
+        &mut self,
+        root: &MapRoot,
+        scope: Scope,
+        progress: &Progress,
+    ) -> Result<()> {
+        self.check_map(&MapReader::new(self.store.clone(), root.clone()), scope, progress).await
+    }
+
     /// Whether this draft can refer to `map`: the map is in this store, and its pages in `scope`
     /// are sound there. If so, the map is added to the draft's lease. If not, pass it to
     /// `write_map_afresh`.

@@ -92,6 +92,16 @@ impl Store {
         self.in_namespace(Namespace::Images)
     }
 
+    /// Like `images`, for volumes.
+    pub fn volumes(&self) -> Self {
+        self.in_namespace(Namespace::Volumes)
+    }
+
+    /// Like `images`, for the names that keep the pages of VMs without a process.
+    pub fn vms(&self) -> Self {
+        self.in_namespace(Namespace::Vms)
+    }
+
     /// A handle for the reads that a guest is waiting for. It shares this one's counters.
     pub fn urgent(&self) -> Self {
         self.with_read_mode(ReadMode::Urgent)

@@ -94,12 +94,16 @@ impl Store {
         }
         let (snapshots, locked_snapshots) = verifier.check_names(Namespace::Snapshots).await?;
         let (images, locked_images) = verifier.check_names(Namespace::Images).await?;
+        let (volumes, locked_volumes) = verifier.check_names(Namespace::Volumes).await?;
+        let (vms, locked_vms) = verifier.check_names(Namespace::Vms).await?;
         Ok(StoreVerified {
             snapshots,
             images,
+            volumes,
+            vms,
             packs: verifier.sizes.len(),
             read_bytes: self.traffic().bytes() - before,
-            locked: locked_snapshots + locked_images,
+            locked: locked_snapshots + locked_images + locked_volumes + locked_vms,
             problems: verifier.problems.into_values().collect(),
         })
     }
@@ -211,6 +215,8 @@ impl Verifier<'_> {
                 message: message.clone(),
                 snapshots: BTreeSet::new(),
                 images: BTreeSet::new(),
+                volumes: BTreeSet::new(),
+                vms: BTreeSet::new(),
             });
             let Some((space, name)) = user else { continue };
             // Prefer this message: the error that a reader of the map meets says more than the
@@ -219,6 +225,8 @@ impl Verifier<'_> {
             match space {
                 Namespace::Snapshots => problem.snapshots.insert(name.clone()),
                 Namespace::Images => problem.images.insert(name.clone()),
+                Namespace::Volumes => problem.volumes.insert(name.clone()),
+                Namespace::Vms => problem.vms.insert(name.clone()),
             };
         }
     }

@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 
 use super::shell::Shell;
 use super::{Substitution, check_guide};
+use crate::lasting::debian_store;
 use crate::long::fixture;
 use crate::long::installs::packages;
 use crate::long::systemd::machine_with_systemd;
@@ -80,6 +81,17 @@ fn the_python_function_guide_works_as_shown() {
         let (host, python) = host_with_python();
         let substitutions = with_lab_timeouts([python]);
         check_guide("python-function.md", &mut [("$", Shell::on(&host))], &substitutions);
+    });
+}
+
+#[test]
+fn the_sleeping_database_guide_works_as_shown() {
+    debian_store();
+    in_lab(|| {
+        let host = Host::for_images();
+        run(Command::new("cp").arg("-r").arg(debian_store()).arg(host.path("home/store")));
+        let substitutions = with_lab_timeouts([("redis:7", "debian".to_owned())]);
+        check_guide("sleeping-database.md", &mut [("$", Shell::on(&host))], &substitutions);
     });
 }
 

@@ -54,6 +54,7 @@ async fn save(host: &Host, vmm: &Vmm, parent: Option<SnapshotId>) -> BTreeMap<St
         writable: overlay.clone(),
         read_only: overlay,
         key: None,
+        id: 2,
     }]);
     let (captured, _capture) = vmm.capture(order).unwrap();
     assert_eq!(captured.is_incremental, parent.is_some());

@@ -31,7 +31,7 @@ fn the_image_is_paged_in_as_it_is_read_and_its_pages_in_memory_are_not_stored_ag
         assert!(stored < 4 << 20);
         // A snapshot needs neither the image's name nor its store.
         host.ok("snapshot copy s --to elsewhere");
-        host.ok("shutdown");
+        host.ok("shutdown --discard");
         host.remove("home/store");
         host.clone_of("s --name vm --store elsewhere");
         let script = "reads() { awk '{print $3}' /sys/block/vda/stat; }; cd /; a=$(reads); md5sum blob; echo $((($(reads) - a) / 8192))";

@@ -159,7 +159,7 @@ fn the_five_commands_work_across_two_hosts_that_share_only_a_bucket() {
         );
         assert_eq!(curl(8080), ANSWER);
         assert_eq!(second.ok("exec a -- python3 -c 'print(1)'"), "1\n");
-        second.ok("shutdown");
+        second.ok("shutdown --discard");
 
         // The registry has the same image, which is in the bucket already.
         let registry = Registry::serve(&prepared().join("registry"), &first);
@@ -200,7 +200,7 @@ fn a_second_boot_adds_little_and_ten_clones_cost_under_a_third_of_ten_boots() {
             pids.push(boot(&host, &format!("vm-{n}")));
         }
         let booted = cost(&pids, "vm-1");
-        host.ok("shutdown");
+        host.ok("shutdown --discard");
 
         let clones = (1..=10).map(|n| {
             let vm = host.clone_of(&format!("s1 --name vm-{n} -p 0:8000"));

@@ -155,7 +155,9 @@ fn answer(machine: &Mutex<Machine>, channel: &Channel) -> Result<()> {
     thread::sleep(delay / 2);
     let mut machine = machine.lock();
     match request {
-        Request::WaitUntilFilled | Request::RecordOutput(_) => channel.reply(&())?,
+        Request::WaitUntilFilled | Request::FlushDisks | Request::RecordOutput(_) => {
+            channel.reply(&())?
+        }
         Request::Status => channel.reply(&Status {
             is_stalled_on_parent: false,
             activity: machine.activity,

@@ -27,7 +27,7 @@ impl Template {
             let original = forge_with_agent(&host, plain, with_agent);
             fs::write(host.path(STATE_FILE), original.encode()).unwrap();
         }
-        host.ok("shutdown");
+        host.ok("shutdown --discard");
         // The seeds must not be blamed for a lease that was written here.
         leases(&host).iter().for_each(|lease| fs::remove_file(lease).unwrap());
         let fake = Path::new(MVM).with_file_name("examples").join(FAKE_VMM);
@@ -100,7 +100,7 @@ impl<'a> Daemon<'a> {
 
     /// Ends the daemon in good order. It is told to keep its VMs, so that it hides none that leaked.
     pub fn shut_down(&mut self) {
-        let request = Shutdown { keep_vms: true };
+        let request = Shutdown { keep_vms: true, discard: false };
         self.host.client().call(|mvm| mvm.shut_down(&request)).unwrap();
         assert!(self.child.wait().unwrap().success());
     }

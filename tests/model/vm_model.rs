@@ -273,7 +273,7 @@ impl VmModel<'_> {
         let is_state_possible = match view.state {
             VmState::Failed => self.may_have_ended(vm, call),
             VmState::Stalled => is_forked || call.span.ended - call.span.began >= STALL_THRESHOLD,
-            VmState::Exited => false,
+            VmState::Exited | VmState::Asleep => false,
             _ if self.is_dead_before(vm, call) => false,
             VmState::Running => vm.is_paused != Some(true) || self.has_agent && is_forked,
             VmState::Paused => {

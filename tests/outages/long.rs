@@ -57,5 +57,5 @@ fn unsaved_writes_outlast_five_minutes_without_minio_in_which_the_handler_is_kil
     host.ok("snapshot create vm child --stop");
     host.restore("child", "vm");
     assert_eq!(host.ask("vm", "v"), "OK 4");
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
 }

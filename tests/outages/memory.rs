@@ -97,7 +97,7 @@ mod long {
         in_lab(|| {
             let host = Host::new();
             host.snapshot("s", STANDARD);
-            host.ok("shutdown");
+            host.ok("shutdown --discard");
             let slice = Path::new("/sys/fs/cgroup/slice");
             let unit = slice.join("unit");
             fs::create_dir_all(&unit).unwrap();

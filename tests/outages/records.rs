@@ -68,7 +68,7 @@ fn records_hold_no_plain_secret_and_still_bring_vms_and_pools_back() {
     fs::rename(host.path("aside"), &key).unwrap();
     assert_eq!(host.ask("vm", "v"), "OK 4");
 
-    host.ok("shutdown");
+    host.ok("shutdown --discard");
     wait_until("the pool is full again", || host.json("pool list")[0]["ready"] == 1);
     host.ok("pool take p --name taken");
     assert_eq!(host.ask("taken", "v"), "OK 2");

@@ -104,7 +104,7 @@ impl Host {
     /// Ends the VMs and the page handler and removes the cache, so that the next restore reads the store.
     /// The daemon is shut down too, because it might write to the cache again.
     pub fn make_cold(&self) {
-        self.ok("shutdown");
+        self.ok("shutdown --discard");
         if self.path("home/cache").exists() {
             self.remove("home/cache");
         }
@@ -280,7 +280,7 @@ impl Drop for Host {
                 }
             }
         }
-        let output = self.output("shutdown");
+        let output = self.output("shutdown --discard");
         assert!(output.status.success() || thread::panicking(), "{output:?}");
     }
 }

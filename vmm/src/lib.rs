@@ -50,7 +50,7 @@ pub use devices::{BalloonSettings, DeviceConfig, Limit, Rate, RateLimits};
 pub use devices::{Clients, LogEntry, LogSource};
 pub use devices::{ConnectRequest, HybridVsock, IoCount, Usage, open_plain_tap, open_tap};
 pub use disk::{DiskChanges, DiskFiles, DiskLayer, DiskShape, MAX_DISK_BYTES, MAX_DISKS};
-pub use disk::{DriveFile, Overlay, OverlayFile, OverlayKey};
+pub use disk::{DiskIndex, DriveFile, Overlay, OverlayFile, OverlayKey};
 pub use error::Error;
 pub use memory::{
     Backing, LazyMemory, LazyRegion, PAGE_SIZE, PageRange, PageSet, check_userfaultfd,

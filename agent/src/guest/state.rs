@@ -117,6 +117,10 @@ impl Guest {
 
     /// Runs the main command with its output in the log, and ends the VM when the command ends.
     pub fn start(&'static self, host: &Channel) -> io::Result<()> {
+        // After `BootAgain`, the host does not know whether there is a command.
+        if self.main().arguments.is_empty() {
+            return Ok(host.reply(&())?);
+        }
         let [output, error] = output::open_pipes()?;
         let streams = [File::open("/dev/null")?.into(), output, error];
         let child = self.workload.start_main(self.main(), streams, false)?;

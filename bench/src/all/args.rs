@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use mvm_wire::units::{parse_duration, parse_memory};
 
-use crate::args::{count, parse_s3, parse_vm_size};
+use crate::args::{sleeper_count, count, parse_s3, parse_vm_size};
 
 #[derive(Debug, Args)]
 pub struct AllBench {
@@ -60,6 +60,9 @@ pub(super) struct Workload {
     /// How many clones the density is measured with
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = count())]
     pub clones: usize,
+    /// How many VMs sleep while the daemon's memory is measured
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = sleeper_count())]
+    pub sleepers: usize,
 }
 
 /// A set of rows that come from the same benchmarks, so that leaving it out saves time.
@@ -72,6 +75,7 @@ pub(super) enum Group {
     Fork,
     Pool,
     Density,
+    Sleep,
     Apps,
     Devices,
 }

@@ -184,6 +184,15 @@ fn clones(args: &AllBench) -> Vec<RowSpec> {
             .titled(format!("Memory of each of {} clones", args.workload.clones))
             .over("firecracker/file/memory")
             .target(Target::AtMost(f64::from(7 << 20))),
+        Step::Sleep
+            .series("mvm/wake/reply")
+            .titled("First reply after a wake")
+            .over("mvm/restore/reply")
+            .ratio_at_most(1.2),
+        Step::Sleep
+            .series("mvm/asleep/daemon-memory")
+            .titled(format!("The daemon with {} VMs asleep", args.workload.sleepers))
+            .target(Target::AtMost(f64::from(100 << 20))),
     ]
 }
 

@@ -28,6 +28,7 @@ pub enum Step {
     Fork,
     Pool,
     Density,
+    Sleep,
     Apps,
     Devices,
 }
@@ -42,6 +43,7 @@ impl Step {
             Self::Fork => Group::Fork,
             Self::Pool => Group::Pool,
             Self::Density => Group::Density,
+            Self::Sleep => Group::Sleep,
             Self::Apps => Group::Apps,
             Self::Devices => Group::Devices,
         }
@@ -128,6 +130,7 @@ impl Step {
             Self::Fetch => "restore --cases cold --no-record --send p --expect ^OK".to_owned(),
             Self::Fork => "fork --sizes".to_owned(),
             Self::Density => format!("density --count {}", workload.clones),
+            Self::Sleep => format!("sleep --count {}", workload.sleepers),
             Self::Pool | Self::Apps | Self::Devices => self.name(),
         };
         let mut words: Vec<OsString> = fixed.split(' ').map(OsString::from).collect();
@@ -140,7 +143,7 @@ impl Step {
             Self::OlderSnapshot => {
                 flag("program", Some(args.older.clone().ok_or_else(|| lacks("--older"))?.into()));
             }
-            Self::Fetch => {}
+            Self::Fetch | Self::Sleep => {}
             _ => flag("firecracker", args.firecracker.clone().map(Into::into)),
         }
         if matches!(self, Self::Apps | Self::Devices) {
@@ -154,7 +157,7 @@ impl Step {
             // Sizes do not differ between rounds.
             Self::Fetch | Self::Density => Some(1),
             // These samples differ by more than the margins of their targets.
-            Self::Restore => args.runs.or(Some(41)),
+            Self::Restore | Self::Sleep => args.runs.or(Some(41)),
             Self::Devices => args.runs.or(Some(15)),
             _ => args.runs,
         };

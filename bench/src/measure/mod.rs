@@ -8,6 +8,7 @@ mod pool;
 mod refault;
 mod restore;
 mod s3;
+mod sleep;
 mod snapshot;
 mod starts;
 mod store;
@@ -26,6 +27,7 @@ pub fn run(kind: &SnapshotBench, session: &Session) -> Result<Samples> {
         SnapshotBench::Burst(args) => burst::run(session, args),
         SnapshotBench::Snapshot(args) => snapshot::run(session, args),
         SnapshotBench::Fork(args) => fork::run(session, args),
+        SnapshotBench::Sleep(args) => sleep::run(session, args.count),
         SnapshotBench::Store(args) => store::run(session, &args.counts),
         SnapshotBench::Cache(args) => cache::run(session, args),
         SnapshotBench::Pool(_) => pool::run(session),

@@ -54,7 +54,7 @@ impl Client {
     }
 
     pub(super) fn shut_down(&mut self) -> Result<()> {
-        let request = api::Shutdown { keep_vms: false };
+        let request = api::Shutdown { keep_vms: false, discard: true };
         self.call(|mvm| mvm.shut_down(&request)).map(drop)
     }
 
@@ -125,6 +125,14 @@ impl Client {
 
     pub fn stop(&mut self, vm: &Name) -> Result<()> {
         self.call(|mvm| mvm.stop_vm(vm)).map(drop)
+    }
+
+    pub fn sleep(&mut self, vm: &Name) -> Result<()> {
+        self.call(|mvm| mvm.sleep_vm(vm)).map(drop)
+    }
+
+    pub fn wake(&mut self, vm: &Name) -> Result<Restored> {
+        self.call(|mvm| mvm.wake_vm(vm))?.woken.ok_or_else(|| anyhow!("{vm} was not asleep"))
     }
 
     pub fn fork(&mut self, vm: &Name) -> Result<Restored> {

@@ -68,6 +68,7 @@ pub enum Measure {
     Refault,
     Memory,
     PageTables,
+    DaemonMemory,
     ChunkP99,
     Time,
     Throughput,
@@ -201,6 +202,7 @@ impl Measure {
             Self::Refault => ("refault", "time that the next request loses"),
             Self::Memory => ("memory", "PSS of a clone, above one base"),
             Self::PageTables => ("page-tables", "page tables of a clone"),
+            Self::DaemonMemory => ("daemon-memory", "PSS of the daemon"),
             Self::ChunkP99 => ("chunk-p99", "99th percentile of a clone's reads of a chunk"),
             Self::Time => ("time", "time of one operation"),
             Self::Throughput => ("throughput", "throughput"),
@@ -222,7 +224,9 @@ impl Measure {
             | Self::Refault
             | Self::ChunkP99 => Unit::Ms,
             Self::Starts => Unit::StartsPerSecond,
-            Self::Stored | Self::Memory | Self::PageTables | Self::Pss => Unit::Bytes,
+            Self::Stored | Self::Memory | Self::PageTables | Self::DaemonMemory | Self::Pss => {
+                Unit::Bytes
+            }
             Self::Time => Unit::Ns,
             Self::Throughput => Unit::BytesPerSecond,
             Self::Rate => Unit::PerSecond,

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use clap::Args;
 use ipnet::Ipv4Net;
-use mvm_api::{self as api, BootProtocol, CpuTemplate, Name, Net, Port};
+use mvm_api::{self as api, BootProtocol, CpuTemplate, Name, Net, Port, RestartPolicy};
 use mvm_vmm::Allow;
 use mvm_wire::units::{parse_duration, parse_memory};
 use regex::bytes::Regex;
 
+use super::volume::{VolumeFlag, parse_volume};
 use super::{Limits, Process};
 
 #[derive(Args)]
@@ -75,6 +76,9 @@ pub struct Machine {
     /// Add a copy of a raw disk image or an image in the store; MOUNT may be empty
     #[arg(long = "disk", value_name = "SOURCE:MOUNT[:ro]", value_parser = parse_disk)]
     pub disks: Vec<Disk>,
+    /// Mount a volume, or with :ro a copy of a folder such as ./site; may be repeated
+    #[arg(short = 'v', long = "volume", value_name = "NAME:PATH[:ro]", value_parser = parse_volume)]
+    pub volume_mounts: Vec<VolumeFlag>,
     /// An x86-64 kernel, as an ELF file or a bzImage [default: the distribution's]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
@@ -126,6 +130,9 @@ pub struct Instance {
     /// Stop the VM after this long
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub ttl: Option<Duration>,
+    /// Start it again when it ends: no, always, unless-stopped or on-failure[:N] [default: no]
+    #[arg(long, value_name = "POLICY")]
+    pub restart: Option<RestartPolicy>,
     #[command(flatten)]
     pub guest: GuestSettings,
     /// Let the guest save itself under this name, by reading /run/mvm/snapshot
@@ -155,6 +162,9 @@ pub struct GuestSettings {
     /// Up to 64 KiB for the guest to read in /run/mvm/metadata; - is standard input
     #[arg(long, value_name = "FILE")]
     pub metadata: Option<PathBuf>,
+    /// Put the VM to sleep once it has had no client and no work for this long
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub sleep_after: Option<Duration>,
     /// How long the guest may take to get ready [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub ready_timeout: Option<Duration>,

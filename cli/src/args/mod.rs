@@ -5,6 +5,7 @@ mod guest;
 mod image;
 mod key;
 mod launch;
+mod lifecycle;
 mod limits;
 mod monitor;
 mod pool;
@@ -13,6 +14,7 @@ mod service;
 mod snapshot;
 mod store;
 mod time;
+mod volume;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -27,6 +29,7 @@ pub use self::guest::*;
 pub use self::image::*;
 pub use self::key::Key;
 pub use self::launch::*;
+pub use self::lifecycle::*;
 pub use self::limits::*;
 pub use self::monitor::*;
 pub use self::pool::*;
@@ -34,6 +37,7 @@ pub use self::serve::*;
 pub use self::service::*;
 pub use self::snapshot::*;
 pub use self::store::*;
+pub use self::volume::{Volume, VolumeFlag};
 
 /// Snapshot and restore for microVMs
 #[derive(Parser)]
@@ -109,6 +113,33 @@ pub enum Command {
         #[arg(required = true, value_name = "VM")]
         vms: Vec<Name>,
     },
+    /// End VMs' commands or send them a signal, and keep the VMs' files
+    Kill(Kill),
+    /// Run the commands of VMs that have ended again, on their files
+    Start(Start),
+    /// End VMs' commands in good order, and run them again
+    Restart(Restart),
+    /// Remove VMs that have ended, with their files
+    Rm {
+        #[arg(required = true, value_name = "VM")]
+        vms: Vec<Name>,
+        /// Remove them even if they run or are asleep
+        #[arg(short, long)]
+        force: bool,
+    },
+    /// Save VMs and free their memory, until they are needed again
+    Sleep {
+        #[arg(required = true, value_name = "VM")]
+        vms: Vec<Name>,
+    },
+    /// Let sleeping VMs go on
+    Wake {
+        #[arg(required = true, value_name = "VM")]
+        vms: Vec<Name>,
+    },
+    /// Create and manage volumes, which outlive their VMs
+    #[command(subcommand)]
+    Volume(Volume),
     /// Create, restore and manage snapshots
     #[command(subcommand)]
     Snapshot(Snapshot),
@@ -137,11 +168,14 @@ pub enum Command {
     Serve(ServeDaemon),
     /// Say whether the daemon runs and can start VMs; this never starts it
     Health,
-    /// Stop the daemon, its page handler and its VMs
+    /// Put the VMs to sleep, and stop the daemon and its page handler
     Shutdown {
         /// Leave the VMs running, for the next daemon to adopt
         #[arg(long)]
         keep_vms: bool,
+        /// Stop every VM, and discard its memory and its files; volumes stay
+        #[arg(long, conflicts_with = "keep_vms")]
+        discard: bool,
     },
     /// Run a shell or a command on an emulated host with a full KVM
     Lab(Lab),

@@ -3,7 +3,7 @@
 use std::path::{self, Path};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use mvm_api::{
     CommitImage, ErrorCode, ImageImported, ImageInfo, ImageList, ImageSource, ImportImage, Name,
 };
@@ -100,6 +100,13 @@ pub async fn resolve_disk(client: &Client, text: &Path) -> Result<Name> {
         None => {}
     }
     Ok(import(client, ImageSource::Disk(path::absolute(text)?), None, false).await?.info.name)
+}
+
+/// Imports a folder as it is now, and returns its name in the store.
+pub async fn import_folder(client: &Client, folder: &Path) -> Result<Name> {
+    let file = folder.metadata().with_context(|| format!("cannot read {}", folder.display()))?;
+    ensure!(file.is_dir(), "{} is no folder; give the folder that holds it", folder.display());
+    Ok(import(client, ImageSource::Path(path::absolute(folder)?), None, false).await?.info.name)
 }
 
 /// Refuses a text that names both a path and a stored image, unless the image was imported from

@@ -34,6 +34,8 @@ impl Instance {
             fault_timeout_ms: fault_timeout_ms(self.guest.fault_timeout)?,
             guest_snapshot: self.guest_snapshot,
             guest_forks: self.guest_forks,
+            sleep_after_ms: self.guest.sleep_after.map(millis),
+            restart: self.restart,
         })
     }
 }

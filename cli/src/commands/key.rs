@@ -23,12 +23,15 @@ pub fn generate(out: Output, file: &Path) -> Result<()> {
 pub async fn change(client: &Client, out: Output, to_key: KeySource) -> Result<ExitCode> {
     let done = client.change_key(&ChangeKey { to_key: to_api_key(&to_key) }).await?;
     done.failures.iter().for_each(output::print_error);
-    let found_nothing = done.snapshots + done.images + done.already + done.failures.len() == 0;
+    let found_nothing =
+        done.snapshots + done.images + done.volumes + done.vms + done.already + done.failures.len()
+            == 0;
     if found_nothing {
         output::print_error(&"the old key opens nothing in this store");
     }
-    let shown = out.show(&done, |Rekeyed { snapshots, images, already, others, .. }| {
-        format!("Moved to the new key: snapshots: {snapshots}, images: {images}; had it already: {already}; under other keys or none: {others}")
+    let shown = out.show(&done, |Rekeyed { snapshots, images, volumes, vms, already, others, .. }| {
+        let more = if volumes + vms > 0 { format!(", volumes: {volumes}, VMs: {vms}") } else { String::new() };
+        format!("Moved to the new key: snapshots: {snapshots}, images: {images}{more}; had it already: {already}; under other keys or none: {others}")
     });
     exit_status(shown, done.failures.is_empty() && !found_nothing)
 }

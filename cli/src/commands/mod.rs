@@ -15,6 +15,7 @@ mod instance;
 mod key;
 mod lab;
 mod logs;
+mod lifecycle;
 mod manual;
 mod monitor;
 mod pool;
@@ -26,13 +27,15 @@ mod snapshot;
 mod store;
 mod transfer;
 mod vm;
+mod volume;
 
 use std::env;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use mvm_api::{Name, Removed};
+use mvm_api::{Name, Removed, Shutdown};
 use mvm_daemon::Home;
+use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{Cli, Command, Key};
@@ -77,6 +80,13 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Wait { vm } => vm::wait(&client()?, out, &vm).await.map(success),
         Command::Update(args) => vm::update(&client()?, out, args).await.map(success),
         Command::Stop { vms } => vm::stop(&client()?, out, &vms).await,
+        Command::Kill(args) => lifecycle::kill(&client()?, out, args).await,
+        Command::Start(args) => lifecycle::start(&store_client()?, out, args).await,
+        Command::Restart(args) => lifecycle::restart(&store_client()?, out, args).await,
+        Command::Rm { vms, force } => lifecycle::remove(&client()?, out, &vms, force).await,
+        Command::Sleep { vms } => lifecycle::sleep(&store_client()?, out, &vms).await,
+        Command::Wake { vms } => lifecycle::wake(&store_client()?, out, &vms).await,
+        Command::Volume(command) => volume::run(&store_client()?, out, command).await,
         Command::Snapshot(command) => {
             snapshot::run(&Home::from_env()?, store()?, out, command).await
         }
@@ -91,8 +101,10 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         )),
         Command::Serve(args) => serve::serve(&Home::from_env()?, args).await,
         Command::Health => serve::health(&Home::from_env()?, out).await,
-        Command::Shutdown { keep_vms } => {
-            serve::shutdown(&Home::from_env()?, out, keep_vms).await.map(success)
+        Command::Shutdown { keep_vms, discard } => {
+            // A mistake in the store's variables must not keep a host from shutting down.
+            let (request, store) = (Shutdown { keep_vms, discard }, store().unwrap_or_default());
+            serve::shutdown(&Home::from_env()?, out, &store, &request).await.map(success)
         }
         Command::Ps(args) => vm::list(&client()?, out, args).await.map(success),
         Command::Inspect { vm } => vm::inspect(&client()?, out, &vm).await.map(success),
@@ -136,23 +148,43 @@ pub fn from_env<T, E: std::fmt::Display>(
     parse(value.trim()).map(Some).map_err(|problem| anyhow!("{name}: {problem}"))
 }
 
-/// Calls `remove` for each name, and prints the names that were removed. A failure is reported and
-/// makes the command fail, but the remaining names are still tried.
+/// Calls `act` for each name, and prints the names for which it succeeded, or with `--json` its replies.
+/// A failure is reported and makes the command fail, but the remaining names are still tried.
+async fn for_each<T: Serialize>(
+    out: Output,
+    names: &[Name],
+    act: impl AsyncFn(&Name) -> mvm_client::Result<T>,
+) -> Result<ExitCode> {
+    for_each_named(out, names, act, |given, _| given.clone()).await
+}
+
+/// Like `for_each`, but prints the names that were removed, which may have been given as ids.
 async fn remove_each(
     out: Output,
     names: &[Name],
     remove: impl AsyncFn(&Name) -> mvm_client::Result<Removed>,
 ) -> Result<ExitCode> {
-    let mut removed: Vec<Removed> = Vec::new();
+    for_each_named(out, names, remove, |_, removed| removed.name.clone()).await
+}
+
+async fn for_each_named<T: Serialize>(
+    out: Output,
+    names: &[Name],
+    act: impl AsyncFn(&Name) -> mvm_client::Result<T>,
+    name_of: impl Fn(&Name, &T) -> Name,
+) -> Result<ExitCode> {
+    let (mut replies, mut rows) = (Vec::new(), Vec::new());
     for name in names {
-        match remove(name).await {
-            Ok(one) => removed.push(one),
+        match act(name).await {
+            Ok(reply) => {
+                rows.push([name_of(name, &reply).to_string()]);
+                replies.push(reply);
+            }
             Err(error) => out.report(&error.into()),
         }
     }
-    let shown = out
-        .show(&removed, |removed| output::table(removed.iter().map(|one| [one.name.to_string()])));
-    exit_status(shown, removed.len() == names.len())
+    let shown = out.show(&replies, |_| output::table(rows));
+    exit_status(shown, replies.len() == names.len())
 }
 
 /// Returns the status of a command that has printed its result, where `shown` is the outcome of the

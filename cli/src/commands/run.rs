@@ -13,7 +13,7 @@ use mvm_linux::Kernel;
 use super::console::{self, Until};
 use super::exec::{self, RemoteCommand};
 use super::{image, success, termination_signal, vm};
-use crate::args::Run;
+use crate::args::{Run, VolumeFlag};
 use crate::output::{self, Output};
 use crate::remote;
 
@@ -60,7 +60,18 @@ async fn request(client: &Client, args: Run) -> Result<RunVm> {
         let image = image::resolve_disk(client, &disk.source).await?;
         disks.push(AddDisk { image, mount: disk.mount, read_only: disk.read_only });
     }
+    let mut volumes = Vec::new();
+    for flag in machine.volume_mounts {
+        match flag {
+            VolumeFlag::Volume(volume) => volumes.push(volume),
+            VolumeFlag::Folder { source, path } => {
+                let image = image::import_folder(client, &source).await?;
+                disks.push(AddDisk { image, mount: Some(path), read_only: true });
+            }
+        }
+    }
     Ok(RunVm {
+        volumes,
         instance,
         attach: image.is_some() && !args.detach,
         image,

@@ -68,7 +68,8 @@ async fn serve_or_take_over(home: &Home, options: Options) -> Result<()> {
         match daemon::probe(home, async |client| client.get_server().await).await {
             Ok(other) if other.on_demand => {
                 tracing::info!(pid = other.pid, "replacing a daemon that was started on demand");
-                stop(home, true).await?;
+                stop(home, &StoreChoice::default(), &Shutdown { keep_vms: true, discard: false })
+                    .await?;
                 deadline = Instant::now() + EXIT_TIMEOUT;
             }
             // The daemon that holds the lock is still starting, or already exiting.
@@ -104,19 +105,23 @@ pub async fn health(home: &Home, out: Output) -> Result<ExitCode> {
     super::exit_status(shown, health.ok)
 }
 
-pub async fn shutdown(home: &Home, out: Output, keep_vms: bool) -> Result<()> {
-    stop(home, keep_vms).await?;
-    out.show(&Shutdown { keep_vms }, |_| String::new())
+pub async fn shutdown(
+    home: &Home,
+    out: Output,
+    store: &StoreChoice,
+    request: &Shutdown,
+) -> Result<()> {
+    stop(home, store, request).await?;
+    out.show(request, |_| String::new())
 }
 
 /// Shuts the daemon down, and returns once its process has exited. If the daemon had crashed, a new
-/// one is started first, to stop what the old one left running.
-pub async fn stop(home: &Home, keep_vms: bool) -> Result<()> {
+/// one is started first, to see to what the old one left running.
+pub async fn stop(home: &Home, store: &StoreChoice, request: &Shutdown) -> Result<()> {
     if !home.run().exists() {
         return Ok(());
     }
-    let client = daemon::client(home, &StoreChoice::default());
-    let info = client.shut_down(&Shutdown { keep_vms }).await?;
+    let info = daemon::client(home, store).shut_down(request).await?;
     let timeout = EXIT_TIMEOUT + Duration::from_millis(info.drain_timeout_ms);
     // Opening the process fails if it has exited already.
     let gone = Process::open(info.pid).map_or(true, |process| process.wait(timeout));

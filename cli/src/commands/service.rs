@@ -28,6 +28,7 @@ pub async fn run(client: &Client, out: Output, command: Service) -> Result<ExitC
                 ready_timeout_ms: args.guest.ready_timeout.map(millis),
                 hook_timeout_ms: args.guest.hook_timeout.map(millis),
                 fault_timeout_ms: fault_timeout_ms(args.guest.fault_timeout)?,
+                sleep_after_ms: args.guest.sleep_after.map(millis),
                 scaling: args.scaling.into(),
             };
             let service = client.create_service(&request).await?;

@@ -98,6 +98,8 @@ fn describe_stats(StoreStats { store, stats }: &StoreStats) -> String {
             )),
         ),
         ("Images", Some(stats.images.to_string())),
+        ("Volumes", (stats.volumes > 0).then(|| stats.volumes.to_string())),
+        ("Sleeping and ended VMs", (stats.vms > 0).then(|| stats.vms.to_string())),
         (
             "Stored",
             Some(format!("{}, in {}", size(stats.stored_bytes), count(stats.packs, "pack"))),
@@ -168,8 +170,16 @@ fn describe_caches(info: &CacheInfo) -> String {
 fn describe_verified(report: &StoreVerified) -> String {
     let describe = |problem: &Problem| {
         let images = problem.images.iter().map(|name| format!("the image {name}"));
-        let names: Vec<String> =
-            problem.snapshots.iter().map(Name::to_string).chain(images).collect();
+        let volumes = problem.volumes.iter().map(|name| format!("the volume {name}"));
+        let vms = problem.vms.iter().map(|name| format!("the VM {name}"));
+        let names: Vec<String> = problem
+            .snapshots
+            .iter()
+            .map(Name::to_string)
+            .chain(images)
+            .chain(volumes)
+            .chain(vms)
+            .collect();
         let nobody = "no snapshot or image; if it is a working set's, `mvm snapshot record` makes that again";
         let users = if names.is_empty() { nobody.to_owned() } else { names.join(", ") };
         format!("{}\n  used by: {users}\n", problem.message)

@@ -1,9 +1,11 @@
 //! The commands that list, show, change, fork and stop existing VMs.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use mvm_api::{DiskInfo, ErrorCode, ForkVm, Name, RateLimit, UpdateVm, VmInfo};
+use mvm_api::{VmState, VolumeMount};
 use mvm_client::Client;
 use mvm_wire::units::size;
 
@@ -49,7 +51,7 @@ pub async fn list(client: &Client, out: Output, args: Ps) -> Result<()> {
         [
             vm.name.to_string(),
             state(vm),
-            vm.pid.to_string(),
+            pid(vm).unwrap_or("-".to_owned()),
             vm.cpus.to_string(),
             size(vm.memory_bytes),
             vm.forked_from
@@ -76,11 +78,17 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("State", Some(state(vm))),
             ("Reason", vm.exit_reason.clone().or(vm.stall_reason.clone())),
             ("Exit code", vm.exit_code.map(|code| code.to_string())),
-            ("VMM pid", Some(vm.pid.to_string())),
+            ("VMM pid", pid(vm)),
             ("Created", Some(vm.created.clone())),
             ("vCPUs", Some(vm.cpus.to_string())),
             ("Memory", Some(size(vm.memory_bytes))),
             ("Disks", disks(&vm.disks)),
+            ("Volumes", vm.volumes.iter().map(volume).reduce(|list, it| list + ", " + &it)),
+            (
+                "Sleeps after",
+                vm.sleep_after_ms.map(|ms| format!("{:?}", Duration::from_millis(ms))),
+            ),
+            ("Restart", vm.restart.map(|policy| format!("{policy}, {} so far", vm.restarts))),
             ("Balloon", vm.balloon_bytes.filter(|&bytes| bytes > 0).map(size)),
             ("Disk ops", rate(vm.limits.disk_ops, |count| count.to_string())),
             ("Disk bandwidth", rate(vm.limits.disk_bytes, size)),
@@ -119,6 +127,14 @@ pub fn show_name(out: Output, vm: &VmInfo) -> Result<()> {
 fn state(vm: &VmInfo) -> String {
     let state = format!("{:?}", vm.state).to_lowercase();
     vm.health.map_or(state.clone(), |health| format!("{state} ({health})"))
+}
+
+fn pid(vm: &VmInfo) -> Option<String> {
+    (vm.state != VmState::Asleep).then(|| vm.pid.to_string())
+}
+
+fn volume(VolumeMount { name, path, read_only }: &VolumeMount) -> String {
+    format!("{name}:{}{}", path.display(), if *read_only { ":ro" } else { "" })
 }
 
 fn rate(limit: Option<Option<RateLimit>>, show: fn(u64) -> String) -> Option<String> {

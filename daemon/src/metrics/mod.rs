@@ -73,6 +73,7 @@ impl Observer for Metrics {
             StartKind::Restore => "restore",
             StartKind::Fork => "fork",
             StartKind::Take => "take",
+            StartKind::Wake => "wake",
         };
         self.running.get_or_create(&[("kind", kind)]).observe(started.restore_ms / 1000.0);
         self.ready.get_or_create(&[("kind", kind)]).observe(started.ready_ms / 1000.0);

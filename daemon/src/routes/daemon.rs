@@ -6,16 +6,17 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use mvm_api::{Health, ServerInfo, Shutdown};
 use mvm_pools::{Pools, Services};
-use mvm_runtime::{HostCpuProbe, Launcher, Pager, Registry, StoreWrites};
+use mvm_runtime::{HostCpuProbe, Launcher, Lifecycle, Pager, Registry};
 use mvm_store::Stores;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::body::Body;
+use super::extract::LazyCaller;
 use super::openapi::{JSON, Operation, Part};
 use super::{Use, reply, table};
 use crate::config::{Config, LiveConfig};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::metrics::{self, Metrics, Sources};
 use crate::shutdown::ShutdownState;
 use crate::wiring::DaemonFacts;
@@ -32,29 +33,37 @@ pub(super) async fn info(
     })
 }
 
-/// Replies once the VMs are gone, unless they are kept. The daemon exits after that.
+/// Replies once the VMs are asleep or gone, unless they are kept. The daemon exits after that, even if
+/// it had to leave a VM running.
 pub(super) async fn shutdown(
     facts: Use<DaemonFacts>,
     State(shutdown): Use<ShutdownState>,
     State(services): Use<Services>,
-    State(launcher): Use<Launcher>,
-    State(writes): Use<StoreWrites>,
-    Body(request): Body<Shutdown>,
+    State(lifecycle): Use<Lifecycle>,
+    caller: LazyCaller,
+    Body(Shutdown { keep_vms, discard }): Body<Shutdown>,
 ) -> Result<Json<ServerInfo>> {
+    if keep_vms && discard {
+        return Err(Error::Invalid("give only one of keep_vms and discard".to_owned()));
+    }
     reply::detached(async move {
-        let Launcher { registry, preloaded, pager, .. } = &*launcher;
+        let Launcher { registry, preloaded, pager, .. } = &*lifecycle.launcher;
         let deadline = shutdown.begin_drain();
-        services.close(if request.keep_vms { deadline } else { Instant::now() }).await;
+        services.close(if keep_vms { deadline } else { Instant::now() }).await;
         registry.close();
         preloaded.close().await;
-        if !request.keep_vms {
-            registry.stop_all().await;
+        let mut outcome = Ok(());
+        if discard {
+            lifecycle.remove_all().await;
+        } else if !keep_vms {
+            outcome = lifecycle.put_all_to_sleep(caller.store().await.ok().as_ref()).await;
         }
-        if registry.all().iter().all(|vm| vm.view().store().is_none()) {
+        if !registry.all().iter().any(|vm| vm.view().is_paged()) {
             pager.stop().await;
         }
-        writes.wait_until_idle().await;
+        lifecycle.capturer.writes.wait_until_idle().await;
         shutdown.request();
+        outcome?;
         Ok(info(facts, State(shutdown)).await.0)
     })
     .await

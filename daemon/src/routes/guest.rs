@@ -3,16 +3,20 @@
 //! A caller that upgrades on the Unix socket has its own socket handed to the VMM. So its stream does
 //! not pass through the daemon, and outlives it. Over TCP, the daemon relays it.
 
+use std::sync::Arc;
+
 use axum::Json;
+use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use hyper::upgrade::Upgraded;
+use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
 use mvm_api::{Attach, CopyFiles, Exec, ExecResult, STREAM_PROTOCOL};
-use mvm_runtime::{Agent, StreamRequest, Vm};
+use mvm_runtime::{Agent, Lifecycle, StreamRequest, Vm};
 use tokio::io::copy_bidirectional;
 use tokio::net::UnixStream;
 
+use super::Use;
 use super::body::Body;
 use super::extract::{NamedVm, Upgrade};
 use super::openapi::{Operation, Part};
@@ -72,32 +76,55 @@ pub(super) async fn attach(
 }
 
 pub(super) async fn copy_in(
+    State(lifecycle): Use<Lifecycle>,
     NamedVm(vm): NamedVm,
     upgrade: Upgrade,
     Body(request): Body<CopyFiles>,
 ) -> Result<Switched> {
-    begin_stream(vm, upgrade, StreamRequest::copy_in(request)).await
+    begin_copy(lifecycle, vm, true, upgrade, StreamRequest::copy_in(request)).await
 }
 
 pub(super) async fn copy_out(
+    State(lifecycle): Use<Lifecycle>,
     NamedVm(vm): NamedVm,
     upgrade: Upgrade,
     Body(request): Body<CopyFiles>,
 ) -> Result<Switched> {
-    begin_stream(vm, upgrade, StreamRequest::copy_out(request)).await
+    begin_copy(lifecycle, vm, false, upgrade, StreamRequest::copy_out(request)).await
 }
 
 /// Agrees to the caller's upgrade, and connects the caller to the agent once that is done.
-async fn begin_stream(
-    vm: Vm,
-    Upgrade(upgrade): Upgrade,
-    request: StreamRequest,
-) -> Result<Switched> {
-    let missing = || Error::Invalid(format!("this call needs `Upgrade: {STREAM_PROTOCOL}`"));
-    let (upgrade, agent) = (upgrade.ok_or_else(missing)?, vm.agent().await?);
+async fn begin_stream(vm: Vm, upgrade: Upgrade, request: StreamRequest) -> Result<Switched> {
+    let (upgrade, agent) = (required(upgrade)?, vm.agent().await?);
     // If any of this fails, the caller sees its stream end without an exit frame.
     tokio::spawn(async move { connect(&agent, upgrade.await.ok()?, &request).await });
     Ok(Switched)
+}
+
+/// Like `begin_stream`, for a VM that may have ended. With `writes`, the copy goes into the VM.
+async fn begin_copy(
+    lifecycle: Arc<Lifecycle>,
+    vm: Vm,
+    writes: bool,
+    upgrade: Upgrade,
+    request: StreamRequest,
+) -> Result<Switched> {
+    let upgrade = required(upgrade)?;
+    let files = tokio::spawn(async move { lifecycle.access_files(&vm, writes).await }).await??;
+    if !files.is_temporary() {
+        return begin_stream(files.vm.clone(), Upgrade(Some(upgrade)), request).await;
+    }
+    let agent = files.vm.agent().await?;
+    // The daemon relays this stream, since it must end the temporary VM afterwards.
+    tokio::spawn(async move {
+        let _files = files;
+        relay(&agent, upgrade.await.ok()?, &request).await
+    });
+    Ok(Switched)
+}
+
+fn required(Upgrade(upgrade): Upgrade) -> Result<OnUpgrade> {
+    upgrade.ok_or_else(|| Error::Invalid(format!("this call needs `Upgrade: {STREAM_PROTOCOL}`")))
 }
 
 async fn connect(agent: &Agent, caller: Upgraded, request: &StreamRequest) -> Option<()> {
@@ -106,10 +133,12 @@ async fn connect(agent: &Agent, caller: Upgraded, request: &StreamRequest) -> Op
             let socket = local.io.into_inner().into_std().ok()?;
             agent.hand_over(socket.into(), request, &local.read_buf).await.ok()
         }
-        Err(remote) => {
-            let (mut ours, theirs) = UnixStream::pair().ok()?;
-            agent.hand_over(theirs.into_std().ok()?.into(), request, &[]).await.ok()?;
-            copy_bidirectional(&mut TokioIo::new(remote), &mut ours).await.ok().map(drop)
-        }
+        Err(remote) => relay(agent, remote, request).await,
     }
+}
+
+async fn relay(agent: &Agent, caller: Upgraded, request: &StreamRequest) -> Option<()> {
+    let (mut ours, theirs) = UnixStream::pair().ok()?;
+    agent.hand_over(theirs.into_std().ok()?.into(), request, &[]).await.ok()?;
+    copy_bidirectional(&mut TokioIo::new(caller), &mut ours).await.ok().map(drop)
 }

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
 use mvm_api::{CommitImage, ImageImported, ImageInfo, ImageList, ImportImage, Removed};
-use mvm_runtime::{Capturer, StoreWrites};
+use mvm_runtime::{Lifecycle, StoreWrites};
 
 use super::Use;
 use super::body::Body;
@@ -50,7 +50,7 @@ pub(super) async fn import(
 }
 
 pub(super) async fn commit(
-    State(capturer): Use<Capturer>,
+    State(lifecycle): Use<Lifecycle>,
     headers: HeaderMap,
     NamedVm(vm): NamedVm,
     caller: Caller,
@@ -58,7 +58,10 @@ pub(super) async fn commit(
 ) -> ProgressReply<ImageImported> {
     reply::with_progress(&headers, async move |progress| {
         let started = Instant::now();
-        Ok(images::imported(capturer.commit(&vm, &caller.store, request, progress).await?, started))
+        let files = lifecycle.access_files(&vm, false).await?;
+        let commit =
+            lifecycle.capturer.commit((&files.vm, vm.name()), &caller.store, request, progress);
+        Ok(images::imported(commit.await?, started))
     })
     .await
 }

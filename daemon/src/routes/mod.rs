@@ -7,6 +7,7 @@ mod guest;
 mod images;
 mod inputs;
 mod monitor;
+mod lifecycle;
 mod openapi;
 mod pools;
 mod query;
@@ -18,6 +19,7 @@ mod table;
 mod tokens;
 mod transfers;
 mod vms;
+mod volumes;
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -1,9 +1,8 @@
 //! Every route, with its operation's name and summary.
 
 use super::openapi::Api;
-use super::{
-    HEALTH, daemon, guest, images, monitor, pools, services, snapshots, store, transfers, vms,
-};
+use super::{HEALTH, daemon, guest, images, lifecycle, monitor, pools, services, snapshots, store};
+use super::{transfers, vms, volumes};
 
 #[rustfmt::skip]
 pub(super) fn all() -> Api {
@@ -12,13 +11,19 @@ pub(super) fn all() -> Api {
         .get("/metrics", daemon::metrics, "getMetrics", "Give the metrics, for Prometheus")
         .get("/v1/openapi.json", daemon::openapi, "getOpenApi", "Give this document")
         .get("/v1/service", daemon::info, "getServer", "Give the version and pid of `mvm serve`")
-        .post("/v1/service/shutdown", daemon::shutdown, "shutDown", "End `mvm serve`, and its VMs unless they are kept")
+        .post("/v1/service/shutdown", daemon::shutdown, "shutDown", "End `mvm serve`, and put its VMs to sleep unless they are kept or discarded")
 
         .get("/v1/vms", vms::list, "listVms", "List the VMs")
         .post("/v1/vms", vms::run, "runVm", "Boot a VM, and wait until it is ready")
         .get("/v1/vms/{name}", vms::inspect, "getVm", "Show a VM")
         .patch("/v1/vms/{name}", vms::update, "updateVm", "Change a VM's time to live, limits or balloon")
-        .delete("/v1/vms/{name}", vms::stop, "stopVm", "End a VM, and free its name")
+        .delete("/v1/vms/{name}", lifecycle::stop, "stopVm", "End a VM, and free its name")
+        .post("/v1/vms/{name}/kill", lifecycle::kill, "killVm", "Signal a VM's command or end it, and keep the VM's files")
+        .post("/v1/vms/{name}/start", lifecycle::start, "startVm", "Boot a VM that has ended on its files")
+        .post("/v1/vms/{name}/restart", lifecycle::restart, "restartVm", "End a VM's command, and start it again")
+        .post("/v1/vms/{name}/remove", lifecycle::remove, "removeVm", "Remove a VM that has ended")
+        .post("/v1/vms/{name}/sleep", lifecycle::sleep, "sleepVm", "Save a VM, and free its process and memory")
+        .post("/v1/vms/{name}/wake", lifecycle::wake, "wakeVm", "Let a sleeping VM go on")
         .post("/v1/vms/{name}/pause", vms::pause, "pauseVm", "Stop a VM's vCPUs")
         .post("/v1/vms/{name}/resume", vms::resume, "resumeVm", "Let a paused VM go on")
         .get("/v1/vms/{name}/console", vms::log, "readConsole", "Read a VM's console log")
@@ -40,6 +45,12 @@ pub(super) fn all() -> Api {
         .post("/v1/images", images::import, "importImage", "Pull or import an image")
         .get("/v1/images/{name}", images::inspect, "getImage", "Show an image")
         .delete("/v1/images/{name}", images::remove, "removeImage", "Remove an image's name")
+
+        .get("/v1/volumes", volumes::list, "listVolumes", "List the volumes")
+        .post("/v1/volumes", volumes::create, "createVolume", "Make an empty volume")
+        .get("/v1/volumes/{name}", volumes::inspect, "getVolume", "Show a volume")
+        .delete("/v1/volumes/{name}", volumes::remove, "removeVolume", "Remove a volume that no VM writes to")
+        .post("/v1/volumes/{name}/unlock", volumes::unlock, "unlockVolume", "Take a volume from a host that is gone")
 
         .get("/v1/snapshots", snapshots::list, "listSnapshots", "List the snapshots")
         .post("/v1/snapshots", snapshots::create, "createSnapshot", "Snapshot a VM")

@@ -8,9 +8,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures::future::join_all;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use mvm_api::{
-    Answer, Ask, ForkVm, InputSent, LogQuery, Removed, Restored, RunVm, UpdateVm, VmInfo,
-};
+use mvm_api::{Answer, Ask, ForkVm, InputSent, LogQuery, Restored, RunVm, UpdateVm, VmInfo};
 use mvm_runtime::{CheckedRequest, Launcher, Pager, Registry, Stopwatch, Vm, VmFilter, VmView};
 use serde_json::json;
 use tokio::sync::oneshot;
@@ -32,8 +30,7 @@ pub(super) async fn list(
 ) -> Result<Json<Vec<VmInfo>>> {
     let filter = VmFilter::new(&filters)?;
     let views: Vec<VmView> = registry.named().iter().map(Vm::view).collect();
-    let report =
-        if views.iter().any(|vm| vm.store().is_some()) { Some(pager.report().await) } else { None };
+    let report = if views.iter().any(VmView::is_paged) { Some(pager.report().await) } else { None };
     let mut vms = join_all(views.iter().map(|vm| vm.info(report.as_ref()))).await;
     vms.retain(|vm| filter.matches(vm));
     Ok(Json(vms))
@@ -72,16 +69,15 @@ pub(super) async fn ask(NamedVm(vm): NamedVm, Body(ask): Body<Ask>) -> Result<Js
     Ok(Json(Answer { output: vm.ask(&request).await? }))
 }
 
-/// Waits for the process that the VM has now, so a rollback ends the wait too.
+/// A rollback ends the wait too, and a sleep does not.
 pub(super) async fn wait(
     State(shutdown): Use<ShutdownState>,
     State(pager): Use<Pager>,
     NamedVm(vm): NamedVm,
 ) -> Result<Json<VmInfo>> {
-    let view = vm.view();
     tokio::select! {
         biased;
-        () = view.ended() => Ok(Json(describe(&pager, view).await)),
+        view = vm.ended_after(vm.view()) => Ok(Json(describe(&pager, view).await)),
         () = shutdown.exiting() => Err(Error::shutting_down()),
     }
 }
@@ -103,16 +99,6 @@ pub(super) async fn pause(pager: Use<Pager>, vm: NamedVm) -> Result<Json<VmInfo>
 pub(super) async fn resume(pager: Use<Pager>, vm: NamedVm) -> Result<Json<VmInfo>> {
     vm.0.resume().await?;
     Ok(inspect(pager, vm).await)
-}
-
-/// Of several callers who stop a VM at once, all but the first find that there is no such VM.
-pub(super) async fn stop(NamedVm(vm): NamedVm) -> Result<Json<Removed>> {
-    let name = vm.name().clone();
-    if vm.stop().await {
-        Ok(Json(Removed { name }))
-    } else {
-        Err(mvm_runtime::Error::UnknownVm(name).into())
-    }
 }
 
 /// The bytes of a console log, as they are read.
@@ -152,10 +138,10 @@ pub(super) async fn input(
     NamedVm(vm): NamedVm,
     ConsoleInput(bytes): ConsoleInput,
 ) -> Result<Json<InputSent>> {
-    Ok(Json(InputSent { log_offset: vm.view().console().send_input(bytes.into()).await? }))
+    Ok(Json(InputSent { log_offset: vm.awake().await?.console().send_input(bytes.into()).await? }))
 }
 
-async fn describe(pager: &Pager, vm: VmView) -> VmInfo {
-    let report = if vm.store().is_some() { Some(pager.report().await) } else { None };
+pub(super) async fn describe(pager: &Pager, vm: VmView) -> VmInfo {
+    let report = if vm.is_paged() { Some(pager.report().await) } else { None };
     vm.info(report.as_ref()).await
 }

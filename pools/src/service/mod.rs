@@ -98,6 +98,11 @@ impl Services {
             request;
         let scaling = request.scaling.apply_to(Scaling::default());
         let rules = Rules::new(&scaling)?;
+        if request.sleep_after_ms >= Some(scaling.idle_timeout_ms) {
+            return Err(Error::Invalid(
+                "its VMs would be stopped before they sleep; give an --idle-timeout that is longer than --sleep-after".to_owned(),
+            ));
+        }
         self.pools.check_free(&name)?;
         let standby = StandbySpec {
             snapshot: PinnedSnapshot::find(store, &request.snapshot).await?,
@@ -112,6 +117,7 @@ impl Services {
             metadata_base64: request.metadata_base64,
             ready_timeout_ms,
             hook_timeout_ms: request.hook_timeout_ms,
+            sleep_after_ms: request.sleep_after_ms,
             ..Instance::default()
         };
         let (address, trusted_proxies) = (request.listen, request.trusted_proxies);

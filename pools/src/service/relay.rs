@@ -154,7 +154,7 @@ fn respond(
     // Such a body ends with its connection, as it also would if the VM died.
     let ends_with_close = hyper::body::Body::size_hint(&body).exact().is_none()
         && !head.headers.contains_key(header::TRANSFER_ENCODING);
-    let agent = slot.upstream.agent.clone();
+    let agent = slot.upstream.agent.lock().clone();
     let check = ends_with_close.then(|| async move { agent.check_alive().await }.boxed());
     let body = RelayedBody { body, check, has_ended: false, connection: Some(connection), slot };
     Response::from_parts(head, Body::new(body))

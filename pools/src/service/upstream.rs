@@ -1,13 +1,14 @@
 //! The HTTP server in one VM, and the idle connections to it.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use axum::body::Body;
 use mvm_api::Name;
 use mvm_runtime::{Agent, Error, HttpConnection, Result, Vm, VmView};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::spec::ServiceSettings;
 
@@ -22,7 +23,8 @@ pub(super) struct Upstream {
     pub vm: Vm,
     /// The VM as the service started it. A user may roll the VM back, and it is then theirs.
     pub view: VmView,
-    pub agent: Agent,
+    /// The agent of the process that the last connection went to. A sleep gives the VM another.
+    pub agent: Mutex<Agent>,
     /// Where the server listens in the guest.
     port: u16,
     /// The address that the service listens on, which decides whether the guest takes the clients for
@@ -33,9 +35,14 @@ pub(super) struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(vm: Vm, agent: Agent, settings: &ServiceSettings) -> Self {
+    pub fn new(vm: Vm, agent: Agent, settings: &ServiceSettings) -> Arc<Self> {
         let (port, host_address) = (settings.port, settings.listen.ip());
-        Self { view: vm.view(), vm, agent, port, host_address, idle: Mutex::default() }
+        let (view, agent, idle) = (vm.view(), Mutex::new(agent), Mutex::default());
+        let upstream = Arc::new(Self { vm, view, agent, port, host_address, idle });
+        if settings.instance.sleep_after_ms.is_some() {
+            tokio::spawn(close_stale_connections(Arc::downgrade(&upstream)));
+        }
+        upstream
     }
 
     /// Returns an idle connection or a new one, and says whether it has been used before.
@@ -45,7 +52,9 @@ impl Upstream {
                 return Ok((connection, true));
             }
         }
-        Ok((self.agent.connect_http(self.host_address, self.port).await?, false))
+        let agent = self.vm.awake().await?.agent_since(&self.view)?;
+        *self.agent.lock() = agent.clone();
+        Ok((agent.connect_http(self.host_address, self.port).await?, false))
     }
 
     /// Keeps a connection whose response has been read, for the next request.
@@ -60,6 +69,15 @@ impl Upstream {
         let mut idle = self.idle.lock();
         idle.retain(|(since, _)| since.elapsed() < REUSE_WITHIN);
         idle.pop().map(|(_, connection)| connection)
+    }
+}
+
+/// An open connection keeps a VM awake, so those that no request will use again are closed.
+async fn close_stale_connections(upstream: Weak<Upstream>) {
+    while let Some(upstream) = upstream.upgrade() {
+        upstream.idle.lock().retain(|(since, _)| since.elapsed() < REUSE_WITHIN);
+        drop(upstream);
+        sleep(REUSE_WITHIN).await;
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use futures::FutureExt;
 use mvm_api::{ErrorCode, Load};
 use mvm_runtime::Stopwatch;
 use parking_lot::Mutex;
@@ -132,8 +133,10 @@ impl Workers {
         tokio::spawn(async move {
             let (service, Upstream { vm, view, .. }) = (&self.pool.name, &*upstream);
             // The stop removes the VM's exit reason and its log, so they are reported first.
-            if let Some(exit) = view.exit() {
-                let log = view.console().last_lines().await;
+            if let Some(last) = vm.ended_after(view.clone()).now_or_never()
+                && let Some(exit) = last.exit()
+            {
+                let log = last.console().last_lines().await;
                 tracing::warn!(%service, vm = %vm.name(), "a VM has ended: {}{log}", exit.reason);
             }
             vm.stop_unless_replaced(view).await;
@@ -147,10 +150,10 @@ impl Workers {
             self.note_start(taken.as_ref().err());
             match taken {
                 Ok(upstream) => {
-                    let view = upstream.view.clone();
+                    let (vm, view) = (upstream.vm.clone(), upstream.view.clone());
                     let id =
                         self.change(|scheduler, now| scheduler.started(upstream, generation, now));
-                    view.ended().await;
+                    vm.ended_after(view).await;
                     self.change(|scheduler, _| scheduler.retire(id));
                 }
                 Err(error) => {
@@ -182,7 +185,7 @@ impl Workers {
             Ok::<_, Error>(agent)
         };
         match check.await {
-            Ok(agent) => Ok(Arc::new(Upstream::new(vm, agent, &settings))),
+            Ok(agent) => Ok(Upstream::new(vm, agent, &settings)),
             Err(error) => {
                 vm.stop().await;
                 Err(error)

@@ -116,15 +116,20 @@ impl Console {
         is_taken.then_some(offset).ok_or(Error::ConsoleFull(name))
     }
 
-    /// Waits for a line that matches, from the start of the log. Returns false if the VM ends first.
-    pub(crate) async fn wait_for_line(&self, pattern: &Regex) -> Result<bool> {
-        let (mut log, mut lines) = (pin!(self.read(0, true).await?), LineMatcher::default());
+    /// Waits for a line that matches, from `offset` on. Returns false if the VM ends first.
+    pub(crate) async fn wait_for_line(&self, pattern: &Regex, offset: u64) -> Result<bool> {
+        let (mut log, mut lines) = (pin!(self.read(offset, true).await?), LineMatcher::default());
         while let Some(bytes) = log.try_next().await? {
             if lines.find(&bytes, pattern).is_some() {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// The offset at which the next output will be.
+    pub(crate) fn end(&self) -> Result<u64> {
+        length(&self.open_log()?)
     }
 
     /// The end of the log, formatted to go under an error message. It is empty if the log is gone.

@@ -1,16 +1,17 @@
 //! Boots a VM from a kernel or an image.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use mvm_agent::protocol::{Boot, Command, HealthCheck, Mount, Probe};
-use mvm_api::{Name, Process, RunVm};
+use mvm_agent::protocol::{Boot, Command, HealthCheck, Mount, Probe, Request};
+use mvm_api::{Name, Process, RestartPolicy, RunVm};
 use mvm_image::Image;
 use mvm_linux::Kernel;
 use mvm_snapshotter::{Layout, apply_template};
 use mvm_store::{ContentHash, MapRoot, PAGE_SIZE, Store};
-use mvm_uffd_handler::Prefetch;
-use mvm_vmm::{BalloonSettings, BootProtocol, DeviceConfig, DiskChanges, DiskFiles, RateLimits};
+use mvm_vmm::RateLimits;
+use mvm_vmm::{BalloonSettings, BootProtocol, CpuModel, DeviceConfig, DiskChanges, DiskFiles};
 use mvm_vmm::{DiskShape, MAX_DISK_BYTES, MAX_DISKS, MachineConfig, Source};
 use parking_lot::Mutex;
 use regex::bytes::Regex;
@@ -22,16 +23,16 @@ use super::instance::InstanceSettings;
 use super::load::MachineTemplate;
 use super::ready::{ReadyCheck, Startup};
 use super::start::{Cancelled, MachineSource, Start};
-use crate::disks;
+use crate::disks::{self, MIN_DISK};
 use crate::error::{Error, Result};
 use crate::observer::StartKind;
-use crate::record::VmSource;
+use crate::record::{AttachedVolume, BootSettings, VmSource};
 use crate::stopwatch::Stopwatch;
 use crate::vm::{Vm, apply_limits};
+use crate::volumes::ClaimGuard;
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
 const DEFAULT_DISK: u64 = 10 << 30;
-const MIN_DISK: u64 = 16 << 20;
 /// How many disks a user can add. The image, its writable layer and the kernel's modules take three.
 const MAX_ADDED_DISKS: usize = MAX_DISKS - 3;
 /// The kernel's arguments for an image. It prints little, since the console is the application's log,
@@ -43,8 +44,18 @@ const ZEROING_SECONDS_PER_GIB: u64 = 4;
 const BALLOON: BalloonSettings =
     BalloonSettings { pages: 0, deflate_on_oom: true, free_page_reporting: true };
 
+/// What a VMM is to boot.
+pub(super) struct BootSource {
+    pub cpu: CpuModel,
+    pub guest: Source,
+    /// For an image: the disk with the kernel's modules, which comes last.
+    pub modules: Option<(DiskShape, DiskChanges)>,
+    /// Bytes that are equal for equal files.
+    pub sample: Vec<u8>,
+}
+
 impl Launcher {
-    /// Boots a VM, and waits until it is ready. `store` is awaited only if the VM has an image or a disk.
+    /// Boots a VM, and waits until it is ready. `store` may fail unless the VM needs it.
     pub async fn boot(
         &self,
         store: impl Future<Output = Result<Store>>,
@@ -56,97 +67,171 @@ impl Launcher {
         check(&request).map_err(Error::Invalid)?;
         let (has_agent, host) = (request.image.is_some(), self.settings.load()?);
         let mut settings = InstanceSettings::new(request.instance.clone(), 1, has_agent, host)?;
-        if has_agent && request.instance.ready_timeout_ms.is_none() {
-            let gib = config.memory_bytes() >> 30;
-            settings.ready_timeout += Duration::from_secs(gib * ZEROING_SECONDS_PER_GIB);
+        if has_agent {
+            allow_for_zeroing(&mut settings, config);
         }
-        let mut startup = Startup { check: ready_check(&request)?, ..Startup::default() };
+        let mut boot = boot_settings(&request);
+        let mut startup = Startup { check: ready_check(&boot, 0)?, ..Startup::default() };
         let place = self.reserve_names(request.instance.name.as_ref(), None, "vm")?.remove(0);
 
-        let store = if has_agent || !request.disks.is_empty() { Some(store.await?) } else { None };
-        let mut layout = Layout { config, memory: None, disks: Vec::new(), has_agent };
-        let (mut image, mut disk_bases, mut store_reads): (_, Vec<_>, _) = Default::default();
+        // A VM without disks needs its caller's store only if it is ever put to sleep.
+        let needs_store =
+            has_agent || !request.disks.is_empty() || request.instance.sleep_after_ms.is_some();
+        let (store, sleep_store) = match store.await {
+            Ok(store) if !needs_store => (None, Some(Box::new(store.config().clone()))),
+            Err(_) if !needs_store => (None, None),
+            store => (Some(store?), None),
+        };
+        let layout = Layout { config, memory: None, disks: Vec::new(), has_agent };
+        let (mut source, mut image) = (VmSource::new(layout, None), None);
+        let (mut claims, mut disk_bases, mut store_reads): (Vec<_>, Vec<_>, _) = Default::default();
         if let Some(store) = &store {
-            (image, layout.disks) = find_disks(store, &request).await?;
+            (image, source.layout.disks) = find_disks(store, &request).await?;
+            if let Some(image) = &image {
+                let boot = agent_boot(image, &request)?;
+                startup.starts_command = !request.attach && !boot.main.arguments.is_empty();
+                startup.boot = Some(Request::Boot(boot));
+            }
+            for mount in request.volumes {
+                let disk = source.layout.disks.len();
+                source.layout.disks.push((DiskShape { pages: 0, read_only: false }, None));
+                source.volumes.push(AttachedVolume { mount, disk, claim: None });
+            }
+            claims = self.attach_volumes(store, &mut source, place.name(), true).await?;
             (disk_bases, store_reads) =
-                self.open_bases(store, &layout, None, None, &settings.host).await?;
+                self.open_bases(store, &source.layout, None, None, &settings.host).await?;
         }
-        if let Some(image) = &image {
-            let boot = agent_boot(image, &request)?;
-            startup.starts_command = !request.attach && !boot.main.arguments.is_empty();
-            startup.boot = Some(boot);
-        }
-        let own_cpu = &self.cpu.get().await?.model;
-        let cpu = request.cpu_template.map(|it| apply_template(it, own_cpu)).transpose()?;
-        let (guest, family, modules) =
-            self.boot_source(request, image.as_ref(), layout.disks.len()).await?;
-        let mut disks = disks::plan(&layout, disk_bases, Vec::new());
+        let disk_count = source.layout.disks.len() + usize::from(has_agent);
+        boot.limits = apply_limits(request.limits, &RateLimits::default(), disk_count)?;
+        boot.kernel = Some(request.kernel.map_or_else(|| Kernel::find().map(|it| it.image), Ok)?);
+        let BootSource { cpu, guest, modules, mut sample } =
+            self.boot_source(&boot, has_agent).await?;
+        let mut disks = disks::plan(&source.layout, disk_bases, Vec::new());
         if let Some((shape, inherited)) = modules {
-            layout.disks.push((shape, None));
-            disks.push(DiskFiles { pages: shape.pages, base: None, inherited, overlay: None });
+            source.layout.disks.push((shape, None));
+            disks.push(DiskFiles {
+                pages: shape.pages,
+                base: None,
+                inherited,
+                overlay: None,
+                index: None,
+            });
         }
+        sample.extend(image.iter().flat_map(|image| image.id.to_string().into_bytes()));
         let template = MachineTemplate {
-            cpu: cpu.unwrap_or_else(|| own_cpu.clone()),
+            cpu,
             guest,
             disks,
             source: VmSource {
-                layout,
                 store: store.map(|store| store.config().clone()),
-                prefetch: Prefetch::default(),
                 image: image.map(|image| image.name),
-                family: Some(family),
-                origin: None,
-                parent: None,
-                forked_from: None,
+                family: Some(ContentHash::of(&sample)),
+                has_disk_indexes: has_agent,
+                boot,
+                sleep_store,
+                ..source
             },
             store_reads: Mutex::new(store_reads),
+            predecessor: None,
         };
         let start =
             Start { startup, cancelled, ..Start::new(MachineSource::Template(&template), place) };
-        Ok(self.start_one(StartKind::Boot, start, &settings, Stopwatch::start()).await?.vm)
+        let started = self.start_one(StartKind::Boot, start, &settings, Stopwatch::start()).await;
+        drop(claims);
+        Ok(started?.vm)
     }
 
-    /// Opens the files that the VMM is to boot. Also returns a hash that is equal for equal boots,
-    /// and for an image the modules disk, which is to follow the other `disks`.
-    async fn boot_source(
+    /// Puts each of the VM's volumes in its layout, as it is now. With `claims`, those that are not
+    /// read-only are claimed for the VM `vm`. The others are private copies.
+    pub(super) async fn attach_volumes(
         &self,
-        request: RunVm,
-        image: Option<&Image>,
-        disks: usize,
-    ) -> Result<(Source, ContentHash, Option<(DiskShape, DiskChanges)>)> {
-        let agent = image.map(|_| Initrd::Agent(self.boot_paths.agent.clone()));
+        store: &Store,
+        source: &mut VmSource,
+        vm: &Name,
+        claims: bool,
+    ) -> Result<Vec<ClaimGuard>> {
+        let mut guards = Vec::new();
+        for AttachedVolume { mount, disk, claim } in &mut source.volumes {
+            let (guard, base) = match claims && !mount.read_only {
+                true => {
+                    self.volumes.claim(store, &mount.name, vm).await.map(|it| (Some(it.0), it.1))?
+                }
+                false => (None, self.volumes.find(store, &mount.name).await?),
+            };
+            // Even a read-only volume's disk takes writes, since its journal may have to be replayed.
+            source.layout.disks[*disk] =
+                (DiskShape { pages: base.pages(), read_only: false }, Some(base));
+            *claim = guard.as_ref().map(|guard| guard.id().clone());
+            guards.extend(guard);
+        }
+        Ok(guards)
+    }
+
+    /// Opens the files that the VMM is to boot.
+    pub(super) async fn boot_source(
+        &self,
+        boot: &BootSettings,
+        has_agent: bool,
+    ) -> Result<BootSource> {
+        let own_cpu = &self.cpu.get().await?.model;
+        let cpu = boot.cpu_template.map(|it| apply_template(it, own_cpu)).transpose()?;
+        let agent = has_agent.then(|| Initrd::Agent(self.boot_paths.agent.clone()));
         let (initrd, cache) =
-            (request.initrd.map(Initrd::File).or(agent), self.boot_paths.kernel_cache.clone());
-        let kernel =
-            request.kernel.map_or_else(|| Kernel::find().map(|kernel| kernel.image), Ok)?;
-        let protocol = match request.boot_protocol.unwrap_or_default() {
+            (boot.initrd.clone().map(Initrd::File).or(agent), self.boot_paths.kernel_cache.clone());
+        let protocol = match boot.protocol {
             mvm_api::BootProtocol::Auto => BootProtocol::Auto,
             mvm_api::BootProtocol::Linux => BootProtocol::Linux,
             mvm_api::BootProtocol::Pvh => BootProtocol::Pvh,
         };
+        let kernel = boot.kernel.clone().unwrap_or_default();
         let open = move || boot_files::open(&kernel, protocol, initrd, &cache);
-        let boot_files::BootFiles { kernel, initrd, modules, mut sample } =
+        let boot_files::BootFiles { kernel, initrd, modules, sample } =
             spawn_blocking(open).await??;
-        let disks = disks + usize::from(modules.is_some());
-        sample.extend(image.iter().flat_map(|image| image.id.to_string().into_bytes()));
         let device_config = DeviceConfig {
-            has_agent: image.is_some(),
-            balloon: request.balloon.unwrap_or(true).then_some(BALLOON),
-            limits: apply_limits(request.limits, &RateLimits::default(), disks)?,
+            has_agent,
+            balloon: (!boot.has_no_balloon).then_some(BALLOON),
+            limits: boot.limits.clone(),
             ..DeviceConfig::default()
         };
-        let cmdline = match image {
-            Some(_) => format!("{IMAGE_CMDLINE} {}", request.cmdline),
-            None => request.cmdline,
+        let cmdline = match has_agent {
+            true => format!("{IMAGE_CMDLINE} {}", boot.cmdline),
+            false => boot.cmdline.clone(),
         };
-        let source = Source::Boot { kernel, initrd, cmdline, protocol, device_config };
-        Ok((source, ContentHash::of(&sample), modules))
+        let guest = Source::Boot { kernel, initrd, cmdline, protocol, device_config };
+        Ok(BootSource { cpu: cpu.unwrap_or_else(|| own_cpu.clone()), guest, modules, sample })
+    }
+}
+
+/// Adds the time that an image's kernel needs to zero its memory, unless the user has set a timeout.
+pub(super) fn allow_for_zeroing(settings: &mut InstanceSettings, config: MachineConfig) {
+    if settings.instance.ready_timeout_ms.is_none() {
+        let gib = config.memory_bytes() >> 30;
+        settings.ready_timeout += Duration::from_secs(gib * ZEROING_SECONDS_PER_GIB);
+    }
+}
+
+/// The request's settings, without its kernel and its limits.
+fn boot_settings(request: &RunVm) -> BootSettings {
+    BootSettings {
+        initrd: request.initrd.clone(),
+        cmdline: request.cmdline.clone(),
+        protocol: request.boot_protocol.unwrap_or_default(),
+        cpu_template: request.cpu_template,
+        has_no_balloon: request.balloon == Some(false),
+        ready_line: request.ready_line.clone(),
+        ready_port: request.ready_port,
+        ready_cmd: request.ready_cmd.clone(),
+        ..BootSettings::default()
     }
 }
 
 /// Refuses options that contradict each other, or are out of range.
 fn check(request: &RunVm) -> Result<(), String> {
-    let mounts = || request.disks.iter().filter_map(|disk| disk.mount.as_deref());
+    let volumes = || request.volumes.iter();
+    let mounts = || {
+        let disks = request.disks.iter().filter_map(|disk| disk.mount.as_deref());
+        disks.chain(volumes().map(|volume| &*volume.path))
+    };
     let probes =
         usize::from(request.ready_port.is_some()) + usize::from(request.ready_cmd.is_some());
     let checks = probes + usize::from(request.ready_line.is_some());
@@ -175,8 +260,14 @@ fn check(request: &RunVm) -> Result<(), String> {
             MIN_DISK >> 20,
             MAX_DISK_BYTES >> 30
         )
-    } else if request.disks.len() > MAX_ADDED_DISKS {
-        format!("at most {MAX_ADDED_DISKS} disks can be added")
+    } else if request.disks.len() + request.volumes.len() > MAX_ADDED_DISKS {
+        format!("at most {MAX_ADDED_DISKS} disks and volumes can be added")
+    } else if request.attach && request.instance.restart.is_some_and(|it| it != RestartPolicy::No) {
+        "--restart needs -d".to_owned()
+    } else if let Some(path) = first_repeated(mounts()) {
+        format!("two disks or volumes cannot both be mounted on {path:?}")
+    } else if let Some(name) = first_repeated(volumes().map(|volume| &volume.name)) {
+        format!("the volume {name} is given twice")
     } else if let Some(path) = mounts().find(|path| !is_mount_point(path)) {
         format!("a disk cannot be mounted on {path:?}; give an absolute path other than /")
     } else {
@@ -184,12 +275,17 @@ fn check(request: &RunVm) -> Result<(), String> {
     })
 }
 
-fn ready_check(request: &RunVm) -> Result<Option<ReadyCheck>> {
-    let line = request.ready_line.as_deref().map(Regex::new).transpose();
+fn first_repeated<T: Copy + Ord>(mut items: impl Iterator<Item = T>) -> Option<T> {
+    let mut seen = BTreeSet::new();
+    items.find(|&item| !seen.insert(item))
+}
+
+/// `log_offset` is where this boot's output begins.
+pub(super) fn ready_check(boot: &BootSettings, log_offset: u64) -> Result<Option<ReadyCheck>> {
+    let line = boot.ready_line.as_deref().map(Regex::new).transpose();
     let line = line.map_err(|error| Error::Invalid(format!("bad ready line: {error}")))?;
-    let probe =
-        request.ready_port.map(Probe::Port).or(request.ready_cmd.clone().map(Probe::Command));
-    Ok(line.map(ReadyCheck::Line).or(probe.map(ReadyCheck::Probe)))
+    let probe = boot.ready_port.map(Probe::Port).or(boot.ready_cmd.clone().map(Probe::Command));
+    Ok(line.map(|line| ReadyCheck::Line(line, log_offset)).or(probe.map(ReadyCheck::Probe)))
 }
 
 async fn find_image(store: &Store, name: &Name) -> Result<Image> {
@@ -250,6 +346,11 @@ fn agent_boot(image: &Image, request: &RunVm) -> Result<Boot> {
         read_only: disk.read_only,
         is_volume: false,
     });
+    let volumes = request.volumes.iter().map(|volume| Mount {
+        path: Some(volume.path.clone()),
+        read_only: volume.read_only,
+        is_volume: true,
+    });
     let health_check = config.healthcheck.as_ref().map(|check| HealthCheck {
         arguments: check.command.clone(),
         interval: Duration::from_millis(check.interval_ms),
@@ -259,7 +360,7 @@ fn agent_boot(image: &Image, request: &RunVm) -> Result<Boot> {
         retries: check.retries,
     });
     Ok(Boot {
-        mounts: mounts.collect(),
+        mounts: mounts.chain(volumes).collect(),
         main,
         image_config: serde_json::json!(config).to_string(),
         stop_signal: config.stop_signal.clone(),

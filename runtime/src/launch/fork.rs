@@ -23,7 +23,7 @@ impl Launcher {
         request: ForkVm,
         mut watch: Stopwatch,
     ) -> Result<Vec<Restored>> {
-        let (ForkVm { instance, count }, view) = (request, parent.view());
+        let (ForkVm { instance, count }, view) = (request, parent.awake().await?);
         let (record, layout) = (&view.record, &view.record.source.layout);
         let host = self.settings.load()?;
         let settings = InstanceSettings::new(instance, count.unwrap_or(1), layout.has_agent, host)?;
@@ -53,7 +53,9 @@ impl Launcher {
         }
         disks::raise_memory_limit(&record.confinement, &view.dir, layout)
             .map_err(|e| vmm.ended_or(e))?;
-        let overlays = disks::new_overlays(&view.dir, layout).map_err(|e| vmm.ended_or(e))?;
+        let folders =
+            self.registry.disks(&view.dir, &record.source).map_err(|e| vmm.ended_or(e))?;
+        let overlays = folders.new_overlays().map_err(|e| vmm.ended_or(e))?;
         let capture = async {
             let quiesced = QuiesceGuard::new(vmm, record).await?;
             watch.lap("seal");
@@ -68,10 +70,19 @@ impl Launcher {
             cpu: MachineState::decode(&state)?.cpu,
             guest: Source::Restore { state, memory },
             disks: disks::plan(layout, disk_bases, inherited),
-            source: VmSource { forked_from: Some(view.name.clone()), ..record.source.clone() },
+            source: VmSource {
+                forked_from: Some(view.name.clone()),
+                volumes: Vec::new(),
+                ..record.source.clone()
+            },
+            predecessor: None,
             store_reads: Default::default(),
         };
         watch.lap("unseal");
-        self.start_clones(StartKind::Fork, &template, places, &settings, watch).await
+        let children =
+            self.start_clones(StartKind::Fork, &template, places, &settings, watch).await;
+        drop(template);
+        folders.prune_later();
+        children
     }
 }

@@ -19,6 +19,7 @@ use crate::vmm::VmDir;
 
 const MAX_PORTS: usize = 64;
 const READY_TIMEOUT: Duration = Duration::from_secs(60);
+const MIN_SLEEP_AFTER: Duration = Duration::from_secs(1);
 const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A checked [`Instance`] with its defaults filled in, and the host's settings at the time.
@@ -34,6 +35,8 @@ pub(super) struct InstanceSettings {
     pub inherited_ports: Vec<(Port, Fd)>,
     pub inherited_tap: Option<Uplink>,
     pub managed_by: Option<Name>,
+    /// For a wake: the address that the VM had, and keeps.
+    pub woken_mac: Option<[u8; 6]>,
 }
 
 /// The parts of a VM's connections that can be set up only once its guest runs.
@@ -64,6 +67,11 @@ impl InstanceSettings {
             )));
         }
         check(&instance, count, has_agent).map_err(Error::Invalid)?;
+        if optional_duration("sleep_after_ms", instance.sleep_after_ms)?
+            .is_some_and(|it| it < MIN_SLEEP_AFTER)
+        {
+            return Err(Error::Invalid("--sleep-after is at least 1 s".to_owned()));
+        }
         let ready_timeout = optional_duration("ready_timeout_ms", instance.ready_timeout_ms)?;
         let hook_timeout = optional_duration("hook_timeout_ms", instance.hook_timeout_ms)?;
         let fault_timeout = optional_duration("fault_timeout_ms", instance.fault_timeout_ms)?;
@@ -78,12 +86,13 @@ impl InstanceSettings {
             inherited_ports: Vec::new(),
             inherited_tap: None,
             managed_by: None,
+            woken_mac: None,
         })
     }
 
     /// Opens one VM's ports and network. Returns the VMM's part, and what is left for later.
     pub async fn connect(&self, dir: &VmDir) -> Result<(Links, PendingConnections)> {
-        let (listeners, mac) = (self.listen()?, random_mac()?);
+        let (listeners, mac) = (self.listen()?, self.woken_mac.map_or_else(random_mac, Ok)?);
         let link = network::connect(&self.instance, mac, dir, self.inherited_tap.clone()).await?;
         let ((uplink, network), metadata) = (link.unzip(), self.metadata.clone());
         let links = Links { mac, uplink, metadata, ..Links::default() };
@@ -112,6 +121,9 @@ impl InstanceSettings {
             standby_group: None,
             managed_by: self.managed_by.clone(),
             confinement,
+            started: None,
+            restarts: 0,
+            sleep: None,
             source,
         }
     }
@@ -126,7 +138,7 @@ impl InstanceSettings {
             allowed: allowed_actions(&self.instance),
             revision: REVISION,
             records_output: false,
-            is_wake: false,
+            is_wake: self.woken_mac.is_some(),
         })
     }
 

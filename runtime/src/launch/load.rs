@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use mvm_files::Durability;
 use mvm_snapshotter::Layout;
 use mvm_store::{Progress, SnapshotId, Store};
 use mvm_uffd_handler::{Counters, OpenBases};
@@ -24,8 +25,8 @@ use crate::pager::{self, Pager, SharedCounters};
 use crate::record::{Record, VmSource};
 use crate::settings::HostSettings;
 use crate::stopwatch::Stopwatch;
-use crate::vm::{Machine, Reservation, Vm};
-use crate::vmm::NewVmm;
+use crate::vm::{Machine, Registry, Reservation, Vm};
+use crate::vmm::{NewVmm, VmDir};
 
 /// The memory that a new cgroup has to spare for disks. Most starts need less, and so skip the write
 /// that would raise its limit.
@@ -40,6 +41,14 @@ pub(super) struct MachineTemplate {
     pub source: VmSource,
     /// What was read from the store to make the template. The first VM's counters take it.
     pub store_reads: Mutex<Counters>,
+    /// For a wake, or a boot on a VM's old files.
+    pub predecessor: Option<Predecessor>,
+}
+
+/// The folder of a VM without a process, whose disks a new machine goes on with.
+pub(super) struct Predecessor {
+    pub dir: Arc<VmDir>,
+    pub passes_log_on: bool,
 }
 
 /// A VMM that has been told what to run, and has not been told to start.
@@ -58,7 +67,7 @@ impl MachineTemplate {
     pub fn clone_unread(&self) -> Self {
         let (cpu, guest) = (self.cpu.clone(), self.guest.clone());
         let (disks, source) = (self.disks.clone(), self.source.clone());
-        Self { cpu, guest, disks, source, store_reads: Mutex::default() }
+        Self { cpu, guest, disks, source, store_reads: Mutex::default(), predecessor: None }
     }
 }
 
@@ -68,21 +77,22 @@ impl LoadedVmm {
         vmm: NewVmm,
         template: &MachineTemplate,
         fault_timeout: Option<Duration>,
+        registry: &Registry,
     ) -> Result<Self> {
+        let (dir, predecessor) = (vmm.process.dir(), template.predecessor.as_ref());
         let (source, mut disks) = (&template.source, template.disks.clone());
         if !disks.is_empty() {
-            let (dir, layout) = (vmm.process.dir().clone(), source.layout.clone());
-            if disks::bytes_in_memory(&dir, &layout) > SPARE_CGROUP_MEMORY {
-                disks::raise_memory_limit(&vmm.confinement, &dir, &layout)?;
+            if disks::bytes_in_memory(dir, &source.layout) > SPARE_CGROUP_MEMORY {
+                disks::raise_memory_limit(&vmm.confinement, dir, &source.layout)?;
             }
-            let is_boot = !source.is_clone();
-            disks = spawn_blocking(move || disks::add_overlays(&dir, &layout, disks, is_boot))
-                .await??;
+            let folders = registry.disks(predecessor.map_or(dir, |it| &it.dir), source)?;
+            let (are_kept, is_boot) = (predecessor.is_some(), !source.is_clone());
+            disks = spawn_blocking(move || folders.open(disks, are_kept, is_boot)).await??;
         }
+        let old_log = predecessor.filter(|it| it.passes_log_on);
+        let log = old_log.map(|it| dir.inherit_log(&it.dir)).transpose()?;
         let (source, drives) = (template.guest.clone(), Vec::new());
-        vmm.send(|setup| {
-            setup.load(&LoadRequest { source, disks, drives, fault_timeout, log: None })
-        })?;
+        vmm.send(|setup| setup.load(&LoadRequest { source, disks, drives, fault_timeout, log }))?;
         Ok(Self { vmm, counters: Arc::default(), is_attached: false })
     }
 
@@ -156,7 +166,7 @@ impl Launcher {
             Some(Some(preloaded)) => preloaded,
             _ => {
                 let vmm = self.spares.obtain(&template.shape(host.confine), &host.cgroup).await?;
-                LoadedVmm::new(vmm, template, settings.fault_timeout).await?
+                LoadedVmm::new(vmm, template, settings.fault_timeout, &self.registry).await?
             }
         };
         if !loaded.is_attached {
@@ -174,6 +184,7 @@ impl Launcher {
         let record = settings.record(vmm.process.pid(), vmm.confinement.clone(), source, &pending);
         dir.write_record(&record, place.record_key())?;
         vmm.send(Setup::detach)?;
+        dir.write_metadata(&settings.metadata, place.record_key(), Durability::Unsynced)?;
         watch.lap("map");
         // The VMM builds the machine meanwhile. If it faults, it waits until the handler has it.
         loaded.attach(&self.pager, &record.source, record.fault_timeout).await?;
@@ -206,6 +217,11 @@ pub(super) async fn resume_standby(
     machine.record =
         Record { fault_timeout, ..settings.record(pid, confinement, source, &pending) };
     machine.vmm.dir().write_record(&machine.record, place.record_key())?;
+    machine.vmm.dir().write_metadata(
+        &settings.metadata,
+        place.record_key(),
+        Durability::Unsynced,
+    )?;
     Ok((machine, pending))
 }
 

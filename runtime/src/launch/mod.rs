@@ -2,8 +2,11 @@
 //!
 //! `boot`, `restore`, `fork` and `standby` each work out what is to run, as a `MachineTemplate` or a
 //! standby VM. All then go through `start`, which has the steps that they share.
+//!
+//! `wake` and `boot_again` give a VM that exists a new process. If they fail, the VM keeps its files.
 
 mod boot;
+mod boot_again;
 mod boot_files;
 mod fork;
 mod host_cpu;
@@ -16,6 +19,7 @@ mod replace;
 mod restore;
 mod standby;
 mod start;
+mod wake;
 mod working_set;
 
 use std::path::PathBuf;
@@ -36,6 +40,7 @@ use crate::pager::Pager;
 use crate::settings::SettingsSource;
 use crate::vm::{Registry, Vm};
 use crate::vmm::Spares;
+use crate::volumes::Volumes;
 
 /// Takes each ready VM whose guest may ask for snapshots or forks, for `serve_guest_actions`.
 pub type ReadyVms = mpsc::UnboundedSender<Vm>;
@@ -56,6 +61,7 @@ pub struct Launcher {
     pub pager: Arc<Pager>,
     pub ledger: Arc<MemoryLedger>,
     pub stores: Arc<Stores>,
+    pub volumes: Arc<Volumes>,
     pub cpu: Arc<HostCpuProbe>,
     pub plans: RecentPlans,
     pub lease_checks: LeaseChecks,

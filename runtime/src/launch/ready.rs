@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
-use mvm_agent::protocol::{Boot, Identity, Probe, Request, Step};
+use mvm_agent::protocol::{Identity, Probe, Request, Step};
 use mvm_wire::{Channel, FailureKind, Refusal};
 use regex::bytes::Regex;
 use tokio::time::{Instant, sleep, timeout};
@@ -26,15 +26,16 @@ const MAX_TRIM_INTERVAL: Duration = Duration::from_secs(1);
 /// What a booted guest is told, and how it shows that it is ready. For a clone, all of it is empty.
 #[derive(Default)]
 pub(super) struct Startup {
-    pub boot: Option<Boot>,
+    /// `Request::Boot` or `Request::BootAgain`.
+    pub boot: Option<Request>,
     /// Whether the image's command is started now, and not later by `attach`.
     pub starts_command: bool,
     pub check: Option<ReadyCheck>,
 }
 
 pub(super) enum ReadyCheck {
-    /// A line on the console.
-    Line(Regex),
+    /// A line in the log, from this offset on.
+    Line(Regex, u64),
     /// A port or a command, which the agent tries.
     Probe(Probe),
 }
@@ -123,9 +124,9 @@ async fn run_steps(
         unless_exited(vmm, agent.call(&Request::Start).await)?;
     }
     match startup.check {
-        Some(ReadyCheck::Line(pattern)) => {
+        Some(ReadyCheck::Line(pattern, offset)) => {
             *waiting_for = format!("no line matched {:?}", pattern.as_str());
-            if !view.console().wait_for_line(&pattern).await? {
+            if !view.console().wait_for_line(&pattern, offset).await? {
                 return Err(vmm.ended_error(vmm.ended().await));
             }
         }
@@ -148,6 +149,31 @@ async fn run_steps(
         unless_exited(vmm, vm.edit_record(vmm, edit).await)?;
     }
     vm.set_readiness(Readiness::Ready).await
+}
+
+/// Thaws a woken guest, and publishes its ports. There is no time limit: the VM cannot go back to its
+/// sleep, and shows as stalled if it waits for a page.
+pub(super) async fn finish_wake(
+    view: &VmView,
+    settings: &InstanceSettings,
+    PendingConnections { network, listeners }: PendingConnections,
+) -> Result<()> {
+    let (vmm, mut result) = (view.vmm()?, Ok(()));
+    if view.has_agent() {
+        let identify = async || {
+            let identity = settings.identity(view.name.to_string(), network.clone())?;
+            identify(&Agent::new(vmm.clone()), identity, Arc::default(), true).await.map(drop)
+        };
+        result = identify().await;
+        if matches!(result, Err(Error::Guest(_))) {
+            // Its hook has failed. The agent does not run that twice, and so now lets the guest go on.
+            let _ = identify().await;
+        }
+    }
+    for (port, listener) in listeners {
+        result = result.and(ports::publish(vmm, port, listener).await);
+    }
+    unless_exited(vmm, result)
 }
 
 /// Gives the guest its identity, and has its command's output recorded from then on. Returns the
@@ -175,7 +201,7 @@ async fn identify(
 ///
 /// With `init_on_free=1`, Linux zeroes all of its memory as it boots, which would make all of it
 /// resident. The balloon would report those pages only seconds later, and a VM may have none.
-async fn boot_and_trim(vmm: &VmmProcess, agent: &Agent, boot: Boot) -> Result<()> {
+async fn boot_and_trim(vmm: &VmmProcess, agent: &Agent, boot: Request) -> Result<()> {
     // A trim that fails costs only memory, and the boot shows whether the VM has ended.
     let trim = |is_booting: bool| vmm.call("trim", move |vmm| vmm.trim_boot_memory(is_booting));
     let (mut booting, began) = (pin!(boot_agent(agent, boot)), Instant::now());
@@ -192,8 +218,8 @@ async fn boot_and_trim(vmm: &VmmProcess, agent: &Agent, boot: Boot) -> Result<()
 }
 
 /// Sends the agent its boot request, again and again: the guest refuses connections until it listens.
-async fn boot_agent(agent: &Agent, boot: Boot) -> Result<()> {
-    let (request, began) = (Request::Boot(boot), Instant::now());
+async fn boot_agent(agent: &Agent, request: Request) -> Result<()> {
+    let began = Instant::now();
     loop {
         match agent.connect(&request).await?.run_raw(Channel::answer).await {
             Err(mvm_wire::Error::Closed) => back_off(began).await,

@@ -6,8 +6,9 @@ use mvm_vmm::{Links, Uplink};
 use super::instance::InstanceSettings;
 use crate::error::{Error, Result};
 use crate::network::{self, ports};
+use crate::record_key::RecordKey;
 use crate::settings::HostSettings;
-use crate::vm::{Readiness, VmView};
+use crate::vm::{Readiness, State, VmView};
 
 /// Returns the `old` VM's settings, with those that are `given` in their place. The clone also gets
 /// the old VM's listeners, tap and metadata, which only its VMM has. The old VM's owner passes the time
@@ -17,14 +18,27 @@ pub(super) async fn settings(
     given: Instance,
     has_agent: bool,
     host: HostSettings,
+    record_key: &RecordKey,
 ) -> Result<InstanceSettings> {
     network::check(&given)?;
     if old.readiness != Readiness::Ready {
         return Err(Error::Booting(old.name.clone()));
     }
+    if let Some(volume) = old.record.source.volumes.iter().find(|it| !it.mount.read_only) {
+        return Err(Error::RollbackOfVolume {
+            vm: old.name.clone(),
+            volume: volume.mount.name.clone(),
+        });
+    }
+    let kept_links = || {
+        Ok::<_, Error>(Links { metadata: old.dir.read_metadata(record_key)?, ..Links::default() })
+    };
     let (links, listeners) = match async { old.vmm()?.call("reach", |vmm| vmm.links()).await }.await
     {
-        Err(Error::VmEnded { .. }) => (Links::default(), Vec::new()),
+        Err(Error::VmEnded { .. } | Error::Asleep(_)) => match &old.state {
+            State::Asleep(listeners) => (kept_links()?, listeners.to_vec()),
+            _ => (kept_links()?, Vec::new()),
+        },
         other => other?,
     };
     let own = &old.record.instance;
@@ -43,6 +57,8 @@ pub(super) async fn settings(
         fault_timeout_ms: given.fault_timeout_ms.or(own.fault_timeout_ms),
         guest_snapshot: given.guest_snapshot.clone().or(own.guest_snapshot.clone()),
         guest_forks: given.guest_forks.or(own.guest_forks),
+        sleep_after_ms: given.sleep_after_ms.or(own.sleep_after_ms),
+        restart: given.restart.or(own.restart),
         ..if has_network { given } else { own.clone() }
     };
     let mut settings = InstanceSettings::new(instance, 1, has_agent, host)?;

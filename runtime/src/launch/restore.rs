@@ -52,7 +52,15 @@ impl Launcher {
 
         if let Some(name) = replace {
             let old = self.registry.get(&name)?;
-            let settings = replace::settings(&old.view(), instance, layout.has_agent, host).await?;
+            let _no_transition = old.exclude_transitions().await;
+            let settings = replace::settings(
+                &old.view(),
+                instance,
+                layout.has_agent,
+                host,
+                self.registry.record_key(),
+            )
+            .await?;
             let template =
                 self.template(snapshot, handler_prefetch(prefetch), eager, &settings.host).await?;
             watch.lap("bases");
@@ -124,15 +132,12 @@ impl Launcher {
             guest: Source::Restore { state: state.to_vec(), memory },
             disks: disks::plan(&layout, bases, Vec::new()),
             source: VmSource {
-                layout,
-                store: Some(store.config().clone()),
                 prefetch,
-                image: None,
-                family: None,
                 parent: Some(origin.snapshot_id),
                 origin: Some(origin),
-                forked_from: None,
+                ..VmSource::new(layout, Some(store.config().clone()))
             },
+            predecessor: None,
             store_reads: Mutex::new(store_reads),
         })
     }

@@ -11,7 +11,6 @@ use mvm_vmm::CaptureRequest;
 use super::Launcher;
 use super::instance::InstanceSettings;
 use super::start::{MachineSource, Start};
-use crate::disks;
 use crate::error::{Error, Result};
 use crate::guest::CheckedRequest;
 use crate::stopwatch::Stopwatch;
@@ -47,7 +46,7 @@ impl Launcher {
             vm.ask(&sample).await?;
             // The capture shows which of the touched pages were written.
             let _lock = vm.lock_for_capture(view.vmm()?).await?;
-            let overlays = disks::new_overlays(&view.dir, &layout)?;
+            let overlays = self.registry.disks(&view.dir, &view.record.source)?.new_overlays()?;
             let request = CaptureRequest { hold: true, overlays, ..CaptureRequest::default() };
             let (captured, _hold) = view.vmm()?.call("capture", |vmm| vmm.capture(request)).await?;
             let touches = self.pager.trace(view.record.pid).await?.touches;

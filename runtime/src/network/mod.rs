@@ -5,6 +5,7 @@ mod outbound;
 mod passt;
 pub(crate) mod ports;
 mod udp;
+pub(crate) mod waiting;
 
 use mvm_agent::protocol::Network;
 use mvm_api::{Instance, Net};

@@ -180,6 +180,16 @@ fn listen_beside(address: HostAddress, overlapping: &[&Fd]) -> io::Result<Fd> {
     listener
 }
 
+/// Those of a VMM's `listeners` that belong to `ports`.
+pub(crate) fn still_listening(ports: &[Port], listeners: &[Fd]) -> Vec<Fd> {
+    ports.iter().filter_map(|&port| find(listeners, port).cloned()).collect()
+}
+
+/// Those of `ports` that have none of `listeners`.
+pub(crate) fn missing(ports: &[Port], listeners: &[Fd]) -> Vec<Port> {
+    ports.iter().copied().filter(|&port| find(listeners, port).is_none()).collect()
+}
+
 fn find(listeners: &[Fd], port: Port) -> Option<&Fd> {
     listeners.iter().find(|listener| listening_address(listener) == Some(host_address(port)))
 }

@@ -79,5 +79,6 @@ pub(crate) fn upgrade(record: &mut Record, configured: Option<Duration>) {
 
 fn has_secrets(record: &Record) -> bool {
     let has_variables = |store: &StoreConfig| store.aws.iter().next().is_some();
-    record.source.layout.is_encrypted() || record.source.store.as_ref().is_some_and(has_variables)
+    let mut stores = record.source.store.iter().chain(record.source.sleep_store.as_deref());
+    record.source.layout.is_encrypted() || stores.any(has_variables)
 }

@@ -2,13 +2,15 @@
 
 pub(crate) mod file;
 
-use std::time::{Duration, SystemTime};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use mvm_api::{Instance, Name, Origin, SnapshotId};
-use mvm_snapshotter::Layout;
-use mvm_store::{ContentHash, StoreConfig};
+use mvm_api::{BootProtocol, CpuTemplate, Instance, InvalidName, Name, Origin, RestartPolicy};
+use mvm_api::{SnapshotId, VolumeMount};
+use mvm_snapshotter::{Layout, SavedMachine};
+use mvm_store::{ClaimId, ContentHash, StoreConfig};
 use mvm_uffd_handler::Prefetch;
-use mvm_vmm::Protection;
+use mvm_vmm::{Protection, RateLimits};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::Cgroup;
@@ -42,9 +44,42 @@ pub(crate) struct Record {
     pub managed_by: Option<Name>,
     #[serde(default)]
     pub confinement: Confinement,
+    /// When it last booted, if that was not when it was created.
+    #[serde(default)]
+    pub started: Option<SystemTime>,
+    /// How often its restart policy has started it since a user last did.
+    #[serde(default)]
+    pub restarts: u32,
+    /// Set while it is asleep.
+    #[serde(default)]
+    pub sleep: Option<Box<Sleep>>,
+}
+
+/// What a sleeping VM needs besides its bases and its disks' files.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Sleep {
+    pub machine: SavedMachine,
+    pub mac: [u8; 6],
+    /// Whether the next daemon wakes it, since a shutdown has interrupted a VM with a restart policy.
+    pub wakes_with_daemon: bool,
 }
 
 impl Record {
+    pub fn started(&self) -> SystemTime {
+        self.started.unwrap_or(self.created)
+    }
+
+    pub fn restarts_by_policy(&self) -> bool {
+        self.instance.restart.is_some_and(|policy| policy != RestartPolicy::No)
+    }
+
+    /// The name in the store that keeps the pages of the VM `vm` while it has no process. With the time
+    /// of its creation in nanoseconds, that is unique among hosts too.
+    pub fn pin_name(&self, vm: &Name) -> Result<Name, InvalidName> {
+        let created = self.created.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        format!("{vm:.46}-{created:x}").parse()
+    }
+
     /// How much of its time to live is left, if it has one.
     pub fn remaining_ttl(&self) -> Option<Duration> {
         self.expires.map(|end| end.duration_since(SystemTime::now()).unwrap_or_default())
@@ -74,15 +109,80 @@ pub(crate) struct VmSource {
     /// Its latest snapshot, or else the one that it was restored from.
     pub parent: Option<SnapshotId>,
     pub forked_from: Option<Name>,
+    /// The id of its memory's base, if a sleep has made that base.
+    #[serde(default)]
+    pub base_id: Option<SnapshotId>,
+    /// Whether its disks have indexes, and so outlast its VMM.
+    #[serde(default)]
+    pub has_disk_indexes: bool,
+    /// Its volumes. A fork has a private copy of each, and none here.
+    #[serde(default)]
+    pub volumes: Vec<AttachedVolume>,
+    #[serde(default)]
+    pub boot: BootSettings,
+    /// For a VM without a store: the one that its caller had, where it is saved if it goes to sleep.
+    #[serde(default)]
+    pub sleep_store: Option<Box<StoreConfig>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct AttachedVolume {
+    pub mount: VolumeMount,
+    /// Its position in the layout's disks.
+    pub disk: usize,
+    /// Without a claim, the VM writes to a private copy. That of an ended VM has been released.
+    pub claim: Option<ClaimId>,
+}
+
+/// What a VM boots with when it is started again. The command and its environment are not here: the
+/// agent keeps them on the VM's disk. A restored VM has the defaults.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct BootSettings {
+    pub kernel: Option<PathBuf>,
+    pub initrd: Option<PathBuf>,
+    pub cmdline: String,
+    pub protocol: BootProtocol,
+    pub cpu_template: Option<CpuTemplate>,
+    pub has_no_balloon: bool,
+    pub limits: RateLimits,
+    pub ready_line: Option<String>,
+    pub ready_port: Option<u16>,
+    pub ready_cmd: Option<String>,
 }
 
 impl VmSource {
-    /// Whether the VM was restored or forked, and not booted.
-    pub fn is_clone(&self) -> bool {
-        self.origin.is_some() || self.forked_from.is_some()
+    /// The source of a VM that has only these.
+    pub fn new(layout: Layout, store: Option<StoreConfig>) -> Self {
+        Self {
+            has_disk_indexes: layout.has_agent && !layout.disks.is_empty(),
+            layout,
+            store,
+            prefetch: Prefetch::default(),
+            image: None,
+            family: None,
+            origin: None,
+            parent: None,
+            forked_from: None,
+            base_id: None,
+            volumes: Vec::new(),
+            boot: BootSettings::default(),
+            sleep_store: None,
+        }
     }
 
+    /// Whether the VM's machine was restored, woken or forked, and not booted.
+    pub fn is_clone(&self) -> bool {
+        self.layout.memory.is_some() || self.forked_from.is_some()
+    }
+
+    /// The id under which its memory's base has its working set.
     pub fn snapshot_id(&self) -> Option<SnapshotId> {
-        self.origin.as_ref().map(|origin| origin.snapshot_id)
+        let origin = self.origin.as_ref().map(|origin| origin.snapshot_id);
+        self.base_id.or(origin).filter(|_| self.layout.memory.is_some())
+    }
+
+    pub fn claims(&self) -> impl Iterator<Item = &ClaimId> {
+        self.volumes.iter().filter_map(|volume| volume.claim.as_ref())
     }
 }

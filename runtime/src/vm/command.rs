@@ -1,17 +1,18 @@
 //! The commands that a VM's handle sends to its owner task.
 
-use std::sync::Arc;
+use std::time::SystemTime;
 
 use mvm_api::UpdateVm;
+use mvm_wire::Fd;
 use tokio::sync::oneshot;
 
-use super::{CaptureLock, Machine, Readiness};
+use super::{CaptureLock, Continuation, Machine, Readiness, VmView};
 use crate::error::Result;
 use crate::record::Record;
-use crate::vmm::{VmDir, VmmProcess};
+use crate::vmm::VmmProcess;
 
 /// Where the owner sends the result of a command.
-pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
+pub(crate) type Reply<T> = oneshot::Sender<Result<T>>;
 
 /// What the owner can be asked to do. The methods of `Vm` describe each.
 pub(super) enum Command {
@@ -19,13 +20,25 @@ pub(super) enum Command {
     Resume(Reply<()>),
     PauseForMemory(String),
     EndMemoryPause,
-    StopUnlessReplaced(Arc<VmDir>, Reply<bool>),
-    Update(UpdateVm, Reply<()>),
+    StopUnlessReplaced(SystemTime, Reply<bool>),
+    Update(Box<UpdateVm>, Reply<()>),
     BeginCapture(VmmProcess, Reply<CaptureLock>),
     EditRecord(VmmProcess, Box<dyn FnOnce(&mut Record) + Send>, Reply<()>),
     SetReadiness(Readiness, Reply<()>),
     Replace(Box<Machine>, Reply<()>),
     Release(Reply<Machine>),
+    FallAsleep(Box<FallAsleep>, Reply<()>),
+    Continue(Box<Continuation>, Reply<VmView>),
+}
+
+/// What the owner needs to finish a sleep.
+pub(crate) struct FallAsleep {
+    /// The VM's process, which has been saved and is still frozen.
+    pub vmm: VmmProcess,
+    /// Makes the record that of a sleeping VM.
+    pub edit: Box<dyn FnOnce(&mut Record) + Send>,
+    pub metadata: Vec<u8>,
+    pub listeners: Vec<Fd>,
 }
 
 impl Command {
@@ -42,6 +55,8 @@ impl Command {
             | Self::EditRecord(..)
             | Self::SetReadiness(..)
             | Self::Replace(..)
+            | Self::FallAsleep(..)
+            | Self::Continue(..)
             | Self::StopUnlessReplaced(..) => false,
         }
     }

@@ -1,11 +1,14 @@
 //! The handle through which all other code reaches a VM's owner task.
 
+use std::sync::Arc;
+
 use mvm_api::{Name, UpdateVm};
 use mvm_vmm::Activity;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::command::{Command, Reply};
-use super::{CaptureLock, Machine, Readiness, State, VmView};
+use super::transitions::Transitions;
+use super::{CaptureLock, Continuation, FallAsleep, Machine, Readiness, State, VmView};
 use crate::error::{Error, Result};
 use crate::guest::{Agent, CheckedRequest};
 use crate::record::Record;
@@ -21,6 +24,7 @@ pub struct Vm {
     /// must not wait behind a call to a VMM that hangs.
     pub(super) is_stopping: watch::Sender<bool>,
     pub(super) views: watch::Receiver<VmView>,
+    pub(super) transitions: Arc<Transitions>,
 }
 
 impl Vm {
@@ -42,9 +46,9 @@ impl Vm {
     }
 
     /// Like `stop`, but does nothing if the VM has been rolled back since `view`. Use it for a stop that
-    /// is meant for one process, and not for the VM as its user knows it.
+    /// is meant for the VM as the caller started it.
     pub async fn stop_unless_replaced(&self, view: &VmView) {
-        let request = self.request(|reply| Command::StopUnlessReplaced(view.dir.clone(), reply));
+        let request = self.request(|reply| Command::StopUnlessReplaced(view.record.created, reply));
         if request.await.unwrap_or(true) {
             self.commands.closed().await;
         }
@@ -60,26 +64,27 @@ impl Vm {
 
     /// Changes the time to live, the rate limits or the balloon. A request that is refused changes nothing.
     pub async fn update(&self, request: UpdateVm) -> Result<()> {
-        self.request(|reply| Command::Update(request, reply)).await
+        self.request(|reply| Command::Update(Box::new(request), reply)).await
     }
 
-    /// The guest's agent, if it can answer a user's request now.
+    /// The guest's agent, if it can answer a user's request now. A sleeping VM is woken.
     pub async fn agent(&self) -> Result<Agent> {
         self.agent_and_view().await.map(|(agent, _)| agent)
     }
 
     /// Sends the guest one request. Returns what the guest printed, or the body of its response.
     pub async fn ask(&self, request: &CheckedRequest) -> Result<String> {
-        let view = self.view();
+        let view = self.awake().await?;
         request.send(view.vmm()?, self.agent()).await
     }
 
     /// Like `agent`, with the view that the agent belongs to.
     pub(crate) async fn agent_and_view(&self) -> Result<(Agent, VmView)> {
-        let (view, name) = (self.view(), self.name.clone());
-        if !view.has_agent() {
+        let name = self.name.clone();
+        if !self.view().has_agent() {
             return Err(Error::NoAgent(name));
         }
+        let view = self.awake().await?;
         let is_paused = match &view.state {
             State::Unknown(vmm) => vmm.activity().await? == Activity::Paused,
             known => known.pause_reason().is_some(),
@@ -118,6 +123,17 @@ impl Vm {
     /// Gives this VM another machine, and ends the one that it had. On failure `machine` is ended.
     pub(crate) async fn replace_machine(&self, machine: Machine) -> Result<()> {
         self.request(|reply| Command::Replace(Box::new(machine), reply)).await
+    }
+
+    /// Records that the VM is asleep, and ends its process. On failure the VM goes on.
+    pub(crate) async fn fall_asleep(&self, sleep: FallAsleep) -> Result<()> {
+        self.request(|reply| Command::FallAsleep(Box::new(sleep), reply)).await
+    }
+
+    /// Gives a VM without a process a new one, and lets that run. On failure the machine is ended, and
+    /// the VM is as it was.
+    pub(crate) async fn continue_with(&self, continuation: Continuation) -> Result<VmView> {
+        self.request(|reply| Command::Continue(Box::new(continuation), reply)).await
     }
 
     /// Takes the machine out of this VM, for another VM to have. This VM is gone afterwards, whether

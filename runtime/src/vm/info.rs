@@ -26,10 +26,11 @@ impl VmView {
     pub async fn info(&self, report: Option<&PagerReport>) -> VmInfo {
         let status = self.vmm_status().await;
         let (record, source, exit) = (&self.record, &self.record.source, self.exit());
-        let report = report.filter(|_| source.store.is_some() && exit.is_none());
+        let report = report.filter(|_| source.store.is_some() && self.has_process());
         let (state, stall_reason) = match &exit {
             Some(exit) if exit.outcome.is_ok() => (VmState::Exited, None),
             Some(_) => (VmState::Failed, None),
+            None if self.is_asleep() => (VmState::Asleep, None),
             None => self.live_state(&status, report.and_then(|it| it.stall(record.pid))),
         };
         let (status, counters) = (status.ok(), *self.counters.lock());
@@ -39,7 +40,11 @@ impl VmView {
         VmInfo {
             name: self.name.clone(),
             state,
-            pid: record.pid,
+            pid: if self.is_asleep() { 0 } else { record.pid },
+            volumes: source.volumes.iter().map(|volume| volume.mount.clone()).collect(),
+            sleep_after_ms: record.instance.sleep_after_ms,
+            restart: record.instance.restart,
+            restarts: record.restarts,
             ports: if exit.is_none() { record.instance.ports.clone() } else { Vec::new() },
             labels: record.instance.labels.clone(),
             health: self.state.vmm().filter(|_| exit.is_none()).and_then(|vmm| vmm.health()),
@@ -47,7 +52,7 @@ impl VmView {
             memory_bytes: source.layout.config.memory_bytes(),
             disks: disk_infos(&source.layout),
             protections: record.confinement.protections.iter().map(Protection::to_string).collect(),
-            limits: status.as_ref().map(|it| describe_limits(&it.limits)).unwrap_or_default(),
+            limits: describe_limits(status.as_ref().map_or(&source.boot.limits, |it| &it.limits)),
             balloon_bytes: status.and_then(|it| Some(u64::from(it.balloon?) * PAGE_SIZE as u64)),
             created: timestamp(record.created),
             expires: record.expires.map(timestamp),

@@ -18,6 +18,14 @@ pub(crate) struct Machine {
     pub cleanup: KillOnDrop,
 }
 
+/// A paused machine with which a VM that is asleep or has ended is to go on.
+pub(crate) struct Continuation {
+    pub machine: Machine,
+    /// The VM as it was when the machine was made from its files.
+    pub after: VmView,
+    pub readiness: Readiness,
+}
+
 impl Machine {
     /// The view of a VM named `name` that has this machine. The machine lives on only if the guard is
     /// disarmed. `state` makes the VM's state from its process.

@@ -5,15 +5,20 @@ mod command;
 mod handle;
 mod info;
 mod machine;
+mod notice;
 mod owner;
 mod registry;
 mod state;
+mod transitions;
 mod update;
 
-use self::capture_lock::CaptureLock;
+pub(crate) use self::capture_lock::CaptureLock;
+pub(crate) use self::command::FallAsleep;
 pub use self::handle::Vm;
 pub use self::info::disk_infos;
-pub(crate) use self::machine::Machine;
+pub(crate) use self::machine::{Continuation, Machine};
+pub(crate) use self::notice::Notice;
+pub use self::notice::Notices;
 pub(crate) use self::owner::spawn_owner;
 pub(crate) use self::registry::{Place, Reservation};
 pub use self::registry::{Registry, VmFolders};
@@ -24,3 +29,5 @@ pub(crate) use self::update::apply_limits;
 /// The exit reasons of a VM that was stopped, and of one that was rolled back.
 const STOPPED: &str = "it was stopped";
 const REPLACED: &str = "it was replaced";
+/// The exit reason of a process whose VM has gone to sleep, and so has not ended.
+pub(crate) const ASLEEP: &str = "it was put to sleep";

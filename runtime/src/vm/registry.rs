@@ -1,16 +1,19 @@
 //! The list of this host's VMs, and the folder that each has.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::join_all;
 use mvm_api::{EventAction, Name};
 use parking_lot::Mutex;
+use tokio::sync::mpsc;
 
-use super::Vm;
+use super::{Notice, Notices, Vm};
+use crate::disks::DiskFolders;
 use crate::error::{Error, Result};
 use crate::monitor::Events;
+use crate::record::VmSource;
 use crate::record_key::RecordKey;
 use crate::vmm::{VmDir, random_name};
 
@@ -19,13 +22,15 @@ use crate::vmm::{VmDir, random_name};
 const NAME_DIGITS: usize = 6;
 const FOLDER_DIGITS: usize = 16;
 
-/// The two folders that hold the VMs' own folders. They must be on one file system.
+/// The folders that hold the VMs' own folders and their disks. They must be on one file system.
 pub struct VmFolders {
     /// For the VMs that users see. Each one's folder has its name.
     pub named: PathBuf,
     /// For standby VMs, spare VMMs, and the VMs that are being recorded, are about to replace another,
     /// or are being removed.
     pub unnamed: PathBuf,
+    /// For the claims on volumes.
+    pub volumes: PathBuf,
 }
 
 /// Where a VM's folder is.
@@ -41,12 +46,15 @@ pub struct Registry {
     record_key: Arc<RecordKey>,
     entries: Mutex<Entries>,
     events: Arc<Events>,
+    notices: mpsc::UnboundedSender<Notice>,
 }
 
 #[derive(Default)]
 struct Entries {
     /// The value is `None` while the place is reserved for a VM that is being started.
     places: BTreeMap<Place, Option<Vm>>,
+    /// The VMs whose records could not be read. All that they may have is left alone.
+    unreadable: BTreeSet<Name>,
     is_closed: bool,
 }
 
@@ -58,8 +66,9 @@ pub(crate) struct Reservation {
 }
 
 impl Registry {
-    pub fn new(folders: VmFolders, record_key: Arc<RecordKey>) -> Self {
-        Self { folders, record_key, entries: Mutex::default(), events: Arc::default() }
+    pub fn new(folders: VmFolders, record_key: Arc<RecordKey>) -> (Self, Notices) {
+        let ((notices, receiver), (entries, events)) = (mpsc::unbounded_channel(), Default::default());
+        (Self { folders, record_key, entries, events, notices }, Notices(receiver))
     }
 
     pub fn events(&self) -> &Arc<Events> {
@@ -95,6 +104,23 @@ impl Registry {
 
     pub(crate) fn folders(&self) -> &VmFolders {
         &self.folders
+    }
+
+    pub(crate) fn record_key(&self) -> &Arc<RecordKey> {
+        &self.record_key
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.entries.lock().is_closed
+    }
+
+    pub(crate) fn is_unreadable(&self, name: &Name) -> bool {
+        self.entries.lock().unreadable.contains(name)
+    }
+
+    /// The files of the disks of a VM whose folder is `dir`.
+    pub(crate) fn disks(&self, dir: &Arc<VmDir>, source: &VmSource) -> Result<DiskFolders> {
+        DiskFolders::new(dir, source, &self.folders.volumes, &self.record_key)
     }
 
     pub(crate) fn reserve(self: &Arc<Self>, place: Place) -> Result<Reservation> {
@@ -141,17 +167,37 @@ impl Reservation {
 
     /// Where the VM's folder belongs.
     pub fn path(&self) -> PathBuf {
-        let VmFolders { named, unnamed } = &self.registry.folders;
+        let VmFolders { named, unnamed, .. } = &self.registry.folders;
         if self.is_named() { named } else { unnamed }.join(self.name().as_str())
     }
 
-    pub fn record_key(&self) -> &RecordKey {
+    pub fn record_key(&self) -> &Arc<RecordKey> {
         &self.registry.record_key
     }
 
     /// Where the VM's events go. An unnamed VM has none.
     pub fn events(&self) -> Option<&Arc<Events>> {
         self.is_named().then_some(&self.registry.events)
+    }
+
+    /// Keeps the name taken for as long as this daemon runs, for a VM whose record cannot be read.
+    pub fn leave_alone(self) {
+        self.registry.entries.lock().unreadable.insert(self.name().clone());
+        std::mem::forget(self);
+    }
+
+    pub(super) fn notices(&self) -> mpsc::UnboundedSender<Notice> {
+        self.registry.notices.clone()
+    }
+
+    /// Sends a notice about the VM at this place, if users see that VM.
+    pub(super) fn notify(&self, notice: impl FnOnce(Vm) -> Notice) {
+        if self.is_named()
+            && let Ok(vm) = self.registry.get(self.name())
+        {
+            // The receiver is gone only when the daemon exits.
+            let _ = self.registry.notices.send(notice(vm));
+        }
     }
 
     /// Lists `vm` at this place.

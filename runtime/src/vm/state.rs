@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use mvm_api::Name;
 use mvm_store::StoreConfig;
-use mvm_wire::ExitRecord;
+use mvm_wire::{ExitRecord, Fd};
 
 use crate::error::{Error, Result};
-use crate::guest::Console;
+use crate::guest::{Agent, Console};
 use crate::pager::SharedCounters;
 use crate::record::Record;
-use crate::vmm::{VmDir, VmmProcess};
+use crate::vmm::{Marker, VmDir, VmmProcess};
 
 /// What a VM's process is doing. Only the states that have a process hold one.
 #[derive(Clone)]
@@ -23,7 +23,9 @@ pub(crate) enum State {
     Paused(VmmProcess, PauseReason),
     /// A snapshot or a fork has the VMM to itself. Afterwards the VM is paused again if it was before.
     Capturing(VmmProcess, Option<PauseReason>),
-    /// The process is gone. The VM keeps its name, its record and its logs until it is stopped.
+    /// The machine is saved, and has no process. The daemon holds the listeners of its ports.
+    Asleep(Arc<[Fd]>),
+    /// The process is gone. The VM keeps its name, its files and its logs until it is stopped.
     Ended(ExitRecord),
 }
 
@@ -53,7 +55,7 @@ impl State {
             | Self::Running(vmm)
             | Self::Paused(vmm, _)
             | Self::Capturing(vmm, _) => Some(vmm),
-            Self::Ended(_) => None,
+            Self::Asleep(_) | Self::Ended(_) => None,
         }
     }
 
@@ -61,7 +63,7 @@ impl State {
         match self {
             Self::Paused(_, reason) => Some(*reason),
             Self::Capturing(_, reason) => *reason,
-            Self::Unknown(_) | Self::Running(_) | Self::Ended(_) => None,
+            Self::Unknown(_) | Self::Running(_) | Self::Asleep(_) | Self::Ended(_) => None,
         }
     }
 }
@@ -84,7 +86,20 @@ impl VmView {
         self.state.vmm().ok_or_else(|| self.ended_error())
     }
 
-    /// Why this view's process has ended, or `None` while it runs.
+    pub fn is_asleep(&self) -> bool {
+        matches!(self.state, State::Asleep(_))
+    }
+
+    /// Whether it has a process that has not ended.
+    pub fn has_process(&self) -> bool {
+        self.state.vmm().is_some_and(|vmm| vmm.exit().is_none())
+    }
+
+    pub(crate) fn is_ready_and_running(&self) -> bool {
+        matches!((&self.state, self.readiness), (State::Running(_), Readiness::Ready))
+    }
+
+    /// Why this view's process has ended, or `None` while it runs or the VM is asleep.
     pub fn exit(&self) -> Option<ExitRecord> {
         match &self.state {
             State::Ended(exit) => Some(exit.clone()),
@@ -101,13 +116,16 @@ impl VmView {
 
     /// The error for an operation that finds this view's process gone, or in other hands.
     pub(crate) fn ended_error(&self) -> Error {
+        if self.is_asleep() {
+            return Error::Asleep(self.name.clone());
+        }
         let reason = self.exit().map_or(super::STOPPED.to_owned(), |exit| exit.reason);
         Error::VmEnded { name: self.name.clone(), reason }
     }
 
     /// Why the VM is paused, as its folder tells it, for a pause that the owner does not know of.
     pub(super) fn recorded_pause_reason(&self) -> PauseReason {
-        if self.dir.has_memory_pause_marker() {
+        if self.dir.has_marker(Marker::MemoryPause) {
             PauseReason::LowMemory
         } else {
             PauseReason::Requested
@@ -117,6 +135,11 @@ impl VmView {
     pub fn console(&self) -> Console {
         match &self.state {
             State::Ended(exit) => Console::of_ended(self.name.clone(), self.dir.clone(), exit),
+            State::Asleep(_) => Console::of_ended(
+                self.name.clone(),
+                self.dir.clone(),
+                &ExitRecord::failure(super::ASLEEP),
+            ),
             State::Unknown(vmm)
             | State::Running(vmm)
             | State::Paused(vmm, _)
@@ -132,6 +155,23 @@ impl VmView {
     /// The store that its pages come from. A VM without one does not need the page handler.
     pub fn store(&self) -> Option<&StoreConfig> {
         self.record.source.store.as_ref()
+    }
+
+    /// Its agent, without the checks of `Vm::agent`. It fails if the VM has been rolled back since
+    /// `earlier`.
+    pub fn agent_since(&self, earlier: &Self) -> Result<Agent> {
+        if self.record.created != earlier.record.created {
+            return Err(Error::VmEnded {
+                name: self.name.clone(),
+                reason: super::REPLACED.to_owned(),
+            });
+        }
+        Ok(Agent::new(self.vmm()?.clone()))
+    }
+
+    /// Whether it has a process that needs the page handler.
+    pub fn is_paged(&self) -> bool {
+        self.store().is_some() && self.state.vmm().is_some()
     }
 
     /// The label that `Launcher::make_standby` gave it, until it has been taken.

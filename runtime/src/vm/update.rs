@@ -13,8 +13,11 @@ use crate::settings::optional_duration;
 const SECOND_MS: NonZeroU64 = NonZeroU64::new(1000).unwrap();
 
 /// Checks all of `request`, and then applies the parts that concern the VMM. Returns the change to the
-/// time to live, if there is one: `Some(None)` lifts the limit.
-pub(super) async fn apply(vm: &VmView, request: UpdateVm) -> Result<Option<Option<Duration>>> {
+/// time to live, if there is one: `Some(None)` lifts the limit. Also returns the new rate limits.
+pub(super) async fn apply(
+    vm: &VmView,
+    request: UpdateVm,
+) -> Result<(Option<Option<Duration>>, Option<RateLimits>)> {
     if request == UpdateVm::default() {
         return Err(Error::Invalid("give ttl_ms, limits or balloon_bytes".to_owned()));
     }
@@ -28,13 +31,15 @@ pub(super) async fn apply(vm: &VmView, request: UpdateVm) -> Result<Option<Optio
             return Err(Error::Invalid(format!("the VM {} has no balloon", vm.name)));
         }
         let limits = apply_limits(limits, &old.limits, layout.disks.len())?;
+        let new = limits.clone();
         let update = move |vmm: mvm_vmm::Vmm| {
             pages.into_iter().try_for_each(|pages| vmm.set_balloon(pages))?;
             vmm.set_limits(limits)
         };
         vm.vmm()?.call("update", update).await?;
+        return Ok((ttl, Some(new)));
     }
-    Ok(ttl)
+    Ok((ttl, None))
 }
 
 fn balloon_pages(bytes: u64, config: MachineConfig) -> Result<u32> {

@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use mvm_agent::protocol::Network;
 use mvm_api::Name;
 use mvm_files::Durability;
 use mvm_vmm::{LogFiles, VmFiles};
@@ -24,8 +26,32 @@ const NETWORK_LOG: &str = "passt.log";
 const VMM_LOG: &str = "vmm.log";
 const EXIT: &str = "exit";
 const RECORD: &str = "record.json";
-/// Exists while the VM is paused because the host is short of memory.
-const MEMORY_PAUSE_MARKER: &str = "paused-for-memory";
+/// The VM's metadata, encrypted with the record key.
+const METADATA: &str = "metadata";
+
+/// A file whose existence tells the next daemon something about the VM.
+#[derive(Clone, Copy)]
+pub(crate) enum Marker {
+    /// It is paused because the host is short of memory, and not by its user.
+    MemoryPause,
+    /// It is paused because it is about to go to sleep.
+    FallingAsleep,
+    /// It has been woken, and may still be paused, frozen or without its ports.
+    Waking,
+    /// A user has ended it, so its restart policy does not apply.
+    Killed,
+}
+
+impl Marker {
+    fn file_name(self) -> &'static str {
+        match self {
+            Self::MemoryPause => "paused-for-memory",
+            Self::FallingAsleep => "falling-asleep",
+            Self::Waking => "waking",
+            Self::Killed => "killed",
+        }
+    }
+}
 
 /// An open VM folder.
 ///
@@ -85,7 +111,6 @@ impl VmDir {
 
     /// Makes the log of `old`, the VM's earlier folder, this folder's too. Returns the files for
     /// `LoadRequest::log`. The VMM of `old` must have ended, since a log has one writer.
-    #[allow(dead_code, reason = "sleep and `start` use it")]
     pub fn inherit_log(&self, old: &Self) -> Result<LogFiles> {
         for name in [CONSOLE_LOG, CONSOLE_INDEX] {
             let source = old.stable_path().join(name);
@@ -140,26 +165,106 @@ impl VmDir {
         }
     }
 
-    /// The write is not synced: a record matters only while its VM runs, and a power cut ends the VM.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+
+    /// The write is not synced. Use it while a power cut would end the VM and leave nothing of it.
     pub fn write_record(&self, record: &Record, key: &RecordKey) -> Result<()> {
+        self.write_record_as(record, key, Durability::Unsynced)
+    }
+
+    pub fn write_record_as(
+        &self,
+        record: &Record,
+        key: &RecordKey,
+        durability: Durability,
+    ) -> Result<()> {
         self.with_file("write", RECORD, |path| {
-            mvm_files::replace(path, &file::encode(record, key)?, Durability::Unsynced)
+            mvm_files::replace(path, &file::encode(record, key)?, durability)
         })
+    }
+
+    /// Whether the record has any content. A power cut can leave one that was never synced empty.
+    pub fn has_record(&self) -> bool {
+        self.stable_path().join(RECORD).metadata().is_ok_and(|file| file.len() > 0)
+    }
+
+    /// Keeps the VM's metadata, if it has any, for its next process.
+    pub fn write_metadata(
+        &self,
+        metadata: &[u8],
+        key: &RecordKey,
+        durability: Durability,
+    ) -> Result<()> {
+        if metadata.is_empty() {
+            return Ok(());
+        }
+        let text = BASE64_STANDARD.encode(metadata);
+        self.with_file("write", METADATA, |path| key.write_file(path, &text, durability))
+    }
+
+    pub fn read_metadata(&self, key: &RecordKey) -> Result<Vec<u8>> {
+        self.with_file("read", METADATA, |path| match key.read_file::<String>(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            text => BASE64_STANDARD.decode(text?).map_err(io::Error::other),
+        })
+    }
+
+    /// Links those files of `old` into this folder whose names are wanted.
+    pub fn link_files(&self, old: &Self, is_wanted: fn(&str) -> bool) -> Result<()> {
+        let entries = old.with_file("list", "", |path| fs::read_dir(path))?.flatten();
+        for name in entries.filter_map(|entry| entry.file_name().into_string().ok()) {
+            if is_wanted(&name) {
+                self.with_file("link", &name, |own| {
+                    fs::hard_link(old.stable_path().join(&name), own)
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the names in the folder durable.
+    pub fn sync(&self) -> io::Result<()> {
+        self.folder.sync_all()
+    }
+
+    /// Makes the folder, its own name, and what it says of the VM durable.
+    pub fn sync_all(&self) -> Result<()> {
+        for name in [RECORD, METADATA, EXIT, "", ".."] {
+            self.with_file("sync", name, |path| match File::open(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                file => file?.sync_all(),
+            })?;
+        }
+        Ok(())
     }
 
     pub fn read_record(&self, key: &RecordKey) -> io::Result<(Record, Format)> {
         file::decode(&fs::read(self.stable_path().join(RECORD))?, key)
     }
 
-    pub fn has_memory_pause_marker(&self) -> bool {
-        self.stable_path().join(MEMORY_PAUSE_MARKER).exists()
+    pub fn has_marker(&self, marker: Marker) -> bool {
+        self.stable_path().join(marker.file_name()).exists()
     }
 
-    /// The marker lets the next daemon tell a pause for lack of memory from a user's pause. If it
-    /// cannot be written, that daemon leaves the VM paused until the user resumes it.
-    pub fn set_memory_pause_marker(&self, is_set: bool) {
-        let marker = self.stable_path().join(MEMORY_PAUSE_MARKER);
-        let _ = if is_set { fs::write(marker, []) } else { fs::remove_file(marker) };
+    /// If the marker cannot be written, the next daemon leaves a paused VM paused until its user
+    /// resumes it, and restarts a killed one.
+    pub fn set_marker(&self, marker: Marker, is_set: bool) {
+        let path = self.stable_path().join(marker.file_name());
+        let _ = if is_set { fs::write(path, []) } else { fs::remove_file(path) };
+    }
+
+    /// Sets `Marker::Waking`, with the settings that the guest's network is to get.
+    pub fn begin_wake(&self, network: Option<&Network>) -> Result<()> {
+        let write = |path: &Path| fs::write(path, serde_json::to_vec(&network)?);
+        self.with_file("write", Marker::Waking.file_name(), write)
+    }
+
+    /// What `begin_wake` was given, if that wake has not finished.
+    pub fn unfinished_wake(&self) -> Option<Option<Network>> {
+        let bytes = fs::read(self.stable_path().join(Marker::Waking.file_name())).ok()?;
+        serde_json::from_slice(&bytes).ok()
     }
 
     /// Appends to the exit file. If that fails, the VM's exit reason is only less exact.

@@ -9,7 +9,7 @@ mod spares;
 mod tests;
 
 pub(crate) use self::demand::{BURST_MEMORY, Demand, wait_for_idle_core};
-pub(crate) use self::dir::{VmDir, random_name};
+pub(crate) use self::dir::{Marker, VmDir, random_name};
 pub(crate) use self::new_vmm::NewVmm;
 pub(crate) use self::process::{KillOnDrop, VmmProcess};
 pub use self::spares::Spares;

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mvm_api::{Name, VmHealth};
-use mvm_vmm::{Activity, Vmm};
+use mvm_vmm::{Activity, Clients, Vmm};
 use mvm_wire::{Error as WireError, ExitRecord};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -117,6 +117,11 @@ impl VmmProcess {
     /// Asks the VMM whether its vCPUs run.
     pub async fn activity(&self) -> Result<Activity> {
         Ok(self.call("reach", |vmm| vmm.status()).await?.activity)
+    }
+
+    /// Asks the VMM for its count of the guest's clients. A frozen VMM answers too.
+    pub async fn clients(&self) -> Result<Clients> {
+        Ok(self.call("reach", |vmm| vmm.status()).await?.clients)
     }
 
     /// Converts the error of a call. If the VM has ended under the call, it gives the reason for that.

@@ -31,9 +31,8 @@ impl Inventory {
     pub async fn take(store: &Store) -> Result<Self> {
         let is_id = |file: &str| file.parse::<PackId>().is_ok();
         let is_hint = |file: &str| key::parse_id_hint(file).is_some();
-        let (data, [ids, image_ids]) = ([key::PACKS, key::TABLES], Namespace::ALL.map(key::ids));
-        let (expired, hints, sets) =
-            (data.map(key::expired), [ids, image_ids], [key::WORKING_SETS]);
+        let (data, hints) = ([key::PACKS, key::TABLES], Namespace::ALL.map(key::ids));
+        let (expired, sets) = (data.map(key::expired), [key::WORKING_SETS]);
         let (data, expired, mut extras, sets) = tokio::try_join!(
             list(store, &data, is_id),
             list(store, &expired, is_id),

@@ -4,6 +4,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::SystemTime;
 
+use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::error::{optional, unless_damaged};
@@ -38,11 +39,9 @@ impl LiveSet {
         let scan = async {
             let mut live_set =
                 Self { leases: store.leases(key::LEASES, Some(now)).await?, ..Self::default() };
-            let (snapshots, images) = (store.in_namespace(Namespace::Snapshots), store.images());
-            let (snapshots, images) = tokio::try_join!(headers(&snapshots), headers(&images))?;
-            live_set
-                .follow(&store.on_expiry(IfExpired::Read), [snapshots, images].concat(), true)
-                .await?;
+            let spaces = Namespace::ALL.map(|space| store.in_namespace(space));
+            let names = try_join_all(spaces.iter().map(headers)).await?.concat();
+            live_set.follow(&store.on_expiry(IfExpired::Read), names, true).await?;
             Ok(live_set)
         };
         scan.await.map_err(|error: Error| match error.is_damage() {

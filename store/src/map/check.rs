@@ -29,6 +29,8 @@ pub enum Scope {
         base: MapReader,
         copy: Arc<HostCopy>,
     },
+    /// The pages that differ from this map.
+    ChangedFrom(MapReader),
 }
 
 /// Reads the table, the nodes and the chunks that the pages in `scope` need, and fails if any is
@@ -72,6 +74,7 @@ async fn check_section(
     let is_in_scope = |page: PageNo, hash: ContentHash| match &scope {
         Scope::Whole => true,
         Scope::Held { copy, .. } => copy.has(page) || !unchanged.covers(page, hash),
+        Scope::ChangedFrom(_) => !unchanged.covers(page, hash),
     };
     let (mut tasks, mut used) = (Vec::new(), Vec::new());
     for group in leaves.chunks(LEAVES_PER_TASK) {
@@ -109,8 +112,10 @@ async fn leaves_in_scope(
     scope: &Scope,
 ) -> Result<(Vec<LeafReader>, BasePages)> {
     let mut old = BasePages::default();
-    let Scope::Held { base, copy } = scope else {
-        return Ok((map.scan_section(position, |_, _| true).await?, old));
+    let (base, copy) = match scope {
+        Scope::Whole => return Ok((map.scan_section(position, |_, _| true).await?, old)),
+        Scope::Held { base, copy } => (base, Some(copy)),
+        Scope::ChangedFrom(base) => (base, None),
     };
     let (section, base_tree) = (map.root().tree.sections[position], &base.root().tree);
     let in_base = base_tree.find_section(section.number);
@@ -127,7 +132,8 @@ async fn leaves_in_scope(
             }
         }
     }
-    let is_held = |leaf| copy.has_any_of(leaf) || old.rewritten.contains_key(&leaf);
+    let is_held =
+        |leaf| copy.is_some_and(|it| it.has_any_of(leaf)) || old.rewritten.contains_key(&leaf);
     if !section.leaf_numbers().any(is_held) {
         return Ok((Vec::new(), old));
     }

@@ -151,7 +151,7 @@ pub(super) async fn page_slots(reader: &LeafReader) -> Result<LeafSlots> {
 impl Dedup {
     pub fn new(space: Namespace) -> Self {
         let room_for_new = match space {
-            Namespace::Snapshots => MAX_PAGES,
+            Namespace::Snapshots | Namespace::Volumes | Namespace::Vms => MAX_PAGES,
             Namespace::Images => MAX_NEW_IMAGE_PAGES,
         };
         Self {

@@ -2,6 +2,7 @@
 
 mod caches;
 mod catalog;
+mod claims;
 mod collection;
 mod dirs;
 mod encryption;

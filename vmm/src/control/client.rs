@@ -278,6 +278,11 @@ impl Vmm {
         self.request(&Request::PrepareCapture)
     }
 
+    /// Makes all writes to the disks durable. That takes as long as the host's disk needs.
+    pub fn flush_disks(self) -> Result<(), Error> {
+        self.with_timeout(Duration::from_secs(3600)).request(&Request::FlushDisks)
+    }
+
     /// Captures the machine for a fork. `overlays` has a new overlay for each writable disk.
     pub fn fork(&self, overlays: Vec<Overlay>) -> Result<Forked, Error> {
         self.request(&Request::Fork(overlays))

@@ -224,4 +224,6 @@ pub enum Request {
     PrepareCapture,
     /// Answered once a fork has all of its parent's pages.
     WaitUntilFilled,
+    /// Does for each writable disk what a flush by the guest does. The machine may be frozen.
+    FlushDisks,
 }

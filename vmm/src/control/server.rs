@@ -15,7 +15,7 @@ use super::{REVISION, Request, Status, VERSION, output};
 use crate::capture::CaptureState;
 use crate::confine::ThreadRole;
 use crate::devices::Forward;
-use crate::disk::Drive;
+use crate::disk::{BlockBackend, Drive};
 use crate::error::{Context, Result};
 use crate::machine::Machine;
 use crate::{CaptureRequest, LazyMemory, Links, Overlay};
@@ -77,6 +77,10 @@ impl Server {
                 .reply(&self.machine.ram().trim_boot_memory(is_booting, || self.machine.freeze())?),
             Request::SurveyBootMemory => channel.reply(&self.machine.ram().survey_boot_memory()?),
             Request::WaitUntilFilled => channel.reply(&self.machine.ram().wait_until_filled()?),
+            Request::FlushDisks => {
+                let flushed = devices.writable_disks.iter().try_for_each(|disk| disk.flush());
+                channel.reply(&flushed.context("flush a disk")?)
+            }
             Request::Usage => channel.reply(&devices.usage()),
             Request::SwapDrive(index, drive) => channel
                 .reply(&devices.swap_drive(index, Drive::new(drive).context("open a drive")?)?),

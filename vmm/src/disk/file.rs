@@ -1,7 +1,7 @@
 //! An overlay's file, whose sectors may be encrypted with AES-256-XTS.
 //!
-//! Each file has a key of its own, which is never stored. So once the last process that holds the
-//! file has ended, what remains of it on the host's disk cannot be read.
+//! Each file has a key of its own. The VMM reads and writes only as many bytes as its disk has, so
+//! the daemon can keep the key after them, encrypted in turn.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -65,9 +65,9 @@ impl OverlayFile {
     }
 
     /// Encrypts the plain content that another program, such as mke2fs, has put in the file.
-    /// Returns the pages that hold that content.
-    pub(super) fn adopt_content(&self) -> io::Result<PageSet> {
-        let pages = PageSet::with_data_in(&self.file)?;
+    /// Returns those of the first `count` pages that hold that content.
+    pub(super) fn adopt_content(&self, count: u32) -> io::Result<PageSet> {
+        let pages = &PageSet::with_data_in(&self.file)? & &PageSet::from(0..count);
         for run in pages.runs(256).filter(|_| self.cipher.is_some()) {
             let (mut bytes, offset) = (vec![0; run.bytes()], run.offset() as u64);
             self.file.read_exact_at(&mut bytes, offset)?;

@@ -11,12 +11,12 @@ use std::sync::Arc;
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
-use super::{OverlayFile, OverlayKey};
+use super::{DiskIndex, OverlayFile, OverlayKey};
 use crate::memory::{DirtyJournal, JournalMark, PageSet};
 
 /// The most layers that a disk keeps. Each takes a descriptor in every fork, and in the message
 /// that starts one.
-const MAX_SEALED: usize = 8;
+pub(super) const MAX_SEALED: usize = 8;
 
 /// An empty file for a disk's writes, opened twice. Sealing it closes `writable`, and only
 /// `read_only` is passed to other processes.
@@ -25,14 +25,20 @@ pub struct Overlay {
     pub writable: Fd,
     pub read_only: Fd,
     pub key: Option<OverlayKey>,
+    /// What stands for this file in the disk's index.
+    #[serde(default)]
+    pub id: u32,
 }
 
 /// A sealed overlay, and the pages to read from it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DiskLayer {
-    file: Fd,
-    key: Option<OverlayKey>,
+    pub file: Fd,
+    pub key: Option<OverlayKey>,
     pub pages: PageSet,
+    /// What stands for this file in the disk's index.
+    #[serde(default)]
+    pub id: u32,
 }
 
 impl DiskLayer {
@@ -51,7 +57,7 @@ pub struct DiskChanges {
 impl DiskChanges {
     /// The changes that turn an empty disk into the first `pages` of `file`, which must never change.
     pub fn whole_file(file: Fd, pages: u32) -> Self {
-        let mut layer = DiskLayer { file, key: None, pages: PageSet::default() };
+        let mut layer = DiskLayer { file, key: None, pages: PageSet::default(), id: 0 };
         layer.pages.insert(0..pages);
         Self { layers: vec![layer], discarded: PageSet::default() }
     }
@@ -62,6 +68,7 @@ pub(super) struct TopOverlay {
     pub file: Arc<OverlayFile>,
     read_only: Fd,
     key: Option<OverlayKey>,
+    id: u32,
     pages: PageSet,
 }
 
@@ -72,6 +79,17 @@ struct SealedLayer {
     /// How many pages the layer had when it was sealed. Pages that were written again since still
     /// take space in its file.
     size: u64,
+    is_synced: bool,
+}
+
+/// What one flush has to make durable.
+#[derive(Default)]
+pub(super) struct PendingFlush {
+    /// The overlays to sync, by their read-only descriptors. Those carry the locks that keep the
+    /// daemon from deleting the files.
+    pub files: Vec<Fd>,
+    /// The index entries to write once the overlays are synced.
+    pub entries: Vec<(PageSet, u32)>,
 }
 
 /// Where the current content of a page is.
@@ -90,14 +108,17 @@ pub(super) struct Layers {
     /// What the guest has changed since the last capture.
     recent: PageSet,
     journal: DirtyJournal,
+    /// The pages whose entries in the index are out of date.
+    unindexed: PageSet,
 }
 
 impl TopOverlay {
-    pub fn new(Overlay { writable, read_only, key }: Overlay) -> io::Result<Self> {
+    pub fn new(Overlay { writable, read_only, key, id }: Overlay) -> io::Result<Self> {
         Ok(Self {
             file: Arc::new(OverlayFile::new(writable, key)?),
             read_only,
             key,
+            id,
             pages: PageSet::default(),
         })
     }
@@ -105,23 +126,24 @@ impl TopOverlay {
 
 impl SealedLayer {
     fn new(layer: DiskLayer) -> io::Result<Self> {
-        Ok(Self { file: Arc::new(layer.open()?), size: layer.pages.len(), layer })
+        Ok(Self { file: Arc::new(layer.open()?), size: layer.pages.len(), is_synced: false, layer })
     }
 }
 
 impl Layers {
-    /// Puts `overlay` over the layers in `below`. If the disk `has_no_content` otherwise, the
-    /// overlay may hold its first content.
-    pub fn new(overlay: Overlay, below: DiskChanges, has_no_content: bool) -> io::Result<Self> {
+    /// Puts `overlay` over the layers in `below`. The overlay may hold the disk's first content in
+    /// its first `adoptable` pages.
+    pub fn new(overlay: Overlay, below: DiskChanges, adoptable: u32) -> io::Result<Self> {
         let mut top = TopOverlay::new(overlay)?;
-        if has_no_content {
-            top.pages = top.file.adopt_content()?;
+        if adoptable > 0 {
+            top.pages = top.file.adopt_content(adoptable)?;
         }
         let mut recent = top.pages.clone();
         recent |= &below.discarded;
         below.layers.iter().for_each(|layer| recent |= &layer.pages);
         let sealed = below.layers.into_iter().map(SealedLayer::new).collect::<io::Result<_>>()?;
         Ok(Self {
+            unindexed: top.pages.clone(),
             top,
             sealed,
             discarded: below.discarded,
@@ -147,8 +169,11 @@ impl Layers {
 
     /// Records that the top overlay has these pages now, with unchanged content.
     pub fn note_moved(&mut self, pages: Range<u32>) {
-        self.forget(&pages);
-        self.top.pages.insert(pages);
+        // Writing a page again changes no entry, and so spares the next flush a sync of the index.
+        if !self.top.pages.contains_all(pages.clone()) {
+            self.forget(&pages);
+            self.top.pages.insert(pages);
+        }
     }
 
     pub fn note_written(&mut self, pages: Range<u32>) {
@@ -180,7 +205,8 @@ impl Layers {
     ) -> io::Result<(DiskChanges, JournalMark)> {
         if !self.top.pages.is_empty() {
             let (file, pages) = (self.top.read_only.clone(), self.top.pages.clone());
-            self.sealed.push(SealedLayer::new(DiskLayer { file, key: self.top.key, pages })?);
+            let (key, id) = (self.top.key, self.top.id);
+            self.sealed.push(SealedLayer::new(DiskLayer { file, key, pages, id })?);
             self.top = next;
         }
         self.journal.record(&std::mem::take(&mut self.recent));
@@ -188,15 +214,43 @@ impl Layers {
         let layers = self.sealed.iter().map(|SealedLayer { layer, .. }| DiskLayer {
             file: layer.file.clone(),
             key: layer.key,
+            id: layer.id,
             pages: &layer.pages & &changed,
         });
         let layers = layers.filter(|layer| !layer.pages.is_empty()).collect();
         Ok((DiskChanges { layers, discarded: &self.discarded & &changed }, self.journal.mark()))
     }
 
+    pub fn layer_count(&self) -> usize {
+        self.sealed.len()
+    }
+
+    /// Takes what has been written since the last flush. Give it to `undo_flush` if it cannot be
+    /// made durable.
+    pub fn begin_flush(&mut self) -> PendingFlush {
+        let (unindexed, mut flush) = (std::mem::take(&mut self.unindexed), PendingFlush::default());
+        flush.files.push(self.top.read_only.clone());
+        flush.entries.push((&unindexed & &self.top.pages, self.top.id));
+        flush.entries.push((&unindexed & &self.discarded, DiskIndex::DISCARDED));
+        for SealedLayer { layer, is_synced, .. } in &mut self.sealed {
+            if !std::mem::replace(is_synced, true) {
+                flush.files.push(layer.file.clone());
+                flush.entries.push((&unindexed & &layer.pages, layer.id));
+            }
+        }
+        flush.entries.retain(|(pages, _)| !pages.is_empty());
+        flush
+    }
+
+    pub fn undo_flush(&mut self, flush: &PendingFlush) {
+        flush.entries.iter().for_each(|(pages, _)| self.unindexed |= pages);
+        self.sealed.iter_mut().for_each(|sealed| sealed.is_synced = false);
+    }
+
     /// Takes `pages` out of the layers and out of the discarded pages, and drops layers that become
     /// empty.
     fn forget(&mut self, pages: &Range<u32>) {
+        self.unindexed.insert(pages.clone());
         self.discarded.remove(pages.clone());
         self.sealed.retain_mut(|sealed| {
             sealed.layer.pages.remove(pages.clone());

@@ -3,6 +3,9 @@
 
 mod backend;
 mod file;
+mod index;
+#[cfg(test)]
+mod index_tests;
 mod layers;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -21,8 +24,9 @@ use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 pub use self::backend::DriveFile;
 pub(crate) use self::backend::{BlockBackend, Drive};
 pub use self::file::{OverlayFile, OverlayKey};
+pub use self::index::DiskIndex;
 pub use self::layers::{DiskChanges, DiskLayer, Overlay};
-use self::layers::{Layers, PageSource, TopOverlay};
+use self::layers::{Layers, MAX_SEALED, PageSource, PendingFlush, TopOverlay};
 use crate::error::{Context, Error, Result};
 use crate::memory::{JournalMark, LazyMapper, PAGE_SIZE};
 use crate::vectored::{self, ReadMode};
@@ -55,6 +59,9 @@ pub struct DiskFiles {
     /// The file that takes the guest's writes. A disk without one is read-only. The overlay must be
     /// empty, unless the disk has no base and no inherited layer.
     pub overlay: Option<Overlay>,
+    /// A [`DiskIndex`] that has the entries of `inherited`. Each flush brings it up to date.
+    #[serde(default)]
+    pub index: Option<Fd>,
 }
 
 /// An open disk whose content snapshots include.
@@ -66,6 +73,9 @@ pub(crate) struct Disk {
     /// Writes take this lock shared. `copy_up` takes it exclusively, so that its copy undoes no
     /// write.
     writing: RwLock<()>,
+    /// The index, and whether a flush has made it durable. Each flush holds the lock, so that none
+    /// returns before an earlier one has written its entries.
+    index: Option<Mutex<(DiskIndex, bool)>>,
 }
 
 impl Disk {
@@ -78,11 +88,19 @@ impl Disk {
     }
 
     fn over(base: Option<MmapRegion>, files: DiskFiles) -> io::Result<Self> {
-        let DiskFiles { pages, inherited, overlay, .. } = files;
-        let has_no_content = base.is_none() && inherited.layers.is_empty();
+        let DiskFiles { pages, inherited, overlay, index, .. } = files;
+        let adoptable = if base.is_none() && inherited.layers.is_empty() { pages } else { 0 };
         let layers =
-            overlay.map(|overlay| Layers::new(overlay, inherited, has_no_content)).transpose()?;
-        Ok(Self { pages, base, layers: layers.map(Mutex::new), writing: RwLock::new(()) })
+            overlay.map(|overlay| Layers::new(overlay, inherited, adoptable)).transpose()?;
+        let index = index.map(Fd::into_owned).transpose()?;
+        let index = index.map(|file| Mutex::new((DiskIndex(file), false)));
+        let disk =
+            Self { pages, base, layers: layers.map(Mutex::new), writing: RwLock::new(()), index };
+        // Each start of a VM on its old files adds a layer.
+        if disk.layers().is_ok_and(|layers| layers.layer_count() > MAX_SEALED) {
+            disk.compact()?;
+        }
+        Ok(disk)
     }
 
     /// Merges sealed layers into the top overlay, if there are too many or if nearly all of a
@@ -240,7 +258,28 @@ impl BlockBackend for Disk {
     }
 
     fn flush(&self) -> io::Result<()> {
-        self.top().ok().map_or(Ok(()), |top| top.file.sync_data())
+        let Some(index) = &self.index else {
+            return self.top().ok().map_or(Ok(()), |top| top.file.sync_data());
+        };
+        let (index, is_durable) = &mut *index.lock();
+        let flush = self.layers()?.begin_flush();
+        let result = write_index(index, &flush, *is_durable);
+        match result {
+            Ok(()) => *is_durable = true,
+            Err(_) => self.layers()?.undo_flush(&flush),
+        }
+        result
+    }
+}
+
+/// Syncs the overlays, and then writes and syncs the entries that lead to their new pages.
+fn write_index(index: &DiskIndex, flush: &PendingFlush, is_durable: bool) -> io::Result<()> {
+    flush.files.iter().try_for_each(rustix::fs::fdatasync)?;
+    flush.entries.iter().try_for_each(|(pages, entry)| index.write(pages, *entry))?;
+    match (is_durable, flush.entries.is_empty()) {
+        (false, _) => index.make_durable(),
+        (true, false) => index.0.sync_data(),
+        (true, true) => Ok(()),
     }
 }
 

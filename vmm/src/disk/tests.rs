@@ -1,7 +1,7 @@
 //! Tests of a layered disk, mostly against a plain array.
 
 use std::fs::File;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -18,24 +18,33 @@ pub fn overlay(pages: u32) -> Overlay {
     let key = IS_ENCRYPTED
         .with(|it| it.fetch_not(Ordering::Relaxed))
         .then(|| OverlayKey::random().unwrap());
+    static NEXT_ID: AtomicU32 = AtomicU32::new(2);
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(u64::from(pages) * PAGE).unwrap();
     Overlay {
         read_only: Fd::new(File::open(&file).unwrap()),
         writable: Fd::new(file.into_file()),
         key,
+        id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
     }
 }
 
 pub fn disk(pages: u32, base: Option<MmapRegion>, overlay: Option<Overlay>) -> Disk {
-    let files = DiskFiles { pages, base: None, inherited: DiskChanges::default(), overlay };
+    let files =
+        DiskFiles { index: None, pages, base: None, inherited: DiskChanges::default(), overlay };
     Disk::over(base, files).unwrap()
 }
 
 fn fork_of(content: &[u8], inherited: DiskChanges) -> Disk {
     let base = MmapRegion::new(SIZE).unwrap();
     base.as_volatile_slice().copy_from(content);
-    let files = DiskFiles { pages: PAGES, base: None, inherited, overlay: Some(overlay(PAGES)) };
+    let files = DiskFiles {
+        index: None,
+        pages: PAGES,
+        base: None,
+        inherited,
+        overlay: Some(overlay(PAGES)),
+    };
     Disk::over(Some(base), files).unwrap()
 }
 

@@ -3,7 +3,7 @@
 //! A backing is a base, and for a fork also layers with the pages that its ancestors wrote.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -51,6 +51,20 @@ impl Backing {
     /// A backing whose base a page handler fills.
     pub fn stored(base: Fd, holes: Vec<PageRange>) -> Self {
         Self::new(Base::Stored(base), holes)
+    }
+
+    /// Puts pages that differ from the base over it. `content` has the `pages` end to end, and the
+    /// guest has given the pages that are `freed` to the balloon.
+    pub fn with_changes(self, pages: PageSet, content: &[u8], freed: PageSet) -> io::Result<Self> {
+        let mut layers = Vec::new();
+        if !pages.is_empty() {
+            let mut file = new_file("mvm-layer")?;
+            file.write_all(content)?;
+            seal(&file)?;
+            let (file, stored) = (Fd::new(file), pages.clone());
+            layers.push(PackedLayer { file, stored, pages, progress: None });
+        }
+        Ok(Self { layers, freed, ..self })
     }
 
     /// A backing whose base is a file with all of the RAM. Nothing may change the file from now on.

@@ -109,6 +109,10 @@ impl PageSet {
         self.0.contains(page)
     }
 
+    pub(crate) fn contains_all(&self, pages: Range<u32>) -> bool {
+        self.0.contains_range(pages)
+    }
+
     pub(super) fn first(&self) -> Option<u32> {
         self.0.min()
     }

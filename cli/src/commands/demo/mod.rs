@@ -21,6 +21,7 @@ use super::{serve, success, termination_signal};
 use crate::daemon;
 use crate::output::Output;
 use crate::store_choice::StoreChoice;
+use mvm_api::Shutdown;
 
 const KERNEL: &str = "kernel";
 const INITRD: &str = "initrd";
@@ -49,7 +50,9 @@ pub async fn run(out: Output, prepared: Option<PathBuf>) -> Result<ExitCode> {
         result = demo => result,
         status = interrupted => Ok(status),
     };
-    let stopped = serve::stop(&home, false).await;
+    let stopped =
+        serve::stop(&home, &StoreChoice::default(), &Shutdown { keep_vms: false, discard: true })
+            .await;
     result.and_then(|status| stopped.map(|()| status))
 }
 

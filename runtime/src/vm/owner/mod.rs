@@ -4,13 +4,13 @@
 //! turn. A stop kills the VMM at once, which also ends the command that is under way. And during a
 //! capture, which can be long, only the commands that pause, resume or capture the VM wait for its end.
 
+mod sleep;
 mod transitions;
 
 use std::collections::VecDeque;
 use std::future::pending;
 use std::ops::ControlFlow;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -21,7 +21,8 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::command::Command;
-use super::{Reservation, STOPPED, State, Vm, VmView};
+use super::transitions::Transitions;
+use super::{Notice, Reservation, STOPPED, State, Vm, VmView};
 use crate::error::Result;
 use crate::vmm::VmmProcess;
 
@@ -70,6 +71,7 @@ pub(crate) fn spawn_owner(place: Reservation, vm: VmView) -> Result<Vm> {
         commands: sender,
         is_stopping: is_stopping.clone(),
         views: receiver,
+        transitions: Transitions::new(place.notices()),
     };
     place.publish(&handle)?;
     let (deferred, capture_done, process_tasks) = Default::default();
@@ -82,6 +84,7 @@ pub(crate) fn spawn_owner(place: Reservation, vm: VmView) -> Result<Vm> {
 impl Owner {
     async fn run(mut self) {
         self.start_process_tasks();
+        self.announce();
         let mut is_stopping = self.is_stopping.subscribe();
         loop {
             let vmm = self.vm.state.vmm().cloned();
@@ -91,7 +94,8 @@ impl Owner {
                 () = &mut stop => break,
                 event = self.next_event() => event,
             };
-            let mut work = pin!(self.handle(event));
+            // This is boxed to keep the task of a sleeping VM small.
+            let mut work = Box::pin(self.handle(event));
             let flow = tokio::select! {
                 biased;
                 flow = &mut work => flow,
@@ -104,7 +108,12 @@ impl Owner {
                 return;
             }
         }
-        self.remove().await;
+        Box::pin(self.remove()).await;
+    }
+
+    /// Tells the supervisor of the state that the VM has entered.
+    fn announce(&self) {
+        self.place.notify(|vm| Notice::Changed(vm, Box::new(self.vm.clone())));
     }
 
     async fn next_event(&mut self) -> Event {
@@ -125,7 +134,7 @@ impl Owner {
         let activity = async {
             let State::Unknown(vmm) = state else { return pending().await };
             loop {
-                match vmm.activity().await {
+                match Box::pin(vmm.activity()).await {
                     Ok(activity) => break activity,
                     Err(_) => sleep(STATUS_RETRY_DELAY).await,
                 }
@@ -149,6 +158,7 @@ impl Owner {
             Event::ProcessEnded(exit) => {
                 self.process_tasks.abort_all();
                 self.enter(State::Ended(exit));
+                self.announce();
             }
             Event::CaptureEnded { is_paused } => self.note_activity(is_paused),
             Event::ActivityKnown(activity) => self.note_activity(activity == Activity::Paused),
@@ -169,18 +179,26 @@ impl Owner {
             Command::Resume(reply) => drop(reply.send(self.resume().await)),
             Command::PauseForMemory(shortage) => self.pause_for_memory(&shortage).await,
             Command::EndMemoryPause => self.end_memory_pause().await,
-            Command::StopUnlessReplaced(dir, reply) => {
-                let is_same = Arc::ptr_eq(&dir, &self.vm.dir);
+            Command::StopUnlessReplaced(created, reply) => {
+                let is_same = created == self.vm.record.created;
                 self.is_stopping.send_modify(|is_stopping| *is_stopping |= is_same);
                 drop(reply.send(Ok(is_same)));
             }
-            Command::Update(request, reply) => drop(reply.send(self.update(request).await)),
+            Command::Update(request, reply) => drop(reply.send(self.update(*request).await)),
             Command::BeginCapture(vmm, reply) => drop(reply.send(self.begin_capture(vmm).await)),
             Command::EditRecord(vmm, edit, reply) => {
-                drop(reply.send(self.check_process(&vmm).and_then(|()| self.edit_record(edit))));
+                let edited = async {
+                    self.check_process(&vmm)?;
+                    self.edit_record(edit).await
+                };
+                drop(reply.send(edited.await));
             }
-            Command::SetReadiness(stage, reply) => drop(reply.send(self.set_readiness(stage))),
+            Command::SetReadiness(stage, reply) => {
+                drop(reply.send(self.set_readiness(stage).await))
+            }
             Command::Replace(machine, reply) => drop(reply.send(self.replace(*machine).await)),
+            Command::FallAsleep(sleep, reply) => drop(reply.send(self.fall_asleep(*sleep).await)),
+            Command::Continue(next, reply) => drop(reply.send(self.continue_with(*next).await)),
             Command::Release(reply) => {
                 let machine = self.release();
                 let is_gone = machine.is_ok();

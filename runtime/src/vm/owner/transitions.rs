@@ -4,22 +4,24 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use mvm_api::UpdateVm;
+use mvm_files::Durability;
 use mvm_vmm::Activity;
 use mvm_wire::ExitRecord;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 
 use super::Owner;
 use crate::error::{Error, Result};
 use crate::monitor::health;
 use crate::network;
 use crate::record::Record;
-use crate::vm::{CaptureLock, Machine, PauseReason, REPLACED, Readiness, STOPPED, State, update};
-use crate::vmm::{KillOnDrop, VmmProcess};
+use crate::vm::{CaptureLock, Machine, Notice, PauseReason, REPLACED, Readiness, STOPPED};
+use crate::vm::{State, VmView, update};
+use crate::vmm::{KillOnDrop, Marker, VmmProcess};
 
 impl Owner {
     pub(super) async fn pause(&mut self) -> Result<()> {
         let vmm = self.set_vcpus_paused(true).await?;
-        self.vm.dir.set_memory_pause_marker(false);
+        self.vm.dir.set_marker(Marker::MemoryPause, false);
         self.enter(State::Paused(vmm, PauseReason::Requested));
         Ok(())
     }
@@ -27,7 +29,7 @@ impl Owner {
     /// Ends any pause, even one for lack of memory.
     pub(super) async fn resume(&mut self) -> Result<()> {
         let vmm = self.set_vcpus_paused(false).await?;
-        self.vm.dir.set_memory_pause_marker(false);
+        self.vm.dir.set_marker(Marker::MemoryPause, false);
         self.enter(State::Running(vmm));
         Ok(())
     }
@@ -38,7 +40,7 @@ impl Owner {
             return;
         }
         // The marker comes first, so that a crash of the daemon leaves no VM paused without it.
-        self.vm.dir.set_memory_pause_marker(true);
+        self.vm.dir.set_marker(Marker::MemoryPause, true);
         if let Ok(vmm) = self.set_vcpus_paused(true).await {
             tracing::warn!(vm = %self.vm.name, "paused a VM that was growing, since {shortage}");
             self.enter(State::Paused(vmm, PauseReason::LowMemory));
@@ -63,7 +65,7 @@ impl Owner {
                 reason.unwrap_or_else(|| self.vm.recorded_pause_reason()),
             ));
         } else {
-            self.vm.dir.set_memory_pause_marker(false);
+            self.vm.dir.set_marker(Marker::MemoryPause, false);
             self.enter(State::Running(vmm));
         }
     }
@@ -82,9 +84,15 @@ impl Owner {
     }
 
     pub(super) async fn update(&mut self, request: UpdateVm) -> Result<()> {
-        let ttl = update::apply(&self.vm, request).await?;
-        let Some(ttl) = ttl else { return Ok(()) };
-        self.edit_record(|record| record.expires = ttl.map(|ttl| SystemTime::now() + ttl))
+        let (ttl, limits) = update::apply(&self.vm, request).await?;
+        if ttl.is_none() && limits.is_none() {
+            return Ok(());
+        }
+        self.edit_record(|record| {
+            record.expires = ttl.map_or(record.expires, |ttl| Some(SystemTime::now() + ttl?));
+            limits.into_iter().for_each(|limits| record.source.boot.limits = limits);
+        })
+        .await
     }
 
     pub(super) async fn begin_capture(&mut self, vmm: VmmProcess) -> Result<CaptureLock> {
@@ -102,10 +110,10 @@ impl Owner {
         Ok(lock)
     }
 
-    pub(super) fn set_readiness(&mut self, readiness: Readiness) -> Result<()> {
+    pub(super) async fn set_readiness(&mut self, readiness: Readiness) -> Result<()> {
         self.vm.readiness = readiness;
         if readiness == Readiness::Ready && self.vm.record.is_starting {
-            return self.edit_record(|record| record.is_starting = false);
+            return self.edit_record(|record| record.is_starting = false).await;
         }
         self.publish();
         Ok(())
@@ -130,10 +138,12 @@ impl Owner {
         self.capture_done = None;
         self.publish();
         self.start_process_tasks();
+        self.announce();
         if let Some(vmm) = old.state.vmm() {
             vmm.kill(REPLACED).await;
         }
         old.dir.remove();
+        self.place.notify(|vm| Notice::Retired(vm, old.record));
         Ok(())
     }
 
@@ -155,8 +165,11 @@ impl Owner {
         self.place.move_to_unnamed(&self.vm.dir);
         if let Some(vmm) = self.vm.state.vmm().cloned() {
             self.enter(State::Ended(vmm.kill(STOPPED).await));
+        } else if self.vm.is_asleep() {
+            self.enter(State::Ended(ExitRecord::failure(STOPPED)));
         }
         self.vm.dir.remove();
+        self.place.notify(|vm| Notice::Retired(vm, self.vm.record.clone()));
     }
 
     /// Fails unless `vmm` is the VM's process, since a caller's work may be older than a rollback.
@@ -167,9 +180,21 @@ impl Owner {
         Err(vmm.ended_error(vmm.exit().unwrap_or_else(|| ExitRecord::failure(REPLACED))))
     }
 
-    pub(super) fn edit_record(&mut self, edit: impl FnOnce(&mut Record)) -> Result<()> {
+    pub(super) async fn edit_record(&mut self, edit: impl FnOnce(&mut Record)) -> Result<()> {
+        // A VM's first start does not wait for the disk. Later, a power cut must not cost its files.
+        let Record { is_starting, started, source, .. } = &*self.vm.record;
+        let must_last = self.place.is_named()
+            && (self.vm.is_asleep()
+                || source.has_disk_indexes && (!is_starting || started.is_some()));
         edit(Arc::make_mut(&mut self.vm.record));
-        let written = self.vm.dir.write_record(&self.vm.record, self.place.record_key());
+        let (VmView { dir, record, .. }, key) = (self.vm.clone(), self.place.record_key().clone());
+        let written = match must_last {
+            true => {
+                spawn_blocking(move || dir.write_record_as(&record, &key, Durability::Synced))
+                    .await?
+            }
+            false => dir.write_record(&record, &key),
+        };
         self.publish();
         written
     }
@@ -180,7 +205,7 @@ impl Owner {
         self.publish();
     }
 
-    fn publish(&self) {
+    pub(super) fn publish(&self) {
         let old = self.views.send_replace(self.vm.clone());
         self.place.events().inspect(|events| events.note_change(&old, &self.vm));
     }

@@ -129,8 +129,14 @@ fn disk() -> Disk {
     let file = new_file("overlay").unwrap();
     file.set_len(u64::from(DISK_PAGES) * 4096).unwrap();
     let file = Fd::new(file);
-    let overlay = Some(Overlay { writable: file.clone(), read_only: file, key: None });
-    let files = DiskFiles { pages: DISK_PAGES, base: None, inherited: Default::default(), overlay };
+    let overlay = Some(Overlay { writable: file.clone(), read_only: file, key: None, id: 2 });
+    let files = DiskFiles {
+        index: None,
+        pages: DISK_PAGES,
+        base: None,
+        inherited: Default::default(),
+        overlay,
+    };
     Disk::open(files, &mut LazyMapper::default()).unwrap()
 }
 

@@ -1,0 +1,89 @@
+//! What happens to a VM beyond one process: sleep and wake, a kill, a new start on its files, and its
+//! removal.
+//!
+//! Each of these takes several steps. A VM's transition lock lets only one of them run at a time, and
+//! the VM's owner task makes the one change that commits it.
+
+mod files;
+mod idle;
+mod kill;
+mod pins;
+mod shutdown;
+mod signal;
+mod sleep;
+mod supervise;
+
+use std::sync::Arc;
+
+use mvm_api::{Restored, StartVm};
+use mvm_store::{AwsEnv, Store};
+
+pub use self::files::FileAccess;
+pub use self::pins::Pins;
+use crate::capture::Capturer;
+use crate::error::{Error, Result};
+use crate::launch::Launcher;
+use crate::stopwatch::Stopwatch;
+use crate::vm::Vm;
+
+/// Takes VMs through their transitions, on request and by their policies.
+pub struct Lifecycle {
+    pub launcher: Arc<Launcher>,
+    pub capturer: Arc<Capturer>,
+    pub pins: Pins,
+}
+
+impl Lifecycle {
+    /// Wakes a VM. Returns `None` if it was awake. If `caller` is the VM's store, its credentials take
+    /// the place of those that the VM has, which may have expired.
+    pub async fn wake(
+        &self,
+        vm: &Vm,
+        caller: Option<&Store>,
+        watch: Stopwatch,
+    ) -> Result<Option<Restored>> {
+        let _transition = vm.lock_for_transition().await;
+        vm.note_use();
+        let view = vm.view();
+        if !view.is_asleep() {
+            return view.vmm().map(|_| None);
+        }
+        self.launcher.wake(vm, &view, credentials(vm, caller), watch).await.map(Some)
+    }
+
+    /// Boots a VM that has ended, on the files that it has left. A sleeping VM is woken, and a running
+    /// one is left as it is.
+    pub async fn start(&self, vm: &Vm, request: StartVm, caller: Option<&Store>) -> Result<()> {
+        let _transition = vm.lock_for_transition().await;
+        let (view, aws) = (vm.view(), credentials(vm, caller));
+        if view.is_asleep() {
+            self.launcher.wake(vm, &view, aws, Stopwatch::start()).await?;
+        } else if view.exit().is_some() {
+            self.launcher.boot_again(vm, &view, request.kernel, aws, 0).await?;
+        }
+        Ok(())
+    }
+
+    /// Removes a VM, and waits until its volumes are saved. Unless `force` is set, it must have ended.
+    pub async fn remove(&self, vm: &Vm, force: bool) -> Result<()> {
+        let view = vm.view();
+        if !force && view.exit().is_none() {
+            return Err(Error::NotEnded(vm.name().clone()));
+        }
+        if view.record.source.claims().next().is_some() && view.state.vmm().is_some() {
+            // This lets the guest write out what it has not synced.
+            kill::end_process(vm, &view, None).await;
+        }
+        if !vm.stop().await {
+            return Err(Error::UnknownVm(vm.name().clone()));
+        }
+        self.clean_up_after(vm, &vm.view().record).await
+    }
+}
+
+/// The caller's credentials, if they are for the VM's store.
+fn credentials(vm: &Vm, caller: Option<&Store>) -> Option<AwsEnv> {
+    let (view, caller) = (vm.view(), caller?.config());
+    let own = view.store().filter(|own| own.url == caller.url && own.key == caller.key);
+    own.map(|_| caller.aws.clone()).filter(|aws| *aws != AwsEnv::default())
+}

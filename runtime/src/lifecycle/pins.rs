@@ -1,0 +1,96 @@
+//! Pins: the names in a store that keep the pages of sleeping and ended VMs from being collected.
+//!
+//! A lease would run out while the host is down. For each pin the host has a file, which is written
+//! before the pin and removed after it. So a crash leaves no pin that the next daemon does not find.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use mvm_api::Name;
+use mvm_files::Durability;
+use mvm_store::{Error as StoreError, Store, StoreConfig, Stores};
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use crate::error::{Error, Result};
+use crate::vm::{Registry, VmView};
+
+/// The content of a pin's file, which is encrypted with the record key.
+#[derive(Serialize, Deserialize)]
+struct PinFile {
+    vm: Name,
+    store: StoreConfig,
+}
+
+/// The pins of this host's VMs.
+pub struct Pins {
+    /// The folder of the pins' files, which have the pins' names.
+    pub folder: PathBuf,
+    pub registry: Arc<Registry>,
+    pub stores: Arc<Stores>,
+}
+
+impl Pins {
+    /// Notes that `vm` is about to get a pin in `store`, and returns the pin's name.
+    pub(super) async fn begin(&self, vm: &VmView, store: &Store) -> Result<Name> {
+        let (name, key) = (vm.record.pin_name(&vm.name)?, self.registry.record_key().clone());
+        let path = self.folder.join(name.as_str());
+        let file = PinFile { vm: vm.name.clone(), store: store.config().clone() };
+        let write = move || match key.read_file::<PinFile>(&path) {
+            Ok(old) if old.store == file.store => Ok(()),
+            _ => key
+                .write_file(&path, &file, Durability::Synced)
+                .map_err(Error::file("write", &path)),
+        };
+        spawn_blocking(write).await?.map(|()| name)
+    }
+
+    /// Pins the maps under the disks of a VM that has ended. Its volumes have names of their own.
+    pub(super) async fn pin_disks(&self, vm: &VmView) -> Result<()> {
+        let Some(config) = vm.store().filter(|_| vm.record.source.has_disk_indexes) else {
+            return Ok(());
+        };
+        let mut layout = vm.record.source.layout.clone();
+        vm.record.source.volumes.iter().for_each(|volume| layout.disks[volume.disk].1 = None);
+        let store = self.stores.open(config).await?;
+        let name = self.begin(vm, &store).await?;
+        Ok(store.vms().keep_maps(name, layout.disk_maps()).await?)
+    }
+
+    /// Removes a pin, if there is one.
+    pub(super) async fn remove(&self, name: &Name) -> Result<()> {
+        let path = self.folder.join(name.as_str());
+        if !path.exists() {
+            return Ok(());
+        }
+        let file = self.registry.record_key().read_file::<PinFile>(&path);
+        let file = file.map_err(Error::file("read", &path))?;
+        if self.registry.is_unreadable(&file.vm) {
+            return Ok(());
+        }
+        match self.stores.open(&file.store).await?.vms().remove(name, true).await {
+            Ok(_) | Err(StoreError::UnknownSnapshot { .. }) => {
+                fs::remove_file(&path).map_err(Error::file("remove", &path))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Removes the pins whose VMs are gone. Returns the first failure, after trying all.
+    pub(super) async fn remove_orphans(&self) -> Result<()> {
+        // The files are listed first, so the VM of each is in the list that follows, unless it is gone.
+        let entries = fs::read_dir(&self.folder).map_err(Error::file("list", &self.folder))?;
+        let name = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
+        let mut orphans: BTreeSet<Name> = entries.flatten().filter_map(name).collect();
+        for vm in self.registry.named() {
+            orphans.remove(&vm.view().record.pin_name(vm.name())?);
+        }
+        let mut result = Ok(());
+        for name in &orphans {
+            result = result.and(self.remove(name).await);
+        }
+        result
+    }
+}

@@ -1,0 +1,286 @@
+//! What the daemon does for a VM without being asked, in each of its states.
+//!
+//! | State | What happens |
+//! | --- | --- |
+//! | Running | Its files are made durable. With `sleep_after`, it is put to sleep once it is idle. |
+//! | Asleep | Its volumes are saved. A client of a published port wakes it. |
+//! | Ended | Its volumes are released, its disks' bases are pinned, and its restart policy applies. |
+//! | Removed | Its volumes are released, and its pin is removed. |
+//!
+//! A VM that needs none of this has no task here.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use mvm_vmm::RateLimits;
+use mvm_wire::Fd;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+
+use super::sleep::Cause;
+use super::{Lifecycle, idle};
+use crate::error::{Error, Result};
+use crate::network::waiting;
+use crate::record::Record;
+use crate::stopwatch::Stopwatch;
+use crate::vm::{Notice, Notices, State, Vm, VmView};
+use crate::vmm::{Marker, VmmProcess};
+
+/// How long a VM runs before its files are synced, and has been ended before its bases are pinned.
+/// Most VMs are gone by then, and cost neither.
+const SETTLING_TIME: Duration = Duration::from_secs(3);
+/// How often a failed save of a volume, or a failed removal of a pin, is tried again.
+const TIDY_INTERVAL: Duration = Duration::from_secs(30);
+/// The first and the longest delay before a restart. It doubles while the VM keeps ending early.
+const MIN_RESTART_DELAY: Duration = Duration::from_millis(100);
+const MAX_RESTART_DELAY: Duration = Duration::from_secs(60);
+/// A VM that has run for this long is restarted after the first delay.
+const HEALTHY_RUN: Duration = Duration::from_secs(10);
+/// How long clients wait for a VM that cannot be woken before they are turned away.
+const WAKE_PATIENCE: Duration = Duration::from_secs(30);
+/// Delay after a wake or a sleep has failed.
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+
+impl Lifecycle {
+    /// Acts on the owners' notices. Call it once the VMs have been adopted. It never returns.
+    pub async fn supervise(self: Arc<Self>, Notices(mut notices): Notices) {
+        let tidier = self.clone();
+        tokio::spawn(async move {
+            loop {
+                tidier.tidy_up().await;
+                let mut next = pin!(sleep(TIDY_INTERVAL));
+                // A start that has failed leaves a claim which no VM has.
+                loop {
+                    tokio::select! {
+                        () = &mut next => break,
+                        () = tidier.launcher.volumes.guard_dropped() => {}
+                    }
+                    let _ = tidier.launcher.volumes.release_unused().await;
+                }
+            }
+        });
+        while let Some(notice) = notices.recv().await {
+            let this = self.clone();
+            match notice {
+                Notice::Changed(vm, view) => this.tend(vm, *view),
+                Notice::Retired(vm, record) if record.source.store.is_some() => {
+                    tokio::spawn(async move { log(&vm, this.clean_up_after(&vm, &record).await) });
+                }
+                Notice::Retired(..) => {}
+                Notice::WakeWanted(vm, reply) => {
+                    let wake = async move { this.wake(&vm, None, Stopwatch::start()).await };
+                    tokio::spawn(wake.map(|woken| drop(reply.send(woken.map(drop)))));
+                }
+            }
+        }
+    }
+
+    /// Finishes what a crash or an outage has left undone.
+    pub(super) async fn tidy_up(&self) {
+        let (volumes, pins) = (self.launcher.volumes.release_unused(), self.pins.remove_orphans());
+        let (volumes, pins) = tokio::join!(volumes, pins);
+        for error in [volumes, pins].into_iter().filter_map(Result::err) {
+            tracing::warn!("{error}");
+        }
+    }
+
+    /// Frees what a VM that was removed or rolled back has had in the store.
+    pub(super) async fn clean_up_after(&self, vm: &Vm, record: &Record) -> Result<()> {
+        let released = self.launcher.volumes.release_unused_among(record.source.claims()).await;
+        // A sleep that is under way may yet write the pin.
+        let _transition = vm.lock_for_transition().await;
+        log(vm, self.pins.remove(&record.pin_name(vm.name())?).await);
+        released
+    }
+
+    /// Spawns the tasks for the state in `view`. Each ends with that state.
+    fn tend(self: Arc<Self>, vm: Vm, view: VmView) {
+        let (record, has_files) = (view.record.clone(), view.record.source.has_disk_indexes);
+        let parts = || (self.clone(), vm.clone(), view.clone());
+        match &view.state {
+            State::Asleep(listeners) => {
+                if record.source.claims().next().is_some() {
+                    let (this, _, view) = parts();
+                    tokio::spawn(async move { this.save_volumes_of_sleeper(&view).await });
+                }
+                if record.sleep.as_ref().is_some_and(|sleep| sleep.wakes_with_daemon) {
+                    let (this, vm, _) = parts();
+                    tokio::spawn(async move {
+                        log(&vm, this.wake(&vm, None, Stopwatch::start()).await.map(drop))
+                    });
+                }
+                if !listeners.is_empty() {
+                    let ((this, vm, view), listeners) = (parts(), listeners.clone());
+                    tokio::spawn(
+                        async move { this.wake_for_clients(&vm, &view, &listeners).await },
+                    );
+                }
+            }
+            State::Ended(_) => {
+                if has_files {
+                    let (this, vm, view) = parts();
+                    tokio::spawn(async move { this.tend_files_of_ended(&vm, &view).await });
+                }
+                if record.restarts_by_policy() {
+                    let (this, vm, view) = parts();
+                    tokio::spawn(async move { this.restart_by_policy(&vm, &view).await });
+                }
+            }
+            State::Unknown(vmm)
+            | State::Running(vmm)
+            | State::Paused(vmm, _)
+            | State::Capturing(vmm, _) => {
+                if has_files || record.restarts_by_policy() {
+                    let (vm, vmm) = (vm.clone(), vmm.clone());
+                    tokio::spawn(async move { log(&vm, make_durable(&vm, &vmm, has_files).await) });
+                }
+                if let Some(period) = record.instance.sleep_after_ms.map(Duration::from_millis) {
+                    let ((this, vm, _), vmm) = (parts(), vmm.clone());
+                    tokio::spawn(async move { this.sleep_when_idle(&vm, &vmm, period).await });
+                }
+            }
+        }
+    }
+
+    async fn sleep_when_idle(&self, vm: &Vm, vmm: &VmmProcess, period: Duration) {
+        while vmm.exit().is_none() {
+            let sleep_once = async {
+                let events = idle::wait_until_idle(vm, vmm, period).await?;
+                let _transition = vm.lock_for_transition().await;
+                if vm.view().state.vmm() != Some(vmm) || vm.last_use().elapsed() < period {
+                    return Ok(());
+                }
+                Box::pin(self.sleep_unasked(vm, Cause::Idle { events }, None)).await
+            };
+            if let Err(error) = sleep_once.await {
+                log(vm, Err(error));
+                sleep(RETRY_DELAY).await;
+            }
+        }
+    }
+
+    /// The VM's work is boxed, since thousands of these futures may be waiting.
+    async fn wake_for_clients(&self, vm: &Vm, view: &VmView, listeners: &[Fd]) {
+        let mut failing_since = None;
+        loop {
+            tokio::select! {
+                biased;
+                () = vm.changed_from(view) => return,
+                () = waiting::wait_for_client(listeners) => {}
+            }
+            let Err(error) = Box::pin(self.wake(vm, None, Stopwatch::start())).await else {
+                return;
+            };
+            if matches!(error, Error::ShuttingDown) {
+                return;
+            } else if failing_since.is_none() {
+                tracing::warn!(vm = %vm.name(), "a client waits, and the VM cannot be woken: {error}");
+            }
+            if failing_since.get_or_insert_with(Instant::now).elapsed() > WAKE_PATIENCE {
+                waiting::turn_clients_away(listeners);
+                failing_since = None;
+            }
+            tokio::select! {
+                () = vm.changed_from(view) => return,
+                () = sleep(RETRY_DELAY) => {}
+            }
+        }
+    }
+
+    pub(super) async fn save_volumes_of_sleeper(&self, view: &VmView) {
+        for claim in view.record.source.claims() {
+            let saved = self.launcher.volumes.save_while_asleep(claim).await;
+            saved.unwrap_or_else(|error| tracing::warn!(vm = %view.name, "{error}"));
+        }
+    }
+
+    async fn tend_files_of_ended(&self, vm: &Vm, view: &VmView) {
+        log(vm, self.launcher.volumes.release_unused_among(view.record.source.claims()).await);
+        let mut delay = SETTLING_TIME;
+        loop {
+            tokio::select! {
+                () = vm.changed_from(view) => return,
+                () = sleep(delay) => {}
+            }
+            let _no_transition = vm.exclude_transitions().await;
+            if vm.has_changed_from(view) || self.keep_files(view).await {
+                return;
+            }
+            delay = TIDY_INTERVAL.max(delay * 2);
+        }
+    }
+
+    /// Makes an ended VM's files safe from a power cut and from collection. Returns whether that worked.
+    pub(super) async fn keep_files(&self, view: &VmView) -> bool {
+        if !view.record.source.has_disk_indexes {
+            return true;
+        }
+        let (dir, _writing) = (view.dir.clone(), self.capturer.writes.begin().await);
+        let keep = async {
+            // Its volumes' folders go with their claims.
+            let mut source = view.record.source.clone();
+            source
+                .volumes
+                .drain(..)
+                .for_each(|volume| source.layout.disks[volume.disk].0.read_only = true);
+            let disks = self.launcher.registry.disks(&dir, &source)?;
+            spawn_blocking(move || disks.sync().and_then(|()| dir.sync_all())).await??;
+            self.pins.pin_disks(view).await
+        };
+        let warn =
+            |error: &Error| tracing::warn!(vm = %view.name, "its files may not last: {error}");
+        keep.await.inspect_err(warn).is_ok()
+    }
+
+    async fn restart_by_policy(&self, vm: &Vm, view: &VmView) {
+        let (record, exit_code) = (&view.record, view.exit().map_or(0, |exit| exit.code()));
+        let ran_well = record.started().elapsed().is_ok_and(|ran| ran > HEALTHY_RUN);
+        let (mut restarts, mut early_ends) =
+            (record.restarts, if ran_well { 0 } else { record.restarts });
+        while record.instance.restart.is_some_and(|policy| policy.restarts(exit_code, restarts)) {
+            let delay =
+                MIN_RESTART_DELAY.saturating_mul(1 << early_ends.min(16)).min(MAX_RESTART_DELAY);
+            tokio::select! {
+                () = vm.changed_from(view) => return,
+                () = sleep(delay) => {}
+            }
+            let _transition = vm.lock_for_transition().await;
+            if vm.has_changed_from(view) || view.dir.has_marker(Marker::Killed) {
+                return;
+            }
+            (restarts, early_ends) = (restarts + 1, early_ends + 1);
+            match Box::pin(self.launcher.boot_again(vm, view, None, None, restarts)).await {
+                Ok(()) | Err(Error::ShuttingDown) => return,
+                Err(error) => tracing::warn!(vm = %vm.name(), "cannot restart it: {error}"),
+            }
+        }
+    }
+}
+
+/// Once a VM has run for a while, syncs all that a new start after a power cut would need.
+async fn make_durable(vm: &Vm, vmm: &VmmProcess, has_files: bool) -> Result<()> {
+    tokio::select! {
+        _ = vmm.ended() => return Ok(()),
+        () = sleep(SETTLING_TIME) => {}
+    }
+    // A clone has its limits from its snapshot, so only its VMM knows them.
+    let limits = vmm.call("reach", |vmm| vmm.status()).await?.limits;
+    if limits != RateLimits::default() && vm.view().record.source.boot.limits != limits {
+        vm.edit_record(vmm, |record| record.source.boot.limits = limits).await?;
+    }
+    if has_files {
+        vmm.call("sync the disks of", |vmm| vmm.flush_disks()).await?;
+    }
+    let dir = vmm.dir().clone();
+    spawn_blocking(move || dir.sync_all()).await?.map_err(|error| vmm.ended_or(error))
+}
+
+/// Logs a failure, unless the VM's end has caused it.
+fn log(vm: &Vm, result: Result<()>) {
+    match result {
+        Ok(()) | Err(Error::VmEnded { .. } | Error::ShuttingDown) => {}
+        Err(error) => tracing::warn!(vm = %vm.name(), "{error}"),
+    }
+}

@@ -1,0 +1,21 @@
+//! What the owners of named VMs tell the lifecycle's supervisor.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::command::Reply;
+use super::{Vm, VmView};
+use crate::record::Record;
+
+pub(crate) enum Notice {
+    /// The VM is new, has got another process, has gone to sleep or has ended.
+    Changed(Vm, Box<VmView>),
+    /// The VM that this record was for has been removed, or replaced by a rollback.
+    Retired(Vm, Arc<Record>),
+    /// Someone needs the sleeping VM.
+    WakeWanted(Vm, Reply<()>),
+}
+
+/// The receiving end of a registry's notices, for `Lifecycle::supervise`.
+pub struct Notices(pub(crate) mpsc::UnboundedReceiver<Notice>);

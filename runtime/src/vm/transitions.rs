@@ -1,0 +1,94 @@
+//! The methods of a VM's handle that concern more than one of its processes: they order sleeps, wakes
+//! and starts, and follow the VM through them.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use mvm_wire::ExitRecord;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock, mpsc, oneshot};
+
+use super::{ASLEEP, Notice, REPLACED, State, Vm, VmView};
+use crate::error::{Error, Result};
+
+/// What all handles of one VM share for that.
+pub(super) struct Transitions {
+    lock: Arc<RwLock<()>>,
+    /// When a caller last needed the VM awake.
+    last_use: Mutex<Instant>,
+    notices: mpsc::UnboundedSender<Notice>,
+}
+
+impl Transitions {
+    pub fn new(notices: mpsc::UnboundedSender<Notice>) -> Arc<Self> {
+        Arc::new(Self { lock: Arc::default(), last_use: Mutex::new(Instant::now()), notices })
+    }
+}
+
+impl Vm {
+    /// Waits out a sleep that is under way, wakes the VM if it is asleep, and returns its view.
+    pub async fn awake(&self) -> Result<VmView> {
+        loop {
+            // A boot on the VM's old files holds the lock until its ready check has passed, and a user
+            // may want to see why it does not.
+            let is_starting = self.view().record.is_starting;
+            let no_transition =
+                if is_starting { None } else { Some(self.exclude_transitions().await) };
+            self.note_use();
+            let view = self.view();
+            drop(no_transition);
+            if !view.is_asleep() {
+                return Ok(view);
+            }
+            let (reply, woken) = oneshot::channel();
+            let _ = self.transitions.notices.send(Notice::WakeWanted(self.clone(), reply));
+            woken.await.unwrap_or(Err(Error::ShuttingDown))?;
+        }
+    }
+
+    /// Waits until the VM in `view` has ended, and returns its last view. A sleep is no end, and a
+    /// rollback is one.
+    pub async fn ended_after(&self, mut view: VmView) -> VmView {
+        loop {
+            view.ended().await;
+            if view.exit().is_some_and(|exit| exit.reason != ASLEEP) {
+                return view;
+            }
+            let is_next = |next: &VmView| {
+                !next.dir.is_same_as(&view.dir) || matches!(next.state, State::Ended(_))
+            };
+            match self.views.clone().wait_for(is_next).await {
+                Ok(next) if next.record.created == view.record.created => view = next.clone(),
+                _ => return VmView { state: State::Ended(ExitRecord::failure(REPLACED)), ..view },
+            }
+        }
+    }
+
+    /// Gives the caller the right to put the VM to sleep, wake it or start it.
+    pub(crate) async fn lock_for_transition(&self) -> OwnedRwLockWriteGuard<()> {
+        self.transitions.lock.clone().write_owned().await
+    }
+
+    /// Keeps the VM from being put to sleep, woken or started while the result lives.
+    pub(crate) async fn exclude_transitions(&self) -> OwnedRwLockReadGuard<()> {
+        self.transitions.lock.clone().read_owned().await
+    }
+
+    pub(crate) fn note_use(&self) {
+        *self.transitions.last_use.lock() = Instant::now();
+    }
+
+    pub(crate) fn last_use(&self) -> Instant {
+        *self.transitions.last_use.lock()
+    }
+
+    /// Whether the VM has got another process since `view`, or is being removed.
+    pub(crate) fn has_changed_from(&self, view: &VmView) -> bool {
+        *self.is_stopping.borrow() || !self.views.borrow().dir.is_same_as(&view.dir)
+    }
+
+    /// Waits until the VM has got another process since `view`, or has been removed.
+    pub(crate) async fn changed_from(&self, view: &VmView) {
+        let _ = self.views.clone().wait_for(|now| !now.dir.is_same_as(&view.dir)).await;
+    }
+}
