@@ -1,7 +1,8 @@
-//! Awaits other processes and their sockets, without blocking a thread.
+//! Awaits other processes and their sockets without blocking a thread, and reads their CPU time.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use mvm_wire::Process;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -66,4 +67,15 @@ impl AsyncProcess {
     pub fn reap(&self) -> Option<String> {
         self.pidfd.reap()
     }
+}
+
+/// The time that all threads of a process have run, in a guest and on the host.
+pub(crate) fn cpu_time(pid: u32) -> Option<Duration> {
+    /// The unit of the times in `/proc/PID/stat`, which is fixed on x86-64.
+    const TICK: Duration = Duration::from_millis(10);
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    // The process's name may hold spaces. After it, `utime` and `stime` are the 12th and 13th fields.
+    let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
+    let ticks = times.map(|field| field.parse::<u64>().ok()).sum::<Option<u64>>()?;
+    Some(TICK.mul_f64(ticks as f64))
 }

@@ -105,13 +105,13 @@ fn a_failed_sleep_or_wake_leaves_the_vm_as_it_was() {
 }
 
 #[test]
-fn an_idle_vm_goes_to_sleep_and_wait_goes_on_until_it_ends() {
+fn an_idle_vm_goes_to_sleep_and_wait_and_logs_go_on_until_it_ends() {
     needs_kvm!();
     let host = Host::new();
     host.snapshot("s", TINY);
     assert_has(&host.fails("snapshot restore s --sleep-after 10ms"), "at least 1 s");
     host.ok("snapshot restore s --name vm --sleep-after 1s");
-    let mut wait = host.spawn("wait vm");
+    let (mut wait, log) = (host.spawn("wait vm"), host.spawn("logs --follow vm"));
     for count in 2..4 {
         host.wait_for_state("vm", "asleep");
         assert_eq!(host.ask("vm", "v"), format!("OK {count}"));
@@ -120,6 +120,13 @@ fn an_idle_vm_goes_to_sleep_and_wait_goes_on_until_it_ends() {
     assert_eq!(wait.try_wait().unwrap(), None);
     host.ok("kill vm");
     assert_eq!(wait.wait_with_output().unwrap().stdout, b"137\n");
+    assert_eq!(log.wait_with_output().unwrap().stdout, host.ok("logs vm").as_bytes());
+    let events = host.ok("--json events --until 0s --filter vm=vm");
+    let action = |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["action"].clone();
+    assert_eq!(
+        Vec::from_iter(events.lines().map(action)),
+        ["create", "start", "sleep", "wake", "sleep", "wake", "sleep", "kill", "wake", "die"]
+    );
 }
 
 #[test]

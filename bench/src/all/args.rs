@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use mvm_wire::units::{parse_duration, parse_memory};
 
-use crate::args::{sleeper_count, count, parse_s3, parse_vm_size};
+use crate::args::{count, parse_s3, parse_vm_size, sleeper_count};
 
 #[derive(Debug, Args)]
 pub struct AllBench {

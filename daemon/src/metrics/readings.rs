@@ -27,11 +27,13 @@ pub(super) async fn take(metrics: &Metrics, sources: Sources<'_>) -> Samples {
     samples.metric("draining", "Whether it is leaving").add(&[], gauge(sources.is_draining));
     let vms: Vec<VmView> = sources.registry.named().iter().map(Vm::view).collect();
     let ended = vms.iter().filter(|vm| vm.exit().is_some()).count();
+    let asleep = vms.iter().filter(|vm| vm.is_asleep()).count();
     samples
         .metric("vms", "The VMs that `mvm ps` lists")
-        .add(&[("state", &"live")], gauge(vms.len() - ended))
+        .add(&[("state", &"live")], gauge(vms.len() - ended - asleep))
+        .add(&[("state", &"asleep")], gauge(asleep))
         .add(&[("state", &"ended")], gauge(ended));
-    let paged = vms.iter().filter(|vm| vm.store().is_some() && vm.exit().is_none());
+    let paged = vms.iter().filter(|vm| vm.store().is_some() && vm.has_process());
     let stalled = if report.is_answered() { report.stalled_vms() } else { paged.count() };
     samples
         .metric("stalled_vms", "VMs that have waited over a second for a page")

@@ -64,7 +64,7 @@ pub(super) async fn logs(
     NamedVm(vm): NamedVm,
     LogSelection(request): LogSelection,
 ) -> Result<JsonLines<LogLine>> {
-    Ok(JsonLines::new(vm.view().log_lines(request).await?.err_into(), shutdown))
+    Ok(JsonLines::new(vm.log_lines(request).await?.err_into(), shutdown))
 }
 
 pub(super) async fn events(

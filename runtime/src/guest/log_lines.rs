@@ -7,43 +7,70 @@ use std::os::unix::fs::FileExt;
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use futures::{Stream, StreamExt};
+use bytes::Bytes;
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt, TryStreamExt};
 use mvm_api::{LogLine, LogStream, ReadLogs, TimeRange, precise_timestamp};
 use mvm_vmm::{LogEntry, LogSource, MAX_LOG};
 use tokio::task::spawn_blocking;
 
 use super::AGENT_REVISION_2;
 use crate::error::{Error, Result};
-use crate::vm::VmView;
+use crate::settings::sleep_until_time;
+use crate::vm::{Vm, VmView};
 
 const READ_SIZE: usize = 64 << 10;
 
-impl VmView {
-    /// Streams the lines of the log, in batches.
+impl Vm {
+    /// Streams the lines of the log, in batches. With `follow`, the stream goes on through sleeps.
     pub async fn log_lines(
         &self,
         ReadLogs { tail, times, follow }: ReadLogs,
     ) -> Result<impl Stream<Item = Result<Vec<LogLine>>> + use<>> {
-        let (console, mut start) = (self.console(), 0);
+        let (view, mut offset) = (self.view(), 0);
         if let Some(count) = tail {
-            let log = console.open_log()?;
+            let log = view.console().open_log()?;
             let found = spawn_blocking(move || start_of_last_lines(&log, count)).await?;
-            start = found.map_err(Error::system("read the log"))?;
+            offset = found.map_err(Error::system("read the log"))?;
         }
-        let pieces = console.read_pieces(start, follow, times.until).await?;
-        // Beside an agent that records its command's output, the serial console has only the
-        // messages of the kernel and the agent.
-        let is_recorded = self.record.agent_revision >= AGENT_REVISION_2;
-        let mut splitter = LineSplitter {
-            index: Index::new(self.dir.open_console_index()?),
-            serial: if is_recorded { LogStream::Stderr } else { LogStream::Stdout },
-            unindexed_time: self.record.created,
-            times,
-        };
-        Ok(pieces.map(move |piece| {
+        let pieces = view.console().read_pieces(offset, follow, times.until).await?.boxed();
+        let mut splitter = LineSplitter::new(&view, times)?;
+        let reader = Pieces { vm: follow.then(|| self.clone()), view, pieces, offset, times };
+        Ok(stream::try_unfold(reader, Pieces::next).map(move |piece| {
             let (offset, bytes) = piece?;
             splitter.split(offset, &bytes).map_err(Error::system("read the log's index"))
         }))
+    }
+}
+
+/// Reads a log through the processes of its VM, which all write to the same files.
+struct Pieces {
+    /// The VM, if it is followed.
+    vm: Option<Vm>,
+    view: VmView,
+    /// What the process in `view` writes, with the offsets.
+    pieces: BoxStream<'static, Result<(u64, Bytes)>>,
+    offset: u64,
+    times: TimeRange,
+}
+
+impl Pieces {
+    async fn next(mut self) -> Result<Option<((u64, Bytes), Self)>> {
+        loop {
+            if let Some((offset, bytes)) = self.pieces.try_next().await? {
+                self.offset = offset + bytes.len() as u64;
+                return Ok(Some(((offset, bytes), self)));
+            }
+            let Some(vm) = &self.vm else { return Ok(None) };
+            let woken = tokio::select! {
+                woken = vm.woken_after(&self.view) => woken,
+                () = sleep_until_time(self.times.until) => None,
+            };
+            let Some(view) = woken else { return Ok(None) };
+            let console = view.console();
+            self.pieces = console.read_pieces(self.offset, true, self.times.until).await?.boxed();
+            self.view = view;
+        }
     }
 }
 
@@ -80,6 +107,18 @@ struct LineSplitter {
 }
 
 impl LineSplitter {
+    fn new(vm: &VmView, times: TimeRange) -> Result<Self> {
+        // Beside an agent that records its command's output, the serial console has only the
+        // messages of the kernel and the agent.
+        let is_recorded = vm.record.agent_revision >= AGENT_REVISION_2;
+        Ok(Self {
+            index: Index::new(vm.dir.open_console_index()?),
+            serial: if is_recorded { LogStream::Stderr } else { LogStream::Stdout },
+            unindexed_time: vm.record.created,
+            times,
+        })
+    }
+
     /// Splits the log's `bytes` at `offset`. A line has the time of its first byte.
     fn split(&mut self, mut offset: u64, mut bytes: &[u8]) -> io::Result<Vec<LogLine>> {
         // The VMM writes an entry before its bytes, so the index covers these by now.

@@ -1,11 +1,11 @@
 //! Tells when a VM has been idle for a while.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 
 use crate::error::Result;
+use crate::process::cpu_time;
 use crate::vm::Vm;
 use crate::vmm::VmmProcess;
 
@@ -14,19 +14,18 @@ const BUSY_SHARE: f64 = 0.1;
 /// The shortest and the longest time between two looks at a VM.
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_INTERVAL: Duration = Duration::from_secs(10);
-/// The unit of the times in `/proc/PID/stat`, which is the same on all of x86-64.
-const TICK: Duration = Duration::from_millis(10);
 
 /// Waits until the VM has, for all of `period`, had no client and no traffic, hardly used the CPU and
 /// not been paused. Returns its VMM's count of client events.
 pub(super) async fn wait_until_idle(vm: &Vm, vmm: &VmmProcess, period: Duration) -> Result<u64> {
     let interval = (period / 4).clamp(MIN_INTERVAL, MAX_INTERVAL);
-    let (mut events, mut used) = (vmm.clients().await?.events, cpu_time(vmm.pid()));
+    let (mut events, mut used) =
+        (vmm.clients().await?.events, cpu_time(vmm.pid()).unwrap_or_default());
     let mut idle_since = Instant::now();
     loop {
         let began = Instant::now();
         sleep(interval).await;
-        let (clients, now_used) = (vmm.clients().await?, cpu_time(vmm.pid()));
+        let (clients, now_used) = (vmm.clients().await?, cpu_time(vmm.pid()).unwrap_or_default());
         let computes = now_used.saturating_sub(used) > began.elapsed().mul_f64(BUSY_SHARE);
         if clients.open > 0
             || clients.events != events
@@ -40,12 +39,4 @@ pub(super) async fn wait_until_idle(vm: &Vm, vmm: &VmmProcess, period: Duration)
         }
         (events, used) = (clients.events, now_used);
     }
-}
-
-/// The CPU time of all of a process's threads. It is zero for a process that has ended.
-fn cpu_time(pid: u32) -> Duration {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    // The user and system times are the 12th and 13th fields after the name.
-    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    TICK * fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<u32>().ok()).sum::<u32>()
 }

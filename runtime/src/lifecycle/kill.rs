@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mvm_agent::protocol::Request;
-use mvm_api::{KillVm, RestartVm, StartVm};
+use mvm_api::{EventAction, KillVm, RestartVm, StartVm};
 use mvm_store::Store;
 use mvm_wire::ExitRecord;
 use nix::sys::signal::Signal;
@@ -33,13 +33,21 @@ impl Lifecycle {
         let grace = optional_duration("timeout_ms", request.timeout_ms)?;
         if grace.is_none() && number.is_some_and(|number| number != SIGKILL) {
             let (_, view) = vm.agent_and_view().await?;
+            self.note_kill(&view, number);
             return send(&view, number).await;
         }
         let view = vm.view();
         if view.exit().is_some() && !view.record.restarts_by_policy() {
             return Err(view.ended_error());
         }
+        self.note_kill(&view, number.or(grace.is_none().then_some(SIGKILL)));
         self.end(vm, grace.map(|grace| (number, grace))).await
+    }
+
+    /// `None` is the image's stop signal.
+    fn note_kill(&self, vm: &VmView, number: Option<u8>) {
+        let details = Vec::from_iter(number.map(|number| ("signal", number.to_string())));
+        self.launcher.registry.events().emit_vm(EventAction::Kill, vm, &details);
     }
 
     /// Ends the VM's command in good order if it runs, and starts it again.
@@ -49,7 +57,9 @@ impl Lifecycle {
         // A VM that cannot start again must not be ended.
         self.launcher.check_bootable(&vm.view(), request.kernel.clone())?;
         self.end(vm, Some((number, grace))).await?;
-        self.start(vm, StartVm { kernel: request.kernel }, caller).await
+        self.start(vm, StartVm { kernel: request.kernel }, caller).await?;
+        self.launcher.registry.events().emit_vm(EventAction::Restart, &vm.view(), &[]);
+        Ok(())
     }
 
     /// `grace` is a signal to try first, where `None` is the image's stop signal, and how long to wait.

@@ -1,7 +1,6 @@
 //! Measures what VMs use, from their processes and their VMMs' counters. No guest is asked.
 
 use std::collections::HashMap;
-use std::fs;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures::future::join_all;
@@ -12,13 +11,12 @@ use tokio::time::timeout;
 
 use crate::error::Result;
 use crate::memory::own_and_shared_by_vmm;
+use crate::process::cpu_time;
 use crate::vm::VmView;
 use crate::vmm::VmmProcess;
 
 /// How long a reading waits for a VMM, which does not answer while a capture holds its devices.
 const USAGE_TIMEOUT: Duration = Duration::from_millis(500);
-/// The unit of the times in `/proc/PID/stat`, which is fixed on x86-64.
-const TICK: Duration = Duration::from_millis(10);
 
 /// Takes one reading after another, and remembers what the next one needs.
 #[derive(Default)]
@@ -90,15 +88,6 @@ async fn read(
     });
     let unanswered = answer.is_err().then_some(call);
     Some((Reading { vmm: vmm.clone(), taken, cpu, io, unanswered }, stats))
-}
-
-/// The time that all threads of a process have run, in the guest and on the host.
-fn cpu_time(pid: u32) -> Option<Duration> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    // The process's name may hold spaces. After it, `utime` and `stime` are the 12th and 13th fields.
-    let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
-    let ticks = times.map(|field| field.parse::<u64>().ok()).sum::<Option<u64>>()?;
-    Some(TICK.mul_f64(ticks as f64))
 }
 
 fn totals(Usage { disks, network: [received, sent] }: &Usage) -> IoStats {

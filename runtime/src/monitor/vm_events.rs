@@ -43,11 +43,17 @@ impl Events {
         let is_known = |vm: &VmView| !matches!(vm.state, State::Unknown(_));
         let is_paused = |vm: &VmView| vm.state.pause_reason().is_some();
         match (old.state.vmm(), new.state.vmm()) {
-            (Some(_), None) => {
+            (Some(_), None) if new.is_asleep() => self.emit_vm(EventAction::Sleep, new, &[]),
+            (was, None) if was.is_some() || old.is_asleep() => {
                 if let Some(exit) = new.exit() {
                     let details = [("exit_code", exit.code().to_string()), ("reason", exit.reason)];
                     self.emit_vm(EventAction::Die, new, &details);
                 }
+            }
+            // A rollback's machine has another time of creation.
+            (None, Some(_)) if old.record.created == new.record.created => {
+                let action = if old.is_asleep() { EventAction::Wake } else { EventAction::Start };
+                self.emit_vm(action, new, &[]);
             }
             (Some(was), Some(is))
                 if was == is

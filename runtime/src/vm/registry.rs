@@ -67,7 +67,8 @@ pub(crate) struct Reservation {
 
 impl Registry {
     pub fn new(folders: VmFolders, record_key: Arc<RecordKey>) -> (Self, Notices) {
-        let ((notices, receiver), (entries, events)) = (mpsc::unbounded_channel(), Default::default());
+        let ((notices, receiver), (entries, events)) =
+            (mpsc::unbounded_channel(), Default::default());
         (Self { folders, record_key, entries, events, notices }, Notices(receiver))
     }
 

@@ -54,14 +54,31 @@ impl Vm {
             if view.exit().is_some_and(|exit| exit.reason != ASLEEP) {
                 return view;
             }
-            let is_next = |next: &VmView| {
-                !next.dir.is_same_as(&view.dir) || matches!(next.state, State::Ended(_))
-            };
-            match self.views.clone().wait_for(is_next).await {
-                Ok(next) if next.record.created == view.record.created => view = next.clone(),
-                _ => return VmView { state: State::Ended(ExitRecord::failure(REPLACED)), ..view },
+            match self.after_sleep(&view).await {
+                Some(next) => view = next,
+                None => {
+                    return VmView { state: State::Ended(ExitRecord::failure(REPLACED)), ..view };
+                }
             }
         }
+    }
+
+    /// Waits until the VM in `view` has been woken, and returns its new view. Returns `None` if its
+    /// process has ended for another reason than a sleep, or if it is removed or replaced.
+    pub(crate) async fn woken_after(&self, view: &VmView) -> Option<VmView> {
+        if view.exit().is_some_and(|exit| exit.reason != ASLEEP) {
+            return None;
+        }
+        self.after_sleep(view).await.filter(|next| !next.dir.is_same_as(&view.dir))
+    }
+
+    /// Waits until the VM has been woken or removed. Returns `None` after a rollback.
+    async fn after_sleep(&self, view: &VmView) -> Option<VmView> {
+        let is_next = |next: &VmView| {
+            !next.dir.is_same_as(&view.dir) || matches!(next.state, State::Ended(_))
+        };
+        let next = self.views.clone().wait_for(is_next).await.ok()?.clone();
+        (next.record.created == view.record.created).then_some(next)
     }
 
     /// Gives the caller the right to put the VM to sleep, wake it or start it.

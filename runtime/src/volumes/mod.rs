@@ -14,7 +14,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use mvm_api::{CreateVolume, Name, VolumeInfo, VolumeList, timestamp};
+use mvm_api::{
+    CreateVolume, EventAction, EventSubject, Labels, Name, VolumeInfo, VolumeList, timestamp,
+};
 use mvm_snapshotter::volume;
 use mvm_store::{ClaimId, Header, IfTaken, MapRoot, PAGE_SIZE, Store, Stores};
 use mvm_vmm::{DiskChanges, DiskLayer, MAX_DISK_BYTES, PageSet};
@@ -87,6 +89,7 @@ impl Volumes {
             Err(error) => return Err(draft.discard(error).await.into()),
         };
         drop(writing);
+        self.emit(EventAction::Create, &name);
         self.inspect(store, &name).await
     }
 
@@ -118,7 +121,12 @@ impl Volumes {
         let claim = store.claim_briefly(name, "a removal").await?;
         let removed = store.volumes().remove(name, force).await;
         store.release_claim(&claim).await?;
-        Ok(removed.map(drop)?)
+        Ok(removed.map(|_| self.emit(EventAction::Destroy, name))?)
+    }
+
+    fn emit(&self, action: EventAction, name: &Name) {
+        let events = self.registry.events();
+        events.emit(EventSubject::Volume, action, name, Labels::default(), BTreeMap::new());
     }
 
     /// Takes a volume from a holder on another host, which then saves its writes under another name.

@@ -83,6 +83,7 @@ fn with_stalled_disk() -> (Driver, LazyMapper) {
             base: Some(Fd::new(base)),
             inherited: Default::default(),
             overlay: Some(crate::Overlay { key: None, ..overlay(PAGES) }),
+            index: None,
         },
         LazyMapper::prepared(),
     );
