@@ -43,11 +43,15 @@ fn the_agent_needs_nothing_that_the_workload_can_hide_remove_or_kill() {
             "rm -rf /run/*; until test -e /run/mvm/metadata; do sleep 0.1; done; \
              mount -t tmpfs none /run; until test -p /run/mvm/fork; do sleep 0.1; done; \
              umount /run; mount -t tmpfs none /run; kill -9 -1 || true; \
-             umount -l /sys /proc; rm /dev/null /dev/urandom /dev/vd*",
+             ip link set eth0 name renamed; umount -l /sys /proc; rm /dev/null /dev/urandom /dev/vd*",
         );
         fs::write(host.path("metadata"), "mine").unwrap();
-        host.ok(&format!("fork vm --name child --metadata metadata {}", Host::timeout_flags()));
-        let script = "hostname; cat /etc/hostname /run/mvm/metadata";
-        assert_eq!(host.sh("child", script), "child\nchild\nmine");
+        host.ok(&format!(
+            "fork vm --name child --metadata metadata --net out {}",
+            Host::timeout_flags()
+        ));
+        let script =
+            "hostname; cat /etc/hostname /run/mvm/metadata; ip route | grep -o ' renamed' | uniq";
+        assert_eq!(host.sh("child", script), "child\nchild\nmine renamed");
     });
 }

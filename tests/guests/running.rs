@@ -151,7 +151,7 @@ mod long {
     }
 
     #[test]
-    fn a_detached_command_logs_to_the_console_and_its_status_is_kept() {
+    fn a_detached_command_logs_its_streams_apart_and_its_status_is_kept() {
         with_linux(|| {
             let host = Host::with_booted();
             let script = "echo one; sleep 1; touch /up; until test -e /quit; do sleep 0.2; done; echo two >&2; exit 9";
@@ -165,7 +165,8 @@ mod long {
             assert_eq!(waiting.wait_with_output().unwrap().stdout, b"9\n");
             let vm = host.json("wait vm");
             assert_eq!((vm.text("state"), vm.number("exit_code")), ("exited", 9));
-            assert!(host.ok("logs vm").ends_with("one\ntwo\n"));
+            let logs = host.output("logs vm");
+            assert!(logs.stdout == b"one\n" && logs.stderr.ends_with(b"two\n"), "{logs:?}");
             assert_has(&host.fails("exec vm true"), "its command exited with status 9");
         });
     }

@@ -35,9 +35,13 @@ async fn save(host: &Host, vmm: &Vmm, parent: Option<SnapshotId>) -> BTreeMap<St
     }
     let record = fs::read(host.path("home/run/vms/vm/record.json")).unwrap();
     let layout = serde_json::from_slice::<Record>(&record).unwrap().descent.layout;
-    let overlay = tempfile::tempfile().unwrap();
-    overlay.set_len(layout.disks[1].0.bytes()).unwrap();
-    let overlay = Fd::new(overlay);
+    let writable = layout.disks.iter().filter(|(shape, _)| !shape.read_only);
+    let overlays = Vec::from_iter(writable.zip(2..).map(|((shape, _), id)| {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(shape.bytes()).unwrap();
+        let file = Fd::new(file);
+        Overlay { writable: file.clone(), read_only: file, key: None, id }
+    }));
 
     let config = StoreConfig::from(StoreUrl::Dir(host.path("home/store")));
     let store = Stores::new(host.path("cache")).open(&config).await.unwrap();
@@ -50,12 +54,7 @@ async fn save(host: &Host, vmm: &Vmm, parent: Option<SnapshotId>) -> BTreeMap<St
     };
     let prepared =
         Prepared::new(lineage, None, &store, request, &Progress::default()).await.unwrap();
-    let order = prepared.capture_request(vec![Overlay {
-        writable: overlay.clone(),
-        read_only: overlay,
-        key: None,
-        id: 2,
-    }]);
+    let order = prepared.capture_request(overlays);
     let (captured, _capture) = vmm.capture(order).unwrap();
     assert_eq!(captured.is_incremental, parent.is_some());
     assert!(!captured.pages.is_empty() && !captured.disks[0].layers.is_empty());

@@ -74,7 +74,7 @@ fn no_process_runs_in_a_clone_before_it_has_its_identity_and_the_parent_always_t
         // Here the daemon is gone before the freeze begins.
         host.sh("parent", "echo 'echo in the hook; sleep 1' > /tmp/pre-snapshot");
         let mut create = host.spawn("snapshot create parent abandoned");
-        wait_until("the hook runs", || host.ok("logs parent").contains("in the hook"));
+        wait_until("the hook runs", || host.serial_log("parent").contains("in the hook"));
         signal(host.daemon_pid(), SIGKILL);
         create.wait().unwrap();
         assert_eq!(host.sh("parent", &is_served), format!("hello\n{parent_id}"));

@@ -199,7 +199,7 @@ fn hooks_run_in_order_and_a_failure_aborts_what_they_are_for() {
             assert_eq!(host.names("snapshot list"), ["booted", "s"]);
         }
         assert_eq!(host.json("store stats").number("unused_bytes"), 0);
-        assert_has(&host.ok("logs vm"), "first\nno way\n");
+        assert_has(&host.serial_log("vm"), "first\nno way\n");
 
         host.sh("vm", "rm /tmp/p*; echo 'sleep 1000' > /tmp/post-restore");
         host.ok("snapshot create vm slow --stop");

@@ -1,10 +1,12 @@
 //! Tests that only `.ci/long` runs. It makes the files that they need.
 
+mod agent;
 mod bench;
 mod bench_apps;
 mod bench_devices;
 mod copies;
 mod cycles;
+mod debian;
 mod disks;
 mod fairness;
 mod freezing;
@@ -17,6 +19,7 @@ mod kubernetes;
 pub(crate) mod machine;
 mod nomad;
 mod packages;
+mod parity;
 mod python;
 mod released;
 mod released_api;

@@ -60,6 +60,11 @@ pub fn interrupts() -> String {
     build("interrupts", |it| compile("probe/interrupts.c", it))
 }
 
+/// The path of a program that prints what it sees of its container.
+pub fn describe() -> String {
+    build("describe", |it| compile("parity/describe.c", it))
+}
+
 pub fn linux() -> &'static Linux {
     static LINUX: LazyLock<Linux> = LazyLock::new(|| {
         let bzimage = Kernel::find().unwrap().image;

@@ -2,12 +2,15 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, symlink};
-use std::path::Path;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+use mvm_agent::protocol::{Request, VERSION};
 use mvm_store::{MapReader, StoreConfig, StoreUrl, Stores};
-use serde_json::Value;
+use mvm_wire::{Channel, Fd, frame};
+use serde_json::{Value, json};
 use tar::EntryType::{self, Char, Directory, Fifo, Link, Regular, Symlink};
 
 use super::fixtures::{build, probe};
@@ -119,6 +122,17 @@ pub fn busybox_image() -> &'static str {
     &PATH
 }
 
+/// The files of that image's layers, with the lowest first.
+pub fn busybox_layers() -> Vec<PathBuf> {
+    let layout = Path::new(busybox_image());
+    let blob = |entry: &Value| {
+        layout.join("blobs").join(entry["digest"].as_str().unwrap().replace(':', "/"))
+    };
+    let read = |path| serde_json::from_slice::<Value>(&fs::read(path).unwrap()).unwrap();
+    let manifest = read(blob(&read(layout.join("index.json"))["manifests"][0]));
+    manifest["layers"].as_array().unwrap().iter().map(blob).collect()
+}
+
 /// The unpacked kernel, its initramfs and its modules disk, which would take the lab long to make.
 fn kernel_cache() -> &'static str {
     static PATH: LazyLock<String> = LazyLock::new(|| {
@@ -180,6 +194,36 @@ impl Host {
         host
     }
 
+    /// Imports `layers` as an image. `config` has Docker's form, parts of which `umoci` cannot write.
+    pub fn import_with_config(&self, name: &str, layers: &[PathBuf], config: &Value) {
+        let folder = self.path(&format!("{name}.saved"));
+        let names = Vec::from_iter((0..layers.len()).map(|number| format!("layer{number}")));
+        fs::create_dir(&folder).unwrap();
+        layers
+            .iter()
+            .zip(&names)
+            .for_each(|(layer, name)| symlink(layer, folder.join(name)).unwrap());
+        let manifest = json!([{"Config": "config.json", "Layers": names}]);
+        fs::write(folder.join("manifest.json"), manifest.to_string()).unwrap();
+        let diff_id = |layer| {
+            let sum =
+                run(Command::new("sh").args(["-c", "gzip -dcf \"$0\" | sha256sum"]).arg(layer));
+            format!("sha256:{sum:.64}")
+        };
+        let diff_ids = Vec::from_iter(layers.iter().map(diff_id));
+        let blob = json!({"config": config, "rootfs": {"diff_ids": diff_ids}});
+        fs::write(folder.join("config.json"), blob.to_string()).unwrap();
+        self.ok(&format!("image import {name}.saved {name}"));
+    }
+
+    /// Sends a request straight to a guest's agent, and returns the connection.
+    pub fn agent(&self, vm: &str, port: u32, request: &Request) -> Channel {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let vmm = mvm_vmm::Vmm::new(self.path(&format!("home/run/vms/{vm}/control.sock")));
+        vmm.connect(Fd::new(theirs), port, frame::encode(VERSION, request).unwrap()).unwrap();
+        Channel::new(ours, VERSION).with_timeout(TIMEOUT).unwrap()
+    }
+
     /// Flags that keep a busy lab from running into mvm's own time limits.
     pub fn timeout_flags() -> String {
         format!("--ready-timeout {0} --hook-timeout {0}", TIMEOUT.as_secs())
@@ -200,6 +244,11 @@ impl Host {
     #[track_caller]
     pub fn sh(&self, vm: &str, script: &str) -> String {
         run(self.command(&format!("exec {vm} -- sh -ec")).arg(script)).trim_end().to_owned()
+    }
+
+    /// What a guest has written to its serial console, which `logs` shows with the standard error.
+    pub fn serial_log(&self, vm: &str) -> String {
+        String::from_utf8_lossy(&self.output(&format!("logs {vm}")).stderr).into_owned()
     }
 
     /// Starts a script in a guest, and does not wait for it.

@@ -26,11 +26,13 @@ use nix::unistd::Pid;
 use serde_json::Value;
 
 pub use self::client::{Connection, Served};
-pub use self::fixtures::{build, interrupts, linux, peer, probe, pvh_guest, web, witness};
+pub use self::fixtures::{
+    build, describe, interrupts, linux, peer, probe, pvh_guest, web, witness,
+};
 pub use self::forge::{forge, forge_with_agent, saved_state, spawn_vmm};
 pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
 pub use self::http::{HttpProxy, ProxyAction, serve};
-pub use self::images::{BOOT_ID, busybox_image, export_map};
+pub use self::images::{BOOT_ID, busybox_image, busybox_layers, export_map};
 pub(crate) use self::lab::{in_lab, lab_or, needs_kvm, scaled, with_linux};
 pub use self::minio::Bucket;
 pub use self::proxy::Proxy;

@@ -44,6 +44,9 @@ pub(super) fn mount_all(
     for (path, source, read_only) in &plan {
         let mut prepare = || match source {
             Source::Disk { .. } => Ok(()),
+            Source::Volume { .. } if is_kernels(path) => {
+                Err(io::Error::other("the path belongs to the kernel"))
+            }
             Source::Volume { device, top } => {
                 fs::create_dir_all(top)?;
                 mounts::mount_new(device, top, "ext4", MsFlags::MS_NOATIME, EXT4_OPTIONS)?;
@@ -83,13 +86,20 @@ fn plan<'a>(disks: &'a [Mount], anonymous: &'a [PathBuf]) -> Vec<(&'a Path, Sour
     // An image may name its volume through a link, such as /var/run.
     let resolved = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
     for (index, path) in anonymous.iter().enumerate() {
-        if plan.iter().all(|(taken, ..)| resolved(taken) != resolved(path)) {
+        // Images with systemd often declare /sys/fs/cgroup, for the host's to be mounted there.
+        let is_free = plan.iter().all(|(taken, ..)| resolved(taken) != resolved(path));
+        if is_free && !is_kernels(path) {
             let folder = outside(ANONYMOUS_VOLUMES).join(index.to_string());
             plan.push((path, Source::AnonymousVolume { folder }, false));
         }
     }
     plan.sort_by_cached_key(|(path, ..)| resolved(path).components().count());
     plan
+}
+
+/// Whether the kernel's files are at `path`, which a volume must neither copy nor hide.
+fn is_kernels(path: &Path) -> bool {
+    path.starts_with("/proc") || path.starts_with("/sys") || path == Path::new("/dev")
 }
 
 /// Refuses a path that neither is a folder nor can become one.

@@ -4,8 +4,6 @@
 //! workload's root, and keeps the namespace alive for `exec` and hooks. When the main command is
 //! started, it replaces itself with that command. In a VM without one, it stays.
 
-#![allow(unsafe_code)]
-
 use std::convert::Infallible;
 use std::fs::File;
 use std::io;
@@ -14,13 +12,13 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use mvm_wire::{Channel, Fd};
+use nix::libc::SIGCHLD;
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::signal::{SigHandler, Signal, signal};
 use serde::{Deserialize, Serialize};
 
 use super::mounts::{self, AddedPaths};
 use super::spawn::SpawnError;
-use super::{cgroup, root};
+use super::{cgroup, root, sys};
 use crate::Context;
 use crate::protocol::{Boot, Command, VERSION};
 
@@ -51,7 +49,8 @@ pub(super) fn run() -> io::Result<()> {
         Ok(root) => agent.reply(&root)?,
         Err(error) => return Ok(agent.refuse_without_kind(&error)?),
     }
-    set_reaps_orphans(true)?;
+    // The kernel then reaps this process's children, which are the orphans of the namespace.
+    sys::set_ignored(SIGCHLD, true)?;
     let Err(error) = become_command(agent.receive()?);
     Ok(agent.send(&error)?)
 }
@@ -72,13 +71,7 @@ fn become_command(launch: Launch) -> Result<Infallible, SpawnError> {
         File::create(console)?;
         mounts::bind(Path::new(&terminal), Path::new(console))?;
     }
-    set_reaps_orphans(false)?;
+    // The C library has started this process with its own two signals ignored.
+    [SIGCHLD, 32, 33].into_iter().try_for_each(|signal| sys::set_ignored(signal, false))?;
     Err(command.explain(&command.prepare(streams, is_terminal, || Ok(()))?.exec()))
-}
-
-/// Has the kernel reap this process's children, which are the orphans of the namespace.
-fn set_reaps_orphans(reaps: bool) -> io::Result<()> {
-    let handler = if reaps { SigHandler::SigIgn } else { SigHandler::SigDfl };
-    // SAFETY: neither disposition runs any code of ours.
-    Ok(unsafe { signal(Signal::SIGCHLD, handler) }.map(drop)?)
 }

@@ -2,10 +2,11 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::os::fd::AsRawFd;
-use std::{io, mem};
+use std::os::unix::ffi::OsStringExt;
+use std::{fs, io, mem};
 
 use nix::errno::Errno;
 use nix::libc::{self, c_char, c_short, c_ulong, ifreq, rtentry, sockaddr};
@@ -15,7 +16,8 @@ use parking_lot::Mutex;
 use crate::Context;
 use crate::protocol::Network;
 
-const ETHERNET: &CStr = c"eth0";
+/// The folder with a link to the VM's network device.
+const DRIVER: &str = "/sys/bus/virtio/drivers/virtio_net";
 
 /// The two addresses of a remote client's connection, as a server in the guest sees them.
 ///
@@ -137,7 +139,17 @@ fn add_loopback_route(address: IpAddr, kind: u8) -> io::Result<()> {
 /// one.
 pub(super) fn configure(network: Option<&Network>) -> io::Result<()> {
     *ETHERNET_ADDRESS.lock() = network.and_then(|network| network.address).map(|it| it.addr());
-    Interfaces::open()?.configure(network).context("set up eth0")
+    // A workload that has moved the interface to a namespace of its own configures it there.
+    let Some(name) = ethernet_name().context("find eth0")? else { return Ok(()) };
+    Interfaces::open()?.configure(&name, network).context("set up eth0")
+}
+
+/// The name of the VM's interface. It is `eth0`, unless the workload has renamed it.
+fn ethernet_name() -> io::Result<Option<CString>> {
+    let devices = fs::read_dir(DRIVER)?.flatten();
+    let mut interfaces =
+        devices.flat_map(|device| fs::read_dir(device.path().join("net"))).flatten();
+    interfaces.next().map(|entry| Ok(CString::new(entry?.file_name().into_vec())?)).transpose()
 }
 
 pub(super) fn ethernet_address() -> Option<Ipv4Addr> {
@@ -156,18 +168,18 @@ impl Interfaces {
         UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).map(Self)
     }
 
-    fn configure(&self, network: Option<&Network>) -> io::Result<()> {
+    fn configure(&self, name: &CStr, network: Option<&Network>) -> io::Result<()> {
         let set_address = |request, address| {
-            self.ioctl_interface(ETHERNET, request, IoctlArgument { ifru_addr: inet(address) })
+            self.ioctl_interface(name, request, IoctlArgument { ifru_addr: inet(address) })
         };
-        self.set_link_up(ETHERNET, false)?;
+        self.set_link_up(name, false)?;
         set_address(libc::SIOCSIFADDR, Ipv4Addr::UNSPECIFIED)?;
         let Some(network) = network else { return Ok(()) };
 
         let mac = socket_address(libc::ARPHRD_ETHER, 0, &network.mac);
-        self.ioctl_interface(ETHERNET, libc::SIOCSIFHWADDR, IoctlArgument { ifru_hwaddr: mac })?;
+        self.ioctl_interface(name, libc::SIOCSIFHWADDR, IoctlArgument { ifru_hwaddr: mac })?;
         self.ioctl_interface(
-            ETHERNET,
+            name,
             libc::SIOCSIFMTU,
             IoctlArgument { ifru_mtu: network.mtu.into() },
         )?;
@@ -175,7 +187,7 @@ impl Interfaces {
             set_address(libc::SIOCSIFADDR, address.addr())?;
             set_address(libc::SIOCSIFNETMASK, address.netmask())?;
         }
-        self.set_link_up(ETHERNET, true)?;
+        self.set_link_up(name, true)?;
         network.gateway.map_or(Ok(()), |gateway| self.add_default_route(gateway))
     }
 

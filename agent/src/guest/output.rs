@@ -15,6 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::mailbox::{self, Generation};
+use super::server::is_closed;
 
 /// How long a capture or the VM's exit waits for the host to log the output so far.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
@@ -54,7 +55,8 @@ impl Sink {
             // If the console fails, there is no other place for the output.
             Self::Console => drop(io::stdout().write_all(data).and_then(|()| io::stdout().flush())),
             Self::Host(connection, generation) => {
-                if frame.write_to(&**connection).is_err() {
+                // The first write after the host has gone would succeed, and be lost.
+                if is_closed(connection) || frame.write_to(&**connection).is_err() {
                     // In a clone, and after `suspend`, another connection is on its way.
                     let is_lost =
                         CONNECTION.lock().take().is_some() && *generation == mailbox::generation();

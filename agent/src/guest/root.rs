@@ -3,7 +3,7 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{chroot, symlink};
+use std::os::unix::fs::{OpenOptionsExt, chroot, symlink};
 use std::path::{Path, PathBuf};
 
 use nix::mount::{MsFlags, mount};
@@ -57,7 +57,8 @@ pub(super) fn enter(boot: &Boot, is_first_boot: bool) -> io::Result<(AddedPaths,
     vm_files::mount(&mut added)?;
     // Programs, and systemd among them, look for this file to learn that they are in a container.
     // A root that is full or read-only goes without these two.
-    let _ = added.create_file(Path::new("/.dockerenv"));
+    let create_marker = |path| File::options().create_new(true).write(true).mode(0o755).open(path);
+    let _ = added.create(Path::new("/.dockerenv"), |path| create_marker(path).map(drop));
     let _ = added.create(Path::new("/etc/mtab"), |path| symlink("/proc/mounts", path));
     boot.main
         .folder

@@ -45,6 +45,17 @@ pub(super) fn kill(pid: i32, signal: i32) {
     unsafe { libc::kill(pid, signal) };
 }
 
+/// Ignores a signal, or gives it its default action. The C library refuses that for the signals that
+/// it uses between threads, so the process must have only one.
+pub(super) fn set_ignored(signal: i32, is_ignored: bool) -> io::Result<()> {
+    let action = [if is_ignored { libc::SIG_IGN } else { libc::SIG_DFL }, 0, 0, 0];
+    let (no_old_action, mask_len) = (std::ptr::null::<u8>(), size_of::<u64>());
+    // SAFETY: `action` is the kernel's `struct sigaction`, with no handler of ours, flags or mask.
+    let result =
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &action, no_old_action, mask_len) };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
+}
+
 /// Writes out the file system that holds `file`, marks it as clean, and blocks all later writes.
 pub(super) fn freeze_file_system(file: impl AsFd) -> nix::Result<()> {
     nix::ioctl_readwrite!(freeze, b'X', 119, libc::c_int);
