@@ -123,6 +123,8 @@ fn what_a_guest_has_freed_is_in_no_snapshot() {
              m=marker-of taskset 2 sh -c 'echo $m-batch > /dev/shm/f'; taskset 1 rm /dev/shm/f; \
              sync; sleep 0.2",
         );
+        // The journal has not yet committed this deletion.
+        host.sh("vm", "yes marker-of-late | head -c 300000 > /late; sync; rm /late; sleep 0.2");
         host.ok("snapshot create vm s --stop");
 
         let (marker, mut found) = (Regex::new("marker-of-[a-z]+").unwrap(), HashSet::new());
