@@ -13,7 +13,7 @@ pub struct Stats {
     pub images: usize,
     #[serde(default)]
     pub volumes: usize,
-    /// VMs that are asleep or have ended, and whose pages the store keeps.
+    /// VMs whose pages the store keeps: those that sleep, and those that keep their files.
     #[serde(default)]
     pub vms: usize,
     pub packs: usize,
@@ -67,7 +67,7 @@ pub struct StoreVerified {
     pub images: usize,
     #[serde(default)]
     pub volumes: usize,
-    /// VMs that are asleep or have ended, and whose pages the store keeps.
+    /// VMs whose pages the store keeps: those that sleep, and those that keep their files.
     #[serde(default)]
     pub vms: usize,
     pub packs: usize,
@@ -88,7 +88,7 @@ pub struct Problem {
     pub images: BTreeSet<Name>,
     #[serde(default)]
     pub volumes: BTreeSet<Name>,
-    /// The sleeping or ended VMs that use it. Each name ends in a hyphen and hex digits.
+    /// The VMs that use it. Each name ends in a hyphen and hex digits.
     #[serde(default)]
     pub vms: BTreeSet<Name>,
 }
@@ -99,7 +99,7 @@ pub struct Rekeyed {
     pub images: usize,
     #[serde(default)]
     pub volumes: usize,
-    /// VMs that are asleep or have ended, and whose pages the store keeps.
+    /// VMs whose pages the store keeps: those that sleep, and those that keep their files.
     #[serde(default)]
     pub vms: usize,
     /// Those that had the new key before.

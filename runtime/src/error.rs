@@ -40,7 +40,9 @@ pub enum Error {
         "the volume {0} was unlocked, so this VM cannot go on with it; `mvm stop` saves what it wrote"
     )]
     VolumeUnlocked(Name),
-    #[error("the volume {0} is not saved yet, so this host keeps it and tries again: {1}")]
+    #[error(
+        "the volume {0} is not saved yet, so this host keeps its writes and tries again while its daemon runs: {1}"
+    )]
     VolumeUnsaved(Name, Box<Self>),
     #[error("these VMs could not be put to sleep, and were left running: {0}")]
     LeftRunning(String),

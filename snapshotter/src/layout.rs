@@ -7,7 +7,7 @@ use mvm_vmm::{DiskShape, MachineConfig};
 use serde::{Deserialize, Serialize};
 
 /// The name of the page map that holds the RAM.
-pub(crate) const MEMORY: &str = "memory";
+pub const MEMORY: &str = "memory";
 
 /// A machine's size and disks, and the page maps that its memory and disks started out as. Where a
 /// map is `None`, they started out as zeroes.

@@ -23,7 +23,7 @@ pub mod volume;
 pub use capture::{Lineage, Prepared, Request};
 pub use compat::HostCpu;
 pub use error::Error;
-pub use layout::{Layout, memory_bytes};
+pub use layout::{Layout, MEMORY, memory_bytes};
 pub use record::{Recorded, record};
 pub use restore::{Contents, RestorePlan};
 pub use sleep::{LoadedMachine, PreparedSleep, SavedMachine, Slept};

@@ -6,13 +6,16 @@
 //! clones. Any other VM's memory is stored as a new base, which is paged in on demand.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::future::ready;
 use std::io;
+use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use mvm_store::{Draft, Manifest, MapReader, MapRoot, Name, PAGE_SIZE, PageNo};
 use mvm_store::{PageRun, Progress, Scope, SnapshotId, Store};
-use mvm_vmm::{Captured, LazyMemory, PageRange, PageSet};
+use mvm_vmm::{Backing, Captured, LazyMemory, PageRange, PageSet};
 use serde::{Deserialize, Serialize};
 
 use crate::capture::{Base, bases};
@@ -55,8 +58,8 @@ pub struct LoadedMachine {
     /// An encoded `MachineState`.
     pub state: Bytes,
     pub changed: PageSet,
-    /// The `changed` pages, end to end.
-    pub content: Bytes,
+    /// Begins with the `changed` pages, end to end.
+    pub content: File,
     pub freed: PageSet,
 }
 
@@ -188,31 +191,30 @@ impl PreparedSleep {
 }
 
 impl SavedMachine {
-    /// Reads and verifies all of the saved map.
+    /// Reads and verifies all of the saved map. Each leaf's task writes its pages into the file that
+    /// the VMM will map, since the guest waits for this.
     pub async fn load(&self, store: &Store) -> Result<LoadedMachine, mvm_store::Error> {
+        let offset = |page: u32| u64::from(page) * PAGE_SIZE as u64;
         let reader = MapReader::new(store.prefetching(), self.map.clone());
+        let content = Backing::file_for_changes().map_err(mvm_store::Error::Source)?;
+        content.set_len(offset(self.map.pages())).map_err(mvm_store::Error::Source)?;
         let read = |leaf| {
-            let reader = reader.clone();
+            let (reader, file) = (reader.clone(), content.try_clone());
             tokio::spawn(async move {
-                match reader.leaf(leaf).await? {
-                    Some(leaf) => leaf.read(|_| true).await,
-                    None => Ok(Vec::new()),
-                }
+                let Some(leaf) = reader.leaf(leaf).await? else { return Ok(()) };
+                let pages = leaf.read(|_| true).await?;
+                let write = |file: File| {
+                    pages.iter().try_for_each(|(at, page)| file.write_all_at(page, offset(at.0)))
+                };
+                file.and_then(write).map_err(mvm_store::Error::Source)
             })
         };
-        let mut bytes = vec![0; self.map.pages() as usize * PAGE_SIZE];
-        let mut leaves = stream::iter(Vec::from_iter(self.map.leaves()))
-            .map(read)
-            .buffer_unordered(PARALLEL_LEAVES);
-        while let Some(pages) = leaves.try_next().await? {
-            for (PageNo(number), page) in pages? {
-                bytes[number as usize * PAGE_SIZE..][..PAGE_SIZE].copy_from_slice(&page);
-            }
-        }
-        let mut content = Bytes::from(bytes);
-        let trailer = content.split_off(self.changed_pages as usize * PAGE_SIZE);
-        let Trailer { state, changed, freed } = postcard::from_bytes(&trailer)
-            .map_err(|cause| mvm_store::Error::Source(io::Error::other(cause)))?;
+        let leaves = stream::iter(Vec::from_iter(self.map.leaves())).map(read);
+        leaves.buffer_unordered(PARALLEL_LEAVES).err_into().try_for_each(ready).await?;
+        let mut trailer = vec![0; (self.map.pages() - self.changed_pages) as usize * PAGE_SIZE];
+        let read = content.read_exact_at(&mut trailer, offset(self.changed_pages));
+        let decoded = read.and_then(|()| postcard::from_bytes(&trailer).map_err(io::Error::other));
+        let Trailer { state, changed, freed } = decoded.map_err(mvm_store::Error::Source)?;
         let [changed, freed] = [changed, freed].map(PageSet::from_iter);
         Ok(LoadedMachine { state: state.into(), changed, content, freed })
     }

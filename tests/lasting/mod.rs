@@ -1,7 +1,6 @@
 //! State that outlasts a VM's process: sleep, a new start on old files, and volumes.
 
 mod crashes;
-mod files;
 mod long;
 mod sleep;
 mod starting;
@@ -12,7 +11,7 @@ use std::net::TcpStream;
 
 use serde_json::Value;
 
-pub use self::long::debian_store;
+pub use self::long::databases::debian_store;
 use crate::support::*;
 
 /// The live VMM processes that belong to named VMs.

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use super::{cut_power, vmm_count};
 use crate::support::*;
 
@@ -77,6 +79,44 @@ fn a_sleeping_vm_outlasts_a_power_cut_and_a_collection_and_leaves_nothing_once_s
     assert!(host.names("ps").is_empty());
     collector.ok("store gc --grace 0");
     assert_eq!(collector.json("store stats").number("packs"), 0);
+}
+
+#[test]
+fn a_vm_sleeps_in_its_own_store_under_its_own_key_until_that_is_changed() {
+    needs_kvm!();
+    let host = Host::new();
+    ["old", "new", "other"].iter().for_each(|key| drop(host.ok(&format!("key generate {key}"))));
+    let kernel = format!("--kernel '{}' --memory 32 --cmdline witness.heap=1", witness());
+    host.ok(&format!("--store own --key old run -d --name vm {kernel} --ready-line READY"));
+    for caller in ["", "--store own", "--store own --key other"] {
+        host.ok(&format!("{caller} sleep vm"));
+        assert_eq!(host.json("--store own --key old store verify")["locked"], json!([]));
+        host.ok(&format!("{caller} wake vm"));
+    }
+    assert!(!host.path("home/store").exists());
+
+    host.ok("sleep vm");
+    assert_eq!(host.json("--store own --key old key change new").number("vms"), 1);
+    host.remove("old");
+    host.ok("--store own --key new wake vm");
+    host.ok("shutdown");
+    assert_eq!(host.ask("vm", "v"), "OK 1");
+    host.ok("kill vm");
+    wait_until("its memory is freed", || host.json("--store own store stats").number("vms") == 0);
+}
+
+#[test]
+fn a_foreground_run_says_that_its_vm_has_been_put_to_sleep() {
+    needs_kvm!();
+    let host = Host::new();
+    let run =
+        format!("run --name vm --kernel '{}' --memory 32 --cmdline witness.heap=1", witness());
+    assert_has(&host.fails(&format!("{run} --sleep-after 1s")), "need -d");
+    let run = host.spawn(&run);
+    wait_until("it runs", || host.names("ps") == ["vm"] && host.ok("logs vm").contains("READY"));
+    host.ok("sleep vm");
+    let stderr = run.wait_with_output().unwrap().stderr;
+    assert_has(&String::from_utf8_lossy(&stderr), "the VM vm was put to sleep");
 }
 
 #[test]

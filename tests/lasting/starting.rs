@@ -1,5 +1,7 @@
 //! `kill`, `start`, `rm` and restart policies, with the witness.
 
+use std::fs;
+
 use super::cut_power;
 use crate::support::*;
 
@@ -61,9 +63,13 @@ fn a_restart_policy_starts_a_vm_again_unless_its_user_has_ended_it() {
     host.ok("console always --send q");
     wait_for_restart("always", 1);
 
-    // A shutdown does not end it, and the next daemon wakes it unasked.
+    // A shutdown does not end it, and the next daemon wakes it unasked, once its store is there.
     assert_eq!(host.ask("always", "p"), "OK 1");
     host.ok("shutdown");
+    let (store, away) = (host.path("home/store"), host.path("away"));
+    fs::rename(&store, &away).unwrap();
+    assert_has(&host.fails("wake always"), "store");
+    fs::rename(&away, &store).unwrap();
     host.wait_for_state("always", "running");
     assert_eq!(host.ask("always", "p"), "OK 2");
     cut_power(&host);

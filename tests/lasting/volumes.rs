@@ -85,12 +85,23 @@ fn a_volume_keeps_synced_writes_and_a_clone_gets_a_copy() {
         );
 
         host.sh("vm", "echo 2 >> /www/log");
+        let created = host.json("volume inspect data");
         host.ok("sleep vm");
-        assert_has(host.json("volume inspect data").text("holder"), "the VM vm");
+        let saved = host.json("volume inspect data");
+        assert_has(saved.text("holder"), "the VM vm");
+        assert_ne!(saved["saved"], created["saved"]);
         host.sh("vm", "echo 3 >> /www/log; echo root > /file; sync");
         signal(host.inspect("vm").number("pid"), SIGKILL);
         assert!(host.json("volume inspect data")["holder"].is_null());
+        assert_has(&host.fails("volume rm data"), "in use by the VM vm");
         host.ok("start vm");
         assert_eq!(host.sh("vm", "cat /www/log /file"), "1\n2\n3\nroot");
+
+        let (store, away) = (host.path("home/store"), host.path("away"));
+        host.sh("vm", "echo 4 >> /www/log; sync");
+        fs::rename(&store, &away).unwrap();
+        assert_has(&host.fails("shutdown --discard"), "the volume data is not saved yet");
+        fs::rename(&away, &store).unwrap();
+        assert_ne!(host.json("volume inspect data")["saved"], saved["saved"]);
     });
 }

@@ -5,8 +5,8 @@ use std::io::{self, IsTerminal};
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
-use mvm_api::{AddDisk, Attach, ErrorCode, Name, RunVm, VmInfo, VmState};
+use anyhow::{Result, bail, ensure};
+use mvm_api::{AddDisk, Attach, ErrorCode, Name, RestartPolicy, RunVm, VmInfo, VmState};
 use mvm_client::Client;
 use mvm_linux::Kernel;
 
@@ -37,8 +37,12 @@ pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
             status = interrupted => Ok(status),
         }
     };
-    if client.get_vm(&started.name).await.is_ok_and(|vm| vm.pid != started.pid) {
-        return result;
+    match client.get_vm(&started.name).await {
+        Ok(VmInfo { state: VmState::Asleep, name, .. }) => {
+            bail!("the VM {name} was put to sleep; wake it, or remove it with `mvm stop {name}`")
+        }
+        Ok(vm) if vm.pid != started.pid => return result,
+        _ => {}
     }
     match client.stop_vm(&started.name).await {
         Err(error) if error.code() != Some(ErrorCode::NotFound) => result.and(Err(error.into())),
@@ -49,6 +53,9 @@ pub async fn run(client: &Client, out: Output, args: Run) -> Result<ExitCode> {
 /// Builds the boot request from the flags, and imports the images that the request needs.
 async fn request(client: &Client, args: Run) -> Result<RunVm> {
     let (instance, machine) = (args.instance.into_request()?, args.machine);
+    let outlives_this = instance.sleep_after_ms.is_some()
+        || instance.restart.is_some_and(|policy| policy != RestartPolicy::No);
+    ensure!(args.detach || !outlives_this, "--sleep-after and --restart need -d");
     let kernel =
         if remote::is_set() { machine.kernel } else { Some(local_kernel(machine.kernel)?) };
     let image = match &args.image {

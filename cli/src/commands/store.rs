@@ -185,10 +185,12 @@ fn describe_verified(report: &StoreVerified) -> String {
         format!("{}\n  used by: {users}\n", problem.message)
     };
     format!(
-        "{}Snapshots: {}, images: {}, packs: {}, read: {}, problems: {}",
+        "{}Snapshots: {}, images: {}, volumes: {}, VMs: {}, packs: {}, read: {}, problems: {}",
         report.problems.iter().map(describe).collect::<String>(),
         report.snapshots,
         report.images,
+        report.volumes,
+        report.vms,
         report.packs,
         size(report.read_bytes),
         report.problems.len(),

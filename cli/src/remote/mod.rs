@@ -13,7 +13,7 @@ use mvm_client::{Client, Endpoint, StoreOptions};
 use mvm_store::{KeySource, StoreUrl};
 
 use self::host::Host;
-use crate::args::{Command, Key, Snapshot};
+use crate::args::{Command, Key, Restart, Snapshot};
 use crate::commands::from_env;
 use crate::store_choice::StoreChoice;
 
@@ -64,15 +64,19 @@ pub fn check_command(command: &Command) -> Result<()> {
         }
         Command::Key(Key::Change { new }) => return check_store(None, Some(new)),
         Command::Run(run) => {
-            let mut files = run.machine.kernel.iter().chain(&run.machine.initrd);
-            let remedy = "give the absolute path that it has on the daemon's host";
-            return files.try_for_each(|it| {
-                if it.is_absolute() { Ok(()) } else { refuse_file(it, remedy) }
-            });
+            return check_boot_files(run.machine.kernel.iter().chain(&run.machine.initrd));
+        }
+        Command::Start(start) | Command::Restart(Restart { start, .. }) => {
+            return check_boot_files(start.kernel.iter());
         }
         _ => return Ok(()),
     };
     bail!("`mvm {local_only}` works only on its own machine; run it there, or unset {HOST}")
+}
+
+fn check_boot_files<'a>(mut files: impl Iterator<Item = &'a PathBuf>) -> Result<()> {
+    let remedy = "give the absolute path that it has on the daemon's host";
+    files.try_for_each(|it| if it.is_absolute() { Ok(()) } else { refuse_file(it, remedy) })
 }
 
 fn check_store(url: Option<&StoreUrl>, key: Option<&KeySource>) -> Result<()> {

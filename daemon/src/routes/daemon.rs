@@ -54,7 +54,7 @@ pub(super) async fn shutdown(
         preloaded.close().await;
         let mut outcome = Ok(());
         if discard {
-            lifecycle.remove_all().await;
+            outcome = lifecycle.remove_all().await;
         } else if !keep_vms {
             outcome = lifecycle.put_all_to_sleep(caller.store().await.ok().as_ref()).await;
         }

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use mvm_agent::protocol::Request;
 use mvm_api::{Instance, Restored};
 use mvm_linux::Kernel;
-use mvm_store::AwsEnv;
+use mvm_store::StoreConfig;
 use mvm_vmm::DiskChanges;
 use mvm_wire::ExitRecord;
 use parking_lot::Mutex;
@@ -66,12 +66,12 @@ impl Launcher {
         vm: &Vm,
         view: &VmView,
         kernel: Option<PathBuf>,
-        aws: Option<AwsEnv>,
+        store: Option<StoreConfig>,
         restarts: u32,
     ) -> Result<()> {
         let (mut watch, mut settings) = (Stopwatch::start(), self.settings_of(view)?);
         let (template, claims) =
-            self.template_for_old_files(view, kernel, aws, &mut settings, Purpose::Run).await?;
+            self.template_for_old_files(view, kernel, store, &mut settings, Purpose::Run).await?;
         let startup = Startup {
             boot: view.has_agent().then_some(Request::BootAgain),
             starts_command: view.has_agent(),
@@ -131,7 +131,7 @@ impl Launcher {
         &self,
         vm: &VmView,
         kernel: Option<PathBuf>,
-        aws: Option<AwsEnv>,
+        store: Option<StoreConfig>,
         settings: &mut InstanceSettings,
         purpose: Purpose,
     ) -> Result<(MachineTemplate, Vec<ClaimGuard>)> {
@@ -151,7 +151,7 @@ impl Launcher {
             },
         );
         let (mut claims, mut bases, mut store_reads): (Vec<_>, Vec<_>, _) = Default::default();
-        if let Some(store) = self.reopen_store(&mut source, aws).await? {
+        if let Some(store) = self.reopen_store(&mut source, store).await? {
             let takes_claims = purpose != Purpose::ReadFiles;
             claims = self.attach_volumes(&store, &mut source, &vm.name, takes_claims).await?;
             (bases, store_reads) =

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use mvm_agent::protocol::Network;
 use mvm_api::Restored;
 use mvm_snapshotter::{Contents, LoadedMachine, RestorePlan};
-use mvm_store::{AwsEnv, Store};
+use mvm_store::{Store, StoreConfig};
 use mvm_vmm::{Backing, MachineState, Source};
 use mvm_wire::FailureKind;
 use parking_lot::Mutex;
@@ -32,7 +32,7 @@ impl Launcher {
         &self,
         vm: &Vm,
         view: &VmView,
-        aws: Option<AwsEnv>,
+        store: Option<StoreConfig>,
         mut watch: Stopwatch,
     ) -> Result<Restored> {
         let (State::Asleep(listeners), Some(sleep)) = (&view.state, &view.record.sleep) else {
@@ -42,7 +42,7 @@ impl Launcher {
         settings.inherited_ports = ports::take_over(&settings.instance.ports, listeners)?;
         settings.woken_mac = Some(sleep.mac);
         let mut source = view.record.source.clone();
-        let store = self.reopen_store(&mut source, aws).await?;
+        let store = self.reopen_store(&mut source, store).await?;
         let store = store.ok_or_else(|| Error::start(FailureKind::Host, "it has no store"))?;
         let mut claims = Vec::new();
         for volume in &source.volumes {
@@ -65,7 +65,7 @@ impl Launcher {
         let mut bases = bases.into_iter();
         let no_base = || Error::start(FailureKind::Host, "the page handler gave no base");
         let memory = Backing::stored(bases.next().ok_or_else(no_base)?, holes)
-            .with_changes(changed, &content, freed)
+            .with_changes(changed, content, freed)
             .map_err(Error::system("load the VM's changed memory"))?;
         let template = MachineTemplate {
             cpu,
@@ -155,15 +155,15 @@ impl Launcher {
         Ok(InstanceSettings { metadata, ..settings })
     }
 
-    /// Opens a VM's store, if it has one. `aws` takes the place of its credentials.
+    /// Opens a VM's store, if it has one. `store` takes the place of its settings.
     pub(super) async fn reopen_store(
         &self,
         source: &mut VmSource,
-        aws: Option<AwsEnv>,
+        store: Option<StoreConfig>,
     ) -> Result<Option<Store>> {
         let Some(config) = &mut source.store else { return Ok(None) };
-        if let Some(aws) = aws {
-            config.aws = aws;
+        if let Some(store) = store {
+            *config = store;
         }
         Ok(Some(self.stores.open(config).await?))
     }

@@ -17,6 +17,8 @@ use crate::vm::{Readiness, Vm, VmView};
 use crate::vmm::{Marker, VmmProcess};
 
 const SIGKILL: u8 = Signal::SIGKILL as u8;
+/// After these signals, as after SIGKILL, a restart policy leaves the VM ended.
+const ASKS_TO_END: [u8; 3] = [Signal::SIGINT as u8, Signal::SIGQUIT as u8, Signal::SIGTERM as u8];
 /// How long `restart` lets a command take to end, as in Docker.
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 /// How long an agent may take to confirm a signal.
@@ -34,6 +36,9 @@ impl Lifecycle {
         if grace.is_none() && number.is_some_and(|number| number != SIGKILL) {
             let (_, view) = vm.agent_and_view().await?;
             self.note_kill(&view, number);
+            if number.is_some_and(|number| ASKS_TO_END.contains(&number)) {
+                view.dir.set_marker(Marker::Killed, true);
+            }
             return send(&view, number).await;
         }
         let view = vm.view();

@@ -7,6 +7,7 @@
 mod files;
 mod idle;
 mod kill;
+mod own_store;
 mod pins;
 mod shutdown;
 mod signal;
@@ -14,9 +15,11 @@ mod sleep;
 mod supervise;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use mvm_api::{Restored, StartVm};
-use mvm_store::{AwsEnv, Store};
+use mvm_store::Store;
+use tokio::time::timeout;
 
 pub use self::files::FileAccess;
 pub use self::pins::Pins;
@@ -26,6 +29,9 @@ use crate::launch::Launcher;
 use crate::stopwatch::Stopwatch;
 use crate::vm::Vm;
 
+/// How long a removal waits for the store to remove the VM's pin.
+const UNPIN_TIMEOUT: Duration = Duration::from_secs(3);
+
 /// Takes VMs through their transitions, on request and by their policies.
 pub struct Lifecycle {
     pub launcher: Arc<Launcher>,
@@ -34,8 +40,7 @@ pub struct Lifecycle {
 }
 
 impl Lifecycle {
-    /// Wakes a VM. Returns `None` if it was awake. If `caller` is the VM's store, its credentials take
-    /// the place of those that the VM has, which may have expired.
+    /// Wakes a VM. Returns `None` if it was awake.
     pub async fn wake(
         &self,
         vm: &Vm,
@@ -48,18 +53,20 @@ impl Lifecycle {
         if !view.is_asleep() {
             return view.vmm().map(|_| None);
         }
-        self.launcher.wake(vm, &view, credentials(vm, caller), watch).await.map(Some)
+        let store = own_store::choose(&view, caller).await;
+        self.launcher.wake(vm, &view, store, watch).await.map(Some)
     }
 
     /// Boots a VM that has ended, on the files that it has left. A sleeping VM is woken, and a running
     /// one is left as it is.
     pub async fn start(&self, vm: &Vm, request: StartVm, caller: Option<&Store>) -> Result<()> {
         let _transition = vm.lock_for_transition().await;
-        let (view, aws) = (vm.view(), credentials(vm, caller));
+        let view = vm.view();
+        let store = own_store::choose(&view, caller).await;
         if view.is_asleep() {
-            self.launcher.wake(vm, &view, aws, Stopwatch::start()).await?;
+            self.launcher.wake(vm, &view, store, Stopwatch::start()).await?;
         } else if view.exit().is_some() {
-            self.launcher.boot_again(vm, &view, request.kernel, aws, 0).await?;
+            self.launcher.boot_again(vm, &view, request.kernel, store, 0).await?;
         }
         Ok(())
     }
@@ -77,13 +84,12 @@ impl Lifecycle {
         if !vm.stop().await {
             return Err(Error::UnknownVm(vm.name().clone()));
         }
-        self.clean_up_after(vm, &vm.view().record).await
+        let record = vm.view().record;
+        let released = self.launcher.volumes.release_unused_among(record.source.claims()).await;
+        if self.pins.exists(&record.pin_name(vm.name())?) {
+            // The supervisor does the same, and goes on after the timeout.
+            let _ = timeout(UNPIN_TIMEOUT, self.unpin_removed(vm, &record)).await;
+        }
+        released
     }
-}
-
-/// The caller's credentials, if they are for the VM's store.
-fn credentials(vm: &Vm, caller: Option<&Store>) -> Option<AwsEnv> {
-    let (view, caller) = (vm.view(), caller?.config());
-    let own = view.store().filter(|own| own.url == caller.url && own.key == caller.key);
-    own.map(|_| caller.aws.clone()).filter(|aws| *aws != AwsEnv::default())
 }

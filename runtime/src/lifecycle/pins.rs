@@ -1,4 +1,4 @@
-//! Pins: the names in a store that keep the pages of sleeping and ended VMs from being collected.
+//! Pins: the names in a store that keep the pages of this host's VMs from being collected.
 //!
 //! A lease would run out while the host is down. For each pin the host has a file, which is written
 //! before the pin and removed after it. So a crash leaves no pin that the next daemon does not find.
@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 use mvm_api::Name;
 use mvm_files::Durability;
-use mvm_store::{Error as StoreError, Store, StoreConfig, Stores};
+use mvm_snapshotter::MEMORY;
+use mvm_store::{Error as StoreError, KeySource, Store, StoreConfig, Stores};
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
@@ -47,8 +48,8 @@ impl Pins {
         spawn_blocking(write).await?.map(|()| name)
     }
 
-    /// Pins the maps under the disks of a VM that has ended. Its volumes have names of their own.
-    pub(super) async fn pin_disks(&self, vm: &VmView) -> Result<()> {
+    /// Pins the maps under the disks of a VM that keeps its files. Its volumes have names of their own.
+    pub(super) async fn pin_bases(&self, vm: &VmView) -> Result<()> {
         let Some(config) = vm.store().filter(|_| vm.record.source.has_disk_indexes) else {
             return Ok(());
         };
@@ -56,21 +57,31 @@ impl Pins {
         vm.record.source.volumes.iter().for_each(|volume| layout.disks[volume.disk].1 = None);
         let store = self.stores.open(config).await?;
         let name = self.begin(vm, &store).await?;
-        Ok(store.vms().keep_maps(name, layout.disk_maps()).await?)
+        let mut maps = layout.disk_maps();
+        // After a wake, the pin that this replaces may be the only name of the memory's base.
+        maps.extend(layout.memory.filter(|_| vm.has_process()).map(|map| (MEMORY.to_owned(), map)));
+        Ok(store.vms().keep_maps(name, maps).await?)
+    }
+
+    /// Whether the pin may be in the store.
+    pub(super) fn exists(&self, name: &Name) -> bool {
+        self.folder.join(name.as_str()).exists()
     }
 
     /// Removes a pin, if there is one.
     pub(super) async fn remove(&self, name: &Name) -> Result<()> {
-        let path = self.folder.join(name.as_str());
-        if !path.exists() {
+        if !self.exists(name) {
             return Ok(());
         }
+        let path = self.folder.join(name.as_str());
         let file = self.registry.record_key().read_file::<PinFile>(&path);
         let file = file.map_err(Error::file("read", &path))?;
         if self.registry.is_unreadable(&file.vm) {
             return Ok(());
         }
-        match self.stores.open(&file.store).await?.vms().remove(name, true).await {
+        // The VM's key may have been retired, and is not needed.
+        let config = StoreConfig { key: KeySource::None, ..file.store };
+        match self.stores.open(&config).await?.vms().remove(name, true).await {
             Ok(_) | Err(StoreError::UnknownSnapshot { .. }) => {
                 fs::remove_file(&path).map_err(Error::file("remove", &path))
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use futures::{StreamExt, stream};
-use mvm_store::Store;
+use mvm_store::{Progress, Store};
 use tokio::time::timeout;
 
 use super::sleep::Cause;
@@ -19,34 +19,37 @@ const TRANSITION_TIMEOUT: Duration = Duration::from_secs(120);
 
 impl Lifecycle {
     /// Puts each running VM to sleep, and saves the volumes. A VM that cannot be saved is left
-    /// running, and the error names it. `fallback` takes the VMs that have no store. Close the
-    /// registry first.
-    pub async fn put_all_to_sleep(&self, fallback: Option<&Store>) -> Result<()> {
+    /// running, and the error names it. Close the registry first.
+    pub async fn put_all_to_sleep(&self, caller: Option<&Store>) -> Result<()> {
         let registry = &self.launcher.registry;
         let (kept, of_services): (Vec<Vm>, Vec<Vm>) =
             registry.named().into_iter().partition(|vm| vm.view().managed_by().is_none());
         join_all(of_services.iter().chain(&registry.unnamed()).map(Vm::stop)).await;
         let shut_down = |vm: Vm| async move {
-            let error = self.shut_down(&vm, fallback).await.err()?;
+            let error = self.shut_down(&vm, caller).await.err()?;
             Some(format!("{} ({error})", vm.name()))
         };
         let failures = stream::iter(kept).map(shut_down).buffer_unordered(PARALLEL_SLEEPS);
         let failures: Vec<String> =
             failures.collect::<Vec<_>>().await.into_iter().flatten().collect();
-        self.tidy_up().await;
-        if failures.is_empty() { Ok(()) } else { Err(Error::LeftRunning(failures.join(", "))) }
+        let mut saved = self.tidy_up().await;
+        for vm in registry.named().iter().map(Vm::view).filter(|vm| vm.is_asleep()) {
+            saved = saved.and(self.save_volumes_of_sleeper(&vm).await);
+        }
+        if failures.is_empty() { saved } else { Err(Error::LeftRunning(failures.join(", "))) }
     }
 
-    /// Stops every VM, whatever its state. Only what the VMs wrote to volumes is kept.
-    pub async fn remove_all(&self) {
+    /// Stops every VM, whatever its state. Only what the VMs wrote to volumes is kept. It fails if a
+    /// volume's writes are still only on this host.
+    pub async fn remove_all(&self) -> Result<()> {
         let registry = &self.launcher.registry;
         let remove = |vm: Vm| async move { drop(self.remove(&vm, true).await) };
         stream::iter(registry.named()).for_each_concurrent(64, remove).await;
         registry.stop_all().await;
-        self.tidy_up().await;
+        self.tidy_up().await
     }
 
-    async fn shut_down(&self, vm: &Vm, fallback: Option<&Store>) -> Result<()> {
+    async fn shut_down(&self, vm: &Vm, caller: Option<&Store>) -> Result<()> {
         let locked = timeout(TRANSITION_TIMEOUT, vm.lock_for_transition()).await;
         let (_transition, view) =
             (locked.map_err(|_| Error::Booting(vm.name().clone()))?, vm.view());
@@ -56,7 +59,7 @@ impl Lifecycle {
                 kill::cut_power(vmm).await;
                 Ok(())
             }
-            Some(_) => self.sleep_unasked(vm, Cause::Shutdown, fallback).await,
+            Some(_) => self.put_to_sleep(vm, caller, Cause::Shutdown, &Progress::default()).await,
             None => Ok(()),
         };
         let view = vm.view();
@@ -64,7 +67,6 @@ impl Lifecycle {
             self.keep_files(&view).await;
             return Ok(());
         }
-        self.save_volumes_of_sleeper(&view).await;
         result
     }
 }

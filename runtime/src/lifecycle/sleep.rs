@@ -10,7 +10,7 @@ use mvm_store::{Progress, Store};
 use mvm_vmm::{CaptureRequest, DiskChanges};
 use tokio::task::spawn_blocking;
 
-use super::Lifecycle;
+use super::{Lifecycle, own_store};
 use crate::capture::capture_machine;
 use crate::error::{Error, Result};
 use crate::network::{ports, waiting};
@@ -30,48 +30,31 @@ pub(super) enum Cause {
 }
 
 impl Lifecycle {
-    /// Puts a VM to sleep, unless it is asleep. A VM that has no store of its own is saved to `caller`.
+    /// Puts a VM to sleep, unless it is asleep, and saves its volumes. No wake interrupts that.
     pub async fn sleep(&self, vm: &Vm, caller: Store, progress: &Progress) -> Result<()> {
         let _transition = vm.lock_for_transition().await;
-        let view = vm.view();
-        let own = match view.store() {
-            Some(own) => Some(self.launcher.stores.open(own).await?),
-            None => None,
-        };
-        // In the same store the caller's credentials and key serve too, and they may be newer.
-        let serves = |own: &Store| {
-            own.is_same_as(&caller) && own.config().key.is_some() == caller.config().key.is_some()
-        };
-        let store = own.filter(|own| !serves(own)).unwrap_or(caller);
-        self.put_to_sleep(vm, &view, store, Cause::Request, progress).await
+        self.put_to_sleep(vm, Some(&caller), Cause::Request, progress).await?;
+        self.save_volumes_of_sleeper(&vm.view()).await
     }
 
-    /// Like `sleep`, with the store that the VM was started with. `fallback` is for a VM of an older
-    /// daemon that has none. The caller has the transition lock.
-    pub(super) async fn sleep_unasked(
-        &self,
-        vm: &Vm,
-        cause: Cause,
-        fallback: Option<&Store>,
-    ) -> Result<()> {
-        let view = vm.view();
-        let store = match view.store().or(view.record.source.sleep_store.as_deref()) {
-            Some(config) => self.launcher.stores.open(config).await?,
-            None => fallback
-                .cloned()
-                .ok_or_else(|| Error::Invalid("it has no store to be saved to".to_owned()))?,
-        };
-        self.put_to_sleep(vm, &view, store, cause, &Progress::default()).await
+    pub(super) async fn save_volumes_of_sleeper(&self, view: &VmView) -> Result<()> {
+        let mut result = Ok(());
+        for claim in view.record.source.claims() {
+            result = result.and(self.launcher.volumes.save_while_asleep(claim).await);
+        }
+        result
     }
 
-    async fn put_to_sleep(
+    /// A VM of an older daemon may have no store, and is then saved to `caller`. The transition lock
+    /// must be held.
+    pub(super) async fn put_to_sleep(
         &self,
         vm: &Vm,
-        view: &VmView,
-        store: Store,
+        caller: Option<&Store>,
         cause: Cause,
         progress: &Progress,
     ) -> Result<()> {
+        let view = &vm.view();
         if view.is_asleep() {
             return Ok(());
         }
@@ -79,6 +62,12 @@ impl Lifecycle {
         if view.readiness != Readiness::Ready {
             return Err(Error::Booting(view.name.clone()));
         }
+        let store = match own_store::choose(view, caller).await {
+            Some(config) => self.launcher.stores.open(&config).await?,
+            None => caller
+                .cloned()
+                .ok_or_else(|| Error::Invalid("it has no store to be saved to".to_owned()))?,
+        };
         let (mut watch, _writing) = (Stopwatch::start(), self.capturer.writes.begin().await);
         let (links, listeners) = vmm.call("reach", |vmm| vmm.links()).await?;
         // A tap or a link to passt must close with the VMM.

@@ -2,7 +2,7 @@
 //!
 //! | State | What happens |
 //! | --- | --- |
-//! | Running | Its files are made durable. With `sleep_after`, it is put to sleep once it is idle. |
+//! | Running | Its files are made durable, and its bases pinned. With `sleep_after`, it is put to sleep once it is idle. |
 //! | Asleep | Its volumes are saved. A client of a published port wakes it. |
 //! | Ended | Its volumes are released, its disks' bases are pinned, and its restart policy applies. |
 //! | Removed | Its volumes are released, and its pin is removed. |
@@ -11,9 +11,11 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
+use futures::{FutureExt, TryFutureExt};
+use mvm_store::Progress;
 use mvm_vmm::RateLimits;
 use mvm_wire::Fd;
 use tokio::task::spawn_blocking;
@@ -28,7 +30,7 @@ use crate::stopwatch::Stopwatch;
 use crate::vm::{Notice, Notices, State, Vm, VmView};
 use crate::vmm::{Marker, VmmProcess};
 
-/// How long a VM runs before its files are synced, and has been ended before its bases are pinned.
+/// How long a VM runs, or has been ended, before its files are synced and its bases are pinned.
 /// Most VMs are gone by then, and cost neither.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
 /// How often a failed save of a volume, or a failed removal of a pin, is tried again.
@@ -49,7 +51,7 @@ impl Lifecycle {
         let tidier = self.clone();
         tokio::spawn(async move {
             loop {
-                tidier.tidy_up().await;
+                tidier.tidy_up().await.unwrap_or_else(|error| tracing::warn!("{error}"));
                 let mut next = pin!(sleep(TIDY_INTERVAL));
                 // A start that has failed leaves a claim which no VM has.
                 loop {
@@ -66,7 +68,11 @@ impl Lifecycle {
             match notice {
                 Notice::Changed(vm, view) => this.tend(vm, *view),
                 Notice::Retired(vm, record) if record.source.store.is_some() => {
-                    tokio::spawn(async move { log(&vm, this.clean_up_after(&vm, &record).await) });
+                    tokio::spawn(async move {
+                        let volumes = &this.launcher.volumes;
+                        log(&vm, volumes.release_unused_among(record.source.claims()).await);
+                        log(&vm, this.unpin_removed(&vm, &record).await);
+                    });
                 }
                 Notice::Retired(..) => {}
                 Notice::WakeWanted(vm, reply) => {
@@ -77,22 +83,20 @@ impl Lifecycle {
         }
     }
 
-    /// Finishes what a crash or an outage has left undone.
-    pub(super) async fn tidy_up(&self) {
+    /// Finishes what a crash or an outage has left undone. A pin that stays costs only space, so the
+    /// result is that of saving the volumes.
+    pub(super) async fn tidy_up(&self) -> Result<()> {
         let (volumes, pins) = (self.launcher.volumes.release_unused(), self.pins.remove_orphans());
         let (volumes, pins) = tokio::join!(volumes, pins);
-        for error in [volumes, pins].into_iter().filter_map(Result::err) {
-            tracing::warn!("{error}");
-        }
+        pins.unwrap_or_else(|error| tracing::warn!("{error}"));
+        volumes
     }
 
-    /// Frees what a VM that was removed or rolled back has had in the store.
-    pub(super) async fn clean_up_after(&self, vm: &Vm, record: &Record) -> Result<()> {
-        let released = self.launcher.volumes.release_unused_among(record.source.claims()).await;
+    /// Frees the pages that a VM which was removed or rolled back has had in the store.
+    pub(super) async fn unpin_removed(&self, vm: &Vm, record: &Record) -> Result<()> {
         // A sleep that is under way may yet write the pin.
         let _transition = vm.lock_for_transition().await;
-        log(vm, self.pins.remove(&record.pin_name(vm.name())?).await);
-        released
+        self.pins.remove(&record.pin_name(vm.name())?).await
     }
 
     /// Spawns the tasks for the state in `view`. Each ends with that state.
@@ -102,13 +106,16 @@ impl Lifecycle {
         match &view.state {
             State::Asleep(listeners) => {
                 if record.source.claims().next().is_some() {
-                    let (this, _, view) = parts();
-                    tokio::spawn(async move { this.save_volumes_of_sleeper(&view).await });
+                    let (this, vm, view) = parts();
+                    tokio::spawn(async move {
+                        repeat_until_done(&vm, &view, || this.save_volumes_of_sleeper(&view)).await;
+                    });
                 }
                 if record.sleep.as_ref().is_some_and(|sleep| sleep.wakes_with_daemon) {
-                    let (this, vm, _) = parts();
+                    let (this, vm, view) = parts();
                     tokio::spawn(async move {
-                        log(&vm, this.wake(&vm, None, Stopwatch::start()).await.map(drop))
+                        let wake = || this.wake(&vm, None, Stopwatch::start()).map_ok(drop);
+                        repeat_until_done(&vm, &view, wake).await;
                     });
                 }
                 if !listeners.is_empty() {
@@ -122,6 +129,9 @@ impl Lifecycle {
                 if has_files {
                     let (this, vm, view) = parts();
                     tokio::spawn(async move { this.tend_files_of_ended(&vm, &view).await });
+                } else if record.source.store.is_some() && record.source.layout.disks.is_empty() {
+                    let (this, vm, view) = parts();
+                    tokio::spawn(async move { log(&vm, this.unpin_memory(&vm, &view).await) });
                 }
                 if record.restarts_by_policy() {
                     let (this, vm, view) = parts();
@@ -133,8 +143,10 @@ impl Lifecycle {
             | State::Paused(vmm, _)
             | State::Capturing(vmm, _) => {
                 if has_files || record.restarts_by_policy() {
-                    let (vm, vmm) = (vm.clone(), vmm.clone());
-                    tokio::spawn(async move { log(&vm, make_durable(&vm, &vmm, has_files).await) });
+                    let ((this, vm, view), vmm) = (parts(), vmm.clone());
+                    tokio::spawn(
+                        async move { log(&vm, this.make_durable(&vm, &view, &vmm).await) },
+                    );
                 }
                 if let Some(period) = record.instance.sleep_after_ms.map(Duration::from_millis) {
                     let ((this, vm, _), vmm) = (parts(), vmm.clone());
@@ -152,7 +164,8 @@ impl Lifecycle {
                 if vm.view().state.vmm() != Some(vmm) || vm.last_use().elapsed() < period {
                     return Ok(());
                 }
-                Box::pin(self.sleep_unasked(vm, Cause::Idle { events }, None)).await
+                let (cause, progress) = (Cause::Idle { events }, Progress::default());
+                Box::pin(self.put_to_sleep(vm, None, cause, &progress)).await
             };
             if let Err(error) = sleep_once.await {
                 log(vm, Err(error));
@@ -189,13 +202,6 @@ impl Lifecycle {
         }
     }
 
-    pub(super) async fn save_volumes_of_sleeper(&self, view: &VmView) {
-        for claim in view.record.source.claims() {
-            let saved = self.launcher.volumes.save_while_asleep(claim).await;
-            saved.unwrap_or_else(|error| tracing::warn!(vm = %view.name, "{error}"));
-        }
-    }
-
     async fn tend_files_of_ended(&self, vm: &Vm, view: &VmView) {
         log(vm, self.launcher.volumes.release_unused_among(view.record.source.claims()).await);
         let mut delay = SETTLING_TIME;
@@ -210,6 +216,15 @@ impl Lifecycle {
             }
             delay = TIDY_INTERVAL.max(delay * 2);
         }
+    }
+
+    /// Frees what the last sleep of a VM that has ended has left in the store.
+    async fn unpin_memory(&self, vm: &Vm, view: &VmView) -> Result<()> {
+        let _no_transition = vm.exclude_transitions().await;
+        if vm.has_changed_from(view) {
+            return Ok(());
+        }
+        self.pins.remove(&view.record.pin_name(&view.name)?).await
     }
 
     /// Makes an ended VM's files safe from a power cut and from collection. Returns whether that worked.
@@ -227,7 +242,7 @@ impl Lifecycle {
                 .for_each(|volume| source.layout.disks[volume.disk].0.read_only = true);
             let disks = self.launcher.registry.disks(&dir, &source)?;
             spawn_blocking(move || disks.sync().and_then(|()| dir.sync_all())).await??;
-            self.pins.pin_disks(view).await
+            self.pins.pin_bases(view).await
         };
         let warn =
             |error: &Error| tracing::warn!(vm = %view.name, "its files may not last: {error}");
@@ -236,10 +251,12 @@ impl Lifecycle {
 
     async fn restart_by_policy(&self, vm: &Vm, view: &VmView) {
         let (record, exit_code) = (&view.record, view.exit().map_or(0, |exit| exit.code()));
-        let ran_well = record.started().elapsed().is_ok_and(|ran| ran > HEALTHY_RUN);
-        let (mut restarts, mut early_ends) =
-            (record.restarts, if ran_well { 0 } else { record.restarts });
+        if record.started().elapsed().is_ok_and(|ran| ran > HEALTHY_RUN) {
+            vm.early_ends().store(0, Relaxed);
+        }
+        let mut restarts = record.restarts;
         while record.instance.restart.is_some_and(|policy| policy.restarts(exit_code, restarts)) {
+            let early_ends = vm.early_ends().fetch_add(1, Relaxed);
             let delay =
                 MIN_RESTART_DELAY.saturating_mul(1 << early_ends.min(16)).min(MAX_RESTART_DELAY);
             tokio::select! {
@@ -250,31 +267,64 @@ impl Lifecycle {
             if vm.has_changed_from(view) || view.dir.has_marker(Marker::Killed) {
                 return;
             }
-            (restarts, early_ends) = (restarts + 1, early_ends + 1);
+            restarts += 1;
             match Box::pin(self.launcher.boot_again(vm, view, None, None, restarts)).await {
                 Ok(()) | Err(Error::ShuttingDown) => return,
                 Err(error) => tracing::warn!(vm = %vm.name(), "cannot restart it: {error}"),
             }
         }
     }
+
+    /// Once a VM has run for a while, syncs and pins all that a new start after a power cut would need.
+    async fn make_durable(&self, vm: &Vm, view: &VmView, vmm: &VmmProcess) -> Result<()> {
+        tokio::select! {
+            _ = vmm.ended() => return Ok(()),
+            () = sleep(SETTLING_TIME) => {}
+        }
+        // A clone has its limits from its snapshot, so only its VMM knows them.
+        let limits = vmm.call("reach", |vmm| vmm.status()).await?.limits;
+        if limits != RateLimits::default() && vm.view().record.source.boot.limits != limits {
+            vm.edit_record(vmm, |record| record.source.boot.limits = limits).await?;
+        }
+        if view.record.source.has_disk_indexes {
+            vmm.call("sync the disks of", |vmm| vmm.flush_disks()).await?;
+        }
+        let dir = vmm.dir().clone();
+        spawn_blocking(move || dir.sync_all()).await?.map_err(|error| vmm.ended_or(error))?;
+        // A service never starts a VM again.
+        if view.managed_by().is_none() {
+            let pin = || async {
+                let _no_transition = vm.exclude_transitions().await;
+                if vm.has_changed_from(view) || vmm.exit().is_some() {
+                    return Ok(());
+                }
+                let _writing = self.capturer.writes.begin().await;
+                self.pins.pin_bases(view).await
+            };
+            repeat_until_done(vm, view, pin).await;
+        }
+        Ok(())
+    }
 }
 
-/// Once a VM has run for a while, syncs all that a new start after a power cut would need.
-async fn make_durable(vm: &Vm, vmm: &VmmProcess, has_files: bool) -> Result<()> {
-    tokio::select! {
-        _ = vmm.ended() => return Ok(()),
-        () = sleep(SETTLING_TIME) => {}
+/// Repeats `attempt` with growing delays until it succeeds, or the VM has left the process in `view`.
+/// The work is boxed, since thousands of these futures may be waiting.
+async fn repeat_until_done<F>(vm: &Vm, view: &VmView, attempt: impl Fn() -> F)
+where
+    F: Future<Output = Result<()>>,
+{
+    let mut delay = RETRY_DELAY;
+    while let Err(error) = Box::pin(attempt()).await {
+        if matches!(error, Error::ShuttingDown) {
+            return;
+        } else if delay == RETRY_DELAY {
+            tracing::warn!(vm = %vm.name(), "{error}");
+        }
+        tokio::select! {
+            () = vm.changed_from(view) => return,
+            () = sleep(delay) => delay = TIDY_INTERVAL.min(delay * 2),
+        }
     }
-    // A clone has its limits from its snapshot, so only its VMM knows them.
-    let limits = vmm.call("reach", |vmm| vmm.status()).await?.limits;
-    if limits != RateLimits::default() && vm.view().record.source.boot.limits != limits {
-        vm.edit_record(vmm, |record| record.source.boot.limits = limits).await?;
-    }
-    if has_files {
-        vmm.call("sync the disks of", |vmm| vmm.flush_disks()).await?;
-    }
-    let dir = vmm.dir().clone();
-    spawn_blocking(move || dir.sync_all()).await?.map_err(|error| vmm.ended_or(error))
 }
 
 /// Logs a failure, unless the VM's end has caused it.

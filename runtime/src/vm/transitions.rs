@@ -2,6 +2,7 @@
 //! and starts, and follow the VM through them.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Instant;
 
 use mvm_wire::ExitRecord;
@@ -16,12 +17,14 @@ pub(super) struct Transitions {
     lock: Arc<RwLock<()>>,
     /// When a caller last needed the VM awake.
     last_use: Mutex<Instant>,
+    early_ends: AtomicU32,
     notices: mpsc::UnboundedSender<Notice>,
 }
 
 impl Transitions {
     pub fn new(notices: mpsc::UnboundedSender<Notice>) -> Arc<Self> {
-        Arc::new(Self { lock: Arc::default(), last_use: Mutex::new(Instant::now()), notices })
+        let (lock, early_ends) = Default::default();
+        Arc::new(Self { lock, early_ends, last_use: Mutex::new(Instant::now()), notices })
     }
 }
 
@@ -97,6 +100,11 @@ impl Vm {
 
     pub(crate) fn last_use(&self) -> Instant {
         *self.transitions.last_use.lock()
+    }
+
+    /// How often in a row the VM has ended soon after a start.
+    pub(crate) fn early_ends(&self) -> &AtomicU32 {
+        &self.transitions.early_ends
     }
 
     /// Whether the VM has got another process since `view`, or is being removed.

@@ -31,7 +31,7 @@ pub(crate) use self::claim::ClaimGuard;
 use crate::disks::{self, MIN_DISK};
 use crate::error::{Error, Result};
 use crate::store_writes::StoreWrites;
-use crate::vm::Registry;
+use crate::vm::{Registry, Vm, VmView};
 
 const DEFAULT_SIZE: u64 = 10 << 30;
 
@@ -109,7 +109,7 @@ impl Volumes {
         Ok(info(store.volumes().find_with_header(name).await?.0, &claims))
     }
 
-    /// Removes a volume that no VM writes to. With `force`, the caller's key need not open it.
+    /// Removes a volume that no VM writes to, and that no VM of this host would need at a start. With `force`, the caller's key need not open it.
     pub async fn remove(&self, store: &Store, name: &Name, force: bool) -> Result<()> {
         self.release_unused_of(store, name).await?;
         let _writing = self.writes.begin().await;
@@ -119,7 +119,17 @@ impl Volumes {
             return Err(error.into());
         }
         let claim = store.claim_briefly(name, "a removal").await?;
-        let removed = store.volumes().remove(name, force).await;
+        let has_it = |vm: &VmView| {
+            vm.store().is_some_and(|own| own.url == store.config().url)
+                && vm.record.source.volumes.iter().any(|volume| volume.mount.name == *name)
+        };
+        let removed = match self.registry.named().iter().map(Vm::view).find(has_it) {
+            Some(vm) => {
+                let holder = format!("the VM {} on this host", vm.name);
+                Err(mvm_store::Error::VolumeInUse { name: name.clone(), holder })
+            }
+            None => store.volumes().remove(name, force).await,
+        };
         store.release_claim(&claim).await?;
         Ok(removed.map(|_| self.emit(EventAction::Destroy, name))?)
     }
@@ -132,10 +142,14 @@ impl Volumes {
     /// Takes a volume from a holder on another host, which then saves its writes under another name.
     pub async fn unlock(&self, store: &Store, name: &Name) -> Result<VolumeInfo> {
         self.release_unused_of(store, name).await?;
+        let (disk, _writing) = (stored_disk(store, name).await?, self.writes.begin().await);
         for (claim, holder) in store.claims(Some(name)).await? {
             if self.claims.lock().contains_key(&claim.token) {
                 return Err(mvm_store::Error::VolumeInUse { name: name.clone(), holder }.into());
             }
+            // The holder's writes lie over this content, which must therefore not be collected.
+            let maps = volume::manifest(disk.clone()).maps;
+            store.volumes().keep_maps(derived_name(&claim, "unlocked")?, maps).await?;
             store.release_claim(&claim).await?;
         }
         self.inspect(store, name).await
@@ -220,7 +234,12 @@ impl Volumes {
             |claim: &&Arc<Claim>| claim.id.volume == *name && claim.store.url == store.config().url;
         let claims: Vec<_> = self.claims.lock().values().filter(is_same).cloned().collect();
         for claim in claims {
-            self.release(&claim, Some(store)).await?;
+            if let Err(error) = self.release(&claim, Some(store)).await {
+                // The writes of a claim that was unlocked no longer belong to this volume.
+                if store.has_claim(&claim.id).await.unwrap_or(true) {
+                    return Err(error);
+                }
+            }
         }
         Ok(())
     }
@@ -228,6 +247,12 @@ impl Volumes {
 
 async fn stored_disk(store: &Store, name: &Name) -> Result<MapRoot> {
     Ok(volume::disk(store.volumes().find(name).await?)?)
+}
+
+/// The name of a volume that results from unlocking a claim, such as `data-recovered-3fa9c1`.
+fn derived_name(ClaimId { volume, token }: &ClaimId, word: &str) -> Result<Name> {
+    let suffix = format!("-{word}-{token:.6}");
+    Ok(format!("{volume:.*}{suffix}", Name::MAX_LEN - suffix.len()).parse()?)
 }
 
 fn info(header: Header, claims: &[(ClaimId, String)]) -> VolumeInfo {

@@ -3,13 +3,12 @@
 use std::future::pending;
 use std::sync::Arc;
 
-use mvm_api::Name;
 use mvm_snapshotter::volume;
 use mvm_store::{ClaimId, MapReader, MapRoot, Store, StoreConfig};
 use tokio::task::spawn_blocking;
 
 use super::claim::Claim;
-use super::{Volumes, stored_disk};
+use super::{Volumes, derived_name, stored_disk};
 use crate::error::{Error, Result};
 
 /// What a claim's VM is doing with it.
@@ -112,7 +111,7 @@ async fn save(
     }
     let (name, base) = match is_held {
         true => (volume.clone(), stored_disk(store, volume).await?),
-        false => (recovery_name(&claim.id)?, claim.base.lock().clone()),
+        false => (derived_name(&claim.id, "recovered")?, claim.base.lock().clone()),
     };
     let mut draft = store.volumes().draft_own(name.clone()).await?;
     let (pages, base) = (base.pages(), MapReader::new(store.clone(), base));
@@ -134,9 +133,4 @@ async fn save(
         );
     }
     Ok(Some(disk))
-}
-
-fn recovery_name(ClaimId { volume, token }: &ClaimId) -> Result<Name> {
-    let suffix = format!("-recovered-{token:.6}");
-    Ok(format!("{volume:.*}{suffix}", Name::MAX_LEN - suffix.len()).parse()?)
 }

@@ -13,7 +13,7 @@ pub struct Clients {
     /// services. The daemon's own connections do not count.
     pub open: u32,
     /// Grows when such a connection opens or closes, a UDP datagram passes, console input arrives,
-    /// or the network device carries an IPv4 unicast frame.
+    /// or the network device carries an IP unicast frame.
     pub events: u64,
 }
 
@@ -32,7 +32,7 @@ pub(super) struct OpenClient(ClientCounters);
 
 impl ClientCounters {
     /// How many bytes of a frame `note_frame` looks at.
-    pub const ETHERNET_HEADER: usize = 14;
+    pub const FRAME_PREFIX: usize = 21;
 
     pub fn read(&self) -> Clients {
         // `open` is read first and changed last, so a reading misses no connection in both.
@@ -43,11 +43,16 @@ impl ClientCounters {
         self.0.events.fetch_add(1, SeqCst);
     }
 
-    /// Counts an Ethernet frame if it is IPv4 unicast. An idle network still carries ARP, IPv6's
-    /// neighbour discovery and broadcasts.
+    /// Counts an Ethernet frame if it is IP unicast. An idle network still carries ARP, broadcasts,
+    /// and IPv6's neighbour discovery, which is ICMP.
     pub fn note_frame(&self, frame: &[u8]) {
-        const IPV4: [u8; 2] = [8, 0];
-        if frame.get(12..Self::ETHERNET_HEADER) == Some(&IPV4) && frame[0] & 1 == 0 {
+        const ICMPV6: u8 = 58;
+        let is_traffic = match frame.get(12..) {
+            Some([0x08, 0x00, ..]) => true,
+            Some([0x86, 0xdd, header @ ..]) => header.get(6).is_some_and(|&next| next != ICMPV6),
+            _ => false,
+        };
+        if is_traffic && frame[0] & 1 == 0 {
             self.note_event();
         }
     }

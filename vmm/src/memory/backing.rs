@@ -3,7 +3,7 @@
 //! A backing is a base, and for a fork also layers with the pages that its ancestors wrote.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -53,13 +53,17 @@ impl Backing {
         Self::new(Base::Stored(base), holes)
     }
 
-    /// Puts pages that differ from the base over it. `content` has the `pages` end to end, and the
+    /// An empty file for `with_changes`.
+    pub fn file_for_changes() -> io::Result<File> {
+        new_file("mvm-layer")
+    }
+
+    /// Puts pages that differ from the base over it. `file` begins with the `pages`, end to end. The
     /// guest has given the pages that are `freed` to the balloon.
-    pub fn with_changes(self, pages: PageSet, content: &[u8], freed: PageSet) -> io::Result<Self> {
+    pub fn with_changes(self, pages: PageSet, file: File, freed: PageSet) -> io::Result<Self> {
         let mut layers = Vec::new();
         if !pages.is_empty() {
-            let mut file = new_file("mvm-layer")?;
-            file.write_all(content)?;
+            file.set_len(pages.bytes())?;
             seal(&file)?;
             let (file, stored) = (Fd::new(file), pages.clone());
             layers.push(PackedLayer { file, stored, pages, progress: None });

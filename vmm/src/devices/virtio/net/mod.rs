@@ -113,7 +113,7 @@ impl Net {
             self.limiters.from_guest.charge_many(frames, bytes);
             if let (Some(link), Some(header)) = (&mut self.link, header) {
                 let frame = chain.readable.slices(ring.memory, HEADER, len)?;
-                self.clients.note_frame(&ethernet_header(&frame));
+                self.clients.note_frame(&frame_prefix(&frame));
                 link.send(header, &frame);
             }
             ring.add_used(&[(chain.head, 0)])?;
@@ -144,7 +144,7 @@ impl Net {
 }
 
 /// The start of a frame in guest memory. What a short frame lacks reads as zeroes.
-fn ethernet_header(frame: &[VolatileSlice]) -> [u8; ClientCounters::ETHERNET_HEADER] {
+fn frame_prefix(frame: &[VolatileSlice]) -> [u8; ClientCounters::FRAME_PREFIX] {
     let (mut header, mut done) = ([0; _], 0);
     frame.iter().for_each(|slice| done += slice.copy_to(&mut header[done..]));
     header

@@ -3,7 +3,7 @@
 use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
-use super::ethernet_header;
+use super::frame_prefix;
 use super::link::{Link, MAX_FRAME};
 use super::offload::{HEADER, Header, Offloads};
 use crate::devices::clients::ClientCounters;
@@ -32,7 +32,7 @@ pub(super) fn next_frame(
         let room = slices_of(ring, &chains)?;
         let fits_one_call = room.len() < MAX_SLICES;
         if fits_one_call && let Some((header, len)) = link.read_into(&room, offloads) {
-            clients.note_frame(&ethernet_header(&room));
+            clients.note_frame(&frame_prefix(&room));
             return publish(ring, &chains, header, len).map(|()| Some((header, len)));
         }
         ring.undo_pop(chains.len());

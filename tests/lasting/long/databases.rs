@@ -1,147 +1,14 @@
-//! The slow tests: databases on volumes, an ended VM's files, a lost host, and many kills.
+//! Redis and PostgreSQL on a volume, written to without a break while their VM is ended in each way.
 
-use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
-use std::process::Command;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread;
 
-use super::{cut_power, get, host_port};
+use crate::lasting::{cut_power, host_port};
 use crate::long::fixture;
 use crate::support::*;
-
-#[test]
-fn hundreds_of_kills_of_the_daemon_leave_a_vm_running_or_asleep_and_whole() {
-    needs_kvm!();
-    super::crashes::kill_the_daemon_during_sleeps_and_wakes(lab_or(20, 400));
-}
-
-#[test]
-fn an_ended_vm_can_be_copied_from_and_into_and_committed_after_its_image_is_collected() {
-    with_linux(|| {
-        let mut host = Host::for_images();
-        host.ok("key generate key");
-        host.set("MVM_KEY", host.path("key"));
-        host.ok(&format!("image import '{}' busybox", busybox_image()));
-        host.ok("volume create data --size 64M");
-        host.run_image("busybox --name job -v data:/data -- sh -c 'cat /in /data/in; echo very-private >> /out; exit 3'");
-        assert_eq!(host.ok("wait job"), "3\n");
-        host.ok("image rm busybox");
-        host.ok("shutdown");
-        host.ok("store gc --grace 0");
-        for file in files(&host.path("home/run"))
-            .iter()
-            .filter(|it| it.to_string_lossy().contains("overlay-"))
-        {
-            let found = Command::new("grep")
-                .args(["-qa", "-m1", "very-private"])
-                .stdin(data_of(file))
-                .status();
-            assert_eq!(found.unwrap().code(), Some(1));
-        }
-
-        host.ok("cp job:/out out");
-        assert_eq!(fs::read_to_string(host.path("out")).unwrap(), "very-private\n");
-        fs::write(host.path("in"), "copied in\n").unwrap();
-        host.ok("cp in job:/data/in");
-        host.ok("image commit job result");
-        assert_eq!(host.inspect("job")["state"], "exited");
-        host.ok("start job");
-        assert_eq!(host.ok("wait job"), "3\n");
-        assert_eq!(host.ok("logs job"), "copied in\n");
-        let flags = Host::timeout_flags();
-        let command = format!(
-            "run --memory 256 {flags} result -v data:/v:ro -- sh -c 'cat /out /v/in; ! touch /v/x'"
-        );
-        assert_eq!(host.ok(&command), "very-private\ncopied in\n");
-    });
-}
-
-/// The data of a sparse file, without its holes.
-fn data_of(path: &std::path::Path) -> fs::File {
-    use std::io::Seek;
-    use std::os::unix::fs::FileExt;
-    let (file, mut data) = (fs::File::open(path).unwrap(), tempfile::tempfile().unwrap());
-    for range in mvm_files::data_ranges(&file).map(Result::unwrap) {
-        let mut bytes = vec![0; (range.end - range.start).try_into().unwrap()];
-        file.read_exact_at(&mut bytes, range.start).unwrap();
-        data.write_all(&bytes).unwrap();
-    }
-    data.rewind().map(|()| data).unwrap()
-}
-
-#[test]
-fn a_host_that_comes_back_after_an_unlock_saves_its_writes_under_another_name() {
-    with_linux(|| {
-        let (lost, mut other) = (Host::with_booted(), Host::for_images());
-        other.set("MVM_STORE", lost.path("home/store"));
-        lost.ok("volume create data --size 64M");
-        lost.run_image("busybox --name vm -v data:/data");
-        lost.sh("vm", "echo lost > /data/file; sync");
-        fs::create_dir(lost.path("site")).unwrap();
-        assert_has(
-            &lost.fails(&format!(
-                "run -d --memory 256 {} busybox -v ./site:/blob:ro",
-                Host::timeout_flags()
-            )),
-            "/blob",
-        );
-        cut_power(&lost);
-
-        assert_has(&other.fails("run -d busybox -v data:/data"), "in use by the VM vm on ");
-        other.ok("volume unlock data");
-        other.run_image("busybox --name vm -v data:/data");
-        assert_eq!(other.sh("vm", "ls /data; echo other > /data/file"), "");
-        other.ok("stop vm");
-
-        lost.ok("ps");
-        wait_until("its writes are saved", || other.names("volume list").len() == 2);
-        let recovered =
-            other.names("volume list").into_iter().find(|it| it.starts_with("data-recovered-"));
-        other.run_image(&format!("busybox --name vm -v data:/a -v {}:/b", recovered.unwrap()));
-        assert_eq!(other.sh("vm", "cat /a/file /b/file"), "other\nlost");
-    });
-}
-
-#[test]
-fn a_service_puts_an_idle_vm_to_sleep_and_wakes_it_for_the_next_request() {
-    with_linux(|| {
-        let host = Host::with_booted();
-        let create = format!(
-            "service create web --snapshot booted --port 80 --listen 0 {}",
-            Host::timeout_flags()
-        );
-        assert_has(&host.fails(&format!("{create} --sleep-after 2m")), "longer than --sleep-after");
-        let address =
-            host.ok(&format!("{create} --sleep-after 2s --idle-timeout 1h --queue-timeout 4m"));
-        let port = address.trim().rsplit(':').next().unwrap().parse().unwrap();
-        assert_eq!(get(port, "/"), "hello\n");
-        let vm = host.names("ps").remove(0);
-        host.sh(&vm, "echo kept > /www/index.html");
-        for _ in 0..2 {
-            host.wait_for_state(&vm, "asleep");
-            assert_eq!(get(port, "/"), "kept\n");
-        }
-        host.wait_for_state(&vm, "asleep");
-        host.ok("service rm web");
-        assert!(host.names("ps").is_empty());
-    });
-}
-
-#[test]
-fn the_released_collector_stops_rather_than_delete_a_volume() {
-    let (host, mut old) = (Host::new(), Host::new());
-    host.ok("volume create data");
-    old.program = fixture("released/bin/mvm");
-    let store = host.path("home/store");
-    let refusal = old.fails(&format!("store gc --grace 0 --store '{}'", store.display()));
-    assert_has(&refusal, "upgrade mvm");
-    assert_eq!(host.json("store verify --deep").number("volumes"), 1);
-    old.ok("shutdown");
-    old.program = MVM.into();
-}
 
 /// A store with Debian as the image `debian`. Importing it would be slow in the lab, so call this
 /// before entering that.

@@ -1,0 +1,109 @@
+//! The files, ports and metadata of a Linux guest, through sleep and after its end.
+
+use std::fs;
+use std::io::Write;
+use std::net::TcpListener;
+use std::process::Command;
+
+use crate::lasting::{get, host_port};
+use crate::support::*;
+
+#[test]
+fn a_linux_guest_wakes_for_its_clients_and_keeps_its_files_after_its_end() {
+    with_linux(|| {
+        let host = Host::with_booted();
+        fs::write(host.path("metadata"), "for this VM alone").unwrap();
+        let port = host_port(&host.clone_of("booted --name vm -p 0:80 --metadata metadata"));
+        let identity = format!("cat {BOOT_ID} /run/mvm/metadata; hostname");
+        let before = host.sh("vm", &format!("echo unsynced > /www/page; {identity}"));
+        host.ok("sleep vm");
+        assert_eq!(host_port(&host.inspect("vm")), port);
+        assert_eq!(get(port, "/page"), "unsynced\n");
+
+        // While no daemon runs, another program takes the port.
+        host.ok("shutdown");
+        let intruder = TcpListener::bind(("127.0.0.1", port)).unwrap();
+        assert_has(&host.fails("wake vm"), &format!("cannot listen on 127.0.0.1:{port}"));
+        assert_eq!(host.inspect("vm")["state"], "asleep");
+        drop(intruder);
+        assert_eq!(host.sh("vm", &identity), before);
+        for file in files(&host.path("home/run"))
+            .iter()
+            .filter(|file| !file.to_string_lossy().contains("overlay-"))
+        {
+            assert!(
+                !String::from_utf8_lossy(&fs::read(file).unwrap_or_default())
+                    .contains("this VM alone")
+            );
+        }
+
+        // A fork's files last although its parent is gone. As PID 1, its server takes no SIGTERM.
+        host.ok(&format!(
+            "fork vm --name child -p 0:80 --metadata metadata {}",
+            Host::timeout_flags()
+        ));
+        host.ok("stop vm");
+        host.sh("child", "echo also >> /www/page");
+        assert_eq!(host.json("kill child --timeout 100ms")[0]["exit_code"], 137);
+        assert_has(&host.fails("exec child -- true"), "has ended");
+        host.ok("start child");
+        assert_eq!(
+            host.sh("child", "cat /www/page /run/mvm/metadata"),
+            "unsynced\nalso\nfor this VM alone"
+        );
+    });
+}
+
+#[test]
+fn an_ended_vm_can_be_copied_from_and_into_and_committed_after_its_image_is_collected() {
+    with_linux(|| {
+        let mut host = Host::for_images();
+        host.ok("key generate key");
+        host.set("MVM_KEY", host.path("key"));
+        host.ok(&format!("image import '{}' busybox", busybox_image()));
+        host.ok("volume create data --size 64M");
+        host.run_image("busybox --name job -v data:/data -- sh -c 'cat /in /data/in; echo very-private >> /out; exit 3'");
+        assert_eq!(host.ok("wait job"), "3\n");
+        host.ok("image rm busybox");
+        host.ok("shutdown");
+        host.ok("store gc --grace 0");
+        for file in files(&host.path("home/run"))
+            .iter()
+            .filter(|it| it.to_string_lossy().contains("overlay-"))
+        {
+            let found = Command::new("grep")
+                .args(["-qa", "-m1", "very-private"])
+                .stdin(data_of(file))
+                .status();
+            assert_eq!(found.unwrap().code(), Some(1));
+        }
+
+        host.ok("cp job:/out out");
+        assert_eq!(fs::read_to_string(host.path("out")).unwrap(), "very-private\n");
+        fs::write(host.path("in"), "copied in\n").unwrap();
+        host.ok("cp in job:/data/in");
+        host.ok("image commit job result");
+        assert_eq!(host.inspect("job")["state"], "exited");
+        host.ok("start job");
+        assert_eq!(host.ok("wait job"), "3\n");
+        assert_eq!(host.ok("logs job"), "copied in\n");
+        let flags = Host::timeout_flags();
+        let command = format!(
+            "run --memory 256 {flags} result -v data:/v:ro -- sh -c 'cat /out /v/in; ! touch /v/x'"
+        );
+        assert_eq!(host.ok(&command), "very-private\ncopied in\n");
+    });
+}
+
+/// The data of a sparse file, without its holes.
+fn data_of(path: &std::path::Path) -> fs::File {
+    use std::io::Seek;
+    use std::os::unix::fs::FileExt;
+    let (file, mut data) = (fs::File::open(path).unwrap(), tempfile::tempfile().unwrap());
+    for range in mvm_files::data_ranges(&file).map(Result::unwrap) {
+        let mut bytes = vec![0; (range.end - range.start).try_into().unwrap()];
+        file.read_exact_at(&mut bytes, range.start).unwrap();
+        data.write_all(&bytes).unwrap();
+    }
+    data.rewind().map(|()| data).unwrap()
+}
