@@ -2,8 +2,6 @@
 
 use std::fs;
 
-use serde_json::json;
-
 use super::{cut_power, vmm_count};
 use crate::support::*;
 
@@ -90,7 +88,7 @@ fn a_vm_sleeps_in_its_own_store_under_its_own_key_until_that_is_changed() {
     host.ok(&format!("--store own --key old run -d --name vm {kernel} --ready-line READY"));
     for caller in ["", "--store own", "--store own --key other"] {
         host.ok(&format!("{caller} sleep vm"));
-        assert_eq!(host.json("--store own --key old store verify")["locked"], json!([]));
+        assert_eq!(host.json("--store own --key old store verify").number("locked"), 0);
         host.ok(&format!("{caller} wake vm"));
     }
     assert!(!host.path("home/store").exists());

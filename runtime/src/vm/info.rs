@@ -26,11 +26,12 @@ impl VmView {
     pub async fn info(&self, report: Option<&PagerReport>) -> VmInfo {
         let status = self.vmm_status().await;
         let (record, source, exit) = (&self.record, &self.record.source, self.exit());
+        let is_asleep = self.is_asleep();
         let report = report.filter(|_| source.store.is_some() && self.has_process());
         let (state, stall_reason) = match &exit {
             Some(exit) if exit.outcome.is_ok() => (VmState::Exited, None),
             Some(_) => (VmState::Failed, None),
-            None if self.is_asleep() => (VmState::Asleep, None),
+            None if is_asleep => (VmState::Asleep, None),
             None => self.live_state(&status, report.and_then(|it| it.stall(record.pid))),
         };
         let (status, counters) = (status.ok(), *self.counters.lock());
@@ -40,7 +41,7 @@ impl VmView {
         VmInfo {
             name: self.name.clone(),
             state,
-            pid: if self.is_asleep() { 0 } else { record.pid },
+            pid: if is_asleep { 0 } else { record.pid },
             volumes: source.volumes.iter().map(|volume| volume.mount.clone()).collect(),
             sleep_after_ms: record.instance.sleep_after_ms,
             restart: record.instance.restart,

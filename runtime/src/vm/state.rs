@@ -7,6 +7,7 @@ use mvm_api::Name;
 use mvm_store::StoreConfig;
 use mvm_wire::{ExitRecord, Fd};
 
+use super::ASLEEP;
 use crate::error::{Error, Result};
 use crate::guest::{Agent, Console};
 use crate::pager::SharedCounters;
@@ -86,8 +87,10 @@ impl VmView {
         self.state.vmm().ok_or_else(|| self.ended_error())
     }
 
+    /// Whether the VM is asleep in this view, or this view's process has since ended for a sleep.
     pub fn is_asleep(&self) -> bool {
         matches!(self.state, State::Asleep(_))
+            || self.state.vmm().and_then(VmmProcess::exit).is_some_and(|it| it.reason == ASLEEP)
     }
 
     /// Whether it has a process that has not ended.
@@ -103,7 +106,7 @@ impl VmView {
     pub fn exit(&self) -> Option<ExitRecord> {
         match &self.state {
             State::Ended(exit) => Some(exit.clone()),
-            live => live.vmm()?.exit(),
+            live => live.vmm()?.exit().filter(|exit| exit.reason != ASLEEP),
         }
     }
 
@@ -135,11 +138,9 @@ impl VmView {
     pub fn console(&self) -> Console {
         match &self.state {
             State::Ended(exit) => Console::of_ended(self.name.clone(), self.dir.clone(), exit),
-            State::Asleep(_) => Console::of_ended(
-                self.name.clone(),
-                self.dir.clone(),
-                &ExitRecord::failure(super::ASLEEP),
-            ),
+            State::Asleep(_) => {
+                Console::of_ended(self.name.clone(), self.dir.clone(), &ExitRecord::failure(ASLEEP))
+            }
             State::Unknown(vmm)
             | State::Running(vmm)
             | State::Paused(vmm, _)

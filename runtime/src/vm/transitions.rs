@@ -9,7 +9,7 @@ use mvm_wire::ExitRecord;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock, mpsc, oneshot};
 
-use super::{ASLEEP, Notice, REPLACED, State, Vm, VmView};
+use super::{Notice, REPLACED, State, Vm, VmView};
 use crate::error::{Error, Result};
 
 /// What all handles of one VM share for that.
@@ -54,7 +54,7 @@ impl Vm {
     pub async fn ended_after(&self, mut view: VmView) -> VmView {
         loop {
             view.ended().await;
-            if view.exit().is_some_and(|exit| exit.reason != ASLEEP) {
+            if view.exit().is_some() {
                 return view;
             }
             match self.after_sleep(&view).await {
@@ -69,7 +69,7 @@ impl Vm {
     /// Waits until the VM in `view` has been woken, and returns its new view. Returns `None` if its
     /// process has ended for another reason than a sleep, or if it is removed or replaced.
     pub(crate) async fn woken_after(&self, view: &VmView) -> Option<VmView> {
-        if view.exit().is_some_and(|exit| exit.reason != ASLEEP) {
+        if view.exit().is_some() {
             return None;
         }
         self.after_sleep(view).await.filter(|next| !next.dir.is_same_as(&view.dir))
