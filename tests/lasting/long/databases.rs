@@ -150,10 +150,7 @@ impl Database {
         // A directory store and a bucket have the same objects.
         for file in files(debian_store().as_ref()) {
             let key = file.strip_prefix(debian_store()).unwrap().to_str().unwrap();
-            bucket.curl(
-                &["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD", "-T", file.to_str().unwrap()],
-                key,
-            );
+            bucket.curl(&["-T", file.to_str().unwrap()], key);
         }
         first.ok("volume create data --size 1G");
         let run = format!("debian --name db {}", self.arguments);
