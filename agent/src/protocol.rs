@@ -211,7 +211,7 @@ pub struct Identity {
 }
 
 /// The configuration of the guest's `eth0`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Network {
     pub mac: [u8; 6],
     pub mtu: u16,

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::iter::successors;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -36,7 +37,8 @@ pub(super) fn mount_all(
     is_first_boot: bool,
     added: &mut AddedPaths,
 ) -> io::Result<Vec<File>> {
-    let plan = plan(disks, anonymous);
+    let mut plan = plan(disks, anonymous);
+    plan.iter_mut().for_each(|(path, ..)| *path = follow_broken_links(path));
     plan.iter().try_for_each(|(path, ..)| check_mount_path(path))?;
 
     // All volumes are filled before any mount hides the image's files.
@@ -75,13 +77,13 @@ pub(super) fn mount_all(
 }
 
 /// Each mount's path, source and read-only flag, with the shallower paths first.
-fn plan<'a>(disks: &'a [Mount], anonymous: &'a [PathBuf]) -> Vec<(&'a Path, Source, bool)> {
-    let mut plan = Vec::new();
+fn plan(disks: &[Mount], anonymous: &[PathBuf]) -> Vec<(PathBuf, Source, bool)> {
+    let mut plan: Vec<(PathBuf, _, _)> = Vec::new();
     for (index, disk) in disks.iter().enumerate() {
         let (device, top) = (device(index), outside(format!("/volumes/{index}")));
         let source =
             if disk.is_volume { Source::Volume { device, top } } else { Source::Disk { device } };
-        plan.extend(disk.path.as_deref().map(|path| (path, source, disk.read_only)));
+        plan.extend(disk.path.clone().map(|path| (path, source, disk.read_only)));
     }
     // An image may name its volume through a link, such as /var/run.
     let resolved = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
@@ -90,11 +92,22 @@ fn plan<'a>(disks: &'a [Mount], anonymous: &'a [PathBuf]) -> Vec<(&'a Path, Sour
         let is_free = plan.iter().all(|(taken, ..)| resolved(taken) != resolved(path));
         if is_free && !is_kernels(path) {
             let folder = outside(ANONYMOUS_VOLUMES).join(index.to_string());
-            plan.push((path, Source::AnonymousVolume { folder }, false));
+            plan.push((path.clone(), Source::AnonymousVolume { folder }, false));
         }
     }
     plan.sort_by_cached_key(|(path, ..)| resolved(path).components().count());
     plan
+}
+
+/// Replaces each link in `path` whose target is missing by that target, which can then be created.
+fn follow_broken_links(path: &Path) -> PathBuf {
+    const MAX_LINKS: usize = 40;
+    let follow = |path: &PathBuf| {
+        let link = path.ancestors().find(|it| it.is_symlink() && !it.exists())?;
+        let target = link.parent()?.join(fs::read_link(link).ok()?);
+        Some(target.components().chain(path.strip_prefix(link).ok()?.components()).collect())
+    };
+    successors(Some(path.to_owned()), follow).take(MAX_LINKS).last().unwrap_or_default()
 }
 
 /// Whether the kernel's files are at `path`, which a volume must neither copy nor hide.

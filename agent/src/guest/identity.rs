@@ -21,13 +21,16 @@ const MAX_ROUND_TRIPS: usize = 25;
 /// How often to set the clock if the call itself is slow.
 const MAX_SET_ATTEMPTS: usize = 5;
 
-/// Makes `identity` the guest's identity. `was_networked` says whether `eth0` may have a configuration
-/// from before.
-pub(super) fn apply(identity: &Identity, was_networked: bool, host: &Channel) -> io::Result<()> {
+/// Reseeds the kernel's generator, and sets the clock.
+pub(super) fn refresh(identity: &Identity, host: &Channel) -> io::Result<()> {
     // VMGenID also makes the kernel reseed, but not necessarily before the processes are thawed.
     let reseeded = File::open("/dev/urandom").and_then(|file| sys::reseed(file, &identity.entropy));
     reseeded.context("reseed the kernel's generator")?;
-    set_clock(host).context("set the clock")?;
+    set_clock(host).context("set the clock")
+}
+
+/// `was_networked` says whether `eth0` may have a configuration from before.
+pub(super) fn apply_names_and_network(identity: &Identity, was_networked: bool) -> io::Result<()> {
     let name = &identity.host_name;
     nix::unistd::sethostname(name).context("set the host name")?;
     if was_networked || identity.network.is_some() {
@@ -45,7 +48,10 @@ pub(super) fn apply(identity: &Identity, was_networked: bool, host: &Channel) ->
         ("hosts", format!("{hosts}{}\t{name} {MARK}\n", network::host_name_address())),
         ("resolv.conf", resolvers.map(|address| format!("nameserver {address}\n")).collect()),
     ] {
-        fs::write(vm_files::setting(file), text).context(format_args!("write /etc/{file}"))?;
+        // The guest may have made the file immutable, which must not keep its clones from starting.
+        if let Err(error) = fs::write(vm_files::setting(file), text) {
+            super::report(format_args!("cannot write /etc/{file}: {error}"));
+        }
     }
     Ok(())
 }

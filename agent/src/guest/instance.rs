@@ -16,7 +16,7 @@ use super::server::is_closed;
 use super::state::Guest;
 use super::{hooks, identity, output, scrub};
 use crate::Context;
-use crate::protocol::{GuestAction, Identity, REVISION, Step};
+use crate::protocol::{GuestAction, Identity, Network, REVISION, Step};
 
 /// How long a snapshot waits for frozen processes to finish their system calls, so that none is saved
 /// inside `getrandom`. A call that takes longer is waiting for I/O, and is saved as it is.
@@ -42,6 +42,8 @@ pub(super) struct Instance {
     /// The generation in which `post-restore` has failed, and how.
     hook_failure: Option<(Generation, String)>,
     is_networked: bool,
+    /// What the guest was last given.
+    network: Option<Network>,
     hook_timeout: Duration,
     allowed: Vec<GuestAction>,
     /// In a clone, the freeze during which it was saved. It is held until the clone has its
@@ -93,9 +95,14 @@ impl Guest {
         let announce = |step: Step| if identity.revision > 0 { host.reply(&step) } else { Ok(()) };
         announce(Step::Revision(REVISION))?;
         let generation = mailbox::generation();
-        instance.is_networked |= identity.network.is_some();
-        identity::apply(identity, instance.is_networked, host)?;
-        instance.is_networked = identity.network.is_some();
+        identity::refresh(identity, host)?;
+        // A wake keeps what the guest has done to its network and its files in `/etc`.
+        if !(identity.is_wake && instance.network == identity.network) {
+            instance.is_networked |= identity.network.is_some();
+            identity::apply_names_and_network(identity, instance.is_networked)?;
+            instance.is_networked = identity.network.is_some();
+            instance.network.clone_from(&identity.network);
+        }
         if instance.boot_id_generation.is_none_or(|last| last != generation && !identity.is_wake) {
             identity::renew_boot_id()?;
         }
@@ -104,11 +111,13 @@ impl Guest {
 
         // The thaw comes before the hook, which may need the application to answer.
         instance.frozen = None;
-        if let Some((_, failure)) = instance.hook_failure.as_ref().filter(|it| it.0 == generation) {
+        let failure = instance.hook_failure.as_ref().filter(|it| it.0 == generation);
+        // A woken VM is the only copy of itself, so it goes on when the host asks a second time.
+        if let Some((_, failure)) = failure.filter(|_| !identity.is_wake) {
             return Err(io::Error::other(failure.clone()));
         }
         let is_new_clone = instance.generation.is_some_and(|parent| parent != generation);
-        if is_new_clone && hooks::exists(&self.workload, "post-restore")? {
+        if is_new_clone && failure.is_none() && hooks::exists(&self.workload, "post-restore")? {
             announce(Step::HookBegins)?;
             hooks::run(&self.workload, "post-restore", self.main(), identity.hook_timeout)
                 .inspect_err(|error| {

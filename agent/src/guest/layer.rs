@@ -122,6 +122,8 @@ impl Layer {
 
     /// Writes everything out, marks the file system as clean, and blocks all later writes.
     pub fn close(&self) -> io::Result<()> {
+        // The next boot would not repeat a discard that is still queued. The files come first.
+        let _ = self.discard_deleted_data();
         sys::freeze_file_system(&self.folder).context("close the writable layer")
     }
 }

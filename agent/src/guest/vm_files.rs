@@ -7,11 +7,12 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
-use std::os::fd::AsFd;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::libc::{O_NOFOLLOW, O_PATH};
 use nix::mount::MsFlags;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
@@ -70,13 +71,14 @@ pub(super) fn mount(added: &mut AddedPaths) -> io::Result<()> {
     mounts::bind(&outside(setting("boot_id")), Path::new(BOOT_ID))?;
     for (name, _) in ETC_FILES {
         let path = Path::new("/etc").join(name);
-        // The image may have a dangling link here, such as to systemd-resolved's file. Mount on the
-        // link's target in that case.
-        let path = if path.exists() {
-            path
-        } else {
-            fs::read_link(&path).map_or(path, |to| Path::new("/etc").join(to))
-        };
+        // The image may have a link here, such as into /run, which an init system covers. So the file
+        // is mounted on the link itself.
+        if path.is_symlink() {
+            let link = File::options().read(true).custom_flags(O_PATH | O_NOFOLLOW).open(&path)?;
+            let target = PathBuf::from(format!("/proc/self/fd/{}", link.as_raw_fd()));
+            mounts::bind(&outside(setting(name)), &target)?;
+            continue;
+        }
         match added.create_file(&path) {
             // The user has put a read-only disk there.
             Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => {}

@@ -25,15 +25,12 @@ pub fn run(session: &Session, count: usize) -> Result<Samples> {
         let restore = |client: &mut Client| client.restore(&snapshot, Prefetch::Map);
         let restores = ConcurrentClients::new(session, &daemon, &session.store)?.time(restore)?;
         add_starts(samples, &Case::mvm("restore"), restores);
-        sample_wakes(session, &daemon, "wake", |client| Ok(restore(client)?.name), samples)?;
+        let clone = |client: &mut Client| Ok(restore(client)?.name);
+        sample_wakes(session, &daemon, ("wake", "restore"), clone, samples)?;
         if session.guest.kernel().is_some() {
-            sample_wakes(
-                session,
-                &daemon,
-                "wake-booted",
-                |client| session.launch(client),
-                samples,
-            )?;
+            let boot = |client: &mut Client| session.launch(client);
+            sample_wakes(session, &daemon, ("wake-booted", "restore-booted"), boot, samples)?;
+            sample_first_restores(session, &daemon, samples)?;
         }
         Ok(())
     })?;
@@ -46,11 +43,11 @@ pub fn run(session: &Session, count: usize) -> Result<Samples> {
 fn sample_wakes(
     session: &Session,
     daemon: &Daemon,
-    name: &str,
+    (name, compared): (&str, &str),
     start: impl Fn(&mut Client) -> Result<Name>,
     samples: &mut Samples,
 ) -> Result<()> {
-    let (mut client, case) = (daemon.connect(&session.store)?, Case::mvm(name).against("restore"));
+    let (mut client, case) = (daemon.connect(&session.store)?, Case::mvm(name).against(compared));
     let mut asleep = Vec::new();
     for _ in 0..session.concurrency {
         let vm = start(&mut client)?;
@@ -66,6 +63,21 @@ fn sample_wakes(
         ConcurrentClients::new(session, daemon, &session.store)?.time(wake)?,
     );
     Ok(())
+}
+
+/// Times the first restore of a snapshot of a booted VM that has answered one request. Like that VM's
+/// first wake, it has neither a resident base nor a working set.
+fn sample_first_restores(session: &Session, daemon: &Daemon, samples: &mut Samples) -> Result<()> {
+    const SNAPSHOT: &str = "booted";
+    let mut client = daemon.connect(&session.store)?;
+    let vm = session.launch(&mut client)?;
+    session.check(&client.ask(&vm, &session.request)?)?;
+    client.snapshot(&vm, SNAPSHOT)?;
+    client.stop(&vm)?;
+    let restore = |client: &mut Client| client.restore(SNAPSHOT, Prefetch::Map);
+    let restores = ConcurrentClients::new(session, daemon, &session.store)?.time(restore)?;
+    add_starts(samples, &Case::mvm("restore-booted"), restores);
+    client.remove_snapshot(SNAPSHOT)
 }
 
 /// Puts `count` clones to sleep under a new daemon, and measures that daemon. It fails if any of them

@@ -14,7 +14,7 @@ use super::{Lifecycle, own_store};
 use crate::capture::capture_machine;
 use crate::error::{Error, Result};
 use crate::network::{ports, waiting};
-use crate::record::{Record, Sleep};
+use crate::record::{Confinement, Record, Sleep};
 use crate::stopwatch::Stopwatch;
 use crate::vm::{FallAsleep, Readiness, Vm, VmView};
 
@@ -122,6 +122,7 @@ impl Lifecycle {
                 (source.layout.memory, source.base_id) = (Some(map), Some(id));
             }
             (source.sleep_store, record.sleep) = (None, Some(sleep));
+            record.confinement = Confinement::default();
         };
         let (vmm, edit, metadata) = (vmm.clone(), Box::new(edit), links.metadata);
         vm.fall_asleep(FallAsleep { vmm, edit, metadata, listeners }).await?;

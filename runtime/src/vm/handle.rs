@@ -19,7 +19,8 @@ use crate::vmm::VmmProcess;
 #[derive(Clone)]
 pub struct Vm {
     pub(super) name: Name,
-    pub(super) commands: mpsc::Sender<Command>,
+    /// They are boxed, since the channel allocates 32 slots at once, even for a VM that sleeps.
+    pub(super) commands: mpsc::Sender<Box<Command>>,
     /// Set once, by whoever first asks for the VM's end. A stop is no command in the queue, because it
     /// must not wait behind a call to a VMM that hangs.
     pub(super) is_stopping: watch::Sender<bool>,
@@ -160,14 +161,14 @@ impl Vm {
     /// and would otherwise fill the queue.
     fn send_if_idle(&self, command: Command) {
         if self.commands.capacity() == self.commands.max_capacity() {
-            let _ = self.commands.try_send(command);
+            let _ = self.commands.try_send(command.into());
         }
     }
 
     async fn request<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         // If the owner has ended, the command is dropped, and with it `reply`.
-        let _ = self.commands.send(command(reply)).await;
+        let _ = self.commands.send(command(reply).into()).await;
         answer.await.unwrap_or_else(|_| Err(self.view().ended_error()))
     }
 }

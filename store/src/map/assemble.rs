@@ -62,7 +62,8 @@ pub(super) struct Assembler<'a> {
     encoding: Vec<JoinHandle<EncodedLeaves>>,
     /// The leaves that no such task has been given yet.
     pending: Vec<NewLeaf>,
-    tree: Tree,
+    pages: u32,
+    sections: Vec<SectionRef>,
     table: TableBuilder,
     used: PackUse,
 }
@@ -76,7 +77,8 @@ impl<'a> Assembler<'a> {
             section: None,
             encoding: Vec::new(),
             pending: Vec::new(),
-            tree: Tree { pages, sections: Vec::new() },
+            pages,
+            sections: Vec::new(),
             table: TableBuilder::default(),
             used: PackUse::default(),
         }
@@ -129,7 +131,8 @@ impl<'a> Assembler<'a> {
         tokio::try_join!(store.check_packs(&self.used), packer.flush())?;
         let table = packer.add_table(self.table.finish()).await?;
         packer.flush().await?;
-        Ok(MapRoot { tree: self.tree, table, salt, is_encrypted: self.to.coding.salt.is_some() })
+        let tree = Tree { pages: self.pages, sections: self.sections.into() };
+        Ok(MapRoot { tree, table, salt, is_encrypted: self.to.coding.salt.is_some() })
     }
 
     /// Takes over the base's sections below `number` as they are, without loading their nodes.
@@ -196,7 +199,7 @@ impl<'a> Assembler<'a> {
     }
 
     fn push_section(&mut self, section: SectionRef, part: &Part) {
-        self.tree.sections.push(section);
+        self.sections.push(section);
         self.table.push(part);
         self.used.add(part.locations());
     }

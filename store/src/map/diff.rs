@@ -9,7 +9,7 @@ impl MapReader {
     /// Counts the pages that differ between two maps. A page beyond the end of a map counts as
     /// zero.
     pub async fn count_differences(&self, other: &Self) -> Result<u64> {
-        let sections = [self, other].into_iter().flat_map(|map| &map.root().tree.sections);
+        let sections = [self, other].into_iter().flat_map(|map| map.root().tree.sections.iter());
         let mut count = 0;
         for number in sections.map(|section| section.number).collect::<BTreeSet<u32>>() {
             let (own, others) =

@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use foldhash::fast::RandomState;
 use serde::{Deserialize, Serialize};
@@ -28,8 +29,8 @@ pub struct MapRoot {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Tree {
     pub(super) pages: u32,
-    /// In ascending order.
-    pub(super) sections: Vec<SectionRef>,
+    /// In ascending order. The records of a snapshot's clones share them.
+    pub(super) sections: Arc<[SectionRef]>,
 }
 
 /// A root's entry for one section.
@@ -230,7 +231,7 @@ impl Tree {
     pub(crate) fn content(&self) -> ContentHash {
         let mut hasher = blake3::Hasher::new_derive_key("mvm 1 map");
         hasher.update(&self.pages.to_le_bytes());
-        for section in &self.sections {
+        for section in self.sections.iter() {
             hasher.update(&section.number.to_le_bytes()).update(&section.leaves.to_le_bytes());
             hasher.update(&section.node.content.0);
         }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::node::{Leaf, Node, NodeRef, PageRef, Section};
-use super::{LEAF_PAGES, LeafNo, MapRoot, PAGE_SIZE, PageNo};
+use super::{LEAF_PAGES, LeafNo, MapRoot, PageNo};
 use crate::chunk::{Chunk, ChunkRef};
 use crate::error::Flaw;
 use crate::locations::{PackUse, Part, Table};
@@ -351,14 +351,18 @@ impl LeafReader {
         let decode =
             |it: &ChunkRef| chunks.get(&it.id).map(|chunk| chunk.decode(it.key)).transpose();
         let plain = self.leaf.chunks.iter().map(decode).collect::<Result<Vec<_>, Flaw>>()?;
-        let mut pages = Vec::new();
+        let mismatch = || Flaw::new("a page does not match its hash");
+        let (mut pages, mut contents, mut hashes) = (Vec::new(), Vec::new(), Vec::new());
         for page in &self.leaf.pages {
             if let Some(chunk) = &plain[usize::from(page.chunk)] {
-                let bytes = chunk.chunks_exact(PAGE_SIZE).nth(page.slot.into());
-                let bytes = bytes.filter(|bytes| ContentHash::of(bytes) == page.hash);
-                let bytes = bytes.ok_or_else(|| Flaw::new("a page does not match its hash"))?;
+                let bytes = chunk.as_chunks().0.get(usize::from(page.slot)).ok_or_else(mismatch)?;
+                contents.push(bytes);
+                hashes.push(page.hash);
                 pages.push((self.number.page(page.index), chunk.slice_ref(bytes)));
             }
+        }
+        if ContentHash::of_pages(&contents) != hashes {
+            return Err(mismatch());
         }
         Ok(pages)
     }

@@ -5,6 +5,8 @@ use std::io::Write;
 use std::net::TcpListener;
 use std::process::Command;
 
+use serde_json::json;
+
 use crate::lasting::{get, host_port};
 use crate::support::*;
 
@@ -92,6 +94,30 @@ fn an_ended_vm_can_be_copied_from_and_into_and_committed_after_its_image_is_coll
             "run --memory 256 {flags} result -v data:/v:ro -- sh -c 'cat /out /v/in; ! touch /v/x'"
         );
         assert_eq!(host.ok(&command), "very-private\ncopied in\n");
+    });
+}
+
+#[test]
+fn a_wake_keeps_the_guests_own_settings_and_outlasts_a_failed_hook() {
+    with_linux(|| {
+        let host = Host::for_images();
+        // As in images with systemd, these links lead into an empty /run.
+        let layer = "mkdir -p etc/mvm/hooks; ln -s ../run/resolve/stub etc/resolv.conf; ln -s /run/lock lock; \
+                     printf '#!/bin/sh\\n! test -e /fail' > etc/mvm/hooks/post-restore; \
+                     chmod +x etc/mvm/hooks/*; tar -cf links.tar etc lock";
+        run(Command::new("sh").args(["-ec", layer]).current_dir(host.path("")));
+        let layers = [busybox_layers(), vec![host.path("links.tar")]].concat();
+        host.import_with_config("image", &layers, &json!({"Volumes": {"/lock/app": {}}}));
+        host.run_image("image --name vm");
+        assert_eq!(host.sh("vm", "stat -f -c %t /lock/app"), "ef53");
+        host.sh("vm", "mount -t tmpfs none /run; echo mine > /etc/resolv.conf; touch /fail");
+
+        host.ok("sleep vm");
+        assert_has(&host.fails("wake vm"), "post-restore");
+        assert_eq!(host.sh("vm", "cat /etc/resolv.conf; rm /fail"), "mine");
+        host.sh("vm", "mount -o remount,ro /etc/hosts");
+        host.ok(&format!("fork vm --name child {}", Host::timeout_flags()));
+        assert_eq!(host.sh("child", "hostname"), "child");
     });
 }
 

@@ -33,7 +33,7 @@ const STATUS_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// What the owner wakes up for, apart from a stop.
 enum Event {
-    Command(Command),
+    Command(Box<Command>),
     ProcessEnded(ExitRecord),
     CaptureEnded {
         is_paused: bool,
@@ -51,13 +51,13 @@ struct Owner {
     is_stopping: watch::Sender<bool>,
     place: Reservation,
     /// The commands that wait for a capture to end.
-    deferred: VecDeque<Command>,
+    deferred: VecDeque<Box<Command>>,
     /// Answered when the `CaptureLock` is dropped. It is there only in the state `Capturing`.
     capture_done: Option<oneshot::Receiver<bool>>,
     /// The tasks that serve the current process. They are aborted when it ends or is given away.
     process_tasks: JoinSet<()>,
     /// Declared last, so that it closes last: `Vm::stop` returns when it does.
-    commands: mpsc::Receiver<Command>,
+    commands: mpsc::Receiver<Box<Command>>,
 }
 
 /// Starts the owner task of a new VM, and enters the VM in the registry at `place`. The VM's folder
@@ -77,12 +77,14 @@ pub(crate) fn spawn_owner(place: Reservation, vm: VmView) -> Result<Vm> {
     let (deferred, capture_done, process_tasks) = Default::default();
     let owner =
         Owner { vm, views, is_stopping, place, deferred, capture_done, process_tasks, commands };
-    tokio::spawn(owner.run());
+    tokio::spawn(Box::new(owner).run());
     Ok(handle)
 }
 
 impl Owner {
-    async fn run(mut self) {
+    /// A host may have this task for each of thousands of sleeping VMs, so whatever those do not wait
+    /// for is boxed.
+    async fn run(mut self: Box<Self>) {
         self.start_process_tasks();
         self.announce();
         let mut is_stopping = self.is_stopping.subscribe();
@@ -94,7 +96,6 @@ impl Owner {
                 () = &mut stop => break,
                 event = self.next_event() => event,
             };
-            // This is boxed to keep the task of a sleeping VM small.
             let mut work = Box::pin(self.handle(event));
             let flow = tokio::select! {
                 biased;
@@ -136,25 +137,25 @@ impl Owner {
             loop {
                 match Box::pin(vmm.activity()).await {
                     Ok(activity) => break activity,
-                    Err(_) => sleep(STATUS_RETRY_DELAY).await,
+                    Err(_) => Box::pin(sleep(STATUS_RETRY_DELAY)).await,
                 }
             }
         };
         // The time to live comes last, so that an update which has arrived in time still extends it.
         tokio::select! {
             biased;
-            exit = when(state.vmm().map(VmmProcess::ended)) => Event::ProcessEnded(exit),
+            exit = when(state.vmm().map(VmmProcess::ended).map(Box::pin)) => Event::ProcessEnded(exit),
             done = when(self.capture_done.as_mut()) => Event::CaptureEnded { is_paused: done == Ok(true) },
             activity = activity => Event::ActivityKnown(activity),
             command = next_command => Event::Command(command),
-            () = when(self.vm.record.remaining_ttl().map(sleep)) => Event::Expired,
+            () = when(self.vm.record.remaining_ttl().map(sleep).map(Box::pin)) => Event::Expired,
         }
     }
 
     /// Breaks if the VM has given its machine away, and so is gone.
     async fn handle(&mut self, event: Event) -> ControlFlow<()> {
         match event {
-            Event::Command(command) => return self.carry_out(command).await,
+            Event::Command(command) => return self.carry_out(*command).await,
             Event::ProcessEnded(exit) => {
                 self.process_tasks.abort_all();
                 self.enter(State::Ended(exit));
