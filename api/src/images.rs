@@ -25,6 +25,8 @@ pub enum ImageSource {
     Registry(String),
     Path(PathBuf),
     Disk(PathBuf),
+    /// A folder's files as they are, even if there are none or they look like an image.
+    Folder(PathBuf),
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

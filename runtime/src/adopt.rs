@@ -112,6 +112,13 @@ async fn adopt(launcher: &Arc<Launcher>, place: Reservation) -> Result<()> {
     }
     let Some(vmm) = view.state.vmm().cloned() else { return Ok(()) };
     launcher.ledger.add_running(vmm.process(), view.record.source.layout.config.memory_bytes());
+    // This comes before the rest of a wake, which clears its marker.
+    let is_paused_by_daemon =
+        [Marker::FallingAsleep, Marker::Waking].iter().any(|&it| view.dir.has_marker(it));
+    if is_paused_by_daemon && timeout(ATTACH_TIMEOUT, vm.resume()).await.is_ok_and(|it| it.is_ok())
+    {
+        view.dir.set_marker(Marker::FallingAsleep, false);
+    }
     // A guest that is paused or stalled must not hold the daemon up.
     if let Some(network) = view.dir.unfinished_wake() {
         let warn = |error| tracing::warn!("cannot finish a wake: {error}");
@@ -119,12 +126,6 @@ async fn adopt(launcher: &Arc<Launcher>, place: Reservation) -> Result<()> {
     } else {
         tokio::spawn(republish_ports(vmm.clone(), view.record.clone()));
         launcher.listen_for_guest_actions(&vm);
-    }
-    let is_paused_by_daemon =
-        [Marker::FallingAsleep, Marker::Waking].iter().any(|&it| view.dir.has_marker(it));
-    if is_paused_by_daemon && timeout(ATTACH_TIMEOUT, vm.resume()).await.is_ok_and(|it| it.is_ok())
-    {
-        view.dir.set_marker(Marker::FallingAsleep, false);
     }
     if let Some(store) = view.store() {
         note_store_in_use(&launcher.stores, store).await;

@@ -66,10 +66,13 @@ fn a_volume_keeps_synced_writes_and_a_clone_gets_a_copy() {
         host.ok("volume create data --size 64M");
         fs::create_dir(host.path("site")).unwrap();
         fs::write(host.path("site/page"), "from the host").unwrap();
-        host.run_image("busybox --name vm -v data:/www -v ./site:/srv:ro");
+        // A folder is copied as it is, even if it looks like an image or is empty.
+        fs::write(host.path("site/oci-layout"), "").unwrap();
+        fs::create_dir(host.path("empty")).unwrap();
+        host.run_image("busybox --name vm -v data:/www -v ./site:/srv:ro -v ./empty:/tree:ro");
         // A new volume starts out with the image's files.
         assert_eq!(
-            host.sh("vm", "ls /www; cat /srv/page; ! touch /srv/x"),
+            host.sh("vm", "ls /www; ls -A /tree; cat /srv/page; ! touch /srv/x"),
             "index.html\nfrom the host"
         );
 

@@ -82,6 +82,9 @@ fn a_new_build_adopts_the_vms_the_pool_and_the_handler_of_the_previous_one() {
 
     // The pool's record is read again after a full shutdown, and the pool fills with new VMs.
     machine.ok("shutdown");
+    // It has put the VMs to sleep, in the old VMMs too.
+    let woken = ["booted", "forked", "lazier"].map(|name| machine.ask(name, "v"));
+    assert_eq!(woken, ["OK 2", "OK 2", "OK 3"]);
     machine.ok("pool update p --size 2 --wait");
     assert_eq!(machine.json("pool take p --name refilled")["from_pool"], true);
     assert_eq!(machine.ask("refilled", "v"), "OK 2");

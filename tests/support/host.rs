@@ -104,7 +104,8 @@ impl Host {
     /// Ends the VMs and the page handler and removes the cache, so that the next restore reads the store.
     /// The daemon is shut down too, because it might write to the cache again.
     pub fn make_cold(&self) {
-        self.ok("shutdown --discard");
+        // The released program has no such flag, and always discards.
+        self.ok(if self.program == Path::new(MVM) { "shutdown --discard" } else { "shutdown" });
         if self.path("home/cache").exists() {
             self.remove("home/cache");
         }

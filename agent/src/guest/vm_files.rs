@@ -56,7 +56,8 @@ pub(super) fn create() -> io::Result<()> {
         mounts::mount_new("mvm", folder, "tmpfs", DATA_ONLY, "mode=755,size=1m")?;
     }
     ETC_FILES.iter().try_for_each(|(name, text)| fs::write(setting(name), text))?;
-    create_read_only(&setting("boot_id")).map(drop)
+    // A file that stays open for writing keeps the workload from making the whole tmpfs read-only.
+    create_read_only(&setting("boot_id")).map(std::mem::forget)
 }
 
 /// Creates an empty file that all users can read, and opens it for writing.

@@ -106,7 +106,7 @@ pub async fn resolve_disk(client: &Client, text: &Path) -> Result<Name> {
 pub async fn import_folder(client: &Client, folder: &Path) -> Result<Name> {
     let file = folder.metadata().with_context(|| format!("cannot read {}", folder.display()))?;
     ensure!(file.is_dir(), "{} is no folder; give the folder that holds it", folder.display());
-    Ok(import(client, ImageSource::Path(path::absolute(folder)?), None, false).await?.info.name)
+    Ok(import(client, ImageSource::Folder(path::absolute(folder)?), None, false).await?.info.name)
 }
 
 /// Refuses a text that names both a path and a stored image, unless the image was imported from
@@ -153,7 +153,7 @@ async fn import(
 ) -> Result<ImageImported> {
     let credentials = match &source {
         ImageSource::Registry(text) => text.parse::<Reference>()?.docker_credentials()?,
-        ImageSource::Path(path) | ImageSource::Disk(path) => {
+        ImageSource::Path(path) | ImageSource::Disk(path) | ImageSource::Folder(path) => {
             remote::refuse_file(
                 path,
                 "import it on the daemon's host, or pull it from a registry",

@@ -42,6 +42,11 @@ impl Disk {
         if tree.folder(Tree::ROOT).is_none_or(|root| root.entries.is_empty()) {
             return Err(flaw("it holds no files; if it is a raw disk, use --disk or --raw"));
         }
+        Self::erofs_of_any(tree)
+    }
+
+    /// Like `erofs`, and also takes an empty tree.
+    pub fn erofs_of_any(tree: Tree) -> io::Result<Self> {
         let layout = Layout::plan(&tree)?;
         Ok(Self { pages: page_count(layout.size)?, content: Content::Erofs(tree, layout) })
     }

@@ -115,7 +115,7 @@ fn a_wake_keeps_the_guests_own_settings_and_outlasts_a_failed_hook() {
         host.ok("sleep vm");
         assert_has(&host.fails("wake vm"), "post-restore");
         assert_eq!(host.sh("vm", "cat /etc/resolv.conf; rm /fail"), "mine");
-        host.sh("vm", "mount -o remount,ro /etc/hosts");
+        host.sh("vm", "! mount -o remount,ro /etc/hosts");
         host.ok(&format!("fork vm --name child {}", Host::timeout_flags()));
         assert_eq!(host.sh("child", "hostname"), "child");
     });
