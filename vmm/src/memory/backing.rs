@@ -5,6 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use mvm_wire::Fd;
@@ -64,6 +65,11 @@ impl Backing {
         let mut layers = Vec::new();
         if !pages.is_empty() {
             file.set_len(pages.bytes())?;
+            // The filler maps a layer's pages with `UFFDIO_CONTINUE`, which fails on a hole.
+            let all = PageSet::from(0..u32::try_from(pages.len()).map_err(io::Error::other)?);
+            for hole in (&all - &PageSet::with_data_in(&file)?).runs(1) {
+                file.write_all_at(&[0; super::PAGE_SIZE], hole.offset() as u64)?;
+            }
             seal(&file)?;
             let (file, stored) = (Fd::new(file), pages.clone());
             layers.push(PackedLayer { file, stored, pages, progress: None });
