@@ -5,17 +5,15 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::Path;
-use std::thread::sleep;
-use std::time::{Duration, Instant};
 
 use mvm_wire::frame;
-use nix::errno::Errno;
 use nix::mount::MsFlags;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::deleted_data::DeletedData;
 use super::mounts::{AddedPaths, mount_new, remount};
-use super::{processes, sys};
+use super::sys;
 use crate::Context;
 use crate::protocol::{Boot, VERSION};
 
@@ -29,8 +27,6 @@ pub(super) const EXT4_OPTIONS: &str = "discard,noinit_itable";
 
 const LAYER: &str = "/layer";
 const SETTINGS: &str = "/layer/settings";
-/// How long a capture waits for the kernel to discard freed blocks.
-const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What the first boot leaves on the layer for later ones. A later agent must be able to read it,
 /// so a new field needs a default.
@@ -43,8 +39,7 @@ pub(super) struct Settings {
 /// The mounted writable layer.
 pub(super) struct Layer {
     folder: File,
-    /// The disk's count of writes when the journal was last erased.
-    writes_at_erase: Mutex<Option<u64>>,
+    deleted: Mutex<DeletedData>,
 }
 
 impl Layer {
@@ -55,11 +50,12 @@ impl Layer {
         let image_root = fs::metadata("/image")?;
         chown("/layer/upper", Some(image_root.uid()), Some(image_root.gid()))?;
         fs::set_permissions("/layer/upper", image_root.permissions())?;
-        Self::mount_root()
+        Self::mount_root(DeletedData::default())
     }
 
     /// Mounts the layer that an earlier boot has left over the image, at [`ROOT`].
     pub fn mount_used() -> io::Result<(Self, Settings)> {
+        let deleted = DeletedData::of_used_disk().context("read the writable layer")?;
         mount_disks(MsFlags::MS_RDONLY)?;
         let file = File::open(SETTINGS).map_err(|cause| match cause.kind() {
             ErrorKind::NotFound => io::Error::other(
@@ -69,15 +65,15 @@ impl Layer {
         })?;
         let settings = frame::read(VERSION, file).context("read the first boot's settings")?;
         remount(Path::new(LAYER), MsFlags::MS_NOATIME)?;
-        Ok((Self::mount_root()?, settings))
+        Ok((Self::mount_root(deleted)?, settings))
     }
 
-    fn mount_root() -> io::Result<Self> {
+    fn mount_root(deleted: DeletedData) -> io::Result<Self> {
         // The last three options preserve hard links, allow renaming folders, and keep inode numbers
         // stable.
         let options = "lowerdir=/image,upperdir=/layer/upper,workdir=/layer/work,index=on,redirect_dir=on,xino=on";
         mount_new("overlay", ROOT, "overlay", MsFlags::MS_NOATIME, options)?;
-        Ok(Self { folder: File::open(LAYER)?, writes_at_erase: Mutex::default() })
+        Ok(Self { folder: File::open(LAYER)?, deleted: Mutex::new(deleted) })
     }
 
     /// Saves `settings` durably, unless they are saved already. A layer that the guest has filled
@@ -97,27 +93,8 @@ impl Layer {
     }
 
     /// Removes what the guest has deleted from the disk, for a capture.
-    ///
-    /// Ext4 discards a deleted file's blocks only after the next journal commit, and the journal
-    /// itself holds old copies of folders and inodes. If the guest has written nothing since the
-    /// last call, this does no I/O.
     pub fn discard_deleted_data(&self) -> io::Result<()> {
-        match sys::checkpoint_journal(&self.folder, false) {
-            // The layer has no journal, or the kernel is older than 5.14.
-            Err(Errno::ENODEV | Errno::ENOTTY) => return Ok(()),
-            other => other?,
-        }
-        let mut writes_at_erase = self.writes_at_erase.lock();
-        if writes_at_erase.is_none() || *writes_at_erase != completed_writes() {
-            sys::checkpoint_journal(&self.folder, true)?;
-            // Ext4 discards from a work queue, and has no call that waits for it.
-            let began = Instant::now();
-            while processes::is_unbound_work_running() && began.elapsed() < DISCARD_TIMEOUT {
-                sleep((began.elapsed() / 4).max(Duration::from_micros(100)));
-            }
-            *writes_at_erase = completed_writes();
-        }
-        Ok(())
+        self.deleted.lock().discard(&self.folder)
     }
 
     /// Writes everything out, marks the file system as clean, and blocks all later writes.
@@ -132,9 +109,4 @@ fn mount_disks(layer_flags: MsFlags) -> io::Result<()> {
     ["/image", LAYER, ROOT].into_iter().try_for_each(fs::create_dir_all)?;
     mount_new("/dev/vda", "/image", "erofs", MsFlags::MS_RDONLY, "")?;
     mount_new("/dev/vdb", LAYER, "ext4", MsFlags::MS_NOATIME | layer_flags, EXT4_OPTIONS)
-}
-
-/// How many writes the layer's disk has completed since the boot.
-fn completed_writes() -> Option<u64> {
-    fs::read_to_string("/sys/block/vdb/stat").ok()?.split_whitespace().nth(4)?.parse().ok()
 }

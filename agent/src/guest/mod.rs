@@ -8,6 +8,7 @@ mod actions;
 mod cgroup;
 mod children;
 mod datagrams;
+mod deleted_data;
 mod devices;
 mod disks;
 mod first_process;

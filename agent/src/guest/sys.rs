@@ -71,3 +71,15 @@ pub(super) fn checkpoint_journal(file: impl AsFd, erases: bool) -> nix::Result<(
     // SAFETY: the request reads its flags from a `u32`.
     unsafe { checkpoint(file.as_fd().as_raw_fd(), &if erases { DISCARD } else { 0 }) }.map(drop)
 }
+
+/// Discards all free blocks of the ext4 that holds `file`.
+pub(super) fn trim_free_blocks(file: impl AsFd) -> nix::Result<()> {
+    nix::ioctl_readwrite!(trim, b'X', 121, [u64; 3]);
+    // Ext4 skips the groups that it has trimmed before, unless the last call had a larger minimum. So
+    // the first call has one, and covers next to nothing.
+    for (len, minimum) in [(4096, 1 << 20), (u64::MAX, 0)] {
+        // SAFETY: `struct fstrim_range` is a start, a length and a minimum, of 64 bits each.
+        unsafe { trim(file.as_fd().as_raw_fd(), &mut [0, len, minimum]) }?;
+    }
+    Ok(())
+}

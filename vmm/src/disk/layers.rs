@@ -12,7 +12,7 @@ use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
 use super::{DiskIndex, OverlayFile, OverlayKey};
-use crate::memory::{DirtyJournal, JournalMark, PageSet};
+use crate::memory::{DirtyJournal, JournalMark, PageRange, PageSet};
 
 /// The most layers that a disk keeps. Each takes a descriptor in every fork, and in the message
 /// that starts one.
@@ -181,11 +181,19 @@ impl Layers {
         self.recent.insert(pages);
     }
 
-    pub fn note_discarded(&mut self, pages: Range<u32>) {
-        self.forget(&pages);
-        self.top.pages.remove(pages.clone());
-        self.discarded.insert(pages.clone());
-        self.recent.insert(pages);
+    /// Pages that read as zeroes already are left out. A guest that trims a large, empty disk would
+    /// otherwise fill its index.
+    pub fn note_discarded(&mut self, pages: Range<u32>, has_base: bool) {
+        let wanted = PageSet::from(pages);
+        let mut nonzero =
+            if has_base { &wanted - &self.discarded } else { &wanted & &self.top.pages };
+        self.sealed.iter().for_each(|sealed| nonzero |= &(&wanted & &sealed.layer.pages));
+        for run in nonzero.runs(u32::MAX).map(PageRange::numbers) {
+            self.forget(&run);
+            self.top.pages.remove(run.clone());
+            self.discarded.insert(run.clone());
+            self.recent.insert(run);
+        }
     }
 
     /// The pages of a layer that should be copied to the top overlay, so that the layer can be

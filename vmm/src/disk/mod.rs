@@ -251,7 +251,7 @@ impl BlockBackend for Disk {
         if start < end {
             let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
             let _writing = self.writing.read();
-            self.layers()?.note_discarded(self.pages_of(start, end - start)?);
+            self.layers()?.note_discarded(self.pages_of(start, end - start)?, self.base.is_some());
             fallocate(&self.top()?.file, punch, start.cast_signed(), (end - start).cast_signed())?;
         }
         Ok(())
