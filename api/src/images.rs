@@ -25,8 +25,6 @@ pub enum ImageSource {
     Registry(String),
     Path(PathBuf),
     Disk(PathBuf),
-    /// A folder's files as they are, even if there are none or they look like an image.
-    Folder(PathBuf),
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{BootProtocol, CpuTemplate, Instance, Labels, Limits, Name, Port, SnapshotId, present};
-use crate::{RestartPolicy, VolumeMount};
+use crate::{FolderMount, RestartPolicy, VolumeMount};
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -34,6 +34,8 @@ pub struct RunVm {
     pub disks: Vec<AddDisk>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<VolumeMount>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub folders: Vec<FolderMount>,
     pub entrypoint: Option<Vec<String>>,
     #[serde(flatten)]
     pub process: Process,

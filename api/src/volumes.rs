@@ -44,3 +44,12 @@ pub struct VolumeMount {
     #[serde(default)]
     pub read_only: bool,
 }
+
+/// A read-only copy of a folder of the daemon's host. It belongs to the VM's files.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct FolderMount {
+    /// The folder's absolute path on the host.
+    pub source: PathBuf,
+    pub path: PathBuf,
+}

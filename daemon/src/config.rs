@@ -23,6 +23,8 @@ const CGROUP: &str = "/sys/fs/cgroup/mvm";
 const MAX_COLD_STARTS: usize = 32;
 /// A shorter lease could run out before it is renewed.
 const MIN_LEASE_TIME: Duration = Duration::from_secs(4);
+const VOLUME_SAVE_INTERVAL: Duration = Duration::from_secs(300);
+const MIN_VOLUME_SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The settings of `config.toml`, with the defaults for what it leaves out.
 #[derive(Debug, PartialEq, Eq)]
@@ -70,6 +72,7 @@ struct ConfigFile {
     lease_time: Option<Amount>,
     allow_unleased: Option<bool>,
     memory_guard: Option<bool>,
+    volume_save_interval: Option<Amount>,
 }
 
 #[derive(Deserialize)]
@@ -106,10 +109,13 @@ fn parse_cache_size(text: &str) -> Result<u64, String> {
         .ok_or(format!("the least is {} MiB", MIN_CACHE_BYTES >> 20))
 }
 
-fn parse_lease_time(text: &str) -> Result<Duration, String> {
-    Some(parse_duration(text)?)
-        .filter(|&it| it >= MIN_LEASE_TIME)
-        .ok_or(format!("the least is {MIN_LEASE_TIME:?}"))
+/// A parser for durations of `least` or more.
+fn at_least(least: Duration) -> impl Fn(&str) -> Result<Duration, String> {
+    move |text| {
+        Some(parse_duration(text)?)
+            .filter(|&it| it >= least)
+            .ok_or(format!("the least is {least:?}"))
+    }
 }
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
@@ -156,7 +162,7 @@ impl Config {
             disk_cache_bytes: amount("disk_cache_size", written.disk_cache_size, parse_cache_size)?
                 .unwrap_or(default.disk_cache_bytes),
             shared_cache: servers.map_err(|problem| format!("shared_cache: {problem}"))?,
-            lease_time: amount("lease_time", written.lease_time, parse_lease_time)?
+            lease_time: amount("lease_time", written.lease_time, at_least(MIN_LEASE_TIME))?
                 .unwrap_or(default.lease_time),
         };
         let confine = written.confine.unwrap_or(true);
@@ -181,6 +187,12 @@ impl Config {
             vmm_cgroups: limits.vmm_cgroups,
             confine,
             allow_unleased: written.allow_unleased.unwrap_or(false),
+            volume_save_interval: amount(
+                "volume_save_interval",
+                written.volume_save_interval,
+                at_least(MIN_VOLUME_SAVE_INTERVAL),
+            )?
+            .unwrap_or(VOLUME_SAVE_INTERVAL),
             cgroup,
             limits: PagingLimits {
                 tuning,
@@ -235,6 +247,7 @@ mod tests {
             "memory_budget = 15",
             "disk_cache_size = '1x'",
             "lease_time = 3",
+            "volume_save_interval = '10ms'",
             "host_memory = 'lots'",
             "oversubscription = 0",
             "oversubscription = nan",

@@ -61,7 +61,6 @@ pub(crate) async fn import(
         }
         ImageSource::Path(path) => Source::Path(path),
         ImageSource::Disk(path) => Source::Disk(path),
-        ImageSource::Folder(path) => Source::Folder(path),
     };
     let (name, if_taken) = match request.name {
         Some(name) => (name, if_taken(request.force)),

@@ -118,6 +118,7 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         boot_paths: BootPaths {
             agent: exe.with_file_name("mvm-agent"),
             kernel_cache: home.kernel_cache(),
+            scratch: home.scratch(),
         },
         observer: metrics.clone(),
         ready_vms,
@@ -129,7 +130,7 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
         registry: registry.clone(),
         scratch: home.scratch(),
     });
-    let pins = Pins { folder: home.pins(), registry: registry.clone(), stores: stores.clone() };
+    let pins = Pins::new(home.pins(), registry.clone(), stores.clone());
     let lifecycle =
         Arc::new(Lifecycle { launcher: launcher.clone(), capturer: capturer.clone(), pins });
     let config =

@@ -1,23 +1,18 @@
 //! One import, from deciding whether it is needed to publishing the image's name.
 
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use futures::stream;
 use mvm_api::ImageConfig;
 use mvm_store::{Draft, IfTaken, MapReader, MapRoot, NONCE_MAP, Name, Progress, Snapshot, Store};
-use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 
 use crate::context::{CancelGuard, ImportContext};
-use crate::disk::{Disk, PageWriter};
+use crate::disk::Disk;
 use crate::image::{self, SourceVersions};
 use crate::source::{LoadedSource, OpenedSource};
 use crate::{Error, Image, Result, Source};
 
-/// How many runs of up to 512 KiB may wait for the store.
-const QUEUED_RUNS: usize = 8;
 /// How many of the newest images are tried, to find one that the caller can open and deduplicate
 /// against.
 const MAX_CANDIDATES: usize = 16;
@@ -225,23 +220,14 @@ async fn newest(images: &Store, only_private: bool) -> Option<MapReader> {
     Some(MapReader::new(images.clone(), Image::try_from(newest).ok()?.disk))
 }
 
-/// Writes the disk as a page map. A blocking thread produces the pages while the store consumes
-/// them.
+/// Writes the disk as a page map.
 async fn write(
     draft: &mut Draft,
     disk: Disk,
     source: &str,
     progress: &Arc<Progress>,
 ) -> Result<MapRoot> {
-    let (sender, mut receiver) = mpsc::channel(QUEUED_RUNS);
-    let (count, pages) = (disk.pages(), PageWriter::new(sender.clone(), progress.clone()));
-    let producer = spawn_blocking(move || {
-        if let Err(error) = disk.write(pages) {
-            // If no one listens, the store has failed first, and its error is the one to report.
-            let _ = sender.blocking_send(Err::<_, io::Error>(error));
-        }
-    });
-    let runs = stream::poll_fn(move |context| receiver.poll_recv(context));
+    let (count, (runs, producer)) = (disk.pages(), disk.stream(progress.clone()));
     let written = draft.write_map(count, None, runs, progress).await;
     producer.await?;
     written.map_err(|error| match error {

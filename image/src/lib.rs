@@ -12,6 +12,7 @@ mod data;
 mod disk;
 mod error;
 mod folder;
+mod folder_disk;
 mod image;
 mod import;
 mod oci;
@@ -22,6 +23,7 @@ mod tree;
 mod tests;
 
 pub use error::{Error, Result};
+pub use folder_disk::FolderDisk;
 pub use image::{Image, SOURCE};
 pub use import::{Imported, TarImport, Target, import};
 pub use oci::Reference;

@@ -34,8 +34,6 @@ pub enum Source {
     Path(PathBuf),
     /// A raw disk image, which is stored as it is.
     Disk(PathBuf),
-    /// A folder's files as they are, even if there are none or they look like an image.
-    Folder(PathBuf),
 }
 
 /// A source whose version is known, with the costly part of reading it still to come.
@@ -74,7 +72,6 @@ impl Source {
             }
             Self::Path(path) => (last_part(path), "path", tidy(path)),
             Self::Disk(path) => (last_part(path), "disk", tidy(path)),
-            Self::Folder(path) => (last_part(path), "folder", tidy(path)),
         };
         let hash = ContentHash::of(&[kind.as_bytes(), b"\0", whole.as_bytes()].concat());
         let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_');
@@ -98,12 +95,10 @@ impl Source {
             Self::Registry { reference, credentials } => {
                 oci::open_registry(reference, credentials.as_ref(), context)
             }
-            Self::Path(path) | Self::Disk(path) | Self::Folder(path)
-                if path.as_os_str().is_empty() =>
-            {
+            Self::Path(path) | Self::Disk(path) if path.as_os_str().is_empty() => {
                 Err(Error::invalid("\"\"", "the path is empty"))
             }
-            Self::Path(path) | Self::Disk(path) | Self::Folder(path) if path.is_relative() => {
+            Self::Path(path) | Self::Disk(path) if path.is_relative() => {
                 Err(Error::invalid(described, "the path is not absolute"))
             }
             Self::Path(path) => {
@@ -114,14 +109,6 @@ impl Source {
                 } else {
                     open_tar(path, tag, described, current, context)
                 }
-            }
-            Self::Folder(path) => {
-                let (tree, fingerprint) = folder::read(&path, context)?;
-                let versions = SourceVersions::default().with("folder", fingerprint);
-                Ok(OpenedSource::new(versions, move |_| {
-                    let disk = Disk::erofs_of_any(tree).map_err(Error::reading(described))?;
-                    Ok(LoadedSource { disk, config: Some(ImageConfig::default()), family: None })
-                }))
             }
             Self::Disk(path) => {
                 let (file, metadata) = data::open(&path).map_err(Error::reading(&described))?;
@@ -142,7 +129,7 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Registry { reference, .. } => reference.fmt(f),
-            Self::Path(path) | Self::Disk(path) | Self::Folder(path) => path.display().fmt(f),
+            Self::Path(path) | Self::Disk(path) => path.display().fmt(f),
         }
     }
 }
@@ -185,6 +172,10 @@ impl LoadedSource {
         family: Option<ContentHash>,
         described: &str,
     ) -> Result<Self> {
+        if tree.folder(Tree::ROOT).is_none_or(|root| root.entries.is_empty()) {
+            let flaw = "it holds no files; if it is a raw disk, use --disk or --raw";
+            return Err(Error::invalid(described, flaw));
+        }
         let disk = Disk::erofs(tree).map_err(Error::reading(described))?;
         Ok(Self { disk, config: Some(config), family })
     }

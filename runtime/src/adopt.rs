@@ -135,7 +135,8 @@ async fn adopt(launcher: &Arc<Launcher>, place: Reservation) -> Result<()> {
     Ok(())
 }
 
-/// Opens the ports of a sleeping VM. One that is taken makes the wake fail, which tries it again.
+/// Opens the ports of a sleeping VM, and leaves out those that another program has taken. Each wake
+/// tries to open the missing ones, and fails while it cannot.
 fn listen_again(vm: &Name, record: &Record) -> Arc<[Fd]> {
     let warn = |error: &Error| tracing::warn!(%vm, "no client can wake it: {error}");
     let listen = |&port| ports::listen(port).inspect_err(warn).ok().map(|(_, listener)| listener);

@@ -28,6 +28,8 @@ pub struct HostSettings {
     pub confine: bool,
     /// Whether VMs may start from a store in which this host cannot write a lease.
     pub allow_unleased: bool,
+    /// How often the volumes of running VMs are saved to their stores.
+    pub volume_save_interval: Duration,
     /// The folder that has a cgroup for each VMM.
     pub cgroup: PathBuf,
     /// The page handler's limits.

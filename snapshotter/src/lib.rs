@@ -15,6 +15,7 @@ mod firecracker_state;
 mod layout;
 mod record;
 mod restore;
+mod saved_machine;
 mod sleep;
 mod template;
 mod transfer;
@@ -26,7 +27,8 @@ pub use error::Error;
 pub use layout::{Layout, MEMORY, memory_bytes};
 pub use record::{Recorded, record};
 pub use restore::{Contents, RestorePlan};
-pub use sleep::{LoadedMachine, PreparedSleep, SavedMachine, Slept};
+pub use saved_machine::{ChangedPages, LoadedMachine, SavedMachine};
+pub use sleep::{PreparedSleep, Slept};
 pub use template::apply_template;
 
 const _: () = assert!(mvm_store::PAGE_SIZE == mvm_vmm::PAGE_SIZE);

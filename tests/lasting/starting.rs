@@ -25,6 +25,7 @@ fn a_vm_that_has_ended_starts_again_with_its_name_and_its_log() {
 
     assert_eq!(host.json("kill vm")[0]["exit_code"], 137);
     assert_has(&host.fails("kill vm"), "has ended");
+    assert_has(&host.fails("wake vm"), "run `mvm start vm`");
     assert_has(&host.fails("start vm --kernel absent"), "cannot use the kernel");
     for command in ["start vm", "restart vm"] {
         host.ok(command);

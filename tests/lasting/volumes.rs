@@ -27,7 +27,7 @@ fn a_volume_has_one_writer_among_hosts_and_mistakes_change_nothing() {
         ("-v data:/a -v data:/b", "the volume data is given twice"),
         ("-v data:/a -v other:/a/", "cannot both be mounted"),
         ("-v data:/", "give an absolute path other than /"),
-        ("-v ./file:/a:ro", "./file is no folder"),
+        ("-v ./file:/a:ro", "file: it is no folder"),
         ("-v ./absent:/a:ro", "No such file"),
     ] {
         assert_has(&host.fails(&run(arguments)), cause);
@@ -76,6 +76,9 @@ fn a_volume_keeps_synced_writes_and_a_clone_gets_a_copy() {
             "index.html\nfrom the host"
         );
 
+        assert_eq!(host.names("image list"), ["busybox"]);
+        fs::remove_dir_all(host.path("site")).unwrap();
+
         host.sh("vm", "echo 1 > /www/log; sync");
         host.ok("snapshot create vm s");
         host.ok(&format!("fork vm --name child {}", Host::timeout_flags()));
@@ -98,7 +101,7 @@ fn a_volume_keeps_synced_writes_and_a_clone_gets_a_copy() {
         assert!(host.json("volume inspect data")["holder"].is_null());
         assert_has(&host.fails("volume rm data"), "in use by the VM vm");
         host.ok("start vm");
-        assert_eq!(host.sh("vm", "cat /www/log /file"), "1\n2\n3\nroot");
+        assert_eq!(host.sh("vm", "cat /www/log /file /srv/page"), "1\n2\n3\nroot\nfrom the host");
 
         let (store, away) = (host.path("home/store"), host.path("away"));
         host.sh("vm", "echo 4 >> /www/log; sync");

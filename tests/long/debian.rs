@@ -85,7 +85,7 @@ fn nginx_serves_port_80_as_another_user_and_podman_runs_a_container_on_a_bridge(
             server { listen 80; return 200 $pid; } }";
         let start = "echo \"$CONFIG\" > /tmp/conf; exec nginx -c /tmp/conf";
         let vm = host.json(&format!(
-            "run -d debian --name vm -u www-data -p 0:80 --ready-port 80 {} -e 'CONFIG={config}' -- sh -c '{start}'",
+            "run -d debian --name vm -u www-data -p 0:80 -p 0.0.0.0:0:81 -p 0:81 --ready-port 80 {} -e 'CONFIG={config}' -- sh -c '{start}'",
             Host::timeout_flags()
         ));
         let owners = format!("stat -c %U /proc/1 /proc/{}", get(&vm));
@@ -103,6 +103,16 @@ fn nginx_serves_port_80_as_another_user_and_podman_runs_a_container_on_a_bridge(
              'echo $$; busybox wget -qO- 10.88.0.1'",
         );
         assert_eq!(answer, format!("1\n{}", get(&vm)));
+        // Both a remote and a local client reach a port that podman publishes.
+        as_root(
+            "podman run -d --pull never -p 81:8000 localhost/busybox /usr/bin/busybox sh -c \
+             'echo in podman > /index.html; exec busybox httpd -f -p 8000 -h /'",
+        );
+        for port in [2, 1].map(|index| vm["ports"][index].number("host")) {
+            let mut curl = Command::new("curl");
+            curl.args(["-sm", "20", "--noproxy", "*", &format!("127.0.0.1:{port}")]);
+            wait_until("the container answers", || curl.output().unwrap().stdout == b"in podman\n");
+        }
         assert_eq!(
             as_root("ls /var/lib/containers/storage | grep -x 'overlay\\|vfs'"),
             "overlay\n"

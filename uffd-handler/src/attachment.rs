@@ -51,6 +51,9 @@ pub struct Region {
     /// A socket that takes the number of each covered page that faults. The VMM answers those faults.
     #[serde(default)]
     pub covered_faults: Option<Fd>,
+    /// The pages of which a woken VM has been given its own copies. Mapping them would be wasted work.
+    #[serde(default)]
+    pub written: Vec<Range<u32>>,
 }
 
 impl Region {

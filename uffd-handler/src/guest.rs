@@ -91,7 +91,7 @@ impl Guest {
             let file = region.base.clone().into_owned().map_err(Error::system("open a base"))?;
             let base = bases.of_clone(&store, &region.map, &file)?;
             let reader = base.reader(store.clone(), region.map.clone());
-            mappings.push(RegionMapping::new(span, base, reader, &region.covered));
+            mappings.push(RegionMapping::new(span, base, reader, region));
         }
         let (plan, prefetch_store, is_replaying, log, fault_count, waits) = Default::default();
         Ok(Self {
@@ -126,8 +126,14 @@ impl Guest {
         if let Some(store) = plan.take_unclaimed_store() {
             self.prefetch_store.get_or_init(|| store);
         }
-        // A fork has already done what a restored VM does first, so nothing is learned from a fork.
-        if self.vm.regions.iter().all(|region| region.covered.is_empty()) {
+        // A fork or a woken clone has already done what a restored VM does first, so nothing is learned
+        // from it.
+        if self
+            .vm
+            .regions
+            .iter()
+            .all(|region| region.covered.is_empty() && region.written.is_empty())
+        {
             *self.log.lock() = plan.start_learning(maps);
         }
         self.is_replaying.store(true, Relaxed);

@@ -10,11 +10,11 @@ use futures::future::try_join_all;
 use mvm_store::{LeafNo, MapReader, PAGE_SIZE, PageNo};
 use parking_lot::Mutex;
 
-use crate::Error;
 use crate::base::{Base, LeafState};
 use crate::masks::{bit, by_leaf, runs};
 use crate::read_ahead::ReadAhead;
 use crate::uffd::{Fill, Span};
+use crate::{Error, Region};
 
 /// The most pages that one fault maps into anonymous memory, where each page costs a copy. It is
 /// one chunk.
@@ -45,19 +45,12 @@ pub(crate) struct RegionMapping {
 }
 
 impl RegionMapping {
-    pub fn new(span: Span, base: Arc<Base>, reader: MapReader, covered: &[Range<u32>]) -> Self {
-        let mut masks: HashMap<LeafNo, u128> = HashMap::new();
-        for (leaf, mask) in covered.iter().cloned().flat_map(by_leaf) {
-            *masks.entry(leaf).or_default() |= mask;
-        }
-        Self {
-            span,
-            base,
-            reader,
-            read_ahead: Mutex::default(),
-            covered: masks,
-            mapped: Mutex::default(),
-        }
+    pub fn new(span: Span, base: Arc<Base>, reader: MapReader, region: &Region) -> Self {
+        let with_evictions = |(leaf, pages)| (leaf, (base.leaf_state(leaf).evictions, pages));
+        let mapped =
+            Mutex::new(masks_of(&region.written).into_iter().map(with_evictions).collect());
+        let (covered, read_ahead) = (masks_of(&region.covered), Mutex::default());
+        Self { span, base, reader, read_ahead, covered, mapped }
     }
 
     /// The pages that are mapped for a fault on `page`.
@@ -198,4 +191,12 @@ impl RegionMapping {
         *done |= new;
         new
     }
+}
+
+fn masks_of(runs: &[Range<u32>]) -> HashMap<LeafNo, u128> {
+    let mut masks: HashMap<LeafNo, u128> = HashMap::new();
+    for (leaf, mask) in runs.iter().cloned().flat_map(by_leaf) {
+        *masks.entry(leaf).or_default() |= mask;
+    }
+    masks
 }

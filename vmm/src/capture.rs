@@ -3,6 +3,7 @@
 //! The machine is frozen only while its state is saved, its written pages are found and its disks'
 //! overlays are sealed. The pages are copied out afterwards, while the guest runs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -68,6 +69,18 @@ pub struct Forked {
     pub disks: Vec<DiskChanges>,
 }
 
+/// What the daemon asks for when it saves one disk of a running VM.
+#[derive(Serialize, Deserialize)]
+pub struct CheckpointRequest {
+    /// The disk's position among the writable ones.
+    pub disk: usize,
+    /// A new, empty overlay for it.
+    pub overlay: Overlay,
+    /// Whether the disk's previous checkpoint is known to be stored. The answer has what has changed
+    /// since the last checkpoint for which that was said.
+    pub is_previous_stored: bool,
+}
+
 /// What the VMM remembers between captures.
 #[derive(Default)]
 pub(crate) struct CaptureState {
@@ -76,6 +89,15 @@ pub(crate) struct CaptureState {
     /// The label and the marks of the last capture that was stored, for an incremental one to
     /// follow.
     kept: Mutex<Option<(String, Arc<Marks>)>>,
+    /// By the position of each disk that has had a checkpoint.
+    checkpoints: Mutex<BTreeMap<usize, Checkpoints>>,
+}
+
+/// The instants of one disk's checkpoints.
+#[derive(Default)]
+struct Checkpoints {
+    stored: Option<JournalMark>,
+    previous: Option<JournalMark>,
 }
 
 /// The instant of one capture, in the journals of the RAM and of each writable disk.
@@ -160,6 +182,21 @@ impl CaptureState {
         ram.finish();
         drop((frozen, exclusive));
         Ok(cleanup)
+    }
+
+    /// Fixes one instant of one disk, as a power cut would leave it if all writes had reached the disk.
+    pub fn checkpoint(&self, machine: &Machine, request: CheckpointRequest) -> Result<DiskChanges> {
+        let disk = machine.devices.writable_disks.get(request.disk);
+        let disk = disk.ok_or_else(|| Error::Limit("the VM has no such disk".to_owned()))?;
+        let (_exclusive, mut all) = (self.lock_and_compact(machine)?, self.checkpoints.lock());
+        let Checkpoints { stored, previous } = all.entry(request.disk).or_default();
+        if let Some(mark) = previous.take().filter(|_| request.is_previous_stored) {
+            *stored = Some(mark);
+        }
+        let _frozen = machine.freeze()?;
+        let (changes, mark) = disk.seal(request.overlay, stored.as_ref()).context("seal a disk")?;
+        *previous = Some(mark);
+        Ok(changes)
     }
 
     /// Does the part of a snapshot's work that needs no pause.

@@ -33,7 +33,7 @@ pub mod protocol {
 mod tests;
 
 pub use boot::{BootProtocol, check_kernel};
-pub use capture::{CaptureRequest, Captured, Forked};
+pub use capture::{CaptureRequest, Captured, CheckpointRequest, Forked};
 pub use config::MachineConfig;
 pub use confine::Protection;
 pub use control::{
@@ -53,7 +53,7 @@ pub use disk::{DiskChanges, DiskFiles, DiskLayer, DiskShape, MAX_DISK_BYTES, MAX
 pub use disk::{DiskIndex, DriveFile, Overlay, OverlayFile, OverlayKey};
 pub use error::Error;
 pub use memory::{
-    Backing, LazyMemory, LazyRegion, PAGE_SIZE, PageRange, PageSet, check_userfaultfd,
+    Backing, LazyMemory, LazyRegion, PAGE_SIZE, PageRange, PageSet, RamWriter, check_userfaultfd,
 };
 pub use state::MachineState;
 pub use vm::check_kvm;

@@ -3,7 +3,7 @@
 use std::path::{self, Path};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use mvm_api::{
     CommitImage, ErrorCode, ImageImported, ImageInfo, ImageList, ImageSource, ImportImage, Name,
 };
@@ -102,13 +102,6 @@ pub async fn resolve_disk(client: &Client, text: &Path) -> Result<Name> {
     Ok(import(client, ImageSource::Disk(path::absolute(text)?), None, false).await?.info.name)
 }
 
-/// Imports a folder as it is now, and returns its name in the store.
-pub async fn import_folder(client: &Client, folder: &Path) -> Result<Name> {
-    let file = folder.metadata().with_context(|| format!("cannot read {}", folder.display()))?;
-    ensure!(file.is_dir(), "{} is no folder; give the folder that holds it", folder.display());
-    Ok(import(client, ImageSource::Folder(path::absolute(folder)?), None, false).await?.info.name)
-}
-
 /// Refuses a text that names both a path and a stored image, unless the image was imported from
 /// that path, as after `mvm image import rootfs rootfs`.
 fn check_same_source(text: &Path, image: &ImageInfo) -> Result<()> {
@@ -153,7 +146,7 @@ async fn import(
 ) -> Result<ImageImported> {
     let credentials = match &source {
         ImageSource::Registry(text) => text.parse::<Reference>()?.docker_credentials()?,
-        ImageSource::Path(path) | ImageSource::Disk(path) | ImageSource::Folder(path) => {
+        ImageSource::Path(path) | ImageSource::Disk(path) => {
             remote::refuse_file(
                 path,
                 "import it on the daemon's host, or pull it from a registry",

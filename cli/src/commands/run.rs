@@ -6,7 +6,9 @@ use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
-use mvm_api::{AddDisk, Attach, ErrorCode, Name, RestartPolicy, RunVm, VmInfo, VmState};
+use mvm_api::{
+    AddDisk, Attach, ErrorCode, FolderMount, Name, RestartPolicy, RunVm, VmInfo, VmState,
+};
 use mvm_client::Client;
 use mvm_linux::Kernel;
 
@@ -67,18 +69,19 @@ async fn request(client: &Client, args: Run) -> Result<RunVm> {
         let image = image::resolve_disk(client, &disk.source).await?;
         disks.push(AddDisk { image, mount: disk.mount, read_only: disk.read_only });
     }
-    let mut volumes = Vec::new();
+    let (mut volumes, mut folders) = (Vec::new(), Vec::new());
     for flag in machine.volume_mounts {
         match flag {
             VolumeFlag::Volume(volume) => volumes.push(volume),
             VolumeFlag::Folder { source, path } => {
-                let image = image::import_folder(client, &source).await?;
-                disks.push(AddDisk { image, mount: Some(path), read_only: true });
+                remote::refuse_file(&source, "use a volume and `mvm cp`")?;
+                folders.push(FolderMount { source: path::absolute(source)?, path });
             }
         }
     }
     Ok(RunVm {
         volumes,
+        folders,
         instance,
         attach: image.is_some() && !args.detach,
         image,

@@ -18,7 +18,7 @@ use tokio::net::UnixStream;
 
 use super::Use;
 use super::body::Body;
-use super::extract::{NamedVm, Upgrade};
+use super::extract::{LazyCaller, NamedVm, Upgrade};
 use super::openapi::{Operation, Part};
 use crate::error::{Error, Result};
 
@@ -78,19 +78,21 @@ pub(super) async fn attach(
 pub(super) async fn copy_in(
     State(lifecycle): Use<Lifecycle>,
     NamedVm(vm): NamedVm,
+    caller: LazyCaller,
     upgrade: Upgrade,
     Body(request): Body<CopyFiles>,
 ) -> Result<Switched> {
-    begin_copy(lifecycle, vm, true, upgrade, StreamRequest::copy_in(request)).await
+    begin_copy(lifecycle, vm, caller, true, upgrade, StreamRequest::copy_in(request)).await
 }
 
 pub(super) async fn copy_out(
     State(lifecycle): Use<Lifecycle>,
     NamedVm(vm): NamedVm,
+    caller: LazyCaller,
     upgrade: Upgrade,
     Body(request): Body<CopyFiles>,
 ) -> Result<Switched> {
-    begin_copy(lifecycle, vm, false, upgrade, StreamRequest::copy_out(request)).await
+    begin_copy(lifecycle, vm, caller, false, upgrade, StreamRequest::copy_out(request)).await
 }
 
 /// Agrees to the caller's upgrade, and connects the caller to the agent once that is done.
@@ -105,12 +107,16 @@ async fn begin_stream(vm: Vm, upgrade: Upgrade, request: StreamRequest) -> Resul
 async fn begin_copy(
     lifecycle: Arc<Lifecycle>,
     vm: Vm,
+    caller: LazyCaller,
     writes: bool,
     upgrade: Upgrade,
     request: StreamRequest,
 ) -> Result<Switched> {
     let upgrade = required(upgrade)?;
-    let files = tokio::spawn(async move { lifecycle.access_files(&vm, writes).await }).await??;
+    let access = async move {
+        lifecycle.access_files(&vm, writes, caller.store().await.ok().as_ref()).await
+    };
+    let files = tokio::spawn(access).await??;
     if !files.is_temporary() {
         return begin_stream(files.vm.clone(), Upgrade(Some(upgrade)), request).await;
     }

@@ -58,7 +58,7 @@ pub(super) async fn commit(
 ) -> ProgressReply<ImageImported> {
     reply::with_progress(&headers, async move |progress| {
         let started = Instant::now();
-        let files = lifecycle.access_files(&vm, false).await?;
+        let files = lifecycle.access_files(&vm, false, Some(&caller.store)).await?;
         let commit =
             lifecycle.capturer.commit((&files.vm, vm.name()), &caller.store, request, progress);
         Ok(images::imported(commit.await?, started))

@@ -5,17 +5,23 @@ mod layout;
 mod pages;
 
 use std::io;
+use std::sync::Arc;
 
-use mvm_store::PAGE_SIZE;
+use futures::{Stream, stream};
+use mvm_store::{PAGE_SIZE, PageRun, Progress};
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use self::layout::Layout;
-pub(crate) use self::pages::PageWriter;
+use self::pages::PageWriter;
 use crate::data::Data;
 use crate::error::flaw;
 use crate::tree::Tree;
 
 /// The largest disk that can be imported.
 pub(crate) const MAX_BYTES: u64 = 256 << 30;
+/// How many runs of up to 512 KiB may wait for the consumer.
+const QUEUED_RUNS: usize = 8;
 /// The size of a page, and of a block of the file system.
 const BLOCK: u64 = PAGE_SIZE as u64;
 
@@ -39,14 +45,6 @@ impl Disk {
     }
 
     pub fn erofs(tree: Tree) -> io::Result<Self> {
-        if tree.folder(Tree::ROOT).is_none_or(|root| root.entries.is_empty()) {
-            return Err(flaw("it holds no files; if it is a raw disk, use --disk or --raw"));
-        }
-        Self::erofs_of_any(tree)
-    }
-
-    /// Like `erofs`, and also takes an empty tree.
-    pub fn erofs_of_any(tree: Tree) -> io::Result<Self> {
         let layout = Layout::plan(&tree)?;
         Ok(Self { pages: page_count(layout.size)?, content: Content::Erofs(tree, layout) })
     }
@@ -55,7 +53,23 @@ impl Disk {
         self.pages
     }
 
-    pub fn write(self, mut pages: PageWriter) -> io::Result<()> {
+    /// Produces the disk's pages on a blocking thread, while the caller consumes them. The thread ends
+    /// at the last page, at an error, or when the stream is dropped.
+    pub fn stream(
+        self,
+        progress: Arc<Progress>,
+    ) -> (impl Stream<Item = io::Result<PageRun>> + Send, JoinHandle<()>) {
+        let (sender, mut receiver) = mpsc::channel(QUEUED_RUNS);
+        let producer = spawn_blocking(move || {
+            if let Err(error) = self.write(PageWriter::new(sender.clone(), progress)) {
+                // If no one listens, the consumer has failed first, and its error is the one to report.
+                let _ = sender.blocking_send(Err(error));
+            }
+        });
+        (stream::poll_fn(move |context| receiver.poll_recv(context)), producer)
+    }
+
+    fn write(self, mut pages: PageWriter) -> io::Result<()> {
         match &self.content {
             Content::Raw(data) => {
                 pages.expect(data.extents.iter().map(|e| e.len.next_multiple_of(BLOCK)).sum());

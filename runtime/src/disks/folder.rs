@@ -78,7 +78,7 @@ impl DiskFolder {
         fill(&self.dir.location().join(file.path().file_name().unwrap_or_default()))?;
         let finish = || {
             let key = self.is_encrypted.then(OverlayKey::random).transpose()?;
-            self.write_key(file.as_file(), key)?;
+            write_key(file.as_file(), self.shape, key, &self.record_key)?;
             let (read_only, id) = (File::open(&file)?, random_id()?);
             read_only.lock_shared()?;
             let writable = file.persist_noclobber(self.overlay_path(id))?;
@@ -194,17 +194,11 @@ impl DiskFolder {
             source.read_exact_at(&mut bytes, run.offset() as u64)?;
             copy.as_file().write_all_at(&bytes, run.offset() as u64)?;
         }
-        self.write_key(copy.as_file(), layer.key)?;
+        write_key(copy.as_file(), self.shape, layer.key, &self.record_key)?;
         let read_only = File::open(&copy)?;
         read_only.lock_shared()?;
         layer.file = Fd::new(read_only);
         Ok(copy.persist_noclobber(target).map(drop)?)
-    }
-
-    fn write_key(&self, overlay: &File, key: Option<OverlayKey>) -> io::Result<()> {
-        let Some(key) = key else { return Ok(()) };
-        let sealed = self.record_key.encrypt(serde_json::to_vec(&key)?)?;
-        overlay.write_all_at(sealed.as_bytes(), self.shape.bytes())
     }
 
     fn read_key(&self, overlay: &File) -> io::Result<Option<OverlayKey>> {
@@ -237,6 +231,18 @@ impl DiskFolder {
     fn failed(&self, action: &'static str) -> impl FnOnce(io::Error) -> Error {
         move |cause| Error::File { action, path: self.dir.location(), cause }
     }
+}
+
+/// Writes an overlay's key, if it has one, after the disk's bytes.
+pub(super) fn write_key(
+    overlay: &File,
+    shape: DiskShape,
+    key: Option<OverlayKey>,
+    record_key: &RecordKey,
+) -> io::Result<()> {
+    let Some(key) = key else { return Ok(()) };
+    let sealed = record_key.encrypt(serde_json::to_vec(&key)?)?;
+    overlay.write_all_at(sealed.as_bytes(), shape.bytes())
 }
 
 fn random_id() -> io::Result<u32> {

@@ -2,6 +2,7 @@
 
 mod folder;
 mod format;
+mod host_folder;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use tokio::task::spawn_blocking;
 
 pub(crate) use self::folder::{DiskFolder, is_disk_file};
 pub(crate) use self::format::format_volume;
+pub(crate) use self::host_folder::copy_host_folder;
 use crate::error::{Error, Result};
 use crate::record::{Confinement, VmSource};
 use crate::record_key::RecordKey;
@@ -114,6 +116,13 @@ impl DiskFolders {
     /// top.
     pub fn new_overlays(&self) -> Result<Vec<Overlay>> {
         self.writable().map(|folder| folder.new_overlay(|_| Ok(()))).collect()
+    }
+
+    /// Like `new_overlays`, for one disk. Also returns that disk's position among the writable ones.
+    pub fn new_overlay_of(&self, disk: usize) -> Result<(usize, Overlay)> {
+        let folder = self.folders.get(disk).and_then(Option::as_ref);
+        let folder = folder.ok_or_else(|| Error::Invalid("the disk is read-only".to_owned()))?;
+        Ok((self.folders[..disk].iter().flatten().count(), folder.new_overlay(|_| Ok(()))?))
     }
 
     /// Replaces all that was written to one disk of a VM that has ended.

@@ -1,29 +1,28 @@
 //! Boots a VM from a kernel or an image.
 
-use std::collections::BTreeSet;
-use std::path::Path;
 use std::time::Duration;
 
-use mvm_agent::protocol::{Boot, Command, HealthCheck, Mount, Probe, Request};
-use mvm_api::{Name, Process, RestartPolicy, RunVm};
+use mvm_agent::protocol::{Probe, Request};
+use mvm_api::{Name, RunVm};
 use mvm_image::Image;
 use mvm_linux::Kernel;
 use mvm_snapshotter::{Layout, apply_template};
 use mvm_store::{ContentHash, MapRoot, PAGE_SIZE, Store};
 use mvm_vmm::RateLimits;
-use mvm_vmm::{BalloonSettings, BootProtocol, CpuModel, DeviceConfig, DiskChanges, DiskFiles};
-use mvm_vmm::{DiskShape, MAX_DISK_BYTES, MAX_DISKS, MachineConfig, Source};
+use mvm_vmm::{BalloonSettings, BootProtocol, CpuModel, DeviceConfig, DiskChanges};
+use mvm_vmm::{DiskShape, MachineConfig, Source};
 use parking_lot::Mutex;
 use regex::bytes::Regex;
 use tokio::task::spawn_blocking;
 
 use super::Launcher;
 use super::boot_files::{self, Initrd};
+use super::boot_request::{DEFAULT_DISK, agent_boot, check};
 use super::instance::InstanceSettings;
 use super::load::MachineTemplate;
 use super::ready::{ReadyCheck, Startup};
-use super::start::{Cancelled, MachineSource, Start};
-use crate::disks::{self, MIN_DISK};
+use super::start::{Cancelled, MachineSource, Start, cancellation};
+use crate::disks;
 use crate::error::{Error, Result};
 use crate::observer::StartKind;
 use crate::record::{AttachedVolume, BootSettings, VmSource};
@@ -32,9 +31,6 @@ use crate::vm::{Vm, apply_limits};
 use crate::volumes::ClaimGuard;
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
-const DEFAULT_DISK: u64 = 10 << 30;
-/// How many disks a user can add. The image, its writable layer and the kernel's modules take three.
-const MAX_ADDED_DISKS: usize = MAX_DISKS - 3;
 /// The kernel's arguments for an image. It prints little, since the console is the application's log,
 /// and skips its crypto self-tests, which only slow a boot down. With `init_on_free=1` it zeroes what
 /// it frees, so no snapshot or clone gets that data.
@@ -60,7 +56,7 @@ impl Launcher {
         &self,
         store: impl Future<Output = Result<Store>>,
         request: RunVm,
-        cancelled: Cancelled<'_>,
+        mut cancelled: Cancelled<'_>,
     ) -> Result<Vm> {
         let memory_bytes = request.memory_bytes.unwrap_or(DEFAULT_MEMORY);
         let config = MachineConfig::new(memory_bytes, request.cpus.unwrap_or(1))?;
@@ -85,12 +81,24 @@ impl Launcher {
         let layout = Layout { config, memory: None, disks: Vec::new(), has_agent };
         let (mut source, mut image) = (VmSource::new(layout, None), None);
         let (mut claims, mut disk_bases, mut store_reads): (Vec<_>, Vec<_>, _) = Default::default();
+        // The disks whose first content is on this host, by their positions.
+        let mut contents = Vec::new();
         if let Some(store) = &store {
             (image, source.layout.disks) = find_disks(store, &request).await?;
             if let Some(image) = &image {
                 let boot = agent_boot(image, &request)?;
                 startup.starts_command = !request.attach && !boot.main.arguments.is_empty();
                 startup.boot = Some(Request::Boot(boot));
+            }
+            let key = source.layout.is_encrypted().then(|| &**self.registry.record_key());
+            for folder in &request.folders {
+                let copy = disks::copy_host_folder(&folder.source, &self.boot_paths.scratch, key);
+                let (shape, content) = tokio::select! {
+                    copied = copy => copied?,
+                    () = &mut cancelled => return Err(cancellation()),
+                };
+                contents.push((source.layout.disks.len(), content));
+                source.layout.disks.push((shape, None));
             }
             for mount in request.volumes {
                 let disk = source.layout.disks.len();
@@ -106,17 +114,12 @@ impl Launcher {
         boot.kernel = Some(request.kernel.map_or_else(|| Kernel::find().map(|it| it.image), Ok)?);
         let BootSource { cpu, guest, modules, mut sample } =
             self.boot_source(&boot, has_agent).await?;
-        let mut disks = disks::plan(&source.layout, disk_bases, Vec::new());
-        if let Some((shape, inherited)) = modules {
+        if let Some((shape, content)) = modules {
+            contents.push((source.layout.disks.len(), content));
             source.layout.disks.push((shape, None));
-            disks.push(DiskFiles {
-                pages: shape.pages,
-                base: None,
-                inherited,
-                overlay: None,
-                index: None,
-            });
         }
+        let mut disks = disks::plan(&source.layout, disk_bases, Vec::new());
+        contents.into_iter().for_each(|(disk, content)| disks[disk].inherited = content);
         sample.extend(image.iter().flat_map(|image| image.id.to_string().into_bytes()));
         let template = MachineTemplate {
             cpu,
@@ -225,61 +228,6 @@ fn boot_settings(request: &RunVm) -> BootSettings {
     }
 }
 
-/// Refuses options that contradict each other, or are out of range.
-fn check(request: &RunVm) -> Result<(), String> {
-    let volumes = || request.volumes.iter();
-    let mounts = || {
-        let disks = request.disks.iter().filter_map(|disk| disk.mount.as_deref());
-        disks.chain(volumes().map(|volume| &*volume.path))
-    };
-    let probes =
-        usize::from(request.ready_port.is_some()) + usize::from(request.ready_cmd.is_some());
-    let checks = probes + usize::from(request.ready_line.is_some());
-    let needs_agent = request.process != Process::default()
-        || request.entrypoint.is_some()
-        || request.disk_bytes.is_some()
-        || request.attach
-        || probes > 0
-        || mounts().next().is_some();
-    let is_mount_point = |path: &Path| path.is_absolute() && path.file_name().is_some();
-    Err(if request.image.is_none() && request.kernel.is_none() {
-        "give an image, or a kernel".to_owned()
-    } else if request.image.is_none() && needs_agent {
-        "a command and its settings, --disk-size, a mount point, --ready-port and --ready-cmd all need an image".to_owned()
-    } else if request.image.is_some() && request.initrd.is_some() {
-        "an image boots with mvm's own initramfs, and takes no --initrd".to_owned()
-    } else if checks > 1 {
-        "give only one of --ready-line, --ready-port and --ready-cmd".to_owned()
-    } else if checks > 0 && request.attach {
-        "a readiness check for an image needs -d".to_owned()
-    } else if request.ready_port == Some(0) {
-        "a guest has no port 0".to_owned()
-    } else if !(MIN_DISK..=MAX_DISK_BYTES).contains(&request.disk_bytes.unwrap_or(DEFAULT_DISK)) {
-        format!(
-            "the disk size must lie between {} MiB and {} GiB",
-            MIN_DISK >> 20,
-            MAX_DISK_BYTES >> 30
-        )
-    } else if request.disks.len() + request.volumes.len() > MAX_ADDED_DISKS {
-        format!("at most {MAX_ADDED_DISKS} disks and volumes can be added")
-    } else if request.attach && request.instance.restart.is_some_and(|it| it != RestartPolicy::No) {
-        "--restart needs -d".to_owned()
-    } else if let Some(path) = first_repeated(mounts()) {
-        format!("two disks or volumes cannot both be mounted on {path:?}")
-    } else if let Some(name) = first_repeated(volumes().map(|volume| &volume.name)) {
-        format!("the volume {name} is given twice")
-    } else if let Some(path) = mounts().find(|path| !is_mount_point(path)) {
-        format!("a disk cannot be mounted on {path:?}; give an absolute path other than /")
-    } else {
-        return Ok(());
-    })
-}
-
-fn first_repeated<T: Copy + Ord>(mut items: impl Iterator<Item = T>) -> Option<T> {
-    let mut seen = BTreeSet::new();
-    items.find(|&item| !seen.insert(item))
-}
-
 /// `log_offset` is where this boot's output begins.
 pub(super) fn ready_check(boot: &BootSettings, log_offset: u64) -> Result<Option<ReadyCheck>> {
     let line = boot.ready_line.as_deref().map(Regex::new).transpose();
@@ -312,59 +260,4 @@ async fn find_disks(
         disks.push(stored(&find_image(store, &disk.image).await?, disk.read_only));
     }
     Ok((root, disks))
-}
-
-/// What the agent is to mount and run. The request overrides the image's settings as in Docker.
-fn agent_boot(image: &Image, request: &RunVm) -> Result<Boot> {
-    let Some(config) = &image.config else {
-        return Err(Error::Invalid(format!(
-            "{} is a raw disk, and no image to run; use it with --disk",
-            image.name
-        )));
-    };
-    let Process { command, env, workdir, user } = &request.process;
-    let cmd =
-        if command.is_empty() && request.entrypoint.is_none() { &config.cmd } else { command };
-    let arguments = [&request.entrypoint.as_ref().unwrap_or(&config.entrypoint)[..], cmd].concat();
-    if arguments.is_empty() && request.attach {
-        return Err(Error::Invalid(format!(
-            "the image {} has no command; give one after --, or use -d",
-            image.name
-        )));
-    }
-    let own = config.env.iter().filter_map(|pair| pair.split_once('='));
-    let own = own.map(|(name, value)| (name.to_owned(), value.to_owned()));
-    let folder = Path::new("/").join(config.working_dir.as_deref().unwrap_or_default());
-    let main = Command {
-        arguments,
-        environment: own.chain(env.clone()).collect(),
-        folder: Some(workdir.as_ref().map_or(folder.clone(), |given| folder.join(given))),
-        user: user.clone().or(config.user.clone()),
-    };
-    let mounts = request.disks.iter().map(|disk| Mount {
-        path: disk.mount.clone(),
-        read_only: disk.read_only,
-        is_volume: false,
-    });
-    let volumes = request.volumes.iter().map(|volume| Mount {
-        path: Some(volume.path.clone()),
-        read_only: volume.read_only,
-        is_volume: true,
-    });
-    let health_check = config.healthcheck.as_ref().map(|check| HealthCheck {
-        arguments: check.command.clone(),
-        interval: Duration::from_millis(check.interval_ms),
-        timeout: Duration::from_millis(check.timeout_ms),
-        start_period: Duration::from_millis(check.start_period_ms),
-        start_interval: Duration::from_millis(check.start_interval_ms),
-        retries: check.retries,
-    });
-    Ok(Boot {
-        mounts: mounts.chain(volumes).collect(),
-        main,
-        image_config: serde_json::json!(config).to_string(),
-        stop_signal: config.stop_signal.clone(),
-        volumes: config.volumes.iter().map(|path| Path::new("/").join(path)).collect(),
-        health_check,
-    })
 }

@@ -113,6 +113,7 @@ impl Launcher {
     pub(crate) async fn boot_for_files(
         &self,
         ended: &VmView,
+        store: Option<StoreConfig>,
         writes: bool,
     ) -> Result<(Vm, Vec<ClaimGuard>)> {
         let Instance { ready_timeout_ms, fault_timeout_ms, .. } = ended.record.instance;
@@ -120,7 +121,7 @@ impl Launcher {
         let mut settings = InstanceSettings::new(instance, 1, true, self.settings.load()?)?;
         let purpose = if writes { Purpose::WriteFiles } else { Purpose::ReadFiles };
         let (template, claims) =
-            self.template_for_old_files(ended, None, None, &mut settings, purpose).await?;
+            self.template_for_old_files(ended, None, store, &mut settings, purpose).await?;
         let startup = Startup { boot: Some(Request::BootAgain), ..Startup::default() };
         let place = self.registry.reserve_unnamed("files")?;
         let start = Start { startup, ..Start::new(MachineSource::Template(&template), place) };
@@ -174,6 +175,7 @@ impl Launcher {
             predecessor: Some(Predecessor {
                 dir: vm.dir.clone(),
                 passes_log_on: purpose == Purpose::Run,
+                memory: None,
             }),
         };
         Ok((template, claims))

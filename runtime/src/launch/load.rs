@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mvm_files::Durability;
-use mvm_snapshotter::Layout;
+use mvm_snapshotter::{ChangedPages, Layout};
 use mvm_store::{Progress, SnapshotId, Store};
 use mvm_uffd_handler::{Counters, OpenBases};
 use mvm_vmm::{
-    CpuModel, DiskFiles, Links, LoadRequest, MachineConfig, MachineShape, Setup, Source,
+    CpuModel, DiskFiles, LazyMemory, Links, LoadRequest, MachineConfig, MachineShape, PageRange,
+    RamWriter, Setup, Source,
 };
 use mvm_wire::{FailureKind, Fd};
 use parking_lot::Mutex;
@@ -45,10 +46,13 @@ pub(super) struct MachineTemplate {
     pub predecessor: Option<Predecessor>,
 }
 
-/// The folder of a VM without a process, whose disks a new machine goes on with.
+/// What a VM without a process leaves to its next machine.
 pub(super) struct Predecessor {
+    /// Its folder, which has its disks.
     pub dir: Arc<VmDir>,
     pub passes_log_on: bool,
+    /// For a wake: what its memory has over the base.
+    pub memory: Option<ChangedPages>,
 }
 
 /// A VMM that has been told what to run, and has not been told to start.
@@ -101,12 +105,22 @@ impl LoadedVmm {
     pub async fn attach(
         &mut self,
         pager: &Pager,
-        source: &VmSource,
+        template: &MachineTemplate,
         fault_timeout: Option<Duration>,
     ) -> Result<()> {
         if !std::mem::replace(&mut self.is_attached, true) {
             let (memory, vmm) = (self.vmm.answer().await?, &self.vmm.process);
-            if let Some(attachment) = pager::attachment(vmm, source, fault_timeout, memory)? {
+            let changed = template.predecessor.as_ref().and_then(|it| it.memory.as_ref());
+            if let Some(changed) = changed {
+                write_changed_pages(changed, Option::as_ref(&memory)).await?;
+            }
+            if let Some(mut attachment) =
+                pager::attachment(vmm, &template.source, fault_timeout, memory)?
+            {
+                for (ram, changed) in attachment.regions.iter_mut().zip(changed) {
+                    ram.written = changed.pages.runs(u32::MAX).map(PageRange::numbers).collect();
+                }
+
                 vmm.keep_until_exit(pager.attach(attachment, self.counters.clone()).await?);
             }
         }
@@ -187,7 +201,7 @@ impl Launcher {
         dir.write_metadata(&settings.metadata, place.record_key(), Durability::Unsynced)?;
         watch.lap("map");
         // The VMM builds the machine meanwhile. If it faults, it waits until the handler has it.
-        loaded.attach(&self.pager, &record.source, record.fault_timeout).await?;
+        loaded.attach(&self.pager, template, record.fault_timeout).await?;
         watch.lap("attach");
         let LoadedVmm { vmm, counters, .. } = loaded;
         let is_fork = record.source.forked_from.is_some();
@@ -195,6 +209,17 @@ impl Launcher {
         watch.lap("start");
         Ok((Machine { vmm: vmm.process, record, counters, cleanup: vmm.cleanup }, pending))
     }
+}
+
+/// Copies a woken VM's changed pages straight into its memory. The VM is still asleep by its record, so
+/// a failure or a crash here loses nothing.
+async fn write_changed_pages(changed: &ChangedPages, memory: Option<&LazyMemory>) -> Result<()> {
+    let memory = memory.ok_or_else(|| Error::start(FailureKind::Host, "its memory has no base"))?;
+    let ram = RamWriter::new(memory).map_err(Error::system("reach the VM's memory"))?;
+    let write = move |page, bytes: &_| {
+        ram.write(page, bytes).map_err(Error::system("fill the VM's memory"))
+    };
+    changed.for_each(write).await
 }
 
 /// Moves the machine of a standby VM to `place`, gives it its own links, and resumes it.

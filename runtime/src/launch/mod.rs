@@ -8,6 +8,7 @@
 mod boot;
 mod boot_again;
 mod boot_files;
+mod boot_request;
 mod fork;
 mod host_cpu;
 mod instance;
@@ -51,6 +52,8 @@ pub struct BootPaths {
     pub agent: PathBuf,
     /// The folder for unpacked kernels and their modules.
     pub kernel_cache: PathBuf,
+    /// The folder for temporary files.
+    pub scratch: PathBuf,
 }
 
 /// Starts VMs, by boot, restore, fork or from standby.

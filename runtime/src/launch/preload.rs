@@ -182,7 +182,7 @@ impl Launcher {
         let vmm = self.spares.spawn(&shape, key.cgroup.as_ref().unwrap_or(&host.cgroup)).await?;
         self.ledger.add_preloaded(vmm.process.process(), vmm.process.pid());
         let mut loaded = LoadedVmm::new(vmm, template, key.fault_timeout, &self.registry).await?;
-        loaded.attach(&self.pager, &template.source, key.fault_timeout).await?;
+        loaded.attach(&self.pager, template, key.fault_timeout).await?;
         Ok(Some(loaded))
     }
 }

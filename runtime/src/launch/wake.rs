@@ -56,7 +56,7 @@ impl Launcher {
         let open = self.open_bases(&store, &source.layout, None, prefetch, &settings.host);
         let load = async { Ok(sleep.machine.load(&store).await?) };
         let ((bases, store_reads), saved) = tokio::try_join!(open, load)?;
-        let LoadedMachine { state: encoded, changed, content, freed } = saved;
+        let LoadedMachine { state: encoded, changed, freed } = saved;
         let contents =
             Contents { state: MachineState::decode(&encoded)?, layout: source.layout.clone() };
         let RestorePlan { cpu, state, holes, .. } =
@@ -64,16 +64,19 @@ impl Launcher {
         // The memory's base comes first, and the disks' follow.
         let mut bases = bases.into_iter();
         let no_base = || Error::start(FailureKind::Host, "the page handler gave no base");
-        let memory = Backing::stored(bases.next().ok_or_else(no_base)?, holes)
-            .with_changes(changed, content, freed)
-            .map_err(Error::system("load the VM's changed memory"))?;
+        let memory =
+            Backing::woken(bases.next().ok_or_else(no_base)?, holes, &changed.pages, freed);
         let template = MachineTemplate {
             cpu,
             guest: Source::Restore { state: state.to_vec(), memory },
             disks: disks::plan(&source.layout, bases, Vec::new()),
             source,
             store_reads: Mutex::new(store_reads),
-            predecessor: Some(Predecessor { dir: view.dir.clone(), passes_log_on: true }),
+            predecessor: Some(Predecessor {
+                dir: view.dir.clone(),
+                passes_log_on: true,
+                memory: Some(changed),
+            }),
         };
         watch.lap("bases");
 

@@ -6,10 +6,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use mvm_store::Store;
 use tokio::sync::OwnedRwLockWriteGuard;
 use tokio::time::timeout;
 
-use super::{Lifecycle, kill};
+use super::{Lifecycle, kill, own_store};
 use crate::error::Result;
 use crate::vm::Vm;
 use crate::volumes::ClaimGuard;
@@ -33,11 +34,17 @@ struct Temporary {
 
 impl Lifecycle {
     /// Gives access to a VM's files. With `writes`, an ended VM's volumes are claimed too.
-    pub async fn access_files(self: &Arc<Self>, vm: &Vm, writes: bool) -> Result<FileAccess> {
+    pub async fn access_files(
+        self: &Arc<Self>,
+        vm: &Vm,
+        writes: bool,
+        caller: Option<&Store>,
+    ) -> Result<FileAccess> {
         if vm.view().exit().is_some() && vm.view().has_agent() {
             let (_transition, view) = (vm.lock_for_transition().await, vm.view());
             if view.exit().is_some() {
-                let (vm, claims) = self.launcher.boot_for_files(&view, writes).await?;
+                let store = own_store::choose(&view, caller).await;
+                let (vm, claims) = self.launcher.boot_for_files(&view, store, writes).await?;
                 let temporary = Temporary { lifecycle: self.clone(), claims, _transition };
                 return Ok(FileAccess { vm, temporary: Some(temporary) });
             }

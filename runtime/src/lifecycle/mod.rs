@@ -4,6 +4,7 @@
 //! Each of these takes several steps. A VM's transition lock lets only one of them run at a time, and
 //! the VM's owner task makes the one change that commits it.
 
+mod checkpoints;
 mod files;
 mod idle;
 mod kill;
@@ -13,6 +14,7 @@ mod shutdown;
 mod signal;
 mod sleep;
 mod supervise;
+mod tidy;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,7 +29,7 @@ use crate::capture::Capturer;
 use crate::error::{Error, Result};
 use crate::launch::Launcher;
 use crate::stopwatch::Stopwatch;
-use crate::vm::Vm;
+use crate::vm::{Vm, VmView};
 
 /// How long a removal waits for the store to remove the VM's pin.
 const UNPIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -50,11 +52,28 @@ impl Lifecycle {
         let _transition = vm.lock_for_transition().await;
         vm.note_use();
         let view = vm.view();
-        if !view.is_asleep() {
-            return view.vmm().map(|_| None);
+        match view.exit() {
+            Some(exit) => {
+                let (name, reason) = (view.name.clone(), exit.reason);
+                Err(Error::VmEnded { reason: format!("{reason}; run `mvm start {name}`"), name })
+            }
+            None => self.wake_if_asleep(vm, &view, caller, watch).await,
         }
-        let store = own_store::choose(&view, caller).await;
-        self.launcher.wake(vm, &view, store, watch).await.map(Some)
+    }
+
+    /// The transition lock must be held.
+    async fn wake_if_asleep(
+        &self,
+        vm: &Vm,
+        view: &VmView,
+        caller: Option<&Store>,
+        watch: Stopwatch,
+    ) -> Result<Option<Restored>> {
+        if !view.is_asleep() {
+            return Ok(None);
+        }
+        let store = own_store::choose(view, caller).await;
+        self.launcher.wake(vm, view, store, watch).await.map(Some)
     }
 
     /// Boots a VM that has ended, on the files that it has left. A sleeping VM is woken, and a running
@@ -62,13 +81,11 @@ impl Lifecycle {
     pub async fn start(&self, vm: &Vm, request: StartVm, caller: Option<&Store>) -> Result<()> {
         let _transition = vm.lock_for_transition().await;
         let view = vm.view();
-        let store = own_store::choose(&view, caller).await;
-        if view.is_asleep() {
-            self.launcher.wake(vm, &view, store, Stopwatch::start()).await?;
-        } else if view.exit().is_some() {
-            self.launcher.boot_again(vm, &view, request.kernel, store, 0).await?;
+        if view.exit().is_none() {
+            return self.wake_if_asleep(vm, &view, caller, Stopwatch::start()).await.map(drop);
         }
-        Ok(())
+        let store = own_store::choose(&view, caller).await;
+        self.launcher.boot_again(vm, &view, request.kernel, store, 0).await
     }
 
     /// Removes a VM, and waits until its volumes are saved. Unless `force` is set, it must have ended.
@@ -84,10 +101,11 @@ impl Lifecycle {
         if !vm.stop().await {
             return Err(Error::UnknownVm(vm.name().clone()));
         }
+        // The supervisor does these steps for every removed VM. Doing them here too lets the caller
+        // wait for them, and see why a volume is not saved.
         let record = vm.view().record;
         let released = self.launcher.volumes.release_unused_among(record.source.claims()).await;
         if self.pins.exists(&record.pin_name(vm.name())?) {
-            // The supervisor does the same, and goes on after the timeout.
             let _ = timeout(UNPIN_TIMEOUT, self.unpin_removed(vm, &record)).await;
         }
         released

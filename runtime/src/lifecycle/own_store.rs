@@ -14,9 +14,11 @@ pub(super) async fn choose(vm: &VmView, caller: Option<&Store>) -> Option<StoreC
         return Some(own);
     };
     let StoreConfig { aws, key, .. } = caller.config().clone();
-    if ![&own.key, &KeySource::None].contains(&&key) && opens_data_of(caller, vm).await {
+    let has_another_key = key != own.key && key != KeySource::None;
+    if has_another_key && opens_data_of(caller, vm).await {
         own.key = key.clone();
     }
+    // The variables also lead to a key in KMS, so they go only with the key that they came with.
     if own.key == key && aws != AwsEnv::default() {
         own.aws = aws;
     }

@@ -13,6 +13,7 @@ use mvm_files::Durability;
 use mvm_snapshotter::MEMORY;
 use mvm_store::{Error as StoreError, KeySource, Store, StoreConfig, Stores};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 use crate::error::{Error, Result};
@@ -28,12 +29,18 @@ struct PinFile {
 /// The pins of this host's VMs.
 pub struct Pins {
     /// The folder of the pins' files, which have the pins' names.
-    pub folder: PathBuf,
-    pub registry: Arc<Registry>,
-    pub stores: Arc<Stores>,
+    folder: PathBuf,
+    registry: Arc<Registry>,
+    stores: Arc<Stores>,
+    /// Notified when a VM has gone, and its pin could not be removed.
+    pub(super) orphaned: Notify,
 }
 
 impl Pins {
+    pub fn new(folder: PathBuf, registry: Arc<Registry>, stores: Arc<Stores>) -> Self {
+        Self { folder, registry, stores, orphaned: Notify::new() }
+    }
+
     /// Notes that `vm` is about to get a pin in `store`, and returns the pin's name.
     pub(super) async fn begin(&self, vm: &VmView, store: &Store) -> Result<Name> {
         let (name, key) = (vm.record.pin_name(&vm.name)?, self.registry.record_key().clone());

@@ -14,6 +14,8 @@ use crate::vm::{Readiness, Vm};
 
 /// How many VMs are saved at once. Each save uses several cores.
 const PARALLEL_SLEEPS: usize = 4;
+/// How many VMs are removed at once. A removal mostly waits for a process or for the store.
+const PARALLEL_REMOVALS: usize = 64;
 /// How long a shutdown waits for a wake or a start that is under way.
 const TRANSITION_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -44,7 +46,7 @@ impl Lifecycle {
     pub async fn remove_all(&self) -> Result<()> {
         let registry = &self.launcher.registry;
         let remove = |vm: Vm| async move { drop(self.remove(&vm, true).await) };
-        stream::iter(registry.named()).for_each_concurrent(64, remove).await;
+        stream::iter(registry.named()).for_each_concurrent(PARALLEL_REMOVALS, remove).await;
         registry.stop_all().await;
         self.tidy_up().await
     }

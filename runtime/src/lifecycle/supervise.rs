@@ -2,14 +2,13 @@
 //!
 //! | State | What happens |
 //! | --- | --- |
-//! | Running | Its files are made durable, and its bases pinned. With `sleep_after`, it is put to sleep once it is idle. |
+//! | Running | Its files are made durable, and its bases pinned. Its volumes are saved at intervals. With `sleep_after`, it is put to sleep once it is idle. |
 //! | Asleep | Its volumes are saved. A client of a published port wakes it. |
 //! | Ended | Its volumes are released, its disks' bases are pinned, and its restart policy applies. |
 //! | Removed | Its volumes are released, and its pin is removed. |
 //!
 //! A VM that needs none of this has no task here.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -22,19 +21,18 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::sleep::Cause;
+use super::tidy::TIDY_INTERVAL;
 use super::{Lifecycle, idle};
 use crate::error::{Error, Result};
 use crate::network::waiting;
-use crate::record::Record;
+use crate::record::AttachedVolume;
 use crate::stopwatch::Stopwatch;
 use crate::vm::{Notice, Notices, State, Vm, VmView};
 use crate::vmm::{Marker, VmmProcess};
 
-/// How long a VM runs, or has been ended, before its files are synced and its bases are pinned.
-/// Most VMs are gone by then, and cost neither.
+/// How long a VM runs, or has been ended, before the writes that its guest has not synced are synced
+/// and its bases are pinned. Most VMs are gone by then, and cost neither.
 const SETTLING_TIME: Duration = Duration::from_secs(3);
-/// How often a failed save of a volume, or a failed removal of a pin, is tried again.
-const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 /// The first and the longest delay before a restart. It doubles while the VM keeps ending early.
 const MIN_RESTART_DELAY: Duration = Duration::from_millis(100);
 const MAX_RESTART_DELAY: Duration = Duration::from_secs(60);
@@ -48,21 +46,7 @@ const RETRY_DELAY: Duration = Duration::from_secs(1);
 impl Lifecycle {
     /// Acts on the owners' notices. Call it once the VMs have been adopted. It never returns.
     pub async fn supervise(self: Arc<Self>, Notices(mut notices): Notices) {
-        let tidier = self.clone();
-        tokio::spawn(async move {
-            loop {
-                tidier.tidy_up().await.unwrap_or_else(|error| tracing::warn!("{error}"));
-                let mut next = pin!(sleep(TIDY_INTERVAL));
-                // A start that has failed leaves a claim which no VM has.
-                loop {
-                    tokio::select! {
-                        () = &mut next => break,
-                        () = tidier.launcher.volumes.guard_dropped() => {}
-                    }
-                    let _ = tidier.launcher.volumes.release_unused().await;
-                }
-            }
-        });
+        tokio::spawn(self.clone().keep_tidy());
         while let Some(notice) = notices.recv().await {
             let this = self.clone();
             match notice {
@@ -71,7 +55,7 @@ impl Lifecycle {
                     tokio::spawn(async move {
                         let volumes = &this.launcher.volumes;
                         log(&vm, volumes.release_unused_among(record.source.claims()).await);
-                        log(&vm, this.unpin_removed(&vm, &record).await);
+                        this.unpin_removed(&vm, &record).await;
                     });
                 }
                 Notice::Retired(..) => {}
@@ -81,22 +65,6 @@ impl Lifecycle {
                 }
             }
         }
-    }
-
-    /// Finishes what a crash or an outage has left undone. A pin that stays costs only space, so the
-    /// result is that of saving the volumes.
-    pub(super) async fn tidy_up(&self) -> Result<()> {
-        let (volumes, pins) = (self.launcher.volumes.release_unused(), self.pins.remove_orphans());
-        let (volumes, pins) = tokio::join!(volumes, pins);
-        pins.unwrap_or_else(|error| tracing::warn!("{error}"));
-        volumes
-    }
-
-    /// Frees the pages that a VM which was removed or rolled back has had in the store.
-    pub(super) async fn unpin_removed(&self, vm: &Vm, record: &Record) -> Result<()> {
-        // A sleep that is under way may yet write the pin.
-        let _transition = vm.lock_for_transition().await;
-        self.pins.remove(&record.pin_name(vm.name())?).await
     }
 
     /// Spawns the tasks for the state in `view`. Each ends with that state.
@@ -148,6 +116,14 @@ impl Lifecycle {
                         async move { log(&vm, this.make_durable(&vm, &view, &vmm).await) },
                     );
                 }
+                for AttachedVolume { disk, claim, .. } in record.source.volumes.clone() {
+                    let (Some(claim), (this, vm, _), vmm) = (claim, parts(), vmm.clone()) else {
+                        continue;
+                    };
+                    tokio::spawn(
+                        async move { this.checkpoint_volume(&vm, &vmm, disk, &claim).await },
+                    );
+                }
                 if let Some(period) = record.instance.sleep_after_ms.map(Duration::from_millis) {
                     let ((this, vm, _), vmm) = (parts(), vmm.clone());
                     tokio::spawn(async move { this.sleep_when_idle(&vm, &vmm, period).await });
@@ -160,6 +136,8 @@ impl Lifecycle {
         while vmm.exit().is_none() {
             let sleep_once = async {
                 let events = idle::wait_until_idle(vm, vmm, period).await?;
+                // A sleep would end a checkpoint early, and the next wake the save that follows.
+                self.launcher.volumes.wait_for_saves(vm.view().record.source.claims()).await;
                 let _transition = vm.lock_for_transition().await;
                 if vm.view().state.vmm() != Some(vmm) || vm.last_use().elapsed() < period {
                     return Ok(());
@@ -275,8 +253,20 @@ impl Lifecycle {
         }
     }
 
-    /// Once a VM has run for a while, syncs and pins all that a new start after a power cut would need.
+    /// Syncs and pins all that a new start after a power cut would need.
     async fn make_durable(&self, vm: &Vm, view: &VmView, vmm: &VmmProcess) -> Result<()> {
+        let sync_folder = async || {
+            let dir = vmm.dir().clone();
+            spawn_blocking(move || dir.sync_all()).await?.map_err(|error| vmm.ended_or(error))
+        };
+        // A service never starts a VM again.
+        if view.managed_by().is_some() {
+            return Ok(());
+        } else if view.record.source.is_clone() {
+            // A clone's start does not wait for the disk, but its guest may sync files from now on.
+            vm.start_finished(view).await;
+            sync_folder().await?;
+        }
         tokio::select! {
             _ = vmm.ended() => return Ok(()),
             () = sleep(SETTLING_TIME) => {}
@@ -289,20 +279,16 @@ impl Lifecycle {
         if view.record.source.has_disk_indexes {
             vmm.call("sync the disks of", |vmm| vmm.flush_disks()).await?;
         }
-        let dir = vmm.dir().clone();
-        spawn_blocking(move || dir.sync_all()).await?.map_err(|error| vmm.ended_or(error))?;
-        // A service never starts a VM again.
-        if view.managed_by().is_none() {
-            let pin = || async {
-                let _no_transition = vm.exclude_transitions().await;
-                if vm.has_changed_from(view) || vmm.exit().is_some() {
-                    return Ok(());
-                }
-                let _writing = self.capturer.writes.begin().await;
-                self.pins.pin_bases(view).await
-            };
-            repeat_until_done(vm, view, pin).await;
-        }
+        sync_folder().await?;
+        let pin = || async {
+            let _no_transition = vm.exclude_transitions().await;
+            if vm.has_changed_from(view) || vmm.exit().is_some() {
+                return Ok(());
+            }
+            let _writing = self.capturer.writes.begin().await;
+            self.pins.pin_bases(view).await
+        };
+        repeat_until_done(vm, view, pin).await;
         Ok(())
     }
 }

@@ -84,6 +84,14 @@ impl Vm {
         (next.record.created == view.record.created).then_some(next)
     }
 
+    /// Waits until the start of the process in `view` has written its last record, or has failed.
+    pub(crate) async fn start_finished(&self, view: &VmView) {
+        let is_finished = |now: &VmView| {
+            !now.record.is_starting || !now.has_process() || !now.dir.is_same_as(&view.dir)
+        };
+        let _ = self.views.clone().wait_for(is_finished).await;
+    }
+
     /// Gives the caller the right to put the VM to sleep, wake it or start it.
     pub(crate) async fn lock_for_transition(&self) -> OwnedRwLockWriteGuard<()> {
         self.transitions.lock.clone().write_owned().await

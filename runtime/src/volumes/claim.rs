@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
+use tokio::time::Instant;
 
 use crate::disks::DiskFolder;
 use crate::error::{Error, Result};
@@ -41,6 +42,8 @@ pub(super) struct Claim {
     pub disk: Arc<DiskFolder>,
     /// Held during a save. The value says whether the claim has been released.
     pub saving: tokio::sync::Mutex<bool>,
+    /// When the store last had all of its writes, or else when this daemon found the claim.
+    pub saved_at: Mutex<Instant>,
     /// How many `ClaimGuard`s there are.
     pub guards: watch::Sender<usize>,
 }
@@ -102,7 +105,8 @@ impl Claim {
         let shape = DiskShape { pages: base.pages(), read_only: false };
         let disk = Arc::new(DiskFolder::of_volume(dir, shape, key, base.is_encrypted()));
         let (saving, guards) = Default::default();
-        Self { id, vm, store, base: Mutex::new(base), disk, saving, guards }
+        let (base, saved_at) = (Mutex::new(base), Mutex::new(Instant::now()));
+        Self { id, vm, store, base, disk, saving, saved_at, guards }
     }
 
     /// `on_drop` is notified when the guard is dropped.
@@ -116,24 +120,32 @@ impl Claim {
     /// If this is cut off, the old overlays lie over the new base. That is the same content, since the
     /// base was made from them.
     pub async fn start_over(&self, base: MapRoot) -> Result<()> {
+        self.set_base(base).await?;
+        let disk = self.disk.clone();
+        let reset =
+            move || disk.create_durable_index(DiskChanges::default()).map(|()| disk.prune());
+        spawn_blocking(reset).await?
+    }
+
+    /// Notes, durably, that the volume's name leads to `base` now.
+    pub async fn set_base(&self, base: MapRoot) -> Result<()> {
         if base.pages() != self.disk.shape.pages {
             let name = &self.id.volume;
             return Err(Error::Invalid(format!(
                 "the volume {name} was replaced meanwhile; try again"
             )));
         }
-        let is_new = std::mem::replace(&mut *self.base.lock(), base.clone()) != base;
+        if *self.base.lock() == base {
+            return Ok(());
+        }
         let (id, vm, store) = (self.id.clone(), self.vm.clone(), self.store.clone());
-        let (file, disk) = (ClaimFile { id, vm, store, base }, self.disk.clone());
+        let (file, disk) = (ClaimFile { id, vm, store, base: base.clone() }, self.disk.clone());
         let write = move || {
             let path = disk.dir.location().join(FILE);
-            if is_new {
-                let written = disk.record_key.write_file(&path, &file, Durability::Synced);
-                written.map_err(Error::file("write", &path))?;
-            }
-            disk.create_durable_index(DiskChanges::default()).map(|()| disk.prune())
+            let written = disk.record_key.write_file(&path, &file, Durability::Synced);
+            written.map_err(Error::file("write", &path))
         };
-        spawn_blocking(write).await?
+        spawn_blocking(write).await?.map(|()| *self.base.lock() = base)
     }
 
     /// Deletes the folder. The file goes first, since a folder without one is cleared away.

@@ -109,7 +109,8 @@ impl Volumes {
         Ok(info(store.volumes().find_with_header(name).await?.0, &claims))
     }
 
-    /// Removes a volume that no VM writes to, and that no VM of this host would need at a start. With `force`, the caller's key need not open it.
+    /// Removes a volume that no VM writes to, and that no VM of this host would need at a start. With
+    /// `force`, the caller's key need not open it.
     pub async fn remove(&self, store: &Store, name: &Name, force: bool) -> Result<()> {
         self.release_unused_of(store, name).await?;
         let _writing = self.writes.begin().await;
@@ -223,9 +224,12 @@ impl Volumes {
         &self,
         ids: impl Iterator<Item = &ClaimId>,
     ) -> Result<()> {
-        let claims: Vec<_> =
-            ids.filter_map(|id| self.claims.lock().get(&id.token).cloned()).collect();
+        let claims = self.find_claims(ids);
         join_all(claims.iter().map(|claim| self.release(claim, None))).await.into_iter().collect()
+    }
+
+    fn find_claims<'a>(&self, ids: impl Iterator<Item = &'a ClaimId>) -> Vec<Arc<Claim>> {
+        ids.filter_map(|id| self.claims.lock().get(&id.token).cloned()).collect()
     }
 
     /// Like `release_unused`, for one volume. The caller's credentials may be newer than the claim's.

@@ -64,7 +64,9 @@ fn an_ended_vm_can_be_copied_from_and_into_and_committed_after_its_image_is_coll
         host.set("MVM_KEY", host.path("key"));
         host.ok(&format!("image import '{}' busybox", busybox_image()));
         host.ok("volume create data --size 64M");
-        host.run_image("busybox --name job -v data:/data -- sh -c 'cat /in /data/in; echo very-private >> /out; exit 3'");
+        fs::create_dir(host.path("folder")).unwrap();
+        fs::write(host.path("folder/secret"), "very-private\n").unwrap();
+        host.run_image("busybox --name job -v data:/data -v ./folder:/f:ro -- sh -c 'cat /in /data/in; cat /f/secret >> /out; exit 3'");
         assert_eq!(host.ok("wait job"), "3\n");
         host.ok("image rm busybox");
         host.ok("shutdown");
@@ -80,6 +82,10 @@ fn an_ended_vm_can_be_copied_from_and_into_and_committed_after_its_image_is_coll
             assert_eq!(found.unwrap().code(), Some(1));
         }
 
+        host.ok("key generate new");
+        host.ok("key change new");
+        host.remove("key");
+        host.set("MVM_KEY", host.path("new"));
         host.ok("cp job:/out out");
         assert_eq!(fs::read_to_string(host.path("out")).unwrap(), "very-private\n");
         fs::write(host.path("in"), "copied in\n").unwrap();
@@ -94,6 +100,8 @@ fn an_ended_vm_can_be_copied_from_and_into_and_committed_after_its_image_is_coll
             "run --memory 256 {flags} result -v data:/v:ro -- sh -c 'cat /out /v/in; ! touch /v/x'"
         );
         assert_eq!(host.ok(&command), "very-private\ncopied in\n");
+        host.ok("cp job:/out out");
+        assert_eq!(fs::read_to_string(host.path("out")).unwrap(), "very-private\n".repeat(2));
     });
 }
 

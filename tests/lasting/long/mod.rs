@@ -2,6 +2,7 @@
 
 pub mod databases;
 mod files;
+mod losses;
 
 use std::fs;
 

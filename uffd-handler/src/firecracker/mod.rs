@@ -120,8 +120,15 @@ impl FirecrackerHandler {
     fn attachment(&self, pid: u32, process: Process, uffd: Fd, exit: Fd) -> Attachment {
         let Serving { ref store, snapshot, ref memory, prefetch, fault_timeout, .. } = self.serving;
         let (name, map, base) = ("memory".to_owned(), memory.clone(), self.base.read_only.clone());
-        let regions =
-            vec![Region { name, map, address: 0, base, covered: Vec::new(), covered_faults: None }];
+        let regions = vec![Region {
+            name,
+            map,
+            address: 0,
+            base,
+            covered: Vec::new(),
+            covered_faults: None,
+            written: Vec::new(),
+        }];
         let (store, snapshot) = (store.config().clone(), Some(snapshot));
         Attachment { pid, store, regions, snapshot, prefetch, fault_timeout, uffd, process, exit }
     }

@@ -18,7 +18,7 @@ use super::{
     VmFiles,
 };
 use crate::{CaptureRequest, Captured, Forked, LazyMemory, Links, Overlay, Protection, RateLimits};
-use crate::{ConnectRequest, DriveFile, Uplink, Usage};
+use crate::{CheckpointRequest, ConnectRequest, DiskChanges, DriveFile, Uplink, Usage};
 
 /// How long a request may take. It is longer than the VMM waits for its vCPUs and devices to stop,
 /// so that the VMM's own error arrives first.
@@ -281,6 +281,11 @@ impl Vmm {
     /// Makes all writes to the disks durable. That takes as long as the host's disk needs.
     pub fn flush_disks(self) -> Result<(), Error> {
         self.with_timeout(Duration::from_secs(3600)).request(&Request::FlushDisks)
+    }
+
+    /// Seals one disk's overlay, and returns what the store lacks of that disk.
+    pub fn checkpoint(&self, request: CheckpointRequest) -> Result<DiskChanges, Error> {
+        self.request(&Request::Checkpoint(request))
     }
 
     /// Captures the machine for a fork. `overlays` has a new overlay for each writable disk.

@@ -30,15 +30,16 @@ pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::setup::serve;
 use crate::{Backing, CaptureRequest, Clients, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
 use crate::{
-    BootProtocol, ConnectRequest, DeviceConfig, DriveFile, Protection, RateLimits, Uplink,
+    BootProtocol, CheckpointRequest, ConnectRequest, DeviceConfig, DriveFile, Protection,
+    RateLimits, Uplink,
 };
 
 /// The version of the protocol, which each message carries.
 pub const VERSION: u32 = 1;
 /// Counts the compatible additions to `VERSION`. Revision 1 added `ReplaceUplink` and
 /// `SetHostAddresses`. Revision 2 added `Uplink::OffloadTap`, `SurveyBootMemory` and
-/// `WaitUntilFilled`. Revision 3 added `RecordOutput`, `ForwardDatagrams`, `Status::clients` and the
-/// log's index.
+/// `WaitUntilFilled`. Revision 3 added `RecordOutput`, `ForwardDatagrams`, `FlushDisks`, `Checkpoint`,
+/// `Status::clients` and the log's index.
 pub const REVISION: u32 = 3;
 /// With this argument, the program only confines itself, and prints the layers that it got.
 const TRY_CONFINEMENT: &str = "--try-confinement";
@@ -226,4 +227,6 @@ pub enum Request {
     WaitUntilFilled,
     /// Does for each writable disk what a flush by the guest does. The machine may be frozen.
     FlushDisks,
+    /// Answered with `DiskChanges`.
+    Checkpoint(CheckpointRequest),
 }

@@ -128,6 +128,9 @@ impl Server {
             }
             Request::Capture(request) => return self.capture(channel, request),
             Request::Fork(overlays) => return self.fork(channel, overlays),
+            Request::Checkpoint(request) => {
+                channel.reply(&self.captures.checkpoint(&self.machine, request)?)
+            }
             Request::PrepareCapture => channel.reply(&self.captures.prepare(&self.machine)?),
         };
         Ok(replied?)

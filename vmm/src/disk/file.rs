@@ -36,7 +36,7 @@ pub struct OverlayFile {
 }
 
 impl OverlayFile {
-    pub(super) fn new(file: Fd, key: Option<OverlayKey>) -> io::Result<Self> {
+    pub fn new(file: Fd, key: Option<OverlayKey>) -> io::Result<Self> {
         let cipher = |OverlayKey([data, tweak])| {
             Xts128::new(Aes256::new(&data.into()), Aes256::new(&tweak.into()))
         };
@@ -56,7 +56,8 @@ impl OverlayFile {
         Ok(())
     }
 
-    pub(super) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+    /// Encrypts and writes. The offset and the length must be whole sectors.
+    pub fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         let first = first_sector(offset, bytes.len())?;
         let Some(cipher) = &self.cipher else { return self.file.write_all_at(bytes, offset) };
         let mut bytes = bytes.to_vec();

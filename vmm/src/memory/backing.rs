@@ -5,7 +5,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use mvm_wire::Fd;
@@ -54,27 +53,12 @@ impl Backing {
         Self::new(Base::Stored(base), holes)
     }
 
-    /// An empty file for `with_changes`.
-    pub fn file_for_changes() -> io::Result<File> {
-        new_file("mvm-layer")
-    }
-
-    /// Puts pages that differ from the base over it. `file` begins with the `pages`, end to end. The
-    /// guest has given the pages that are `freed` to the balloon.
-    pub fn with_changes(self, pages: PageSet, file: File, freed: PageSet) -> io::Result<Self> {
-        let mut layers = Vec::new();
-        if !pages.is_empty() {
-            file.set_len(pages.bytes())?;
-            // The filler maps a layer's pages with `UFFDIO_CONTINUE`, which fails on a hole.
-            let all = PageSet::from(0..u32::try_from(pages.len()).map_err(io::Error::other)?);
-            for hole in (&all - &PageSet::with_data_in(&file)?).runs(1) {
-                file.write_all_at(&[0; super::PAGE_SIZE], hole.offset() as u64)?;
-            }
-            seal(&file)?;
-            let (file, stored) = (Fd::new(file), pages.clone());
-            layers.push(PackedLayer { file, stored, pages, progress: None });
-        }
-        Ok(Self { layers, freed, ..self })
+    /// The backing of a woken VM, whose `changed` pages a [`super::RamWriter`] will put over the base.
+    /// Its guest has given the pages that are `freed` to the balloon.
+    pub fn woken(base: Fd, holes: Vec<PageRange>, changed: &PageSet, freed: PageSet) -> Self {
+        // The writer reaches only pages that are registered with the userfaultfd.
+        let holes = &holes.into_iter().collect::<PageSet>() - changed;
+        Self { freed, ..Self::stored(base, PageRange::best_holes(holes.runs(u32::MAX))) }
     }
 
     /// A backing whose base is a file with all of the RAM. Nothing may change the file from now on.

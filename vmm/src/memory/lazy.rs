@@ -12,7 +12,7 @@ use userfaultfd::Uffd;
 use vm_memory::{FileOffset, MmapRegion};
 
 use super::mapping;
-use super::{PageRange, PageSet, check_size, uffd};
+use super::{PAGE_SIZE, PageRange, PageSet, check_size, uffd};
 use crate::error::{Context, Error, Result};
 
 /// What a page handler needs to serve a VM.
@@ -39,6 +39,27 @@ pub struct LazyRegion {
     /// puts the page in place.
     #[serde(default)]
     pub covered_faults: Option<Fd>,
+}
+
+/// Gives a VM in another process private copies of pages, as if its guest had written them. Use it
+/// before a page handler serves the VM, since a page that is mapped already cannot be replaced.
+pub struct RamWriter {
+    uffd: Uffd,
+    address: u64,
+}
+
+impl RamWriter {
+    /// The VM's RAM must have a stored base.
+    pub fn new(memory: &LazyMemory) -> io::Result<Self> {
+        let address = memory.regions.first().ok_or(io::ErrorKind::InvalidInput)?.address;
+        Ok(Self { uffd: uffd::duplicate(&memory.uffd)?, address })
+    }
+
+    /// It wakes no thread that waits for the page. The handler does that when it takes the VM.
+    pub fn write(&self, page: u32, bytes: &[u8; PAGE_SIZE]) -> io::Result<()> {
+        let address = self.address.wrapping_add(u64::from(page) * PAGE_SIZE as u64);
+        uffd::copy_to_other_process(&self.uffd, address, bytes)
+    }
 }
 
 /// Registers all of a VM's stored bases with one userfaultfd. The default value has no userfaultfd,

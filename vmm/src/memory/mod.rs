@@ -43,7 +43,7 @@ use self::fork::ForkPoint;
 pub(crate) use self::holder::HolderProcess;
 pub(crate) use self::journal::{DirtyJournal, JournalMark};
 pub(crate) use self::lazy::LazyMapper;
-pub use self::lazy::{LazyMemory, LazyRegion};
+pub use self::lazy::{LazyMemory, LazyRegion, RamWriter};
 use self::mapping::{DetachedMapping, Mapping, StagedMapping};
 use self::pagemap::PageMap;
 use self::pages::SparseLayer;

@@ -128,6 +128,19 @@ pub(super) fn place(
     }
 }
 
+/// Copies a page to `address` in the process that has opened `uffd`, which is not this one.
+pub(super) fn copy_to_other_process(
+    uffd: &Uffd,
+    address: u64,
+    bytes: &[u8; PAGE_SIZE],
+) -> io::Result<()> {
+    let target = std::ptr::without_provenance_mut(address.try_into().map_err(io::Error::other)?);
+    // SAFETY: the source has that length, and no memory of this process changes.
+    unsafe { uffd.copy(bytes.as_ptr().cast(), target, PAGE_SIZE, false) }
+        .map(drop)
+        .map_err(io_error)
+}
+
 /// Wakes the threads that wait for `range`. If a page is still absent, its thread faults again.
 pub(super) fn wake(uffd: &Uffd, mapping: &Mapping, range: PageRange) -> io::Result<()> {
     uffd.wake(mapping.address_of(range)?, range.bytes()).map_err(io_error)
@@ -175,8 +188,8 @@ fn io_error(error: userfaultfd::Error) -> io::Error {
 }
 
 /// Makes a second handle to a userfaultfd.
-pub(super) fn duplicate(uffd: &Uffd) -> io::Result<Uffd> {
+pub(super) fn duplicate(uffd: impl AsFd) -> io::Result<Uffd> {
     let fd = uffd.as_fd().try_clone_to_owned()?;
-    // SAFETY: the descriptor is a userfaultfd, and its ownership passes to the `Uffd`.
+    // SAFETY: the descriptor is new, and its ownership passes to the `Uffd`.
     Ok(unsafe { Uffd::from_raw_fd(fd.into_raw_fd()) })
 }

@@ -181,17 +181,22 @@ impl Owner {
     }
 
     pub(super) async fn edit_record(&mut self, edit: impl FnOnce(&mut Record)) -> Result<()> {
-        // A VM's first start does not wait for the disk. Later, a power cut must not cost its files.
-        let Record { is_starting, started, source, .. } = &*self.vm.record;
+        // A power cut must not cost a VM its files. Only a clone's first start does not wait for the
+        // disk, and the supervisor syncs its folder right after it.
+        let Record { is_starting, started, ref source, .. } = *self.vm.record;
+        let is_first_start = is_starting && started.is_none();
         let must_last = self.place.is_named()
             && (self.vm.is_asleep()
-                || source.has_disk_indexes && (!is_starting || started.is_some()));
+                || source.has_disk_indexes && !(is_first_start && source.is_clone()));
         edit(Arc::make_mut(&mut self.vm.record));
         let (VmView { dir, record, .. }, key) = (self.vm.clone(), self.place.record_key().clone());
         let written = match must_last {
             true => {
-                spawn_blocking(move || dir.write_record_as(&record, &key, Durability::Synced))
-                    .await?
+                let write = move || {
+                    dir.write_record_as(&record, &key, Durability::Synced)?;
+                    if is_first_start { dir.sync_all() } else { Ok(()) }
+                };
+                spawn_blocking(write).await?
             }
             false => dir.write_record(&record, &key),
         };
