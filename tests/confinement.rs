@@ -139,7 +139,7 @@ fn the_handler_takes_no_file_of_a_vmms_making_for_a_base_or_a_userfaultfd() {
                 base,
                 covered: Vec::new(),
                 covered_faults: None,
-                written: Vec::new(),
+                changed_pages: Vec::new(),
             }],
             snapshot: None,
             prefetch: Prefetch::None,

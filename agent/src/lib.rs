@@ -9,6 +9,7 @@
 pub mod archive;
 mod guest;
 pub mod protocol;
+pub mod signals;
 
 use std::fmt::Display;
 use std::io;

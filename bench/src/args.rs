@@ -146,7 +146,7 @@ pub struct Density {
 pub struct Sleep {
     /// How many VMs to keep asleep at once
     #[arg(long, value_name = "N", default_value_t = 10_000, conflicts_with = "firecracker")]
-    #[arg(value_parser = sleeper_count())]
+    #[arg(value_parser = count())]
     pub(crate) count: usize,
     #[command(flatten)]
     pub(crate) common: Common,
@@ -316,10 +316,6 @@ impl SnapshotBench {
             Self::Snapshot(_) | Self::Fork(_) | Self::Store(_) | Self::Cache(_) => false,
         }
     }
-}
-
-pub(crate) fn sleeper_count() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=100_000)
 }
 
 pub(crate) fn count() -> RangedU64ValueParser<usize> {

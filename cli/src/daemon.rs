@@ -108,13 +108,14 @@ fn start(home: &Home) -> Result<Child> {
     let mut command = Command::new(env::current_exe()?);
     command.arg("serve").current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     // The daemon serves other callers too, so it must not keep this one's store or credentials.
-    // It does need a kernel, to boot a restored VM again.
-    let is_setting =
-        |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_") && name != "MVM_LINUX";
+    let is_setting = |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_");
     command
         .env_clear()
         .envs(env::vars_os().filter(|(name, _)| !is_setting(&name.to_string_lossy())));
     command.env(ON_DEMAND, "1").envs(home.root().map(|root| ("MVM_HOME", root)));
+    // It does need a kernel, to boot a restored VM again.
+    let linux = env::var_os("MVM_LINUX").and_then(|root| std::path::absolute(root).ok());
+    command.envs(linux.map(|root| ("MVM_LINUX", root)));
     let detach = || {
         // A pipe or lock that the caller inherited must not stay open for as long as the daemon
         // runs. Every kernel that can restore a VM has `close_range`.

@@ -92,7 +92,8 @@ async fn adopt(launcher: &Arc<Launcher>, place: Reservation) -> Result<()> {
             if let Some(process) = process {
                 VmmProcess::new(name.clone(), process, dir.clone()).kill(ASLEEP).await;
             }
-            State::Asleep(listen_again(&name, &record))
+            // A folder that a wake has left over must not take the ports of the VM that is awake.
+            State::Asleep(if is_left_over { Arc::default() } else { listen_again(&name, &record) })
         }
         None => State::Ended(dir.exit_record(None)),
         Some(process) => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mvm_agent::protocol::Request as AgentRequest;
-use mvm_api::{CommitImage, CreateSnapshot, Name, SnapshotCreated, millis};
+use mvm_api::{CommitImage, CreateSnapshot, EventAction, Name, SnapshotCreated, millis};
 use mvm_image::{Imported, TarImport, Target};
 use mvm_snapshotter::{Lineage, Prepared, Request};
 use mvm_store::{IfTaken, MapReader, Progress, Snapshot, Store, Stores};
@@ -41,6 +41,7 @@ impl Capturer {
         request: CreateSnapshot,
         progress: &Progress,
     ) -> Result<SnapshotCreated> {
+        let _in_use = vm.keep_in_use();
         let (CreateSnapshot { name, stop, force, labels, .. }, view) = (request, vm.awake().await?);
         let (mut watch, _writing) = (Stopwatch::start(), self.writes.begin().await);
         let labels = labels.0.try_into()?;
@@ -71,6 +72,11 @@ impl Capturer {
 
         let Snapshot { name, manifest } = published.snapshot;
         let id = manifest.id();
+        self.registry.events().emit_vm(
+            EventAction::Snapshot,
+            &vm.view(),
+            &[("saved_as", name.to_string())],
+        );
         if stop {
             vm.stop_unless_replaced(&view).await;
         } else if spawn_blocking(move || capture.keep(&id.to_string())).await?.is_ok() {
@@ -105,6 +111,7 @@ impl Capturer {
         request: CommitImage,
         progress: Arc<Progress>,
     ) -> Result<Imported> {
+        let _in_use = vm.keep_in_use();
         let (agent, view) = vm.agent_and_view().await?;
         let _writing = self.writes.begin().await;
         check_key(&view, store)?;

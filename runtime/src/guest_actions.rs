@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use mvm_agent::protocol::{GuestAction, Outcome, Request};
-use mvm_api::{CreateSnapshot, EventAction, ForkVm, Instance, Labels};
+use mvm_api::{CreateSnapshot, ForkVm, Instance, Labels};
 use mvm_store::Progress;
 use mvm_wire::Channel;
 use tokio::sync::mpsc;
@@ -86,8 +86,6 @@ impl Listener {
         let store = self.capturer.stores.open(store).await?;
         let created =
             self.capturer.snapshot(&self.vm, store, request, &Progress::default()).await?;
-        let details = [("saved_as", created.name.to_string())];
-        self.launcher.registry.events().emit_vm(EventAction::Snapshot, &view, &details);
         Ok(created.id.to_string())
     }
 

@@ -33,6 +33,7 @@ mod tools;
 mod vm;
 mod vmm;
 mod volumes;
+mod wall_clock;
 
 pub use mvm_uffd_handler::{CacheReport, Latencies, Limits as PagingLimits};
 pub use mvm_vmm::{MAX_CONSOLE_INPUT, check_kvm, check_userfaultfd};
@@ -43,7 +44,7 @@ pub use self::cgroup::check_cgroups;
 pub use self::error::{Error, ListenError, Result};
 pub use self::guest::{Agent, CheckedRequest, Console, HttpConnection, LineMatcher, StreamRequest};
 pub use self::guest_actions::serve_guest_actions;
-pub use self::launch::{BootPaths, Cancelled, Claim, HostCpuProbe, Launcher, ReadyVms};
+pub use self::launch::{BootPaths, Cancelled, HostCpuProbe, Launcher, ReadyVms, StandbyRequest};
 pub use self::launch::{PinnedSnapshot, Preloaded, StandbySpec, Started};
 pub use self::lease_check::{LeaseChecks, require_lease_access};
 pub use self::lifecycle::{FileAccess, Lifecycle, Pins};

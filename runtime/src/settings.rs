@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use mvm_uffd_handler::Limits;
 use mvm_wire::units::parse_duration;
@@ -59,10 +59,4 @@ pub fn duration(field: &str, millis: u64) -> Result<Duration> {
 /// Like [`duration`], for a field that may be left out.
 pub fn optional_duration(field: &str, millis: Option<u64>) -> Result<Option<Duration>> {
     millis.map(|millis| duration(field, millis)).transpose()
-}
-
-/// Sleeps until the wall clock shows `time`, or for ever without one.
-pub(crate) async fn sleep_until_time(time: Option<SystemTime>) {
-    let Some(time) = time else { return std::future::pending().await };
-    tokio::time::sleep(time.duration_since(SystemTime::now()).unwrap_or_default()).await;
 }

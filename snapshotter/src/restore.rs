@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use mvm_store::{Name, Snapshot};
-use mvm_vmm::{CpuModel, MachineState, PageRange};
+use mvm_vmm::{CpuModel, MachineState, PageRange, RateLimits};
 
 use crate::layout::{MEMORY, disk_name};
 use crate::{Error, HostCpu, Layout};
@@ -43,6 +43,7 @@ impl Contents {
 pub struct RestorePlan {
     pub layout: Layout,
     pub cpu: CpuModel,
+    pub limits: RateLimits,
     /// An encoded [`MachineState`].
     pub state: Bytes,
     /// Long runs of zeroes in the memory. The VMM maps them as anonymous memory, so they never
@@ -70,6 +71,6 @@ impl RestorePlan {
         }
         let holes = layout.memory.iter().flat_map(|memory| memory.holes());
         let holes = PageRange::best_holes(holes.map(|hole| (hole.start.0..hole.end.0).into()));
-        Ok(Self { layout, cpu: state.cpu, state: encoded, holes })
+        Ok(Self { layout, limits: state.limits().clone(), cpu: state.cpu, state: encoded, holes })
     }
 }

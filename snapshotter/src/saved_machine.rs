@@ -1,6 +1,7 @@
 //! The map in which a sleep stores a machine's state and its changed pages, and from which a wake reads
 //! them.
 
+use std::fmt::Display;
 use std::future::ready;
 use std::io;
 use std::sync::Arc;
@@ -85,6 +86,9 @@ impl SavedMachine {
         }
         let Trailer { state, changed, freed } = postcard::from_bytes(&bytes).map_err(malformed)?;
         let changed = ChangedPages { pages: changed.into_iter().collect(), reader };
+        if changed.pages.len() != u64::from(self.changed_pages) {
+            return Err(malformed("it has the wrong number of pages"));
+        }
         Ok(LoadedMachine { state: state.into(), changed, freed: freed.into_iter().collect() })
     }
 }
@@ -137,7 +141,7 @@ fn page_count(bytes: &[u8]) -> u32 {
     u32::try_from(bytes.len() / PAGE_SIZE).unwrap_or(u32::MAX)
 }
 
-fn malformed(cause: postcard::Error) -> Error {
+fn malformed(cause: impl Display) -> Error {
     Error::Invalid(format!("the VM's saved state is malformed: {cause}"))
 }
 

@@ -67,7 +67,12 @@ impl Store {
     /// Takes a volume for an operation that releases it at its end.
     pub async fn claim_briefly(&self, volume: &Name, operation: &str) -> Result<ClaimId> {
         let claim = ClaimId::new(volume.clone())?;
-        self.claim(&claim, operation).await.map(|()| claim)
+        let claimed = self.claim(&claim, operation).await;
+        if claimed.is_err() {
+            // The claim may have been written, and no host would ever release it.
+            let _ = self.release_claim(&claim).await;
+        }
+        claimed.map(|()| claim)
     }
 
     /// Whether the claim is still in the store. It is not once a user has unlocked the volume.

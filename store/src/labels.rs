@@ -20,9 +20,9 @@ pub struct Labels {
 }
 
 impl Labels {
-    const MAX_COUNT: usize = 64;
-    const MAX_KEY: usize = 128;
-    const MAX_VALUE: usize = 1024;
+    const MAX_COUNT: usize = mvm_api::Labels::MAX_COUNT;
+    const MAX_KEY: usize = mvm_api::Labels::MAX_KEY;
+    const MAX_VALUE: usize = mvm_api::Labels::MAX_VALUE;
 
     pub fn get(&self, key: &str) -> Option<&str> {
         self.values.get(key).map(String::as_str)

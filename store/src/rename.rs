@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use mvm_api::Rekeyed;
 
 use crate::crypto::Unwrapped;
+use crate::error::unless_damaged;
 use crate::read::run_concurrently;
 use crate::{
     Draft, Error, Header, IfTaken, Labels, Listing, Manifest, MapReader, MapRoot, Name, Namespace,
@@ -108,8 +109,16 @@ impl Store {
     }
 
     /// Writes a manifest of maps that are stored already, under a name that only the caller writes.
+    /// If the name has the same content already, it stays as it is, with the key that it has now.
     pub async fn keep_maps(&self, name: Name, maps: BTreeMap<String, MapRoot>) -> Result<()> {
-        let (mut draft, manifest) = (self.draft_own(name).await?, Manifest::of(maps));
+        let manifest = Manifest::of(maps);
+        if unless_damaged(self.header(&name).await)?
+            .flatten()
+            .is_some_and(|it| it.id == manifest.id())
+        {
+            return Ok(());
+        }
+        let mut draft = self.draft_own(name).await?;
         self.adopt_all(&mut draft, &manifest).await?;
         draft.publish(manifest, None).await.map(drop)
     }

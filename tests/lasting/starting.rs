@@ -20,6 +20,7 @@ fn a_vm_that_has_ended_starts_again_with_its_name_and_its_log() {
     assert_has(&host.fails("kill vm --signal nope"), "is no signal");
     assert_has(&host.fails("kill vm --signal HUP"), "has no agent");
     assert_has(&host.fails("rm vm"), "has not ended; end it with `mvm kill vm`");
+    assert_has(&host.fails("restart vm --kernel absent"), "cannot use the kernel");
     host.ok("start vm");
     assert_eq!(host.ask("vm", "p"), "OK 3");
 
@@ -34,10 +35,13 @@ fn a_vm_that_has_ended_starts_again_with_its_name_and_its_log() {
     assert_eq!(host.ok("logs vm").matches("READY").count(), 3);
     assert_eq!(host.inspect("vm")["created"], created);
 
+    host.ok("update vm --net-ops 100");
     host.ok("snapshot create vm s");
     host.restore("s", "clone");
     assert_has(&host.fails("restart clone"), "it was restored, so give its --kernel");
     assert_eq!(host.ask("clone", "p"), "OK 2");
+    host.ok(&format!("restart clone --kernel '{}'", witness()));
+    assert_eq!(host.inspect("clone")["limits"], host.inspect("vm")["limits"]);
     host.ok("kill vm");
     assert_eq!(host.ok("rm vm") + &host.ok("rm --force clone"), "vm\nclone\n");
     assert!(host.names("ps").is_empty());

@@ -111,7 +111,9 @@ fn nginx_serves_port_80_as_another_user_and_podman_runs_a_container_on_a_bridge(
         for port in [2, 1].map(|index| vm["ports"][index].number("host")) {
             let mut curl = Command::new("curl");
             curl.args(["-sm", "20", "--noproxy", "*", &format!("127.0.0.1:{port}")]);
-            wait_until("the container answers", || curl.output().unwrap().stdout == b"in podman\n");
+            wait_until(&format!("the container answers on {port} of {}", vm["ports"]), || {
+                curl.output().unwrap().stdout == b"in podman\n"
+            });
         }
         assert_eq!(
             as_root("ls /var/lib/containers/storage | grep -x 'overlay\\|vfs'"),

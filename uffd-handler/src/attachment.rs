@@ -53,7 +53,7 @@ pub struct Region {
     pub covered_faults: Option<Fd>,
     /// The pages of which a woken VM has been given its own copies. Mapping them would be wasted work.
     #[serde(default)]
-    pub written: Vec<Range<u32>>,
+    pub changed_pages: Vec<Range<u32>>,
 }
 
 impl Region {

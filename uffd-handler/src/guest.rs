@@ -132,7 +132,7 @@ impl Guest {
             .vm
             .regions
             .iter()
-            .all(|region| region.covered.is_empty() && region.written.is_empty())
+            .all(|region| region.covered.is_empty() && region.changed_pages.is_empty())
         {
             *self.log.lock() = plan.start_learning(maps);
         }

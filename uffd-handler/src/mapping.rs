@@ -48,7 +48,7 @@ impl RegionMapping {
     pub fn new(span: Span, base: Arc<Base>, reader: MapReader, region: &Region) -> Self {
         let with_evictions = |(leaf, pages)| (leaf, (base.leaf_state(leaf).evictions, pages));
         let mapped =
-            Mutex::new(masks_of(&region.written).into_iter().map(with_evictions).collect());
+            Mutex::new(masks_of(&region.changed_pages).into_iter().map(with_evictions).collect());
         let (covered, read_ahead) = (masks_of(&region.covered), Mutex::default());
         Self { span, base, reader, read_ahead, covered, mapped }
     }

@@ -76,9 +76,11 @@ pub struct CheckpointRequest {
     pub disk: usize,
     /// A new, empty overlay for it.
     pub overlay: Overlay,
-    /// Whether the disk's previous checkpoint is known to be stored. The answer has what has changed
-    /// since the last checkpoint for which that was said.
-    pub is_previous_stored: bool,
+    /// A number by which a later request can refer to this checkpoint.
+    pub id: u64,
+    /// The checkpoint that the store has. If the VMM knows it, the answer has only what has changed
+    /// since. Otherwise it has all that differs from the disk's base.
+    pub since: Option<u64>,
 }
 
 /// What the VMM remembers between captures.
@@ -89,15 +91,8 @@ pub(crate) struct CaptureState {
     /// The label and the marks of the last capture that was stored, for an incremental one to
     /// follow.
     kept: Mutex<Option<(String, Arc<Marks>)>>,
-    /// By the position of each disk that has had a checkpoint.
-    checkpoints: Mutex<BTreeMap<usize, Checkpoints>>,
-}
-
-/// The instants of one disk's checkpoints.
-#[derive(Default)]
-struct Checkpoints {
-    stored: Option<JournalMark>,
-    previous: Option<JournalMark>,
+    /// The instants of the checkpoints that a request may still refer to, by disk and id.
+    checkpoints: Mutex<BTreeMap<(usize, u64), JournalMark>>,
 }
 
 /// The instant of one capture, in the journals of the RAM and of each writable disk.
@@ -185,17 +180,21 @@ impl CaptureState {
     }
 
     /// Fixes one instant of one disk, as a power cut would leave it if all writes had reached the disk.
+    /// If nothing has changed, the guest is not stopped, and no checkpoint is made.
     pub fn checkpoint(&self, machine: &Machine, request: CheckpointRequest) -> Result<DiskChanges> {
-        let disk = machine.devices.writable_disks.get(request.disk);
+        let CheckpointRequest { disk: number, overlay, id, since } = request;
+        let disk = machine.devices.writable_disks.get(number);
         let disk = disk.ok_or_else(|| Error::Limit("the VM has no such disk".to_owned()))?;
-        let (_exclusive, mut all) = (self.lock_and_compact(machine)?, self.checkpoints.lock());
-        let Checkpoints { stored, previous } = all.entry(request.disk).or_default();
-        if let Some(mark) = previous.take().filter(|_| request.is_previous_stored) {
-            *stored = Some(mark);
+        let (_exclusive, mut marks) = (self.exclusive.lock(), self.checkpoints.lock());
+        marks.retain(|&(of, id), _| of != number || Some(id) == since);
+        let since = since.and_then(|id| marks.get(&(number, id)));
+        if !disk.has_changed_since(since) {
+            return Ok(DiskChanges::default());
         }
+        disk.compact_in_tiers().context("merge a disk's layers")?;
         let _frozen = machine.freeze()?;
-        let (changes, mark) = disk.seal(request.overlay, stored.as_ref()).context("seal a disk")?;
-        *previous = Some(mark);
+        let (changes, mark) = disk.seal(overlay, since).context("seal a disk")?;
+        marks.insert((number, id), mark);
         Ok(changes)
     }
 

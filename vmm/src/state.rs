@@ -7,7 +7,7 @@ use crate::cpu::{ARCH_CAPABILITIES, VcpuState, is_untouched};
 use crate::devices::DevicesState;
 use crate::error::Result;
 use crate::parts::{Parts, from_bytes, to_bytes};
-use crate::{CpuModel, DiskShape, MachineConfig};
+use crate::{CpuModel, DiskShape, MachineConfig, RateLimits};
 
 /// Everything that a restore needs besides the content of the RAM and the disks.
 pub struct MachineState {
@@ -48,6 +48,10 @@ impl MachineState {
     /// The size and the access mode of each disk, in the guest's order.
     pub fn disks(&self) -> Vec<DiskShape> {
         self.devices.disks()
+    }
+
+    pub fn limits(&self) -> &RateLimits {
+        self.devices.limits()
     }
 
     /// Whether the guest runs mvm's agent.

@@ -7,40 +7,21 @@
 
 use std::io::{self, Read};
 
-/// The length of an encoded [`Header`].
-pub const HEADER_LEN: usize = 6;
 /// The most bytes that one datagram can have.
 pub const MAX_LEN: usize = u16::MAX as usize;
 
-/// What precedes each datagram.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Header {
-    pub flow: u32,
-    pub len: u16,
-}
-
-impl Header {
-    pub fn encode(self) -> [u8; HEADER_LEN] {
-        let ([a, b, c, d], [e, f]) = (self.flow.to_le_bytes(), self.len.to_le_bytes());
-        [a, b, c, d, e, f]
-    }
-
-    pub fn decode([a, b, c, d, e, f]: [u8; HEADER_LEN]) -> Self {
-        Self { flow: u32::from_le_bytes([a, b, c, d]), len: u16::from_le_bytes([e, f]) }
-    }
-}
-
 /// Puts a header before `datagram`. Returns `None` if it is longer than [`MAX_LEN`].
 pub fn encode(flow: u32, datagram: &[u8]) -> Option<Vec<u8>> {
-    let header = Header { flow, len: datagram.len().try_into().ok()? };
-    Some([&header.encode(), datagram].concat())
+    let len = u16::try_from(datagram.len()).ok()?;
+    Some([&flow.to_le_bytes()[..], &len.to_le_bytes(), datagram].concat())
 }
 
 /// Reads one datagram, and returns it with its flow.
 pub fn read(mut stream: impl Read) -> io::Result<(u32, Vec<u8>)> {
-    let mut header = [0; HEADER_LEN];
+    let mut header = [0; 6];
     stream.read_exact(&mut header)?;
-    let Header { flow, len } = Header::decode(header);
+    let [flow @ .., low, high] = header;
+    let (flow, len) = (u32::from_le_bytes(flow), u16::from_le_bytes([low, high]));
     let mut datagram = vec![0; len.into()];
     stream.read_exact(&mut datagram).map(|()| (flow, datagram))
 }

@@ -25,9 +25,9 @@ pub(super) fn create() -> io::Result<()> {
 
 /// The open `cgroup.procs` files through which a new process joins the workload, in the order in
 /// which it tries them.
-pub(super) struct Entrance(Vec<File>);
+pub(super) struct CgroupProcs(Vec<File>);
 
-impl Entrance {
+impl CgroupProcs {
     /// Opens the workload's cgroup, and that of its PID 1. Once an init system has enabled
     /// controllers for its children, the former can hold no process, and runc uses the latter too.
     pub fn open(first_pid: Option<i32>) -> io::Result<Self> {

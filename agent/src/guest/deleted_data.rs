@@ -48,36 +48,29 @@ impl DeletedData {
         Ok(Self { has_crashed: features[0] & NEEDS_RECOVERY != 0, ..Self::default() })
     }
 
-    /// Discards it from the file system that holds `folder`. If the guest has written nothing since the
-    /// last call, this does no I/O.
+    /// Discards the deleted files' blocks and erases the journal, in the ext4 that holds `folder`. If the
+    /// guest has written nothing since the last call, this does no I/O.
     pub fn discard(&mut self, folder: &File) -> io::Result<()> {
         match sys::checkpoint_journal(folder, false) {
             // The layer has no journal, or the kernel is older than 5.14.
             Err(Errno::ENODEV | Errno::ENOTTY) => return Ok(()),
             other => other?,
         }
-        let before = DiskCounters::read()?;
-        if self.writes_at_erase == Some(before.writes) {
+        if self.writes_at_erase == Some(DiskCounters::read()?.writes) {
             return Ok(());
         }
-        let needs_trim =
-            self.has_crashed || may_have_been_full(folder, before.traffic - self.traffic_at_trim)?;
         sys::checkpoint_journal(folder, true)?;
         // Ext4 discards from a work queue, and has no call that waits for it.
         let began = Instant::now();
         while processes::is_unbound_work_running() && began.elapsed() < DISCARD_TIMEOUT {
             sleep((began.elapsed() / 4).max(Duration::from_micros(100)));
         }
-        if needs_trim {
-            sys::trim_free_blocks(folder)?;
-        }
         let after = DiskCounters::read()?;
-        // What this call has discarded says nothing about the guest.
-        self.traffic_at_trim = match needs_trim {
-            true => after.traffic,
-            false => self.traffic_at_trim + (after.traffic - before.traffic),
-        };
-        (self.writes_at_erase, self.has_crashed) = (Some(after.writes), false);
+        if self.has_crashed || may_have_been_full(folder, after.traffic - self.traffic_at_trim)? {
+            sys::trim_free_blocks(folder)?;
+            (self.traffic_at_trim, self.has_crashed) = (DiskCounters::read()?.traffic, false);
+        }
+        self.writes_at_erase = Some(after.writes);
         Ok(())
     }
 }

@@ -46,7 +46,7 @@ pub(super) fn mount_all(
     for (path, source, read_only) in &plan {
         let mut prepare = || match source {
             Source::Disk { .. } => Ok(()),
-            Source::Volume { .. } if is_kernels(path) => {
+            Source::Volume { .. } if is_kernel_path(path) => {
                 Err(io::Error::other("the path belongs to the kernel"))
             }
             Source::Volume { device, top } => {
@@ -90,7 +90,7 @@ fn plan(disks: &[Mount], anonymous: &[PathBuf]) -> Vec<(PathBuf, Source, bool)> 
     for (index, path) in anonymous.iter().enumerate() {
         // Images with systemd often declare /sys/fs/cgroup, for the host's to be mounted there.
         let is_free = plan.iter().all(|(taken, ..)| resolved(taken) != resolved(path));
-        if is_free && !is_kernels(path) {
+        if is_free && !is_kernel_path(path) {
             let folder = outside(ANONYMOUS_VOLUMES).join(index.to_string());
             plan.push((path.clone(), Source::AnonymousVolume { folder }, false));
         }
@@ -111,7 +111,7 @@ fn follow_broken_links(path: &Path) -> PathBuf {
 }
 
 /// Whether the kernel's files are at `path`, which a volume must neither copy nor hide.
-fn is_kernels(path: &Path) -> bool {
+fn is_kernel_path(path: &Path) -> bool {
     path.starts_with("/proc") || path.starts_with("/sys") || path == Path::new("/dev")
 }
 

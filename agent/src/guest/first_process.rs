@@ -56,7 +56,7 @@ pub(super) fn run() -> io::Result<()> {
 }
 
 fn set_up(boot: &Boot, is_first_boot: bool) -> io::Result<Root> {
-    cgroup::Entrance::open(None)?.enter()?;
+    cgroup::CgroupProcs::open(None)?.enter()?;
     unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP).context("make namespaces")?;
     let (added_paths, volumes) = root::enter(boot, is_first_boot)?;
     Ok(Root { added_paths, volumes: volumes.into_iter().map(Fd::new).collect() })

@@ -42,7 +42,8 @@ fn connect(port: u16, client: Client) -> io::Result<TcpStream> {
 
 /// Handles a request that leads to a port in the guest, and refuses any other.
 pub(super) fn handle(request: &Request, host: &Channel, client: Client) -> io::Result<()> {
-    // After the first two, the other end does not speak this protocol, so it gets no refusal.
+    // After `Connect` or `Datagrams`, the connection carries the client's data, so a failure is not sent
+    // as a refusal.
     match *request {
         Request::Connect { port } => {
             drop(connect(port, client).and_then(|server| relay(host.stream(), &server)))

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,8 @@ use crate::Context;
 
 /// Whether a [`FreezeGuard`] exists.
 static IS_FROZEN: Mutex<bool> = Mutex::new(false);
+/// How often the workload has been frozen or thawed.
+static CHANGES: AtomicU64 = AtomicU64::new(0);
 static THAWED: Condvar = Condvar::new();
 
 /// While this guard exists, no process of the workload returns to user mode. Dropping it thaws them.
@@ -40,7 +43,13 @@ pub(super) fn freeze() -> io::Result<FreezeGuard> {
     let control_file = control_file.and_then(|file| file.write_all_at(b"1", 0).map(|()| file));
     let control_file = control_file.context("freeze the guest's processes")?;
     *is_frozen = true;
+    CHANGES.fetch_add(1, Relaxed);
     Ok(FreezeGuard { control_file })
+}
+
+/// A number that changes whenever the workload is frozen or thawed.
+pub(super) fn count() -> u64 {
+    CHANGES.load(Relaxed)
 }
 
 impl FreezeGuard {
@@ -66,6 +75,7 @@ impl Drop for FreezeGuard {
         if let Err(error) = self.control_file.write_all_at(b"0", 0) {
             super::report(format_args!("cannot thaw the guest's processes: {error}"));
         }
+        CHANGES.fetch_add(1, Relaxed);
         *IS_FROZEN.lock() = false;
         THAWED.notify_all();
     }

@@ -29,6 +29,7 @@ pub(super) fn refresh(identity: &Identity, host: &Channel) -> io::Result<()> {
     set_clock(host).context("set the clock")
 }
 
+/// Sets the host name, configures `eth0`, and writes the files in `/etc` that describe both.
 /// `was_networked` says whether `eth0` may have a configuration from before.
 pub(super) fn apply_names_and_network(identity: &Identity, was_networked: bool) -> io::Result<()> {
     let name = &identity.host_name;

@@ -99,7 +99,8 @@ impl Layer {
 
     /// Writes everything out, marks the file system as clean, and blocks all later writes.
     pub fn close(&self) -> io::Result<()> {
-        // The next boot would not repeat a discard that is still queued. The files come first.
+        // The next boot would not know of a discard or a trim that is still due. A failure here must not
+        // prevent the freeze, which saves the files.
         let _ = self.discard_deleted_data();
         sys::freeze_file_system(&self.folder).context("close the writable layer")
     }

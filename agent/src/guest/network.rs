@@ -10,9 +10,9 @@ use std::{fs, io, mem};
 
 use nix::errno::Errno;
 use nix::libc::{self, c_char, c_short, c_ulong, ifreq, rtentry, sockaddr};
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
 use parking_lot::Mutex;
 
+use super::netlink;
 use crate::Context;
 use crate::protocol::Network;
 
@@ -62,77 +62,32 @@ pub(super) fn start_loopback() -> io::Result<()> {
     add_remote_routes()
 }
 
+/// Lets the replies of a server in a nested container reach [`REMOTE_V4`]'s client.
+///
+/// With the unicast route, the kernel would forward them over `lo` in a circle. A local route in a table
+/// of its own delivers them, and still lets no program bind the address.
+pub(super) fn route_forwarded_replies() -> io::Result<()> {
+    const TABLE: u8 = 108;
+    netlink::set_loopback_route(REMOTE_V4.client, libc::RTN_LOCAL, TABLE)?;
+    netlink::add_rule(REMOTE_V4.client, TABLE)?;
+    netlink::delete_route(REMOTE_V4.client, libc::RT_TABLE_LOCAL)
+}
+
 /// Routes [`REMOTE_V4`] and [`REMOTE_V6`]. The loopback interface must be up.
 pub(super) fn add_remote_routes() -> io::Result<()> {
     // The IPv4 client gets a unicast route. A local route would let programs bind its address,
     // which some use as a test of whether a client is local. IPv6 has no such side effect, and
     // accepts only local routes over `lo`.
-    add_loopback_route(REMOTE_V4.client, libc::RTN_UNICAST)
-        .and_then(|()| add_loopback_route(REMOTE_V4.server, libc::RTN_LOCAL))
+    netlink::set_loopback_route(REMOTE_V4.client, libc::RTN_UNICAST, libc::RT_TABLE_LOCAL)
+        .and_then(|()| {
+            netlink::set_loopback_route(REMOTE_V4.server, libc::RTN_LOCAL, libc::RT_TABLE_LOCAL)
+        })
         .context("add the routes for remote clients")?;
     // A kernel without IPv6 has no server that would need these.
     for address in [REMOTE_V6.client, REMOTE_V6.server] {
-        let _ = add_loopback_route(address, libc::RTN_LOCAL);
+        let _ = netlink::set_loopback_route(address, libc::RTN_LOCAL, libc::RT_TABLE_LOCAL);
     }
     Ok(())
-}
-
-/// Does what `ip route replace KIND ADDRESS dev lo table local` does. It uses netlink, because no
-/// ioctl can add a local route.
-fn add_loopback_route(address: IpAddr, kind: u8) -> io::Result<()> {
-    const HEADER_LEN: usize = size_of::<libc::nlmsghdr>();
-    const LOOPBACK_INDEX: u32 = 1;
-    let (family, octets) = match address {
-        IpAddr::V4(address) => (libc::AF_INET, address.octets().to_vec()),
-        IpAddr::V6(address) => (libc::AF_INET6, address.octets().to_vec()),
-    };
-    let scope = if kind == libc::RTN_LOCAL { libc::RT_SCOPE_HOST } else { libc::RT_SCOPE_LINK };
-    // x86-64 is little-endian, so the first bytes of a number are its narrower form.
-    let (family, prefix_len) = (family.to_le_bytes()[0], (8 * octets.len()).to_le_bytes()[0]);
-    let attribute = |name: u16, value: &[u8]| {
-        [&(4 + value.len()).to_le_bytes()[..2], &name.to_le_bytes(), value].concat()
-    };
-    // A `struct rtmsg`, and its attributes.
-    let body = [
-        &[
-            family,
-            prefix_len,
-            0,
-            0,
-            libc::RT_TABLE_LOCAL,
-            libc::RTPROT_BOOT,
-            scope,
-            kind,
-            0,
-            0,
-            0,
-            0,
-        ][..],
-        &attribute(libc::RTA_DST, &octets),
-        &attribute(libc::RTA_OIF, &LOOPBACK_INDEX.to_le_bytes()),
-    ]
-    .concat();
-    let flags = libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
-    // A `struct nlmsghdr`, with no sequence number or sender.
-    let message = [
-        &(HEADER_LEN + body.len()).to_le_bytes()[..4],
-        &libc::RTM_NEWROUTE.to_le_bytes(),
-        &flags.to_le_bytes()[..2],
-        &[0; 8],
-        &body,
-    ];
-
-    let (flags, protocol) = (SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute);
-    let kernel = socket::socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
-    socket::send(kernel.as_raw_fd(), &message.concat(), MsgFlags::empty())?;
-    // After its header, the answer has zero or a negated errno.
-    let mut answer = [0; HEADER_LEN + 4];
-    socket::recv(kernel.as_raw_fd(), &mut answer, MsgFlags::empty())?;
-    let [.., a, b, c, d] = answer;
-    match i32::from_le_bytes([a, b, c, d]) {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(-code)),
-    }
 }
 
 /// Clears the configuration of `eth0` that a clone has inherited, and applies `network` if there is

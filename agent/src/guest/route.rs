@@ -5,6 +5,7 @@
 //! sends any other client to the agent's remote port, and it appears from an address that is not
 //! the guest's.
 
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -56,9 +57,18 @@ impl Route {
             socket::setsockopt(&socket, sockopt::IpTransparent, &true)?;
             // With these two options, source ports are chosen and reused as freely as on 127.0.0.1.
             socket::setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
-            socket::setsockopt(&socket, sockopt::BindToDevice, &"lo".into())?;
+            // The packet filter of a container engine may send the connection elsewhere than `lo`.
+            if !(source.is_ipv4() && is_forwarding() && network::route_forwarded_replies().is_ok())
+            {
+                socket::setsockopt(&socket, sockopt::BindToDevice, &"lo".into())?;
+            }
             socket::bind(socket.as_raw_fd(), &SockaddrStorage::from(SocketAddr::new(source, 0)))?;
         }
         Ok(socket)
     }
+}
+
+/// Whether the guest forwards IPv4 packets, as it does once a container engine has made a bridge.
+fn is_forwarding() -> bool {
+    fs::read("/proc/sys/net/ipv4/ip_forward").is_ok_and(|value| value.starts_with(b"1"))
 }

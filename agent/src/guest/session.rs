@@ -18,6 +18,7 @@ use nix::sys::stat::Mode;
 use parking_lot::Mutex;
 
 use super::children::Child;
+use super::interrupts::{self, MAX_IGNORED_INTERRUPTS};
 use super::spawn::SpawnError;
 use super::workload::Workload;
 use super::{mailbox, output, scrub, sys};
@@ -162,10 +163,19 @@ impl Session {
         let input_writer = self.clone();
         let input_thread =
             thread::Builder::new().spawn(move || input_writer.write_input(&queued, input));
+        let mut ignored_interrupts = 0;
         while input_thread.is_ok()
             && let Ok(frame) = Frame::read_from(&self.connection)
         {
             match (frame, &self.terminal) {
+                (Frame::Input(bytes), Some(terminal)) if self.is_main => {
+                    ignored_interrupts +=
+                        interrupts::count_ignored(terminal, self.child.pid(), &bytes);
+                    if ignored_interrupts >= MAX_IGNORED_INTERRUPTS {
+                        self.child.kill();
+                    }
+                    drop(queue.send(bytes));
+                }
                 (Frame::Input(bytes), _) => drop(queue.send(bytes)),
                 (Frame::Signal(number), _) => self.child.signal(number.into()),
                 (Frame::Resize(size), Some(terminal)) => drop(sys::resize(terminal, size)),

@@ -15,10 +15,11 @@ use super::metadata::Metadata;
 use super::mounts::AddedPaths;
 use super::workload::Workload;
 use super::{
-    actions, cgroup, disks, health, hooks, modules, network, output, shutdown, signals, vm_files,
+    actions, cgroup, disks, freezer, health, hooks, modules, network, output, shutdown, vm_files,
 };
 use crate::Context;
 use crate::protocol::{Boot, Command};
+use crate::signals;
 
 /// Set by the `Boot` or `BootAgain` request.
 pub(super) static GUEST: OnceLock<Guest> = OnceLock::new();
@@ -134,18 +135,23 @@ impl Guest {
     /// Starts the thread that runs the image's health check, if it has one.
     pub fn start_health_checks(&'static self) {
         let Some(check) = &self.settings.boot.health_check else { return };
-        let passes = move || {
-            // A capture and its hooks must not count against the check's time.
+        // A capture and its hooks must not count against the check's time.
+        let passes = move || loop {
             drop(self.instance.wait());
-            hooks::check(&self.workload, check.arguments.clone(), self.main(), check.timeout)
-                .is_ok()
+            let freezes = freezer::count();
+            let result =
+                hooks::check(&self.workload, check.arguments.clone(), self.main(), check.timeout);
+            if result.is_ok() || freezer::count() == freezes {
+                break result.is_ok();
+            }
         };
         if let Err(error) = thread::Builder::new().spawn(move || health::monitor(check, passes)) {
             super::report(format_args!("cannot start the health check: {error}"));
         }
     }
 
-    /// Sends a signal, or else the stop signal, to the main command. Without one, it ends the VM.
+    /// Sends signal `number`, or the stop signal for `None`, to the main command. If no main command runs,
+    /// it ends the VM.
     pub fn signal(&self, number: Option<u8>, host: &Channel) -> io::Result<()> {
         if let Some(number) = number.filter(|number| !(1..=signals::RTMAX).contains(number)) {
             return Err(io::Error::other(format!("there is no signal {number}")));

@@ -58,28 +58,29 @@ pub(super) fn set_ignored(signal: i32, is_ignored: bool) -> io::Result<()> {
 
 /// Writes out the file system that holds `file`, marks it as clean, and blocks all later writes.
 pub(super) fn freeze_file_system(file: impl AsFd) -> nix::Result<()> {
-    nix::ioctl_readwrite!(freeze, b'X', 119, libc::c_int);
+    nix::ioctl_readwrite!(fifreeze, b'X', 119, libc::c_int);
     // SAFETY: the request ignores its argument.
-    unsafe { freeze(file.as_fd().as_raw_fd(), &mut 0) }.map(drop)
+    unsafe { fifreeze(file.as_fd().as_raw_fd(), &mut 0) }.map(drop)
 }
 
 /// Commits and empties the journal of the ext4 that holds `file`. With `erases`, it also discards
 /// the journal's blocks.
 pub(super) fn checkpoint_journal(file: impl AsFd, erases: bool) -> nix::Result<()> {
     const DISCARD: u32 = 1;
-    nix::ioctl_write_ptr!(checkpoint, b'f', 43, u32);
+    nix::ioctl_write_ptr!(ext4_ioc_checkpoint, b'f', 43, u32);
     // SAFETY: the request reads its flags from a `u32`.
-    unsafe { checkpoint(file.as_fd().as_raw_fd(), &if erases { DISCARD } else { 0 }) }.map(drop)
+    unsafe { ext4_ioc_checkpoint(file.as_fd().as_raw_fd(), &if erases { DISCARD } else { 0 }) }
+        .map(drop)
 }
 
 /// Discards all free blocks of the ext4 that holds `file`.
 pub(super) fn trim_free_blocks(file: impl AsFd) -> nix::Result<()> {
-    nix::ioctl_readwrite!(trim, b'X', 121, [u64; 3]);
+    nix::ioctl_readwrite!(fitrim, b'X', 121, [u64; 3]);
     // Ext4 skips the groups that it has trimmed before, unless the last call had a larger minimum. So
     // the first call has one, and covers next to nothing.
     for (len, minimum) in [(4096, 1 << 20), (u64::MAX, 0)] {
         // SAFETY: `struct fstrim_range` is a start, a length and a minimum, of 64 bits each.
-        unsafe { trim(file.as_fd().as_raw_fd(), &mut [0, len, minimum]) }?;
+        unsafe { fitrim(file.as_fd().as_raw_fd(), &mut [0, len, minimum]) }?;
     }
     Ok(())
 }

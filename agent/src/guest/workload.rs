@@ -105,7 +105,7 @@ impl Workload {
         streams: [OwnedFd; 3],
         is_terminal: bool,
     ) -> Result<Arc<Child>, SpawnError> {
-        let cgroup = cgroup::Entrance::open(Some(self.first_process.pid()))?;
+        let cgroup = cgroup::CgroupProcs::open(Some(self.first_process.pid()))?;
         let cgroup_namespace = self.cgroup_namespace.try_clone()?;
         let enter_cgroup = move || {
             cgroup.enter()?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use mvm_wire::units::{parse_duration, parse_memory};
 
-use crate::args::{count, parse_s3, parse_vm_size, sleeper_count};
+use crate::args::{count, parse_s3, parse_vm_size};
 
 #[derive(Debug, Args)]
 pub struct AllBench {
@@ -61,7 +61,7 @@ pub(super) struct Workload {
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = count())]
     pub clones: usize,
     /// How many VMs sleep while the daemon's memory is measured
-    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = sleeper_count())]
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = count())]
     pub sleepers: usize,
 }
 

@@ -55,6 +55,7 @@ fn parse_line(line: &[u8]) -> Result<Option<(&str, Option<&str>)>, String> {
     }
     match line.split_once('=').map_or((line, None), |(name, value)| (name, Some(value))) {
         ("", _) => Err("there is no name before the =".to_owned()),
+        (name, None) if name.contains([' ', '\t']) => Err("it is not NAME=VALUE".to_owned()),
         (name, _) if name.contains([' ', '\t']) => Err(format!(
             "the name {:?} holds white space; write NAME=VALUE",
             name.chars().take(40).collect::<String>()
@@ -93,6 +94,7 @@ mod tests {
         for (line, problem) in [
             (&b"export A=secret"[..], "the name \"export A\" holds white space"),
             (b"A =secret", "the name \"A \" holds white space"),
+            (b"PASSWORD: secret", "it is not NAME=VALUE"),
             (b"=secret", "there is no name"),
             (b"A=secret\xe9", "it is not UTF-8"),
             (b"A\0=\0", "it is not UTF-8"),

@@ -75,7 +75,11 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Fork(args) => vm::fork(&client()?, out, *args).await.map(success),
         Command::Pool(command) => pool::run(&store_client()?, out, command).await,
         Command::Exec(args) => exec::run(&client()?, out, args).await,
-        Command::Cp { source, target } => copy::run(&client()?, out, &source, &target).await,
+        Command::Cp { source, target } => {
+            // The store matters only for a VM that has ended, after a change of its key.
+            let client = daemon::connect(&Home::from_env()?, &store().unwrap_or_default())?;
+            copy::run(&client, out, &source, &target).await
+        }
         Command::Image(command) => image::run(&store_client()?, out, command).await,
         Command::Wait { vm } => vm::wait(&client()?, out, &vm).await.map(success),
         Command::Update(args) => vm::update(&client()?, out, args).await.map(success),

@@ -18,7 +18,7 @@ pub(super) enum Host {
 impl Host {
     /// An address with `tcp://` or without a scheme uses TLS, unless it is on loopback and the user
     /// has named no authority to trust. An error never quotes the text, which may hold a secret.
-    pub fn parse(text: &str, has_authority: bool) -> Result<Self, &'static str> {
+    pub fn parse(text: &str, has_ca_file: bool) -> Result<Self, &'static str> {
         let (scheme, rest) = text.split_once("://").unwrap_or(("tcp", text));
         let scheme = scheme.to_ascii_lowercase();
         if scheme == "unix" {
@@ -49,7 +49,7 @@ impl Host {
         match (&*scheme, loopback) {
             ("http", None) => Err("beyond loopback, http would expose the token; use https"),
             ("http", Some(address)) => Ok(Self::Loopback(format!("{address}:{port}"))),
-            ("tcp", Some(address)) if !has_authority => {
+            ("tcp", Some(address)) if !has_ca_file => {
                 Ok(Self::Loopback(format!("{address}:{port}")))
             }
             ("tcp" | "https", _) => Ok(Self::Tls(format!("{name}:{port}"))),

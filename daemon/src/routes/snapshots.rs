@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use mvm_api::{CreateSnapshot, DiffSnapshots, EventAction, PullSnapshot, RecordSnapshot, Removed};
+use mvm_api::{CreateSnapshot, DiffSnapshots, PullSnapshot, RecordSnapshot, Removed};
 use mvm_api::{RestoreSnapshot, Restored, SnapshotCreated, SnapshotDetails, SnapshotDiff};
 use mvm_api::{SnapshotList, SnapshotPulled, SnapshotRecorded, SnapshotTagged, TagSnapshot};
 use mvm_runtime::{Capturer, HostCpuProbe, Launcher, Registry, Stopwatch, StoreWrites, if_taken};
@@ -35,10 +35,7 @@ pub(super) async fn create(
     Labels::try_from(request.labels.0.clone())?;
     let reply = reply::with_progress(&headers, async move |progress| {
         let vm = registry.get(&request.vm)?;
-        let created = capturer.snapshot(&vm, caller.store, request, &progress).await?;
-        let details = [("saved_as", created.name.to_string())];
-        registry.events().emit_vm(EventAction::Snapshot, &vm.view(), &details);
-        Ok(created)
+        Ok(capturer.snapshot(&vm, caller.store, request, &progress).await?)
     });
     Ok(reply.await)
 }

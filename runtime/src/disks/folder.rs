@@ -93,6 +93,20 @@ impl DiskFolder {
     /// Starts the disk's files afresh, with `changes` over its base. The layers get new ids. Nothing
     /// is synced.
     pub fn create_index(&self, changes: &mut DiskChanges) -> Result<DiskIndex> {
+        let (file, index) = self.temporary_index(changes)?;
+        self.install_index(file).map(|()| index)
+    }
+
+    /// Like `create_index`, and returns once all of it would survive a power cut. Until then, the old
+    /// index would.
+    pub fn create_durable_index(&self, mut changes: DiskChanges) -> Result<()> {
+        let (file, index) = self.temporary_index(&mut changes)?;
+        self.make_durable(&changes, &index)?;
+        self.install_index(file)?;
+        self.dir.sync().map_err(self.failed("sync a disk in"))
+    }
+
+    fn temporary_index(&self, changes: &mut DiskChanges) -> Result<(NamedTempFile, DiskIndex)> {
         let mut create = || {
             let file = self.temporary(0)?;
             let index = DiskIndex::create(file.as_file().try_clone()?, &BOOT_ID)?;
@@ -102,17 +116,14 @@ impl DiskFolder {
                 self.link_or_copy(layer)?;
                 index.write(&layer.pages, layer.id)?;
             }
-            index.write(&changes.discarded, DiskIndex::DISCARDED)?;
-            file.persist(self.index_path())?;
-            Ok(index)
+            index.write(&changes.discarded, DiskIndex::DISCARDED).map(|()| (file, index))
         };
         create().map_err(self.failed("create a disk in"))
     }
 
-    /// Like `create_index`, and returns once all of it would survive a power cut.
-    pub fn create_durable_index(&self, mut changes: DiskChanges) -> Result<()> {
-        let index = self.create_index(&mut changes)?;
-        self.make_durable(&changes, &index)
+    fn install_index(&self, file: NamedTempFile) -> Result<()> {
+        let installed = file.persist(self.index_path()).map_err(io::Error::from);
+        installed.map(drop).map_err(self.failed("create a disk in"))
     }
 
     /// Makes what the disk's last VMM has left survive a power cut.
@@ -130,8 +141,8 @@ impl DiskFolder {
         sync().map_err(self.failed("sync a disk in"))
     }
 
-    pub fn has_index(&self) -> bool {
-        self.index_path().exists()
+    pub fn has_index(&self) -> Result<bool> {
+        self.index_path().try_exists().map_err(self.failed("open the disk in"))
     }
 
     /// Opens what the disk's last VMM has left, once that VMM is gone.
@@ -163,7 +174,7 @@ impl DiskFolder {
             unused.retain(|&id| {
                 File::open(self.overlay_path(id)).is_ok_and(|file| file.try_lock().is_ok())
             });
-            if !unused.is_empty() && self.has_index() {
+            if !unused.is_empty() && self.index_path().try_exists()? {
                 let index = DiskIndex(File::open(self.index_path())?);
                 let entries = index.read(self.shape.pages)?;
                 unused.retain(|id| !entries.contains_key(id));

@@ -126,9 +126,9 @@ impl DiskFolders {
     }
 
     /// Replaces all that was written to one disk of a VM that has ended.
-    pub fn reset(&self, disk: usize, mut changes: DiskChanges) -> Result<()> {
+    pub fn reset(&self, disk: usize, changes: DiskChanges) -> Result<()> {
         let folder = self.folders.get(disk).and_then(Option::as_ref);
-        folder.map_or(Ok(()), |folder| folder.create_index(&mut changes).map(drop))
+        folder.map_or(Ok(()), |folder| folder.create_durable_index(changes))
     }
 
     /// Gives the disks of a VMM that keeps no index one each, from the `changes` of a capture.

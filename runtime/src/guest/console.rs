@@ -17,8 +17,8 @@ use tokio::io::unix::AsyncFd;
 
 use crate::error::{Error, Result};
 use crate::process::watch_readable;
-use crate::settings::sleep_until_time;
 use crate::vmm::{VmDir, VmmProcess};
+use crate::wall_clock::sleep_until_time;
 
 const READ_SIZE: usize = 64 << 10;
 

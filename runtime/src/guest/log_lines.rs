@@ -16,8 +16,8 @@ use tokio::task::spawn_blocking;
 
 use super::AGENT_REVISION_2;
 use crate::error::{Error, Result};
-use crate::settings::sleep_until_time;
 use crate::vm::{Vm, VmView};
+use crate::wall_clock::sleep_until_time;
 
 const READ_SIZE: usize = 64 << 10;
 

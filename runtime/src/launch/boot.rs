@@ -28,7 +28,6 @@ use crate::observer::StartKind;
 use crate::record::{AttachedVolume, BootSettings, VmSource};
 use crate::stopwatch::Stopwatch;
 use crate::vm::{Vm, apply_limits};
-use crate::volumes::ClaimGuard;
 
 const DEFAULT_MEMORY: u64 = 512 << 20;
 /// The kernel's arguments for an image. It prints little, since the console is the application's log,
@@ -46,7 +45,7 @@ pub(super) struct BootSource {
     pub guest: Source,
     /// For an image: the disk with the kernel's modules, which comes last.
     pub modules: Option<(DiskShape, DiskChanges)>,
-    /// Bytes that are equal for equal files.
+    /// The first bytes and the size of each boot file, by which VMs that booted the same files are found.
     pub sample: Vec<u8>,
 }
 
@@ -90,7 +89,7 @@ impl Launcher {
                 startup.starts_command = !request.attach && !boot.main.arguments.is_empty();
                 startup.boot = Some(Request::Boot(boot));
             }
-            let key = source.layout.is_encrypted().then(|| &**self.registry.record_key());
+            let key = store.config().key.is_some().then(|| &**self.registry.record_key());
             for folder in &request.folders {
                 let copy = disks::copy_host_folder(&folder.source, &self.boot_paths.scratch, key);
                 let (shape, content) = tokio::select! {
@@ -105,7 +104,7 @@ impl Launcher {
                 source.layout.disks.push((DiskShape { pages: 0, read_only: false }, None));
                 source.volumes.push(AttachedVolume { mount, disk, claim: None });
             }
-            claims = self.attach_volumes(store, &mut source, place.name(), true).await?;
+            claims = self.volumes.attach(store, &mut source, place.name(), true).await?;
             (disk_bases, store_reads) =
                 self.open_bases(store, &source.layout, None, None, &settings.host).await?;
         }
@@ -142,32 +141,6 @@ impl Launcher {
         let started = self.start_one(StartKind::Boot, start, &settings, Stopwatch::start()).await;
         drop(claims);
         Ok(started?.vm)
-    }
-
-    /// Puts each of the VM's volumes in its layout, as it is now. With `claims`, those that are not
-    /// read-only are claimed for the VM `vm`. The others are private copies.
-    pub(super) async fn attach_volumes(
-        &self,
-        store: &Store,
-        source: &mut VmSource,
-        vm: &Name,
-        claims: bool,
-    ) -> Result<Vec<ClaimGuard>> {
-        let mut guards = Vec::new();
-        for AttachedVolume { mount, disk, claim } in &mut source.volumes {
-            let (guard, base) = match claims && !mount.read_only {
-                true => {
-                    self.volumes.claim(store, &mount.name, vm).await.map(|it| (Some(it.0), it.1))?
-                }
-                false => (None, self.volumes.find(store, &mount.name).await?),
-            };
-            // Even a read-only volume's disk takes writes, since its journal may have to be replayed.
-            source.layout.disks[*disk] =
-                (DiskShape { pages: base.pages(), read_only: false }, Some(base));
-            *claim = guard.as_ref().map(|guard| guard.id().clone());
-            guards.extend(guard);
-        }
-        Ok(guards)
     }
 
     /// Opens the files that the VMM is to boot.

@@ -15,6 +15,7 @@ use tokio::task::spawn_blocking;
 
 use super::Launcher;
 use super::boot::{BootSource, allow_for_zeroing, ready_check};
+use super::boot_files;
 use super::instance::InstanceSettings;
 use super::load::{MachineTemplate, Predecessor};
 use super::ready::{self, Startup};
@@ -37,8 +38,19 @@ enum Purpose {
 }
 
 impl Launcher {
-    /// Returns the kernel with which `vm` can boot again, or says why it cannot.
-    pub(crate) fn check_bootable(&self, vm: &VmView, kernel: Option<PathBuf>) -> Result<PathBuf> {
+    /// Fails if `vm` could not boot again once it has ended.
+    pub(crate) async fn check_bootable(&self, vm: &VmView, kernel: Option<PathBuf>) -> Result<()> {
+        let (kernel, initrd) =
+            (self.choose_kernel(vm, kernel)?, vm.record.source.boot.initrd.clone());
+        let open = move || {
+            boot_files::open_kernel(&kernel)?;
+            initrd.iter().try_for_each(|path| boot_files::open_initrd(path).map(drop))
+        };
+        spawn_blocking(open).await?
+    }
+
+    /// Returns the kernel with which `vm` is to boot again, or says why it cannot.
+    fn choose_kernel(&self, vm: &VmView, kernel: Option<PathBuf>) -> Result<PathBuf> {
         let (name, source) = (vm.name.clone(), &vm.record.source);
         let has_lost_disks =
             !source.has_disk_indexes && source.layout.disks.iter().any(|it| !it.0.read_only);
@@ -137,7 +149,7 @@ impl Launcher {
         purpose: Purpose,
     ) -> Result<(MachineTemplate, Vec<ClaimGuard>)> {
         let mut source = vm.record.source.clone();
-        source.boot.kernel = Some(self.check_bootable(vm, kernel)?);
+        source.boot.kernel = Some(self.choose_kernel(vm, kernel)?);
         (source.layout.memory, source.base_id, source.forked_from) = (None, None, None);
         if vm.has_agent() {
             allow_for_zeroing(settings, source.layout.config);
@@ -154,7 +166,7 @@ impl Launcher {
         let (mut claims, mut bases, mut store_reads): (Vec<_>, Vec<_>, _) = Default::default();
         if let Some(store) = self.reopen_store(&mut source, store).await? {
             let takes_claims = purpose != Purpose::ReadFiles;
-            claims = self.attach_volumes(&store, &mut source, &vm.name, takes_claims).await?;
+            claims = self.volumes.attach(&store, &mut source, &vm.name, takes_claims).await?;
             (bases, store_reads) =
                 self.open_bases(&store, &source.layout, None, None, &settings.host).await?;
         }
@@ -175,7 +187,7 @@ impl Launcher {
             predecessor: Some(Predecessor {
                 dir: vm.dir.clone(),
                 passes_log_on: purpose == Purpose::Run,
-                memory: None,
+                changed_pages: None,
             }),
         };
         Ok((template, claims))

@@ -1,5 +1,6 @@
 //! Opens a kernel, its initramfs and its modules disk.
 
+use std::fmt::Display;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -38,12 +39,10 @@ pub(super) fn open(
     initrd: Option<Initrd>,
     cache: &Path,
 ) -> Result<BootFiles> {
-    let mut file = open_regular("use the kernel", kernel)?;
-    let refusal = |why| Error::Invalid(format!("{} is {why}", kernel.display()));
-    check_kernel(&file, BootProtocol::Auto).map_err(refusal)?;
+    let mut file = open_kernel(kernel)?;
     let mut modules = None;
     let initrd = initrd.map(|initrd| match initrd {
-        Initrd::File(path) => open_regular("use the initramfs", &path),
+        Initrd::File(path) => open_initrd(&path),
         Initrd::Agent(agent) => {
             let kernel = kernel.canonicalize().map_err(Error::file("find", kernel))?;
             modules = Some(modules_disk(&kernel, cache)?);
@@ -65,8 +64,21 @@ pub(super) fn open(
         Err(error) => tracing::warn!("{} must unpack itself: {error}", kernel.display()),
     }
     // Only now, since a bzImage's PVH entry is in its ELF form.
-    check_kernel(&file, protocol).map_err(refusal)?;
+    check_kernel(&file, protocol).map_err(|why| unbootable(kernel, why))?;
     Ok(BootFiles { kernel: Fd::new(file), initrd: initrd.map(Fd::new), modules, sample })
+}
+
+pub(super) fn open_kernel(path: &Path) -> Result<File> {
+    let file = open_regular("use the kernel", path)?;
+    check_kernel(&file, BootProtocol::Auto).map(|_| file).map_err(|why| unbootable(path, why))
+}
+
+pub(super) fn open_initrd(path: &Path) -> Result<File> {
+    open_regular("use the initramfs", path)
+}
+
+fn unbootable(kernel: &Path, why: impl Display) -> Error {
+    Error::Invalid(format!("{} is {why}", kernel.display()))
 }
 
 /// The VM gets a copy of the cached disk, since a cache may be damaged after it was checked.

@@ -54,7 +54,7 @@ pub(super) fn check(request: &RunVm) -> Result<(), String> {
         )
     } else if request.disks.len() + request.folders.len() + request.volumes.len() > MAX_ADDED_DISKS
     {
-        format!("at most {MAX_ADDED_DISKS} disks and volumes can be added")
+        format!("at most {MAX_ADDED_DISKS} disks, folders and volumes can be added")
     } else if request.attach && request.instance.restart.is_some_and(|it| it != RestartPolicy::No) {
         "--restart needs -d".to_owned()
     } else if let Some(path) = first_repeated(mounts()) {

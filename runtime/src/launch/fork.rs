@@ -23,6 +23,7 @@ impl Launcher {
         request: ForkVm,
         mut watch: Stopwatch,
     ) -> Result<Vec<Restored>> {
+        let _in_use = parent.keep_in_use();
         let (ForkVm { instance, count }, view) = (request, parent.awake().await?);
         let (record, layout) = (&view.record, &view.record.source.layout);
         let host = self.settings.load()?;
@@ -41,7 +42,7 @@ impl Launcher {
         // all its pages from the start.
         if layout.has_agent
             && record.source.forked_from.is_some()
-            && vmm.call("fork", |vmm| vmm.status()).await?.revision >= 2
+            && vmm.call("fork", |vmm| vmm.status()).await?.fills_lazily()
         {
             vmm.call("fork", |vmm| vmm.wait_until_filled()).await?;
         }

@@ -52,7 +52,7 @@ pub(super) struct Predecessor {
     pub dir: Arc<VmDir>,
     pub passes_log_on: bool,
     /// For a wake: what its memory has over the base.
-    pub memory: Option<ChangedPages>,
+    pub changed_pages: Option<ChangedPages>,
 }
 
 /// A VMM that has been told what to run, and has not been told to start.
@@ -110,15 +110,16 @@ impl LoadedVmm {
     ) -> Result<()> {
         if !std::mem::replace(&mut self.is_attached, true) {
             let (memory, vmm) = (self.vmm.answer().await?, &self.vmm.process);
-            let changed = template.predecessor.as_ref().and_then(|it| it.memory.as_ref());
+            let changed = template.predecessor.as_ref().and_then(|it| it.changed_pages.as_ref());
             if let Some(changed) = changed {
                 write_changed_pages(changed, Option::as_ref(&memory)).await?;
             }
             if let Some(mut attachment) =
                 pager::attachment(vmm, &template.source, fault_timeout, memory)?
             {
-                for (ram, changed) in attachment.regions.iter_mut().zip(changed) {
-                    ram.written = changed.pages.runs(u32::MAX).map(PageRange::numbers).collect();
+                if let Some((ram, changed)) = attachment.regions.first_mut().zip(changed) {
+                    ram.changed_pages =
+                        changed.pages.runs(u32::MAX).map(PageRange::numbers).collect();
                 }
 
                 vmm.keep_until_exit(pager.attach(attachment, self.counters.clone()).await?);

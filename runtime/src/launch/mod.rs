@@ -32,7 +32,7 @@ use tokio::sync::mpsc;
 pub use self::host_cpu::HostCpuProbe;
 pub use self::plans::RecentPlans;
 pub use self::preload::Preloaded;
-pub use self::standby::{Claim, PinnedSnapshot, StandbySpec};
+pub use self::standby::{PinnedSnapshot, StandbyRequest, StandbySpec};
 pub use self::start::{Cancelled, Started};
 use crate::lease_check::LeaseChecks;
 use crate::memory::MemoryLedger;

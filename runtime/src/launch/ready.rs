@@ -106,7 +106,10 @@ async fn run_steps(
     let vmm = view.vmm()?;
     let agent = Agent::new(vmm.clone());
     if let Some(boot) = startup.boot {
-        boot_and_trim(vmm, &agent, boot).await?;
+        // A new start after a power cut needs every disk, also those that the guest never flushes.
+        let flush = vmm.call("sync the disks of", |vmm| vmm.flush_disks());
+        let (booted, flushed) = tokio::join!(boot_and_trim(vmm, &agent, boot), flush);
+        booted.and(flushed)?;
         vm.set_readiness(Readiness::Starting).await?;
     }
     let mut agent_revision = 0;

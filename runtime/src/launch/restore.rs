@@ -18,7 +18,7 @@ use super::{Launcher, replace};
 use crate::disks;
 use crate::error::{Error, Result};
 use crate::observer::StartKind;
-use crate::record::VmSource;
+use crate::record::{BootSettings, VmSource};
 use crate::settings::HostSettings;
 use crate::stopwatch::Stopwatch;
 
@@ -118,7 +118,7 @@ impl Launcher {
         eager: Option<Arc<Progress>>,
         host: &HostSettings,
     ) -> Result<MachineTemplate> {
-        let Restorable { store, origin, plan: RestorePlan { layout, cpu, state, holes } } =
+        let Restorable { store, origin, plan: RestorePlan { layout, cpu, limits, state, holes } } =
             snapshot;
         let to_prefetch = prefetch.is_on().then_some(origin.snapshot_id);
         let (bases, store_reads) =
@@ -135,6 +135,7 @@ impl Launcher {
                 prefetch,
                 parent: Some(origin.snapshot_id),
                 origin: Some(origin),
+                boot: BootSettings { limits, ..BootSettings::default() },
                 ..VmSource::new(layout, Some(store.config().clone()))
             },
             predecessor: None,

@@ -43,7 +43,7 @@ pub struct PinnedSnapshot {
 }
 
 /// A request for one VM of a [`StandbySpec`]. It has been checked, and holds the VM's name.
-pub struct Claim {
+pub struct StandbyRequest {
     settings: InstanceSettings,
     place: Reservation,
 }
@@ -68,7 +68,7 @@ impl PinnedSnapshot {
     }
 }
 
-impl Claim {
+impl StandbyRequest {
     /// Whether `standby` can serve this request. One that was made while confinement was off cannot
     /// once confinement is on.
     pub fn accepts(&self, standby: &Vm) -> bool {
@@ -130,7 +130,7 @@ impl Launcher {
         spec: &StandbySpec,
         mut instance: Instance,
         managed_by: Option<Name>,
-    ) -> Result<Claim> {
+    ) -> Result<StandbyRequest> {
         if instance.fault_timeout_ms.is_some_and(|given| Some(given) != spec.fault_timeout_ms) {
             return Err(Error::Invalid(
                 "a pooled VM keeps the --fault-timeout of `mvm pool create`".to_owned(),
@@ -141,7 +141,7 @@ impl Launcher {
         let settings = InstanceSettings::new(instance, 1, spec.snapshot.has_agent, host)?;
         let place =
             self.reserve_names(settings.instance.name.as_ref(), None, group.as_str())?.remove(0);
-        Ok(Claim { settings: InstanceSettings { managed_by, ..settings }, place })
+        Ok(StandbyRequest { settings: InstanceSettings { managed_by, ..settings }, place })
     }
 
     /// Gives a standby VM the claim's name and identity, and runs it. If the claim's ports or network
@@ -149,7 +149,7 @@ impl Launcher {
     /// it is gone. The error is `Error::VmEnded` only if it had died before it could be resumed.
     pub async fn take(
         &self,
-        Claim { settings, place }: Claim,
+        StandbyRequest { settings, place }: StandbyRequest,
         standby: Vm,
         give_back: impl FnOnce(Vm),
         watch: Stopwatch,
@@ -168,7 +168,7 @@ impl Launcher {
     /// Serves a claim by an ordinary restore, for when there is no standby VM.
     pub async fn restore_claim(
         &self,
-        Claim { settings, place }: Claim,
+        StandbyRequest { settings, place }: StandbyRequest,
         spec: &StandbySpec,
         mut watch: Stopwatch,
     ) -> Result<Started> {

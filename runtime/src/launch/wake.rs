@@ -57,6 +57,9 @@ impl Launcher {
         let load = async { Ok(sleep.machine.load(&store).await?) };
         let ((bases, store_reads), saved) = tokio::try_join!(open, load)?;
         let LoadedMachine { state: encoded, changed, freed } = saved;
+        if !changed.pages.fits(source.layout.config.pages()) {
+            return Err(Error::start(FailureKind::StoreDamaged, "its saved pages do not fit"));
+        }
         let contents =
             Contents { state: MachineState::decode(&encoded)?, layout: source.layout.clone() };
         let RestorePlan { cpu, state, holes, .. } =
@@ -75,7 +78,7 @@ impl Launcher {
             predecessor: Some(Predecessor {
                 dir: view.dir.clone(),
                 passes_log_on: true,
-                memory: Some(changed),
+                changed_pages: Some(changed),
             }),
         };
         watch.lap("bases");

@@ -9,7 +9,7 @@ use mvm_wire::ExitRecord;
 use nix::sys::signal::Signal;
 use tokio::time::timeout;
 
-use super::{Lifecycle, signal};
+use super::Lifecycle;
 use crate::error::{Error, Result};
 use crate::guest::{AGENT_REVISION_2, Agent};
 use crate::settings::optional_duration;
@@ -31,7 +31,7 @@ impl Lifecycle {
     /// volumes are saved. A sleeping or paused VM runs again first, since only its guest can write out
     /// its files.
     pub async fn kill(&self, vm: &Vm, request: KillVm) -> Result<()> {
-        let number = request.signal.as_deref().map(signal::parse).transpose()?;
+        let number = request.signal.as_deref().map(parse_signal).transpose()?;
         let grace = optional_duration("timeout_ms", request.timeout_ms)?;
         if grace.is_none() && number.is_some_and(|number| number != SIGKILL) {
             let (_, view) = vm.agent_and_view().await?;
@@ -57,10 +57,10 @@ impl Lifecycle {
 
     /// Ends the VM's command in good order if it runs, and starts it again.
     pub async fn restart(&self, vm: &Vm, request: RestartVm, caller: Option<&Store>) -> Result<()> {
-        let number = request.signal.as_deref().map(signal::parse).transpose()?;
+        let number = request.signal.as_deref().map(parse_signal).transpose()?;
         let grace = optional_duration("timeout_ms", request.timeout_ms)?.unwrap_or(DEFAULT_GRACE);
         // A VM that cannot start again must not be ended.
-        self.launcher.check_bootable(&vm.view(), request.kernel.clone())?;
+        self.launcher.check_bootable(&vm.view(), request.kernel.clone()).await?;
         self.end(vm, Some((number, grace))).await?;
         self.start(vm, StartVm { kernel: request.kernel }, caller).await?;
         self.launcher.registry.events().emit_vm(EventAction::Restart, &vm.view(), &[]);
@@ -70,7 +70,8 @@ impl Lifecycle {
     /// `grace` is a signal to try first, where `None` is the image's stop signal, and how long to wait.
     async fn end(&self, vm: &Vm, grace: Option<(Option<u8>, Duration)>) -> Result<()> {
         let view = loop {
-            // A wake or a start that hangs holds the lock, and no sleep can begin before it has ended.
+            // A VM that is still starting is killed without the transition lock, which its start may hold
+            // for ever.
             let view = vm.view();
             if view.readiness != Readiness::Ready && view.has_process() {
                 end_process(vm, &view, grace).await;
@@ -85,6 +86,11 @@ impl Lifecycle {
         };
         self.launcher.volumes.release_unused_among(view.record.source.claims()).await
     }
+}
+
+fn parse_signal(text: &str) -> Result<u8> {
+    let unknown = || Error::Invalid(format!("{text:?} is no signal; write it like TERM or 15"));
+    mvm_agent::signals::parse(text).ok_or_else(unknown)
 }
 
 /// Ends the command, and lets the agent write out the guest's files if it can.

@@ -5,13 +5,15 @@
 //! the VM's owner task makes the one change that commits it.
 
 mod checkpoints;
+mod durability;
 mod files;
 mod idle;
 mod kill;
 mod own_store;
 mod pins;
+mod restart;
+mod retry;
 mod shutdown;
-mod signal;
 mod sleep;
 mod supervise;
 mod tidy;

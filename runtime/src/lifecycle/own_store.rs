@@ -18,7 +18,7 @@ pub(super) async fn choose(vm: &VmView, caller: Option<&Store>) -> Option<StoreC
     if has_another_key && opens_data_of(caller, vm).await {
         own.key = key.clone();
     }
-    // The variables also lead to a key in KMS, so they go only with the key that they came with.
+    // The `AWS_*` variables also authorise KMS, so the caller's are taken only with the caller's key.
     if own.key == key && aws != AwsEnv::default() {
         own.aws = aws;
     }

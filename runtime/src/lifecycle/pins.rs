@@ -55,13 +55,16 @@ impl Pins {
         spawn_blocking(write).await?.map(|()| name)
     }
 
-    /// Pins the maps under the disks of a VM that keeps its files. Its volumes have names of their own.
+    /// Pins the maps under the disks of a VM that keeps its files. Its volumes have names of their own,
+    /// but a save moves such a name away from the map that a VMM reads.
     pub(super) async fn pin_bases(&self, vm: &VmView) -> Result<()> {
         let Some(config) = vm.store().filter(|_| vm.record.source.has_disk_indexes) else {
             return Ok(());
         };
         let mut layout = vm.record.source.layout.clone();
-        vm.record.source.volumes.iter().for_each(|volume| layout.disks[volume.disk].1 = None);
+        if !vm.has_process() {
+            vm.record.source.volumes.iter().for_each(|volume| layout.disks[volume.disk].1 = None);
+        }
         let store = self.stores.open(config).await?;
         let name = self.begin(vm, &store).await?;
         let mut maps = layout.disk_maps();

@@ -66,7 +66,7 @@ impl Lifecycle {
         };
         let view = vm.view();
         if view.exit().is_some() {
-            self.keep_files(&view).await;
+            self.sync_and_pin(&view).await;
             return Ok(());
         }
         result

@@ -38,9 +38,9 @@ impl Lifecycle {
     }
 
     pub(super) async fn save_volumes_of_sleeper(&self, view: &VmView) -> Result<()> {
-        let mut result = Ok(());
+        let (Some(store), mut result) = (view.store(), Ok(())) else { return Ok(()) };
         for claim in view.record.source.claims() {
-            result = result.and(self.launcher.volumes.save_while_asleep(claim).await);
+            result = result.and(self.launcher.volumes.save_while_asleep(claim, store).await);
         }
         result
     }

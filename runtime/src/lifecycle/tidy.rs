@@ -1,17 +1,14 @@
 //! Releases the volumes and removes the pins that no VM has any more.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
 use super::Lifecycle;
+use super::retry::MAX_RETRY_DELAY;
 use crate::error::Result;
 use crate::record::Record;
 use crate::vm::Vm;
-
-/// How often a failed save of a volume, or a failed removal of a pin, is tried again.
-pub(super) const TIDY_INTERVAL: Duration = Duration::from_secs(30);
 
 impl Lifecycle {
     /// Finishes what a crash, an outage or a failed start has left undone. It never returns.
@@ -21,14 +18,14 @@ impl Lifecycle {
                 let volumes = &self.launcher.volumes;
                 volumes.release_unused().await.unwrap_or_else(|error| tracing::warn!("{error}"));
                 // A start that has failed leaves a claim which no VM has.
-                let _ = timeout(TIDY_INTERVAL, volumes.guard_dropped()).await;
+                let _ = timeout(MAX_RETRY_DELAY, volumes.guard_dropped()).await;
             }
         };
         let remove_pins = async {
             loop {
                 while let Err(error) = self.pins.remove_orphans().await {
                     tracing::warn!("{error}");
-                    sleep(TIDY_INTERVAL).await;
+                    sleep(MAX_RETRY_DELAY).await;
                 }
                 self.pins.orphaned.notified().await;
             }
@@ -36,7 +33,8 @@ impl Lifecycle {
         tokio::join!(release_volumes, remove_pins);
     }
 
-    /// Does that work once, for a shutdown. A pin that stays costs only space, so the result is that of
+    /// Releases the unused volumes and removes the orphaned pins once, for a shutdown.
+    /// A pin that stays costs only space, so the result is that of
     /// saving the volumes.
     pub(super) async fn tidy_up(&self) -> Result<()> {
         let (volumes, pins) = (self.launcher.volumes.release_unused(), self.pins.remove_orphans());

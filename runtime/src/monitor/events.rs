@@ -9,7 +9,7 @@ use mvm_api::{EventAction, EventSubject, HostEvent, Labels, Name, TimeRange, pre
 use tokio::sync::watch;
 
 use super::EventFilter;
-use crate::settings::sleep_until_time;
+use crate::wall_clock::sleep_until_time;
 
 /// The history keeps the latest events, up to so many, and up to so many bytes of labels and
 /// attributes.

@@ -73,7 +73,7 @@ pub(crate) async fn fit_links(
     vmm: &VmmProcess,
 ) -> Result<()> {
     if let Some(name) = &instance.tap
-        && vmm.call("reach", |vmm| vmm.status()).await?.revision < 2
+        && !vmm.call("reach", |vmm| vmm.status()).await?.has_offload_taps()
     {
         // A tap can be open only once.
         links.uplink = None;

@@ -44,7 +44,7 @@ pub(crate) async fn keep_outbound_up(vmm: VmmProcess, allowed: Vec<String>) {
 /// Starts passt if it has ended. Otherwise it gives the VMM the host's addresses, and waits until
 /// those change or passt ends.
 async fn repair_or_wait(vmm: &VmmProcess, allowed: &[String]) -> Result<()> {
-    let can_change_uplink = vmm.call("reach", |vmm| vmm.status()).await?.revision >= 1;
+    let can_change_uplink = vmm.call("reach", |vmm| vmm.status()).await?.has_changeable_links();
     let (Links { mac, uplink, .. }, _) = vmm.call("reach", |vmm| vmm.links()).await?;
     // The VMM's copy of the link must stay the only one, so that passt ends with the VMM.
     let events = uplink.as_ref().map(NetworkEvents::watch).transpose();

@@ -87,7 +87,9 @@ async fn warn_if_on_loopback(vmm: VmmProcess, port: Port) {
 /// each of its listeners beyond loopback is shut down, and published anew.
 pub(crate) async fn republish_remote(vmm: &VmmProcess, ports: Vec<Port>) -> Result<()> {
     let is_remote = |port: &Port| agent_port(port.address) != PORT;
-    if !ports.iter().any(is_remote) || vmm.call("reach", |vmm| vmm.status()).await?.revision > 0 {
+    if !ports.iter().any(is_remote)
+        || vmm.call("reach", |vmm| vmm.status()).await?.has_changeable_links()
+    {
         return Ok(());
     }
     // The VMM lists the listeners that it began with first, and then those from an earlier call.

@@ -31,7 +31,7 @@ pub(super) fn bind(address: SocketAddr, reuses_port: bool) -> io::Result<UdpSock
 
 /// Has the VMM relay the datagrams of `socket` to the guest, and the guest's answers back.
 pub(super) async fn publish(vmm: &VmmProcess, port: Port, socket: Fd) -> Result<()> {
-    if vmm.call("reach", |vmm| vmm.status()).await?.revision < 3 {
+    if !vmm.call("reach", |vmm| vmm.status()).await?.relays_datagrams() {
         return Err(Error::Invalid(format!(
             "cannot publish {port}: the pool made this VM before mvm was upgraded, and its VMM has \
              no UDP ports; remove the pool and create it again"

@@ -32,7 +32,7 @@ pub(crate) fn attachment(
         base: at.base,
         covered: at.covered.runs(u32::MAX).map(PageRange::numbers).collect(),
         covered_faults: at.covered_faults,
-        written: Vec::new(),
+        changed_pages: Vec::new(),
     });
     Ok(Some(Attachment {
         pid: vmm.pid(),

@@ -7,7 +7,7 @@ use mvm_vmm::Activity;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::command::{Command, Reply};
-use super::transitions::Transitions;
+use super::transition_lock::Transitions;
 use super::{CaptureLock, Continuation, FallAsleep, Machine, Readiness, State, VmView};
 use crate::error::{Error, Result};
 use crate::guest::{Agent, CheckedRequest};

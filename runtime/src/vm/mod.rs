@@ -9,7 +9,7 @@ mod notice;
 mod owner;
 mod registry;
 mod state;
-mod transitions;
+mod transition_lock;
 mod update;
 
 pub(crate) use self::capture_lock::CaptureLock;

@@ -13,6 +13,8 @@ pub(crate) enum Notice {
     Changed(Vm, Box<VmView>),
     /// The VM that this record was for has been removed, or replaced by a rollback.
     Retired(Vm, Arc<Record>),
+    /// The time to live of a VM with volumes is over. Its guest must write them out before it goes.
+    Expired(Vm),
     /// Someone needs the sleeping VM.
     WakeWanted(Vm, Reply<()>),
 }

@@ -180,7 +180,7 @@ impl VmView {
         self.record.standby_group.as_ref()
     }
 
-    /// The label that its `Claim` gave it.
+    /// The label that its `StandbyRequest` gave it.
     pub fn managed_by(&self) -> Option<&Name> {
         self.record.managed_by.as_ref()
     }

@@ -35,9 +35,10 @@ pub(super) struct Claim {
     pub id: ClaimId,
     /// The VM that it was made for.
     pub vm: Name,
-    pub store: StoreConfig,
-    /// The map under the overlays. While the claim holds, the volume's name leads to a map that serves
-    /// as well. So this is needed only once the volume has been unlocked.
+    /// The store, with the latest credentials that its VM has had.
+    pub store: Mutex<StoreConfig>,
+    /// The stored map under the overlays. Saves use it only after `volume unlock`. Until then they build
+    /// on the map that the volume's name has.
     pub base: Mutex<MapRoot>,
     pub disk: Arc<DiskFolder>,
     /// Held during a save. The value says whether the claim has been released.
@@ -105,7 +106,8 @@ impl Claim {
         let shape = DiskShape { pages: base.pages(), read_only: false };
         let disk = Arc::new(DiskFolder::of_volume(dir, shape, key, base.is_encrypted()));
         let (saving, guards) = Default::default();
-        let (base, saved_at) = (Mutex::new(base), Mutex::new(Instant::now()));
+        let (store, base, saved_at) =
+            (Mutex::new(store), Mutex::new(base), Mutex::new(Instant::now()));
         Self { id, vm, store, base, disk, saving, saved_at, guards }
     }
 
@@ -138,14 +140,34 @@ impl Claim {
         if *self.base.lock() == base {
             return Ok(());
         }
-        let (id, vm, store) = (self.id.clone(), self.vm.clone(), self.store.clone());
-        let (file, disk) = (ClaimFile { id, vm, store, base: base.clone() }, self.disk.clone());
+        let store = self.store.lock().clone();
+        self.write_file(store, base).await
+    }
+
+    /// Notes, durably, the settings with which the claim's VM opens the store now.
+    pub async fn set_store(&self, store: &StoreConfig) -> Result<()> {
+        if *self.store.lock() == *store {
+            return Ok(());
+        }
+        let base = self.base.lock().clone();
+        self.write_file(store.clone(), base).await
+    }
+
+    /// `saving` must be held, or the claim be new.
+    async fn write_file(&self, store: StoreConfig, base: MapRoot) -> Result<()> {
+        let (file, disk) = (
+            ClaimFile { id: self.id.clone(), vm: self.vm.clone(), store, base },
+            self.disk.clone(),
+        );
         let write = move || {
             let path = disk.dir.location().join(FILE);
             let written = disk.record_key.write_file(&path, &file, Durability::Synced);
-            written.map_err(Error::file("write", &path))
+            written.map(|()| file).map_err(Error::file("write", &path))
         };
-        spawn_blocking(write).await?.map(|()| *self.base.lock() = base)
+        let ClaimFile { store, base, .. } = spawn_blocking(write).await??;
+        *self.store.lock() = store;
+        *self.base.lock() = base;
+        Ok(())
     }
 
     /// Deletes the folder. The file goes first, since a folder without one is cleared away.

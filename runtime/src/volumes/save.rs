@@ -2,10 +2,11 @@
 //! claim is released.
 
 use std::future::pending;
+use std::io;
 use std::sync::Arc;
 
 use mvm_snapshotter::volume;
-use mvm_store::{ClaimId, MapReader, MapRoot, Store, StoreConfig};
+use mvm_store::{ClaimId, ContentHash, MapReader, MapRoot, Name, Store, StoreConfig};
 use mvm_vmm::DiskChanges;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
@@ -13,6 +14,14 @@ use tokio::time::Instant;
 use super::claim::Claim;
 use super::{Volumes, derived_name, stored_disk};
 use crate::error::{Error, Result};
+
+/// A running VM's volume as the store has it.
+#[derive(Clone, Copy)]
+pub(crate) struct Checkpoint {
+    /// What the VMM calls it.
+    id: u64,
+    content: ContentHash,
+}
 
 /// What a claim's VM is doing with it.
 #[derive(PartialEq, Eq)]
@@ -35,12 +44,11 @@ impl Volumes {
         }
         let _writing = self.writes.begin().await;
         let release = async {
-            let aws = caller.map_or(&claim.store, Store::config).aws.clone();
-            let store = self.stores.open(&StoreConfig { aws, ..claim.store.clone() }).await?;
+            let own = claim.store.lock().clone();
+            let aws = caller.map_or(&own, Store::config).aws.clone();
+            let store = self.stores.open(&StoreConfig { aws, ..own }).await?;
             let is_held = store.has_claim(&claim.id).await?;
-            if let Some(disk) =
-                save(&store, claim, left_by_vmm(claim).await?, is_held, pending()).await?
-            {
+            if let Some(disk) = save_leftovers(&store, claim, is_held, pending()).await? {
                 // Otherwise a crash after the next step would look like an unlock.
                 claim.start_over(disk).await?;
             }
@@ -56,52 +64,59 @@ impl Volumes {
     }
 
     /// Saves the claim of a sleeping VM, which keeps the volume. A wake ends the save early.
-    pub(crate) async fn save_while_asleep(&self, id: &ClaimId) -> Result<()> {
+    pub(crate) async fn save_while_asleep(&self, id: &ClaimId, config: &StoreConfig) -> Result<()> {
         let Some(claim) = self.claims.lock().get(&id.token).cloned() else { return Ok(()) };
         let _saving = claim.saving.lock().await;
         if self.use_of(&claim) != Use::Asleep {
             return Ok(());
         }
         let _writing = self.writes.begin().await;
-        let checkpoint = async {
-            let (store, mut guards) =
-                (self.stores.open(&claim.store).await?, claim.guards.subscribe());
+        let save = async {
+            claim.set_store(config).await?;
+            let (store, mut guards) = (self.stores.open(config).await?, claim.guards.subscribe());
             let wake = async move { drop(guards.wait_for(|&count| count > 0).await) };
             if store.has_claim(id).await?
-                && let Some(disk) =
-                    save(&store, &claim, left_by_vmm(&claim).await?, true, wake).await?
+                && let Some(disk) = save_leftovers(&store, &claim, true, wake).await?
             {
                 claim.start_over(disk).await?;
             }
             Ok::<_, Error>(())
         };
-        checkpoint.await.map_err(|cause| Error::VolumeUnsaved(id.volume.clone(), cause.into()))
+        save.await.map_err(|cause| Error::VolumeUnsaved(id.volume.clone(), cause.into()))
     }
 
-    /// Saves the claim of a running VM, whose store is `config`. `checkpoint` gets the writes from
-    /// the VMM. The overlays stay, since the VMM still reads the old base. The save is given up when
-    /// `vmm_ended` is ready.
-    pub(crate) async fn save_while_running(
+    /// Makes a checkpoint of a running VM's claim, and returns the latest one that the store has. `seal`
+    /// gets the id that the checkpoint is to have and that of the one that it can build on, and returns
+    /// the VMM's changes. The overlays stay, since the VMM still reads the old base. The save is given up
+    /// when `vmm_ended` is ready.
+    pub(crate) async fn save_while_running<F: Future<Output = Result<DiskChanges>>>(
         &self,
         id: &ClaimId,
         config: &StoreConfig,
-        checkpoint: impl Future<Output = Result<DiskChanges>>,
+        last: Option<Checkpoint>,
+        seal: impl FnOnce(u64, Option<u64>) -> F,
         vmm_ended: impl Future<Output = ()>,
-    ) -> Result<()> {
-        let Some(claim) = self.claims.lock().get(&id.token).cloned() else { return Ok(()) };
+    ) -> Result<Option<Checkpoint>> {
+        let Some(claim) = self.claims.lock().get(&id.token).cloned() else { return Ok(None) };
         let (_saving, _writing) = (claim.saving.lock().await, self.writes.begin().await);
-        let changes = checkpoint.await?;
-        let store_changes = async {
-            let store = self.stores.open(config).await?;
-            if !store.has_claim(id).await? {
-                return Err(Error::VolumeUnlocked(id.volume.clone()));
+        // The store is asked first, so that the guest is not stopped for a save that cannot succeed.
+        let store = self.stores.open(config).await?;
+        if !store.has_claim(id).await? {
+            return Err(Error::VolumeUnlocked(id.volume.clone()));
+        }
+        let base = stored_disk(&store, &id.volume).await?;
+        // A write of the name that seemed to fail may have arrived later.
+        let last = last.filter(|last| last.content == base.content());
+        let new_id =
+            getrandom::u64().map_err(io::Error::from).map_err(Error::system("pick an id"))?;
+        let changes = seal(new_id, last.map(|last| last.id)).await?;
+        match save(&store, &claim, (&id.volume, base), changes, vmm_ended).await? {
+            Some(disk) => {
+                let checkpoint = Checkpoint { id: new_id, content: disk.content() };
+                claim.set_base(disk).await.map(|()| Some(checkpoint))
             }
-            match save(&store, &claim, changes, true, vmm_ended).await? {
-                Some(disk) => claim.set_base(disk).await,
-                None => Ok(()),
-            }
-        };
-        store_changes.await.map_err(|cause| Error::VolumeUnsaved(id.volume.clone(), cause.into()))
+            None => Ok(last),
+        }
     }
 
     /// When the store last had all writes of a claim, if this host still has the claim.
@@ -109,11 +124,9 @@ impl Volumes {
         Some(*self.claims.lock().get(&id.token)?.saved_at.lock())
     }
 
-    /// Waits until no save of these claims is under way.
-    pub(crate) async fn wait_for_saves(&self, ids: impl Iterator<Item = &ClaimId>) {
-        for claim in self.find_claims(ids) {
-            drop(claim.saving.lock().await);
-        }
+    /// Whether a save of any of these claims is under way.
+    pub(crate) fn is_saving<'a>(&self, ids: impl Iterator<Item = &'a ClaimId>) -> bool {
+        self.find_claims(ids).iter().any(|claim| claim.saving.try_lock().is_err())
     }
 
     fn use_of(&self, claim: &Claim) -> Use {
@@ -136,34 +149,45 @@ impl Volumes {
     }
 }
 
-/// The writes that the claim's last VMM has left.
-async fn left_by_vmm(claim: &Claim) -> Result<DiskChanges> {
-    let disk = claim.disk.clone();
-    match disk.has_index() {
-        true => spawn_blocking(move || disk.open().map(|(changes, _)| changes)).await?,
-        false => Ok(DiskChanges::default()),
-    }
-}
-
-/// Stores `changes` over the volume, and returns the new map. It returns `None` if there are no
-/// changes, or if `interrupted` ends first. Unless the claim `is_held`, the volume has moved on without
-/// these writes, and they go to a new volume.
-async fn save(
+/// Stores the writes that the claim's last VMM has left. Unless the claim `is_held`, the volume has moved
+/// on without them, and they go to a new volume. The result is that of `save`.
+async fn save_leftovers(
     store: &Store,
     claim: &Claim,
-    changes: DiskChanges,
     is_held: bool,
     interrupted: impl Future<Output = ()>,
 ) -> Result<Option<MapRoot>> {
-    let (volume, began) = (&claim.id.volume, Instant::now());
-    if changes.layers.is_empty() && changes.discarded.is_empty() {
+    let (disk, volume) = (claim.disk.clone(), &claim.id.volume);
+    if !disk.has_index()? {
+        return Ok(None);
+    }
+    let (changes, _lock) = spawn_blocking(move || disk.open()).await??;
+    if changes.is_empty() {
+        return Ok(None);
+    } else if is_held {
+        let base = stored_disk(store, volume).await?;
+        return save(store, claim, (volume, base), changes, interrupted).await;
+    }
+    let (name, base) = (derived_name(&claim.id, "recovered")?, claim.base.lock().clone());
+    let saved = save(store, claim, (&name, base), changes, interrupted).await?;
+    tracing::warn!("the volume {volume} was unlocked, so this host's writes to it are in {name}");
+    Ok(saved)
+}
+
+/// Stores `changes` over `base` as the volume `name`, and returns the new map. It returns `None` if there
+/// are no changes, or if `interrupted` ends first.
+async fn save(
+    store: &Store,
+    claim: &Claim,
+    (name, base): (&Name, MapRoot),
+    changes: DiskChanges,
+    interrupted: impl Future<Output = ()>,
+) -> Result<Option<MapRoot>> {
+    let began = Instant::now();
+    if changes.is_empty() {
         *claim.saved_at.lock() = began;
         return Ok(None);
     }
-    let (name, base) = match is_held {
-        true => (volume.clone(), stored_disk(store, volume).await?),
-        false => (derived_name(&claim.id, "recovered")?, claim.base.lock().clone()),
-    };
     let mut draft = store.volumes().draft_own(name.clone()).await?;
     let (pages, base) = (base.pages(), MapReader::new(store.clone(), base));
     let written = tokio::select! {
@@ -174,15 +198,10 @@ async fn save(
         Ok(disk) => disk,
         Err(error) => return Err(draft.discard(error).await.into()),
     };
-    if is_held && !store.has_claim(&claim.id).await? {
-        return Err(draft.discard(Error::VolumeUnlocked(name)).await);
+    if *name == claim.id.volume && !store.has_claim(&claim.id).await? {
+        return Err(draft.discard(Error::VolumeUnlocked(name.clone())).await);
     }
     draft.publish(volume::manifest(disk.clone()), None).await?;
     *claim.saved_at.lock() = began;
-    if !is_held {
-        tracing::warn!(
-            "the volume {volume} was unlocked, so this host's writes to it are in {name}"
-        );
-    }
     Ok(Some(disk))
 }

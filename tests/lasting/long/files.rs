@@ -1,7 +1,7 @@
 //! The files, ports and metadata of a Linux guest, through sleep and after its end.
 
 use std::fs;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::process::Command;
 
@@ -126,6 +126,29 @@ fn a_wake_keeps_the_guests_own_settings_and_outlasts_a_failed_hook() {
         host.sh("vm", "! mount -o remount,ro /etc/hosts");
         host.ok(&format!("fork vm --name child {}", Host::timeout_flags()));
         assert_eq!(host.sh("child", "hostname"), "child");
+    });
+}
+
+#[test]
+fn the_third_ctrl_c_on_a_terminal_ends_a_command_that_cannot_see_it() {
+    with_linux(|| {
+        let host = Host::with_booted();
+        let terminal = nix::pty::openpty(None, None).unwrap();
+        let end = || terminal.slave.try_clone().unwrap();
+        let script = "trap 'echo caught; n=$((n + 1))' INT; n=0; echo ready; \
+                      while test $n -lt 4; do sleep 0.1; done; trap - INT; exec tail -f /www/index.html";
+        let run = format!("run busybox --name vm --memory 256 {} -- sh -c", Host::timeout_flags());
+        let mut run = host.command(&run).arg(script).stdin(end()).stdout(end()).spawn().unwrap();
+        let mut screen = fs::File::from(terminal.master);
+        let mut lines = BufReader::new(screen.try_clone().unwrap()).lines().map(Result::unwrap);
+        // A command with a handler gets every press.
+        for expected in ["ready", "caught", "caught", "caught"] {
+            assert!(lines.any(|line| line.contains(expected)));
+            screen.write_all(b"\x03").unwrap();
+        }
+        wait_until("it has no handler", || host.sh("vm", "cat /proc/1/comm") == "tail");
+        screen.write_all(b"\x03\x03\x03").unwrap();
+        assert_eq!(run.wait().unwrap().code(), Some(137));
     });
 }
 

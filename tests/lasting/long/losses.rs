@@ -29,7 +29,8 @@ fn what_a_guest_has_synced_outlasts_a_file_system_that_loses_all_else() {
             "mv home old; mkdir home; truncate -s 2G disk; mkfs.ext4 -q disk; {mount}; cp -aL old/. home; sync -f home"
         ));
         host.ok("volume create data --size 64M");
-        host.run_image("busybox --name booted -v data:/data");
+        sh("mkdir folder; echo folder > folder/file");
+        host.run_image("busybox --name booted -v data:/data -v ./folder:/f:ro");
         host.sh("booted", "echo root > /file; echo volume > /data/file; sync");
         host.clone_of("booted --name sleeper");
         host.sh("sleeper", "echo memory > /dev/shm/file; echo unsynced > /file");
@@ -43,7 +44,7 @@ fn what_a_guest_has_synced_outlasts_a_file_system_that_loses_all_else() {
         sh(&format!("until umount home; do sleep 1; done; {mount}; test ! -s home/control"));
 
         host.ok("start booted");
-        assert_eq!(host.sh("booted", "cat /file /data/file"), "root\nvolume");
+        assert_eq!(host.sh("booted", "cat /file /data/file /f/file"), "root\nvolume\nfolder");
         host.ok("stop booted");
         host.ok("start clone");
         assert_eq!(host.sh("clone", "cat /file"), "clone");
@@ -86,6 +87,13 @@ fn a_running_vms_volume_is_saved_at_intervals_and_outlasts_its_host() {
         other.run_image("busybox --name vm -v data:/data");
         let check = "head -c 3000000 /blob | cmp - /data/big; cat /data/log";
         assert_eq!(other.sh("vm", check), "1\n2\n3");
+
+        // The end of its time to live costs a volume nothing, synced or not.
+        other.sh("vm", "echo 4 >> /data/log");
+        other.ok("update vm --ttl 1s");
+        wait_until("it is gone", || other.names("ps").is_empty());
+        other.run_image("busybox --name vm -v data:/data:ro");
+        assert_eq!(other.sh("vm", check), "1\n2\n3\n4");
     });
 }
 
@@ -110,6 +118,8 @@ fn a_capture_trims_the_root_once_ext4_may_have_forgotten_its_discards() {
         leave_data();
         assert!(is_in_snapshot(), "an ordinary capture is to trim nothing");
         signal(host.inspect("vm").number("pid"), SIGKILL);
+        // This boots on the files too, and ends in good order.
+        host.ok("cp vm:/etc/passwd passwd");
         host.ok("start vm");
         assert!(!is_in_snapshot());
 

@@ -127,7 +127,7 @@ impl FirecrackerHandler {
             base,
             covered: Vec::new(),
             covered_faults: None,
-            written: Vec::new(),
+            changed_pages: Vec::new(),
         }];
         let (store, snapshot) = (store.config().clone(), Some(snapshot));
         Attachment { pid, store, regions, snapshot, prefetch, fault_timeout, uffd, process, exit }

@@ -23,6 +23,8 @@ use crate::{CheckpointRequest, ConnectRequest, DiskChanges, DriveFile, Uplink, U
 /// How long a request may take. It is longer than the VMM waits for its vCPUs and devices to stop,
 /// so that the VMM's own error arrives first.
 const TIMEOUT: Duration = Duration::from_secs(60);
+/// The same for a request that may write all of a disk's changes.
+const DISK_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Runs `mvm-vmm` just to apply its sandbox, and returns the layers that it got on this host.
 pub fn try_confinement(program: &Path) -> Result<Vec<Protection>, Error> {
@@ -280,12 +282,12 @@ impl Vmm {
 
     /// Makes all writes to the disks durable. That takes as long as the host's disk needs.
     pub fn flush_disks(self) -> Result<(), Error> {
-        self.with_timeout(Duration::from_secs(3600)).request(&Request::FlushDisks)
+        self.with_timeout(DISK_TIMEOUT).request(&Request::FlushDisks)
     }
 
     /// Seals one disk's overlay, and returns what the store lacks of that disk.
-    pub fn checkpoint(&self, request: CheckpointRequest) -> Result<DiskChanges, Error> {
-        self.request(&Request::Checkpoint(request))
+    pub fn checkpoint(self, request: CheckpointRequest) -> Result<DiskChanges, Error> {
+        self.with_timeout(DISK_TIMEOUT).request(&Request::Checkpoint(request))
     }
 
     /// Captures the machine for a fork. `overlays` has a new overlay for each writable disk.

@@ -154,6 +154,26 @@ pub struct Status {
     pub clients: Clients,
 }
 
+impl Status {
+    /// Whether the VMM knows `ReplaceUplink` and `SetHostAddresses`, and tells remote clients apart.
+    pub fn has_changeable_links(&self) -> bool {
+        self.revision >= 1
+    }
+
+    pub fn has_offload_taps(&self) -> bool {
+        self.revision >= 2
+    }
+
+    /// Whether a fork may start before it has all its pages, and knows `WaitUntilFilled`.
+    pub fn fills_lazily(&self) -> bool {
+        self.revision >= 2
+    }
+
+    pub fn relays_datagrams(&self) -> bool {
+        self.revision >= 3
+    }
+}
+
 /// The third setup message, which may come long after the second. The guest's clocks start from
 /// their saved values only now. The VMM answers once the machine is built, or with the reason why
 /// it could not be.

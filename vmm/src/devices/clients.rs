@@ -35,7 +35,8 @@ impl ClientCounters {
     pub const FRAME_PREFIX: usize = 21;
 
     pub fn read(&self) -> Clients {
-        // `open` is read first and changed last, so a reading misses no connection in both.
+        // A connection changes `events` before `open`, and this reads `open` first. So a connection that
+        // `open` does not show has changed `events`, or will show in the next reading.
         Clients { open: self.0.open.load(SeqCst), events: self.0.events.load(SeqCst) }
     }
 

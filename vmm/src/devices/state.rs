@@ -47,6 +47,10 @@ pub(crate) struct DevicesState {
 }
 
 impl DevicesState {
+    pub fn limits(&self) -> &RateLimits {
+        &self.limits
+    }
+
     /// The state with which a new machine boots.
     pub fn at_power_on(disks: &[DiskShape], config: DeviceConfig) -> Self {
         Self {

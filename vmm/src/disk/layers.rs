@@ -55,6 +55,10 @@ pub struct DiskChanges {
 }
 
 impl DiskChanges {
+    pub fn is_empty(&self) -> bool {
+        self.layers.is_empty() && self.discarded.is_empty()
+    }
+
     /// The changes that turn an empty disk into the first `pages` of `file`, which must never change.
     pub fn whole_file(file: Fd, pages: u32) -> Self {
         let mut layer = DiskLayer { file, key: None, pages: PageSet::default(), id: 0 };
@@ -203,6 +207,16 @@ impl Layers {
         let has_too_many = self.sealed.len() >= MAX_SEALED;
         let candidates = self.sealed.iter().filter(|it| has_too_many || live(it) < it.size / 8);
         candidates.min_by_key(live).map(|sealed| sealed.layer.pages.clone())
+    }
+
+    /// The pages of the smallest layer, unless the top overlay has fewer.
+    pub fn layer_smaller_than_top(&self) -> Option<PageSet> {
+        let smallest = self.sealed.iter().map(|it| &it.layer.pages).min_by_key(|it| it.len())?;
+        (smallest.len() <= self.top.pages.len()).then(|| smallest.clone())
+    }
+
+    pub fn has_changed_since(&self, mark: Option<&JournalMark>) -> bool {
+        !(self.recent.is_empty() && self.journal.since(mark).is_empty())
     }
 
     /// Returns what has changed since `mark`, or else since the base, and a mark for this instant.

@@ -28,7 +28,7 @@ pub use self::index::DiskIndex;
 pub use self::layers::{DiskChanges, DiskLayer, Overlay};
 use self::layers::{Layers, MAX_SEALED, PageSource, PendingFlush, TopOverlay};
 use crate::error::{Context, Error, Result};
-use crate::memory::{JournalMark, LazyMapper, PAGE_SIZE};
+use crate::memory::{JournalMark, LazyMapper, PAGE_SIZE, PageSet};
 use crate::vectored::{self, ReadMode};
 
 pub const MAX_DISKS: usize = 14;
@@ -107,8 +107,26 @@ impl Disk {
     /// layer's pages were written again. The guest may run meanwhile, but `seal` must not be
     /// called.
     pub fn compact(&self) -> io::Result<()> {
+        self.merge(Layers::pages_to_merge)
+    }
+
+    /// Like `compact`. Once that has anything to merge, this also merges each layer that is no larger
+    /// than the top overlay. So a disk that is sealed again and again copies each page only a few times.
+    pub fn compact_in_tiers(&self) -> io::Result<()> {
+        if self.layers().is_ok_and(|layers| layers.pages_to_merge().is_none()) {
+            return Ok(());
+        }
+        self.merge(|layers| layers.pages_to_merge().or_else(|| layers.layer_smaller_than_top()))
+    }
+
+    /// Whether `seal` would return any change.
+    pub fn has_changed_since(&self, mark: Option<&JournalMark>) -> bool {
+        self.layers().is_ok_and(|layers| layers.has_changed_since(mark))
+    }
+
+    fn merge(&self, choose: impl Fn(&Layers) -> Option<PageSet>) -> io::Result<()> {
         let Ok(top) = self.top() else { return Ok(()) };
-        let pages_to_merge = || self.layers().map(|layers| layers.pages_to_merge());
+        let pages_to_merge = || self.layers().map(|layers| choose(&layers));
         while let Some(pages) = pages_to_merge()? {
             pages.runs(1).try_for_each(|page| self.copy_up(&top, page.offset() as u64))?;
         }

@@ -150,3 +150,29 @@ fn an_encrypted_overlay_shows_neither_its_first_content_nor_equal_sectors() {
     file.read_exact_at(&mut raw, 0).unwrap();
     assert_eq!(raw.chunks(16).collect::<std::collections::HashSet<_>>().len(), raw.len() / 16);
 }
+
+#[test]
+fn discarding_what_is_zero_already_changes_nothing() {
+    let disk = disk(PAGES, None, Some(overlay(PAGES)));
+    disk.write(PAGE, &[1; PAGE_SIZE]).unwrap();
+    disk.discard(0, SIZE as u64).unwrap();
+    let (changes, mark) = disk.seal(overlay(PAGES), None).unwrap();
+    assert_eq!(changes.discarded, (1..2).into());
+    disk.discard(0, SIZE as u64).unwrap();
+    assert!(!disk.has_changed_since(Some(&mark)) && disk.has_changed_since(None));
+}
+
+#[test]
+fn a_growing_disk_that_is_compacted_in_tiers_copies_each_page_a_few_times() {
+    const SEALS: u32 = 200;
+    let (disk, mut copied) = (disk(SEALS, None, Some(overlay(SEALS))), 0);
+    for page in 0..SEALS {
+        disk.write(u64::from(page) * PAGE, &[1; PAGE_SIZE]).unwrap();
+        disk.compact_in_tiers().unwrap();
+        let (all, _) = disk.seal(overlay(SEALS), None).unwrap();
+        assert!(all.layers.len() <= MAX_SEALED);
+        copied += all.layers.last().unwrap().pages.len() - 1;
+    }
+    // If only the smallest layer were merged, this would grow with the square of the seals.
+    assert!(copied < 4 * u64::from(SEALS), "{copied}");
+}

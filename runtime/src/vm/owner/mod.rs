@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::command::Command;
-use super::transitions::Transitions;
+use super::transition_lock::Transitions;
 use super::{Notice, Reservation, STOPPED, State, Vm, VmView};
 use crate::error::Result;
 use crate::vmm::VmmProcess;
@@ -56,6 +56,8 @@ struct Owner {
     capture_done: Option<oneshot::Receiver<bool>>,
     /// The tasks that serve the current process. They are aborted when it ends or is given away.
     process_tasks: JoinSet<()>,
+    /// Set once the supervisor has been asked to remove the VM.
+    has_expired: bool,
     /// Declared last, so that it closes last: `Vm::stop` returns when it does.
     commands: mpsc::Receiver<Box<Command>>,
 }
@@ -74,9 +76,18 @@ pub(crate) fn spawn_owner(place: Reservation, vm: VmView) -> Result<Vm> {
         transitions: Transitions::new(place.notices()),
     };
     place.publish(&handle)?;
-    let (deferred, capture_done, process_tasks) = Default::default();
-    let owner =
-        Owner { vm, views, is_stopping, place, deferred, capture_done, process_tasks, commands };
+    let (deferred, capture_done, process_tasks, has_expired) = Default::default();
+    let owner = Owner {
+        vm,
+        views,
+        is_stopping,
+        place,
+        deferred,
+        capture_done,
+        process_tasks,
+        has_expired,
+        commands,
+    };
     tokio::spawn(Box::new(owner).run());
     Ok(handle)
 }
@@ -148,7 +159,7 @@ impl Owner {
             done = when(self.capture_done.as_mut()) => Event::CaptureEnded { is_paused: done == Ok(true) },
             activity = activity => Event::ActivityKnown(activity),
             command = next_command => Event::Command(command),
-            () = when(self.vm.record.remaining_ttl().map(sleep).map(Box::pin)) => Event::Expired,
+            () = when(self.vm.record.remaining_ttl().filter(|_| !self.has_expired).map(sleep).map(Box::pin)) => Event::Expired,
         }
     }
 
@@ -165,7 +176,12 @@ impl Owner {
             Event::ActivityKnown(activity) => self.note_activity(activity == Activity::Paused),
             Event::Expired => {
                 tracing::info!(vm = %self.vm.name, "stopping a VM whose time to live is over");
-                self.is_stopping.send_replace(true);
+                if self.vm.record.source.claims().next().is_some() && self.place.is_named() {
+                    self.has_expired = true;
+                    self.place.notify(Notice::Expired);
+                } else {
+                    self.is_stopping.send_replace(true);
+                }
             }
         }
         ControlFlow::Continue(())

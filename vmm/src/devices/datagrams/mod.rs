@@ -44,7 +44,7 @@ impl Devices {
     ) -> Result<()> {
         let (devices, socket, flows) = (self.clone(), Socket(socket), Mutex::default());
         let relay = Arc::new(Relay { devices, socket, flows, port, greeting });
-        // Only this role may send to an address.
+        // Only this role's system call filter allows sending a datagram to an address.
         ThreadRole::Control.spawn("udp-in", move || relay.pass_to_guest()).map(drop)
     }
 }

@@ -2,7 +2,7 @@
 //! and starts, and follow the VM through them.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Instant;
 
 use mvm_wire::ExitRecord;
@@ -12,19 +12,31 @@ use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock, mpsc, one
 use super::{Notice, REPLACED, State, Vm, VmView};
 use crate::error::{Error, Result};
 
-/// What all handles of one VM share for that.
+/// One VM's transition lock and its idle and restart counters, which all its handles share.
 pub(super) struct Transitions {
     lock: Arc<RwLock<()>>,
     /// When a caller last needed the VM awake.
     last_use: Mutex<Instant>,
+    /// How many operations need it awake now.
+    users: AtomicU32,
     early_ends: AtomicU32,
     notices: mpsc::UnboundedSender<Notice>,
 }
 
 impl Transitions {
     pub fn new(notices: mpsc::UnboundedSender<Notice>) -> Arc<Self> {
-        let (lock, early_ends) = Default::default();
-        Arc::new(Self { lock, early_ends, last_use: Mutex::new(Instant::now()), notices })
+        let (lock, users, early_ends) = Default::default();
+        Arc::new(Self { lock, users, early_ends, last_use: Mutex::new(Instant::now()), notices })
+    }
+}
+
+/// The result of `Vm::keep_in_use`.
+pub(crate) struct UseGuard<'a>(&'a Vm);
+
+impl Drop for UseGuard<'_> {
+    fn drop(&mut self) {
+        self.0.note_use();
+        self.0.transitions.users.fetch_sub(1, SeqCst);
     }
 }
 
@@ -107,7 +119,16 @@ impl Vm {
     }
 
     pub(crate) fn last_use(&self) -> Instant {
-        *self.transitions.last_use.lock()
+        match self.transitions.users.load(SeqCst) {
+            0 => *self.transitions.last_use.lock(),
+            _ => Instant::now(),
+        }
+    }
+
+    /// Keeps the VM from counting as idle while the result lives.
+    pub(crate) fn keep_in_use(&self) -> UseGuard<'_> {
+        self.transitions.users.fetch_add(1, SeqCst);
+        UseGuard(self)
     }
 
     /// How often in a row the VM has ended soon after a start.

@@ -1,15 +1,15 @@
-//! Reads a signal's name or number, in the forms that an image's `StopSignal` can have.
+//! Reads a signal's name or number, as `mvm kill` and an image's `StopSignal` spell it.
 
 use nix::sys::signal::Signal;
 
 /// The first real-time signal that programs use. The C libraries keep the two before it.
 const RTMIN: u8 = 34;
 /// The highest signal number.
-pub(super) const RTMAX: u8 = 64;
+pub(crate) const RTMAX: u8 = 64;
 
 /// Parses `15`, `TERM`, `sigterm` or `SIGRTMIN+3`.
-pub(super) fn parse(text: &str) -> Option<u8> {
-    let text = text.to_ascii_uppercase();
+pub fn parse(text: &str) -> Option<u8> {
+    let text = text.trim().to_ascii_uppercase();
     let name = text.strip_prefix("SIG").unwrap_or(&text);
     let offset = |rest: &str, sign| match rest {
         "" => Some(0),
