@@ -3,8 +3,9 @@
 
 use std::fmt::Display;
 use std::future::ready;
-use std::io;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+use std::{io, mem};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
@@ -12,6 +13,9 @@ use mvm_store::{Draft, Error, LEAF_PAGES, MapReader, MapRoot, PAGE_SIZE, PageNo,
 use mvm_store::{Progress, Result, Scope, Store};
 use mvm_vmm::{PageRange, PageSet};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
 
 const PARALLEL_LEAVES: usize = 16;
 
@@ -44,6 +48,15 @@ pub struct LoadedMachine {
 pub struct ChangedPages {
     pub pages: PageSet,
     reader: MapReader,
+    leaves: Arc<[Mutex<LeafState>]>,
+}
+
+/// How far one leaf of changed pages has come.
+enum LeafState {
+    /// It has these pages of the map.
+    Unread(Range<u32>),
+    Read(Vec<Bytes>),
+    Taken,
 }
 
 impl SavedMachine {
@@ -72,69 +85,88 @@ impl SavedMachine {
         Ok(Self { map, changed_pages })
     }
 
-    /// Reads the trailer.
+    /// Reads the trailer, and begins to read the changed pages.
     pub async fn load(&self, store: &Store) -> Result<LoadedMachine> {
-        let (reader, mut bytes) =
-            (MapReader::new(store.prefetching(), self.map.clone()), Vec::new());
-        let pages = Vec::from_iter((self.changed_pages..self.map.pages()).map(PageNo));
-        for in_leaf in pages.chunk_by(|one, next| one.leaf() == next.leaf()) {
-            let append = |page: &[u8; _]| {
-                bytes.extend_from_slice(page);
-                Ok::<_, Error>(())
-            };
-            read_in_leaf(&reader, in_leaf, append).await?;
-        }
-        let Trailer { state, changed, freed } = postcard::from_bytes(&bytes).map_err(malformed)?;
-        let changed = ChangedPages { pages: changed.into_iter().collect(), reader };
-        if changed.pages.len() != u64::from(self.changed_pages) {
+        let reader = MapReader::new(store.prefetching(), self.map.clone());
+        let leaves = split_by_leaf(0..self.changed_pages).map(LeafState::Unread).map(Mutex::new);
+        let leaves: Arc<[_]> = leaves.collect();
+        // It seldom has to wait, so on a worker thread it would hold up the tasks that it wakes.
+        let ahead = read_ahead(reader.clone(), Arc::downgrade(&leaves));
+        spawn_blocking(move || Handle::current().block_on(ahead));
+        let Trailer { state, changed, freed } = read_trailer(&reader, self.changed_pages).await?;
+        let [pages, freed] = [changed, freed].map(PageSet::from_iter);
+        if pages.len() != u64::from(self.changed_pages) {
             return Err(malformed("it has the wrong number of pages"));
         }
-        Ok(LoadedMachine { state: state.into(), changed, freed: freed.into_iter().collect() })
+        let changed = ChangedPages { pages, reader, leaves };
+        Ok(LoadedMachine { state: state.into(), changed, freed })
     }
 }
 
 impl ChangedPages {
-    /// Reads and verifies the pages on several cores, and calls `put` with each one and its number in
-    /// the RAM.
-    pub async fn for_each<E: From<Error> + Send + 'static>(
+    /// Calls `put` with each verified page and its number in the RAM, on several cores. It can be called
+    /// only once.
+    pub async fn take_each<E: From<Error> + Send + 'static>(
         &self,
-        put: impl Fn(u32, &[u8; PAGE_SIZE]) -> Result<(), E> + Send + Sync + 'static,
+        put: impl Fn(u32, &[u8]) -> Result<(), E> + Send + Sync + 'static,
     ) -> Result<(), E> {
-        let (put, in_ram) = (Arc::new(put), self.pages.runs(u32::MAX).flat_map(PageRange::numbers));
-        let pairs: Vec<(PageNo, u32)> = (0..).map(PageNo).zip(in_ram).collect();
-        let read = |pairs: Vec<(PageNo, u32)>| {
-            let (reader, put) = (self.reader.clone(), put.clone());
+        let put = Arc::new(put);
+        let numbers = Vec::from_iter(self.pages.runs(u32::MAX).flat_map(PageRange::numbers));
+        let take = |(leaf, numbers): (usize, Vec<u32>)| {
+            let (reader, leaves, put) = (self.reader.clone(), self.leaves.clone(), put.clone());
             tokio::spawn(async move {
-                let (in_map, in_ram): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
-                let mut in_ram = in_ram.into_iter();
-                let put = |page: &_| in_ram.next().map_or(Ok(()), |number| put(number, page));
-                read_in_leaf(&reader, &in_map, put).await
+                let state = mem::replace(&mut *leaves[leaf].lock().await, LeafState::Taken);
+                let pages = match state {
+                    LeafState::Unread(pages) => read_in_leaf(&reader, pages).await?,
+                    LeafState::Read(pages) => pages,
+                    LeafState::Taken => return Err(malformed("its pages were used before").into()),
+                };
+                numbers.into_iter().zip(pages).try_for_each(|(number, page)| put(number, &page))
             })
         };
-        let leaves = Vec::from_iter(pairs.chunks(LEAF_PAGES as usize).map(<[_]>::to_vec));
-        let reads = stream::iter(leaves).map(read).buffer_unordered(PARALLEL_LEAVES);
-        reads.map_err(|cause| Error::from(cause).into()).try_for_each(ready).await
+        let leaves = Vec::from_iter(numbers.chunks(LEAF_PAGES as usize).map(Vec::from).enumerate());
+        let takes = stream::iter(leaves).map(take).buffer_unordered(PARALLEL_LEAVES);
+        takes.map_err(|cause| Error::from(cause).into()).try_for_each(ready).await
     }
 }
 
-/// Calls `put` for each of `pages`, which are consecutive and lie in one leaf. That includes the zero
-/// pages, which a map does not store.
-async fn read_in_leaf<E: From<Error>>(
-    reader: &MapReader,
-    pages: &[PageNo],
-    mut put: impl FnMut(&[u8; PAGE_SIZE]) -> Result<(), E>,
-) -> Result<(), E> {
-    let Some((&first, &last)) = pages.first().zip(pages.last()) else { return Ok(()) };
-    let stored = match reader.leaf(first.leaf()).await? {
-        Some(leaf) => leaf.read(|page| (first..=last).contains(&page)).await?,
-        None => Vec::new(),
-    };
-    for page in pages {
-        let found = stored.binary_search_by_key(page, |&(number, _)| number).ok();
-        let bytes = found.and_then(|index| stored[index].1.first_chunk());
-        put(bytes.unwrap_or(&[0; PAGE_SIZE]))?;
+async fn read_trailer(reader: &MapReader, first_page: u32) -> Result<Trailer> {
+    let mut pages = Vec::new();
+    for range in split_by_leaf(first_page..reader.root().pages()) {
+        pages.extend(read_in_leaf(reader, range).await?);
     }
-    Ok(())
+    postcard::from_bytes(&pages.concat()).map_err(malformed)
+}
+
+/// Reads leaves while the wake gets a VMM ready. It goes from the last one down until it meets
+/// `take_each`, which goes up, or until the wake is given up. `take_each` meets any failure again, and
+/// reports it.
+async fn read_ahead(reader: MapReader, leaves: Weak<[Mutex<LeafState>]>) {
+    for from_end in 0.. {
+        let Some(leaves) = leaves.upgrade() else { return };
+        let Some(leaf) = leaves.iter().nth_back(from_end) else { return };
+        let Ok(mut state) = leaf.try_lock() else { return };
+        let LeafState::Unread(pages) = &*state else { return };
+        let Ok(read) = read_in_leaf(&reader, pages.clone()).await else { return };
+        *state = LeafState::Read(read);
+    }
+}
+
+fn split_by_leaf(pages: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+    let starts = (pages.start - pages.start % LEAF_PAGES..pages.end).step_by(LEAF_PAGES as usize);
+    starts.map(move |start| start.max(pages.start)..pages.end.min(start.saturating_add(LEAF_PAGES)))
+}
+
+/// Reads `pages`, which lie in one leaf. The result includes the zero pages, which a map does not store.
+async fn read_in_leaf(reader: &MapReader, pages: Range<u32>) -> Result<Vec<Bytes>> {
+    let mut content = vec![Bytes::from_static(&[0; PAGE_SIZE]); pages.len()];
+    if let Some(leaf) = reader.leaf(PageNo(pages.start).leaf()).await? {
+        let stored = leaf.read(|page| pages.contains(&page.0)).await?;
+        for (page, bytes) in stored.into_iter().filter(|(page, _)| pages.contains(&page.0)) {
+            content[(page.0 - pages.start) as usize] = bytes;
+        }
+    }
+    Ok(content)
 }
 
 fn page_count(bytes: &[u8]) -> u32 {
@@ -171,11 +203,11 @@ mod tests {
 
         let (loaded, (sender, pages)) = (saved.load(&store).await.unwrap(), mpsc::channel());
         assert_eq!(loaded.state, trailer.state);
-        let put = move |page, bytes: &[u8; _]| {
+        let put = move |page, bytes: &[u8]| {
             sender.send((page, bytes[9])).unwrap();
             Ok::<_, Error>(())
         };
-        loaded.changed.for_each(put).await.unwrap();
+        loaded.changed.take_each(put).await.unwrap();
         let mut pages = Vec::from_iter(pages);
         pages.sort_unstable();
         assert_eq!(pages, Vec::from_iter(numbers.into_iter().map(|page| (page, content(page)))));

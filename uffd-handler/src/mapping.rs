@@ -46,7 +46,7 @@ pub(crate) struct RegionMapping {
 
 impl RegionMapping {
     pub fn new(span: Span, base: Arc<Base>, reader: MapReader, region: &Region) -> Self {
-        let with_evictions = |(leaf, pages)| (leaf, (base.leaf_state(leaf).evictions, pages));
+        let with_evictions = |(leaf, pages)| (leaf, (0, pages));
         let mapped =
             Mutex::new(masks_of(&region.changed_pages).into_iter().map(with_evictions).collect());
         let (covered, read_ahead) = (masks_of(&region.covered), Mutex::default());

@@ -2,6 +2,7 @@
 //! once for a request, and then set up for each of the request's VMs.
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -35,8 +36,10 @@ pub(super) struct InstanceSettings {
     pub inherited_ports: Vec<(Port, Fd)>,
     pub inherited_tap: Option<Uplink>,
     pub managed_by: Option<Name>,
-    /// For a wake: the address that the VM had, and keeps.
+    /// For a wake: the MAC address that the VM had, and keeps.
     pub woken_mac: Option<[u8; 6]>,
+    /// For a wake: the record that the VM has while it sleeps.
+    pub record_of_sleeper: Option<Arc<Record>>,
 }
 
 /// The parts of a VM's connections that can be set up only once its guest runs.
@@ -87,6 +90,7 @@ impl InstanceSettings {
             inherited_tap: None,
             managed_by: None,
             woken_mac: None,
+            record_of_sleeper: None,
         })
     }
 
@@ -109,7 +113,7 @@ impl InstanceSettings {
     ) -> Record {
         let (created, ports) =
             (SystemTime::now(), pending.listeners.iter().map(|(port, _)| *port).collect());
-        Record {
+        let new = Record {
             pid,
             created,
             instance: Instance { ports, metadata_base64: None, ..self.instance.clone() },
@@ -125,6 +129,19 @@ impl InstanceSettings {
             restarts: 0,
             sleep: None,
             source,
+        };
+        let Some(old) = &self.record_of_sleeper else { return new };
+        let Record { created, expires, agent_revision, restarts, .. } = **old;
+        let (managed_by, started) = (old.managed_by.clone(), Some(old.started()));
+        Record {
+            created,
+            expires,
+            is_starting: false,
+            agent_revision,
+            managed_by,
+            started,
+            restarts,
+            ..new
         }
     }
 

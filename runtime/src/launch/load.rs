@@ -220,7 +220,7 @@ async fn write_changed_pages(changed: &ChangedPages, memory: Option<&LazyMemory>
     let write = move |page, bytes: &_| {
         ram.write(page, bytes).map_err(Error::system("fill the VM's memory"))
     };
-    changed.for_each(write).await
+    changed.take_each(write).await
 }
 
 /// Moves the machine of a standby VM to `place`, gives it its own links, and resumes it.

@@ -21,7 +21,7 @@ use crate::disks;
 use crate::error::{Error, Result};
 use crate::network::ports;
 use crate::observer::StartKind;
-use crate::record::{Record, VmSource};
+use crate::record::VmSource;
 use crate::stopwatch::Stopwatch;
 use crate::vm::{Continuation, Readiness, State, Vm, VmView};
 use crate::vmm::Marker;
@@ -40,7 +40,8 @@ impl Launcher {
         };
         let mut settings = self.settings_of(view)?;
         settings.inherited_ports = ports::take_over(&settings.instance.ports, listeners)?;
-        settings.woken_mac = Some(sleep.mac);
+        (settings.woken_mac, settings.record_of_sleeper) =
+            (Some(sleep.mac), Some(view.record.clone()));
         let mut source = view.record.source.clone();
         let store = self.reopen_store(&mut source, store).await?;
         let store = store.ok_or_else(|| Error::start(FailureKind::Host, "it has no store"))?;
@@ -55,7 +56,7 @@ impl Launcher {
         let prefetch = source.snapshot_id().filter(|_| source.prefetch.is_on());
         let open = self.open_bases(&store, &source.layout, None, prefetch, &settings.host);
         let load = async { Ok(sleep.machine.load(&store).await?) };
-        let ((bases, store_reads), saved) = tokio::try_join!(open, load)?;
+        let (saved, (bases, store_reads)) = tokio::try_join!(load, open)?;
         let LoadedMachine { state: encoded, changed, freed } = saved;
         if !changed.pages.fits(source.layout.config.pages()) {
             return Err(Error::start(FailureKind::StoreDamaged, "its saved pages do not fit"));
@@ -84,19 +85,8 @@ impl Launcher {
         watch.lap("bases");
 
         let place = self.registry.reserve_unnamed("waking")?;
-        let (mut machine, pending) =
-            self.load(&template, &place, &settings, true, &mut watch).await?;
+        let (machine, pending) = self.load(&template, &place, &settings, true, &mut watch).await?;
         drop(template);
-        let Record { agent_revision, restarts, .. } = *view.record;
-        let (managed_by, started) = (view.record.managed_by.clone(), Some(view.record.started()));
-        machine.record = Record {
-            is_starting: false,
-            agent_revision,
-            restarts,
-            managed_by,
-            started,
-            ..machine.record
-        };
         machine.vmm.dir().begin_wake(pending.network.as_ref())?;
         let (pid, ports) = (machine.record.pid, machine.record.instance.ports.clone());
         let readiness = if view.has_agent() { Readiness::Starting } else { Readiness::Ready };

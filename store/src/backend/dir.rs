@@ -19,7 +19,7 @@ use super::{Backend, Entry};
 use crate::{Error, Result, key};
 
 /// The largest read that is tried on the async thread, from the page cache.
-const MAX_CACHED_READ: usize = 128 << 10;
+const MAX_CACHED_READ: usize = 256 << 10;
 /// The magic numbers of ext4, XFS, Btrfs and tmpfs.
 const LOCAL: [FsWord; 4] = [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994];
 

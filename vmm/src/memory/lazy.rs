@@ -56,7 +56,7 @@ impl RamWriter {
     }
 
     /// It wakes no thread that waits for the page. The handler does that when it takes the VM.
-    pub fn write(&self, page: u32, bytes: &[u8; PAGE_SIZE]) -> io::Result<()> {
+    pub fn write(&self, page: u32, bytes: &[u8]) -> io::Result<()> {
         let address = self.address.wrapping_add(u64::from(page) * PAGE_SIZE as u64);
         uffd::copy_to_other_process(&self.uffd, address, bytes)
     }

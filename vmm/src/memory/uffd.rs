@@ -128,15 +128,11 @@ pub(super) fn place(
     }
 }
 
-/// Copies a page to `address` in the process that has opened `uffd`, which is not this one.
-pub(super) fn copy_to_other_process(
-    uffd: &Uffd,
-    address: u64,
-    bytes: &[u8; PAGE_SIZE],
-) -> io::Result<()> {
+/// Copies whole pages to `address` in the process that has opened `uffd`, which is not this one.
+pub(super) fn copy_to_other_process(uffd: &Uffd, address: u64, bytes: &[u8]) -> io::Result<()> {
     let target = std::ptr::without_provenance_mut(address.try_into().map_err(io::Error::other)?);
     // SAFETY: the source has that length, and no memory of this process changes.
-    unsafe { uffd.copy(bytes.as_ptr().cast(), target, PAGE_SIZE, false) }
+    unsafe { uffd.copy(bytes.as_ptr().cast(), target, bytes.len(), false) }
         .map(drop)
         .map_err(io_error)
 }

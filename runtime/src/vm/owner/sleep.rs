@@ -61,10 +61,13 @@ impl Owner {
         if !self.vm.dir.is_same_as(&after.dir) || self.vm.has_process() {
             return Err(machine.vmm.ended_error(ExitRecord::failure(REPLACED)));
         }
-        (machine.record.created, machine.record.expires) =
-            (self.vm.record.created, self.vm.record.expires);
         let (old, new) = (self.vm.dir.clone(), machine.vmm.dir().clone());
-        new.write_record(&machine.record, self.place.record_key())?;
+        // A wake's record has these already, unless an update has come meanwhile.
+        let times = (self.vm.record.created, self.vm.record.expires);
+        if (machine.record.created, machine.record.expires) != times {
+            (machine.record.created, machine.record.expires) = times;
+            new.write_record(&machine.record, self.place.record_key())?;
+        }
         let has_files = machine.record.source.has_disk_indexes;
         if has_files {
             let (old, new) = (old.clone(), new.clone());
