@@ -135,7 +135,9 @@ mod long {
             };
             assert_has(verdicts, row.text("verdict"));
             assert!(row["of"]["value"].is_number(), "{row}");
-            assert_eq!(row["over"].is_null(), row.text("title").starts_with("Requests"), "{row}");
+            let is_absolute =
+                ["Requests", "The daemon"].map(|it| row.text("title").starts_with(it));
+            assert_eq!(row["over"].is_null(), is_absolute.contains(&true), "{row}");
             assert!(host.path(&format!("out/{}.json", row["of"].text("report"))).exists());
         }
         for plot in ["all-targets", "burst-starts", "snapshot-refault", "fork-reply"] {

@@ -295,8 +295,9 @@ mod long {
                 (fs::File::open(overlay.unwrap()).unwrap(), Vec::new(), 0);
             while let Ok(start) = lseek(&file, next, Whence::SeekData) {
                 let mut page = [0; 4096];
-                file.read_exact_at(&mut page, start.cast_unsigned()).unwrap();
-                written.extend(page);
+                // The overlay's key follows its last page, and is shorter than one.
+                let len = file.read_at(&mut page, start.cast_unsigned()).unwrap();
+                written.extend(&page[..len]);
                 next = start + 4096;
             }
             assert!(written.len() > 200_000 && !has(&written, b"marker-of"));
