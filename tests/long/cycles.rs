@@ -54,6 +54,15 @@ fn at_rest(host: &Host, pids: [u64; 2]) -> Counts {
     }
 }
 
+/// The daemon keeps its last 8192 events, so it grows until it has had that many.
+fn fill_event_history(host: &Host) {
+    host.restore("s", "filler");
+    for action in ["pause", "resume"].repeat(4096) {
+        assert_eq!(host.http("POST", &format!("/v1/vms/filler/{action}"), "").0, 200);
+    }
+    host.ok("stop filler");
+}
+
 #[test]
 fn a_thousand_restores_and_stops_leave_nothing_behind() {
     let host = Host::on(&Bucket::new());
@@ -67,6 +76,7 @@ fn a_thousand_restores_and_stops_leave_nothing_behind() {
         host.ok(&format!("stop {name}"));
         handler
     };
+    fill_event_history(&host);
     let pids = [host.daemon_pid(), cycle(0)];
     let before = at_rest(&host, pids);
 

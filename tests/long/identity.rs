@@ -149,11 +149,9 @@ fn metadata_reaches_one_vm_and_no_log_snapshot_or_clone() {
             .collect();
         let any_piece = regex::bytes::Regex::new(&format!("(?-u){}", pieces.join("|"))).unwrap();
         let holds_secret =
-            |path: &std::path::Path| path.is_file() && any_piece.is_match(&fs::read(path).unwrap());
+            |path: &std::path::Path| path.is_file() && any_piece.is_match(&data_of(path));
         assert!(holds_secret(&host.path("secret")) && !holds_secret(&host.path("memory")));
-        let mut kept = files(&host.path("home/run"));
-        kept.retain(|path| !path.ends_with("disk1"));
-        assert!(!kept.iter().any(|path| holds_secret(path)));
+        assert!(!files(&host.path("home/run")).iter().any(|path| holds_secret(path)));
         assert!(
             !fs::read_to_string(host.path("home/run/vms/vm/record.json"))
                 .unwrap()

@@ -15,7 +15,7 @@ mod valkey;
 
 use std::collections::HashMap;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread::sleep;
@@ -188,4 +188,15 @@ pub fn contents(folder: &Path) -> std::collections::BTreeMap<PathBuf, Vec<u8>> {
 /// A loopback address whose port was free a moment ago.
 pub fn free_address() -> std::net::SocketAddr {
     std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+}
+
+/// The data of a sparse file, without its holes.
+pub fn data_of(path: &Path) -> Vec<u8> {
+    let (file, mut data) = (fs::File::open(path).unwrap(), Vec::new());
+    for range in mvm_files::data_ranges(&file).map(Result::unwrap) {
+        let start = data.len();
+        data.resize(start + usize::try_from(range.end - range.start).unwrap(), 0);
+        file.read_exact_at(&mut data[start..], range.start).unwrap();
+    }
+    data
 }

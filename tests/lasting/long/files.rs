@@ -75,11 +75,7 @@ fn an_ended_vm_can_be_copied_from_and_into_and_committed_after_its_image_is_coll
             .iter()
             .filter(|it| it.to_string_lossy().contains("overlay-"))
         {
-            let found = Command::new("grep")
-                .args(["-qa", "-m1", "very-private"])
-                .stdin(data_of(file))
-                .status();
-            assert_eq!(found.unwrap().code(), Some(1));
+            assert!(!regex::bytes::Regex::new("very-private").unwrap().is_match(&data_of(file)));
         }
 
         host.ok("key generate new");
@@ -150,17 +146,4 @@ fn the_third_ctrl_c_on_a_terminal_ends_a_command_that_cannot_see_it() {
         screen.write_all(b"\x03\x03\x03").unwrap();
         assert_eq!(run.wait().unwrap().code(), Some(137));
     });
-}
-
-/// The data of a sparse file, without its holes.
-fn data_of(path: &std::path::Path) -> fs::File {
-    use std::io::Seek;
-    use std::os::unix::fs::FileExt;
-    let (file, mut data) = (fs::File::open(path).unwrap(), tempfile::tempfile().unwrap());
-    for range in mvm_files::data_ranges(&file).map(Result::unwrap) {
-        let mut bytes = vec![0; (range.end - range.start).try_into().unwrap()];
-        file.read_exact_at(&mut bytes, range.start).unwrap();
-        data.write_all(&bytes).unwrap();
-    }
-    data.rewind().map(|()| data).unwrap()
 }
