@@ -75,7 +75,7 @@ fn an_ended_vm_can_be_copied_from_and_into_and_committed_after_its_image_is_coll
             .iter()
             .filter(|it| it.to_string_lossy().contains("overlay-"))
         {
-            assert!(!regex::bytes::Regex::new("very-private").unwrap().is_match(&data_of(file)));
+            assert!(!String::from_utf8_lossy(&data_of(file)).contains("very-private"));
         }
 
         host.ok("key generate new");
