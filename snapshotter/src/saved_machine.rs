@@ -10,7 +10,7 @@ use std::{io, mem};
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use mvm_store::{Draft, Error, LEAF_PAGES, MapReader, MapRoot, PAGE_SIZE, PageNo, PageRun};
-use mvm_store::{Progress, Result, Scope, Store};
+use mvm_store::{Progress, Result, Scope, Store, split_by_leaf};
 use mvm_vmm::{PageRange, PageSet};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
@@ -90,7 +90,7 @@ impl SavedMachine {
         let reader = MapReader::new(store.prefetching(), self.map.clone());
         let leaves = split_by_leaf(0..self.changed_pages).map(LeafState::Unread).map(Mutex::new);
         let leaves: Arc<[_]> = leaves.collect();
-        // It seldom has to wait, so on a worker thread it would hold up the tasks that it wakes.
+        // The read-ahead seldom yields, so on a worker thread it would hold up the tasks that it wakes.
         let ahead = read_ahead(reader.clone(), Arc::downgrade(&leaves));
         spawn_blocking(move || Handle::current().block_on(ahead));
         let Trailer { state, changed, freed } = read_trailer(&reader, self.changed_pages).await?;
@@ -150,11 +150,6 @@ async fn read_ahead(reader: MapReader, leaves: Weak<[Mutex<LeafState>]>) {
         let Ok(read) = read_in_leaf(&reader, pages.clone()).await else { return };
         *state = LeafState::Read(read);
     }
-}
-
-fn split_by_leaf(pages: Range<u32>) -> impl Iterator<Item = Range<u32>> {
-    let starts = (pages.start - pages.start % LEAF_PAGES..pages.end).step_by(LEAF_PAGES as usize);
-    starts.map(move |start| start.max(pages.start)..pages.end.min(start.saturating_add(LEAF_PAGES)))
 }
 
 /// Reads `pages`, which lie in one leaf. The result includes the zero pages, which a map does not store.

@@ -73,7 +73,7 @@ pub use lease::Hold;
 pub use manifest::{Header, Manifest};
 pub use map::{
     HostCopy, LEAF_BYTES, LEAF_PAGES, LeafNo, LeafReader, MapReader, MapRoot, PAGE_SIZE, PageNo,
-    PageRun, Scope,
+    PageRun, Scope, split_by_leaf,
 };
 pub use meter::{Meter, Progress, Traffic, WaitGuard};
 pub use mvm_api::{Name, SnapshotId};

@@ -3,7 +3,7 @@
 use std::iter;
 use std::ops::Range;
 
-use mvm_store::{LEAF_PAGES, LeafNo, PageNo};
+use mvm_store::{LEAF_PAGES, LeafNo, PageNo, split_by_leaf};
 
 /// The mask of a single page.
 pub(crate) fn bit(page: PageNo) -> u128 {
@@ -16,12 +16,9 @@ pub(crate) fn mask(pages: &Range<PageNo>) -> u128 {
 }
 
 /// Splits a run of pages at leaf boundaries, and gives each leaf with its mask.
-pub(crate) fn by_leaf(mut pages: Range<u32>) -> impl Iterator<Item = (LeafNo, u128)> {
-    iter::from_fn(move || {
-        let first = PageNo(pages.next()?);
-        pages.start = (first.0 | (LEAF_PAGES - 1)).saturating_add(1).min(pages.end);
-        Some((first.leaf(), mask(&(first..PageNo(pages.start)))))
-    })
+pub(crate) fn by_leaf(pages: Range<u32>) -> impl Iterator<Item = (LeafNo, u128)> {
+    let parts = split_by_leaf(pages).map(|part| PageNo(part.start)..PageNo(part.end));
+    parts.map(|part| (part.start.leaf(), mask(&part)))
 }
 
 /// The runs of consecutive pages in a leaf's mask.

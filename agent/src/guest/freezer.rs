@@ -48,7 +48,7 @@ pub(super) fn freeze() -> io::Result<FreezeGuard> {
 }
 
 /// A number that changes whenever the workload is frozen or thawed.
-pub(super) fn count() -> u64 {
+pub(super) fn change_count() -> u64 {
     CHANGES.load(Relaxed)
 }
 

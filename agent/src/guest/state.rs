@@ -138,10 +138,10 @@ impl Guest {
         // A capture and its hooks must not count against the check's time.
         let passes = move || loop {
             drop(self.instance.wait());
-            let freezes = freezer::count();
+            let freezes = freezer::change_count();
             let result =
                 hooks::check(&self.workload, check.arguments.clone(), self.main(), check.timeout);
-            if result.is_ok() || freezer::count() == freezes {
+            if result.is_ok() || freezer::change_count() == freezes {
                 break result.is_ok();
             }
         };

@@ -50,9 +50,13 @@ pub fn parse_volume(text: &str) -> Result<VolumeFlag, String> {
         Some((rest, mode)) if mode.eq_ignore_ascii_case("rw") => (rest, false),
         _ => (text, false),
     };
-    let parts =
-        rest.rsplit_once(':').filter(|(source, path)| !source.is_empty() && path.starts_with('/'));
+    let parts = rest.rsplit_once(':').filter(|(source, _)| !source.is_empty());
     let (source, path) = parts.ok_or("write it like data:/var/lib/data or ./site:/srv:ro")?;
+    if !path.starts_with('/') {
+        return Err(format!(
+            "the guest's path {path:?} must be absolute, as in data:/var/lib/data"
+        ));
+    }
     if !(source.starts_with('.') || source.contains('/')) {
         let name = source.parse::<Name>().map_err(|problem| problem.to_string())?;
         Ok(VolumeFlag::Volume(VolumeMount { name, path: path.into(), read_only }))

@@ -90,11 +90,11 @@ impl Launcher {
             check: ready_check(&template.source.boot, view.console().end()?)?,
         };
         let place = self.registry.reserve_unnamed("starting")?;
-        let (mut machine, pending) =
-            self.load(&template, &place, &settings, true, &mut watch).await?;
+        let (started, old) = (Some(SystemTime::now()), Record::clone(&view.record));
+        settings.previous =
+            Some(Record { started, restarts, sleep: None, managed_by: None, ..old }.into());
+        let (machine, pending) = self.load(&template, &place, &settings, true, &mut watch).await?;
         drop(template);
-        let (agent_revision, started) = (view.record.agent_revision, Some(SystemTime::now()));
-        machine.record = Record { agent_revision, started, restarts, ..machine.record };
         let readiness = startup.first_stage(view.has_agent());
         let booting =
             vm.continue_with(Continuation { machine, after: view.clone(), readiness }).await?;

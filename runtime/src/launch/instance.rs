@@ -36,10 +36,8 @@ pub(super) struct InstanceSettings {
     pub inherited_ports: Vec<(Port, Fd)>,
     pub inherited_tap: Option<Uplink>,
     pub managed_by: Option<Name>,
-    /// For a wake: the MAC address that the VM had, and keeps.
-    pub woken_mac: Option<[u8; 6]>,
-    /// For a wake: the record that the VM has while it sleeps.
-    pub record_of_sleeper: Option<Arc<Record>>,
+    /// For a wake or a new start: the record from which the VM goes on.
+    pub previous: Option<Arc<Record>>,
 }
 
 /// The parts of a VM's connections that can be set up only once its guest runs.
@@ -89,14 +87,14 @@ impl InstanceSettings {
             inherited_ports: Vec::new(),
             inherited_tap: None,
             managed_by: None,
-            woken_mac: None,
-            record_of_sleeper: None,
+            previous: None,
         })
     }
 
     /// Opens one VM's ports and network. Returns the VMM's part, and what is left for later.
     pub async fn connect(&self, dir: &VmDir) -> Result<(Links, PendingConnections)> {
-        let (listeners, mac) = (self.listen()?, self.woken_mac.map_or_else(random_mac, Ok)?);
+        let sleep = self.previous.as_ref().and_then(|record| record.sleep.as_ref());
+        let (listeners, mac) = (self.listen()?, sleep.map_or_else(random_mac, |it| Ok(it.mac))?);
         let link = network::connect(&self.instance, mac, dir, self.inherited_tap.clone()).await?;
         let ((uplink, network), metadata) = (link.unzip(), self.metadata.clone());
         let links = Links { mac, uplink, metadata, ..Links::default() };
@@ -130,13 +128,13 @@ impl InstanceSettings {
             sleep: None,
             source,
         };
-        let Some(old) = &self.record_of_sleeper else { return new };
+        let Some(old) = &self.previous else { return new };
         let Record { created, expires, agent_revision, restarts, .. } = **old;
         let (managed_by, started) = (old.managed_by.clone(), Some(old.started()));
         Record {
             created,
             expires,
-            is_starting: false,
+            is_starting: new.is_starting && old.sleep.is_none(),
             agent_revision,
             managed_by,
             started,
@@ -155,7 +153,7 @@ impl InstanceSettings {
             allowed: allowed_actions(&self.instance),
             revision: REVISION,
             records_output: false,
-            is_wake: self.woken_mac.is_some(),
+            is_wake: false,
         })
     }
 

@@ -165,6 +165,7 @@ pub(super) async fn finish_wake(
     if view.has_agent() {
         let identify = async || {
             let identity = settings.identity(view.name.to_string(), network.clone())?;
+            let identity = Identity { is_wake: true, ..identity };
             identify(&Agent::new(vmm.clone()), identity, Arc::default(), true).await.map(drop)
         };
         result = identify().await;

@@ -40,8 +40,7 @@ impl Launcher {
         };
         let mut settings = self.settings_of(view)?;
         settings.inherited_ports = ports::take_over(&settings.instance.ports, listeners)?;
-        (settings.woken_mac, settings.record_of_sleeper) =
-            (Some(sleep.mac), Some(view.record.clone()));
+        settings.previous = Some(view.record.clone());
         let mut source = view.record.source.clone();
         let store = self.reopen_store(&mut source, store).await?;
         let store = store.ok_or_else(|| Error::start(FailureKind::Host, "it has no store"))?;
@@ -112,14 +111,12 @@ impl Launcher {
     ) -> Result<()> {
         let (_transition, view) = (vm.lock_for_transition().await, vm.view());
         let (vmm, settings) = (view.vmm()?, self.settings_of(&view)?);
-        let (links, published) = vmm.call("reach", |vmm| vmm.links()).await?;
+        let (_, published) = vmm.call("reach", |vmm| vmm.links()).await?;
         let mut listeners = Vec::new();
         for port in ports::missing(&view.record.instance.ports, &published) {
             // The VM is of use without the port, and cannot go back to sleep by itself.
             listeners.extend(ports::listen(port).inspect_err(|error| tracing::error!("{error}")));
         }
-        let settings = InstanceSettings { woken_mac: Some(links.mac), ..settings };
-        drop(links);
         self.finish_wake(&vm, &view, &settings, PendingConnections { network, listeners }).await
     }
 

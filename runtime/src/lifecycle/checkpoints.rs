@@ -25,6 +25,7 @@ impl Lifecycle {
     ) {
         let (mut last, mut has_warned) = (None, false);
         while let Some(saved_at) = self.launcher.volumes.saved_at(claim) {
+            // Each start reports a broken config.toml. Until it is mended, saving too often is safe.
             let interval =
                 self.launcher.settings.load().map_or(MAX_RETRY_DELAY, |it| it.volume_save_interval);
             tokio::select! {

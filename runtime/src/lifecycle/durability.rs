@@ -6,8 +6,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::Lifecycle;
-use super::retry::{MAX_RETRY_DELAY, log, repeat_until_done};
-use crate::error::{Error, Result};
+use super::retry::{log, repeat_until_done};
+use crate::error::Result;
 use crate::vm::{Vm, VmView};
 use crate::vmm::VmmProcess;
 
@@ -27,8 +27,7 @@ impl Lifecycle {
             return Ok(());
         }
         let source = &view.record.source;
-        // The boot of an image has synced all this. Other starts do not wait for the disk.
-        if source.is_clone() || !source.has_disk_indexes {
+        if !source.syncs_at_first_start() {
             vm.start_finished(view).await;
             let dir = vmm.dir().clone();
             spawn_blocking(move || dir.sync_all()).await?.map_err(|error| vmm.ended_or(error))?;
@@ -55,18 +54,15 @@ impl Lifecycle {
     /// Releases the volumes of a VM that has ended, and then syncs and pins its files.
     pub(super) async fn keep_files_of_ended(&self, vm: &Vm, view: &VmView) {
         log(vm, self.launcher.volumes.release_unused_among(view.record.source.claims()).await);
-        let mut delay = SETTLING_TIME;
-        loop {
-            tokio::select! {
-                () = vm.changed_from(view) => return,
-                () = sleep(delay) => {}
-            }
-            let _no_transition = vm.exclude_transitions().await;
-            if vm.has_changed_from(view) || self.sync_and_pin(view).await {
-                return;
-            }
-            delay = MAX_RETRY_DELAY.min(delay * 2);
+        tokio::select! {
+            () = vm.changed_from(view) => return,
+            () = sleep(SETTLING_TIME) => {}
         }
+        let keep = || async {
+            let _no_transition = vm.exclude_transitions().await;
+            if vm.has_changed_from(view) { Ok(()) } else { self.sync_and_pin(view).await }
+        };
+        repeat_until_done(vm, view, keep).await;
     }
 
     /// Frees what the last sleep of a VM that has ended has left in the store.
@@ -78,26 +74,21 @@ impl Lifecycle {
         self.pins.remove(&view.record.pin_name(&view.name)?).await
     }
 
-    /// Makes an ended VM's files safe from a power cut and from collection. Returns whether that worked.
-    pub(super) async fn sync_and_pin(&self, view: &VmView) -> bool {
+    /// Makes an ended VM's files safe from a power cut and from collection.
+    pub(super) async fn sync_and_pin(&self, view: &VmView) -> Result<()> {
         if !view.record.source.has_disk_indexes {
-            return true;
+            return Ok(());
         }
         let (dir, _writing) = (view.dir.clone(), self.capturer.writes.begin().await);
-        let keep = async {
-            // The volumes are marked read-only so that `sync` skips them. Their files are in the claims'
-            // folders, which may be gone.
-            let mut source = view.record.source.clone();
-            source
-                .volumes
-                .drain(..)
-                .for_each(|volume| source.layout.disks[volume.disk].0.read_only = true);
-            let disks = self.launcher.registry.disks(&dir, &source)?;
-            spawn_blocking(move || disks.sync().and_then(|()| dir.sync_all())).await??;
-            self.pins.pin_bases(view).await
-        };
-        let warn =
-            |error: &Error| tracing::warn!(vm = %view.name, "its files may not last: {error}");
-        keep.await.inspect_err(warn).is_ok()
+        // The volumes are marked read-only so that `sync` skips them. Their files are in the claims'
+        // folders, which may be gone.
+        let mut source = view.record.source.clone();
+        source
+            .volumes
+            .drain(..)
+            .for_each(|volume| source.layout.disks[volume.disk].0.read_only = true);
+        let disks = self.launcher.registry.disks(&dir, &source)?;
+        spawn_blocking(move || disks.sync().and_then(|()| dir.sync_all())).await??;
+        self.pins.pin_bases(view).await
     }
 }

@@ -66,7 +66,9 @@ impl Lifecycle {
         };
         let view = vm.view();
         if view.exit().is_some() {
-            self.sync_and_pin(&view).await;
+            if let Err(error) = self.sync_and_pin(&view).await {
+                tracing::warn!(vm = %view.name, "its files may not last: {error}");
+            }
             return Ok(());
         }
         result

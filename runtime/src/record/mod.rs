@@ -176,6 +176,12 @@ impl VmSource {
         self.layout.memory.is_some() || self.forked_from.is_some()
     }
 
+    /// Whether the VM's first start waits until its record and its disks are synced, as the boot of an
+    /// image does. A clone's start must be quick, so the supervisor syncs its files right after it.
+    pub fn syncs_at_first_start(&self) -> bool {
+        self.has_disk_indexes && !self.is_clone()
+    }
+
     /// The id under which its memory's base has its working set.
     pub fn snapshot_id(&self) -> Option<SnapshotId> {
         let origin = self.origin.as_ref().map(|origin| origin.snapshot_id);

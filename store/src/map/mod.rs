@@ -16,6 +16,7 @@ mod verifier;
 mod writer;
 
 use std::fmt;
+use std::ops::Range;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -56,6 +57,15 @@ pub struct LeafNo(pub u32);
 pub struct PageRun {
     pub first: PageNo,
     pub data: Bytes,
+}
+
+/// Splits a run of pages at leaf boundaries.
+pub fn split_by_leaf(mut pages: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+    std::iter::from_fn(move || {
+        let first = pages.next()?;
+        pages.start = (first | (LEAF_PAGES - 1)).saturating_add(1).min(pages.end);
+        Some(first..pages.start)
+    })
 }
 
 impl PageNo {

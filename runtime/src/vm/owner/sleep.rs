@@ -62,7 +62,7 @@ impl Owner {
             return Err(machine.vmm.ended_error(ExitRecord::failure(REPLACED)));
         }
         let (old, new) = (self.vm.dir.clone(), machine.vmm.dir().clone());
-        // A wake's record has these already, unless an update has come meanwhile.
+        // The new record has these already, unless an update has come meanwhile.
         let times = (self.vm.record.created, self.vm.record.expires);
         if (machine.record.created, machine.record.expires) != times {
             (machine.record.created, machine.record.expires) = times;

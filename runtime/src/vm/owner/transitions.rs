@@ -181,13 +181,12 @@ impl Owner {
     }
 
     pub(super) async fn edit_record(&mut self, edit: impl FnOnce(&mut Record)) -> Result<()> {
-        // A power cut must not cost a VM its files. Only a clone's first start does not wait for the
-        // disk, and the supervisor syncs its folder right after it.
+        // A power cut must not cost a VM its files.
         let Record { is_starting, started, ref source, .. } = *self.vm.record;
         let is_first_start = is_starting && started.is_none();
-        let must_last = self.place.is_named()
-            && (self.vm.is_asleep()
-                || source.has_disk_indexes && !(is_first_start && source.is_clone()));
+        let keeps_files =
+            if is_first_start { source.syncs_at_first_start() } else { source.has_disk_indexes };
+        let must_last = self.place.is_named() && (self.vm.is_asleep() || keeps_files);
         edit(Arc::make_mut(&mut self.vm.record));
         let (VmView { dir, record, .. }, key) = (self.vm.clone(), self.place.record_key().clone());
         let written = match must_last {
