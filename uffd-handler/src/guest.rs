@@ -37,7 +37,7 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 /// fetch.
 const WORKING_SET_WAIT: Duration = Duration::from_millis(50);
 /// The delay before a working set is mapped into a VM. Mapping takes a core, which the last steps
-/// of the restore need more.
+/// of the restore need more. A woken VM is still paused at that point, so a core is free.
 const REPLAY_DELAY: Duration = Duration::from_micros(500);
 
 /// One VM that the handler serves.
@@ -128,18 +128,16 @@ impl Guest {
         }
         // A fork or a woken clone has already done what a restored VM does first, so nothing is learned
         // from it.
-        if self
-            .vm
-            .regions
-            .iter()
-            .all(|region| region.covered.is_empty() && region.changed_pages.is_empty())
-        {
+        let is_woken = self.vm.regions.iter().any(|region| !region.changed_pages.is_empty());
+        if !is_woken && self.vm.regions.iter().all(|region| region.covered.is_empty()) {
             *self.log.lock() = plan.start_learning(maps);
         }
         self.is_replaying.store(true, Relaxed);
         let (guest, plan) = (self.clone(), self.plan.get_or_init(|| plan).clone());
         runtime.spawn(async move {
-            sleep(REPLAY_DELAY).await;
+            if !is_woken {
+                sleep(REPLAY_DELAY).await;
+            }
             let replayed = plan.replay(&guest).await;
             guest.is_replaying.store(false, Relaxed);
             match (replayed, guest.log()) {
