@@ -157,11 +157,14 @@ impl VmDir {
         // The record goes first, because adoption clears away a folder that has none.
         let _ = fs::remove_file(self.stable_path().join(RECORD));
         let location = self.location();
-        match fs::remove_dir_all(&location) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                tracing::warn!("cannot remove {}: {error}", location.display());
+        // A task that has just seen the VM end may add its exit file or a marker meanwhile. Once the
+        // folder is gone, such writes fail.
+        while let Err(error) = fs::remove_dir_all(&location) {
+            match error.kind() {
+                io::ErrorKind::DirectoryNotEmpty => {}
+                io::ErrorKind::NotFound => return,
+                _ => return tracing::warn!("cannot remove {}: {error}", location.display()),
             }
-            _ => {}
         }
     }
 
