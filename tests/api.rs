@@ -72,14 +72,6 @@ fn a_request_on_tcp_needs_a_token_from_the_file_as_it_is_now() {
     assert_eq!(call("GET /v1/vms", "Authorization: Bearer the-first-new-token").status, 401);
 }
 
-fn certify(host: &Host, name: &str) {
-    let line = format!(
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=mvm \
-         -addext subjectAltName=IP:127.0.0.1 -out {name}.crt -keyout {name}.key"
-    );
-    run(Command::new("openssl").args(line.split_whitespace()).current_dir(host.path("")));
-}
-
 #[test]
 fn tls_is_needed_off_loopback_and_a_renewed_certificate_is_picked_up() {
     let host = Host::new();

@@ -118,14 +118,14 @@ mod long {
         let report = bench(
             &mut host,
             &format!(
-                "all --groups restore,s3,burst,snapshot,fork,pool,density,sleep --firecracker . \
+                "all --groups restore,s3,burst,snapshot,fork,pool,density,sleep,router --firecracker . \
                  --older '{MVM}' --s3 {} --runs 1 --burst 3 --clones 2 --sleepers 5 --sizes 1G \
                  {SMALL_GUEST} --output out",
                 bucket.url
             ),
         );
         let rows = report["rows"].as_array().unwrap();
-        assert_eq!(rows.len(), 29);
+        assert_eq!(rows.len(), 30);
         for row in rows {
             // A refault is a difference of two times, so noise can make it negative.
             let verdicts = match (row["target"].is_null(), row["over"]["value"].as_f64()) {

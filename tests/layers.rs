@@ -39,4 +39,7 @@ fn each_layer_lacks_what_it_must_not_know() {
     assert_lacks(&all("mvm-runtime"), &["mvm-pools", "mvm-daemon", "axum", "prometheus-client"]);
     assert_lacks(&direct("mvm-pools"), &["mvm-vmm", "mvm-daemon"]);
     assert_lacks(&direct("mvm-daemon"), &["mvm-uffd-handler"]);
+    assert_lacks(&all("mvm-router"), &["mvm-runtime", "mvm-pools", "mvm-store", "mvm-client"]);
+    assert_lacks(&all("mvm-cache-server"), &["mvm-*"]);
+    assert_lacks(&all("mvm-jailer"), &["mvm-*"]);
 }

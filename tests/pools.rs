@@ -141,7 +141,6 @@ fn a_mistake_costs_neither_a_vm_nor_a_name() {
     for (line, cause) in [
         ("create p --snapshot none --size 1", "no snapshot"),
         ("create p --snapshot s --size 1001", "at most 1000"),
-        ("create p --snapshot s --size 1 --http 80/", "runs an image"),
         (
             "create p --snapshot s --size 1 --wait --send p --expect never --timeout 0.3",
             "no line matched",
@@ -156,7 +155,7 @@ fn a_mistake_costs_neither_a_vm_nor_a_name() {
     for (line, cause) in [
         ("create p --snapshot s --size 2", "already exists"),
         ("take p --name vm", "already exists"),
-        ("take p -p 0:80", "runs an image"),
+        ("take p -p 0:80/udp", "runs an image"),
         ("take p --fault-timeout 3s", "pool create"),
     ] {
         assert_has(&host.fails(&format!("pool {line}")), cause);

@@ -190,7 +190,6 @@ fn a_service_that_cannot_work_is_refused() {
     host.snapshot("s", TINY);
     let in_use = format!("--listen {}", taken.local_addr().unwrap());
     for (flags, problem) in [
-        ("--listen 0", "needs the snapshot of a VM that runs an image"),
         ("--listen 0 --max-vms 0", "max_vms must lie between 1 and 1000"),
         ("--listen 0 --concurrency 0", "concurrency must lie"),
         ("--listen 0 --queue 10001", "queue must lie"),

@@ -13,6 +13,7 @@ use regex::Regex;
 use crate::all::AllBench;
 use crate::apps::AppsBench;
 use crate::devices::DeviceBench;
+use crate::router::RouterBench;
 use crate::sandbox::GuestBench;
 
 #[derive(Debug, Subcommand)]
@@ -21,12 +22,14 @@ pub enum Bench {
     All(Box<AllBench>),
     #[command(flatten)]
     Snapshots(Box<SnapshotBench>),
-    /// Run the same workloads in a booted VM, a restored VM, a runc container and a plain process
+    /// Run the same workloads in Linux VMs, unikernels, gVisor, runc and plain processes
     Guest(Box<GuestBench>),
     /// Time restores of Python with NumPy, Node and Redis until their first reply
     Apps(Box<AppsBench>),
     /// Measure a Linux guest's disk, network and vsock, with the exits and system calls they cost
     Devices(Box<DeviceBench>),
+    /// Time requests to a service, straight and through a router
+    Router(RouterBench),
 }
 
 // The benchmarks of snapshots, which share a guest and a request. A doc comment would become help.

@@ -1,4 +1,4 @@
-//! `mvm bench`: measures mvm, alone or beside Firecracker, runc and plain processes.
+//! `mvm bench`: measures mvm, alone or beside Firecracker, gVisor, runc and plain processes.
 //!
 //! This crate knows mvm only by its REST API, through `mvm-client`. It calls mvm and Firecracker
 //! from the measuring thread over connections that are already open, so each is timed as its
@@ -24,6 +24,7 @@ mod mvm;
 mod programs;
 mod relay;
 mod report;
+mod router;
 mod sandbox;
 mod scratch;
 mod session;
@@ -107,6 +108,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Results> {
         Bench::Guest(args) => args.output.as_deref(),
         Bench::Apps(args) => args.output.as_deref(),
         Bench::Devices(args) => args.output.as_deref(),
+        Bench::Router(args) => args.output.as_deref(),
     };
     if let Some(folder) = output {
         // Fail now, rather than after minutes of samples that would then be lost.
@@ -128,6 +130,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Results> {
         Bench::Guest(args) => sandbox::run(args, &context)?,
         Bench::Apps(args) => apps::run(args, &context)?,
         Bench::Devices(args) => devices::run(args, &context)?,
+        Bench::Router(args) => router::run(args, &context)?,
     };
     if let Some(folder) = output {
         report.save(folder)?;

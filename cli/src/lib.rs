@@ -22,11 +22,12 @@ use clap::Parser;
 pub use crate::args::Logging;
 
 /// Runs the command line, and returns its exit status. If the program was started through a link
-/// named `firecracker`, it runs `mvm firecracker`.
+/// named `firecracker` or `jailer`, it runs the command of that name.
 pub fn main() -> ExitCode {
     let mut arguments: Vec<OsString> = env::args_os().collect();
-    if arguments.first().is_some_and(|program| Path::new(program).ends_with("firecracker")) {
-        arguments.splice(..1, ["mvm", "firecracker"].map(OsString::from));
+    let is_called = |name: &&str| arguments.first().is_some_and(|it| Path::new(it).ends_with(name));
+    if let Some(command) = ["firecracker", "jailer"].into_iter().find(is_called) {
+        arguments.splice(..1, ["mvm", command].map(OsString::from));
     }
     // It is no subcommand, since the shells' scripts would offer even a hidden one.
     if arguments.get(1).is_some_and(|first| first == commands::complete::ARGUMENT) {
@@ -35,7 +36,10 @@ pub fn main() -> ExitCode {
     let cli = args::Cli::parse_from(arguments);
     let out = output::Output { json: cli.json };
     let mut runtime = match cli.command {
-        args::Command::Serve(_) | args::Command::Snapshot(args::Snapshot::Serve(_)) => {
+        args::Command::Serve(_)
+        | args::Command::Router(_)
+        | args::Command::CacheServer(_)
+        | args::Command::Snapshot(args::Snapshot::Serve(_)) => {
             tokio::runtime::Builder::new_multi_thread()
         }
         _ => tokio::runtime::Builder::new_current_thread(),

@@ -68,6 +68,7 @@ struct ConfigFile {
     memory_budget: Option<Amount>,
     disk_cache_size: Option<Amount>,
     shared_cache: Option<Servers>,
+    prime_shared_cache: Option<bool>,
     max_cold_starts: Option<usize>,
     lease_time: Option<Amount>,
     allow_unleased: Option<bool>,
@@ -162,6 +163,7 @@ impl Config {
             disk_cache_bytes: amount("disk_cache_size", written.disk_cache_size, parse_cache_size)?
                 .unwrap_or(default.disk_cache_bytes),
             shared_cache: servers.map_err(|problem| format!("shared_cache: {problem}"))?,
+            primes_shared_cache: written.prime_shared_cache.unwrap_or(false),
             lease_time: amount("lease_time", written.lease_time, at_least(MIN_LEASE_TIME))?
                 .unwrap_or(default.lease_time),
         };

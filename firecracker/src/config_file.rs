@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::instance::Instance;
@@ -19,14 +20,20 @@ pub fn boot(instance: &mut Instance, path: &Path) -> Result<()> {
     instance.boot()
 }
 
-fn configure(instance: &mut Instance, path: &Path) -> Result<()> {
+/// Parses a file of at most `limit` bytes.
+pub fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
     let mut text = String::new();
-    File::open(path)?.take(MAX_SIZE + 1).read_to_string(&mut text)?;
-    ensure!(text.len() as u64 <= MAX_SIZE, "it is larger than the limit of 1 MiB");
-    let sections: Map<String, Value> = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+    File::open(path)?.take(limit + 1).read_to_string(&mut text)?;
+    ensure!(text.len() as u64 <= limit, "it is larger than the limit of {} MiB", limit >> 20);
+    Ok(serde_json::from_str(text.trim_start_matches('\u{feff}'))?)
+}
+
+fn configure(instance: &mut Instance, path: &Path) -> Result<()> {
+    let sections: Map<String, Value> = read_json(path, MAX_SIZE)?;
     let mut sections = Vec::from_iter(sections);
     // `machine-config` goes first, because a balloon is checked against the size of the memory.
-    sections.sort_by_key(|(name, _)| name != "machine-config");
+    // `mmds-config` goes last, because it names network interfaces.
+    sections.sort_by_key(|(name, _)| (name != "machine-config", name == "mmds-config"));
     for (name, section) in sections {
         let mut put = |path: &str, body: &Value| {
             dispatch(instance, "PUT", path, body.to_string().as_bytes())
@@ -45,10 +52,14 @@ fn configure(instance: &mut Instance, path: &Path) -> Result<()> {
             }
             (_, Value::Null) => {}
             ("pmem", Value::Array(items)) if items.is_empty() => {}
+            ("mmds-config", body) => put("/mmds/config", body)?,
+            ("cpu-config", Value::String(file)) => {
+                put("/cpu-config", &read_json(file.as_ref(), MAX_SIZE).context(file.clone())?)?
+            }
             ("drives" | "network-interfaces", _) => bail!("{name} must be a list"),
             (
                 "boot-source" | "machine-config" | "logger" | "metrics" | "vsock" | "balloon"
-                | "entropy",
+                | "entropy" | "cpu-config",
                 body,
             ) => put(&format!("/{name}"), body)?,
             _ => bail!("mvm does not support the section {name}"),

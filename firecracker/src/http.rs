@@ -16,9 +16,8 @@ use tokio::task::spawn_blocking;
 
 use crate::instance::Instance;
 use crate::log::Level;
+use crate::mmds::TooLarge;
 use crate::routes;
-
-const MAX_BODY: usize = 51_200;
 
 /// The API's listener. Dropping it removes the socket's file.
 pub struct Api(UnixListener, PathBuf);
@@ -30,12 +29,12 @@ impl Api {
         Ok(Self(listener.with_context(|| format!("cannot listen on {}", path.display()))?, path))
     }
 
-    /// Spawns the task that answers requests.
-    pub fn serve(&self, instance: Arc<Mutex<Instance>>) -> Result<()> {
+    /// Spawns the task that answers requests whose bodies have up to `max_body` bytes.
+    pub fn serve(&self, instance: Arc<Mutex<Instance>>, max_body: usize) -> Result<()> {
         self.0.set_nonblocking(true)?;
         let listener = tokio::net::UnixListener::from_std(self.0.try_clone()?)?;
         tokio::spawn(
-            axum::serve(listener, Router::new().fallback(answer).with_state(instance))
+            axum::serve(listener, Router::new().fallback(answer).with_state((instance, max_body)))
                 .into_future(),
         );
         Ok(())
@@ -48,13 +47,16 @@ impl Drop for Api {
     }
 }
 
-/// Handles one request under the instance's lock. Every failure is a 400 with a `fault_message`, as
-/// in Firecracker.
-async fn answer(State(instance): State<Arc<Mutex<Instance>>>, request: Request) -> Response {
+/// Handles one request under the instance's lock. As in Firecracker, a failure has a `fault_message`,
+/// and is a 400 unless the metadata is too large.
+async fn answer(
+    State((instance, max_body)): State<(Arc<Mutex<Instance>>, usize)>,
+    request: Request,
+) -> Response {
     let (head, bytes) = request.into_parts();
-    let bytes = body::to_bytes(bytes, MAX_BODY)
+    let bytes = body::to_bytes(bytes, max_body)
         .await
-        .map_err(|_| anyhow!("a body has at most {MAX_BODY} bytes"));
+        .map_err(|_| anyhow!("a body has at most {max_body} bytes"));
     let work = move || {
         let (instance, method, path) =
             (&mut *instance.lock(), head.method.as_str(), head.uri.path());
@@ -72,8 +74,12 @@ async fn answer(State(instance): State<Arc<Mutex<Instance>>>, request: Request) 
         Ok(None) => StatusCode::NO_CONTENT.into_response(),
         Ok(Some(value)) => Json(value).into_response(),
         Err(error) => {
-            (StatusCode::BAD_REQUEST, Json(json!({"fault_message": format!("{error:#}")})))
-                .into_response()
+            let status = if error.is::<TooLarge>() {
+                StatusCode::PAYLOAD_TOO_LARGE
+            } else {
+                StatusCode::BAD_REQUEST
+            };
+            (status, Json(json!({"fault_message": format!("{error:#}")}))).into_response()
         }
     }
 }

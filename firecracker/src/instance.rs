@@ -1,15 +1,15 @@
 //! The one VM of this process. It is only a configuration until it is booted or loaded from a
 //! snapshot.
 
-use std::path::PathBuf;
-
 use anyhow::{Context, Result, ensure};
-use mvm_vmm::{Activity, CpuModel, MachineShape, Source};
+use mvm_vmm::Activity;
+use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::log::Log;
-use crate::machine::Machine;
+use crate::machine::{Guest, Machine, VmmProgram};
 use crate::metrics::MetricsWriter;
+use crate::mmds::Document;
 use crate::resources::{DriveUpdate, InterfaceUpdate, Resources};
 use crate::{Event, snapshot};
 
@@ -18,9 +18,8 @@ pub struct Instance {
     pub id: String,
     pub log: Log,
     pub metrics: MetricsWriter,
-    /// The path of `mvm-vmm`.
-    program: PathBuf,
-    has_seccomp: bool,
+    program: VmmProgram,
+    metadata: Document,
     events: UnboundedSender<Event>,
     resources: Resources,
     machine: Option<Machine>,
@@ -29,12 +28,12 @@ pub struct Instance {
 impl Instance {
     pub(crate) fn new(
         id: String,
-        program: PathBuf,
-        has_seccomp: bool,
+        program: VmmProgram,
+        metadata: Document,
         events: UnboundedSender<Event>,
     ) -> Self {
         let (log, (metrics, resources, machine)) = (Log::new(id.clone()), Default::default());
-        Self { id, log, metrics, program, has_seccomp, events, resources, machine }
+        Self { id, log, metrics, program, metadata, events, resources, machine }
     }
 
     /// The configuration, to read at any time.
@@ -55,16 +54,16 @@ impl Instance {
     }
 
     pub fn boot(&mut self) -> Result<()> {
-        let (source, resources) = (self.resources()?.to_boot()?, self.resources.clone());
-        self.start(resources, CpuModel::of_host()?, source, false)
+        let ((cpu, source), resources) = (self.resources()?.to_boot()?, self.resources.clone());
+        self.start(resources, Guest { cpu, source, page_handler: None }, false)
     }
 
     /// Starts the VM from a snapshot. Nothing may have been configured before.
     pub fn load(&mut self, request: snapshot::Load) -> Result<()> {
         let is_unconfigured = *self.resources()? == Resources::default();
         ensure!(is_unconfigured, "a snapshot cannot be loaded once a VM has been configured");
-        let (resources, cpu, source) = snapshot::open(&request)?;
-        self.start(resources, cpu, source, !request.resume_vm)
+        let (resources, guest) = snapshot::open(&request)?;
+        self.start(resources, guest, !request.resume_vm)
     }
 
     /// Writes a snapshot of the paused VM.
@@ -93,12 +92,48 @@ impl Instance {
 
     pub fn update_interface(&mut self, update: InterfaceUpdate) -> Result<()> {
         let vmm = self.machine()?.vmm.clone();
-        let found =
-            self.resources.network_interfaces.iter_mut().find(|it| it.iface_id == update.iface_id);
-        found
-            .with_context(|| format!("there is no network interface {:?}", update.iface_id))?
-            .update(update);
-        Ok(vmm.set_limits(self.resources.limits())?)
+        let mut interfaces = self.resources.network_interfaces.iter_mut().enumerate();
+        let found = interfaces.find(|(_, it)| it.iface_id == update.iface_id);
+        let (index, interface) = found
+            .with_context(|| format!("there is no network interface {:?}", update.iface_id))?;
+        interface.update(update);
+        Ok(match index.checked_sub(1) {
+            Some(further) => vmm.set_interface_limits(further, interface.limits()),
+            None => vmm.set_limits(self.resources.limits()),
+        }?)
+    }
+
+    pub fn metadata(&self) -> &Document {
+        &self.metadata
+    }
+
+    pub fn set_metadata(&mut self, new: Document) -> Result<()> {
+        self.machine.iter().try_for_each(|machine| machine.vmm.set_metadata(new.bytes()))?;
+        self.metadata = new;
+        Ok(())
+    }
+
+    pub fn press_ctrl_alt_del(&self) -> Result<()> {
+        Ok(self.machine()?.vmm.press_ctrl_alt_del()?)
+    }
+
+    pub fn balloon_statistics(&self) -> Result<Value> {
+        let balloon = self.resources.balloon.context("the VM has no balloon")?;
+        Ok(balloon.statistics(self.machine()?.vmm.balloon_stats()?))
+    }
+
+    pub fn set_stats_interval(&mut self, seconds: u32) -> Result<()> {
+        let vmm = self.machine()?.vmm.clone();
+        let balloon = self.resources.balloon.as_mut().context("the VM has no balloon")?;
+        ensure!(
+            (seconds == 0) == (balloon.stats_polling_interval_s == 0),
+            "statistics cannot be turned on or off once the VM has started"
+        );
+        if seconds > 0 {
+            vmm.set_balloon_stats_interval(seconds)?;
+        }
+        balloon.stats_polling_interval_s = seconds;
+        Ok(())
     }
 
     pub fn update_balloon(&mut self, amount_mib: u32) -> Result<()> {
@@ -123,23 +158,9 @@ impl Instance {
         self.machine.as_ref().context("that cannot be done before the VM has started")
     }
 
-    fn start(
-        &mut self,
-        resources: Resources,
-        cpu: CpuModel,
-        source: Source,
-        paused: bool,
-    ) -> Result<()> {
-        let shape =
-            MachineShape { config: resources.machine_config.config()?, cpu, is_confined: true };
-        let machine = Machine::start(
-            &self.program,
-            self.has_seccomp,
-            &shape,
-            (&resources, source),
-            paused,
-            self.events.clone(),
-        );
+    fn start(&mut self, resources: Resources, guest: Guest, paused: bool) -> Result<()> {
+        let (metadata, events) = (self.metadata.bytes(), self.events.clone());
+        let machine = Machine::start(&self.program, (&resources, metadata), guest, paused, events);
         (self.machine, self.resources) = (Some(machine.context("cannot start the VM")?), resources);
         Ok(())
     }

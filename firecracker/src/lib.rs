@@ -12,17 +12,20 @@ mod instance;
 mod log;
 mod machine;
 mod metrics;
+mod mmds;
 mod resources;
 mod routes;
 mod snapshot;
+mod uffd;
 mod vsock;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::Args;
+use clap::builder::RangedU64ValueParser;
 use mvm_wire::ExitRecord;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -31,13 +34,17 @@ use tokio::time::{Instant, interval_at};
 
 use self::instance::Instance;
 use self::log::{Level, Logger};
+use self::machine::VmmProgram;
 use self::metrics::Metrics;
+use self::mmds::Document;
 
 /// The release of Firecracker whose API this crate serves, with mvm's own version.
 pub const RELEASE: &str = concat!("v1.14.0+mvm.", env!("CARGO_PKG_VERSION"));
 const VERSION: &str = RELEASE.split_at(1).1;
 /// How long a shutdown waits for a request that is under way.
 const LAST_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// The most bytes of a body, the metadata or a file of JSON.
+const MAX_DOCUMENT: u64 = 16 << 20;
 const METRICS_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
@@ -72,6 +79,20 @@ pub struct Options {
     /// A file or a FIFO for the metrics
     #[arg(long, value_name = "FILE")]
     metrics_path: Option<PathBuf>,
+    /// A JSON file with the metadata service's first content
+    #[arg(long, value_name = "FILE")]
+    metadata: Option<PathBuf>,
+    /// The most bytes in a request's body
+    #[arg(long, value_name = "BYTES", default_value_t = 51_200, value_parser = size_limit())]
+    http_api_max_payload_size: usize,
+    /// The most bytes of metadata [default: that of a body]
+    #[arg(long, value_name = "BYTES", value_parser = size_limit())]
+    mmds_size_limit: Option<usize>,
+}
+
+/// The metadata must fit in one message to the VMM.
+fn size_limit() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_DOCUMENT)
 }
 
 /// What the VM's threads report to `serve`.
@@ -98,7 +119,14 @@ impl Drop for ShutdownGuard {
 /// when the VM has started, from which point standard input and output are the guest's console.
 pub async fn serve(options: Options, vmm: PathBuf, mut on_start: impl FnMut()) -> Result<()> {
     let (sender, mut events) = mpsc::unbounded_channel();
-    let mut instance = Instance::new(options.id, vmm, !options.no_seccomp, sender);
+    let max_body = options.http_api_max_payload_size;
+    let mut metadata = Document::new(options.mmds_size_limit.unwrap_or(max_body));
+    if let Some(path) = &options.metadata {
+        let read = config_file::read_json(path, MAX_DOCUMENT).and_then(|it| metadata.replaced(it));
+        metadata = read.with_context(|| path.display().to_string())?;
+    }
+    let program = VmmProgram { path: vmm, has_seccomp: !options.no_seccomp };
+    let mut instance = Instance::new(options.id, program, metadata, sender);
     instance.log.configure(Logger {
         log_path: options.log_path,
         level: options.level,
@@ -113,7 +141,7 @@ pub async fn serve(options: Options, vmm: PathBuf, mut on_start: impl FnMut()) -
     if let Some(path) = &options.config_file {
         config_file::boot(&mut instance.lock(), path)?;
     }
-    api.iter().try_for_each(|api| api.serve(instance.clone()))?;
+    api.iter().try_for_each(|api| api.serve(instance.clone(), max_body))?;
 
     let mut ticks = interval_at(Instant::now() + METRICS_INTERVAL, METRICS_INTERVAL);
     let exit = loop {

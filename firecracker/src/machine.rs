@@ -4,23 +4,39 @@ use std::fs::File;
 use std::io::{self, Seek};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
 use mvm_vmm::{
-    DriveFile, LazyMemory, Links, LoadRequest, MachineShape, Readiness, Setup, Source, VmFiles, Vmm,
+    CpuModel, DriveFile, LazyMemory, Links, LoadRequest, MachineShape, Readiness, Setup, Source,
+    VmFiles, Vmm,
 };
 use mvm_wire::{ExitRecord, Fd, Process};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::resources::{Drive, Resources};
+use crate::uffd::PageHandler;
 use crate::vsock::VsockMuxer;
 use crate::{Event, console};
 
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How `mvm-vmm` is started.
+pub struct VmmProgram {
+    pub path: PathBuf,
+    pub has_seccomp: bool,
+}
+
+/// What a VMM is to run.
+pub struct Guest {
+    pub cpu: CpuModel,
+    pub source: Source,
+    /// For `Source::RestoreExternally`.
+    pub page_handler: Option<PageHandler>,
+}
 
 /// A running VMM. Dropping this kills it.
 pub struct Machine {
@@ -33,25 +49,29 @@ pub struct Machine {
     /// Keeps the unlinked control socket reachable, through `/proc/self/fd`.
     _socket: File,
     vsock_muxer: Option<VsockMuxer>,
+    page_handler: Option<PageHandler>,
 }
 
 impl Machine {
-    /// Starts a VMM on `source`, and the threads that serve its console and its vsock.
+    /// Starts a VMM for a guest, and the threads that serve its console and its vsock.
     pub(crate) fn start(
-        program: &Path,
-        has_seccomp: bool,
-        shape: &MachineShape,
-        (resources, source): (&Resources, Source),
+        program: &VmmProgram,
+        (resources, metadata): (&Resources, Vec<u8>),
+        Guest { cpu, source, page_handler }: Guest,
         paused: bool,
         events: UnboundedSender<Event>,
     ) -> Result<Self> {
         let drives = resources.drives.iter().map(Drive::open).collect::<Result<Vec<_>>>()?;
-        let (mac, uplink) =
-            resources.network_interfaces.first().map(|it| it.open()).transpose()?.unzip();
+        let (settings, links) = (&resources.machine_config, resources.links()?);
+        let shape = MachineShape {
+            config: settings.config()?,
+            cpu,
+            is_confined: true,
+            options: settings.options(),
+        };
         let (vsock_muxer, hybrid_vsock) =
             resources.vsock.as_ref().map(VsockMuxer::bind).transpose()?.unzip();
-        let links =
-            Links { mac: mac.unwrap_or_default(), uplink, hybrid_vsock, metadata: Vec::new() };
+        let links = Links { hybrid_vsock, metadata, ..links };
         let ((control, socket), log, exit) = (unlinked_socket()?, memory_file()?, memory_file()?);
         let files = VmFiles {
             control,
@@ -60,13 +80,20 @@ impl Machine {
             exit: Fd::new(exit.try_clone()?),
         };
 
-        let spawn = if has_seccomp { Setup::spawn } else { Setup::spawn_without_seccomp };
-        let (setup, _, process) = spawn(program, io::stderr())?;
+        let spawn = if program.has_seccomp { Setup::spawn } else { Setup::spawn_without_seccomp };
+        let (setup, _, process) = spawn(&program.path, io::stderr())?;
         let vmm = Vmm::new(format!("/proc/self/fd/{}", socket.as_raw_fd()).into());
-        let machine =
-            Self { vmm, drives: drives.clone(), process, setup, _socket: socket, vsock_muxer };
-        let Self { vmm, process, setup, vsock_muxer, .. } = &machine;
-        setup.prepare(shape, &files)?;
+        let machine = Self {
+            vmm,
+            drives: drives.clone(),
+            process,
+            setup,
+            _socket: socket,
+            vsock_muxer,
+            page_handler,
+        };
+        let Self { vmm, process, setup, vsock_muxer, page_handler, .. } = &machine;
+        setup.prepare(&shape, &files)?;
         drop(files);
         setup.answer::<Readiness>()?;
         setup.load(&LoadRequest {
@@ -78,7 +105,11 @@ impl Machine {
         })?;
         // The guest runs only once all that could fail is done.
         setup.start(links, true)?;
-        setup.answer::<Option<LazyMemory>>().and_then(|_| setup.answer::<()>())?;
+        let memory: Option<LazyMemory> = setup.answer()?;
+        if let Some(handler) = page_handler {
+            handler.hand_over(memory, &shape)?;
+        }
+        setup.answer::<()>()?;
         let notifier = vmm.console_notifier()?;
         vsock_muxer.iter().try_for_each(|it| it.serve(vmm))?;
         if !paused {

@@ -50,25 +50,34 @@ impl MetricsWriter {
         let Some(file) = &mut self.file else { return Ok(()) };
         let (old, (requests, failures)) =
             (mem::replace(&mut self.reported, usage), mem::take(&mut self.requests));
-        let network = delta(self.reported.network, old.network);
         let mut line = json!({
             "utc_timestamp_ms": UNIX_EPOCH.elapsed()?.as_millis(),
             "api_server": {"requests_count": requests, "requests_fails": failures},
-            "net": named(NET, network),
         });
-        for interface in &resources.network_interfaces {
-            line[format!("net_{}", interface.iface_id)] = named(NET, network);
-        }
-        let mut total = [0u64; 4];
-        for (index, (drive, &new)) in resources.drives.iter().zip(&self.reported.disks).enumerate()
-        {
-            let own = delta(new, old.disks.get(index).copied().unwrap_or_default());
-            total = std::array::from_fn(|n| total[n].saturating_add(own[n]));
-            line[format!("block_{}", drive.drive_id)] = named(BLOCK, own);
-        }
-        line["block"] = named(BLOCK, total);
+        let networks = |usage: &Usage| [&[usage.network], &usage.more_networks[..]].concat();
+        let ids = resources.network_interfaces.iter().map(|it| &it.iface_id);
+        add_devices(&mut line, ("net", NET), ids, &networks(&self.reported), &networks(&old));
+        let ids = resources.drives.iter().map(|it| &it.drive_id);
+        add_devices(&mut line, ("block", BLOCK), ids, &self.reported.disks, &old.disks);
         file.write_all(format!("{line}\n").as_bytes()).context("cannot write the metrics")
     }
+}
+
+/// Adds the growth of each device of one `kind` to `line`, and their total.
+fn add_devices<'a>(
+    line: &mut Value,
+    (kind, names): (&str, [&str; 4]),
+    ids: impl Iterator<Item = &'a String>,
+    new: &[[IoCount; 2]],
+    old: &[[IoCount; 2]],
+) {
+    let mut total = [0u64; 4];
+    for (index, (id, &new)) in ids.zip(new).enumerate() {
+        let own = delta(new, old.get(index).copied().unwrap_or_default());
+        total = std::array::from_fn(|n| total[n].saturating_add(own[n]));
+        line[format!("{kind}_{id}")] = named(names, own);
+    }
+    line[kind] = named(names, total);
 }
 
 /// The growth of a device's counters, in the order of `BLOCK` and `NET`.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::VERSION;
 use crate::instance::Instance;
-use crate::resources::{Entropy, MachineSettings};
+use crate::resources::MachineSettings;
 
 /// The body of `PUT /actions`.
 #[derive(Deserialize)]
@@ -42,6 +42,12 @@ struct BalloonUpdate {
     amount_mib: u32,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StatsUpdate {
+    stats_polling_interval_s: u32,
+}
+
 /// Carries out one request, and returns the body of its answer, if that has one.
 pub fn dispatch(vm: &mut Instance, method: &str, path: &str, body: &[u8]) -> Result<Option<Value>> {
     let segments: Vec<&str> = path.split('/').filter(|it| !it.is_empty()).collect();
@@ -55,10 +61,10 @@ pub fn dispatch(vm: &mut Instance, method: &str, path: &str, body: &[u8]) -> Res
         );
     }
     match (method, &segments[..]) {
-        (_, [feature @ ("mmds" | "cpu-config" | "pmem" | "hotplug" | "serial"), ..]) => {
+        (_, [feature @ ("pmem" | "hotplug" | "serial"), ..]) => {
             bail!("mvm does not support /{feature}")
         }
-        (_, ["balloon", feature, ..]) => bail!("mvm does not support /balloon/{feature}"),
+        (_, ["balloon", "hinting", ..]) => bail!("mvm does not support /balloon/hinting"),
         ("GET", route) => return get(vm, route)?.map(Some).with_context(|| unknown(method, path)),
         ("PUT", ["logger"]) => vm.log.configure(parse(body)?),
         ("PUT", ["metrics"]) => vm.metrics.configure(parse(body)?),
@@ -68,11 +74,18 @@ pub fn dispatch(vm: &mut Instance, method: &str, path: &str, body: &[u8]) -> Res
         ("PUT", ["network-interfaces", _]) => vm.resources()?.set_interface(parse(body)?),
         ("PUT", ["vsock"]) => vm.resources()?.set_vsock(parse(body)?),
         ("PUT", ["balloon"]) => vm.resources()?.set_balloon(parse(body)?),
-        ("PUT", ["entropy"]) => vm.resources()?.set_entropy(parse::<Entropy>(body)?),
+        ("PUT", ["entropy"]) => {
+            vm.resources()?.entropy = Some(parse(body)?);
+            Ok(())
+        }
+        ("PUT", ["cpu-config"]) => vm.resources()?.set_cpu_config(parse(body)?),
+        ("PUT", ["mmds", "config"]) => vm.resources()?.set_mmds_config(parse(body)?),
+        ("PUT", ["mmds"]) => vm.set_metadata(vm.metadata().replaced(parse(body)?)?),
+        ("PATCH", ["mmds"]) => vm.set_metadata(vm.metadata().patched(parse(body)?)?),
         ("PUT", ["actions"]) => match parse::<Action>(body)?.action_type {
             ActionType::InstanceStart => vm.boot(),
             ActionType::FlushMetrics => vm.flush_metrics(),
-            ActionType::SendCtrlAltDel => bail!("mvm does not support SendCtrlAltDel"),
+            ActionType::SendCtrlAltDel => vm.press_ctrl_alt_del(),
         },
         ("PUT", ["snapshot", "create"]) => vm.save(parse(body)?),
         ("PUT", ["snapshot", "load"]) => vm.load(parse(body)?),
@@ -84,6 +97,9 @@ pub fn dispatch(vm: &mut Instance, method: &str, path: &str, body: &[u8]) -> Res
         ("PATCH", ["drives", _]) => vm.update_drive(parse(body)?),
         ("PATCH", ["network-interfaces", _]) => vm.update_interface(parse(body)?),
         ("PATCH", ["balloon"]) => vm.update_balloon(parse::<BalloonUpdate>(body)?.amount_mib),
+        ("PATCH", ["balloon", "statistics"]) => {
+            vm.set_stats_interval(parse::<StatsUpdate>(body)?.stats_polling_interval_s)
+        }
         _ => bail!(unknown(method, path)),
     }
     .map(|()| None)
@@ -97,6 +113,8 @@ fn get(vm: &Instance, route: &[&str]) -> Result<Option<Value>> {
         ["version"] => json!({"firecracker_version": VERSION}),
         ["machine-config"] => json!(resources.machine_config),
         ["balloon"] => json!(resources.balloon.context("the VM has no balloon")?),
+        ["balloon", "statistics"] => vm.balloon_statistics()?,
+        ["mmds"] => vm.metadata().value(),
         ["vm", "config"] => json!(resources),
         _ => return Ok(None),
     }))

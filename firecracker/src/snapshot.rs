@@ -9,12 +9,13 @@ use anyhow::{Context, Result, bail, ensure};
 use mvm_snapshotter::HostCpu;
 use mvm_snapshotter::firecracker::is_same_place;
 use mvm_store::{IfTaken, StagedFile};
-use mvm_vmm::{Backing, CaptureRequest, Captured, CpuModel, MachineState, PAGE_SIZE, Source};
+use mvm_vmm::{Backing, CaptureRequest, Captured, MachineState, PAGE_SIZE, Source};
 use mvm_wire::frame;
 use serde::{Deserialize, Serialize};
 
-use crate::machine::Machine;
-use crate::resources::{Resources, check_none, open_regular};
+use crate::machine::{Guest, Machine};
+use crate::resources::{HugePages, Resources, open_regular};
+use crate::uffd::PageHandler;
 
 const MAGIC: &[u8] = b"mvmfcst1";
 const VERSION: u32 = 1;
@@ -55,13 +56,27 @@ pub struct Load {
     network_overrides: Option<Vec<NetworkOverride>>,
     vsock_override: Option<VsockOverride>,
     clock_realtime: Option<bool>,
-    huge_pages: Option<String>,
+    huge_pages: Option<LoadPages>,
+}
+
+/// The size of a loaded VM's pages.
+#[derive(Deserialize)]
+enum LoadPages {
+    Snapshot,
+    #[serde(untagged)]
+    Given(HugePages),
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+enum BackendType {
+    File,
+    Uffd,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Backend {
-    backend_type: String,
+    backend_type: BackendType,
     backend_path: PathBuf,
 }
 
@@ -131,18 +146,22 @@ pub fn create(machine: &Machine, resources: &Resources, request: &Create) -> Res
 }
 
 /// Reads and checks a snapshot, and returns what a VMM needs to restore it.
-pub fn open(request: &Load) -> Result<(Resources, CpuModel, Source)> {
-    let path = match (&request.mem_file_path, &request.mem_backend) {
-        (Some(path), None) => path,
-        (None, Some(backend)) if backend.backend_type == "File" => &backend.backend_path,
-        (None, Some(backend)) => {
-            bail!("mvm does not support the backend_type {:?}", backend.backend_type)
-        }
+pub fn open(request: &Load) -> Result<(Resources, Guest)> {
+    let (backend, path) = match (&request.mem_file_path, &request.mem_backend) {
+        (Some(path), None) => (BackendType::File, path),
+        (None, Some(backend)) => (backend.backend_type, &backend.backend_path),
         _ => bail!("give one of mem_backend and mem_file_path"),
     };
     ensure!(request.clock_realtime != Some(true), "mvm does not support clock_realtime");
-    check_none("huge_pages", request.huge_pages.as_deref().filter(|&it| it != "Snapshot"))?;
     let State { mut resources, machine } = read_state(&request.snapshot_path)?;
+    let pages = &mut resources.machine_config.huge_pages;
+    if let Some(LoadPages::Given(given)) = request.huge_pages {
+        *pages = Some(given);
+    }
+    ensure!(
+        backend == BackendType::Uffd || *pages != Some(HugePages::TwoMib),
+        "a memory file cannot be mapped with huge_pages; use the Uffd backend, or give \"None\""
+    );
     for NetworkOverride { iface_id, host_dev_name } in request.network_overrides.iter().flatten() {
         let found = resources.network_interfaces.iter_mut().find(|it| it.iface_id == *iface_id);
         found
@@ -160,6 +179,11 @@ pub fn open(request: &Load) -> Result<(Resources, CpuModel, Source)> {
         "the snapshot was taken on another kind of CPU: {}",
         incompatibilities.join("; ")
     );
+    if backend == BackendType::Uffd {
+        let (source, page_handler) =
+            (Source::RestoreExternally { state: machine }, PageHandler::connect(path)?);
+        return Ok((resources, Guest { cpu: state.cpu, source, page_handler: Some(page_handler) }));
+    }
     let file = open_regular(path)?;
     // The lock lasts as long as the VMM's mapping, and keeps `create` from merging a diff into this
     // file.
@@ -171,7 +195,8 @@ pub fn open(request: &Load) -> Result<(Resources, CpuModel, Source)> {
         path.display()
     );
     let memory = Backing::frozen(&file, state.config.pages())?;
-    Ok((resources, state.cpu, Source::Restore { state: machine, memory }))
+    let source = Source::Restore { state: machine, memory };
+    Ok((resources, Guest { cpu: state.cpu, source, page_handler: None }))
 }
 
 fn read_state(path: &Path) -> Result<State> {

@@ -7,11 +7,11 @@ use std::net::Ipv6Addr;
 
 use axum::http::{HeaderMap, Version, header};
 
-/// Says why a request must get a 400, if it must. Only HTTP/1.0 may leave `Host` out.
+/// Says why a request must get a 400, if it must. Only HTTP/1.1 must have `Host`.
 pub fn check_host(version: Version, headers: &HeaderMap) -> Result<(), &'static str> {
     let mut values = headers.get_all(header::HOST).iter();
     match (values.next(), values.next()) {
-        (None, _) if version == Version::HTTP_10 => Ok(()),
+        (None, _) if version != Version::HTTP_11 => Ok(()),
         (None, _) => Err("an HTTP/1.1 request needs a Host header"),
         (Some(_), Some(_)) => Err("the request has more than one Host header"),
         (Some(value), None) if value.to_str().is_ok_and(is_host_and_port) => Ok(()),

@@ -1,4 +1,4 @@
-//! Accepts connections on a listener, and serves HTTP/1.1 on each.
+//! Accepts connections on a listener, and serves HTTP/1.1 on each, or HTTP/2 if TLS has agreed on that.
 
 use std::convert::Infallible;
 use std::io;
@@ -12,10 +12,10 @@ use std::time::Duration;
 use axum::response::Response;
 use axum::serve::{Listener, ListenerExt};
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper::{Request, Version};
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream};
@@ -23,7 +23,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::Tls;
+use crate::tls::{HTTP_2, Tls};
 
 /// How long a client may take to send a request's head, and so how long a connection may be idle.
 /// It outlasts the 60 s of common load balancers,
@@ -100,8 +100,12 @@ impl Server {
                         () = reached(stage.clone(), Stage::Closing) => return,
                     };
                     // TLS needs no reset: it marks an orderly close by itself.
-                    if let Ok(Ok(stream)) = accepted {
-                        serve_connection(stream, answer, stage).await;
+                    match accepted {
+                        Ok(Ok(stream)) if stream.get_ref().1.alpn_protocol() == Some(HTTP_2) => {
+                            serve_http2(stream, answer, stage).await;
+                        }
+                        Ok(Ok(stream)) => drop(serve_connection(stream, answer, stage).await),
+                        _ => {}
                     }
                 });
             }
@@ -140,7 +144,31 @@ fn reset_on_close(socket: &impl AsFd) {
     let _ = setsockopt(socket, sockopt::Linger, &nix::libc::linger { l_onoff: 1, l_linger: 0 });
 }
 
-/// Serves one connection. Gives the stream back if a response to HTTP/1.0 failed midway.
+/// Serves one connection of HTTP/2. A client that stops answering pings loses it.
+async fn serve_http2<S, F>(
+    stream: S,
+    answer: impl Fn(Request<Incoming>) -> F,
+    stage: watch::Receiver<Stage>,
+) where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    F: Future<Output = Response> + Send + 'static,
+{
+    let service = service_fn(move |request| {
+        let response = answer(request);
+        async { Ok::<_, Infallible>(response.await) }
+    });
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder.timer(TokioTimer::new()).keep_alive_interval(HEAD_TIMEOUT);
+    builder.max_header_list_size(MAX_HEAD.try_into().unwrap_or(u32::MAX));
+    let mut connection = builder.serve_connection(TokioIo::new(stream), service);
+    tokio::select! {
+        _ = &mut connection => return,
+        () = reached(stage.clone(), Stage::Closing) => Pin::new(&mut connection).graceful_shutdown(),
+    }
+    let _ = connection.await;
+}
+
+/// Serves one connection of HTTP/1. Gives the stream back if a response to HTTP/1.0 failed midway.
 async fn serve_connection<S, F>(
     stream: S,
     answer: impl Fn(Request<Incoming>) -> F,

@@ -9,6 +9,9 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::TlsAcceptor;
 
+/// The name by which a client chooses HTTP/2 in its handshake.
+pub(crate) const HTTP_2: &[u8] = b"h2";
+
 type Result<T, E = TlsError> = std::result::Result<T, E>;
 
 /// Why a certificate and its key cannot be used. The message names the file.
@@ -20,16 +23,25 @@ pub struct TlsError(String);
 pub struct Tls {
     /// The file of the certificate chain, and that of the key.
     paths: [PathBuf; 2],
+    has_http2: bool,
     /// What the files held when they were last read, and an acceptor for the last valid pair.
     loaded: Mutex<([String; 2], TlsAcceptor)>,
 }
 
 impl Tls {
     pub fn open(certificates: PathBuf, key: PathBuf) -> Result<Self> {
-        let paths = [certificates, key];
+        Self::new([certificates, key], false)
+    }
+
+    /// Like `open`, for a server that also offers HTTP/2.
+    pub fn open_with_http2(certificates: PathBuf, key: PathBuf) -> Result<Self> {
+        Self::new([certificates, key], true)
+    }
+
+    fn new(paths: [PathBuf; 2], has_http2: bool) -> Result<Self> {
         let texts = read(&paths)?;
-        let acceptor = parse(&paths, &texts)?;
-        Ok(Self { paths, loaded: Mutex::new((texts, acceptor)) })
+        let acceptor = parse(&paths, &texts, has_http2)?;
+        Ok(Self { paths, has_http2, loaded: Mutex::new((texts, acceptor)) })
     }
 
     /// The acceptor for the next connection. A renewal writes one file after the other, so the old pair
@@ -39,7 +51,7 @@ impl Tls {
         if let Ok(new) = read(&self.paths)
             && new != *texts
         {
-            match parse(&self.paths, &new) {
+            match parse(&self.paths, &new, self.has_http2) {
                 Ok(renewed) => *acceptor = renewed,
                 Err(error) => tracing::warn!("keeping the old certificate: {error}"),
             }
@@ -57,7 +69,11 @@ fn read([certificates, key]: &[PathBuf; 2]) -> Result<[String; 2]> {
     Ok([read(certificates)?, read(key)?])
 }
 
-fn parse(paths: &[PathBuf; 2], [certificates, key]: &[String; 2]) -> Result<TlsAcceptor> {
+fn parse(
+    paths: &[PathBuf; 2],
+    [certificates, key]: &[String; 2],
+    has_http2: bool,
+) -> Result<TlsAcceptor> {
     let lacks = |path: &Path, what| TlsError(format!("{} holds no {what}", path.display()));
     let chain: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(certificates.as_bytes()).collect();
@@ -70,9 +86,12 @@ fn parse(paths: &[PathBuf; 2], [certificates, key]: &[String; 2]) -> Result<TlsA
     let config = ServerConfig::builder_with_provider(Arc::new(provider))
         .with_safe_default_protocol_versions()
         .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
-    let config = config.map_err(|cause| {
+    let mut config = config.map_err(|cause| {
         let [certificates, key] = paths.each_ref().map(|path| path.display());
         TlsError(format!("{key} is no key for the certificate in {certificates}: {cause}"))
     })?;
+    if has_http2 {
+        config.alpn_protocols = vec![HTTP_2.into(), b"http/1.1".into()];
+    }
     Ok(Arc::new(config).into())
 }

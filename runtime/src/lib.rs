@@ -42,7 +42,9 @@ pub use self::adopt::{adopt_all, note_store_in_use};
 pub use self::capture::{Capturer, if_taken};
 pub use self::cgroup::check_cgroups;
 pub use self::error::{Error, ListenError, Result};
-pub use self::guest::{Agent, CheckedRequest, Console, HttpConnection, LineMatcher, StreamRequest};
+pub use self::guest::{
+    Agent, CheckedRequest, Console, GuestServers, HttpConnection, LineMatcher, StreamRequest,
+};
 pub use self::guest_actions::serve_guest_actions;
 pub use self::launch::{BootPaths, Cancelled, HostCpuProbe, Launcher, ReadyVms, StandbyRequest};
 pub use self::launch::{PinnedSnapshot, Preloaded, StandbySpec, Started};

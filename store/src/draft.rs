@@ -108,7 +108,7 @@ impl Store {
             name,
             if_taken,
             replaced,
-            packer: Packer::new(self.clone(), lease),
+            packer: Packer::new(self.clone(), lease).priming(),
             dedup: Dedup::new(self.space()),
             coding: Coding { compress: self.config().compress, salt: chunk_salt },
             salt,

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use tokio::task::JoinSet;
 
+use crate::cache::Primer;
 use crate::chunk::Chunk;
 use crate::id::{PackId, TableId};
 use crate::lease::Lease;
@@ -29,6 +30,7 @@ pub(crate) struct Packer {
     uploads: JoinSet<Result<()>>,
     written: HashSet<String>,
     written_bytes: u64,
+    primer: Option<Primer>,
 }
 
 impl Packer {
@@ -42,7 +44,15 @@ impl Packer {
             uploads: JoinSet::new(),
             written: HashSet::new(),
             written_bytes: 0,
+            primer: None,
         }
+    }
+
+    /// Has the chunks written to the shared cache too, if the host is set to do that and other hosts will
+    /// read them. A sleeping VM or a volume is read by one host at a time.
+    pub fn priming(self) -> Self {
+        let is_shared = self.store.is_remote() && self.store.space().is_immutable();
+        Self { primer: self.store.shared_state.caches.primer().filter(|_| is_shared), ..self }
     }
 
     pub fn written_bytes(&self) -> u64 {
@@ -61,6 +71,9 @@ impl Packer {
         }
         let location = self.open.push(chunk);
         self.store.shared_state.checksums.remember(chunk);
+        if let Some(primer) = &mut self.primer {
+            primer.add(chunk).await;
+        }
         if self.open.is_full() {
             self.close_pack().await?;
         }
@@ -87,6 +100,9 @@ impl Packer {
     pub async fn flush(&mut self) -> Result<()> {
         if !self.open.is_empty() {
             self.close_pack().await?;
+        }
+        if let Some(primer) = &mut self.primer {
+            primer.flush().await;
         }
         self.wait_until_at_most(0).await
     }

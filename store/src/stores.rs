@@ -21,6 +21,9 @@ use crate::{AwsEnv, CacheServers, Result, Store, StoreConfig, StoreUrl};
 pub struct Tuning {
     pub disk_cache_bytes: u64,
     pub shared_cache: CacheServers,
+    /// Whether new snapshots and images are written to the shared cache too.
+    #[serde(default)]
+    pub primes_shared_cache: bool,
     /// How long a lease of this host's lasts without being renewed.
     pub lease_time: Duration,
 }
@@ -35,7 +38,7 @@ impl Tuning {
 impl Default for Tuning {
     fn default() -> Self {
         let (shared_cache, lease_time) = (CacheServers::default(), Duration::from_secs(600));
-        Self { disk_cache_bytes: 10 << 30, shared_cache, lease_time }
+        Self { disk_cache_bytes: 10 << 30, shared_cache, primes_shared_cache: false, lease_time }
     }
 }
 
@@ -99,7 +102,7 @@ impl Stores {
 
     /// Applies new settings, also to the handles that are already open.
     pub fn tune(&self, tuning: &Tuning) {
-        self.shared_state.caches.tune(tuning.disk_cache_bytes, &tuning.shared_cache);
+        self.shared_state.caches.tune(tuning);
         *self.shared_state.lease_time.lock() = tuning.lease_time;
     }
 

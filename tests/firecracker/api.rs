@@ -6,15 +6,16 @@ use std::os::unix::fs::MetadataExt;
 use serde_json::{Value, json};
 
 use super::client::Machine;
+use super::pages::{start_serving, state, summary};
 use crate::support::*;
 
 pub fn start(host: &Host, name: &str, flags: &str) -> Machine {
     Machine::start(host, host.command(&format!("firecracker {flags}")), name)
 }
 
-fn vmm_of(machine: &Machine) -> u64 {
+pub fn vmm_of(front: u32) -> u64 {
     let processes = fs::read_dir("/proc").unwrap().flatten();
-    let parent = format!("PPid:\t{}\n", machine.process.id());
+    let parent = format!("PPid:\t{front}\n");
     let mut children = processes.filter(|it| {
         fs::read_to_string(it.path().join("status")).is_ok_and(|it| it.contains(&parent))
     });
@@ -62,7 +63,7 @@ fn a_vm_boots_and_its_full_and_diff_snapshots_load() {
             [clone.ask("w"), clone.ask("v")],
             [count + 2, count + 3].map(|it| format!("OK {it}"))
         );
-        let vmm = vmm_of(&clone);
+        let vmm = vmm_of(clone.process.id());
         assert_has(&fs::read_to_string(format!("/proc/{vmm}/status")).unwrap(), "Seccomp:\t2");
         drop(clone);
         wait_until("the VMM has ended with its parent", || !is_alive(vmm));
@@ -83,12 +84,24 @@ fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
     let drive = |id: &str| json!({"drive_id": id, "path_on_host": "file", "is_root_device": true});
     let load = |kind: &str| json!({"snapshot_path": "file", "mem_backend": {"backend_type": kind, "backend_path": "file"}});
     for (request, body, cause) in [
-        ("PUT /mmds/config", json!({}), "not support /mmds"),
-        ("GET /balloon/statistics", Value::Null, "/balloon/statistics"),
+        ("PUT /mmds/config", json!({"network_interfaces": ["a"]}), "no network interface \"a\""),
+        (
+            "PUT /mmds/config",
+            json!({"network_interfaces": ["a"], "ipv4_address": "10.0.0.1"}),
+            "between 169.254.1.0",
+        ),
+        ("PATCH /mmds", json!({}), "PUT it first"),
+        ("GET /balloon/statistics", Value::Null, "no balloon"),
         ("PUT /nothing", json!({}), "no request PUT /nothing"),
-        ("PATCH /machine-config", json!({"smt": true}), "smt"),
-        ("PATCH /machine-config", json!({"cpu_template": "T2"}), "cpu_template \"T2\""),
-        ("PATCH /machine-config", json!({"huge_pages": "2M"}), "huge_pages"),
+        ("PATCH /machine-config", json!({"smt": true, "vcpu_count": 3}), "1 or even"),
+        ("PATCH /machine-config", json!({"cpu_template": "V1N1"}), "V1N1"),
+        ("PATCH /machine-config", json!({"huge_pages": "2M", "mem_size_mib": 33}), "must be even"),
+        (
+            "PUT /cpu-config",
+            json!({"msr_modifiers": [{"addr": "0x10", "bitmap": "0b2"}]}),
+            "no bitmap",
+        ),
+        ("PUT /cpu-config", json!({"kvm_capabilities": ["99999"]}), "lacks the capability"),
         ("PATCH /machine-config", json!({"vcpu_count": 33}), "1 to 32 vCPUs"),
         ("PATCH /machine-config", json!({"bogus": null}), "`bogus`"),
         (
@@ -115,15 +128,10 @@ fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
             json!({"amount_mib": 0, "deflate_on_oom": true, "free_page_hinting": true}),
             "hinting",
         ),
-        (
-            "PUT /entropy",
-            json!({"rate_limiter": {"ops": {"size": 1, "refill_time": 1}}}),
-            "rate_limiter",
-        ),
         ("PUT /actions", json!({"action_type": "InstanceStart"}), "no boot source"),
-        ("PUT /actions", json!({"action_type": "SendCtrlAltDel"}), "SendCtrlAltDel"),
+        ("PUT /actions", json!({"action_type": "SendCtrlAltDel"}), "before the VM has started"),
         ("PATCH /vm", json!({"state": "Paused"}), "before the VM has started"),
-        ("PUT /snapshot/load", load("Uffd"), "backend_type \"Uffd\""),
+        ("PUT /snapshot/load", load("Socket"), "Socket"),
         ("PUT /snapshot/load", load("File"), "cannot load Firecracker's"),
     ] {
         refuses(&vm, request, body, cause);
@@ -161,7 +169,7 @@ fn what_is_not_supported_or_not_in_order_is_refused_by_name() {
     let body = json!({"snapshot_path": "s.state", "mem_file_path": "s.memory"});
     refuses(&start(&host, "other", ""), "PUT /snapshot/load", body, "is damaged");
     for (text, cause) in [
-        (r#"{"mmds-config": {}}"#, "section mmds-config"),
+        (r#"{"mmds-config": {}}"#, "network_interfaces"),
         ("{", "line 1"),
         ("{}", "no boot source"),
         (
@@ -185,7 +193,7 @@ fn no_seccomp_drops_the_filter_and_no_other_layer() {
             vm.boot_witness();
             vm.snapshot("Full", name);
             assert_eq!(vm.ask("v"), "OK 1");
-            sandbox_of(&vmm_of(&vm).to_string())
+            sandbox_of(&vmm_of(vm.process.id()).to_string())
         });
     let own = sandbox_of("self");
     assert!(confined.0 > own.0 && unfiltered.0 == own.0, "{confined:?}, {unfiltered:?}");
@@ -232,4 +240,47 @@ fn a_snapshot_syncs_the_drives() {
     }
     vm.snapshot("Full", "s");
     assert!(!is_unwritten());
+}
+
+#[test]
+fn metadata_is_replaced_and_merged_up_to_its_limit() {
+    needs_kvm!();
+    let host = Host::new();
+    fs::write(host.path("first.json"), "\u{feff}{\"a\": {\"b\": 1, \"c\": 2}}\r\n").unwrap();
+    let vm = start(&host, "api", "--metadata first.json --mmds-size-limit 40");
+    vm.ok("PATCH /mmds", json!({"a": {"b": null, "d": [3]}}));
+    for request in ["PUT /mmds", "PATCH /mmds"] {
+        assert_eq!(vm.call(request, json!({"long": "x".repeat(40)})).0, 413);
+    }
+    assert_eq!(vm.call("GET /mmds", Value::Null), (200, json!({"a": {"c": 2, "d": [3]}})));
+    vm.ok("PUT /mmds", json!({"e": "f"}));
+    assert_eq!(vm.call("GET /mmds", Value::Null), (200, json!({"e": "f"})));
+}
+
+#[test]
+fn a_page_handler_serves_the_memory_of_a_snapshot() {
+    needs_kvm!();
+    let host = Host::new();
+    let mut vm = start(&host, "first", "");
+    vm.boot_witness();
+    assert_eq!(vm.ask("w"), "OK 1");
+    vm.snapshot("Full", "s");
+    let backend = json!({"backend_type": "Uffd", "backend_path": "uffd.sock"});
+    let mut clone = start(&host, "second", "");
+    let (_, refusal) = clone
+        .call("PUT /snapshot/load", json!({"snapshot_path": "s.state", "mem_backend": backend}));
+    assert_has(refusal.text("fault_message"), "no page handler listens");
+
+    fs::write(host.path("stand-in"), state("any")).unwrap();
+    host.ok("snapshot import s --firecracker-state stand-in --firecracker-memory s.memory");
+    let handler = start_serving(&host, "s");
+    clone.load("s.state", "Uffd", "uffd.sock");
+    assert_eq!(clone.ask("r"), "OK 2");
+    // Its own snapshot has the pages that it has never touched too.
+    clone.snapshot("Full", "t");
+    clone.type_line("q");
+    summary(handler);
+    let mut next = start(&host, "third", "");
+    next.load("t.state", "File", "t.memory");
+    assert_eq!(next.ask("v"), "OK 3");
 }

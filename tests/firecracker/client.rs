@@ -18,15 +18,15 @@ impl Machine {
     /// `command` runs in the host's folder, and is given `--api-sock NAME`.
     pub fn start(host: &Host, mut command: Command, name: &str) -> Self {
         command.args(["--api-sock", name]).current_dir(host.path(""));
-        let mut process = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::inherit())
-            .spawn()
-            .unwrap();
-        let socket = host.path(name);
+        Self::spawn(command, host.path(name))
+    }
+
+    /// Waits until `command` serves the API on `socket`. A jailer may have returned by then.
+    pub fn spawn(mut command: Command, socket: PathBuf) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::inherit());
+        let mut process = command.spawn().unwrap();
         wait_until("it listens", || {
-            assert_eq!(process.try_wait().unwrap(), None);
+            assert!(process.try_wait().unwrap().is_none_or(|status| status.success()));
             mvm_wire::connect(&socket).is_ok()
         });
         Self { console: BufReader::new(process.stdout.take().unwrap()), process, socket }
@@ -54,13 +54,18 @@ impl Machine {
     }
 
     pub fn boot_witness(&mut self) {
+        self.boot(witness());
+    }
+
+    /// `kernel` is the path at which the VMM finds the witness.
+    pub fn boot(&mut self, kernel: &str) {
         self.ok(
             "PUT /machine-config",
             json!({"vcpu_count": 1, "mem_size_mib": 64, "track_dirty_pages": true}),
         );
         self.ok(
             "PUT /boot-source",
-            json!({"kernel_image_path": witness(), "boot_args": "witness.heap=12 witness.hot=2"}),
+            json!({"kernel_image_path": kernel, "boot_args": "witness.heap=12 witness.hot=2"}),
         );
         self.ok("PUT /actions", json!({"action_type": "InstanceStart"}));
         self.expect("READY");

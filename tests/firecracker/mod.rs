@@ -3,5 +3,6 @@
 mod api;
 mod client;
 mod devices;
-mod pages;
+mod jailer;
+pub mod pages;
 mod real;

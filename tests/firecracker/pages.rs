@@ -14,7 +14,8 @@ const MIB: usize = 1 << 20;
 const SIZE: usize = 16 * MIB;
 const FILES: &str = "--firecracker-state state --firecracker-memory memory";
 
-fn state(seed: &str) -> Vec<u8> {
+/// Bytes that pass for a state file of Firecracker's.
+pub fn state(seed: &str) -> Vec<u8> {
     let state = noise(seed, 5000);
     let sum = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc64Redis, &state);
     [state, sum.to_le_bytes().to_vec()].concat()

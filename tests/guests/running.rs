@@ -43,8 +43,7 @@ fn mistakes_are_refused_before_a_guest_boots() {
         ("busybox --tap absent0", "there is none of that name"),
         ("busybox --net none --allow 10.0.0.0/8", "--allow needs outbound access"),
         ("busybox --metadata absent", "cannot read the metadata"),
-        ("-p 0:80", "need a VM that runs an image"),
-        ("--ready-port 80", "need an image"),
+        ("--ready-cmd true", "need an image"),
     ] {
         assert_has(&host.fails(&run(arguments)), cause);
     }

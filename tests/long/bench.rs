@@ -1,4 +1,5 @@
-//! `mvm bench guest` in all four places. What is checked is that each figure is sound, and no speed.
+//! `mvm bench guest` in all places but the unikernels, which need Nanos.
+//! What is checked is that each figure is sound, and no speed.
 
 use std::collections::BTreeSet;
 use std::{env, fs};
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 use super::fixture;
 use crate::support::*;
 
-const PLACES: [&str; 4] = ["booted", "restored", "runc", "process"];
+const PLACES: [&str; 5] = ["booted", "restored", "gvisor", "runc", "process"];
 const SIZE: f64 = (4 << 20) as f64;
 
 /// Each row, and how many samples it has.
@@ -57,7 +58,9 @@ fn each_workload_gives_a_sound_result_in_each_place() {
              --size 4 --memory 192 --timeout 4m --output out --cache '{cache}' --kernel '{}'",
             fixture("vmlinux").display()
         ));
-        assert_eq!(report["skipped"], json!([]));
+        let skipped = ["unikernel/*", "unikernel-restored/*"];
+        let skipped = skipped.map(|name| json!({"name": name, "reason": "it needs --nanos"}));
+        assert_eq!(report["skipped"], json!(skipped));
         assert_eq!(report["host"]["is_emulated"], true);
         let series = report["series"].as_array().unwrap();
         let find = |name: &str| series.iter().find(|series| series["name"] == name);
@@ -78,7 +81,7 @@ fn each_workload_gives_a_sound_result_in_each_place() {
         assert_eq!(unseen, BTreeSet::new());
 
         // A VM holds a kernel too, and its clones share most of that.
-        let [booted, restored, runc, process] = PLACES
+        let [booted, restored, _, runc, process] = PLACES
             .map(|place| find(&format!("{place}/idle/pss")).unwrap()["p50"].as_f64().unwrap());
         assert!(
             booted > restored && restored > runc.max(process),

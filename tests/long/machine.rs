@@ -124,6 +124,12 @@ impl Machine {
         self.run(r#"ip address add "$1/24" dev eth0; ip link set eth0 up"#, &[&address]);
     }
 
+    /// Moves the calling thread, and the threads that it starts, to this machine's network.
+    pub fn join_network(&self) {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.holder.id())).unwrap();
+        nix::sched::setns(namespace, nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+    }
+
     /// Kills all its processes at once, and returns when they are gone.
     pub fn kill(&mut self) {
         let children = format!("/proc/{0}/task/{0}/children", self.holder.id());

@@ -23,6 +23,7 @@ mod parity;
 mod python;
 mod released;
 mod released_api;
+mod router;
 mod schemathesis;
 pub(crate) mod systemd;
 mod upgrade;

@@ -116,6 +116,7 @@ fn main() -> Result<()> {
         Source::Boot { kernel, .. } => {
             (fs::read(folder.join(journal::STATE_FILE))?, Backing::stored(kernel, Vec::new()))
         }
+        Source::RestoreExternally { .. } => anyhow::bail!("only Firecracker's API asks for that"),
     };
     injector.start_step(&setup)?;
     setup.reply(&NO_LAZY_MEMORY)?;

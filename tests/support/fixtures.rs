@@ -30,6 +30,16 @@ pub fn witness() -> &'static str {
     &PATH
 }
 
+/// The path of a kernel that serves HTTP on port 8080, as a unikernel does.
+pub fn server_guest() -> &'static str {
+    static PATH: LazyLock<String> = LazyLock::new(|| {
+        build("server.elf", |target| {
+            run(Command::new(source("kernels/server/build")).arg(target));
+        })
+    });
+    &PATH
+}
+
 /// Builds a guest that has only a PVH entry, and prints what it was handed.
 pub fn pvh_guest(target: &Path) {
     run(Command::new(source("kernels/pvh/build")).arg(target));

@@ -59,7 +59,12 @@ pub fn spawn_vmm(socket: &Path, like: &MachineState) -> (Setup, u32, Process) {
     let control = Fd::new(mvm_wire::bind(socket).unwrap());
     let files =
         VmFiles { control, console: scratch_file(), console_index: None, exit: scratch_file() };
-    let shape = MachineShape { config: like.config, cpu: like.cpu.clone(), is_confined: false };
+    let shape = MachineShape {
+        config: like.config,
+        cpu: like.cpu.clone(),
+        is_confined: false,
+        options: Default::default(),
+    };
     setup.prepare(&shape, &files).and_then(|()| setup.answer::<Readiness>()).unwrap();
     (setup, pid, process)
 }

@@ -10,7 +10,7 @@ use std::{env, thread};
 use parking_lot::Mutex;
 
 use super::minio;
-use super::{MVM, busybox_image, linux, peer, web, witness};
+use super::{MVM, busybox_image, linux, peer, server_guest, web, witness};
 
 const END: &str = "-- end of test --";
 const LAB_MEMORY: u64 = 4 << 30;
@@ -74,7 +74,7 @@ pub fn in_lab(test: impl FnOnce()) {
 
 /// Starts a lab that runs each test whose name it reads. It ends when this process closes its input.
 fn start() -> Child {
-    let _built_first = (witness(), linux(), peer(), web(), busybox_image());
+    let _built_first = (witness(), server_guest(), linux(), peer(), web(), busybox_image());
     let script = r#"while read -r test; do "$0" --exact "$test" --nocapture </dev/null 2>&1; echo "$1"; done"#;
     let mut command = Command::new(MVM);
     let port = minio::address().port().to_string();

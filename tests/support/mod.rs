@@ -25,9 +25,9 @@ pub use nix::sys::signal::Signal::{self, SIGKILL};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-pub use self::client::{Connection, Served};
+pub use self::client::{Connection, Reply, Served};
 pub use self::fixtures::{
-    build, describe, interrupts, linux, peer, probe, pvh_guest, web, witness,
+    build, describe, interrupts, linux, peer, probe, pvh_guest, server_guest, web, witness,
 };
 pub use self::forge::{forge, forge_with_agent, saved_state, spawn_vmm};
 pub use self::host::{Host, MVM, SMALL, STANDARD, TINY, Workload};
@@ -199,4 +199,13 @@ pub fn data_of(path: &Path) -> Vec<u8> {
         file.read_exact_at(&mut data[start..], range.start).unwrap();
     }
     data
+}
+
+/// Writes `NAME.crt` and `NAME.key`, for 127.0.0.1.
+pub fn certify(host: &Host, name: &str) {
+    let line = format!(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=mvm \
+         -addext subjectAltName=IP:127.0.0.1 -out {name}.crt -keyout {name}.key"
+    );
+    run(Command::new("openssl").args(line.split_whitespace()).current_dir(host.path("")));
 }

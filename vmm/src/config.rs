@@ -16,6 +16,16 @@ pub struct MachineConfig {
     cpus: u8,
 }
 
+/// How a machine is built on this host. The saved state does not have these options, so whoever restores
+/// a machine must give them again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MachineOptions {
+    /// Whether the guest is shown two threads for each core.
+    pub has_smt: bool,
+    /// Whether the RAM comes from the host's pool of 2 MiB pages.
+    pub has_huge_pages: bool,
+}
+
 impl MachineConfig {
     const MIN_MEMORY_MIB: u32 = 16;
     const MAX_MEMORY_MIB: u32 = 256 << 10;

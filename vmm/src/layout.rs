@@ -12,7 +12,7 @@ pub const GDT: GuestAddress = GuestAddress(0x500);
 /// Linux's boot parameters, or PVH's start info.
 pub const BOOT_PARAMS: GuestAddress = GuestAddress(0x7000);
 pub const BOOT_STACK: GuestAddress = GuestAddress(0x8ff0);
-/// The boot page tables: six pages, which map the first 4 GiB.
+/// The boot page tables: up to four pages, which map the kernel.
 pub const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
 pub const CMDLINE: GuestAddress = GuestAddress(0x2_0000);
 /// From here up to `KERNEL`, a PC has firmware and video memory.
@@ -36,10 +36,12 @@ pub const LAPIC: u32 = 0xfee0_0000;
 pub const KVM_TSS: usize = 0xfffb_d000;
 const HOLE_END: GuestAddress = GuestAddress(4 << 30);
 
+pub const I8042_DATA_PORT: u16 = 0x60;
 pub const I8042_COMMAND_PORT: u16 = 0x64;
 pub const UART_PORT: u16 = 0x3f8;
 pub const SLEEP_PORT: u16 = 0x600;
 
+pub const KEYBOARD_IRQ: u32 = 1;
 pub const UART_IRQ: u32 = 4;
 const FIRST_SLOT_IRQ: u32 = 5;
 pub const GENERATION_IRQ: u32 = 23;

@@ -34,21 +34,23 @@ mod tests;
 
 pub use boot::{BootProtocol, check_kernel};
 pub use capture::{CaptureRequest, Captured, CheckpointRequest, Forked};
-pub use config::MachineConfig;
+pub use config::{MachineConfig, MachineOptions};
 pub use confine::Protection;
 pub use control::{
     Activity, Capture, LoadRequest, LogFiles, MachineShape, Readiness, Setup, Source, Status,
     VmFiles, Vmm,
 };
 pub use control::{serve, try_confinement};
-pub use cpu::{CpuModel, CpuidLeaf, Register, X87_OMISSIONS};
+pub use cpu::{CpuModel, CpuidLeaf, MsrChange, Register, X87_OMISSIONS};
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub use devices::fuzz;
 pub use devices::{Allow, Egress, Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
 pub use devices::{BalloonSettings, DeviceConfig, Limit, Rate, RateLimits};
+pub use devices::{BalloonStats, HOST_MAC, Interface, MAX_INTERFACES};
 pub use devices::{Clients, LogEntry, LogSource};
 pub use devices::{ConnectRequest, HybridVsock, IoCount, Usage, open_plain_tap, open_tap};
+pub use devices::{Lease, LocalServices, MetadataService};
 pub use disk::{DiskChanges, DiskFiles, DiskLayer, DiskShape, MAX_DISK_BYTES, MAX_DISKS};
 pub use disk::{DiskIndex, DriveFile, Overlay, OverlayFile, OverlayKey};
 pub use error::Error;

@@ -13,7 +13,7 @@ use crate::devices::{Backends, Console, Devices, DevicesState, FrozenDevices};
 use crate::error::{Error, Result};
 use crate::memory::{PageRange, Ram};
 use crate::vm::Vm;
-use crate::{CpuModel, DeviceConfig, MachineConfig, MachineState};
+use crate::{CpuModel, DeviceConfig, MachineConfig, MachineOptions, MachineState};
 
 /// What a machine is connected to on this host. None of it is part of a snapshot.
 pub(crate) struct HostResources {
@@ -59,9 +59,12 @@ pub(crate) struct PreparedMachine {
 }
 
 impl PreparedMachine {
-    pub fn new(config: MachineConfig, cpu: CpuModel) -> Result<Self> {
-        let vm = Arc::new(Vm::new(Ram::new(config)?)?);
-        let vcpus = (0..config.cpus()).map(|id| Vcpu::new(&vm, &cpu, id, config.cpus()));
+    pub fn new(config: MachineConfig, cpu: CpuModel, options: MachineOptions) -> Result<Self> {
+        let ram =
+            if options.has_huge_pages { Ram::on_huge_pages(config) } else { Ram::new(config) };
+        let vm = Arc::new(Vm::new(ram?)?);
+        let vcpus =
+            (0..config.cpus()).map(|id| Vcpu::new(&vm, &cpu, id, config.cpus(), options.has_smt));
         Ok(Self { vcpus: vcpus.collect::<Result<_>>()?, config, cpu, vm })
     }
 
@@ -86,14 +89,14 @@ impl PreparedMachine {
         host: HostResources,
     ) -> Result<Machine> {
         self.vm.ram.map_boot_memfd()?;
-        self.vcpus.iter().try_for_each(Vcpu::power_on)?;
+        self.vcpus.iter().try_for_each(|vcpu| vcpu.power_on(&device_config.msr_changes))?;
         let disks = host.backends.disk_shapes();
         boot::load(
             self.config,
             self.vm.ram.guest(),
             &self.vcpus[0],
             files,
-            &device_config.visible_slots(&disks),
+            &device_config.describe(&disks),
         )?;
         self.finish(DevicesState::at_power_on(&disks, device_config), host)
     }

@@ -53,8 +53,13 @@ impl Guest {
             protocol: Default::default(),
         };
         let cpu = CpuModel::of_host().unwrap();
-        let boot =
-            |host| PreparedMachine::new(config(), cpu)?.boot(files, Default::default(), host);
+        let boot = |host| {
+            PreparedMachine::new(config(), cpu, Default::default())?.boot(
+                files,
+                Default::default(),
+                host,
+            )
+        };
         let guest = Self::build(boot).unwrap();
         guest.machine.vcpus.resume();
         guest.wait_for("READY\n");
@@ -70,8 +75,10 @@ impl Guest {
 
     /// A paused machine with `state`, and a copy of this one's memory.
     fn restore(&self, state: MachineState) -> Result<Self, Error> {
-        let (mut prepared, mut bytes) =
-            (PreparedMachine::new(state.config, state.cpu.clone()).unwrap(), vec![0; MEMORY]);
+        let (mut prepared, mut bytes) = (
+            PreparedMachine::new(state.config, state.cpu.clone(), Default::default()).unwrap(),
+            vec![0; MEMORY],
+        );
         self.machine.ram().guest().read_slice(&mut bytes, GuestAddress(0)).unwrap();
         prepared.ram().guest().write_slice(&bytes, GuestAddress(0)).unwrap();
         prepared.restore_vcpus(&state)?;

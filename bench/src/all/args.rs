@@ -76,6 +76,7 @@ pub(super) enum Group {
     Pool,
     Density,
     Sleep,
+    Router,
     Apps,
     Devices,
 }

@@ -193,6 +193,11 @@ fn clones(args: &AllBench) -> Vec<RowSpec> {
             .series("mvm/asleep/daemon-memory")
             .titled(format!("The daemon with {} VMs asleep", args.workload.sleepers))
             .target(Target::AtMost(f64::from(100 << 20))),
+        Step::Router
+            .series("mvm/routed/total")
+            .titled("A request through a router")
+            .over("mvm/direct/total")
+            .target(Target::ExcessAtMost(1.0)),
     ]
 }
 

@@ -29,6 +29,7 @@ pub enum Step {
     Pool,
     Density,
     Sleep,
+    Router,
     Apps,
     Devices,
 }
@@ -44,6 +45,7 @@ impl Step {
             Self::Pool => Group::Pool,
             Self::Density => Group::Density,
             Self::Sleep => Group::Sleep,
+            Self::Router => Group::Router,
             Self::Apps => Group::Apps,
             Self::Devices => Group::Devices,
         }
@@ -131,7 +133,7 @@ impl Step {
             Self::Fork => "fork --sizes".to_owned(),
             Self::Density => format!("density --count {}", workload.clones),
             Self::Sleep => format!("sleep --count {}", workload.sleepers),
-            Self::Pool | Self::Apps | Self::Devices => self.name(),
+            Self::Pool | Self::Router | Self::Apps | Self::Devices => self.name(),
         };
         let mut words: Vec<OsString> = fixed.split(' ').map(OsString::from).collect();
         // With `=`, a value stays a value even if it starts with a dash.
@@ -143,12 +145,12 @@ impl Step {
             Self::OlderSnapshot => {
                 flag("program", Some(args.older.clone().ok_or_else(|| lacks("--older"))?.into()));
             }
-            Self::Fetch | Self::Sleep => {}
+            Self::Fetch | Self::Sleep | Self::Router => {}
             _ => flag("firecracker", args.firecracker.clone().map(Into::into)),
         }
         if matches!(self, Self::Apps | Self::Devices) {
             flag("kernel", args.kernel.clone().map(Into::into));
-        } else {
+        } else if self != Self::Router {
             flag("memory", Some(mib(&workload.memory).into()));
             flag("heap", Some(mib(&workload.heap).into()));
             flag("hot", Some(mib(&workload.hot).into()));

@@ -1,5 +1,6 @@
 //! The API calls that the benchmarks make, each with the benchmark's timeouts filled in.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -8,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use mvm_api::{self as api, ErrorCode, Instance, Name, Prefetch, Restored};
 use mvm_client::BlockingClient;
+use serde_json::json;
 
 use super::Store;
 use crate::guest::{Kernel, Request};
@@ -94,9 +96,9 @@ impl Client {
         Ok(PublishedVm { name, pid, host_port: only_item(ports, "ports")?.host })
     }
 
-    pub fn import_image(&mut self, name: &str, folder: &Path) -> Result<()> {
+    pub fn import_image(&mut self, name: &str, source: &Path) -> Result<()> {
         let request = api::ImportImage {
-            source: api::ImageSource::Path(folder.to_owned()),
+            source: api::ImageSource::Path(source.to_owned()),
             name: Some(name.parse()?),
             force: false,
             credentials: None,
@@ -242,6 +244,17 @@ impl Client {
             wait: true,
         };
         self.call(|mvm| mvm.create_pool(&request)).map(drop)
+    }
+
+    /// Creates a service on a free port of loopback, and returns its address.
+    pub fn create_service(&mut self, name: &str, snapshot: &str, port: u16) -> Result<SocketAddr> {
+        let request =
+            json!({"name": name, "snapshot": snapshot, "port": port, "listen": "127.0.0.1:0"});
+        let request = api::CreateService {
+            ready_timeout_ms: self.timeout_ms,
+            ..serde_json::from_value(request)?
+        };
+        Ok(self.call(|mvm| mvm.create_service(&request))?.listen)
     }
 
     /// Returns how many VMs can be taken from a pool now.

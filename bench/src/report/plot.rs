@@ -29,6 +29,7 @@ pub(super) const MVM_COLORS: [RGBColor; 6] = [
     RGBColor(153, 153, 153),
 ];
 pub(super) const OTHERS_COLORS: [RGBColor; 2] = [RGBColor(213, 94, 0), RGBColor(230, 159, 0)];
+const GVISOR_COLOR: RGBColor = RGBColor(120, 70, 20);
 /// The most steps in a distribution's curve. More would enlarge the file and look the same.
 const MAX_STEPS: usize = 100;
 /// The value that is drawn in place of zero on a logarithmic axis.
@@ -64,6 +65,9 @@ fn distributions(report: &Report, title: &str, group: &[&Series]) -> Result<Stri
         let palette = match system {
             System::Mvm | System::Booted => &MVM_COLORS[..],
             System::Restored => &MVM_COLORS[1..],
+            System::Unikernel => &MVM_COLORS[2..],
+            System::UnikernelRestored => &MVM_COLORS[3..],
+            System::Gvisor => &[GVISOR_COLOR],
             System::Firecracker | System::Runc => &OTHERS_COLORS,
             System::Process => &OTHERS_COLORS[1..],
         };

@@ -42,7 +42,7 @@ pub struct Case {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "kebab-case")]
 pub enum System {
     #[value(skip)]
     Mvm,
@@ -51,6 +51,9 @@ pub enum System {
     // The places of `mvm bench guest`.
     Booted,
     Restored,
+    Unikernel,
+    UnikernelRestored,
+    Gvisor,
     Runc,
     Process,
 }
@@ -176,10 +179,22 @@ impl fmt::Display for Case {
 }
 
 impl System {
-    pub(super) const PLACES: [Self; 4] = [Self::Booted, Self::Restored, Self::Runc, Self::Process];
+    pub(super) const PLACES: [Self; 7] = [
+        Self::Booted,
+        Self::Restored,
+        Self::Unikernel,
+        Self::UnikernelRestored,
+        Self::Gvisor,
+        Self::Runc,
+        Self::Process,
+    ];
 
     pub fn is_vm(self) -> bool {
-        !matches!(self, Self::Runc | Self::Process)
+        !matches!(self, Self::Gvisor | Self::Runc | Self::Process)
+    }
+
+    pub fn is_clone(self) -> bool {
+        matches!(self, Self::Restored | Self::UnikernelRestored)
     }
 }
 

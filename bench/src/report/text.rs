@@ -45,16 +45,20 @@ impl Report {
     /// Formats the table of `mvm bench guest`: a row for each workload, and a column for each
     /// place.
     fn by_place(&self) -> Option<String> {
+        let has_series = |place: &System| self.series.iter().any(|it| it.case.system == *place);
+        let places = Vec::from_iter(System::PLACES.into_iter().filter(has_series));
         let rows = self.series.chunk_by(Series::compares_with).map(|row| {
-            let [booted, restored, runc, process] = System::PLACES.map(|place| {
+            let medians = places.iter().map(|&place| {
                 let series = row.iter().find(|series| series.case.system == place);
                 series.map_or("-".to_owned(), |series| amount(series.p50, series.unit))
             });
             let name = format!("{}/{}", row[0].case.name, row[0].measure.name_and_description().0);
-            [name, booted, restored, runc, process]
+            iter::once(name).chain(medians).collect()
         });
         let title = if self.host.is_emulated { "EMULATED MEDIANS" } else { "MEDIANS" };
-        table_with_header([title, "BOOTED", "RESTORED", "RUNC", "PROCESS"], rows)
+        let names = places.iter().map(|place| place.to_string().to_uppercase());
+        let header = Vec::from_iter(iter::once(title.to_owned()).chain(names));
+        Some(table(iter::once(header).chain(rows).collect()))
     }
 
     fn conditions(&self) -> [(&'static str, String); 6] {
@@ -105,13 +109,15 @@ fn detail(name: &str, value: f64) -> String {
     format!("{} {value}", name.replace('_', " "))
 }
 
-pub(super) fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
-    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|n| rows.iter().map(|row| row[n].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
+/// Aligns rows of one length in columns.
+pub(super) fn table(rows: Vec<impl AsRef<[String]>>) -> String {
+    let rows: Vec<Vec<_>> =
+        rows.iter().map(|row| row.as_ref().iter().map(|cell| printable(cell)).collect()).collect();
+    let width = |n: usize| rows.iter().map(|row| row[n].chars().count()).max().unwrap_or(0);
+    let widths = Vec::from_iter((0..rows.first().map_or(0, Vec::len)).map(width));
+    let line = |row: &Vec<String>| {
         let cells: String =
-            row.iter().zip(widths).map(|(cell, w)| format!("{cell:w$}  ")).collect();
+            row.iter().zip(&widths).map(|(cell, &w)| format!("{cell:w$}  ")).collect();
         cells.trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
@@ -148,9 +154,9 @@ mod tests {
         let host = Host { is_emulated: true, ..Host::default() };
         let report = Report::new("guest", Setup::default(), host, samples);
         let expected = "
-EMULATED MEDIANS  BOOTED   RESTORED  RUNC  PROCESS
-syscall/time      3.00 µs  -         -     1.00 µs
-file-open/time    3.50 µs  -         -     1.50 µs
+EMULATED MEDIANS  BOOTED   PROCESS
+syscall/time      3.00 µs  1.00 µs
+file-open/time    3.50 µs  1.50 µs
 
 NOT RUN  BECAUSE
 runc/*   there is none";

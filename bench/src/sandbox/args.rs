@@ -43,6 +43,9 @@ pub struct GuestBench {
     /// The VMs' kernel [default: the distribution's]
     #[arg(long, value_name = "FILE")]
     pub(crate) kernel: Option<PathBuf>,
+    /// For the unikernels: a folder with the `kernel.img` and `mkfs` of Nanos
+    #[arg(long, value_name = "DIR")]
+    pub(crate) nanos: Option<PathBuf>,
     /// Keep the compiled Go server in this folder, for later runs
     #[arg(long, value_name = "DIR")]
     pub(crate) cache: Option<PathBuf>,
@@ -84,7 +87,7 @@ impl GuestBench {
         let [size, memory] = [self.size, self.memory].map(|bytes| bytes >> 20);
         ensure!(size > 0, "--size must be at least 1 MiB");
         // A child's copy doubles the heap, and the guest needs room of its own.
-        let has_vm = self.has_place(System::Booted) || self.has_place(System::Restored);
+        let has_vm = self.places.is_empty() || self.places.iter().any(|place| place.is_vm());
         ensure!(
             !(has_vm && self.has(Workload::Cow)) || size <= memory / 4,
             "a heap of {size} MiB needs a --memory of {} MiB, or lower --size",

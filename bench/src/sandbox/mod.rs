@@ -1,5 +1,5 @@
-//! `mvm bench guest`: runs the same workloads in four places, which are a booted VM, a restored VM,
-//! a runc container and a plain process.
+//! `mvm bench guest`: runs the same workloads in several places: booted and restored VMs of Linux and
+//! of a unikernel, containers under gVisor and runc, and plain processes.
 
 mod args;
 mod places;
@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 
 pub use self::args::GuestBench;
 use self::rootfs::RootFs;
-use crate::report::{Host, Report, Samples, Setup, System};
+use crate::report::{Host, Report, Samples, Setup};
 use crate::wait::Timeouts;
 use crate::{Context, scratch};
 
@@ -37,7 +37,7 @@ pub fn run(args: &GuestBench, context: &Context) -> Result<Report> {
         request: args.sizes(),
         runs: args.runs,
         page_cache_is_warm: true,
-        recorded_working_set: places.iter().any(|place| place.system() == System::Restored),
+        recorded_working_set: places.iter().any(|place| place.system().is_clone()),
         store_is_in_memory: scratch::is_in_memory(scratch.path(), context),
         ..Setup::default()
     };

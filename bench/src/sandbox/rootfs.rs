@@ -20,7 +20,8 @@ use crate::wait::WaitLimit;
 const WORKER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/worker"));
 const GO_SERVER: &str = include_str!("../../../fixtures/workloads/go/main.go");
 const NODE_SERVER: &str = "const server = require('http').createServer((_, reply) => reply.end());
-server.listen(+process.argv[2], '127.0.0.1', () => console.log('listening', server.address().port));";
+server.listen(+process.argv[2], process.env.ADDRESS || '127.0.0.1',
+    () => console.log('listening', server.address().port));";
 
 /// A program that takes a port as its last argument, and prints `listening PORT`.
 pub struct Server {

@@ -1,6 +1,7 @@
 //! The command line, as clap definitions. Doc comments on commands and flags are the `--help` text.
 
 mod env_file;
+mod fleet;
 mod guest;
 mod image;
 mod key;
@@ -25,6 +26,7 @@ use mvm_api::Name;
 use mvm_store::{KeySource, StoreUrl};
 use mvm_wire::units::{parse_duration, parse_memory};
 
+pub use self::fleet::*;
 pub use self::guest::*;
 pub use self::image::*;
 pub use self::key::Key;
@@ -149,6 +151,10 @@ pub enum Command {
     /// Serve HTTP from a snapshot, with VMs that start on demand and scale to zero
     #[command(subcommand)]
     Service(Service),
+    /// Send each service's requests to as few of many hosts as its load allows
+    Router(Router),
+    /// Run one server of the shared cache, with hot chunks in memory and the others on flash
+    CacheServer(CacheServer),
     /// Import and manage images
     #[command(subcommand)]
     Image(Image),
@@ -164,6 +170,9 @@ pub enum Command {
     /// Run one VM behind Firecracker's API; a link to mvm named `firecracker` does the same
     #[command(display_name = "Firecracker", version = mvm_firecracker::RELEASE)]
     Firecracker(mvm_firecracker::Options),
+    /// Start `mvm firecracker` in a jail, as Firecracker's jailer does; a link named `jailer` does the same
+    #[command(display_name = "Jailer", version = mvm_firecracker::RELEASE)]
+    Jailer(Box<mvm_jailer::Options>),
     /// Run the daemon in the foreground; other commands start it on demand
     Serve(ServeDaemon),
     /// Say whether the daemon runs and can start VMs; this never starts it

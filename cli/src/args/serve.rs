@@ -77,7 +77,7 @@ pub(super) fn parse_address(text: &str) -> Result<SocketAddr, &'static str> {
 }
 
 /// Makes a flag ignore its environment variable if that is set but empty.
-fn ignore_empty_variable(arg: clap::Arg) -> clap::Arg {
+pub(super) fn ignore_empty_variable(arg: clap::Arg) -> clap::Arg {
     let value = arg.get_env().and_then(std::env::var_os);
     if value.is_some_and(|value| value.is_empty()) { arg.env(None) } else { arg }
 }

@@ -10,6 +10,7 @@ mod doctor;
 mod exec;
 mod firecracker;
 mod firecracker_handler;
+mod fleet;
 mod image;
 mod instance;
 mod key;
@@ -66,10 +67,18 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
         Command::Setup { no_lab } => setup::run(out, no_lab),
         Command::Completions { shell } => manual::completions(shell).map(success),
         Command::Manpages { folder } => manual::pages(&folder).map(success),
-        Command::Firecracker(_) if cli.json || has_store_flags => Err(anyhow!(
-            "`mvm firecracker` takes none of --store, --key, --no-compression and --json"
-        )),
+        Command::Firecracker(_)
+        | Command::Jailer(_)
+        | Command::Router(_)
+        | Command::CacheServer(_)
+            if cli.json || has_store_flags =>
+        {
+            Err(anyhow!("this command takes none of --store, --key, --no-compression and --json"))
+        }
         Command::Firecracker(options) => firecracker::run(options).await,
+        Command::Jailer(options) => mvm_jailer::run(&options).map(success),
+        Command::Router(args) => fleet::router(args).await.map(success),
+        Command::CacheServer(args) => fleet::cache_server(args).await.map(success),
         Command::Lab(args) => lab::run(args),
         Command::Run(args) => run::run(&store_client()?, out, *args).await,
         Command::Fork(args) => vm::fork(&client()?, out, *args).await.map(success),

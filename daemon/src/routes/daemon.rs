@@ -49,7 +49,7 @@ pub(super) async fn shutdown(
     reply::detached(async move {
         let Launcher { registry, preloaded, pager, .. } = &*lifecycle.launcher;
         let deadline = shutdown.begin_drain();
-        services.close(if keep_vms { deadline } else { Instant::now() }).await;
+        services.close(if discard { Instant::now() } else { deadline }).await;
         registry.close();
         preloaded.close().await;
         let mut outcome = Ok(());

@@ -2,24 +2,29 @@
 //!
 //! A snapshot's state file holds these types, so a new field needs a default.
 
+mod balloon;
+mod cpu;
 mod drive;
 mod limiter;
+mod machine;
 mod network;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use mvm_vmm::{
-    BalloonSettings, BootProtocol, DeviceConfig, MAX_DISKS, MachineConfig, PAGE_SIZE, RateLimits,
-    Source,
-};
+use mvm_vmm::{BalloonSettings, BootProtocol, CpuModel, DeviceConfig, Links, LocalServices};
+use mvm_vmm::{MAX_DISKS, MAX_INTERFACES, RateLimits, Source};
 use mvm_wire::Fd;
 use serde::{Deserialize, Serialize};
 
+pub use self::balloon::Balloon;
+use self::cpu::CustomTemplate;
 pub use self::drive::{Drive, DriveUpdate};
 use self::limiter::RateLimiter;
+pub use self::machine::{HugePages, MachineSettings};
 pub use self::network::{Interface, InterfaceUpdate};
+use crate::mmds::MmdsConfig;
 
 /// The kernel's arguments if `boot_args` is absent. The guest then has no serial port, and loads no
 /// module.
@@ -33,28 +38,14 @@ pub struct Resources {
     pub boot_source: Option<BootSource>,
     /// The drives, with the root device first.
     pub drives: Vec<Drive>,
-    /// The network interfaces, of which mvm supports at most one.
     pub network_interfaces: Vec<Interface>,
     pub vsock: Option<Vsock>,
     pub balloon: Option<Balloon>,
     pub entropy: Option<Entropy>,
-}
-
-/// The body of `/machine-config`.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct MachineSettings {
-    vcpu_count: u32,
-    mem_size_mib: u32,
     #[serde(default)]
-    smt: bool,
-    /// It has no effect, because mvm always tracks writes.
+    pub cpu_config: Option<CustomTemplate>,
     #[serde(default)]
-    track_dirty_pages: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    cpu_template: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    huge_pages: Option<String>,
+    pub mmds_config: Option<MmdsConfig>,
 }
 
 /// The body of `PUT /boot-source`.
@@ -75,20 +66,6 @@ pub struct Vsock {
     vsock_id: Option<String>,
 }
 
-/// The body of `PUT /balloon`.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Balloon {
-    pub amount_mib: u32,
-    deflate_on_oom: bool,
-    #[serde(default)]
-    stats_polling_interval_s: u32,
-    #[serde(default)]
-    free_page_hinting: bool,
-    #[serde(default)]
-    free_page_reporting: bool,
-}
-
 /// The body of `PUT /entropy`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -96,34 +73,26 @@ pub struct Entropy {
     rate_limiter: Option<RateLimiter>,
 }
 
-impl Default for MachineSettings {
-    fn default() -> Self {
-        let (smt, track_dirty_pages, cpu_template, huge_pages) = Default::default();
-        Self { vcpu_count: 1, mem_size_mib: 128, smt, track_dirty_pages, cpu_template, huge_pages }
-    }
-}
-
-impl MachineSettings {
-    pub fn config(&self) -> Result<MachineConfig> {
-        Ok(MachineConfig::new(u64::from(self.mem_size_mib) << 20, self.vcpu_count)?)
-    }
-
-    /// Converts a balloon's size to pages. Fails if it is larger than the memory.
-    pub fn balloon_pages(&self, amount_mib: u32) -> Result<u32> {
-        ensure!(
-            amount_mib <= self.mem_size_mib,
-            "the balloon's amount_mib is more than mem_size_mib"
-        );
-        Ok(u32::try_from((u64::from(amount_mib) << 20) / PAGE_SIZE as u64)?)
-    }
-}
-
 impl Resources {
+    /// As in Firecracker, a static template takes the place of a custom one.
     pub fn set_machine(&mut self, new: MachineSettings) -> Result<()> {
-        ensure!(!new.smt, "mvm does not support smt");
-        check_none("cpu_template", new.cpu_template.as_deref())?;
-        check_none("huge_pages", new.huge_pages.as_deref())?;
-        new.config().map(|_| self.machine_config = new)
+        new.config()?;
+        self.balloon.iter().try_for_each(|it| new.balloon_pages(it.amount_mib).map(drop))?;
+        self.cpu_config.take_if(|_| new.cpu_template.is_some());
+        self.machine_config = new;
+        Ok(())
+    }
+
+    pub fn set_cpu_config(&mut self, new: CustomTemplate) -> Result<()> {
+        new.apply(CpuModel::of_host()?)?;
+        (self.cpu_config, self.machine_config.cpu_template) = (Some(new), None);
+        Ok(())
+    }
+
+    pub fn set_mmds_config(&mut self, new: MmdsConfig) -> Result<()> {
+        new.check(|id| self.network_interfaces.iter().any(|it| it.iface_id == id))?;
+        self.mmds_config = Some(new);
+        Ok(())
     }
 
     pub fn set_boot_source(&mut self, new: BootSource) -> Result<()> {
@@ -142,15 +111,23 @@ impl Resources {
             drives.get(1).is_none_or(|it| !it.is_root_device),
             "another drive is the root device already"
         );
-        ensure!(drives.len() <= MAX_DISKS, "mvm does not support more than {MAX_DISKS} drives");
+        check_slots(drives.len(), self.network_interfaces.len())?;
         self.drives = drives;
         Ok(())
     }
 
     pub fn set_interface(&mut self, new: Interface) -> Result<()> {
-        let is_second = self.network_interfaces.iter().any(|old| old.iface_id != new.iface_id);
-        ensure!(!is_second, "mvm does not support a second network interface");
-        new.open().map(|_| self.network_interfaces = vec![new])
+        let mut interfaces = self.network_interfaces.clone();
+        let mut others = interfaces.iter().filter(|old| old.iface_id != new.iface_id);
+        others.try_for_each(|other| new.check_apart_from(other))?;
+        new.open()?;
+        match interfaces.iter_mut().find(|old| old.iface_id == new.iface_id) {
+            Some(old) => *old = new,
+            None => interfaces.push(new),
+        }
+        check_slots(self.drives.len(), interfaces.len())?;
+        self.network_interfaces = interfaces;
+        Ok(())
     }
 
     pub fn set_vsock(&mut self, new: Vsock) -> Result<()> {
@@ -165,33 +142,47 @@ impl Resources {
     }
 
     pub fn set_balloon(&mut self, new: Balloon) -> Result<()> {
-        ensure!(new.stats_polling_interval_s == 0, "mvm does not support stats_polling_interval_s");
         ensure!(!new.free_page_hinting, "mvm does not support free_page_hinting");
         self.machine_config.balloon_pages(new.amount_mib)?;
         self.balloon = Some(new);
         Ok(())
     }
 
-    pub fn set_entropy(&mut self, new: Entropy) -> Result<()> {
-        let is_limited = RateLimiter::limit(new.rate_limiter) != Default::default();
-        ensure!(!is_limited, "mvm does not support a rate_limiter for entropy");
-        self.entropy = Some(new);
-        Ok(())
+    /// Opens the taps. The vsock and the metadata are left to the caller.
+    pub fn links(&self) -> Result<Links> {
+        let open = |interface: &Interface| {
+            let metadata =
+                self.mmds_config.as_ref().and_then(|it| it.service_on(&interface.iface_id));
+            let ((mac, tap), local) = (interface.open()?, LocalServices { lease: None, metadata });
+            Ok(mvm_vmm::Interface { mac, uplink: Some(tap), local, limits: interface.limits() })
+        };
+        let mut interfaces = self.network_interfaces.iter().map(open);
+        let mvm_vmm::Interface { mac, uplink, local, .. } =
+            interfaces.next().transpose()?.unwrap_or_default();
+        let more_interfaces = interfaces.collect::<Result<_>>()?;
+        let entropy_limit =
+            RateLimiter::limit(self.entropy.as_ref().and_then(|it| it.rate_limiter));
+        Ok(Links { mac, uplink, local, more_interfaces, entropy_limit, ..Links::default() })
     }
 
+    /// The limits of the drives and of the first network interface.
     pub fn limits(&self) -> RateLimits {
-        let interface = self.network_interfaces.first();
-        RateLimits {
-            disks: self.drives.iter().map(|drive| RateLimiter::limit(drive.rate_limiter)).collect(),
-            to_guest: RateLimiter::limit(interface.and_then(|it| it.rx_rate_limiter)),
-            from_guest: RateLimiter::limit(interface.and_then(|it| it.tx_rate_limiter)),
-        }
+        let [to_guest, from_guest] =
+            self.network_interfaces.first().map(Interface::limits).unwrap_or_default();
+        let disks =
+            self.drives.iter().map(|drive| RateLimiter::limit(drive.rate_limiter)).collect();
+        RateLimits { disks, to_guest, from_guest }
     }
 
-    /// Opens the boot files, and builds the VMM's command line and device settings.
-    pub fn to_boot(&self) -> Result<Source> {
+    /// Opens the boot files, and builds the VMM's CPU model, command line and device settings.
+    pub fn to_boot(&self) -> Result<(CpuModel, Source)> {
         let source = self.boot_source.as_ref().context("there is no boot source")?;
         let (kernel, initrd) = source.open()?;
+        let (cpu, msr_changes) = match (&self.cpu_config, self.machine_config.cpu_template) {
+            (Some(custom), _) => custom.apply(CpuModel::of_host()?)?,
+            (None, Some(template)) => (template.apply(CpuModel::of_host()?)?, Vec::new()),
+            (None, None) => (CpuModel::of_host()?, Vec::new()),
+        };
         let balloon = self.balloon.map(
             |Balloon { amount_mib, deflate_on_oom, free_page_reporting, .. }| {
                 let pages = self.machine_config.balloon_pages(amount_mib);
@@ -205,13 +196,20 @@ impl Resources {
             hides_rng: self.entropy.is_none(),
             hides_vsock: self.vsock.is_none(),
             hides_net: self.network_interfaces.is_empty(),
+            more_interfaces: self.network_interfaces.len().saturating_sub(1),
+            balloon_stats_interval: self.balloon.map_or(0, |it| it.stats_polling_interval_s),
+            has_keyboard: true,
+            msr_changes,
         };
         // What follows two dashes is for init.
         let args = format!(" {} ", source.boot_args.as_deref().unwrap_or(DEFAULT_ARGS));
         let (own, rest) = args.split_at(args.find(" -- ").unwrap_or(args.len()));
         let root = self.drives.first().and_then(Drive::root_arguments).unwrap_or_default();
         let cmdline = format!("{} {root}{rest}", own.trim()).trim().to_owned();
-        Ok(Source::Boot { kernel, initrd, cmdline, protocol: BootProtocol::Auto, device_config })
+        Ok((
+            cpu,
+            Source::Boot { kernel, initrd, cmdline, protocol: BootProtocol::Auto, device_config },
+        ))
     }
 }
 
@@ -237,9 +235,16 @@ pub fn open_regular(path: &Path) -> Result<File> {
     open().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Refuses a setting that mvm does not support, unless it is absent or `"None"`.
-pub fn check_none(field: &str, value: Option<&str>) -> Result<()> {
-    let value = value.unwrap_or("None");
-    ensure!(value == "None", "mvm does not support {field} {value:?}");
+/// Each network interface but the first takes the place of a drive.
+fn check_slots(drives: usize, interfaces: usize) -> Result<()> {
+    ensure!(
+        interfaces <= MAX_INTERFACES,
+        "mvm does not support more than {MAX_INTERFACES} network interfaces"
+    );
+    let most = MAX_DISKS - interfaces.saturating_sub(1);
+    ensure!(
+        drives <= most,
+        "mvm does not support more than {most} drives with {interfaces} network interfaces"
+    );
     Ok(())
 }

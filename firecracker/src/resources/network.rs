@@ -1,7 +1,7 @@
 //! The bodies of `/network-interfaces/ID`.
 
-use anyhow::{Context, Result};
-use mvm_vmm::Uplink;
+use anyhow::{Context, Result, ensure};
+use mvm_vmm::{Limit, Uplink};
 use serde::{Deserialize, Serialize};
 
 use super::RateLimiter;
@@ -13,8 +13,8 @@ pub struct Interface {
     pub iface_id: String,
     pub host_dev_name: String,
     guest_mac: Option<String>,
-    pub(super) rx_rate_limiter: Option<RateLimiter>,
-    pub(super) tx_rate_limiter: Option<RateLimiter>,
+    rx_rate_limiter: Option<RateLimiter>,
+    tx_rate_limiter: Option<RateLimiter>,
 }
 
 /// The body of `PATCH /network-interfaces/ID`.
@@ -40,6 +40,23 @@ impl Interface {
         let (tap, _) = mvm_vmm::open_tap(name, None)
             .with_context(|| format!("cannot use the tap {name:?}"))?;
         Ok((mac, tap))
+    }
+
+    /// The limit towards the guest, and the limit from it.
+    pub fn limits(&self) -> [Limit; 2] {
+        [self.rx_rate_limiter, self.tx_rate_limiter].map(RateLimiter::limit)
+    }
+
+    /// Fails if `other` has this interface's tap or its MAC address.
+    pub(super) fn check_apart_from(&self, other: &Self) -> Result<()> {
+        let ([own, theirs], id) =
+            ([self, other].map(|it| it.guest_mac.as_deref().and_then(parse_mac)), &other.iface_id);
+        ensure!(
+            self.host_dev_name != other.host_dev_name,
+            "the interface {id:?} has that tap already"
+        );
+        ensure!(own.is_none() || own != theirs, "the interface {id:?} has that guest_mac already");
+        Ok(())
     }
 
     pub fn update(&mut self, update: InterfaceUpdate) {

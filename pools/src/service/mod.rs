@@ -3,9 +3,8 @@
 //! A service is a pool of the same name, with its settings in the pool's file. So one rename changes
 //! both, and the next daemon finds them together.
 
-mod headers;
+mod probes;
 mod proxy;
-mod refusal;
 mod relay;
 mod rules;
 mod scheduler;

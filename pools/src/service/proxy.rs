@@ -5,19 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::Listener;
+use futures::future::Either;
 use hyper::body::Incoming;
 use mvm_api::{GuestRequest, Name, ServiceInfo, UpdateService};
-use mvm_http::Server;
+use mvm_http::{Server, forwarding, router_protocol};
 use mvm_runtime::{CheckedRequest, Launcher, PinnedSnapshot, StandbySpec, Stopwatch};
 use mvm_store::Store;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::probes::Probes;
 use super::rules::Rules;
 use super::upstream::check_server;
 use super::workers::Workers;
-use super::{ServiceObserver, headers, relay};
+use super::{ServiceObserver, relay};
 use crate::error::{Error, Result};
 use crate::pool::Pool;
 use crate::spec::{PoolSpec, ServiceSettings};
@@ -29,6 +31,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Proxy {
     workers: Arc<Workers>,
+    probes: Arc<Probes>,
     state: Mutex<ListenerState>,
     /// Locked during an update, which reads the settings and tries a VM before it writes them.
     updating: tokio::sync::Mutex<()>,
@@ -46,6 +49,7 @@ impl Proxy {
         let workers = Workers::new(pool, rules, observer);
         Arc::new(Self {
             workers,
+            probes: Arc::default(),
             state: Mutex::new(ListenerState::Waiting(None)),
             updating: Default::default(),
         })
@@ -59,11 +63,19 @@ impl Proxy {
     pub fn serve(&self, listener: impl Listener<Io = TcpStream, Addr = SocketAddr>) {
         let (mut state, workers) = (self.state.lock(), self.workers.clone());
         if matches!(*state, ListenerState::Waiting(_)) {
+            let probes = self.probes.clone();
             let answer = move |mut request: hyper::Request<Incoming>, client: SocketAddr| {
+                if request
+                    .headers()
+                    .get(router_protocol::HEADER)
+                    .is_some_and(|it| it == router_protocol::PROBE)
+                {
+                    return Either::Left(std::future::ready(probes.answer()));
+                }
                 let settings = workers.pool.spec().service;
                 let trusted = settings.as_ref().map_or(&[][..], |it| &it.trusted_proxies);
-                headers::drop_untrusted(request.headers_mut(), client.ip(), trusted);
-                relay::answer(workers.clone(), request, client)
+                forwarding::drop_untrusted(request.headers_mut(), client.ip(), trusted);
+                Either::Right(relay::answer(workers.clone(), request, client))
             };
             *state = ListenerState::Open(Server::start(listener, None, answer));
         }
@@ -150,12 +162,13 @@ impl Proxy {
         Ok(())
     }
 
-    /// Stops listening, gives the requests that have begun until `deadline`, and stops its VMs.
+    /// Tells the routers, stops listening, gives the requests that have begun until `deadline`, and stops its VMs.
     pub async fn close(&self, deadline: Instant) {
         let state = std::mem::replace(&mut *self.state.lock(), ListenerState::Closed);
         let server = if let ListenerState::Open(server) = state { Some(server) } else { None };
         let drained = async {
             if let Some(server) = &server {
+                self.probes.announce_drain().await;
                 server.close().await;
             }
             self.workers.wait_for(|load| load.active + load.waiting == 0).await;
@@ -195,17 +208,16 @@ pub(super) async fn start_trial_vm(
     let snapshot = &standby.snapshot.name;
     if settings.port == 0 {
         return Err(Error::Invalid("a guest has no port 0".to_owned()));
-    } else if !standby.snapshot.has_agent {
-        return Err(Error::Invalid(format!(
-            "a service needs the snapshot of a VM that runs an image, and {snapshot} is none"
-        )));
     }
-    let warm = standby.warm.as_ref().map(|it| CheckedRequest::new(it, standby.timeout_ms, true));
+    let warm = standby
+        .warm
+        .as_ref()
+        .map(|it| CheckedRequest::new(it, standby.timeout_ms, standby.snapshot.has_agent));
     let warm = warm.transpose()?;
     let claim = launcher.claim(name, standby, settings.instance.clone(), Some(name.clone()))?;
     let vm = launcher.restore_claim(claim, standby, Stopwatch::start()).await?.vm;
     let check = async {
-        check_server(&vm.agent().await?, snapshot, settings).await?;
+        check_server(&vm.servers().await?, snapshot, settings).await?;
         match &warm {
             Some(request) => vm.ask(request).await.map(drop),
             None => Ok(()),

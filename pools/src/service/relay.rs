@@ -17,13 +17,12 @@ use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming, SizeHint};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use mvm_http::{Refusal, forwarding, router_protocol};
 use mvm_runtime::{HttpConnection, Result};
 use parking_lot::Mutex;
 use tokio::io::copy_bidirectional;
 use tokio::time::{Instant, sleep_until};
 
-use super::headers;
-use super::refusal::Refusal;
 use super::workers::{VmSlot, Workers};
 
 /// How many VMs a request tries. It goes to another only if none of it has been sent.
@@ -65,8 +64,10 @@ async fn admit(
 ) -> Result<Admitted, Refusal> {
     let upgrade = hyper::upgrade::on(&mut request);
     let (mut head, body) = request.into_parts();
-    headers::to_guest(&mut head, client.ip()).ok_or(Refusal::Invalid)?;
-    let slot = workers.acquire().await?;
+    let may_queue =
+        head.headers.get(router_protocol::HEADER).is_none_or(|it| it != router_protocol::NO_WAIT);
+    forwarding::to_server(&mut head, client.ip(), "http").ok_or(Refusal::Invalid)?;
+    let slot = workers.acquire(may_queue).await?;
     Ok(Admitted { request: Request::from_parts(head, body), upgrade, slot })
 }
 
@@ -84,7 +85,7 @@ async fn relay(workers: &Arc<Workers>, admitted: Admitted) -> Result<Response, R
     for _ in 0..ATTEMPTS {
         let slot = match first.take() {
             Some(slot) => slot,
-            None => workers.acquire().await?,
+            None => workers.acquire(true).await?,
         };
         let fail = |refusal: Refusal, cause: &dyn std::fmt::Display| {
             tracing::warn!(service = %workers.pool.name, vm = %slot.upstream.vm.name(), "retiring a VM: {cause}");
@@ -142,7 +143,9 @@ fn respond(
 ) -> Response {
     let guest = hyper::upgrade::on(&mut response);
     let (mut head, body) = response.into_parts();
-    headers::to_client(&mut head);
+    forwarding::to_client(&mut head);
+    // A router would take it for the service's word, and send the request again.
+    head.headers.remove(Refusal::HEADER);
     if head.status == StatusCode::SWITCHING_PROTOCOLS {
         tokio::spawn(async move {
             let _held = (connection, slot);
@@ -154,8 +157,8 @@ fn respond(
     // Such a body ends with its connection, as it also would if the VM died.
     let ends_with_close = hyper::body::Body::size_hint(&body).exact().is_none()
         && !head.headers.contains_key(header::TRANSFER_ENCODING);
-    let agent = slot.upstream.agent.lock().clone();
-    let check = ends_with_close.then(|| async move { agent.check_alive().await }.boxed());
+    let servers = slot.upstream.servers.lock().clone();
+    let check = ends_with_close.then(|| async move { servers.check_alive().await }.boxed());
     let body = RelayedBody { body, check, has_ended: false, connection: Some(connection), slot };
     Response::from_parts(head, Body::new(body))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use mvm_api::Name;
-use mvm_runtime::{Agent, Error, HttpConnection, Result, Vm, VmView};
+use mvm_runtime::{Error, GuestServers, HttpConnection, Result, Vm, VmView};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -23,8 +23,8 @@ pub(super) struct Upstream {
     pub vm: Vm,
     /// The VM as the service started it. A user may roll the VM back, and it is then theirs.
     pub view: VmView,
-    /// The agent of the process that the last connection went to. A sleep gives the VM another.
-    pub agent: Mutex<Agent>,
+    /// The servers of the process that the last connection went to. A sleep gives the VM another.
+    pub servers: Mutex<GuestServers>,
     /// Where the server listens in the guest.
     port: u16,
     /// The address that the service listens on, which decides whether the guest takes the clients for
@@ -35,10 +35,10 @@ pub(super) struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(vm: Vm, agent: Agent, settings: &ServiceSettings) -> Arc<Self> {
+    pub fn new(vm: Vm, servers: GuestServers, settings: &ServiceSettings) -> Arc<Self> {
         let (port, host_address) = (settings.port, settings.listen.ip());
-        let (view, agent, idle) = (vm.view(), Mutex::new(agent), Mutex::default());
-        let upstream = Arc::new(Self { vm, view, agent, port, host_address, idle });
+        let (view, servers, idle) = (vm.view(), Mutex::new(servers), Mutex::default());
+        let upstream = Arc::new(Self { vm, view, servers, port, host_address, idle });
         if settings.instance.sleep_after_ms.is_some() {
             tokio::spawn(close_stale_connections(Arc::downgrade(&upstream)));
         }
@@ -52,9 +52,9 @@ impl Upstream {
                 return Ok((connection, true));
             }
         }
-        let agent = self.vm.awake().await?.agent_since(&self.view)?;
-        *self.agent.lock() = agent.clone();
-        Ok((agent.connect_http(self.host_address, self.port).await?, false))
+        let servers = self.vm.awake().await?.servers_since(&self.view)?;
+        *self.servers.lock() = servers.clone();
+        Ok((servers.connect_http(self.host_address, self.port).await?, false))
     }
 
     /// Keeps a connection whose response has been read, for the next request.
@@ -83,16 +83,16 @@ async fn close_stale_connections(upstream: Weak<Upstream>) {
 
 /// Checks that the service's clients would reach a server in the guest, which is a clone of `snapshot`.
 pub(super) async fn check_server(
-    agent: &Agent,
+    servers: &GuestServers,
     snapshot: &Name,
     settings: &ServiceSettings,
 ) -> Result<()> {
     let ServiceSettings { port, listen, .. } = *settings;
     let check = async {
-        if agent.is_reachable(listen.ip(), port).await? {
+        if servers.is_reachable(listen.ip(), port).await? {
             return Ok(());
         }
-        let is_on_loopback = agent.is_reachable(Ipv4Addr::LOCALHOST.into(), port).await?;
+        let is_on_loopback = servers.is_reachable(Ipv4Addr::LOCALHOST.into(), port).await?;
         Err(Error::NoAnswer(if is_on_loopback {
             format!(
                 "the server on port {port} in {snapshot} listens on loopback alone, where clients of {listen} cannot reach it; have it listen on 0.0.0.0"
@@ -104,5 +104,5 @@ pub(super) async fn check_server(
         }))
     };
     let checked = timeout(PROBE_TIMEOUT, check).await;
-    checked.unwrap_or_else(|_| Err(Error::NoAnswer("its agent is silent".to_owned())))
+    checked.unwrap_or_else(|_| Err(Error::NoAnswer("the guest is silent".to_owned())))
 }

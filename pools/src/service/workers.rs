@@ -4,13 +4,13 @@ use std::sync::{Arc, Weak};
 
 use futures::FutureExt;
 use mvm_api::{ErrorCode, Load};
+use mvm_http::Refusal;
 use mvm_runtime::Stopwatch;
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::ServiceObserver;
-use super::refusal::Refusal;
 use super::rules::Rules;
 use super::scheduler::{Action, Generation, Id, Scheduler};
 use super::upstream::{Upstream, check_server};
@@ -77,10 +77,11 @@ impl Workers {
         self.status.borrow().0
     }
 
-    /// Waits until a VM has room for one more request.
-    pub async fn acquire(self: &Arc<Self>) -> Result<VmSlot, Refusal> {
+    /// Waits until a VM has room for one more request. Without `may_queue`, it waits only for a start.
+    pub async fn acquire(self: &Arc<Self>, may_queue: bool) -> Result<VmSlot, Refusal> {
         let (waiter, answer) = oneshot::channel();
-        let _entry = QueueEntry(self, self.change(|scheduler, _| scheduler.admit(waiter))?);
+        let _entry =
+            QueueEntry(self, self.change(|scheduler, _| scheduler.admit(waiter, may_queue))?);
         let answer = timeout(self.rules().queue_timeout, answer).await;
         answer.map_err(|_| Refusal::QueueTimeout)?.unwrap_or(Err(Refusal::ShuttingDown))
     }
@@ -177,15 +178,15 @@ impl Workers {
         tracing::debug!(service = %name, vm = %vm.name(), from_pool, "started a VM");
         self.observer.worker_started(name, from_pool);
         let check = async {
-            let agent = vm.agent().await?;
+            let servers = vm.servers().await?;
             // An older guest must be prepared for remote clients, which the check does.
             if !settings.listen.ip().to_canonical().is_loopback() {
-                check_server(&agent, &spec.standby.snapshot.name, &settings).await?;
+                check_server(&servers, &spec.standby.snapshot.name, &settings).await?;
             }
-            Ok::<_, Error>(agent)
+            Ok::<_, Error>(servers)
         };
         match check.await {
-            Ok(agent) => Ok(Upstream::new(vm, agent, &settings)),
+            Ok(servers) => Ok(Upstream::new(vm, servers, &settings)),
             Err(error) => {
                 vm.stop().await;
                 Err(error)

@@ -1,16 +1,11 @@
 //! Connections to the agent in a guest, over vsock. Nothing that the agent sends is trusted, and it may
 //! never answer at all.
 
-use std::error::Error as StdError;
-use std::io;
 use std::net::{IpAddr, Shutdown};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
 
-use hyper::body::Body;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
 use mvm_agent::protocol::{PORT, REMOTE_PORT, Request, VERSION};
 use mvm_vmm::Vmm;
 use mvm_wire::stream::printable;
@@ -31,15 +26,8 @@ pub struct Agent {
 pub(crate) struct AgentConnection {
     agent: Agent,
     channel: Arc<Channel>,
-    /// Whether the connection has been given to another process, and so must stay open.
+    /// Whether the connection has been given to another owner, and so must stay open.
     is_given_away: bool,
-}
-
-/// An HTTP/1.1 connection to a server in the guest, for requests with bodies of type `B`. Dropping it
-/// closes the connection.
-pub struct HttpConnection<B> {
-    pub sender: SendRequest<B>,
-    _connection: AgentConnection,
 }
 
 /// The agent's vsock port for the clients of a host listener on `address`. The guest's server takes
@@ -86,29 +74,8 @@ impl Agent {
         Ok(AgentConnection { agent: self.clone(), channel, is_given_away: false })
     }
 
-    /// Connects to `port` in the guest, for the clients of a host listener on `address`. If nothing
-    /// listens on the port, the first request fails.
-    pub async fn connect_http<B>(&self, address: IpAddr, port: u16) -> Result<HttpConnection<B>>
-    where
-        B: Body<Data: Send, Error: Into<Box<dyn StdError + Send + Sync>>> + Send + 'static,
-    {
-        let connection = self.connect_on(agent_port(address), &Request::Connect { port }).await?;
-        let stream = connection.stream()?;
-        let open = async {
-            stream.set_nonblocking(true)?;
-            let stream = TokioIo::new(tokio::net::UnixStream::from_std(stream)?);
-            // Some small servers know a header only in its usual case.
-            let handshake = http1::Builder::new().title_case_headers(true).handshake(stream);
-            handshake.await.map_err(io::Error::other)
-        };
-        let (sender, driver) = open.await.map_err(Error::system("connect to a guest"))?;
-        tokio::spawn(driver.with_upgrades());
-        Ok(HttpConnection { sender, _connection: connection })
-    }
-
-    /// Fails unless the VMM still answers. That tells a connection which the guest has closed from one
-    /// that ended with the VM.
-    pub async fn check_alive(&self) -> Result<()> {
+    /// Fails unless the VM still answers.
+    pub(crate) async fn check_alive(&self) -> Result<()> {
         self.vmm.activity().await.map(drop)
     }
 
@@ -134,6 +101,11 @@ impl AgentConnection {
     /// A second descriptor of the connection.
     pub fn stream(&self) -> Result<UnixStream> {
         self.channel.stream().try_clone().map_err(Error::system("copy a socket"))
+    }
+
+    /// The connection's socket, which the caller is to close.
+    pub(super) fn into_stream(mut self) -> Result<UnixStream> {
+        self.stream().inspect(|_| self.is_given_away = true)
     }
 
     /// Has the VMM append the output that arrives on this connection to the log. If that fails, as

@@ -1,4 +1,4 @@
-//! The ways into a guest: its serial console, and the agent in a guest that runs an image.
+//! The ways into a guest: its serial console, its TCP servers, and the agent in a guest that runs an image.
 
 mod agent;
 mod console;
@@ -7,13 +7,15 @@ mod log_lines;
 mod quiesce;
 mod remote;
 mod request;
+mod servers;
 
-pub use self::agent::{Agent, HttpConnection};
+pub use self::agent::Agent;
 pub(crate) use self::agent::{agent_port, encode_request};
 pub use self::console::{Console, LineMatcher};
 pub use self::exec::StreamRequest;
 pub(crate) use self::quiesce::QuiesceGuard;
 pub use self::request::CheckedRequest;
+pub use self::servers::{GuestServers, HttpConnection};
 
 /// The first revision of the agent that sends its command's output apart from the serial console,
 /// reports its health, and relays datagrams.

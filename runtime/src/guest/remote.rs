@@ -25,7 +25,7 @@ impl Agent {
     ///
     /// The agent of 0.1.0 lives on in its snapshots, and does not listen on `REMOTE_PORT`. Such a guest
     /// is given today's agent as a second process, which serves only that port.
-    pub async fn is_reachable(&self, address: IpAddr, port: u16) -> Result<bool> {
+    pub(crate) async fn is_reachable(&self, address: IpAddr, port: u16) -> Result<bool> {
         let (agent_port, request) = (agent_port(address), Request::Probe(Probe::Port(port)));
         let probe = async || {
             let connection = self.connect_on(agent_port, &request).await?;

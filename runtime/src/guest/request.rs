@@ -16,9 +16,10 @@ use mvm_wire::stream::printable;
 use regex::bytes::Regex;
 use tokio::time::timeout;
 
-use super::{Agent, Console, LineMatcher, StreamRequest};
+use super::{Agent, Console, GuestServers, LineMatcher, StreamRequest};
 use crate::error::{Error, Result};
 use crate::settings::optional_duration;
+use crate::vm::VmView;
 use crate::vmm::VmmProcess;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -38,25 +39,27 @@ enum Kind {
 }
 
 impl CheckedRequest {
-    /// `has_agent` says whether the guest runs an image. Without one, only its console can be used.
+    /// `has_agent` says whether the guest runs an image. Without one, it cannot run a command.
     pub fn new(request: &GuestRequest, timeout_ms: Option<u64>, has_agent: bool) -> Result<Self> {
         let kind = Kind::new(request, has_agent)?;
         let timeout = optional_duration("timeout_ms", timeout_ms)?.unwrap_or(DEFAULT_TIMEOUT);
         Ok(Self { kind, timeout })
     }
 
-    /// Returns what the guest printed, or the body of its response. `agent` is awaited only if the
-    /// request needs it.
+    /// Returns what the guest printed, or the body of its response. `running` is awaited only if
+    /// the request needs a guest that runs now.
     pub(crate) async fn send(
         &self,
         vmm: &VmmProcess,
-        agent: impl Future<Output = Result<Agent>>,
+        running: impl Future<Output = Result<VmView>>,
     ) -> Result<String> {
         let answer = async {
             match &self.kind {
                 Kind::Console(line, pattern) => ask_console(vmm, line.clone(), pattern).await,
-                Kind::Http(port, path) => ask_server(&agent.await?, *port, path.clone()).await,
-                Kind::Command(command) => run_command(&agent.await?, command).await,
+                Kind::Http(port, path) => {
+                    ask_server(&running.await?.servers()?, *port, path.clone()).await
+                }
+                Kind::Command(command) => run_command(&running.await?.agent()?, command).await,
             }
         };
         timeout(self.timeout, answer).await.unwrap_or_else(|_| {
@@ -80,8 +83,8 @@ impl Kind {
                 Ok(pattern) => return Ok(Self::Console(format!("{send}\n").into(), pattern)),
                 Err(error) => format!("bad line to expect: {error}"),
             },
-            _ if !has_agent => {
-                "--http and a command need a VM that runs an image; use --send and --expect"
+            GuestRequest::Command(_) if !has_agent => {
+                "a command needs a VM that runs an image; use --http, or --send and --expect"
                     .to_owned()
             }
             GuestRequest::Http { port: 0, .. } => "a guest has no port 0".to_owned(),
@@ -113,8 +116,8 @@ async fn ask_console(vmm: &VmmProcess, line: Vec<u8>, pattern: &Regex) -> Result
     Err(vmm.ended_error(vmm.ended().await))
 }
 
-async fn ask_server(agent: &Agent, port: u16, path: Uri) -> Result<String> {
-    let mut connection = agent.connect_http(Ipv4Addr::LOCALHOST.into(), port).await?;
+async fn ask_server(servers: &GuestServers, port: u16, path: Uri) -> Result<String> {
+    let mut connection = servers.connect_http(Ipv4Addr::LOCALHOST.into(), port).await?;
     let get = async {
         let request = hyper::Request::get(path).header(header::HOST, format!("localhost:{port}"));
         let response = connection.sender.send_request(request.body(Empty::<Bytes>::new())?).await?;

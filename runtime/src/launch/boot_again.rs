@@ -95,7 +95,7 @@ impl Launcher {
             Some(Record { started, restarts, sleep: None, managed_by: None, ..old }.into());
         let (machine, pending) = self.load(&template, &place, &settings, true, &mut watch).await?;
         drop(template);
-        let readiness = startup.first_stage(view.has_agent());
+        let readiness = startup.first_stage(&machine.record);
         let booting =
             vm.continue_with(Continuation { machine, after: view.clone(), readiness }).await?;
         drop(claims);

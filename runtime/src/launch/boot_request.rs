@@ -11,6 +11,7 @@ use mvm_vmm::{MAX_DISK_BYTES, MAX_DISKS};
 
 use crate::disks::MIN_DISK;
 use crate::error::{Error, Result};
+use crate::network::local;
 
 pub(super) const DEFAULT_DISK: u64 = 10 << 30;
 /// How many disks a user can add. The image, its writable layer and the kernel's modules take three.
@@ -31,13 +32,14 @@ pub(super) fn check(request: &RunVm) -> Result<(), String> {
         || request.entrypoint.is_some()
         || request.disk_bytes.is_some()
         || request.attach
-        || probes > 0
+        || request.ready_cmd.is_some()
         || mounts().next().is_some();
     let is_mount_point = |path: &Path| path.is_absolute() && path.file_name().is_some();
     Err(if request.image.is_none() && request.kernel.is_none() {
         "give an image, or a kernel".to_owned()
     } else if request.image.is_none() && needs_agent {
-        "a command and its settings, --disk-size, a mount point, --ready-port and --ready-cmd all need an image".to_owned()
+        "a command and its settings, --disk-size, a mount point and --ready-cmd all need an image"
+            .to_owned()
     } else if request.image.is_some() && request.initrd.is_some() {
         "an image boots with mvm's own initramfs, and takes no --initrd".to_owned()
     } else if checks > 1 {
@@ -63,6 +65,8 @@ pub(super) fn check(request: &RunVm) -> Result<(), String> {
         format!("the volume {name} is given twice")
     } else if let Some(path) = mounts().find(|path| !is_mount_point(path)) {
         format!("a disk cannot be mounted on {path:?}; give an absolute path other than /")
+    } else if request.image.is_none() {
+        return local::check_without_agent(&request.instance, request.ready_port.is_some());
     } else {
         return Ok(());
     })

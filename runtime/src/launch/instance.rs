@@ -26,6 +26,7 @@ const HOOK_TIMEOUT: Duration = Duration::from_secs(30);
 /// A checked [`Instance`] with its defaults filled in, and the host's settings at the time.
 pub(super) struct InstanceSettings {
     pub instance: Instance,
+    pub has_agent: bool,
     pub metadata: Vec<u8>,
     pub ttl: Option<Duration>,
     pub ready_timeout: Duration,
@@ -83,6 +84,7 @@ impl InstanceSettings {
             fault_timeout: fault_timeout.or(host.fault_timeout),
             host,
             instance,
+            has_agent,
             metadata,
             inherited_ports: Vec::new(),
             inherited_tap: None,
@@ -97,7 +99,8 @@ impl InstanceSettings {
         let (listeners, mac) = (self.listen()?, sleep.map_or_else(random_mac, |it| Ok(it.mac))?);
         let link = network::connect(&self.instance, mac, dir, self.inherited_tap.clone()).await?;
         let ((uplink, network), metadata) = (link.unzip(), self.metadata.clone());
-        let links = Links { mac, uplink, metadata, ..Links::default() };
+        let local = network::local::services(&self.instance, self.has_agent, !metadata.is_empty())?;
+        let links = Links { mac, uplink, local, metadata, ..Links::default() };
         Ok((links, PendingConnections { network, listeners }))
     }
 
@@ -118,7 +121,7 @@ impl InstanceSettings {
             expires: self.ttl.map(|ttl| created + ttl),
             fault_timeout: self.fault_timeout,
             hook_timeout: self.hook_timeout,
-            is_starting: source.layout.has_agent,
+            is_starting: self.has_agent || !pending.listeners.is_empty(),
             agent_revision: 0,
             standby_group: None,
             managed_by: self.managed_by.clone(),
@@ -171,9 +174,7 @@ impl InstanceSettings {
 }
 
 fn check(instance: &Instance, count: u32, has_agent: bool) -> Result<(), String> {
-    let Instance { ports, tap, ip, dns, metadata_base64, .. } = instance;
-    let needs_agent =
-        !ports.is_empty() || metadata_base64.is_some() || ip.is_some() || !dns.is_empty();
+    let Instance { ports, tap, .. } = instance;
     Err(if !(1..=MAX_COUNT).contains(&count) {
         format!("the count must lie between 1 and {MAX_COUNT}")
     } else if instance.guest_forks > Some(MAX_COUNT) {
@@ -188,8 +189,8 @@ fn check(instance: &Instance, count: u32, has_agent: bool) -> Result<(), String>
         "several VMs cannot share a port on the host; give 0, and each picks a free one".to_owned()
     } else if count > 1 && tap.is_some() {
         "several VMs cannot share a tap; restore each with its own".to_owned()
-    } else if !has_agent && needs_agent {
-        "-p, --metadata, --ip and --dns need a VM that runs an image".to_owned()
+    } else if !has_agent {
+        return network::local::check_without_agent(instance, false);
     } else {
         return Ok(());
     })

@@ -64,7 +64,8 @@ pub(super) struct LoadedVmm {
 
 impl MachineTemplate {
     pub fn shape(&self, is_confined: bool) -> MachineShape {
-        MachineShape { config: self.source.layout.config, cpu: self.cpu.clone(), is_confined }
+        let (config, cpu) = (self.source.layout.config, self.cpu.clone());
+        MachineShape { config, cpu, is_confined, options: Default::default() }
     }
 
     /// A copy that has read nothing from the store.

@@ -1,5 +1,6 @@
 //! The second half of a start: from running vCPUs to a VM that can take a request.
 
+use std::net::Ipv4Addr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -36,16 +37,16 @@ pub(super) struct Startup {
 pub(super) enum ReadyCheck {
     /// A line in the log, from this offset on.
     Line(Regex, u64),
-    /// A port or a command, which the agent tries.
+    /// A port, or a command that the agent runs.
     Probe(Probe),
 }
 
 impl Startup {
-    /// The readiness of a VM whose vCPUs have just begun to run.
-    pub fn first_stage(&self, has_agent: bool) -> Readiness {
+    /// The readiness of a VM whose vCPUs have just begun to run with this record.
+    pub fn first_stage(&self, record: &Record) -> Readiness {
         if self.boot.is_some() {
             Readiness::Booting
-        } else if has_agent || self.check.is_some() {
+        } else if record.is_starting || self.check.is_some() {
             Readiness::Starting
         } else {
             Readiness::Ready
@@ -133,11 +134,19 @@ async fn run_steps(
                 return Err(vmm.ended_error(vmm.ended().await));
             }
         }
+        Some(ReadyCheck::Probe(Probe::Port(port))) if !view.has_agent() => {
+            *waiting_for =
+                format!("nothing listened on port {port} of the address that DHCP gives");
+            let (servers, began) = (view.servers()?, Instant::now());
+            while !servers.is_reachable(Ipv4Addr::LOCALHOST.into(), port).await? {
+                back_off(began).await;
+            }
+        }
         Some(ReadyCheck::Probe(probe)) => wait_for_probe(&agent, probe, waiting_for).await?,
         None => {}
     }
     for (port, listener) in pending.listeners {
-        unless_exited(vmm, ports::publish(vmm, port, listener).await)?;
+        unless_exited(vmm, ports::publish(vmm, view.has_agent(), port, listener).await)?;
     }
     if !view.record.source.is_clone() {
         // Nobody waits for this. If it fails, the VM's first capture does the same work.
@@ -175,7 +184,7 @@ pub(super) async fn finish_wake(
         }
     }
     for (port, listener) in listeners {
-        result = result.and(ports::publish(vmm, port, listener).await);
+        result = result.and(ports::publish(vmm, view.has_agent(), port, listener).await);
     }
     unless_exited(vmm, result)
 }

@@ -86,7 +86,12 @@ impl Launcher {
     /// Has spare VMMs made for a snapshot that is likely to be restored soon.
     pub fn expect_restore(&self, Contents { state, .. }: Contents) -> Result<()> {
         let is_confined = self.settings.load()?.confine;
-        self.spares.expect(&MachineShape { config: state.config, cpu: state.cpu, is_confined });
+        self.spares.expect(&MachineShape {
+            config: state.config,
+            cpu: state.cpu,
+            is_confined,
+            options: Default::default(),
+        });
         Ok(())
     }
 

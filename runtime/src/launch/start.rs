@@ -164,7 +164,7 @@ impl Launcher {
 
         // A replacement has the old VM's name from the start, since that becomes its host name.
         let name = replaces.as_ref().map_or(place.name(), Vm::name).clone();
-        let readiness = startup.first_stage(machine.record.source.layout.has_agent);
+        let readiness = startup.first_stage(&machine.record);
         let state = |vmm| match is_paused {
             true => State::Paused(vmm, PauseReason::Requested),
             false => State::Running(vmm),

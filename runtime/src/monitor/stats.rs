@@ -90,7 +90,7 @@ async fn read(
     Some((Reading { vmm: vmm.clone(), taken, cpu, io, unanswered }, stats))
 }
 
-fn totals(Usage { disks, network: [received, sent] }: &Usage) -> IoStats {
+fn totals(Usage { disks, network: [received, sent], .. }: &Usage) -> IoStats {
     let sum = |direction: usize| {
         disks.iter().fold(0, |sum: u64, disk| sum.saturating_add(disk[direction].bytes))
     };

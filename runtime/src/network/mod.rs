@@ -1,6 +1,7 @@
 //! What a VM's network device is connected to: passt for outbound access, or an operator's tap.
-//! Published ports are here too, though they lead to the guest over vsock.
+//! Published ports are here too, though they lead to an agent over vsock.
 
+pub(crate) mod local;
 mod outbound;
 mod passt;
 pub(crate) mod ports;
@@ -9,7 +10,7 @@ pub(crate) mod waiting;
 
 use mvm_agent::protocol::Network;
 use mvm_api::{Instance, Net};
-use mvm_vmm::{Allow, Links, Uplink, open_plain_tap, open_tap};
+use mvm_vmm::{Allow, Links, LocalServices, Uplink, open_plain_tap, open_tap};
 
 pub(crate) use self::outbound::keep_outbound_up;
 use crate::error::{Error, Result};
@@ -66,12 +67,20 @@ fn parse_allowed(rules: &[String]) -> Result<Vec<Allow>> {
 }
 
 /// Makes `links` fit a VMM that is running already. One from before revision 2, which a pool keeps
-/// across an upgrade, cannot use a tap with offloads.
+/// across an upgrade, cannot use a tap with offloads, and one from before revision 4 has no local services.
 pub(crate) async fn fit_links(
     links: &mut Links,
     instance: &Instance,
     vmm: &VmmProcess,
 ) -> Result<()> {
+    let LocalServices { lease, metadata } = &links.local;
+    let needs_local = lease.is_some() && (metadata.is_some() || !instance.ports.is_empty());
+    if needs_local && !vmm.call("reach", |vmm| vmm.status()).await?.has_local_services() {
+        return Err(Error::Invalid(
+            "the pool made this VM before mvm was upgraded; remove the pool and create it again"
+                .to_owned(),
+        ));
+    }
     if let Some(name) = &instance.tap
         && !vmm.call("reach", |vmm| vmm.status()).await?.has_offload_taps()
     {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use etherparse::{ArpEthIpv4Packet, ArpOperation, PacketBuilder};
 use ipnet::Ipv4Net;
 use mvm_agent::protocol::Network;
-use mvm_vmm::{Allow, Egress, Uplink};
+use mvm_vmm::{Allow, Egress, HOST_MAC, Lease, Uplink};
 use mvm_wire::stream::printable;
 use mvm_wire::{FailureKind, Fd};
 use tokio::fs::File;
@@ -29,7 +29,6 @@ use crate::vmm::VmDir;
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 1);
 const GUEST: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(192, 0, 0, 2), 29);
 const RESOLVER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 3);
-const GATEWAY_MAC: &str = "02:00:00:00:00:01";
 /// Large frames save exits. One of this size still fits in four of the guest's pages.
 const MTU: u16 = 15_000;
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -42,6 +41,11 @@ const MAX_LOG: u64 = 1 << 20;
 pub(super) fn guest_settings(mac: [u8; 6]) -> Network {
     let resolvers = vec![RESOLVER];
     Network { mac, mtu: MTU, address: Some(GUEST), gateway: Some(GATEWAY), resolvers }
+}
+
+/// The same addresses, for a guest that asks by DHCP.
+pub(super) fn lease() -> Lease {
+    Lease { address: GUEST, gateway: Some(GATEWAY), resolvers: vec![RESOLVER] }
 }
 
 /// The addresses that a guest may reach only if it is allowed to, since they are the host's own.
@@ -90,7 +94,12 @@ fn command(program: &Path) -> Command {
     command.args(["--foreground", "--quiet", "--fd", "0", "--ipv4-only", "--no-dhcp"]);
     // It copies settings from an interface, and `lo` is there even on a host without a route.
     command.args(["--interface", "lo"]);
-    command.args(["--mac-addr", GATEWAY_MAC, "--netmask", &GUEST.prefix_len().to_string()]);
+    command.args([
+        "--mac-addr",
+        &HOST_MAC.map(|byte| format!("{byte:02x}")).join(":"),
+        "--netmask",
+        &GUEST.prefix_len().to_string(),
+    ]);
     for (flag, address) in
         [("--address", GUEST.addr()), ("--gateway", GATEWAY), ("--dns-forward", RESOLVER)]
     {

@@ -53,8 +53,17 @@ pub(crate) fn check_agent(ports: &[Port], agent_revision: u32) -> Result<()> {
 }
 
 /// Has the VMM pass each client of `listener` on to the guest.
-pub(crate) async fn publish(vmm: &VmmProcess, port: Port, listener: Fd) -> Result<()> {
-    if port.protocol == Protocol::Udp {
+pub(crate) async fn publish(
+    vmm: &VmmProcess,
+    has_agent: bool,
+    port: Port,
+    listener: Fd,
+) -> Result<()> {
+    if !has_agent {
+        return vmm
+            .call("publish a port of", move |vmm| vmm.forward_tcp(listener, port.guest))
+            .await;
+    } else if port.protocol == Protocol::Udp {
         return udp::publish(vmm, port, listener).await;
     }
     let (agent, agent_port) = (Agent::new(vmm.clone()), agent_port(port.address));
@@ -103,7 +112,7 @@ pub(crate) async fn republish_remote(vmm: &VmmProcess, ports: Vec<Port>) -> Resu
     }
     // Clients wait in the new listeners until the guest is ready for them.
     for (port, listener) in stale.into_iter().map(listen).collect::<Result<Vec<_>>>()? {
-        publish(vmm, port, listener).await?;
+        publish(vmm, true, port, listener).await?;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use super::command::{Command, Reply};
 use super::transition_lock::Transitions;
 use super::{CaptureLock, Continuation, FallAsleep, Machine, Readiness, State, VmView};
 use crate::error::{Error, Result};
-use crate::guest::{Agent, CheckedRequest};
+use crate::guest::{Agent, CheckedRequest, GuestServers};
 use crate::record::Record;
 use crate::vmm::VmmProcess;
 
@@ -76,16 +76,25 @@ impl Vm {
     /// Sends the guest one request. Returns what the guest printed, or the body of its response.
     pub async fn ask(&self, request: &CheckedRequest) -> Result<String> {
         let view = self.awake().await?;
-        request.send(view.vmm()?, self.agent()).await
+        request.send(view.vmm()?, self.running()).await
     }
 
     /// Like `agent`, with the view that the agent belongs to.
     pub(crate) async fn agent_and_view(&self) -> Result<(Agent, VmView)> {
-        let name = self.name.clone();
         if !self.view().has_agent() {
-            return Err(Error::NoAgent(name));
+            return Err(Error::NoAgent(self.name.clone()));
         }
-        let view = self.awake().await?;
+        let view = self.running().await?;
+        Ok((view.agent()?, view))
+    }
+
+    /// The guest's TCP servers, if it can answer a user's request now. A sleeping VM is woken.
+    pub async fn servers(&self) -> Result<GuestServers> {
+        self.running().await?.servers()
+    }
+
+    async fn running(&self) -> Result<VmView> {
+        let (name, view) = (self.name.clone(), self.awake().await?);
         let is_paused = match &view.state {
             State::Unknown(vmm) => vmm.activity().await? == Activity::Paused,
             known => known.pause_reason().is_some(),
@@ -97,7 +106,7 @@ impl Vm {
         } else if view.readiness == Readiness::Booting {
             Err(Error::Booting(name))
         } else {
-            Ok((Agent::new(view.vmm()?.clone()), view))
+            Ok(view)
         }
     }
 

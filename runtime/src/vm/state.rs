@@ -9,7 +9,7 @@ use mvm_wire::{ExitRecord, Fd};
 
 use super::ASLEEP;
 use crate::error::{Error, Result};
-use crate::guest::{Agent, Console};
+use crate::guest::{Agent, Console, GuestServers};
 use crate::pager::SharedCounters;
 use crate::record::Record;
 use crate::vmm::{Marker, VmDir, VmmProcess};
@@ -158,16 +158,24 @@ impl VmView {
         self.record.source.store.as_ref()
     }
 
-    /// Its agent, without the checks of `Vm::agent`. It fails if the VM has been rolled back since
+    pub(crate) fn agent(&self) -> Result<Agent> {
+        Ok(Agent::new(self.vmm()?.clone()))
+    }
+
+    pub(crate) fn servers(&self) -> Result<GuestServers> {
+        Ok(GuestServers::new(self.vmm()?.clone(), self.has_agent()))
+    }
+
+    /// Its servers, without the checks of `Vm::servers`. It fails if the VM has been rolled back since
     /// `earlier`.
-    pub fn agent_since(&self, earlier: &Self) -> Result<Agent> {
+    pub fn servers_since(&self, earlier: &Self) -> Result<GuestServers> {
         if self.record.created != earlier.record.created {
             return Err(Error::VmEnded {
                 name: self.name.clone(),
                 reason: super::REPLACED.to_owned(),
             });
         }
-        Ok(Agent::new(self.vmm()?.clone()))
+        self.servers()
     }
 
     /// Whether it has a process that needs the page handler.

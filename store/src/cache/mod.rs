@@ -7,6 +7,8 @@
 
 mod disk;
 mod in_flight;
+mod loads;
+mod primer;
 mod server;
 mod shared;
 mod stripes;
@@ -14,7 +16,7 @@ mod stripes;
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use mvm_api::CacheStats;
@@ -22,12 +24,13 @@ use parking_lot::Mutex;
 
 pub(crate) use self::disk::DiskCache;
 use self::in_flight::{FetchClaim, InFlightFetches};
+pub(crate) use self::primer::Primer;
 pub use self::shared::CacheServers;
 use self::shared::SharedCache;
 use crate::chunk::Chunk;
 use crate::read::{Chunks, by_id};
 use crate::store::ReadMode;
-use crate::{ChunkId, Meter, Result};
+use crate::{ChunkId, Meter, Result, Tuning};
 
 /// How long a bulk read waits for another caller's fetch, which may be from a store that is down.
 const BULK_MAX_WAIT: Duration = Duration::from_secs(5);
@@ -43,6 +46,7 @@ const MAX_HEDGE_DELAY: Duration = Duration::from_secs(1);
 pub(crate) struct Caches {
     pub disk: DiskCache,
     shared: Mutex<Option<Arc<SharedCache>>>,
+    primes_shared: AtomicBool,
     in_flight: Arc<InFlightFetches>,
     meters: Meters,
     /// A moving average of the round trip to the store.
@@ -64,6 +68,7 @@ impl Caches {
         Self {
             disk: DiskCache::new(folder, disk_bytes),
             shared,
+            primes_shared: AtomicBool::default(),
             in_flight,
             meters,
             round_trip,
@@ -73,12 +78,19 @@ impl Caches {
     }
 
     /// Applies the host's cache settings.
-    pub fn tune(&self, disk_bytes: u64, servers: &CacheServers) {
-        self.disk.set_limit(disk_bytes);
+    pub fn tune(&self, tuning: &Tuning) {
+        let servers = &tuning.shared_cache;
+        self.disk.set_limit(tuning.disk_cache_bytes);
+        self.primes_shared.store(tuning.primes_shared_cache, Relaxed);
         let mut shared = self.shared.lock();
         if shared.as_ref().is_none_or(|shared| shared.config != *servers) {
             *shared = SharedCache::new(servers).map(Arc::new);
         }
+    }
+
+    /// Returns a primer, if this host primes a shared cache.
+    pub fn primer(&self) -> Option<Primer> {
+        self.shared.lock().clone().filter(|_| self.primes_shared.load(Relaxed)).map(Primer::new)
     }
 
     pub fn stats(&self) -> CacheStats {

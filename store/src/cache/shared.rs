@@ -3,21 +3,28 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
+use tokio::time::sleep;
 
+use super::loads::Loads;
 use super::server::Server;
 use super::stripes::{self, NEEDED, TOTAL};
 use crate::chunk::Chunk;
 use crate::{ChunkId, Error, Result};
 
 const MAX_SERVERS: usize = 256;
+/// How long a read waits for four servers before it asks the fifth, which it had spared.
+const SPARING_LIMIT: Duration = Duration::from_millis(5);
 
 /// The addresses of the shared cache's servers: none, or at least five different ones. They may
 /// hold passwords, so `Debug` shows only their number.
@@ -57,6 +64,7 @@ impl fmt::Debug for CacheServers {
 pub(super) struct SharedCache {
     pub config: CacheServers,
     servers: Vec<Arc<Server>>,
+    loads: Mutex<Loads>,
 }
 
 /// The replies that have arrived for one chunk so far.
@@ -72,6 +80,9 @@ struct StripeReplies {
     chunk: Option<Chunk>,
 }
 
+/// The chunks whose stripes are to be read, by the index of their server.
+type Reads = HashMap<usize, Vec<ChunkId>>;
+
 /// The stripes to write, by the index of their server.
 type Writes = HashMap<usize, Vec<(ChunkId, Vec<u8>)>>;
 
@@ -79,7 +90,8 @@ impl SharedCache {
     pub fn new(config: &CacheServers) -> Option<Self> {
         let servers: Vec<_> =
             config.0.iter().filter_map(|it| Server::new(it)).map(Arc::new).collect();
-        (servers.len() >= TOTAL).then(|| Self { config: config.clone(), servers })
+        let loads = Mutex::new(Loads::new(servers.len()));
+        (servers.len() >= TOTAL).then(|| Self { config: config.clone(), servers, loads })
     }
 
     /// Describes the servers that are down.
@@ -111,10 +123,7 @@ impl SharedCache {
     /// Asks the servers for stripes, and sends the chunks to `reply`. It then waits for the
     /// remaining servers, and rewrites the stripes that turned out to be lost or wrong.
     async fn gather(self: Arc<Self>, ids: Vec<ChunkId>, reply: oneshot::Sender<Vec<Chunk>>) {
-        let mut requests: HashMap<usize, Vec<ChunkId>> = HashMap::new();
-        for &id in &ids {
-            self.servers_for(id).for_each(|server| requests.entry(server).or_default().push(id));
-        }
+        let (requests, mut spared) = self.plan_reads(&ids);
         let ask = |(number, ids): (usize, Vec<ChunkId>)| {
             let server = self.servers[number].clone();
             async move { (number, server.get(&ids).await, ids) }
@@ -122,8 +131,18 @@ impl SharedCache {
         let mut answers: FuturesUnordered<_> = requests.into_iter().map(ask).collect();
         let mut all: HashMap<_, _> =
             ids.into_iter().map(|id| (id, StripeReplies::default())).collect();
-        let mut reply = Some(reply);
-        while let Some((server, stripes, ids)) = answers.next().await {
+        let (mut reply, mut sparing) = (Some(reply), pin!(sleep(SPARING_LIMIT)));
+        loop {
+            let (server, stripes, ids) = tokio::select! {
+                biased;
+                Some(answer) = answers.next() => answer,
+                () = &mut sparing, if reply.is_some() && !spared.is_empty() => {
+                    spared.values_mut().for_each(|ids| ids.retain(|id| !all[id].is_settled()));
+                    answers.extend(spared.drain().map(ask));
+                    continue;
+                }
+                else => break,
+            };
             let mut stripes = stripes.into_iter().flatten();
             for id in ids {
                 all.entry(id).or_default().add(id, server, stripes.next());
@@ -137,6 +156,21 @@ impl SharedCache {
         let mut writes = Writes::new();
         all.into_values().for_each(|replies| replies.queue_repairs(&mut writes));
         self.write(writes).await;
+    }
+
+    /// Returns the reads to make at once, and those that are made only if the others do not suffice.
+    fn plan_reads(&self, ids: &[ChunkId]) -> (Reads, Reads) {
+        let (mut first, mut later) = (Reads::new(), Reads::new());
+        for &id in ids {
+            let servers = Vec::from_iter(self.servers_for(id));
+            let are_up = !servers.iter().any(|&server| self.servers[server].is_down());
+            let spared = self.loads.lock().note_read(&servers, are_up);
+            for server in servers {
+                let reads = if spared == Some(server) { &mut later } else { &mut first };
+                reads.entry(server).or_default().push(id);
+            }
+        }
+        (first, later)
     }
 
     async fn write(&self, writes: Writes) {

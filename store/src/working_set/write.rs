@@ -39,7 +39,7 @@ impl Store {
             ordered.extend(page);
         }
 
-        let mut packer = Packer::new(self.clone(), Lease::begin(self, None).await?);
+        let mut packer = Packer::new(self.clone(), Lease::begin(self, None).await?).priming();
         let coding =
             Coding { compress: self.config().compress, salt: key.secret.map(|_| Secret::random()) };
         let packed = async {

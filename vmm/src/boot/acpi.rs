@@ -10,15 +10,15 @@ use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
 use acpi_tables::{Aml, aml};
 
-use crate::devices::{Devices, SOFT_OFF};
-use crate::layout::{self, Slot};
+use crate::devices::SOFT_OFF;
+use crate::layout;
 
 const OEM: [u8; 6] = *b"MVM   ";
 const OEM_TABLE: [u8; 8] = *b"MICROVM ";
 const OEM_REVISION: u32 = 1;
 
 /// Builds all tables, as the bytes that belong at `layout::ACPI`.
-pub(super) fn tables(cpus: u8, slots: &[Slot]) -> Vec<u8> {
+pub(super) fn tables(cpus: u8, devices: &[u8]) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut place = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(16), 0);
@@ -26,7 +26,7 @@ pub(super) fn tables(cpus: u8, slots: &[Slot]) -> Vec<u8> {
         table.to_aml_bytes(&mut bytes);
         address
     };
-    let dsdt = place(&dsdt(slots));
+    let dsdt = place(&dsdt(devices));
     let mut xsdt = XSDT::new(OEM, OEM_TABLE, OEM_REVISION);
     xsdt.add_entry(place(&fadt(dsdt)));
     xsdt.add_entry(place(&madt(cpus)));
@@ -36,10 +36,9 @@ pub(super) fn tables(cpus: u8, slots: &[Slot]) -> Vec<u8> {
     bytes
 }
 
-fn dsdt(slots: &[Slot]) -> Sdt {
+fn dsdt(devices: &[u8]) -> Sdt {
     const HEADER_LEN: u32 = 36;
-    let mut body = Vec::new();
-    Devices::describe(slots, &mut body);
+    let mut body = devices.to_vec();
     aml::Name::new("_S5_".into(), &aml::Package::new(vec![&SOFT_OFF])).to_aml_bytes(&mut body);
     let mut table = Sdt::new(*b"DSDT", HEADER_LEN, 6, OEM, OEM_TABLE, OEM_REVISION);
     table.append_slice(&body);
@@ -47,7 +46,7 @@ fn dsdt(slots: &[Slot]) -> Sdt {
 }
 
 fn fadt(dsdt: u64) -> impl Aml {
-    // Leaving the 8042's bit clear saves Linux from probing for a keyboard.
+    // With the 8042's bit clear, Linux probes only a keyboard that the DSDT lists.
     const NO_VGA: u16 = 1 << 2;
     const NO_CMOS_CLOCK: u16 = 1 << 5;
     let port = layout::SLEEP_PORT.into();

@@ -22,6 +22,8 @@ const GDT_LIMIT: u16 = 4 * 8 - 1;
 pub(super) fn parameters(mut hdr: setup_header, boot_info: &BootInfo) -> Vec<u8> {
     hdr.type_of_loader = 0xff;
     hdr.cmd_line_ptr = low(layout::CMDLINE.0);
+    // A bzImage states its own limit here. Nanos takes the field for the line's length.
+    hdr.cmdline_size = { hdr.cmdline_size }.max(low(boot_info.cmdline_len as u64));
     if let Some((start, len)) = boot_info.initrd {
         (hdr.ramdisk_image, hdr.ramdisk_size) = (low(start.0), low(len));
     }
@@ -33,10 +35,15 @@ pub(super) fn parameters(mut hdr: setup_header, boot_info: &BootInfo) -> Vec<u8>
     params.as_slice().to_vec()
 }
 
-/// Puts `vcpu` in long mode at `entry`.
-pub(super) fn enter(memory: &GuestMemoryMmap, vcpu: &VcpuFd, entry: GuestAddress) -> Result<()> {
+/// Puts `vcpu` in long mode at `entry`, in a kernel that ends at the address `end`.
+pub(super) fn enter(
+    memory: &GuestMemoryMmap,
+    vcpu: &VcpuFd,
+    entry: GuestAddress,
+    end: u64,
+) -> Result<()> {
     write(memory, layout::GDT, GDT.as_bytes())?;
-    write(memory, layout::PAGE_TABLES, page_tables().as_bytes())?;
+    write(memory, layout::PAGE_TABLES, page_tables(end.div_ceil(1 << 30)).as_bytes())?;
 
     let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, ..Default::default() };
     let data = kvm_segment { selector: 0x18, type_: 0x3, db: 1, ..flat };
@@ -61,15 +68,16 @@ pub(super) fn enter(memory: &GuestMemoryMmap, vcpu: &VcpuFd, entry: GuestAddress
     vcpu.set_regs(&regs).context("set the registers")
 }
 
-/// An identity mapping of the first 4 GiB: one PML4, one PDPT, and four directories of 2 MiB pages.
-fn page_tables() -> Vec<u64> {
+/// An identity mapping of the first `gib` GiB: one PML4, one PDPT, and a directory of 2 MiB pages for
+/// each GiB. It maps no more than the kernel needs, since Nanos builds its own tables on top of these.
+fn page_tables(gib: u64) -> Vec<u64> {
     const PRESENT_WRITABLE: u64 = 0b11;
     const LARGE: u64 = 1 << 7;
     let table = |n: u64| (layout::PAGE_TABLES.0 + n * 4096) | PRESENT_WRITABLE;
     let mut entries = vec![table(1)];
     entries.resize(512, 0);
-    entries.extend((2..6).map(table));
+    entries.extend((2..2 + gib).map(table));
     entries.resize(1024, 0);
-    entries.extend((0..4 * 512).map(|n| n << 21 | LARGE | PRESENT_WRITABLE));
+    entries.extend((0..gib * 512).map(|n| n << 21 | LARGE | PRESENT_WRITABLE));
     entries
 }

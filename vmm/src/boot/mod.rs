@@ -55,6 +55,8 @@ struct BootInfo {
     /// The start and the length of the initramfs.
     initrd: Option<(GuestAddress, u64)>,
     memory_map: Vec<boot_e820_entry>,
+    /// The length of the command line, with its NUL.
+    cmdline_len: usize,
 }
 
 /// Checks that a file is a kernel that can be booted by `protocol`.
@@ -63,13 +65,13 @@ pub fn check_kernel(file: &File, protocol: BootProtocol) -> Result<()> {
 }
 
 /// Writes the kernel, the initramfs, the command line and the ACPI tables to `memory`, and points
-/// `vcpu` at the kernel's entry. `slots` are the virtio devices that the tables describe.
+/// `vcpu` at the kernel's entry. `devices` is the AML that describes the machine's devices.
 pub(crate) fn load(
     config: MachineConfig,
     memory: &GuestMemoryMmap,
     vcpu: &Vcpu,
     mut files: BootFiles,
-    slots: &[layout::Slot],
+    devices: &[u8],
 ) -> Result<()> {
     let cmdline = &files.cmdline;
     if cmdline.len() > MAX_CMDLINE || cmdline.contains('\0') {
@@ -94,14 +96,14 @@ pub(crate) fn load(
         _ => format!("{BASE_CMDLINE} {cmdline}\0"),
     };
     write(memory, layout::CMDLINE, cmdline.as_bytes())?;
-    write(memory, layout::ACPI, &acpi::tables(config.cpus(), slots))?;
+    write(memory, layout::ACPI, &acpi::tables(config.cpus(), devices))?;
 
     let initrd = files.initrd.map(|_| (initrd_start, initrd_len));
-    let boot_info = BootInfo { initrd, memory_map: memory_map(config) };
+    let boot_info = BootInfo { initrd, memory_map: memory_map(config), cmdline_len: cmdline.len() };
     match image.entry {
         Entry::Linux { address, header } => {
             write(memory, layout::BOOT_PARAMS, &linux::parameters(header, &boot_info))?;
-            linux::enter(memory, &vcpu.fd, address)
+            linux::enter(memory, &vcpu.fd, address, image.end)
         }
         Entry::Pvh { address, .. } => {
             write(memory, layout::BOOT_PARAMS, &pvh::start_info(&boot_info))?;

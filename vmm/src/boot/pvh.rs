@@ -65,7 +65,8 @@ pub(super) fn enter(memory: &GuestMemoryMmap, vcpu: &VcpuFd, entry: GuestAddress
     (sregs.cr0, sregs.cr4, sregs.efer) = (CR0_PROTECTED, 0, 0);
     vcpu.set_sregs(&sregs).context("set the system registers")?;
 
-    let (rip, rbx) = (entry.0, layout::BOOT_PARAMS.0);
-    let regs = kvm_regs { rip, rbx, rflags: RFLAGS_RESERVED, ..Default::default() };
+    // The protocol promises no stack, but Nanos calls a function before it has set one up.
+    let (rip, rbx, rsp) = (entry.0, layout::BOOT_PARAMS.0, layout::BOOT_STACK.0);
+    let regs = kvm_regs { rip, rbx, rsp, rflags: RFLAGS_RESERVED, ..Default::default() };
     vcpu.set_regs(&regs).context("set the registers")
 }

@@ -17,6 +17,7 @@ use super::{
     LoadRequest, MachineShape, NO_SECCOMP, Request, Start, Status, TRY_CONFINEMENT, VERSION,
     VmFiles,
 };
+use crate::{BalloonStats, Limit};
 use crate::{CaptureRequest, Captured, Forked, LazyMemory, Links, Overlay, Protection, RateLimits};
 use crate::{CheckpointRequest, ConnectRequest, DiskChanges, DriveFile, Uplink, Usage};
 
@@ -248,7 +249,41 @@ impl Vmm {
         self.request(&Request::ForwardDatagrams { socket, port, greeting: greeting.into() })
     }
 
-    /// The machine's links, and the sockets that were passed to `forward` and `forward_datagrams`,
+    /// Joins a stream socket to a TCP port of the guest, over its network device. Returns whether the
+    /// guest has accepted. With `is_client`, the connection counts in `Status::clients`.
+    pub fn connect_tcp(&self, socket: Fd, port: u16, is_client: bool) -> Result<bool, Error> {
+        self.request(&Request::ConnectTcp { socket, port, is_client })
+    }
+
+    /// From now on, joins each connection to a TCP listener to a port, as `connect_tcp` does.
+    pub fn forward_tcp(&self, listener: Fd, port: u16) -> Result<(), Error> {
+        self.request(&Request::ForwardTcp { listener, port })
+    }
+
+    /// Replaces what the metadata service gives.
+    pub fn set_metadata(&self, bytes: Vec<u8>) -> Result<(), Error> {
+        self.request(&Request::SetMetadata(bytes.into()))
+    }
+
+    /// Sets the limits towards and from the guest, for one of `Links::more_interfaces`.
+    pub fn set_interface_limits(&self, index: usize, limits: [Limit; 2]) -> Result<(), Error> {
+        self.request(&Request::SetInterfaceLimits(index, limits))
+    }
+
+    pub fn balloon_stats(&self) -> Result<BalloonStats, Error> {
+        self.request(&Request::BalloonStats)
+    }
+
+    /// Sets how often the guest is asked for the balloon's statistics, and asks it now.
+    pub fn set_balloon_stats_interval(&self, seconds: u32) -> Result<(), Error> {
+        self.request(&Request::SetBalloonStatsInterval(seconds))
+    }
+
+    pub fn press_ctrl_alt_del(&self) -> Result<(), Error> {
+        self.request(&Request::PressCtrlAltDel)
+    }
+
+    /// The machine's links, and the sockets that it has been given to forward,
     /// in order. A VM that replaces this one takes them over.
     pub fn links(&self) -> Result<(Links, Vec<Fd>), Error> {
         self.request(&Request::Links)

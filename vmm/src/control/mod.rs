@@ -30,8 +30,8 @@ pub use self::client::{Capture, Setup, Vmm, try_confinement};
 pub use self::setup::serve;
 use crate::{Backing, CaptureRequest, Clients, CpuModel, DiskFiles, Links, MachineConfig, Overlay};
 use crate::{
-    BootProtocol, CheckpointRequest, ConnectRequest, DeviceConfig, DriveFile, Protection,
-    RateLimits, Uplink,
+    BootProtocol, CheckpointRequest, ConnectRequest, DeviceConfig, DriveFile, Limit,
+    MachineOptions, Protection, RateLimits, Uplink,
 };
 
 /// The version of the protocol, which each message carries.
@@ -39,8 +39,9 @@ pub const VERSION: u32 = 1;
 /// Counts the compatible additions to `VERSION`. Revision 1 added `ReplaceUplink` and
 /// `SetHostAddresses`. Revision 2 added `Uplink::OffloadTap`, `SurveyBootMemory` and
 /// `WaitUntilFilled`. Revision 3 added `RecordOutput`, `ForwardDatagrams`, `FlushDisks`, `Checkpoint`,
-/// `Status::clients` and the log's index.
-pub const REVISION: u32 = 3;
+/// `Status::clients` and the log's index. Revision 4 added `Links::local`, `ConnectTcp`, `ForwardTcp` and
+/// the requests after those.
+pub const REVISION: u32 = 4;
 /// With this argument, the program only confines itself, and prints the layers that it got.
 const TRY_CONFINEMENT: &str = "--try-confinement";
 /// With this argument, a confined VMM has every layer but the system call filter.
@@ -54,6 +55,8 @@ pub struct MachineShape {
     pub cpu: CpuModel,
     /// Whether the VMM applies its sandbox.
     pub is_confined: bool,
+    #[serde(default)]
+    pub options: MachineOptions,
 }
 
 /// The answer to a `MachineShape`.
@@ -109,6 +112,11 @@ pub enum Source {
         #[serde(with = "serde_bytes")]
         state: Vec<u8>,
         memory: Backing,
+    },
+    /// Like `Restore`, but the caller finds a page handler for `LazyMemory::external_ram`.
+    RestoreExternally {
+        #[serde(with = "serde_bytes")]
+        state: Vec<u8>,
     },
 }
 
@@ -171,6 +179,10 @@ impl Status {
 
     pub fn relays_datagrams(&self) -> bool {
         self.revision >= 3
+    }
+
+    pub fn has_local_services(&self) -> bool {
+        self.revision >= 4
     }
 }
 
@@ -249,4 +261,21 @@ pub enum Request {
     FlushDisks,
     /// Answered with `DiskChanges`.
     Checkpoint(CheckpointRequest),
+    /// Answered with whether the guest has accepted.
+    ConnectTcp {
+        socket: Fd,
+        port: u16,
+        is_client: bool,
+    },
+    ForwardTcp {
+        listener: Fd,
+        port: u16,
+    },
+    SetMetadata(ByteBuf),
+    /// Sets the limits of one of `Links::more_interfaces`.
+    SetInterfaceLimits(usize, [Limit; 2]),
+    /// Answered with `BalloonStats`.
+    BalloonStats,
+    SetBalloonStatsInterval(u32),
+    PressCtrlAltDel,
 }

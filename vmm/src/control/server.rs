@@ -59,8 +59,13 @@ impl Server {
     fn answer(&self, channel: &Channel) -> Result<()> {
         let Machine { vcpus, devices, console, .. } = &self.machine;
         let request = channel.receive()?;
-        let moves_guest =
-            matches!(request, Request::ConsoleInput(_) | Request::Resume | Request::Relink(_));
+        let moves_guest = matches!(
+            request,
+            Request::ConsoleInput(_)
+                | Request::Resume
+                | Request::Relink(_)
+                | Request::PressCtrlAltDel
+        );
         let _replying = moves_guest.then(|| self.replying.read());
         let replied = match request {
             Request::Status => channel.reply(&Status {
@@ -131,6 +136,22 @@ impl Server {
             Request::Checkpoint(request) => {
                 channel.reply(&self.captures.checkpoint(&self.machine, request)?)
             }
+            Request::ConnectTcp { socket, port, is_client } => {
+                channel.reply(&devices.connect_tcp(owned(socket)?, port, is_client)?)
+            }
+            Request::ForwardTcp { listener, port } => {
+                self.links.lock().1.push(listener.clone());
+                channel.reply(&devices.forward_tcp(owned(listener)?, port)?)
+            }
+            Request::SetMetadata(bytes) => channel.reply(&devices.set_metadata(bytes.into_vec())),
+            Request::SetInterfaceLimits(index, limits) => {
+                channel.reply(&devices.set_interface_limits(index, limits)?)
+            }
+            Request::BalloonStats => channel.reply(&devices.balloon_stats()?),
+            Request::SetBalloonStatsInterval(seconds) => {
+                channel.reply(&devices.set_balloon_stats_interval(seconds)?)
+            }
+            Request::PressCtrlAltDel => channel.reply(&devices.press_ctrl_alt_del()?),
             Request::PrepareCapture => channel.reply(&self.captures.prepare(&self.machine)?),
         };
         Ok(replied?)

@@ -49,7 +49,7 @@ struct Loaded {
 
 /// What is left to put into a machine at its start.
 enum Guest {
-    Boot(BootFiles, DeviceConfig),
+    Boot(BootFiles, Box<DeviceConfig>),
     /// The vCPUs have their registers already.
     Restore(Box<MachineState>),
 }
@@ -123,9 +123,9 @@ fn run(has_seccomp: bool) -> Result<ExitCode> {
 /// Opens everything that has a path, and then applies the sandbox, after which no path can be
 /// opened.
 fn prepare(shape: MachineShape, has_seccomp: bool) -> Result<(Prepared, Vec<Protection>)> {
-    let MachineShape { config, cpu, is_confined } = shape;
-    let machine =
-        without_admin(|| PreparedMachine::new(config, cpu)).context("lower a capability")??;
+    let MachineShape { config, cpu, is_confined, options } = shape;
+    let machine = without_admin(|| PreparedMachine::new(config, cpu, options))
+        .context("lower a capability")??;
     let mapper = LazyMapper::prepared();
     let protections = match (is_confined, has_seccomp) {
         (true, true) => confine()?,
@@ -146,6 +146,8 @@ fn load(setup: &Channel, prepared: Prepared, exit_file: Fd) -> Result<Loaded> {
             let record = ExitRecord::failure(format!("cannot load its memory: {cause}"));
             exit_at_once(&record, &exit_file)
         })?;
+    } else if let Source::RestoreExternally { .. } = source {
+        machine.ram().restore_externally(&mut mapper)?;
     }
     let disks = disks.into_iter().map(|disk| Disk::open(disk, &mut mapper));
     let disks = disks.collect::<Result<_>>()?;
@@ -156,9 +158,9 @@ fn load(setup: &Channel, prepared: Prepared, exit_file: Fd) -> Result<Loaded> {
     let guest = match source {
         Source::Boot { kernel, initrd, cmdline, protocol, device_config } => {
             let (kernel, initrd) = (owned(kernel)?, initrd.map(owned).transpose()?);
-            Guest::Boot(BootFiles { kernel, initrd, cmdline, protocol }, device_config)
+            Guest::Boot(BootFiles { kernel, initrd, cmdline, protocol }, Box::new(device_config))
         }
-        Source::Restore { state, .. } => {
+        Source::Restore { state, .. } | Source::RestoreExternally { state } => {
             let state = Box::new(MachineState::decode(&state)?);
             machine.restore_vcpus(&state).map(|()| Guest::Restore(state))?
         }
@@ -174,7 +176,7 @@ impl Loaded {
         let backends = Backends { console, disks, drives, links: links.clone() };
         let host = HostResources { backends, exits, threads };
         let machine = match guest {
-            Guest::Boot(files, device_config) => machine.boot(files, device_config, host)?,
+            Guest::Boot(files, device_config) => machine.boot(files, *device_config, host)?,
             Guest::Restore(state) => machine.restore(*state, host)?,
         };
         Ok(Server::new(machine, lazy, links))

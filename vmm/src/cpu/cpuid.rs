@@ -107,11 +107,12 @@ pub(super) fn of_host(kvm: &Kvm) -> Result<Vec<CpuidLeaf>> {
     Ok(supported.as_slice().iter().map(convert).collect())
 }
 
-/// The CPUID of vCPU `id`: `model`, with a topology of one package of `count` cores with one thread
-/// each.
-pub(super) fn for_vcpu(model: &[CpuidLeaf], id: u8, count: u8) -> Result<CpuId> {
+/// The CPUID of vCPU `id`: `model`, with a topology of one package of `count` threads. With `has_smt`,
+/// each core has two of them.
+pub(super) fn for_vcpu(model: &[CpuidLeaf], id: u8, count: u8, has_smt: bool) -> Result<CpuId> {
     let (id, count) = (u32::from(id), u32::from(count));
-    let id_bits = count.next_power_of_two().ilog2();
+    let (id_bits, thread_bits) =
+        (count.next_power_of_two().ilog2(), u32::from(has_smt && count > 1));
     let mut leaves = Vec::new();
     for mut leaf in model.iter().copied() {
         let cache_level = leaf.registers[Eax as usize] >> 5 & 7;
@@ -121,16 +122,28 @@ pub(super) fn for_vcpu(model: &[CpuidLeaf], id: u8, count: u8) -> Result<CpuId> 
                 leaf.set(Ebx, (23, 16), 1 << id_bits);
                 leaf.set(Edx, (28, 28), (count > 1).into());
             }
-            // Only the third level of cache is shared.
+            // Only the third level of cache is shared between cores.
             4 | 0x8000_001d if cache_level > 0 => {
-                leaf.set(Eax, (25, 14), if cache_level >= 3 { count - 1 } else { 0 });
-                leaf.set(Eax, (31, 26), if leaf.leaf == 4 { (1 << id_bits) - 1 } else { 0 });
+                leaf.set(Eax, (25, 14), if cache_level >= 3 { count - 1 } else { thread_bits });
+                leaf.set(
+                    Eax,
+                    (31, 26),
+                    if leaf.leaf == 4 { (1 << (id_bits - thread_bits)) - 1 } else { 0 },
+                );
             }
             0x8000_0008 => leaf.set(Ecx, (15, 0), id_bits << 12 | (count - 1)),
-            0x8000_001e => leaf.registers = [id, id, 0, 0],
+            0x8000_001e => leaf.registers = [id, thread_bits << 8 | id >> thread_bits, 0, 0],
+            0x8000_0001 if thread_bits > 0 && model.iter().any(|it| it.leaf == 0x8000_001e) => {
+                // Without AMD's topology extensions, a guest would not read that leaf.
+                leaf.set(Ecx, (22, 22), 1);
+            }
             number if TOPOLOGY_LEAVES.contains(&number) => {
                 if leaf.is(number, 0) {
-                    let levels = [[0, 1, 0x100, id], [id_bits, count, 0x201, id], [0, 0, 2, id]];
+                    let levels = [
+                        [thread_bits, 1 << thread_bits, 0x100, id],
+                        [id_bits, count, 0x201, id],
+                        [0, 0, 2, id],
+                    ];
                     let level = |(n, registers)| CpuidLeaf { subleaf: Some(n), registers, ..leaf };
                     leaves.extend((0..).zip(levels).map(level));
                 }

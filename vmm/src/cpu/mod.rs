@@ -18,4 +18,5 @@ pub use self::model::CpuModel;
 pub(crate) use self::msr::{ARCH_CAPABILITIES, is_untouched};
 pub(crate) use self::threads::{FrozenVcpus, VcpuThreads};
 pub(crate) use self::tsc::restore_tscs;
+pub use self::vcpu::MsrChange;
 pub(crate) use self::vcpu::{Vcpu, VcpuState};

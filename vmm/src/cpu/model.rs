@@ -30,7 +30,7 @@ impl CpuModel {
         vm.create_irq_chip().context("create the interrupt controller")?;
         let vcpu = vm.create_vcpu(0).context("create a vCPU")?;
         let cpuid = cpuid::of_host(&kvm)?;
-        vcpu.set_cpuid2(&cpuid::for_vcpu(&cpuid, 0, 1)?).context("set the CPUID")?;
+        vcpu.set_cpuid2(&cpuid::for_vcpu(&cpuid, 0, 1, false)?).context("set the CPUID")?;
         let tsc_khz = vcpu.get_tsc_khz().context("read the TSC's rate")?;
         Ok(Self { msrs: msr::saveable(&kvm, &vcpu)?, cpuid, tsc_khz })
     }
@@ -38,6 +38,11 @@ impl CpuModel {
     /// Whether this host can run a guest's TSC at a rate other than its own.
     pub fn host_scales_tsc() -> Result<bool> {
         Ok(open_kvm()?.check_extension(kvm_ioctls::Cap::TscControl))
+    }
+
+    /// Whether this host's KVM has the `KVM_CAP_*` with this number.
+    pub fn host_has_capability(number: u32) -> Result<bool> {
+        Ok(open_kvm()?.check_extension_raw(number.into()) > 0)
     }
 
     /// What `IA32_ARCH_CAPABILITIES` reads as in a guest that boots on this host, or else zero.

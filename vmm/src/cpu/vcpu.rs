@@ -20,6 +20,14 @@ pub(crate) struct Vcpu {
     msrs: Vec<u32>,
 }
 
+/// Sets the bits in `mask` of one MSR to those of `value`, before a boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MsrChange {
+    pub index: u32,
+    pub mask: u64,
+    pub value: u64,
+}
+
 /// The saved registers of one vCPU. The `kvm_*` types are the kernel's ABI, so their layout never
 /// changes.
 #[derive(Serialize, Deserialize)]
@@ -51,10 +59,11 @@ impl VcpuState {
 
 impl Vcpu {
     /// Creates vCPU `id` of `count`, with the CPUID and the TSC rate of `model`.
-    pub fn new(vm: &Arc<Vm>, model: &CpuModel, id: u8, count: u8) -> Result<Self> {
+    pub fn new(vm: &Arc<Vm>, model: &CpuModel, id: u8, count: u8, has_smt: bool) -> Result<Self> {
         let fd = vm.fd.create_vcpu(id.into()).context("create a vCPU")?;
         // The CPUID is set first, because it decides which registers and values KVM accepts.
-        fd.set_cpuid2(&cpuid::for_vcpu(&model.cpuid, id, count)?).context("set the CPUID")?;
+        fd.set_cpuid2(&cpuid::for_vcpu(&model.cpuid, id, count, has_smt)?)
+            .context("set the CPUID")?;
         if !model.has_tsc_rate(fd.get_tsc_khz().context("read the TSC's rate")?) {
             fd.set_tsc_khz(model.tsc_khz).context("set the TSC's rate")?;
         }
@@ -62,10 +71,16 @@ impl Vcpu {
     }
 
     /// Does what a PC's firmware would do before a boot: it turns on fast string operations and
-    /// caching.
-    pub fn power_on(&self) -> Result<()> {
+    /// caching. It then makes the user's `changes`.
+    pub fn power_on(&self, changes: &[MsrChange]) -> Result<()> {
         const ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
-        msr::set(&self.fd, &[(msr::MISC_ENABLE, 1), (msr::MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK)])
+        msr::set(&self.fd, &[(msr::MISC_ENABLE, 1), (msr::MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK)])?;
+        for &MsrChange { index, mask, value } in changes {
+            for (_, old) in msr::get(&self.fd, &[index])? {
+                msr::set(&self.fd, &[(index, old & !mask | value & mask)])?;
+            }
+        }
+        Ok(())
     }
 
     /// Reads the vCPU's state. Every vCPU of the machine must be stopped.

@@ -31,9 +31,6 @@ struct Counters {
 pub(super) struct OpenClient(ClientCounters);
 
 impl ClientCounters {
-    /// How many bytes of a frame `note_frame` looks at.
-    pub const FRAME_PREFIX: usize = 21;
-
     pub fn read(&self) -> Clients {
         // A connection changes `events` before `open`, and this reads `open` first. So a connection that
         // `open` does not show has changed `events`, or will show in the next reading.

@@ -78,6 +78,9 @@ impl IoCount {
 pub struct Usage {
     pub disks: Vec<[IoCount; 2]>,
     pub network: [IoCount; 2],
+    /// The same for each further network device.
+    #[serde(default)]
+    pub more_networks: Vec<[IoCount; 2]>,
 }
 
 /// The rate limiters of one machine.
@@ -115,10 +118,8 @@ struct Bucket {
 
 impl Limiters {
     pub fn new(disks: usize, events: &Arc<Events>) -> Self {
-        let new =
-            || Limiter { buckets: Arc::default(), used: Arc::default(), events: events.clone() };
-        let network = NetworkLimiters { to_guest: new(), from_guest: new() };
-        Self { disks: (0..disks).map(|_| new()).collect(), network }
+        let disks = (0..disks).map(|_| Limiter::new(Limit::default(), events)).collect();
+        Self { disks, network: NetworkLimiters::new([Limit::default(); 2], events) }
     }
 
     pub fn limits(&self) -> RateLimits {
@@ -129,16 +130,42 @@ impl Limiters {
     }
 
     pub fn set(&self, limits: &RateLimits) {
-        let set = |limiter: &Limiter, limit| limiter.buckets.lock().set(limit, Instant::now());
         for (index, disk) in self.disks.iter().enumerate() {
-            set(disk, limits.disks.get(index).copied().unwrap_or_default());
+            disk.set(limits.disks.get(index).copied().unwrap_or_default());
         }
-        set(&self.network.to_guest, limits.to_guest);
-        set(&self.network.from_guest, limits.from_guest);
+        self.network.set([limits.to_guest, limits.from_guest]);
+    }
+}
+
+/// In each pair here, the first value is towards the guest, and the second from it.
+impl NetworkLimiters {
+    pub fn new(limits: [Limit; 2], events: &Arc<Events>) -> Self {
+        let [to_guest, from_guest] = limits.map(|limit| Limiter::new(limit, events));
+        Self { to_guest, from_guest }
+    }
+
+    pub fn set(&self, [to_guest, from_guest]: [Limit; 2]) {
+        self.to_guest.set(to_guest);
+        self.from_guest.set(from_guest);
+    }
+
+    pub fn used(&self) -> [IoCount; 2] {
+        [self.to_guest.used(), self.from_guest.used()]
     }
 }
 
 impl Limiter {
+    pub fn new(limit: Limit, events: &Arc<Events>) -> Self {
+        let limiter =
+            Self { buckets: Arc::default(), used: Arc::default(), events: events.clone() };
+        limiter.set(limit);
+        limiter
+    }
+
+    fn set(&self, limit: Limit) {
+        self.buckets.lock().set(limit, Instant::now());
+    }
+
     /// Whether a request may pass now. If not, this arms the timer, so that the event thread has
     /// the devices try again when one may.
     pub fn has_tokens(&self) -> bool {

@@ -10,11 +10,14 @@ mod console;
 mod datagrams;
 mod events;
 mod generation;
+mod keyboard;
 mod limits;
+mod links;
 mod log_index;
 mod mailbox;
 mod power;
 mod requests;
+mod sockets;
 mod state;
 mod uart;
 mod virtio;
@@ -23,9 +26,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use acpi_tables::AmlSink;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use self::bus::Bus;
 use self::clients::ClientCounters;
@@ -34,8 +35,10 @@ pub(crate) use self::console::Console;
 pub use self::console::MAX_LOG;
 use self::events::{Event, Events};
 use self::generation::Generation;
+use self::keyboard::Keyboard;
 use self::limits::Limiters;
 pub use self::limits::{IoCount, Limit, Rate, RateLimits, Usage};
+pub use self::links::{Interface, Links};
 pub use self::log_index::{LogEntry, LogSource};
 use self::mailbox::{Mailbox, MailboxState};
 pub(crate) use self::power::{PowerEvent, SOFT_OFF};
@@ -44,18 +47,21 @@ pub use self::state::DeviceConfig;
 pub(crate) use self::state::DevicesState;
 pub use self::uart::MAX_CONSOLE_INPUT;
 use self::uart::Uart;
+use self::virtio::DeviceContext;
 use self::virtio::balloon::Balloon;
 pub use self::virtio::balloon::BalloonSettings;
+pub use self::virtio::balloon_stats::BalloonStats;
 #[cfg(feature = "fuzzing")]
 pub use self::virtio::mock::fuzz;
+use self::virtio::net::MetadataStore;
 pub use self::virtio::net::{Allow, Egress, Uplink, open_plain_tap, open_tap};
+pub use self::virtio::net::{HOST_MAC, Lease, LocalServices, MAX_INTERFACES, MetadataService};
 use self::virtio::registry::{FrozenVirtio, VirtioDevices};
 pub(crate) use self::virtio::vsock::Forward;
 pub use self::virtio::vsock::{ConnectRequest, HybridVsock};
-use self::virtio::{DeviceContext, mmio};
 use crate::disk::{BlockBackend, Disk, DiskShape, Drive, MAX_DISKS};
 use crate::error::{Context, Error, Result};
-use crate::layout::{self, Slot};
+use crate::layout;
 use crate::vm::Vm;
 
 /// How long a capture waits for the devices. A device may be waiting for a page from the store.
@@ -77,22 +83,6 @@ impl Backends {
     }
 }
 
-/// A VM's identity and its connections to the host. No snapshot holds them, so each clone gets its
-/// own.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Links {
-    pub mac: [u8; 6],
-    /// Where the network device's frames go. Without an uplink they are dropped.
-    pub uplink: Option<Uplink>,
-    /// Set if the guest may open vsock connections too.
-    #[serde(rename = "dialing")]
-    pub hybrid_vsock: Option<HybridVsock>,
-    /// What the agent reads from the mailbox. It is kept in the VMM's memory, and nowhere else on
-    /// the host.
-    #[serde(with = "serde_bytes")]
-    pub metadata: Vec<u8>,
-}
-
 /// All devices of one machine, and the two buses on which its vCPUs reach them.
 pub(crate) struct Devices {
     pub ports: Bus,
@@ -101,6 +91,8 @@ pub(crate) struct Devices {
     generation_irq: IrqLine,
     generation: Arc<Mutex<Generation>>,
     mailbox: Option<Arc<Mutex<Mailbox>>>,
+    keyboard: Option<Arc<Mutex<Keyboard>>>,
+    metadata: MetadataStore,
     /// The disks that a capture seals, in order.
     pub writable_disks: Vec<Arc<Disk>>,
     uart: Arc<Mutex<Uart>>,
@@ -144,6 +136,11 @@ impl Devices {
         let uart = shared(Uart::new(state.uart, irq(layout::UART_IRQ), backends.console)?);
         let mut ports = Bus::default();
         ports.insert(layout::UART_PORT.into(), Uart::PORTS.into(), uart.clone());
+        let keyboard =
+            state.keyboard.map(|it| shared(Keyboard::new(it, irq(layout::KEYBOARD_IRQ))));
+        if let Some(keyboard) = &keyboard {
+            ports.insert(layout::I8042_DATA_PORT.into(), Keyboard::PORTS, keyboard.clone());
+        }
         ports.insert(layout::I8042_COMMAND_PORT.into(), 1, shared(ResetPort));
         ports.insert(layout::SLEEP_PORT.into(), 1, shared(SleepPort));
 
@@ -163,11 +160,13 @@ impl Devices {
             backends.drives.into_iter().map(|drive| Arc::new(drive) as Arc<dyn BlockBackend>);
         let disks: Vec<_> = disks.chain(drives).zip(limiters.disks.clone()).collect();
         writable_disks.retain(|disk| !disk.shape().read_only);
-        let clients = ClientCounters::default();
+        let (clients, metadata) = (ClientCounters::default(), MetadataStore::default());
+        metadata.set(backends.links.metadata.clone());
         let mut context = DeviceContext {
             vm: vm.clone(),
             events: events.clone(),
             links: backends.links,
+            metadata: metadata.clone(),
             network_limiters: limiters.network.clone(),
             clients: clients.clone(),
             disks: disks.into_iter(),
@@ -182,6 +181,8 @@ impl Devices {
             generation_irq: irq(layout::GENERATION_IRQ),
             generation,
             mailbox,
+            keyboard,
+            metadata,
             writable_disks,
             uart,
             virtio,
@@ -189,13 +190,6 @@ impl Devices {
             limiters,
             clients,
         })
-    }
-
-    /// Writes the devices' entries in the ACPI namespace.
-    pub fn describe(slots: &[Slot], sink: &mut dyn AmlSink) {
-        Uart::describe(sink);
-        Generation::describe(sink);
-        slots.iter().for_each(|&slot| mmio::describe(slot, sink));
     }
 
     /// Tells a restored guest that it is a clone, by raising the VMGenID interrupt.
@@ -239,6 +233,7 @@ impl FrozenDevices<'_> {
             uart: uart.save(),
             virtio: self.virtio.save(),
             mailbox: self.devices.mailbox.as_ref().map(|_| MailboxState),
+            keyboard: self.devices.keyboard.as_ref().map(|it| it.lock().state.clone()),
             limits: self.devices.limits(),
         };
         (state, rest())

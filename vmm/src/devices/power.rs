@@ -5,6 +5,9 @@ use super::bus::BusDevice;
 /// The ACPI sleep type of S5, as the guest finds it in `_S5_`.
 pub(crate) const SOFT_OFF: u8 = 5;
 
+/// The i8042's command that resets the machine.
+pub(super) const PULSE_RESET: u8 = 0xfe;
+
 /// How a guest has ended its machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PowerEvent {
@@ -24,7 +27,6 @@ impl BusDevice for ResetPort {
     }
 
     fn write(&mut self, _: u64, data: &[u8]) -> Option<PowerEvent> {
-        const PULSE_RESET: u8 = 0xfe;
         (data == [PULSE_RESET]).then_some(PowerEvent::Reset)
     }
 }

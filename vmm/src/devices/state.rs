@@ -2,15 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::generation::Generation;
+use super::keyboard::{Keyboard, KeyboardState};
 use super::limits::RateLimits;
 use super::mailbox::MailboxState;
-use super::uart::UartState;
+use super::uart::{Uart, UartState};
 use super::virtio::balloon::BalloonSettings;
 use super::virtio::block::Block;
+use super::virtio::mmio;
 use super::virtio::registry::{self, VirtioStates};
+use crate::MsrChange;
 use crate::disk::DiskShape;
 use crate::error::Result;
-use crate::layout::Slot;
 use crate::parts::Parts;
 
 /// The mailbox's part is stored between the virtio devices below this slot and the others. A
@@ -29,12 +32,32 @@ pub struct DeviceConfig {
     pub hides_rng: bool,
     pub hides_vsock: bool,
     pub hides_net: bool,
+    /// How many network devices there are besides the first. Each takes the slot of a disk.
+    #[serde(default)]
+    pub more_interfaces: usize,
+    /// How often the guest is asked for the balloon's statistics, in seconds. With 0 it has none.
+    #[serde(default)]
+    pub balloon_stats_interval: u32,
+    #[serde(default)]
+    pub has_keyboard: bool,
+    /// What is changed in each vCPU before it first runs.
+    #[serde(default)]
+    pub msr_changes: Vec<MsrChange>,
 }
 
 impl DeviceConfig {
-    /// The slots of the virtio devices that the guest's ACPI tables describe.
-    pub(crate) fn visible_slots(&self, disks: &[DiskShape]) -> Vec<Slot> {
+    /// The devices' entries in the ACPI namespace.
+    pub(crate) fn describe(&self, disks: &[DiskShape]) -> Vec<u8> {
+        let mut aml = Vec::new();
+        Uart::describe(&mut aml);
+        Generation::describe(&mut aml);
+        if self.has_keyboard {
+            Keyboard::describe(&mut aml);
+        }
         registry::visible_slots(self, disks)
+            .into_iter()
+            .for_each(|it| mmio::describe(it, &mut aml));
+        aml
     }
 }
 
@@ -43,6 +66,7 @@ pub(crate) struct DevicesState {
     pub(super) uart: UartState,
     pub(super) virtio: VirtioStates,
     pub(super) mailbox: Option<MailboxState>,
+    pub(super) keyboard: Option<KeyboardState>,
     pub(super) limits: RateLimits,
 }
 
@@ -57,6 +81,7 @@ impl DevicesState {
             uart: UartState::default(),
             virtio: VirtioStates::at_power_on(&config, disks),
             mailbox: config.has_agent.then_some(MailboxState),
+            keyboard: config.has_keyboard.then(KeyboardState::default),
             limits: config.limits,
         }
     }
@@ -75,6 +100,7 @@ impl DevicesState {
         self.virtio.push_to(parts, |slot| slot.0 < FIRST_SLOT_AFTER_MAILBOX);
         self.mailbox.iter().for_each(|mailbox| parts.push(mailbox));
         self.virtio.push_to(parts, |slot| slot.0 >= FIRST_SLOT_AFTER_MAILBOX);
+        self.keyboard.iter().for_each(|keyboard| parts.push(keyboard));
         if !self.limits.is_unlimited() {
             parts.push(&self.limits);
         }
@@ -86,6 +112,7 @@ impl DevicesState {
             uart: parts.take()?,
             virtio: VirtioStates::take_from(parts)?,
             mailbox: parts.take_all()?.pop(),
+            keyboard: parts.take_all()?.pop(),
             limits: parts.take_all()?.pop().unwrap_or_default(),
         })
     }

@@ -42,8 +42,11 @@ impl Ram {
         }
         let pages = &pages - &state.pinned;
         pages.runs(u32::MAX).for_each(|run| drop(self.mapping.evict(run)));
-        state.journal.record(&pages);
-        state.freed |= &pages;
+        // Nothing would notice that a page of anonymous RAM is written again.
+        if !state.is_anonymous {
+            state.journal.record(&pages);
+            state.freed |= &pages;
+        }
     }
 
     /// Frees the pages that a guest has only zeroed since the last trim. It does nothing once the VM

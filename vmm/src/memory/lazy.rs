@@ -24,6 +24,9 @@ pub struct LazyMemory {
     pub uffd: Fd,
     /// The RAM if it has a stored base, and then each disk that has one.
     pub regions: Vec<LazyRegion>,
+    /// Where the RAM starts in the VMM's address space, if a handler other than mvm's is to serve it.
+    #[serde(default)]
+    pub external_ram: Option<u64>,
 }
 
 /// One mapping of a stored base.
@@ -72,6 +75,7 @@ pub(crate) struct LazyMapper {
     /// A second userfaultfd, with which a fork serves the faults in memory that no handler serves.
     pub(super) fork_uffd: Option<Uffd>,
     regions: Vec<LazyRegion>,
+    external_ram: Option<u64>,
 }
 
 impl LazyMapper {
@@ -104,15 +108,25 @@ impl LazyMapper {
         parts: &[PageRange],
         base: Fd,
     ) -> Result<()> {
-        let unopened = || Error::NoUserfaultfd(io::ErrorKind::NotFound.into());
-        let uffd =
-            self.uffd.as_ref().ok_or_else(|| self.failure.take().unwrap_or_else(unopened))?;
+        let uffd = self.uffd()?;
         for part in parts {
             uffd::register(uffd, address.wrapping_byte_add(part.offset()), part.bytes())?;
         }
         let (address, covered) = (address.addr() as u64, PageSet::default());
         self.regions.push(LazyRegion { address, base, covered, covered_faults: None });
         Ok(())
+    }
+
+    /// Registers anonymous RAM, for the missing faults that Firecracker's page handlers answer.
+    pub(super) fn register_external(&mut self, ram: &mapping::Mapping) -> Result<()> {
+        uffd::register_anonymous(self.uffd()?, ram, ram.all()).context("register the memory")?;
+        self.external_ram = Some(ram.address().addr() as u64);
+        Ok(())
+    }
+
+    fn uffd(&mut self) -> Result<&Uffd> {
+        let unopened = || Error::NoUserfaultfd(io::ErrorKind::NotFound.into());
+        self.uffd.as_ref().ok_or_else(|| self.failure.take().unwrap_or_else(unopened))
     }
 
     /// Tells the handler that a fork has its parent's content at `pages` of the latest region.
@@ -128,8 +142,9 @@ impl LazyMapper {
 
     /// Returns what the page handler needs, or `None` if no base was registered.
     pub fn finish(self) -> Result<Option<LazyMemory>> {
-        let Some(uffd) = self.uffd.filter(|_| !self.regions.is_empty()) else { return Ok(None) };
+        let is_used = !self.regions.is_empty() || self.external_ram.is_some();
+        let Some(uffd) = self.uffd.filter(|_| is_used) else { return Ok(None) };
         let uffd = Fd::new(uffd.as_fd().try_clone_to_owned().context("keep the userfaultfd")?);
-        Ok(Some(LazyMemory { uffd, regions: self.regions }))
+        Ok(Some(LazyMemory { uffd, regions: self.regions, external_ram: self.external_ram }))
     }
 }

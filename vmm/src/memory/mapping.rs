@@ -69,7 +69,20 @@ pub(super) fn populate(region: &MmapRegion, offset: usize, len: usize) {
 impl Mapping {
     /// Maps `pages` of zeroed memory.
     pub fn new(pages: u32) -> io::Result<Self> {
-        let whole = map(None, pages)?;
+        Self::of(map(None, pages)?, pages)
+    }
+
+    /// Like `new`, with 2 MiB pages that are reserved in the host's pool at once.
+    pub fn on_huge_pages(pages: u32) -> io::Result<Self> {
+        let flags = MapFlags::MAP_PRIVATE
+            | MapFlags::MAP_ANONYMOUS
+            | MapFlags::MAP_HUGETLB
+            | MapFlags::MAP_HUGE_2MB;
+        let whole = MmapRegion::build(None, pages as usize * PAGE_SIZE, PROT.bits(), flags.bits());
+        Self::of(whole.map_err(io::Error::other)?, pages)
+    }
+
+    fn of(whole: MmapRegion, pages: u32) -> io::Result<Self> {
         let (bytes, prot, flags) = (whole.size() as u64, whole.prot(), whole.flags());
         let (mut regions, mut offset) = (Vec::new(), 0);
         for (start, len) in layout::ram_ranges(bytes) {

@@ -4,6 +4,7 @@
 //! fork has *layers* over its base, with what its ancestors wrote. A booted VM runs on a memfd of
 //! its own, which becomes a base at its first capture.
 
+mod anonymous;
 mod backing;
 mod boot;
 mod filler;
@@ -78,6 +79,8 @@ pub(crate) struct Ram {
 
 /// What is known about the RAM's pages.
 struct RamState {
+    /// Whether the RAM is as `anonymous.rs` describes.
+    is_anonymous: bool,
     /// Present from a boot until the first capture.
     boot: Option<BootMemory>,
     /// The backing at the last fork, or else at the restore or the first capture.
@@ -111,12 +114,16 @@ pub(crate) struct CapturedRam<'a> {
 impl Ram {
     /// Creates RAM that reads as zeroes. Call `map_boot_memfd` or `restore` next.
     pub fn new(config: MachineConfig) -> Result<Self> {
-        let mapping = Mapping::new(config.pages()).context("map the guest's memory")?;
+        Self::on(Mapping::new(config.pages()).context("map the guest's memory")?)
+    }
+
+    fn on(mapping: Mapping) -> Result<Self> {
         let pagemap = Arc::new(PageMap::open()?);
         let state = RamState {
+            is_anonymous: false,
             boot: None,
             fork_point: None,
-            untracked: (0..config.pages()).into(),
+            untracked: (0..mapping.pages()).into(),
             writes: WriteTracker::new(pagemap.clone()),
             journal: DirtyJournal::default(),
             freed: PageSet::default(),
@@ -128,9 +135,12 @@ impl Ram {
         Ok(Self { mapping, state, filling, is_filler_stalled, is_lazy, pagemap })
     }
 
-    /// Puts the RAM on a new shared memfd, for a guest that boots.
+    /// Puts the RAM on a new shared memfd, for a guest that boots. Huge pages stay as they are.
     pub fn map_boot_memfd(&self) -> Result<()> {
-        self.state.lock().boot = Some(BootMemory::new(&self.mapping).context("create the memory")?);
+        let state = &mut *self.state.lock();
+        if !state.is_anonymous {
+            state.boot = Some(BootMemory::new(&self.mapping).context("create the memory")?);
+        }
         Ok(())
     }
 
@@ -215,7 +225,9 @@ impl Ram {
     /// mapping of it.
     pub fn prepare_capture(&self) -> Result<()> {
         let (state, mapping) = (&mut *self.state.lock(), &self.mapping);
-        if let Some(boot) = &mut state.boot {
+        if state.is_anonymous {
+            return self.load_all();
+        } else if let Some(boot) = &mut state.boot {
             return boot.unmap(mapping).context("unmap the memory");
         } else if state.writes.uffd().is_none() {
             return Ok(());
@@ -264,6 +276,10 @@ impl Ram {
                 let (backing, staged) = boot.freeze(mapping).context("freeze the memory")?;
                 state.adopt(backing, (0..mapping.pages()).into(), mapping.pages());
                 (PageSet::default(), Some(staged))
+            }
+            None if state.is_anonymous => {
+                state.journal.record(&(0..mapping.pages()).into());
+                (PageSet::default(), None)
             }
             None => (state.find_writes(mapping)?, None),
         };

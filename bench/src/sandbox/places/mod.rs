@@ -1,7 +1,8 @@
 //! The places where a workload's server can run, behind one trait.
 
+mod container;
+mod nanos;
 mod process;
-mod runc;
 mod vm;
 
 use std::path::Path;
@@ -10,9 +11,10 @@ use std::sync::{Arc, LazyLock};
 use anyhow::{Result, anyhow};
 use regex::Regex;
 
+use self::container::Runtime;
+use self::nanos::Nanos;
 use self::process::Processes;
-use self::runc::Runc;
-use self::vm::{Booted, Restored, VmLauncher};
+use self::vm::{Booted, Guest, Restored, VmLauncher};
 use super::args::GuestBench;
 use super::rootfs::{RootFs, Server};
 use crate::Context;
@@ -90,25 +92,33 @@ pub fn open<'a>(
     samples: &mut Samples,
 ) -> Result<Vec<Box<dyn Place + 'a>>> {
     let mut places: Vec<Box<dyn Place>> = Vec::new();
-    let mut launcher = None;
-    for system in [System::Booted, System::Restored] {
-        if testbed.args.has_place(system)
-            && let Some(kernel) = samples.or_skip(&format!("{system}/*"), testbed.kernel())
-        {
-            let shared =
-                launcher.map_or_else(|| VmLauncher::new(testbed, kernel).map(Arc::new), Ok)?;
-            launcher = Some(shared.clone());
-            places.push(match system {
-                System::Booted => Box::new(Booted(shared)),
-                _ => Box::new(Restored(shared)),
-            });
-        }
+    let [mut linux, mut unikernel] = [None, None];
+    for system in [System::Booted, System::Restored, System::Unikernel, System::UnikernelRestored] {
+        let (launcher, guest) = match system {
+            _ if !testbed.args.has_place(system) => continue,
+            System::Booted | System::Restored => {
+                (&mut linux, testbed.kernel().map(|kernel| Guest::Linux(kernel.to_owned())))
+            }
+            _ => (&mut unikernel, Nanos::find(testbed).map(Guest::Nanos)),
+        };
+        let Some(guest) = samples.or_skip(&format!("{system}/*"), guest) else { continue };
+        let shared = match launcher {
+            Some(shared) => Arc::clone(shared),
+            None => launcher.insert(Arc::new(VmLauncher::new(testbed, guest)?)).clone(),
+        };
+        places.push(match system.is_clone() {
+            true => Box::new(Restored(system, shared)),
+            false => Box::new(Booted(system, shared)),
+        });
     }
-    if testbed.args.has_place(System::Runc)
-        && let Some(runc) = samples.or_skip("runc/*", Runc::new(testbed))
-    {
-        host.tools.insert("runc", runc.version.clone());
-        places.push(Box::new(runc));
+    for (system, program) in [(System::Gvisor, "runsc"), (System::Runc, "runc")] {
+        if testbed.args.has_place(system)
+            && let Some(runtime) =
+                samples.or_skip(&format!("{system}/*"), Runtime::new(testbed, system, program))
+        {
+            host.tools.insert(program, runtime.version.clone());
+            places.push(Box::new(runtime));
+        }
     }
     if testbed.args.has_place(System::Process) {
         places.push(Box::new(Processes(testbed)));

@@ -88,16 +88,19 @@ impl PlaceRun<'_> {
     /// Times a child's first write to each page of its parent's heap, after a process fork and
     /// after a VM fork. The same writes without a fork are the baseline.
     fn copy_on_write(&self, parent: &mut dyn Instance, samples: &mut Samples) -> Result<()> {
-        let mut add = |name, result: WorkerResult| {
-            samples.add(&Case::of(self.place.system(), name), Time, result.sample(Time));
+        let mut add = |name, result: Result<WorkerResult>| {
+            let case = Case::of(self.place.system(), name);
+            if let Some(result) = samples.or_skip(&case.to_string(), result) {
+                samples.add(&case, Time, result.sample(Time));
+            }
         };
         self.run_case(parent, "fill", 0)??;
-        add("cow-none", self.run_case(parent, "rewrite", 0)??);
-        add("cow-process", self.run_case(parent, "cow-process", 0)??);
+        add("cow-none", self.run_case(parent, "rewrite", 0)?);
+        add("cow-process", self.run_case(parent, "cow-process", 0)?);
         // This checks that the child's writes were its own, and makes the pages writable again.
         self.run_case(parent, "rewrite", 0)??;
         if let Some(child) = parent.fork()? {
-            add("cow-vm", self.run_case(&*child, "rewrite", 0)??);
+            add("cow-vm", self.run_case(&*child, "rewrite", 0)?);
         }
         // This checks that the VM child's writes did not reach the parent.
         self.run_case(parent, "rewrite", 0)?.map(drop)

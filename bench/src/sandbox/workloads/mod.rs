@@ -15,7 +15,7 @@ use super::rootfs::Server;
 use crate::http::{Connection, Response};
 use crate::memory::{self, Usage};
 use crate::print_status;
-use crate::report::{Samples, System};
+use crate::report::Samples;
 
 type Places<'a> = [Box<dyn Place + 'a>];
 
@@ -59,7 +59,7 @@ fn warm_up<'a>(
         let mut instance = place.start(server, None)?;
         ping(testbed, &*instance)?;
         // A clone's shared memory is its base, which further clones do not add to.
-        let is_clone = place.system() == System::Restored;
+        let is_clone = place.system().is_clone();
         let usage = Usage::of(instance.pid()?)?;
         let bytes_per_instance = usage.anonymous + if is_clone { 0 } else { usage.shared_memory };
         instance.pause()?;

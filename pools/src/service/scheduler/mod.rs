@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use mvm_api::Load;
+use mvm_http::Refusal;
 use tokio::time::Instant;
 
-use super::refusal::Refusal;
 use super::rules::Rules;
 
 /// How many VMs may be starting at once. With more, each start would take longer, and a burst of
@@ -98,12 +98,14 @@ impl<V: Clone, W> Scheduler<V, W> {
     }
 
     /// Queues a request, unless the queue is full. The requests that running VMs or VMs yet to start could
-    /// take do not count against its length.
-    pub fn admit(&mut self, request: W) -> Result<Id, Refusal> {
+    /// take do not count against its length, which is zero without `may_queue`.
+    pub fn admit(&mut self, request: W, may_queue: bool) -> Result<Id, Refusal> {
         let room: usize = self.workers.values().map(|worker| worker.room(&self.rules)).sum();
         let room_in_new_vms =
             self.rules.max_vms.saturating_sub(self.current_vms()) * self.rules.room_in_new_vm();
-        if self.waiting.len() >= room + room_in_new_vms + self.rules.queue {
+        if self.waiting.len()
+            >= room + room_in_new_vms + if may_queue { self.rules.queue } else { 0 }
+        {
             return Err(Refusal::QueueFull);
         }
         let id = self.new_id();

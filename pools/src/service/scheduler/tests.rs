@@ -37,7 +37,7 @@ impl Fixture {
     }
 
     fn request(&mut self) -> Result<Id, Refusal> {
-        let id = self.scheduler.admit(self.counts.1)?;
+        let id = self.scheduler.admit(self.counts.1, true)?;
         self.counts.1 += 1;
         self.settle();
         Ok(id)

@@ -14,9 +14,11 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use vm_memory::{Bytes, GuestAddress};
 
+use super::balloon_stats::StatsQueue;
 use super::mmio::TransportState;
 use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
 use crate::devices::DeviceConfig;
+use crate::devices::events::Events;
 use crate::disk::DiskShape;
 use crate::error::Result;
 use crate::layout::{self, Slot};
@@ -24,6 +26,7 @@ use crate::memory::{PAGE_SIZE, PageSet};
 use crate::parts::{Parts, StatePart};
 use crate::vm::Vm;
 
+const F_STATS: u64 = 1 << 1;
 const F_DEFLATE_ON_OOM: u64 = 1 << 2;
 const F_PAGE_POISON: u64 = 1 << 4;
 const F_REPORTING: u64 = 1 << 5;
@@ -44,6 +47,8 @@ pub struct BalloonSettings {
 
 pub(in crate::devices) struct Balloon {
     pub settings: BalloonSettings,
+    pub stats: Option<StatsQueue>,
+    events: Arc<Events>,
     vm: Arc<Vm>,
 }
 
@@ -51,6 +56,9 @@ pub(in crate::devices) struct Balloon {
 pub(in crate::devices) struct BalloonState {
     settings: BalloonSettings,
     transport: TransportState,
+    /// It is stored as a part of its own.
+    #[serde(skip)]
+    stats: Option<StatsQueue>,
 }
 
 impl StatePart for BalloonState {
@@ -81,13 +89,20 @@ fn page_set_of(ranges: impl Iterator<Item = (u64, u64)>) -> PageSet {
 
 impl VirtioDevice for Balloon {
     const ID: u32 = VIRTIO_ID_BALLOON;
-    /// The queues are for inflating, for deflating, and for reports of free pages.
+    /// The queues are for inflating, for deflating, and for reports of free pages. With statistics,
+    /// their queue comes third.
     const QUEUES: usize = 3;
 
     type State = BalloonState;
 
     fn power_on(config: &DeviceConfig, _: &[DiskShape]) -> Vec<BalloonState> {
-        let state = |settings| BalloonState { settings, transport: TransportState::default() };
+        let stats =
+            || Some(config.balloon_stats_interval).filter(|&it| it > 0).map(StatsQueue::new);
+        let state = |settings| BalloonState {
+            settings,
+            transport: TransportState::default(),
+            stats: stats(),
+        };
         config.balloon.into_iter().map(state).collect()
     }
 
@@ -96,15 +111,20 @@ impl VirtioDevice for Balloon {
         _: Slot,
         context: &mut DeviceContext,
     ) -> Result<(Self, TransportState)> {
-        Ok((Self { settings: state.settings, vm: context.vm.clone() }, state.transport))
+        let BalloonState { settings, transport, stats } = state;
+        Ok((
+            Self { settings, stats, events: context.events.clone(), vm: context.vm.clone() },
+            transport,
+        ))
     }
 
     fn save(&self, transport: TransportState) -> BalloonState {
-        BalloonState { settings: self.settings, transport }
+        BalloonState { settings: self.settings, transport, stats: self.stats.clone() }
     }
 
     fn push_parts(state: &BalloonState, parts: &mut Parts) {
         parts.push(state);
+        state.stats.iter().for_each(|stats| parts.push(stats));
         if state.transport.features() & F_PAGE_POISON != 0 {
             parts.push(&PoisonState);
         }
@@ -113,13 +133,20 @@ impl VirtioDevice for Balloon {
     fn take_parts(parts: &mut Parts) -> Result<Vec<BalloonState>> {
         // The poison part only repeats a feature bit that the transport's state has too.
         parts.take_all::<PoisonState>()?;
-        parts.take_all()
+        let mut stats = parts.take_all()?;
+        let with_stats = |state| BalloonState { stats: stats.pop(), ..state };
+        Ok(parts.take_all()?.into_iter().map(with_stats).collect())
+    }
+
+    fn queue_count(&self) -> usize {
+        Self::QUEUES + usize::from(self.stats.is_some())
     }
 
     fn features(&self) -> u64 {
         let BalloonSettings { deflate_on_oom, free_page_reporting, .. } = self.settings;
         let offer = |is_on: bool, feature: u64| if is_on { feature } else { 0 };
         offer(deflate_on_oom, F_DEFLATE_ON_OOM)
+            | offer(self.stats.is_some(), F_STATS)
             | offer(free_page_reporting, F_REPORTING | F_PAGE_POISON)
     }
 
@@ -127,8 +154,20 @@ impl VirtioDevice for Balloon {
         self.settings.pages.to_le_bytes().to_vec()
     }
 
+    fn set_config(&mut self, offset: u32, value: u32) {
+        const ACTUAL_PAGES: u32 = 4;
+        if let (Some(queue), ACTUAL_PAGES) = (&mut self.stats, offset) {
+            queue.stats.actual_pages = value;
+        }
+    }
+
     fn process_queues(&mut self, rings: &mut [Ring], features: u64) -> Result<(), ProtocolError> {
-        let [inflate, deflate, reports] = rings else { return Err(ProtocolError) };
+        let [inflate, deflate, rest @ ..] = rings else { return Err(ProtocolError) };
+        let mut rest = rest.iter_mut();
+        if let Some(stats) = self.stats.as_mut().filter(|_| features & F_STATS != 0) {
+            stats.process(rest.next().ok_or(ProtocolError)?, &self.events)?;
+        }
+        let reports = rest.next().ok_or(ProtocolError)?;
         while let Some(chain) = inflate.pop()? {
             let list = chain.readable.to_vec(inflate.memory, MAX_LIST_BYTES)?;
             let numbers = list.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes));

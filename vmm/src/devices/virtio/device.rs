@@ -7,6 +7,7 @@ use std::vec;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::mmio::{Mmio, TransportState};
+use super::net::MetadataStore;
 use super::{ProtocolError, Ring};
 use crate::devices::clients::ClientCounters;
 use crate::devices::events::Events;
@@ -23,6 +24,7 @@ pub(in crate::devices) struct DeviceContext {
     pub vm: Arc<Vm>,
     pub events: Arc<Events>,
     pub links: Links,
+    pub metadata: MetadataStore,
     pub network_limiters: NetworkLimiters,
     pub clients: ClientCounters,
     /// The disks that have no block device yet, in order, each with its rate limiter.
@@ -35,7 +37,7 @@ pub(in crate::devices) struct DeviceContext {
 pub(in crate::devices) trait VirtioDevice: Sized + Send + 'static {
     /// The device type's number in the virtio specification.
     const ID: u32;
-    /// How many virtqueues the device has.
+    /// How many virtqueues the device has, unless it overrides `queue_count`.
     const QUEUES: usize;
     /// Whether a saved machine without this device is malformed. A new device must leave it false,
     /// because older snapshots lack that device.
@@ -85,11 +87,18 @@ pub(in crate::devices) trait VirtioDevice: Sized + Send + 'static {
         parts.take_all()
     }
 
+    fn queue_count(&self) -> usize {
+        Self::QUEUES
+    }
+
     /// The feature bits that the device offers, without the transport's.
     fn features(&self) -> u64;
 
     /// The device's configuration space.
     fn config(&self) -> Vec<u8>;
+
+    /// Handles the driver's write of one word of the configuration space.
+    fn set_config(&mut self, _offset: u32, _value: u32) {}
 
     /// Does all work that needs no wait for the guest or for the host's I/O. It may be called at any
     /// time while the driver is ready. `features` are the bits that the driver has accepted.

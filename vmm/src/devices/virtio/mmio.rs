@@ -98,8 +98,10 @@ impl<D: VirtioDevice> Mmio<D> {
     pub fn new(vm: &Arc<Vm>, slot: Slot, device: D, state: TransportState) -> Result<Self> {
         let bad = |cause: &dyn std::fmt::Display| Error::BadState(format!("a virtqueue: {cause}"));
         let queues: Result<Vec<Queue>, _> = match state.queues.len() {
-            0 => (0..D::QUEUES).map(|_| Queue::new(QUEUE_SIZE)).collect(),
-            count if count == D::QUEUES => state.queues.iter().map(|q| q.0.try_into()).collect(),
+            0 => (0..device.queue_count()).map(|_| Queue::new(QUEUE_SIZE)).collect(),
+            count if count == device.queue_count() => {
+                state.queues.iter().map(|q| q.0.try_into()).collect()
+            }
             _ => return Err(bad(&"it is missing, or one too many")),
         };
         let (queues, registers) = (queues.map_err(|cause| bad(&cause))?, state.registers);
@@ -184,6 +186,7 @@ impl<D: VirtioDevice> Mmio<D> {
             VIRTIO_MMIO_QUEUE_SEL => registers.queue = value,
             VIRTIO_MMIO_QUEUE_NOTIFY => self.process_queues(),
             VIRTIO_MMIO_STATUS => self.set_status(value),
+            VIRTIO_MMIO_CONFIG.. => self.device.set_config(offset - VIRTIO_MMIO_CONFIG, value),
             // A device that runs may rely on its queues staying as they are.
             _ if registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0 => {}
             _ => self.set_queue_register(offset, value),

@@ -10,6 +10,7 @@
 //! holds the lock knows that no notification or interrupt is in flight. Only the registers that the
 //! guest's interrupt handler uses lie outside that lock, in `interrupt.rs`.
 
+pub(super) mod balloon_stats;
 mod device;
 mod interrupt;
 pub(super) mod mmio;
@@ -24,7 +25,6 @@ mod tests;
 pub(super) use self::device::{DeviceContext, VirtioDevice};
 use self::registry::Registration;
 use self::ring::{Chain, ProtocolError, Ring};
-use crate::layout::Slot;
 
 /// How many descriptors each virtqueue has at most.
 const QUEUE_SIZE: u16 = 256;
@@ -41,10 +41,11 @@ macro_rules! register_devices {
 
 // A slot fixes a device's address and interrupt, and saved guests remember both. So never move a
 // device. There are interrupts for the slots up to 17, so a new kind needs one of the disks' slots.
+// Further network devices take those from the end.
 register_devices! {
     rng::Rng => &[0],
     vsock::Vsock => &[1],
-    net::Net => &[Slot::NET.0],
+    net::Net => &net::SLOTS,
     block::Block => &[3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 15, 16, 17],
     balloon::Balloon => &[13],
 }

@@ -151,6 +151,9 @@ impl VirtioStates {
         let mut devices = Vec::with_capacity(self.0.len());
         for state in self.0 {
             let slot = state.slot();
+            if devices.iter().any(|(taken, _)| *taken == slot) {
+                return Err(Error::Limit("it has too many disks and network devices".to_owned()));
+            }
             devices.push((slot, state.restore(context, bus)?));
         }
         Ok(VirtioDevices(devices))
@@ -267,8 +270,11 @@ mod tests {
     use crate::{BalloonSettings, MAX_DISKS};
 
     #[test]
-    fn no_two_kinds_share_a_slot_and_each_slot_has_an_interrupt_of_its_own() {
+    fn only_further_network_devices_share_slots_and_each_slot_has_an_interrupt_of_its_own() {
         let mut slots: Vec<u32> = REGISTRY.iter().flat_map(|kind| kind.slots).copied().collect();
+        for shared in &super::super::net::SLOTS[1..] {
+            slots.remove(slots.iter().position(|slot| slot == shared).unwrap());
+        }
         slots.sort_unstable();
         assert!(slots.is_sorted_by(|one, next| one < next), "{slots:?}");
         assert!(slots.iter().all(|&number| Slot(number).irq() < layout::GENERATION_IRQ));

@@ -6,6 +6,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 use super::mmio::TransportState;
 use super::{DeviceContext, ProtocolError, Ring, VirtioDevice};
 use crate::devices::DeviceConfig;
+use crate::devices::limits::Limiter;
 use crate::disk::DiskShape;
 use crate::error::Result;
 use crate::layout::Slot;
@@ -14,8 +15,8 @@ use crate::parts::StatePart;
 /// The most bytes that one request gets.
 const MAX_REQUEST: usize = 4096;
 
-/// The device, which has no state of its own.
-pub(in crate::devices) struct Rng;
+/// The device, which has only its rate limiter.
+pub(in crate::devices) struct Rng(Limiter);
 
 /// The saved state, which is only the transport's.
 #[derive(Default, Serialize, Deserialize)]
@@ -41,8 +42,12 @@ impl VirtioDevice for Rng {
         config.hides_rng
     }
 
-    fn restore(state: RngState, _: Slot, _: &mut DeviceContext) -> Result<(Self, TransportState)> {
-        Ok((Self, state.0))
+    fn restore(
+        state: RngState,
+        _: Slot,
+        context: &mut DeviceContext,
+    ) -> Result<(Self, TransportState)> {
+        Ok((Self(Limiter::new(context.links.entropy_limit, &context.events)), state.0))
     }
 
     fn save(&self, transport: TransportState) -> RngState {
@@ -59,8 +64,11 @@ impl VirtioDevice for Rng {
 
     fn process_queues(&mut self, rings: &mut [Ring], _: u64) -> Result<(), ProtocolError> {
         let ring = &mut rings[0];
-        while let Some(chain) = ring.pop()? {
+        while self.0.has_tokens()
+            && let Some(chain) = ring.pop()?
+        {
             let mut bytes = vec![0; chain.writable.len().min(MAX_REQUEST)];
+            self.0.charge(bytes.len());
             getrandom::fill(&mut bytes).map_err(|_| ProtocolError)?;
             chain.writable.write(ring.memory, 0, &bytes)?;
             ring.add_used(&[(chain.head, bytes.len())])?;

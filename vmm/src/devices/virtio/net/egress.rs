@@ -119,6 +119,13 @@ impl Egress {
     }
 }
 
+impl Allow {
+    /// Whether the rule opens any port of `address`.
+    pub fn contains(&self, address: Ipv4Addr) -> bool {
+        self.network.contains(&address)
+    }
+}
+
 impl FromStr for Allow {
     type Err = String;
 

@@ -195,7 +195,7 @@ fn read_offloaded(
 }
 
 /// Copies a frame out of guest memory, so that the guest cannot change it once it is checked.
-fn copy_of(slices: &[VolatileSlice]) -> Vec<u8> {
+pub(super) fn copy_of(slices: &[VolatileSlice]) -> Vec<u8> {
     let (mut frame, mut done) = (vec![0; vectored::total_len(slices)], 0);
     slices.iter().for_each(|slice| done += slice.copy_to(&mut frame[done..]));
     frame

@@ -24,10 +24,9 @@ pub(super) fn next_frame(
     may_merge: bool,
     clients: &ClientCounters,
 ) -> Result<Option<(Header, usize)>, ProtocolError> {
-    let most_chains = if may_merge { MAX_MERGED_CHAINS } else { 1 };
     // The frame's length is not known yet, so this takes room for the largest.
     if link.expects_long_frame()
-        && let Room::Enough(chains) = pop_room(ring, MAX_FRAME, most_chains)?
+        && let Room::Enough(chains) = pop_room(ring, MAX_FRAME, may_merge)?
     {
         let room = slices_of(ring, &chains)?;
         let fits_one_call = room.len() < MAX_SLICES;
@@ -42,21 +41,35 @@ pub(super) fn next_frame(
     }
     let Some((header, frame)) = link.peek(offloads) else { return Ok(None) };
     let len = frame.len();
-    match pop_room(ring, len, most_chains)? {
-        Room::NotYet => return Ok(None),
+    if !deliver(ring, header, frame, may_merge)? {
+        return Ok(None);
+    }
+    clients.note_frame(frame);
+    link.consume();
+    Ok(Some((header, len)))
+}
+
+/// Copies a frame into the guest's buffers, or drops it if it can never fit. Returns false if it has to
+/// wait for more buffers.
+pub(super) fn deliver(
+    ring: &mut Ring,
+    header: Header,
+    frame: &[u8],
+    may_merge: bool,
+) -> Result<bool, ProtocolError> {
+    match pop_room(ring, frame.len(), may_merge)? {
+        Room::NotYet => return Ok(false),
         Room::Never => {}
         Room::Enough(chains) => {
-            clients.note_frame(frame);
             let mut rest = frame;
             for slice in slices_of(ring, &chains)? {
                 slice.copy_from(rest);
                 rest = rest.get(slice.len()..).unwrap_or_default();
             }
-            publish(ring, &chains, header, len)?;
+            publish(ring, &chains, header, frame.len())?;
         }
     }
-    link.consume();
-    Ok(Some((header, len)))
+    Ok(true)
 }
 
 /// Whether the guest has offered room for a frame.
@@ -68,7 +81,8 @@ enum Room {
 }
 
 /// Pops the chains for a header and `len` bytes, or leaves the ring as it was.
-fn pop_room(ring: &mut Ring, len: usize, most_chains: usize) -> Result<Room, ProtocolError> {
+fn pop_room(ring: &mut Ring, len: usize, may_merge: bool) -> Result<Room, ProtocolError> {
+    let most_chains = if may_merge { MAX_MERGED_CHAINS } else { 1 };
     let (mut chains, mut room) = (Vec::new(), 0);
     while room < HEADER + len {
         let cannot_fit = chains.len() == most_chains;

@@ -5,21 +5,20 @@ use std::num::Wrapping;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::libc::linger;
-use nix::sys::socket::{self, MsgFlags, Shutdown, sockopt};
+use nix::sys::socket::{self, MsgFlags, Shutdown};
 
 use super::ConnectRequest;
 use super::packet::*;
 use crate::devices::clients::OpenClient;
 use crate::devices::events::Events;
 use crate::devices::limits::NetworkLimiters;
+use crate::devices::sockets::{NO_WAIT, reset_on_close};
 use crate::layout::Slot;
 
 /// How much the guest may send before the host's socket has taken any of it.
 const BUFFER_SIZE: u32 = 256 << 10;
 /// The most bytes in one send. It bounds the debt that one connection can put a rate limit in.
 const MAX_SEND: usize = 64 << 10;
-const NO_WAIT: MsgFlags = MsgFlags::MSG_DONTWAIT.union(MsgFlags::MSG_NOSIGNAL);
 
 /// The state of one connection, with its flow control.
 pub(super) struct Connection {
@@ -252,14 +251,6 @@ impl Connection {
             }
         }
     }
-}
-
-/// Sets whether closing the socket resets it. That is on until the guest has ended its stream, so
-/// that a TCP client cannot mistake the end of the VMM for the end of the data.
-fn reset_on_close(socket: &OwnedFd, on: bool) {
-    // It works on any socket, and means nothing to a Unix one.
-    let _ =
-        socket::setsockopt(socket, sockopt::Linger, &linger { l_onoff: on.into(), l_linger: 0 });
 }
 
 impl Credit {

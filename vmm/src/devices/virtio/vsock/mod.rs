@@ -11,7 +11,7 @@ mod outbox;
 pub(super) mod packet;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -30,14 +30,12 @@ use crate::devices::DeviceConfig;
 use crate::devices::clients::{ClientCounters, OpenClient};
 use crate::devices::events::Events;
 use crate::devices::limits::NetworkLimiters;
+use crate::devices::sockets::{self, MAX_FORWARDED};
 use crate::disk::DiskShape;
 use crate::error::Result;
 use crate::layout::Slot;
 use crate::parts::StatePart;
 
-/// The most connections at a time. Further clients of a forwarded port wait in its listener's
-/// backlog.
-const MAX_FORWARDED: usize = 1024;
 /// While this many resets wait to be sent, the device reads no more packets from the guest.
 const MAX_RESETS: usize = 4 * MAX_FORWARDED;
 const HEADER: usize = size_of::<Header>();
@@ -196,29 +194,15 @@ impl Vsock {
     /// Accepts the clients that wait on the published ports, as far as there is room.
     fn accept(&mut self) {
         for index in 0..self.forwards.len() {
-            while self.connections.len() < MAX_FORWARDED {
-                let Forward { listener, port, greeting } = &self.forwards[index];
-                match listener.accept() {
-                    Ok((socket, _)) => {
-                        // On failure the socket is closed, which is all that can be done.
-                        let _ = socket.set_nodelay(true);
-                        let (port, greeting, limiters) =
-                            (*port, greeting.clone(), self.limiters.clone());
-                        let client = self.clients.open();
-                        let added = self.add(|host_port| {
-                            Connection::new(socket.into(), (host_port, port), greeting)
-                        });
-                        if let Ok(added) = added {
-                            (added.limiters, added.client) = (Some(limiters), Some(client));
-                        }
-                    }
-                    Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                    // The listener is edge-triggered, so no event reports this connection again.
-                    Err(_) => {
-                        self.events.wake_after(mvm_wire::ACCEPT_RETRY_DELAY);
-                        break;
-                    }
+            while self.connections.len() < MAX_FORWARDED
+                && let Some(socket) = sockets::accept(&self.forwards[index].listener, &self.events)
+            {
+                let Forward { port, greeting, .. } = &self.forwards[index];
+                let (port, greeting) = (*port, greeting.clone());
+                let (limiters, client) = (self.limiters.clone(), self.clients.open());
+                // On failure the socket is closed, which is all that can be done.
+                if let Ok(added) = self.add(|own| Connection::new(socket, (own, port), greeting)) {
+                    (added.limiters, added.client) = (Some(limiters), Some(client));
                 }
             }
         }

@@ -1,12 +1,12 @@
-//! The place that runs a server in a runc container. It has runc's default settings, except for a
-//! writable root and the host's network.
+//! The places that run a server in a container, under runc or gVisor's runsc. Each runtime has its
+//! default settings, except for a writable root and the host's network.
 
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::process::ServerProcess;
@@ -15,8 +15,10 @@ use crate::child::output_of;
 use crate::print_status;
 use crate::report::System;
 
-pub struct Runc<'a> {
+pub struct Runtime<'a> {
     testbed: &'a Testbed<'a>,
+    system: System,
+    program: &'static str,
     pub version: String,
     folder: PathBuf,
     defaults: Value,
@@ -24,7 +26,7 @@ pub struct Runc<'a> {
 }
 
 struct Container<'a> {
-    /// The `runc run --detach` process, which exits once the container has started.
+    /// The `run --detach` process, which exits once the container has started.
     starter: ServerProcess,
     guard: ContainerGuard<'a>,
 }
@@ -32,39 +34,49 @@ struct Container<'a> {
 /// Deletes the container with this id when dropped. It is made before the container starts, so that
 /// a failed start leaves nothing behind.
 struct ContainerGuard<'a> {
-    runc: &'a Runc<'a>,
+    runtime: &'a Runtime<'a>,
     id: String,
 }
 
-impl<'a> Runc<'a> {
-    /// Fails unless runc is there, and this user can start a container with it.
-    pub fn new(testbed: &'a Testbed) -> Result<Self> {
-        let (folder, wait_limit) = (testbed.folder.join("runc"), &testbed.timeouts.wait_limit);
-        let version = output_of(Command::new("runc").arg("--version"), wait_limit)?;
+impl<'a> Runtime<'a> {
+    /// Fails unless `program` is there, and this user can start a container with it.
+    pub fn new(testbed: &'a Testbed, system: System, program: &'static str) -> Result<Self> {
+        let (folder, wait_limit) = (testbed.folder.join(program), &testbed.timeouts.wait_limit);
+        let version = output_of(Command::new(program).arg("--version"), wait_limit)?;
         let version = version.split_whitespace().nth(2).unwrap_or_default().to_owned();
         fs::create_dir(&folder)?;
         let rootless = (!nix::unistd::geteuid().is_root()).then_some("--rootless");
+        ensure!(rootless.is_none() || system == System::Runc, "{program} needs root");
         output_of(
-            Command::new("runc").arg("spec").args(rootless).current_dir(&folder),
+            Command::new(program).arg("spec").args(rootless).current_dir(&folder),
             wait_limit,
         )?;
         let defaults = serde_json::from_slice(&fs::read(folder.join("config.json"))?)?;
-        let runc = Self { testbed, version, folder, defaults, started: AtomicUsize::new(0) };
-        runc.prepare(&testbed.root.worker)?;
-        drop(runc.start(&testbed.root.worker, None)?);
-        Ok(runc)
+        let runtime = Self {
+            testbed,
+            system,
+            program,
+            version,
+            folder,
+            defaults,
+            started: AtomicUsize::new(0),
+        };
+        runtime.prepare(&testbed.root.worker)?;
+        drop(runtime.start(&testbed.root.worker, None)?);
+        Ok(runtime)
     }
 
     fn command(&self) -> Command {
-        let mut command = Command::new("runc");
+        let mut command = Command::new(self.program);
+        command.args((self.system == System::Gvisor).then_some("--network=host"));
         command.arg("--root").arg(self.folder.join("state")).env_remove("NOTIFY_SOCKET");
         command
     }
 }
 
-impl Place for Runc<'_> {
+impl Place for Runtime<'_> {
     fn system(&self) -> System {
-        System::Runc
+        self.system
     }
 
     fn prepare(&self, server: &Server) -> Result<()> {
@@ -74,7 +86,7 @@ impl Place for Runc<'_> {
         config["root"] = json!({"path": self.testbed.root.folder.to_string_lossy()});
         let namespaces = config["linux"]["namespaces"].as_array_mut();
         namespaces
-            .context("runc's settings name no namespaces")?
+            .context("the runtime's settings name no namespaces")?
             .retain(|it| it["type"] != "network");
         let bundle = self.folder.join(server.name);
         fs::create_dir_all(&bundle)?;
@@ -84,11 +96,11 @@ impl Place for Runc<'_> {
     fn start(&self, server: &Server, _: Option<u16>) -> Result<Box<dyn Instance + '_>> {
         // The id also names a cgroup, so the scratch folder's random name makes it unique.
         let prefix = self.testbed.folder.file_name().unwrap_or_default().display();
-        let id = format!("{prefix}-{}", self.started.fetch_add(1, Relaxed));
+        let id = format!("{prefix}-{}-{}", self.program, self.started.fetch_add(1, Relaxed));
         let mut command = self.command();
         command.args(["run", "--detach", "--bundle"]).arg(self.folder.join(server.name));
         command.arg("--pid-file").arg(self.folder.join(&id)).arg(&id);
-        let guard = ContainerGuard { runc: self, id };
+        let guard = ContainerGuard { runtime: self, id };
         Ok(Box::new(Container {
             starter: ServerProcess::start(self.testbed, &mut command)?,
             guard,
@@ -102,21 +114,22 @@ impl Instance for Container<'_> {
     }
 
     fn pid(&mut self) -> Result<u32> {
-        let ContainerGuard { runc, id } = &self.guard;
-        runc.testbed
+        let ContainerGuard { runtime, id } = &self.guard;
+        runtime
+            .testbed
             .timeouts
             .wait_limit
             .poll_until(|| Ok(self.starter.program.has_ended().then_some(())))?;
-        let pid = fs::read_to_string(runc.folder.join(id)).context("runc left no pid")?;
+        let pid = fs::read_to_string(runtime.folder.join(id)).context("the runtime left no pid")?;
         Ok(pid.trim().parse()?)
     }
 }
 
 impl Drop for ContainerGuard<'_> {
     fn drop(&mut self) {
-        let wait_limit = self.runc.testbed.timeouts.wait_limit.for_cleanup();
+        let wait_limit = self.runtime.testbed.timeouts.wait_limit.for_cleanup();
         if let Err(error) =
-            output_of(self.runc.command().args(["delete", "--force", &self.id]), &wait_limit)
+            output_of(self.runtime.command().args(["delete", "--force", &self.id]), &wait_limit)
         {
             print_status(format_args!("The container {} may still be running: {error:#}", self.id));
         }

@@ -6,16 +6,23 @@ use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use axum::http::{Uri, Version, request, response};
 use mvm_api::AddressRange;
 
-use super::refusal;
+use crate::router_protocol;
 
 /// The headers that concern only one connection, and so are not passed on. `Transfer-Encoding` is not
 /// among them: hyper frames the body anew, as that header says.
-const HOP_BY_HOP: [&str; 6] =
-    ["connection", "expect", "keep-alive", "proxy-authorization", "proxy-connection", "upgrade"];
+const HOP_BY_HOP: [&str; 7] = [
+    "connection",
+    "expect",
+    "keep-alive",
+    "proxy-authorization",
+    "proxy-connection",
+    "upgrade",
+    router_protocol::HEADER,
+];
 
 /// Removes the headers in which a proxy tells a server about the original request, unless `client`
-/// is a proxy that the service trusts. Servers base links, redirects and access rules on them.
-pub(super) fn drop_untrusted(headers: &mut HeaderMap, client: IpAddr, trusted: &[AddressRange]) {
+/// is a proxy that is trusted. Servers base links, redirects and access rules on them.
+pub fn drop_untrusted(headers: &mut HeaderMap, client: IpAddr, trusted: &[AddressRange]) {
     let is_trusted = trusted.iter().any(|range| range.contains(client));
     let is_dropped = |name: &&HeaderName| {
         // CGI and WSGI servers read `_` in a name as `-`. Proxies use only the spelling with `-`,
@@ -31,21 +38,27 @@ pub(super) fn drop_untrusted(headers: &mut HeaderMap, client: IpAddr, trusted: &
     }
 }
 
-/// Rewrites a client's request head for the guest.
+/// Rewrites a client's request head for the next server. The client has spoken `scheme`.
 ///
 /// Returns `None` for a request that has no single valid `Host`, or that names no path, as `CONNECT`
 /// does. The forwarding headers that `drop_untrusted` has left are kept.
-pub(super) fn to_guest(head: &mut request::Parts, client: IpAddr) -> Option<()> {
-    mvm_http::check_host(head.version, &head.headers).ok()?;
+pub fn to_server(head: &mut request::Parts, client: IpAddr, scheme: &'static str) -> Option<()> {
+    crate::check_host(head.version, &head.headers).ok()?;
     let headers = &mut head.headers;
     strip(headers, true);
+    // HTTP/2 may split the cookies over several headers, and HTTP/1.1 may not.
+    if head.version == Version::HTTP_2 && headers.contains_key(header::COOKIE) {
+        let cookies =
+            Vec::from_iter(headers.get_all(header::COOKIE).iter().map(HeaderValue::as_bytes));
+        headers.insert(header::COOKIE, HeaderValue::from_bytes(&cookies.join(&b"; "[..])).ok()?);
+    }
     let authority =
         head.uri.authority().and_then(|it| it.as_str().rsplit('@').next()?.parse().ok());
     let host = authority.or_else(|| headers.get(header::HOST).cloned());
     let host = host.unwrap_or(HeaderValue::from_static("localhost"));
     headers.insert(header::HOST, host.clone());
     headers.entry("x-forwarded-host").or_insert(host);
-    headers.entry("x-forwarded-proto").or_insert(HeaderValue::from_static("http"));
+    headers.entry("x-forwarded-proto").or_insert(HeaderValue::from_static(scheme));
     let own = client.to_canonical().to_string();
     let earlier = headers.get_all("x-forwarded-for").iter().map(HeaderValue::as_bytes);
     let chain = earlier.chain([own.as_bytes()]).collect::<Vec<_>>().join(&b", "[..]);
@@ -54,10 +67,9 @@ pub(super) fn to_guest(head: &mut request::Parts, client: IpAddr) -> Option<()> 
     Some(())
 }
 
-/// Rewrites a guest's response head for the client.
-pub(super) fn to_client(head: &mut response::Parts) {
+/// Rewrites a server's response head for the client.
+pub fn to_client(head: &mut response::Parts) {
     strip(&mut head.headers, head.status.is_informational());
-    head.headers.remove(refusal::HEADER);
     head.version = Version::HTTP_11;
 }
 
@@ -96,7 +108,7 @@ mod tests {
             given.iter().fold(Request::get(target), |it, &(name, value)| it.header(name, value));
         // This version may leave `Host` out.
         let (mut head, ()) = request.version(Version::HTTP_10).body(()).unwrap().into_parts();
-        to_guest(&mut head, "::ffff:10.0.0.2".parse().unwrap())?;
+        to_server(&mut head, "::ffff:10.0.0.2".parse().unwrap(), "http")?;
         let lines =
             head.headers.iter().map(|(name, value)| format!("{name}: {}", value.to_str().unwrap()));
         let mut lines: Vec<String> = lines.chain([head.uri.to_string()]).collect();
