@@ -43,7 +43,7 @@ pub struct GuestBench {
     /// The VMs' kernel [default: the distribution's]
     #[arg(long, value_name = "FILE")]
     pub(crate) kernel: Option<PathBuf>,
-    /// For the unikernels: a folder with the `kernel.img` and `mkfs` of Nanos
+    /// For the unikernels: a folder with the `kernel.img`, `boot.img` and `mkfs` of Nanos
     #[arg(long, value_name = "DIR")]
     pub(crate) nanos: Option<PathBuf>,
     /// Keep the compiled Go server in this folder, for later runs

@@ -88,7 +88,7 @@ pub(crate) struct Devices {
     pub ports: Bus,
     pub mmio: Bus,
     events: Arc<Events>,
-    generation_irq: IrqLine,
+    generation_irqs: [IrqLine; 2],
     generation: Arc<Mutex<Generation>>,
     mailbox: Option<Arc<Mutex<Mailbox>>>,
     keyboard: Option<Arc<Mutex<Keyboard>>>,
@@ -178,7 +178,7 @@ impl Devices {
             ports,
             mmio,
             events,
-            generation_irq: irq(layout::GENERATION_IRQ),
+            generation_irqs: [layout::GENERATION_IRQ, layout::OLD_GENERATION_IRQ].map(irq),
             generation,
             mailbox,
             keyboard,
@@ -194,7 +194,7 @@ impl Devices {
 
     /// Tells a restored guest that it is a clone, by raising the VMGenID interrupt.
     pub fn notify_new_generation(&self) -> Result<()> {
-        self.generation_irq.pulse()
+        self.generation_irqs.iter().try_for_each(IrqLine::pulse)
     }
 
     /// The body of the event thread, which returns only if epoll fails.

@@ -15,6 +15,8 @@ const SPARE_MIB: u64 = 256;
 
 pub struct Nanos {
     pub kernel: PathBuf,
+    /// Nanos takes only a disk that has a boot loader for its root.
+    loader: PathBuf,
     mkfs: PathBuf,
 }
 
@@ -26,13 +28,12 @@ impl Nanos {
             testbed.context.lab == Lab::NotNeeded,
             "this host's KVM cannot boot Nanos; use `mvm lab`"
         );
-        let [kernel, mkfs] = ["kernel.img", "mkfs"].map(|name| folder.join(name));
-        ensure!(
-            kernel.is_file() && mkfs.is_file(),
-            "{} lacks kernel.img or mkfs",
-            folder.display()
-        );
-        Ok(Self { kernel, mkfs })
+        let files = ["kernel.img", "boot.img", "mkfs"].map(|name| folder.join(name));
+        for file in &files {
+            ensure!(file.is_file(), "there is no {}", file.display());
+        }
+        let [kernel, loader, mkfs] = files;
+        Ok(Self { kernel, loader, mkfs })
     }
 
     /// Writes a disk that has the root file system and runs `server` on `port`, and returns its path.
@@ -48,6 +49,7 @@ impl Nanos {
         fs::write(&manifest, text)?;
         let size = format!("{}m", SPARE_MIB + (testbed.args.size >> 20));
         let mut command = Command::new(&self.mkfs);
+        command.arg("-b").arg(&self.loader).arg("-k").arg(&self.kernel);
         command.args(["-s", &size]).arg(&disk).stdin(File::open(manifest)?);
         let mut mkfs = ChildProcess::start(command.stdout(File::create(&log)?), log)?;
         let status = testbed.timeouts.wait_limit.poll_until(|| Ok(mkfs.child.try_wait()?))?;

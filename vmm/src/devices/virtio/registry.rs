@@ -277,7 +277,7 @@ mod tests {
         }
         slots.sort_unstable();
         assert!(slots.is_sorted_by(|one, next| one < next), "{slots:?}");
-        assert!(slots.iter().all(|&number| Slot(number).irq() < layout::GENERATION_IRQ));
+        assert!(slots.iter().all(|&number| Slot(number).irq() < layout::OLD_GENERATION_IRQ));
     }
 
     #[test]
