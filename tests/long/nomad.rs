@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::installs::checkout;
 use super::machine::Machine;
+use crate::router::start_service;
 use crate::support::*;
 
 const SERVER: &str = "192.0.2.1";
@@ -78,6 +79,7 @@ fn node(server: &Machine, address: &str) -> Machine {
           servers = ["{SERVER}"]
           network_interface = "eth0"
           network_speed = 1000
+          meta {{ mvm_cache = "true" }}
           cpu_total_compute = 4000
           memory_total_mb = 8192
           gc_disk_usage_threshold = 100
@@ -105,7 +107,11 @@ fn run_jobs(server: &Machine) {
         nomad var put nomad/jobs/mvm token={TOKEN} tls_cert=@cert.pem tls_key=@key.pem
         nomad job run -detach "$1/service.nomad.hcl"
         nomad job run -detach -var interval=2 "$1/pools.nomad.hcl"
-        nomad job run -detach "$1/gc.nomad.hcl""#,
+        nomad job run -detach "$1/gc.nomad.hcl"
+        nomad var put nomad/jobs/mvm-router tls_cert=@cert.pem tls_key=@key.pem
+        nomad job run -detach -var 'routes={{"*"=8080}}' "$1/router.nomad.hcl"
+        nomad var put nomad/jobs/mvm-cache password={TOKEN}
+        nomad job run -detach -var memory=8 "$1/cache.nomad.hcl""#,
         NODES[0], NODES[1]
     );
     server.run(&script, &[&checkout().join("deploy/nomad")]);
@@ -135,14 +141,25 @@ fn nomad_runs_the_jobs_and_a_vm_moves_to_a_node_that_outlives_its_first() {
     let server = server();
     let [mut first, second] = NODES.map(|address| node(&server, address));
     run_jobs(&server);
-    wait_until("both services pass their checks", || {
-        let services = nomad(&server, "service/mvm");
+    wait_until("each node's servers pass their checks", || {
         let passes = |service: &Value| {
             let checks = nomad(&server, &format!("allocation/{}/checks", service.text("AllocID")));
             checks.iter().any(|check| check["Status"] == "success")
         };
-        services.len() == 2 && services.iter().all(passes)
+        ["mvm", "mvm-router", "mvm-cache"].iter().all(|name| {
+            let services = nomad(&server, &format!("service/{name}"));
+            services.len() == 2 && services.iter().all(passes)
+        })
     });
+    let set = format!("redis-cli -h {} -p 6380 -a {TOKEN} set key value ex 60", NODES[0]);
+    assert_eq!(server.run(&set, &[]), "OK");
+    start_service(&second, 2, "0.0.0.0:8080");
+    for node in NODES {
+        let get = format!("curl -fsS --cacert cert.pem https://{node}/ | grep '^2 '");
+        wait_until("each router finds the one service", || server.succeeds(&get));
+    }
+    second.ok("service rm web");
+    second.ok("snapshot rm s");
 
     first.boot("vm", SMALL);
     assert_eq!(first.ask("vm", "w"), "OK 1");

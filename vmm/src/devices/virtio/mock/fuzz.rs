@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::LazyLock;
 
+use etherparse::PacketBuilder;
 use mvm_wire::Fd;
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -17,7 +18,9 @@ use crate::devices::virtio::vsock::{Vsock, VsockState};
 use crate::disk::Disk;
 use crate::layout::Slot;
 use crate::memory::{LazyMapper, new_file};
-use crate::{ConnectRequest, DiskFiles, HybridVsock, Links, Overlay};
+use crate::{
+    ConnectRequest, DiskFiles, HybridVsock, Lease, Links, LocalServices, MetadataService, Overlay,
+};
 
 const MAX_STEPS: usize = 64;
 const DISK_PAGES: u32 = 256;
@@ -42,6 +45,8 @@ pub(crate) enum Step {
     Connect,
     /// Resets the device, and accepts all features.
     Negotiate,
+    /// Sends the bytes to the VMM's DHCP server, in a packet with valid checksums.
+    Dhcp(Vec<u8>),
 }
 
 /// A machine on which inputs are played. One serves all inputs, since its threads never end.
@@ -60,6 +65,7 @@ impl Harness {
         let links = Links {
             uplink: Some(uplink),
             hybrid_vsock: Some(hybrid_vsock.clone()),
+            local: local_services(),
             ..Links::default()
         };
         Self {
@@ -104,6 +110,13 @@ impl Harness {
                     driver.set(VIRTIO_MMIO_DEVICE_FEATURES_SEL, 0);
                     driver.initialise(FEATURES & driver.get(VIRTIO_MMIO_DEVICE_FEATURES));
                 }
+                Step::Dhcp(bytes) => {
+                    let mut frame = vec![0; 12];
+                    let packet =
+                        PacketBuilder::ethernet2([6; 6], [255; 6]).ipv4([0; 4], [255; 4], 64);
+                    packet.udp(68, 67).write(&mut frame, &bytes).unwrap();
+                    driver.submit(1, &[ToDevice(&frame)]);
+                }
             }
             driver.set(VIRTIO_MMIO_QUEUE_NOTIFY, 0);
         }
@@ -122,6 +135,18 @@ impl Harness {
             events.clone(),
         );
         while self.network.read(&mut [0; 1 << 16]).is_ok() {}
+    }
+}
+
+fn local_services() -> LocalServices {
+    let address = MetadataService::DEFAULT_ADDRESS;
+    LocalServices {
+        lease: Some(Lease {
+            address: "10.0.0.2/24".parse().unwrap(),
+            gateway: None,
+            resolvers: Vec::new(),
+        }),
+        metadata: Some(MetadataService { address, needs_token: false, is_always_text: false }),
     }
 }
 

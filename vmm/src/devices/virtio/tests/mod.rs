@@ -106,6 +106,7 @@ fn random_step() -> impl Strategy<Value = Step> {
         3 => (0..3u8, vec(byte, 0..80), 0..2000u16).prop_map(|(queue, bytes, room)| Step::Request(queue, bytes, room)),
         3 => (0..0x48u8, value).prop_map(|(register, value)| Step::Register(register, value)),
         3 => (0x1000..0xd000u16, any::<u64>()).prop_map(|(address, value)| Step::Scribble(address, value)),
+        1 => vec(any::<u8>(), 230..300).prop_map(Step::Dhcp),
         1 => prop_oneof![Just(Step::Connect), Just(Step::Negotiate), Just(Step::FromHost(vec![1; 99]))],
     ]
 }
