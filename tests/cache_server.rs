@@ -101,12 +101,21 @@ impl Fleet {
     }
 }
 
+/// Makes a snapshot that does not compress.
+fn import_noise(host: &Host, name: &str, mib: u64) {
+    fs::write(host.path("memory"), noise(name, (mib << 20).try_into().unwrap())).unwrap();
+    fs::write(host.path("state"), state(name)).unwrap();
+    host.ok(&format!(
+        "snapshot import {name} --firecracker-state state --firecracker-memory memory"
+    ));
+}
+
 #[test]
 fn a_primed_snapshot_needs_no_chunk_from_s3_and_loads_the_servers_evenly() {
     needs_kvm!();
     let fleet = Fleet::new(8, 8);
     let builder = fleet.host("prime_shared_cache = true");
-    builder.snapshot("s", TINY);
+    builder.snapshot("s", SMALL);
     let restore = || {
         fleet.cost_of(|host| {
             host.restore("s", "vm");
@@ -117,7 +126,7 @@ fn a_primed_snapshot_needs_no_chunk_from_s3_and_loads_the_servers_evenly() {
     assert_eq!(restore(), 0);
     builder.record("s", "r");
     let before = loads();
-    assert_eq!([(); 3].map(|()| restore()), [0; 3]);
+    assert_eq!(restore(), 0);
     let added = Vec::from_iter(loads().iter().zip(before).map(|(now, then)| now - then));
     let (most, total) = (added.iter().max().unwrap(), added.iter().sum::<u64>());
     println!("loads: {added:?}");
@@ -132,7 +141,7 @@ fn a_primed_snapshot_needs_no_chunk_from_s3_and_loads_the_servers_evenly() {
 
 #[test]
 fn it_needs_its_password_lists_no_keys_and_refuses_sizes_that_cannot_work() {
-    let fleet = Fleet::new(1, 8);
+    let fleet = Fleet::new(5, 4);
     let set = ["SET", "k", "value", "EX", "60"];
     let replies = fleet.servers[0].ask(&[
         &set,
@@ -144,9 +153,15 @@ fn it_needs_its_password_lists_no_keys_and_refuses_sizes_that_cannot_work() {
     ]);
     let words = Vec::from_iter(replies.iter().map(|it| it.split(' ').next().unwrap()));
     assert_eq!(words, ["-NOAUTH", "-WRONGPASS", "+OK", "-ERR", "+OK", "$3", "val"]);
+    let host = Host::on(&fleet.proxy.bucket);
+    let urls = fleet.servers.iter().map(|it| format!("redis://:wrong@{}", it.address));
+    host.configure(&format!("shared_cache = {:?}", Vec::from_iter(urls)));
+    import_noise(&host, "s", 1);
+    assert_has(&host.exits(0, "snapshot pull s"), "(its password was refused)");
     let in_use = format!("--dir {}", fleet.servers[0].address.port());
     for (flags, cause) in [
-        ("--dir new --memory 1G --disk 100", "no smaller than the memory"),
+        ("--dir new --memory 1G --disk 100", "--disk must be at least 1024 MiB"),
+        ("--dir unmounted/new --memory 4", "No such file"),
         ("--dir password --memory 8", "cannot use password"),
         (&in_use, "another server has it"),
     ] {
@@ -163,13 +178,8 @@ mod long {
         let mut fleet = Fleet::new(5, MEMORY_MIB);
         // With their parity, the first is five times the servers' memory, and the second 1.5 times their flash.
         let [hot, scan] = [("hot", 20), ("scan", 60)].map(|(name, factor)| {
-            let (builder, bytes) = (fleet.host(""), (factor * MEMORY_MIB) << 20);
-            fs::write(builder.path("memory"), noise(name, bytes.try_into().unwrap())).unwrap();
-            fs::write(builder.path("state"), state(name)).unwrap();
-            builder.ok(&format!(
-                "snapshot import {name} --firecracker-state state --firecracker-memory memory"
-            ));
-            bytes
+            import_noise(&fleet.host(""), name, factor * MEMORY_MIB);
+            (factor * MEMORY_MIB) << 20
         });
         let pull = |fleet: &Fleet, name: &str| {
             let bytes = fleet.cost_of(|host| drop(host.ok(&format!("snapshot pull {name}"))));

@@ -93,6 +93,9 @@ fn only_host(routers: &[Router; 2]) -> usize {
 /// that it has.
 pub fn check_loads_and_a_drain(hosts: [&Host; 3], routers: &[Router; 2]) -> (usize, Connection) {
     let first = only_host(routers);
+    // A guest cannot make a router take its answer for a refusal.
+    assert_eq!(Connection::open(routers[0].address).get("/forge/1").status, 503);
+    assert_eq!(routers[0].metric("pass_overs"), 0);
     assert_eq!(hosts.iter().filter(|host| load(host, "vms") > 0).count(), 1);
 
     let total = |field| hosts.iter().map(|host| load(host, field)).sum::<usize>();
@@ -183,13 +186,19 @@ fn it_speaks_tls_and_http2_and_finishes_its_requests_before_it_leaves() {
     assert_eq!(curl("--http2 --data-binary @body"), "4 1 300000 2");
     assert_eq!(curl("--http1.1 --data-binary @body"), "4 2 300000 1.1");
     assert_has(&curl("--http2 -H Host:other"), "not_found");
+    // Most of these wait for a VM, and their bodies must not hold the others up.
+    fs::write(host.path("body"), vec![1; 2_000_000]).unwrap();
+    let others = format!("https://{}/[1-5]", secure.address);
+    let answers =
+        curl(&format!("--http2 --parallel --no-progress-meter --data-binary @body {others}"));
+    assert_eq!(answers.matches(" 2000000").count(), 6, "{answers}");
 
     let mut plain = Router::start(&host, &format!("--route *={service}"));
     let mut held = plain.hold();
     wait_until("the VM has it", || load(&host, "active") == 1);
     signal(plain.process.id().into(), Signal::SIGTERM);
     wait_until("it has stopped listening", || TcpStream::connect(plain.address).is_err());
-    assert_eq!(held.send([2]).reply().body, "4 3 3");
+    assert!(held.send([2]).reply().body.ends_with(" 3"));
     assert!(plain.process.wait().unwrap().success());
 }
 

@@ -82,6 +82,8 @@ fn a_clone_is_told_that_its_parents_connections_have_ended() {
     let address = published(&boot(&host, 1, "-p 0:8080"));
     // The guest has room for 256.
     let open = |address| {
+        // The resets go ahead of this request.
+        get(address);
         let mut connections = Vec::from_iter((0..200).map(|_| Connection::open(address)));
         connections.iter_mut().for_each(|it| assert_eq!(it.get("/").status, 200));
         connections
@@ -108,4 +110,26 @@ fn a_port_that_cannot_work_is_refused() {
         assert_has(&host.fails(&line), cause);
     }
     assert_eq!(host.names("ps"), ["vm"]);
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn a_client_that_has_ended_its_stream_may_take_long_to_read_the_rest() {
+        needs_kvm!();
+        let host = Host::new();
+        let address = published(&boot(&host, 1, "-p 0:8080"));
+        // For one of these lengths, the host's sockets are full when the guest ends its stream.
+        let lengths = (0..lab_or(4, 100)).map(|step| 50_000 + step * 50_000);
+        let clients = Vec::from_iter(lengths.map(|len| {
+            let mut client = Connection::open(address);
+            client.begin(&format!("GET /zeros/{len}"), &[]);
+            client.0.get_ref().shutdown(std::net::Shutdown::Write).unwrap();
+            (client, len)
+        }));
+        // That is longer than TIME-WAIT in the VMM.
+        thread::sleep(std::time::Duration::from_secs(15));
+        clients.into_iter().for_each(|(mut it, len)| assert_eq!(it.reply().body.len(), len));
+    }
 }

@@ -2,18 +2,26 @@
 //! chunk's hash can read its stripes.
 
 use std::io;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout_at};
 
 use crate::entries::Entries;
 use crate::resp;
 
 /// How many of a connection's commands run at once, so that their reads from flash overlap.
 const PIPELINE: usize = 64;
+/// A stripe has up to 17 KiB.
+const MAX_WORD: usize = 32 << 10;
+/// What a client without the password can take of the server's memory and time.
+pub const MAX_PASSWORD: usize = 512;
+const AUTH_TIMEOUT: Duration = Duration::from_secs(30);
 
 enum Command {
     /// The start of a value, up to and including the byte at `last`.
@@ -38,16 +46,27 @@ pub(crate) async fn serve(
     password: Option<blake3::Hash>,
 ) -> io::Result<()> {
     socket.set_nodelay(true)?;
+    // A host that has lost its power never closes its connections.
+    setsockopt(&socket, sockopt::TcpKeepIdle, &60)?;
+    setsockopt(&socket, sockopt::KeepAlive, &true)?;
     let (reader, mut writer) = socket.split();
     let first = Some((BufReader::with_capacity(64 << 10, reader), password.is_none()));
+    let auth_deadline = Instant::now() + AUTH_TIMEOUT;
     let commands = stream::unfold(first, |state| async move {
         let (mut reader, mut is_admitted) = state?;
-        Some(match resp::read_command(&mut reader).await.transpose()? {
+        let read = match is_admitted {
+            true => resp::read_command(&mut reader, MAX_WORD).await,
+            false => timeout_at(auth_deadline, resp::read_command(&mut reader, MAX_PASSWORD))
+                .await
+                .ok()?,
+        };
+        Some(match read.transpose()? {
             Ok(words) => (parse(words, password, &mut is_admitted), Some((reader, is_admitted))),
             Err(error) => (Command::Done(resp::error(&format!("ERR {error}"))), None),
         })
     });
-    let replies = commands.map(|command| command.run(&entries)).buffered(PIPELINE).boxed();
+    let commands = commands.then(|command| command.write(entries.clone()));
+    let replies = commands.map(|command| command.reply(&entries)).buffered(PIPELINE).boxed();
     let mut batches = replies.ready_chunks(PIPELINE);
     while let Some(batch) = batches.next().await {
         writer.write_all(&batch.concat()).await?;
@@ -65,7 +84,6 @@ fn parse(
         .split_first_mut()
         .map(|(name, rest)| (name.to_ascii_uppercase(), rest))
         .unwrap_or_default();
-    let take = std::mem::take;
     Command::Done(match (&name[..], arguments) {
         (b"AUTH", [.., given]) => {
             // Hashes are compared in constant time.
@@ -99,16 +117,23 @@ fn parse(
 }
 
 impl Command {
-    async fn run(self, entries: &Entries) -> Vec<u8> {
+    /// Makes the command's change, if it has one. The next command begins only after that.
+    async fn write(mut self, entries: Arc<Entries>) -> Self {
+        if let Self::Set { key, value, lifetime } = &mut self {
+            let (key, value, lifetime) = (take(key), take(value), *lifetime);
+            // Writers take turns, and this future stands still while its client does not read.
+            let _ = tokio::spawn(async move { entries.set(key, value, lifetime).await }).await;
+        }
+        self
+    }
+
+    async fn reply(self, entries: &Entries) -> Vec<u8> {
         match self {
             Self::GetRange { key, last } => {
                 let value = entries.get(&key).await.unwrap_or_default();
                 resp::bytes(value.get(..=last).unwrap_or(&value))
             }
-            Self::Set { key, value, lifetime } => {
-                entries.set(key, value, lifetime).await;
-                resp::status("OK")
-            }
+            Self::Set { .. } => resp::status("OK"),
             Self::Info => {
                 let lines = entries.counters().map(|(name, value)| format!("{name}:{value}\r\n"));
                 resp::bytes(lines.concat().as_bytes())

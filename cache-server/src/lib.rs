@@ -7,6 +7,7 @@
 
 mod commands;
 mod entries;
+mod log_state;
 mod resp;
 
 use std::io;
@@ -20,6 +21,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use self::commands::MAX_PASSWORD;
 use self::entries::Entries;
 
 const MAX_CONNECTIONS: usize = 16_384;
@@ -30,8 +32,14 @@ pub struct Options {
     pub memory_bytes: u64,
     /// The folder on flash, and how much of it is used.
     pub folder: PathBuf,
-    pub disk_bytes: u64,
+    pub disk_bytes: Option<u64>,
     pub password: Option<String>,
+}
+
+impl Options {
+    fn disk_bytes(&self) -> u64 {
+        self.disk_bytes.unwrap_or(self.memory_bytes.saturating_mul(10).max(entries::MIN_DISK))
+    }
 }
 
 /// Why a server cannot start, or could not finish its writes.
@@ -47,6 +55,9 @@ pub enum Error {
 
 /// Serves until `stop` is ready, and then finishes its writes.
 pub async fn serve(options: Options, stop: impl Future) -> Result<(), Error> {
+    if options.password.as_ref().is_some_and(|it| it.len() > MAX_PASSWORD) {
+        return Err(Error::Invalid(format!("a password has at most {MAX_PASSWORD} bytes")));
+    }
     let entries = Arc::new(Entries::open(&options).await?);
     // Only now, so that hosts do not wait for a server that is still reading its index.
     let failed = |cause| Error::Listen { address: options.listen, cause };

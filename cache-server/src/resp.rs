@@ -6,20 +6,19 @@ use std::io::{self, ErrorKind};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt};
 
 const MAX_WORDS: usize = 8;
-/// A stripe has up to 17 KiB.
-const MAX_WORD: usize = 32 << 10;
 const MAX_LINE: u64 = 16;
 
-/// Reads one command. Returns `None` if the stream ends before it.
+/// Reads one command, whose words have up to `max_word` bytes. Returns `None` if the stream ends before it.
 pub(crate) async fn read_command(
     stream: &mut (impl AsyncBufRead + Unpin),
+    max_word: usize,
 ) -> io::Result<Option<Vec<Vec<u8>>>> {
     if stream.fill_buf().await?.is_empty() {
         return Ok(None);
     }
     let mut words = Vec::new();
     for _ in 0..read_length(stream, '*', MAX_WORDS).await? {
-        let len = read_length(stream, '$', MAX_WORD).await?;
+        let len = read_length(stream, '$', max_word).await?;
         let mut word = vec![0; len + 2];
         stream.read_exact(&mut word).await?;
         word.truncate(len);
@@ -37,8 +36,7 @@ async fn read_length(
     stream.take(MAX_LINE).read_line(&mut line).await?;
     let length = line.strip_prefix(kind).and_then(|it| it.strip_suffix("\r\n")?.parse().ok());
     length.filter(|&it| it <= most).ok_or_else(|| {
-        let problem =
-            format!("a command is an array of up to {MAX_WORDS} strings of {MAX_WORD} bytes");
+        let problem = format!("expected {kind} and a length of up to {most}");
         io::Error::new(ErrorKind::InvalidData, problem)
     })
 }

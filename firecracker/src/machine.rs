@@ -9,12 +9,14 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+use mvm_vmm::MachineOptions;
 use mvm_vmm::{
     CpuModel, DriveFile, LazyMemory, Links, LoadRequest, MachineShape, Readiness, Setup, Source,
     VmFiles, Vmm,
 };
 use mvm_wire::{ExitRecord, Fd, Process};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::resources::{Drive, Resources};
@@ -63,11 +65,15 @@ impl Machine {
     ) -> Result<Self> {
         let drives = resources.drives.iter().map(Drive::open).collect::<Result<Vec<_>>>()?;
         let (settings, links) = (&resources.machine_config, resources.links()?);
+        let (config, (file_size_limit, _)) =
+            (settings.config()?, getrlimit(Resource::RLIMIT_FSIZE)?);
+        let avoids_memfd =
+            matches!(source, Source::Boot { .. }) && file_size_limit < config.memory_bytes();
         let shape = MachineShape {
-            config: settings.config()?,
+            config,
             cpu,
             is_confined: true,
-            options: settings.options(),
+            options: MachineOptions { avoids_memfd, ..settings.options() },
         };
         let (vsock_muxer, hybrid_vsock) =
             resources.vsock.as_ref().map(VsockMuxer::bind).transpose()?.unzip();

@@ -12,5 +12,5 @@ mod tls;
 
 pub use self::host_header::check_host;
 pub use self::refusal::Refusal;
-pub use self::server::{Server, listen};
+pub use self::server::{Server, listen, set_socket_options};
 pub use self::tls::{Tls, TlsError};

@@ -34,6 +34,9 @@ const MAX_HEAD: usize = 128 << 10;
 /// How many connections are served at once. More wait in the backlog.
 const MAX_CONNECTIONS: usize = 16_384;
 const BACKLOG: u32 = 4096;
+/// How many requests a connection of HTTP/2 carries at once, and how much of each body is buffered.
+const MAX_STREAMS: u32 = 100;
+const STREAM_WINDOW: u32 = 256 << 10;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Stage {
@@ -60,7 +63,7 @@ pub fn listen(
 
 /// Turns on `TCP_NODELAY` and keep-alive probes. A peer that has vanished is given up after two minutes,
 /// or an idle WebSocket would keep its VM for ever.
-fn set_socket_options(stream: &TcpStream) -> io::Result<()> {
+pub fn set_socket_options(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     setsockopt(stream, sockopt::TcpKeepIdle, &60)?;
     setsockopt(stream, sockopt::TcpKeepInterval, &10)?;
@@ -159,6 +162,9 @@ async fn serve_http2<S, F>(
     });
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder.timer(TokioTimer::new()).keep_alive_interval(HEAD_TIMEOUT);
+    // A body that waits for a VM keeps its window, and must leave one to each of the other streams.
+    builder.max_concurrent_streams(MAX_STREAMS).initial_stream_window_size(STREAM_WINDOW);
+    builder.initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW);
     builder.max_header_list_size(MAX_HEAD.try_into().unwrap_or(u32::MAX));
     let mut connection = builder.serve_connection(TokioIo::new(stream), service);
     tokio::select! {

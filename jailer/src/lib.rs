@@ -6,7 +6,8 @@ mod options;
 mod process;
 mod root;
 
-use std::fs::{self, File};
+use std::fs::File;
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -34,7 +35,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
     cgroup::join(options, &program.name)?;
     let folder = base.canonicalize()?.join(&program.name).join(&options.id).join("root");
-    root::enter(&folder, &program, (options.uid, options.gid))
+    let mut pid_file = root::enter(&folder, &program, (options.uid, options.gid))
         .with_context(|| format!("cannot build the jail {}", folder.display()))?;
 
     let default = (Resource::RLIMIT_NOFILE, DEFAULT_OPEN_FILES);
@@ -47,9 +48,10 @@ pub fn run(options: &Options) -> Result<()> {
     command.arg0("firecracker").args(["--id", &options.id]).args(&options.arguments);
     command.env_clear().env("TMPDIR", root::RUN);
     process::prepare(&mut command, options, program.is_mvm());
+    let mut write_pid = |pid: u32| write!(pid_file, "{pid}").context("cannot write the pid file");
     let failed = || format!("cannot run {} in the jail", options.exec_file.display());
     if !(options.daemonize || options.new_pid_ns) {
-        write_pid(&program, std::process::id())?;
+        write_pid(std::process::id())?;
         return Err(command.exec()).with_context(failed);
     }
     if options.daemonize {
@@ -59,10 +61,5 @@ pub fn run(options: &Options) -> Result<()> {
         unshare(CloneFlags::CLONE_NEWPID).context("cannot make a PID namespace")?;
     }
     let mut child = command.spawn().with_context(failed)?;
-    write_pid(&program, child.id()).inspect_err(|_| drop(child.kill()))
-}
-
-fn write_pid(program: &Program, pid: u32) -> Result<()> {
-    let path = format!("/{}.pid", program.name);
-    fs::write(&path, pid.to_string()).with_context(|| format!("cannot write {path} in the jail"))
+    write_pid(child.id()).inspect_err(|_| drop(child.kill()))
 }

@@ -54,10 +54,12 @@ impl Program {
 }
 
 /// Only the root folder, `RUN` and the devices belong to `owner`. The program's files are mounted
-/// read-only, in a mount namespace that ends with the jail.
-pub(crate) fn enter(folder: &Path, program: &Program, (uid, gid): (u32, u32)) -> Result<()> {
+/// read-only, in a mount namespace that ends with the jail. Returns the file for the pid, since root must
+/// open nothing in the jail once `owner` can change it.
+pub(crate) fn enter(folder: &Path, program: &Program, (uid, gid): (u32, u32)) -> Result<File> {
     let old_umask = umask(Mode::from_bits_truncate(0o022));
     fs::create_dir_all(folder)?;
+    ensure!(!is_root_of_a_process(folder)?, "a VM with this id is running");
     // An earlier VM with this id must not change the folder while root works in it.
     chown(folder, Some(0), Some(0))?;
     fs::set_permissions(folder, Permissions::from_mode(0o700))?;
@@ -81,6 +83,13 @@ pub(crate) fn enter(folder: &Path, program: &Program, (uid, gid): (u32, u32)) ->
             .with_context(|| format!("cannot make {path}"))?;
         chown(target, Some(uid), Some(gid))?;
     }
+    for inside in ["/proc", RUN] {
+        let path = folder.join(&inside[1..]);
+        ensure!(!path.is_symlink(), "{} is a link; remove the old jail", path.display());
+        fs::create_dir_all(path)?;
+    }
+    let pid_file =
+        File::create_new(clear_place(folder, format!("/{}.pid", program.name).as_ref())?)?;
     chdir(folder)?;
     match pivot_root(".", ".") {
         Ok(()) => umount2(".", MntFlags::MNT_DETACH),
@@ -88,11 +97,15 @@ pub(crate) fn enter(folder: &Path, program: &Program, (uid, gid): (u32, u32)) ->
         Err(_) => chroot("."),
     }?;
     chdir("/")?;
-    // From here on, no link leads out of the jail.
-    ["/proc", RUN].into_iter().try_for_each(fs::create_dir_all)?;
     [RUN, "/"].into_iter().try_for_each(|path| chown(path, Some(uid), Some(gid)))?;
     umask(old_umask);
-    Ok(())
+    Ok(pid_file)
+}
+
+fn is_root_of_a_process(folder: &Path) -> Result<bool> {
+    let identity = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
+    let own = identity(folder);
+    Ok(fs::read_dir("/proc")?.flatten().any(|entry| identity(&entry.path().join("root")) == own))
 }
 
 /// Makes the folders above a file of the jail, removes an old file there, and returns its path on the

@@ -51,7 +51,7 @@ pub(crate) async fn answer(
         let route = route.ok_or(Refusal::NoRoute)?;
         name = &route.spec.name;
         let (response, slot) = try_hosts(&router, route, &head, HeldBody::new(body)).await?;
-        Ok::<_, Refusal>(respond(response, slot, upgrade))
+        Ok::<_, Refusal>(respond(&router, response, slot, upgrade))
     };
     let response = outcome.await.into_response();
     let (status, took) = (response.status().as_u16(), began.elapsed());
@@ -148,7 +148,12 @@ async fn send(
 
 /// Turns the host's response into the client's. For an upgrade, it joins the two connections. The slot is
 /// kept until the response or the upgraded connection ends.
-fn respond(mut response: Response<Incoming>, slot: Slot, client: OnUpgrade) -> Response {
+fn respond(
+    router: &Router,
+    mut response: Response<Incoming>,
+    slot: Slot,
+    client: OnUpgrade,
+) -> Response {
     let host = hyper::upgrade::on(&mut response);
     let (mut head, body) = response.into_parts();
     forwarding::to_client(&mut head);
@@ -159,7 +164,9 @@ fn respond(mut response: Response<Incoming>, slot: Slot, client: OnUpgrade) -> R
         });
         return Response::from_parts(head, Body::new(body));
     }
+    let open = router.upgrades.subscribe();
     tokio::spawn(async move {
+        let _open = open;
         let (client, host) = tokio::try_join!(client, host).ok()?;
         let (mut client, mut host) = (TokioIo::new(client), TokioIo::new(host));
         tokio::select! {

@@ -52,6 +52,11 @@ impl HeldBody {
             Body::new(StreamBody::new(frames.into_stream().try_flatten())),
         );
         request.headers_mut().insert(header::EXPECT, HeaderValue::from_static("100-continue"));
+        // hyper would send no body with a GET whose length it does not know.
+        if !request.headers().contains_key(header::CONTENT_LENGTH) {
+            let chunked = HeaderValue::from_static("chunked");
+            request.headers_mut().entry(header::TRANSFER_ENCODING).or_insert(chunked);
+        }
         let state = Arc::downgrade(&self.state);
         hyper::ext::on_informational(&mut request, move |response| {
             if response.status() == StatusCode::CONTINUE {

@@ -152,7 +152,7 @@ impl Host {
 
     async fn connect(&self) -> io::Result<TcpStream> {
         let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(self.address)).await??;
-        stream.set_nodelay(true).map(|()| stream)
+        mvm_http::set_socket_options(&stream).map(|()| stream)
     }
 
     fn pop_idle(&self) -> Option<SendRequest<Body>> {

@@ -23,15 +23,13 @@ use std::time::Duration;
 use futures::future::join_all;
 use mvm_api::AddressRange;
 use mvm_http::{Server, Tls, TlsError};
-use tokio::time::{sleep, timeout};
+use tokio::sync::watch;
+use tokio::time::timeout;
 
 use self::discovery::Discovery;
 use self::metrics::Metrics;
 use self::route::Route;
 pub use self::route::RouteSpec;
-
-/// How often the end of a drain is checked for.
-const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 pub struct Options {
     pub listen: SocketAddr,
@@ -65,6 +63,8 @@ struct Router {
     /// What the guests are told that their clients speak.
     scheme: &'static str,
     metrics: Metrics,
+    /// Each upgraded connection holds a receiver, since it has left the server.
+    upgrades: watch::Sender<()>,
 }
 
 /// Serves until `stop` is ready, and then gives the requests that have begun time to finish.
@@ -81,6 +81,7 @@ pub async fn serve(options: Options, stop: impl Future) -> Result<(), Error> {
         trusted_proxies: options.trusted_proxies,
         scheme: if tls.is_some() { "https" } else { "http" },
         metrics: Metrics::default(),
+        upgrades: watch::Sender::new(()),
     });
     // Clients wait in the listener until each route knows its hosts.
     join_all(router.routes.iter().map(|route| discovery.clone().follow(route.clone()))).await;
@@ -101,15 +102,7 @@ pub async fn serve(options: Options, stop: impl Future) -> Result<(), Error> {
     tracing::info!("draining");
     let drained = async {
         server.close().await;
-        // An upgraded connection has left the server.
-        while router
-            .routes
-            .iter()
-            .flat_map(|route| route.hosts())
-            .any(|host| host.load().in_flight > 0)
-        {
-            sleep(DRAIN_POLL).await;
-        }
+        router.upgrades.closed().await;
     };
     if timeout(options.drain_timeout, drained).await.is_err() {
         tracing::warn!("cutting off requests");

@@ -175,7 +175,7 @@ fn linux_has_its_metadata_two_interfaces_threads_template_statistics_and_keyboar
             ("entropy", json!({"rate_limiter": {"bandwidth": {"size": 4096, "refill_time": 100}}})),
             ("balloon", balloon),
             ("mmds/config", service),
-            ("mmds", json!({"latest": {"id": "first"}})),
+            ("mmds", json!({"latest": {"id": "first", "a b": "c"}})),
             ("actions", json!({"action_type": "InstanceStart"})),
         ] {
             vm.ok(&format!("PUT /{path}"), body);
@@ -204,6 +204,7 @@ fn linux_has_its_metadata_two_interfaces_threads_template_statistics_and_keyboar
             token
         };
         let token = works(&mut vm, "first");
+        assert_eq!(ask_metadata(&mut vm, "GET /latest/a%%20b", &token), "200 c");
         // With IPv6 off and no neighbours to confirm, the guest sends nothing by itself.
         sh(&mut vm, "sysctl -w net.ipv6.conf.all.disable_ipv6=1; ip neigh flush dev eth1");
         let on_tap = || fs::read_to_string("/sys/class/net/mm1/statistics/rx_packets").unwrap();

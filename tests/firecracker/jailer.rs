@@ -37,8 +37,13 @@ fn a_vm_and_its_snapshot_work_in_a_jail_that_has_all_that_was_asked_for() {
                 .current_dir(host.path(""));
             (Machine::spawn(command, host.path(&format!("{root}/run/firecracker.socket"))), root)
         };
+        // An earlier VM with this id has left a link in the place of the pid.
+        fs::create_dir_all(host.path("jails/firecracker/a/root")).unwrap();
+        symlink("kernel", host.path("jails/firecracker/a/root/firecracker.pid")).unwrap();
         let (mut vm, root) = start("a", &format!("{limits} {namespaces}"));
         let pid = fs::read_to_string(host.path(&format!("{root}/firecracker.pid"))).unwrap();
+        assert!(!host.path(&format!("{root}/kernel")).exists());
+        assert_has(&host.fails(&format!("jailer --id a {FLAGS}")), "a VM with this id is running");
         fs::copy(witness(), host.path(&format!("{root}/kernel"))).unwrap();
         assert_eq!(vm.call("GET /", Value::Null).1["id"], "a");
         assert_eq!(vm.call("PUT /boot-source", json!({"kernel_image_path": witness()})).0, 400);
@@ -72,6 +77,10 @@ fn a_vm_and_its_snapshot_work_in_a_jail_that_has_all_that_was_asked_for() {
         }
         clone.load("s.state", "File", "s.memory");
         assert_eq!(clone.ask("v"), "OK 2");
+        let (mut limited, root) = start("c", "--resource-limit fsize=1000000");
+        fs::copy(witness(), host.path(&format!("{root}/kernel"))).unwrap();
+        limited.boot("/kernel");
+        assert_eq!(limited.ask("v"), "OK 1");
         vm.type_line("q");
         wait_until("it has ended", || !is_alive(pid.parse().unwrap()));
         ip("netns delete jail");

@@ -14,7 +14,7 @@ use crate::parts::StatePart;
 /// The two PICs, the I/O APIC and kvmclock.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ChipsetState {
-    irqchips: [kvm_irqchip; 3],
+    pub irqchips: [kvm_irqchip; 3],
     /// What kvmclock read at the moment when the first vCPU's TSC was saved.
     pub clock_ns: u64,
 }

@@ -24,6 +24,9 @@ pub struct MachineOptions {
     pub has_smt: bool,
     /// Whether the RAM comes from the host's pool of 2 MiB pages.
     pub has_huge_pages: bool,
+    /// Whether a guest boots in anonymous memory. A memfd counts against `RLIMIT_FSIZE`.
+    #[serde(default)]
+    pub avoids_memfd: bool,
 }
 
 impl MachineConfig {

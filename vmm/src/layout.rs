@@ -46,9 +46,6 @@ pub const KEYBOARD_IRQ: u32 = 1;
 pub const GENERATION_IRQ: u32 = 3;
 pub const UART_IRQ: u32 = 4;
 const FIRST_SLOT_IRQ: u32 = 5;
-/// Where a guest that mvm 0.1.0 has booted expects `GENERATION_IRQ`. A saved state does not say which
-/// of the two its guest has unmasked, so both are raised.
-pub const OLD_GENERATION_IRQ: u32 = 23;
 
 /// The position of a virtio device, which fixes its MMIO address and its interrupt line. Linux
 /// names the disks in the order of their slots. `devices/virtio/mod.rs` assigns the slots.

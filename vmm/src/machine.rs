@@ -60,8 +60,12 @@ pub(crate) struct PreparedMachine {
 
 impl PreparedMachine {
     pub fn new(config: MachineConfig, cpu: CpuModel, options: MachineOptions) -> Result<Self> {
-        let ram =
-            if options.has_huge_pages { Ram::on_huge_pages(config) } else { Ram::new(config) };
+        let is_anonymous = options.has_huge_pages || options.avoids_memfd;
+        let ram = if is_anonymous {
+            Ram::anonymous(config, options.has_huge_pages)
+        } else {
+            Ram::new(config)
+        };
         let vm = Arc::new(Vm::new(ram?)?);
         let vcpus =
             (0..config.cpus()).map(|id| Vcpu::new(&vm, &cpu, id, config.cpus(), options.has_smt));

@@ -12,6 +12,7 @@ use mvm_wire::ExitRecord;
 use nix::sys::pthread::pthread_kill;
 use nix::sys::signal::Signal;
 use vm_memory::{Bytes, GuestAddress};
+use zerocopy::IntoBytes;
 
 use crate::boot::BootFiles;
 use crate::devices::{Backends, Console};
@@ -133,6 +134,10 @@ fn a_restored_machine_saves_the_same_state_but_for_its_clocks() {
     let by_tsc = (tsc(&second) - tsc(&first)) * 1_000_000 / u64::from(first.cpu.tsc_khz);
     let skew = by_tsc.abs_diff(second.chipset.clock_ns - first.chipset.clock_ns);
     assert!(skew < 500_000, "the clocks have parted by {skew} ns");
+    // The restore has raised the VMGenID interrupt, which the masked 8259 keeps as a request.
+    const REQUEST_REGISTER: usize = 9;
+    first.chipset.irqchips[0].as_mut_bytes()[REQUEST_REGISTER] |=
+        1 << crate::layout::GENERATION_IRQ;
     for state in [&mut first, &mut second] {
         state.chipset.clock_ns = 0;
         for vcpu in &mut state.vcpus {
@@ -141,7 +146,11 @@ fn a_restored_machine_saves_the_same_state_but_for_its_clocks() {
         }
     }
     assert_eq!(first.vcpus[0].msrs, second.vcpus[0].msrs);
-    assert!(first.encode() == second.encode());
+    let [first, second] = [first, second].map(|it| from_bytes::<Parts>(&it.encode()).unwrap().0);
+    assert_eq!(first.len(), second.len());
+    for (one, other) in first.iter().zip(&second) {
+        assert_eq!((&one.kind, &one.data), (&other.kind, &other.data));
+    }
 }
 
 #[test]

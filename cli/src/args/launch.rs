@@ -159,7 +159,7 @@ pub struct Outbound {
 #[derive(Args)]
 #[group(skip)]
 pub struct GuestSettings {
-    /// Up to 64 KiB for the guest to read in /run/mvm/metadata; - is standard input
+    /// Up to 64 KiB for the guest to read in /run/mvm/metadata, or from the metadata service; - is standard input
     #[arg(long, value_name = "FILE")]
     pub metadata: Option<PathBuf>,
     /// Put the VM to sleep once it has had no client and no work for this long

@@ -70,7 +70,7 @@ pub struct UpdateService {
     /// Where its HTTP server listens
     #[arg(long, value_name = "N")]
     pub port: Option<u16>,
-    /// Switch to VMs that have this in /run/mvm/metadata; - is standard input
+    /// Switch to VMs that have this as their metadata; - is standard input
     #[arg(long, value_name = "FILE")]
     pub metadata: Option<PathBuf>,
     /// Replace the load balancers whose Forwarded and X-Forwarded-* headers pass; may be repeated

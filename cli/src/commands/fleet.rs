@@ -1,5 +1,6 @@
 //! `mvm router` and `mvm cache-server`. Both run in the foreground, and need no daemon and no home.
 
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -20,11 +21,13 @@ pub async fn router(args: Router) -> Result<()> {
 pub async fn cache_server(args: CacheServer) -> Result<()> {
     args.logging.start();
     mvm_wire::raise_descriptor_limit()?;
+    // foyer 0.22 prints a line for debugging when it opens its file, and the server has no output.
+    nix::unistd::dup2_stdout(File::create("/dev/null")?)?;
     let options = mvm_cache_server::Options {
         listen: args.listen,
         memory_bytes: args.memory,
         folder: args.dir,
-        disk_bytes: args.disk.unwrap_or(args.memory.saturating_mul(10)),
+        disk_bytes: args.disk,
         password: args.password_file.as_deref().map(read_password).transpose()?,
     };
     Ok(mvm_cache_server::serve(options, termination_signal()?).await?)

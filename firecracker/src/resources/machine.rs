@@ -53,7 +53,7 @@ impl MachineSettings {
 
     pub fn options(&self) -> MachineOptions {
         let has_huge_pages = self.huge_pages == Some(HugePages::TwoMib);
-        MachineOptions { has_smt: self.smt, has_huge_pages }
+        MachineOptions { has_smt: self.smt, has_huge_pages, avoids_memfd: false }
     }
 
     /// Converts a balloon's size to pages. Fails if it is larger than the memory.

@@ -47,7 +47,8 @@ pub(super) async fn answer(
         workers.observer.request_answered(name, refusal, took);
         response
     });
-    task.await.unwrap_or_else(|_| Refusal::ShuttingDown.into_response())
+    // The guest may have seen the request, so no router must send it again.
+    task.await.unwrap_or_else(|_| Refusal::GuestFailed.into_response())
 }
 
 /// A request as the guest is to get it, with the first VM to try.

@@ -38,7 +38,7 @@ pub(super) fn check(request: &RunVm) -> Result<(), String> {
     Err(if request.image.is_none() && request.kernel.is_none() {
         "give an image, or a kernel".to_owned()
     } else if request.image.is_none() && needs_agent {
-        "a command and its settings, --disk-size, a mount point and --ready-cmd all need an image"
+        "a command, its settings such as -e, -v, --disk-size, a disk's mount point and --ready-cmd all need an image"
             .to_owned()
     } else if request.image.is_some() && request.initrd.is_some() {
         "an image boots with mvm's own initramfs, and takes no --initrd".to_owned()

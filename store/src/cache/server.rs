@@ -1,4 +1,4 @@
-//! The connection to one Valkey or Redis server of the shared cache. A server that fails is marked
+//! The connection to one server of the shared cache. A server that fails is marked
 //! as down, and gets no requests until it answers a probe.
 
 use std::sync::Arc;
@@ -23,6 +23,7 @@ const PROBE_INTERVAL_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 /// Why a cluster's node is refused: mvm chooses each stripe's server itself, and a node takes only
 /// the keys of its own slots.
 const CLUSTER_MODE: &str = "cluster mode is not supported";
+const WRONG_PASSWORD: &str = "its password was refused";
 /// Bounds the stripes that pile up for a silent server. Each takes up to 16 KiB.
 const MAX_STRIPES_IN_FLIGHT: usize = 16_384;
 /// How long a server keeps a stripe, so that the pages of a removed snapshot do not stay for ever.
@@ -35,7 +36,8 @@ pub(super) struct Server {
     client: Client,
     connection: Mutex<Option<MultiplexedConnection>>,
     is_down: AtomicBool,
-    is_cluster_node: AtomicBool,
+    /// Why it is down, if waiting will not cure that.
+    lasting_fault: parking_lot::Mutex<Option<&'static str>>,
     permits: Semaphore,
 }
 
@@ -47,8 +49,8 @@ impl Server {
         let client = Client::open(format!("redis://{rest}")).ok().filter(|_| is_known)?;
         let name = client.get_connection_info().addr().to_string().to_ascii_lowercase();
         let permits = Semaphore::new(MAX_STRIPES_IN_FLIGHT);
-        let (connection, is_down, is_cluster_node) = Default::default();
-        Some(Self { name, client, connection, is_down, is_cluster_node, permits })
+        let (connection, is_down, lasting_fault) = Default::default();
+        Some(Self { name, client, connection, is_down, lasting_fault, permits })
     }
 
     pub fn is_down(&self) -> bool {
@@ -58,9 +60,9 @@ impl Server {
     /// The server's name for a report, with the reason why it is down if waiting will not cure
     /// that.
     pub fn describe(&self) -> String {
-        match self.is_cluster_node.load(Relaxed) {
-            true => format!("{} ({CLUSTER_MODE})", self.name),
-            false => self.name.clone(),
+        match *self.lasting_fault.lock() {
+            Some(fault) => format!("{} ({fault})", self.name),
+            None => self.name.clone(),
         }
     }
 
@@ -104,8 +106,11 @@ impl Server {
             None => {
                 let config = AsyncConnectionConfig::new().set_response_timeout(None);
                 let config = config.set_connection_timeout(None);
-                let mut new =
-                    self.client.get_multiplexed_async_connection_with_config(&config).await?;
+                let new = self.client.get_multiplexed_async_connection_with_config(&config).await;
+                let is_refused =
+                    new.as_ref().is_err_and(|it| it.kind() == ErrorKind::AuthenticationFailed);
+                *self.lasting_fault.lock() = is_refused.then_some(WRONG_PASSWORD);
+                let mut new = new?;
                 self.refuse_cluster_node(&mut new).await?;
                 slot.insert(new).clone()
             }
@@ -118,7 +123,7 @@ impl Server {
         // An ACL or a proxy may refuse INFO, and the server can still be used.
         let info = redis::cmd("INFO").arg("cluster").query_async::<String>(connection).await;
         let is_cluster_node = info.is_ok_and(|info| info.contains("cluster_enabled:1"));
-        self.is_cluster_node.store(is_cluster_node, Relaxed);
+        *self.lasting_fault.lock() = is_cluster_node.then_some(CLUSTER_MODE);
         if is_cluster_node {
             Err((ErrorKind::InvalidClientConfig, CLUSTER_MODE).into())
         } else {

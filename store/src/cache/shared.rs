@@ -42,7 +42,9 @@ impl CacheServers {
             let problem = match Server::new(address).map(|server| names.insert(server.name)) {
                 Some(true) => continue,
                 Some(false) => "is listed twice",
-                None => "must be written as HOST:PORT or redis://[:PASSWORD@]HOST:PORT",
+                None => {
+                    "must be written as HOST:PORT or redis://[:PASSWORD@]HOST:PORT, with the password percent-encoded"
+                }
             };
             return Err(Error::Invalid(format!("server {number} {problem}")));
         }
@@ -145,7 +147,11 @@ impl SharedCache {
             };
             let mut stripes = stripes.into_iter().flatten();
             for id in ids {
-                all.entry(id).or_default().add(id, server, stripes.next());
+                let stripe = stripes.next();
+                if stripe.as_ref().is_none_or(Vec::is_empty) {
+                    sparing.as_mut().reset(tokio::time::Instant::now());
+                }
+                all.entry(id).or_default().add(id, server, stripe);
             }
             if let Some(reply) = reply.take_if(|_| all.values().all(StripeReplies::is_settled)) {
                 let _ = reply.send(all.values().filter_map(|it| it.chunk.clone()).collect());

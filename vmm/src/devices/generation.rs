@@ -5,15 +5,35 @@
 //! page in to write it.
 
 use acpi_tables::{Aml, AmlSink, aml};
+use serde::{Deserialize, Serialize};
 
 use super::PowerEvent;
 use super::bus::{BusDevice, read_from};
 use crate::error::{Context, Result};
 use crate::layout;
+use crate::parts::StatePart;
 
 /// The 128-bit generation id.
 #[derive(Clone, Copy)]
 pub(super) struct Generation(pub [u8; 16]);
+
+/// An empty part, which says that the guest was told `layout::GENERATION_IRQ`. mvm 0.1.0 would raise
+/// another line, and this part makes it refuse the snapshot.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct GenerationIrq;
+
+impl StatePart for GenerationIrq {
+    const KIND: &str = "generation-irq";
+    const VERSION: u32 = 1;
+}
+
+impl GenerationIrq {
+    /// The line of a guest whose state has this part or lacks it.
+    pub fn number(part: Option<Self>) -> u32 {
+        const IN_0_1_0: u32 = 23;
+        part.map_or(IN_0_1_0, |Self| layout::GENERATION_IRQ)
+    }
+}
 
 impl Generation {
     pub fn new() -> Result<Self> {

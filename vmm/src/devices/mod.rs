@@ -34,7 +34,7 @@ pub use self::clients::Clients;
 pub(crate) use self::console::Console;
 pub use self::console::MAX_LOG;
 use self::events::{Event, Events};
-use self::generation::Generation;
+use self::generation::{Generation, GenerationIrq};
 use self::keyboard::Keyboard;
 use self::limits::Limiters;
 pub use self::limits::{IoCount, Limit, Rate, RateLimits, Usage};
@@ -88,7 +88,8 @@ pub(crate) struct Devices {
     pub ports: Bus,
     pub mmio: Bus,
     events: Arc<Events>,
-    generation_irqs: [IrqLine; 2],
+    generation_irq: IrqLine,
+    generation_irq_part: Option<GenerationIrq>,
     generation: Arc<Mutex<Generation>>,
     mailbox: Option<Arc<Mutex<Mailbox>>>,
     keyboard: Option<Arc<Mutex<Keyboard>>>,
@@ -178,7 +179,8 @@ impl Devices {
             ports,
             mmio,
             events,
-            generation_irqs: [layout::GENERATION_IRQ, layout::OLD_GENERATION_IRQ].map(irq),
+            generation_irq: irq(GenerationIrq::number(state.generation_irq)),
+            generation_irq_part: state.generation_irq,
             generation,
             mailbox,
             keyboard,
@@ -194,7 +196,7 @@ impl Devices {
 
     /// Tells a restored guest that it is a clone, by raising the VMGenID interrupt.
     pub fn notify_new_generation(&self) -> Result<()> {
-        self.generation_irqs.iter().try_for_each(IrqLine::pulse)
+        self.generation_irq.pulse()
     }
 
     /// The body of the event thread, which returns only if epoll fails.
@@ -234,6 +236,7 @@ impl FrozenDevices<'_> {
             virtio: self.virtio.save(),
             mailbox: self.devices.mailbox.as_ref().map(|_| MailboxState),
             keyboard: self.devices.keyboard.as_ref().map(|it| it.lock().state.clone()),
+            generation_irq: self.devices.generation_irq_part,
             limits: self.devices.limits(),
         };
         (state, rest())

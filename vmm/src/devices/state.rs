@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::generation::Generation;
+use super::generation::{Generation, GenerationIrq};
 use super::keyboard::{Keyboard, KeyboardState};
 use super::limits::RateLimits;
 use super::mailbox::MailboxState;
@@ -15,10 +15,6 @@ use crate::MsrChange;
 use crate::disk::DiskShape;
 use crate::error::Result;
 use crate::parts::Parts;
-
-/// The mailbox's part is stored between the virtio devices below this slot and the others. A
-/// snapshot's id depends on the order of its parts, so the order stays as 0.1.0 had it.
-const FIRST_SLOT_AFTER_MAILBOX: u32 = 13;
 
 /// Which devices a machine boots with, besides its disks.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -67,6 +63,7 @@ pub(crate) struct DevicesState {
     pub(super) virtio: VirtioStates,
     pub(super) mailbox: Option<MailboxState>,
     pub(super) keyboard: Option<KeyboardState>,
+    pub(super) generation_irq: Option<GenerationIrq>,
     pub(super) limits: RateLimits,
 }
 
@@ -82,6 +79,7 @@ impl DevicesState {
             virtio: VirtioStates::at_power_on(&config, disks),
             mailbox: config.has_agent.then_some(MailboxState),
             keyboard: config.has_keyboard.then(KeyboardState::default),
+            generation_irq: Some(GenerationIrq),
             limits: config.limits,
         }
     }
@@ -97,10 +95,11 @@ impl DevicesState {
     /// Appends the devices' parts to a machine's.
     pub fn push_to(&self, parts: &mut Parts) {
         parts.push(&self.uart);
-        self.virtio.push_to(parts, |slot| slot.0 < FIRST_SLOT_AFTER_MAILBOX);
+        self.virtio.push_to(parts, false);
         self.mailbox.iter().for_each(|mailbox| parts.push(mailbox));
-        self.virtio.push_to(parts, |slot| slot.0 >= FIRST_SLOT_AFTER_MAILBOX);
+        self.virtio.push_to(parts, true);
         self.keyboard.iter().for_each(|keyboard| parts.push(keyboard));
+        self.generation_irq.iter().for_each(|marker| parts.push(marker));
         if !self.limits.is_unlimited() {
             parts.push(&self.limits);
         }
@@ -113,6 +112,7 @@ impl DevicesState {
             virtio: VirtioStates::take_from(parts)?,
             mailbox: parts.take_all()?.pop(),
             keyboard: parts.take_all()?.pop(),
+            generation_irq: parts.take_all()?.pop(),
             limits: parts.take_all()?.pop().unwrap_or_default(),
         })
     }
@@ -148,6 +148,7 @@ mod tests {
             ("virtio-blk", with_transport(&[9, 0])),
             ("mailbox", Vec::new()),
             ("virtio-balloon", with_transport(&[5, 1, 0])),
+            ("generation-irq", Vec::new()),
         ];
         let parts = parts_at_power_on();
         let found: Vec<_> =
@@ -161,11 +162,25 @@ mod tests {
     }
 
     #[test]
+    fn each_network_device_keeps_its_state() {
+        let config = DeviceConfig { more_interfaces: 7, ..DeviceConfig::default() };
+        let (mut parts, mut again) = <(Parts, Parts)>::default();
+        DevicesState::at_power_on(&[], config).push_to(&mut parts);
+        let interfaces = parts.0.iter_mut().filter(|part| part.kind == "virtio-net");
+        interfaces.zip(1..).for_each(|(part, status)| part.data[0] = status);
+        let stored = to_bytes(&parts);
+        DevicesState::take_from(&mut parts).unwrap().push_to(&mut again);
+        assert_eq!(to_bytes(&again), stored);
+    }
+
+    #[test]
     fn a_state_that_lacks_a_required_device_or_has_one_twice_is_malformed() {
         let mut lacking = parts_at_power_on();
         lacking.0.retain(|part| part.kind != "virtio-net");
         let mut doubled = parts_at_power_on();
-        doubled.0.extend(parts_at_power_on().0.pop_back());
+        doubled
+            .0
+            .extend(parts_at_power_on().0.into_iter().filter(|it| it.kind == "virtio-balloon"));
         for mut parts in [lacking, doubled] {
             assert!(matches!(DevicesState::take_from(&mut parts), Err(Error::BadState(_))));
         }

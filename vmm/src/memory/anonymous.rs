@@ -1,5 +1,5 @@
-//! RAM without a base, for the two features of Firecracker's API that need it: huge pages, and a page
-//! handler that is not mvm's.
+//! RAM without a base, for the features of Firecracker's API that need it: huge pages, a page handler
+//! that is not mvm's, and a jail's limit on the size of files.
 //!
 //! Writes to such RAM are not tracked, so each capture has all of its pages. It cannot be forked.
 
@@ -13,13 +13,13 @@ use crate::MachineConfig;
 use crate::error::{Context, Result};
 
 impl Ram {
-    /// Creates zeroed RAM from the host's pool of 2 MiB pages.
-    pub fn on_huge_pages(config: MachineConfig) -> Result<Self> {
-        let mapping = Mapping::on_huge_pages(config.pages());
-        let ram = Self::on(
-            mapping
-                .context("reserve 2 MiB pages, for which vm.nr_hugepages must be high enough")?,
-        )?;
+    /// Creates zeroed RAM. With `has_huge_pages` it comes from the host's pool of 2 MiB pages.
+    pub fn anonymous(config: MachineConfig, has_huge_pages: bool) -> Result<Self> {
+        let reserve = "reserve 2 MiB pages, for which vm.nr_hugepages must be high enough";
+        let ram = match has_huge_pages {
+            true => Self::on(Mapping::on_huge_pages(config.pages()).context(reserve)?),
+            false => Self::new(config),
+        }?;
         ram.state.lock().is_anonymous = true;
         Ok(ram)
     }

@@ -135,7 +135,7 @@ impl Ram {
         Ok(Self { mapping, state, filling, is_filler_stalled, is_lazy, pagemap })
     }
 
-    /// Puts the RAM on a new shared memfd, for a guest that boots. Huge pages stay as they are.
+    /// Puts the RAM on a new shared memfd, for a guest that boots. Anonymous RAM stays as it is.
     pub fn map_boot_memfd(&self) -> Result<()> {
         let state = &mut *self.state.lock();
         if !state.is_anonymous {

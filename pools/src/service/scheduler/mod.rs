@@ -15,6 +15,9 @@ use super::rules::Rules;
 const PARALLEL_STARTS: usize = 8;
 /// How long no VM is started after a start has failed.
 const BACKOFF_AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// How long after a failed start a router's requests are taken only by VMs that run. Another host may do
+/// better.
+const PASS_ON_AFTER_FAILURE: Duration = Duration::from_secs(10);
 
 /// Identifies a VM or a waiting request. Later ones have higher ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,12 +58,14 @@ pub(super) struct Scheduler<V, W> {
     pub rules: Rules,
     generation: Generation,
     workers: BTreeMap<Id, Worker<V>>,
-    waiting: VecDeque<(Id, W)>,
+    /// Each has a flag that says whether it may queue.
+    waiting: VecDeque<(Id, W, bool)>,
     starting: usize,
     stopping: usize,
     /// Why the last start failed, until that has been acted on.
     failure: Option<Refusal>,
     backoff_until: Option<Instant>,
+    pass_on_until: Option<Instant>,
     last_id: u64,
     is_closed: bool,
 }
@@ -92,6 +97,7 @@ impl<V: Clone, W> Scheduler<V, W> {
             stopping: 0,
             failure: None,
             backoff_until: None,
+            pass_on_until: None,
             last_id: 0,
             is_closed: false,
         }
@@ -109,13 +115,13 @@ impl<V: Clone, W> Scheduler<V, W> {
             return Err(Refusal::QueueFull);
         }
         let id = self.new_id();
-        self.waiting.push_back((id, request));
+        self.waiting.push_back((id, request, may_queue));
         Ok(id)
     }
 
     /// Takes a request out of the queue, if it is still there.
     pub fn withdraw(&mut self, request: Id) {
-        if let Ok(position) = self.waiting.binary_search_by_key(&request, |(id, _)| *id) {
+        if let Ok(position) = self.waiting.binary_search_by_key(&request, |(id, ..)| *id) {
             self.waiting.remove(position);
         }
     }
@@ -153,6 +159,7 @@ impl<V: Clone, W> Scheduler<V, W> {
         self.starting -= 1;
         if generation == self.generation {
             (self.failure, self.backoff_until) = (Some(why), Some(now + BACKOFF_AFTER_FAILURE));
+            self.pass_on_until = Some(now + PASS_ON_AFTER_FAILURE);
         }
     }
 
@@ -163,7 +170,7 @@ impl<V: Clone, W> Scheduler<V, W> {
     /// Begins a new generation. The VMs that run or are starting get no more requests.
     pub fn switch_generation(&mut self) {
         self.generation.0 += 1;
-        (self.failure, self.backoff_until) = (None, None);
+        (self.failure, self.backoff_until, self.pass_on_until) = (None, None, None);
         self.workers.values_mut().for_each(|worker| worker.is_retired = true);
     }
 
@@ -198,8 +205,16 @@ impl<V: Clone, W> Scheduler<V, W> {
         );
         self.stopping += actions.len() - before;
 
+        if self.pass_on_until.is_some_and(|until| now < until) {
+            let (staying, leaving) = self.waiting.drain(..).partition(|&(.., may_queue)| may_queue);
+            self.waiting = staying;
+            actions.extend(
+                leaving.into_iter().map(|(_, it, _)| Action::Refuse(it, Refusal::QueueFull)),
+            );
+        }
         if let Some(why) = self.refusal_for_all() {
-            actions.extend(self.waiting.drain(..).map(|(_, request)| Action::Refuse(request, why)));
+            actions
+                .extend(self.waiting.drain(..).map(|(_, request, _)| Action::Refuse(request, why)));
         }
         let starts = self.starts_due();
         self.starting += starts;

@@ -200,3 +200,24 @@ fn a_lowered_maximum_and_a_close_stop_vms() {
         (&[(3, Refusal::ShuttingDown)][..], Load::default())
     );
 }
+
+#[test]
+fn after_a_failed_start_a_request_that_may_not_queue_is_taken_only_by_a_vm_that_runs() {
+    let mut fixture = Fixture::new(Scaling { concurrency: 1, ..Scaling::default() });
+    let offer = |fixture: &mut Fixture, request| {
+        fixture.scheduler.admit(request, false).unwrap();
+        fixture.settle();
+    };
+    fixture.requests(1);
+    fixture.start_all();
+    offer(&mut fixture, 10);
+    fixture.requests(1);
+    (0..2).for_each(|_| fixture.fail_one());
+    offer(&mut fixture, 11);
+    assert_eq!(fixture.refused, [10, 11].map(|request| (request, Refusal::QueueFull)));
+    assert_eq!([0, 1].map(|request| fixture.finish(request)), [0, 0]);
+    offer(&mut fixture, 12);
+    fixture.now += PASS_ON_AFTER_FAILURE;
+    offer(&mut fixture, 13);
+    assert_eq!((fixture.granted[&12].1, fixture.starting.len(), fixture.refused.len()), (0, 1, 2));
+}

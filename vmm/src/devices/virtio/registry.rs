@@ -10,6 +10,7 @@ use std::time::Instant;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::mmio::Mmio;
+use super::net::Net;
 use super::{DeviceContext, REGISTRY, VirtioDevice};
 use crate::devices::DeviceConfig;
 use crate::devices::bus::Bus;
@@ -17,6 +18,10 @@ use crate::disk::DiskShape;
 use crate::error::{Error, Result};
 use crate::layout::{self, Slot};
 use crate::parts::{Parts, StatePart};
+
+/// The mailbox's part is stored between the virtio devices below this slot and the others. A
+/// snapshot's id depends on the order of its parts, so the order stays as 0.1.0 had it.
+const FIRST_SLOT_AFTER_MAILBOX: u32 = 13;
 
 type StateList = Vec<Box<dyn AnyState>>;
 
@@ -131,10 +136,14 @@ impl VirtioStates {
         Ok(Self(states))
     }
 
-    /// Appends the parts of the devices whose slots pass `filter`.
-    pub fn push_to(&self, parts: &mut Parts, filter: impl Fn(Slot) -> bool) {
-        for state in self.0.iter().filter(|state| filter(state.slot())) {
-            state.push_to(parts);
+    /// Appends the parts of the devices that are stored before the mailbox's part, or with `is_late` after it.
+    pub fn push_to(&self, parts: &mut Parts, is_late: bool) {
+        for state in &self.0 {
+            // The order of a kind's parts gives their slots, and the slots of network devices descend.
+            let is_net = (&**state as &dyn Any).is::<SlotState<Net>>();
+            if is_late == (state.slot().0 >= FIRST_SLOT_AFTER_MAILBOX && !is_net) {
+                state.push_to(parts);
+            }
         }
     }
 
@@ -267,6 +276,7 @@ impl<D: VirtioDevice> AnyFrozenDevice for MutexGuard<'_, Mmio<D>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::devices::generation::GenerationIrq;
     use crate::{BalloonSettings, MAX_DISKS};
 
     #[test]
@@ -277,7 +287,7 @@ mod tests {
         }
         slots.sort_unstable();
         assert!(slots.is_sorted_by(|one, next| one < next), "{slots:?}");
-        assert!(slots.iter().all(|&number| Slot(number).irq() < layout::OLD_GENERATION_IRQ));
+        assert!(slots.iter().all(|&number| Slot(number).irq() < GenerationIrq::number(None)));
     }
 
     #[test]

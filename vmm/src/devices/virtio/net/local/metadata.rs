@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -71,6 +72,7 @@ impl MetadataService {
     fn respond(&self, contents: &mut Contents, request: &httparse::Request) -> Response {
         let segments = request.path.unwrap_or_default().split('/').filter(|it| !it.is_empty());
         let path: String = segments.flat_map(|segment| ["/", segment]).collect();
+        let path = percent_decode_str(&path).decode_utf8_lossy();
         let has_token = || header(request, &TOKEN).is_some_and(|(_, it)| contents.accepts(it));
         match request.method {
             Some("GET") if self.needs_token && !has_token() => text(
@@ -167,7 +169,10 @@ fn read(metadata: &[u8], path: &str, as_json: bool) -> Response {
             };
             text("200 OK", Vec::from_iter(fields.iter().map(line)).join("\n"))
         }
-        Some(_) => text("501 Not Implemented", "only strings and objects can be read as text"),
+        Some(_) => text(
+            "501 Not Implemented",
+            "only strings and objects can be read as text; send Accept: application/json",
+        ),
     }
 }
 

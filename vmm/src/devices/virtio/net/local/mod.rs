@@ -160,7 +160,10 @@ impl LocalNetwork {
                 || self.metadata.as_ref().is_some_and(|it| it.address() == address)
         };
         let gateway = self.lease.as_ref().and_then(|it| it.gateway).filter(|_| !has_link);
-        let is_dhcp = prefix[23] == UDP && prefix[36..38] == dhcp::SERVER_PORT.to_be_bytes();
+        // The port is at this offset only in a packet without options that is no later fragment.
+        let has_port = prefix[14] == 0x45 && [prefix[20] & 0x1f, prefix[21]] == [0, 0];
+        let is_dhcp =
+            has_port && prefix[23] == UDP && prefix[36..38] == dhcp::SERVER_PORT.to_be_bytes();
         match prefix[12..14] {
             [0x08, 0x06] => is_own(address(38)) || gateway == Some(address(38)),
             [0x08, 0x00] => is_own(address(30)) || is_dhcp && self.lease.is_some(),
@@ -255,7 +258,10 @@ impl LocalNetwork {
             if self.stack.is_time_to_ask(ARP_INTERVAL) {
                 self.send_arp(ArpOperation::REQUEST, HOST_ADDRESS, ([0xff; 6], guest.octets()));
             }
-            self.events.wake_after(ARP_INTERVAL);
+            // A paused guest would be asked for ever. The stale connections can wait for its first frame.
+            if !self.relays.is_empty() {
+                self.events.wake_after(ARP_INTERVAL);
+            }
         }
     }
 

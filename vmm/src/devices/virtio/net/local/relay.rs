@@ -14,8 +14,9 @@ use super::stack::Stack;
 use crate::devices::clients::OpenClient;
 use crate::devices::sockets::{NO_WAIT, reset_on_close};
 
-/// The size of the window in each direction.
-const BUFFER_SIZE: usize = 64 << 10;
+/// The size of the window in each direction. With a larger one, smoltcp scales the window that it has
+/// given in its SYN too, and panics if the guest uses that.
+const BUFFER_SIZE: usize = u16::MAX as usize;
 /// How long the guest has to accept. It is shorter than the daemon waits for an answer.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(40);
 
@@ -28,6 +29,9 @@ pub(super) struct Relay {
     handshake: Option<Handshake>,
     /// Whether the socket may have data. It is false from a read that found nothing until the next event.
     may_read: bool,
+    /// The end of the guest's stream, once the stack has finished with the connection. smoltcp would drop
+    /// those bytes after TIME-WAIT.
+    rest: Option<Vec<u8>>,
     /// Whether the end of the guest's stream has been passed on.
     guest_has_ended: bool,
     has_failed: bool,
@@ -53,6 +57,7 @@ impl Relay {
             tcp: None,
             handshake: Some(Handshake { deadline: Instant::now() + CONNECT_TIMEOUT, outcome }),
             may_read: true,
+            rest: None,
             guest_has_ended: false,
             has_failed: false,
             _client: client,
@@ -106,19 +111,27 @@ impl Relay {
 
     /// Writes what the guest has sent to the socket, and then the end of its stream.
     fn pass_to_host(&mut self, tcp: &mut Socket) -> nix::Result<()> {
+        if tcp.state() == State::TimeWait && self.rest.is_none() {
+            let rest = self.rest.insert(vec![0; tcp.recv_queue()]);
+            let _ = tcp.recv_slice(rest);
+        }
         let socket = self.socket.as_raw_fd();
+        // While the socket cannot be read, sending no bytes shows whether the client has reset it.
+        let is_unread = self.may_read && !tcp.can_send();
+        let send = |data: &mut [u8]| {
+            let sent = socket::send(socket, data, NO_WAIT);
+            (sent.unwrap_or(0), sent)
+        };
         while !self.guest_has_ended {
-            let send = |data: &mut [u8]| {
-                let sent = if data.is_empty() {
-                    Err(Errno::EAGAIN)
-                } else {
-                    socket::send(socket, data, NO_WAIT)
-                };
-                (sent.unwrap_or(0), sent)
+            let sent = match &mut self.rest {
+                Some(rest) if rest.is_empty() => Err(RecvError::Finished),
+                Some(rest) => Ok(send(rest).1.inspect(|&len| drop(rest.drain(..len)))),
+                None if tcp.can_recv() || !tcp.may_recv() || is_unread => tcp.recv(send),
+                None => break,
             };
-            match tcp.recv(send) {
+            match sent {
+                Ok(Ok(0) | Err(Errno::EAGAIN)) => break,
                 Ok(Ok(_)) => {}
-                Ok(Err(Errno::EAGAIN)) => break,
                 Ok(Err(errno)) => return Err(errno),
                 Err(RecvError::InvalidState) => return Err(Errno::ECONNRESET),
                 Err(RecvError::Finished) => {
