@@ -96,13 +96,9 @@ impl Client {
         Ok(PublishedVm { name, pid, host_port: only_item(ports, "ports")?.host })
     }
 
-    pub fn import_image(&mut self, name: &str, source: &Path) -> Result<()> {
-        let request = api::ImportImage {
-            source: api::ImageSource::Path(source.to_owned()),
-            name: Some(name.parse()?),
-            force: false,
-            credentials: None,
-        };
+    pub fn import_image(&mut self, name: &str, source: api::ImageSource) -> Result<()> {
+        let request =
+            api::ImportImage { source, name: Some(name.parse()?), force: false, credentials: None };
         self.call(|mvm| mvm.import_image(&request)).map(drop)
     }
 

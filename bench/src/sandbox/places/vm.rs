@@ -8,7 +8,7 @@ use std::path::{self, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use mvm_api::{self as api, AddDisk, Port, Process, RunVm};
+use mvm_api::{self as api, AddDisk, ImageSource, Port, Process, RunVm};
 use parking_lot::Mutex;
 
 use super::nanos::Nanos;
@@ -54,7 +54,9 @@ impl<'a> VmLauncher<'a> {
         let store = Store::local(&testbed.folder.join(if is_linux { "linux" } else { "nanos" }))?;
         if is_linux {
             print_status("Importing the image");
-            daemon.connect(&store)?.import_image(IMAGE, &testbed.root.folder)?;
+            daemon
+                .connect(&store)?
+                .import_image(IMAGE, ImageSource::Path(testbed.root.folder.clone()))?;
         }
         Ok(Self { testbed, daemon, store, guest, packed: Mutex::default() })
     }
@@ -65,7 +67,9 @@ impl<'a> VmLauncher<'a> {
             && self.packed.lock().insert(server.name)
         {
             let disk = nanos.make_disk(self.testbed, server, PORT)?;
-            self.daemon.connect(&self.store)?.import_image(&disk_name(server), &disk)?;
+            self.daemon
+                .connect(&self.store)?
+                .import_image(&disk_name(server), ImageSource::Disk(disk.clone()))?;
             fs::remove_file(disk)?;
         }
         Ok(())
