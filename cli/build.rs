@@ -1,7 +1,7 @@
-//! Links `mvm-agent` statically, so that it runs in any image.
+//! Links `mvm-agent` and `mvm-envd` statically, so that they run in any image.
 //!
 //! Cargo can turn `crt-static` on only for a whole build, and the other programs need the host's
-//! name resolution. So for that one program, linker scripts stand in for the shared libraries.
+//! name resolution. So for those two, linker scripts stand in for the shared libraries.
 
 use std::path::PathBuf;
 use std::{env, fs, io};
@@ -11,11 +11,13 @@ fn main() -> io::Result<()> {
     for library in ["c", "gcc_s", "m", "dl", "pthread", "rt", "util"] {
         fs::write(
             folder.join(format!("lib{library}.so")),
-            "GROUP(-l:libc.a -l:libgcc_eh.a -l:libgcc.a)",
+            "GROUP(-l:libc.a -l:libm.a -l:libgcc_eh.a -l:libgcc.a)",
         )?;
     }
     for argument in ["-static-pie", "-Wl,--strip-all", &format!("-L{}", folder.display())] {
-        println!("cargo::rustc-link-arg-bin=mvm-agent={argument}");
+        for program in ["mvm-agent", "mvm-envd"] {
+            println!("cargo::rustc-link-arg-bin={program}={argument}");
+        }
     }
     println!("cargo::rerun-if-changed=build.rs");
     Ok(())

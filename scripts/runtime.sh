@@ -3,6 +3,7 @@
 # Installs what mvm needs to run. scripts/setup sources this, and `mvm setup` has it built in.
 
 readonly passt_version=2025_06_11.0293c6f
+readonly builder_packages=(buildah=1.43.0 crun=1.27 libsqlite)
 readonly micromamba_url=https://github.com/mamba-org/micromamba-releases/releases/latest/download/micromamba-linux-64
 
 say() { echo "setup: $*" >&2; }
@@ -58,22 +59,53 @@ unpack_kernel() {
     mv "$scratch"/linux/boot/vmlinuz-* "$MVM_LINUX/boot/"
 }
 
-# Usage: install_from_conda PROGRAM PACKAGE=VERSION. Keeps that one program, and nothing else.
-install_from_conda() {
-    local program=$1 package=$2 micromamba
-    [[ -x $mvm_tools/$program ]] && return
-    say "installing $program from conda-forge in $mvm_tools"
+# Usage: unpack_from_conda PREFIX PACKAGE=VERSION...
+unpack_from_conda() {
+    local micromamba
     micromamba=$(command -v micromamba) || micromamba=$scratch/micromamba
     if [[ ! -x $micromamba ]]; then
         say "downloading micromamba for that, and keeping none of it"
         curl --proto '=https' -fsSL -o "$micromamba" "$micromamba_url"
         chmod +x "$micromamba"
     fi
-    HOME=$scratch "$micromamba" create -q -y -r "$scratch/mamba" -p "$scratch/$program" \
-        -c conda-forge --override-channels "$package" >&2
+    HOME=$scratch "$micromamba" create -q -y -r "$scratch/mamba" -p "$1" \
+        -c conda-forge --override-channels "${@:2}" >&2
+}
+
+# Usage: install_from_conda PROGRAM PACKAGE=VERSION. Keeps that one program, and nothing else.
+install_from_conda() {
+    local program=$1 package=$2
+    [[ -x $mvm_tools/$program ]] && return
+    say "installing $program from conda-forge in $mvm_tools"
+    unpack_from_conda "$scratch/$program" "$package"
     mkdir -p "$mvm_tools"
     install "$scratch/$program/bin/$program" "$mvm_tools/$program.new"
     mv "$mvm_tools/$program.new" "$mvm_tools/$program"
+}
+
+# Makes the image in which `mvm build` runs Buildah, as `docker save` would write it.
+install_builder() {
+    local image=$mvm_data/builder prefix=$scratch/buildah root=$scratch/builder name
+    [[ $(cat "$image/packages" 2>/dev/null) == "${builder_packages[*]}" ]] && return
+    say "making the image of \`mvm build\` in $image, with Buildah from conda-forge"
+    unpack_from_conda "$prefix" "${builder_packages[@]}"
+    mkdir -p "$root"/{bin,etc/containers,lib,lib64,run,tmp,var/tmp} "$image"
+    install /bin/busybox "$prefix"/bin/{buildah,crun} "$root/bin"
+    for name in $(/bin/busybox --list); do
+        [[ -e $root/bin/$name ]] || ln -s busybox "$root/bin/$name"
+    done
+    LD_LIBRARY_PATH=$prefix/lib ldd "$prefix"/bin/{buildah,crun} | awk '$2 == "=>" { print $3 }' | sort -u |
+        xargs -d '\n' cp -L -f -t "$root/lib"
+    cp -L /lib64/ld-linux-x86-64.so.2 "$root/lib64"
+    cp "$prefix/etc/containers/policy.json" "$root/etc/containers"
+    echo root:x:0:0::/root:/bin/sh >"$root/etc/passwd"
+    install -D -m 644 -t "$root/etc/ssl/certs" /etc/ssl/certs/ca-certificates.crt
+    tar -C "$root" --owner=0 --group=0 --mtime=@0 --sort=name -cf "$image/layer.tar" .
+    # Overlayfs cannot keep its writes on the root, and so needs a volume.
+    printf '{"config": {"Volumes": {"/work": {}}}, "rootfs": {"diff_ids": ["sha256:%.64s"]}}\n' \
+        "$(sha256sum <"$image/layer.tar")" >"$image/config.json"
+    echo '[{"Config": "config.json", "Layers": ["layer.tar"]}]' >"$image/manifest.json"
+    echo "${builder_packages[*]}" >"$image/packages"
 }
 
 begin() {
@@ -90,4 +122,5 @@ install_runtime() {
     unpack_kernel
     # The passt of Debian 12 is too old to carry TCP correctly.
     install_from_conda passt "passt=$passt_version"
+    install_builder
 }

@@ -40,6 +40,14 @@ fn each_layer_lacks_what_it_must_not_know() {
     assert_lacks(&direct("mvm-pools"), &["mvm-vmm", "mvm-daemon"]);
     assert_lacks(&direct("mvm-daemon"), &["mvm-uffd-handler"]);
     assert_lacks(&all("mvm-router"), &["mvm-runtime", "mvm-pools", "mvm-store", "mvm-client"]);
+    for client in ["mvm-e2b", "mvm-builder"] {
+        assert_lacks(
+            &all(client),
+            &["mvm-daemon", "mvm-runtime", "mvm-pools", "mvm-store", "mvm-image"],
+        );
+    }
+    assert_lacks(&all("mvm-envd"), &["mvm-*"]);
+    assert_lacks(&all("mvm-egress"), &["mvm-runtime", "mvm-vmm", "mvm-store"]);
     assert_lacks(&all("mvm-cache-server"), &["mvm-*"]);
     assert_lacks(&all("mvm-jailer"), &["mvm-*"]);
 }

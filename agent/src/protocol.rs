@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 /// Counts the backward-compatible additions to [`VERSION`]. The host and the agent exchange their
 /// revisions during [`Request::Identify`]. A side that sends none has revision 0.
-pub const REVISION: u32 = 2;
+pub const REVISION: u32 = 3;
 /// The vsock port on which the agent accepts requests.
 pub const PORT: u32 = 1;
 /// The vsock port for clients that are not on the host's loopback. It accepts only
@@ -85,6 +85,8 @@ pub enum Request {
     /// Carries [datagrams](mvm_wire::datagram) to and from a UDP port in the guest, on the rest of
     /// this connection. There is no reply. From revision 2.
     Datagrams { port: u16 },
+    /// Sets [`Identity::authority`] in a guest that has its identity. From revision 3.
+    Trust(String),
 }
 
 /// What the image's health check has shown so far.
@@ -208,6 +210,9 @@ pub struct Identity {
     /// Whether this is the same VM waking from sleep, which keeps its `boot_id`. From revision 2.
     #[serde(default)]
     pub is_wake: bool,
+    /// The certificate of the authority that the guest is to trust, in PEM form. From revision 3.
+    #[serde(default)]
+    pub authority: Option<String>,
 }
 
 /// The configuration of the guest's `eth0`.

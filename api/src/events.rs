@@ -48,6 +48,8 @@ pub enum EventAction {
     Snapshot,
     Rollback,
     HealthStatus,
+    /// The VM's outbound rules have refused a destination.
+    Refuse,
     Die,
     Destroy,
     /// The history no longer has some events that the reader has asked for.

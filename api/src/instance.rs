@@ -8,7 +8,7 @@ use ipnet::Ipv4Net;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Labels, Name, RestartPolicy};
+use crate::{BoundSecret, Labels, Name, Net, RestartPolicy};
 
 /// What belongs to one VM, and to none of its clones.
 // It may hold secrets, so it has no `Debug` beyond its name.
@@ -23,8 +23,13 @@ pub struct Instance {
     pub labels: Labels,
     pub ports: Vec<Port>,
     pub net: Option<Net>,
-    /// Each is `ADDRESS[/PREFIX][:PORT]`.
+    /// Each is `DOMAIN[:PORT]`, `*.DOMAIN[:PORT]` or `[public:]ADDRESS[/PREFIX][:PORT]`.
     pub allow: Vec<String>,
+    /// Each is `ADDRESS[/PREFIX][:PORT]`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deny: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<BoundSecret>,
     pub tap: Option<String>,
     /// The guest's address on the tap, as `ADDRESS/PREFIX`.
     #[schemars(with = "Option<String>")]
@@ -32,6 +37,9 @@ pub struct Instance {
     pub gateway: Option<Ipv4Addr>,
     pub dns: Vec<Ipv4Addr>,
     pub metadata_base64: Option<String>,
+    /// Whether a guest that runs an image can also read its metadata over HTTP.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub metadata_service: bool,
     pub ttl_ms: Option<u64>,
     pub ready_timeout_ms: Option<u64>,
     pub hook_timeout_ms: Option<u64>,
@@ -51,13 +59,6 @@ impl fmt::Debug for Instance {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Instance").field("name", &self.name).finish_non_exhaustive()
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Net {
-    None,
-    Out,
 }
 
 /// A port on the host that leads to one in the guest.
@@ -96,18 +97,6 @@ impl Port {
 
 fn loopback() -> IpAddr {
     Ipv4Addr::LOCALHOST.into()
-}
-
-impl FromStr for Net {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.to_ascii_lowercase().as_str() {
-            "none" => Ok(Self::None),
-            "out" => Ok(Self::Out),
-            _ => Err("it is either none or out"),
-        }
-    }
 }
 
 impl FromStr for Port {

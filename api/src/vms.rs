@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{BootProtocol, CpuTemplate, Instance, Labels, Limits, Name, Port, SnapshotId, present};
-use crate::{FolderMount, RestartPolicy, VolumeMount};
+use crate::{FolderMount, OutboundInfo, RestartPolicy, UpdateOutbound, VolumeMount};
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -102,6 +103,9 @@ pub struct VmInfo {
     pub ports: Vec<Port>,
     #[serde(default)]
     pub labels: Labels,
+    /// It is left out unless the VM has outbound access.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outbound: Option<OutboundInfo>,
     /// It is left out unless the VM has a process, and its image has a health check.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<VmHealth>,
@@ -188,6 +192,8 @@ pub struct UpdateVm {
     pub ttl_ms: Option<Option<u64>>,
     pub limits: Limits,
     pub balloon_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outbound: Option<UpdateOutbound>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -229,4 +235,11 @@ pub struct CopyFiles {
     pub path: PathBuf,
     /// For a copy into the guest: what to call it if `path` is a folder.
     pub name: Option<PathBuf>,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ConnectToPort {
+    /// A TCP port of the guest, which is reached over its loopback.
+    pub port: NonZeroU16,
 }

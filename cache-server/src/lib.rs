@@ -58,8 +58,14 @@ pub async fn serve(options: Options, stop: impl Future) -> Result<(), Error> {
     if options.password.as_ref().is_some_and(|it| it.len() > MAX_PASSWORD) {
         return Err(Error::Invalid(format!("a password has at most {MAX_PASSWORD} bytes")));
     }
+    if options.password.is_none() && !options.listen.ip().to_canonical().is_loopback() {
+        let address = options.listen;
+        return Err(Error::Invalid(format!(
+            "{address} is not on loopback, so it needs --password-file"
+        )));
+    }
     let entries = Arc::new(Entries::open(&options).await?);
-    // Only now, so that hosts do not wait for a server that is still reading its index.
+    // The port opens after the index has been read, so that no host waits for that.
     let failed = |cause| Error::Listen { address: options.listen, cause };
     let listener = TcpListener::bind(options.listen).await.map_err(failed)?;
     tracing::info!(address = %listener.local_addr().map_err(failed)?, "serving");

@@ -37,6 +37,7 @@ pub fn main() -> ExitCode {
     let out = output::Output { json: cli.json };
     let mut runtime = match cli.command {
         args::Command::Serve(_)
+        | args::Command::E2b(_)
         | args::Command::Router(_)
         | args::Command::CacheServer(_)
         | args::Command::Snapshot(args::Snapshot::Serve(_)) => {

@@ -11,7 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::connection::{Connection, IdleConnections, Request};
-use crate::{Endpoint, Error, Reply, Result, StoreOptions, Stream};
+use crate::stream::upgrade;
+use crate::{Endpoint, Error, Reply, Result, StoreOptions, Stream, Tunnel};
 
 /// A client of one daemon.
 ///
@@ -108,10 +109,20 @@ impl Client {
 
     /// Posts to a route whose connection goes on as a stream of frames.
     pub(crate) async fn open_stream(&self, path: &str, body: &impl Serialize) -> Result<Stream> {
+        Stream::open(&self.endpoint, self.upgrade_request(path, body)?).await
+    }
+
+    /// Posts to a route whose connection goes on as plain bytes.
+    pub(crate) async fn open_tunnel(&self, path: &str, body: &impl Serialize) -> Result<Tunnel> {
+        let (upgraded, _) = upgrade(&self.endpoint, self.upgrade_request(path, body)?).await?;
+        Ok(Tunnel::new(upgraded))
+    }
+
+    fn upgrade_request(&self, path: &str, body: &impl Serialize) -> Result<Request> {
         let mut request = self.request(Method::POST, path, to_json(body)?)?;
         request.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
         request.headers_mut().insert(header::UPGRADE, HeaderValue::from_static(STREAM_PROTOCOL));
-        Stream::open(&self.endpoint, request).await
+        Ok(request)
     }
 
     /// Sends a request, and fails unless the reply's status is a success.

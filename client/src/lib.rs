@@ -25,7 +25,9 @@ mod tests;
 
 /// The types of the requests and replies.
 pub use mvm_api as api;
-pub use mvm_wire::stream::{CommandOutput, Frame};
+pub use mvm_wire::stream::{
+    CommandOutput, Frame, Reader as FrameReader, Writer as FrameWriter, printable,
+};
 
 pub use self::blocking::BlockingClient;
 pub use self::client::{Client, Progress};
@@ -34,4 +36,4 @@ pub use self::error::{Error, Result};
 pub use self::monitor::JsonLines;
 pub use self::reply::Reply;
 pub use self::store::StoreOptions;
-pub use self::stream::{Stream, StreamReader};
+pub use self::stream::{Stream, StreamReader, Tunnel};

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use hyper::{Method, StatusCode};
 use mvm_api::{self as api, Name};
 
-use crate::{Client, Reply, Result, Stream};
+use crate::{Client, Reply, Result, Stream, Tunnel};
 
 /// The daemon.
 impl Client {
@@ -57,7 +57,7 @@ impl Client {
         self.call(Method::GET, &format!("/v1/vms/{vm}")).await
     }
 
-    /// Changes a VM's time to live, limits or balloon.
+    /// Changes a VM's time to live, limits, balloon or outbound rules.
     pub async fn update_vm(&self, vm: &Name, request: &api::UpdateVm) -> Result<api::VmInfo> {
         self.call_with_body(Method::PATCH, &format!("/v1/vms/{vm}"), request).await
     }
@@ -105,6 +105,11 @@ impl Client {
     /// Starts the command of a VM that was booted with `attach`, and returns its stream.
     pub async fn attach_to_vm(&self, vm: &Name, request: &api::Attach) -> Result<Stream> {
         self.open_stream(&format!("/v1/vms/{vm}/attach"), request).await
+    }
+
+    /// Connects to a TCP port of a VM that runs an image. If nothing listens there, the tunnel ends at once.
+    pub async fn connect_to_vm(&self, vm: &Name, request: &api::ConnectToPort) -> Result<Tunnel> {
+        self.open_tunnel(&format!("/v1/vms/{vm}/connect"), request).await
     }
 
     /// Opens a stream whose `Input` frames carry a tar archive for the VM to unpack.

@@ -26,6 +26,9 @@ pub struct Stream {
     pub writer: UnixStream,
 }
 
+/// A connection to a TCP port of a guest. It is an `AsyncRead` and an `AsyncWrite`.
+pub type Tunnel = TokioIo<Upgraded>;
+
 /// The reading end of a [`Stream`]: the bytes that came with the reply's head, and then the socket.
 pub type StreamReader = io::Chain<io::Cursor<Bytes>, UnixStream>;
 
@@ -104,7 +107,7 @@ async fn relay(
 
 /// Returns the upgraded connection, and a duplicate of its socket, which a `Stream` to a Unix socket
 /// uses directly.
-async fn upgrade(endpoint: &Endpoint, request: Request) -> Result<(Upgraded, OwnedFd)> {
+pub(crate) async fn upgrade(endpoint: &Endpoint, request: Request) -> Result<(Upgraded, OwnedFd)> {
     let mut connection = Connection::open(endpoint).await?;
     let response = connection.send(request).await?;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {

@@ -103,6 +103,16 @@ impl Home {
         self.data.join("records.key")
     }
 
+    /// The key of the certificate authority that guests with a bound secret trust.
+    pub(crate) fn authority_key(&self) -> PathBuf {
+        self.data.join("authority.key")
+    }
+
+    /// The folder in which `mvm e2b` keeps its records.
+    pub fn e2b(&self) -> PathBuf {
+        self.state.join("e2b")
+    }
+
     pub(crate) fn lock(&self) -> PathBuf {
         self.run().join("mvm.lock")
     }
@@ -147,7 +157,7 @@ impl Home {
     }
 
     /// The folder for files that have no name, and are gone once they are closed.
-    pub(crate) fn scratch(&self) -> PathBuf {
+    pub fn scratch(&self) -> PathBuf {
         self.run().join("tmp")
     }
 

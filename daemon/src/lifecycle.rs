@@ -12,7 +12,7 @@ use axum::serve::Listener;
 use futures::future::join_all;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
-use mvm_http::{Server, Tls};
+use mvm_http::{Server, Tls, Tokens};
 use mvm_runtime::{Error as RuntimeError, ListenError};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -20,7 +20,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::Home;
 use crate::error::{Error, Result};
-use crate::routes::{self, Tokens};
+use crate::routes;
 use crate::wiring::{self, Components};
 
 /// How long API calls get to send their replies, even if the drain's time is over.
@@ -58,7 +58,11 @@ impl Remote {
             )));
         }
         let tls = self.tls.clone().map(|(chain, key)| Tls::open(chain, key)).transpose()?;
-        Ok((Tokens::open(self.token_file.clone())?, tls.map(Arc::new)))
+        Ok((
+            Tokens::open(self.token_file.clone())
+                .map_err(|error| Error::Invalid(error.to_string()))?,
+            tls.map(Arc::new),
+        ))
     }
 }
 

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use axum::extract::FromRef;
 use mvm_pools::{Pools, Services};
 use mvm_runtime::{
-    BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryPressureMonitor, Pager,
+    Authority, BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryPressureMonitor,
+    Pager,
 };
 use mvm_runtime::{Lifecycle, Pins, Volumes};
 use mvm_runtime::{
@@ -91,7 +92,8 @@ pub(crate) async fn start(home: Home, options: Options) -> Result<Components> {
     let record_key = Arc::new(RecordKey::new(home.record_key()));
     let folders =
         VmFolders { named: home.vms(), unnamed: home.unnamed_vms(), volumes: home.claims() };
-    let (registry, notices) = Registry::new(folders, record_key.clone());
+    let (registry, notices) =
+        Registry::new(folders, record_key.clone(), Authority::new(home.authority_key()));
     let registry = Arc::new(registry);
     let (metrics, writes, cpu): (Arc<Metrics>, Arc<StoreWrites>, Arc<HostCpuProbe>) =
         Default::default();

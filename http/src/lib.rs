@@ -9,8 +9,10 @@ mod refusal;
 pub mod router_protocol;
 mod server;
 mod tls;
+mod tokens;
 
 pub use self::host_header::check_host;
 pub use self::refusal::Refusal;
 pub use self::server::{Server, listen, set_socket_options};
 pub use self::tls::{Tls, TlsError};
+pub use self::tokens::{Tokens, TokensError};

@@ -33,8 +33,10 @@ pub fn run(options: &Options) -> Result<()> {
         let join = || Ok::<_, anyhow::Error>(setns(File::open(path)?, CloneFlags::CLONE_NEWNET)?);
         join().with_context(|| format!("cannot join the network namespace {}", path.display()))?;
     }
-    cgroup::join(options, &program.name)?;
     let folder = base.canonicalize()?.join(&program.name).join(&options.id).join("root");
+    // This comes first, since joining the cgroups would change the limits of that VM.
+    ensure!(!root::is_in_use(&folder)?, "a VM with this id is running in {}", folder.display());
+    cgroup::join(options, &program.name)?;
     let mut pid_file = root::enter(&folder, &program, (options.uid, options.gid))
         .with_context(|| format!("cannot build the jail {}", folder.display()))?;
 

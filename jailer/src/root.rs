@@ -6,6 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{Mode, SFlag, mknod, umask};
@@ -59,7 +60,6 @@ impl Program {
 pub(crate) fn enter(folder: &Path, program: &Program, (uid, gid): (u32, u32)) -> Result<File> {
     let old_umask = umask(Mode::from_bits_truncate(0o022));
     fs::create_dir_all(folder)?;
-    ensure!(!is_root_of_a_process(folder)?, "a VM with this id is running");
     // An earlier VM with this id must not change the folder while root works in it.
     chown(folder, Some(0), Some(0))?;
     fs::set_permissions(folder, Permissions::from_mode(0o700))?;
@@ -94,7 +94,8 @@ pub(crate) fn enter(folder: &Path, program: &Program, (uid, gid): (u32, u32)) ->
     match pivot_root(".", ".") {
         Ok(()) => umount2(".", MntFlags::MNT_DETACH),
         // A host that runs from its initramfs has no root to pivot from.
-        Err(_) => chroot("."),
+        Err(Errno::EINVAL) => chroot("."),
+        Err(errno) => Err(errno),
     }?;
     chdir("/")?;
     [RUN, "/"].into_iter().try_for_each(|path| chown(path, Some(uid), Some(gid)))?;
@@ -102,10 +103,11 @@ pub(crate) fn enter(folder: &Path, program: &Program, (uid, gid): (u32, u32)) ->
     Ok(pid_file)
 }
 
-fn is_root_of_a_process(folder: &Path) -> Result<bool> {
+/// Whether `folder` is the root of a process.
+pub(crate) fn is_in_use(folder: &Path) -> Result<bool> {
     let identity = |path: &Path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
-    let own = identity(folder);
-    Ok(fs::read_dir("/proc")?.flatten().any(|entry| identity(&entry.path().join("root")) == own))
+    let Some(own) = identity(folder) else { return Ok(false) };
+    Ok(fs::read_dir("/proc")?.flatten().any(|it| identity(&it.path().join("root")) == Some(own)))
 }
 
 /// Makes the folders above a file of the jail, removes an old file there, and returns its path on the

@@ -1,7 +1,6 @@
 //! The part that runs inside the lab, as PID 1. It runs one command for the host, and relays the
 //! command's input and output over a virtio serial port.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
@@ -19,7 +18,7 @@ use serde_bytes::ByteBuf;
 
 use crate::Error;
 use crate::protocol::{self, Input, Job, Output};
-use crate::tunnel::Tunnel;
+use crate::tunnel::{End, Tunnel};
 
 /// A running command's pid, and this process's ends of its input and outputs.
 struct Streams {
@@ -45,7 +44,7 @@ pub fn serve_inside() -> Result<(), Error> {
     let sender = Mutex::new(&port);
     protocol::send(&sender, &Output::Ready)?;
     let job: Job = protocol::receive(&port)?;
-    forward_ports(&job.forwards).map_err(Error::system("forward the ports"))?;
+    forward_ports(&job).map_err(Error::system("forward the ports"))?;
     let status = match spawn(&job) {
         Ok(streams) => {
             let port = port.try_clone().map_err(Error::system("copy the port"))?;
@@ -64,10 +63,10 @@ pub fn serve_inside() -> Result<(), Error> {
     }
 }
 
-/// Listens on each of `ports` on the lab's loopback, and tunnels the connections to the host.
-fn forward_ports(ports: &BTreeSet<u16>) -> io::Result<()> {
-    let tunnel = Tunnel::start(open_port("p2")?, BTreeSet::new())?;
-    ports.iter().try_for_each(|&port| tunnel.clone().listen(port))
+/// Starts the lab's end of the tunnel, which listens on each port that leads to the host.
+fn forward_ports(job: &Job) -> io::Result<()> {
+    let tunnel = Tunnel::start(open_port("p2")?, End::Lab, job.published.clone())?;
+    job.forwards.iter().try_for_each(|&port| tunnel.clone().listen(port))
 }
 
 /// Opens the virtio serial port whose device name ends in `suffix`. It retries, because the device

@@ -16,7 +16,7 @@ use crate::Error;
 use crate::protocol::{self, Input, Job, Output};
 use crate::qemu::Qemu;
 use crate::terminal::{self, RawMode};
-use crate::tunnel::Tunnel;
+use crate::tunnel::{End, Tunnel};
 
 /// How long to wait for the lab to boot. It normally takes seconds, even on a busy machine.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -41,6 +41,8 @@ pub struct Lab {
     pub shares: Vec<PathBuf>,
     /// TCP ports on this machine's loopback that can be reached at the same port inside the lab.
     pub forwards: BTreeSet<u16>,
+    /// TCP ports on the lab's loopback that can be reached at the same port on this machine's.
+    pub published: BTreeSet<u16>,
     /// Whether the lab's CPU has XSAVE, which Firecracker needs. Linux guests then need `noxsave`.
     pub has_xsave: bool,
 }
@@ -50,13 +52,16 @@ impl Lab {
     pub fn run(&self, command: Vec<OsString>) -> Result<u8, Error> {
         let pair = || UnixStream::pair().map_err(Error::system("make a socket"));
         let ((port, qemu_port), (tunnel, qemu_tunnel)) = (pair()?, pair()?);
-        Tunnel::start(OwnedFd::from(tunnel).into(), self.forwards.clone())
-            .map_err(Error::system("forward the ports"))?
-            .start_heartbeat();
+        let tunnel = Tunnel::start(OwnedFd::from(tunnel).into(), End::Host, self.forwards.clone())
+            .map_err(Error::system("forward the ports"))?;
+        for &port in &self.published {
+            tunnel.clone().listen(port).map_err(Error::system(format!("listen on port {port}")))?;
+        }
+        tunnel.start_heartbeat();
         let (log, log_writer) = io::pipe().map_err(Error::system("make a pipe"))?;
         let qemu = Qemu::start(self, [qemu_port, qemu_tunnel], log_writer)?;
         let log = thread::spawn(move || last_lines(log));
-        let result = run_job(port, command, self.forwards.clone());
+        let result = run_job(port, command, self);
         drop(qemu);
         match result {
             Err(Error::Wire(_)) => Err(Error::Died(log.join().unwrap_or_default())),
@@ -66,10 +71,11 @@ impl Lab {
 }
 
 /// Waits for the lab to boot, sends it the command, and relays the streams until the command exits.
-fn run_job(port: UnixStream, command: Vec<OsString>, forwards: BTreeSet<u16>) -> Result<u8, Error> {
+fn run_job(port: UnixStream, command: Vec<OsString>, lab: &Lab) -> Result<u8, Error> {
     let folder = env::current_dir().map_err(Error::system("find the current folder"))?.into();
-    let job =
-        Job { command, environment: environment(), folder, terminal: terminal::size(), forwards };
+    let (forwards, published) = (lab.forwards.clone(), lab.published.clone());
+    let (environment, terminal) = (environment(), terminal::size());
+    let job = Job { command, environment, folder, terminal, forwards, published };
     let sender = Mutex::new(port.try_clone().map_err(Error::system("copy a socket"))?);
 
     port.set_read_timeout(Some(BOOT_TIMEOUT)).map_err(mvm_wire::Error::from)?;

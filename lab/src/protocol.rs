@@ -23,6 +23,8 @@ pub(crate) struct Job {
     pub terminal: Option<(u16, u16)>,
     /// The ports on the lab's loopback that lead to the host.
     pub forwards: BTreeSet<u16>,
+    /// The ports on the lab's loopback that the host may connect to.
+    pub published: BTreeSet<u16>,
 }
 
 /// The command's standard input, from the host to the lab.

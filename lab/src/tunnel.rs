@@ -1,4 +1,4 @@
-//! Forwards TCP connections from the lab's loopback to the host's loopback. All connections are
+//! Forwards TCP connections between the lab's loopback and the host's. All connections are
 //! multiplexed over the second virtio serial port, with a [`Tunnel`] at each end.
 
 use std::collections::{BTreeSet, HashMap};
@@ -38,20 +38,26 @@ struct Connection {
     queue: Option<mpsc::Sender<ByteBuf>>,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum End {
+    Lab = 0,
+    Host = 1,
+}
+
 /// One end of the tunnel.
 pub(crate) struct Tunnel {
     serial: Mutex<File>,
     connections: Mutex<HashMap<u64, Connection>>,
-    /// The number of the next connection. Only the lab's end listens, so numbers cannot collide.
+    /// The number of the next connection that this end accepts. One end has the odd numbers.
     next_number: AtomicU64,
 }
 
 impl Tunnel {
     /// Starts the thread that receives messages from `serial`. The other end may connect only to the
     /// `reachable` ports on this end's loopback.
-    pub fn start(serial: File, reachable: BTreeSet<u16>) -> io::Result<Arc<Self>> {
+    pub fn start(serial: File, end: End, reachable: BTreeSet<u16>) -> io::Result<Arc<Self>> {
         let mut incoming = BufReader::new(serial.try_clone()?);
-        let (connections, next_number) = Default::default();
+        let (connections, next_number) = (Mutex::default(), AtomicU64::new(end as u64));
         let tunnel = Arc::new(Self { serial: Mutex::new(serial), connections, next_number });
         let shared = tunnel.clone();
         thread::spawn(move || {
@@ -68,7 +74,7 @@ impl Tunnel {
         thread::spawn(move || {
             while let Ok((socket, _)) = mvm_wire::accept_with_retry(|| listener.accept()) {
                 self.attach(
-                    self.next_number.fetch_add(1, Relaxed),
+                    self.next_number.fetch_add(2, Relaxed),
                     socket,
                     Some(Message::Open(port)),
                 );

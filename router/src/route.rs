@@ -108,6 +108,13 @@ impl Route {
         let (old, name) = (self.hosts(), &self.spec.name);
         let mut addresses = Vec::from_iter(addresses);
         addresses.sort_by_cached_key(|&address| balance::rank(name, address));
+        if addresses.len() > MAX_HOSTS && old.len() < MAX_HOSTS {
+            tracing::warn!(
+                route = name,
+                "only {MAX_HOSTS} of its {} hosts are used",
+                addresses.len()
+            );
+        }
         addresses.truncate(MAX_HOSTS);
         let host = async |address| match old.iter().find(|host| host.address == address) {
             Some(host) => host.clone(),

@@ -105,6 +105,8 @@ impl Listener {
         let instance = Instance {
             net: own.net,
             allow: own.allow.clone(),
+            deny: own.deny.clone(),
+            secrets: own.secrets.clone(),
             ttl_ms: ttl_ms.map(|millis| millis.max(1)),
             ready_timeout_ms: own.ready_timeout_ms,
             hook_timeout_ms: own.hook_timeout_ms,

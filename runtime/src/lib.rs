@@ -35,6 +35,7 @@ mod vmm;
 mod volumes;
 mod wall_clock;
 
+pub use mvm_egress::Authority;
 pub use mvm_uffd_handler::{CacheReport, Latencies, Limits as PagingLimits};
 pub use mvm_vmm::{MAX_CONSOLE_INPUT, check_kvm, check_userfaultfd};
 

@@ -2,18 +2,15 @@
 
 use std::fs;
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Command;
-use std::sync::mpsc;
 use std::thread;
 
-use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 
+use super::neighbour::{DOWNLOAD, enter_network, ip, serve};
 use crate::machine::wait_for_passt;
 use crate::support::*;
-
-const DOWNLOAD: usize = 2 << 20;
 
 fn exchange(port: &Value, request: &[u8]) -> io::Result<Vec<u8>> {
     let socket =
@@ -25,62 +22,6 @@ fn exchange(port: &Value, request: &[u8]) -> io::Result<Vec<u8>> {
         let mut answer = Vec::new();
         { socket }.read_to_end(&mut answer).map(|_| answer)
     })
-}
-
-fn ip(commands: &str) {
-    commands.split("; ").for_each(|command| drop(run(Command::new("ip").args(command.split(' ')))));
-}
-
-/// Moves this thread, and all that it starts, to a host of its own at 203.0.113.1. Its one neighbour
-/// has a public, a private and a link-local address, and resolves every name to the public one.
-///
-/// There, port 1 says hello, port 2 sends `DOWNLOAD` bytes, and port 3 reports the hash of what it gets.
-fn enter_network(host: &Host) -> mpsc::Receiver<blake3::Hash> {
-    unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).unwrap();
-    fs::write(host.path("resolv.conf"), "nameserver 10.9.0.2\n").unwrap();
-    run(Command::new("mount").arg("--bind").arg(host.path("resolv.conf")).arg("/etc/resolv.conf"));
-    let (own, (report, reports)) = (nix::unistd::gettid(), mpsc::channel());
-    let neighbour = thread::spawn(move || {
-        unshare(CloneFlags::CLONE_NEWNET).unwrap();
-        ip(&format!("link add far type veth peer name near netns {own}; link set far up"));
-        ip(
-            "addr add 203.0.113.2/24 dev far; addr add 10.9.0.2/24 dev far; addr add 169.254.9.2/24 dev far",
-        );
-        serve("0.0.0.0:1", |mut socket| socket.write_all(b"hello"));
-        serve("0.0.0.0:2", |mut socket| socket.write_all(&noise("download", DOWNLOAD)));
-        serve("0.0.0.0:3", move |socket| {
-            let hash = blake3::Hasher::new().update_reader(socket)?.finalize();
-            report.send(hash).map_err(io::Error::other)
-        });
-        let resolver = UdpSocket::bind("10.9.0.2:53").unwrap();
-        thread::spawn(move || resolve(&resolver));
-    });
-    neighbour.join().unwrap();
-    ip("link set lo up; link set near up");
-    ip(
-        "addr add 203.0.113.1/24 dev near; addr add 10.9.0.1/24 dev near; addr add 169.254.9.1/24 dev near",
-    );
-    reports
-}
-
-fn serve(address: &str, answer: impl Fn(TcpStream) -> io::Result<()> + Clone + Send + 'static) {
-    let listener = TcpListener::bind(address).unwrap();
-    thread::spawn(move || {
-        for socket in listener.incoming().flatten() {
-            let answer = answer.clone();
-            thread::spawn(move || answer(socket));
-        }
-    });
-}
-
-fn resolve(socket: &UdpSocket) {
-    const RECORD: &[u8] = b"\xc0\x0c\0\x01\0\x01\0\0\0\x3c\0\x04\xcb\0\x71\x02";
-    let mut query = [0; 512];
-    while let Ok((len, client)) = socket.recv_from(&mut query) {
-        let record = if query[..len].ends_with(b"\0\x01\0\x01") { RECORD } else { b"" };
-        let counts = [0x81, 0x80, 0, 1, 0, u8::from(!record.is_empty()), 0, 0, 0, 0];
-        socket.send_to(&[&query[..2], &counts, &query[12..len], record].concat(), client).unwrap();
-    }
 }
 
 /// Starts servers that answer `/cgi-bin/who` with the client's address: on loopback alone at port 81,
@@ -239,7 +180,7 @@ mod long {
     fn three_clones_move_20_mib_at_once() {
         in_lab(|| {
             let host = Host::with_booted();
-            let reports = enter_network(&host);
+            let reports = enter_network(&host).uploads;
             let clones = host.names(&format!(
                 "snapshot restore booted --count 3 --net out {}",
                 Host::timeout_flags()

@@ -13,6 +13,7 @@ use crate::support::*;
 /// Identifies a VM as a host that records its output does, and returns the connection.
 fn identify(host: &Host, vm: &str) -> Channel {
     let identity = Identity {
+        authority: None,
         entropy: vec![7; 32],
         host_name: vm.to_owned(),
         network: None,

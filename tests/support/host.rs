@@ -75,7 +75,7 @@ impl Host {
 
     /// Switches to copies of the programs, in this host's folder.
     pub fn install(&mut self) {
-        for name in ["mvm", "mvm-vmm", "mvm-uffd-handler", "mvm-agent"] {
+        for name in ["mvm", "mvm-vmm", "mvm-uffd-handler", "mvm-agent", "mvm-envd"] {
             // `cp` writes the file, because a child that another test is forking would inherit this
             // process's descriptor, and running the program would then fail with ETXTBSY.
             let source = Path::new(MVM).with_file_name(name);

@@ -45,12 +45,12 @@ pub use cpu::{CpuModel, CpuidLeaf, MsrChange, Register, X87_OMISSIONS};
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub use devices::fuzz;
-pub use devices::{Allow, Egress, Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
 pub use devices::{BalloonSettings, DeviceConfig, Limit, Rate, RateLimits};
 pub use devices::{BalloonStats, HOST_MAC, Interface, MAX_INTERFACES};
 pub use devices::{Clients, LogEntry, LogSource};
 pub use devices::{ConnectRequest, HybridVsock, IoCount, Usage, open_plain_tap, open_tap};
 pub use devices::{Lease, LocalServices, MetadataService};
+pub use devices::{Links, MAX_CONSOLE_INPUT, MAX_LOG, Uplink};
 pub use disk::{DiskChanges, DiskFiles, DiskLayer, DiskShape, MAX_DISK_BYTES, MAX_DISKS};
 pub use disk::{DiskIndex, DriveFile, Overlay, OverlayFile, OverlayKey};
 pub use error::Error;

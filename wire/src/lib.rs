@@ -10,6 +10,7 @@
 mod acceptors;
 mod channel;
 pub mod datagram;
+pub mod egress;
 mod exit;
 mod fd;
 pub mod frame;

@@ -14,7 +14,7 @@ use super::freezer::{self, FreezeGuard};
 use super::mailbox::{self, Generation};
 use super::server::is_closed;
 use super::state::Guest;
-use super::{hooks, identity, output, scrub};
+use super::{hooks, identity, output, scrub, trust};
 use crate::Context;
 use crate::protocol::{GuestAction, Identity, Network, REVISION, Step};
 
@@ -108,6 +108,10 @@ impl Guest {
         }
         instance.boot_id_generation = Some(generation);
         self.metadata.fill()?;
+        // A guest whose bundles cannot be written must still start, and above all wake.
+        if let Err(error) = trust::set(&self.workload, identity.authority.as_deref()) {
+            super::report(format_args!("cannot trust the host's authority: {error}"));
+        }
 
         // The thaw comes before the hook, which may need the application to answer.
         instance.frozen = None;

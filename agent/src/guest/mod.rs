@@ -38,6 +38,7 @@ mod shutdown;
 mod spawn;
 mod state;
 mod sys;
+mod trust;
 mod tuning;
 mod users;
 mod vm_files;

@@ -14,7 +14,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::route::Client;
 use super::session::{self, Role};
 use super::state::{GUEST, Guest};
-use super::{actions, forward, freezer, health, hooks, layer, scrub, shutdown};
+use super::{actions, forward, freezer, health, hooks, layer, scrub, shutdown, trust};
 use crate::archive;
 use crate::protocol::{Exec, Probe, Request, VERSION};
 
@@ -67,6 +67,11 @@ impl Guest {
             Request::Start => return self.start(host),
             Request::Signal(number) => return self.signal(number, host),
             Request::Quiesce => return self.quiesce(host),
+            Request::Trust(certificate) => {
+                let _no_capture = self.instance.wait();
+                trust::set(workload, Some(&certificate))?;
+                return Ok(host.reply(&())?);
+            }
             Request::WatchHealth if self.settings.boot.health_check.is_some() => {
                 return health::watch(host);
             }
@@ -118,7 +123,7 @@ impl Guest {
                     )));
                 }
                 host.reply(&self.settings.boot.image_config)?;
-                self.export(stream)
+                trust::without_authority(workload, || self.export(stream))
             }
             other => return forward::handle(&other, host, Client::Local),
         };

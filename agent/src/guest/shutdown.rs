@@ -23,12 +23,8 @@ static EXITING: Mutex<()> = Mutex::new(());
 /// TCP peers, and ends the VM.
 pub(super) fn exit(guest: &Guest, status: u8) {
     std::mem::forget(EXITING.lock());
-    // PID 1 of a namespace ends only after all other processes there.
-    guest.workload.first_process().kill();
-    guest.workload.first_process().ends_within(STALL_TIMEOUT);
+    kill_and_sync(guest);
     output::flush_for_exit();
-    // This also reaches the file systems that the workload has mounted, such as on a loop device.
-    nix::unistd::sync();
     disks::close_all(&guest.settings.boot.mounts);
     guest.layer.close().unwrap_or_else(super::report);
 
@@ -49,6 +45,15 @@ pub(super) fn exit(guest: &Guest, status: u8) {
     let _ =
         barrier.and_then(|vsock| socket::connect(vsock.as_raw_fd(), &VsockAddr::new(HOST_CID, 0)));
     mailbox::exit(status);
+}
+
+/// Kills the workload, and waits until all that it has written is on its disks.
+pub(super) fn kill_and_sync(guest: &Guest) {
+    // PID 1 of a namespace ends only after all other processes there.
+    guest.workload.first_process().kill();
+    guest.workload.first_process().ends_within(STALL_TIMEOUT);
+    // This also reaches the file systems that the workload has mounted, such as on a loop device.
+    nix::unistd::sync();
 }
 
 /// The total bytes in the send queues and in the receive queues of all TCP sockets.

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::{io, thread};
 
 use mvm_wire::{Channel, Fd};
-use nix::libc::SIGTERM;
+use nix::libc::{SIGKILL, SIGTERM};
 use nix::sys::termios::{self, OutputFlags, SetArg};
 use parking_lot::{Mutex, RwLock};
 
@@ -160,6 +160,10 @@ impl Guest {
             // The reply goes first, since the signal may end the VM.
             let replied = host.reply(&());
             self.workload.first_process().signal(number.map_or(self.stop_signal, i32::from));
+            // A caller that is attached and does not read holds up the VM's end, until the host cuts its power.
+            if number == Some(SIGKILL as u8) {
+                shutdown::kill_and_sync(self);
+            }
             return Ok(replied?);
         }
         let _ = host.reply(&());

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::children::{Child, SignalTarget};
 use super::first_process::{self, Launch, Root};
 use super::spawn::SpawnError;
-use super::{cgroup, freezer, processes, scrub, vm_files};
+use super::{cgroup, freezer, processes, scrub, trust, vm_files};
 use crate::Context;
 use crate::protocol::{Boot, Command, VERSION};
 
@@ -105,6 +105,7 @@ impl Workload {
         streams: [OwnedFd; 3],
         is_terminal: bool,
     ) -> Result<Arc<Child>, SpawnError> {
+        let command = &with_trust(command);
         let cgroup = cgroup::CgroupProcs::open(Some(self.first_process.pid()))?;
         let cgroup_namespace = self.cgroup_namespace.try_clone()?;
         let enter_cgroup = move || {
@@ -129,7 +130,7 @@ impl Workload {
         is_terminal: bool,
     ) -> Result<Arc<Child>, SpawnError> {
         let launch =
-            Launch { command: command.clone(), streams: streams.map(Fd::new), is_terminal };
+            Launch { command: with_trust(command), streams: streams.map(Fd::new), is_terminal };
         freezer::while_thawed(|| {
             let mut stage = self.stage.lock();
             let Stage::Idle(channel) = &*stage else {
@@ -146,6 +147,12 @@ impl Workload {
             Ok(self.first_process.clone())
         })
     }
+}
+
+/// Adds the variables by which `command` trusts the host's authority. Its own take precedence.
+fn with_trust(command: &Command) -> Command {
+    let environment = [trust::variables(), command.environment.clone()].concat();
+    Command { environment, ..command.clone() }
 }
 
 /// Calls `work` on a thread of its own, which may then join namespaces for good.

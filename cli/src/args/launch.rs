@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use clap::Args;
 use ipnet::Ipv4Net;
-use mvm_api::{self as api, BootProtocol, CpuTemplate, Name, Net, Port, RestartPolicy};
-use mvm_vmm::Allow;
+use mvm_api::{self as api, BootProtocol, CpuTemplate, Name, Port, RestartPolicy};
+use mvm_wire::egress::Allow;
 use mvm_wire::units::{parse_duration, parse_memory};
 use regex::bytes::Regex;
 
+use super::outbound::{Secrets, read_secrets};
 use super::volume::{VolumeFlag, parse_volume};
-use super::{Limits, Process};
+use super::{Limits, Outbound, Process};
 
 #[derive(Args)]
 pub struct Run {
@@ -115,6 +116,17 @@ pub struct Instance {
     pub ports: Vec<Port>,
     #[command(flatten)]
     pub outbound: Outbound,
+    /// With --net out, close this range of public addresses; may be repeated
+    #[arg(long, value_name = "CIDR[:PORT]")]
+    pub deny: Vec<Allow>,
+    /// Add the file's `Header: value` lines to its HTTPS requests for the domain; may be repeated
+    ///
+    /// The host adds them, so the guest never has their values.
+    #[arg(long = "secret", value_name = "DOMAIN=FILE", value_parser = read_secrets)]
+    pub secrets: Vec<Secrets>,
+    /// Serve --metadata at http://169.254.169.254 too; a guest without an image always has that
+    #[arg(long)]
+    pub metadata_service: bool,
     /// Attach a tap device that you have made
     #[arg(long, value_name = "NAME", conflicts_with_all = ["net", "allow"])]
     pub tap: Option<String>,
@@ -141,18 +153,6 @@ pub struct Instance {
     /// Let the guest fork itself this many times, by reading /run/mvm/fork
     #[arg(long, value_name = "N")]
     pub guest_forks: Option<u32>,
-}
-
-// The flags that open the network to a guest. A service takes them too, for each of its VMs.
-#[derive(Args)]
-#[group(skip)]
-pub struct Outbound {
-    /// With `out`, let the guest reach public addresses and DNS [default: none]
-    #[arg(long, value_name = "none|out")]
-    pub net: Option<Net>,
-    /// Also let it reach this range; implies --net out, and may be repeated
-    #[arg(long, value_name = "CIDR[:PORT]")]
-    pub allow: Vec<Allow>,
 }
 
 // A guest's metadata and timeouts. A service takes these flags too, for each of its VMs.

@@ -1,5 +1,7 @@
 //! The command line, as clap definitions. Doc comments on commands and flags are the `--help` text.
 
+mod build;
+mod e2b;
 mod env_file;
 mod fleet;
 mod guest;
@@ -9,6 +11,7 @@ mod launch;
 mod lifecycle;
 mod limits;
 mod monitor;
+mod outbound;
 mod pool;
 mod serve;
 mod service;
@@ -26,6 +29,8 @@ use mvm_api::Name;
 use mvm_store::{KeySource, StoreUrl};
 use mvm_wire::units::{parse_duration, parse_memory};
 
+pub use self::build::*;
+pub use self::e2b::E2b;
 pub use self::fleet::*;
 pub use self::guest::*;
 pub use self::image::*;
@@ -34,6 +39,7 @@ pub use self::launch::*;
 pub use self::lifecycle::*;
 pub use self::limits::*;
 pub use self::monitor::*;
+pub use self::outbound::{NewOutbound, Outbound};
 pub use self::pool::*;
 pub use self::serve::*;
 pub use self::service::*;
@@ -108,7 +114,7 @@ pub enum Command {
     Resume { vm: Name },
     /// Wait until a VM has ended, and print its exit code
     Wait { vm: Name },
-    /// Change a VM's time to live, its limits or its balloon
+    /// Change a VM's time to live, its limits, its balloon or its outbound rules
     Update(Update),
     /// End VMs, discard their writes and free their names
     Stop {
@@ -151,10 +157,14 @@ pub enum Command {
     /// Serve HTTP from a snapshot, with VMs that start on demand and scale to zero
     #[command(subcommand)]
     Service(Service),
+    /// Serve the API of E2B's SDKs, with sandboxes that are VMs of this host
+    E2b(Box<E2b>),
     /// Send each service's requests to as few of many hosts as its load allows
     Router(Router),
     /// Run one server of the shared cache, with hot chunks in memory and the others on flash
     CacheServer(CacheServer),
+    /// Make an image from a Dockerfile, and with a ready check a snapshot of it
+    Build(Box<Build>),
     /// Import and manage images
     #[command(subcommand)]
     Image(Image),
@@ -198,6 +208,7 @@ pub enum Command {
 #[command(group(
     ArgGroup::new("change").required(true).multiple(true)
         .args(["ttl", "balloon", "disk_ops", "disk_bandwidth", "net_ops", "net_bandwidth"])
+        .args(["net", "allow", "deny", "secret"])
 ))]
 pub struct Update {
     pub vm: Name,
@@ -209,6 +220,8 @@ pub struct Update {
     pub balloon: Option<u64>,
     #[command(flatten)]
     pub limits: Limits,
+    #[command(flatten)]
+    pub outbound: NewOutbound,
 }
 
 #[derive(Args)]
@@ -222,6 +235,9 @@ pub struct Lab {
     /// Let the lab reach this TCP port of 127.0.0.1; may be repeated
     #[arg(long = "forward", value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     pub forwards: Vec<u16>,
+    /// Let this machine reach this TCP port of the lab, at 127.0.0.1; may be repeated
+    #[arg(long = "publish", value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub published: Vec<u16>,
     /// Give the lab's CPU XSAVE, which Firecracker needs. Boot Linux guests with `noxsave` then
     #[arg(long)]
     pub xsave: bool,

@@ -78,17 +78,33 @@ pub async fn resolve(client: &Client, text: &Path) -> Result<Name> {
             );
         }
         Some(reference) if !is_local_path => {
-            // As with Docker, what was pulled once is used without asking the registry.
-            let pulled =
-                Source::Registry { reference: reference?, credentials: None }.default_name();
-            if let Some(image) = find_stored(client, Path::new(pulled.as_str())).await? {
-                return Ok(image.name);
-            }
-            ImageSource::Registry(text.display().to_string())
+            return pull_if_missing(client, reference?).await;
         }
         _ => ImageSource::Path(path::absolute(text)?),
     };
     Ok(import(client, source, None, false).await?.info.name)
+}
+
+/// Returns the name in the store of an image that a Dockerfile names, which is never a path. With
+/// `pulls`, an image from a registry is brought up to date.
+pub async fn resolve_base(client: &Client, text: &str, pulls: bool) -> Result<Name> {
+    match find_stored(client, Path::new(text)).await? {
+        Some(image) => Ok(image.name),
+        None if pulls => {
+            Ok(import(client, ImageSource::Registry(text.to_owned()), None, false).await?.info.name)
+        }
+        None => pull_if_missing(client, text.parse()?).await,
+    }
+}
+
+/// As with Docker, what was pulled once is used without asking the registry.
+async fn pull_if_missing(client: &Client, reference: Reference) -> Result<Name> {
+    let source = ImageSource::Registry(reference.to_string());
+    let pulled = Source::Registry { reference, credentials: None }.default_name();
+    match find_stored(client, Path::new(pulled.as_str())).await? {
+        Some(image) => Ok(image.name),
+        None => Ok(import(client, source, None, false).await?.info.name),
+    }
 }
 
 /// Returns the name in the store of a `--disk` source. The source is either an image in the store,

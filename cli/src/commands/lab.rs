@@ -30,12 +30,15 @@ pub fn run(args: args::Lab) -> Result<ExitCode> {
             env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into()),
         );
     }
+    let is_both = args.forwards.iter().any(|port| args.published.contains(port));
+    ensure!(!is_both, "a port cannot be both forwarded and published");
     let forwards = args.forwards.into_iter().collect();
     let lab = Lab {
         program: env::current_exe()?,
         memory_bytes: args.memory,
         shares,
         forwards,
+        published: args.published.into_iter().collect(),
         has_xsave: args.xsave,
     };
     Ok(lab.run(command)?.into())

@@ -2,11 +2,13 @@
 //! share.
 
 mod bench;
+mod build;
 pub mod complete;
 mod console;
 mod copy;
 mod demo;
 mod doctor;
+mod e2b;
 mod exec;
 mod firecracker;
 mod firecracker_handler;
@@ -88,6 +90,10 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
             // The store matters only for a VM that has ended, after a change of its key.
             let client = daemon::connect(&Home::from_env()?, &store().unwrap_or_default())?;
             copy::run(&client, out, &source, &target).await
+        }
+        Command::Build(args) => build::run(&store_client()?, &Home::from_env()?, out, *args).await,
+        Command::E2b(args) => {
+            e2b::run(&store_client()?, &Home::from_env()?, *args).await.map(success)
         }
         Command::Image(command) => image::run(&store_client()?, out, command).await,
         Command::Wait { vm } => vm::wait(&client()?, out, &vm).await.map(success),

@@ -23,7 +23,7 @@ pub async fn run(client: &Client, out: Output, command: Service) -> Result<ExitC
                 warm: args.warm,
                 prefetch: args.prefetch.into(),
                 net: args.outbound.net,
-                allow: args.outbound.allow.iter().map(ToString::to_string).collect(),
+                allow: args.outbound.allow(),
                 metadata_base64: args.guest.metadata.as_deref().map(read_metadata).transpose()?,
                 ready_timeout_ms: args.guest.ready_timeout.map(millis),
                 hook_timeout_ms: args.guest.hook_timeout.map(millis),

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use mvm_api::{DiskInfo, ErrorCode, ForkVm, Name, RateLimit, UpdateVm, VmInfo};
+use mvm_api::{DiskInfo, ErrorCode, ForkVm, Name, RateLimit, SecretInfo, UpdateVm, VmInfo};
 use mvm_api::{VmState, VolumeMount};
 use mvm_client::Client;
 use mvm_wire::units::size;
@@ -34,9 +34,13 @@ pub async fn wait(client: &Client, out: Output, name: &Name) -> Result<()> {
 }
 
 pub async fn update(client: &Client, out: Output, args: Update) -> Result<()> {
-    let Update { vm, ttl, balloon: balloon_bytes, limits } = args;
-    let request =
-        UpdateVm { ttl_ms: ttl.map(|it| it.0.map(millis)), limits: limits.into(), balloon_bytes };
+    let Update { vm, ttl, balloon: balloon_bytes, limits, outbound } = args;
+    let request = UpdateVm {
+        ttl_ms: ttl.map(|it| it.0.map(millis)),
+        limits: limits.into(),
+        balloon_bytes,
+        outbound: outbound.into(),
+    };
     show_name(out, &client.update_vm(&vm, &request).await?)
 }
 
@@ -72,7 +76,7 @@ pub async fn list(client: &Client, out: Output, args: Ps) -> Result<()> {
 
 pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
     out.show(&client.get_vm(name).await?, |vm| {
-        let paging = vm.paging.as_ref();
+        let (paging, outbound) = (vm.paging.as_ref(), vm.outbound.as_ref());
         output::fields([
             ("Name", Some(vm.name.to_string())),
             ("State", Some(state(vm))),
@@ -83,7 +87,7 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("vCPUs", Some(vm.cpus.to_string())),
             ("Memory", Some(size(vm.memory_bytes))),
             ("Disks", disks(&vm.disks)),
-            ("Volumes", vm.volumes.iter().map(volume).reduce(|list, it| list + ", " + &it)),
+            ("Volumes", joined(vm.volumes.iter().map(volume))),
             (
                 "Sleeps after",
                 vm.sleep_after_ms.map(|ms| format!("{:?}", Duration::from_millis(ms))),
@@ -96,6 +100,10 @@ pub async fn inspect(client: &Client, out: Output, name: &Name) -> Result<()> {
             ("Net bandwidth", rate(vm.limits.net_bytes, size)),
             ("Protections", Some(protections(&vm.protections))),
             ("Ports", ports(vm)),
+            ("Outbound", outbound.map(|it| it.net.to_string())),
+            ("Allowed", outbound.and_then(|it| joined(it.allow.iter().cloned()))),
+            ("Denied", outbound.and_then(|it| joined(it.deny.iter().cloned()))),
+            ("Secrets", outbound.and_then(|it| joined(it.secrets.iter().map(secret)))),
             ("Labels", Some(describe_labels(&vm.labels)).filter(|labels| !labels.is_empty())),
             ("Expires", vm.expires.clone()),
             ("Image", vm.image.as_ref().map(Name::to_string)),
@@ -144,17 +152,25 @@ fn rate(limit: Option<Option<RateLimit>>, show: fn(u64) -> String) -> Option<Str
 }
 
 fn ports(vm: &VmInfo) -> Option<String> {
-    vm.ports.iter().map(ToString::to_string).reduce(|list, port| list + ", " + &port)
+    joined(vm.ports.iter().map(ToString::to_string))
 }
 
 pub fn disks(disks: &[DiskInfo]) -> Option<String> {
     let describe =
         |disk: &DiskInfo| size(disk.size_bytes) + if disk.read_only { " read-only" } else { "" };
-    disks.iter().map(describe).reduce(|list, disk| list + ", " + &disk)
+    joined(disks.iter().map(describe))
 }
 
 /// Lists the layers of a VMM's sandbox, or says `none`.
 pub fn protections(all: &[impl ToString]) -> String {
-    let names = all.iter().map(ToString::to_string);
-    names.reduce(|list, name| list + ", " + &name).unwrap_or("none".to_owned())
+    joined(all.iter().map(ToString::to_string)).unwrap_or("none".to_owned())
+}
+
+fn secret(SecretInfo { domain, header }: &SecretInfo) -> String {
+    format!("{header} for {domain}")
+}
+
+/// Joins items with commas, or returns `None` if there are none.
+fn joined(items: impl Iterator<Item = String>) -> Option<String> {
+    items.reduce(|list, item| list + ", " + &item)
 }

@@ -57,6 +57,8 @@ pub fn check_command(command: &Command) -> Result<()> {
         _ if !is_set() => return Ok(()),
         Command::Doctor => "doctor",
         Command::Bench(_) => "bench",
+        Command::E2b(_) => "e2b",
+        Command::Build(_) => "build",
         Command::Shutdown { .. } => "shutdown",
         Command::Snapshot(Snapshot::Serve(_)) => "snapshot serve",
         Command::Snapshot(Snapshot::Copy { to, target, .. }) => {

@@ -223,7 +223,7 @@ impl FromRequestParts<Components> for Upgrade {
 
 impl Part for Upgrade {
     fn describe(operation: &mut Operation) {
-        let description = format!("With `Upgrade: {STREAM_PROTOCOL}`, a stream of frames follows");
+        let description = format!("With `Upgrade: {STREAM_PROTOCOL}`, a stream follows");
         operation.response("101", &description, None);
     }
 }

@@ -11,7 +11,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use hyper::upgrade::{OnUpgrade, Upgraded};
 use hyper_util::rt::TokioIo;
-use mvm_api::{Attach, CopyFiles, Exec, ExecResult, STREAM_PROTOCOL};
+use mvm_api::{Attach, ConnectToPort, CopyFiles, Exec, ExecResult, STREAM_PROTOCOL};
 use mvm_runtime::{Agent, Lifecycle, StreamRequest, Vm};
 use tokio::io::copy_bidirectional;
 use tokio::net::UnixStream;
@@ -73,6 +73,14 @@ pub(super) async fn attach(
     Body(request): Body<Attach>,
 ) -> Result<Switched> {
     begin_stream(vm, upgrade, StreamRequest::attach(request)).await
+}
+
+pub(super) async fn connect_to_port(
+    NamedVm(vm): NamedVm,
+    upgrade: Upgrade,
+    Body(request): Body<ConnectToPort>,
+) -> Result<Switched> {
+    begin_stream(vm, upgrade, StreamRequest::connect(request)).await
 }
 
 pub(super) async fn copy_in(

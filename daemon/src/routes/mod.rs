@@ -29,8 +29,8 @@ use axum::extract::{Request, State};
 use axum::http::{Method, Uri};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::Response;
+use mvm_http::Tokens;
 
-pub(crate) use self::tokens::Tokens;
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::wiring::Components;

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 
 use mvm_agent::protocol::{self, Command, PORT, Request};
-use mvm_api::{Attach, CopyFiles, Exec, ExecResult, Process, Terminal};
+use mvm_api::{Attach, ConnectToPort, CopyFiles, Exec, ExecResult, Process, Terminal};
 use mvm_wire::stream::{CommandOutput, Frame, WindowSize};
 use mvm_wire::{Channel, Error as WireError, FailureKind, Fd, Refusal};
 
@@ -29,6 +29,11 @@ impl StreamRequest {
 
     pub fn attach(request: Attach) -> Self {
         Self(Request::Attach { terminal: request.terminal.map(window_size) })
+    }
+
+    /// What follows this request is the bytes of a TCP connection, and not frames.
+    pub fn connect(request: ConnectToPort) -> Self {
+        Self(Request::Connect { port: request.port.get() })
     }
 
     pub fn copy_in(request: CopyFiles) -> Self {

@@ -20,3 +20,5 @@ pub use self::servers::{GuestServers, HttpConnection};
 /// The first revision of the agent that sends its command's output apart from the serial console,
 /// reports its health, and relays datagrams.
 pub(crate) const AGENT_REVISION_2: u32 = 2;
+/// The first revision of the agent that can trust the host's certificate authority.
+pub(crate) const AGENT_REVISION_3: u32 = 3;

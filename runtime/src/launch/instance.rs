@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::network::{self, ports};
 use crate::record::{Confinement, Record, VmSource};
 use crate::settings::{HostSettings, optional_duration};
+use crate::vm::Vm;
 use crate::vmm::VmDir;
 
 const MAX_PORTS: usize = 64;
@@ -58,6 +59,7 @@ impl InstanceSettings {
         host: HostSettings,
     ) -> Result<Self> {
         network::check(&instance)?;
+        network::check_guest(&instance, has_agent)?;
         let metadata =
             BASE64_STANDARD.decode(instance.metadata_base64.as_deref().unwrap_or_default());
         let metadata =
@@ -97,9 +99,10 @@ impl InstanceSettings {
     pub async fn connect(&self, dir: &VmDir) -> Result<(Links, PendingConnections)> {
         let sleep = self.previous.as_ref().and_then(|record| record.sleep.as_ref());
         let (listeners, mac) = (self.listen()?, sleep.map_or_else(random_mac, |it| Ok(it.mac))?);
-        let link = network::connect(&self.instance, mac, dir, self.inherited_tap.clone()).await?;
-        let ((uplink, network), metadata) = (link.unzip(), self.metadata.clone());
-        let local = network::local::services(&self.instance, self.has_agent, !metadata.is_empty())?;
+        let (uplink, network) =
+            network::connect(&self.instance, mac, dir, self.inherited_tap.clone()).await?;
+        let metadata = self.metadata.clone();
+        let local = network::local::services(&self.instance, self.has_agent, !metadata.is_empty());
         let links = Links { mac, uplink, local, metadata, ..Links::default() };
         Ok((links, PendingConnections { network, listeners }))
     }
@@ -147,8 +150,15 @@ impl InstanceSettings {
     }
 
     /// What the agent needs to make its guest distinct from every other clone.
-    pub fn identity(&self, host_name: String, network: Option<Network>) -> Result<Identity> {
+    pub fn identity(
+        &self,
+        vm: &Vm,
+        host_name: String,
+        network: Option<Network>,
+    ) -> Result<Identity> {
+        let has_secrets = !self.instance.secrets.is_empty();
         Ok(Identity {
+            authority: has_secrets.then(|| vm.authority_certificate()).transpose()?,
             entropy: random::<32>()?.into(),
             host_name,
             network,
@@ -189,6 +199,12 @@ fn check(instance: &Instance, count: u32, has_agent: bool) -> Result<(), String>
         "several VMs cannot share a port on the host; give 0, and each picks a free one".to_owned()
     } else if count > 1 && tap.is_some() {
         "several VMs cannot share a tap; restore each with its own".to_owned()
+    } else if has_agent
+        && instance.metadata_service
+        && tap.is_none()
+        && network::describe_rules(instance).is_none()
+    {
+        "--metadata-service needs a network, such as --net restricted".to_owned()
     } else if !has_agent {
         return network::local::check_without_agent(instance, false);
     } else {

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::instance::{InstanceSettings, PendingConnections};
 use crate::error::{Error, Result};
 use crate::guest::{AGENT_REVISION_2, Agent};
-use crate::network::ports;
+use crate::network::{self, ports};
 use crate::record::Record;
 use crate::vm::{Readiness, Vm, VmView};
 use crate::vmm::VmmProcess;
@@ -115,10 +115,11 @@ async fn run_steps(
     }
     let mut agent_revision = 0;
     if view.has_agent() {
-        let identity = settings.identity(view.name.to_string(), pending.network)?;
+        let identity = settings.identity(vm, view.name.to_string(), pending.network)?;
         let is_clone = view.record.source.is_clone();
         agent_revision = identify(&agent, identity, hook_began, is_clone).await?;
         ports::check_agent(&view.record.instance.ports, agent_revision)?;
+        network::check_agent(&view.name, &view.record.instance, agent_revision)?;
         if !is_clone {
             // A boot's log is read, and its VM can be captured, long before it is ready.
             vm.edit_record(vmm, move |record| record.agent_revision = agent_revision).await?;
@@ -166,6 +167,7 @@ async fn run_steps(
 /// Thaws a woken guest, and publishes its ports. There is no time limit: the VM cannot go back to its
 /// sleep, and shows as stalled if it waits for a page.
 pub(super) async fn finish_wake(
+    vm: &Vm,
     view: &VmView,
     settings: &InstanceSettings,
     PendingConnections { network, listeners }: PendingConnections,
@@ -173,7 +175,7 @@ pub(super) async fn finish_wake(
     let (vmm, mut result) = (view.vmm()?, Ok(()));
     if view.has_agent() {
         let identify = async || {
-            let identity = settings.identity(view.name.to_string(), network.clone())?;
+            let identity = settings.identity(vm, view.name.to_string(), network.clone())?;
             let identity = Identity { is_wake: true, ..identity };
             identify(&Agent::new(vmm.clone()), identity, Arc::default(), true).await.map(drop)
         };

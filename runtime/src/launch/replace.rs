@@ -48,6 +48,7 @@ pub(super) async fn settings(
     labels.check_for_vm().map_err(Error::Invalid)?;
     let instance = Instance {
         name: None,
+        metadata_service: given.metadata_service || own.metadata_service,
         labels,
         ports: ports::merge(&own.ports, &given.ports),
         metadata_base64: given.metadata_base64.clone(),

@@ -128,7 +128,7 @@ impl Launcher {
         settings: &InstanceSettings,
         pending: PendingConnections,
     ) -> Result<()> {
-        let finished = ready::finish_wake(view, settings, pending).await;
+        let finished = ready::finish_wake(vm, view, settings, pending).await;
         view.dir.set_marker(Marker::Waking, false);
         if view.readiness != Readiness::Ready {
             vm.set_readiness(Readiness::Ready).await?;

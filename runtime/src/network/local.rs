@@ -3,8 +3,7 @@
 use mvm_api::{Instance, Protocol};
 use mvm_vmm::{Lease, LocalServices, MetadataService};
 
-use super::{is_outbound, parse_allowed, passt};
-use crate::error::Result;
+use super::passt;
 
 /// Refuses the ports that a guest without an agent could not be given.
 pub(crate) fn check_without_agent(instance: &Instance, has_ready_port: bool) -> Result<(), String> {
@@ -18,21 +17,13 @@ pub(crate) fn check_without_agent(instance: &Instance, has_ready_port: bool) -> 
     })
 }
 
-pub(crate) fn services(
-    instance: &Instance,
-    has_agent: bool,
-    has_metadata: bool,
-) -> Result<LocalServices> {
+/// An image's guest has its metadata in a file, which no snapshot holds. What it reads over HTTP can
+/// reach one, so it gets that service only on request.
+pub(crate) fn services(instance: &Instance, has_agent: bool, has_metadata: bool) -> LocalServices {
     let address = MetadataService::DEFAULT_ADDRESS;
-    // An image's guest has the metadata in a file too. So it keeps its way to a cloud's own service, if
-    // a tap or a rule gives it one.
-    let is_address_free = || -> Result<bool> {
-        Ok(is_outbound(instance)
-            && !parse_allowed(&instance.allow)?.iter().any(|it| it.contains(address)))
-    };
-    let metadata = (has_metadata && (!has_agent || is_address_free()?))
+    let metadata = (has_metadata && (!has_agent || instance.metadata_service))
         .then_some(MetadataService { address, needs_token: true, is_always_text: false });
-    Ok(LocalServices { lease: lease(instance).filter(|_| !has_agent), metadata })
+    LocalServices { lease: lease(instance).filter(|_| !has_agent), metadata }
 }
 
 /// A VM without a network gets the addresses of `--net out` too, since a clone keeps its parent's lease.
@@ -51,21 +42,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_images_guest_gets_the_metadata_service_only_where_it_hides_no_other() {
-        let allowing =
-            |rule: &str| Instance { allow: vec![rule.to_owned()], ..Instance::default() };
-        for (instance, is_served) in [
-            (Instance { net: Some(Net::Out), ..Instance::default() }, true),
-            (allowing("10.0.0.0/8"), true),
-            (allowing("169.254.0.0/16:80"), false),
-            (Instance { tap: Some("tap0".to_owned()), ..Instance::default() }, false),
-        ] {
-            let has =
-                |agent, metadata| services(&instance, agent, metadata).unwrap().metadata.is_some();
-            assert_eq!(
-                [has(true, true), has(false, true), has(false, false)],
-                [is_served, true, false]
-            );
+    fn an_images_guest_gets_the_metadata_service_only_on_request() {
+        for metadata_service in [false, true] {
+            let instance =
+                Instance { net: Some(Net::Out), metadata_service, ..Instance::default() };
+            let has = |agent, metadata| services(&instance, agent, metadata).metadata.is_some();
+            let found = [has(true, true), has(false, true), has(false, false)];
+            assert_eq!(found, [metadata_service, true, false]);
         }
     }
 }

@@ -10,7 +10,9 @@ use std::time::Duration;
 use etherparse::{ArpEthIpv4Packet, ArpOperation, PacketBuilder};
 use ipnet::Ipv4Net;
 use mvm_agent::protocol::Network;
-use mvm_vmm::{Allow, Egress, HOST_MAC, Lease, Uplink};
+use mvm_egress::GuestNetwork;
+use mvm_vmm::{HOST_MAC, Lease, Uplink};
+use mvm_wire::egress::{Allow, Egress};
 use mvm_wire::stream::printable;
 use mvm_wire::{FailureKind, Fd};
 use tokio::fs::File;
@@ -31,6 +33,13 @@ const GUEST: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(192, 0, 0, 2), 29);
 const RESOLVER: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 3);
 /// Large frames save exits. One of this size still fits in four of the guest's pages.
 const MTU: u16 = 15_000;
+pub(crate) const GUEST_NETWORK: GuestNetwork = GuestNetwork {
+    gateway: GATEWAY,
+    resolver: RESOLVER,
+    proxy: Ipv4Addr::new(192, 0, 0, 5),
+    mac: HOST_MAC,
+    mtu: MTU,
+};
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a passt that has failed gets to finish its message and exit.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -55,12 +64,23 @@ pub(super) fn host_addresses() -> Result<Vec<Ipv4Addr>> {
     Ok(interfaces.filter_map(|one| Some(one.address?.as_sockaddr_in()?.ip())).collect())
 }
 
-/// Starts passt, and returns the VMM's end of the link once passt answers.
-/// passt ends when that end is closed, so it
-/// never outlives the VMM.
+/// The VMM's rules for a link whose far end filters.
+pub(super) fn open_egress() -> Result<Egress> {
+    let allowed = vec!["0.0.0.0/0".parse().map_err(Error::Invalid)?];
+    Ok(Egress { gateway: GATEWAY, resolver: RESOLVER, host_addresses: Vec::new(), allowed })
+}
+
+/// Starts passt, and returns the VMM's end of the link, with the VMM's rules.
 pub(super) async fn start(mac: [u8; 6], allowed: Vec<Allow>, dir: &VmDir) -> Result<Uplink> {
     let host_addresses = host_addresses()?;
     let egress = Egress { gateway: GATEWAY, resolver: RESOLVER, host_addresses, allowed };
+    let socket = spawn(mac, dir).await?.into_std().map_err(Error::system("pass a socket on"))?;
+    Ok(Uplink::Stream { socket: Fd::new(socket), egress })
+}
+
+/// Starts passt, and returns its link once it answers. passt ends when that is closed, so it never
+/// outlives its VM.
+pub(super) async fn spawn(mac: [u8; 6], dir: &VmDir) -> Result<UnixStream> {
     let program = spawn_blocking(crate::find_passt).await??;
     let log = File::from_std(dir.create_network_log()?);
     let spawn = || {
@@ -77,8 +97,7 @@ pub(super) async fn start(mac: [u8; 6], allowed: Vec<Allow>, dir: &VmDir) -> Res
 
     if let Ok(Ok(())) = timeout(START_TIMEOUT, probe_with_arp(&mut socket, mac)).await {
         tokio::spawn(async move { tokio::join!(copy_to_log(messages, log), child.wait()) });
-        let socket = socket.into_std().map_err(Error::system("pass a socket on"))?;
-        return Ok(Uplink::Stream { socket: Fd::new(socket), egress });
+        return Ok(socket);
     }
     let outcome = match timeout(EXIT_TIMEOUT, child.wait()).await {
         Ok(Ok(status)) => status.to_string(),

@@ -80,5 +80,7 @@ pub(crate) fn upgrade(record: &mut Record, configured: Option<Duration>) {
 fn has_secrets(record: &Record) -> bool {
     let has_variables = |store: &StoreConfig| store.aws.iter().next().is_some();
     let mut stores = record.source.store.iter().chain(record.source.sleep_store.as_deref());
-    record.source.layout.is_encrypted() || stores.any(has_variables)
+    !record.instance.secrets.is_empty()
+        || record.source.layout.is_encrypted()
+        || stores.any(has_variables)
 }

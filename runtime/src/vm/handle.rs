@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use mvm_agent::protocol::Request;
 use mvm_api::{Name, UpdateVm};
+use mvm_egress::Authority;
 use mvm_vmm::Activity;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::command::{Command, Reply};
+use super::owner::network;
 use super::transition_lock::Transitions;
 use super::{CaptureLock, Continuation, FallAsleep, Machine, Readiness, State, VmView};
 use crate::error::{Error, Result};
@@ -26,6 +29,7 @@ pub struct Vm {
     pub(super) is_stopping: watch::Sender<bool>,
     pub(super) views: watch::Receiver<VmView>,
     pub(super) transitions: Arc<Transitions>,
+    pub(super) authority: Arc<Authority>,
 }
 
 impl Vm {
@@ -63,9 +67,29 @@ impl Vm {
         self.request(Command::Resume).await
     }
 
-    /// Changes the time to live, the rate limits or the balloon. A request that is refused changes nothing.
+    /// Changes the time to live, the rate limits, the balloon or the outbound rules. A request that is
+    /// refused changes nothing.
     pub async fn update(&self, request: UpdateVm) -> Result<()> {
+        let mut _no_transition = None;
+        if let Some(outbound) = &request.outbound {
+            // A wake, a new start or a rollback that is under way would go on with the old rules.
+            _no_transition = Some(self.lock_for_transition().await);
+            let view = self.view();
+            let (_, rules) = network::updated(&view, outbound)?;
+            if rules.has_secrets() && view.record.instance.secrets.is_empty() && view.has_process()
+            {
+                if view.state.pause_reason().is_some() {
+                    return Err(Error::Paused(self.name.clone()));
+                }
+                view.agent()?.call(&Request::Trust(self.authority_certificate()?)).await?;
+            }
+        }
         self.request(|reply| Command::Update(Box::new(request), reply)).await
+    }
+
+    /// The certificate that the guest must trust if the VM has a secret.
+    pub(crate) fn authority_certificate(&self) -> Result<String> {
+        self.authority.certificate().map_err(Error::system("make the proxy's certificate"))
     }
 
     /// The guest's agent, if it can answer a user's request now. A sleeping VM is woken.

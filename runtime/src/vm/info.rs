@@ -11,6 +11,7 @@ use mvm_wire::ExitRecord;
 use super::update::describe_limits;
 use super::{PauseReason, State, VmView};
 use crate::error::Result;
+use crate::network;
 use crate::pager::PagerReport;
 
 /// Why a fork is stalled whose holder process gives it no page.
@@ -48,6 +49,7 @@ impl VmView {
             restarts: record.restarts,
             ports: if exit.is_none() { record.instance.ports.clone() } else { Vec::new() },
             labels: record.instance.labels.clone(),
+            outbound: network::describe_rules(&record.instance),
             health: self.state.vmm().filter(|_| exit.is_none()).and_then(|vmm| vmm.health()),
             cpus: source.layout.config.cpus(),
             memory_bytes: source.layout.config.memory_bytes(),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use mvm_api::{EventAction, Name};
+use mvm_egress::Authority;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
@@ -44,6 +45,7 @@ pub(crate) enum Place {
 pub struct Registry {
     folders: VmFolders,
     record_key: Arc<RecordKey>,
+    authority: Arc<Authority>,
     entries: Mutex<Entries>,
     events: Arc<Events>,
     notices: mpsc::UnboundedSender<Notice>,
@@ -66,10 +68,17 @@ pub(crate) struct Reservation {
 }
 
 impl Registry {
-    pub fn new(folders: VmFolders, record_key: Arc<RecordKey>) -> (Self, Notices) {
+    pub fn new(
+        folders: VmFolders,
+        record_key: Arc<RecordKey>,
+        authority: Authority,
+    ) -> (Self, Notices) {
         let ((notices, receiver), (entries, events)) =
             (mpsc::unbounded_channel(), Default::default());
-        (Self { folders, record_key, entries, events, notices }, Notices(receiver))
+        (
+            Self { folders, record_key, authority: authority.into(), entries, events, notices },
+            Notices(receiver),
+        )
     }
 
     pub fn events(&self) -> &Arc<Events> {
@@ -174,6 +183,10 @@ impl Reservation {
 
     pub fn record_key(&self) -> &Arc<RecordKey> {
         &self.registry.record_key
+    }
+
+    pub(super) fn authority(&self) -> &Arc<Authority> {
+        &self.registry.authority
     }
 
     /// Where the VM's events go. An unnamed VM has none.

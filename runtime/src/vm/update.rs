@@ -19,7 +19,7 @@ pub(super) async fn apply(
     request: UpdateVm,
 ) -> Result<(Option<Option<Duration>>, Option<RateLimits>)> {
     if request == UpdateVm::default() {
-        return Err(Error::Invalid("give ttl_ms, limits or balloon_bytes".to_owned()));
+        return Err(Error::Invalid("give ttl_ms, limits, balloon_bytes or outbound".to_owned()));
     }
     let (layout, limits) = (&vm.record.source.layout, request.limits);
     let ttl = request.ttl_ms.map(|millis| optional_duration("ttl_ms", millis)).transpose()?;

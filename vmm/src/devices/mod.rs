@@ -54,8 +54,8 @@ pub use self::virtio::balloon_stats::BalloonStats;
 #[cfg(feature = "fuzzing")]
 pub use self::virtio::mock::fuzz;
 use self::virtio::net::MetadataStore;
-pub use self::virtio::net::{Allow, Egress, Uplink, open_plain_tap, open_tap};
 pub use self::virtio::net::{HOST_MAC, Lease, LocalServices, MAX_INTERFACES, MetadataService};
+pub use self::virtio::net::{Uplink, open_plain_tap, open_tap};
 use self::virtio::registry::{FrozenVirtio, VirtioDevices};
 pub(crate) use self::virtio::vsock::Forward;
 pub use self::virtio::vsock::{ConnectRequest, HybridVsock};

@@ -90,6 +90,7 @@ async fn in_lab(out: Output, files: &Path) -> Result<ExitCode> {
     command.extend(["--prepared".into(), files.into()]);
     command.extend(out.json.then(|| "--json".into()));
     let lab = Lab {
+        published: Default::default(),
         program,
         memory_bytes: LAB_MEMORY,
         shares: Vec::new(),

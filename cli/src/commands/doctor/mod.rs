@@ -73,7 +73,7 @@ pub async fn run(out: Output, choice: Result<StoreChoice>) -> Result<ExitCode> {
             "programs",
             programs(),
             Failed,
-            "keep mvm, mvm-vmm, mvm-uffd-handler and mvm-agent in one folder",
+            "keep mvm, mvm-vmm, mvm-uffd-handler, mvm-agent and mvm-envd in one folder",
         ),
         Check::of("kvm", kvm(), Failed, kvm_remedy()),
         Check::of(
@@ -120,7 +120,7 @@ pub async fn run(out: Output, choice: Result<StoreChoice>) -> Result<ExitCode> {
 
 fn programs() -> Result<String> {
     let program = env::current_exe()?;
-    for name in ["mvm-vmm", "mvm-uffd-handler", "mvm-agent"] {
+    for name in ["mvm-vmm", "mvm-uffd-handler", "mvm-agent", "mvm-envd"] {
         ensure!(
             program.with_file_name(name).is_file(),
             "{name} is not beside {}",

@@ -4,6 +4,7 @@
 //! turn. A stop kills the VMM at once, which also ends the command that is under way. And during a
 //! capture, which can be long, only the commands that pause, resume or capture the VM wait for its end.
 
+pub(super) mod network;
 mod sleep;
 mod transitions;
 
@@ -20,6 +21,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use self::network::Outbound;
 use super::command::Command;
 use super::transition_lock::Transitions;
 use super::{Notice, Reservation, STOPPED, State, Vm, VmView};
@@ -56,6 +58,7 @@ struct Owner {
     capture_done: Option<oneshot::Receiver<bool>>,
     /// The tasks that serve the current process. They are aborted when it ends or is given away.
     process_tasks: JoinSet<()>,
+    outbound: Option<Outbound>,
     /// Set once the supervisor has been asked to remove the VM.
     has_expired: bool,
     /// Declared last, so that it closes last: `Vm::stop` returns when it does.
@@ -74,6 +77,7 @@ pub(crate) fn spawn_owner(place: Reservation, vm: VmView) -> Result<Vm> {
         is_stopping: is_stopping.clone(),
         views: receiver,
         transitions: Transitions::new(place.notices()),
+        authority: place.authority().clone(),
     };
     place.publish(&handle)?;
     let (deferred, capture_done, process_tasks, has_expired) = Default::default();
@@ -85,6 +89,7 @@ pub(crate) fn spawn_owner(place: Reservation, vm: VmView) -> Result<Vm> {
         deferred,
         capture_done,
         process_tasks,
+        outbound: None,
         has_expired,
         commands,
     };

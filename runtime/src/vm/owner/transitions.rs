@@ -9,10 +9,9 @@ use mvm_vmm::Activity;
 use mvm_wire::ExitRecord;
 use tokio::task::{JoinSet, spawn_blocking};
 
-use super::Owner;
+use super::{Owner, network};
 use crate::error::{Error, Result};
 use crate::monitor::health;
-use crate::network;
 use crate::record::Record;
 use crate::vm::{CaptureLock, Machine, Notice, PauseReason, REPLACED, Readiness, STOPPED};
 use crate::vm::{State, VmView, update};
@@ -84,11 +83,16 @@ impl Owner {
     }
 
     pub(super) async fn update(&mut self, request: UpdateVm) -> Result<()> {
+        let outbound = request.outbound.as_ref().map(|it| network::updated(&self.vm, it));
+        let (instance, rules) = outbound.transpose()?.unzip();
         let (ttl, limits) = update::apply(&self.vm, request).await?;
-        if ttl.is_none() && limits.is_none() {
+        if let Some(rules) = rules {
+            self.enforce(rules).await?;
+        } else if ttl.is_none() && limits.is_none() {
             return Ok(());
         }
         self.edit_record(|record| {
+            instance.into_iter().for_each(|instance| record.instance = instance);
             record.expires = ttl.map_or(record.expires, |ttl| Some(SystemTime::now() + ttl?));
             limits.into_iter().for_each(|limits| record.source.boot.limits = limits);
         })
@@ -222,10 +226,6 @@ impl Owner {
             let watch = health::watch(vmm.clone(), self.views.subscribe(), events.clone());
             self.process_tasks.spawn(watch);
         }
-        let instance = &self.vm.record.instance;
-        if let Some(vmm) = self.vm.state.vmm().filter(|_| network::is_outbound(instance)) {
-            self.process_tasks
-                .spawn(network::keep_outbound_up(vmm.clone(), instance.allow.clone()));
-        }
+        self.start_outbound();
     }
 }

@@ -16,7 +16,7 @@ use crate::layout::Slot;
 use crate::memory::{Ram, new_file};
 use crate::parts::Parts;
 use crate::vm::Vm;
-use crate::{BalloonSettings, DeviceConfig, Egress, Links, MachineConfig, Uplink};
+use crate::{BalloonSettings, DeviceConfig, Links, MachineConfig, Uplink};
 
 pub const MEMORY: u64 = 16 << 20;
 pub const SIZE: u16 = 256;
@@ -228,7 +228,7 @@ impl Driver {
 /// An uplink as passt would have it, and the socket at its far end.
 pub fn stream_uplink() -> (Uplink, UnixStream) {
     let ((ours, theirs), address) = (UnixStream::pair().unwrap(), Ipv4Addr::LOCALHOST);
-    let egress = Egress {
+    let egress = mvm_wire::egress::Egress {
         gateway: address,
         resolver: address,
         host_addresses: Vec::new(),

@@ -6,12 +6,12 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use mvm_wire::Fd;
+use mvm_wire::egress::{Egress, Verdict};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use serde::{Deserialize, Serialize};
 use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
-use super::egress::{Egress, Verdict};
 use super::offload::{HEADER, Header, Offloads};
 use super::tap;
 use crate::vectored;

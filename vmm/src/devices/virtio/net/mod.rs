@@ -5,7 +5,6 @@
 //! The guest's notifications of the first device reach the event thread through an ioeventfd. So a vCPU
 //! queues further frames while the earlier ones are sent, and never waits for that device.
 
-mod egress;
 mod link;
 mod local;
 mod offload;
@@ -23,7 +22,6 @@ use virtio_bindings::virtio_net::{VIRTIO_NET_F_MAC, VIRTIO_NET_F_MRG_RXBUF};
 use vm_memory::VolatileSlice;
 use zerocopy::IntoBytes;
 
-pub use self::egress::{Allow, Egress};
 pub use self::link::Uplink;
 use self::link::{Link, MAX_FRAME, copy_of};
 use self::local::{FRAME_PREFIX, Ports};

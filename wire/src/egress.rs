@@ -1,4 +1,5 @@
-//! The filter on a guest's outbound traffic. It keeps no state: each frame is classified by itself.
+//! The filter by address on a guest's outbound traffic, which the daemon sends to a VMM and also applies
+//! itself. It keeps no state: each frame is classified by itself.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -43,7 +44,7 @@ pub struct Egress {
     pub allowed: Vec<Allow>,
 }
 
-/// A destination that is open although it is not public. It is written `ADDRESS[/PREFIX][:PORT]`.
+/// A range of destinations in a rule. It is written `ADDRESS[/PREFIX][:PORT]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Allow {
@@ -53,7 +54,7 @@ pub struct Allow {
 
 /// What happens to a frame that the guest sends.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub enum Verdict {
     Pass,
     /// The frame is dropped, and the guest gets this ICMP error, so that it need not wait for a
     /// timeout.
@@ -62,19 +63,35 @@ pub(super) enum Verdict {
 }
 
 impl Egress {
-    pub(super) fn classify(&self, frame: &[u8]) -> Verdict {
+    pub fn classify(&self, frame: &[u8]) -> Verdict {
+        self.classify_by(frame, |address, port| self.permits(address, port))
+    }
+
+    /// Like `classify`, with another test of a packet's address and port. An ARP frame passes untested.
+    pub fn classify_by(
+        &self,
+        frame: &[u8],
+        permits: impl FnOnce(Ipv4Addr, Option<u16>) -> bool,
+    ) -> Verdict {
         let Ok((ethernet, packet)) = Ethernet2Header::from_slice(frame) else {
             return Verdict::Drop;
         };
         match ethernet.ether_type {
             EtherType::ARP => Verdict::Pass,
-            EtherType::IPV4 => self.classify_ip(&ethernet, packet).unwrap_or(Verdict::Drop),
+            EtherType::IPV4 => {
+                self.classify_ip(&ethernet, packet, permits).unwrap_or(Verdict::Drop)
+            }
             _ => Verdict::Drop,
         }
     }
 
     /// Classifies an IPv4 packet. Returns `None` for one that is malformed or ambiguous.
-    fn classify_ip(&self, ethernet: &Ethernet2Header, packet: &[u8]) -> Option<Verdict> {
+    fn classify_ip(
+        &self,
+        ethernet: &Ethernet2Header,
+        packet: &[u8],
+        permits: impl FnOnce(Ipv4Addr, Option<u16>) -> bool,
+    ) -> Option<Verdict> {
         let ip = Ipv4Slice::from_slice(packet).ok()?;
         let (header, payload) = (ip.header(), ip.payload().payload);
         // With fragments or options, this filter and the link's far end could disagree on where a
@@ -89,7 +106,7 @@ impl Egress {
             IpNumber::ICMP => None,
             _ => return None,
         };
-        if self.permits(header.destination_addr(), port) {
+        if permits(header.destination_addr(), port) {
             return Some(Verdict::Pass);
         }
         let mut answer = Vec::new();
@@ -105,17 +122,22 @@ impl Egress {
         if address == self.resolver {
             return port == Some(53);
         }
+        self.is_public(address) || self.is_allowed(address, port)
+    }
+
+    /// Whether `address` is on the public internet, and is not the host's own.
+    pub fn is_public(&self, address: Ipv4Addr) -> bool {
+        !RESERVED.iter().any(|network| network.contains(&address))
+            && !self.host_addresses.contains(&address)
+    }
+
+    /// Whether a rule in `allowed` opens this destination.
+    pub fn is_allowed(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
         // Linux takes 0.0.0.0 for loopback too.
         let is_host = address == self.gateway || address.is_unspecified();
-        let is_named = |rule: &Allow| rule.network == address.into();
-        let address = if is_host { Ipv4Addr::LOCALHOST } else { address };
-        let is_public = !RESERVED.iter().any(|network| network.contains(&address))
-            && !self.host_addresses.contains(&address);
-        let covers = |rule: &Allow| {
-            (rule.network.contains(&address) || is_named(rule))
-                && rule.port.is_none_or(|only| port == Some(only))
-        };
-        is_public || self.allowed.iter().any(covers)
+        let reached = if is_host { Ipv4Addr::LOCALHOST } else { address };
+        let is_named = |rule: &Allow| rule.network == address.into() && rule.covers(address, port);
+        self.allowed.iter().any(|rule| rule.covers(reached, port) || is_named(rule))
     }
 }
 
@@ -123,6 +145,15 @@ impl Allow {
     /// Whether the rule opens any port of `address`.
     pub fn contains(&self, address: Ipv4Addr) -> bool {
         self.network.contains(&address)
+    }
+
+    /// Whether the rule is about this destination. ICMP has no port.
+    pub fn covers(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
+        self.contains(address) && self.port.is_none_or(|only| port == Some(only))
+    }
+
+    pub fn has_public_address(&self) -> bool {
+        !RESERVED.iter().any(|reserved| reserved.contains(&self.network))
     }
 }
 

@@ -1,0 +1,178 @@
+//! `mvm build`: makes an image from a Dockerfile, and with a ready check a snapshot of it.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use mvm_api::{CreateSnapshot, GuestRequest, ImageImported, Instance, Labels, Name, Net, Process};
+use mvm_api::{RecordSnapshot, RunVm, SnapshotId, TagSnapshot};
+use mvm_builder::{Builder, BuiltImage, Dockerfile};
+use mvm_client::Client;
+use mvm_daemon::Home;
+use serde::Serialize;
+
+use super::{image, millis, success, termination_signal};
+use crate::args::{Build, BuildSnapshot};
+use crate::output::{self, Output};
+
+const MAX_DEFAULT_CPUS: u32 = 8;
+
+#[derive(Serialize)]
+struct Built {
+    #[serde(flatten)]
+    image: ImageImported,
+    snapshot_id: Option<SnapshotId>,
+}
+
+pub fn builder(client: &Client, home: &Home) -> Result<Builder> {
+    let image = mvm_linux::data_folder().context("set HOME or XDG_DATA_HOME")?.join("builder");
+    Ok(Builder { client: client.clone(), image, scratch: home.scratch() })
+}
+
+pub async fn run(client: &Client, home: &Home, out: Output, args: Build) -> Result<ExitCode> {
+    // A snapshot and its image have this name until both are complete.
+    let draft: Name = format!("{:.40}-build-{}", args.tag, std::process::id()).parse()?;
+    let has_snapshot = args.snapshot.ready_port.is_some() || args.snapshot.ready_cmd.is_some();
+    let outcome = tokio::select! {
+        built = build(client, home, args, has_snapshot.then_some(&draft)) => built.map(Ok),
+        status = termination_signal()? => Ok(Err(status)),
+    };
+    if has_snapshot {
+        // Each fails if the build has not come that far, or has removed it.
+        let _ = client.stop_vm(&draft).await;
+        let _ =
+            tokio::join!(client.remove_snapshot(&draft, false), client.remove_image(&draft, false));
+    }
+    let describe = |Built { image, snapshot_id }: &Built| {
+        let snapshot = snapshot_id.map(|id| format!(", and its snapshot ({id:.12})"));
+        format!(
+            "Built the image {} ({:.12}){}",
+            image.info.name,
+            image.info.id,
+            snapshot.unwrap_or_default()
+        )
+    };
+    outcome?.map_or_else(Ok, |built| out.show(&built, describe).map(success))
+}
+
+async fn build(client: &Client, home: &Home, args: Build, draft: Option<&Name>) -> Result<Built> {
+    ensure!(args.context.is_dir(), "{} is no folder", args.context.display());
+    let file = args.file.unwrap_or_else(|| args.context.join("Dockerfile"));
+    let text =
+        mvm_files::read_text(&file).with_context(|| format!("cannot read {}", file.display()))?;
+    let dockerfile = Dockerfile::parse(&text, build_arguments(&args.arguments), args.target)?;
+    let mut bases = Vec::new();
+    for reference in dockerfile.bases() {
+        bases.push(image::resolve_base(client, reference, args.pull).await?);
+    }
+    let allow = args.outbound.allow();
+    let instance = Instance {
+        net: args.outbound.net.or(allow.is_empty().then_some(Net::Out)),
+        allow,
+        ready_timeout_ms: args.ready_timeout.map(millis),
+        ..Instance::default()
+    };
+    let cores = thread::available_parallelism()?.get().try_into()?;
+    let request = mvm_builder::Build {
+        dockerfile,
+        bases,
+        ignore_file: ignore_file(&file, &args.context),
+        context: args.context,
+        secrets: args.secrets.into_iter().collect(),
+        cache: mvm_builder::host_cache(),
+        reuses_steps: !args.no_cache,
+        memory_bytes: args.build_memory,
+        cpus: args.build_cpus.unwrap_or(MAX_DEFAULT_CPUS.min(cores)),
+        instance: instance.clone(),
+    };
+    let log = |line: &str| drop(writeln!(io::stderr(), "{line}"));
+    let built = builder(client, home)?.build(request, log).await.map_err(|error| match error {
+        mvm_builder::Error::Step { .. } => anyhow::anyhow!("{}: {error}", file.display()),
+        other => other.into(),
+    })?;
+    let Some(draft) = draft else {
+        let image = built.import(&args.tag).await?;
+        if client.get_snapshot(&args.tag).await.is_ok() {
+            output::print_error(&format_args!(
+                "the snapshot {} is unchanged, since no ready check was given",
+                args.tag
+            ));
+        }
+        return Ok(Built { image, snapshot_id: None });
+    };
+    take_snapshot(client, &built, draft, instance, args.snapshot).await?;
+    let image = built.import(&args.tag).await?;
+    let tag = TagSnapshot { name: args.tag, labels: Labels::default(), force: true };
+    Ok(Built { image, snapshot_id: Some(client.tag_snapshot(draft, &tag).await?.id) })
+}
+
+/// As with Docker, a name alone whose variable is not set leaves the `ARG` its default.
+fn build_arguments(flags: &[String]) -> BTreeMap<String, String> {
+    let parse = |flag: &String| match flag.split_once('=') {
+        Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+        None => Some((flag.clone(), env::var(flag).ok()?)),
+    };
+    flags.iter().filter_map(parse).collect()
+}
+
+/// A Dockerfile's own file of patterns takes the place of the context's.
+fn ignore_file(dockerfile: &Path, context: &Path) -> PathBuf {
+    let own = dockerfile.with_added_extension("dockerignore");
+    if own.exists() { own } else { context.join(".dockerignore") }
+}
+
+/// Boots the image, and saves it as the snapshot `draft` with a working set.
+async fn take_snapshot(
+    client: &Client,
+    built: &BuiltImage,
+    draft: &Name,
+    instance: Instance,
+    flags: BuildSnapshot,
+) -> Result<()> {
+    let BuildSnapshot { start_cmd, ready_port, ready_cmd, warm, memory, cpus } = flags;
+    let shell = |script: &String| vec!["/bin/sh".to_owned(), "-c".to_owned(), script.clone()];
+    let is_warm_given = warm.is_some();
+    let request = match ready_port {
+        Some(port) => GuestRequest::Http { port, path: warm.unwrap_or("/".to_owned()) },
+        None => GuestRequest::Command(ready_cmd.iter().flat_map(shell).collect()),
+    };
+    let run = RunVm {
+        instance: Instance { name: Some(draft.clone()), ..instance.clone() },
+        image: Some(built.import(draft).await?.info.name),
+        memory_bytes: memory,
+        cpus,
+        entrypoint: start_cmd.as_ref().map(|_| Vec::new()),
+        process: Process {
+            command: start_cmd.iter().flat_map(shell).collect(),
+            ..Process::default()
+        },
+        ready_port,
+        ready_cmd,
+        ..RunVm::default()
+    };
+    let vm = client.run_vm(&run).await?.name;
+    let labels = Labels::default();
+    client
+        .create_snapshot(&CreateSnapshot {
+            vm,
+            name: draft.clone(),
+            stop: true,
+            force: true,
+            labels,
+        })
+        .await?;
+    let timeout_ms = instance.ready_timeout_ms;
+    match client.record_snapshot(draft, &RecordSnapshot { instance, request, timeout_ms }).await {
+        // The port may speak no HTTP, or have nothing at `/`.
+        Err(error) if ready_port.is_some() && !is_warm_given => {
+            output::print_error(&format_args!(
+                "the snapshot has no working set ({error}); give --warm, or run `mvm snapshot record`"
+            ));
+            Ok(())
+        }
+        recorded => Ok(recorded.map(drop)?),
+    }
+}

@@ -1,0 +1,219 @@
+//! Starts sandboxes, from a template or as forks, and saves one as a template.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use mvm_client::api::{
+    CreateSnapshot, ForkVm, Instance, Name, RestoreSnapshot, TakeVm, VolumeMount,
+};
+
+use super::{Keep, Mount, Record, Sandbox, Sandboxes, State};
+use crate::error::{Error, Result, if_found};
+use crate::guest::Envd;
+use crate::ids::{self, Owner, Token};
+use crate::network::{Egress, Ingress};
+use crate::templates::{Found, Version};
+use crate::vms;
+
+const ID_PREFIX: &str = "sbx";
+
+/// A checked request for a sandbox.
+pub(crate) struct NewSandbox {
+    pub template: Found,
+    pub timeout: Duration,
+    pub pause_on_timeout: Option<Keep>,
+    pub auto_resume: bool,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub network: (Ingress, Egress),
+    pub volumes: Vec<Mount>,
+}
+
+impl Sandboxes {
+    pub async fn create(self: &Arc<Self>, owner: &Owner, new: NewSandbox) -> Result<Arc<Sandbox>> {
+        let NewSandbox {
+            template,
+            timeout,
+            pause_on_timeout,
+            auto_resume,
+            metadata,
+            env,
+            network,
+            volumes,
+        } = new;
+        let (Found { id: template_id, name: template_name, version }, (ingress, egress)) =
+            (template, network);
+        let (mut setup, now) = (version.setup.clone(), SystemTime::now());
+        setup
+            .env
+            .extend(env.into_iter().chain([("E2B_TEMPLATE_ID".to_owned(), template_id.clone())]));
+        let record = Record {
+            id: ids::random_name(ID_PREFIX)?,
+            owner: owner.clone(),
+            state: State::Starting,
+            template_id,
+            template_name,
+            size: version.size,
+            disk_bytes: version.disk_bytes,
+            setup,
+            metadata,
+            started: now,
+            ends: now + timeout,
+            timeout,
+            pause_on_timeout,
+            auto_resume,
+            ingress,
+            egress,
+            volumes,
+            access_token: Token::new()?,
+            traffic_token: Token::new()?,
+            guest_token: Token::new()?,
+        };
+        let instance = self.instance(&record, &record.id)?;
+        let start = self.start_vm(&record, &version, instance);
+        Ok(self.start_all(vec![record.clone()], start).await?.remove(0))
+    }
+
+    /// Starts `count` copies of one instant of a sandbox, or none. Each has a private copy of its volumes.
+    pub async fn fork(
+        self: &Arc<Self>,
+        parent: &Sandbox,
+        count: u32,
+        timeout: Duration,
+    ) -> Result<Vec<Arc<Sandbox>>> {
+        let _running = self.keep_running(parent).await?;
+        let (stem, old) = (ids::random_name(ID_PREFIX)?, parent.record().clone());
+        let common = Record {
+            state: State::Starting,
+            timeout,
+            volumes: Vec::new(),
+            guest_token: Token::new()?,
+            ..old
+        };
+        // With a count, the daemon numbers the names.
+        let child = |number| {
+            let id = if count == 1 { stem.clone() } else { ids::name(format!("{stem}-{number}"))? };
+            Ok(Record {
+                id,
+                access_token: Token::new()?,
+                traffic_token: Token::new()?,
+                ..common.clone()
+            })
+        };
+        let children = (1..=count).map(child).collect::<Result<_>>()?;
+        let request = ForkVm {
+            instance: self.instance(&common, &stem)?,
+            count: Some(count).filter(|&it| it > 1),
+        };
+        self.start_all(children, async {
+            Ok(self.vms.client.fork_vm(&common.id, &request).await.map(drop)?)
+        })
+        .await
+    }
+
+    /// Saves a sandbox's memory and files as a version of a template. The sandbox goes on.
+    pub async fn snapshot(&self, sandbox: &Sandbox) -> Result<Version> {
+        let _running = self.keep_running(sandbox).await?;
+        let (Record { id, size, disk_bytes, setup, .. }, snapshot) =
+            (sandbox.record().clone(), ids::random_name("e2b-")?);
+        let (vm, name, labels) = (id.clone(), snapshot.clone(), vms::labels("snapshot"));
+        self.vms
+            .client
+            .create_snapshot(&CreateSnapshot { vm, name, stop: false, force: false, labels })
+            .await?;
+        Ok(Version {
+            build_id: ids::uuid()?,
+            snapshot,
+            image: None,
+            pool: None,
+            size,
+            disk_bytes,
+            setup,
+            sandbox: Some(id),
+        })
+    }
+
+    fn instance(&self, record: &Record, name: &Name) -> Result<Instance> {
+        Ok(Instance {
+            metadata_base64: vms::metadata(&record.setup.settings(&record.guest_token))?,
+            ttl_ms: record.ttl_ms(record.timeout),
+            ..self.vms.instance(name, "sandbox", Some(&record.egress))?
+        })
+    }
+
+    /// Records new sandboxes, has `start` start their VMs, and then makes them visible.
+    async fn start_all(
+        self: &Arc<Self>,
+        records: Vec<Record>,
+        start: impl Future<Output = Result<()>>,
+    ) -> Result<Vec<Arc<Sandbox>>> {
+        let sandboxes = Vec::from_iter(records.iter().map(|record| self.insert(record.clone())));
+        let started = async {
+            let is_own = |other: &&Arc<Sandbox>| other.record().owner == records[0].owner;
+            if self.all.lock().values().filter(is_own).count() > self.max_per_key {
+                return Err(Error::too_many(self.max_per_key, "sandboxes, running or paused"));
+            }
+            records
+                .iter()
+                .try_for_each(|record| self.records.write_unsynced(&record.id, record))?;
+            start.await
+        };
+        if let Err(error) = started.await {
+            for sandbox in &sandboxes {
+                let _ = self.kill(sandbox).await;
+            }
+            return Err(error);
+        }
+        for sandbox in &sandboxes {
+            // The time that the start has taken does not count against the timeout.
+            let now = SystemTime::now();
+            sandbox.record.send_modify(|it| {
+                (it.state, it.started, it.ends) = (State::Running, now, now + it.timeout)
+            });
+            self.watch_timeout(sandbox);
+            // The first record is enough for a restart, so no client waits for the disk.
+            let (sandboxes, sandbox) = (self.clone(), sandbox.clone());
+            tokio::spawn(async move {
+                let _change = sandbox.change.read().await;
+                if sandbox.is_visible() {
+                    let _ = sandboxes.edit(&sandbox, |_| {}).await.map_err(Error::report);
+                }
+            });
+        }
+        Ok(sandboxes)
+    }
+
+    async fn start_vm(&self, record: &Record, version: &Version, instance: Instance) -> Result<()> {
+        let (vms, client) = (&*self.vms, &self.vms.client);
+        if !record.volumes.is_empty() {
+            // A volume is a disk, and a guest gets its disks when it boots.
+            let image = version.image.as_ref();
+            let image = image
+                .ok_or_else(|| Error::unsupported("volumes with a template that is a snapshot"))?;
+            let mount = |it: &Mount| VolumeMount {
+                name: it.id.clone(),
+                path: it.path.clone().into(),
+                read_only: false,
+            };
+            vms.boot(image, version.size, record.volumes.iter().map(mount).collect(), instance)
+                .await?;
+            let envd = Envd { vms, vm: &record.id, token: &record.guest_token };
+            return envd
+                .start_up(
+                    &record.setup,
+                    &Vec::from_iter(record.volumes.iter().map(|it| &*it.path)),
+                    &|_| {},
+                )
+                .await;
+        }
+        let take = TakeVm { instance };
+        if let Some(pool) = &version.pool
+            && if_found(client.take_from_pool(pool, &take).await)?.is_some()
+        {
+            return Ok(());
+        }
+        let request = RestoreSnapshot { instance: take.instance, ..RestoreSnapshot::default() };
+        Ok(client.restore_snapshot(&version.snapshot, &request).await.map(drop)?)
+    }
+}

@@ -1,0 +1,123 @@
+"""One context of the code interpreter: an IPython shell that runs cells for server.py.
+
+Requests and events are lines of JSON on the socket that the first argument names. What a cell prints goes to
+the standard streams, so that the server also gets the output of the cell's child processes.
+"""
+
+import base64
+import io
+import json
+import os
+import random
+import signal
+import socket
+import sys
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+# The SDK's field for each media type.
+FIELDS = {
+    "text/plain": "text",
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "application/json": "json",
+    "application/javascript": "javascript",
+}
+
+channel = socket.socket(fileno=int(sys.argv[1]))
+channel.set_inheritable(False)
+
+
+def to_text(value: object) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def send(kind: str, **fields: object) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    channel.sendall(json.dumps({"type": kind, **fields}, default=to_text).encode() + b"\n")
+
+
+def send_result(formats: dict[str, Any], **fields: object) -> None:
+    known = {FIELDS[kind]: value for kind, value in formats.items() if kind in FIELDS}
+    extra = {kind: value for kind, value in formats.items() if kind not in FIELDS}
+    send("result", extra=extra, **known, **fields)
+
+
+class LastValue(DisplayHook):
+    """Reports the value of a cell's last expression."""
+
+    def __call__(self, result: Any = None) -> None:
+        if result is None or self.quiet():
+            return
+        formats, _ = self.compute_format_data(result)
+        if isinstance(result, str):
+            formats["text/plain"] = result
+        is_table = type(result).__name__ == "DataFrame"
+        table = json.loads(result.to_json(orient="split")) if is_table else {"columns": []}
+        data = {name: [row[i] for row in table["data"]] for i, name in enumerate(table["columns"])}
+        if formats:
+            send_result(formats, is_main_result=True, data=data or None)
+
+
+class Displays(DisplayPublisher):
+    """Reports what a cell passes to `display`, such as plots."""
+
+    def publish(self, data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        send_result(data, is_main_result=False)
+
+
+class Shell(InteractiveShell):
+    def _showtraceback(self, kind: type, value: BaseException, lines: list[str]) -> None:
+        send("error", name=kind.__name__, value=str(value), traceback="\n".join(lines))
+
+    def enable_gui(self, gui: str | None = None) -> None:
+        """Matplotlib calls this. Plots are images, so there is no event loop."""
+
+
+def run_cell(shell: Shell, code: str, env: dict[str, str]) -> None:
+    """Runs a cell with `env` added. Only a cell can be interrupted."""
+    before = {name: os.environ.get(name) for name in env}
+    os.environ.update(env)
+    send("number_of_executions", execution_count=shell.execution_count)
+    try:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        shell.run_cell(code, store_history=True)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for name, value in before.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+
+
+def main() -> None:
+    for stream in sys.stdout, sys.stderr:
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(line_buffering=True)
+    os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    sys.path[0] = ""
+    config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"colors": "nocolor"}})
+    shell = Shell.instance(config=config, displayhook_class=LastValue, display_pub_class=Displays)
+    shell.run_cell("pass")
+    send("done")
+    for number, line in enumerate(channel.makefile("rb")):
+        request = json.loads(line)
+        if number == 0:
+            # Each sandbox starts from one snapshot of this process.
+            random.seed()
+            os.environ.update(request["sandbox_env"])
+        run_cell(shell, request["code"], request["env"])
+        send("done")
+
+
+if __name__ == "__main__":
+    main()
