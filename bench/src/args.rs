@@ -13,6 +13,7 @@ use regex::Regex;
 use crate::all::AllBench;
 use crate::apps::AppsBench;
 use crate::devices::DeviceBench;
+use crate::e2b::E2bBench;
 use crate::router::RouterBench;
 use crate::sandbox::GuestBench;
 
@@ -30,6 +31,8 @@ pub enum Bench {
     Devices(Box<DeviceBench>),
     /// Time requests to a service, straight and through a router
     Router(RouterBench),
+    /// Time a new sandbox and its first command, through E2B's SDK and through mvm's API
+    E2b(E2bBench),
 }
 
 // The benchmarks of snapshots, which share a guest and a request. A doc comment would become help.

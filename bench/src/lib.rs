@@ -14,6 +14,7 @@ mod child;
 mod console;
 pub mod counters;
 mod devices;
+mod e2b;
 mod firecracker;
 mod guest;
 mod http;
@@ -109,6 +110,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Results> {
         Bench::Apps(args) => args.output.as_deref(),
         Bench::Devices(args) => args.output.as_deref(),
         Bench::Router(args) => args.output.as_deref(),
+        Bench::E2b(args) => args.output.as_deref(),
     };
     if let Some(folder) = output {
         // Fail now, rather than after minutes of samples that would then be lost.
@@ -131,6 +133,7 @@ pub fn run(bench: Bench, context: Context) -> Result<Results> {
         Bench::Apps(args) => apps::run(args, &context)?,
         Bench::Devices(args) => devices::run(args, &context)?,
         Bench::Router(args) => router::run(args, &context)?,
+        Bench::E2b(args) => e2b::run(args, &context)?,
     };
     if let Some(folder) = output {
         report.save(folder)?;

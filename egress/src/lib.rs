@@ -13,6 +13,7 @@ mod authority;
 mod dns;
 mod domain;
 mod filter;
+mod greeting;
 mod http;
 mod link;
 mod proxy;

@@ -5,35 +5,25 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, DuplexStream, copy_bidirectional};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::time::timeout;
 
 use crate::domain::HostName;
 use crate::filter::{Policy, Shared};
+use crate::greeting::Greeting;
 use crate::{Reason, http};
 
-/// The first byte of a TLS handshake.
-const TLS_HANDSHAKE: u8 = 0x16;
 /// How long a client may take to name its server. One that waits for the server to speak never does.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-const MAX_GREETING: usize = 64 << 10;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
-/// What a connection's first bytes show.
-enum Greeting {
-    Tls(HostName),
-    /// It may be plain HTTP, whose requests each name their server.
-    NoTls,
-}
-
 pub(crate) async fn serve(shared: Arc<Shared>, mut guest: DuplexStream, port: u16) {
     let mut seen = Vec::new();
-    let greeting = timeout(GREETING_TIMEOUT, read_greeting(&mut guest, &mut seen)).await;
+    let greeting = timeout(GREETING_TIMEOUT, Greeting::read(&mut guest, &mut seen)).await;
     let Ok(Some(greeting)) = greeting else {
         return shared.refusals.note(Reason::ServerName, format_args!(":{port}"));
     };
@@ -45,23 +35,6 @@ pub(crate) async fn serve(shared: Arc<Shared>, mut guest: DuplexStream, port: u1
     };
     // The guest sees its connection end, as it would if the server had failed.
     served.unwrap_or_else(|error| tracing::debug!("a guest's connection has failed: {error}"));
-}
-
-/// Reads into `seen` until the greeting is known. Returns `None` if it names no server.
-async fn read_greeting(guest: &mut DuplexStream, seen: &mut Vec<u8>) -> Option<Greeting> {
-    let (mut acceptor, mut parsed) = (Acceptor::default(), 0);
-    while seen.len() < MAX_GREETING {
-        if parsed == seen.len() && guest.read_buf(seen).await.ok()? == 0 {
-            break;
-        } else if seen[0] != TLS_HANDSHAKE {
-            return Some(Greeting::NoTls);
-        }
-        parsed += acceptor.read_tls(&mut &seen[parsed..]).ok().filter(|&len| len > 0)?;
-        if let Some(accepted) = acceptor.accept().ok()? {
-            return HostName::parse(accepted.client_hello().server_name()?).map(Greeting::Tls);
-        }
-    }
-    None
 }
 
 /// Passes the connection on unchanged, unless the name has a secret.

@@ -30,10 +30,8 @@ pub(crate) fn prepare_image() -> io::Result<()> {
         append(GROUP, &format!("{DEFAULT_USER}:x:{uid}:"))?;
     }
     let (gid, shell) = (gid.unwrap_or(uid), crate::process::shell());
-    append(PASSWD, &format!("{DEFAULT_USER}:x:{uid}:{gid}::{}:{shell}", home.display()))?;
-    if Path::new("/etc/shadow").exists() {
-        append("/etc/shadow", &format!("{DEFAULT_USER}:*:::::::"))?;
-    }
+    // With `*` for a password, the user needs no entry in /etc/shadow.
+    append(PASSWD, &format!("{DEFAULT_USER}:*:{uid}:{gid}::{}:{shell}", home.display()))?;
     fs::create_dir_all(&home)?;
     chown(&home, Some(uid), Some(gid))?;
     for entry in fs::read_dir("/etc/skel").into_iter().flatten().flatten() {

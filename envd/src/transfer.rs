@@ -13,7 +13,7 @@ use axum::extract::Query;
 use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_ENCODING, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -70,10 +70,12 @@ pub(crate) async fn upload(
             query.path.ok_or_else(|| Code::InvalidArgument.error("the query has no path"))?;
         return Ok(Json(json!([write(&path, content).await?])));
     };
-    // The parser buffers all that is ready, so it is given one piece each time that it is polled.
-    let pieces = ReaderStream::with_capacity(content, BUFFER_SIZE).and_then(async |piece| {
+    // The parser buffers all that is ready, and fails if the end is ready along with the first piece. So
+    // it is given one thing each time that it is polled.
+    let pieces = ReaderStream::with_capacity(content, BUFFER_SIZE);
+    let pieces = stream::unfold(pieces, async |mut pieces| {
         tokio::task::yield_now().await;
-        Ok(piece)
+        Some((pieces.next().await?, pieces))
     });
     let (mut form, mut written) = (multer::Multipart::new(pieces, boundary), Vec::new());
     while let Some(part) =

@@ -54,16 +54,21 @@ class Worker:
             )
         decoder = codecs.getincrementaldecoder("utf-8")
         pipes = {"stdout": self.process.stdout, "stderr": self.process.stderr}
-        self.streams = {pipe: (name, decoder("replace")) for name, pipe in pipes.items() if pipe}
+        self.streams = {
+            pipe: (name, decoder("replace")) for name, pipe in pipes.items() if pipe
+        }
         events = list(self.events(None))
         if any(event["type"] == "error" for event in events):
-            raise Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, f"the context did not start: {events}")
+            raise Refusal(
+                HTTPStatus.INTERNAL_SERVER_ERROR, f"the context did not start: {events}"
+            )
 
     def events(self, client: socket.socket | None) -> Iterator[Json]:
         """Yields a cell's events until it is done. If `client` goes away, the cell is interrupted."""
         unread = b""
         while True:
-            ready, _, _ = select.select([self.channel, *self.streams, *filter(None, [client])], [], [])
+            sources: list[Any] = [self.channel, *self.streams, *filter(None, [client])]
+            ready, _, _ = select.select(sources, [], [])
             if client in ready:
                 client = None
                 self.signal(signal.SIGINT)
@@ -72,7 +77,12 @@ class Worker:
             yield from self.output()
             if received == b"":
                 cause = f"the context has exited with {self.process.wait()}, and its variables are lost"
-                yield {"type": "error", "name": "ContextExited", "value": cause, "traceback": ""}
+                yield {
+                    "type": "error",
+                    "name": "ContextExited",
+                    "value": cause,
+                    "traceback": "",
+                }
                 return
             *lines, unread = (unread + (received or b"")).split(b"\n")
             for event in map(json.loads, lines):
@@ -82,7 +92,10 @@ class Worker:
 
     def output(self) -> Iterator[Json]:
         for pipe in select.select(list(self.streams), [], [], 0)[0]:
-            (name, decoder), data = self.streams[pipe], os.read(pipe.fileno(), PIPE_BYTES)
+            (name, decoder), data = (
+                self.streams[pipe],
+                os.read(pipe.fileno(), PIPE_BYTES),
+            )
             if not data:
                 del self.streams[pipe]
             if text := decoder.decode(data):
@@ -101,7 +114,9 @@ class Context:
         self.one_cell = threading.Lock()
         self.worker = Worker(cwd)
 
-    def run(self, code: str, env: dict[str, str], client: socket.socket) -> Iterator[Json]:
+    def run(
+        self, code: str, env: dict[str, str], client: socket.socket
+    ) -> Iterator[Json]:
         with self.one_cell:
             if self.worker.process.poll() is not None:
                 self.worker = Worker(self.info["cwd"])
@@ -130,13 +145,24 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def answer(self) -> None:
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or b"{}")
+        body = json.loads(
+            self.rfile.read(int(self.headers.get("Content-Length", 0))) or b"{}"
+        )
         try:
             if (language := body.get("language") or "python").lower() != "python":
-                raise Refusal(HTTPStatus.BAD_REQUEST, f"this template runs Python, and not {language}")
+                raise Refusal(
+                    HTTPStatus.BAD_REQUEST,
+                    f"this template runs Python, and not {language}",
+                )
             if (self.command, self.path) == ("POST", "/execute"):
-                context = find(body["context_id"]) if body.get("context_id") else default
-                self.stream(context.run(body["code"], body.get("env_vars") or {}, self.connection))
+                context = (
+                    find(body["context_id"]) if body.get("context_id") else default
+                )
+                self.stream(
+                    context.run(
+                        body["code"], body.get("env_vars") or {}, self.connection
+                    )
+                )
             else:
                 self.reply(HTTPStatus.OK, json.dumps(self.route(body)))
         except Refusal as refusal:
@@ -160,7 +186,10 @@ class Handler(BaseHTTPRequestHandler):
                 find(context_id).stop()
                 del contexts[context_id]
             case _:
-                raise Refusal(HTTPStatus.NOT_FOUND, f"there is no route {self.command} {self.path}")
+                raise Refusal(
+                    HTTPStatus.NOT_FOUND,
+                    f"there is no route {self.command} {self.path}",
+                )
         return {}
 
     def reply(self, status: HTTPStatus, text: str) -> None:

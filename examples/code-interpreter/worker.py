@@ -44,7 +44,9 @@ def to_text(value: object) -> str:
 def send(kind: str, **fields: object) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
-    channel.sendall(json.dumps({"type": kind, **fields}, default=to_text).encode() + b"\n")
+    channel.sendall(
+        json.dumps({"type": kind, **fields}, default=to_text).encode() + b"\n"
+    )
 
 
 def send_result(formats: dict[str, Any], **fields: object) -> None:
@@ -63,8 +65,13 @@ class LastValue(DisplayHook):
         if isinstance(result, str):
             formats["text/plain"] = result
         is_table = type(result).__name__ == "DataFrame"
-        table = json.loads(result.to_json(orient="split")) if is_table else {"columns": []}
-        data = {name: [row[i] for row in table["data"]] for i, name in enumerate(table["columns"])}
+        table = (
+            json.loads(result.to_json(orient="split")) if is_table else {"columns": []}
+        )
+        data = {
+            name: [row[i] for row in table["data"]]
+            for i, name in enumerate(table["columns"])
+        }
         if formats:
             send_result(formats, is_main_result=True, data=data or None)
 
@@ -77,7 +84,9 @@ class Displays(DisplayPublisher):
 
 
 class Shell(InteractiveShell):
-    def _showtraceback(self, kind: type, value: BaseException, lines: list[str]) -> None:
+    def _showtraceback(
+        self, kind: type, value: BaseException, lines: list[str]
+    ) -> None:
         send("error", name=kind.__name__, value=str(value), traceback="\n".join(lines))
 
     def enable_gui(self, gui: str | None = None) -> None:
@@ -105,8 +114,15 @@ def main() -> None:
         stream.reconfigure(line_buffering=True)
     os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
     sys.path[0] = ""
-    config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"colors": "nocolor"}})
-    shell = Shell.instance(config=config, displayhook_class=LastValue, display_pub_class=Displays)
+    config = Config(
+        {
+            "HistoryManager": {"enabled": False},
+            "InteractiveShell": {"colors": "nocolor"},
+        }
+    )
+    shell = Shell.instance(
+        config=config, displayhook_class=LastValue, display_pub_class=Displays
+    )
     shell.run_cell("pass")
     send("done")
     for number, line in enumerate(channel.makefile("rb")):

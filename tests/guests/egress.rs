@@ -98,7 +98,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         value = self.headers.get('Authorization', '')
         print(self.headers['Host'], value, flush=True)
-        self.send_response(200), self.end_headers(), self.wfile.write(b'%d' % len(value))
+        body = b'%d' % len(value)
+        self.wfile.write(b'HTTP/1.0 200 OK\\r\\nContent-Length: %d\\r\\n\\r\\n%b' % (len(body), body))
 server = http.server.HTTPServer(('', 443), Handler)
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 context.load_cert_chain('server.crt', 'server.key')

@@ -3,6 +3,6 @@
 mod container;
 mod egress;
 mod exec;
-mod neighbour;
+pub(crate) mod neighbour;
 mod network;
 mod running;

@@ -28,6 +28,7 @@ fn with_lab_timeouts(stand_ins: impl IntoIterator<Item = Substitution>) -> Vec<S
         ("mvm snapshot restore ", start.clone()),
         ("mvm snapshot record ", format!("{start} --timeout {seconds}")),
         ("mvm service create ", format!("{start} --queue-timeout {seconds}")),
+        ("mvm e2b ", format!("--ready-timeout {seconds}")),
         ("mvm console ", format!("--timeout {seconds}")),
     ];
     let timeouts = flags.map(|(command, flags)| (command, format!("{command}{flags} ")));
@@ -119,6 +120,21 @@ fn the_ci_pools_guide_works_as_shown() {
         let host = Host::for_images();
         let substitutions = with_lab_timeouts([busybox_for("alpine:3.20")]);
         check_guide("ci-pools.md", &mut [("$", Shell::on(&host))], &substitutions);
+    });
+}
+
+#[test]
+fn the_sandboxes_guide_works_as_shown() {
+    python_store();
+    in_lab(|| {
+        let (host, python) = host_with_python();
+        let installed = format!("ln -s '{}' venv", fixture("e2b/venv").display());
+        let sdk = ("python3 -m venv venv && venv/bin/pip install --quiet e2b", installed);
+        check_guide(
+            "sandboxes.md",
+            &mut [("$", Shell::on(&host))],
+            &with_lab_timeouts([python, sdk]),
+        );
     });
 }
 

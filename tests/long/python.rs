@@ -1,15 +1,15 @@
 //! Debian with Python and NumPy, from `mmdebstrap`.
 
 use std::fs;
-use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::LazyLock;
 use std::thread::sleep;
 use std::time::Duration;
 
 use super::fixture;
+use super::registry::Registry;
 use crate::support::*;
 
 const APP: &str = "
@@ -50,34 +50,6 @@ db = sqlite3.connect('/bank.db')
 for query in ('pragma integrity_check', 'select sum(money) from accounts', 'pragma user_version'):
     print(db.execute(query).fetchone()[0])
 ";
-
-/// It is killed when this is dropped.
-struct Registry(Child, SocketAddr);
-
-impl Registry {
-    fn serve(data: &Path, host: &Host) -> Self {
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let config = format!(
-            "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {data:?}}}}}\nhttp: {{addr: \"{address}\"}}\n"
-        );
-        fs::write(host.path("registry.yml"), config).unwrap();
-        let mut command = Command::new("docker-registry");
-        command
-            .arg("serve")
-            .arg(host.path("registry.yml"))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        let registry = Self(command.spawn().unwrap(), address);
-        wait_until("the registry listens", || TcpStream::connect(address).is_ok());
-        registry
-    }
-}
-
-impl Drop for Registry {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).unwrap();
-    }
-}
 
 /// A folder with the image as an OCI layout, in a registry's storage, and pulled from that into a
 /// store. It is made outside the lab, so call this first.

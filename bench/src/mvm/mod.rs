@@ -65,7 +65,12 @@ impl Daemon {
         Client::connect(&client, wait_limit, self.timeouts.step).context("cannot reach the daemon")
     }
 
-    fn socket(&self) -> PathBuf {
+    /// Returns an `mvm` command that uses this daemon.
+    pub fn command(&self) -> Command {
+        command(&self.executable, self.home.path())
+    }
+
+    pub fn socket(&self) -> PathBuf {
         self.home.path().join("run/mvm.sock")
     }
 
@@ -108,9 +113,10 @@ fn serve(executable: &Path, home: &Path) -> Result<ChildProcess> {
 }
 
 /// Returns an `mvm` command for `home`. It lacks the user's `MVM_*` and `AWS_*` variables, which
-/// would change what is measured and which store is written.
+/// would change what is measured and which store is written. `MVM_LINUX` only says where the kernel is.
 pub fn command(executable: &Path, home: &Path) -> Command {
-    let is_setting = |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_");
+    let is_setting =
+        |name: &str| name.starts_with("AWS_") || name.starts_with("MVM_") && name != "MVM_LINUX";
     let rest = env::vars_os().filter(|(name, _)| !is_setting(&name.to_string_lossy()));
     let mut command = Command::new(executable);
     command.env_clear().envs(rest).env("MVM_HOME", home);
