@@ -40,6 +40,9 @@ pub struct Instance {
     /// Whether a guest that runs an image can also read its metadata over HTTP.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub metadata_service: bool,
+    /// Keeps its memory out of the store: it cannot sleep or be copied, and a shutdown removes it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub never_save: bool,
     pub ttl_ms: Option<u64>,
     pub ready_timeout_ms: Option<u64>,
     pub hook_timeout_ms: Option<u64>,

@@ -9,6 +9,7 @@
 mod base;
 mod context;
 mod dockerfile;
+mod folder;
 mod log;
 mod session;
 mod vm;
@@ -19,9 +20,9 @@ use std::path::PathBuf;
 
 use mvm_client::Client;
 use mvm_client::api::{ImageImported, ImageSource, ImportImage, Instance, Name};
-use tempfile::TempDir;
 
 pub use self::dockerfile::Dockerfile;
+use self::folder::BuildFolder;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -80,7 +81,7 @@ pub struct Build {
 /// An image that has been built, and is not in the store yet.
 pub struct BuiltImage {
     client: Client,
-    folder: TempDir,
+    folder: BuildFolder,
 }
 
 impl Builder {
@@ -91,8 +92,7 @@ impl Builder {
         log: impl Fn(&str) + Send + 'static,
     ) -> Result<BuiltImage> {
         let ignored = context::IgnoreRules::read(&build.ignore_file)?;
-        let folder = std::fs::create_dir_all(&self.scratch)
-            .and_then(|()| TempDir::with_prefix_in("build-", &self.scratch))
+        let folder = BuildFolder::create(&self.scratch)
             .map_err(Error::system(format!("use {}", self.scratch.display())))?;
         let mut bases = Vec::new();
         for name in &build.bases {

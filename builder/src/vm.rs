@@ -93,6 +93,8 @@ fn run_request(image: Name, build: &Build, bases: &[Base]) -> RunVm {
     RunVm {
         instance: Instance {
             labels: Labels([(LABEL.to_owned(), build.cache.to_string())].into()),
+            // Its memory holds the secrets.
+            never_save: true,
             ttl_ms: Some(ATTACH_TIMEOUT_MS),
             ..build.instance.clone()
         },
@@ -114,10 +116,10 @@ fn run_request(image: Name, build: &Build, bases: &[Base]) -> RunVm {
     }
 }
 
-/// Removes the VMs that interrupted builds have left. One that sleeps would keep the cache for ever.
+/// Removes the VMs that interrupted builds have left.
 async fn remove_abandoned(client: &Client, cache: &Name) -> Result<()> {
     for vm in client.list_matching_vms(&[format!("label={LABEL}={cache}")]).await? {
-        if matches!(vm.state, VmState::Asleep | VmState::Exited | VmState::Failed) {
+        if matches!(vm.state, VmState::Exited | VmState::Failed) {
             // Another build may be removing it too.
             let _ = client.stop_vm(&vm.name).await;
         }

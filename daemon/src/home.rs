@@ -156,7 +156,7 @@ impl Home {
         self.cache.join("chunks")
     }
 
-    /// The folder for files that have no name, and are gone once they are closed.
+    /// The folder for large temporary files.
     pub fn scratch(&self) -> PathBuf {
         self.run().join("tmp")
     }

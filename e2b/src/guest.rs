@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header::{CONTENT_TYPE, HOST};
-use axum::http::{Request, Response};
+use axum::http::{Request, Response, Uri};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::TryStreamExt;
 use mvm_client::api::Name;
@@ -23,6 +23,7 @@ use crate::vms::{Vms, no_answer};
 /// How long a template's ready command may keep failing.
 const READY_TIMEOUT: Duration = Duration::from_secs(600);
 const READY_INTERVAL: Duration = Duration::from_millis(500);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a template sets in its sandboxes.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -62,6 +63,13 @@ impl Envd<'_> {
         headers.insert(HOST, axum::http::HeaderValue::from_static("localhost"));
         let response = self.vms.connect(self.vm, PORT).await?.send_request(request).await;
         Ok(response.map_err(|_| no_answer(PORT))?.map(Body::new))
+    }
+
+    /// A process in the guest may have killed the server. One that is only slow counts as answering.
+    pub async fn answers(self) -> bool {
+        let mut request = Request::new(Body::empty());
+        *request.uri_mut() = Uri::from_static("/health");
+        !matches!(timeout(HEALTH_TIMEOUT, self.send(request)).await, Ok(Err(_)))
     }
 
     /// Starts the server in a guest that has just booted, and then runs the template's two scripts.

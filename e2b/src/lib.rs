@@ -126,7 +126,7 @@ async fn open(options: &Options, tokens: Tokens, addresses: Addresses) -> error:
     let (vms, folder) = (Arc::new(Vms::new(options)), &options.folder);
     let shared = templates::prepare_shared(&vms, options).await?;
     let catalog = Arc::new(Catalog::open(vms.clone(), &folder.join("templates"), shared)?);
-    let uploads = Arc::new(Uploads::new(folder.join("uploads")));
+    let uploads = Arc::new(Uploads::new(folder.join("uploads"))?);
     let builds = Arc::new(Builds::new(options, vms.clone(), catalog.clone(), uploads.clone()));
     let volumes = Arc::new(Volumes::open(vms.clone(), &folder.join("volumes"))?);
     let sandboxes = Sandboxes::open(vms, &folder.join("sandboxes"), options.max_sandboxes).await?;

@@ -74,7 +74,10 @@ impl Egress {
                 if !entry.contains([':', '/'])
                     && entry.contains(|c: char| c.is_ascii_alphabetic()) =>
             {
-                Ok(entry.clone())
+                // Otherwise its creator would take an open sandbox for a closed one.
+                is_closed.then(|| entry.clone()).ok_or_else(|| {
+                    Error::invalid("a domain in allowOut needs 0.0.0.0/0 in denyOut")
+                })
             }
             _ => Err(Error::invalid(format!(
                 "allowOut takes no {entry:?}, only IPv4 ranges and domains"
@@ -161,7 +164,7 @@ mod tests {
         ] {
             assert_eq!(rules(settings).unwrap(), (Some(net), expected.to_owned()));
         }
-        for entry in ["10.0.0.1:80", "010.0.0.1", "public:10.0.0.1", "::1"] {
+        for entry in ["10.0.0.1:80", "010.0.0.1", "public:10.0.0.1", "::1", "a.com"] {
             assert!(rules(json!({"allowOut": [entry]})).is_err(), "{entry}");
         }
         let refusal = rules(json!({"egressProxy": {"address": "a:1"}})).unwrap_err().message;

@@ -37,11 +37,11 @@ pub(crate) struct FileQuery {
 }
 
 pub(crate) async fn download(caller: Caller, Query(query): Query<FileQuery>) -> Result<Response> {
-    send(&caller.resolve(&query.path.unwrap_or_default())).await
+    let path = caller.resolve(&query.path.unwrap_or_default());
+    send(File::open(&path).await.map_err(Error::at(&path))?, &path).await
 }
 
-pub(crate) async fn send(path: &Path) -> Result<Response> {
-    let file = File::open(path).await.map_err(Error::at(path))?;
+pub(crate) async fn send(file: File, path: &Path) -> Result<Response> {
     if file.metadata().await?.is_dir() {
         return Err(Code::InvalidArgument.error(format!("{} is a folder", path.display())));
     }

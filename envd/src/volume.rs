@@ -5,6 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use axum::Json;
 use axum::body::Body;
@@ -12,7 +13,10 @@ use axum::extract::{FromRequestParts, Query};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::{chdir, chroot};
 use percent_encoding::percent_decode;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -37,7 +41,9 @@ pub(crate) struct Options {
 /// The file that a request is about.
 #[derive(Clone)]
 pub(crate) struct Target {
+    /// Where the volume is mounted.
     root: PathBuf,
+    /// The file's path for [`Target::in_volume`].
     path: PathBuf,
     options: Options,
 }
@@ -58,13 +64,31 @@ impl<S: Sync> FromRequestParts<S> for Target {
         if options.path.is_empty() {
             return Err(Code::InvalidArgument.error("the path is empty"));
         }
-        let path =
-            root.join(PathBuf::from_iter(normalize(Path::new(&options.path)).iter().skip(1)));
+        let path = Path::new("/").join(normalize(Path::new(&options.path)));
         Ok(Self { root, path, options })
     }
 }
 
 impl Target {
+    /// Calls `work` on a thread whose root is the volume, so that no link leads to the sandbox's files.
+    async fn in_volume<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let target = self.clone();
+        let confined = move || {
+            let entered = unshare(CloneFlags::CLONE_FS).and_then(|()| chroot(&target.root));
+            entered.and_then(|()| chdir("/")).map_err(io::Error::from)?;
+            work(&target)
+        };
+        // A thread of the pool must keep its root.
+        blocking(|| {
+            let ended = thread::Builder::new().spawn(confined)?.join();
+            ended.map_err(|_| Code::Internal.error("a thread has panicked"))?
+        })
+        .await
+    }
+
     fn failure(&self) -> impl Fn(io::Error) -> Error + use<> {
         Error::at(Path::new(&self.options.path))
     }
@@ -80,11 +104,10 @@ impl Target {
             (file.is_dir(), "directory"),
             (file.is_symlink(), "symlink"),
         ];
-        let inner = Path::new("/").join(path.strip_prefix(&self.root).unwrap_or(path));
         let mut described = json!({
-            "name": entry::name_of(&inner),
+            "name": entry::name_of(path),
             "type": kinds.iter().find(|kind| kind.0).map_or("unknown", |kind| kind.1),
-            "path": inner.to_string_lossy(),
+            "path": path.to_string_lossy(),
             "size": file.len(),
             "mode": file.mode() & 0o7777,
             "uid": file.uid(),
@@ -112,60 +135,66 @@ impl Target {
     }
 
     fn sync(&self) -> Result<()> {
-        Ok(nix::unistd::syncfs(File::open(&self.root)?).map_err(io::Error::from)?)
+        Ok(nix::unistd::syncfs(File::open("/")?).map_err(io::Error::from)?)
     }
 }
 
 pub(crate) async fn stat(target: Target) -> Result<Json<Value>> {
-    blocking(move || target.describe(&target.path).map(Json)).await
+    target.in_volume(move |target| target.describe(&target.path).map(Json)).await
 }
 
 pub(crate) async fn update(
     target: Target,
     Json(Options { uid, gid, mode, .. }): Json<Options>,
 ) -> Result<Json<Value>> {
-    blocking(move || {
-        target.set_attributes(&target.path, uid, gid, mode)?;
-        target.sync().and_then(|()| target.describe(&target.path)).map(Json)
-    })
-    .await
+    target
+        .in_volume(move |target| {
+            target.set_attributes(&target.path, uid, gid, mode)?;
+            target.sync().and_then(|()| target.describe(&target.path)).map(Json)
+        })
+        .await
 }
 
 pub(crate) async fn remove(target: Target) -> Result<StatusCode> {
-    if target.path == target.root {
+    if target.path.parent().is_none() {
         return Err(Code::InvalidArgument.error("a volume's root cannot be removed"));
     }
-    blocking(move || {
-        entry::remove(&target.path).map_err(target.failure()).and_then(|()| target.sync())
-    })
-    .await?;
+    target
+        .in_volume(move |target| {
+            entry::remove(&target.path).map_err(target.failure()).and_then(|()| target.sync())
+        })
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub(crate) async fn list(target: Target) -> Result<Json<Value>> {
-    blocking(move || {
-        let paths = entry::list(&target.path, target.options.depth)?;
-        Ok(Json(paths.iter().filter_map(|path| target.describe(path).ok()).collect()))
-    })
-    .await
+    target
+        .in_volume(move |target| {
+            let paths = entry::list(&target.path, target.options.depth)?;
+            Ok(Json(paths.iter().filter_map(|path| target.describe(path).ok()).collect()))
+        })
+        .await
 }
 
 pub(crate) async fn make_folder(target: Target) -> Result<(StatusCode, Json<Value>)> {
-    blocking(move || {
-        let ((uid, gid), path) = (target.owner(), &target.path);
-        match target.options.force && (path.is_dir() || !path.exists()) {
-            true => entry::create_folders(path, (uid, gid))?,
-            false => fs::create_dir(path).map_err(target.failure())?,
-        }
-        target.set_attributes(path, Some(uid), Some(gid), target.options.mode)?;
-        target.sync()?;
-        Ok((StatusCode::CREATED, Json(target.describe(path)?)))
-    })
-    .await
+    target
+        .in_volume(move |target| {
+            let ((uid, gid), path) = (target.owner(), &target.path);
+            match target.options.force && (path.is_dir() || !path.exists()) {
+                true => entry::create_folders(path, (uid, gid))?,
+                false => fs::create_dir(path).map_err(target.failure())?,
+            }
+            target.set_attributes(path, Some(uid), Some(gid), target.options.mode)?;
+            target.sync()?;
+            Ok((StatusCode::CREATED, Json(target.describe(path)?)))
+        })
+        .await
 }
 
 pub(crate) async fn download(target: Target) -> Result<Response> {
-    transfer::send(&target.path).await
+    let file =
+        target.in_volume(|target| File::open(&target.path).map_err(target.failure())).await?;
+    transfer::send(file.into(), &target.path).await
 }
 
 /// The file appears only once it is whole, so an upload that breaks off loses no older content.
@@ -174,27 +203,28 @@ pub(crate) async fn upload(
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<Value>)> {
-    let (content, opener) = (transfer::decode(&headers, body)?, target.clone());
-    let (file, temporary) = blocking(move || {
-        if opener.path.is_dir() || !opener.options.force && opener.path.exists() {
-            return Err(opener.failure()(io::ErrorKind::AlreadyExists.into()));
-        }
-        let folder = opener.path.parent().unwrap_or(&opener.root);
-        entry::create_folders(folder, opener.owner())?;
-        Ok(tempfile::NamedTempFile::new_in(folder).map_err(opener.failure())?.into_parts())
-    })
-    .await?;
+    let content = transfer::decode(&headers, body)?;
+    target
+        .in_volume(move |target| {
+            if target.path.is_dir() || !target.options.force && target.path.exists() {
+                return Err(target.failure()(io::ErrorKind::AlreadyExists.into()));
+            }
+            entry::create_folders(target.path.parent().unwrap_or(&target.path), target.owner())
+        })
+        .await?;
+    let (file, temporary) = tempfile::NamedTempFile::new_in(&target.root)?.into_parts();
     transfer::copy(content, file).await?.sync_all().await?;
-    blocking(move || {
-        let ((uid, gid), mode) = (target.owner(), target.options.mode.unwrap_or(0o644));
-        target.set_attributes(&temporary, Some(uid), Some(gid), Some(mode))?;
-        match target.options.force {
-            true => temporary.persist(&target.path),
-            false => temporary.persist_noclobber(&target.path),
-        }
-        .map_err(|failure| target.failure()(failure.error))?;
-        target.sync()?;
-        Ok((StatusCode::CREATED, Json(target.describe(&target.path)?)))
-    })
-    .await
+    let whole = Path::new("/").join(entry::name_of(&temporary));
+    target
+        .in_volume(move |target| {
+            let ((uid, gid), mode) = (target.owner(), target.options.mode.unwrap_or(0o644));
+            target.set_attributes(&whole, Some(uid), Some(gid), Some(mode))?;
+            let flags =
+                if target.options.force { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
+            renameat_with(CWD, &whole, CWD, &target.path, flags)
+                .map_err(|it| target.failure()(it.into()))?;
+            target.sync()?;
+            Ok((StatusCode::CREATED, Json(target.describe(&target.path)?)))
+        })
+        .await
 }

@@ -68,6 +68,8 @@ fn a_guest_cannot_get_round_its_domains() {
         let answers = answer(&format!("printf '{request}' api second | nc api.test 80"));
         assert!(answers.contains("hello") && answers.contains("403 Forbidden"), "{answers}");
 
+        host.ok("update vm --net out --allow none");
+        assert_eq!(get("203.0.113.2"), "hello");
         host.ok("update vm --allow new.test");
         assert_eq!(get("new.test"), "hello");
         assert_has(&get("api.test"), "bad address");
@@ -77,7 +79,7 @@ fn a_guest_cannot_get_round_its_domains() {
         assert_has(&get("api.test"), "bad address");
 
         let hosts = Vec::from_iter(served.try_iter().map(|line| line.replace("Host: ", "")));
-        assert_eq!(hosts, ["api.test", "A.b.cdn.test", "api.test", "new.test", "new.test"]);
+        assert_eq!(hosts.join(" "), "api.test A.b.cdn.test api.test 203.0.113.2 new.test new.test");
         let names = ["api.test", "a.b.cdn.test", "private.test", "new.test"].map(String::from);
         assert_eq!(BTreeSet::from_iter(neighbour.queries.try_iter()), names.into());
     });

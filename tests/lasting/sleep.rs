@@ -179,3 +179,18 @@ fn a_rollback_replaces_a_sleeping_vm_and_frees_what_it_had_saved() {
     assert_eq!(host.ask("vm", "v"), "OK 2");
     wait_until("its pin is gone", || host.json("store stats").number("vms") == 0);
 }
+
+#[test]
+fn a_vm_that_must_never_be_saved_is_not_copied_and_a_shutdown_removes_it() {
+    needs_kvm!();
+    let host = Host::new();
+    host.snapshot("s", TINY);
+    let request = r#"{"name": "vm", "never_save": true}"#;
+    assert!(host.http("POST", "/v1/snapshots/s/restore", request).0 < 300);
+    for line in ["sleep vm", "fork vm", "snapshot create vm copy"] {
+        assert_has(&host.fails(line), "must never be saved");
+    }
+    assert_eq!(host.inspect("vm").text("state"), "running");
+    host.ok("shutdown");
+    assert_eq!(host.names("ps -a"), [""; 0]);
+}

@@ -60,9 +60,9 @@ fn a_build_runs_only_changed_steps_keeps_its_secrets_and_leaves_the_name_after_a
         host.clone_of("app --name vm");
         let seen = host.sh("vm", "wget -qO- localhost; cat /www/made; ls -A /context");
         assert_eq!(seen, format!("new\na $b {}\n.dockerignore\nkept", SECRET.len()));
+        let secret = regex::bytes::Regex::new(SECRET).unwrap();
         for map in ["disk", "memory", "disk1"] {
             export_map(&host, "app", map, &host.path(map));
-            let secret = regex::bytes::Regex::new(SECRET).unwrap();
             assert!(!secret.is_match(&data_of(&host.path(map))), "{map}");
         }
 

@@ -161,7 +161,7 @@ impl Guest {
             let replied = host.reply(&());
             self.workload.first_process().signal(number.map_or(self.stop_signal, i32::from));
             // A caller that is attached and does not read holds up the VM's end, until the host cuts its power.
-            if number == Some(SIGKILL as u8) {
+            if number.map(i32::from) == Some(SIGKILL) {
                 shutdown::kill_and_sync(self);
             }
             return Ok(replied?);

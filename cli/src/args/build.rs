@@ -70,7 +70,7 @@ pub struct BuildSnapshot {
     #[arg(long, value_name = "CMD", group = "ready")]
     pub ready_cmd: Option<String>,
     /// With --ready-port, record the working set from a GET of this path [default: /]
-    #[arg(long, value_name = "PATH", requires = "ready_port")]
+    #[arg(long, value_name = "PATH", requires = "ready_port", value_parser = parse_path)]
     pub warm: Option<String>,
     /// The snapshot's RAM [default: 512]
     #[arg(long, value_name = "SIZE", value_parser = parse_memory, requires = "ready")]
@@ -78,6 +78,10 @@ pub struct BuildSnapshot {
     /// Its vCPUs [default: 1]
     #[arg(long, value_name = "N", requires = "ready")]
     pub cpus: Option<u32>,
+}
+
+fn parse_path(text: &str) -> Result<String, &'static str> {
+    text.starts_with('/').then(|| text.to_owned()).ok_or("it must begin with /")
 }
 
 /// Parses Docker's form of `--secret`, and reads the secret.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use mvm_egress::Rule;
 use mvm_wire::egress::Allow;
 use mvm_wire::units::{parse_duration, parse_memory};
 
@@ -41,7 +42,7 @@ pub struct E2b {
     #[arg(long = "registry", value_name = "HOST[:PORT]")]
     pub registries: Vec<String>,
     /// Open sandboxes' ports to anyone at PORT-ID.DOMAIN, which needs wildcard DNS
-    #[arg(long, value_name = "DOMAIN[:PORT]")]
+    #[arg(long, value_name = "DOMAIN[:PORT]", value_parser = parse_domain)]
     pub public_domain: Option<String>,
     /// Serve HTTPS and HTTP/2 with this certificate and its chain, in PEM form
     #[arg(long, value_name = "FILE", requires = "tls_key")]
@@ -62,4 +63,9 @@ fn parse_template(text: &str) -> Result<(String, PathBuf), &'static str> {
     parts
         .map(|(name, source)| (name.to_owned(), source.into()))
         .ok_or("write it like base=python:3.12")
+}
+
+fn parse_domain(text: &str) -> Result<String, &'static str> {
+    let is_domain = matches!(text.parse(), Ok(Rule::Domain(..))) && !text.starts_with('*');
+    is_domain.then(|| text.to_ascii_lowercase()).ok_or("write it like sandboxes.example.com")
 }

@@ -26,6 +26,7 @@ impl Instance {
             deny: self.deny.iter().map(ToString::to_string).collect(),
             secrets: self.secrets.into_iter().flat_map(|it| it.0).collect(),
             metadata_service: self.metadata_service,
+            never_save: false,
             tap: self.tap,
             ip: self.ip,
             gateway: self.gateway,

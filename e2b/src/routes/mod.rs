@@ -17,12 +17,13 @@ use std::sync::Arc;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::header::CONNECTION;
+use axum::http::{HeaderValue, Method, StatusCode, Uri, Version};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, delete, get, post, put};
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use mvm_http::Tokens;
@@ -60,7 +61,7 @@ pub(crate) fn handler(
 ) -> impl Fn(Request<Incoming>, SocketAddr) -> BoxFuture<'static, Response> + Clone {
     let gateway = Arc::new(gateway);
     let api = TowerToHyperService::new(router().with_state(gateway.clone()));
-    move |request, peer| {
+    let route = move |request: Request<Incoming>, peer| {
         if let Some(target) = proxy::Target::of(&request, &gateway.addresses) {
             let gateway = gateway.clone();
             return async move {
@@ -71,6 +72,17 @@ pub(crate) fn handler(
         // A call is finished even if its client leaves, so that no change is left half made.
         let call = tokio::spawn(api.call(request));
         call.map(|answer| answer.map_err(Error::internal).into_response()).boxed()
+    };
+    move |request, peer| {
+        let has_body = request.version() <= Version::HTTP_11 && !request.body().is_end_stream();
+        let announce_end = move |mut response: Response| {
+            // A body that is refused unread ends its connection, which the client must not use again.
+            if has_body && response.status() >= StatusCode::BAD_REQUEST {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            response
+        };
+        route(request, peer).map(announce_end).boxed()
     }
 }
 

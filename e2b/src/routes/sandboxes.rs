@@ -6,6 +6,7 @@ use std::time::UNIX_EPOCH;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::http::{Request, StatusCode};
 use axum::response::Response;
 use mvm_client::api::{parse_timestamp, precise_timestamp};
@@ -69,6 +70,7 @@ fn keep(memory: Option<bool>) -> Keep {
 pub(super) async fn create(
     State(gateway): Shared,
     owner: Owner,
+    headers: HeaderMap,
     JsonBody(request): JsonBody<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let Create {
@@ -119,6 +121,7 @@ pub(super) async fn create(
         env,
         network: (ingress, egress),
         volumes,
+        idempotency_key: headers.get("idempotency-key").map(|key| key.as_bytes().to_vec()),
     };
     let sandbox = gateway.sandboxes.create(&owner, new).await?;
     Ok((StatusCode::CREATED, Json(views::access(&sandbox.record(), &gateway.addresses))))

@@ -51,6 +51,9 @@ pub(super) fn summary(record: &Record) -> Value {
         "diskSizeMB": record.disk_bytes >> 20,
         "metadata": record.metadata,
         "state": state(record),
+        // A paused sandbox is kept until it is killed.
+        "pausedRetentionSeconds": null,
+        "expiresAt": null,
         "volumeMounts": Value::from_iter(mounts),
     });
     merge(identity(record), more)

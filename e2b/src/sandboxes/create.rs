@@ -1,6 +1,7 @@
 //! Starts sandboxes, from a template or as forks, and saves one as a template.
 
 use std::collections::BTreeMap;
+use std::slice;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -28,6 +29,8 @@ pub(crate) struct NewSandbox {
     pub env: BTreeMap<String, String>,
     pub network: (Ingress, Egress),
     pub volumes: Vec<Mount>,
+    /// A request that is sent again has the same key, and gets the same sandbox.
+    pub idempotency_key: Option<Vec<u8>>,
 }
 
 impl Sandboxes {
@@ -41,6 +44,7 @@ impl Sandboxes {
             env,
             network,
             volumes,
+            idempotency_key,
         } = new;
         let (Found { id: template_id, name: template_name, version }, (ingress, egress)) =
             (template, network);
@@ -49,7 +53,10 @@ impl Sandboxes {
             .env
             .extend(env.into_iter().chain([("E2B_TEMPLATE_ID".to_owned(), template_id.clone())]));
         let record = Record {
-            id: ids::random_name(ID_PREFIX)?,
+            id: match idempotency_key {
+                Some(key) => ids::derived_name(ID_PREFIX, &[owner.0.as_bytes(), &key])?,
+                None => ids::random_name(ID_PREFIX)?,
+            },
             owner: owner.clone(),
             state: State::Starting,
             template_id,
@@ -71,8 +78,13 @@ impl Sandboxes {
             guest_token: Token::new()?,
         };
         let instance = self.instance(&record, &record.id)?;
-        let start = self.start_vm(&record, &version, instance);
-        Ok(self.start_all(vec![record.clone()], start).await?.remove(0))
+        let (sandbox, is_new) = self.insert(record.clone());
+        if is_new {
+            let start = self.start_vm(&record, &version, instance);
+            self.start_all(slice::from_ref(&sandbox), start).await?;
+        }
+        let _ = sandbox.record.subscribe().wait_for(|it| it.state != State::Starting).await;
+        if sandbox.is_visible() { Ok(sandbox) } else { Err(sandbox.not_found()) }
     }
 
     /// Starts `count` copies of one instant of a sandbox, or none. Each has a private copy of its volumes.
@@ -86,6 +98,7 @@ impl Sandboxes {
         let (stem, old) = (ids::random_name(ID_PREFIX)?, parent.record().clone());
         let common = Record {
             state: State::Starting,
+            ends: SystemTime::now() + timeout,
             timeout,
             volumes: Vec::new(),
             guest_token: Token::new()?,
@@ -101,15 +114,14 @@ impl Sandboxes {
                 ..common.clone()
             })
         };
-        let children = (1..=count).map(child).collect::<Result<_>>()?;
+        let children = (1..=count).map(child).collect::<Result<Vec<_>>>()?;
         let request = ForkVm {
             instance: self.instance(&common, &stem)?,
             count: Some(count).filter(|&it| it > 1),
         };
-        self.start_all(children, async {
-            Ok(self.vms.client.fork_vm(&common.id, &request).await.map(drop)?)
-        })
-        .await
+        let children = Vec::from_iter(children.into_iter().map(|record| self.insert(record).0));
+        let start = async { Ok(self.vms.client.fork_vm(&common.id, &request).await.map(drop)?) };
+        self.start_all(&children, start).await.map(|()| children)
     }
 
     /// Saves a sandbox's memory and files as a version of a template. The sandbox goes on.
@@ -145,10 +157,10 @@ impl Sandboxes {
     /// Records new sandboxes, has `start` start their VMs, and then makes them visible.
     async fn start_all(
         self: &Arc<Self>,
-        records: Vec<Record>,
+        sandboxes: &[Arc<Sandbox>],
         start: impl Future<Output = Result<()>>,
-    ) -> Result<Vec<Arc<Sandbox>>> {
-        let sandboxes = Vec::from_iter(records.iter().map(|record| self.insert(record.clone())));
+    ) -> Result<()> {
+        let records = Vec::from_iter(sandboxes.iter().map(|sandbox| sandbox.record().clone()));
         let started = async {
             let is_own = |other: &&Arc<Sandbox>| other.record().owner == records[0].owner;
             if self.all.lock().values().filter(is_own).count() > self.max_per_key {
@@ -160,12 +172,12 @@ impl Sandboxes {
             start.await
         };
         if let Err(error) = started.await {
-            for sandbox in &sandboxes {
+            for sandbox in sandboxes {
                 let _ = self.kill(sandbox).await;
             }
             return Err(error);
         }
-        for sandbox in &sandboxes {
+        for sandbox in sandboxes {
             // The time that the start has taken does not count against the timeout.
             let now = SystemTime::now();
             sandbox.record.send_modify(|it| {
@@ -181,7 +193,7 @@ impl Sandboxes {
                 }
             });
         }
-        Ok(sandboxes)
+        Ok(())
     }
 
     async fn start_vm(&self, record: &Record, version: &Version, instance: Instance) -> Result<()> {

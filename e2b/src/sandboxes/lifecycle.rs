@@ -63,9 +63,15 @@ impl Sandboxes {
             // This wakes a VM that sleeps, and boots one that has ended.
             client.start_vm(&record.id, &StartVm::default()).await?;
         }
+        let envd = Envd { vms: &self.vms, vm: &record.id, token: &record.guest_token };
         if has_ended || record.state == State::Paused(Keep::Files) {
-            let envd = Envd { vms: &self.vms, vm: &record.id, token: &record.guest_token };
-            envd.start_up(&record.setup, &[], &|_| {}).await?;
+            if let Err(error) = envd.start_up(&record.setup, &[], &|_| {}).await {
+                // The VM must not run on with no timeout.
+                let _ = client.kill_vm(&record.id, &KillVm::default()).await;
+                return Err(error);
+            }
+        } else if !was_paused && !envd.answers().await {
+            self.vms.start_envd(&record.id, &[]).await?;
         }
         if was_paused || SystemTime::now() + timeout > record.ends {
             self.run_for(sandbox, timeout).await?;
@@ -154,6 +160,9 @@ impl Sandboxes {
         };
         if paused.is_err() {
             self.edit(sandbox, |record| record.state = State::Running).await?;
+            let left = sandbox.record().ends.duration_since(SystemTime::now()).unwrap_or_default();
+            let ttl_ms = Some(sandbox.record().ttl_ms(left));
+            let _ = client.update_vm(&id, &UpdateVm { ttl_ms, ..update }).await;
         }
         Ok(paused.map(drop)?)
     }

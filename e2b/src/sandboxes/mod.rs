@@ -143,7 +143,7 @@ impl Sandboxes {
                 State::Paused(keep) if unfinished_pause.is_none() => State::Paused(keep),
                 _ => State::Running,
             };
-            let (sandboxes, sandbox) = (sandboxes.clone(), sandboxes.insert(record));
+            let (sandboxes, sandbox) = (sandboxes.clone(), sandboxes.insert(record).0);
             sandboxes.watch_timeout(&sandbox);
             if let Some(keep) = unfinished_pause.or(has_ended.then_some(Keep::Files)) {
                 sandboxes.finish_pause(&sandbox, keep).await;
@@ -170,15 +170,17 @@ impl Sandboxes {
             .collect()
     }
 
-    fn insert(&self, record: Record) -> Arc<Sandbox> {
+    /// Returns the sandbox that has the record's id, and whether it is new.
+    fn insert(&self, record: Record) -> (Arc<Sandbox>, bool) {
         let id = record.id.to_string();
         let sandbox = Arc::new(Sandbox {
             record: watch::Sender::new(record),
             change: RwLock::default(),
             idle: Mutex::default(),
         });
-        self.all.lock().insert(id, sandbox.clone());
-        sandbox
+        let found = self.all.lock().entry(id).or_insert(sandbox.clone()).clone();
+        let is_new = Arc::ptr_eq(&found, &sandbox);
+        (found, is_new)
     }
 
     /// Changes a record, and writes it. The caller holds `change`.

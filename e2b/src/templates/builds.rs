@@ -2,7 +2,6 @@
 //! process.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -137,11 +136,7 @@ impl Builds {
         let own = Vec::from_iter(
             all.values().filter(|build| build.template.owner == template.owner).cloned(),
         );
-        if own.iter().filter(|build| matches!(*build.status.lock(), Status::Building)).count()
-            >= MAX_UNFINISHED
-        {
-            return Err(Error::too_many(MAX_UNFINISHED, "builds at once"));
-        } else if own.len() >= MAX_REMEMBERED {
+        if own.len() >= MAX_REMEMBERED {
             let oldest =
                 own.iter().filter(|build| is_finished(build)).min_by_key(|build| build.requested);
             all.remove(
@@ -175,10 +170,18 @@ impl Builds {
                 "logins to ECR; give from_image the user AWS and a token",
             ));
         }
+        let all = self.all.lock();
+        let is_running = |other: &&Arc<Build>| {
+            other.template.owner == *owner && matches!(*other.status.lock(), Status::Building)
+        };
+        if all.values().filter(is_running).count() >= MAX_UNFINISHED {
+            return Err(Error::too_many(MAX_UNFINISHED, "builds at once"));
+        }
         match &mut *build.status.lock() {
             status @ Status::Waiting => *status = Status::Building,
             _ => return Err(Error::invalid("the build has been started already")),
         }
+        drop(all);
         tokio::spawn(async move {
             let mut step = "base".to_owned();
             let expired =
@@ -231,18 +234,9 @@ impl Builds {
         let owner = &build.template.owner;
         let (base, setup) = self.find_base(owner, &request).await?;
         let translation = Translation::new(&request.steps, setup)?;
-        fs::create_dir_all(&self.builder.scratch)?;
-        let context = tempfile::tempdir_in(&self.builder.scratch)?;
+        let hashes = request.steps.iter().filter_map(|step| step.files_hash.as_deref());
+        let context = self.uploads.gather(owner, hashes)?;
         tokio::fs::copy(&self.vms.envd, context.path().join(ENVD)).await?;
-        for hash in request.steps.iter().filter_map(|step| step.files_hash.as_ref()) {
-            let copied = tokio::fs::copy(
-                self.uploads.path(owner, hash)?,
-                context.path().join(format!("{hash}.tar")),
-            )
-            .await;
-            copied
-                .map_err(|_| Error::invalid(format!("the archive {hash} has not been uploaded")))?;
-        }
         let name = ids::random_name("e2b-")?;
         let steps = mvm_builder::Build {
             dockerfile: Dockerfile::parse(&translation.text(), BTreeMap::new(), None)

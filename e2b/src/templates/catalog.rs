@@ -128,7 +128,11 @@ impl Catalog {
                 version.map(|version| Found { id: name.clone(), name: Some(name), version })
             }
         };
-        found.ok_or_else(|| Error::not_found(format!("template {reference:?}")))
+        found.ok_or_else(|| {
+            Error::not_found(format!(
+                "template {reference:?}; build it, or give the gateway --template"
+            ))
+        })
     }
 
     /// Fails if `template` could not be given these tags. Call it before the work that makes a version.

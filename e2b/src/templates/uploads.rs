@@ -1,6 +1,6 @@
 //! The archives that the SDKs upload for a build's `COPY` steps. Each key has a folder of its own.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
@@ -9,7 +9,7 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 use tokio::io::AsyncWriteExt;
 
 use crate::error::{Error, Result};
@@ -29,12 +29,31 @@ pub(crate) struct Uploads {
 }
 
 impl Uploads {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder, tickets: Mutex::default() }
+    /// Starts empty, since no build outlives a gateway.
+    pub fn new(folder: PathBuf) -> Result<Self> {
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        records::create_folder(&folder)?;
+        Ok(Self { folder, tickets: Mutex::default() })
+    }
+
+    /// Returns a new folder with a link to each of these archives.
+    pub fn gather<'a>(
+        &self,
+        owner: &Owner,
+        hashes: impl Iterator<Item = &'a str>,
+    ) -> Result<TempDir> {
+        let context = TempDir::new_in(&self.folder)?;
+        for hash in BTreeSet::from_iter(hashes) {
+            fs::hard_link(self.path(owner, hash)?, context.path().join(format!("{hash}.tar")))
+                .map_err(|_| Error::invalid(format!("the archive {hash} has not been uploaded")))?;
+        }
+        Ok(context)
     }
 
     /// The path of the archive that the SDK knows by `hash`.
-    pub fn path(&self, owner: &Owner, hash: &str) -> Result<PathBuf> {
+    fn path(&self, owner: &Owner, hash: &str) -> Result<PathBuf> {
         ids::check_name("an archive's hash", hash)?;
         Ok(self.folder.join(&owner.0).join(format!("{hash}.tar")))
     }

@@ -49,6 +49,7 @@ pub(super) async fn settings(
     let instance = Instance {
         name: None,
         metadata_service: given.metadata_service || own.metadata_service,
+        never_save: given.never_save || own.never_save,
         labels,
         ports: ports::merge(&own.ports, &given.ports),
         metadata_base64: given.metadata_base64.clone(),
@@ -60,6 +61,13 @@ pub(super) async fn settings(
         guest_forks: given.guest_forks.or(own.guest_forks),
         sleep_after_ms: given.sleep_after_ms.or(own.sleep_after_ms),
         restart: given.restart.or(own.restart),
+        deny: if has_network || !given.deny.is_empty() { &given.deny } else { &own.deny }.clone(),
+        secrets: if has_network || !given.secrets.is_empty() {
+            &given.secrets
+        } else {
+            &own.secrets
+        }
+        .clone(),
         ..if has_network { given } else { own.clone() }
     };
     let mut settings = InstanceSettings::new(instance, 1, has_agent, host)?;

@@ -52,6 +52,9 @@ impl Lifecycle {
     }
 
     async fn shut_down(&self, vm: &Vm, caller: Option<&Store>) -> Result<()> {
+        if vm.view().record.instance.never_save {
+            return self.remove(vm, true).await;
+        }
         let locked = timeout(TRANSITION_TIMEOUT, vm.lock_for_transition()).await;
         let (_transition, view) =
             (locked.map_err(|_| Error::Booting(vm.name().clone()))?, vm.view());

@@ -1,6 +1,7 @@
 //! What is left of a VM after a power cut, and after the loss of its host.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::process::Command;
 
 use mvm_linux::Kernel;
@@ -94,6 +95,22 @@ fn a_running_vms_volume_is_saved_at_intervals_and_outlasts_its_host() {
         wait_until("it is gone", || other.names("ps").is_empty());
         other.run_image("busybox --name vm -v data:/data:ro");
         assert_eq!(other.sh("vm", check), "1\n2\n3\n4");
+    });
+}
+
+#[test]
+fn a_stop_keeps_unsynced_writes_while_the_attached_caller_does_not_read() {
+    with_linux(|| {
+        let (host, flags) = (Host::with_booted(), Host::timeout_flags());
+        host.ok("volume create data --size 64M");
+        let script = "sysctl vm.dirty_writeback_centisecs=0; echo kept >/data/file; yes";
+        let run = format!("run busybox --memory 256 {flags} -v data:/data");
+        let mut stalled = host.spawn(&format!("{run} --name vm -- sh -c '{script}'"));
+        let mut output = BufReader::new(stalled.stdout.take().unwrap()).lines();
+        assert!(output.any(|line| line.unwrap() == "y"));
+        host.ok("stop vm");
+        stalled.kill().and_then(|()| stalled.wait()).unwrap();
+        assert_eq!(host.ok(&format!("{run} -- cat /data/file")), "kept\n");
     });
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mvm_api::{EventAction, Instance, Net, UpdateOutbound};
-use mvm_egress::{Filter, Refusal, Rules};
+use mvm_egress::{Filter, Refusal, Rule, Rules};
 use tokio::net::UnixStream;
 use tokio::task::AbortHandle;
 
@@ -79,6 +79,9 @@ pub(in crate::vm) fn updated(vm: &VmView, update: &UpdateOutbound) -> Result<(In
         )));
     };
     let UpdateOutbound { net, allow, deny, secrets } = update;
+    // As at a start, a domain closes the rest unless the same request says otherwise.
+    let names_domain = allow.iter().flatten().any(|it| matches!(it.parse(), Ok(Rule::Domain(..))));
+    let net = net.or(names_domain.then_some(Net::Restricted));
     let new = Instance {
         // Removing the last domain must not open the internet.
         net: net.or(old.net).or(Some(old_rules.net()).filter(|&it| it == Net::Restricted)),
