@@ -171,9 +171,6 @@ pub(crate) async fn capture_machine(
     request: CaptureRequest,
     watch: &mut Stopwatch,
 ) -> Result<(Captured, ActiveCapture)> {
-    if view.record.instance.never_save {
-        return Err(Error::Invalid(format!("the memory of {} must never be saved", view.name)));
-    }
     let (vmm, layout, is_held) = (view.vmm()?, &view.record.source.layout, request.hold);
     let mut lock = vm.lock_for_capture(vmm).await?;
     let capture = async {

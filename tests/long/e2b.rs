@@ -51,7 +51,7 @@ impl Gateway {
     fn start(host: &Host, flags: &str) -> Self {
         fs::write(host.path("keys"), KEYS.join("\n")).unwrap();
         let mut command = host.command(&format!(
-            "e2b --listen 3000 --token-file keys --template base=sandbox --memory 384 --pool 1 \
+            "e2b --listen 3000 --token-file keys --memory 256 --pool 1 \
              --ready-timeout {} {flags}",
             TIMEOUT.as_secs()
         ));
@@ -80,7 +80,8 @@ fn client(program: &str) -> Command {
 
 fn python(checks: &str) {
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/e2b/drive.py");
-    print!("{}", run(client("e2b/venv/bin/python").arg(script).args(checks.split(' '))));
+    let ended = client("e2b/venv/bin/python").arg(script).args(checks.split(' ')).status();
+    assert!(ended.unwrap().success());
 }
 
 #[test]
@@ -94,31 +95,42 @@ fn the_python_sdk_works_and_a_killed_gateway_loses_no_sandbox() {
                 socket.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
             })
         });
-        let gateway = Gateway::start(&host, "");
+        let gateway = Gateway::start(&host, "--template base=sandbox");
         python("commands files lifecycle access network asynchronous volumes before_restart");
         drop(gateway);
         host.ok("shutdown --keep-vms");
-        let _gateway = Gateway::start(&host, "");
+        let _gateway = Gateway::start(&host, "--template base=sandbox");
         python("after_restart");
     });
 }
 
 #[test]
-fn templates_are_built_and_the_code_interpreter_and_the_javascript_sdk_work() {
+fn the_javascript_sdk_and_the_code_interpreter_work() {
     sandbox_store();
     in_lab(|| {
         let host = sandbox_host();
+        // A build of the example's Dockerfile would take the lab a quarter of an hour.
         let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/code-interpreter");
-        host.ok(&format!(
-            "build -t interpreter '{}' --build-arg BASE=sandbox --build-arg PACKAGES= --ready-port 49999 \
-             --warm /health --memory 384 --ready-timeout {}",
-            example.display(),
-            TIMEOUT.as_secs()
+        host.run_image(&format!(
+            "sandbox --name vm -v '{}:/opt/app:ro' -w /home/user --ready-port 49999 -- python3 /opt/app/server.py",
+            example.display()
         ));
-        let _gateway = Gateway::start(&host, "--template code-interpreter-v1=interpreter");
+        host.ok("snapshot create vm interpreter --stop");
+        let templates = "--template base=interpreter --template code-interpreter-v1=interpreter";
+        let _gateway = Gateway::start(&host, templates);
         let script = ["--input-type=module", "--eval", JAVASCRIPT];
         run(client("e2b/node/bin/node").args(script).current_dir(fixture("e2b")));
-        python("interpreter templates");
+        python("interpreter");
+    });
+}
+
+#[test]
+fn the_python_sdk_builds_a_template() {
+    sandbox_store();
+    in_lab(|| {
+        let host = sandbox_host();
+        let _gateway = Gateway::start(&host, &format!("--template 'base={}'", busybox_image()));
+        python("templates");
     });
 }
 

@@ -103,6 +103,9 @@ impl Owner {
         self.check_process(&vmm)?;
         if self.vm.readiness == Readiness::Booting {
             return Err(Error::Booting(self.vm.name.clone()));
+        } else if self.vm.record.instance.never_save {
+            let name = &self.vm.name;
+            return Err(Error::Invalid(format!("the memory of {name} must never be saved")));
         }
         if matches!(self.vm.state, State::Unknown(_)) {
             self.note_activity(vmm.activity().await? == Activity::Paused);
