@@ -161,9 +161,12 @@ async fn write(
     })
     .await?;
     copy(content, file).await.map_err(Error::at(&path))?;
-    Ok(
-        json!({"name": entry::name_of(&path), "type": "file", "path": path.to_string_lossy(), "metadata": metadata}),
-    )
+    let (name, path) = (entry::name_of(&path), path.to_string_lossy());
+    let mut written = json!({"name": name, "type": "file", "path": path});
+    if !metadata.is_empty() {
+        written["metadata"] = json!(metadata);
+    }
+    Ok(written)
 }
 
 pub(crate) async fn copy(mut content: Content, file: std::fs::File) -> io::Result<File> {
