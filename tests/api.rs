@@ -75,7 +75,7 @@ fn a_request_on_tcp_needs_a_token_from_the_file_as_it_is_now() {
 #[test]
 fn tls_is_needed_off_loopback_and_a_renewed_certificate_is_picked_up() {
     let host = Host::new();
-    ["own", "new"].into_iter().for_each(|name| certify(&host, name));
+    ["own", "new"].into_iter().for_each(|name| certify(&host, name, "IP:127.0.0.1"));
     fs::write(host.path("tokens"), Served::TOKEN).unwrap();
     fs::write(host.path("weak"), "secret\n").unwrap();
     assert_has(&host.exits(2, "serve --listen 0"), "--token-file");

@@ -46,6 +46,7 @@ fn each_layer_lacks_what_it_must_not_know() {
             &["mvm-daemon", "mvm-runtime", "mvm-pools", "mvm-store", "mvm-image"],
         );
     }
+    assert_lacks(&all("mvm-crypto"), &["mvm-api", "mvm-store", "tokio"]);
     assert_lacks(&all("mvm-envd"), &["mvm-*"]);
     assert_lacks(&all("mvm-egress"), &["mvm-runtime", "mvm-vmm", "mvm-store"]);
     assert_lacks(&all("mvm-cache-server"), &["mvm-*"]);

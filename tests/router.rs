@@ -171,7 +171,7 @@ fn it_speaks_tls_and_http2_and_finishes_its_requests_before_it_leaves() {
     needs_kvm!();
     let host = Host::new();
     let service = start_service(&host, 4, "0").replace("127.0.0.1", "localhost");
-    certify(&host, "own");
+    certify(&host, "own", "IP:127.0.0.1");
     let secure = Router::start(
         &host,
         &format!("--route 127.0.0.1={service} --tls-cert own.crt --tls-key own.key"),

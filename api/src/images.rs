@@ -33,6 +33,28 @@ pub struct CommitImage {
     pub name: Name,
     #[serde(default)]
     pub force: bool,
+    /// Without it, the image has the VM's own files and settings.
+    pub export: Option<ExportImage>,
+}
+
+/// An image that a command in a running VM hands over. Its files do not pass through the caller.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ExportImage {
+    /// It writes the root file system to its standard output, as an uncompressed tar.
+    pub command: Vec<String>,
+    /// The `config` object of an OCI image's configuration.
+    pub config: serde_json::Map<String, serde_json::Value>,
+    /// The image's `source`.
+    pub source: String,
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TagImage {
+    pub name: Name,
+    #[serde(default)]
+    pub force: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -79,6 +79,13 @@ pub enum VmState {
     Exited,
 }
 
+impl VmState {
+    /// Whether the VM has neither a process nor saved memory.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Failed | Self::Exited)
+    }
+}
+
 /// What the health check of a VM's image has shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]

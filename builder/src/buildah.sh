@@ -1,6 +1,7 @@
 # shellcheck shell=sh
 # Runs in the builder VM. It unpacks the build's files from standard input, and runs Buildah with its
-# arguments. Standard output gets a tar of the image's files, and standard error the log.
+# arguments. It leaves the image's files in /work/files.tar. Standard output gets the image's
+# configuration, and standard error the log.
 set -eu
 exec 3>&1 >&2
 storage=/cache/storage
@@ -45,9 +46,8 @@ done
 buildah build --layers --format docker --pull=never --network host --cap-add AUDIT_WRITE,MKNOD,NET_RAW \
     --runtime-flag cgroup-manager=disabled --security-opt seccomp=unconfined --ignorefile /dev/null \
     --iidfile /work/id --file /work/Dockerfile "$@" /work/context 3>&-
-buildah inspect --type image --format '{{printf "%s" .Config}}' "$(cat /work/id)" >/work/config.json
+buildah inspect --type image --format '{{printf "%s" .Config}}' "$(cat /work/id)" >&3
 # With `--output`, the build above would pack the files of every stage.
 mkdir /work/export
 echo "FROM $(cat /work/id)" >/work/export/Dockerfile
 buildah build --pull=never --network host --output type=tar,dest=/work/files.tar /work/export >/dev/null
-cat /work/files.tar >&3

@@ -1,16 +1,62 @@
 //! Packs a build's context, without the files that `.dockerignore` names. Those never leave the host.
 
 use std::fs;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Component, Path, PathBuf};
 
 use globset::{GlobBuilder, GlobMatcher};
 
 use crate::{Error, Result};
 
+/// The files that a build's steps can copy.
+pub struct Context(Source);
+
+enum Source {
+    Folder(PathBuf, IgnoreRules),
+    Files(Vec<ContextFile>),
+}
+
+/// A file of a context that is in no folder.
+pub struct ContextFile {
+    pub name: String,
+    pub mode: u32,
+    pub size: u64,
+    pub content: Box<dyn Read + Send + Sync>,
+}
+
+impl Context {
+    /// What `root` holds, less what the patterns in `ignore_file` name, if that exists.
+    pub fn of_folder(root: PathBuf, ignore_file: &Path) -> Result<Self> {
+        Ok(Self(Source::Folder(root, IgnoreRules::read(ignore_file)?)))
+    }
+
+    pub fn of_files(files: Vec<ContextFile>) -> Self {
+        Self(Source::Files(files))
+    }
+
+    /// Appends the files to `tar`, under `prefix`.
+    pub(crate) fn pack(self, prefix: &Path, tar: &mut tar::Builder<impl Write>) -> io::Result<()> {
+        match self.0 {
+            Source::Folder(root, rules) => pack_folder(&root, &rules, prefix, tar),
+            Source::Files(files) => files.into_iter().try_for_each(|file| {
+                let mut header = tar::Header::new_gnu();
+                header.set_mode(file.mode);
+                header.set_size(file.size);
+                tar.append_data(&mut header, prefix.join(file.name), file.content)
+            }),
+        }
+    }
+}
+
+impl ContextFile {
+    pub fn new(name: String, mode: u32, bytes: Vec<u8>) -> Self {
+        Self { name, mode, size: bytes.len() as u64, content: Box::new(io::Cursor::new(bytes)) }
+    }
+}
+
 /// The lines of a `.dockerignore`. The last one that matches a path, or a folder above it, decides.
 #[derive(Default)]
-pub(crate) struct IgnoreRules(Vec<Pattern>);
+struct IgnoreRules(Vec<Pattern>);
 
 struct Pattern {
     glob: GlobMatcher,
@@ -19,7 +65,7 @@ struct Pattern {
 }
 
 impl IgnoreRules {
-    pub fn read(path: &Path) -> Result<Self> {
+    fn read(path: &Path) -> Result<Self> {
         match mvm_files::read_text(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
             text => Self::parse(&text.map_err(Error::system(format!("read {}", path.display())))?)
@@ -66,8 +112,8 @@ impl IgnoreRules {
     }
 }
 
-/// Appends what `root` holds to `tar`, under `prefix`. Links stay links, and special files are left out.
-pub(crate) fn pack(
+/// Links stay links, and special files are left out.
+fn pack_folder(
     root: &Path,
     rules: &IgnoreRules,
     prefix: &Path,
@@ -117,7 +163,7 @@ mod tests {
         }
         let text = "# note\r\n/.env \r\n*.md\r\n! README.md\r\n**/*.pyc\r\n./target/\r\n!target/keep/app\r\n{a}\r\n";
         let (rules, mut tar) = (IgnoreRules::parse(text).unwrap(), tar::Builder::new(Vec::new()));
-        pack(root.path(), &rules, Path::new("c"), &mut tar).unwrap();
+        pack_folder(root.path(), &rules, Path::new("c"), &mut tar).unwrap();
         let mut archive = tar::Archive::new(io::Cursor::new(tar.into_inner().unwrap()));
         let mut names = Vec::from_iter(
             archive.entries().unwrap().map(|it| it.unwrap().path().unwrap().into_owned()),

@@ -1,15 +1,15 @@
 //! Builds an image from a Dockerfile, with Buildah in a VM of its own.
 //!
 //! The host finds the [base images](Dockerfile::bases), which the VM gets as disks. So no registry's
-//! credentials enter it. The steps' cache is a volume. This crate knows mvm only through `mvm-client`, and
-//! the daemon must be on this machine.
+//! credentials enter it. The steps' cache is a volume, and the daemon reads the new image straight from
+//! the VM, so no file of a build lies on the host unencrypted. This crate knows mvm only through
+//! `mvm-client`, and the daemon must be on this machine.
 
 #![forbid(unsafe_code)]
 
 mod base;
 mod context;
 mod dockerfile;
-mod folder;
 mod log;
 mod session;
 mod vm;
@@ -17,12 +17,13 @@ mod vm;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use mvm_client::Client;
-use mvm_client::api::{ImageImported, ImageSource, ImportImage, Instance, Name};
+use mvm_client::api::{ImageImported, Instance, Name};
 
+pub use self::context::{Context, ContextFile};
 pub use self::dockerfile::Dockerfile;
-use self::folder::BuildFolder;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -53,19 +54,17 @@ pub struct Builder {
     pub client: Client,
     /// The image with Buildah, which `mvm setup` makes.
     pub image: PathBuf,
-    /// A folder for temporary files, with room for a built image.
-    pub scratch: PathBuf,
 }
 
 /// One build.
 // It holds secrets, so it has no `Debug`.
 pub struct Build {
+    /// The name of the new image. It replaces any image of that name.
+    pub name: Name,
     pub dockerfile: Dockerfile,
     /// The stored image for each of `Dockerfile::bases`.
     pub bases: Vec<Name>,
-    pub context: PathBuf,
-    /// The file with the patterns of the files that are left out of the context, if it exists.
-    pub ignore_file: PathBuf,
+    pub context: Context,
     /// The content of each `--mount=type=secret`, by its id.
     pub secrets: BTreeMap<String, Vec<u8>>,
     /// The volume with the results of earlier steps. It is made if it is missing, and builds that share it
@@ -78,31 +77,25 @@ pub struct Build {
     pub instance: Instance,
 }
 
-/// An image that has been built, and is not in the store yet.
-pub struct BuiltImage {
-    client: Client,
-    folder: BuildFolder,
-}
-
 impl Builder {
-    /// Runs the build, and passes each line of its output to `log`. Dropping the future ends its VM.
+    /// Runs the build and stores its image, and passes each line of its output to `log`. Dropping the
+    /// future ends its VM.
     pub async fn build(
         &self,
         build: Build,
-        log: impl Fn(&str) + Send + 'static,
-    ) -> Result<BuiltImage> {
-        let ignored = context::IgnoreRules::read(&build.ignore_file)?;
-        let folder = BuildFolder::create(&self.scratch)
-            .map_err(Error::system(format!("use {}", self.scratch.display())))?;
+        log: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Result<ImageImported> {
         let mut bases = Vec::new();
         for name in &build.bases {
             bases.push(base::Base::new(self.client.get_image(name).await?)?);
         }
-        let log = log::Log::new(Box::new(log), &build.dockerfile, &bases);
-        let (vm, log) = vm::BuilderVm::start(self, &build, &bases, log).await?;
-        let built = session::run(&vm, build, (bases, ignored), folder.path(), log).await;
-        let stopped = vm.stop().await;
-        built.and(stopped).map(|()| BuiltImage { client: self.client.clone(), folder })
+        let sink: log::Sink = Arc::new(log);
+        let vm = vm::BuilderVm::start(self, &build, &bases, &sink).await?;
+        let built = session::run(&vm, build, bases, sink.clone()).await;
+        if let Err(error) = vm.stop().await {
+            sink(&format!("The build's cache may not have been saved: {error}"));
+        }
+        built
     }
 }
 
@@ -111,15 +104,4 @@ pub fn host_cache() -> Name {
     let host = nix::unistd::gethostname().unwrap_or_default();
     let host = host.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     format!("build-cache-{host:.52}").parse().expect("it was made of what a name allows")
-}
-
-impl BuiltImage {
-    /// Stores the image as `name`, in place of any image that has that name.
-    pub async fn import(&self, name: &Name) -> Result<ImageImported> {
-        let (source, name) = (ImageSource::Path(self.folder.path().to_owned()), Some(name.clone()));
-        Ok(self
-            .client
-            .import_image(&ImportImage { source, name, force: true, credentials: None })
-            .await?)
-    }
 }

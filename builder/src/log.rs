@@ -1,6 +1,6 @@
 //! Turns Buildah's output into lines for the user, and notes which step is running.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use mvm_client::printable;
 use regex::Regex;
@@ -14,8 +14,11 @@ const MAX_LINE: usize = 16 << 10;
 
 static STEP: LazyLock<Regex> = LazyLock::new(|| pattern(r"^(?:\[(\d+)/\d+\] )?STEP (\d+)/\d+: "));
 
+/// Takes each line that the user is to see.
+pub(crate) type Sink = Arc<dyn Fn(&str) + Send + Sync>;
+
 pub(crate) struct Log {
-    sink: Box<dyn Fn(&str) + Send>,
+    sink: Sink,
     /// Each base's id, which Buildah prints, and the name that the user has written.
     names: Vec<(String, String)>,
     partial: Vec<u8>,
@@ -25,14 +28,10 @@ pub(crate) struct Log {
 }
 
 impl Log {
-    pub fn new(sink: Box<dyn Fn(&str) + Send>, dockerfile: &Dockerfile, bases: &[Base]) -> Self {
+    pub fn new(sink: Sink, dockerfile: &Dockerfile, bases: &[Base]) -> Self {
         let names =
             bases.iter().map(|base| base.id.clone()).zip(dockerfile.bases().to_vec()).collect();
         Self { sink, names, partial: Vec::new(), step: None, last_line: String::new() }
-    }
-
-    pub fn say(&self, line: &str) {
-        (self.sink)(line);
     }
 
     pub fn write(&mut self, bytes: &[u8]) {
@@ -85,7 +84,7 @@ impl Log {
         {
             return;
         }
-        self.say(if line.starts_with("--> Using cache") { "--> Using cache" } else { &line });
+        (self.sink)(if line.starts_with("--> Using cache") { "--> Using cache" } else { &line });
         self.last_line = line;
     }
 }

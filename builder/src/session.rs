@@ -1,83 +1,76 @@
-//! Runs `buildah.sh` in a builder VM: sends it the build's files, and receives the image.
+//! Runs `buildah.sh` in a builder VM: sends it the build's files, and has the daemon store the image.
 
-use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::thread;
 
-use mvm_client::api::{Exec, Process};
+use mvm_client::api::{CommitImage, Exec, ExportImage, ImageImported, Name, Process};
 use mvm_client::{Frame, FrameWriter, Stream, StreamReader};
-use ring::digest::{Context, SHA256};
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::{Map, Value};
 use tokio::task::spawn_blocking;
 
 use crate::base::Base;
-use crate::context::{self, IgnoreRules};
-use crate::log::Log;
+use crate::context::{Context, ContextFile};
+use crate::log::{Log, Sink};
 use crate::vm::BuilderVm;
 use crate::{Build, Error, Result};
 
 const SCRIPT: &str = include_str!("buildah.sh");
-const LAYER: &str = "layer.tar";
+const MAX_CONFIGURATION: usize = 1 << 20;
 
-/// Writes the image to `folder`, as `docker save` would.
+/// What the script writes to its standard output.
+#[derive(Deserialize)]
+struct Configuration {
+    config: Option<Map<String, Value>>,
+}
+
 pub(crate) async fn run(
     vm: &BuilderVm,
     build: Build,
-    (bases, ignored): (Vec<Base>, IgnoreRules),
-    folder: &Path,
-    mut log: Log,
-) -> Result<()> {
-    let script = ["sh", "-c", SCRIPT, "build"].map(String::from).into_iter().chain(flags(&build));
-    let Stream { reader, writer } = vm.client.exec_stream(&vm.name, &exec(script)).await?;
-    let layer =
-        File::create(folder.join(LAYER)).map_err(Error::system("create the image's file"))?;
+    bases: Vec<Base>,
+    sink: Sink,
+) -> Result<ImageImported> {
+    let command = ["sh", "-c", SCRIPT, "build"].map(String::from).into_iter().chain(flags(&build));
+    let process = Process { command: command.collect(), ..Process::default() };
+    let exec = Exec { process, ..Exec::default() };
+    let Stream { reader, writer } = vm.client.exec_stream(&vm.name, &exec).await?;
+    let (inputs, mut log) = (inputs(&build, &bases), Log::new(sink, &build.dockerfile, &bases));
+    let Build { name, dockerfile, context, .. } = build;
     let exchange = move || {
         let (sent, received) = thread::scope(|scope| {
-            let sender = scope.spawn(|| send(&build, &bases, &ignored, &writer));
-            let received = receive(reader, layer, &mut log);
+            let sender = scope.spawn(|| send(inputs, context, &writer));
+            let received = receive(reader, &mut log);
             let _ = writer.shutdown(Shutdown::Both);
             (sender.join().unwrap_or(Ok(())), received)
         });
         // A script that has failed stops reading, and its own error says more.
-        if let Some(cause) = sent
-            .err()
-            .filter(|it| ![ErrorKind::BrokenPipe, ErrorKind::ConnectionReset].contains(&it.kind()))
-        {
+        let is_hang_up = |it: &io::Error| {
+            matches!(it.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
+        };
+        if let Some(cause) = sent.err().filter(|it| !is_hang_up(it)) {
             return Err(Error::system("read the context")(cause));
         }
-        received
-            .map_err(Error::system("receive the image"))?
-            .map_err(|message| log.failure(&build.dockerfile, &message))
+        let ended = received.map_err(Error::system("follow the build"))?;
+        ended.map_err(|message| log.failure(&dockerfile, &message))
     };
-    let diff_id =
+    let output =
         spawn_blocking(exchange).await.map_err(|cause| Error::Builder(cause.to_string()))??;
-    let command = ["cat", "/work/config.json"].map(String::from).into_iter();
-    let config = serde_json::from_str::<Value>(
-        &vm.client.exec_in_vm(&vm.name, &exec(command)).await?.stdout,
-    );
-    let config = config
-        .map_err(|cause| Error::Builder(format!("the image's settings are not valid: {cause}")))?;
-    let config = json!({
-        "architecture": config["architecture"],
-        "os": config["os"],
-        "config": config["config"],
-        "rootfs": {"diff_ids": [format!("sha256:{diff_id}")]},
-    });
-    let manifest = json!([{"Config": "config.json", "Layers": [LAYER]}]);
-    [("config.json", config), ("manifest.json", manifest)]
-        .iter()
-        .try_for_each(|(name, json)| fs::write(folder.join(name), json.to_string()))
-        .map_err(Error::system("write the image's settings"))
+    store(vm, name, &output).await
 }
 
-fn exec(command: impl Iterator<Item = String>) -> Exec {
-    Exec {
-        process: Process { command: command.collect(), ..Process::default() },
-        ..Exec::default()
-    }
+async fn store(vm: &BuilderVm, name: Name, configuration: &[u8]) -> Result<ImageImported> {
+    let Configuration { config } = serde_json::from_slice(configuration)
+        .map_err(|cause| Error::Builder(format!("the image's settings are not valid: {cause}")))?;
+    let export = ExportImage {
+        command: ["cat", "/work/files.tar"].map(String::from).into(),
+        config: config.unwrap_or_default(),
+        source: "a Dockerfile".to_owned(),
+    };
+    let request = CommitImage { name, force: true, export: Some(export) };
+    Ok(vm.client.commit_vm(&vm.name, &request).await?)
 }
 
 fn flags(build: &Build) -> Vec<String> {
@@ -94,55 +87,44 @@ fn flags(build: &Build) -> Vec<String> {
     arguments.chain(secrets).chain(target).chain(no_cache).collect()
 }
 
+/// The files that the script needs besides the context, by their paths in the VM.
+fn inputs(build: &Build, bases: &[Base]) -> Context {
+    let dockerfile = build.dockerfile.with_ids(&Vec::from_iter(bases.iter().map(|base| &*base.id)));
+    let mut files = vec![("work/Dockerfile".to_owned(), dockerfile.into_bytes())];
+    for base in bases {
+        let place = |(name, bytes)| (format!("work/bases/{}/{name}", base.layer_id), bytes);
+        files.extend(base.files().map(place));
+    }
+    let secrets = build.secrets.values().enumerate();
+    files.extend(secrets.map(|(number, bytes)| (format!("secrets/{number}"), bytes.clone())));
+    let file = |(path, bytes)| ContextFile::new(path, 0o600, bytes);
+    Context::of_files(files.into_iter().map(file).collect())
+}
+
 /// Sends the script its input. After a failure it closes the stream, so that no part is built.
-fn send(
-    build: &Build,
-    bases: &[Base],
-    ignored: &IgnoreRules,
-    socket: &UnixStream,
-) -> io::Result<()> {
+fn send(inputs: Context, context: Context, socket: &UnixStream) -> io::Result<()> {
     let mut tar =
         tar::Builder::new(BufWriter::with_capacity(64 << 10, FrameWriter(socket, Frame::Input)));
     tar.follow_symlinks(false);
     tar.sparse(false);
-    let dockerfile = build.dockerfile.with_ids(&Vec::from_iter(bases.iter().map(|base| &*base.id)));
-    let mut files = vec![("work/Dockerfile".to_owned(), dockerfile.into_bytes())];
-    for base in bases {
-        files.extend(
-            base.files()
-                .map(|(name, bytes)| (format!("work/bases/{}/{name}", base.layer_id), bytes)),
-        );
-    }
-    let secrets = build.secrets.values().enumerate();
-    files.extend(secrets.map(|(number, bytes)| (format!("secrets/{number}"), bytes.clone())));
-    let append = |(path, bytes): (String, Vec<u8>)| {
-        let mut header = tar::Header::new_gnu();
-        header.set_mode(0o600);
-        header.set_size(bytes.len() as u64);
-        tar.append_data(&mut header, path, &bytes[..])
-    };
-    let sent = files.into_iter().try_for_each(append);
-    sent.and_then(|()| context::pack(&build.context, ignored, Path::new("work/context"), &mut tar))
+    let sent = inputs.pack(Path::new(""), &mut tar);
+    sent.and_then(|()| context.pack(Path::new("work/context"), &mut tar))
         .inspect_err(|_| drop(socket.shutdown(Shutdown::Both)))?;
     tar.into_inner()?.flush()?;
     Frame::Input(Vec::new()).write_to(socket)
 }
 
-/// Writes the script's output to `layer`. Returns its digest, or the agent's message if the script fails.
-fn receive(
-    mut reader: StreamReader,
-    mut layer: File,
-    log: &mut Log,
-) -> io::Result<Result<String, String>> {
-    let mut digest = Context::new(&SHA256);
+/// Returns the script's standard output, or the agent's message if the script fails.
+fn receive(mut reader: StreamReader, log: &mut Log) -> io::Result<Result<Vec<u8>, String>> {
+    let mut output = Vec::new();
     loop {
         match Frame::read_from(&mut reader)? {
-            Frame::Output(bytes) => {
-                digest.update(&bytes);
-                layer.write_all(&bytes)?;
+            Frame::Output(_) if output.len() > MAX_CONFIGURATION => {
+                return Err(io::Error::other("the image's settings are over 1 MiB"));
             }
+            Frame::Output(bytes) => output.extend(bytes),
             Frame::Error(bytes) => log.write(&bytes),
-            Frame::Exit { status: 0, .. } => return Ok(Ok(hex::encode(digest.finish()))),
+            Frame::Exit { status: 0, .. } => return Ok(Ok(output)),
             Frame::Exit { message, .. } => return Ok(Err(message)),
             _ => {}
         }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use mvm_client::api::{
     AddDisk, Attach, CreateVolume, ErrorCode, ImageSource, ImportImage, Instance,
 };
-use mvm_client::api::{Labels, Name, Process, RunVm, UpdateVm, VmState, VolumeMount};
+use mvm_client::api::{Labels, Name, Process, RunVm, UpdateVm, VolumeMount};
 use mvm_client::{Client, Stream};
 
 use crate::base::Base;
-use crate::log::Log;
+use crate::log::Sink;
 use crate::{Build, Builder, Error, Result};
 
 /// The label of each builder, whose value is its cache's name.
@@ -25,7 +25,8 @@ const CACHE_RETRY_DELAY: Duration = Duration::from_secs(1);
 pub(crate) struct BuilderVm {
     pub client: Client,
     pub name: Name,
-    /// The stream of the VM's main command, which only waits. So the VM ends however this process does.
+    /// The stream of the VM's main command, which only waits. The VM ends when this process closes the
+    /// stream or dies.
     attached: Stream,
 }
 
@@ -35,8 +36,8 @@ impl BuilderVm {
         builder: &Builder,
         build: &Build,
         bases: &[Base],
-        log: Log,
-    ) -> Result<(Self, Log)> {
+        log: &Sink,
+    ) -> Result<Self> {
         let client = &builder.client;
         if !builder.image.exists() {
             return Err(Error::Invalid(
@@ -62,7 +63,7 @@ impl BuilderVm {
             match client.run_vm(&request).await {
                 Err(error) if error.code() == Some(ErrorCode::VolumeInUse) => {
                     if !std::mem::replace(&mut is_waiting, true) {
-                        log.say("Waiting for another build, which has the cache");
+                        log("Waiting for another build, which has the cache");
                     }
                     tokio::time::sleep(CACHE_RETRY_DELAY).await;
                 }
@@ -71,7 +72,7 @@ impl BuilderVm {
         };
         let attached = client.attach_to_vm(&name, &Attach { terminal: None }).await?;
         client.update_vm(&name, &UpdateVm { ttl_ms: Some(None), ..UpdateVm::default() }).await?;
-        Ok((Self { client: client.clone(), name, attached }, log))
+        Ok(Self { client: client.clone(), name, attached })
     }
 
     /// Removes the VM, and returns once the cache is saved.
@@ -119,7 +120,7 @@ fn run_request(image: Name, build: &Build, bases: &[Base]) -> RunVm {
 /// Removes the VMs that interrupted builds have left.
 async fn remove_abandoned(client: &Client, cache: &Name) -> Result<()> {
     for vm in client.list_matching_vms(&[format!("label={LABEL}={cache}")]).await? {
-        if matches!(vm.state, VmState::Exited | VmState::Failed) {
+        if vm.state.has_ended() {
             // Another build may be removing it too.
             let _ = client.stop_vm(&vm.name).await;
         }

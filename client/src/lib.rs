@@ -25,6 +25,7 @@ mod tests;
 
 /// The types of the requests and replies.
 pub use mvm_api as api;
+pub use mvm_wire::mailbox::MAX_METADATA;
 pub use mvm_wire::stream::{
     CommandOutput, Frame, Reader as FrameReader, Writer as FrameWriter, printable,
 };

@@ -161,6 +161,11 @@ impl Client {
         self.call(Method::GET, &format!("/v1/images/{image}")).await
     }
 
+    /// Gives an image a second name.
+    pub async fn tag_image(&self, image: &Name, request: &api::TagImage) -> Result<api::ImageInfo> {
+        self.call_with_body(Method::POST, &format!("/v1/images/{image}/tag"), request).await
+    }
+
     /// Removes an image's name. With `force`, the caller's key need not open the image.
     pub async fn remove_image(&self, image: &Name, force: bool) -> Result<api::Removed> {
         self.call(Method::DELETE, &format!("/v1/images/{image}{}", force_query(force))).await

@@ -98,8 +98,8 @@ impl Home {
         StoreUrl::parse_in("store", &self.data)
     }
 
-    /// The key that the records in `run` are encrypted with, and so not in that folder.
-    pub(crate) fn record_key(&self) -> PathBuf {
+    /// The key that the records in `run` and `e2b` are encrypted with, and so not in those folders.
+    pub fn record_key(&self) -> PathBuf {
         self.data.join("records.key")
     }
 
@@ -157,7 +157,7 @@ impl Home {
     }
 
     /// The folder for large temporary files.
-    pub fn scratch(&self) -> PathBuf {
+    pub(crate) fn scratch(&self) -> PathBuf {
         self.run().join("tmp")
     }
 

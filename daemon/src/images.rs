@@ -4,15 +4,21 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use mvm_api::{ImageImported, ImageInfo, ImageList, ImageSource, ImportImage, Name};
+use mvm_api::{ImageImported, ImageInfo, ImageList, ImageSource, ImportImage, Name, TagImage};
 use mvm_image::{Image, Imported, Source, Target};
 use mvm_runtime::if_taken;
-use mvm_store::{IfTaken, Progress, Store};
+use mvm_store::{IfTaken, Labels, Progress, Store};
 
 use crate::error::Result;
 
 pub(crate) async fn find(store: &Store, name: &Name) -> Result<Image> {
     Ok(store.images().find(name).await?.try_into()?)
+}
+
+pub(crate) async fn tag(store: &Store, image: &Name, request: TagImage) -> Result<ImageInfo> {
+    let (images, TagImage { name, force }) = (store.images(), request);
+    let tagged = images.tag(images.find(image).await?, name, Labels::default(), if_taken(force));
+    Ok(info(tagged.await?.try_into()?))
 }
 
 /// Lists the images. Those that the caller's key does not open are shown as locked.

@@ -4,15 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::extract::FromRef;
+use mvm_crypto::RecordKey;
 use mvm_pools::{Pools, Services};
 use mvm_runtime::{
     Authority, BootPaths, Capturer, HandlerProgram, HostCpuProbe, Launcher, MemoryPressureMonitor,
     Pager,
 };
 use mvm_runtime::{Lifecycle, Pins, Volumes};
-use mvm_runtime::{
-    MemoryLedger, RecordKey, Registry, SettingsSource, Spares, StoreWrites, VmFolders,
-};
+use mvm_runtime::{MemoryLedger, Registry, SettingsSource, Spares, StoreWrites, VmFolders};
 use mvm_store::Stores;
 use tokio::sync::mpsc;
 

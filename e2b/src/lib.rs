@@ -24,11 +24,13 @@ use std::time::Duration;
 
 use mvm_builder::Builder;
 use mvm_client::api::Name;
+use mvm_crypto::RecordKey;
 use mvm_http::{Server, Tls, Tokens};
 
+use self::records::RecordFolder;
 use self::routes::{Addresses, Gateway};
 use self::sandboxes::Sandboxes;
-use self::templates::{Builds, Catalog, Uploads};
+use self::templates::{Builds, Catalog, TemplateBuilder, Uploads};
 use self::vms::Vms;
 use self::volumes::Volumes;
 
@@ -59,6 +61,8 @@ pub struct Options {
     pub ready_timeout_ms: Option<u64>,
     /// The folder for the gateway's records.
     pub folder: PathBuf,
+    /// The file with the key that they are encrypted with. It is made if it is missing.
+    pub record_key: PathBuf,
     /// The `mvm-envd` program.
     pub envd: PathBuf,
     /// It holds the client of the daemon, too.
@@ -123,12 +127,15 @@ pub async fn serve(options: Options, stop: impl Future) -> Result<(), StartError
 }
 
 async fn open(options: &Options, tokens: Tokens, addresses: Addresses) -> error::Result<Gateway> {
-    let (vms, folder) = (Arc::new(Vms::new(options)), &options.folder);
+    let vms = Arc::new(Vms::new(options));
+    let key = Arc::new(RecordKey::new(options.record_key.clone()));
+    let folder = RecordFolder { path: options.folder.clone(), key };
     let shared = templates::prepare_shared(&vms, options).await?;
-    let catalog = Arc::new(Catalog::open(vms.clone(), &folder.join("templates"), shared)?);
-    let uploads = Arc::new(Uploads::new(folder.join("uploads"))?);
-    let builds = Arc::new(Builds::new(options, vms.clone(), catalog.clone(), uploads.clone()));
-    let volumes = Arc::new(Volumes::open(vms.clone(), &folder.join("volumes"))?);
-    let sandboxes = Sandboxes::open(vms, &folder.join("sandboxes"), options.max_sandboxes).await?;
+    let catalog = Arc::new(Catalog::open(vms.clone(), &folder, shared).await?);
+    let uploads = Arc::new(Uploads::new(options.folder.clone()));
+    let builder = TemplateBuilder::new(options, vms.clone(), catalog.clone(), uploads.clone());
+    let builds = Arc::new(Builds::new(catalog.clone(), builder));
+    let volumes = Arc::new(Volumes::open(vms.clone(), &folder)?);
+    let sandboxes = Sandboxes::open(vms, &folder, options.max_sandboxes).await?;
     Ok(Gateway { tokens, addresses, catalog, uploads, builds, volumes, sandboxes })
 }

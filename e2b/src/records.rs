@@ -1,4 +1,4 @@
-//! A folder with one JSON file for each sandbox, template or volume. Only its owner can read it, since the
+//! A folder with one file for each sandbox, template or volume. The files are encrypted JSON, since the
 //! records hold tokens and secrets.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -6,14 +6,18 @@ use std::io::{self, ErrorKind};
 use std::marker::PhantomData;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use mvm_client::api::Name;
+use mvm_crypto::RecordKey;
 use mvm_files::Durability;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::task::spawn_blocking;
 
 use crate::error::{Error, Result};
+
+const EXTENSION: &str = "record";
 
 /// Keeps a second gateway out of `folder` while the result lives.
 pub(crate) fn lock(folder: &Path) -> io::Result<File> {
@@ -28,7 +32,7 @@ pub(crate) fn lock(folder: &Path) -> io::Result<File> {
     }
 }
 
-pub(crate) fn create_folder(folder: &Path) -> io::Result<()> {
+fn create_folder(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
@@ -37,41 +41,54 @@ fn named(path: &Path) -> impl Fn(io::Error) -> io::Error + use<> {
     move |cause| io::Error::other(format!("cannot use {}: {cause}", path.display()))
 }
 
+/// Where the records of all kinds are, and their key.
+pub(crate) struct RecordFolder {
+    pub path: PathBuf,
+    pub key: Arc<RecordKey>,
+}
+
 /// A later gateway must be able to read a `T`, so new fields need defaults.
 pub(crate) struct Records<T> {
     folder: PathBuf,
+    key: Arc<RecordKey>,
     kind: PhantomData<fn() -> T>,
 }
 
-impl<T: Serialize + DeserializeOwned> Records<T> {
+impl<T: Clone + Send + Serialize + DeserializeOwned + 'static> Records<T> {
     /// Also returns the records. One that cannot be read is logged, and left alone.
-    pub fn open(folder: &Path) -> Result<(Self, Vec<T>)> {
-        let mut all = Vec::new();
-        for entry in
-            create_folder(folder).and_then(|()| fs::read_dir(folder)).map_err(named(folder))?
-        {
+    pub fn open(parent: &RecordFolder, kind: &str) -> Result<(Self, Vec<T>)> {
+        let (folder, key, mut all) = (parent.path.join(kind), parent.key.clone(), Vec::new());
+        let entries = create_folder(&folder).and_then(|()| fs::read_dir(&folder));
+        for entry in entries.map_err(named(&folder))? {
             let path = entry?.path();
-            if path.extension().is_none_or(|it| it != "json") {
-                continue;
+            if path.extension().is_some_and(|it| it == EXTENSION) {
+                let read = key.read_file::<T>(&path).map_err(named(&path));
+                all.extend(read.inspect_err(|error| tracing::error!("{error}")));
             }
-            let read = fs::read(&path).and_then(|json| Ok(serde_json::from_slice(&json)?));
-            all.extend(read.map_err(named(&path)).inspect_err(|error| tracing::error!("{error}")));
         }
-        Ok((Self { folder: folder.to_owned(), kind: PhantomData }, all))
+        Ok((Self { folder, key, kind: PhantomData }, all))
     }
 
     /// Writes a record so that it survives a power cut.
     pub async fn write(&self, id: &Name, record: &T) -> Result<()> {
-        let (path, json) = (self.path(id), serde_json::to_vec(record).map_err(Error::internal)?);
-        let write =
-            move || mvm_files::replace(&path, &json, Durability::Synced).map_err(named(&path));
-        Ok(spawn_blocking(write).await.map_err(Error::internal)??)
+        spawn_blocking(self.writer(id, record, Durability::Synced))
+            .await
+            .map_err(Error::internal)?
     }
 
     /// Writes a record without waiting for the disk, so that it survives the end of this process.
     pub fn write_unsynced(&self, id: &Name, record: &T) -> Result<()> {
-        let (path, json) = (self.path(id), serde_json::to_vec(record).map_err(Error::internal)?);
-        Ok(mvm_files::replace(&path, &json, Durability::Unsynced).map_err(named(&path))?)
+        self.writer(id, record, Durability::Unsynced)()
+    }
+
+    fn writer(
+        &self,
+        id: &Name,
+        record: &T,
+        durability: Durability,
+    ) -> impl FnOnce() -> Result<()> + use<T> {
+        let (path, key, record) = (self.path(id), self.key.clone(), record.clone());
+        move || Ok(key.write_file(&path, &record, durability).map_err(named(&path))?)
     }
 
     pub fn remove(&self, id: &Name) -> Result<()> {
@@ -84,6 +101,6 @@ impl<T: Serialize + DeserializeOwned> Records<T> {
     }
 
     fn path(&self, id: &Name) -> PathBuf {
-        self.folder.join(format!("{id}.json"))
+        self.folder.join(format!("{id}.{EXTENSION}"))
     }
 }

@@ -12,7 +12,7 @@ use hyper_util::rt::TokioIo;
 use mvm_client::api::{
     ConnectToPort, CopyFiles, Exec, Instance, Labels, Name, Process, RunVm, VolumeMount,
 };
-use mvm_client::{Client, Frame, FrameReader, FrameWriter, Stream};
+use mvm_client::{Client, Frame, FrameReader, FrameWriter, MAX_METADATA, Stream};
 use mvm_envd::Settings;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
@@ -23,7 +23,6 @@ use crate::network::Egress;
 
 /// The label of each VM and snapshot of the gateway's. Its value says what that is for.
 const LABEL: &str = "mvm.e2b";
-const MAX_METADATA: usize = 64 << 10;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Size {

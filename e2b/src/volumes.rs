@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -22,7 +21,7 @@ use tokio::sync::{OwnedRwLockWriteGuard, RwLock};
 use crate::error::{Error, Result, if_found};
 use crate::guest::{Envd, GuestSetup};
 use crate::ids::{self, Owner, Token};
-use crate::records::Records;
+use crate::records::{RecordFolder, Records};
 use crate::sandboxes::{Sandboxes, State};
 use crate::vms::{self, Size, Vms};
 
@@ -63,8 +62,8 @@ impl Volume {
 }
 
 impl Volumes {
-    pub fn open(vms: Arc<Vms>, folder: &Path) -> Result<Self> {
-        let (records, all) = Records::open(folder)?;
+    pub fn open(vms: Arc<Vms>, folder: &RecordFolder) -> Result<Self> {
+        let (records, all) = Records::open(folder, "volumes")?;
         Ok(Self { vms, records, all: Mutex::new(all.into_iter().map(Volume::new).collect()) })
     }
 
@@ -129,9 +128,7 @@ impl Volumes {
     pub async fn release(&self, volume: &Volume, sandboxes: &Sandboxes) -> Result<Released> {
         let (mut has_helper, Record { id, name, .. }) =
             (volume.has_helper.clone().write_owned().await, &volume.record);
-        if let Some(holder) =
-            sandboxes.select(|it| it.volumes.iter().any(|mount| mount.id == *id)).pop()
-        {
+        if let Some((holder, _)) = sandboxes.holder_of(id) {
             let message = format!(
                 "the sandbox {} has the volume {name}, and mvm mounts it in one at a time",
                 holder.record().id
@@ -159,9 +156,7 @@ impl Volumes {
         };
         let in_use = loop {
             let has_helper = volume.has_helper.clone().read_owned().await;
-            if let Some(holder) =
-                sandboxes.select(|it| it.volumes.iter().any(|mount| mount.id == *id)).pop()
-            {
+            if let Some((holder, path)) = sandboxes.holder_of(id) {
                 let record = holder.record().clone();
                 if record.state != State::Running {
                     let message = format!(
@@ -170,20 +165,14 @@ impl Volumes {
                     );
                     return Err(Error::new(StatusCode::CONFLICT, message));
                 }
-                record
-                    .volumes
-                    .iter()
-                    .filter(|mount| mount.id == *id)
-                    .try_for_each(|mount| set_path(&mount.path).map(drop))?;
+                set_path(&path)?;
                 return Ok(sandboxes.send(&holder, mvm_envd::PORT, request).await?.map(Body::new));
             } else if *has_helper {
                 break has_helper;
             }
             drop(has_helper);
             let mut has_helper = volume.has_helper.write().await;
-            if !*has_helper
-                && sandboxes.select(|it| it.volumes.iter().any(|mount| mount.id == *id)).is_empty()
-            {
+            if !*has_helper && sandboxes.holder_of(id).is_none() {
                 self.start_helper(&volume.record).await?;
                 *has_helper = true;
             }

@@ -25,7 +25,7 @@ pub struct GuestNetwork {
 
 /// One guest's filter. Its clones are handles on the same filter.
 #[derive(Clone)]
-pub struct Filter(Arc<Shared>);
+pub struct Filter(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub network: GuestNetwork,

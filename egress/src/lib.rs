@@ -13,6 +13,9 @@ mod authority;
 mod dns;
 mod domain;
 mod filter;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzz;
 mod greeting;
 mod http;
 mod link;

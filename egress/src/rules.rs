@@ -35,6 +35,14 @@ pub enum Rule {
     Domain(DomainPattern, Option<u16>),
 }
 
+impl Rule {
+    /// Whether the rule closes all else, unless `--net` says otherwise. Whoever names a part of the
+    /// internet does not mean to open the rest.
+    pub fn implies_restricted(&self) -> bool {
+        !matches!(self, Self::Range(_))
+    }
+}
+
 impl FromStr for Rule {
     type Err = String;
 
@@ -125,8 +133,7 @@ impl Rules {
             }
             Some(Net::Restricted) => true,
             Some(Net::Out) => false,
-            // Whoever names a domain does not mean to open the whole internet too.
-            None if !allowed.is_empty() => allowed.iter().any(|it| !matches!(it, Rule::Range(_))),
+            None if !allowed.is_empty() => allowed.iter().any(Rule::implies_restricted),
             _ if denied.is_empty() && secrets.is_empty() => return Ok(None),
             _ => return Err("--deny and --secret need --net out, or an --allow".to_owned()),
         };

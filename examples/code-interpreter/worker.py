@@ -44,15 +44,25 @@ def to_text(value: object) -> str:
 def send(kind: str, **fields: object) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
-    channel.sendall(
-        json.dumps({"type": kind, **fields}, default=to_text).encode() + b"\n"
-    )
+    text = json.dumps({"type": kind, **fields}, default=to_text)
+    # JSON has no NaN and no infinity, and JavaScript would reject the event.
+    event = json.loads(text, parse_constant=lambda _: None)
+    channel.sendall(json.dumps(event).encode() + b"\n")
 
 
 def send_result(formats: dict[str, Any], **fields: object) -> None:
     known = {FIELDS[kind]: value for kind, value in formats.items() if kind in FIELDS}
     extra = {kind: value for kind, value in formats.items() if kind not in FIELDS}
     send("result", extra=extra, **known, **fields)
+
+
+def columns_of(value: Any) -> dict[str, list[Any]] | None:
+    """The columns of a pandas DataFrame, with None for each missing value."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(value, pandas.DataFrame):
+        return None
+    cells = value.astype(object).where(value.notna(), None)
+    return {str(name): column.tolist() for name, column in cells.items()}
 
 
 class LastValue(DisplayHook):
@@ -64,16 +74,8 @@ class LastValue(DisplayHook):
         formats, _ = self.compute_format_data(result)
         if isinstance(result, str):
             formats["text/plain"] = result
-        is_table = type(result).__name__ == "DataFrame"
-        table = (
-            json.loads(result.to_json(orient="split")) if is_table else {"columns": []}
-        )
-        data = {
-            name: [row[i] for row in table["data"]]
-            for i, name in enumerate(table["columns"])
-        }
         if formats:
-            send_result(formats, is_main_result=True, data=data or None)
+            send_result(formats, is_main_result=True, data=columns_of(result))
 
 
 class Displays(DisplayPublisher):
@@ -125,12 +127,16 @@ def main() -> None:
     )
     shell.run_cell("pass")
     send("done")
-    for number, line in enumerate(channel.makefile("rb")):
+    sandbox_env = None
+    for line in channel.makefile("rb"):
         request = json.loads(line)
-        if number == 0:
+        if sandbox_env is None:
             # Each sandbox starts from one snapshot of this process.
             random.seed()
-            os.environ.update(request["sandbox_env"])
+        # A sandbox that is created from a later snapshot has its own variables too.
+        if sandbox_env != request["sandbox_env"]:
+            sandbox_env = request["sandbox_env"]
+            os.environ.update(sandbox_env)
         run_cell(shell, request["code"], request["env"])
         send("done")
 

@@ -34,6 +34,15 @@ pub fn replace(path: &Path, content: &[u8], durability: Durability) -> io::Resul
     if durability == Durability::Synced { sync_folder(path) } else { Ok(()) }
 }
 
+/// Like a synced [`replace`], but fails with `AlreadyExists` if `path` is taken.
+pub fn create(path: &Path, content: &[u8]) -> io::Result<()> {
+    let mut file = NamedTempFile::with_prefix_in(TEMPORARY_PREFIX, folder_of(path))?;
+    file.write_all(content)?;
+    file.as_file().sync_all()?;
+    file.persist_noclobber(path)?;
+    sync_folder(path)
+}
+
 /// Swaps two paths in one step, so that neither is ever missing. Not every file system can do that.
 pub fn exchange(one: &Path, other: &Path) -> io::Result<()> {
     Ok(renameat_with(CWD, one, CWD, other, RenameFlags::EXCHANGE)?)

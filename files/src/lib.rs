@@ -7,6 +7,6 @@ mod atomic;
 mod sparse;
 mod text;
 
-pub use atomic::{Durability, exchange, folder_of, is_temporary, replace, sync_folder};
+pub use atomic::{Durability, create, exchange, folder_of, is_temporary, replace, sync_folder};
 pub use sparse::{data_ranges, next_data, next_hole};
 pub use text::read_text;

@@ -25,6 +25,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("manifest", manifest),
     ("state", state),
     ("agent", agent),
+    ("egress", mvm_egress::fuzz::filter),
     ("virtio-balloon", balloon),
     ("virtio-blk", block),
     ("virtio-net", net),

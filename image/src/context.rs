@@ -64,11 +64,11 @@ impl ImportContext {
         let create = || {
             fs::create_dir_all(&self.scratch)?;
             let file = tempfile::tempfile_in(&self.scratch)?;
-            if self.encrypts_scratch {
+            Ok(if self.encrypts_scratch {
                 DataFile::encrypted(file)
             } else {
-                Ok(DataFile::plain(file))
-            }
+                DataFile::plain(file)
+            })
         };
         create().map_err(|cause| self.scratch_failed(cause))
     }

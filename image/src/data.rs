@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use mvm_crypto::KeyStream;
 use mvm_files::data_ranges;
 use rustix::fs::{Mode, OFlags};
 
@@ -24,8 +25,7 @@ pub(crate) struct Data {
 /// A file on the host that holds file data: a source that is read in place, or a temporary file.
 pub(crate) struct DataFile {
     file: File,
-    /// With a key, the file's bytes are XORed with the output stream of keyed BLAKE3.
-    key: Option<[u8; 32]>,
+    key: Option<KeyStream>,
 }
 
 impl DataFile {
@@ -33,12 +33,9 @@ impl DataFile {
         Arc::new(Self { file, key: None })
     }
 
-    /// Encrypts an empty file under a key that is only ever in memory. No byte of it may be written
-    /// twice, since that would use a part of the key stream again.
-    pub fn encrypted(file: File) -> io::Result<Arc<Self>> {
-        let key = ring::rand::generate(&ring::rand::SystemRandom::new());
-        let key = key.map_err(|_| io::Error::other("the kernel gave no random bytes"))?.expose();
-        Ok(Arc::new(Self { file, key: Some(key) }))
+    /// Encrypts an empty file. No byte of it may be written twice.
+    pub fn encrypted(file: File) -> Arc<Self> {
+        Arc::new(Self { file, key: Some(KeyStream::random()) })
     }
 
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
@@ -58,12 +55,8 @@ impl DataFile {
     }
 
     fn apply_key(&self, bytes: &mut [u8], offset: u64) {
-        let Some(key) = &self.key else { return };
-        let (mut stream, mut pad) = (blake3::Hasher::new_keyed(key).finalize_xof(), [0; 4096]);
-        stream.set_position(offset);
-        for part in bytes.chunks_mut(pad.len()) {
-            stream.fill(&mut pad[..part.len()]);
-            part.iter_mut().zip(&pad).for_each(|(byte, pad)| *byte ^= pad);
+        if let Some(key) = &self.key {
+            key.apply(bytes, offset);
         }
     }
 }

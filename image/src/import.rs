@@ -89,14 +89,13 @@ pub struct TarImport<'a> {
 
 impl<'a> TarImport<'a> {
     /// Fails if the store, the key or the name cannot be used. The image will share pages with
-    /// `relative`.
-    pub async fn begin(relative: Option<MapReader>, target: Target<'a>) -> Result<Self> {
+    /// `relatives`.
+    pub async fn begin(mut relatives: Vec<MapReader>, target: Target<'a>) -> Result<Self> {
         let previous = previous(&target).await?;
         let previous = previous.filter(|(_, versions)| !is_guessable(target.store, versions));
         let previous = previous.map(|(image, _)| MapReader::new(target.store.clone(), image.disk));
-        let (relatives, images) =
-            (relative.into_iter().chain(previous).collect(), target.store.images());
-        let draft = images.draft(target.name.clone(), target.if_taken).await?;
+        relatives.extend(previous);
+        let draft = target.store.images().draft(target.name.clone(), target.if_taken).await?;
         Ok(Self { draft, relatives, target })
     }
 

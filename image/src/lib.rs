@@ -26,5 +26,5 @@ pub use error::{Error, Result};
 pub use folder_disk::FolderDisk;
 pub use image::{Image, SOURCE};
 pub use import::{Imported, TarImport, Target, import};
-pub use oci::Reference;
+pub use oci::{Reference, parse_run_config};
 pub use source::Source;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mvm_agent::protocol::Request as AgentRequest;
-use mvm_api::{CommitImage, CreateSnapshot, EventAction, Name, SnapshotCreated, millis};
+use mvm_api::{
+    CommitImage, CreateSnapshot, EventAction, ExportImage, Name, SnapshotCreated, millis,
+};
 use mvm_image::{Imported, TarImport, Target};
 use mvm_snapshotter::{Lineage, Prepared, Request};
 use mvm_store::{IfTaken, MapReader, Progress, Snapshot, Store, Stores};
@@ -102,8 +104,8 @@ impl Capturer {
         Ok(created)
     }
 
-    /// Makes an image of a VM's files, with the settings of the image that it booted. `vm` has the
-    /// files of the VM `owner`.
+    /// Makes an image of a VM's files, or of those that a command in it exports. `vm` has the files of
+    /// the VM `owner`.
     pub async fn commit(
         &self,
         (vm, owner): (&Vm, &Name),
@@ -116,24 +118,39 @@ impl Capturer {
         let _writing = self.writes.begin().await;
         check_key(&view, store)?;
 
-        // In the VM's own store, the new image shares the chunks of the one that it booted.
+        // In the VM's own store, the new image shares the chunks of the images that the VM has.
         let is_own_store = match view.store() {
             Some(own) => self.stores.open(own).await.is_ok_and(|own| own.is_same_as(store)),
             None => false,
         };
-        let root = view.record.source.layout.disks.first().and_then(|(_, map)| map.clone());
-        let relative = root.filter(|_| is_own_store).map(|map| MapReader::new(store.clone(), map));
+        let disks = view.record.source.layout.disks.iter().enumerate();
+        let images = disks.filter(|(number, (disk, _))| {
+            is_own_store && (*number == 0 || disk.read_only && request.export.is_some())
+        });
+        let maps = images.filter_map(|(_, (_, map))| map.clone());
+        let relatives = maps.map(|map| MapReader::new(store.clone(), map)).collect();
         let (name, if_taken) = (request.name, if_taken(request.force));
         let target = Target { store, name, if_taken, scratch: &self.scratch, progress };
-        let import = TarImport::begin(relative, target).await?;
+        let import = TarImport::begin(relatives, target).await?;
 
-        // The guest is frozen from here until its tar has been read, which never waits for the store.
-        let connection = agent.connect(&AgentRequest::Export).await?;
-        let config: String = connection.run(Channel::answer).await?;
-        let config = serde_json::from_str(&config)
-            .map_err(|_| Error::Guest("the agent has lost the image's settings".to_owned()))?;
-        let tar = stream::Reader::new(connection.stream()?);
-        match import.finish(tar, config, format!("the VM {owner}")).await {
+        // The guest waits from here until its tar has been read, which never waits for the store.
+        let (connection, config, source) = match request.export {
+            Some(ExportImage { command, config, source }) => {
+                let config = mvm_image::parse_run_config(config.into())?;
+                (agent.start_command(command).await?, config, source)
+            }
+            None => {
+                let connection = agent.connect(&AgentRequest::Export).await?;
+                let config: String = connection.run(Channel::answer).await?;
+                let lost = |_| Error::Guest("the agent has lost the image's settings".to_owned());
+                (
+                    connection,
+                    serde_json::from_str(&config).map_err(lost)?,
+                    format!("the VM {owner}"),
+                )
+            }
+        };
+        match import.finish(stream::Reader::new(connection.stream()?), config, source).await {
             Ok(image) => Ok(image),
             // The tar is also cut off if the VM ends, and then that is the better error.
             Err(error) => Err(agent.check_alive().await.err().unwrap_or(error.into())),

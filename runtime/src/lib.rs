@@ -25,7 +25,6 @@ mod observer;
 mod pager;
 mod process;
 mod record;
-mod record_key;
 mod settings;
 mod stopwatch;
 mod store_writes;
@@ -55,7 +54,6 @@ pub use self::memory::{MIN_CACHE_BYTES, MemoryLedger, MemoryLimits, MemoryPressu
 pub use self::monitor::{EventFilter, Events, StatsSampler, Subscription, VmFilter};
 pub use self::observer::{Observer, StartKind};
 pub use self::pager::{HandlerProgram, Pager, PagerReport};
-pub use self::record_key::RecordKey;
 pub use self::settings::{HostSettings, SettingsSource, duration, optional_duration};
 pub use self::stopwatch::Stopwatch;
 pub use self::store_writes::StoreWrites;

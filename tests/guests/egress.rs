@@ -70,6 +70,10 @@ fn a_guest_cannot_get_round_its_domains() {
 
         host.ok("update vm --net out --allow none");
         assert_eq!(get("203.0.113.2"), "hello");
+        for (flags, net) in [("--allow public:203.0.113.9", "restricted"), ("--net out", "out")] {
+            host.ok(&format!("update vm {flags}"));
+            assert_eq!(host.inspect("vm")["outbound"]["net"], net);
+        }
         host.ok("update vm --allow new.test");
         assert_eq!(get("new.test"), "hello");
         assert_has(&get("api.test"), "bad address");
@@ -116,12 +120,7 @@ server.serve_forever()
         in_lab(|| {
             let mut host = sandbox_host();
             let neighbour = enter_network(&host);
-            let certify = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test \
-                -addext subjectAltName=DNS:api.test,DNS:other.test -addext basicConstraints=CA:FALSE \
-                -out server.crt -keyout server.key";
-            run(Command::new("openssl")
-                .args(certify.split_whitespace())
-                .current_dir(host.path("")));
+            certify(&host, "server", "DNS:api.test,DNS:other.test");
             host.set("SSL_CERT_FILE", host.path("server.crt"));
             let mut python = Command::new("python3");
             python.args(["-c", SERVER]).current_dir(host.path("")).stdout(Stdio::piped());

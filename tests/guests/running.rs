@@ -212,7 +212,18 @@ mod long {
             let changed = host.sh("vm", &script);
             assert_has(&changed, "./third 11 3");
             assert!(host.json("image commit vm changed").number("stored_bytes") < 1 << 20);
+            let export = |script: &str| {
+                let export = serde_json::json!({"command": ["sh", "-c", script], "config": {"Cmd": ["a"]}, "source": "s"});
+                let body = serde_json::json!({"name": "part", "export": export});
+                host.http("POST", "/v1/vms/vm/commit", &body.to_string()).1
+            };
+            assert_has(&export("tar -c /www; exit 3").to_string(), "has exited with 3");
+            assert_eq!(export("tar -c /www")["config"]["cmd"][0], "a");
             host.ok("stop vm");
+            host.ok("image tag changed second");
+            assert_has(&host.fails("image tag busybox second"), "--force");
+            host.ok("image rm changed");
+            host.ok("image tag second changed");
             // A commit holds none of the mount points, and keeps the image's settings.
             host.run_image("changed --name vm --ready-port 80 --disk changed:/mnt:ro");
             assert_eq!(host.sh("vm", &script), changed);

@@ -57,6 +57,7 @@ fn a_build_runs_only_changed_steps_keeps_its_secrets_and_leaves_the_name_after_a
         let (is_built, ran, _) = build(&changed, "--ready-port 80 --memory 256");
         assert_eq!((is_built, &*ran), (true, "2"));
         assert!(host.json("snapshot inspect app")["working_set"].is_object());
+        assert!(host.names("image list").iter().all(|name| !name.contains("-build-")));
         host.clone_of("app --name vm");
         let seen = host.sh("vm", "wget -qO- localhost; cat /www/made; ls -A /context");
         assert_eq!(seen, format!("new\na $b {}\n.dockerignore\nkept", SECRET.len()));

@@ -13,36 +13,8 @@ const KEYS: [&str; 2] =
     ["e2b_00112233445566778899aabbccddeeff", "e2b_ffeeddccbbaa99887766554433221100"];
 const URL: &str = "http://127.0.0.1:3000";
 
-const JAVASCRIPT: &str = r#"
-import { deepEqual, rejects } from 'node:assert/strict'
-import { Sandbox } from 'e2b'
-import { Sandbox as Interpreter } from '@e2b/code-interpreter'
-
-const patient = { timeoutMs: 3_600_000, requestTimeoutMs: 600_000 }
-const sandbox = await Sandbox.create({ ...patient, envs: { A: 'é $b' }, metadata: { from: 'js' } })
-await sandbox.files.write('folder/a', 'text')
-deepEqual((await sandbox.commands.run('cat folder/a; echo "$A"', patient)).stdout, 'texté $b\n')
-await rejects(sandbox.commands.run('exit 3', patient), { exitCode: 3 })
-const event = Promise.withResolvers()
-const watch = await sandbox.files.watchDir('folder', event.resolve, patient)
-await sandbox.files.remove('folder/a')
-deepEqual((await event.promise).name, 'a')
-await watch.stop()
-const waiting = await sandbox.commands.run('sleep 9999', { ...patient, background: true })
-await waiting.disconnect()
-await sandbox.pause()
-const [info] = await Sandbox.list({ query: { metadata: { from: 'js' } } }).nextItems()
-deepEqual([info.sandboxId, info.state], [sandbox.sandboxId, 'paused'])
-const [fork] = await (await Sandbox.connect(sandbox.sandboxId, patient)).fork(patient)
-deepEqual((await fork.commands.list()).map(it => it.pid), [waiting.pid])
-deepEqual([await fork.kill(), await sandbox.kill(), await sandbox.isRunning()], [true, true, false])
-
-const interpreter = await Interpreter.create(patient)
-await interpreter.runCode('x = 41', patient)
-const done = await interpreter.runCode('print("out"); x + 1', patient)
-deepEqual([done.logs.stdout, done.text], [['out\n'], '42'])
-await interpreter.kill()
-"#;
+/// It is given to Node.js as text, which then finds the packages in its working folder.
+const JAVASCRIPT: &str = include_str!("../../fixtures/e2b/drive.mjs");
 
 /// It gets SIGKILL when this is dropped.
 struct Gateway(Child);
@@ -96,8 +68,14 @@ fn the_python_sdk_works_and_a_killed_gateway_loses_no_sandbox() {
             })
         });
         let gateway = Gateway::start(&host, "--template base=sandbox");
-        python("commands files lifecycle access network asynchronous volumes before_restart");
+        python("commands files lifecycle access ports network asynchronous volumes before_restart");
         drop(gateway);
+        let records = files(&host.path("home/e2b/sandboxes"));
+        assert_eq!(records.len(), 2);
+        for record in records {
+            let text = fs::read_to_string(record).unwrap();
+            assert!(!text.contains("token") && !text.contains("kept-secret"), "{text}");
+        }
         host.ok("shutdown --keep-vms");
         let _gateway = Gateway::start(&host, "--template base=sandbox");
         python("after_restart");
@@ -124,13 +102,31 @@ fn the_javascript_sdk_and_the_code_interpreter_work() {
     });
 }
 
+/// This runs on the host, since the lab would take minutes to import these packages.
+#[test]
+fn the_code_interpreter_gives_plots_and_tables() {
+    let (root, home) = (Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), Host::new());
+    let scripts = ["fixtures/e2b/results.py", "examples/code-interpreter/worker.py"];
+    run(client("e2b/venv/bin/python").args(scripts).env("HOME", home.path("")).current_dir(root));
+}
+
 #[test]
 fn the_python_sdk_builds_a_template() {
     sandbox_store();
     in_lab(|| {
         let host = sandbox_host();
-        let _gateway = Gateway::start(&host, &format!("--template 'base={}'", busybox_image()));
+        let flags = format!("--template 'base={}'", busybox_image());
+        let gateway = Gateway::start(&host, &flags);
         python("templates");
+        let names = || ["ps -a", "image list", "snapshot list"].map(|line| host.names(line));
+        let before = names();
+
+        // The gateway is killed once this build has stored its image, and waits for its guest.
+        python("endless_build");
+        assert_ne!(names()[1], before[1]);
+        drop(gateway);
+        let _gateway = Gateway::start(&host, &flags);
+        assert_eq!(names(), before);
     });
 }
 

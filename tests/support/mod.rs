@@ -201,11 +201,12 @@ pub fn data_of(path: &Path) -> Vec<u8> {
     data
 }
 
-/// Writes `NAME.crt` and `NAME.key`, for 127.0.0.1.
-pub fn certify(host: &Host, name: &str) {
+/// Writes `NAME.crt` and `NAME.key`. `subjects` are the names in OpenSSL's form, such as `DNS:a,DNS:b`.
+pub fn certify(host: &Host, name: &str, subjects: &str) {
     let line = format!(
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=mvm \
-         -addext subjectAltName=IP:127.0.0.1 -out {name}.crt -keyout {name}.key"
+         -addext subjectAltName={subjects} -addext basicConstraints=CA:FALSE \
+         -out {name}.crt -keyout {name}.key"
     );
     run(Command::new("openssl").args(line.split_whitespace()).current_dir(host.path("")));
 }

@@ -181,6 +181,9 @@ impl<R: Read> Read for Reader<R> {
             match Frame::read_from(source)? {
                 Frame::Input(data) if data.is_empty() => self.source = None,
                 Frame::Exit { status: 0, .. } => self.source = None,
+                Frame::Exit { status, message } if message.is_empty() => {
+                    return Err(io::Error::other(format!("the command has exited with {status}")));
+                }
                 Frame::Exit { message, .. } => return Err(io::Error::other(message)),
                 Frame::Input(data) | Frame::Output(data) => self.pending = io::Cursor::new(data),
                 _ => {}

@@ -28,7 +28,7 @@ use mvm_wire::stream::{Frame, INPUT_WINDOW, MAX_DATA, WindowSize};
 /// The status of a command that timed out, as with `timeout(1)`.
 const TIMED_OUT: u8 = 124;
 /// The status of a command that got SIGKILL.
-const KILLED: u8 = 137;
+pub(super) const KILLED: u8 = 137;
 /// How many more reads to make after the command has ended. This many empty any pipe. Without a
 /// limit, a background process that keeps writing would keep the session open.
 const MAX_READS_AFTER_EXIT: usize = 32;

@@ -9,9 +9,9 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, VsockAddr};
 use parking_lot::Mutex;
 
 use super::state::Guest;
-use super::{disks, forward, mailbox, output};
+use super::{disks, forward, mailbox, output, session};
 
-/// How long to wait for a TCP peer that accepts no more data, and for killed processes to end.
+/// How long to wait for a caller or a TCP peer that accepts no more data, and for killed processes to end.
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The host's vsock address.
 const HOST_CID: u32 = 2;
@@ -23,7 +23,11 @@ static EXITING: Mutex<()> = Mutex::new(());
 /// TCP peers, and ends the VM.
 pub(super) fn exit(guest: &Guest, status: u8) {
     std::mem::forget(EXITING.lock());
-    kill_and_sync(guest);
+    // PID 1 of a namespace ends only after all other processes there.
+    guest.workload.first_process().kill();
+    guest.workload.first_process().ends_within(STALL_TIMEOUT);
+    // This also reaches the file systems that the workload has mounted, such as on a loop device.
+    nix::unistd::sync();
     output::flush_for_exit();
     disks::close_all(&guest.settings.boot.mounts);
     guest.layer.close().unwrap_or_else(super::report);
@@ -47,13 +51,11 @@ pub(super) fn exit(guest: &Guest, status: u8) {
     mailbox::exit(status);
 }
 
-/// Kills the workload, and waits until all that it has written is on its disks.
-pub(super) fn kill_and_sync(guest: &Guest) {
-    // PID 1 of a namespace ends only after all other processes there.
-    guest.workload.first_process().kill();
-    guest.workload.first_process().ends_within(STALL_TIMEOUT);
-    // This also reaches the file systems that the workload has mounted, such as on a loop device.
-    nix::unistd::sync();
+/// Ends the VM after SIGKILL, unless it ends by itself. It does not while an attached caller leaves the
+/// main command's last output unread, and the host would then stop it with its disks unsynced.
+pub(super) fn exit_after_kill(guest: &Guest) {
+    sleep(STALL_TIMEOUT);
+    exit(guest, session::KILLED);
 }
 
 /// The total bytes in the send queues and in the receive queues of all TCP sockets.

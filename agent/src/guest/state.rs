@@ -160,9 +160,8 @@ impl Guest {
             // The reply goes first, since the signal may end the VM.
             let replied = host.reply(&());
             self.workload.first_process().signal(number.map_or(self.stop_signal, i32::from));
-            // A caller that is attached and does not read holds up the VM's end, until the host cuts its power.
             if number.map(i32::from) == Some(SIGKILL) {
-                shutdown::kill_and_sync(self);
+                shutdown::exit_after_kill(self);
             }
             return Ok(replied?);
         }

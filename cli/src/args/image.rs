@@ -37,6 +37,14 @@ pub enum Image {
         #[arg(long)]
         force: bool,
     },
+    /// Give an image a second name
+    Tag {
+        image: Name,
+        name: Name,
+        /// Replace another image of that name
+        #[arg(long)]
+        force: bool,
+    },
     /// List the images, oldest first
     List,
     /// Remove images' names; their VMs and snapshots go on

@@ -6,12 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use mvm_api::{CreateSnapshot, GuestRequest, ImageImported, Instance, Labels, Name, Net, Process};
-use mvm_api::{RecordSnapshot, RunVm, SnapshotId, TagSnapshot};
-use mvm_builder::{Builder, BuiltImage, Dockerfile};
+use mvm_api::{RecordSnapshot, RunVm, SnapshotId, TagImage, TagSnapshot};
+use mvm_builder::{Builder, Context, Dockerfile};
 use mvm_client::Client;
-use mvm_daemon::Home;
 use serde::Serialize;
 
 use super::{image, millis, success, termination_signal};
@@ -27,17 +26,17 @@ struct Built {
     snapshot_id: Option<SnapshotId>,
 }
 
-pub fn builder(client: &Client, home: &Home) -> Result<Builder> {
+pub fn builder(client: &Client) -> Result<Builder> {
     let image = mvm_linux::data_folder().context("set HOME or XDG_DATA_HOME")?.join("builder");
-    Ok(Builder { client: client.clone(), image, scratch: home.scratch() })
+    Ok(Builder { client: client.clone(), image })
 }
 
-pub async fn run(client: &Client, home: &Home, out: Output, args: Build) -> Result<ExitCode> {
+pub async fn run(client: &Client, out: Output, args: Build) -> Result<ExitCode> {
     // A snapshot and its image have this name until both are complete.
     let draft: Name = format!("{:.40}-build-{}", args.tag, std::process::id()).parse()?;
     let has_snapshot = args.snapshot.ready_port.is_some() || args.snapshot.ready_cmd.is_some();
     let outcome = tokio::select! {
-        built = build(client, home, args, has_snapshot.then_some(&draft)) => built.map(Ok),
+        built = build(client, args, has_snapshot.then_some(&draft)) => built.map(Ok),
         status = termination_signal()? => Ok(Err(status)),
     };
     if has_snapshot {
@@ -58,7 +57,7 @@ pub async fn run(client: &Client, home: &Home, out: Output, args: Build) -> Resu
     outcome?.map_or_else(Ok, |built| out.show(&built, describe).map(success))
 }
 
-async fn build(client: &Client, home: &Home, args: Build, draft: Option<&Name>) -> Result<Built> {
+async fn build(client: &Client, args: Build, draft: Option<&Name>) -> Result<Built> {
     ensure!(args.context.is_dir(), "{} is no folder", args.context.display());
     let file = args.file.unwrap_or_else(|| args.context.join("Dockerfile"));
     let text =
@@ -77,10 +76,10 @@ async fn build(client: &Client, home: &Home, args: Build, draft: Option<&Name>) 
     };
     let cores = thread::available_parallelism()?.get().try_into()?;
     let request = mvm_builder::Build {
+        name: draft.unwrap_or(&args.tag).clone(),
         dockerfile,
         bases,
-        ignore_file: ignore_file(&file, &args.context),
-        context: args.context,
+        context: Context::of_folder(args.context.clone(), &ignore_file(&file, &args.context))?,
         secrets: args.secrets.into_iter().collect(),
         cache: mvm_builder::host_cache(),
         reuses_steps: !args.no_cache,
@@ -89,12 +88,11 @@ async fn build(client: &Client, home: &Home, args: Build, draft: Option<&Name>) 
         instance: instance.clone(),
     };
     let log = |line: &str| drop(writeln!(io::stderr(), "{line}"));
-    let built = builder(client, home)?.build(request, log).await.map_err(|error| match error {
+    let mut image = builder(client)?.build(request, log).await.map_err(|error| match error {
         mvm_builder::Error::Step { .. } => anyhow::anyhow!("{}: {error}", file.display()),
         other => other.into(),
     })?;
     let Some(draft) = draft else {
-        let image = built.import(&args.tag).await?;
         if client.get_snapshot(&args.tag).await.is_ok() {
             output::print_error(&format_args!(
                 "the snapshot {} is unchanged, since no ready check was given",
@@ -103,8 +101,8 @@ async fn build(client: &Client, home: &Home, args: Build, draft: Option<&Name>) 
         }
         return Ok(Built { image, snapshot_id: None });
     };
-    take_snapshot(client, &built, draft, instance, args.snapshot).await?;
-    let image = built.import(&args.tag).await?;
+    take_snapshot(client, draft, instance, args.snapshot).await?;
+    image.info = client.tag_image(draft, &TagImage { name: args.tag.clone(), force: true }).await?;
     let tag = TagSnapshot { name: args.tag, labels: Labels::default(), force: true };
     Ok(Built { image, snapshot_id: Some(client.tag_snapshot(draft, &tag).await?.id) })
 }
@@ -124,10 +122,9 @@ fn ignore_file(dockerfile: &Path, context: &Path) -> PathBuf {
     if own.exists() { own } else { context.join(".dockerignore") }
 }
 
-/// Boots the image, and saves it as the snapshot `draft` with a working set.
+/// Boots the image `draft`, and saves it as the snapshot `draft` with a working set.
 async fn take_snapshot(
     client: &Client,
-    built: &BuiltImage,
     draft: &Name,
     instance: Instance,
     flags: BuildSnapshot,
@@ -141,7 +138,7 @@ async fn take_snapshot(
     };
     let run = RunVm {
         instance: Instance { name: Some(draft.clone()), ..instance.clone() },
-        image: Some(built.import(draft).await?.info.name),
+        image: Some(draft.clone()),
         memory_bytes: memory,
         cpus,
         entrypoint: start_cmd.as_ref().map(|_| Vec::new()),

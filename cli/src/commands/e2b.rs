@@ -34,8 +34,9 @@ pub async fn run(client: &Client, home: &Home, args: E2b) -> Result<()> {
         registries: args.registries,
         ready_timeout_ms: args.ready_timeout.map(millis),
         folder: home.e2b(),
+        record_key: home.record_key(),
         envd: std::env::current_exe()?.with_file_name("mvm-envd"),
-        builder: build::builder(client, home)?,
+        builder: build::builder(client)?,
     };
     Ok(mvm_e2b::serve(options, termination_signal()?).await?)
 }

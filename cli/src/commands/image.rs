@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 use mvm_api::{
     CommitImage, ErrorCode, ImageImported, ImageInfo, ImageList, ImageSource, ImportImage, Name,
+    TagImage,
 };
 use mvm_client::Client;
 use mvm_image::{Reference, Source};
@@ -24,6 +25,11 @@ pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCod
             return remove_each(out, &names, async |name| client.remove_image(name, force).await)
                 .await;
         }
+        Image::Tag { image, name, force } => {
+            let tagged = client.tag_image(&image, &TagImage { name, force }).await?;
+            let describe = |it: &ImageInfo| format!("Tagged {} ({:.12})", it.name, it.id);
+            return out.show(&tagged, describe).map(success);
+        }
         Image::Pull { reference, name, force } => {
             import(client, ImageSource::Registry(reference), name, force).await?
         }
@@ -32,7 +38,8 @@ pub async fn run(client: &Client, out: Output, command: Image) -> Result<ExitCod
             import(client, kind(path::absolute(path)?), Some(name), force).await?
         }
         Image::Commit { vm, name, force } => {
-            with_bar(client, "Committing").commit_vm(&vm, &CommitImage { name, force }).await?
+            let request = CommitImage { name, force, export: None };
+            with_bar(client, "Committing").commit_vm(&vm, &request).await?
         }
     };
     let describe =

@@ -91,7 +91,7 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
             let client = daemon::connect(&Home::from_env()?, &store().unwrap_or_default())?;
             copy::run(&client, out, &source, &target).await
         }
-        Command::Build(args) => build::run(&store_client()?, &Home::from_env()?, out, *args).await,
+        Command::Build(args) => build::run(&store_client()?, out, *args).await,
         Command::E2b(args) => {
             e2b::run(&store_client()?, &Home::from_env()?, *args).await.map(success)
         }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use axum::Json;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use mvm_api::{CommitImage, ImageImported, ImageInfo, ImageList, ImportImage, Removed};
+use mvm_api::{CommitImage, ImageImported, ImageInfo, ImageList, ImportImage, Removed, TagImage};
 use mvm_runtime::{Lifecycle, StoreWrites};
 
 use super::Use;
@@ -31,6 +31,19 @@ pub(super) async fn remove(
 ) -> Result<Json<Removed>> {
     reply::detached(async move {
         Ok(Removed { name: caller.store.images().remove(&name, force).await? })
+    })
+    .await
+}
+
+pub(super) async fn tag(
+    State(writes): Use<StoreWrites>,
+    Named(name): Named,
+    caller: Caller,
+    Body(request): Body<TagImage>,
+) -> Result<Json<ImageInfo>> {
+    reply::detached(async move {
+        let _writing = writes.begin().await;
+        images::tag(&caller.store, &name, request).await
     })
     .await
 }

@@ -45,6 +45,7 @@ pub(super) fn all() -> Api {
         .get("/v1/images", images::list, "listImages", "List the images")
         .post("/v1/images", images::import, "importImage", "Pull or import an image")
         .get("/v1/images/{name}", images::inspect, "getImage", "Show an image")
+        .post("/v1/images/{name}/tag", images::tag, "tagImage", "Give an image a second name")
         .delete("/v1/images/{name}", images::remove, "removeImage", "Remove an image's name")
 
         .get("/v1/volumes", volumes::list, "listVolumes", "List the volumes")

@@ -2,14 +2,16 @@
 
 use std::net::SocketAddr;
 
+use axum::Json;
 use axum::body::Body;
 use axum::http::header::{CONTENT_SECURITY_POLICY, HOST, SET_COOKIE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use hyper::upgrade;
 use hyper_util::rt::TokioIo;
 use mvm_envd::TOKEN_HEADER;
 use mvm_http::forwarding;
+use serde_json::json;
 
 use super::{Addresses, Gateway, signed};
 use crate::error::{Error, Result};
@@ -53,10 +55,11 @@ pub(super) async fn forward(
     peer: SocketAddr,
 ) -> Result<Response> {
     let Target { id, port, is_by_name } = target;
-    // The SDKs take this status to mean that a sandbox has ended.
-    let ended =
-        || Error::new(StatusCode::BAD_GATEWAY, format!("the sandbox {id:.64} was not found"));
-    let sandbox = gateway.sandboxes.by_id(&id).ok_or_else(ended)?;
+    let Some(sandbox) = gateway.sandboxes.by_id(&id) else {
+        // By this reply, the SDKs know that a sandbox has ended.
+        let reply = json!({"code": 502, "message": "The sandbox was not found", "sandboxId": id});
+        return Ok((StatusCode::BAD_GATEWAY, Json(reply)).into_response());
+    };
     let (has_access, has_traffic, ingress) = {
         let (record, headers) = (sandbox.record(), request.headers_mut());
         let has_access = take_token(headers, TOKEN_HEADER, &record.access_token);

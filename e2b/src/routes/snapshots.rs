@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::Shared;
 use super::extract::{JsonBody, OwnSandbox, Query};
 use super::pages::Page;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ids::Owner;
 use crate::templates::{DEFAULT_TAG, Template, split_tag};
 
@@ -40,16 +40,13 @@ pub(super) async fn create(
     JsonBody(request): JsonBody<Create>,
 ) -> Result<(StatusCode, Json<Value>)> {
     if request.memory == Some(false) {
-        return Err(crate::error::Error::unsupported("a snapshot without memory"));
+        return Err(Error::unsupported("a snapshot without memory"));
     }
     let (name, tag) = request.name.as_deref().map(split_tag).unzip();
     let template = Template::new(&sandbox.record().owner, name)?;
     let tags = [tag.flatten().unwrap_or(DEFAULT_TAG).to_owned()];
-    gateway.catalog.check_room(&template, &tags)?;
-    gateway
-        .catalog
-        .add(template.clone(), &tags, &gateway.sandboxes.snapshot(&sandbox).await?)
-        .await?;
+    let save = |name| gateway.sandboxes.snapshot(&sandbox, name);
+    gateway.catalog.add(template.clone(), &tags, save).await?;
     Ok((StatusCode::CREATED, Json(describe(&template, &tags[0]))))
 }
 

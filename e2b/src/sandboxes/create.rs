@@ -35,25 +35,13 @@ pub(crate) struct NewSandbox {
 
 impl Sandboxes {
     pub async fn create(self: &Arc<Self>, owner: &Owner, new: NewSandbox) -> Result<Arc<Sandbox>> {
-        let NewSandbox {
-            template,
-            timeout,
-            pause_on_timeout,
-            auto_resume,
-            metadata,
-            env,
-            network,
-            volumes,
-            idempotency_key,
-        } = new;
         let (Found { id: template_id, name: template_name, version }, (ingress, egress)) =
-            (template, network);
+            (new.template, new.network);
         let (mut setup, now) = (version.setup.clone(), SystemTime::now());
-        setup
-            .env
-            .extend(env.into_iter().chain([("E2B_TEMPLATE_ID".to_owned(), template_id.clone())]));
+        setup.env.extend(new.env);
+        setup.env.insert("E2B_TEMPLATE_ID".to_owned(), template_id.clone());
         let record = Record {
-            id: match idempotency_key {
+            id: match new.idempotency_key {
                 Some(key) => ids::derived_name(ID_PREFIX, &[owner.0.as_bytes(), &key])?,
                 None => ids::random_name(ID_PREFIX)?,
             },
@@ -64,15 +52,15 @@ impl Sandboxes {
             size: version.size,
             disk_bytes: version.disk_bytes,
             setup,
-            metadata,
+            metadata: new.metadata,
             started: now,
-            ends: now + timeout,
-            timeout,
-            pause_on_timeout,
-            auto_resume,
+            ends: now + new.timeout,
+            timeout: new.timeout,
+            pause_on_timeout: new.pause_on_timeout,
+            auto_resume: new.auto_resume,
             ingress,
             egress,
-            volumes,
+            volumes: new.volumes,
             access_token: Token::new()?,
             traffic_token: Token::new()?,
             guest_token: Token::new()?,
@@ -124,11 +112,10 @@ impl Sandboxes {
         self.start_all(&children, start).await.map(|()| children)
     }
 
-    /// Saves a sandbox's memory and files as a version of a template. The sandbox goes on.
-    pub async fn snapshot(&self, sandbox: &Sandbox) -> Result<Version> {
+    /// Saves a sandbox's memory and files as `snapshot`, for a template. The sandbox goes on.
+    pub async fn snapshot(&self, sandbox: &Sandbox, snapshot: Name) -> Result<Version> {
         let _running = self.keep_running(sandbox).await?;
-        let (Record { id, size, disk_bytes, setup, .. }, snapshot) =
-            (sandbox.record().clone(), ids::random_name("e2b-")?);
+        let Record { id, size, disk_bytes, setup, .. } = sandbox.record().clone();
         let (vm, name, labels) = (id.clone(), snapshot.clone(), vms::labels("snapshot"));
         self.vms
             .client

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
-use mvm_client::api::{KillVm, StartVm, UpdateVm, VmState};
+use mvm_client::api::{KillVm, StartVm, UpdateVm};
 use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 use tokio::time::sleep;
 
@@ -57,7 +57,7 @@ impl Sandboxes {
         let Some(vm) = if_found(client.get_vm(&record.id).await)? else {
             return self.forget(sandbox).and(Err(sandbox.not_found()));
         };
-        let has_ended = matches!(vm.state, VmState::Exited | VmState::Failed);
+        let has_ended = vm.state.has_ended();
         let was_paused = record.state != State::Running || has_ended;
         if was_paused {
             // This wakes a VM that sleeps, and boots one that has ended.
@@ -147,7 +147,7 @@ impl Sandboxes {
         let Some(vm) = if_found(client.update_vm(&id, &update).await)? else {
             return self.forget(sandbox).and(Err(sandbox.not_found()));
         };
-        let has_ended = matches!(vm.state, VmState::Exited | VmState::Failed);
+        let has_ended = vm.state.has_ended();
         self.edit(sandbox, |record| {
             record.state = State::Paused(if has_ended { Keep::Files } else { keep })
         })

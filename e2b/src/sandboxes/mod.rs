@@ -9,7 +9,6 @@ mod lifecycle;
 mod requests;
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -25,7 +24,7 @@ use crate::error::{Error, Result};
 use crate::guest::GuestSetup;
 use crate::ids::{Owner, Token};
 use crate::network::{Egress, Ingress};
-use crate::records::Records;
+use crate::records::{RecordFolder, Records};
 use crate::vms::{Size, Vms};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,8 +121,12 @@ pub(crate) struct Sandboxes {
 
 impl Sandboxes {
     /// Takes over the sandboxes of an earlier gateway.
-    pub async fn open(vms: Arc<Vms>, folder: &Path, max_per_key: usize) -> Result<Arc<Self>> {
-        let (records, found) = Records::<Record>::open(folder)?;
+    pub async fn open(
+        vms: Arc<Vms>,
+        folder: &RecordFolder,
+        max_per_key: usize,
+    ) -> Result<Arc<Self>> {
+        let (records, found) = Records::<Record>::open(folder, "sandboxes")?;
         let states = vms.client.list_vms().await?.into_iter().map(|vm| (vm.name, vm.state));
         let states: HashMap<Name, VmState> = states.collect();
         let sandboxes = Arc::new(Self { vms, records, all: Mutex::default(), max_per_key });
@@ -132,7 +135,7 @@ impl Sandboxes {
                 sandboxes.records.remove(&record.id)?;
                 continue;
             };
-            let has_ended = matches!(vm, VmState::Exited | VmState::Failed);
+            let has_ended = vm.has_ended();
             let unfinished_pause = match record.state {
                 State::Paused(keep) if !has_ended && vm != VmState::Asleep => Some(keep),
                 _ => None,
@@ -168,6 +171,14 @@ impl Sandboxes {
         all.into_iter()
             .filter(|sandbox| sandbox.is_visible() && is_wanted(&sandbox.record()))
             .collect()
+    }
+
+    /// The sandbox that has this volume, and the path at which it has it.
+    pub fn holder_of(&self, volume: &Name) -> Option<(Arc<Sandbox>, String)> {
+        let path = |it: &Record| Some(it.volumes.iter().find(|it| it.id == *volume)?.path.clone());
+        let holder = self.select(|record| path(record).is_some()).pop()?;
+        let path = path(&holder.record())?;
+        Some((holder, path))
     }
 
     /// Returns the sandbox that has the record's id, and whether it is new.

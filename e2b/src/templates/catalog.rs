@@ -1,7 +1,9 @@
 //! Which templates there are, and which snapshot each of their tags stands for.
+//!
+//! A version's snapshot and image have one name. While no template has that name, it is recorded as
+//! *pending*, so that the next gateway removes what this one has left in the store.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -12,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result, if_found};
 use crate::guest::GuestSetup;
 use crate::ids::{self, Owner};
-use crate::records::Records;
+use crate::records::{RecordFolder, Records};
 use crate::vms::{Size, Vms};
 
 pub(crate) const DEFAULT_TAG: &str = "default";
@@ -54,6 +56,7 @@ pub(crate) struct Found {
 pub(crate) struct Catalog {
     vms: Arc<Vms>,
     records: Records<Template>,
+    pending: Records<Name>,
     /// The operator's templates, by their names.
     shared: BTreeMap<String, Version>,
     own: Mutex<BTreeMap<Name, Template>>,
@@ -84,14 +87,31 @@ impl Template {
     pub fn is_called(&self, name: &str) -> bool {
         self.id.as_str() == name || self.name.as_deref() == Some(name)
     }
+
+    fn snapshots(&self) -> impl Iterator<Item = &Name> {
+        self.tags.values().map(|(version, _)| &version.snapshot)
+    }
+
+    fn uses(&self, snapshot: &Name) -> bool {
+        self.snapshots().any(|it| it == snapshot)
+    }
 }
 
 impl Catalog {
-    pub fn open(vms: Arc<Vms>, folder: &Path, shared: BTreeMap<String, Version>) -> Result<Self> {
-        let (records, all) = Records::<Template>::open(folder)?;
+    pub async fn open(
+        vms: Arc<Vms>,
+        folder: &RecordFolder,
+        shared: BTreeMap<String, Version>,
+    ) -> Result<Self> {
+        let (records, all) = Records::<Template>::open(folder, "templates")?;
+        let (pending, left) = Records::<Name>::open(folder, "pending")?;
         let own =
             Mutex::new(all.into_iter().map(|template| (template.id.clone(), template)).collect());
-        Ok(Self { vms, records, shared, own, changing: Default::default() })
+        let catalog = Self { vms, records, pending, shared, own, changing: Default::default() };
+        for name in &left {
+            catalog.remove_unless_used(name).await;
+        }
+        Ok(catalog)
     }
 
     pub fn list(&self, owner: &Owner) -> Vec<Template> {
@@ -135,7 +155,7 @@ impl Catalog {
         })
     }
 
-    /// Fails if `template` could not be given these tags. Call it before the work that makes a version.
+    /// Fails if `template` could not be given these tags.
     pub fn check_room(&self, template: &Template, tags: &[String]) -> Result<()> {
         tags.iter().try_for_each(|tag| ids::check_name("a tag", tag))?;
         let own = self.own.lock();
@@ -153,19 +173,21 @@ impl Catalog {
         }
     }
 
-    /// Points `tags` of `template` to a new version.
-    pub async fn add(&self, template: Template, tags: &[String], version: &Version) -> Result<()> {
-        let added = self.change(template, |template| {
-            self.check_room(template, tags)?;
-            template
-                .tags
-                .extend(tags.iter().map(|tag| (tag.clone(), (version.clone(), SystemTime::now()))));
-            Ok(())
-        });
-        let added = added.await;
-        if added.is_err() {
-            self.discard(version).await;
-        }
+    /// Points `tags` of `template` to the version that `make` stores under the name that it is given.
+    pub async fn add<F: Future<Output = Result<Version>>>(
+        &self,
+        template: Template,
+        tags: &[String],
+        make: impl FnOnce(Name) -> F,
+    ) -> Result<()> {
+        self.check_room(&template, tags)?;
+        let name = ids::random_name("e2b-")?;
+        self.pending.write(&name, &name).await?;
+        let added = match make(name.clone()).await {
+            Ok(version) => self.change(template, |it| self.set_tags(it, tags, &version)).await,
+            Err(error) => Err(error),
+        };
+        self.remove_unless_used(&name).await;
         added
     }
 
@@ -173,16 +195,18 @@ impl Catalog {
     pub async fn tag(&self, owner: &Owner, reference: &str, tags: &[String]) -> Result<String> {
         let mut build_id = String::new();
         self.change(self.get(owner, &split_tag(reference).0)?, |template| {
-            self.check_room(template, tags)?;
             let version = self.find(owner, reference)?.version;
-            template
-                .tags
-                .extend(tags.iter().map(|tag| (tag.clone(), (version.clone(), SystemTime::now()))));
-            build_id = version.build_id;
-            Ok(())
+            self.set_tags(template, tags, &version).map(|()| build_id = version.build_id)
         })
         .await?;
         Ok(build_id)
+    }
+
+    fn set_tags(&self, template: &mut Template, tags: &[String], version: &Version) -> Result<()> {
+        self.check_room(template, tags)?;
+        let tagged = |tag: &String| (tag.clone(), (version.clone(), SystemTime::now()));
+        template.tags.extend(tags.iter().map(tagged));
+        Ok(())
     }
 
     /// Removes these tags, or with `None` all. A template goes with its last tag.
@@ -214,6 +238,10 @@ impl Catalog {
             .unwrap_or(Template { tags: BTreeMap::new(), ..template });
         let mut new = old.clone();
         edit(&mut new)?;
+        let lost = BTreeSet::from_iter(old.snapshots().filter(|&it| !new.uses(it)));
+        for name in &lost {
+            self.pending.write(name, name).await?;
+        }
         if new.tags.is_empty() {
             self.records.remove(&new.id)?;
             self.own.lock().remove(&new.id);
@@ -222,20 +250,26 @@ impl Catalog {
             self.own.lock().insert(new.id.clone(), new.clone());
         }
         drop(changing);
-        for (version, _) in old.tags.values() {
-            if new.tags.values().all(|(kept, _)| kept.build_id != version.build_id) {
-                self.discard(version).await;
-            }
+        for name in lost {
+            self.remove_unless_used(name).await;
         }
         Ok(())
     }
 
-    /// Removes a version's names from the store. Its sandboxes go on.
-    async fn discard(&self, version: &Version) {
-        let mut removed = if_found(self.vms.client.remove_snapshot(&version.snapshot, false).await);
-        if let Some(image) = &version.image {
-            removed = removed.and(if_found(self.vms.client.remove_image(image, false).await));
-        }
-        let _ = removed.map_err(Error::report);
+    /// Removes what a pending name stands for, unless a template has it. Its sandboxes go on. After a
+    /// failure the name stays pending.
+    async fn remove_unless_used(&self, name: &Name) {
+        let (client, is_used) =
+            (&self.vms.client, self.own.lock().values().any(|it| it.uses(name)));
+        let remove = async {
+            if !is_used {
+                // The VM that prepares a snapshot has its name.
+                if_found(client.stop_vm(name).await)?;
+                if_found(client.remove_snapshot(name, false).await)?;
+                if_found(client.remove_image(name, false).await)?;
+            }
+            self.pending.remove(name)
+        };
+        let _ = remove.await.map_err(Error::report);
     }
 }

@@ -23,7 +23,7 @@ fn warm_request() -> GuestRequest {
     GuestRequest::Http { port: mvm_envd::PORT, path: mvm_envd::WARM_PATH.to_owned() }
 }
 
-/// Stores the snapshot under the name `snapshot`.
+/// Stores the snapshot under the name `snapshot`, which its VM has too.
 pub(super) async fn prepare(
     vms: &Vms,
     (source, size): (&TemplateSource, Size),
@@ -31,11 +31,13 @@ pub(super) async fn prepare(
     snapshot: &Name,
     output: OutputSink<'_>,
 ) -> Result<()> {
-    let (vm, token, client) = (ids::random_name("e2b-template-")?, Token::new()?, &vms.client);
+    let (vm, token, client) = (snapshot, Token::new()?, &vms.client);
+    // An interrupted preparation may have left one.
+    if_found(client.stop_vm(vm).await)?;
     let instance = Instance {
         metadata_base64: vms::metadata(&setup.settings(&token))?,
         ttl_ms: Some(PREPARATION_TTL_MS),
-        ..vms.instance(&vm, "template", Some(&Egress::default()))?
+        ..vms.instance(vm, "template", Some(&Egress::default()))?
     };
     match source {
         TemplateSource::Image(image) => vms.boot(image, size, Vec::new(), instance.clone()).await?,
@@ -46,10 +48,10 @@ pub(super) async fn prepare(
         }
     }
     let save = async {
-        Envd { vms, vm: &vm, token: &token }.start_up(setup, &[], output).await?;
+        Envd { vms, vm, token: &token }.start_up(setup, &[], output).await?;
         // After one command, the shell and its files are in the snapshot's memory.
         let timeout_ms = vms.ready_timeout_ms;
-        client.ask_vm(&vm, &mvm_client::api::Ask { request: warm_request(), timeout_ms }).await?;
+        client.ask_vm(vm, &mvm_client::api::Ask { request: warm_request(), timeout_ms }).await?;
         let (vm, name, labels) = (vm.clone(), snapshot.clone(), vms::labels("template"));
         client
             .create_snapshot(&CreateSnapshot { vm, name, stop: true, force: true, labels })
@@ -65,7 +67,7 @@ pub(super) async fn prepare(
     };
     let saved = save.await;
     if saved.is_err() {
-        let _ = (client.stop_vm(&vm).await, client.remove_snapshot(snapshot, false).await);
+        let _ = (client.stop_vm(vm).await, client.remove_snapshot(snapshot, false).await);
     }
     saved
 }
@@ -149,7 +151,7 @@ async fn prepare_once(
         }
     };
     let (snapshot, setup) =
-        (ids::derived_name("e2b-", &[input.as_bytes(), program])?, GuestSetup::default());
+        (ids::derived_name("e2b-shared-", &[input.as_bytes(), program])?, GuestSetup::default());
     let old = if_found(vms.client.get_snapshot(&snapshot).await)?;
     if old.is_none_or(|old| old.incompatibility.is_some() || old.working_set.is_none()) {
         tracing::info!(%snapshot, "preparing a template");

@@ -1,20 +1,28 @@
-//! The archives that the SDKs upload for a build's `COPY` steps. Each key has a folder of its own.
+//! The archives that the SDKs upload for a build's `COPY` steps.
+//!
+//! Each is an unnamed file, encrypted under a key that is only in memory. So none outlives the gateway,
+//! and the host's disk does not show what an encrypted store hides.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures::TryStreamExt;
+use mvm_builder::ContextFile;
+use mvm_crypto::KeyStream;
 use parking_lot::Mutex;
-use tempfile::{NamedTempFile, TempDir};
 use tokio::io::AsyncWriteExt;
 
 use crate::error::{Error, Result};
 use crate::ids::{self, Owner, Token};
-use crate::records;
 
 /// How long an archive is kept after its last use, and how long a URL for an upload is valid.
 const LIFETIME: Duration = Duration::from_secs(3600);
@@ -23,88 +31,153 @@ const MAX_BYTES: u64 = 16 << 30;
 const MAX_FILES: usize = 1000;
 
 pub(crate) struct Uploads {
+    /// The folder on whose file system the archives lie.
     folder: PathBuf,
-    /// The file that each URL's ticket may write.
-    tickets: Mutex<HashMap<String, (PathBuf, Instant)>>,
+    accounts: Mutex<HashMap<Owner, Account>>,
+}
+
+/// What one key has.
+#[derive(Default)]
+struct Account {
+    /// The whole archives by their hashes, each with the time of its last use.
+    archives: HashMap<String, (Arc<Archive>, Instant)>,
+    /// The hash that each URL's ticket may write, and when it was issued.
+    tickets: HashMap<String, (String, Instant)>,
+    /// All archives that take room. Some are still arriving, and some only a build has.
+    open: Vec<Weak<Archive>>,
+}
+
+struct Archive {
+    file: File,
+    key: KeyStream,
+    size: AtomicU64,
+}
+
+struct Reader {
+    archive: Arc<Archive>,
+    offset: u64,
+}
+
+impl Read for Reader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.archive.file.read_at(buffer, self.offset)?;
+        self.archive.key.apply(&mut buffer[..count], self.offset);
+        self.offset += count as u64;
+        Ok(count)
+    }
+}
+
+impl Account {
+    fn forget_expired(&mut self) {
+        self.archives.retain(|_, (_, used)| used.elapsed() < LIFETIME);
+        self.tickets.retain(|_, (_, issued)| issued.elapsed() < LIFETIME);
+        self.open.retain(|archive| archive.strong_count() > 0);
+    }
+
+    fn bytes(&self) -> u64 {
+        self.open.iter().filter_map(Weak::upgrade).map(|archive| archive.size.load(Relaxed)).sum()
+    }
 }
 
 impl Uploads {
-    /// Starts empty, since no build outlives a gateway.
-    pub fn new(folder: PathBuf) -> Result<Self> {
-        if folder.exists() {
-            fs::remove_dir_all(&folder)?;
-        }
-        records::create_folder(&folder)?;
-        Ok(Self { folder, tickets: Mutex::default() })
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, accounts: Mutex::default() }
     }
 
-    /// Returns a new folder with a link to each of these archives.
+    /// Returns each of these archives as the file `HASH.tar`.
     pub fn gather<'a>(
         &self,
         owner: &Owner,
         hashes: impl Iterator<Item = &'a str>,
-    ) -> Result<TempDir> {
-        let context = TempDir::new_in(&self.folder)?;
-        for hash in BTreeSet::from_iter(hashes) {
-            fs::hard_link(self.path(owner, hash)?, context.path().join(format!("{hash}.tar")))
-                .map_err(|_| Error::invalid(format!("the archive {hash} has not been uploaded")))?;
-        }
-        Ok(context)
-    }
-
-    /// The path of the archive that the SDK knows by `hash`.
-    fn path(&self, owner: &Owner, hash: &str) -> Result<PathBuf> {
-        ids::check_name("an archive's hash", hash)?;
-        Ok(self.folder.join(&owner.0).join(format!("{hash}.tar")))
+    ) -> Result<Vec<ContextFile>> {
+        let accounts = self.accounts.lock();
+        let file = |hash| {
+            let (archive, _) =
+                accounts.get(owner).and_then(|account| account.archives.get(hash)).ok_or_else(
+                    || Error::invalid(format!("the archive {hash} has not been uploaded")),
+                )?;
+            Ok(ContextFile {
+                name: format!("{hash}.tar"),
+                mode: 0o600,
+                size: archive.size.load(Relaxed),
+                content: Box::new(Reader { archive: archive.clone(), offset: 0 }),
+            })
+        };
+        BTreeSet::from_iter(hashes).into_iter().map(file).collect()
     }
 
     /// Says whether the archive is there, and returns a ticket with which it can be written once.
     pub fn offer(&self, owner: &Owner, hash: &str) -> Result<(bool, Token)> {
-        let path = self.path(owner, hash)?;
-        let folder = mvm_files::folder_of(&path);
-        records::create_folder(folder)?;
-        let is_present =
-            File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).is_ok();
-        for entry in fs::read_dir(folder)?.flatten() {
-            if entry.metadata()?.modified()?.elapsed().is_ok_and(|age| age > LIFETIME) {
-                fs::remove_file(entry.path())?;
-            }
-        }
-        let (mut tickets, ticket) = (self.tickets.lock(), Token::new()?);
-        tickets.retain(|_, (_, issued)| issued.elapsed() < LIFETIME);
-        let open = tickets.values().filter(|(other, _)| other.starts_with(folder)).count();
-        if open.max(fs::read_dir(folder)?.count()) >= MAX_FILES {
+        ids::check_name("an archive's hash", hash)?;
+        let (mut accounts, ticket) = (self.accounts.lock(), Token::new()?);
+        accounts.values_mut().for_each(Account::forget_expired);
+        let account = accounts.entry(owner.clone()).or_default();
+        if account.tickets.len().max(account.open.len()) >= MAX_FILES {
             return Err(Error::too_many(MAX_FILES, "uploads in an hour"));
         }
-        tickets.insert(ticket.0.clone(), (path, Instant::now()));
-        Ok((is_present, ticket))
+        account.tickets.insert(ticket.0.clone(), (hash.to_owned(), Instant::now()));
+        let found = account.archives.get_mut(hash).map(|(_, used)| *used = Instant::now());
+        Ok((found.is_some(), ticket))
     }
 
     pub async fn receive(&self, ticket: &str, body: Body) -> Result<()> {
-        let found =
-            self.tickets.lock().remove(ticket).filter(|(_, issued)| issued.elapsed() < LIFETIME);
-        let (path, _) =
-            found.ok_or_else(|| Error::unauthorized("this URL is used up or unknown"))?;
-        let folder = mvm_files::folder_of(&path);
-        let (file, temporary) = NamedTempFile::new_in(folder)?.into_parts();
-        let (mut file, mut pieces, mut unchecked) =
-            (tokio::fs::File::from_std(file), body.into_data_stream(), 0);
+        let (owner, hash, archive) = self.begin(ticket)?;
+        let mut file = tokio::fs::File::from_std(archive.file.try_clone()?);
+        let mut pieces = body.into_data_stream();
         while let Some(piece) = pieces.try_next().await.map_err(Error::invalid)? {
-            // The folder is measured anew, since other uploads may be filling it too.
-            if unchecked == 0 && bytes_in(folder)? > MAX_BYTES {
+            let offset = archive.size.fetch_add(piece.len() as u64, Relaxed);
+            if self.accounts.lock().get(&owner).map_or(0, Account::bytes) > MAX_BYTES {
                 let message =
                     format!("a key's uploads of an hour have at most {} GiB", MAX_BYTES >> 30);
                 return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
-            unchecked =
-                Some(unchecked + piece.len()).filter(|&bytes| bytes < 16 << 20).unwrap_or(0);
+            let mut piece = Vec::from(piece);
+            archive.key.apply(&mut piece, offset);
             file.write_all(&piece).await?;
         }
         file.flush().await?;
-        temporary.persist(path).map_err(Error::internal)
+        let mut accounts = self.accounts.lock();
+        accounts.entry(owner).or_default().archives.insert(hash, (archive, Instant::now()));
+        Ok(())
+    }
+
+    /// Uses a ticket up, and returns whose it was, its hash and an empty archive.
+    fn begin(&self, ticket: &str) -> Result<(Owner, String, Arc<Archive>)> {
+        for (owner, account) in self.accounts.lock().iter_mut() {
+            account.forget_expired();
+            if let Some((hash, _)) = account.tickets.remove(ticket) {
+                let file = tempfile::tempfile_in(&self.folder)?;
+                let archive = Arc::new(Archive { file, key: KeyStream::random(), size: 0.into() });
+                account.open.push(Arc::downgrade(&archive));
+                return Ok((owner.clone(), hash, archive));
+            }
+        }
+        Err(Error::unauthorized("this URL is used up or unknown"))
     }
 }
 
-fn bytes_in(folder: &Path) -> Result<u64> {
-    Ok(fs::read_dir(folder)?.flatten().filter_map(|entry| Some(entry.metadata().ok()?.len())).sum())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_archive_is_encrypted_on_disk_and_only_its_key_can_build_from_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let (uploads, own) = (Uploads::new(folder.path().to_owned()), Owner("a".into()));
+        let (is_present, ticket) = uploads.offer(&own, "h").unwrap();
+        let pieces = futures::stream::iter(["private ", "source"].map(io::Result::Ok));
+        uploads.receive(&ticket.0, Body::from_stream(pieces)).await.unwrap();
+        assert!(uploads.receive(&ticket.0, Body::empty()).await.is_err());
+        assert_eq!((is_present, uploads.offer(&own, "h").unwrap().0), (false, true));
+
+        let file = uploads.gather(&own, ["h", "h"].into_iter()).unwrap().pop().unwrap();
+        assert_eq!(
+            (file.size, &*io::read_to_string(file.content).unwrap()),
+            (14, "private source")
+        );
+        assert!(uploads.gather(&Owner("b".into()), ["h"].into_iter()).is_err());
+        let mut stored = [0; 14];
+        uploads.accounts.lock()[&own].archives["h"].0.file.read_exact_at(&mut stored, 0).unwrap();
+        assert!(&stored[..8] != b"private " && &stored[8..] != b"source");
+    }
 }

@@ -13,6 +13,8 @@ mod session;
 use std::collections::BTreeSet;
 use std::io::Read;
 
+use mvm_api::ImageConfig;
+
 use self::digest::Digest;
 use self::json::{Descriptor, Document};
 use self::layers::{Blob, ImageBlobs};
@@ -26,6 +28,14 @@ use crate::{Error, Result};
 
 /// How deeply indexes may list other indexes.
 const MAX_NESTING: usize = 8;
+
+/// Reads the `config` object of an image's configuration.
+pub fn parse_run_config(json: serde_json::Value) -> Result<ImageConfig> {
+    let config = serde_json::from_value::<json::RunConfig>(json);
+    config
+        .map(Into::into)
+        .map_err(|cause| Error::invalid("the image's settings", cause.to_string()))
+}
 
 /// A registry or an OCI layout. It returns bytes unverified, and the caller checks them. `object`
 /// names them in messages.

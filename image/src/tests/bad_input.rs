@@ -292,6 +292,7 @@ fn a_taken_name_is_refused_before_a_tar_is_asked_for() {
     let progress = std::sync::Arc::default();
     let target =
         crate::Target { store: &fixture.store, name, if_taken, scratch: &scratch, progress };
-    let error = fixture.runtime.block_on(crate::TarImport::begin(None, target)).err().unwrap();
+    let error =
+        fixture.runtime.block_on(crate::TarImport::begin(Vec::new(), target)).err().unwrap();
     assert_fails(&error, ErrorCode::NameTaken, "already exists");
 }

@@ -9,8 +9,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use mvm_crypto::RecordKey;
 use mvm_files::{Durability, sync_folder};
-use mvm_runtime::{Error, RecordKey, Result, StandbySpec};
+use mvm_runtime::{Error, Result, StandbySpec};
 use serde::{Deserialize, Serialize};
 
 use crate::spec::{PoolSpec, ServiceSettings};

@@ -15,7 +15,8 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use mvm_api::{CreatePool, Instance, MAX_COUNT, Name, PoolInfo, Taken, UpdatePool};
-use mvm_runtime::{Launcher, PinnedSnapshot, RecordKey, Registry, StandbySpec, Stopwatch, Vm};
+use mvm_crypto::RecordKey;
+use mvm_runtime::{Launcher, PinnedSnapshot, Registry, StandbySpec, Stopwatch, Vm};
 use mvm_store::{Store, StoreConfig, Stores};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;

@@ -16,13 +16,13 @@ use std::sync::{Arc, LazyLock};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use mvm_crypto::RecordKey;
 use mvm_vmm::{DiskChanges, DiskIndex, DiskLayer, DiskShape, Overlay, OverlayKey};
 use mvm_wire::Fd;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use tempfile::NamedTempFile;
 
 use crate::error::{Error, Result};
-use crate::record_key::RecordKey;
 use crate::vmm::VmDir;
 
 /// How long the last VMM of a disk, or a process that it has forked, may take to end.

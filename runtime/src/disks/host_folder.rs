@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::Arc;
 
+use mvm_crypto::RecordKey;
 use mvm_image::FolderDisk;
 use mvm_store::{PAGE_SIZE, PageRun};
 use mvm_vmm::{DiskChanges, DiskLayer, DiskShape, OverlayFile, OverlayKey, PageSet};
@@ -15,7 +16,6 @@ use tokio::task::spawn_blocking;
 
 use super::folder::write_key;
 use crate::error::{Error, Result};
-use crate::record_key::RecordKey;
 
 /// Returns a disk without a base, and its content. That lies in an unnamed file in `scratch`, which the
 /// VM's folder will get a link to. With a `record_key`, the file is encrypted.

@@ -7,6 +7,7 @@ mod host_folder;
 use std::path::Path;
 use std::sync::Arc;
 
+use mvm_crypto::RecordKey;
 use mvm_snapshotter::Layout;
 use mvm_vmm::{DiskChanges, DiskFiles, DiskShape, Overlay};
 use mvm_wire::Fd;
@@ -18,7 +19,6 @@ pub(crate) use self::format::format_volume;
 pub(crate) use self::host_folder::copy_host_folder;
 use crate::error::{Error, Result};
 use crate::record::{Confinement, VmSource};
-use crate::record_key::RecordKey;
 use crate::vmm::VmDir;
 
 /// The smallest writable layer or volume.

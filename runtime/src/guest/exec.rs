@@ -2,12 +2,14 @@
 
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 
 use mvm_agent::protocol::{self, Command, PORT, Request};
 use mvm_api::{Attach, ConnectToPort, CopyFiles, Exec, ExecResult, Process, Terminal};
 use mvm_wire::stream::{CommandOutput, Frame, WindowSize};
 use mvm_wire::{Channel, Error as WireError, FailureKind, Fd, Refusal};
 
+use super::agent::AgentConnection;
 use super::{Agent, encode_request};
 use crate::error::{Error, Result};
 use crate::settings::optional_duration;
@@ -53,6 +55,15 @@ impl Agent {
         Ok(ExecResult { exit_code: status, stdout, stderr, error })
     }
 
+    /// Starts a command with no input. Its output and its status follow on the connection, as frames.
+    pub(crate) async fn start_command(&self, command: Vec<String>) -> Result<AgentConnection> {
+        let process = Process { command, ..Process::default() };
+        let request = StreamRequest::exec(Exec { process, ..Exec::default() })?;
+        let connection = self.connect(&request.0).await?;
+        end_input(&connection.stream()?);
+        Ok(connection)
+    }
+
     /// Sends the agent `request` and then `received`, and has the VMM connect it to `socket`. The
     /// stream does not pass through this process, and so outlives it.
     pub async fn hand_over(
@@ -70,9 +81,13 @@ fn window_size(Terminal { rows, columns }: Terminal) -> WindowSize {
     WindowSize { rows, columns }
 }
 
-fn collect_output(agent: &Channel) -> Result<CommandOutput, WireError> {
+fn end_input(agent: &UnixStream) {
     // This fails if the command has ended already, and its output can still be read.
-    let _ = Frame::Input(Vec::new()).write_to(agent.stream());
+    let _ = Frame::Input(Vec::new()).write_to(agent);
+}
+
+fn collect_output(agent: &Channel) -> Result<CommandOutput, WireError> {
+    end_input(agent.stream());
     CommandOutput::collect(|| Frame::read_from(agent.stream())).map_err(|error| {
         match error.kind() {
             ErrorKind::FileTooLarge => WireError::Refused(Refusal::new(FailureKind::Input, error)),

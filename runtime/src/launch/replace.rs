@@ -1,12 +1,12 @@
 //! The settings for a rollback, in which a clone takes the place of a VM.
 
 use mvm_api::Instance;
+use mvm_crypto::RecordKey;
 use mvm_vmm::{Links, Uplink};
 
 use super::instance::InstanceSettings;
 use crate::error::{Error, Result};
 use crate::network::{self, ports};
-use crate::record_key::RecordKey;
 use crate::settings::HostSettings;
 use crate::vm::{Readiness, State, VmView};
 

@@ -4,11 +4,11 @@ use std::io;
 use std::time::Duration;
 
 use mvm_api::Name;
+use mvm_crypto::RecordKey;
 use mvm_store::StoreConfig;
 use serde::{Deserialize, Serialize};
 
 use super::Record;
-use crate::record_key::RecordKey;
 
 const VERSION: u32 = 2;
 /// What 0.1.0 wrote into a record when the user had set no fault timeout.

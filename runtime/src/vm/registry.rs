@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use mvm_api::{EventAction, Name};
+use mvm_crypto::RecordKey;
 use mvm_egress::Authority;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -15,7 +16,6 @@ use crate::disks::DiskFolders;
 use crate::error::{Error, Result};
 use crate::monitor::Events;
 use crate::record::VmSource;
-use crate::record_key::RecordKey;
 use crate::vmm::{VmDir, random_name};
 
 /// How many random digits a generated VM name has, and an unnamed VM's folder. The folder has enough

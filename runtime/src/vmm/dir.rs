@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mvm_agent::protocol::Network;
 use mvm_api::Name;
+use mvm_crypto::RecordKey;
 use mvm_files::Durability;
 use mvm_vmm::{LogFiles, VmFiles};
 use mvm_wire::stream::printable;
@@ -17,7 +18,6 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result};
 use crate::record::Record;
 use crate::record::file::{self, Format};
-use crate::record_key::RecordKey;
 
 const SOCKET: &str = "control.sock";
 const CONSOLE_LOG: &str = "console.log";

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use mvm_api::Name;
+use mvm_crypto::RecordKey;
 use mvm_files::Durability;
 use mvm_store::{ClaimId, MapRoot, Store, StoreConfig};
 use mvm_vmm::{DiskChanges, DiskShape};
@@ -16,7 +17,6 @@ use tokio::time::Instant;
 
 use crate::disks::DiskFolder;
 use crate::error::{Error, Result};
-use crate::record_key::RecordKey;
 use crate::vmm::VmDir;
 
 const FILE: &str = "claim";

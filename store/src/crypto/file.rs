@@ -34,7 +34,7 @@ pub fn generate_key(path: &Path) -> Result<String> {
 
 fn write_new_key(path: &Path) -> Result<String> {
     let (secret, staged) = (Secret::random(), StagedFile::new(path, IfTaken::Refuse)?);
-    staged.with(|mut file| writeln!(file, "{PREFIX}{}", hex::encode(secret.0)))?;
+    staged.with(|mut file| writeln!(file, "{PREFIX}{}", hex::encode(secret.as_bytes())))?;
     staged.place().map(|()| FileKey::new(secret).id.to_string())
 }
 
@@ -57,13 +57,13 @@ impl FileKey {
     fn parse(bytes: &[u8]) -> Option<Self> {
         let text = str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}').trim();
         let secret = hex::FromHex::from_hex(text.to_ascii_lowercase().strip_prefix(PREFIX)?);
-        secret.ok().map(Secret).map(Self::new)
+        secret.ok().map(Secret::from_bytes).map(Self::new)
     }
 
     fn new(secret: Secret) -> Self {
         let mut id = KeyId([0; 8]);
-        id.0.copy_from_slice(&Secret::derive("mvm 1 key id", &secret.0).0[..8]);
-        Self { id, wrapping: Secret::derive("mvm 1 key wrapping", &secret.0) }
+        id.0.copy_from_slice(&Secret::derive("mvm 1 key id", secret.as_bytes()).as_bytes()[..8]);
+        Self { id, wrapping: Secret::derive("mvm 1 key wrapping", secret.as_bytes()) }
     }
 }
 

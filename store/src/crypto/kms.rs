@@ -159,7 +159,7 @@ impl Kms {
 
     fn secret(&self, blob: Option<Blob>) -> Result<Secret> {
         let bytes = blob.and_then(|blob| blob.into_inner().try_into().ok());
-        bytes.map(Secret).ok_or_else(|| self.failure("KMS gave no key of 256 bits"))
+        bytes.map(Secret::from_bytes).ok_or_else(|| self.failure("KMS gave no key of 256 bits"))
     }
 
     /// Classifies an error from KMS. Only a refusal is the key's fault: KMS may also be throttling,

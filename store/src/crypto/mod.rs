@@ -6,11 +6,11 @@
 
 mod file;
 mod kms;
-mod secret;
 mod tenant;
+
+pub use mvm_crypto::Secret;
 
 pub use self::file::generate_key;
 pub(crate) use self::kms::DataKeyCache;
-pub use self::secret::Secret;
 pub use self::tenant::KeySource;
 pub(crate) use self::tenant::{Envelope, Tenant, Unwrapped};

@@ -104,7 +104,7 @@ impl Tenant {
             Kind::Kms(kms) => kms.new_data_key().await,
             Kind::File(FileKey { id, wrapping }) => {
                 let secret = Secret::random();
-                let wrapped = wrapping.seal(&[], secret.0.to_vec());
+                let wrapped = wrapping.seal(&[], secret.as_bytes().to_vec());
                 Ok((secret, Envelope::File { key: *id, wrapped }))
             }
         }
@@ -117,7 +117,7 @@ impl Tenant {
             }
             (Kind::File(own), Envelope::File { key, wrapped }) if own.id == *key => {
                 let secret = own.wrapping.open(&[], wrapped).and_then(|it| it.try_into().ok());
-                Ok(secret.map_or(Unwrapped::Forged, |it| Unwrapped::Key(Secret(it))))
+                Ok(secret.map_or(Unwrapped::Forged, |it| Unwrapped::Key(Secret::from_bytes(it))))
             }
             _ => Ok(Unwrapped::Foreign),
         }

@@ -79,20 +79,16 @@ pub(in crate::vm) fn updated(vm: &VmView, update: &UpdateOutbound) -> Result<(In
         )));
     };
     let UpdateOutbound { net, allow, deny, secrets } = update;
-    // As at a start, a domain closes the rest unless the same request says otherwise.
-    let names_domain = allow.iter().flatten().any(|it| matches!(it.parse(), Ok(Rule::Domain(..))));
-    let net = net.or(names_domain.then_some(Net::Restricted));
+    // The mode is always recorded, so that removing the last domain does not open the internet.
+    let is_restricting = |text: &String| text.parse().is_ok_and(|it: Rule| it.implies_restricted());
+    let implied = allow.iter().flatten().any(is_restricting).then_some(Net::Restricted);
     let new = Instance {
-        // Removing the last domain must not open the internet.
-        net: net.or(old.net).or(Some(old_rules.net()).filter(|&it| it == Net::Restricted)),
+        net: Some(net.or(implied).unwrap_or(old_rules.net())),
         allow: allow.as_ref().unwrap_or(&old.allow).clone(),
         deny: deny.as_ref().unwrap_or(&old.deny).clone(),
         secrets: secrets.as_ref().unwrap_or(&old.secrets).clone(),
         ..old.clone()
     };
-    // An implied `out` stays, unless the new rules name a domain.
-    let is_implied_out = new.net.is_none() && new.allow.is_empty();
-    let new = Instance { net: new.net.or(is_implied_out.then_some(Net::Out)), ..new };
     let rules = network::rules(&new)?.ok_or_else(|| {
         Error::Invalid("to close a VM's network, give --net restricted and --allow none".to_owned())
     })?;

@@ -5,17 +5,25 @@ use std::fmt;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use serde::{Deserialize, Serialize};
 
-use crate::id::random;
+use crate::random;
 
 /// A 256-bit key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Secret(pub(super) [u8; 32]);
+pub struct Secret([u8; 32]);
 
 impl Secret {
     pub const TAG_LEN: usize = 16;
 
     pub fn random() -> Self {
         Self(random())
+    }
+
+    pub fn from_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes)
+    }
+
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
     }
 
     /// Derives a key from `material`, for the one purpose that `context` names.

@@ -1,19 +1,20 @@
 //! The key that encrypts the secrets in a home's records.
 //!
-//! A VM's or a pool's record must hold its `AWS_*` variables and the keys to its pages, so that the
-//! next daemon can page it in. They are encrypted with a key that lies outside `run/`, so a copy of
-//! that folder, or its file system, gives none of them away.
+//! A record holds such things as `AWS_*` variables, the keys to a VM's pages and a sandbox's tokens, so
+//! that the next process can take over. The key lies apart from the records, so a copy of their folder,
+//! or of its file system, gives none of them away.
 
-use std::io::{self, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use mvm_files::Durability;
-use mvm_store::{IfTaken, Secret, StagedFile};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+use crate::Secret;
 
 type KeyBytes = [u8; 32];
 
@@ -44,7 +45,7 @@ impl RecordKey {
     }
 
     /// Replaces a file with `value`, as encrypted JSON.
-    pub(crate) fn write_file(
+    pub fn write_file(
         &self,
         path: &Path,
         value: &impl Serialize,
@@ -53,7 +54,7 @@ impl RecordKey {
         mvm_files::replace(path, self.encrypt(serde_json::to_vec(value)?)?.as_bytes(), durability)
     }
 
-    pub(crate) fn read_file<T: DeserializeOwned>(&self, path: &Path) -> io::Result<T> {
+    pub fn read_file<T: DeserializeOwned>(&self, path: &Path) -> io::Result<T> {
         Ok(serde_json::from_slice(&self.decrypt(&fs::read_to_string(path)?)?)?)
     }
 
@@ -65,26 +66,19 @@ impl RecordKey {
         Ok(*loaded.insert(key.map_err(|_| io::Error::other("it is not 32 bytes long"))?))
     }
 
-    /// Also writes the file again if it was removed while this daemon ran, since the next daemon
+    /// Also writes the file again if it was removed while this process ran, since the next process
     /// needs it for the records that exist.
     fn load_or_create(&self) -> io::Result<KeyBytes> {
         let mut loaded = self.loaded.lock();
         if !self.path.try_exists()? {
-            let mut key = KeyBytes::default();
-            getrandom::fill(&mut key)?;
-            self.write(&loaded.unwrap_or(key))?;
+            fs::create_dir_all(mvm_files::folder_of(&self.path))?;
+            match mvm_files::create(&self.path, &loaded.unwrap_or_else(crate::random)) {
+                // The daemon and the gateway may both be making it.
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                created => created?,
+            }
         }
         self.load(&mut loaded)
-    }
-
-    fn write(&self, key: &KeyBytes) -> io::Result<()> {
-        self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let write = || {
-            let staged = StagedFile::new(&self.path, IfTaken::Refuse)?;
-            staged.with(|mut file| file.write_all(key))?;
-            staged.place()
-        };
-        write().map_err(io::Error::other)
     }
 
     /// An error that names the key file. It is never of the kind `NotFound`, which a caller would take for a missing record.
@@ -109,7 +103,7 @@ mod tests {
         assert_eq!(key("own").decrypt(&sealed).unwrap(), b"secret");
 
         let missing = key("other").decrypt(&sealed).unwrap_err();
-        assert!(missing.kind() != io::ErrorKind::NotFound && missing.to_string().contains("other"));
+        assert!(missing.kind() != ErrorKind::NotFound && missing.to_string().contains("other"));
         key("other").encrypt(Vec::new()).unwrap();
         assert!(key("other").decrypt(&sealed).unwrap_err().to_string().contains("another key"));
     }
