@@ -37,7 +37,7 @@ pub struct CommitImage {
     pub export: Option<ExportImage>,
 }
 
-/// An image that a command in a running VM hands over. Its files do not pass through the caller.
+/// An image that a command in a VM hands over. Its files do not pass through the caller.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ExportImage {
@@ -47,6 +47,8 @@ pub struct ExportImage {
     pub config: serde_json::Map<String, serde_json::Value>,
     /// The image's `source`.
     pub source: String,
+    /// An earlier version of the image, with which it shares pages if that exists.
+    pub previous: Option<Name>,
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

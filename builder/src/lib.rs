@@ -2,7 +2,7 @@
 //!
 //! The host finds the [base images](Dockerfile::bases), which the VM gets as disks. So no registry's
 //! credentials enter it. The steps' cache is a volume, and the daemon reads the new image straight from
-//! the VM, so no file of a build lies on the host unencrypted. This crate knows mvm only through
+//! the VM, so an encrypted build leaves no plain file on the host. This crate knows mvm only through
 //! `mvm-client`, and the daemon must be on this machine.
 
 #![forbid(unsafe_code)]
@@ -20,7 +20,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use mvm_client::Client;
-use mvm_client::api::{ImageImported, Instance, Name};
+use mvm_client::api::{ImageImported, Instance, KeySource, Name};
 
 pub use self::context::{Context, ContextFile};
 pub use self::dockerfile::Dockerfile;
@@ -52,6 +52,9 @@ impl Error {
 #[derive(Clone)]
 pub struct Builder {
     pub client: Client,
+    /// The client's key, as its user has named it. Each key needs its own copies of what builds keep in
+    /// the store.
+    pub key: Option<KeySource>,
     /// The image with Buildah, which `mvm setup` makes.
     pub image: PathBuf,
 }
@@ -61,6 +64,8 @@ pub struct Builder {
 pub struct Build {
     /// The name of the new image. It replaces any image of that name.
     pub name: Name,
+    /// An earlier version under another name, with which it shares pages if that exists.
+    pub previous: Option<Name>,
     pub dockerfile: Dockerfile,
     /// The stored image for each of `Dockerfile::bases`.
     pub bases: Vec<Name>,
@@ -73,7 +78,7 @@ pub struct Build {
     pub reuses_steps: bool,
     pub memory_bytes: u64,
     pub cpus: u32,
-    /// The network and the timeouts of the VM.
+    /// The name, the network and the timeouts of the VM.
     pub instance: Instance,
 }
 
@@ -97,11 +102,18 @@ impl Builder {
         }
         built
     }
-}
 
-/// The name of this host's cache. Each host has its own, since a volume has one writer.
-pub fn host_cache() -> Name {
-    let host = nix::unistd::gethostname().unwrap_or_default();
-    let host = host.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    format!("build-cache-{host:.52}").parse().expect("it was made of what a name allows")
+    /// The name of this host's cache. Each host has its own, since a volume has one writer.
+    pub fn host_cache(&self) -> Name {
+        let host = nix::unistd::gethostname().unwrap_or_default();
+        let host = host.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        self.name_for_key(&format!("build-cache-{host:.43}"))
+    }
+
+    /// Adds a suffix for the key to `stem`, if there is a key.
+    fn name_for_key(&self, stem: &str) -> Name {
+        let suffix = self.key.as_ref().map(|key| format!("-{:.8}", base::sha256(key.0.as_bytes())));
+        let name = format!("{stem}{}", suffix.unwrap_or_default());
+        name.parse().expect("it was made of what a name allows")
+    }
 }

@@ -38,7 +38,7 @@ pub(crate) async fn run(
     let exec = Exec { process, ..Exec::default() };
     let Stream { reader, writer } = vm.client.exec_stream(&vm.name, &exec).await?;
     let (inputs, mut log) = (inputs(&build, &bases), Log::new(sink, &build.dockerfile, &bases));
-    let Build { name, dockerfile, context, .. } = build;
+    let Build { name, previous, dockerfile, context, .. } = build;
     let exchange = move || {
         let (sent, received) = thread::scope(|scope| {
             let sender = scope.spawn(|| send(inputs, context, &writer));
@@ -58,16 +58,22 @@ pub(crate) async fn run(
     };
     let output =
         spawn_blocking(exchange).await.map_err(|cause| Error::Builder(cause.to_string()))??;
-    store(vm, name, &output).await
+    store(vm, name, previous, &output).await
 }
 
-async fn store(vm: &BuilderVm, name: Name, configuration: &[u8]) -> Result<ImageImported> {
+async fn store(
+    vm: &BuilderVm,
+    name: Name,
+    previous: Option<Name>,
+    configuration: &[u8],
+) -> Result<ImageImported> {
     let Configuration { config } = serde_json::from_slice(configuration)
         .map_err(|cause| Error::Builder(format!("the image's settings are not valid: {cause}")))?;
     let export = ExportImage {
         command: ["cat", "/work/files.tar"].map(String::from).into(),
         config: config.unwrap_or_default(),
         source: "a Dockerfile".to_owned(),
+        previous,
     };
     let request = CommitImage { name, force: true, export: Some(export) };
     Ok(vm.client.commit_vm(&vm.name, &request).await?)

@@ -9,7 +9,7 @@ use mvm_client::api::{
 use mvm_client::api::{Labels, Name, Process, RunVm, UpdateVm, VolumeMount};
 use mvm_client::{Client, Stream};
 
-use crate::base::Base;
+use crate::base::{Base, sha256};
 use crate::log::Sink;
 use crate::{Build, Builder, Error, Result};
 
@@ -39,14 +39,7 @@ impl BuilderVm {
         log: &Sink,
     ) -> Result<Self> {
         let client = &builder.client;
-        if !builder.image.exists() {
-            return Err(Error::Invalid(
-                "the image with Buildah is missing; run `mvm setup`".to_owned(),
-            ));
-        }
-        let source = ImageSource::Path(builder.image.clone());
-        let import = ImportImage { source, name: None, force: false, credentials: None };
-        let request = run_request(client.import_image(&import).await?.info.name, build, bases);
+        let request = run_request(store_image(builder).await?, build, bases);
         match client
             .create_volume(&CreateVolume {
                 name: build.cache.clone(),
@@ -80,6 +73,22 @@ impl BuilderVm {
         // A VM does not end while its caller is attached.
         drop(self.attached);
         Ok(self.client.stop_vm(&self.name).await.map(drop)?)
+    }
+}
+
+/// Imports the image with Buildah unless the store has this version of it, and returns its name.
+async fn store_image(builder: &Builder) -> Result<Name> {
+    let missing = |_| Error::Invalid("the image with Buildah is missing; run `mvm setup`".into());
+    // This file holds the digest of the image's files.
+    let config = std::fs::read(builder.image.join("config.json")).map_err(missing)?;
+    let name = builder.name_for_key(&format!("builder-{:.8}", sha256(&config)));
+    match builder.client.get_image(&name).await {
+        Err(error) if error.code() == Some(ErrorCode::NotFound) => {
+            let (source, name) = (ImageSource::Path(builder.image.clone()), Some(name));
+            let import = ImportImage { source, name, force: true, credentials: None };
+            Ok(builder.client.import_image(&import).await?.info.name)
+        }
+        found => Ok(found?.name),
     }
 }
 

@@ -4,7 +4,7 @@
 //! that the next process can take over. The key lies apart from the records, so a copy of their folder,
 //! or of its file system, gives none of them away.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
@@ -18,7 +18,8 @@ use crate::Secret;
 
 type KeyBytes = [u8; 32];
 
-/// The key, and the file that holds it. The file is made when the first record needs the key.
+/// The key, and the file that holds it. The file is made when the first record needs the key, so only
+/// one process at a time may use it.
 pub struct RecordKey {
     path: PathBuf,
     loaded: Mutex<Option<KeyBytes>>,
@@ -72,11 +73,7 @@ impl RecordKey {
         let mut loaded = self.loaded.lock();
         if !self.path.try_exists()? {
             fs::create_dir_all(mvm_files::folder_of(&self.path))?;
-            match mvm_files::create(&self.path, &loaded.unwrap_or_else(crate::random)) {
-                // The daemon and the gateway may both be making it.
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                created => created?,
-            }
+            mvm_files::create(&self.path, &loaded.unwrap_or_else(crate::random))?;
         }
         self.load(&mut loaded)
     }
@@ -103,7 +100,7 @@ mod tests {
         assert_eq!(key("own").decrypt(&sealed).unwrap(), b"secret");
 
         let missing = key("other").decrypt(&sealed).unwrap_err();
-        assert!(missing.kind() != ErrorKind::NotFound && missing.to_string().contains("other"));
+        assert!(missing.kind() != io::ErrorKind::NotFound && missing.to_string().contains("other"));
         key("other").encrypt(Vec::new()).unwrap();
         assert!(key("other").decrypt(&sealed).unwrap_err().to_string().contains("another key"));
     }

@@ -98,8 +98,8 @@ impl Home {
         StoreUrl::parse_in("store", &self.data)
     }
 
-    /// The key that the records in `run` and `e2b` are encrypted with, and so not in those folders.
-    pub fn record_key(&self) -> PathBuf {
+    /// The key that the records in `run` are encrypted with, and so not in that folder.
+    pub(crate) fn record_key(&self) -> PathBuf {
         self.data.join("records.key")
     }
 
@@ -111,6 +111,11 @@ impl Home {
     /// The folder in which `mvm e2b` keeps its records.
     pub fn e2b(&self) -> PathBuf {
         self.state.join("e2b")
+    }
+
+    /// The key that those records are encrypted with.
+    pub fn e2b_key(&self) -> PathBuf {
+        self.data.join("e2b.key")
     }
 
     pub(crate) fn lock(&self) -> PathBuf {

@@ -24,7 +24,6 @@ use std::time::Duration;
 
 use mvm_builder::Builder;
 use mvm_client::api::Name;
-use mvm_crypto::RecordKey;
 use mvm_http::{Server, Tls, Tokens};
 
 use self::records::RecordFolder;
@@ -61,7 +60,7 @@ pub struct Options {
     pub ready_timeout_ms: Option<u64>,
     /// The folder for the gateway's records.
     pub folder: PathBuf,
-    /// The file with the key that they are encrypted with. It is made if it is missing.
+    /// The file with the key that they are encrypted with. The first gateway makes it.
     pub record_key: PathBuf,
     /// The `mvm-envd` program.
     pub envd: PathBuf,
@@ -102,7 +101,8 @@ pub async fn serve(options: Options, stop: impl Future) -> Result<(), StartError
     let tokens = check_access(options.listen, options.tls.is_some(), options.token_file.clone())?;
     let tls = options.tls.clone().map(|(certificate, key)| Tls::open_with_http2(certificate, key));
     let tls = tls.transpose().map_err(start_error)?.map(Arc::new);
-    let _lock = records::lock(&options.folder).map_err(start_error)?;
+    let folder = RecordFolder::open(options.folder.clone(), options.record_key.clone());
+    let folder = folder.map_err(start_error)?;
     // Clients wait in the backlog while the templates are prepared.
     let (listener, address) = mvm_http::listen(options.listen)
         .map_err(|cause| StartError(format!("cannot listen on {}: {cause}", options.listen)))?;
@@ -114,7 +114,7 @@ pub async fn serve(options: Options, stop: impl Future) -> Result<(), StartError
     };
     let mut stop = std::pin::pin!(stop);
     let gateway = tokio::select! {
-        opened = open(&options, tokens, addresses) => opened.map_err(|error| StartError(error.into_detail()))?,
+        opened = open(&options, &folder, tokens, addresses) => opened.map_err(|error| StartError(error.into_detail()))?,
         _ = &mut stop => return Ok(()),
     };
     let server = Server::start(listener, tls, routes::handler(gateway));
@@ -126,16 +126,19 @@ pub async fn serve(options: Options, stop: impl Future) -> Result<(), StartError
     Ok(())
 }
 
-async fn open(options: &Options, tokens: Tokens, addresses: Addresses) -> error::Result<Gateway> {
+async fn open(
+    options: &Options,
+    folder: &RecordFolder,
+    tokens: Tokens,
+    addresses: Addresses,
+) -> error::Result<Gateway> {
     let vms = Arc::new(Vms::new(options));
-    let key = Arc::new(RecordKey::new(options.record_key.clone()));
-    let folder = RecordFolder { path: options.folder.clone(), key };
     let shared = templates::prepare_shared(&vms, options).await?;
-    let catalog = Arc::new(Catalog::open(vms.clone(), &folder, shared).await?);
-    let uploads = Arc::new(Uploads::new(options.folder.clone()));
+    let catalog = Catalog::open(vms.clone(), folder, shared).await?;
+    let uploads = Uploads::start(options.folder.clone());
     let builder = TemplateBuilder::new(options, vms.clone(), catalog.clone(), uploads.clone());
     let builds = Arc::new(Builds::new(catalog.clone(), builder));
-    let volumes = Arc::new(Volumes::open(vms.clone(), &folder)?);
-    let sandboxes = Sandboxes::open(vms, &folder, options.max_sandboxes).await?;
+    let volumes = Arc::new(Volumes::open(vms.clone(), folder)?);
+    let sandboxes = Sandboxes::open(vms, folder, options.max_sandboxes).await?;
     Ok(Gateway { tokens, addresses, catalog, uploads, builds, volumes, sandboxes })
 }

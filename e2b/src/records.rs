@@ -19,8 +19,7 @@ use crate::error::{Error, Result};
 
 const EXTENSION: &str = "record";
 
-/// Keeps a second gateway out of `folder` while the result lives.
-pub(crate) fn lock(folder: &Path) -> io::Result<File> {
+fn lock(folder: &Path) -> io::Result<File> {
     let file = create_folder(folder)
         .and_then(|()| File::create(folder.join("lock")))
         .map_err(named(folder))?;
@@ -43,8 +42,27 @@ fn named(path: &Path) -> impl Fn(io::Error) -> io::Error + use<> {
 
 /// Where the records of all kinds are, and their key.
 pub(crate) struct RecordFolder {
-    pub path: PathBuf,
-    pub key: Arc<RecordKey>,
+    path: PathBuf,
+    key: Arc<RecordKey>,
+    /// Keeps a second gateway out.
+    _lock: File,
+}
+
+impl RecordFolder {
+    /// Fails if the records were written with another key, since the gateway would otherwise start
+    /// as if it had none.
+    pub fn open(path: PathBuf, key_file: PathBuf) -> io::Result<Self> {
+        let (_lock, key, check) = (lock(&path)?, RecordKey::new(key_file), path.join("key-check"));
+        match key.read_file::<()>(&check) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                key.write_file(&check, &(), Durability::Synced).map_err(named(&check))?;
+            }
+            read => read.map_err(|cause| {
+                io::Error::other(format!("cannot read the records in {}: {cause}", path.display()))
+            })?,
+        }
+        Ok(Self { path, key: key.into(), _lock })
+    }
 }
 
 /// A later gateway must be able to read a `T`, so new fields need defaults.
@@ -102,5 +120,26 @@ impl<T: Clone + Send + Serialize + DeserializeOwned + 'static> Records<T> {
 
     fn path(&self, id: &Name) -> PathBuf {
         self.folder.join(format!("{id}.{EXTENSION}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_opens_only_with_its_own_key_and_a_missing_key_is_not_replaced() {
+        let home = tempfile::tempdir().unwrap();
+        let [key, moved] = ["key", "moved"].map(|name| home.path().join(name));
+        let open = || RecordFolder::open(home.path().join("e2b"), key.clone());
+        let read = || Records::<String>::open(&open().unwrap(), "kind").unwrap();
+        read().0.write_unsynced(&"a".parse().unwrap(), &"text".to_owned()).unwrap();
+
+        fs::rename(&key, &moved).unwrap();
+        assert!(open().err().unwrap().to_string().contains("cannot use the key") && !key.exists());
+        fs::write(&key, [0; 32]).unwrap();
+        assert!(open().err().unwrap().to_string().contains("another key"));
+        fs::rename(&moved, &key).unwrap();
+        assert_eq!(read().1, ["text"]);
     }
 }

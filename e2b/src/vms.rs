@@ -32,6 +32,8 @@ pub(crate) struct Size {
 
 pub(crate) struct Vms {
     pub client: Client,
+    /// The name of the store's key, or empty. Gateways with different keys cannot share a name there.
+    pub store_key: String,
     pub envd: PathBuf,
     /// The private ranges that the operator has opened.
     pub allow: Vec<String>,
@@ -47,6 +49,7 @@ impl Vms {
         let Options { builder, envd, allow, ready_timeout_ms, .. } = options;
         Self {
             client: builder.client.clone(),
+            store_key: builder.key.as_ref().map(|key| key.0.clone()).unwrap_or_default(),
             envd: envd.clone(),
             allow: allow.clone(),
             ready_timeout_ms: *ready_timeout_ms,

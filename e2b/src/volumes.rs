@@ -107,14 +107,15 @@ impl Volumes {
             }
             all.insert(id.clone(), volume.clone());
         }
+        // The record comes first, so that a volume is never in the store without one.
         let create = async {
-            self.vms
-                .client
-                .create_volume(&CreateVolume { name: record.id.clone(), size_bytes: None })
-                .await?;
-            self.records.write(&record.id, &record).await
+            self.records.write(&record.id, &record).await?;
+            let request = CreateVolume { name: record.id.clone(), size_bytes: None };
+            Ok(self.vms.client.create_volume(&request).await?)
         };
-        create.await.inspect_err(|_| drop(self.all.lock().remove(&id))).map(|()| volume)
+        let forget =
+            |_: &Error| drop((self.all.lock().remove(&id), self.records.remove(&record.id)));
+        create.await.inspect_err(forget).map(|_| volume)
     }
 
     pub async fn remove(&self, volume: &Volume, sandboxes: &Sandboxes) -> Result<()> {
@@ -212,7 +213,7 @@ impl Volumes {
     /// An image that holds only `mvm-envd`.
     async fn helper_image(&self) -> Result<Name> {
         let (root, program) = (tempfile::tempdir()?, tokio::fs::read(&self.vms.envd).await?);
-        let name = ids::derived_name("e2b-helper-", &[&program])?;
+        let name = ids::derived_name("e2b-helper-", &[&program, self.vms.store_key.as_bytes()])?;
         if if_found(self.vms.client.get_image(&name).await)?.is_none() {
             fs::copy(&self.vms.envd, root.path().join(mvm_envd::PROGRAM.trim_start_matches('/')))?;
             let source = ImageSource::Path(root.path().to_owned());

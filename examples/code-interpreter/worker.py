@@ -7,6 +7,7 @@ the standard streams, so that the server also gets the output of the cell's chil
 import base64
 import io
 import json
+import math
 import os
 import random
 import signal
@@ -37,17 +38,27 @@ channel = socket.socket(fileno=int(sys.argv[1]))
 channel.set_inheritable(False)
 
 
-def to_text(value: object) -> str:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+def plain(value: Any) -> object:
+    """The value in the types that JSON has. It has no NaN and no infinity, so those become None."""
+    is_numpy = type(value).__module__ == "numpy" and hasattr(value, "tolist")
+    match value := value.tolist() if is_numpy else value:
+        case float() if not math.isfinite(value):
+            return None
+        case None | int() | float() | str():
+            return value
+        case bytes():
+            return base64.b64encode(value).decode()
+        case dict():
+            return {str(key): plain(item) for key, item in value.items()}
+        case list() | tuple() | set():
+            return [plain(item) for item in value]
+    return str(value)
 
 
 def send(kind: str, **fields: object) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
-    text = json.dumps({"type": kind, **fields}, default=to_text)
-    # JSON has no NaN and no infinity, and JavaScript would reject the event.
-    event = json.loads(text, parse_constant=lambda _: None)
-    channel.sendall(json.dumps(event).encode() + b"\n")
+    channel.sendall(json.dumps(plain({"type": kind, **fields})).encode() + b"\n")
 
 
 def send_result(formats: dict[str, Any], **fields: object) -> None:

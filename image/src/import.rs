@@ -47,7 +47,7 @@ pub struct Imported {
 /// it was.
 pub async fn import(source: Source, mut target: Target<'_>) -> Result<Imported> {
     let (context, _cancel_on_drop) = target.start_context();
-    let previous = previous(&target).await?;
+    let previous = previous(target.store, &target.name).await?;
     let held = previous.as_ref().map(|(_, versions)| versions.clone()).unwrap_or_default();
     let previous = previous.map(|(image, _)| image);
     // `mvm run` imports a local source under its default name at each start, which must not read
@@ -89,12 +89,17 @@ pub struct TarImport<'a> {
 
 impl<'a> TarImport<'a> {
     /// Fails if the store, the key or the name cannot be used. The image will share pages with
-    /// `relatives`.
-    pub async fn begin(mut relatives: Vec<MapReader>, target: Target<'a>) -> Result<Self> {
-        let previous = previous(&target).await?;
-        let previous = previous.filter(|(_, versions)| !is_guessable(target.store, versions));
-        let previous = previous.map(|(image, _)| MapReader::new(target.store.clone(), image.disk));
-        relatives.extend(previous);
+    /// `relatives`, and with the images that its own name and `predecessor` hold now.
+    pub async fn begin(
+        mut relatives: Vec<MapReader>,
+        predecessor: Option<&Name>,
+        target: Target<'a>,
+    ) -> Result<Self> {
+        for name in predecessor.into_iter().chain([&target.name]) {
+            let previous = previous(target.store, name).await?;
+            let previous = previous.filter(|(_, versions)| !is_guessable(target.store, versions));
+            relatives.extend(previous.map(|(it, _)| MapReader::new(target.store.clone(), it.disk)));
+        }
         let draft = target.store.images().draft(target.name.clone(), target.if_taken).await?;
         Ok(Self { draft, relatives, target })
     }
@@ -120,12 +125,12 @@ fn is_guessable(store: &Store, versions: &SourceVersions) -> bool {
     store.config().key.is_some() && !versions.are_hidden()
 }
 
-/// The image that the target's name holds now, unless it is absent or unusable.
-async fn previous(target: &Target<'_>) -> Result<Option<(Image, SourceVersions)>> {
+/// The image that `name` holds now, unless it is absent or unusable.
+async fn previous(store: &Store, name: &Name) -> Result<Option<(Image, SourceVersions)>> {
     use mvm_store::Error::{Ambiguous, Damaged, NotEncrypted, UnknownSnapshot};
-    match target.store.images().find(&target.name).await {
+    match store.images().find(name).await {
         // A name can also be the start of another image's id.
-        Ok(found) if found.name == target.name => {
+        Ok(found) if found.name == *name => {
             let versions = SourceVersions::of(&found.manifest);
             Ok(Image::try_from(found).ok().map(|image| (image, versions)))
         }

@@ -131,11 +131,12 @@ impl Capturer {
         let relatives = maps.map(|map| MapReader::new(store.clone(), map)).collect();
         let (name, if_taken) = (request.name, if_taken(request.force));
         let target = Target { store, name, if_taken, scratch: &self.scratch, progress };
-        let import = TarImport::begin(relatives, target).await?;
+        let previous = request.export.as_ref().and_then(|export| export.previous.as_ref());
+        let import = TarImport::begin(relatives, previous, target).await?;
 
         // The guest waits from here until its tar has been read, which never waits for the store.
         let (connection, config, source) = match request.export {
-            Some(ExportImage { command, config, source }) => {
+            Some(ExportImage { command, config, source, .. }) => {
                 let config = mvm_image::parse_run_config(config.into())?;
                 (agent.start_command(command).await?, config, source)
             }

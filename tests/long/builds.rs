@@ -38,24 +38,32 @@ fn a_build_runs_only_changed_steps_keeps_its_secrets_and_leaves_the_name_after_a
         for (name, text) in files {
             fs::write(host.path("app").join(name), text).unwrap();
         }
+        run(Command::new("head")
+            .args(["-c", "2M", "/dev/urandom"])
+            .stdout(fs::File::create(host.path("app/kept")).unwrap()));
         fs::write(host.path("token"), SECRET).unwrap();
         let build = |dockerfile: &str, flags: &str| {
             fs::write(host.path("app/Dockerfile"), dockerfile).unwrap();
             let output = host.output(&format!(
-                "build -t app app --build-arg BASE={base} --build-arg 'GREETING=a $b' \
+                "--json build -t app app --build-arg BASE={base} --build-arg 'GREETING=a $b' \
                  --secret id=token,src=token --build-memory 512 --ready-timeout {} {flags}",
                 TIMEOUT.as_secs()
             ));
             let log = String::from_utf8(output.stderr).unwrap();
             println!("{log}");
             let ran = Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix("ran ")));
-            (output.status.success(), ran.join(" "), log)
+            let built = serde_json::from_slice::<serde_json::Value>(&output.stdout).ok();
+            (
+                built.filter(|_| output.status.success()).map(|it| it.number("stored_bytes")),
+                ran.join(" "),
+                log,
+            )
         };
 
-        assert!(matches!(build(DOCKERFILE, ""), (true, ran, _) if ran == "1 2"));
+        assert!(matches!(build(DOCKERFILE, ""), (Some(2_000_000..), ran, _) if ran == "1 2"));
         let changed = DOCKERFILE.replace("echo old", "echo new");
-        let (is_built, ran, _) = build(&changed, "--ready-port 80 --memory 256");
-        assert_eq!((is_built, &*ran), (true, "2"));
+        let (stored_bytes, ran, _) = build(&changed, "--ready-port 80 --memory 256");
+        assert!(stored_bytes.unwrap() < 1_000_000 && ran == "2", "{stored_bytes:?} {ran}");
         assert!(host.json("snapshot inspect app")["working_set"].is_object());
         assert!(host.names("image list").iter().all(|name| !name.contains("-build-")));
         host.clone_of("app --name vm");
@@ -68,8 +76,8 @@ fn a_build_runs_only_changed_steps_keeps_its_secrets_and_leaves_the_name_after_a
         }
 
         let before = [host.json("image list"), host.json("snapshot list")];
-        let (is_built, ran, log) = build(&(changed + "RUN echo ran $((1 + 2)); exit 7\n"), "");
-        assert_eq!((is_built, &*ran), (false, "3"));
+        let (stored_bytes, ran, log) = build(&(changed + "RUN echo ran $((1 + 2)); exit 7\n"), "");
+        assert_eq!((stored_bytes, &*ran), (None, "3"));
         assert_has(&log, "line 13 has failed: RUN echo ran");
         assert_eq!([host.json("image list"), host.json("snapshot list")], before);
         assert_eq!(host.names("ps -a"), ["vm"]);

@@ -39,7 +39,9 @@ pub enum Image {
     },
     /// Give an image a second name
     Tag {
+        /// Its name or id, as `mvm image list` shows them
         image: Name,
+        /// The second name
         name: Name,
         /// Replace another image of that name
         #[arg(long)]

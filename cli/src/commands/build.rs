@@ -7,7 +7,9 @@ use std::process::ExitCode;
 use std::{env, thread};
 
 use anyhow::{Context as _, Result, ensure};
-use mvm_api::{CreateSnapshot, GuestRequest, ImageImported, Instance, Labels, Name, Net, Process};
+use mvm_api::{
+    CreateSnapshot, GuestRequest, ImageImported, Instance, KeySource, Labels, Name, Net, Process,
+};
 use mvm_api::{RecordSnapshot, RunVm, SnapshotId, TagImage, TagSnapshot};
 use mvm_builder::{Builder, Context, Dockerfile};
 use mvm_client::Client;
@@ -26,25 +28,22 @@ struct Built {
     snapshot_id: Option<SnapshotId>,
 }
 
-pub fn builder(client: &Client) -> Result<Builder> {
+pub fn builder(client: &Client, key: Option<KeySource>) -> Result<Builder> {
     let image = mvm_linux::data_folder().context("set HOME or XDG_DATA_HOME")?.join("builder");
-    Ok(Builder { client: client.clone(), image })
+    Ok(Builder { client: client.clone(), key, image })
 }
 
-pub async fn run(client: &Client, out: Output, args: Build) -> Result<ExitCode> {
-    // A snapshot and its image have this name until both are complete.
+pub async fn run(builder: &Builder, out: Output, args: Build) -> Result<ExitCode> {
+    // The build's VMs have this name, and so do a snapshot and its image until both are complete.
     let draft: Name = format!("{:.40}-build-{}", args.tag, std::process::id()).parse()?;
-    let has_snapshot = args.snapshot.ready_port.is_some() || args.snapshot.ready_cmd.is_some();
     let outcome = tokio::select! {
-        built = build(client, args, has_snapshot.then_some(&draft)) => built.map(Ok),
+        built = build(builder, args, &draft) => built.map(Ok),
         status = termination_signal()? => Ok(Err(status)),
     };
-    if has_snapshot {
-        // Each fails if the build has not come that far, or has removed it.
-        let _ = client.stop_vm(&draft).await;
-        let _ =
-            tokio::join!(client.remove_snapshot(&draft, false), client.remove_image(&draft, false));
-    }
+    // Each fails if the build has not come that far, or has removed it.
+    let client = &builder.client;
+    let _ = client.stop_vm(&draft).await;
+    let _ = tokio::join!(client.remove_snapshot(&draft, false), client.remove_image(&draft, false));
     let describe = |Built { image, snapshot_id }: &Built| {
         let snapshot = snapshot_id.map(|id| format!(", and its snapshot ({id:.12})"));
         format!(
@@ -57,7 +56,9 @@ pub async fn run(client: &Client, out: Output, args: Build) -> Result<ExitCode> 
     outcome?.map_or_else(Ok, |built| out.show(&built, describe).map(success))
 }
 
-async fn build(client: &Client, args: Build, draft: Option<&Name>) -> Result<Built> {
+async fn build(builder: &Builder, args: Build, draft: &Name) -> Result<Built> {
+    let client = &builder.client;
+    let has_snapshot = args.snapshot.ready_port.is_some() || args.snapshot.ready_cmd.is_some();
     ensure!(args.context.is_dir(), "{} is no folder", args.context.display());
     let file = args.file.unwrap_or_else(|| args.context.join("Dockerfile"));
     let text =
@@ -76,23 +77,24 @@ async fn build(client: &Client, args: Build, draft: Option<&Name>) -> Result<Bui
     };
     let cores = thread::available_parallelism()?.get().try_into()?;
     let request = mvm_builder::Build {
-        name: draft.unwrap_or(&args.tag).clone(),
+        name: if has_snapshot { draft } else { &args.tag }.clone(),
+        previous: has_snapshot.then(|| args.tag.clone()),
         dockerfile,
         bases,
         context: Context::of_folder(args.context.clone(), &ignore_file(&file, &args.context))?,
         secrets: args.secrets.into_iter().collect(),
-        cache: mvm_builder::host_cache(),
+        cache: builder.host_cache(),
         reuses_steps: !args.no_cache,
         memory_bytes: args.build_memory,
         cpus: args.build_cpus.unwrap_or(MAX_DEFAULT_CPUS.min(cores)),
-        instance: instance.clone(),
+        instance: Instance { name: Some(draft.clone()), ..instance.clone() },
     };
     let log = |line: &str| drop(writeln!(io::stderr(), "{line}"));
-    let mut image = builder(client)?.build(request, log).await.map_err(|error| match error {
+    let mut image = builder.build(request, log).await.map_err(|error| match error {
         mvm_builder::Error::Step { .. } => anyhow::anyhow!("{}: {error}", file.display()),
         other => other.into(),
     })?;
-    let Some(draft) = draft else {
+    if !has_snapshot {
         if client.get_snapshot(&args.tag).await.is_ok() {
             output::print_error(&format_args!(
                 "the snapshot {} is unchanged, since no ready check was given",
@@ -100,7 +102,7 @@ async fn build(client: &Client, args: Build, draft: Option<&Name>) -> Result<Bui
             ));
         }
         return Ok(Built { image, snapshot_id: None });
-    };
+    }
     take_snapshot(client, draft, instance, args.snapshot).await?;
     image.info = client.tag_image(draft, &TagImage { name: args.tag.clone(), force: true }).await?;
     let tag = TagSnapshot { name: args.tag, labels: Labels::default(), force: true };

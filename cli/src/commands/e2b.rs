@@ -4,21 +4,22 @@ use std::path::Path;
 
 use anyhow::Result;
 use mvm_api::{ErrorCode, Name};
+use mvm_builder::Builder;
 use mvm_client::Client;
 use mvm_daemon::Home;
 use mvm_e2b::{Options, TemplateSource};
 
-use super::{build, image, millis, termination_signal};
+use super::{image, millis, termination_signal};
 use crate::args::E2b;
 
-pub async fn run(client: &Client, home: &Home, args: E2b) -> Result<()> {
+pub async fn run(builder: Builder, home: &Home, args: E2b) -> Result<()> {
     args.logging.start();
     mvm_wire::raise_descriptor_limit()?;
     // A mistake must show before an image is pulled.
     mvm_e2b::check_access(args.listen, args.tls_cert.is_some(), args.token_file.clone())?;
     let mut templates = Vec::new();
     for (name, source) in args.templates {
-        templates.push((name, find_source(client, &source).await?));
+        templates.push((name, find_source(&builder.client, &source).await?));
     }
     let options = Options {
         listen: args.listen,
@@ -34,9 +35,9 @@ pub async fn run(client: &Client, home: &Home, args: E2b) -> Result<()> {
         registries: args.registries,
         ready_timeout_ms: args.ready_timeout.map(millis),
         folder: home.e2b(),
-        record_key: home.record_key(),
+        record_key: home.e2b_key(),
         envd: std::env::current_exe()?.with_file_name("mvm-envd"),
-        builder: build::builder(client)?,
+        builder,
     };
     Ok(mvm_e2b::serve(options, termination_signal()?).await?)
 }

@@ -60,6 +60,7 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
     };
     let client = || daemon::connect(&Home::from_env()?, &StoreChoice::default());
     let store_client = || daemon::connect(&Home::from_env()?, &store()?);
+    let builder = || build::builder(&store_client()?, store()?.to_options().key);
     remote::check_command(&cli.command)?;
     let has_store_flags = cli.no_compression || cli.store.is_some() || cli.key.is_some();
     match cli.command {
@@ -91,10 +92,8 @@ pub async fn run(cli: Cli) -> Result<ExitCode> {
             let client = daemon::connect(&Home::from_env()?, &store().unwrap_or_default())?;
             copy::run(&client, out, &source, &target).await
         }
-        Command::Build(args) => build::run(&store_client()?, out, *args).await,
-        Command::E2b(args) => {
-            e2b::run(&store_client()?, &Home::from_env()?, *args).await.map(success)
-        }
+        Command::Build(args) => build::run(&builder()?, out, *args).await,
+        Command::E2b(args) => e2b::run(builder()?, &Home::from_env()?, *args).await.map(success),
         Command::Image(command) => image::run(&store_client()?, out, command).await,
         Command::Wait { vm } => vm::wait(&client()?, out, &vm).await.map(success),
         Command::Update(args) => vm::update(&client()?, out, args).await.map(success),

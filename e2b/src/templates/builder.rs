@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use mvm_builder::{Builder, Context, ContextFile, Dockerfile};
-use mvm_client::api::{Credentials, ImageSource, ImportImage, Instance, Name};
+use mvm_client::api::{Credentials, ImageSource, ImportImage, Name};
 use serde::Deserialize;
 
 use super::dockerfile::{ENVD, Step, Translation};
@@ -54,6 +54,8 @@ pub(super) struct Job<'a> {
     pub owner: &'a Owner,
     /// The name of the new image and of its snapshot.
     pub name: Name,
+    /// The image of an earlier version.
+    pub previous: Option<Name>,
     pub size: Size,
     pub request: BuildRequest,
     pub log: Arc<dyn Fn(&str) + Send + Sync>,
@@ -91,7 +93,7 @@ impl TemplateBuilder {
 
     /// At each moment, `step` names the step that a failure belongs to.
     pub(super) async fn build(&self, job: Job<'_>, step: &mut String) -> Result<Version> {
-        let Job { owner, name, size, request, log } = job;
+        let Job { owner, name, previous, size, request, log } = job;
         let (base, setup) = self.find_base(owner, &request).await?;
         let translation = Translation::new(&request.steps, setup)?;
         let hashes = request.steps.iter().filter_map(|step| step.files_hash.as_deref());
@@ -99,6 +101,7 @@ impl TemplateBuilder {
         files.push(ContextFile::new(ENVD.into(), 0o755, tokio::fs::read(&self.vms.envd).await?));
         let steps = mvm_builder::Build {
             name: name.clone(),
+            previous,
             dockerfile: Dockerfile::parse(&translation.text(), BTreeMap::new(), None)
                 .map_err(Error::invalid)?,
             bases: vec![base],
@@ -107,16 +110,13 @@ impl TemplateBuilder {
             // One key's steps must not reach another's cache.
             cache: ids::derived_name(
                 "e2b-cache-",
-                &[owner.0.as_bytes(), mvm_builder::host_cache().as_str().as_bytes()],
+                &[owner.0.as_bytes(), self.builder.host_cache().as_str().as_bytes()],
             )?,
             reuses_steps: !request.force
                 && request.steps.iter().all(|step| step.force != Some(true)),
             memory_bytes: size.memory_bytes.max(MIN_BUILDER_MEMORY),
             cpus: size.cpus,
-            instance: Instance {
-                name: None,
-                ..self.vms.instance(&name, "build", Some(&Egress::default()))?
-            },
+            instance: self.vms.instance(&name, "build", Some(&Egress::default()))?,
         };
         let logged = log.clone();
         let built = self.builder.build(steps, move |line| logged(line)).await;

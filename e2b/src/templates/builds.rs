@@ -161,7 +161,8 @@ impl Builds {
         let make = |name| async move {
             let (owner, size, logged) = (&build.template.owner, build.size, build.clone());
             let log = Arc::new(move |line: &str| logged.log(line));
-            let built = self.builder.build(Job { owner, name, size, request, log }, step);
+            let previous = self.catalog.last_image(&build.template.id);
+            let built = self.builder.build(Job { owner, name, previous, size, request, log }, step);
             let expired =
                 |_| Error::invalid(format!("the build did not end in {} s", TIMEOUT.as_secs()));
             let version = timeout(TIMEOUT, built).await.map_err(expired)??;

@@ -5,11 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use mvm_client::api::Name;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
 
 use crate::error::{Error, Result, if_found};
 use crate::guest::GuestSetup;
@@ -20,6 +21,10 @@ use crate::vms::{Size, Vms};
 pub(crate) const DEFAULT_TAG: &str = "default";
 const MAX_TEMPLATES: usize = 1000;
 const MAX_TAGS: usize = 100;
+/// The daemon may still be storing what an earlier gateway has asked for, so that gateway's pending names
+/// are removed again this many times.
+const LATE_REMOVALS: usize = 120;
+const LATE_REMOVAL_INTERVAL: Duration = Duration::from_secs(30);
 
 /// One build of a template, or one snapshot of a sandbox.
 #[derive(Clone, Serialize, Deserialize)]
@@ -102,14 +107,23 @@ impl Catalog {
         vms: Arc<Vms>,
         folder: &RecordFolder,
         shared: BTreeMap<String, Version>,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         let (records, all) = Records::<Template>::open(folder, "templates")?;
         let (pending, left) = Records::<Name>::open(folder, "pending")?;
         let own =
             Mutex::new(all.into_iter().map(|template| (template.id.clone(), template)).collect());
-        let catalog = Self { vms, records, pending, shared, own, changing: Default::default() };
-        for name in &left {
-            catalog.remove_unless_used(name).await;
+        let changing = Default::default();
+        let catalog = Arc::new(Self { vms, records, pending, shared, own, changing });
+        for name in left {
+            let _ = catalog.remove_unless_used(&name).await.map_err(Error::report);
+            let catalog = catalog.clone();
+            tokio::spawn(async move {
+                for _ in 0..LATE_REMOVALS {
+                    sleep(LATE_REMOVAL_INTERVAL).await;
+                    let _ = catalog.remove_unless_used(&name).await;
+                }
+                catalog.settle(&name).await;
+            });
         }
         Ok(catalog)
     }
@@ -123,6 +137,13 @@ impl Catalog {
         let found =
             self.own.lock().values().find(|it| it.owner == *owner && it.is_called(name)).cloned();
         found.ok_or_else(|| Error::not_found(format!("template {name:?} of this key's")))
+    }
+
+    /// The image of the version that a template has got last.
+    pub fn last_image(&self, template: &Name) -> Option<Name> {
+        let own = self.own.lock();
+        let built = own.get(template)?.tags.values().filter(|(version, _)| version.image.is_some());
+        built.max_by_key(|(_, time)| time)?.0.image.clone()
     }
 
     pub fn is_shared(&self, name: &str) -> bool {
@@ -187,7 +208,7 @@ impl Catalog {
             Ok(version) => self.change(template, |it| self.set_tags(it, tags, &version)).await,
             Err(error) => Err(error),
         };
-        self.remove_unless_used(&name).await;
+        self.settle(&name).await;
         added
     }
 
@@ -251,25 +272,26 @@ impl Catalog {
         }
         drop(changing);
         for name in lost {
-            self.remove_unless_used(name).await;
+            self.settle(name).await;
         }
         Ok(())
     }
 
-    /// Removes what a pending name stands for, unless a template has it. Its sandboxes go on. After a
-    /// failure the name stays pending.
-    async fn remove_unless_used(&self, name: &Name) {
-        let (client, is_used) =
-            (&self.vms.client, self.own.lock().values().any(|it| it.uses(name)));
-        let remove = async {
-            if !is_used {
-                // The VM that prepares a snapshot has its name.
-                if_found(client.stop_vm(name).await)?;
-                if_found(client.remove_snapshot(name, false).await)?;
-                if_found(client.remove_image(name, false).await)?;
-            }
-            self.pending.remove(name)
-        };
-        let _ = remove.await.map_err(Error::report);
+    /// Like `remove_unless_used`, after which the name is no longer pending. After a failure it still is.
+    async fn settle(&self, name: &Name) {
+        let settled = self.remove_unless_used(name).await.and_then(|()| self.pending.remove(name));
+        let _ = settled.map_err(Error::report);
+    }
+
+    /// Removes what a pending name stands for, unless a template has it. Its sandboxes go on.
+    async fn remove_unless_used(&self, name: &Name) -> Result<()> {
+        let is_used = self.own.lock().values().any(|template| template.uses(name));
+        if !is_used {
+            // The VMs that build an image and prepare its snapshot have that name too.
+            if_found(self.vms.client.stop_vm(name).await)?;
+            if_found(self.vms.client.remove_snapshot(name, false).await)?;
+            if_found(self.vms.client.remove_image(name, false).await)?;
+        }
+        Ok(())
     }
 }

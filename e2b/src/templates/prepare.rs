@@ -150,8 +150,10 @@ async fn prepare_once(
             (format!("{id} {} {}", size.cpus, size.memory_bytes), Some(name.clone()))
         }
     };
-    let (snapshot, setup) =
-        (ids::derived_name("e2b-shared-", &[input.as_bytes(), program])?, GuestSetup::default());
+    let (snapshot, setup) = (
+        ids::derived_name("e2b-shared-", &[input.as_bytes(), program, vms.store_key.as_bytes()])?,
+        GuestSetup::default(),
+    );
     let old = if_found(vms.client.get_snapshot(&snapshot).await)?;
     if old.is_none_or(|old| old.incompatibility.is_some() || old.working_set.is_none()) {
         tracing::info!(%snapshot, "preparing a template");

@@ -26,6 +26,7 @@ use crate::ids::{self, Owner, Token};
 
 /// How long an archive is kept after its last use, and how long a URL for an upload is valid.
 const LIFETIME: Duration = Duration::from_secs(3600);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 /// The room that one key's archives share, and how many there may be.
 const MAX_BYTES: u64 = 16 << 30;
 const MAX_FILES: usize = 1000;
@@ -80,8 +81,17 @@ impl Account {
 }
 
 impl Uploads {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder, accounts: Mutex::default() }
+    /// Also spawns the task that frees what has expired.
+    pub fn start(folder: PathBuf) -> Arc<Self> {
+        let uploads = Arc::new(Self { folder, accounts: Mutex::default() });
+        let watched = uploads.clone();
+        tokio::spawn(async move {
+            loop {
+                watched.accounts.lock().values_mut().for_each(Account::forget_expired);
+                tokio::time::sleep(EXPIRY_INTERVAL).await;
+            }
+        });
+        uploads
     }
 
     /// Returns each of these archives as the file `HASH.tar`.
@@ -110,7 +120,6 @@ impl Uploads {
     pub fn offer(&self, owner: &Owner, hash: &str) -> Result<(bool, Token)> {
         ids::check_name("an archive's hash", hash)?;
         let (mut accounts, ticket) = (self.accounts.lock(), Token::new()?);
-        accounts.values_mut().for_each(Account::forget_expired);
         let account = accounts.entry(owner.clone()).or_default();
         if account.tickets.len().max(account.open.len()) >= MAX_FILES {
             return Err(Error::too_many(MAX_FILES, "uploads in an hour"));
@@ -144,7 +153,6 @@ impl Uploads {
     /// Uses a ticket up, and returns whose it was, its hash and an empty archive.
     fn begin(&self, ticket: &str) -> Result<(Owner, String, Arc<Archive>)> {
         for (owner, account) in self.accounts.lock().iter_mut() {
-            account.forget_expired();
             if let Some((hash, _)) = account.tickets.remove(ticket) {
                 let file = tempfile::tempfile_in(&self.folder)?;
                 let archive = Arc::new(Archive { file, key: KeyStream::random(), size: 0.into() });
@@ -163,7 +171,7 @@ mod tests {
     #[tokio::test]
     async fn an_archive_is_encrypted_on_disk_and_only_its_key_can_build_from_it() {
         let folder = tempfile::tempdir().unwrap();
-        let (uploads, own) = (Uploads::new(folder.path().to_owned()), Owner("a".into()));
+        let (uploads, own) = (Uploads::start(folder.path().to_owned()), Owner("a".into()));
         let (is_present, ticket) = uploads.offer(&own, "h").unwrap();
         let pieces = futures::stream::iter(["private ", "source"].map(io::Result::Ok));
         uploads.receive(&ticket.0, Body::from_stream(pieces)).await.unwrap();

@@ -293,6 +293,6 @@ fn a_taken_name_is_refused_before_a_tar_is_asked_for() {
     let target =
         crate::Target { store: &fixture.store, name, if_taken, scratch: &scratch, progress };
     let error =
-        fixture.runtime.block_on(crate::TarImport::begin(Vec::new(), target)).err().unwrap();
+        fixture.runtime.block_on(crate::TarImport::begin(Vec::new(), None, target)).err().unwrap();
     assert_fails(&error, ErrorCode::NameTaken, "already exists");
 }

@@ -98,7 +98,7 @@ impl Fixture {
         let task = self.runtime.spawn(async move {
             let (store, scratch, progress) = (&store, &scratch, Arc::default());
             let target = Target { store, name, if_taken: IfTaken::Replace, scratch, progress };
-            let import = crate::TarImport::begin(Vec::from_iter(relative), target).await?;
+            let import = crate::TarImport::begin(Vec::from_iter(relative), None, target).await?;
             import.finish(tar, config, "a stream".to_owned()).await
         });
         self.runtime.block_on(task).unwrap()
