@@ -1,6 +1,7 @@
 //! `mvm build`, from a registry on loopback.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::process::Command;
 
 use super::registry::Registry;
@@ -42,12 +43,12 @@ fn a_build_runs_only_changed_steps_keeps_its_secrets_and_leaves_the_name_after_a
             .args(["-c", "2M", "/dev/urandom"])
             .stdout(fs::File::create(host.path("app/kept")).unwrap()));
         fs::write(host.path("token"), SECRET).unwrap();
+        let sizes = format!("--build-memory 512 --ready-timeout {}", TIMEOUT.as_secs());
         let build = |dockerfile: &str, flags: &str| {
             fs::write(host.path("app/Dockerfile"), dockerfile).unwrap();
             let output = host.output(&format!(
                 "--json build -t app app --build-arg BASE={base} --build-arg 'GREETING=a $b' \
-                 --secret id=token,src=token --build-memory 512 --ready-timeout {} {flags}",
-                TIMEOUT.as_secs()
+                 --secret id=token,src=token {sizes} {flags}"
             ));
             let log = String::from_utf8(output.stderr).unwrap();
             println!("{log}");
@@ -79,6 +80,16 @@ fn a_build_runs_only_changed_steps_keeps_its_secrets_and_leaves_the_name_after_a
         let (stored_bytes, ran, log) = build(&(changed + "RUN echo ran $((1 + 2)); exit 7\n"), "");
         assert_eq!((stored_bytes, &*ran), (None, "3"));
         assert_has(&log, "line 13 has failed: RUN echo ran");
+        assert_eq!([host.json("image list"), host.json("snapshot list")], before);
+        assert_eq!(host.names("ps -a"), ["vm"]);
+
+        fs::write(host.path("app/Dockerfile"), "FROM sandbox\nRUN echo ran 4; sleep infinity\n")
+            .unwrap();
+        let mut endless = host.spawn(&format!("build -t app app {sizes} --ready-port 80"));
+        let mut log = BufReader::new(endless.stderr.take().unwrap()).lines().map(Result::unwrap);
+        assert!(log.any(|line| line == "ran 4"));
+        signal(endless.id().into(), Signal::SIGINT);
+        assert_eq!(endless.wait().unwrap().code(), Some(130));
         assert_eq!([host.json("image list"), host.json("snapshot list")], before);
         assert_eq!(host.names("ps -a"), ["vm"]);
     });

@@ -35,7 +35,8 @@ pub fn builder(client: &Client, key: Option<KeySource>) -> Result<Builder> {
 
 pub async fn run(builder: &Builder, out: Output, args: Build) -> Result<ExitCode> {
     // The build's VMs have this name, and so do a snapshot and its image until both are complete.
-    let draft: Name = format!("{:.40}-build-{}", args.tag, std::process::id()).parse()?;
+    // It is random because whatever has it is removed, and the store may be other hosts' too.
+    let draft: Name = format!("{:.40}-build-{:016x}", args.tag, fastrand::u64(..)).parse()?;
     let outcome = tokio::select! {
         built = build(builder, args, &draft) => built.map(Ok),
         status = termination_signal()? => Ok(Err(status)),
