@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use mvm_api::UpdateVm;
 use mvm_wire::Fd;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use super::{CaptureLock, Continuation, Machine, Readiness, VmView};
 use crate::error::Result;
@@ -59,5 +59,33 @@ impl Command {
             | Self::Continue(..)
             | Self::StopUnlessReplaced(..) => false,
         }
+    }
+}
+
+/// Refuses new commands, and drops the others, so that their callers hear of the owner's end. Dropping
+/// the queue would miss a command that is being sent just then, and its caller would wait for ever.
+pub(super) async fn close_queue(mut commands: mpsc::Receiver<Box<Command>>) {
+    commands.close();
+    while commands.recv().await.is_some() {}
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_command_that_is_being_sent_as_the_queue_closes_is_dropped() {
+        let ((sender, commands), (reply, mut answer)) = (mpsc::channel(1), oneshot::channel());
+        // `send` has these two steps.
+        let permit = sender.reserve().await.unwrap();
+        let mut closing = pin!(close_queue(commands).fuse());
+        (&mut closing).now_or_never();
+        permit.send(Command::Pause(reply).into());
+        closing.now_or_never();
+        assert!(matches!(answer.try_recv(), Err(oneshot::error::TryRecvError::Closed)));
     }
 }

@@ -22,7 +22,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use self::network::Outbound;
-use super::command::Command;
+use super::command::{Command, close_queue};
 use super::transition_lock::Transitions;
 use super::{Notice, Reservation, STOPPED, State, Vm, VmView};
 use crate::error::Result;
@@ -61,7 +61,7 @@ struct Owner {
     outbound: Option<Outbound>,
     /// Set once the supervisor has been asked to remove the VM.
     has_expired: bool,
-    /// Declared last, so that it closes last: `Vm::stop` returns when it does.
+    /// It is closed after the other fields have been dropped: `Vm::stop` returns when it is.
     commands: mpsc::Receiver<Box<Command>>,
 }
 
@@ -98,9 +98,18 @@ pub(crate) fn spawn_owner(place: Reservation, vm: VmView) -> Result<Vm> {
 }
 
 impl Owner {
-    /// A host may have this task for each of thousands of sleeping VMs, so whatever those do not wait
-    /// for is boxed.
     async fn run(mut self: Box<Self>) {
+        self.serve().await;
+        close_queue(self.into_commands()).await;
+    }
+
+    fn into_commands(self) -> mpsc::Receiver<Box<Command>> {
+        self.commands
+    }
+
+    /// Returns once the VM is gone. A host may have this task for each of thousands of sleeping VMs, so
+    /// whatever those do not wait for is boxed.
+    async fn serve(&mut self) {
         self.start_process_tasks();
         self.announce();
         let mut is_stopping = self.is_stopping.subscribe();

@@ -167,7 +167,7 @@ impl Owner {
     /// Ends the VM. Its folder first leaves its name, so a daemon that starts after a crash here finds an
     /// unnamed VM, and finishes the removal. This daemon frees the name last, when the owner is dropped,
     /// so whoever finds the name free also finds the VM's ports and memory free.
-    pub(super) async fn remove(mut self) {
+    pub(super) async fn remove(&mut self) {
         self.process_tasks.abort_all();
         self.place.move_to_unnamed(&self.vm.dir);
         if let Some(vmm) = self.vm.state.vmm().cloned() {
