@@ -106,9 +106,7 @@ fn linux_has_its_drives_network_vsock_entropy_and_balloon_before_and_after_a_sna
         vm.ok("PATCH /drives/data", json!({"drive_id": "data", "path_on_host": "more"}));
         wait_until("it has its new size", || sh(&mut vm, "cat /sys/block/vdb/size") == "10");
         assert_eq!(sh(&mut vm, "head -n 1 /dev/vdb"), "more");
-        let free = |vm: &mut Machine| {
-            sh(vm, "awk '/MemFree/ { print $2 }' /proc/meminfo").parse::<u64>().unwrap()
-        };
+        let free = |vm: &mut Machine| sh(vm, FREE_KIB).parse::<u64>().unwrap();
         let before = free(&mut vm);
         vm.ok("PATCH /balloon", json!({"amount_mib": 32}));
         wait_until("it has inflated", || free(&mut vm) + 30_000 < before);

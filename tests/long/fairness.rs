@@ -110,10 +110,7 @@ fn a_balloon_takes_memory_from_a_guest_and_gives_it_back() {
     with_linux(|| {
         let host = Host::with_booted();
         host.clone_of("booted --name vm");
-        let free = || {
-            host.sh("vm", "awk '/MemFree/ { print $2 }' /proc/meminfo").parse::<u64>().unwrap()
-                >> 10
-        };
+        let free = || host.sh("vm", FREE_KIB).parse::<u64>().unwrap() >> 10;
         let before = free();
         host.ok("update vm --balloon 64");
         wait_until("it has inflated", || free() + 56 < before);

@@ -45,9 +45,8 @@ fn random_hash(host: &Host, vm: &str) -> String {
     host.sh(vm, "md5sum < /tmp/random")
 }
 
-/// The guest's memory that is free or can be reclaimed, in MiB. A balloon takes from it.
-fn available_mib(host: &Host, vm: &str) -> u64 {
-    host.sh(vm, "awk '/MemAvailable/ { print $2 }' /proc/meminfo").parse::<u64>().unwrap() >> 10
+fn free_mib(host: &Host, vm: &str) -> u64 {
+    host.sh(vm, FREE_KIB).parse::<u64>().unwrap() >> 10
 }
 
 #[test]
@@ -70,9 +69,9 @@ fn each_virtio_device_in_a_released_snapshot_works_in_a_clone() {
         host.sh("parent", &format!("{write}; {DROP_CACHES}"));
         assert_eq!(round_trip(&host, "parent", server, "parent"), "PARENT");
         let parents_hash = random_hash(&host, "parent");
-        let before = available_mib(&host, "parent");
+        let before = free_mib(&host, "parent");
         host.ok("update parent --balloon 32");
-        wait_until("the balloon has inflated", || available_mib(&host, "parent") + 24 < before);
+        wait_until("the balloon has inflated", || free_mib(&host, "parent") + 24 < before);
         host.ok("snapshot create parent released --stop");
         host.make_cold();
 
@@ -94,11 +93,11 @@ fn each_virtio_device_in_a_released_snapshot_works_in_a_clone() {
         assert!(hashes[0] != hashes[1] && !hashes.contains(&parents_hash), "{hashes:?}");
 
         assert_eq!(host.inspect("clone").number("balloon_bytes"), 32 << 20);
-        let before = available_mib(&host, "clone");
+        let before = free_mib(&host, "clone");
         host.ok("update clone --balloon 96");
-        wait_until("the balloon has grown", || available_mib(&host, "clone") + 48 < before);
+        wait_until("the balloon has grown", || free_mib(&host, "clone") + 48 < before);
         // This gives back the pages that the parent put in the balloon too.
         host.ok("update clone --balloon 0");
-        wait_until("the balloon is empty", || available_mib(&host, "clone") > before + 16);
+        wait_until("the balloon is empty", || free_mib(&host, "clone") > before + 16);
     });
 }

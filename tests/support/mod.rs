@@ -42,6 +42,11 @@ pub use self::valkey::Valkey;
 /// How long a test waits for anything. It is enough for any step in the lab on a busy machine.
 pub const TIMEOUT: Duration = Duration::from_secs(240);
 
+/// A command that prints a Linux guest's free memory in KiB. `/proc/meminfo` leaves out the free pages on
+/// each CPU's own list, which can be several MiB, and which a balloon takes first.
+pub const FREE_KIB: &str =
+    "awk '/pages free|count:/ { pages += $NF } END { print pages * 4 }' /proc/zoneinfo";
+
 /// Polls `condition` until it holds. `what` completes the message "gave up waiting until ...".
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
